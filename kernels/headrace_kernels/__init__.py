@@ -1,0 +1,12 @@
+"""One kernel interface with three forms behind it: `reference`, `cpu` and `cuda`.
+
+This module imports no torch, so that schedulers and front ends can read the constants.
+"""
+
+BLOCK_TOKENS = 32
+"""Positions in one KV block."""
+
+NO_TOKEN = -1
+"""What the sampler reports for logits that hold a NaN or have no finite maximum."""
+
+FORMS = ("cpu", "cuda", "reference")

@@ -1,0 +1,86 @@
+"""The fixed buffers that tell kernels which tokens a step holds and where their state lives."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels.sampling import SETTINGS
+
+
+class StepShape(NamedTuple):
+    tokens: int
+    spans: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    rows: int
+    tokens: int
+    length: int
+    layer_groups: int = 1
+
+
+class Batch:
+    """A sequence keeps one row of `tokens`, `block_tables` and `settings` while it runs.
+
+    A step names each of its tokens by row and position, so kernels find ids and KV slots by themselves and a
+    sampled id never has to visit the host before the next step. A span is a run of one sequence's tokens that
+    attention handles as a unit.
+    """
+
+    def __init__(self, limits: BatchLimits, device: torch.device, span_tokens: int) -> None:
+        self.limits = limits
+        self.device = device
+        self.span_tokens = span_tokens
+        self.tokens = self._zeros(limits.rows, limits.length + 1)
+        self.block_tables = self._zeros(limits.layer_groups, limits.rows, -(-limits.length // BLOCK_TOKENS))
+        self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
+        self.sampled = self._zeros(limits.tokens)
+        # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
+        self._step = self._zeros(4, (limits.tokens + 4) // 4 * 4)
+        self.token_rows, self.positions, self.span_starts, self.output_tokens = self._step
+
+    def _zeros(self, *shape: int) -> torch.Tensor:
+        if self.device.type == "cpu":
+            return torch.from_numpy(np.zeros(shape, np.int32))  # takes memory only where it is written
+        return torch.zeros(shape, dtype=torch.int32, device=self.device)
+
+    def upload(self, values: ArrayLike, dtype: type = np.int32) -> torch.Tensor:
+        """Copies host values to the device without waiting for it."""
+        host = torch.from_numpy(np.array(values, dtype))
+        # torch keeps a pinned buffer out of use until its copy is done.
+        return host if self.device.type == "cpu" else host.pin_memory().to(self.device, non_blocking=True)
+
+    def start_row(self, row: int, token_ids: ArrayLike, settings: NDArray[np.void]) -> None:
+        history = self.upload(token_ids)
+        self.tokens[row, : len(history)] = history
+        self.settings[row] = self.upload(settings.reshape(1).view(np.int32))
+
+    def assign_blocks(self, entries: ArrayLike) -> None:
+        """Each entry is (layer group, row, index in the table, block)."""
+        group, row, index, block = self.upload(entries, np.int64).T
+        self.block_tables[group, row, index] = block.int()
+
+    def describe_step(
+        self, rows: NDArray[np.int32], starts: NDArray[np.int32], counts: NDArray[np.int32], samples: NDArray[np.bool_]
+    ) -> StepShape:
+        """Sequence i computes `counts[i]` tokens from position `starts[i]`, and gets logits if `samples[i]`."""
+        ends = np.cumsum(counts)
+        num_tokens = int(ends[-1])
+        offsets = np.arange(num_tokens) - np.repeat(ends - counts, counts)
+        span_starts = np.flatnonzero(offsets % self.span_tokens == 0)
+        outputs = ends[samples] - 1
+
+        step = np.zeros((4, num_tokens + 1), np.int32)
+        step[0, :num_tokens] = np.repeat(rows, counts)
+        step[1, :num_tokens] = np.repeat(starts, counts) + offsets
+        step[2, : len(span_starts)] = span_starts
+        step[2, len(span_starts)] = num_tokens
+        step[3, : len(outputs)] = outputs
+        self._step[:, : num_tokens + 1] = self.upload(step)
+        return StepShape(num_tokens, len(span_starts), len(outputs))

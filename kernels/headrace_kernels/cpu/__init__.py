@@ -1,0 +1,5 @@
+"""The CPU kernels: Numba, with explicit vectors.
+
+Vectors run across outputs, and every sum keeps one order whatever the batch, the chunk or the thread count.
+That is why a token's result is bit-identical alone and in a crowd.
+"""

@@ -1,0 +1,63 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch
+from headrace_kernels.cpu import attention, linear, rowwise, sampler
+from headrace_kernels.cpu.allocation import lazy_zeros
+from headrace_kernels.cpu.calls import Call
+from headrace_kernels.cpu.panels import pack_panels, padded
+from headrace_kernels.cpu.team import Team, TeamProgram
+from headrace_kernels.interface import Kernels, Program
+
+_RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
+    ops.Embed: rowwise.record_embed,
+    ops.Norm: rowwise.record_norm,
+    ops.Linear: linear.record_linear,
+    ops.RopeWrite: rowwise.record_rope_write,
+    ops.Attention: attention.record_attention,
+    ops.Activation: rowwise.record_activation,
+    ops.Sample: sampler.record_sample,
+}
+
+
+class CpuKernels(Kernels):
+    """Activations and sums are float32, whatever the weights and the KV pool are."""
+
+    span_rows = 48
+
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.activation_dtype = torch.float32
+        self._team = Team(threads)
+
+    def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
+        recorded = [_RECORDERS[type(call)](call, batch) for call in calls]
+        return TeamProgram(self._team, recorded, keep_alive=(calls, batch))
+
+    def close(self) -> None:
+        self._team.close()
+
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        # Widening in registers is exact, so 16-bit weights can stay small under float32.
+        return stored if self.dtype == torch.float32 else self.dtype
+
+    def pack(self, matrix: torch.Tensor) -> ops.Weight:
+        return ops.Weight(pack_panels(matrix.to(self.weight_dtype(matrix.dtype))), *matrix.shape)
+
+    def vector(self, values: torch.Tensor) -> torch.Tensor:
+        # A product reads its bias a whole panel at a time.
+        room = torch.zeros(padded(values.numel()), dtype=torch.float32)
+        return room[: values.numel()].view(values.shape).copy_(values)
+
+    def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        # A product writes whole panels. One more cache line keeps a tile's rows out of each other's cache sets.
+        return lazy_zeros([rows, padded(width) + 16], torch.float32)[:, :width]
+
+    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+        return super().kv_block_shape(layers, kv_heads, padded(head_dim))
+
+    def kv_pool(self, num_blocks: int, block_shape: tuple[int, ...]) -> torch.Tensor:
+        return lazy_zeros([num_blocks, *block_shape], self.dtype)

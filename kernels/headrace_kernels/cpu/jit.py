@@ -1,0 +1,63 @@
+"""The target processor, and compiling for it with a cache on disk."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import codegen, config
+
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+# AVX2 has 16 registers of 8 lanes. NEON's 32 registers of 4 lanes hold the same, in pairs.
+LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+PANEL = 2 * LANES
+"""Outputs that a product computes together."""
+TILE_ROWS = 12 if LANES == 16 else 6
+"""Rows whose sums fit in registers beside one row of a panel."""
+
+
+def _cache_folder() -> Path | None:
+    """Numba notices a change only in a function's own file, so the folder's name covers all of them."""
+    digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {_FEATURES}".encode())
+    package = Path(__file__).parent
+    for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py")]):
+        digest.update(source.read_bytes())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = root / "headrace" / "kernels" / digest.hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
+_CACHE = _cache_folder()
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+
+
+@contextlib.contextmanager
+def _own_cache() -> Iterator[bool]:
+    previous, config.CACHE_DIR = config.CACHE_DIR, str(_CACHE or "")
+    try:
+        yield _CACHE is not None
+    finally:
+        config.CACHE_DIR = previous
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compiled into its callers."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def entry(function: Callable[..., Any]) -> Any:
+    """Called from Python, and runs without the GIL."""
+    with _own_cache() as cache:
+        return numba.njit(nogil=True, cache=cache, **_OPTIONS)(function)
+
+
+def by_address(function: Callable[..., Any], *argument_types: Any) -> Any:
+    """Called from compiled code through its `address`."""
+    with _own_cache() as cache:
+        return numba.cfunc(numba.void(*argument_types), cache=cache, **_OPTIONS)(function)

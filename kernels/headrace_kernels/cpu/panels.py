@@ -1,0 +1,118 @@
+"""The layout that weights, keys and values share.
+
+A panel is a matrix of `depth` rows by `PANEL` columns, row after row. In bfloat16, a 32-bit word holds columns
+`i` and `i + LANES`, so a shift and a mask widen one load into two vectors.
+"""
+
+import torch
+from llvmlite import ir
+from numba import types
+
+from headrace_kernels.cpu.allocation import lazy_zeros
+from headrace_kernels.cpu.jit import LANES, PANEL, helper
+from headrace_kernels.cpu.pointers import floats, primitive, shorts
+from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS
+
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
+STORAGE = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+
+_I16 = ir.IntType(16)
+
+
+def padded(width: int) -> int:
+    return -(-width // PANEL) * PANEL
+
+
+def pack_panels(matrix: torch.Tensor) -> torch.Tensor:
+    """Turns [outputs, inputs] into [panels, inputs, PANEL]."""
+    outputs, inputs = matrix.shape
+    if outputs % PANEL:
+        matrix = torch.cat([matrix, matrix.new_zeros(padded(outputs) - outputs, inputs)])
+    halves = matrix.unflatten(0, (-1, 2, LANES))
+    ordered = halves.permute(0, 3, 2, 1) if matrix.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
+    return lazy_zeros(ordered.shape, matrix.dtype).copy_(ordered).flatten(2)
+
+
+def row_bytes(storage: int) -> int:
+    return PANEL * (4 if storage == FLOAT32 else 2)
+
+
+def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> list[ir.Value]:
+    """Reads one row of a panel as two vectors."""
+    stored = {FLOAT32: FLOATS, BFLOAT16: WORDS, FLOAT16: ir.VectorType(ir.HalfType(), LANES)}[storage]
+    pointer = builder.inttoptr(address, stored.as_pointer())
+    if storage == BFLOAT16:
+        words = builder.load(pointer, align=4)
+        halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
+        return [builder.bitcast(half, FLOATS) for half in halves]
+    loaded = [builder.load(builder.gep(pointer, [I32(half)]), align=2) for half in range(2)]
+    return loaded if storage == FLOAT32 else [builder.fpext(half, FLOATS) for half in loaded]
+
+
+@primitive(types.float32, types.uint16)
+def _from_bfloat16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), ir.FloatType())
+
+
+@primitive(types.uint16, types.float32)
+def _to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    bits = builder.bitcast(value, I32)
+    to_even = builder.add(I32(0x7FFF), builder.and_(builder.lshr(bits, I32(16)), I32(1)))
+    rounded = builder.trunc(builder.lshr(builder.add(bits, to_even), I32(16)), _I16)
+    return builder.select(builder.fcmp_unordered("uno", value, value), _I16(0x7FC0), rounded)
+
+
+@primitive(types.float32, types.uint16)
+def _from_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+
+
+@primitive(types.uint16, types.float32)
+def _to_float16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
+
+
+@helper
+def _element(storage: int, depth: int, row: int, column: int) -> int:
+    lane = column & (PANEL - 1)
+    if storage == BFLOAT16:
+        lane = (lane & (LANES - 1)) * 2 + (lane >= LANES)
+    return (column & -PANEL) * depth + row * PANEL + lane
+
+
+@helper
+def read_column(out: int, panels: int, storage: int, depth: int, column: int, accumulate: bool) -> None:
+    """Widens one column of consecutive panels into `depth` floats."""
+    first, result = _element(storage, depth, 0, column), floats(out)
+    for row in range(depth):
+        index = first + row * PANEL
+        if storage == FLOAT32:
+            value = floats(panels)[index]
+        elif storage == BFLOAT16:
+            value = _from_bfloat16(shorts(panels)[index])
+        else:
+            value = _from_float16(shorts(panels)[index])
+        result[row] = result[row] + value if accumulate else value
+
+
+@helper
+def _write(panels: int, storage: int, index: int, value: float) -> None:
+    if storage == FLOAT32:
+        floats(panels)[index] = value
+    elif storage == BFLOAT16:
+        shorts(panels)[index] = _to_bfloat16(value)
+    else:
+        shorts(panels)[index] = _to_float16(value)
+
+
+@helper
+def write_column(panels: int, storage: int, depth: int, column: int, values: int) -> None:
+    first = _element(storage, depth, 0, column)
+    for row in range(depth):
+        _write(panels, storage, first + row * PANEL, floats(values)[row])
+
+
+@helper
+def write_row(panels: int, storage: int, depth: int, row: int, values: int, width: int) -> None:
+    for column in range(width):
+        _write(panels, storage, _element(storage, depth, row, column), floats(values)[column])

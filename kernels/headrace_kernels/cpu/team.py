@@ -1,0 +1,166 @@
+"""The threads that replay recorded calls.
+
+Each thread owns a share of a call's tasks, so that it reads weights in one run, and then takes what the others
+have left. A call ends when its tasks are done, not when all threads have arrived: a thread that the system gave
+to another process holds up the rest only while it is inside a task. Between programs the threads sleep.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numba import types
+from numpy.typing import NDArray
+
+from headrace_kernels.batch import StepShape
+from headrace_kernels.cpu.allocation import lazy_zeros
+from headrace_kernels.cpu.calls import Call
+from headrace_kernels.cpu.jit import entry, helper
+from headrace_kernels.cpu.pointers import Record, atomic_add, atomic_load, call, record_reader
+from headrace_kernels.interface import Program
+
+_LINE = 64  # every counter has a cache line to itself
+_SPINS_BEFORE_YIELD = 2000
+
+_CALL = np.dtype([(name, "i8") for name in ("function", "arguments", "rows", "task_rows", "columns")])
+_JOB = np.dtype(
+    [(name, "i8") for name in ("calls", "num_calls", "counters", "scratch", "scratch_stride", "threads")]
+    + [("shape", "i8", (len(StepShape._fields),))]
+)
+_CALL_BYTES = _CALL.itemsize
+_call_at = record_reader(_CALL)
+_job_at = record_reader(_JOB)
+
+# Offsets in the memory that a team shares.
+_OPEN, _INSIDE, _CLOSING, _SEMAPHORE, _CURRENT_JOB = range(0, 5 * _LINE, _LINE)
+
+_sem_init = types.ExternalFunction("sem_init", types.int32(types.int64, types.int32, types.int32))
+_sem_wait = types.ExternalFunction("sem_wait", types.int32(types.int64))
+_sem_post = types.ExternalFunction("sem_post", types.int32(types.int64))
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
+
+
+@helper
+def _await_value(address: int, value: int) -> None:
+    spins = 0
+    while atomic_load(address) != value:
+        spins += 1
+        if spins > _SPINS_BEFORE_YIELD:
+            _sched_yield()
+
+
+@helper
+def _row_blocks(job: Record, recorded: Record) -> int:
+    return (job.shape[recorded.rows] + recorded.task_rows - 1) // recorded.task_rows
+
+
+@helper
+def _replay(job: Record, thread: int) -> None:
+    scratch = job.scratch + thread * job.scratch_stride
+    for index in range(job.num_calls):
+        recorded = _call_at(job.calls + index * _CALL_BYTES)
+        rows, row_blocks = job.shape[recorded.rows], _row_blocks(job, recorded)
+        tasks = row_blocks * recorded.columns
+        finished = job.counters + index * (job.threads + 1) * _LINE
+        for turn in range(job.threads):
+            owner = (thread + turn) % job.threads
+            claimed = finished + (owner + 1) * _LINE
+            first, end = tasks * owner // job.threads, tasks * (owner + 1) // job.threads
+            done = 0
+            while first + atomic_load(claimed) < end:
+                task = first + atomic_add(claimed, 1)
+                if task < end:
+                    block, column = divmod(task, recorded.columns)
+                    first_row, end_row = rows * block // row_blocks, rows * (block + 1) // row_blocks
+                    call(recorded.function, (recorded.arguments, first_row, end_row, column, scratch))
+                    done += 1
+            if done:
+                atomic_add(finished, done)
+        _await_value(finished, tasks)
+
+
+@entry
+def _lead(shared: int) -> None:
+    job = _job_at(shared + _CURRENT_JOB)
+    most_tasks = 0
+    for index in range(job.num_calls):
+        recorded = _call_at(job.calls + index * _CALL_BYTES)
+        most_tasks = max(most_tasks, _row_blocks(job, recorded) * recorded.columns)
+    atomic_add(shared + _OPEN, 1)
+    for _ in range(min(job.threads, most_tasks) - 1):
+        _sem_post(shared + _SEMAPHORE)
+    _replay(job, np.int64(0))
+    atomic_add(shared + _OPEN, -1)
+    _await_value(shared + _INSIDE, np.int64(0))
+
+
+@entry
+def _follow(shared: int, thread: int) -> None:
+    while not atomic_load(shared + _CLOSING):
+        _sem_wait(shared + _SEMAPHORE)
+        # A thread that wakes late finds the job closed, or joins the next one.
+        atomic_add(shared + _INSIDE, 1)
+        if atomic_load(shared + _OPEN):
+            _replay(_job_at(shared + _CURRENT_JOB), thread)
+        atomic_add(shared + _INSIDE, -1)
+
+
+@entry
+def _convene(shared: int) -> None:
+    _sem_init(shared + _SEMAPHORE, 0, 0)
+
+
+@entry
+def _dismiss(shared: int, followers: int) -> None:
+    atomic_add(shared + _CLOSING, 1)
+    for _ in range(followers):
+        _sem_post(shared + _SEMAPHORE)
+
+
+class Team:
+    """The calling thread and `threads - 1` more. One caller at a time."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._shared = lazy_zeros([_CURRENT_JOB + _JOB.itemsize], torch.uint8)
+        self._job = self._shared.numpy()[_CURRENT_JOB:].view(_JOB)
+        self._address = self._shared.data_ptr()
+        _convene(self._address)
+        self._followers = [
+            threading.Thread(target=self._serve, args=(thread,), name=f"headrace-kernels-{thread}", daemon=True)
+            for thread in range(1, threads)
+        ]
+        for follower in self._followers:
+            follower.start()
+
+    def _serve(self, thread: int) -> None:
+        # As a method, this keeps the shared memory alive for as long as the thread.
+        _follow(self._address, thread)
+
+    def run(self, calls: NDArray[np.void], counters: torch.Tensor, scratch: torch.Tensor, shape: StepShape) -> None:
+        counters.numpy().fill(0)
+        addresses = calls.ctypes.data, len(calls), counters.data_ptr(), scratch.data_ptr(), scratch.stride(0)
+        self._job[0] = (*addresses, self.threads, shape)
+        _lead(self._address)
+
+    def close(self) -> None:
+        _dismiss(self._address, len(self._followers))
+        for follower in self._followers:
+            follower.join()
+
+
+class TeamProgram(Program):
+    def __init__(self, team: Team, calls: Sequence[Call], keep_alive: object) -> None:
+        """The calls hold bare addresses; `keep_alive` owns the memory behind them."""
+        self._team = team
+        self._keep_alive = calls, keep_alive
+        self._table = np.array(
+            [(one.function, one.arguments.ctypes.data, one.rows, one.task_rows, one.columns) for one in calls], _CALL
+        )
+        self._counters = lazy_zeros([len(calls), team.threads + 1, _LINE], torch.uint8)
+        scratch_lines = max(one.scratch_bytes for one in calls) // _LINE + 1
+        self._scratch = lazy_zeros([team.threads, scratch_lines * _LINE], torch.uint8)
+
+    def run(self, shape: StepShape) -> None:
+        self._team.run(self._table, self._counters, self._scratch, shape)

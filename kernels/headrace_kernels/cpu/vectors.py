@@ -1,0 +1,151 @@
+"""A vector of `LANES` float32 values as a Numba type, with arithmetic operators.
+
+Nothing here lets LLVM reorder a sum, so a kernel adds in the order that its source says.
+"""
+
+import math
+import operator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, overload, register_model
+
+from headrace_kernels.cpu.jit import LANES, helper
+from headrace_kernels.cpu.pointers import Pointer, primitive
+
+Vector: TypeAlias = Any
+
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+_vector = _VectorType()
+
+
+def llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    function_type = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, f"llvm.{name}"), arguments)
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, WORDS([0] * LANES))
+
+
+def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return llvm(builder, f"fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
+
+
+def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.gep(pointer, [index], source_etype=ir.FloatType()), FLOATS.as_pointer())
+
+
+splat = primitive(_vector, types.float32)(broadcast)
+fma = primitive(_vector, _vector, _vector, _vector)(multiply_add)
+
+
+@primitive(_vector, None, types.int64, types.int64, types.float32)
+def load_or(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, end: ir.Value, fill: ir.Value) -> ir.Value:
+    """Reads `pointer[index:]`, with `fill` in the lanes from `end` on."""
+    arguments = _vector_at(builder, pointer, index), I32(4), _first_lanes(builder, builder.sub(end, index))
+    return llvm(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *arguments, broadcast(builder, fill))
+
+
+@helper
+def load(pointer: Pointer, index: int, end: int) -> Vector:
+    return load_or(pointer, index, end, 0.0)
+
+
+@primitive(types.void, None, types.int64, types.int64, _vector)
+def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, end: ir.Value, value: ir.Value) -> None:
+    """Writes `pointer[index:]`, but nothing from `end` on."""
+    arguments = _vector_at(builder, pointer, index), I32(4), _first_lanes(builder, builder.sub(end, index))
+    llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), value, *arguments)
+
+
+@primitive(_vector, _vector, _vector, _vector, _vector)
+def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@helper
+def maximum(a: Vector, b: Vector) -> Vector:
+    """Passes over a NaN in `b`."""
+    return where_less(a, b, b, a)
+
+
+def _reduction(combine: Any) -> Any:
+    @primitive(types.float32, _vector)
+    def reduce(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        distance = LANES // 2
+        while distance:
+            partners = WORDS([lane ^ distance for lane in range(LANES)])
+            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+            distance //= 2
+        return builder.extract_element(value, I32(0))
+
+    return reduce
+
+
+lane_sum = _reduction(ir.IRBuilder.fadd)
+lane_max = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+
+
+def _define_operator(python_operator: Any, emit: Any) -> None:
+    apply = primitive(_vector, _vector, _vector)(emit)
+
+    @overload(python_operator, jit_options={"no_cpython_wrapper": True})
+    def choose(a: Any, b: Any) -> Any:
+        def implementation(a: Any, b: Any) -> Any:
+            return apply(a, b)
+
+        return implementation if a == b == _vector else None
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+
+_EXP_LIMIT = 70.0  # keeps later products clear of denormals, which are a hundred times slower
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
+
+
+@primitive(_vector, _vector)
+def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Good to two units in the last place. Gives 0 below -70, saturates above 70, and keeps a NaN."""
+
+    def constant(value: float) -> ir.Value:
+        return FLOATS([value] * LANES)
+
+    vanishes = builder.fcmp_ordered("<", x, constant(-_EXP_LIMIT))
+    x = builder.select(vanishes, constant(0.0), x)
+    x = builder.select(builder.fcmp_ordered(">", x, constant(_EXP_LIMIT)), constant(_EXP_LIMIT), x)
+    rounded = multiply_add(builder, x, constant(1 / math.log(2)), constant(_ROUNDER))
+    exponent = builder.fsub(rounded, constant(_ROUNDER))
+    rest = multiply_add(builder, exponent, constant(-_LN2_HIGH), x)
+    rest = multiply_add(builder, exponent, constant(_LN2_HIGH - math.log(2)), rest)
+    series = constant(1 / math.factorial(7))
+    for degree in reversed(range(7)):
+        series = multiply_add(builder, series, rest, constant(1 / math.factorial(degree)))
+    power = builder.shl(builder.add(builder.bitcast(rounded, WORDS), WORDS([127] * LANES)), WORDS([23] * LANES))
+    return builder.select(vanishes, constant(0.0), builder.fmul(series, builder.bitcast(power, FLOATS)))

@@ -1,0 +1,135 @@
+"""Paged attention for any mix of prefill and decode.
+
+A program takes one span and one KV head, with all the group's query heads as rows of one tile, so keys and
+values are read once. A decode step too small to fill the GPU also splits each context, and merges afterwards.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from headrace_kernels import ops
+from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.launch import Launch, Workspace
+from headrace_kernels.cuda.rowwise import paged_constants
+
+_SMALLEST_TILE = 16  # what tl.dot accepts
+_MOST_SPLITS = 16
+_PROGRAMS_PER_PROCESSOR = 4
+_KEY_TILE_BYTES = 16 * 1024
+
+
+@triton.jit
+def _attention(
+    out: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_logs: tl.tensor,
+    qkv: tl.tensor,
+    blocks: tl.tensor,
+    block_table: tl.tensor,
+    token_rows: tl.tensor,
+    positions: tl.tensor,
+    span_starts: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    SCALE_LOG2: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
+    span, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first_token = tl.load(span_starts + span)
+    num_tokens = tl.load(span_starts + span + 1) - first_token
+    first_position = tl.load(positions + first_token)
+    table = block_table + tl.load(token_rows + first_token) * TABLE_STRIDE
+    context = first_position + num_tokens
+
+    offsets, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    tokens, dims = (first_token + offsets).to(tl.int64), tl.arange(0, DIMS)[None, :]
+    live = (offsets < num_tokens)[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(qkv + (tokens * (QUERY_HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + dims, live, 0.0)
+
+    highest = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, DIMS], tl.float32)
+    share = tl.cdiv(context, KEYS * splits) * KEYS
+    for start in range(split * share, tl.minimum(context, (split + 1) * share), KEYS):
+        places = start + tl.arange(0, KEYS)
+        block = tl.load(table + places // BLOCK_TOKENS, places < context, 0).to(tl.int64)
+        slots = block * BLOCK_STRIDE + (kv_head * BLOCK_TOKENS + places % BLOCK_TOKENS) * HEAD_DIM
+        stored, written = blocks + slots[:, None] + dims, (places < context)[:, None] & (dims < HEAD_DIM)
+        keys = tl.load(stored, written, 0.0)
+        values = tl.load(stored + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, written, 0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
+        scores = tl.where(places[None, :] <= (first_position + offsets)[:, None], scores, -float("inf"))
+        raised = tl.maximum(highest, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
+        total = total * decay + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+        highest = raised
+
+    total = tl.where(total == 0, 1.0, total)  # a split past the context's end; its weight in the merge is 0
+    outputs = tokens * QUERY_HEADS + heads
+    if partial_sums is None:
+        tl.store(out + outputs[:, None] * HEAD_DIM + dims, sums / total[:, None], live)
+    else:
+        parts = outputs * splits + split
+        tl.store(partial_sums + parts[:, None] * HEAD_DIM + dims, sums / total[:, None], live)
+        tl.store(partial_logs + parts, highest + tl.log2(total), offsets < num_tokens)
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_logs: tl.tensor,
+    SPLITS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    output = tl.program_id(0)
+    parts, dims = output * SPLITS + tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    logs = tl.load(partial_logs + parts)
+    weights = tl.exp2(logs - tl.max(logs))
+    sums = tl.load(partial_sums + parts[:, None] * HEAD_DIM + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
+    tl.store(out + output * HEAD_DIM + dims, tl.sum(sums * weights[:, None], 0) / tl.sum(weights), dims < HEAD_DIM)
+
+
+def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    kv, batch = op.kv, workspace.batch
+    decoding = shape.spans == shape.tokens
+    programs = workspace.processors * _PROGRAMS_PER_PROCESSOR
+    room = min(_MOST_SPLITS, programs // (shape.spans * kv.kv_heads)) if decoding else 1
+    splits = 1 << (max(room, 1).bit_length() - 1)
+    partials: tuple[torch.Tensor | None, ...] = (None, None)
+    if splits > 1:
+        partials = (
+            workspace.scratch("partial sums", (programs * kv.group, kv.head_dim), torch.float32),
+            workspace.scratch("partial logs", (programs * kv.group,), torch.float32),
+        )
+
+    dims = _tile(kv.head_dim)
+    # Without tensor cores, a float32 product keeps its operands in registers.
+    keys = _SMALLEST_TILE if kv.blocks.itemsize == 4 else min(64, _tile(_KEY_TILE_BYTES // (2 * dims)))
+    rows = _tile(kv.group if decoding else kv.group * batch.span_tokens)
+    sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
+    inputs = op.qkv, kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.span_starts
+    options = {"num_warps": 8 if rows * dims * kv.blocks.itemsize > 16 * 1024 else 4, "num_stages": 3}
+    grid = shape.spans, kv.kv_heads, splits
+    launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]
+    if splits > 1:
+        constants = {"SPLITS": splits, "HEAD_DIM": kv.head_dim, "DIMS": dims}
+        launches.append(Launch(_merge, (shape.tokens * kv.query_heads,), (op.out, *partials), constants))
+    return launches
+
+
+def _tile(size: int) -> int:
+    return max(_SMALLEST_TILE, triton.next_power_of_2(size))

@@ -1,0 +1,85 @@
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.cuda import attention, rowwise, sampler
+from headrace_kernels.cuda.launch import Workspace
+from headrace_kernels.interface import Kernels, Program
+
+Action = Callable[[], None]
+
+
+def _linear(op: ops.Linear, rows: int) -> None:
+    x, out, weight = op.x[:rows], op.out[:rows], op.weight.data.T
+    if out.dtype != x.dtype:
+        out.copy_(torch.nn.functional.linear(x, op.weight.data, op.bias))
+    elif op.accumulate:
+        out.addmm_(x, weight)
+        if op.bias is not None:
+            out.add_(op.bias)
+    elif op.bias is None:
+        torch.mm(x, weight, out=out)
+    else:
+        torch.addmm(op.bias, x, weight, out=out)
+
+
+def _plan_linear(op: ops.Linear, shape: StepShape, workspace: Workspace) -> list[Action]:
+    return [functools.partial(_linear, op, shape[op.rows])]
+
+
+_PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] = {
+    ops.Embed: rowwise.plan_embed,
+    ops.Norm: rowwise.plan_norm,
+    ops.Linear: _plan_linear,
+    ops.RopeWrite: rowwise.plan_rope_write,
+    ops.Attention: attention.plan_attention,
+    ops.Activation: rowwise.plan_activation,
+    ops.Sample: sampler.plan_sample,
+}
+
+
+class CudaProgram(Program):
+    def __init__(self, calls: Sequence[ops.Op], batch: Batch) -> None:
+        self._calls = calls
+        self._workspace = Workspace(batch)
+        self._replays: dict[StepShape, Action] = {}
+        self._graph_pool = torch.cuda.graph_pool_handle() if batch.device.type == "cuda" else None
+
+    def plan(self, shape: StepShape) -> list[Action]:
+        """What a step of this shape launches, in order. It depends on the shape alone, so a graph can hold it."""
+        # A chunk from the middle of a prompt has no outputs, and CUDA refuses an empty grid.
+        calls = [call for call in self._calls if shape[getattr(call, "rows", ops.Rows.TOKENS)]]
+        return [action for call in calls for action in _PLANNERS[type(call)](call, shape, self._workspace)]
+
+    def run(self, shape: StepShape) -> None:
+        if replay := self._replays.get(shape):
+            replay()
+        else:
+            _perform(self.plan(shape))
+
+    def capture(self, shape: StepShape) -> None:
+        actions = self.plan(shape)
+        _perform(actions)  # compiles, which must not happen during a capture
+        if self._graph_pool is None:
+            self._replays[shape] = functools.partial(_perform, actions)
+            return
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            _perform(actions)
+        self._replays[shape] = graph.replay
+
+
+def _perform(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
+
+
+class CudaKernels(Kernels):
+    replays_shapes = True
+
+    def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
+        return CudaProgram(calls, batch)

@@ -1,0 +1,175 @@
+"""Kernels that treat each token by itself: embedding, norms, activations, and RoPE with the KV write."""
+
+import triton
+import triton.language as tl
+
+from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.launch import Launch, Workspace
+
+_COLUMNS = 1024
+_HEADS_AT_ONCE = 8
+
+
+@triton.jit
+def _embed(
+    out: tl.tensor,
+    table: tl.tensor,
+    position_table: tl.tensor,
+    tokens: tl.tensor,
+    token_rows: tl.tensor,
+    positions: tl.tensor,
+    HISTORY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    position = tl.load(positions + token).to(tl.int64)
+    token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
+    result = tl.load(table + token_id * WIDTH + columns, inside).to(tl.float32)
+    if position_table is not None:
+        result += tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, result, inside)
+
+
+def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    batch, width = workspace.batch, op.table.inputs
+    position_table = op.position_table.data if op.position_table else None
+    tensors = op.out, op.table.data, position_table, batch.tokens, batch.token_rows, batch.positions
+    constants = {"HISTORY": batch.tokens.stride(0), "WIDTH": width, "COLUMNS": _COLUMNS}
+    return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants)]
+
+
+@triton.jit
+def _norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    sources: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    source = row
+    if sources is not None:
+        source = tl.load(sources + row).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    values = tl.load(x + source * WIDTH + columns, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
+    values *= tl.load(scale + columns, inside).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values, inside)
+
+
+def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    width = op.x.shape[1]
+    sources = workspace.batch.output_tokens if op.rows is ops.Rows.OUTPUTS else None
+    constants = {"EPS": op.eps, "WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
+    options = {"num_warps": 4 if width <= 2048 else 8}
+    return [Launch(_norm, (shape[op.rows],), (op.out, op.x, sources, op.scale, op.bias), constants, options)]
+
+
+@triton.jit
+def _activation(
+    out: tl.tensor,
+    x: tl.tensor,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    x += token * (WIDTH * (1 + GATED))
+    values = tl.load(x + columns, inside, 0.0).to(tl.float32)
+    result = values / (1 + tl.exp(tl.minimum(-values * (LINEAR + CUBIC * values * values), 80.0)))
+    if GATED:
+        result *= tl.load(x + WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, result, inside)
+
+
+def plan_activation(op: ops.Activation, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    width, (linear, cubic) = op.out.shape[1], ops.SIGMOID_CURVES[op.function]
+    constants = {"LINEAR": linear, "CUBIC": cubic, "GATED": int(op.gated), "WIDTH": width, "COLUMNS": _COLUMNS}
+    return [Launch(_activation, (shape.tokens, triton.cdiv(width, _COLUMNS)), (op.out, op.x), constants)]
+
+
+@triton.jit
+def _rope_write(
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    head_scales: tl.tensor,
+    blocks: tl.tensor,
+    block_table: tl.tensor,
+    token_rows: tl.tensor,
+    positions: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    pairs = tl.arange(0, PAIRS)[None, :]
+    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (pairs < HALF)
+    is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
+    position = tl.load(positions + token)
+
+    source = qkv + token * ((QUERY_HEADS + 2 * KV_HEADS) * HEAD_DIM) + heads * HEAD_DIM + pairs
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if head_scales is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + EPS)[:, None]
+        scales = head_scales + tl.where(is_query, 0, HEAD_DIM) + pairs
+        low *= tl.where(is_value, 1.0, factor * tl.load(scales, inside, 0.0).to(tl.float32))
+        high *= tl.where(is_value, 1.0, factor * tl.load(scales + HALF, inside, 0.0).to(tl.float32))
+    if rotation is not None:
+        angles = rotation + position * HEAD_DIM + pairs
+        cos = tl.where(is_value, 1.0, tl.load(angles, pairs < HALF, 0.0))
+        sin = tl.where(is_value, 0.0, tl.load(angles + HALF, pairs < HALF, 0.0))
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    block = tl.load(block_table + tl.load(token_rows + token) * TABLE_STRIDE + position // BLOCK_TOKENS)
+    slots = (heads - QUERY_HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
+    stored = blocks + block.to(tl.int64) * BLOCK_STRIDE + slots * HEAD_DIM + pairs
+    tl.store(stored, low, inside & (heads >= QUERY_HEADS))
+    tl.store(stored + HALF, high, inside & (heads >= QUERY_HEADS))
+    tl.debug_barrier()  # with small heads, two threads may hold the same element; both must read it first
+    tl.store(source, low, inside & is_query)
+    tl.store(source + HALF, high, inside & is_query)
+
+
+def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
+    """What a kernel needs to find a token's keys and values."""
+    return {
+        "QUERY_HEADS": kv.query_heads,
+        "KV_HEADS": kv.kv_heads,
+        "HEAD_DIM": kv.head_dim,
+        "BLOCK_TOKENS": BLOCK_TOKENS,
+        "BLOCK_STRIDE": kv.blocks.stride(0),
+        "TABLE_STRIDE": kv.block_table.stride(0),
+    }
+
+
+def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    kv, batch = op.kv, workspace.batch
+    grid = shape.tokens, triton.cdiv(kv.query_heads + 2 * kv.kv_heads, _HEADS_AT_ONCE)
+    tensors = op.qkv, op.rotation, op.head_scales, kv.blocks, kv.block_table, batch.token_rows, batch.positions
+    sizes = {"EPS": op.eps, "HEADS": _HEADS_AT_ONCE, "PAIRS": triton.next_power_of_2(kv.head_dim // 2)}
+    return [Launch(_rope_write, grid, tensors, paged_constants(kv) | sizes, {"num_warps": 2})]

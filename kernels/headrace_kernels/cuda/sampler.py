@@ -1,0 +1,199 @@
+"""The sampler of `headrace_kernels.sampling`, without sorting. A program takes one row of logits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from headrace_kernels import NO_TOKEN, ops
+from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.launch import Launch, Workspace
+from headrace_kernels.sampling import MIX_FIRST, MIX_SECOND, SETTINGS
+
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+_MIX_FIRST = tl.constexpr(MIX_FIRST)
+_MIX_SECOND = tl.constexpr(MIX_SECOND)
+_LOWEST = tl.constexpr(-3e38)
+_TOKENS = tl.constexpr(4096)  # of the vocabulary, or of a history, at a time
+_WARPS = 16
+
+
+def _column(name: str) -> tl.constexpr:
+    return tl.constexpr(SETTINGS.fields[name][1] // 4)  # type: ignore[index]
+
+
+_SETTINGS_WIDTH = tl.constexpr(SETTINGS.itemsize // 4)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = map(_column, ("temperature", "top_k", "top_p", "min_p"))
+_REPETITION, _PRESENCE, _FREQUENCY = (_column(f"{kind}_penalty") for kind in ("repetition", "presence", "frequency"))
+_COUNTED_FROM, _KEY_LOW, _KEY_HIGH = map(_column, ("counted_from", "key_low", "key_high"))
+
+
+@triton.jit
+def _real(setting: tl.tensor) -> tl.tensor:
+    return tl.load(setting).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _chunk(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    ids = start + tl.arange(0, _TOKENS)
+    return tl.load(logits + ids, ids < VOCABULARY, -float("inf"))
+
+
+@triton.jit
+def _penalise(logits: tl.tensor, history: tl.tensor, length: tl.tensor, settings: tl.tensor, marks: tl.tensor) -> None:
+    """A mark's lowest bit says that the token was seen, and the rest count it. They are left at zero."""
+    repetition = _real(settings + _REPETITION)
+    presence, frequency = _real(settings + _PRESENCE), _real(settings + _FREQUENCY)
+    if (repetition != 1) | (presence != 0) | (frequency != 0):
+        counted_from = tl.load(settings + _COUNTED_FROM)
+        for start in range(0, length, _TOKENS):
+            places = start + tl.arange(0, _TOKENS)
+            ids = tl.load(history + places, places < length, 0)
+            tl.atomic_or(marks + ids, 1, places < length, sem="relaxed")
+            tl.atomic_add(marks + ids, 2, (places < length) & (places >= counted_from), sem="relaxed")
+        tl.debug_barrier()
+        for start in range(0, length, _TOKENS):
+            places = start + tl.arange(0, _TOKENS)
+            ids = tl.load(history + places, places < length, 0)
+            mark = tl.atomic_xchg(marks + ids, 0, places < length, sem="relaxed")
+            first = (places < length) & (mark != 0)  # of a token's occurrences, one takes the mark
+            values = tl.load(logits + ids, first, 0.0)
+            values = tl.where(values > 0, values / repetition, values * repetition)
+            values -= tl.where(mark > 1, (mark >> 1).to(tl.float32) * frequency + presence, 0.0)
+            tl.store(logits + ids, values, first)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _first_best(scores: tl.tensor, starts: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    return tl.min(tl.where(scores == tl.max(scores), starts + tl.arange(0, _TOKENS), VOCABULARY))
+
+
+@triton.jit
+def _highest(logits: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The largest logit, with a NaN counted as infinite, and the first token that has it."""
+    highest, starts = tl.full([_TOKENS], -float("inf"), tl.float32), tl.zeros([_TOKENS], tl.int32)
+    for start in range(0, VOCABULARY, _TOKENS):
+        values = _chunk(logits, start, VOCABULARY)
+        values = tl.where(values == values, values, float("inf"))
+        starts = tl.where(values > highest, start, starts)
+        highest = tl.maximum(highest, values)
+    return tl.max(highest), _first_best(highest, starts, VOCABULARY)
+
+
+@triton.jit
+def _top_k_floor(logits: tl.tensor, top: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """Bisects for a value that exactly k logits reach, or else for the k-th largest."""
+    reach = 1 + tl.abs(top) * 1e-3
+    low, high, middle = tl.full([], _LOWEST, tl.float32), top + reach, top
+    while (low < middle) & (middle < high) & (k > 0) & (k < VOCABULARY):
+        counts = tl.zeros([_TOKENS], tl.int32)
+        for start in range(0, VOCABULARY, _TOKENS):
+            counts += (_chunk(logits, start, VOCABULARY) >= middle).to(tl.int32)
+        count = tl.sum(counts)
+        low, high = tl.where(count >= k, middle, low), tl.where(count <= k, middle, high)
+        # Logits crowd near the top, so step down from there until the floor is bracketed.
+        reach = tl.minimum(reach * 2, 1e37)
+        middle = tl.maximum(low * 0.5 + high * 0.5, high - reach)
+    return low
+
+
+@triton.jit
+def _weights(values: tl.tensor, top: tl.tensor, floor: tl.tensor, bar: tl.tensor, settings: tl.tensor) -> tl.tensor:
+    weights = tl.exp((values - top) / _real(settings + _TEMPERATURE))
+    return tl.where((values >= floor) & (values > bar) & (weights >= _real(settings + _MIN_P)), weights, 0.0)
+
+
+@triton.jit
+def _mass(
+    logits: tl.tensor, top: tl.tensor, floor: tl.tensor, bar: tl.tensor, settings: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros([_TOKENS], tl.float32)
+    for start in range(0, VOCABULARY, _TOKENS):
+        total += _weights(_chunk(logits, start, VOCABULARY), top, floor, bar, settings)
+    return tl.sum(total)
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * _MIX_FIRST
+    bits = (bits ^ (bits >> 15)) * _MIX_SECOND
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor,
+    top: tl.tensor,
+    floor: tl.tensor,
+    bar: tl.tensor,
+    settings: tl.tensor,
+    position: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:
+    inner = _mix(_mix(position.to(tl.uint32)) ^ tl.load(settings + _KEY_LOW).to(tl.uint32, bitcast=True))
+    outer = _mix(inner ^ tl.load(settings + _KEY_HIGH).to(tl.uint32, bitcast=True))
+    best, starts = tl.zeros([_TOKENS], tl.float32), tl.zeros([_TOKENS], tl.int32)
+    for start in range(0, VOCABULARY, _TOKENS):
+        bits = _mix(_mix((start + tl.arange(0, _TOKENS)).to(tl.uint32) ^ inner) ^ outer)
+        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
+        # Winners have little noise, and there the series is exact where 1 - uniform would round.
+        series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))
+        noise = tl.where(uniform < 0.03, series, -tl.log(1 - uniform))
+        scores = _weights(_chunk(logits, start, VOCABULARY), top, floor, bar, settings) / noise
+        starts = tl.where(scores > best, start, starts)
+        best = tl.maximum(best, scores)
+    return _first_best(best, starts, VOCABULARY)
+
+
+@triton.jit
+def _draw(
+    logits: tl.tensor, top: tl.tensor, settings: tl.tensor, position: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    floor = _top_k_floor(logits, top, tl.load(settings + _TOP_K), VOCABULARY)
+    bar = tl.full([], _LOWEST, tl.float32)
+    token = _race(logits, top, floor, bar, settings, position, VOCABULARY)
+    top_p = _real(settings + _TOP_P)
+    if top_p < 1:
+        nucleus = top_p * _mass(logits, top, floor, bar, settings, VOCABULARY)
+        bar = tl.load(logits + token)
+        # A winner outside the nucleus rules out all that is no likelier. The race among the rest keeps its noise.
+        while (bar < top) & (_mass(logits, top, floor, bar, settings, VOCABULARY) >= nucleus):
+            token = _race(logits, top, floor, bar, settings, position, VOCABULARY)
+            bar = tl.load(logits + token)
+    return token
+
+
+@triton.jit
+def _sample(
+    sampled: tl.tensor,
+    logits: tl.tensor,
+    marks: tl.tensor,
+    tokens: tl.tensor,
+    settings: tl.tensor,
+    token_rows: tl.tensor,
+    positions: tl.tensor,
+    output_tokens: tl.tensor,
+    HISTORY: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+) -> None:
+    output = tl.program_id(0).to(tl.int64)
+    last_token = tl.load(output_tokens + output)
+    row, position = tl.load(token_rows + last_token).to(tl.int64), tl.load(positions + last_token) + 1
+    logits, settings, history = logits + output * VOCABULARY, settings + row * _SETTINGS_WIDTH, tokens + row * HISTORY
+
+    _penalise(logits, history, position, settings, marks + output * VOCABULARY)
+    top, token = _highest(logits, VOCABULARY)
+    finite = tl.abs(top) < float("inf")
+    if finite & (_real(settings + _TEMPERATURE) > 0):
+        token = _draw(logits, top, settings, position, VOCABULARY)
+    tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
+    tl.store(history + position, tl.where(finite, token, 0))
+
+
+def plan_sample(op: ops.Sample, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    batch = workspace.batch
+    marks = workspace.scratch("penalty marks", tuple(op.logits.shape), torch.int32)
+    state = batch.tokens, batch.settings, batch.token_rows, batch.positions, batch.output_tokens
+    constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.logits.shape[1]}
+    tensors = batch.sampled, op.logits, marks, *state
+    return [Launch(_sample, (shape.outputs,), tensors, constants, {"num_warps": _WARPS})]

@@ -1,0 +1,73 @@
+"""What a form of the kernels offers to models and to the runner."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels.batch import Batch, BatchLimits, StepShape
+from headrace_kernels.ops import Op, Weight
+
+
+class Program(ABC):
+    """A list of kernel calls, ready to run for whatever step its batch describes."""
+
+    @abstractmethod
+    def run(self, shape: StepShape) -> None: ...
+
+    def capture(self, shape: StepShape) -> None:
+        """Runs a step of a shape that will recur. A form that can replay it faster records it."""
+        self.run(shape)
+
+
+class Kernels(ABC):
+    """Allocates tensors in the layouts that its kernels want, and builds programs over them."""
+
+    replays_shapes = False
+    """Whether decode steps should be padded to a few captured shapes."""
+
+    span_rows = 64
+    """Query rows (tokens times grouped heads) that attention takes at once."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of the KV pool, and the most that weights keep
+        self.activation_dtype = dtype
+
+    @abstractmethod
+    def build(self, calls: Sequence[Op], batch: Batch) -> Program: ...
+
+    def close(self) -> None:  # noqa: B027 (most forms hold nothing but tensors)
+        """Ends the form's threads. Its programs must not run afterwards."""
+
+    def batch(self, limits: BatchLimits, group: int) -> Batch:
+        """`group` is the number of query heads that share a KV head."""
+        return Batch(limits, self.device, span_tokens=max(1, self.span_rows // group))
+
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """What `pack` makes of a matrix that a checkpoint stores as `stored`."""
+        return self.dtype
+
+    def pack(self, matrix: torch.Tensor) -> Weight:
+        """Takes [outputs, inputs]."""
+        return Weight(matrix.to(self.device, self.dtype, copy=True).contiguous(), *matrix.shape)
+
+    def vector(self, values: torch.Tensor) -> torch.Tensor:
+        """A bias or a norm's scale."""
+        return values.to(self.device, self.activation_dtype, copy=True).contiguous()
+
+    def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(rows, width, dtype=dtype or self.activation_dtype, device=self.device)
+
+    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+        # All layers of a block lie together, so that one copy moves it.
+        return (layers, 2, kv_heads, BLOCK_TOKENS, head_dim)
+
+    def kv_block_bytes(self, block_shape: tuple[int, ...]) -> int:
+        return math.prod(block_shape) * self.dtype.itemsize
+
+    def kv_pool(self, num_blocks: int, block_shape: tuple[int, ...]) -> torch.Tensor:
+        """Not cleared: no kernel lets a slot that was not written reach a result."""
+        return torch.empty(num_blocks, *block_shape, dtype=self.dtype, device=self.device)

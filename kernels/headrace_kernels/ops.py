@@ -1,0 +1,124 @@
+"""The kernel calls that a forward pass is made of, as plain data.
+
+A model lists these once, over fixed buffers. Each form turns the list into a program that runs for any step.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torch import Tensor
+
+
+class Rows(IntEnum):
+    """Which count of a step says how many rows a call covers. Indexes a `StepShape`."""
+
+    TOKENS = 0
+    SPANS = 1
+    OUTPUTS = 2
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix of `outputs` by `inputs`, laid out as the form that packed it likes."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """One layer's part of the KV pool."""
+
+    blocks: Tensor  # [blocks, 2, KV heads, BLOCK_TOKENS, width]; the order inside a head is the form's own
+    block_table: Tensor  # [batch rows, blocks of a sequence]
+    query_heads: int
+    head_dim: int
+
+    @property
+    def kv_heads(self) -> int:
+        return self.blocks.shape[2]
+
+    @property
+    def group(self) -> int:
+        return self.query_heads // self.kv_heads
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Looks up each token's id in `table`, and adds its position's row of `position_table`."""
+
+    table: Weight
+    out: Tensor
+    position_table: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm when there is a bias. With `Rows.OUTPUTS` it reads only the tokens that get logits."""
+
+    x: Tensor
+    out: Tensor
+    scale: Tensor
+    bias: Tensor | None
+    eps: float
+    rows: Rows = Rows.TOKENS
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ weight.T + bias`, written to `out` or added to it."""
+
+    x: Tensor
+    out: Tensor
+    weight: Weight
+    bias: Tensor | None = None
+    accumulate: bool = False
+    rows: Rows = Rows.TOKENS
+
+
+@dataclass(frozen=True)
+class RopeWrite:
+    """Normalises and rotates the query and key heads of `qkv`, then stores keys and values in the pool."""
+
+    qkv: Tensor
+    kv: PagedKV
+    rotation: Tensor | None = None  # float32 [positions, head_dim]: cosines, then sines
+    head_scales: Tensor | None = None  # [2, head_dim]: RMSNorm scales for query heads and for key heads
+    eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention of the query heads in `qkv` over keys and values as the pool stores them."""
+
+    qkv: Tensor
+    out: Tensor
+    kv: PagedKV
+    scale: float
+
+
+# Each of these functions is `x * sigmoid(x * (a + b * x * x))` for its own (a, b), so one kernel serves all.
+_GELU_SLOPE = math.sqrt(8 / math.pi)
+SIGMOID_CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU_SLOPE, _GELU_SLOPE * 0.044715)}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Applies `function` to `x`. When gated, `x` is twice as wide as `out` and its second half multiplies the first."""
+
+    x: Tensor
+    out: Tensor
+    function: str
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Picks a token for each output, into `Batch.sampled` and the row's history. Changes `logits`."""
+
+    logits: Tensor
+
+
+Op = Embed | Norm | Linear | RopeWrite | Attention | Activation | Sample

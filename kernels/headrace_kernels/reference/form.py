@@ -1,0 +1,39 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.interface import Kernels, Program
+from headrace_kernels.reference import layers, sampler
+
+_KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
+    ops.Embed: layers.embed,
+    ops.Norm: layers.norm,
+    ops.Linear: layers.linear,
+    ops.RopeWrite: layers.rope_write,
+    ops.Attention: layers.attention,
+    ops.Activation: layers.activation,
+    ops.Sample: sampler.sample,
+}
+
+
+class ReferenceProgram(Program):
+    def __init__(self, calls: Sequence[ops.Op], batch: Batch) -> None:
+        self._calls = calls
+        self._batch = batch
+
+    @torch.no_grad()
+    def run(self, shape: StepShape) -> None:
+        for call in self._calls:
+            _KERNELS[type(call)](call, self._batch, shape)
+
+
+class ReferenceKernels(Kernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.activation_dtype = torch.float32
+
+    def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
+        return ReferenceProgram(calls, batch)

@@ -1,0 +1,162 @@
+"""Compares a form with the reference, kernel by kernel, on random data of a model's own sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels.batch import BatchLimits, StepShape
+from headrace_kernels.interface import Kernels
+from headrace_kernels.reference.form import ReferenceKernels
+from headrace_kernels.sampling import SETTINGS, seed_keys
+
+# The largest error allowed, as a share of a result's largest value.
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+_SAMPLING_CASES: list[dict[str, float]] = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.7, "top_k": 20},
+    {"top_p": 0.4},
+    {"temperature": 1.5, "min_p": 0.05, "top_k": 50, "top_p": 0.8},
+    {"temperature": 0, "repetition_penalty": 9, "presence_penalty": -4, "frequency_penalty": -6, "counted_from": 3},
+]
+_LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160)
+# Tokens of each row in each step: a prefill, a mix that resumes inside a block, and decodes of two sizes.
+_STEPS = [[70, 33, 1, 31, 8, 9], [75, 1, 2, 1, 1, 1], [1, 1, 1, 1, 1, 1], [1]]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    hidden: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+
+
+class Trial:
+    """One form's buffers. Trials with the same sizes and dtype hold the same values."""
+
+    def __init__(self, kernels: Kernels, sizes: Sizes) -> None:
+        self.kernels, self.sizes = kernels, sizes
+        self.batch = kernels.batch(_LIMITS, sizes.query_heads // sizes.kv_heads)
+        self._generator = torch.Generator().manual_seed(0)
+        self._inputs: list[tuple[torch.Tensor, float]] = []
+        blocks_per_row = _LIMITS.length // BLOCK_TOKENS
+        blocks = torch.randperm(_LIMITS.rows * blocks_per_row, generator=self._generator).tolist()
+        self.batch.assign_blocks([(0, *divmod(place, blocks_per_row), block) for place, block in enumerate(blocks)])
+        for row, case in enumerate(_SAMPLING_CASES):
+            settings = np.zeros((), SETTINGS)
+            for name, value in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1} | case).items():
+                settings[name] = value
+            settings["key_low"], settings["key_high"] = seed_keys(row)
+            history = torch.randint(min(sizes.vocabulary, 90), [_LIMITS.length], generator=self._generator)
+            self.batch.start_row(row, history.numpy(), settings)
+
+    def random(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
+        return (torch.randn(shape, generator=self._generator) * scale).to(self.kernels.dtype)
+
+    def vector(self, *shape: int) -> torch.Tensor:
+        return self.kernels.vector(self.random(*shape))
+
+    def weight(self, outputs: int, inputs: int) -> ops.Weight:
+        return self.kernels.pack(self.random(outputs, inputs, scale=inputs**-0.5))
+
+    def buffer(self, width: int, rows: int = _LIMITS.tokens, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Filled anew for every step."""
+        buffer = self.kernels.buffer(rows, width, dtype)
+        self._inputs.append((buffer, 3.0 if dtype else 1.0))
+        return buffer
+
+    def paged_kv(self) -> ops.PagedKV:
+        shape = self.kernels.kv_block_shape(2, self.sizes.kv_heads, self.sizes.head_dim)
+        pool = self.kernels.kv_pool(self.batch.block_tables.numel(), shape).fill_(torch.nan)
+        return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], self.sizes.query_heads, self.sizes.head_dim)
+
+    def results(self, calls: list[ops.Op]) -> list[torch.Tensor]:
+        program, last, results = self.kernels.build(calls, self.batch), calls[-1], []
+        starts = np.zeros(_LIMITS.rows, np.int32)
+        for step in _STEPS:
+            for buffer, scale in self._inputs:
+                buffer.copy_(self.random(*buffer.shape, scale=scale))
+            rows, counts = np.arange(len(step), dtype=np.int32), np.array(step, np.int32)
+            shape: StepShape = self.batch.describe_step(rows, starts[rows], counts, counts != 2)
+            program.run(shape)
+            starts[rows] += counts
+            if isinstance(last, ops.Sample):
+                results += [self.batch.sampled[: shape.outputs].cpu().clone(), self.batch.tokens.cpu().clone()]
+            elif not isinstance(last, ops.RopeWrite):
+                results.append(last.out[: shape[getattr(last, "rows", ops.Rows.TOKENS)]].float().cpu().clone())
+        return results
+
+
+def _embed(trial: Trial, positions: bool) -> list[ops.Op]:
+    hidden = trial.sizes.hidden
+    position_table = trial.weight(_LIMITS.length, hidden) if positions else None
+    return [ops.Embed(trial.weight(90, hidden), trial.buffer(hidden), position_table)]
+
+
+def _norm(trial: Trial, bias: bool, rows: ops.Rows) -> list[ops.Op]:
+    hidden = trial.sizes.hidden
+    shift = trial.vector(hidden) if bias else None
+    return [ops.Norm(trial.buffer(hidden), trial.buffer(hidden), trial.vector(hidden), shift, 1e-5, rows)]
+
+
+def _linear(trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS) -> list[ops.Op]:
+    hidden, outputs = trial.sizes.hidden, 104
+    out = trial.buffer(outputs, dtype=torch.float32 if rows is ops.Rows.OUTPUTS else None)
+    shift = trial.vector(outputs) if bias else None
+    return [ops.Linear(trial.buffer(hidden), out, trial.weight(outputs, hidden), shift, accumulate, rows)]
+
+
+def _activation(trial: Trial, function: str, gated: bool) -> list[ops.Op]:
+    hidden = trial.sizes.hidden
+    return [ops.Activation(trial.buffer(hidden * (1 + gated)), trial.buffer(hidden), function, gated)]
+
+
+def _attention(trial: Trial, rope: bool, head_norm: bool) -> list[ops.Op]:
+    """The pool's layout is the form's own, so the KV write is checked by attending to it."""
+    sizes, kv = trial.sizes, trial.paged_kv()
+    qkv = trial.buffer((sizes.query_heads + 2 * sizes.kv_heads) * sizes.head_dim)
+    angles = trial.random(_LIMITS.length, sizes.head_dim // 2).float()
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(trial.kernels.device) if rope else None
+    write = ops.RopeWrite(qkv, kv, rotation, trial.vector(2, sizes.head_dim) if head_norm else None, 1e-6)
+    return [write, ops.Attention(qkv, trial.buffer(sizes.query_heads * sizes.head_dim), kv, sizes.head_dim**-0.5)]
+
+
+CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
+    "embed": lambda trial: _embed(trial, positions=False),
+    "embed with positions": lambda trial: _embed(trial, positions=True),
+    "RMSNorm": lambda trial: _norm(trial, bias=False, rows=ops.Rows.TOKENS),
+    "RMSNorm of outputs": lambda trial: _norm(trial, bias=False, rows=ops.Rows.OUTPUTS),
+    "LayerNorm": lambda trial: _norm(trial, bias=True, rows=ops.Rows.TOKENS),
+    "LayerNorm of outputs": lambda trial: _norm(trial, bias=True, rows=ops.Rows.OUTPUTS),
+    "linear": lambda trial: _linear(trial, bias=False, accumulate=False),
+    "linear with bias": lambda trial: _linear(trial, bias=True, accumulate=False),
+    "linear with residual": lambda trial: _linear(trial, bias=True, accumulate=True),
+    "linear to logits": lambda trial: _linear(trial, bias=False, accumulate=False, rows=ops.Rows.OUTPUTS),
+    "gated SiLU": lambda trial: _activation(trial, "silu", gated=True),
+    "GELU": lambda trial: _activation(trial, "gelu_tanh", gated=False),
+    "attention": lambda trial: _attention(trial, rope=False, head_norm=False),
+    "attention with RoPE": lambda trial: _attention(trial, rope=True, head_norm=False),
+    "attention with head norms": lambda trial: _attention(trial, rope=True, head_norm=True),
+    "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, _LIMITS.rows, torch.float32))],
+}
+
+
+def mismatch(kernels: Kernels, sizes: Sizes, check: str) -> str | None:
+    """Says how the form differs from the reference in one of `CHECKS`, if it does."""
+    trials = Trial(kernels, sizes), Trial(ReferenceKernels(torch.device("cpu"), kernels.dtype), sizes)
+    for got, wanted in zip(*(trial.results(CHECKS[check](trial)) for trial in trials), strict=True):
+        allowed = _TOLERANCES[kernels.dtype] * wanted.abs().max() if wanted.is_floating_point() else 0
+        error = (got - wanted).abs().max()
+        if not error <= allowed:
+            return f"{check} is off by {error:.3g}, where {allowed:.3g} is allowed"
+    return None
+
+
+def mismatches(kernels: Kernels, sizes: Sizes) -> list[str]:
+    return [found for check in CHECKS if (found := mismatch(kernels, sizes, check))]
