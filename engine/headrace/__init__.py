@@ -1,0 +1,24 @@
+"""Headrace's engine as a library. Importing it does not import torch; starting an `Executor` does."""
+
+from headrace.config import ExecutorConfig
+from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
+from headrace.executor import Executor
+from headrace.request import Completion, Request, Response, Result, SamplingConfig
+from headrace.stats import IterationStats, RequestStats, RequestStatsPerIteration
+
+__all__ = [
+    "Completion",
+    "Executor",
+    "ExecutorConfig",
+    "HeadraceError",
+    "IterationStats",
+    "Request",
+    "RequestError",
+    "RequestStats",
+    "RequestStatsPerIteration",
+    "Response",
+    "Result",
+    "SamplingConfig",
+    "StartupError",
+    "UnavailableError",
+]

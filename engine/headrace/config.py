@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+from headrace.errors import StartupError
+from headrace.options import Choice, Flag, Integer, Number, Options, Text, option
+from headrace_kernels import FORMS
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutorConfig(Options):
+    """How an engine runs. Each field is also a flag of `headrace serve` and a model-config parameter."""
+
+    error = StartupError
+
+    device: str = option("auto", Choice("auto", "cpu", "cuda", "cuda:N"), "Where to run. auto takes a GPU if there is one")
+    dtype: str = option(
+        "auto",
+        Choice("auto", "bfloat16", "float16", "float32"),
+        "Precision of weights and KV. auto keeps the checkpoint's; float32 also means float32 activations",
+    )
+    kernels: str = option("auto", Choice("auto", *FORMS), "Which kernels run. auto follows the device")
+    revision: str | None = option(None, Text(), "A branch, tag or commit of a hub model")
+    tokenizer: str | None = option(None, Text(), "A hub name or folder to take the tokenizer from")
+    chat_template: str | None = option(None, Text(), "A Jinja chat template, or a file that holds one")
+    max_model_len: int | None = option(
+        None, Integer(2), "Most tokens of prompt and answer together. Default: the model's context"
+    )
+    gpu_memory_utilization: float = option(
+        0.9, Number(0, 1, above_lowest=True), "On a GPU, the share of its memory that the engine may take"
+    )
+    kv_cache_tokens: int | None = option(
+        None, Integer(1), "Size of the KV pool, rounded up to blocks of 32. Default: from free memory"
+    )
+    max_batch_size: int | None = option(
+        None, Integer(1, 65536), "Most sequences that run at once. Default: 128 on a CPU, 256 on a GPU"
+    )
+    max_num_tokens: int | None = option(
+        None, Integer(1), "Token budget of a step. Default: 512 on a CPU, 8192 on a GPU; without chunking, the context"
+    )
+    max_queue_size: int = option(4096, Integer(0), "Requests that may be open beyond max_batch_size")
+    prefix_caching: bool = option(True, Flag(), "Reuse the KV blocks of a prefix that was seen before")
+    chunked_prefill: bool = option(True, Flag(), "Spread a prompt over steps. Without it, a prompt must fit in one")
+    overlap: bool | None = option(None, Flag(), "Plan a step while the last one runs. Default: on a GPU")
+    threads: int | None = option(
+        None, Integer(1, 1024), "Threads of the CPU kernels. Default: the cores that the process may use"
+    )
+    iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
+    request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")

@@ -1,0 +1,109 @@
+"""What passes between a front end and the engine, in one process or across two. Plain data only."""
+
+from dataclasses import dataclass, field
+
+from headrace.request import FinishReason
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    serialised: str
+    """The tokenizer as transformers resolved it, in the `tokenizers` format."""
+    chat_template: str | None
+    special_tokens: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a front end needs to check and prepare requests."""
+
+    vocab_size: int
+    max_model_len: int
+    max_prompt_len: int
+    eos_token_ids: list[int] = field(default_factory=list)
+    samples_by_default: bool = False
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    tokenizer: TokenizerInfo | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    max_tokens: int
+    min_tokens: int = 0
+    token_ids: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+    keep_stop_text: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    """How ids become bytes. The engine and the front end must agree on it, since cut points count bytes."""
+
+    skip_special_tokens: bool = True
+    starts_text: bool = False
+    """No text precedes the answer, so a tokenizer's leading space is dropped."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request that has been checked and tokenised, with every default filled in."""
+
+    id: int
+    prompt: list[int]
+    stopping: Stopping
+    sampling: Sampling = Sampling()
+    rendering: Rendering = Rendering()
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    reason: FinishReason
+    stop_reason: str | int | None = None
+    text_bytes: int | None = None
+    """Where a stop string cuts the answer's bytes."""
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    num_cached_tokens: int = 0
+    queue_seconds: float | None = None
+    """None if the request never ran."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """News of one sequence. The last of a request carries its summary."""
+
+    job_id: int
+    index: int
+    token_ids: list[int]
+    ending: Ending | None = None
+    summary: Summary | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The engine's state after a step. Counts of tokens and preemptions are totals since it started."""
+
+    requests_running: int = 0
+    requests_waiting: int = 0
+    kv_blocks_used: int = 0
+    kv_blocks_cached: int = 0
+    kv_blocks_capacity: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0

@@ -1,0 +1,141 @@
+"""Keeps the engine's totals, and bounded histories of its steps."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import chain, islice
+
+import psutil
+
+from headrace.core.protocol import Delta, Load
+from headrace.scheduling.scheduler import Plan, Scheduler
+from headrace.scheduling.state import RequestState
+from headrace.stats import (
+    InflightBatchingStats,
+    IterationStats,
+    KvCacheStats,
+    RequestStats,
+    RequestStatsPerIteration,
+    Stage,
+)
+
+_MEMORY_PERIOD = 0.1  # asking the system every step would cost more than the rest of the statistics
+
+
+class Recorder:
+    def __init__(
+        self, scheduler: Scheduler, iteration_history: int, request_history: int, gpu_memory: Callable[[], int]
+    ) -> None:
+        self._scheduler = scheduler
+        self._gpu_memory = gpu_memory
+        self.iterations: deque[IterationStats] = deque(maxlen=iteration_history)
+        self.requests: deque[RequestStatsPerIteration] = deque(maxlen=request_history)
+        self._finished: deque[RequestState] = deque(maxlen=scheduler.max_batch_size if request_history else 0)
+        self._num_steps = self._num_finished = 0
+        self._prompt_tokens = self._cached_tokens = self._generation_tokens = self._preemptions = 0
+        self._step_began = self._memory_read = 0.0
+        self._memory = 0, 0
+
+    def load(self) -> Load:
+        pool = self._scheduler.kv.pool
+        return Load(
+            requests_running=len(self._scheduler.running),
+            requests_waiting=len(self._scheduler.waiting),
+            kv_blocks_used=pool.capacity - pool.num_free,
+            kv_blocks_cached=len(pool.cached),
+            kv_blocks_capacity=pool.capacity,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generation_tokens=self._generation_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def begin_step(self) -> None:
+        self._step_began = time.monotonic()
+
+    def note_finished(self, request: RequestState) -> None:
+        self._finished.append(request)
+        self._num_finished += 1
+
+    def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
+        self._prompt_tokens += sum(len(request.job.prompt) for request in plan.started)
+        self._cached_tokens += sum(request.num_cached_tokens for request in plan.started)
+        self._generation_tokens += sum(len(delta.token_ids) for delta in deltas)
+        self._preemptions += plan.num_preempted
+        if self.iterations.maxlen:
+            self.iterations.append(self._iteration_stats(plan))
+        if self.requests.maxlen:
+            self.requests.append(self._request_stats(plan))
+        self._finished.clear()
+        self._num_finished = 0
+        self._num_steps += 1
+
+    def _iteration_stats(self, plan: Plan) -> IterationStats:
+        now, scheduler = time.monotonic(), self._scheduler
+        if now - self._memory_read > _MEMORY_PERIOD:
+            self._memory, self._memory_read = (psutil.Process().memory_info().rss, self._gpu_memory()), now
+        work = zip(plan.sequences, plan.step.starts, plan.step.counts, strict=True)
+        context = [count for one, start, count in work if count > 1 or start < len(one.request.job.prompt)]
+        queue_seconds = sum((request.started_at or now) - request.arrived_at for request in plan.started)
+        return IterationStats(
+            timestamp=time.time(),
+            iter=self._num_steps,
+            iter_latency_ms=(now - self._step_began) * 1000,
+            new_active_requests_queue_latency_ms=queue_seconds * 1000,
+            num_new_active_requests=len(plan.started),
+            num_active_requests=len(scheduler.running),
+            num_queued_requests=len(scheduler.waiting),
+            num_completed_requests=self._num_finished,
+            max_num_active_requests=scheduler.max_batch_size,
+            cpu_mem_usage=self._memory[0],
+            gpu_mem_usage=self._memory[1],
+            kv_cache_stats=self._kv_cache_stats(),
+            inflight_batching_stats=InflightBatchingStats(
+                num_scheduled_requests=len(plan.sequences),
+                num_context_requests=len(context),
+                num_gen_requests=len(plan.sequences) - len(context),
+                num_paused_requests=plan.num_preempted,
+                num_ctx_tokens=sum(context),
+            ),
+        )
+
+    def _kv_cache_stats(self) -> KvCacheStats:
+        kv = self._scheduler.kv
+        return KvCacheStats(
+            max_num_blocks=kv.pool.capacity,
+            free_num_blocks=kv.pool.num_free,
+            used_num_blocks=kv.pool.capacity - kv.pool.num_free,
+            tokens_per_block=kv.block_tokens,
+            alloc_total_blocks=kv.num_allocated + kv.num_reused,
+            alloc_new_blocks=kv.num_allocated,
+            reused_blocks=kv.num_reused,
+            missed_blocks=kv.num_missed,
+            cache_hit_rate=kv.num_reused / max(1, kv.num_reused + kv.num_missed),
+        )
+
+    def _request_stats(self, plan: Plan) -> RequestStatsPerIteration:
+        scheduler, scheduled = self._scheduler, {sequence.request for sequence in plan.sequences}
+        # Only the head of the queue, so that a step's cost does not grow with the backlog.
+        queued = islice(scheduler.waiting.values(), scheduler.max_batch_size)
+        requests = chain(self._finished, scheduler.running.values(), queued)
+        return RequestStatsPerIteration(self._num_steps, [_describe(one, one in scheduled) for one in requests])
+
+
+def _describe(request: RequestState, scheduled: bool) -> RequestStats:
+    first, prompt_length = request.sequences[0], len(request.job.prompt)
+    stage: Stage = "generation_in_progress" if first.num_generated else "context_in_progress"
+    if not request.unfinished:
+        stage = "generation_complete"
+    elif first.row is None:
+        stage = "queued"
+    prefilled = prompt_length if stage == "generation_complete" and first.num_generated else first.num_computed
+    return RequestStats(
+        id=request.job.id,
+        stage=stage,
+        context_prefill_position=min(prefilled, prompt_length),
+        num_generated_tokens=sum(sequence.num_generated for sequence in request.sequences),
+        num_cached_tokens=request.num_cached_tokens,
+        num_preemptions=request.num_preemptions,
+        scheduled=scheduled,
+        paused=stage == "queued" and request.num_preemptions > 0,
+    )

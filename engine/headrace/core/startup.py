@@ -1,0 +1,128 @@
+"""Builds an engine from a model and a configuration."""
+
+import functools
+import logging
+import os
+
+import torch
+from tokenizers import Tokenizer
+
+from headrace.config import ExecutorConfig
+from headrace.core.engine import Engine
+from headrace.core.protocol import ModelInfo
+from headrace.core.recorder import Recorder
+from headrace.core.runner import Runner
+from headrace.core.sizing import Capacity, plan_capacity, require_memory, usable_memory
+from headrace.errors import StartupError, first_line
+from headrace.host import usable_cores
+from headrace.kv.manager import KvManager
+from headrace.models.decoder import Decoder
+from headrace.models.families import DecoderSpec
+from headrace.models.loading import Model
+from headrace.scheduling.scheduler import Scheduler
+from headrace.text.pieces import Pieces
+from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels.forms import open_kernels
+from headrace_kernels.interface import Kernels
+from headrace_kernels.verify import Sizes, mismatches
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(model: Model, config: ExecutorConfig) -> Engine:
+    _check_length(model.spec, config)
+    device = _choose_device(config)
+    dtype = model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    form = _choose_form(config, device, dtype)
+    if device.type == "cpu" and "gpu_memory_utilization" in config.changed():
+        logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_tokens sizes the pool there")
+    kernels = open_kernels(form, device, dtype, config.threads or usable_cores())
+    try:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            if device.type == "cuda" and form == "cuda":
+                check_kernels(kernels, model.spec)
+            return _assemble(model, config, kernels)
+    except BaseException as error:
+        kernels.close()
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise StartupError(f"too little memory: {first_line(error)}") from None
+        raise
+
+
+def check_kernels(kernels: Kernels, spec: DecoderSpec) -> None:
+    logger.info("checking the kernels against the reference")
+    sizes = Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
+    if found := mismatches(kernels, sizes):
+        raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
+
+
+def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
+    device, on_gpu = kernels.device, kernels.device.type == "cuda"
+    weight_bytes = model.spec.num_parameters * kernels.weight_dtype(model.dtype).itemsize
+    require_memory("the weights", weight_bytes, usable_memory(device, config), "choose a smaller model or dtype")
+    logger.info("loading %s parameters onto %s", f"{model.spec.num_parameters / 1e6:,.0f}M", device)
+    decoder = Decoder(model.spec, model.weights, kernels)
+    capacity = plan_capacity(config, kernels, decoder)
+
+    logger.info("warming up (the first start compiles the kernels)")
+    runner = Runner(kernels, decoder, capacity.limits, capacity.num_blocks)
+    runner.warm_up()
+    logger.info(
+        "%s, KV pool of %d tokens, length limit %d",
+        str(kernels.dtype).removeprefix("torch."),
+        capacity.num_blocks * BLOCK_TOKENS,
+        capacity.max_model_len,
+    )
+
+    kv = KvManager(capacity.num_blocks, BLOCK_TOKENS, config.prefix_caching)
+    scheduler = Scheduler(kv, capacity.max_batch_size, capacity.max_num_tokens, config.chunked_prefill)
+    gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
+    recorder = Recorder(scheduler, config.iter_stats_max_iterations, config.request_stats_max_iterations, gpu_memory)
+    pieces = Pieces(Tokenizer.from_str(model.tokenizer.serialised)) if model.tokenizer else None
+    overlap = on_gpu if config.overlap is None else config.overlap
+    return Engine(_describe(model, config, capacity), scheduler, runner, recorder, pieces, overlap)
+
+
+def _describe(model: Model, config: ExecutorConfig, capacity: Capacity) -> ModelInfo:
+    longest_prompt = capacity.max_model_len - 1
+    return ModelInfo(
+        vocab_size=model.spec.vocab_size,
+        max_model_len=capacity.max_model_len,
+        max_prompt_len=longest_prompt if config.chunked_prefill else min(longest_prompt, capacity.max_num_tokens),
+        eos_token_ids=model.eos_token_ids,
+        samples_by_default=model.samples_by_default,
+        sampling_defaults=model.sampling_defaults,
+        tokenizer=model.tokenizer,
+    )
+
+
+def _check_length(spec: DecoderSpec, config: ExecutorConfig) -> None:
+    limit = "sliding window" if spec.context_length < spec.positions else "context"
+    if (config.max_model_len or 0) > spec.context_length:
+        raise StartupError(f"max_model_len is {config.max_model_len}, above the model's {limit} of {spec.context_length}")
+    if spec.context_length < spec.positions and not config.max_model_len:
+        logger.warning("the length limit is the model's sliding window of %d tokens", spec.context_length)
+
+
+def _choose_device(config: ExecutorConfig) -> torch.device:
+    wants_gpu = torch.cuda.is_available() and config.kernels != "cpu" if config.device == "auto" else config.device != "cpu"
+    if not wants_gpu:
+        return torch.device("cpu")
+    index = int(config.device.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise StartupError(f"device is {config.device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartupError(f"{torch.cuda.get_device_name(index)} is below compute capability 8.0; set device to cpu")
+    return torch.device("cuda", index)
+
+
+def _choose_form(config: ExecutorConfig, device: torch.device, dtype: torch.dtype) -> str:
+    form = device.type if config.kernels == "auto" else config.kernels
+    if form == "cpu" and device.type != "cpu":
+        raise StartupError(f"kernels is cpu, but device is {config.device}")
+    if form == "cuda" and device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise StartupError("kernels is cuda, which needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")
+        if dtype == torch.bfloat16:
+            raise StartupError("the interpreter's bfloat16 products are wrong; set dtype to float32 or float16")
+    return form

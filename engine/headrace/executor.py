@@ -1,0 +1,198 @@
+"""The engine as a library."""
+
+import asyncio
+import atexit
+import contextlib
+import itertools
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar, overload
+
+from headrace.config import ExecutorConfig
+from headrace.core.loop import EngineLoop
+from headrace.core.protocol import Delta, Load
+from headrace.errors import HeadraceError, RequestError, UnavailableError
+from headrace.frontend import Answer, Frontend
+from headrace.request import Prompt, Request, Response, Result, SamplingConfig
+from headrace.stats import IterationStats, RequestStatsPerIteration
+
+_Entry = TypeVar("_Entry")
+_Sink = Callable[[Response], None]
+_Timeout = float | timedelta | None
+
+
+@dataclass(frozen=True)
+class _OpenRequest:
+    answer: Answer
+    client_id: Any
+    sink: _Sink
+
+
+class Executor:
+    """Runs a model on a thread of its own. Every method may be called from any thread."""
+
+    def __init__(self, model: str | os.PathLike[str], config: ExecutorConfig | None = None) -> None:
+        """`model` is a hub name or a folder. Raises `StartupError` if it cannot be served."""
+        from headrace.core.startup import start_engine
+        from headrace.models.loading import open_model
+
+        config = config or ExecutorConfig()
+        engine = start_engine(open_model(os.fspath(model), config), config)
+        self._frontend = Frontend(engine.model)
+        self._recorder = engine.recorder
+        self._loop = EngineLoop(engine, config.max_queue_size, self._deliver)
+        self._ids = itertools.count(1)
+        self._changed = threading.Condition()
+        self._open: dict[int, _OpenRequest] = {}
+        self._ready: dict[int, list[Response]] = {}
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
+        self._thread.start()
+        # A step must not be running while the interpreter frees its buffers.
+        atexit.register(self.shutdown)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Ends open requests with `abort` and frees the model. Their responses can still be awaited."""
+        self._loop.close()
+        self._thread.join()
+        atexit.unregister(self.shutdown)
+
+    def can_enqueue_requests(self) -> bool:
+        """False while the queue is full, and after `shutdown`."""
+        return self._loop.has_room
+
+    def enqueue_request(self, request: Request) -> int:
+        """Returns the request's id. One that is refused gets a response with the error."""
+        return self.enqueue_requests([request])[0]
+
+    def enqueue_requests(self, requests: Sequence[Request]) -> list[int]:
+        return self._submit(requests, self._keep)
+
+    def cancel_request(self, request_id: int) -> None:
+        """The request ends with the tokens it has and `abort`. Does nothing if it has ended."""
+        self._loop.cancel(request_id)
+
+    def get_num_responses_ready(self, request_id: int | None = None) -> int:
+        with self._changed:
+            return sum(map(len, self._ready.values() if request_id is None else [self._ready.get(request_id, [])]))
+
+    @overload
+    def await_responses(self, ids: int | None = None, timeout: _Timeout = None) -> list[Response]: ...
+
+    @overload
+    def await_responses(self, ids: Sequence[int], timeout: _Timeout = None) -> list[list[Response]]: ...
+
+    def await_responses(self, ids: int | Sequence[int] | None = None, timeout: _Timeout = None) -> list[Any]:
+        """Takes the responses of any request, of one, or of each of several.
+
+        Waits until there is one for each, or for `timeout` seconds. An id that has no more to come gives none.
+        """
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        with self._changed:
+            if ids is None:
+                self._changed.wait_for(lambda: self._ready or self._stopped, seconds)
+                return [response for request_id in list(self._ready) for response in self._ready.pop(request_id)]
+            wanted = [ids] if isinstance(ids, int) else ids
+            self._changed.wait_for(lambda: all(one in self._ready or one not in self._open for one in wanted), seconds)
+            taken = [self._ready.pop(request_id, []) for request_id in wanted]
+        return taken[0] if isinstance(ids, int) else taken
+
+    def get_latest_iteration_stats(self) -> list[IterationStats]:
+        """The steps since the last call, oldest first, as far as the history reaches."""
+        return _drain(self._recorder.iterations)
+
+    def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
+        return _drain(self._recorder.requests)
+
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
+        """Waits for one whole answer, or raises its error. The options are those of `SamplingConfig`."""
+        responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        (request_id,) = self._submit([Request(prompt, SamplingConfig.from_mapping(options))], responses.put)
+        try:
+            return _result_of(responses.get())
+        finally:
+            self.cancel_request(request_id)
+
+    async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result, None]:
+        """Yields an answer piece by piece. Closing the generator cancels the request."""
+        loop, responses = asyncio.get_running_loop(), asyncio.Queue[Response]()
+
+        def sink(response: Response) -> None:
+            with contextlib.suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(responses.put_nowait, response)
+
+        (request_id,) = self._submit([Request(prompt, SamplingConfig.from_mapping(options), streaming=True)], sink)
+        try:
+            while not (result := _result_of(await responses.get())).is_final:
+                yield result
+            yield result
+        finally:
+            self.cancel_request(request_id)
+
+    def _submit(self, requests: Sequence[Request], sink: _Sink) -> list[int]:
+        ids, accepted = [next(self._ids) for _ in requests], {}
+        for request_id, request in zip(ids, requests, strict=True):
+            try:
+                accepted[request_id] = _OpenRequest(self._frontend.prepare(request_id, request), request.client_id, sink)
+            except RequestError as error:
+                sink(Response(request_id, request.client_id, error=error))
+        with self._changed:
+            self._open |= accepted
+            for request_id, refusal in self._loop.submit([one.answer.job for one in accepted.values()]).items():
+                self._fail(request_id, refusal)
+        return ids
+
+    def _keep(self, response: Response) -> None:
+        with self._changed:
+            self._ready.setdefault(response.request_id, []).append(response)
+            self._changed.notify_all()
+
+    def _deliver(self, deltas: list[Delta], load: Load) -> None:
+        with self._changed:
+            for delta in deltas:
+                request = self._open[delta.job_id]
+                request.answer.add(delta)
+                if request.answer.summary and request.answer.error:
+                    self._fail(delta.job_id, HeadraceError(request.answer.error))
+                elif result := request.answer.take():
+                    if result.is_final:
+                        del self._open[delta.job_id]
+                    request.sink(Response(delta.job_id, request.client_id, result))
+
+    def _fail(self, request_id: int, error: HeadraceError) -> None:
+        request = self._open.pop(request_id)
+        request.sink(Response(request_id, request.client_id, error=error))
+
+    def _run(self) -> None:
+        self._loop.run()
+        with self._changed:
+            for request_id in list(self._open):
+                self._fail(request_id, UnavailableError(self._loop.closed_because))
+            self._stopped = True
+            self._changed.notify_all()
+
+
+def _result_of(response: Response) -> Result:
+    if response.error is not None:
+        raise response.error
+    assert response.result is not None
+    return response.result
+
+
+def _drain(history: deque[_Entry]) -> list[_Entry]:
+    entries = []
+    with contextlib.suppress(IndexError):
+        while True:
+            entries.append(history.popleft())
+    return entries

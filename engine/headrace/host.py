@@ -1,0 +1,46 @@
+"""The memory and cores that this process may use, container limits included."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and those above it, in either version of cgroups. Any of them may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    available = int(psutil.virtual_memory().available)
+    for group in _control_groups("memory", root):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
+            counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            # Usage includes the page cache, such as the checkpoint just read, which the system gives back.
+            cache = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+            available = min(available, int(limit) - used + cache)
+    return max(available, 0)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    # A second thread on a core adds nothing to products that already fill its vector units.
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+    for group in _control_groups("cpu", root):
+        limits = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        if all(limit.isdigit() for limit in limits):
+            cores = min(cores, int(limits[0]) // int(limits[1]))
+    return max(cores, 1)

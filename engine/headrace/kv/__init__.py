@@ -1,0 +1,1 @@
+"""Bookkeeping for the paged KV cache. No torch."""

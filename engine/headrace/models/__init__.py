@@ -1,0 +1,1 @@
+"""From a checkpoint to a list of kernel calls."""

@@ -1,0 +1,87 @@
+"""Finds a checkpoint's files, on disk or on the Hugging Face hub. No torch."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import StartupError, first_line
+from headrace.models.families import check_supported
+
+logger = logging.getLogger(__name__)
+
+_INDEX = "model.safetensors.index.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SMALL_FILES = [
+    *VOCABULARY_FILES,
+    *("config.json", "generation_config.json", _INDEX, "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "merges.txt", "chat_template.jinja"),
+]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are detected
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+
+
+def find_checkpoint(model: str, revision: str | None = None) -> Path:
+    """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
+    folder = find_small_files(model, revision)
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+    check_supported(read_json(folder / "config.json"))
+    missing = [path for path in weight_files(folder) if not path.exists()]
+    if missing and not _local(model).is_dir():
+        logger.info("downloading %s", model)
+        # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
+        _download(model, folder.name, [path.name for path in missing])
+    if missing := [path.name for path in missing if not path.exists()]:
+        raise StartupError(f"{model} has no {missing[0]}; weights must be in safetensors, and downloaded if offline")
+    return folder
+
+
+def find_small_files(model: str, revision: str | None = None) -> Path:
+    """A folder with the configs and the tokenizer."""
+    if _local(model).is_dir():
+        if revision:
+            raise StartupError(f"revision {revision!r} applies to hub models, and {model} is a folder")
+        return _local(model).resolve()
+    if model.startswith(("/", ".", "~")):
+        raise StartupError(f"there is no folder {model}")
+    from huggingface_hub.utils import disable_progress_bars
+
+    with disable_progress_bars():
+        return _download(model, revision, _SMALL_FILES)
+
+
+def _local(model: str) -> Path:
+    return Path(model).expanduser()
+
+
+def _download(model: str, revision: str | None, names: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=names))
+    except errors.GatedRepoError:
+        cause = "it is gated; accept its licence on huggingface.co, then set HF_TOKEN or run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "no folder and no model on the hub has that name; if it is private, set HF_TOKEN"
+    except errors.LocalEntryNotFoundError as error:
+        cause = f"it is not in the local cache, and the hub did not provide it ({first_line(error.__cause__ or error)})"
+    except Exception as error:  # the hub's client passes on its transport's errors
+        cause = first_line(error)
+    raise StartupError(f"cannot get the model {model!r}: {cause}")

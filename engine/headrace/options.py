@@ -1,0 +1,213 @@
+"""Options declared once, as dataclass fields. Checks, flags, config parameters and docs tables derive from them."""
+
+import contextlib
+import dataclasses
+import difflib
+import json
+import numbers
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from headrace.errors import HeadraceError, RequestError
+
+
+def show(value: object) -> str:
+    """A client's value, short and printable enough for a message."""
+    text = repr(value).encode(errors="backslashreplace").decode()
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def parse_json(name: str, text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) is not value and result[key] != value:
+                raise ValueError(f"{show(key)} appears twice")
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name[:100], names, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"the known ones are {', '.join(names)}"
+    return f"unknown {what} {show(name)}; {hint}"
+
+
+class Kind(ABC):
+    """The values that an option takes. Each also takes their spelling as text, which is all that some clients send."""
+
+    @abstractmethod
+    def convert(self, value: Any) -> Any:
+        """Returns the value in its one normal form, or raises ValueError."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+@dataclass(frozen=True)
+class Integer(Kind):
+    lowest: int
+    highest: int = 2**31 - 1
+
+    def convert(self, value: Any) -> int:
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                value = int(value)
+        if isinstance(value, str | float):
+            _require(float(value).is_integer())
+            value = int(float(value))
+        _require(is_integer(value) and self.lowest <= value <= self.highest)
+        return int(value)
+
+    def __str__(self) -> str:
+        return f"an integer from {self.lowest} to {self.highest}"
+
+
+@dataclass(frozen=True)
+class Number(Kind):
+    lowest: float
+    highest: float
+    above_lowest: bool = False
+
+    def convert(self, value: Any) -> float:
+        value = float(value) if isinstance(value, str) else value
+        _require(isinstance(value, numbers.Real) and not isinstance(value, bool))
+        _require(self.lowest <= value <= self.highest and not (self.above_lowest and value == self.lowest))
+        return float(value)
+
+    def __str__(self) -> str:
+        if self.above_lowest:
+            return f"a number above {self.lowest:g} and at most {self.highest:g}"
+        return f"a number from {self.lowest:g} to {self.highest:g}"
+
+
+class Flag(Kind):
+    def convert(self, value: Any) -> bool:
+        spelling = str(value).strip().lower()
+        _require(spelling in ("true", "false", "1", "0"))
+        return spelling in ("true", "1")
+
+    def __str__(self) -> str:
+        return "true or false"
+
+
+@dataclass(frozen=True)
+class Text(Kind):
+    most_bytes: int | None = None
+
+    def convert(self, value: Any) -> str:
+        value = value.__fspath__() if hasattr(value, "__fspath__") else value
+        _require(isinstance(value, str) and 0 < len(value.encode()) <= (self.most_bytes or float("inf")))
+        return str(value)
+
+    def __str__(self) -> str:
+        return f"UTF-8 text of 1 to {self.most_bytes} bytes" if self.most_bytes else "text"
+
+
+class Choice(Kind):
+    """An `N` in a choice stands for a number."""
+
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def convert(self, value: Any) -> str:
+        _require(isinstance(value, str) and bool(re.fullmatch("|".join(self.choices).replace("N", r"\d+"), value)))
+        return str(value)
+
+    def __str__(self) -> str:
+        return f"one of {', '.join(self.choices)}"
+
+
+@dataclass(frozen=True)
+class Several(Kind):
+    item: Kind
+    most: int
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        values = value if isinstance(value, list | tuple) else [value]
+        _require(len(values) <= self.most)
+        # Stock clients send "" for "none".
+        return tuple(self.item.convert(one) for one in values if one != "")
+
+    def __str__(self) -> str:
+        return f"up to {self.most} values, each {self.item}"
+
+
+class JsonObject(Kind):
+    def convert(self, value: Any) -> dict[str, Any]:
+        value = parse_json("it", value) if isinstance(value, str) else value
+        _require(isinstance(value, Mapping))
+        return dict(value)
+
+    def __str__(self) -> str:
+        return "a JSON object"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    kind: Kind
+    help: str
+
+
+def option(default: Any, kind: Kind, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks its fields when it is made. None stands for a field's default."""
+
+    error: ClassVar[type[HeadraceError]]
+
+    def __post_init__(self) -> None:
+        for declared in self.declared():
+            object.__setattr__(self, declared.name, self.check(declared, getattr(self, declared.name)))
+
+    @classmethod
+    def declared(cls) -> list[Option]:
+        return [Option(field.name, field.default, **field.metadata) for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def check(cls, declared: Option, value: Any) -> Any:
+        if value is None or value is declared.default:
+            return declared.default
+        try:
+            return declared.kind.convert(value)
+        except ValueError:
+            raise cls.error(f"{declared.name} must be {declared.kind}, not {show(value)}") from None
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks values that came by name, and leaves out those that are None."""
+        known = {declared.name: declared for declared in cls.declared()}
+        for name in values:
+            if name not in known:
+                raise cls.error(unknown_name("option", name, known))
+        return {name: cls.check(known[name], value) for name, value in values.items() if value is not None}
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**cls.normalise(values))
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {one.name: getattr(self, one.name) for one in self.declared() if getattr(self, one.name) != one.default}

@@ -1,0 +1,1 @@
+"""What the host decides about sampling: defaults, and where an answer ends."""

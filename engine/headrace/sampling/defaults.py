@@ -1,0 +1,43 @@
+"""Fills a request's unset options from the checkpoint."""
+
+import secrets
+
+from headrace.core.protocol import ModelInfo, Sampling, Stopping
+from headrace.errors import RequestError
+from headrace.request import SamplingConfig
+
+CHECKPOINT_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
+_LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy in all but rounding
+
+
+def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
+    given = {name: value for name in (*CHECKPOINT_OPTIONS, "seed") if (value := getattr(config, name)) is not None}
+    values = {"temperature": 1.0, "seed": secrets.randbits(63)} | model.sampling_defaults | given
+    samples = model.samples_by_default or any(name in given for name in _ASK_FOR_SAMPLING)
+    return Sampling(
+        temperature=values["temperature"] if samples and values["temperature"] >= _LOWEST_TEMPERATURE else 0.0,
+        top_k=max(int(values.get("top_k", 0)), 0),
+        top_p=max(values.get("top_p", 1.0), 1e-30),  # must not round to 0 in float32
+        min_p=values.get("min_p", 0.0),
+        seed=int(values["seed"]),
+        repetition_penalty=values.get("repetition_penalty", 1.0),
+        presence_penalty=config.presence_penalty,
+        frequency_penalty=config.frequency_penalty,
+    )
+
+
+def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> Stopping:
+    room = model.max_model_len - prompt_length
+    if config.max_tokens is not None and config.min_tokens > config.max_tokens:
+        raise RequestError(f"min_tokens is {config.min_tokens}, above max_tokens, which is {config.max_tokens}")
+    if config.min_tokens > room:
+        raise RequestError(
+            f"min_tokens is {config.min_tokens}, but a prompt of {prompt_length} tokens leaves room for {room} "
+            f"(max_model_len is {model.max_model_len})"
+        )
+    token_ids = frozenset(config.stop_token_ids).union(() if config.ignore_eos else model.eos_token_ids)
+    if config.min_tokens and len(token_ids) == model.vocab_size:
+        raise RequestError("stop_token_ids covers the whole vocabulary, so min_tokens cannot be reached")
+    max_tokens = min(config.max_tokens or room, room)
+    return Stopping(max_tokens, config.min_tokens, token_ids, tuple(config.stop), config.include_stop_str_in_output)

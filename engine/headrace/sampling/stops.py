@@ -1,0 +1,42 @@
+"""Where an answer ends. The engine decides this token by token, so counts never depend on timing."""
+
+from headrace.core.protocol import Ending, Job
+from headrace.scheduling.state import Sequence
+from headrace.text.pieces import ByteStream, Pieces
+
+
+def banned_tokens(sequence: Sequence) -> frozenset[int]:
+    """The ids that the token now being planned must not be."""
+    stopping = sequence.request.job.stopping
+    too_early = sequence.num_generated + sequence.num_pending <= stopping.min_tokens
+    return stopping.token_ids if too_early else frozenset()
+
+
+class StopWatcher:
+    """Follows one sequence. Stop strings match on bytes, so it does not matter how the text was tokenised."""
+
+    def __init__(self, job: Job, pieces: Pieces | None) -> None:
+        self._stopping = job.stopping
+        self._stream = ByteStream(pieces, job.rendering) if pieces and job.stopping.strings else None
+        self._strings = [string.encode() for string in job.stopping.strings]
+        self._text = bytearray()
+
+    def see(self, token_id: int, num_generated: int) -> Ending | None:
+        stopping = self._stopping
+        if token_id in stopping.token_ids:
+            return Ending("stop", token_id)
+        if self._stream is not None:
+            known = len(self._text)
+            self._text += self._stream.step(token_id)
+            if num_generated > stopping.min_tokens and (ending := self._match(known)):
+                return ending
+        return Ending("length") if num_generated >= stopping.max_tokens else None
+
+    def _match(self, known: int) -> Ending | None:
+        """Of the strings that end in the new bytes, the one that ends first."""
+        starts = ((self._text.find(string, max(0, known - len(string) + 1)), string) for string in self._strings)
+        matches = [(start + len(string), start, string) for start, string in starts if start >= 0]
+        if not matches:
+            return None
+        end, start, string = min(matches)
+        return Ending("stop", string.decode(), end if self._stopping.keep_stop_text else start)
