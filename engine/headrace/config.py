@@ -7,11 +7,13 @@ from headrace_kernels import FORMS
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutorConfig(Options):
-    """How an engine runs. Each field is also a flag of `headrace serve` and a model-config parameter."""
+    """How an engine runs. Except for `LIBRARY_ONLY`, a field is also a flag and a model-config parameter."""
 
     error = StartupError
 
-    device: str = option("auto", Choice("auto", "cpu", "cuda", "cuda:N"), "Where to run. auto takes a GPU if there is one")
+    device: str = option(
+        "auto", Choice("auto", "cpu", "cuda", "cuda:N"), "Where to run. auto takes a GPU if there is one"
+    )
     dtype: str = option(
         "auto",
         Choice("auto", "bfloat16", "float16", "float32"),
@@ -45,3 +47,7 @@ class ExecutorConfig(Options):
     )
     iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
     request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")
+
+
+LIBRARY_ONLY = ("iter_stats_max_iterations", "request_stats_max_iterations")
+"""Histories that only `Executor` can read. A served engine keeps none."""

@@ -144,7 +144,9 @@ class Executor:
         ids, accepted = [next(self._ids) for _ in requests], {}
         for request_id, request in zip(ids, requests, strict=True):
             try:
-                accepted[request_id] = _OpenRequest(self._frontend.prepare(request_id, request), request.client_id, sink)
+                accepted[request_id] = _OpenRequest(
+                    self._frontend.prepare(request_id, request), request.client_id, sink
+                )
             except RequestError as error:
                 sink(Response(request_id, request.client_id, error=error))
         with self._changed:

@@ -25,6 +25,7 @@ class Answer:
         self._endings: dict[int, Ending] = {}
         self._started: set[int] = set()
         self.num_output_tokens = 0
+        self.has_results = False
 
     def add(self, delta: Delta) -> None:
         self._token_ids.setdefault(delta.index, []).extend(delta.token_ids)
@@ -38,7 +39,7 @@ class Answer:
         if not self._token_ids or not (self._streaming or self.summary):
             return None
         completions = [self._complete(index, token_ids) for index, token_ids in sorted(self._token_ids.items())]
-        self._token_ids = {}
+        self._token_ids, self.has_results = {}, True
         num_cached = self.summary.num_cached_tokens if self.summary else 0
         return Result(completions, self.summary is not None, len(self.job.prompt), self.num_output_tokens, num_cached)
 

@@ -31,7 +31,9 @@ def available_memory(root: Path = Path("/")) -> int:
             used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
             counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             # Usage includes the page cache, such as the checkpoint just read, which the system gives back.
-            cache = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+            cache = sum(
+                int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file")
+            )
             available = min(available, int(limit) - used + cache)
     return max(available, 0)
 
@@ -40,7 +42,9 @@ def usable_cores(root: Path = Path("/")) -> int:
     # A second thread on a core adds nothing to products that already fill its vector units.
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
     for group in _control_groups("cpu", root):
-        limits = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        limits = _read(group / "cpu.max").split() or [
+            _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
         if all(limit.isdigit() for limit in limits):
             cores = min(cores, int(limits[0]) // int(limits[1]))
     return max(cores, 1)

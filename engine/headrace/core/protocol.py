@@ -1,6 +1,6 @@
 """What passes between a front end and the engine, in one process or across two. Plain data only."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from headrace.request import FinishReason
 
@@ -107,3 +107,10 @@ class Load:
     cached_tokens: int = 0
     generation_tokens: int = 0
     preemptions: int = 0
+
+    def since(self, earlier: "Load") -> "Load":
+        """The same state, with each total replaced by its growth."""
+        return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in LOAD_TOTALS})
+
+
+LOAD_TOTALS = ("prompt_tokens", "cached_tokens", "generation_tokens", "preemptions")

@@ -82,7 +82,15 @@ class Runner:
 
 def _settings(start: RowStart) -> NDArray[np.void]:
     settings = np.zeros((), SETTINGS)
-    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"):
+    for name in (
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    ):
         settings[name] = getattr(start.sampling, name)
     settings["counted_from"] = start.prompt_length
     settings["key_low"], settings["key_high"] = seed_keys(start.sampling.seed + start.sequence_index)

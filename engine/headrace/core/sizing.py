@@ -78,5 +78,7 @@ def plan_capacity(config: ExecutorConfig, kernels: Kernels, decoder: Decoder) ->
             f"max_model_len is {length}, but the KV pool holds {pool_tokens} tokens; lower it, or raise kv_cache_tokens"
         )
     if pool_tokens < length:
-        logger.warning("the KV pool holds %d tokens, so the length limit is lowered from %d to that", pool_tokens, length)
+        logger.warning(
+            "the KV pool holds %d tokens, so the length limit is lowered from %d to that", pool_tokens, length
+        )
     return Capacity(batch_size, budget, min(length, pool_tokens), num_blocks)

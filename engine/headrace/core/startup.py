@@ -99,18 +99,24 @@ def _describe(model: Model, config: ExecutorConfig, capacity: Capacity) -> Model
 def _check_length(spec: DecoderSpec, config: ExecutorConfig) -> None:
     limit = "sliding window" if spec.context_length < spec.positions else "context"
     if (config.max_model_len or 0) > spec.context_length:
-        raise StartupError(f"max_model_len is {config.max_model_len}, above the model's {limit} of {spec.context_length}")
+        raise StartupError(
+            f"max_model_len is {config.max_model_len}, above the model's {limit} of {spec.context_length}"
+        )
     if spec.context_length < spec.positions and not config.max_model_len:
         logger.warning("the length limit is the model's sliding window of %d tokens", spec.context_length)
 
 
 def _choose_device(config: ExecutorConfig) -> torch.device:
-    wants_gpu = torch.cuda.is_available() and config.kernels != "cpu" if config.device == "auto" else config.device != "cpu"
+    wants_gpu = (
+        torch.cuda.is_available() and config.kernels != "cpu" if config.device == "auto" else config.device != "cpu"
+    )
     if not wants_gpu:
         return torch.device("cpu")
     index = int(config.device.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
-        raise StartupError(f"device is {config.device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
+        raise StartupError(
+            f"device is {config.device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
+        )
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise StartupError(f"{torch.cuda.get_device_name(index)} is below compute capability 8.0; set device to cpu")
     return torch.device("cuda", index)

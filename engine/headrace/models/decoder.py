@@ -1,5 +1,8 @@
 """One decoder for all families: its weights, and its forward pass as a list of kernel calls."""
 
+import logging
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +13,10 @@ from headrace.models.weights import Weights
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits
 from headrace_kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -67,9 +74,19 @@ class _Loader:
         else:
             matrices = [self._read(f"{layer}{name}.weight", width, inputs) for name, width in parts]
         biases = [self._read(f"{layer}{name}.bias", width) for name, width in parts if bias]
-        return _Linear(self._kernels.pack(torch.cat(matrices)), self._kernels.vector(torch.cat(biases)) if bias else None)
+        return _Linear(
+            self._kernels.pack(torch.cat(matrices)), self._kernels.vector(torch.cat(biases)) if bias else None
+        )
 
-    def layer(self, index: int) -> _Layer:
+    def layers(self) -> Iterator[_Layer]:
+        reported = time.monotonic()
+        for index in range(self._spec.layers):
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                logger.info("loaded %d of %d layers", index, self._spec.layers)
+                reported = time.monotonic()
+            yield self._layer(index)
+
+    def _layer(self, index: int) -> _Layer:
         spec, names = self._spec, self._spec.names
         layer, hidden, attended = names.layer.format(index), spec.hidden, spec.qkv_widths[0]
         head_scales = [self._read(f"{layer}{name}.weight", spec.head_dim) for name in names.head_norms]
@@ -92,7 +109,7 @@ class Decoder:
         load, names = _Loader(spec, weights, kernels), spec.names
         self._embedding = load.table(names.embedding, spec.vocab_size)
         self._positions = load.table(names.position_embedding, spec.positions) if names.position_embedding else None
-        self._layers = [load.layer(index) for index in range(spec.layers)]
+        self._layers = list(load.layers())
         self._final_norm = load.norm(names.final_norm)
         self._head = self._embedding
         if not spec.tied_embeddings or "lm_head.weight" in weights:
@@ -111,7 +128,11 @@ class Decoder:
         """An upper estimate of what a runner needs besides weights and KV."""
         activations = limits.tokens * sum(self._buffer_widths()) * self._kernels.activation_dtype.itemsize
         # Logits, the sampler's scratch, and logits before they are widened; then histories and the RoPE table.
-        return activations + 12 * limits.rows * self.spec.vocab_size + 5 * limits.length * (limits.rows + self.spec.head_dim)
+        return (
+            activations
+            + 12 * limits.rows * self.spec.vocab_size
+            + 5 * limits.length * (limits.rows + self.spec.head_dim)
+        )
 
     def record(self, batch: Batch, kv_pool: torch.Tensor) -> tuple[list[ops.Op], torch.Tensor]:
         """The calls of a forward pass, and the buffer where they leave the logits."""
@@ -120,7 +141,9 @@ class Decoder:
             kernels.buffer(limits.tokens, width) for width in self._buffer_widths()
         )
         logits = kernels.buffer(limits.rows, spec.vocab_size, torch.float32)
-        rotation = rope.rotation_table(*self._frequencies, limits.length).to(kernels.device) if self._frequencies else None
+        rotation = (
+            rope.rotation_table(*self._frequencies, limits.length).to(kernels.device) if self._frequencies else None
+        )
 
         calls: list[ops.Op] = [ops.Embed(self._embedding, hidden, self._positions)]
         for index, layer in enumerate(self._layers):

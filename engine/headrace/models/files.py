@@ -11,9 +11,9 @@ from headrace.models.families import check_supported
 logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
-    *VOCABULARY_FILES,
+    *_VOCABULARY_FILES,
     *("config.json", "generation_config.json", _INDEX, "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "merges.txt", "chat_template.jinja"),
 ]
@@ -35,12 +35,20 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+def has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return (folder / "chat_template.jinja").exists() or (
+        config.exists() and bool(read_json(config).get("chat_template"))
+    )
+
+
 def find_checkpoint(model: str, revision: str | None = None) -> Path:
     """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
-    folder = find_small_files(model, revision)
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
-    check_supported(read_json(folder / "config.json"))
+    folder = find_supported_config(model, revision)
     missing = [path for path in weight_files(folder) if not path.exists()]
     if missing and not _local(model).is_dir():
         logger.info("downloading %s", model)
@@ -48,6 +56,15 @@ def find_checkpoint(model: str, revision: str | None = None) -> Path:
         _download(model, folder.name, [path.name for path in missing])
     if missing := [path.name for path in missing if not path.exists()]:
         raise StartupError(f"{model} has no {missing[0]}; weights must be in safetensors, and downloaded if offline")
+    return folder
+
+
+def find_supported_config(model: str, revision: str | None = None) -> Path:
+    """A folder with a supported model's files, perhaps without the weights."""
+    folder = find_small_files(model, revision)
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+    check_supported(read_json(folder / "config.json"))
     return folder
 
 

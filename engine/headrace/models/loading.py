@@ -13,7 +13,7 @@ from headrace.config import ExecutorConfig
 from headrace.core.protocol import TokenizerInfo
 from headrace.errors import RequestError, StartupError, first_line
 from headrace.models.families import FAMILIES, DecoderSpec
-from headrace.models.files import VOCABULARY_FILES, find_checkpoint, find_small_files, read_json, weight_files
+from headrace.models.files import find_checkpoint, find_small_files, has_tokenizer, read_json, weight_files
 from headrace.models.weights import SafetensorsWeights, Weights
 from headrace.request import SamplingConfig
 from headrace.sampling.defaults import CHECKPOINT_OPTIONS
@@ -73,7 +73,7 @@ def _ids(value: Any) -> list[int]:
 
 def _open_tokenizer(checkpoint: Path, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
     folder = find_small_files(config.tokenizer) if config.tokenizer else checkpoint
-    if not any((folder / name).exists() for name in VOCABULARY_FILES):
+    if not has_tokenizer(folder):
         if config.tokenizer or config.chat_template:
             raise StartupError(f"{config.tokenizer or checkpoint} has no tokenizer.json")
         logger.warning("the checkpoint has no tokenizer, so requests must send token ids")

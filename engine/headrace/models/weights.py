@@ -45,7 +45,9 @@ class SafetensorsWeights:
         self.dtype(name)
         tensor: torch.Tensor = self._files[name].get_tensor(name)
         if tensor.shape != shape:
-            raise StartupError(f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+            raise StartupError(
+                f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
         return tensor
 
     def close(self) -> None:

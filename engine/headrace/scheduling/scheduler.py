@@ -53,7 +53,10 @@ class Scheduler:
         """None if nothing can run before the step in flight is retired."""
         plan = Plan()
         shares = self._running_shares()
-        while sum(self.kv.shortfall(one.blocks, one.num_computed + count) for one, count in shares) > self.kv.pool.num_free:
+        while (
+            sum(self.kv.shortfall(one.blocks, one.num_computed + count) for one, count in shares)
+            > self.kv.pool.num_free
+        ):
             if self._plans_in_flight:
                 return None  # its blocks cannot be taken yet, and it may free some
             self._preempt(next(reversed(self.running.values())))
@@ -110,7 +113,9 @@ class Scheduler:
             request.started_at, request.num_cached_tokens = time.monotonic(), num_cached
             plan.started.append(request)
         sequence.row, sequence.num_computed = self.free_rows.pop(), num_cached
-        start = RowStart(sequence.row, list(sequence.token_ids), len(request.job.prompt), request.job.sampling, sequence.index)
+        start = RowStart(
+            sequence.row, list(sequence.token_ids), len(request.job.prompt), request.job.sampling, sequence.index
+        )
         plan.step.row_starts.append(start)
         self._schedule(plan, sequence, min(gap, budget), blocks_known=0)
         return min(gap, budget)

@@ -12,6 +12,8 @@ from headrace.options import is_integer, show
 from headrace.request import Prompt, SamplingConfig
 from headrace.text.chat import ChatTemplate
 
+NO_CHAT_TEMPLATE = "messages needs a chat template, and this model has none; set the chat_template option"
+
 # Far above any real text, and spares tokenising megabytes that cannot fit.
 _MOST_CHARACTERS_PER_TOKEN = 128
 
@@ -55,7 +57,7 @@ class PromptEncoder:
 
     def _chat(self, messages: Sequence[Any], config: SamplingConfig) -> str:
         if self._template is None:
-            raise RequestError("messages needs a chat template, and this model has none; set the chat_template option")
+            raise RequestError(NO_CHAT_TEMPLATE)
         return self._template.render(messages, config.chat_template_kwargs or {})
 
     def _tokenise(self, text: str, add_special_tokens: bool, name: str) -> Sequence[int]:
@@ -66,7 +68,9 @@ class PromptEncoder:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(f"{name} is not valid UTF-8: it has {show(text[error.start])} at {error.start}") from None
+            raise RequestError(
+                f"{name} is not valid UTF-8: it has {show(text[error.start])} at {error.start}"
+            ) from None
         # The batch call releases the GIL, so answers keep streaming meanwhile.
         token_ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return token_ids

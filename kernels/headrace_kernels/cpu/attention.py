@@ -67,7 +67,9 @@ def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int
         values = _stored_head(args, table, position, args.kv_heads + head)
         ahead = _stored_head(args, table, min(position + BLOCK_TOKENS, context - 1), args.kv_heads + head)
         for column in range(0, args.head_dim, PANEL):
-            call(args.product, (sums + column * 4, args.row_bytes, x, stride, rows, values, depth, 0, accumulate, ahead))
+            call(
+                args.product, (sums + column * 4, args.row_bytes, x, stride, rows, values, depth, 0, accumulate, ahead)
+            )
             values += panel_bytes
             ahead += panel_bytes
 

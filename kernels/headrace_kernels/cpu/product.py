@@ -124,7 +124,9 @@ def product_for(storage: int) -> Any:
         ahead_step = (panel_row_bytes + tiles - 1) // tiles
         for tile in range(tiles):
             height = (rows + tiles - tile - 1) // (tiles - tile)
-            _run_tile(storage, height, (out, out_stride, x, x_stride, panel, depth, bias, accumulate, ahead, ahead_step))
+            _run_tile(
+                storage, height, (out, out_stride, x, x_stride, panel, depth, bias, accumulate, ahead, ahead_step)
+            )
             out += height * out_stride
             x += height * x_stride
             ahead += depth // _STREAMS * ahead_step

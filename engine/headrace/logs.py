@@ -1,0 +1,21 @@
+"""How Headrace's own programs log. As a library it leaves logging to its caller."""
+
+import logging
+
+PREFIX = "headrace: "
+"""Starts every line, so that `headrace serve` can tell them from Triton's."""
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        return "\n".join(PREFIX + line for line in (level + super().format(record)).splitlines())
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    for package in ("headrace", "headrace_triton"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,122 @@
+"""A front end's link to the engine process that its deployment shares."""
+
+import dataclasses
+import subprocess
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import zmq
+
+from headrace.config import ExecutorConfig
+from headrace.core.protocol import Job
+from headrace.errors import StartupError
+from headrace.frontend import Frontend
+from headrace.models.files import find_checkpoint
+from headrace.service import messages
+from headrace.service.channel import Channel
+from headrace.service.rendezvous import Rendezvous
+from headrace.service.supervisor import start_supervisor
+
+_ATTACH_POLL_SECONDS = 0.1
+_RESTARTING = "the engine is restarting; try again shortly"
+
+
+@dataclass(frozen=True)
+class EngineLost:
+    """No job that was open gets any more news."""
+
+    reason: str = "the engine stopped while the request was open, and is restarting"
+
+
+Event = messages.Report | messages.Refusal | EngineLost
+
+
+class EngineClient:
+    """One thread calls `receive`. Any may call `submit`, `cancel` and `wake`."""
+
+    frontend: Frontend
+
+    def __init__(self, model: str, config: ExecutorConfig, owner: int) -> None:
+        """Starts an engine or attaches to one with the same `owner`, files and options. Waits until it serves."""
+        self._checkpoint = find_checkpoint(model, config.revision)
+        self._config = dataclasses.replace(config, revision=None)
+        self._rendezvous = Rendezvous.of(owner, self._checkpoint, self._config)
+        self._membership = self._rendezvous.join()
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._backlog: list[Event] = []
+        self.ready = False
+        self._channel = self._greet()
+        try:
+            self._await_engine()
+        except BaseException:
+            self.close()
+            raise
+
+    def _await_engine(self) -> None:
+        while not self.ready:
+            self._backlog = self.receive(_ATTACH_POLL_SECONDS)
+            if failure := self._rendezvous.failure():
+                raise StartupError(failure)
+            if self._supervisor is not None and self._supervisor.poll() is not None:
+                raise StartupError(f"the engine's supervisor exited with status {self._supervisor.returncode}")
+
+    def _greet(self) -> Channel:
+        channel = Channel(zmq.DEALER)
+        channel.connect(self._rendezvous.address)
+        channel.send(messages.encode(messages.Hello()))
+        return channel
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Each job ends in one of three events: a report with its summary, a refusal, or the engine's loss."""
+        with self._lock:
+            if self.ready:
+                self._channel.send(messages.encode(messages.Submit(list(jobs))))
+            else:
+                self._backlog += [messages.Refusal(job.id, _RESTARTING) for job in jobs]
+                self._channel.wake()
+
+    def cancel(self, job_id: int) -> None:
+        with self._lock:
+            if self.ready:
+                self._channel.send(messages.encode(messages.Cancel(job_id)))
+
+    def wake(self) -> None:
+        """Makes `receive` return."""
+        with self._lock:
+            self._channel.wake()
+
+    def receive(self, timeout: float | None) -> list[Event]:
+        """All that has happened since the last call. May return nothing before the timeout."""
+        if not self.ready:
+            self._ensure_supervisor()
+            timeout = _ATTACH_POLL_SECONDS
+        events: list[Event] = []
+        for (payload,) in self._channel.receive(0 if self._backlog else timeout):
+            message = messages.decode_from_engine(payload)
+            if isinstance(message, messages.Welcome):
+                self.frontend, self.ready = Frontend(message.model), True
+            else:
+                events.append(message)
+        with self._lock:
+            events, self._backlog = self._backlog + events, []
+            if self._channel.broken:
+                # A new socket, so that nothing meant for the old engine reaches the next.
+                self._channel.close()
+                self._channel, self.ready = self._greet(), False
+                events.append(EngineLost())
+        return events
+
+    def _ensure_supervisor(self) -> None:
+        if lock := self._rendezvous.claim_supervision():
+            with lock:
+                self._supervisor = start_supervisor(self._rendezvous, lock, self._checkpoint, self._config)
+
+    def close(self) -> None:
+        """Cancels this front end's jobs. The engine ends if no other is attached."""
+        with self._lock:
+            was_ready, self.ready = self.ready, False
+            self._channel.send(messages.encode(messages.Goodbye()))
+            self._channel.close(linger_seconds=1 if was_ready else 0)
+        self._membership.close()

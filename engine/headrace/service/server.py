@@ -1,0 +1,142 @@
+"""The engine's own process: serves the front ends that attach to its socket."""
+
+import dataclasses
+import gc
+import itertools
+import json
+import logging
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import zmq
+
+from headrace.config import LIBRARY_ONLY, ExecutorConfig
+from headrace.core.engine import Engine
+from headrace.core.loop import EngineLoop
+from headrace.core.protocol import Delta, Job, Load
+from headrace.errors import HeadraceError
+from headrace.logs import log_to_stderr
+from headrace.service import messages
+from headrace.service.channel import Channel
+from headrace.service.rendezvous import Rendezvous
+
+logger = logging.getLogger("headrace.server")
+
+
+class EngineServer:
+    """Steps run on one thread. Another listens, so that a full queue is answered during a long step."""
+
+    def __init__(self, engine: Engine, max_queue_size: int, address: str) -> None:
+        self._model = engine.model
+        self.loop = EngineLoop(engine, max_queue_size, self._deliver)
+        self._lock = threading.Lock()
+        self._ids = itertools.count()
+        # Front ends number their jobs independently, so the engine has numbers of its own.
+        self._front_ends: dict[bytes, dict[int, int]] = {}
+        self._origins: dict[int, tuple[bytes, int]] = {}
+        self._load = engine.recorder.load()
+        self._reported = Load()
+        self._channel = Channel(zmq.ROUTER)
+        self._channel.socket.router_mandatory = True
+        self._channel.socket.bind(address)
+
+    def listen(self) -> None:
+        while True:
+            for front_end, payload in self._channel.receive(None):
+                with self._lock:
+                    self._handle(front_end, messages.decode_to_engine(payload))
+
+    def _handle(self, front_end: bytes, message: messages.ToEngine) -> None:
+        match message:
+            case messages.Hello():
+                self._front_ends[front_end] = {}
+                self._send(front_end, messages.Welcome(self._model))
+                self._report({})
+            case messages.Submit(jobs) if front_end in self._front_ends:
+                self._submit(front_end, jobs)
+            case messages.Cancel(job_id) if job_id in self._front_ends.get(front_end, {}):
+                self.loop.cancel(self._front_ends[front_end][job_id])
+            case messages.Goodbye():
+                self._drop(front_end)
+                self._report({})
+
+    def _submit(self, front_end: bytes, jobs: list[Job]) -> None:
+        renumbered = [dataclasses.replace(job, id=next(self._ids)) for job in jobs]
+        refusals = self.loop.submit(renumbered)
+        for job, own in zip(jobs, renumbered, strict=True):
+            if own.id not in refusals:
+                self._front_ends[front_end][job.id] = own.id
+                self._origins[own.id] = front_end, job.id
+        for job, own in zip(jobs, renumbered, strict=True):
+            if own.id in refusals:
+                self._send(front_end, messages.Refusal(job.id, str(refusals[own.id])))
+
+    def _deliver(self, deltas: list[Delta], load: Load) -> None:
+        news: dict[bytes, list[Delta]] = defaultdict(list)
+        with self._lock:
+            for delta in deltas:
+                origin = self._origins.pop(delta.job_id) if delta.summary else self._origins[delta.job_id]
+                front_end, delta.job_id = origin
+                if front_end in self._front_ends:
+                    news[front_end].append(delta)
+                    if delta.summary:
+                        del self._front_ends[front_end][delta.job_id]
+            self._load = load
+            self._report(news)
+
+    def _report(self, news: dict[bytes, list[Delta]]) -> None:
+        load: Load | None = self._load.since(self._reported)
+        for front_end in list(self._front_ends):
+            if (load or front_end in news) and self._send(front_end, messages.Report(news.get(front_end, []), load)):
+                load, self._reported = None, self._load
+
+    def _send(self, front_end: bytes, message: messages.FromEngine) -> bool:
+        try:
+            self._channel.send(front_end, messages.encode(message))
+        except zmq.ZMQError:  # its process has died
+            self._drop(front_end)
+            return False
+        return True
+
+    def _drop(self, front_end: bytes) -> None:
+        for job_id in self._front_ends.pop(front_end, {}).values():
+            self.loop.cancel(job_id)
+
+
+def _run_or_exit(work: Callable[[], object]) -> None:
+    """The process is of no use without any one of its threads."""
+    try:
+        work()
+    except Exception:
+        logger.exception("the engine failed")
+    finally:
+        os._exit(1)
+
+
+def main(rendezvous: Rendezvous, checkpoint: str, options: str) -> None:
+    # Not `sys.stdin`, whose lock a library's fork would copy while this thread holds it.
+    threading.Thread(target=_run_or_exit, args=[lambda: os.read(0, 1)], daemon=True).start()
+    gc.disable()  # importing torch makes many objects and no garbage
+    from headrace.core.startup import start_engine
+    from headrace.models.loading import open_model
+
+    gc.enable()
+    config = ExecutorConfig(**json.loads(options) | dict.fromkeys(LIBRARY_ONLY, 0))
+    try:
+        engine = start_engine(open_model(checkpoint, config), config)
+    except HeadraceError as error:
+        rendezvous.report_failure(str(error))
+        return
+    gc.freeze()  # a full collection would otherwise walk all of torch between two steps
+    server = EngineServer(engine, config.max_queue_size, rendezvous.address)
+    threading.Thread(target=_run_or_exit, args=[server.listen], daemon=True).start()
+    server.loop.run()
+
+
+if __name__ == "__main__":
+    log_to_stderr()
+    _run_or_exit(lambda: main(Rendezvous(Path(sys.argv[1])), *sys.argv[2:]))
