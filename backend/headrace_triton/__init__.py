@@ -1,0 +1,1 @@
+"""Headrace as a Triton backend, and the `headrace` command. Nothing here imports torch."""

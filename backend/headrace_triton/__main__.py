@@ -1,0 +1,5 @@
+import sys
+
+from headrace_triton.cli import main
+
+sys.exit(main())

@@ -1,0 +1,156 @@
+"""The `headrace` command."""
+
+import argparse
+import importlib.metadata
+import logging
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from headrace.config import ExecutorConfig
+from headrace.errors import HeadraceError, StartupError
+from headrace.logs import log_to_stderr
+from headrace.models.files import find_supported_config
+from headrace.options import Flag, Option, Several, unknown_name
+from headrace.request import SamplingConfig
+from headrace_triton.generate import stream_text
+from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints
+from headrace_triton.launch.installation import find_installation
+from headrace_triton.launch.serve import serve
+from headrace_triton.model_config import BACKEND, SERVED_OPTIONS, Deployment, with_paths_from
+from headrace_triton.repository import Layout, write_repository
+
+logger = logging.getLogger(__name__)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"headrace: error: {message} (see `{self.prog} --help`)\n")
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"a port is a number from 1 to 65535, not {text!r}")
+    return int(text)
+
+
+def _add_options(parser: argparse.ArgumentParser, title: str, options: Sequence[Option]) -> None:
+    group = parser.add_argument_group(title)
+    for option in options:
+        flag, text = f"--{option.name.replace('_', '-')}", option.help
+        if option.default not in (None, ()):
+            text += f". Default: {str(option.default).lower()}"
+        if isinstance(option.kind, Flag):
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            action = "append" if isinstance(option.kind, Several) else "store"
+            group.add_argument(flag, action=action, metavar="VALUE", help=f"{text} ({option.kind})")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="headrace", description="Serves language models from Triton Inference Server.")
+    parser.add_argument("--version", action="version", version=f"headrace {importlib.metadata.version('headrace')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, run: Any, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a flag is added.
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        command.add_argument("--name", default=BACKEND, help="The Triton model's name. Default: %(default)s")
+        command.set_defaults(run=run, parser=command)
+        return command
+
+    serving = add_command("serve", _serve, "Run Triton with a model", "Arguments after -- go to tritonserver.")
+    serving.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder")
+    serving.add_argument("--host", default="127.0.0.1", help="The address to listen on. Default: %(default)s")
+    for service, port in DEFAULT_PORTS.items():
+        serving.add_argument(f"--{service}-port", type=_port, default=port, metavar="PORT", help="Default: %(default)s")
+    serving.add_argument("--verbose", action="store_true", help="Show Triton's own log")
+    _add_options(serving, "engine options", SERVED_OPTIONS)
+
+    init = add_command("init", _init, "Write a model repository and a backend directory for your own Triton")
+    init.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder")
+    init.add_argument("directory", metavar="DIR", type=Path, help="Gets model_repository/ and backends/")
+    init.add_argument("--force", action="store_true", help="Replace a model config that differs")
+    _add_options(init, "engine options", SERVED_OPTIONS)
+
+    generate = add_command("generate", _generate, "Stream an answer from a running server")
+    generate.add_argument("text", metavar="TEXT", help="The prompt, or - to read it from standard input")
+    generate.add_argument("--url", default="127.0.0.1:8000", help="The server's HTTP address. Default: %(default)s")
+    generate.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="Send the text as a user's message. Default: if the model has a chat template",
+    )
+    _add_options(generate, "request options", SamplingConfig.declared())
+    return parser
+
+
+def _deployment(args: argparse.Namespace) -> Deployment:
+    names = ["model", *(option.name for option in SERVED_OPTIONS)]
+    values = with_paths_from(Path.cwd(), {name: getattr(args, name) for name in names})
+    return Deployment(values.pop("model"), ExecutorConfig.from_mapping(values))
+
+
+def _serve(args: argparse.Namespace) -> None:
+    ports = {service: getattr(args, f"{service}_port") for service in DEFAULT_PORTS}
+    endpoints = Endpoints.choose(args.host, ports, args.triton_arguments)
+    serve(_deployment(args), args.name, endpoints, args.triton_arguments, args.verbose)
+
+
+def _init(args: argparse.Namespace) -> None:
+    deployment, layout = _deployment(args), Layout(args.directory.absolute())
+    find_supported_config(deployment.model, deployment.config.revision)
+    write_repository(layout, args.name, deployment, args.force)
+    print(f"Wrote {layout.models} and {layout.backends}.")
+    try:
+        installation = find_installation()
+    except StartupError:
+        print(f"Install Headrace where Triton runs, and copy {layout.backends / BACKEND} among its backends.")
+        return
+    installation.link_backends(layout)
+    variables = [f"{name}={value}" for name, value in installation.environment().items()]
+    local = Endpoints("127.0.0.1", DEFAULT_PORTS).arguments()
+    print(
+        f"To serve it on this machine:\n\n  {shlex.join(['env', *variables, *installation.command(layout), *local])}\n"
+    )
+
+
+def _generate(args: argparse.Namespace) -> None:
+    text = sys.stdin.read() if args.text == "-" else args.text
+    options = SamplingConfig.normalise(
+        {option.name: getattr(args, option.name) for option in SamplingConfig.declared()}
+    )
+    for piece in stream_text(args.url, args.name, text, args.chat, options):
+        print(piece, end="", flush=True)
+    print()
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    cut = arguments.index("--") if arguments[:1] == ["serve"] and "--" in arguments else len(arguments)
+    args, unknown = _build_parser().parse_known_args(arguments[:cut])
+    if unknown:
+        flags = [flag for action in args.parser._actions for flag in action.option_strings]
+        first = next((argument for argument in unknown if argument.startswith("-")), unknown[0])
+        args.parser.error(unknown_name("argument", first.partition("=")[0], flags))
+    args.triton_arguments = arguments[cut + 1 :]
+    return args
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log_to_stderr()
+    args = _parse(list(sys.argv[1:] if arguments is None else arguments))
+    try:
+        args.run(args)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (HeadraceError, OSError, UnicodeError) as error:
+        logger.error("%s", error)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

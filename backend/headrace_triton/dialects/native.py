@@ -1,0 +1,106 @@
+"""Headrace's own dialect, which reaches every feature."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.errors import RequestError
+from headrace.options import Flag, parse_json, show, unknown_name
+from headrace.request import Prompt, Request, Result, SamplingConfig
+from headrace_triton.dialects.dialect import Dialect, Parsed, Tensor
+
+_INPUTS = (
+    Tensor("text_input", "STRING", (1,), "The prompt as text"),
+    Tensor("input_ids", "INT32", (-1,), "The prompt as token ids"),
+    Tensor("messages", "STRING", (1,), "The prompt as a JSON list of chat messages"),
+    Tensor("stream", "BOOL", (1,), "Send the answer piece by piece"),
+    Tensor("stop", "STRING", (-1,), "The option of that name"),
+    Tensor("sampling_parameters", "STRING", (1,), "Options, as a JSON object"),
+)
+_OUTPUTS = (
+    Tensor("text_output", "STRING", (-1,), "The answer's text. When streaming, what is new"),
+    Tensor("output_ids", "INT32", (-1,), "Its token ids, with the one that stopped it. When streaming, the new ones"),
+    Tensor("finish_reason", "STRING", (-1,), "stop, length or abort. In the last response only, like those below"),
+    Tensor("num_input_tokens", "INT32", (1,), "Tokens in the prompt"),
+    Tensor("num_output_tokens", "INT32", (1,), "Tokens generated in all"),
+    Tensor("num_cached_tokens", "INT32", (1,), "Prompt tokens that came from the cache"),
+)
+
+_PROMPTS = ("text_input", "input_ids", "messages")
+_OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {"stream"}
+
+
+def _parse(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> Parsed:
+    # Over HTTP, a misspelt input arrives as a parameter. So options go first, and the error suggests the input.
+    options = _merge(
+        {
+            "the request parameters": {name: value for name, value in parameters.items() if not _is_tritons(name)},
+            "sampling_parameters": _json_options(inputs.get("sampling_parameters", "")),
+            "the inputs": {name: inputs[name] for name in ("stream", "stop") if name in inputs},
+        }
+    )
+    given = [name for name in _PROMPTS if name in inputs]
+    if len(given) != 1:
+        found = " and ".join(given) or "none"
+        raise RequestError(f"a request needs exactly one of text_input, input_ids and messages; this has {found}")
+    prompt = _messages(inputs["messages"]) if given == ["messages"] else inputs[given[0]]
+    streaming = options.pop("stream", False)
+    return Parsed(Request(prompt, SamplingConfig(**options), streaming), given[0])
+
+
+def _is_tritons(parameter: str) -> bool:
+    return parameter == "id" or parameter.startswith("triton_")
+
+
+def _json_options(text: str) -> Mapping[str, Any]:
+    options = parse_json("sampling_parameters", text) if text.strip() else {}
+    if not isinstance(options, dict):
+        raise RequestError(f"sampling_parameters must be a JSON object, not {show(options)}")
+    return options
+
+
+def _merge(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for source, values in sources.items():
+        for name, value in _checked(source, values).items():
+            if options.setdefault(name, value) != value:
+                raise RequestError(f"{name} is {show(options[name])} in {origins[name]}, but {show(value)} in {source}")
+            origins[name] = source
+    return options
+
+
+def _checked(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    input_names = {tensor.name for tensor in _INPUTS}
+    for name in sorted(values.keys() - _OPTION_NAMES):
+        if name in input_names:
+            raise RequestError(f"{name} is an input tensor, and cannot be given in {source}")
+        raise RequestError(unknown_name("option", name, _OPTION_NAMES | input_names))
+    options = SamplingConfig.normalise({name: value for name, value in values.items() if name != "stream"})
+    if values.get("stream") is not None:
+        try:
+            options["stream"] = Flag().convert(values["stream"])
+        except ValueError:
+            raise RequestError(f"stream must be {Flag()}, not {show(values['stream'])}") from None
+    return options
+
+
+def _messages(text: str) -> Prompt:
+    messages = parse_json("messages", text)
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise RequestError(f"messages must be a JSON list of objects with a role and content, not {show(messages)}")
+    return messages
+
+
+def _render(result: Result) -> dict[str, list[Any]]:
+    outputs: dict[str, list[Any]] = {"text_output": [result.text], "output_ids": result.token_ids}
+    if result.is_final:
+        outputs |= {
+            "finish_reason": [result.finish_reason],
+            "num_input_tokens": [result.num_input_tokens],
+            "num_output_tokens": [result.num_output_tokens],
+            "num_cached_tokens": [result.num_cached_tokens],
+        }
+    return outputs
+
+
+NATIVE = Dialect(_INPUTS, _OUTPUTS, _parse, _render)

@@ -1,0 +1,54 @@
+"""`headrace generate`: streams an answer from a running server, over HTTP."""
+
+import http.client
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from headrace.errors import HeadraceError, first_line
+from headrace.text.prompts import NO_CHAT_TEMPLATE
+
+
+def stream_text(url: str, name: str, text: str, chat: bool | None, options: Mapping[str, Any]) -> Iterator[str]:
+    """If `chat` is None, the text goes as a user's message unless the model has no chat template."""
+    if chat is not False:
+        try:
+            yield from _stream(url, name, {"messages": json.dumps([{"role": "user", "content": text}])}, options)
+            return
+        except HeadraceError as error:
+            if chat or NO_CHAT_TEMPLATE not in str(error):
+                raise
+    yield from _stream(url, name, {"text_input": text}, options)
+
+
+def _stream(url: str, name: str, prompt: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[str]:
+    base = url if "://" in url else f"http://{url}"
+    body = json.dumps({**prompt, "stream": True, "sampling_parameters": json.dumps(options)}).encode()
+    finished = False
+    try:
+        for event in _events(f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/generate_stream", body):
+            if "error" in event:
+                raise HeadraceError(event["error"])
+            finished = "finish_reason" in event
+            yield event.get("text_output", "")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", None) or first_line(error)
+        raise HeadraceError(f"no answer from {base} ({cause}); is `headrace serve` running there?") from None
+    if not finished:
+        raise HeadraceError(f"{base} closed the stream before the answer's end")
+
+
+def _events(url: str, body: bytes) -> Iterator[dict[str, Any]]:
+    local = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+    try:
+        response = opener.open(url, body)
+    except urllib.error.HTTPError as refusal:
+        response = refusal
+    with response:
+        for line in response:
+            if line.strip():
+                yield json.loads(line.removeprefix(b"data:"))

@@ -1,0 +1,1 @@
+"""Running a `tritonserver` in the foreground."""
