@@ -111,7 +111,7 @@ def _init(args: argparse.Namespace) -> None:
     except StartupError:
         print(f"Install Headrace where Triton runs, and copy {layout.backends / BACKEND} among its backends.")
         return
-    installation.link_backends(layout)
+    installation.add_backends(layout)
     variables = [f"{name}={value}" for name, value in installation.environment().items()]
     local = Endpoints("127.0.0.1", DEFAULT_PORTS).arguments()
     print(

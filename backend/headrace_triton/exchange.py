@@ -11,8 +11,8 @@ from headrace.errors import RequestError, UnavailableError, first_line
 from headrace.request import Result
 from headrace_triton.dialects.dialect import Dialect, Parsed
 
-_FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_CODES = {RequestError: pb_utils.TritonError.INVALID_ARG, UnavailableError: pb_utils.TritonError.UNAVAILABLE}
+# By name, since Triton fills `pb_utils` only after it has imported the model.
+_CODES: dict[type, str] = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE"}
 
 
 class Exchange:
@@ -41,12 +41,16 @@ class Exchange:
         tensors = [
             pb_utils.Tensor(one.name, one.write(values[one.name])) for one in self._outputs if one.name in values
         ]
-        self._sender.send(pb_utils.InferenceResponse(tensors), _FINAL if result.is_final else 0)
+        self._sender.send(pb_utils.InferenceResponse(tensors), _flags(result.is_final))
 
     def fail(self, error: Exception) -> None:
         message = (str(error) or first_line(error)).encode(errors="backslashreplace").decode()
-        code = _CODES.get(type(error), pb_utils.TritonError.INTERNAL)
-        self._sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), _FINAL)
+        code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
+        self._sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), _flags(final=True))
+
+
+def _flags(final: bool) -> int:
+    return pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
 
 
 def _parameters(request: Any) -> Mapping[str, Any]:

@@ -24,14 +24,16 @@ class Installation:
     search_paths: Mapping[str, list[Path]] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)
 
-    def link_backends(self, layout: Layout) -> None:
-        for place, target in self.backend_files.items():
-            link = layout.backends / place
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if link.is_symlink():
-                link.unlink()
-            if not link.exists():
-                link.symlink_to(target)
+    def add_backends(self, layout: Layout) -> None:
+        for place, source in self.backend_files.items():
+            target = layout.backends / place
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.is_symlink() or target.is_file():
+                target.unlink()  # rather than overwrite, since a running server may have it mapped
+            if source.is_file():
+                shutil.copy(source, target)  # Triton refuses a library whose link leads out of its folder
+            elif not target.exists():
+                target.symlink_to(source)
 
     def command(self, layout: Layout) -> list[str]:
         return [str(self.binary), f"--model-repository={layout.models}", f"--backend-directory={layout.backends}"]

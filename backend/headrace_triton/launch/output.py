@@ -9,6 +9,7 @@ from typing import IO
 from headrace.logs import PREFIX
 
 _TRITON_RECORD = re.compile(r"(?:([IWEF])\d{4} [\d:.]+|[\d:T-]+Z ([IWEF])) \d+ [^\]]+\] ")
+_SIGNAL_NOTICE = re.compile(r"Signal \((2|15)\) received\.")
 
 
 class ServerOutput:
@@ -30,6 +31,8 @@ class ServerOutput:
                 level = record[1] or record[2]
             elif not line.startswith(("+", "|")) and line and level == "I":
                 level = "W"  # not the rest of a table, so something wrote past Triton's logger
+            if _SIGNAL_NOTICE.fullmatch(line):
+                level = "I"
             ours = line.startswith(PREFIX)
             self.explained |= line.startswith(f"{PREFIX}error: ") and not self.serving
             if ours or self._verbose or (self.serving and level != "I"):

@@ -44,7 +44,7 @@ def serve(deployment: Deployment, name: str, endpoints: Endpoints, extra: Sequen
     with tempfile.TemporaryDirectory(prefix="headrace-serve-") as folder:
         layout = Layout(Path(folder))
         write_repository(layout, name, resolved)
-        installation.link_backends(layout)
+        installation.add_backends(layout)
         command = [*installation.command(layout), *endpoints.arguments(), *extra]
         server = _Server(command, os.environ | installation.environment(), verbose)
         try:

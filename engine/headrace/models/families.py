@@ -179,8 +179,9 @@ def check_supported(config: Mapping[str, Any]) -> None:
     family, architectures = config.get("model_type"), config.get("architectures") or []
     generates = not architectures or any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
     if not isinstance(family, str) or family not in FAMILIES or not generates:
+        named = ", ".join(map(str, architectures)) or family
         raise StartupError(
-            f"the architecture {', '.join(map(str, architectures)) or family} (model_type {family!r}) is not supported; "
+            f"the architecture {named} (model_type {family!r}) is not supported; "
             f"Headrace serves causal language models of these types: {', '.join(FAMILIES)}"
         )
     if quantisation := config.get("quantization_config"):

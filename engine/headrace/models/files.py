@@ -54,8 +54,8 @@ def find_checkpoint(model: str, revision: str | None = None) -> Path:
         logger.info("downloading %s", model)
         # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
         _download(model, folder.name, [path.name for path in missing])
-    if missing := [path.name for path in missing if not path.exists()]:
-        raise StartupError(f"{model} has no {missing[0]}; weights must be in safetensors, and downloaded if offline")
+    if absent := [path.name for path in missing if not path.exists()]:
+        raise StartupError(f"{model} has no {absent[0]}; weights must be in safetensors, and downloaded if offline")
     return folder
 
 

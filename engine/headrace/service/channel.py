@@ -71,4 +71,4 @@ class Channel:
 
 
 def _readable(socket: "zmq.Socket[bytes]") -> bool:
-    return bool(socket.getsockopt(zmq.EVENTS) & zmq.POLLIN)  # type: ignore[operator]
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)

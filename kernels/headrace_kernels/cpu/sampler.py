@@ -35,7 +35,7 @@ def _penalise(logits: Pointer, history: Pointer, length: int, settings: Record, 
 
 @helper
 def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
-    """The largest logit and the first token that has it; NaN if any logit is."""
+    """The largest logit and the first token that has it, or `NO_TOKEN`."""
     highest, places, invalid = splat(-np.inf), splat(0), splat(0)
     for index in range(0, vocabulary, LANES):
         values = load_or(logits, index, vocabulary, -np.inf)
@@ -44,7 +44,7 @@ def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
         invalid = where_less(values, splat(np.inf), invalid, splat(1))
     top = lane_max(highest)
     if lane_max(invalid) > 0 or top == -np.inf:
-        return np.float32(np.nan), NO_TOKEN
+        return top, NO_TOKEN
     token = int(-lane_max(where_less(highest, splat(top), splat(-np.inf), splat(0) - places)))
     while logits[token] != top:
         token += 1
@@ -52,7 +52,7 @@ def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
 
 
 @helper
-def _top_k_floor(logits: Pointer, vocabulary: int, top: float, k: int) -> float:
+def _top_k_floor(logits: Pointer, vocabulary: int, top: float, k: int) -> np.float32:
     """Bisects for a value that exactly k logits reach, or else for the k-th largest."""
     low, high = _LOWEST, np.nextafter(np.float32(top), np.float32(np.inf))
     reach = np.float32(1)
