@@ -1,0 +1,18 @@
+ARG TRITON_TAG=25.12-py3
+FROM nvcr.io/nvidia/tritonserver:${TRITON_TAG}
+
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY kernels /src/kernels
+COPY engine /src/engine
+COPY backend /src/backend
+RUN python3 -m pip install --no-cache-dir --constraint /src/constraints.txt /src
+
+# This lets a plain `tritonserver` load the repository too.
+COPY backend/model.py /opt/tritonserver/backends/headrace/model.py
+COPY model_repository /models
+
+EXPOSE 8000 8001 8002
+HEALTHCHECK --interval=10s --start-period=15m \
+    CMD ["python3", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/v2/health/ready')"]
+ENTRYPOINT ["headrace", "serve", "--host=0.0.0.0"]
+CMD ["HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -1,0 +1,44 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+OPENVINO := build/openvino
+
+.PHONY: serve test test-all test-slow lint benchmark
+
+serve: .venv/.server
+	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-all: test test-slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/.dev $(OPENVINO)/f16/openvino_model.xml
+	$(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) $(ARGS)
+
+.venv/.server: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 13) or sys.exit("Use Python 3.11 or 3.12, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[server]'
+	@touch $@
+
+.venv/.dev: .venv/.server
+	$(BIN)/pip install --constraint constraints.txt --editable '.[server,dev]'
+	@touch $@
+
+# OpenVINO's exporter needs an older transformers, and its own dependencies would bring another torch.
+$(OPENVINO)/f16/openvino_model.xml: benchmarks/peers/openvino.txt
+	$(PYTHON) -m venv $(OPENVINO)/venv
+	$(OPENVINO)/venv/bin/pip install --requirement $<
+	$(OPENVINO)/venv/bin/pip install --no-deps optimum-intel==2.2.0
+	mkdir -p ~/intel && { test -e ~/intel/openvino_telemetry || printf 0 > ~/intel/openvino_telemetry; }
+	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
+		--model HuggingFaceTB/SmolLM2-135M-Instruct --weight-format fp16 $(@D)
