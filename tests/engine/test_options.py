@@ -1,0 +1,68 @@
+"""What each option of a request does to its tokens."""
+
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from headrace import HeadraceError
+from headrace_kernels import FORMS
+from support.checkpoints import assert_greedy, random_ids, reference_logits, write_tiny
+from support.library import open_executor, request, run_together
+
+PROMPT = random_ids(20, seed=0)
+
+
+@pytest.fixture(scope="module", params=FORMS)
+def executor(request, tiny):
+    with open_executor(tiny, kernels=request.param, max_batch_size=8, overlap=request.param != "reference") as opened:
+        yield opened
+
+
+def test_options_apply_to_their_own_request_in_a_batch(executor, tiny):
+    narrowing = [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}]
+    sampling = [{"seed": 1}, {"seed": 1}, {"seed": 2}]
+    requests = [request(PROMPT, max_tokens=6, ignore_eos=True, temperature=5, **one) for one in narrowing + sampling]
+    *narrowed, first, again, other = (result.token_ids for result in run_together(executor, requests))
+    for answer in narrowed:
+        assert_greedy(tiny, PROMPT, answer)
+    assert narrowed[0] != first == again != other
+
+
+def test_penalties_follow_their_definitions(executor, tiny):
+    options = {"repetition_penalty": 1.7, "presence_penalty": -6.0, "frequency_penalty": 0.9}
+    answer = executor.generate(PROMPT, max_tokens=12, ignore_eos=True, **options).token_ids
+    assert len(set(answer)) < len(answer)
+    for place, logits in enumerate(reference_logits(tiny, PROMPT, answer)):
+        scores = RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([PROMPT + answer[:place]]), logits[None])[0]
+        counts = torch.bincount(torch.tensor(answer[:place], dtype=torch.long), minlength=len(scores))
+        assert (scores + 6.0 * (counts > 0) - 0.9 * counts).argmax() == answer[place]
+
+
+def test_a_stop_id_ends_the_answer_once_min_tokens_allows(executor):
+    greedy = executor.generate(PROMPT, max_tokens=4).token_ids
+    requests = [request(PROMPT, max_tokens=4, stop_token_ids=[greedy[2]], min_tokens=least) for least in (0, 2, 3)]
+    free, just_allowed, banned = run_together(executor, requests)
+    assert free.token_ids == just_allowed.token_ids == greedy[:3]
+    assert (free.finish_reason, free.completions[0].stop_reason) == ("stop", greedy[2])
+    assert banned.token_ids[:2] == greedy[:2]
+    assert banned.token_ids[2] != greedy[2]
+
+
+def test_echo_puts_the_prompt_first(executor):
+    plain, echoed = run_together(executor, [request(PROMPT, max_tokens=2, echo=echo) for echo in (False, True)])
+    assert echoed.token_ids == PROMPT + plain.token_ids
+    assert echoed.num_output_tokens == 2
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_logits_that_are_not_finite_fail_their_request_alone(tmp_path, form):
+    from safetensors.torch import load_file, save_file
+
+    path = write_tiny(tmp_path) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["model.embed_tokens.weight"][0] = torch.nan
+    save_file(weights, path, {"format": "pt"})
+    with open_executor(tmp_path, kernels=form, kv_cache_tokens=32, max_batch_size=2) as executor:
+        with pytest.raises(HeadraceError, match="NaN or infinite logits"):
+            executor.generate([0] * 30)
+        assert_greedy(tmp_path, PROMPT, executor.generate(PROMPT, max_tokens=2).token_ids)  # in the same block

@@ -1,0 +1,59 @@
+"""On the CPU, a request's logits are the same to the bit, whatever else the engine does."""
+
+import pytest
+
+from headrace.core.engine import Engine
+from support.checkpoints import SMOLLM, random_ids
+from support.library import open_executor, preemptions, request, run_together
+
+SHARED = random_ids(64, seed=0)
+OPTIONS = [{}, {"temperature": 1.3, "top_p": 0.9, "seed": 1}, {"top_k": 50, "seed": 2, "frequency_penalty": 0.5}]
+REQUESTS = [
+    request(
+        SHARED[: 64 * (index % 2)] + random_ids(length, seed=length),
+        max_tokens=40,
+        ignore_eos=True,
+        **OPTIONS[index % 3],
+    )
+    for index, length in enumerate([1, 2, 31, 32, 33, 65])
+]
+
+
+@pytest.fixture
+def logits_seen(monkeypatch):
+    """Every row of logits that was sampled from, by prompt and position."""
+    seen, launch = {}, Engine._launch
+
+    def record(engine):
+        flight = launch(engine)
+        for index, sequence in enumerate(flight.plan.sampling if flight else []):
+            key = tuple(sequence.request.job.prompt), sequence.length
+            seen.setdefault(key, set()).add(engine.runner._logits[index].numpy().tobytes())
+        return flight
+
+    monkeypatch.setattr(Engine, "_launch", record)
+    return seen
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"])
+def test_alone_in_a_crowd_chunked_cached_and_preempted(tiny, logits_seen, real, dtype):
+    def engine(**options):
+        return open_executor(SMOLLM if real else tiny, device="cpu", dtype=dtype, **options)
+
+    def tokens(results):
+        return [result.token_ids for result in results]
+
+    with engine(prefix_caching=False, chunked_prefill=False, threads=1) as executor:
+        alone = tokens(run_together(executor, [one])[0] for one in REQUESTS)
+        assert tokens(run_together(executor, REQUESTS)) == alone
+    with engine(max_num_tokens=13, threads=3) as executor:
+        assert tokens(run_together(executor, REQUESTS)) == alone
+        cached = run_together(executor, REQUESTS)
+        assert tokens(cached) == alone
+        assert [result.num_cached_tokens for result in cached] == [0, 64, 0, 64, 32, 128]
+    for overlap in (False, True):
+        with engine(kv_cache_tokens=192, overlap=overlap, prefix_caching=overlap) as executor:
+            assert tokens(run_together(executor, REQUESTS)) == alone
+            assert preemptions(executor) > 0
+    assert [len(rows) for rows in logits_seen.values()] == [1] * 40 * len(REQUESTS)

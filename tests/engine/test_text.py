@@ -1,0 +1,120 @@
+"""Detokenising, stop strings and chat templates, against the tokenizers' own results."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from headrace import RequestError
+from headrace.core.protocol import Ending, Job, Rendering, Stopping
+from headrace.sampling.stops import StopWatcher
+from headrace.text.chat import ChatTemplate
+from headrace.text.pieces import Pieces
+from headrace.text.render import TextRenderer
+from support.checkpoints import GPT2, SMOLLM, tokenizer_of
+
+seeded = settings(max_examples=300, derandomize=True, deadline=None)
+LETTERS = "ab é日🙂\n"
+
+
+def byte_fallback_tokenizer():
+    """Built as Llama 2's and Mistral's are."""
+    tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a", "ab"]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    tokenizer.decoder = decoders.Sequence(stages)
+    return tokenizer
+
+
+@functools.cache
+def open_tokenizer(name):
+    tokenizer = byte_fallback_tokenizer() if name == "byte fallback" else tokenizer_of(name).backend_tokenizer
+    return tokenizer, Pieces(tokenizer)
+
+
+def stream(pieces, token_ids, starts_text=True, **stopping):
+    """What the engine and a front end make of these tokens, one at a time."""
+    job = Job(0, [0], Stopping(len(token_ids), **stopping), rendering=Rendering(starts_text=starts_text))
+    watcher, renderer, texts = StopWatcher(job, pieces), TextRenderer(job, pieces), []
+    for count, token_id in enumerate(token_ids, 1):
+        ending = watcher.see(token_id, count)
+        texts.append(renderer.render([token_id], ending))
+        if ending:
+            assert "".join(texts) == TextRenderer(job, pieces).render(token_ids[:count], ending)
+            return texts, ending
+
+
+@seeded
+@given(
+    st.sampled_from([GPT2, SMOLLM, "byte fallback", "google-t5/t5-small"]), st.text(LETTERS, min_size=1, max_size=30)
+)
+def test_a_stream_joins_to_the_tokenizers_text(name, text):
+    tokenizer, pieces = open_tokenizer(name)
+    token_ids = tokenizer.encode("a" + text, add_special_tokens=False).ids
+    assert "".join(stream(pieces, token_ids)[0]) == tokenizer.decode(token_ids)
+
+
+@seeded
+@given(st.lists(st.integers(94, 255) | st.integers(0, 50256), min_size=1, max_size=20))
+def test_broken_characters_are_replaced_as_the_tokenizer_does(token_ids):
+    tokenizer, pieces = open_tokenizer(GPT2)
+    assert "".join(stream(pieces, token_ids)[0]) == tokenizer.decode(token_ids)
+
+
+def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt():
+    tokenizer, pieces = open_tokenizer("byte fallback")
+    assert stream(pieces, [tokenizer.token_to_id("▁a")], starts_text=False)[0] == [" a"]
+
+
+@seeded
+@given(
+    st.text(LETTERS, min_size=1, max_size=30),
+    st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=3),
+    st.booleans(),
+)
+def test_the_first_stop_string_to_end_cuts_the_text(text, strings, keep):
+    tokenizer, pieces = open_tokenizer(GPT2)
+    texts, ending = stream(pieces, tokenizer.encode(text).ids, strings=tuple(strings), keep_stop_text=keep)
+    matches = [(text.find(string) + len(string), text.find(string), string) for string in strings if string in text]
+    if matches:
+        end, start, string = min(matches)
+        assert ("".join(texts), ending.stop_reason) == (text[: end if keep else start], string)
+    else:
+        assert ("".join(texts), ending) == (text, Ending("length"))
+
+
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+  {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
+  {% if loop.index > 2 %}{% break %}{% endif %}
+  {% generation %}{{ message | tojson }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt %}go{% endif %}{{ mood }}"""
+MESSAGES = [{"role": "system", "content": "<é>"}, {"role": "user", "content": "Hi"}, {"role": "user", "content": "?"}]
+
+
+@pytest.mark.parametrize("source", [None, TEMPLATE], ids=["SmolLM2's", "with every extension"])
+def test_chat_templates_render_as_in_transformers(source):
+    tokenizer = tokenizer_of(SMOLLM)
+    template = ChatTemplate(source or tokenizer.chat_template, {"bos_token": tokenizer.bos_token})
+    wanted = tokenizer.apply_chat_template(
+        MESSAGES, chat_template=source, tokenize=False, add_generation_prompt=True, mood="!"
+    )
+    assert template.render(MESSAGES, {"mood": "!"}) == wanted
+
+
+@pytest.mark.parametrize(
+    ("message", "error"),
+    [
+        ({"role": "tool", "content": ""}, "no tools here"),
+        ({"content": "Hi"}, r"messages\[0\] must be an object with a role"),
+        ({"role": "user", "content": [{"type": "image"}]}, r"messages\[0\].content must be text"),
+    ],
+)
+def test_bad_messages_are_refused(message, error):
+    with pytest.raises(RequestError, match=error):
+        ChatTemplate(TEMPLATE, {}).render([message], {})

@@ -1,0 +1,65 @@
+"""The samplers draw from the distribution that transformers' processors define."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from headrace_kernels import NO_TOKEN, ops
+from headrace_kernels.batch import BatchLimits
+from headrace_kernels.forms import open_kernels
+from headrace_kernels.sampling import SETTINGS, seed_keys
+
+LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2
+
+
+def sample(form, logits, **options):
+    """One token for each row of logits, each with its own seed."""
+    device = torch.device("cuda" if form == "cuda" and torch.cuda.is_available() else "cpu")
+    kernels, count = open_kernels(form, device, torch.float32), len(logits)
+    batch = kernels.batch(BatchLimits(rows=count, tokens=count, length=2), group=1)
+    settings = np.zeros((), SETTINGS)
+    for name, value in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1} | options).items():
+        settings[name] = value
+    for row in range(count):
+        settings["key_low"], settings["key_high"] = seed_keys(row)
+        batch.start_row(row, [0], settings)
+    buffer = kernels.buffer(*logits.shape, torch.float32).copy_(logits)
+    ones = np.ones(count, np.int32)
+    shape = batch.describe_step(np.arange(count, dtype=np.int32), ones - 1, ones, ones > 0)
+    kernels.build([ops.Sample(buffer)], batch).run(shape)
+    return batch.sampled.cpu()
+
+
+@pytest.mark.parametrize(
+    ("options", "warpers"),
+    [
+        ({}, []),
+        ({"temperature": 2.5}, [TemperatureLogitsWarper(2.5)]),
+        ({"top_k": 5}, [TopKLogitsWarper(5)]),
+        ({"top_p": 0.7}, [TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+        (
+            {"temperature": 2, "top_k": 20, "top_p": 0.8},
+            [TemperatureLogitsWarper(2.0), TopKLogitsWarper(20), TopPLogitsWarper(0.8)],
+        ),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(options, warpers):
+    draws, scores = 20000, LOGITS[None]
+    for warper in warpers:
+        scores = warper(None, scores)
+    expected = scores[0].softmax(0) * draws
+    counts = torch.bincount(sample("cpu", LOGITS.expand(draws, -1), **options), minlength=len(LOGITS))
+    assert not counts[expected == 0].any()
+    assert ((counts - expected).abs() <= 4 * expected.sqrt() + 2).all()
+
+
+@pytest.mark.parametrize("form", ["cpu", "cuda", "reference"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_that_is_not_finite_gives_no_token_and_harms_no_other(form, temperature):
+    logits = torch.full((4, 40), -torch.inf)
+    logits[1:, 7] = 0
+    logits[2, 39], logits[3, 3] = torch.nan, torch.inf
+    assert sample(form, logits, temperature=temperature).tolist() == [NO_TOKEN, 7, NO_TOKEN, NO_TOKEN]

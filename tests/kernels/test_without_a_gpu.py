@@ -1,0 +1,34 @@
+"""What holds the CUDA path up on machines that have no GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+KERNELS = ("_embed", "_norm", "_activation", "_rope_write", "_attention", "_merge", "_sample")
+
+
+def run(script, *arguments):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(
+        [sys.executable, BENCHMARKS / script, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_cleanly_for_both_architectures():
+    report = run("gpu_compile.py")
+    assert all(f"bfloat16 sm_{capability} {kernel} " in report for capability in (80, 90) for kernel in KERNELS)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_has_a_dry_run():
+    report = run("gpu_check.py", "--dry-run")
+    assert report.count("== passed") == 4
+    assert "| `dry run` |" in report
+    assert "nan" not in report

@@ -1,0 +1,68 @@
+"""Real checkpoints, tiny random ones, and transformers' answers as the reference."""
+
+import functools
+import json
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COUNTING = "1, 2, 3, 4,"
+COUNTING_IDS = [16, 11, 362, 11, 513, 11, 604, 11]
+TINY_VOCABULARY = 211
+
+_TIE = 2e-3
+_TINY = {
+    "vocab_size": TINY_VOCABULARY,
+    "hidden_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,  # sharp enough for attention to matter
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def write_tiny(folder, family="llama", seed=0, dtype=torch.float32, shard_size="1GB", **changes):
+    grouped = {} if family == "gpt2" else {"intermediate_size": 100, "num_key_value_heads": 2}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_TINY | grouped | changes))
+    with torch.no_grad():
+        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+            vector += torch.randn_like(vector) * 0.2  # biases start at 0 and scales at 1, which would hide faults
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_ids(length, seed, vocabulary=TINY_VOCABULARY):
+    return random.Random(seed).choices(range(3, vocabulary), k=length)
+
+
+@functools.cache
+def tokenizer_of(model):
+    return AutoTokenizer.from_pretrained(model)
+
+
+@functools.lru_cache(maxsize=3)
+def reference_of(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def reference_logits(model, prompt, answer):
+    """transformers' logits at each place of the answer."""
+    return reference_of(model)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+
+
+def assert_greedy(model, prompt, answer, tie=_TIE):
+    """Each token is transformers' choice after the tokens before it, or ties with that."""
+    logits = reference_logits(model, prompt, answer)
+    gaps = logits.amax(1) - logits[range(len(answer)), answer]
+    assert gaps.max() <= tie, f"token {gaps.argmax()} of {answer} is {gaps.max()} below transformers' choice"

@@ -1,0 +1,21 @@
+"""Short ways to drive an `Executor`."""
+
+from headrace import Executor, ExecutorConfig, Request, SamplingConfig
+
+
+def open_executor(model, **options):
+    return Executor(model, ExecutorConfig(**options))
+
+
+def request(prompt, streaming=False, client_id=None, **options):
+    return Request(prompt, SamplingConfig(**options), streaming, client_id)
+
+
+def run_together(executor, requests):
+    responses = executor.await_responses(executor.enqueue_requests(requests), timeout=300)
+    assert [response.error for (response,) in responses] == [None] * len(requests)
+    return [response.result for (response,) in responses]
+
+
+def preemptions(executor):
+    return sum(step.inflight_batching_stats.num_paused_requests for step in executor.get_latest_iteration_stats())
