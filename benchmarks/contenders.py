@@ -61,5 +61,7 @@ def peer(python: Path, script: str, model: object) -> Iterator[Contender]:
 
     command = [str(python), str(_PEERS / script), str(model)]
     environment = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
         yield run

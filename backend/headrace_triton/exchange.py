@@ -45,6 +45,9 @@ class Exchange:
 
     def fail(self, error: Exception) -> None:
         message = (str(error) or first_line(error)).encode(errors="backslashreplace").decode()
+        if isinstance(error, UnavailableError):
+            # A gRPC stream drops the code, and so does HTTP's generate in Triton 2.51. Clients must know to retry.
+            message = f"UNAVAILABLE: {message}"
         code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
         self._sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), _flags(final=True))
 

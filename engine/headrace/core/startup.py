@@ -49,10 +49,13 @@ def start_engine(model: Model, config: ExecutorConfig) -> Engine:
         raise
 
 
+def sizes_of(spec: DecoderSpec) -> Sizes:
+    return Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
+
+
 def check_kernels(kernels: Kernels, spec: DecoderSpec) -> None:
     logger.info("checking the kernels against the reference")
-    sizes = Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
-    if found := mismatches(kernels, sizes):
+    if found := mismatches(kernels, sizes_of(spec)):
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 

@@ -16,6 +16,7 @@ from headrace_kernels.cuda.launch import Launch, Workspace
 from headrace_kernels.cuda.rowwise import paged_constants
 
 _SMALLEST_TILE = 16  # what tl.dot accepts
+_LARGE_TILE = 64 * 128
 _MOST_SPLITS = 16
 _PROGRAMS_PER_PROCESSOR = 4
 _KEY_TILE_BYTES = 16 * 1024
@@ -64,7 +65,7 @@ def _attention(
         places = start + tl.arange(0, KEYS)
         block = tl.load(table + places // BLOCK_TOKENS, places < context, 0).to(tl.int64)
         slots = block * BLOCK_STRIDE + (kv_head * BLOCK_TOKENS + places % BLOCK_TOKENS) * HEAD_DIM
-        stored, written = blocks + slots[:, None] + dims, (places < context)[:, None] & (dims < HEAD_DIM)
+        stored, written = (blocks + slots)[:, None] + dims, (places < context)[:, None] & (dims < HEAD_DIM)
         keys = tl.load(stored, written, 0.0)
         values = tl.load(stored + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, written, 0.0)
 
@@ -120,6 +121,8 @@ def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) ->
     # Without tensor cores, a float32 product keeps its operands in registers.
     keys = _SMALLEST_TILE if kv.blocks.itemsize == 4 else min(64, _tile(_KEY_TILE_BYTES // (2 * dims)))
     rows = _tile(kv.group if decoding else kv.group * batch.span_tokens)
+    if workspace.capability < 90 and rows * dims >= _LARGE_TILE:
+        keys = _tile(keys // 2)  # before Hopper, keys and values pass through registers too
     sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
     inputs = op.qkv, kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.span_starts
     options = {"num_warps": 8 if rows * dims * kv.blocks.itemsize > 16 * 1024 else 4, "num_stages": 3}

@@ -45,7 +45,7 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
 class CudaProgram(Program):
     def __init__(self, calls: Sequence[ops.Op], batch: Batch) -> None:
         self._calls = calls
-        self._workspace = Workspace(batch)
+        self.workspace = Workspace(batch)
         self._replays: dict[StepShape, Action] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if batch.device.type == "cuda" else None
 
@@ -53,7 +53,7 @@ class CudaProgram(Program):
         """What a step of this shape launches, in order. It depends on the shape alone, so a graph can hold it."""
         # A chunk from the middle of a prompt has no outputs, and CUDA refuses an empty grid.
         calls = [call for call in self._calls if shape[getattr(call, "rows", ops.Rows.TOKENS)]]
-        return [action for call in calls for action in _PLANNERS[type(call)](call, shape, self._workspace)]
+        return [action for call in calls for action in _PLANNERS[type(call)](call, shape, self.workspace)]
 
     def run(self, shape: StepShape) -> None:
         if replay := self._replays.get(shape):

@@ -8,6 +8,7 @@ import torch
 from headrace_kernels.batch import Batch
 
 _PROCESSORS_WITHOUT_GPU = 4
+_REGISTERS = 65536  # of one processor
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,14 @@ class Launch:
     constants: dict[str, Any]
     options: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def compiler_options(self) -> dict[str, int]:
+        # Left to itself, ptxas spills registers to fit more programs on a processor.
+        registers = min(255, _REGISTERS // (32 * self.options.get("num_warps", 4)))
+        return {"enable_fp_fusion": True, "maxnreg": registers} | self.options
+
     def __call__(self) -> None:
-        self.kernel[self.grid](*self.tensors, **self.constants, **self.options)
+        self.kernel[self.grid](*self.tensors, **self.constants, **self.compiler_options)
 
 
 class Workspace:
@@ -27,9 +34,10 @@ class Workspace:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.processors = _PROCESSORS_WITHOUT_GPU
+        self.processors, self.capability = _PROCESSORS_WITHOUT_GPU, 90
         if batch.device.type == "cuda":
-            self.processors = torch.cuda.get_device_properties(batch.device).multi_processor_count
+            gpu = torch.cuda.get_device_properties(batch.device)
+            self.processors, self.capability = gpu.multi_processor_count, 10 * gpu.major + gpu.minor
         self._scratch: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -1,0 +1,57 @@
+"""Checks the CUDA kernels against the reference, and the engine on them against transformers."""
+
+import tempfile
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from gpu.shapes import CONFIGS, kernel_sizes
+from headrace import Executor, ExecutorConfig, Request, SamplingConfig
+from headrace_kernels.forms import open_kernels
+from headrace_kernels.verify import mismatches
+from workloads import Workload
+
+# How far a chosen token's logit may lie below the best, as a share of the logits' spread.
+_TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
+
+
+def check_kernels(device: torch.device, model: str, dtypes: list[str]) -> None:
+    for dtype in dtypes:
+        if found := mismatches(open_kernels("cuda", device, getattr(torch, dtype)), kernel_sizes(model)):
+            raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
+        print(f"{model} in {dtype}: every kernel agrees with the reference")
+
+
+def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
+    """A small pool and budget bring in chunks, cache hits and preemption, beside graphs and overlap."""
+    torch.manual_seed(0)
+    described = CONFIGS[model] | {"num_hidden_layers": 2, "initializer_range": 0.05}
+    reference: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**described)).to(device).eval()
+    requests = Workload(3, (20, 28), (14, 16), shared=32).draw(described["vocab_size"], seed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        reference.save_pretrained(folder)
+        for dtype in dtypes:
+            limits: dict[str, Any] = {"kv_cache_tokens": 128, "max_num_tokens": 48, "max_batch_size": 8}
+            config = ExecutorConfig(device=str(device), kernels="cuda", dtype=dtype, overlap=True, **limits)
+            with Executor(folder, config) as executor:
+                sent = [
+                    Request(prompt, SamplingConfig(max_tokens=count, ignore_eos=True)) for prompt, count in requests
+                ]
+                responses = executor.await_responses(executor.enqueue_requests(sent))
+                steps = executor.get_latest_iteration_stats()
+            for (prompt, _), (response,) in zip(requests, responses, strict=True):
+                if response.result is None:
+                    raise SystemExit(f"{dtype}: {response.error}")
+                if (gap := _largest_gap(reference, prompt, response.result.token_ids)) > _TIES[dtype]:
+                    raise SystemExit(f"{dtype}: a token lies {gap:.3g} deviations below transformers' choice")
+            preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
+            print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
+
+
+@torch.no_grad()
+def _largest_gap(reference: Any, prompt: list[int], answer: list[int]) -> float:
+    token_ids = torch.tensor([prompt + answer], device=reference.device)
+    logits = reference(token_ids).logits[0, len(prompt) - 1 : -1]
+    chosen = logits.gather(1, token_ids[0, len(prompt) :, None])[:, 0]
+    return float(((logits.amax(1) - chosen) / logits.std(1)).max())

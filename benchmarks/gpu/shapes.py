@@ -1,0 +1,46 @@
+"""The published sizes of the models that are measured, and small stand-ins for a run without a GPU."""
+
+from typing import Any
+
+from headrace.core.startup import sizes_of
+from headrace.models.loading import describe_decoder
+from headrace_kernels.verify import Sizes
+from workloads import Workload
+
+
+def _decoder(
+    family: str, layers: int, hidden: int, intermediate: int, sizes: tuple[int, int, int, int]
+) -> dict[str, Any]:
+    names = "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": hidden < 4096,
+        **dict(zip(names, sizes, strict=True)),
+    }
+
+
+CONFIGS = {
+    "Llama-3.1-8B": _decoder("llama", 32, 4096, 14336, (32, 8, 128, 128256)),
+    "Qwen3-0.6B": _decoder("qwen3", 28, 1024, 3072, (16, 8, 128, 151936)),
+    "Qwen2.5-7B": _decoder("qwen2", 28, 3584, 18944, (28, 4, 128, 152064)),
+    "SmolLM2-135M": _decoder("llama", 30, 576, 1536, (9, 3, 64, 49152)),
+    "gpt2": {"model_type": "gpt2"},
+    "tiny": _decoder("qwen3", 2, 64, 96, (4, 2, 16, 300)),
+}
+
+WORKLOADS = {
+    "Llama-3.1-8B": {
+        "latency": Workload(1, (16, 16), (512, 512)),
+        "throughput": Workload(1024, (128, 128), (128, 128)),
+    },
+    "Qwen3-0.6B": {"small": Workload(256, (100, 1024), (100, 1024), temperature=0.6)},
+    "tiny": {"dry run": Workload(3, (5, 40), (2, 4), temperature=0.6)},
+}
+
+
+def kernel_sizes(model: str) -> Sizes:
+    return sizes_of(describe_decoder(CONFIGS[model]))

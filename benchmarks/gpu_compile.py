@@ -1,0 +1,94 @@
+"""Builds every specialisation of the CUDA kernels that a model needs, without a GPU, and inspects the binaries.
+
+Fails if one spills registers, needs more shared memory than a GPU has, or leaves 16-bit products off tensor cores.
+"""
+
+import argparse
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from gpu.shapes import CONFIGS, kernel_sizes
+from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.form import CudaKernels
+from headrace_kernels.cuda.launch import Launch
+from headrace_kernels.verify import CHECKS, Trial
+
+_MOST_SHARED_BYTES = 99 * 1024  # of compute capabilities 8.6 and 8.9, which have the least
+_POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
+_H100_PROCESSORS = 132
+# A prefill, and decodes that split their contexts in every way that there is.
+_SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]
+
+
+def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[ASTSource, Launch]]:
+    kernels, seen = CudaKernels(torch.device("cpu"), dtype), set()
+    for make_calls in CHECKS.values():
+        trial = Trial(kernels, kernel_sizes(model))
+        program = kernels.build(make_calls(trial), trial.batch)
+        program.workspace.processors, program.workspace.capability = _H100_PROCESSORS, capability
+        for launch in (action for shape in _SHAPES for action in program.plan(shape) if isinstance(action, Launch)):
+            source = _source(launch)
+            if source.hash() not in seen:
+                seen.add(source.hash())
+                yield source, launch
+
+
+def _source(launch: Launch) -> ASTSource:
+    names = launch.kernel.arg_names
+    tensors = dict(zip(names, launch.tensors, strict=False))
+    constants = launch.constants | {name: None for name, tensor in tensors.items() if tensor is None}
+    signature = dict.fromkeys(names, "constexpr")
+    attributes = {}
+    for index, (name, tensor) in enumerate(tensors.items()):
+        if tensor is not None:
+            signature[name] = _POINTERS[tensor.dtype]
+            attributes[index,] = [["tt.divisibility", 16]] if tensor.data_ptr() % 16 == 0 else []
+    return ASTSource(launch.kernel, signature, constants, attributes)
+
+
+def faults(compiled: Any, wants_tensor_cores: bool) -> tuple[str, list[str]]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    shared, tensor_cores = (
+        compiled.metadata.shared,
+        bool(re.search(r"mma\.(sync|mma_async)|tcgen05", compiled.asm["ptx"])),
+    )
+    found = {
+        f"spills {usage['STACK']} bytes": int(usage["STACK"]) > 0,
+        "needs too much shared memory": shared > _MOST_SHARED_BYTES,
+        "uses no tensor cores": wants_tensor_cores and not tensor_cores,
+    }
+    return f"{usage['REG']} registers, {shared} bytes shared", [fault for fault, holds in found.items() if holds]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=CONFIGS, default=[name for name in CONFIGS if name != "tiny"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--capabilities", nargs="+", type=int, default=[80, 90])
+    args = parser.parse_args()
+    num_faults = 0
+    for model, dtype, capability in itertools.product(args.models, args.dtypes, args.capabilities):
+        for source, launch in specialisations(model, getattr(torch, dtype), capability):
+            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
+            usage, found = faults(compiled, source.name == "_attention" and dtype != "float32")
+            print(model, dtype, f"sm_{capability}", source.name, usage, *(f"FAULT: {one}" for one in found))
+            num_faults += len(found)
+    return 1 if num_faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

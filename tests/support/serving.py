@@ -1,0 +1,148 @@
+"""Clients of a real server."""
+
+import contextlib
+import http.client
+import json
+import queue
+import re
+import time
+
+import numpy as np
+import psutil
+import tritonclient.grpc as triton
+from tritonclient.utils import np_to_triton_dtype
+
+import server
+
+TIMEOUT = 120
+_GAUGES = ("requests_running", "requests_waiting", "kv_blocks_used")
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def as_list(value):
+    """Triton's HTTP endpoint turns a tensor of one element into a scalar."""
+    return value if isinstance(value, list) else [value]
+
+
+def joined(events, name="text_output"):
+    values = [value for event in events for value in as_list(event[name])]
+    return "".join(values) if name == "text_output" else values
+
+
+def _input(name, value):
+    array = np.atleast_1d(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        array = array.astype({"i": np.int32, "f": np.float32, "b": np.bool_}.get(array.dtype.kind, object))
+    return triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+
+
+def _outputs(result):
+    def plain(value):
+        return value.decode() if isinstance(value, bytes) else value
+
+    arrays = {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+    return {name: np.frompyfunc(plain, 1, 1)(array).tolist() for name, array in arrays.items()}
+
+
+class Call:
+    """One request on a gRPC stream of its own. A response is a dict of lists, or of `error`."""
+
+    def __init__(self, address, model, inputs, parameters=None, outputs=None, request_id="", headers=None):
+        self._responses = queue.SimpleQueue()
+        self._client = triton.InferenceServerClient(address)
+        self._client.start_stream(lambda result, error: self._responses.put((result, error)), headers=headers)
+        self._client.async_stream_infer(
+            model,
+            [_input(name, value) for name, value in inputs.items()],
+            outputs=outputs and [triton.InferRequestedOutput(name) for name in outputs],
+            request_id=request_id,
+            parameters=parameters,
+            enable_empty_final_response=True,
+        )
+        self.ended = False
+
+    def next(self):
+        result, error = self._responses.get(timeout=TIMEOUT)
+        self.ended = bool(error) or result.get_response().parameters["triton_final_response"].bool_param
+        return {"error": error.message(), "code": error.status()} if error else _outputs(result)
+
+    def rest(self):
+        responses = []
+        while not self.ended:
+            responses.append(self.next())
+        self._client.close()
+        return responses
+
+    def cancel(self):
+        self._client.stop_stream(cancel_requests=True)
+        self._client.close()
+
+
+class Served:
+    """The clients. They need `http`, `grpc` and `metrics` addresses."""
+
+    def send(self, path, body=None, address=None):
+        connection = http.client.HTTPConnection(address or self.http, timeout=TIMEOUT)
+        connection.request(
+            "GET" if body is None else "POST", path, json.dumps(body) if isinstance(body, dict) else body
+        )
+        return connection
+
+    def fetch(self, path, body=None, address=None):
+        with contextlib.closing(self.send(path, body, address)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def post(self, model="headrace", /, **body):
+        status, text = self.fetch(f"/v2/models/{model}/generate", body)
+        return status, json.loads(text)
+
+    def generate(self, model="headrace", /, **body):
+        status, answer = self.post(model, **body)
+        assert (status, answer.get("error")) == (200, None)
+        return answer
+
+    def events(self, model="headrace", /, **body):
+        """Closing the generator drops the connection."""
+        with contextlib.closing(
+            self.send(f"/v2/models/{model}/generate_stream", {"stream": True} | body)
+        ) as connection:
+            yield from (json.loads(line.removeprefix(b"data:")) for line in connection.getresponse() if line.strip())
+
+    def call(self, model="headrace", /, parameters=None, outputs=None, request_id="", headers=None, **inputs):
+        return Call(self.grpc, model, inputs, parameters, outputs, request_id, headers)
+
+    def scrape(self):
+        lines = self.fetch("/metrics", address=self.metrics)[1].splitlines()
+        samples = (re.fullmatch(r"([^{ ]+)(.*) (\S+)", line) for line in lines if not line.startswith("#"))
+        return [(one[1], dict(re.findall(r'(\w+)="([^"]*)"', one[2])), float(one[3])) for one in samples]
+
+    def metric(self, name, prefix="headrace_", **labels):
+        values = [
+            value for found, own, value in self.scrape() if found == prefix + name and labels.items() <= own.items()
+        ]
+        assert values, f"there is no metric {name} with {labels}"
+        return sum(values)
+
+    def await_idle(self):
+        time.sleep(0.25)  # metrics are reported ten times a second
+        eventually(lambda: not any(map(self.metric, _GAUGES)))
+
+
+class Server(server.Server, Served):
+    def children(self, marker=""):
+        processes = psutil.Process(self.process.pid).children(recursive=True)
+        return [one for one in processes if is_alive(one) and marker in " ".join(one.cmdline())]
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
