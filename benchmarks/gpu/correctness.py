@@ -26,7 +26,7 @@ def check_kernels(device: torch.device, model: str, dtypes: list[str]) -> None:
 def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
     """A small pool and budget bring in chunks, cache hits and preemption, beside graphs and overlap."""
     torch.manual_seed(0)
-    described = CONFIGS[model] | {"num_hidden_layers": 2, "initializer_range": 0.05}
+    described: dict[str, Any] = CONFIGS[model] | {"num_hidden_layers": 2, "initializer_range": 0.05}
     reference: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**described)).to(device).eval()
     requests = Workload(3, (20, 28), (14, 16), shared=32).draw(described["vocab_size"], seed=0)
     with tempfile.TemporaryDirectory() as folder:

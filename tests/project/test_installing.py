@@ -28,7 +28,7 @@ def test_an_installed_copy_serves(tmp_path, source):
     environment = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     subprocess.run([environment / "bin/pip", "install", "--no-deps", source(tmp_path)], check=True)
-    # Borrows the dependencies, which take gigabytes. That folder's own .pth files, which name the checkout, are not read.
+    # Borrows the dependencies, which take gigabytes. That folder's .pth files, which name the checkout, go unread.
     (packages,) = environment.glob("lib/python*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     where = [environment / "bin/python", "-c", "import headrace; print(headrace.__file__)"]

@@ -46,17 +46,22 @@ def test_a_signal_lets_a_stream_end_and_leaves_nothing_behind(long_winded, scrat
         assert leftovers(scratch)
         events = server.events(input_ids=[5], max_tokens=3000, ignore_eos=True)
         first = next(events)
-        idle = server.call(input_ids=[5], parameters={"max_tokens": 1})  # its client never hangs up
-        idle.next()
         server.process.send_signal(number)
         assert len(joined([first, *events], "output_ids")) == 3000
         assert server.process.wait(60) == 0
     assert not any(map(is_alive, processes))
     assert not any(map(os.path.exists, regions))
     assert not leftovers(scratch)
-    assert all(
-        line.startswith(("headrace: ", "Headrace is ready", "  curl")) for line in server.log.splitlines() if line
-    )
+    ours = "headrace: ", "Headrace is ready", "  curl"
+    assert [line for line in server.log.splitlines() if line and not line.startswith(ours)] == []
+
+
+def test_a_client_that_never_hangs_up_cannot_keep_the_server(tiny):
+    with Server(tiny, "--", "--exit-timeout-secs=2") as server:
+        idle, processes = server.call("no such model", input_ids=[5]), server.children()
+        idle.next()
+        assert server.stop() == 0
+    assert not any(map(is_alive, processes))
 
 
 def test_a_signal_while_loading_leaves_nothing_behind(tiny, scratch):
@@ -99,7 +104,7 @@ def test_unloading_after_streams_ends_every_process(long_winded):
                 if index % 3:
                     server.call(input_ids=[5 if index % 7 else -1], stream=True, parameters={"max_tokens": 50}).rest()
                 else:
-                    # Midway, since Triton 2.51 never unloads any model whose request was cancelled as it began or ended.
+                    # Midway, since a cancel at a request's start or end can keep any model loaded in Triton 2.51.
                     call = server.call(**ENDLESS)
                     call.next()
                     call.cancel()

@@ -18,8 +18,6 @@ class ServerOutput:
     def __init__(self, pipe: IO[bytes], verbose: bool) -> None:
         self.serving = False
         self.explained = verbose
-        self.unloaded = False
-        """Triton is stopping, and has no models left."""
         self._verbose = verbose
         self._complaints: deque[str] = deque(maxlen=200)
         self._thread = threading.Thread(target=self._read, args=[pipe], daemon=True)
@@ -35,7 +33,6 @@ class ServerOutput:
                 level = "W"  # not the rest of a table, so something wrote past Triton's logger
             if _SIGNAL_NOTICE.fullmatch(line):
                 level = "I"
-            self.unloaded |= bool(record) and "Found 0 live models and 0 in-flight" in line
             ours = line.startswith(PREFIX)
             self.explained |= line.startswith(f"{PREFIX}error: ") and not self.serving
             if ours or self._verbose or (self.serving and level != "I"):

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.errors import StartupError
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.05
-_EXIT_SECONDS = 2
+_EXIT_SECONDS = 3
 _ORPHAN_SECONDS = 20  # for the processes that Triton started to notice that it has gone
 _SECOND_SIGNAL_SECONDS = 0.5  # make and the terminal may both pass on one Ctrl-C
 _PR_SET_PDEATHSIG = 1
@@ -98,18 +98,15 @@ class _Server:
         while self._carries_on():
             pass
         if self._signals:
-            logger.info("stopping once open requests have ended; press Ctrl-C again to stop at once")
+            logger.info("stopping once open requests and gRPC streams have ended; press Ctrl-C again to stop at once")
             os.kill(self._process.pid, signal.SIGTERM)
-            self._await_exit(seconds=patience + _EXIT_SECONDS, or_until=lambda: self._output.unloaded)
-            # With its models gone, Triton would still wait for every client to close its gRPC stream.
-            self._await_exit(seconds=_EXIT_SECONDS)
+            # Past its own timeout, Triton may still wait for a client to close an idle gRPC stream.
+            deadline = time.monotonic() + patience + _EXIT_SECONDS
+            while self._is_running() and time.monotonic() < deadline and not self._is_hurried():
+                time.sleep(_POLL_SECONDS)
 
-    def _await_exit(self, seconds: float, or_until: Callable[[], bool] = bool) -> None:
-        deadline = time.monotonic() + seconds
-        while self._is_running() and time.monotonic() < deadline and not or_until():
-            if self._signals[-1] - self._signals[0] > _SECOND_SIGNAL_SECONDS:
-                return
-            time.sleep(_POLL_SECONDS)
+    def _is_hurried(self) -> bool:
+        return self._signals[-1] - self._signals[0] > _SECOND_SIGNAL_SECONDS
 
     def clean_up(self) -> None:
         os.killpg(self._process.pid, signal.SIGKILL)  # the supervisor is outside the group, and ends the engine

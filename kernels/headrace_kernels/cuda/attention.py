@@ -125,7 +125,7 @@ def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) ->
         keys = _tile(keys // 2)  # before Hopper, keys and values pass through registers too
     sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
     inputs = op.qkv, kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.span_starts
-    options = {"num_warps": 8 if rows * dims * kv.blocks.itemsize > 16 * 1024 else 4, "num_stages": 3}
+    options = {"num_warps": 8 if kv.blocks.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
     grid = shape.spans, kv.kv_heads, splits
     launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]
     if splits > 1:

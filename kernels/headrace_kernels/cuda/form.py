@@ -81,5 +81,10 @@ def _perform(actions: Sequence[Action]) -> None:
 class CudaKernels(Kernels):
     replays_shapes = True
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        if dtype == torch.float32:
+            self.span_rows //= 2  # a full tile would spill registers
+
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
         return CudaProgram(calls, batch)

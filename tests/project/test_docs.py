@@ -1,0 +1,50 @@
+"""The docs and the committed files agree with the product."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tables
+
+from headrace_triton.cli import main
+from support.checkpoints import SMOLLM
+
+ROOT = Path(__file__).parents[2]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_committed_repository_and_backend_are_what_init_writes(tmp_path):
+    assert main(["init", SMOLLM, str(tmp_path)]) == 0
+    assert contents(tmp_path / "model_repository") == contents(ROOT / "model_repository")
+    assert (tmp_path / "backends/headrace/model.py").read_text() == (ROOT / "backend/model.py").read_text()
+
+
+def test_init_replaces_a_changed_config_only_when_forced(tmp_path):
+    command, config = ["init", SMOLLM, str(tmp_path)], tmp_path / "model_repository/headrace/config.pbtxt"
+    assert [main([*command, "--max-batch-size=3"]), main(command)] == [0, 1]
+    assert '"3"' in config.read_text()
+    assert main([*command, "--force"]) == 0
+    assert '"3"' not in config.read_text()
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_reference_tables_are_current(page):
+    assert page.read_text() == tables.refreshed(page.read_text()), "run docs/tables.py"
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *tables.PAGES], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+
+
+def test_the_python_example_runs():
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.DOTALL)
+    assert "Paris" in subprocess.check_output([sys.executable, "-c", program], text=True)
