@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -6,16 +7,16 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu import attention, linear, rowwise, sampler
-from headrace_kernels.cpu.allocation import lazy_zeros
+from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
-from headrace_kernels.cpu.panels import pack_panels, padded
+from headrace_kernels.cpu.jit import MULTIPLIES_PAIRS
+from headrace_kernels.cpu.panels import as_pairs, pack_panels, padded
 from headrace_kernels.cpu.team import Team, TeamProgram
 from headrace_kernels.interface import Kernels, Program
 
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: rowwise.record_embed,
     ops.Norm: rowwise.record_norm,
-    ops.Linear: linear.record_linear,
     ops.RopeWrite: rowwise.record_rope_write,
     ops.Attention: attention.record_attention,
     ops.Activation: rowwise.record_activation,
@@ -24,7 +25,9 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
 
 
 class CpuKernels(Kernels):
-    """Activations and sums are float32, whatever the weights and the KV pool are."""
+    """Activations and sums are float32, whatever the weights and the KV pool are. Where bfloat16 weights lie in pairs,
+    a product first rounds its inputs to bfloat16, as a GPU's does.
+    """
 
     span_rows = 48
 
@@ -32,10 +35,17 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
         self._team = Team(threads)
+        self._arena = Arena()
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
-        recorded = [_RECORDERS[type(call)](call, batch) for call in calls]
-        return TeamProgram(self._team, recorded, keep_alive=(calls, batch))
+        rounded = functools.cache(lambda rows, inputs: self.buffer(rows, (inputs + 1) // 2))
+        recorded: list[Call] = []
+        for call in calls:
+            if isinstance(call, ops.Linear):
+                recorded += linear.record_linear(call, rounded)
+            else:
+                recorded.append(_RECORDERS[type(call)](call, batch))
+        return TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded))
 
     def close(self) -> None:
         self._team.close()
@@ -45,7 +55,10 @@ class CpuKernels(Kernels):
         return stored if self.dtype == torch.float32 else self.dtype
 
     def pack(self, matrix: torch.Tensor) -> ops.Weight:
-        return ops.Weight(pack_panels(matrix.to(self.weight_dtype(matrix.dtype))), *matrix.shape)
+        stored = matrix.to(self.weight_dtype(matrix.dtype))
+        if MULTIPLIES_PAIRS and self.dtype == torch.bfloat16:
+            stored = as_pairs(stored)
+        return ops.Weight(pack_panels(stored, self._arena), *matrix.shape)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         # A product reads its bias a whole panel at a time.

@@ -18,6 +18,8 @@ PANEL = 2 * LANES
 """Outputs that a product computes together."""
 TILE_ROWS = 12 if LANES == 16 else 6
 """Rows whose sums fit in registers beside one row of a panel."""
+MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(_FEATURES.split(","))
+"""Whether bfloat16 dot products double the rate of float32 ones. They do on AMD's processors, and not on Intel's."""
 
 
 def _cache_folder() -> Path | None:

@@ -1,16 +1,20 @@
 """Products with packed weights. A task is one panel for a block of rows."""
 
+from collections.abc import Callable
+
+import torch
+
 from headrace_kernels import ops
-from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
-from headrace_kernels.cpu.panels import STORAGE
+from headrace_kernels.cpu.panels import PAIRS, STORAGE, round_to_pairs
 from headrace_kernels.cpu.pointers import Record, call, row_address
 from headrace_kernels.cpu.product import product_for
 
 # A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
 _ROW_BLOCK_BYTES = 400 * 1024
 _FEWEST_TILES = 4
+_ROUNDED_ROWS = 16
 
 
 def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
@@ -22,16 +26,31 @@ def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> Non
     call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead))
 
 
-def record_linear(op: ops.Linear, batch: Batch) -> Call:
+def _round(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for row in range(first, end):
+        round_to_pairs(row_address(args.out, row), row_address(args.x, row), args.width)
+
+
+def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -> list[Call]:
+    """`rounded` gives a buffer for so many rows of so many inputs, in pairs."""
     panels = op.weight.data
+    if STORAGE[panels.dtype] != PAIRS:
+        return [_record_product(op, op.x)]
+    pairs = rounded(len(op.x), op.weight.inputs)
+    arguments: dict[str, Argument] = {"x": op.x, "out": pairs, "width": op.weight.inputs}
+    return [record_call(_round, arguments, op.rows, _ROUNDED_ROWS), _record_product(op, pairs)]
+
+
+def _record_product(op: ops.Linear, x: torch.Tensor) -> Call:
+    panels, depth = op.weight.data, op.weight.data.shape[1]
     arguments: dict[str, Argument] = {
-        "x": op.x,
+        "x": x,
         "out": op.out,
         "panels": panels,
-        "depth": op.weight.inputs,
+        "depth": depth,
         "bias": op.bias,
         "accumulate": op.accumulate,
         "product": product_for(STORAGE[panels.dtype]).address,
     }
-    tiles = max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * op.weight.inputs * TILE_ROWS))
+    tiles = max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * depth * TILE_ROWS))
     return record_call(_linear, arguments, op.rows, tiles * TILE_ROWS, columns=len(panels))

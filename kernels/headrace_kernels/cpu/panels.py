@@ -1,20 +1,21 @@
 """The layout that weights, keys and values share.
 
 A panel is a matrix of `depth` rows by `PANEL` columns, row after row. In bfloat16, a 32-bit word holds columns
-`i` and `i + LANES`, so a shift and a mask widen one load into two vectors.
+`i` and `i + LANES`, so a shift and a mask widen one load into two vectors. In pairs, a word holds one column's
+bfloat16 values from two rows, which one instruction multiplies and adds.
 """
 
 import torch
 from llvmlite import ir
 from numba import types
 
-from headrace_kernels.cpu.allocation import lazy_zeros
+from headrace_kernels.cpu.allocation import Arena
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
 from headrace_kernels.cpu.pointers import floats, primitive, shorts
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-STORAGE = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
+STORAGE = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.int32: PAIRS}
 
 _I16 = ir.IntType(16)
 
@@ -23,30 +24,34 @@ def padded(width: int) -> int:
     return -(-width // PANEL) * PANEL
 
 
-def pack_panels(matrix: torch.Tensor) -> torch.Tensor:
+def as_pairs(matrix: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(matrix, (0, matrix.shape[1] % 2)).contiguous().view(torch.int32)
+
+
+def pack_panels(matrix: torch.Tensor, arena: Arena) -> torch.Tensor:
     """Turns [outputs, inputs] into [panels, inputs, PANEL]."""
     outputs, inputs = matrix.shape
     if outputs % PANEL:
         matrix = torch.cat([matrix, matrix.new_zeros(padded(outputs) - outputs, inputs)])
     halves = matrix.unflatten(0, (-1, 2, LANES))
     ordered = halves.permute(0, 3, 2, 1) if matrix.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
-    return lazy_zeros(ordered.shape, matrix.dtype).copy_(ordered).flatten(2)
+    return arena.zeros(ordered.shape, matrix.dtype).copy_(ordered).flatten(2)
 
 
 def row_bytes(storage: int) -> int:
-    return PANEL * (4 if storage == FLOAT32 else 2)
+    return PANEL * (4 if storage in (FLOAT32, PAIRS) else 2)
 
 
 def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> list[ir.Value]:
     """Reads one row of a panel as two vectors."""
-    stored = {FLOAT32: FLOATS, BFLOAT16: WORDS, FLOAT16: ir.VectorType(ir.HalfType(), LANES)}[storage]
+    stored = {BFLOAT16: WORDS, FLOAT16: ir.VectorType(ir.HalfType(), LANES)}.get(storage, FLOATS)
     pointer = builder.inttoptr(address, stored.as_pointer())
     if storage == BFLOAT16:
         words = builder.load(pointer, align=4)
         halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
         return [builder.bitcast(half, FLOATS) for half in halves]
     loaded = [builder.load(builder.gep(pointer, [I32(half)]), align=2) for half in range(2)]
-    return loaded if storage == FLOAT32 else [builder.fpext(half, FLOATS) for half in loaded]
+    return [builder.fpext(half, FLOATS) for half in loaded] if storage == FLOAT16 else loaded
 
 
 @primitive(types.float32, types.uint16)
@@ -83,13 +88,15 @@ def _element(storage: int, depth: int, row: int, column: int) -> int:
 @helper
 def read_column(out: int, panels: int, storage: int, depth: int, column: int, accumulate: bool) -> None:
     """Widens one column of consecutive panels into `depth` floats."""
-    first, result = _element(storage, depth, 0, column), floats(out)
+    first, result = _element(storage, (depth + 1) // 2 if storage == PAIRS else depth, 0, column), floats(out)
     for row in range(depth):
         index = first + row * PANEL
         if storage == FLOAT32:
             value = floats(panels)[index]
         elif storage == BFLOAT16:
             value = _from_bfloat16(shorts(panels)[index])
+        elif storage == PAIRS:
+            value = _from_bfloat16(shorts(panels)[(first + row // 2 * PANEL) * 2 + row % 2])
         else:
             value = _from_float16(shorts(panels)[index])
         result[row] = result[row] + value if accumulate else value
@@ -103,6 +110,12 @@ def _write(panels: int, storage: int, index: int, value: float) -> None:
         shorts(panels)[index] = _to_bfloat16(value)
     else:
         shorts(panels)[index] = _to_float16(value)
+
+
+@helper
+def round_to_pairs(out: int, values: int, width: int) -> None:
+    for column in range(width):
+        shorts(out)[column] = _to_bfloat16(floats(values)[column])
 
 
 @helper

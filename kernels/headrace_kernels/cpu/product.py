@@ -1,6 +1,7 @@
 """The one matrix product: float32 rows times a panel. Linears and both halves of attention use it.
 
-Each result is a single chain of fused multiply-adds down the panel, whichever tile it falls in.
+Each result is a single chain of fused multiply-adds down the panel, whichever tile it falls in. For a panel
+of pairs, the rows hold pairs too.
 """
 
 import functools
@@ -13,12 +14,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from headrace_kernels.cpu.jit import LANES, TILE_ROWS, by_address
-from headrace_kernels.cpu.panels import emit_row_load, row_bytes
-from headrace_kernels.cpu.vectors import FLOATS, I32, broadcast, llvm, multiply_add
+from headrace_kernels.cpu.panels import PAIRS, emit_row_load, row_bytes
+from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, multiply_add
 
 _I64 = ir.IntType(64)
 _STREAMS = 4  # memory delivers more when several pages are read at once
 _CACHE_LINE = 64
+
+
+def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    # llvmlite has no bfloat16 type. LLVM still takes this intrinsic's older signature, with words.
+    pairs = builder.bitcast(weights, WORDS), builder.bitcast(x, WORDS)
+    return llvm(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
 class _Tile:
@@ -71,12 +78,13 @@ class _Tile:
 
     def _add_row(self, k: ir.Value) -> None:
         builder = self.builder
+        combine = _add_pair_products if self.storage == PAIRS else multiply_add
         weights = emit_row_load(builder, self._offset(self.panel, k, _I64(row_bytes(self.storage))), self.storage)
         for row, pair in enumerate(self.sums):
             x_row = builder.inttoptr(self._offset(self.x, _I64(row), self.x_stride), ir.FloatType().as_pointer())
             factor = broadcast(builder, builder.load(builder.gep(x_row, [k])))
             for weight, total in zip(weights, pair, strict=True):
-                builder.store(multiply_add(builder, factor, weight, builder.load(total)), total)
+                builder.store(combine(builder, factor, weight, builder.load(total)), total)
 
     def _store_sums(self, finish: Callable[[ir.Value, ir.Value], ir.Value]) -> None:
         for row, pair in enumerate(self.sums):
