@@ -26,8 +26,14 @@ class ExecutorConfig(Options):
     max_model_len: int | None = option(
         None, Integer(2), "Most tokens of prompt and answer together. Default: the model's context"
     )
+    max_attention_window: int | None = option(None, Integer(2), "Most tokens that attention spans. It caps the length")
     gpu_memory_utilization: float = option(
         0.9, Number(0, 1, above_lowest=True), "On a GPU, the share of its memory that the engine may take"
+    )
+    free_gpu_memory_fraction: float | None = option(
+        None,
+        Number(0, 1, above_lowest=True),
+        "On a GPU, the pool's largest share of what is left after the weights. It makes kv_cache_tokens an upper limit",
     )
     kv_cache_tokens: int | None = option(
         None, Integer(1), "Size of the KV pool, rounded up to blocks of 32. Default: from free memory"

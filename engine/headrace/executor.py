@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar, overload
 
 from headrace.config import ExecutorConfig
 from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Delta, Load
+from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError
 from headrace.frontend import Answer, Frontend
 from headrace.request import Prompt, Request, Response, Result, SamplingConfig
@@ -160,7 +160,7 @@ class Executor:
             self._ready.setdefault(response.request_id, []).append(response)
             self._changed.notify_all()
 
-    def _deliver(self, deltas: list[Delta], load: Load) -> None:
+    def _deliver(self, deltas: list[Delta]) -> None:
         with self._changed:
             for delta in deltas:
                 request = self._open[delta.job_id]

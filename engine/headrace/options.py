@@ -144,7 +144,7 @@ class Several(Kind):
         values = value if isinstance(value, list | tuple) else [value]
         _require(len(values) <= self.most)
         # Stock clients send "" for "none".
-        return tuple(self.item.convert(one) for one in values if one != "")
+        return tuple(self.item.convert(one) for one in values if one not in ("", [], ()))
 
     def __str__(self) -> str:
         return f"up to {self.most} values, each {self.item}"

@@ -12,6 +12,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
+_RUNS = Several(Several(Integer(0), 1024), 1024)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Options):
@@ -21,6 +23,7 @@ class SamplingConfig(Options):
 
     max_tokens: int | None = option(None, Integer(1), "Most new tokens. The context's end also ends an answer")
     min_tokens: int = option(0, Integer(0), "New tokens before anything may stop the answer")
+    min_length: int = option(0, Integer(0), "New tokens before an EOS or stop id may come. Stop strings still match")
     temperature: float | None = option(None, Number(0, 1e6), "Divides the logits. 0 is greedy")
     top_k: int | None = option(None, Integer(-1), "Keep the k likeliest tokens, and their ties. 0 or -1 keeps all")
     top_p: float | None = option(
@@ -33,9 +36,14 @@ class SamplingConfig(Options):
     )
     presence_penalty: float = option(0.0, Number(-100, 100), "Subtracted from each token that the answer holds")
     frequency_penalty: float = option(0.0, Number(-100, 100), "Subtracted for each time that the answer holds a token")
+    penalize_prompt: bool = option(False, Flag(), "Let the presence and frequency penalties count the prompt too")
+    bad_words: Sequence[str] = option((), Several(Text(1024), 1024), "Text that the answer must not hold")
+    bad_token_sequences: Sequence[Sequence[int]] = option((), _RUNS, "Runs of ids that the answer must not complete")
     stop: Sequence[str] = option((), Several(Text(1024), 256), "Text that ends the answer, and is cut from it")
     stop_token_ids: Sequence[int] = option((), Several(Integer(0), 1024), "Ids that end the answer, as EOS does")
-    ignore_eos: bool = option(False, Flag(), "Go on past the checkpoint's EOS ids")
+    stop_token_sequences: Sequence[Sequence[int]] = option((), _RUNS, "Runs of ids that end the answer, and stay in it")
+    end_id: int | None = option(None, Integer(-1), "Takes the place of the checkpoint's EOS ids. -1 is none")
+    ignore_eos: bool = option(False, Flag(), "Go on past EOS")
     include_stop_str_in_output: bool = option(False, Flag(), "Keep the text of the stop string or stop id")
     skip_special_tokens: bool = option(True, Flag(), "Leave special tokens out of the text")
     add_special_tokens: bool | None = option(
@@ -76,7 +84,7 @@ class Result:
     num_output_tokens: int
     """So far, over all of the request's results."""
     num_cached_tokens: int
-    """Prompt tokens that came from the cache. Set on the final result."""
+    """Prompt tokens that came from the cache."""
 
     @property
     def text(self) -> str:

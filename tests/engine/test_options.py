@@ -48,6 +48,29 @@ def test_a_stop_id_ends_the_answer_once_min_tokens_allows(executor):
     assert banned.token_ids[2] != greedy[2]
 
 
+def test_penalties_can_count_the_prompt(executor):
+    options = {"max_tokens": 3, "presence_penalty": -100}
+    counted, plain = run_together(
+        executor, [request(PROMPT, penalize_prompt=flag, **options) for flag in (True, False)]
+    )
+    assert set(counted.token_ids) <= set(PROMPT)
+    assert plain.token_ids[0] not in PROMPT
+
+
+def test_runs_of_ids_stop_or_are_banned(executor):
+    a, b, c, _ = executor.generate(PROMPT, max_tokens=4).token_ids
+    cases = [
+        {"stop_token_sequences": [[a, c], [b, c]], "min_length": 4},
+        {"bad_token_sequences": [[b, c], [c, a]]},
+        {"bad_token_sequences": [[PROMPT[-1], a]]},
+    ]
+    stopped, banned, banned_at_once = run_together(executor, [request(PROMPT, max_tokens=4, **one) for one in cases])
+    assert (stopped.token_ids, stopped.finish_reason) == ([a, b, c], "stop")
+    assert banned.token_ids[:2] == [a, b]
+    assert banned.token_ids[2] != c
+    assert banned_at_once.token_ids[0] != a
+
+
 def test_echo_puts_the_prompt_first(executor):
     plain, echoed = run_together(executor, [request(PROMPT, max_tokens=2, echo=echo) for echo in (False, True)])
     assert echoed.token_ids == PROMPT + plain.token_ids

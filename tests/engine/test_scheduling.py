@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.core.engine import Engine
-from headrace.core.protocol import Job, ModelInfo, Stopping
+from headrace.core.protocol import Bans, Job, ModelInfo, Stopping
 from headrace.core.recorder import Recorder
 from headrace.kv.manager import KvManager
 from headrace.scheduling.scheduler import Scheduler
@@ -94,6 +94,7 @@ ARRIVALS = st.fixed_dictionaries(
         "prompt": st.lists(st.integers(0, 1), min_size=1, max_size=16),
         "max_tokens": st.integers(1, 20),
         "stops": st.booleans(),
+        "bans": st.sampled_from([None, Bans()]),  # makes a request wait for each of its tokens
         "step": st.integers(0, 12),
         "cancel_after": st.none() | st.integers(0, 12),
     }
@@ -111,7 +112,8 @@ def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrival
             if arrival["step"] == step:
                 prompt = arrival["prompt"][:longest]
                 max_tokens = min(arrival["max_tokens"], engine.model.max_model_len - len(prompt))
-                jobs[index] = Job(index, prompt, Stopping(max_tokens, token_ids=frozenset([STOP] * arrival["stops"])))
+                stopping = Stopping(max_tokens, token_ids=frozenset([STOP] * arrival["stops"]))
+                jobs[index] = Job(index, prompt, stopping, bans=arrival["bans"])
                 engine.add(jobs[index], 0.0)
                 sequences += engine.scheduler.find(index).sequences
             if arrival["cancel_after"] == step - arrival["step"]:

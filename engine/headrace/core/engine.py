@@ -6,14 +6,17 @@ from typing import Protocol
 
 from headrace.core.protocol import Delta, Ending, Job, ModelInfo, Summary
 from headrace.core.recorder import Recorder
-from headrace.sampling.stops import StopWatcher, banned_tokens
+from headrace.sampling.bans import BanWatcher
+from headrace.sampling.stops import StopWatcher
 from headrace.scheduling.scheduler import Plan, Scheduler
-from headrace.scheduling.state import Sequence
+from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import Step
 from headrace.text.pieces import Pieces
 from headrace_kernels import NO_TOKEN
 
-_NOT_FINITE = Ending("error", error="the model gave NaN or infinite logits; if dtype is float16, try bfloat16")
+_NOT_FINITE = Ending(
+    "error", error="every token is banned, or the model gave NaN or infinite logits; in float16, try bfloat16"
+)
 
 
 class StepRunner(Protocol):
@@ -49,6 +52,7 @@ class Engine:
         self._overlap = overlap
         self._flight: _Flight | None = None
         self._watchers: dict[Sequence, StopWatcher] = {}
+        self._bans: dict[Sequence, BanWatcher] = {}
 
     @property
     def busy(self) -> bool:
@@ -57,6 +61,7 @@ class Engine:
     def add(self, job: Job, arrived_at: float) -> None:
         for sequence in self.scheduler.add(job, arrived_at).sequences:
             self._watchers[sequence] = StopWatcher(job, self._pieces)
+            self._bans[sequence] = BanWatcher(sequence, self._pieces)
 
     def cancel(self, job_id: int) -> list[Delta]:
         request = self.scheduler.find(job_id)
@@ -73,7 +78,7 @@ class Engine:
         plan = self.scheduler.plan()
         if plan is None:
             return None
-        plan.step.banned = [(index, ban) for index, one in enumerate(plan.sampling) for ban in banned_tokens(one)]
+        plan.step.banned = [(index, ids) for index, one in enumerate(plan.sampling) for ids in self._bans[one].now()]
         return _Flight(plan, self.runner.launch(plan.step))
 
     def _commit(self, flight: _Flight) -> list[Delta]:
@@ -89,17 +94,22 @@ class Engine:
         if token_id == NO_TOKEN:
             return self._finish(sequence, [], _NOT_FINITE)
         sequence.token_ids.append(token_id)
-        if ending := self._watchers[sequence].see(token_id, sequence.num_generated):
+        if ending := self._watchers[sequence].see(sequence.token_ids, sequence.num_generated):
             return self._finish(sequence, [token_id], ending)
-        return Delta(sequence.request.job.id, sequence.index, [token_id])
+        opening = _summarise(sequence.request) if sequence.num_generated == 1 else None
+        return Delta(sequence.request.job.id, sequence.index, [token_id], opening=opening)
 
     def _finish(self, sequence: Sequence, token_ids: list[int], ending: Ending) -> Delta:
         request = sequence.request
         self.scheduler.finish(sequence, ending)
-        del self._watchers[sequence]
+        del self._watchers[sequence], self._bans[sequence]
         summary = None
         if not request.unfinished:
-            queue_seconds = None if request.started_at is None else request.started_at - request.arrived_at
-            summary = Summary(request.num_cached_tokens, queue_seconds)
+            summary = _summarise(request)
             self.recorder.note_finished(request)
         return Delta(request.job.id, sequence.index, token_ids, ending, summary)
+
+
+def _summarise(request: RequestState) -> Summary:
+    queue_seconds = None if request.started_at is None else request.started_at - request.arrived_at
+    return Summary(request.num_cached_tokens, queue_seconds)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from headrace.core.engine import Engine
-from headrace.core.protocol import Delta, Job, Load
+from headrace.core.protocol import Delta, Job
 from headrace.errors import UnavailableError, first_line
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 class EngineLoop:
     """Bounds the open requests, and hands jobs and cancellations to the engine between steps."""
 
-    def __init__(self, engine: Engine, max_queue_size: int, deliver: Callable[[list[Delta], Load], None]) -> None:
+    def __init__(self, engine: Engine, max_queue_size: int, deliver: Callable[[list[Delta]], None]) -> None:
         self._engine = engine
         self._max_queue_size = max_queue_size
         self._deliver = deliver
@@ -92,4 +92,4 @@ class EngineLoop:
     def _report(self, deltas: list[Delta]) -> None:
         with self._changed:
             self._open.difference_update(delta.job_id for delta in deltas if delta.summary is not None)
-        self._deliver(deltas, self._engine.recorder.load())
+        self._deliver(deltas)

@@ -36,6 +36,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalize_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,17 @@ class Stopping:
     token_ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
     keep_stop_text: bool = False
+    sequences: tuple[tuple[int, ...], ...] = ()
+    words_after: int = 0
+    """Tokens before strings and sequences match. `min_tokens` holds back the ids."""
+    end_id: int | None = None
+    """One of `token_ids`, whose text is never kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bans:
+    strings: tuple[str, ...] = ()
+    sequences: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +77,12 @@ class Job:
     stopping: Stopping
     sampling: Sampling = Sampling()
     rendering: Rendering = Rendering()
+    bans: Bans | None = None
+
+    @property
+    def needs_last_token(self) -> bool:
+        """Whether the host must see each token before it plans the next."""
+        return self.bans is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +110,8 @@ class Delta:
     token_ids: list[int]
     ending: Ending | None = None
     summary: Summary | None = None
+    opening: Summary | None = None
+    """The same facts, with a sequence's first token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +127,16 @@ class Load:
     cached_tokens: int = 0
     generation_tokens: int = 0
     preemptions: int = 0
+    max_batch_size: int = 0
+    kv_blocks_reused: int = 0
+    steps: int = 0
+    requests_scheduled: int = 0
+    """In the latest step, like the next three. 0 while the engine is idle."""
+    requests_paused: int = 0
+    context_requests: int = 0
+    context_tokens: int = 0
+    cpu_memory: int = 0
+    gpu_memory: int = 0
 
     def since(self, earlier: "Load") -> "Load":
         """The same state, with each total replaced by its growth."""

@@ -19,7 +19,8 @@ from headrace.stats import (
     Stage,
 )
 
-_MEMORY_PERIOD = 0.1  # asking the system every step would cost more than the rest of the statistics
+_NO_BATCHING = InflightBatchingStats(0, 0, 0, 0, 0)
+_MEMORY_PERIOD = 0.5  # asking the system every step would cost more than the rest of the statistics
 
 
 class Recorder:
@@ -35,9 +36,13 @@ class Recorder:
         self._prompt_tokens = self._cached_tokens = self._generation_tokens = self._preemptions = 0
         self._step_began = self._memory_read = 0.0
         self._memory = 0, 0
+        self._batching = _NO_BATCHING
 
     def load(self) -> Load:
+        """May be called from another thread, during a step."""
         pool = self._scheduler.kv.pool
+        batching = self._batching if self._scheduler.running else _NO_BATCHING
+        cpu_memory, gpu_memory = self._read_memory()
         return Load(
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
@@ -48,7 +53,21 @@ class Recorder:
             cached_tokens=self._cached_tokens,
             generation_tokens=self._generation_tokens,
             preemptions=self._preemptions,
+            max_batch_size=self._scheduler.max_batch_size,
+            kv_blocks_reused=self._scheduler.kv.num_reused,
+            steps=self._num_steps,
+            requests_scheduled=batching.num_scheduled_requests,
+            requests_paused=batching.num_paused_requests,
+            context_requests=batching.num_context_requests,
+            context_tokens=batching.num_ctx_tokens,
+            cpu_memory=cpu_memory,
+            gpu_memory=gpu_memory,
         )
+
+    def _read_memory(self) -> tuple[int, int]:
+        if (now := time.monotonic()) - self._memory_read > _MEMORY_PERIOD:
+            self._memory, self._memory_read = (psutil.Process().memory_info().rss, self._gpu_memory()), now
+        return self._memory
 
     def begin_step(self) -> None:
         self._step_began = time.monotonic()
@@ -62,6 +81,7 @@ class Recorder:
         self._cached_tokens += sum(request.num_cached_tokens for request in plan.started)
         self._generation_tokens += sum(len(delta.token_ids) for delta in deltas)
         self._preemptions += plan.num_preempted
+        self._batching = _batching_of(plan)
         if self.iterations.maxlen:
             self.iterations.append(self._iteration_stats(plan))
         if self.requests.maxlen:
@@ -72,10 +92,7 @@ class Recorder:
 
     def _iteration_stats(self, plan: Plan) -> IterationStats:
         now, scheduler = time.monotonic(), self._scheduler
-        if now - self._memory_read > _MEMORY_PERIOD:
-            self._memory, self._memory_read = (psutil.Process().memory_info().rss, self._gpu_memory()), now
-        work = zip(plan.sequences, plan.step.starts, plan.step.counts, strict=True)
-        context = [count for one, start, count in work if count > 1 or start < len(one.request.job.prompt)]
+        cpu_memory, gpu_memory = self._read_memory()
         queue_seconds = sum((request.started_at or now) - request.arrived_at for request in plan.started)
         return IterationStats(
             timestamp=time.time(),
@@ -87,16 +104,10 @@ class Recorder:
             num_queued_requests=len(scheduler.waiting),
             num_completed_requests=self._num_finished,
             max_num_active_requests=scheduler.max_batch_size,
-            cpu_mem_usage=self._memory[0],
-            gpu_mem_usage=self._memory[1],
+            cpu_mem_usage=cpu_memory,
+            gpu_mem_usage=gpu_memory,
             kv_cache_stats=self._kv_cache_stats(),
-            inflight_batching_stats=InflightBatchingStats(
-                num_scheduled_requests=len(plan.sequences),
-                num_context_requests=len(context),
-                num_gen_requests=len(plan.sequences) - len(context),
-                num_paused_requests=plan.num_preempted,
-                num_ctx_tokens=sum(context),
-            ),
+            inflight_batching_stats=self._batching,
         )
 
     def _kv_cache_stats(self) -> KvCacheStats:
@@ -119,6 +130,18 @@ class Recorder:
         queued = islice(scheduler.waiting.values(), scheduler.max_batch_size)
         requests = chain(self._finished, scheduler.running.values(), queued)
         return RequestStatsPerIteration(self._num_steps, [_describe(one, one in scheduled) for one in requests])
+
+
+def _batching_of(plan: Plan) -> InflightBatchingStats:
+    work = zip(plan.sequences, plan.step.starts, plan.step.counts, strict=True)
+    context = [count for one, start, count in work if count > 1 or start < len(one.request.job.prompt)]
+    return InflightBatchingStats(
+        num_scheduled_requests=len(plan.sequences),
+        num_context_requests=len(context),
+        num_gen_requests=len(plan.sequences) - len(context),
+        num_paused_requests=plan.num_preempted,
+        num_ctx_tokens=sum(context),
+    )
 
 
 def _describe(request: RequestState, scheduled: bool) -> RequestStats:

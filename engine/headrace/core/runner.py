@@ -54,8 +54,7 @@ class Runner:
             shape = self._describe(step, self._padding(step, num_outputs))
             self._forward.run(shape)
             if step.banned:
-                outputs, token_ids = self._batch.upload(step.banned, np.int64).T
-                self._logits[outputs, token_ids] = self._batch.upload(-np.inf, np.float32)
+                self._ban(step)
             if num_outputs:
                 self._sampler.run(shape._replace(outputs=num_outputs))
             return _fetch(self._batch.sampled[:num_outputs])
@@ -65,6 +64,12 @@ class Runner:
         self._kernels.close()
         del self._forward, self._sampler, self._logits, self._batch
         torch.cuda.empty_cache()
+
+    def _ban(self, step: Step) -> None:
+        outputs, token_ids = zip(*step.banned, strict=True)
+        places = np.stack([np.repeat(outputs, list(map(len, token_ids))), np.concatenate(token_ids)])
+        places = places[:, places[1] < self._logits.shape[1]]  # a tokenizer may know more ids than its model
+        self._logits[tuple(self._batch.upload(places, np.int64))] = self._batch.upload(-np.inf, np.float32)
 
     def _padding(self, step: Step, num_outputs: int) -> int:
         bucket = bisect.bisect_left(self._buckets, num_outputs)
@@ -92,7 +97,7 @@ def _settings(start: RowStart) -> NDArray[np.void]:
         "frequency_penalty",
     ):
         settings[name] = getattr(start.sampling, name)
-    settings["counted_from"] = start.prompt_length
+    settings["counted_from"] = 0 if start.sampling.penalize_prompt else start.prompt_length
     settings["key_low"], settings["key_high"] = seed_keys(start.sampling.seed + start.sequence_index)
     return settings
 

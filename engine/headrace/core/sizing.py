@@ -53,7 +53,7 @@ def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
 def plan_capacity(config: ExecutorConfig, kernels: Kernels, decoder: Decoder) -> Capacity:
     """Called with the weights in place."""
     on_gpu = kernels.device.type == "cuda"
-    length = config.max_model_len or decoder.spec.context_length
+    length = config.max_model_len or min(decoder.spec.context_length, config.max_attention_window or 2**31)
     batch_size = config.max_batch_size or (256 if on_gpu else 128)
     budget = config.max_num_tokens or max(8192 if on_gpu else 512, batch_size, 0 if config.chunked_prefill else length)
 
@@ -63,15 +63,14 @@ def plan_capacity(config: ExecutorConfig, kernels: Kernels, decoder: Decoder) ->
     usable -= buffers
 
     block_bytes = kernels.kv_block_bytes(decoder.kv_block_shape)
-    if config.kv_cache_tokens:
-        num_blocks = -(-config.kv_cache_tokens // BLOCK_TOKENS)
+    num_blocks = -(-(config.kv_cache_tokens or 0) // BLOCK_TOKENS)
+    if num_blocks and not config.free_gpu_memory_fraction:
         require_memory(f"kv_cache_tokens {config.kv_cache_tokens}", num_blocks * block_bytes, usable, "lower it")
     else:
-        usable = usable if on_gpu else int(usable * _HOST_SHARE)
+        usable = int(usable * ((config.free_gpu_memory_fraction or 1) if on_gpu else _HOST_SHARE))
         require_memory("the smallest KV pool", 2 * block_bytes, usable, "free some, or choose a smaller model")
         # More than a full batch of full sequences could only be cache, and a tiny model would get millions of blocks.
-        num_blocks = min(usable // block_bytes - 1, max(batch_size * -(-length // BLOCK_TOKENS), 4096))
-
+        num_blocks = min(usable // block_bytes - 1, num_blocks or max(batch_size * -(-length // BLOCK_TOKENS), 4096))
     pool_tokens = num_blocks * BLOCK_TOKENS
     if pool_tokens < length and config.max_model_len:
         raise StartupError(

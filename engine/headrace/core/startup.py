@@ -34,8 +34,9 @@ def start_engine(model: Model, config: ExecutorConfig) -> Engine:
     device = _choose_device(config)
     dtype = model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     form = _choose_form(config, device, dtype)
-    if device.type == "cpu" and "gpu_memory_utilization" in config.changed():
-        logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_tokens sizes the pool there")
+    if device.type == "cpu":
+        for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
+            logger.warning("%s has no effect on a CPU; kv_cache_tokens sizes the pool there", name)
     kernels = open_kernels(form, device, dtype, config.threads or usable_cores())
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
@@ -105,7 +106,12 @@ def _check_length(spec: DecoderSpec, config: ExecutorConfig) -> None:
         raise StartupError(
             f"max_model_len is {config.max_model_len}, above the model's {limit} of {spec.context_length}"
         )
-    if spec.context_length < spec.positions and not config.max_model_len:
+    if window := config.max_attention_window:
+        if (config.max_model_len or 0) > window:
+            raise StartupError(f"max_model_len is {config.max_model_len}, above max_attention_window of {window}")
+        if window < (config.max_model_len or spec.context_length):
+            logger.warning("the length limit is max_attention_window, %d tokens", window)
+    elif spec.context_length < spec.positions and not config.max_model_len:
         logger.warning("the length limit is the model's sliding window of %d tokens", spec.context_length)
 
 

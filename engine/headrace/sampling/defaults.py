@@ -2,7 +2,7 @@
 
 import secrets
 
-from headrace.core.protocol import ModelInfo, Sampling, Stopping
+from headrace.core.protocol import Bans, ModelInfo, Sampling, Stopping
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 
@@ -24,6 +24,7 @@ def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
         repetition_penalty=values.get("repetition_penalty", 1.0),
         presence_penalty=config.presence_penalty,
         frequency_penalty=config.frequency_penalty,
+        penalize_prompt=config.penalize_prompt,
     )
 
 
@@ -36,8 +37,22 @@ def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: in
             f"min_tokens is {config.min_tokens}, but a prompt of {prompt_length} tokens leaves room for {room} "
             f"(max_model_len is {model.max_model_len})"
         )
-    token_ids = frozenset(config.stop_token_ids).union(() if config.ignore_eos else model.eos_token_ids)
+    eos_ids = model.eos_token_ids if config.end_id is None else [config.end_id] * (config.end_id >= 0)
+    token_ids = frozenset(config.stop_token_ids).union(() if config.ignore_eos else eos_ids)
     if config.min_tokens and len(token_ids) == model.vocab_size:
         raise RequestError("stop_token_ids covers the whole vocabulary, so min_tokens cannot be reached")
-    max_tokens = min(config.max_tokens or room, room)
-    return Stopping(max_tokens, config.min_tokens, token_ids, tuple(config.stop), config.include_stop_str_in_output)
+    return Stopping(
+        max_tokens=min(config.max_tokens or room, room),
+        min_tokens=max(config.min_tokens, config.min_length),
+        token_ids=token_ids,
+        strings=tuple(config.stop),
+        keep_stop_text=config.include_stop_str_in_output,
+        sequences=tuple(map(tuple, config.stop_token_sequences)),
+        words_after=config.min_tokens,
+        end_id=config.end_id,
+    )
+
+
+def resolve_bans(config: SamplingConfig) -> Bans | None:
+    bans = Bans(tuple(config.bad_words), tuple(map(tuple, config.bad_token_sequences)))
+    return bans if bans.strings or bans.sequences else None

@@ -1,15 +1,7 @@
 """Where an answer ends. The engine decides this token by token, so counts never depend on timing."""
 
 from headrace.core.protocol import Ending, Job
-from headrace.scheduling.state import Sequence
 from headrace.text.pieces import ByteStream, Pieces
-
-
-def banned_tokens(sequence: Sequence) -> frozenset[int]:
-    """The ids that the token now being planned must not be."""
-    stopping = sequence.request.job.stopping
-    too_early = sequence.num_generated + sequence.num_pending <= stopping.min_tokens
-    return stopping.token_ids if too_early else frozenset()
 
 
 class StopWatcher:
@@ -20,16 +12,23 @@ class StopWatcher:
         self._stream = ByteStream(pieces, job.rendering) if pieces and job.stopping.strings else None
         self._strings = [string.encode() for string in job.stopping.strings]
         self._text = bytearray()
+        self._sequences: dict[int, list[list[int]]] = {}
+        for run in job.stopping.sequences:
+            self._sequences.setdefault(run[-1], []).append(list(run))
 
-    def see(self, token_id: int, num_generated: int) -> Ending | None:
-        stopping = self._stopping
+    def see(self, token_ids: list[int], num_generated: int) -> Ending | None:
+        """`token_ids` is the whole sequence, which has grown by one."""
+        stopping, token_id = self._stopping, token_ids[-1]
+        may_match = num_generated > stopping.words_after
         if token_id in stopping.token_ids:
             return Ending("stop", token_id)
         if self._stream is not None:
             known = len(self._text)
             self._text += self._stream.step(token_id)
-            if num_generated > stopping.min_tokens and (ending := self._match(known)):
+            if may_match and (ending := self._match(known)):
                 return ending
+        if may_match and any(token_ids[-len(run) :] == run for run in self._sequences.get(token_id, ())):
+            return Ending("stop")
         return Ending("length") if num_generated >= stopping.max_tokens else None
 
     def _match(self, known: int) -> Ending | None:

@@ -49,4 +49,6 @@ class Sequence:
         """Tokens to compute before the next one can be sampled: a prompt, part of one, or the last token."""
         if self.ending is not None or self.num_generated + self.num_pending >= self.request.job.stopping.max_tokens:
             return 0
+        if self.num_pending and self.request.job.needs_last_token:
+            return 0
         return self.length - self.num_computed

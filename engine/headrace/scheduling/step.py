@@ -1,5 +1,6 @@
 """A step as plain data: all that a runner is told."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from headrace.core.protocol import Sampling
@@ -28,8 +29,8 @@ class Step:
     counts: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)
 
-    banned: list[tuple[int, int]] = field(default_factory=list)
-    """(index among the sequences that sample, token id)"""
+    banned: list[tuple[int, Sequence[int]]] = field(default_factory=list)
+    """(index among the sequences that sample, token ids)"""
 
     def add(self, row: int, start: int, count: int, samples: bool) -> None:
         self.rows.append(row)

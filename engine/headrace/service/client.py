@@ -29,7 +29,7 @@ class EngineLost:
     reason: str = "the engine stopped while the request was open, and is restarting"
 
 
-Event = messages.Report | messages.Refusal | EngineLost
+Event = messages.Report | messages.LoadReport | messages.Refusal | EngineLost
 
 
 class EngineClient:
@@ -37,8 +37,9 @@ class EngineClient:
 
     frontend: Frontend
 
-    def __init__(self, model: str, config: ExecutorConfig, owner: int) -> None:
+    def __init__(self, model: str, config: ExecutorConfig, owner: int, rank: int | None = None) -> None:
         """Starts an engine or attaches to one with the same `owner`, files and options. Waits until it serves."""
+        self._hello = messages.Hello(rank)
         self._checkpoint = find_checkpoint(model, config.revision)
         self._config = dataclasses.replace(config, revision=None)
         self._rendezvous = Rendezvous.of(owner, self._checkpoint, self._config)
@@ -65,7 +66,7 @@ class EngineClient:
     def _greet(self) -> Channel:
         channel = Channel(zmq.DEALER)
         channel.connect(self._rendezvous.address)
-        channel.send(messages.encode(messages.Hello()))
+        channel.send(messages.encode(self._hello))
         return channel
 
     def submit(self, jobs: Sequence[Job]) -> None:

@@ -10,7 +10,8 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class Hello(_Message):
-    pass
+    rank: int | None = None
+    """None asks for no load reports. Of the others, the lowest that came first speaks for the engine."""
 
 
 class Submit(_Message):
@@ -31,8 +32,12 @@ class Welcome(_Message):
 
 class Report(_Message):
     deltas: list[Delta]
-    load: Load | None = None
-    """Only the longest-attached front end gets it, with the counts since the last report."""
+
+
+class LoadReport(_Message):
+    load: Load
+    growth: Load | None
+    """With the counts since the last report. Only the front end that speaks for the engine gets it."""
 
 
 class Refusal(_Message):
@@ -41,7 +46,7 @@ class Refusal(_Message):
 
 
 ToEngine = Hello | Submit | Cancel | Goodbye
-FromEngine = Welcome | Report | Refusal
+FromEngine = Welcome | Report | LoadReport | Refusal
 
 encode = msgspec.msgpack.encode
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,8 @@ from headrace.service.rendezvous import Rendezvous
 
 logger = logging.getLogger("headrace.server")
 
+_LOAD_SECONDS = 0.1
+
 
 class EngineServer:
     """Steps run on one thread. Another listens, so that a full queue is answered during a long step."""
@@ -38,31 +41,39 @@ class EngineServer:
         # Front ends number their jobs independently, so the engine has numbers of its own.
         self._front_ends: dict[bytes, dict[int, int]] = {}
         self._origins: dict[int, tuple[bytes, int]] = {}
-        self._load = engine.recorder.load()
-        self._reported = Load()
+        self._ranks: dict[bytes, int] = {}
+        self._recorder = engine.recorder
+        self._counted = Load()
+        self._announced: tuple[Load, list[bytes]] | None = None
         self._channel = Channel(zmq.ROUTER)
         self._channel.socket.router_mandatory = True
         self._channel.socket.bind(address)
 
     def listen(self) -> None:
+        due = 0.0
         while True:
-            for front_end, payload in self._channel.receive(None):
+            for front_end, payload in self._channel.receive(max(due - time.monotonic(), 0)):
                 with self._lock:
                     self._handle(front_end, messages.decode_to_engine(payload))
+            if time.monotonic() >= due:
+                load = self._recorder.load()
+                with self._lock:
+                    self._announce(load)
+                due = time.monotonic() + _LOAD_SECONDS
 
     def _handle(self, front_end: bytes, message: messages.ToEngine) -> None:
         match message:
-            case messages.Hello():
+            case messages.Hello(rank):
                 self._front_ends[front_end] = {}
+                if rank is not None:
+                    self._ranks[front_end] = rank
                 self._send(front_end, messages.Welcome(self._model))
-                self._report({})
             case messages.Submit(jobs) if front_end in self._front_ends:
                 self._submit(front_end, jobs)
             case messages.Cancel(job_id) if job_id in self._front_ends.get(front_end, {}):
                 self.loop.cancel(self._front_ends[front_end][job_id])
             case messages.Goodbye():
                 self._drop(front_end)
-                self._report({})
 
     def _submit(self, front_end: bytes, jobs: list[Job]) -> None:
         renumbered = [dataclasses.replace(job, id=next(self._ids)) for job in jobs]
@@ -75,7 +86,7 @@ class EngineServer:
             if own.id in refusals:
                 self._send(front_end, messages.Refusal(job.id, str(refusals[own.id])))
 
-    def _deliver(self, deltas: list[Delta], load: Load) -> None:
+    def _deliver(self, deltas: list[Delta]) -> None:
         news: dict[bytes, list[Delta]] = defaultdict(list)
         with self._lock:
             for delta in deltas:
@@ -85,14 +96,19 @@ class EngineServer:
                     news[front_end].append(delta)
                     if delta.summary:
                         del self._front_ends[front_end][delta.job_id]
-            self._load = load
-            self._report(news)
+            for front_end, own in news.items():
+                self._send(front_end, messages.Report(own))
 
-    def _report(self, news: dict[bytes, list[Delta]]) -> None:
-        load: Load | None = self._load.since(self._reported)
-        for front_end in list(self._front_ends):
-            if (load or front_end in news) and self._send(front_end, messages.Report(news.get(front_end, []), load)):
-                load, self._reported = None, self._load
+    def _announce(self, load: Load) -> None:
+        """On a timer, since waking every front end at every step would take cores from the kernels."""
+        audience = sorted(self._ranks, key=self._ranks.__getitem__)
+        if self._announced == (load, audience):
+            return
+        self._announced = load, audience
+        growth: Load | None = load.since(self._counted)
+        for front_end in audience:
+            if self._send(front_end, messages.LoadReport(load, growth)):
+                growth, self._counted = None, load
 
     def _send(self, front_end: bytes, message: messages.FromEngine) -> bool:
         try:
@@ -103,6 +119,7 @@ class EngineServer:
         return True
 
     def _drop(self, front_end: bytes) -> None:
+        self._ranks.pop(front_end, None)
         for job_id in self._front_ends.pop(front_end, {}).values():
             self.loop.cancel(job_id)
 

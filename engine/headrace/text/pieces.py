@@ -4,12 +4,14 @@ A tokenizer's own `decode` may rewrite earlier text when a token is added, which
 ever grow, so streamed and whole answers agree, and the engine and a front end count the same offsets.
 """
 
+import functools
 import json
 import re
 
 from tokenizers import Tokenizer
 
 from headrace.core.protocol import Rendering
+from headrace.text.index import PieceIndex
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -38,6 +40,12 @@ class Pieces:
         if key not in self._known:
             self._known[key] = self._spell(token_id, starts_text)
         return self._known[key]
+
+    @functools.cached_property
+    def index(self) -> PieceIndex:
+        """Of the tokens that are not special."""
+        token_ids = set(range(self._tokenizer.get_vocab_size())) - self.special_ids
+        return PieceIndex({token_id: self._spell(token_id, False) for token_id in token_ids})
 
     def _spell(self, token_id: int, starts_text: bool) -> bytes:
         token: str | None = self._tokenizer.id_to_token(token_id)

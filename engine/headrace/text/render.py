@@ -13,13 +13,15 @@ class TextRenderer:
     def __init__(self, job: Job, pieces: Pieces) -> None:
         self._stream = ByteStream(pieces, job.rendering)
         self._keep_stop_text = job.stopping.keep_stop_text
+        self._end_id = job.stopping.end_id
         self._cut_strings = [] if self._keep_stop_text else [string.encode() for string in job.stopping.strings]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = b""
         self._num_released = 0
 
     def render(self, token_ids: list[int], ending: Ending | None) -> str:
-        if ending is not None and isinstance(ending.stop_reason, int) and not self._keep_stop_text:
+        stop_id = ending and ending.stop_reason
+        if isinstance(stop_id, int) and (stop_id == self._end_id or not self._keep_stop_text):
             token_ids = token_ids[:-1]
         text = self._held + b"".join(map(self._stream.step, token_ids))
         if ending is None:
