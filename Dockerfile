@@ -7,8 +7,10 @@ COPY engine /src/engine
 COPY backend /src/backend
 RUN python3 -m pip install --no-cache-dir --constraint /src/constraints.txt /src
 
-# This lets a plain `tritonserver` load the repository too.
+# These let a plain `tritonserver` load Headrace's repositories, and those made for NVIDIA's two backends.
 COPY backend/model.py /opt/tritonserver/backends/headrace/model.py
+COPY backend/model.py /opt/tritonserver/backends/tensorrtllm/model.py
+COPY backend/model.py /opt/tritonserver/backends/vllm/model.py
 COPY model_repository /models
 
 EXPOSE 8000 8001 8002

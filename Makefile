@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OPENVINO := build/openvino
 
-.PHONY: serve test test-all test-slow lint benchmark
+.PHONY: serve test test-all test-slow lint benchmark perf-analyzer
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -11,7 +11,7 @@ serve: .venv/.server
 test: .venv/.dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev perf-analyzer
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-all: test test-slow
@@ -20,9 +20,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy client_examples/own_tokenizer/own_tokenizer/1/model.py
 
 benchmark: .venv/.dev $(OPENVINO)/f16/openvino_model.xml
 	$(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) $(ARGS)
+
+perf-analyzer: $(BIN)/perf_analyzer
 
 .venv/.server: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 13) or sys.exit("Use Python 3.11 or 3.12, as in: make PYTHON=python3.12")'
@@ -42,3 +45,11 @@ $(OPENVINO)/f16/openvino_model.xml: benchmarks/peers/openvino.txt
 	mkdir -p ~/intel && { test -e ~/intel/openvino_telemetry || printf 0 > ~/intel/openvino_telemetry; }
 	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
 		--model HuggingFaceTB/SmolLM2-135M-Instruct --weight-format fp16 $(@D)
+
+# Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.
+$(BIN)/perf_analyzer: | .venv/.server
+	$(BIN)/pip install --no-deps --upgrade --target .venv/perf tritonclient==2.51.0
+	cp .venv/lib/python*/site-packages/nvidia_pytriton.libs/libb64-* .venv/perf/libb64.so.0d
+	cp .venv/lib/python*/site-packages/nvidia_pytriton.libs/libcudart-* .venv/perf/libcudart.so.12
+	printf '#!/bin/sh\nperf="$$(dirname "$$0")/../perf"\nLD_LIBRARY_PATH="$$perf" exec "$$perf/bin/perf_analyzer" "$$@"\n' > $@
+	chmod +x $@

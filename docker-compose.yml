@@ -1,4 +1,5 @@
-# docker compose --profile cpu up, or --profile gpu. MODEL picks another model.
+# docker compose --profile cpu up, or gpu, or openai. Add --profile monitoring for dashboards.
+# MODEL picks another model.
 name: headrace
 
 x-server: &server
@@ -12,6 +13,9 @@ x-server: &server
   volumes:
     - cache:/root/.cache # checkpoints and compiled kernels
   shm_size: 1gb # every tensor passes through shared memory, and Docker's default is 64 MB
+  networks:
+    default:
+      aliases: [headrace] # whichever profile runs, Prometheus finds it by this name
   init: true
   stop_grace_period: 40s # Triton gives open requests 30 s
 
@@ -25,11 +29,48 @@ services:
     <<: *server
     profiles: [gpu]
     command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --device=cuda]
-    deploy:
+    deploy: &gpu
       resources:
         reservations:
           devices:
             - { driver: nvidia, count: 1, capabilities: [gpu] }
+
+  # Triton's OpenAI frontend runs the server inside its own process, so it takes the place of `gpu`.
+  openai:
+    <<: *server
+    profiles: [openai]
+    deploy: *gpu
+    ports: ["127.0.0.1:9000:9000"]
+    environment:
+      - HF_TOKEN
+      - MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        headrace init "$$MODEL" /served --dialects=vllm --replace-backends --force
+        exec python3 /opt/tritonserver/python/openai/openai_frontend/main.py \
+          --model-repository=/served/model_repository --tokenizer="$$MODEL"
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9000/health/ready')"]
+      start_period: 15m
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      - GF_AUTH_ANONYMOUS_ENABLED=true
+    volumes:
+      - ./monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/headrace.yml:ro
+      - ./monitoring/grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/headrace.yml:ro
+      - ./monitoring/grafana/headrace.json:/dashboards/headrace.json:ro
 
 volumes:
   cache:

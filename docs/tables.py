@@ -6,9 +6,13 @@ from pathlib import Path
 
 from headrace import ExecutorConfig, SamplingConfig
 from headrace.options import Option
-from headrace_triton import metric_families
-from headrace_triton.dialects.dialect import Tensor
+from headrace_triton.configs import foreign
+from headrace_triton.dialects import vllm
+from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.native import NATIVE
+from headrace_triton.dialects.tensorrt.tensors import OURS
+from headrace_triton.dialects.tensors import Tensor
+from headrace_triton.metrics import families
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
 
@@ -31,12 +35,36 @@ def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
 
 
 def _metrics() -> str:
-    families = [metric_families.OUTCOMES, *metric_families.ENGINE_FAMILIES.values(), *metric_families.HISTOGRAMS]
-    rows = [(f"`{metric_families.PREFIX}{one.name}`", one.kind.lower(), one.help) for one in families]
+    rows = [(f"`{one.name}`", one.kind.lower(), one.help) for one in (*families.OF_THE_MODEL, *families.OF_THE_ENGINE)]
     return _table("Metric | Kind | Meaning", rows)
 
 
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
+
+
+def _refused() -> str:
+    needs = [(one.needs, one.name) for dialect in DIALECTS.values() for one in dialect.inputs if one.needs]
+    needs += [(feature, key) for key, (feature, _) in vllm.REFUSED_KEYS.items()]
+    features = sorted({feature for feature, _ in needs}, key=str.lower)
+    return _table(
+        "Needs | Inputs and keys", [(one, _names(name for of, name in needs if of == one)) for one in features]
+    )
+
+
+def _settings(vocabulary: foreign.Vocabulary) -> str:
+    rows = [(f"`{theirs}`", f"Sets `{ours}`") for theirs, ours in vocabulary.applied.items() if theirs != ours]
+    rows.append((_names(vocabulary.unused), "Named in the log, and otherwise without effect"))
+    rows.append((_names(vocabulary.refused), "Refused, unless the value asks for nothing"))
+    return _table("Setting | Here", rows)
+
+
 TABLES = {
+    "refused inputs": _refused(),
+    "added inputs": _tensors("Input", OURS),
+    "TensorRT-LLM settings": _settings(foreign.TENSORRT),
+    "LLM API settings": _settings(foreign.LLM_API),
+    "vLLM settings": _settings(foreign.VLLM),
     "engine options": _options(ExecutorConfig.declared()),
     "request options": _options(SamplingConfig.declared()),
     "native inputs": _tensors("Input", NATIVE.inputs),

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from support import checkpoints
+from support.checkpoints import GPT2, SMOLLM
+from support.serving import Server
 
 # Read when the kernels are imported, here and in the servers that tests start.
 if not torch.cuda.is_available():
@@ -14,3 +16,24 @@ if not torch.cuda.is_available():
 def tiny(tmp_path_factory):
     """A random Llama without a tokenizer."""
     return checkpoints.write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    with Server(GPT2, "--dtype=float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """Its TensorRT-LLM models are not decoupled."""
+    with Server(SMOLLM, "--dtype=float32", "--no-decoupled") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cramped():
+    """Has room for 8 running requests, 2 more in the queue, and 512 tokens of KV."""
+    limits = "--kv-cache-tokens=512", "--max-batch-size=8", "--max-queue-size=2"
+    with Server(GPT2, "--dtype=float32", "--overlap", *limits) as server:
+        yield server

@@ -11,18 +11,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from headrace.config import ExecutorConfig
 from headrace.errors import HeadraceError, StartupError
 from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
 from headrace.options import Flag, Option, Several, unknown_name
 from headrace.request import SamplingConfig
+from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment
 from headrace_triton.generate import stream_text
 from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints
 from headrace_triton.launch.installation import find_installation
-from headrace_triton.launch.serve import serve
-from headrace_triton.model_config import BACKEND, SERVED_OPTIONS, Deployment, with_paths_from
-from headrace_triton.repository import Layout, write_repository
+from headrace_triton.launch.serve import Launcher
+from headrace_triton.repository import BACKEND, GROUPS, Layout, Offer, is_repository, write_backends, write_models
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +35,24 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 65536):
         raise argparse.ArgumentTypeError(f"a port is a number from 1 to 65535, not {text!r}")
     return int(text)
+
+
+def _groups(text: str) -> tuple[str, ...]:
+    groups = tuple(group.strip() for group in text.split(","))
+    for group in sorted(set(groups) - set(GROUPS)):
+        raise argparse.ArgumentTypeError(unknown_name("dialect", group, GROUPS))
+    return groups
+
+
+def _add_deployment(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dialects", type=_groups, default=GROUPS, metavar="LIST", help=f"Default: {','.join(GROUPS)}")
+    parser.add_argument(
+        "--decoupled",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="TensorRT-LLM's models stream, as by default; or else they take HTTP /infer and unary gRPC",
+    )
+    _add_options(parser, "engine options", SERVED_OPTIONS)
 
 
 def _add_options(parser: argparse.ArgumentParser, title: str, options: Sequence[Option]) -> None:
@@ -64,18 +81,21 @@ def _build_parser() -> argparse.ArgumentParser:
         return command
 
     serving = add_command("serve", _serve, "Run Triton with a model", "Arguments after -- go to tritonserver.")
-    serving.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder")
+    serving.add_argument("model", metavar="MODEL", help="A Hugging Face name or folder, or a model repository")
     serving.add_argument("--host", default="127.0.0.1", help="The address to listen on. Default: %(default)s")
     for service, port in DEFAULT_PORTS.items():
         serving.add_argument(f"--{service}-port", type=_port, default=port, metavar="PORT", help="Default: %(default)s")
     serving.add_argument("--verbose", action="store_true", help="Show Triton's own log")
-    _add_options(serving, "engine options", SERVED_OPTIONS)
+    _add_deployment(serving)
 
     init = add_command("init", _init, "Write a model repository and a backend directory for your own Triton")
     init.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder")
     init.add_argument("directory", metavar="DIR", type=Path, help="Gets model_repository/ and backends/")
     init.add_argument("--force", action="store_true", help="Replace a model config that differs")
-    _add_options(init, "engine options", SERVED_OPTIONS)
+    init.add_argument(
+        "--replace-backends", action="store_true", help="Install the backend under the names tensorrtllm and vllm too"
+    )
+    _add_deployment(init)
 
     generate = add_command("generate", _generate, "Stream an answer from a running server")
     generate.add_argument("text", metavar="TEXT", help="The prompt, or - to read it from standard input")
@@ -90,26 +110,34 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _deployment(args: argparse.Namespace) -> Deployment:
-    names = ["model", *(option.name for option in SERVED_OPTIONS)]
-    values = with_paths_from(Path.cwd(), {name: getattr(args, name) for name in names})
-    return Deployment(values.pop("model"), ExecutorConfig.from_mapping(values))
+    return Deployment.of({name: getattr(args, name) for name in DEPLOYMENT_NAMES}, Path.cwd())
 
 
 def _serve(args: argparse.Namespace) -> None:
+    deployment, offer = _deployment(args), Offer(args.name, args.dialects, args.decoupled, replace_backends=True)
     ports = {service: getattr(args, f"{service}_port") for service in DEFAULT_PORTS}
     endpoints = Endpoints.choose(args.host, ports, args.triton_arguments)
-    serve(_deployment(args), args.name, endpoints, args.triton_arguments, args.verbose)
+    launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose)
+    endpoints.check_free()
+    if not is_repository(Path(deployment.model)):
+        return launcher.serve_model(deployment, offer)
+    for name in ("name", "dialects", "decoupled", *(option.name for option in SERVED_OPTIONS)):
+        if getattr(args, name) != args.parser.get_default(name):
+            raise StartupError(f"--{name.replace('_', '-')} does not apply to a model repository, whose configs decide")
+    launcher.serve_repository(Path(deployment.model))
 
 
 def _init(args: argparse.Namespace) -> None:
-    deployment, layout = _deployment(args), Layout(args.directory.absolute())
+    deployment, layout = _deployment(args), Layout.under(args.directory.absolute())
+    configs = Offer(args.name, args.dialects, args.decoupled, args.replace_backends).configs(deployment)
     find_supported_config(deployment.model, deployment.config.revision)
-    write_repository(layout, args.name, deployment, args.force)
+    write_models(layout.models, configs, args.force)
+    write_backends(layout.backends, args.replace_backends)
     print(f"Wrote {layout.models} and {layout.backends}.")
     try:
         installation = find_installation()
     except StartupError:
-        print(f"Install Headrace where Triton runs, and copy {layout.backends / BACKEND} among its backends.")
+        print(f"Install Headrace where Triton runs, and copy what is in {layout.backends} among its backends.")
         return
     installation.add_backends(layout)
     variables = [f"{name}={value}" for name, value in installation.environment().items()]

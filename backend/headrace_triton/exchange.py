@@ -1,65 +1,81 @@
 """One Triton request, from its tensors to its final response."""
 
-import json
 import time
-from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import RequestError, UnavailableError, first_line
-from headrace.request import Result
-from headrace_triton.dialects.dialect import Dialect, Parsed
+from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
+from headrace_triton.configs.reading import ModelConfig
+from headrace_triton.dialects.dialect import Outputs
+from headrace_triton.dialects.tensors import stack_padded
+
+
+class CancelledError(HeadraceError):
+    """For dialects that end a cancelled request with an error."""
+
 
 # By name, since Triton fills `pb_utils` only after it has imported the model.
-_CODES: dict[type, str] = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE"}
+_CODES: dict[type, str] = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE", CancelledError: "CANCELLED"}
 
 
 class Exchange:
-    """Used by one thread at a time: Triton frees the request at the final response, even during a cancel check."""
+    """Used by one thread at a time: Triton frees the request at the final response, even during a cancel check.
 
-    def __init__(self, request: Any, dialect: Dialect) -> None:
+    Rows answer separately. A model that is not decoupled may respond only once, so there they wait for each other.
+    """
+
+    def __init__(self, request: Any, config: ModelConfig) -> None:
         self.arrived_at = time.monotonic()
+        self.id: str = request.request_id()
         self._sender = request.get_response_sender()
-        self._dialect = dialect
+        self._config = config
         # Triton 2.51 drops the other outputs without holding the GIL, which corrupts the heap.
-        requested = request.requested_output_names()
-        self._outputs = [tensor for tensor in dialect.outputs if tensor.name in requested]
+        self._requested = set(request.requested_output_names())
+        self._num_rows = self._num_open = 1
+        self._held: dict[int, Outputs] = {}
+        self.closed = False
 
-    def parse(self, request: Any) -> Parsed:
-        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        inputs = {
-            tensor.name: tensor.read(arrays[tensor.name]) for tensor in self._dialect.inputs if tensor.name in arrays
-        }
-        return self._dialect.parse(inputs, _parameters(request))
+    def expect_rows(self, count: int) -> None:
+        self._num_rows = self._num_open = count
 
     def is_cancelled(self) -> bool:
-        return bool(self._sender.is_cancelled())
+        """Also true once one row's error has ended the request for the others."""
+        return self.closed or bool(self._sender.is_cancelled())
 
-    def send(self, result: Result) -> None:
-        values = self._dialect.render(result)
+    def send(self, row: int, outputs: Outputs, ends_row: bool) -> None:
+        self._num_open -= ends_row
+        if not self._config.decoupled and self._num_rows > 1:
+            self._held[row] = outputs
+            if self._num_open or self.closed:
+                return
+            rows, padding = [self._held[index] for index in range(self._num_rows)], self._config.dialect.padding
+            types = self._config.output_types
+            outputs = {
+                name: stack_padded([np.array(one[name], types[name]) for one in rows], padding(name, rows[0]))
+                for name in outputs.keys() & self._requested
+            }
         tensors = [
-            pb_utils.Tensor(one.name, one.write(values[one.name])) for one in self._outputs if one.name in values
+            pb_utils.Tensor(name, np.array(values, self._config.output_types[name]))
+            for name, values in outputs.items()
+            if name in self._requested
         ]
-        self._sender.send(pb_utils.InferenceResponse(tensors), _flags(result.is_final))
+        self._respond(pb_utils.InferenceResponse(tensors), final=not self._num_open)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, row: int, error: Exception) -> None:
         message = (str(error) or first_line(error)).encode(errors="backslashreplace").decode()
+        if self._num_rows > 1:
+            message = f"row {row}: {message}"
         if isinstance(error, UnavailableError):
             # A gRPC stream drops the code, and so does HTTP's generate in Triton 2.51. Clients must know to retry.
             message = f"UNAVAILABLE: {message}"
+        self._num_open -= 1
         code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
-        self._sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), _flags(final=True))
+        response = pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
+        self._respond(response, final=not (self._num_open and self._config.decoupled))
 
-
-def _flags(final: bool) -> int:
-    return pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
-
-
-def _parameters(request: Any) -> Mapping[str, Any]:
-    try:
-        return dict(json.loads(request.parameters() or "{}"))
-    except ValueError as error:
-        raise RequestError(
-            f"the request parameters must be UTF-8 text or finite numbers: {first_line(error)}"
-        ) from None
+    def _respond(self, response: Any, final: bool) -> None:
+        if not self.closed:
+            self.closed = final
+            self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)

@@ -1,9 +1,11 @@
 """The class that Triton's Python backend drives."""
 
+import contextlib
 import gc
 import json
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,44 +14,55 @@ import triton_python_backend_utils as pb_utils
 from headrace.errors import HeadraceError
 from headrace.logs import log_to_stderr
 from headrace.service.client import EngineClient
-from headrace_triton.dialects.native import NATIVE
-from headrace_triton.exchange import Exchange
-from headrace_triton.metrics import Metrics
-from headrace_triton.model_config import complete_config, read_config
+from headrace_triton.configs.completion import complete_config
+from headrace_triton.configs.reading import read_config
+from headrace_triton.dialects.catalog import DIALECTS
+from headrace_triton.intake import Intake
+from headrace_triton.metrics.borrowed import borrowed_families
+from headrace_triton.metrics.families import OF_THE_MODEL
+from headrace_triton.metrics.reporter import Reporter
 from headrace_triton.responder import Responder
 
 logger = logging.getLogger(__name__)
 
 
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    log_to_stderr()
+    try:
+        yield
+    except HeadraceError as error:
+        logger.error("%s", error)
+        raise pb_utils.TritonModelException(str(error)) from None
+
+
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
-        complete_config(config, NATIVE)
+        with _explaining_failure():
+            complete_config(config, Path(pb_utils.get_model_dir()))
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        log_to_stderr()
         # This process does no arithmetic, and more threads would take cores from the engine.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        try:
-            deployment = read_config(json.loads(args["model_config"]), Path(args["model_repository"]), NATIVE)
+        with _explaining_failure():
+            gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+            config = read_config(json.loads(args["model_config"]), Path(pb_utils.get_model_dir()), gpu)
+            dialect, deployment = config.dialect, config.deployment
+            rank = 2 * list(DIALECTS).index(dialect.name) + (not config.decoupled) if dialect.parse else None
             # The parent is the tritonserver, whose models share an engine.
-            self._client = EngineClient(deployment.model, deployment.config, owner=os.getppid())
-        except HeadraceError as error:
-            logger.error("%s", error)
-            raise pb_utils.TritonModelException(str(error)) from None
-        self._metrics = Metrics({"model": args["model_name"], "version": args["model_version"]})
+            self._client = EngineClient(deployment.model, deployment.config, os.getppid(), rank)
+        frontend = self._client.frontend
+        borrowed = borrowed_families(dialect.name, config.settings, frontend.model.max_model_len)
+        labels = {"model": args["model_name"], "version": args["model_version"]}
+        self._metrics = Reporter((*OF_THE_MODEL, *borrowed) if dialect.parse else (), labels)
         self._responder = Responder(self._client, self._metrics)
+        self._intake = Intake(config, frontend, self._responder)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            exchange = Exchange(request, NATIVE)
-            try:
-                job = self._responder.adopt(exchange, exchange.parse(request))
-            except Exception as error:  # one that left this method would fail every request of the call
-                self._responder.refuse(exchange, error)
-            else:
-                self._client.submit([job])
+            self._intake.take(request)
 
     def finalize(self) -> None:
         self._responder.close()

@@ -5,16 +5,16 @@ import logging
 import os
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from headrace.core.protocol import Delta, Job
+from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError
 from headrace.frontend import Answer
 from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import Refusal, Report
-from headrace_triton.dialects.dialect import Parsed
-from headrace_triton.exchange import Exchange
-from headrace_triton.metrics import Metrics, Outcome
+from headrace.service.messages import LoadReport, Refusal, Report
+from headrace_triton.dialects.dialect import Row, Times
+from headrace_triton.exchange import CancelledError, Exchange
+from headrace_triton.metrics.reporter import Reporter
 
 logger = logging.getLogger(__name__)
 
@@ -24,36 +24,49 @@ _CANCEL_CHECKS_PER_TICK = 256
 
 
 @dataclass(slots=True)
-class _Open:
+class Accepted:
+    """One row of a request, while the engine has it."""
+
     exchange: Exchange
+    index: int
+    row: Row
     answer: Answer
-    last_token_at: float | None = None
+    times: Times = field(init=False)
     checked_at: float = 0.0
     cancelled: bool = False
+
+    def __post_init__(self) -> None:
+        self.times = Times(self.exchange.arrived_at)
 
 
 class Responder:
     """Takes all waiting news before it sends. So when it is behind, a request's tokens merge into one response."""
 
-    def __init__(self, client: EngineClient, metrics: Metrics) -> None:
+    def __init__(self, client: EngineClient, metrics: Reporter) -> None:
         self._client = client
         self._metrics = metrics
-        self._ids = itertools.count()
-        self._open: dict[int, _Open] = {}
+        self.next_id = itertools.count().__next__
+        self._open: dict[int, Accepted] = {}
         self._closing = self._idle = False
         self._thread = threading.Thread(target=self._run, name="headrace-responder", daemon=True)
         self._thread.start()
 
-    def adopt(self, exchange: Exchange, parsed: Parsed) -> Job:
-        """From here on, this thread alone answers the exchange. The caller submits the job."""
-        answer = self._client.frontend.prepare(next(self._ids), parsed.request, parsed.prompt_name)
-        self._open[answer.job.id] = _Open(exchange, answer)
+    def submit(self, rows: list[Accepted]) -> None:
+        """From here on, this thread alone answers their exchange."""
+        self._open |= {row.answer.job.id: row for row in rows}
+        self._client.submit([row.answer.job for row in rows])
         self._rouse()
-        return answer.job
 
-    def refuse(self, exchange: Exchange, error: Exception) -> None:
-        self._fail(exchange, error)
+    def refuse(self, exchange: Exchange, index: int, error: Exception) -> None:
+        self._fail(exchange, index, error)
         self._rouse()
+
+    def cancel(self, request_id: str) -> None:
+        """All rows of the newest open request with this id."""
+        rows = [row for row in list(self._open.values()) if row.exchange.id == request_id]
+        for row in rows:
+            if row.exchange is rows[-1].exchange:
+                self._cancel(row)
 
     def close(self) -> None:
         self._closing = True
@@ -85,65 +98,80 @@ class Responder:
                 next_tick = time.monotonic() + _TICK_SECONDS
 
     def _handle(self, timeout: float | None) -> None:
-        news: dict[int, _Open] = {}
+        news: dict[int, Accepted] = {}
         lost = None
         for event in self._client.receive(timeout):
             match event:
-                case Report(deltas, load):
-                    self._metrics.note_load(load)
+                case Report(deltas):
                     news |= {delta.job_id: self._add(delta) for delta in deltas}
+                case LoadReport(load, growth):
+                    self._metrics.note_load(load, growth)
                 case Refusal(job_id, reason) if job_id in self._open:
-                    self._fail(self._open.pop(job_id).exchange, UnavailableError(reason))
+                    refused = self._open.pop(job_id)
+                    self._fail(refused.exchange, refused.index, UnavailableError(reason))
                 case EngineLost():
                     lost = event
         # First tokens go first.
-        for request in sorted(news.values(), key=lambda request: request.answer.has_results):
-            self._respond(request)
+        for row in sorted(news.values(), key=lambda row: row.answer.has_results):
+            self._respond(row)
         if lost is not None:
             self._metrics.note_engine_lost()
             self._fail_all(UnavailableError(lost.reason))
 
-    def _add(self, delta: Delta) -> _Open:
-        request, now = self._open[delta.job_id], time.monotonic()
-        request.answer.add(delta)
+    def _add(self, delta: Delta) -> Accepted:
+        row, now, note = self._open[delta.job_id], time.monotonic(), self._metrics.note
+        answer, times = row.answer, row.times
+        answer.add(delta)
         if delta.token_ids:
-            if request.last_token_at is None:
-                self._metrics.observe("time_to_first_token_seconds", now - request.exchange.arrived_at)
+            note("tokens", len(delta.token_ids))
+            if times.last_token is None:
+                times.first_token, times.queue_seconds = now, answer.facts.queue_seconds or 0.0
+                note("first token", now - times.arrived)
+                note("queue time", times.queue_seconds)
+                note("prompt length", len(answer.job.prompt))
             else:
-                self._metrics.note_token_gap(now - request.last_token_at)
-            request.last_token_at = now
-        return request
+                note("token gap", now - times.last_token)
+            times.last_token = now
+        return row
 
-    def _respond(self, request: _Open) -> None:
-        answer, exchange = request.answer, request.exchange
+    def _respond(self, row: Accepted) -> None:
+        answer, exchange, note = row.answer, row.exchange, self._metrics.note
         if answer.summary is not None:
             del self._open[answer.job.id]
             if answer.error is not None:
-                return self._fail(exchange, HeadraceError(answer.error))
-            outcome: Outcome = "cancelled" if request.cancelled else "success"
-            self._metrics.note_ended(outcome, time.monotonic() - exchange.arrived_at, answer.summary.queue_seconds)
+                return self._fail(exchange, row.index, HeadraceError(answer.error))
+            note("cancelled" if row.cancelled else "success")
+            note("answer length", answer.num_output_tokens)
+            if not row.cancelled:
+                note("duration", time.monotonic() - exchange.arrived_at)
         if result := answer.take():
-            exchange.send(result)
+            if result.finish_reason == "abort" and row.row.cancel_is_error:
+                return exchange.fail(row.index, CancelledError("the request was cancelled"))
+            exchange.send(row.index, row.row.render(result, row.times), result.is_final)
 
     def _check_cancellations(self) -> None:
         now = time.monotonic()
-        candidates = [request for request in list(self._open.values()) if not request.cancelled]
+        candidates = [row for row in list(self._open.values()) if not row.cancelled]
         # Running requests cost the most, so they are checked every tick, and the queued ones in turn.
-        running = [request for request in candidates if request.last_token_at is not None]
-        queued = [request for request in candidates if request.last_token_at is None]
+        running = [row for row in candidates if row.times.last_token is not None]
+        queued = [row for row in candidates if row.times.last_token is None]
         for group in (running, queued):
-            for request in sorted(group, key=lambda request: request.checked_at)[:_CANCEL_CHECKS_PER_TICK]:
-                request.checked_at = now
-                if request.exchange.is_cancelled():
-                    request.cancelled = True
-                    self._client.cancel(request.answer.job.id)
+            for row in sorted(group, key=lambda row: row.checked_at)[:_CANCEL_CHECKS_PER_TICK]:
+                row.checked_at = now
+                if row.exchange.is_cancelled():
+                    self._cancel(row)
+
+    def _cancel(self, row: Accepted) -> None:
+        row.cancelled = True
+        self._client.cancel(row.answer.job.id)
 
     def _fail_all(self, error: HeadraceError) -> None:
         for job_id in list(self._open):
-            self._fail(self._open.pop(job_id).exchange, error)
+            row = self._open.pop(job_id)
+            self._fail(row.exchange, row.index, error)
 
-    def _fail(self, exchange: Exchange, error: Exception) -> None:
+    def _fail(self, exchange: Exchange, index: int, error: Exception) -> None:
         if not isinstance(error, RequestError | UnavailableError):
             logger.error("a request failed: %s", error, exc_info=None if isinstance(error, HeadraceError) else error)
-        self._metrics.note_ended("unavailable" if isinstance(error, UnavailableError) else "error")
-        exchange.fail(error)
+        self._metrics.note("unavailable" if isinstance(error, UnavailableError) else "error")
+        exchange.fail(index, error)

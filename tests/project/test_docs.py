@@ -48,3 +48,17 @@ def test_links_lead_somewhere(page):
 def test_the_python_example_runs():
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.DOTALL)
     assert "Paris" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+@pytest.mark.slow
+def test_the_perf_analyzer_commands_run(gpt2):
+    (commands,) = re.findall(r"```sh\n(run=.*?)```", (ROOT / "docs/performance.md").read_text(), re.DOTALL)
+    script = f"PATH={Path(sys.executable).parent}:$PATH\n" + commands.replace("127.0.0.1:8001", gpt2.grpc)
+    models = "headrace", "vllm_model", "tensorrt_llm"
+    gpt2.await_idle()
+    before = [gpt2.metric("requests_total", outcome="success", model=model) for model in models]
+    report = subprocess.check_output(["sh", "-ec", script], text=True, cwd=ROOT, timeout=300)
+    assert report.count("Concurrency: 4, throughput: ") == 4
+    gpt2.await_idle()
+    after = [gpt2.metric("requests_total", outcome="success", model=model) for model in models]
+    assert [now - then for now, then in zip(after, before, strict=True)] == [16, 16, 32]

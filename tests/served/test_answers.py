@@ -26,7 +26,7 @@ def test_greedy_tokens_and_text_are_transformers(request, fixture, model):
 @pytest.mark.parametrize("form", ["reference", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_the_other_kernel_forms_serve_too(tiny, form):
     prompt = random_ids(40, seed=0)
-    with Server(tiny, f"--kernels={form}", "--max-batch-size=2", "--name=other") as server:
+    with Server(tiny, f"--kernels={form}", "--max-batch-size=2", "--name=other", "--dialects=native") as server:
         assert_greedy(tiny, prompt, joined(server.events("other", input_ids=prompt, max_tokens=6), "output_ids"))
         assert "needs a tokenizer" in server.post("other", text_input="Hi")[1]["error"]
 

@@ -14,6 +14,7 @@ from support.checkpoints import edit_json, write_tiny
 from support.serving import Server, eventually, is_alive, joined
 
 ENGINE, STUB = "headrace.service.server", "triton_python_backend_stub"
+NATIVE = "--dialects=native"
 ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
 
 
@@ -52,12 +53,12 @@ def test_a_signal_lets_a_stream_end_and_leaves_nothing_behind(long_winded, scrat
     assert not any(map(is_alive, processes))
     assert not any(map(os.path.exists, regions))
     assert not leftovers(scratch)
-    ours = "headrace: ", "Headrace is ready", "  curl"
+    ours = "headrace: ", "Headrace is ready", "  models: ", "  curl"
     assert [line for line in server.log.splitlines() if line and not line.startswith(ours)] == []
 
 
 def test_a_client_that_never_hangs_up_cannot_keep_the_server(tiny):
-    with Server(tiny, "--", "--exit-timeout-secs=2") as server:
+    with Server(tiny, NATIVE, "--", "--exit-timeout-secs=2") as server:
         idle, processes = server.call("no such model", input_ids=[5]), server.children()
         idle.next()
         assert server.stop() == 0
@@ -74,7 +75,7 @@ def test_a_signal_while_loading_leaves_nothing_behind(tiny, scratch):
 
 
 def test_a_dead_engine_fails_its_streams_and_starts_again(long_winded):
-    with Server(long_winded, "--verbose") as server:
+    with Server(long_winded, "--verbose", NATIVE) as server:
         assert "| headrace " in server.log  # Triton's table of models
         before = server.generate(input_ids=[5], max_tokens=4)
         call = server.call(**ENDLESS)
@@ -95,9 +96,10 @@ def test_the_triton_processes_hold_no_torch(gpt2):
 @pytest.mark.slow
 def test_unloading_after_streams_ends_every_process(long_winded):
     def control(action):
-        assert server.fetch(f"/v2/repository/models/headrace/{action}", {})[0] == 200
+        for model in ("headrace_unary", "headrace"):
+            server.control(action, model)
 
-    with Server(long_winded, "--", "--model-control-mode=explicit") as server:
+    with Server(long_winded, NATIVE, "--", "--model-control-mode=explicit") as server:
         for _ in range(3):
             regions = shared_memory(server)
             for index in range(200):

@@ -32,8 +32,18 @@ def as_list(value):
 
 
 def joined(events, name="text_output"):
-    values = [value for event in events for value in as_list(event[name])]
+    values = [value for event in events for value in np.ravel(np.array(event.get(name, []), object))]
     return "".join(values) if name == "text_output" else values
+
+
+def rows(**inputs):
+    """Each value with a batch axis before it. A list is one row's values."""
+
+    def shaped(name, value):
+        array = np.atleast_1d(value)[None]
+        return array.astype(np.uint64) if name.endswith(("seed", "_task_id")) else array.tolist()
+
+    return {name: shaped(name, value) for name, value in inputs.items()}
 
 
 def _input(name, value):
@@ -118,6 +128,14 @@ class Served:
 
     def call(self, model="headrace", /, parameters=None, outputs=None, request_id="", headers=None, **inputs):
         return Call(self.grpc, model, inputs, parameters, outputs, request_id, headers)
+
+    def infer(self, model, /, **inputs):
+        """Over unary gRPC."""
+        with triton.InferenceServerClient(self.grpc) as client:
+            return _outputs(client.infer(model, [_input(name, value) for name, value in inputs.items()]))
+
+    def control(self, action, model):
+        assert self.fetch(f"/v2/repository/models/{model}/{action}", {}) == (200, "")
 
     def scrape(self):
         lines = self.fetch("/metrics", address=self.metrics)[1].splitlines()

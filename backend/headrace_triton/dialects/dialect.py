@@ -1,61 +1,85 @@
-"""What a dialect is. Its tensors are declared once; configs, completion and the docs' tables derive from them."""
+"""What a dialect is: a translation of tensors into the engine's requests, and of its results back."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from headrace.errors import RequestError
-from headrace.options import show
+from headrace.errors import RequestError, StartupError
+from headrace.frontend import Frontend
+from headrace.options import Options
 from headrace.request import Request, Result
+from headrace_triton.dialects.tensors import Tensor
 
-_NUMPY_TYPES = {"STRING": np.object_, "INT32": np.int32, "BOOL": np.bool_}
+Outputs = dict[str, Any]
+"""Nested lists or arrays, in the shapes that are sent."""
 
 
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    data_type: str
-    dims: tuple[int, ...]
-    help: str
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The parameters of a model config that belong to its dialect rather than to the engine."""
 
-    def described(self) -> dict[str, Any]:
-        """As a model config has it."""
-        return {"name": self.name, "data_type": f"TYPE_{self.data_type}", "dims": list(self.dims)}
-
-    def read(self, array: NDArray[Any]) -> Any:
-        """Python values: one if the tensor has room for only one, else a list."""
-        values = array.ravel().tolist()
-        if self.data_type == "STRING":
-            values = [self._decode(value) for value in values]
-        return values[0] if self.dims == (1,) else values
-
-    def write(self, values: list[Any]) -> NDArray[Any]:
-        if self.data_type == "STRING":
-            values = [value.encode() for value in values]
-        return np.array(values, _NUMPY_TYPES[self.data_type])
-
-    def _decode(self, value: bytes) -> str:
-        try:
-            return value.decode()
-        except UnicodeDecodeError as error:
-            found = show(value[error.start : error.end])
-            raise RequestError(f"{self.name} is not valid UTF-8: it has {found} at byte {error.start}") from None
+    error = StartupError
 
 
 @dataclass(frozen=True)
-class Parsed:
+class Incoming:
+    """A request, or one row of a batched one."""
+
+    inputs: Mapping[str, Any]
+    parameters: Mapping[str, Any]
+    settings: Any
+    frontend: Frontend
+    batch_index: int | None = None
+    """None if there is no other row."""
+
+
+@dataclass(slots=True)
+class Times:
+    """Of one row, by the monotonic clock."""
+
+    arrived: float
+    queue_seconds: float = 0.0
+    first_token: float | None = None
+    last_token: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
     request: Request
-    prompt_name: str
-    """The input that held the prompt, for errors to name."""
+    render: Callable[[Result, Times], Outputs]
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What the client calls the `prompt` and each option, for errors to name."""
+    cancel_is_error: bool = False
 
 
 @dataclass(frozen=True)
 class Dialect:
+    name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    parse: Callable[[Mapping[str, Any], Mapping[str, Any]], Parsed]
-    """Takes the inputs that are present, and the request's parameters."""
-    render: Callable[[Result], dict[str, list[Any]]]
+    parse: Callable[[Incoming], Row] | None = None
+    transform: Callable[[Incoming], Outputs] | None = None
+    """Instead of `parse`, for a model that answers by itself and needs only the tokenizer."""
+    settings: type[Settings] = Settings
+    batched: bool = False
+    stop_input: str | None = None
+    """When true, the request is a message that cancels the open one with the same id."""
+    stop_is_error: bool = False
+    padding: Callable[[str, Outputs], Any] = lambda name, first: -1
+    """Where rows share one response: what pads an output, given the first row's."""
+
+
+@contextlib.contextmanager
+def client_names(names: Mapping[str, str]) -> Iterator[None]:
+    """An error about an option starts with its name. This puts the client's own name for it there."""
+    try:
+        yield
+    except RequestError as error:
+        name, _, rest = str(error).partition(" ")
+        raise RequestError(f"{names.get(name, name)} {rest}") from None
+
+
+def client_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that Triton itself puts there."""
+    return {name: value for name, value in parameters.items() if name != "id" and not name.startswith("triton_")}

@@ -6,7 +6,8 @@ from typing import Any
 from headrace.errors import RequestError
 from headrace.options import Flag, parse_json, show, unknown_name
 from headrace.request import Prompt, Request, Result, SamplingConfig
-from headrace_triton.dialects.dialect import Dialect, Parsed, Tensor
+from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_parameters
+from headrace_triton.dialects.tensors import Tensor
 
 _INPUTS = (
     Tensor("text_input", "STRING", (1,), "The prompt as text"),
@@ -29,12 +30,13 @@ _PROMPTS = ("text_input", "input_ids", "messages")
 _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {"stream"}
 
 
-def _parse(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> Parsed:
+def _parse(incoming: Incoming) -> Row:
+    inputs = incoming.inputs
     # Over HTTP, a misspelt input arrives as a parameter. So options go first, and the error suggests the input.
     options = _merge(
         {
-            "the request parameters": {name: value for name, value in parameters.items() if not _is_tritons(name)},
-            "sampling_parameters": _json_options(inputs.get("sampling_parameters", "")),
+            "the request parameters": client_parameters(incoming.parameters),
+            "sampling_parameters": json_options(inputs.get("sampling_parameters", "")),
             "the inputs": {name: inputs[name] for name in ("stream", "stop") if name in inputs},
         }
     )
@@ -44,14 +46,10 @@ def _parse(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> Parsed:
         raise RequestError(f"a request needs exactly one of text_input, input_ids and messages; this has {found}")
     prompt = _messages(inputs["messages"]) if given == ["messages"] else inputs[given[0]]
     streaming = options.pop("stream", False)
-    return Parsed(Request(prompt, SamplingConfig(**options), streaming), given[0])
+    return Row(Request(prompt, SamplingConfig(**options), streaming), _render, {"prompt": given[0]})
 
 
-def _is_tritons(parameter: str) -> bool:
-    return parameter == "id" or parameter.startswith("triton_")
-
-
-def _json_options(text: str) -> Mapping[str, Any]:
+def json_options(text: str) -> Mapping[str, Any]:
     options = parse_json("sampling_parameters", text) if text.strip() else {}
     if not isinstance(options, dict):
         raise RequestError(f"sampling_parameters must be a JSON object, not {show(options)}")
@@ -91,8 +89,8 @@ def _messages(text: str) -> Prompt:
     return messages
 
 
-def _render(result: Result) -> dict[str, list[Any]]:
-    outputs: dict[str, list[Any]] = {"text_output": [result.text], "output_ids": result.token_ids}
+def _render(result: Result, times: Times) -> Outputs:
+    outputs: Outputs = {"text_output": [result.text], "output_ids": result.token_ids}
     if result.is_final:
         outputs |= {
             "finish_reason": [result.finish_reason],
@@ -103,4 +101,4 @@ def _render(result: Result) -> dict[str, list[Any]]:
     return outputs
 
 
-NATIVE = Dialect(_INPUTS, _OUTPUTS, _parse, _render)
+NATIVE = Dialect("native", _INPUTS, _OUTPUTS, _parse)

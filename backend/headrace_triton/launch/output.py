@@ -19,6 +19,7 @@ class ServerOutput:
         self.serving = False
         self.explained = verbose
         self._verbose = verbose
+        self._said: set[str] = set()
         self._complaints: deque[str] = deque(maxlen=200)
         self._thread = threading.Thread(target=self._read, args=[pipe], daemon=True)
         self._thread.start()
@@ -35,6 +36,10 @@ class ServerOutput:
                 level = "I"
             ours = line.startswith(PREFIX)
             self.explained |= line.startswith(f"{PREFIX}error: ") and not self.serving
+            # Every model that waits for an engine reports that engine's failure.
+            if ours and not self.serving and not self._verbose and line in self._said:
+                continue
+            self._said |= {line} if ours and not self.serving else set()
             if ours or self._verbose or (self.serving and level != "I"):
                 print(line, file=sys.stderr, flush=True)
             elif line and level != "I" and (level != "W" or not record):

@@ -1,0 +1,1 @@
+"""Triton model configs: written for a model, and read back when Triton loads one, whoever wrote it."""

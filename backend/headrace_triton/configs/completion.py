@@ -1,0 +1,60 @@
+"""Tells which dialect a config is in, and adds what it leaves out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import StartupError
+from headrace.options import Flag, show, unknown_name
+from headrace_triton.configs.files import LLM_API_FILE, VLLM_FILE, read_settings_file
+from headrace_triton.dialects.catalog import DIALECTS
+from headrace_triton.dialects.dialect import Dialect
+
+_TELLING_INPUTS = {
+    "request_output_len": "tensorrt_llm",
+    "QUERY": "preprocessing",
+    "TOKENS_BATCH": "postprocessing",
+    "max_tokens": "tensorrt_llm_bls",
+    "sampling_param_max_tokens": "llm_api",
+}
+_TELLING_FILES = {VLLM_FILE: "vllm", LLM_API_FILE: "llm_api"}
+_TELLING_BACKENDS = {"vllm": "vllm", "tensorrtllm": "tensorrt_llm"}
+
+
+def dialect_of(config: Mapping[str, Any], version_folder: Path) -> Dialect:
+    named = config.get("parameters", {}).get("dialect", {}).get("string_value")
+    signs = [
+        *(_TELLING_INPUTS.get(tensor["name"]) for tensor in config.get("input", [])),
+        *(dialect for name, dialect in _TELLING_FILES.items() if (version_folder / name).exists()),
+        _TELLING_BACKENDS.get(config["backend"], "native"),
+    ]
+    name = named or next(filter(None, signs))
+    if name not in DIALECTS:
+        raise StartupError(unknown_name("dialect", name, DIALECTS))
+    return DIALECTS[name]
+
+
+def complete_config(completion: Any, version_folder: Path) -> None:
+    """A tensor that the config declares stays as it is, since releases differ in types and shapes."""
+    config = completion.as_dict()
+    dialect = dialect_of(config, version_folder)
+    declared = {side: {tensor["name"] for tensor in config[side]} for side in ("input", "output")}
+    for tensor in dialect.inputs:
+        if tensor.name not in declared["input"]:
+            completion.add_input(tensor.described() | {"optional": not tensor.required})
+    for tensor in dialect.outputs:
+        if tensor.name not in declared["output"]:
+            completion.add_output(tensor.described())
+    if "model_transaction_policy" not in config:
+        completion.set_model_transaction_policy({"decoupled": _is_decoupled_by_default(dialect, version_folder)})
+
+
+def _is_decoupled_by_default(dialect: Dialect, version_folder: Path) -> bool:
+    if dialect.name != "llm_api":
+        return dialect.name in ("native", "vllm")
+    path = version_folder / LLM_API_FILE
+    section = read_settings_file(path).get("triton_config") or {}
+    try:
+        return Flag().convert(section.get("decoupled", False))
+    except (ValueError, AttributeError):
+        raise StartupError(f"in {path}, triton_config must have decoupled as {Flag()}, not {show(section)}") from None

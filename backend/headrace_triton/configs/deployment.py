@@ -1,0 +1,28 @@
+"""What decides which engine a Triton model attaches to."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from headrace.config import LIBRARY_ONLY, ExecutorConfig
+
+SERVED_OPTIONS = [option for option in ExecutorConfig.declared() if option.name not in LIBRARY_ONLY]
+DEPLOYMENT_NAMES = ("model", *(option.name for option in SERVED_OPTIONS))
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: str
+    config: ExecutorConfig
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], *folders: Path) -> Self:
+        """A value that names something in one of `folders` becomes its absolute path."""
+        located = dict(values)
+        for name in ("model", "tokenizer", "chat_template"):
+            paths = [folder / os.path.expanduser(str(values[name])) for folder in folders if values.get(name)]
+            if found := next(filter(os.path.exists, paths), None):
+                located[name] = os.path.abspath(found)
+        return cls(str(located.pop("model")), ExecutorConfig.from_mapping(located))

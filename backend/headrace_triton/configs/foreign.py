@@ -1,0 +1,128 @@
+"""What the settings of NVIDIA's backends mean here. Each is applied, named in the log as without effect, or refused."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    applied: Mapping[str, str]
+    """Our name for each."""
+    unused: tuple[str, ...]
+    """Speed knobs, and limits of features whose requests are refused anyway. None changes an answer."""
+    refused: Mapping[str, tuple[str, ...]]
+    """With the spellings that ask for nothing, in lower case."""
+    conversions: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """By our name. One that raises ValueError refuses the value."""
+
+
+def _dtype(value: Any) -> Any:
+    return _DTYPES.get(str(value), value)
+
+
+def _one_gpu(ids: str) -> str:
+    return f"cuda:{int(ids)}"
+
+
+def _smallest(sizes: Any) -> int:
+    return min(map(int, sizes if isinstance(sizes, list) else str(sizes).split(",")))
+
+
+_ONE_DEVICE = {f"{kind}_parallel_size": ("1",) for kind in ("tensor", "pipeline", "data", "context")}
+
+TENSORRT = Vocabulary(
+    applied={
+        "gpt_model_path": "model",
+        "max_tokens_in_paged_kv_cache": "kv_cache_tokens",
+        "kv_cache_free_gpu_mem_fraction": "free_gpu_memory_fraction",
+        "enable_kv_cache_reuse": "prefix_caching",
+        "enable_chunked_context": "chunked_prefill",
+        "enable_trt_overlap": "overlap",
+        "max_attention_window_size": "max_attention_window",
+        "max_num_sequences": "max_batch_size",
+        "gpu_device_ids": "device",
+    },
+    unused=(
+        *("gpt_model_type", "batch_scheduler_policy", "max_beam_width", "normalize_log_probs", "sink_token_length"),
+        *("kv_cache_host_memory_bytes", "kv_cache_onboard_blocks", "cross_kv_cache_fraction", "gpu_weights_percent"),
+        *("cancellation_check_period_ms", "stats_check_period_ms", "executor_worker_path", "worker_path"),
+        *("iter_stats_max_iterations", "request_stats_max_iterations", "enable_context_fmha_fp32_acc"),
+        *("lora_cache_optimal_adapter_size", "lora_cache_max_adapter_size", "lora_cache_gpu_memory_fraction"),
+        *("lora_cache_host_memory_bytes", "cuda_graph_mode", "cuda_graph_cache_size", "multi_block_mode"),
+        *("guided_decoding_backend", "xgrammar_tokenizer_info_path", "speculative_decoding_fast_logits"),
+        *("lookahead_window_size", "lookahead_ngram_size", "lookahead_verification_set_size"),
+        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images"),
+    ),
+    refused={
+        "decoding_mode": ("auto", "top_k_top_p"),
+        "num_nodes": ("1",),
+        "participant_ids": ("0",),
+        **dict.fromkeys(("encoder_model_path", "lora_prefetch_dir", "medusa_choices", "eagle_choices"), ()),
+        **dict.fromkeys(("tensorrt_llm_draft_model_name", "multimodal_encoders_name"), ()),
+        **dict.fromkeys(("multimodal_model_path", "visual_model_path"), ()),
+    },
+    conversions={"device": _one_gpu, "max_attention_window": _smallest},
+)
+
+VLLM = Vocabulary(
+    applied={
+        "max_num_seqs": "max_batch_size",
+        "max_num_batched_tokens": "max_num_tokens",
+        "enable_prefix_caching": "prefix_caching",
+        "enable_chunked_prefill": "chunked_prefill",
+        "async_scheduling": "overlap",
+        "dtype": "dtype",
+    },
+    unused=(
+        *("enforce_eager", "block_size", "swap_space", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
+        *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce", "distributed_executor_backend"),
+        *("max_seq_len_to_capture", "max_context_len_to_capture", "compilation_config", "num_scheduler_steps"),
+        *("trust_remote_code", "download_dir", "served_model_name", "max_logprobs", "guided_decoding_backend"),
+        *("max_lora_rank", "max_loras", "max_cpu_loras", "speculative_config", "use_v2_block_manager"),
+        *("worker_use_ray", "disable_async_output_proc", "disable_sliding_window", "ENABLE_VLLM_HEALTH_CHECK"),
+    ),
+    refused={
+        **_ONE_DEVICE,
+        **dict.fromkeys(("quantization", "rope_theta", "tokenizer_revision"), ()),
+        **dict.fromkeys(("rope_scaling", "hf_overrides", "override_generation_config"), ("{}",)),
+        **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), ("auto",)),
+        **dict.fromkeys(("task", "runner"), ("auto", "generate")),
+        **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),
+        "load_format": ("auto", "safetensors"),
+        "generation_config": ("auto", "vllm"),
+    },
+    conversions={"dtype": _dtype},
+)
+
+LLM_API = Vocabulary(
+    applied={
+        "max_seq_len": "max_model_len",
+        "enable_chunked_prefill": "chunked_prefill",
+        "dtype": "dtype",
+        "kv_cache_config.enable_block_reuse": "prefix_caching",
+        "kv_cache_config.max_tokens": "kv_cache_tokens",
+        "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
+        "kv_cache_config.max_attention_window": "max_attention_window",
+    },
+    unused=(
+        *("backend", "pytorch_backend_config", "cuda_graph_config", "attn_backend", "disable_overlap_scheduler"),
+        *("scheduler_config", "speculative_config", "trust_remote_code", "max_beam_width", "max_input_len"),
+        *("guided_decoding_backend", "enable_iter_perf_stats", "print_iter_log", "return_perf_metrics"),
+        *("kv_cache_config.host_cache_size", "kv_cache_config.tokens_per_block", "kv_cache_config.onboard_blocks"),
+    ),
+    refused={
+        **_ONE_DEVICE,
+        **dict.fromkeys(("quant_config", "lora_config", "tokenizer_revision", "model_kwargs"), ()),
+        **dict.fromkeys(
+            ("kv_cache_config.dtype", "pytorch_backend_config.kv_cache_dtype", "tokenizer_mode"), ("auto",)
+        ),
+        **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),
+        "triton_config.max_batch_size": ("0",),
+    },
+    conversions={"dtype": _dtype, "max_attention_window": _smallest},
+)
+
+NONE = Vocabulary({}, (), {})

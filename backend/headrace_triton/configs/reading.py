@@ -1,0 +1,140 @@
+"""Reads a model config and the files beside it, whether Headrace wrote them or they were made for another backend."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.config import ExecutorConfig
+from headrace.errors import StartupError
+from headrace.options import show, unknown_name
+from headrace_triton.configs import foreign
+from headrace_triton.configs.completion import dialect_of
+from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment
+from headrace_triton.configs.files import LLM_API_FILE, VLLM_FILE, read_settings_file
+from headrace_triton.dialects.dialect import Dialect, Settings
+from headrace_triton.dialects.tensors import Tensor
+
+logger = logging.getLogger(__name__)
+
+_READ_ELSEWHERE = ("dialect", "triton_config.decoupled", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
+_UNFILLED = re.compile(r"\s*(\$\{[^}]*\})?\s*")
+_VOCABULARIES = {"native": foreign.NONE, "vllm": foreign.VLLM, "llm_api": foreign.LLM_API}
+_FILES = {"vllm": VLLM_FILE, "llm_api": LLM_API_FILE}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    dialect: Dialect
+    decoupled: bool
+    settings: Settings
+    deployment: Deployment
+    output_types: Mapping[str, np.dtype]
+    """As the config declares them."""
+
+    @cached_property
+    def inputs(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.dialect.inputs}
+
+    @cached_property
+    def required(self) -> set[str]:
+        return {tensor.name for tensor in self.dialect.inputs if tensor.required}
+
+
+def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None = None) -> ModelConfig:
+    """`gpu` is the device that the config's instance group pins."""
+    dialect, folder = dialect_of(config, version_folder), version_folder.parent
+    if bool(config.get("max_batch_size")) != dialect.batched:
+        wanted = "above 0" if dialect.batched else "0; a parameter of that name sets the engine's batch size"
+        raise StartupError(f"in {folder / 'config.pbtxt'}, max_batch_size must be {wanted}")
+    values: dict[str, Any] = {} if gpu is None else {"device": f"cuda:{gpu}"}
+    if limit := int(config.get("dynamic_batching", {}).get("default_queue_policy", {}).get("max_queue_size", 0)):
+        values |= {"max_queue_size": limit} if dialect.name == "tensorrt_llm" else {}
+    sources = {folder / "config.pbtxt": {key: one["string_value"] for key, one in config.get("parameters", {}).items()}}
+    if name := _FILES.get(dialect.name):
+        sources = {version_folder / name: read_settings_file(version_folder / name)} | sources
+    for path, given in sources.items():
+        try:
+            values |= _translate(path, given, dialect)
+        except StartupError as error:
+            raise StartupError(f"in {path}, {error}") from None
+    if "model" not in values:
+        raise StartupError(f'{folder / "config.pbtxt"} needs the parameter "model": a Hugging Face name or folder')
+    own = {option.name: values.pop(option.name, None) for option in dialect.settings.declared()}
+    deployment = Deployment.of(values, folder, Path.cwd())
+    _refuse_compiled_engine(Path(deployment.model), folder)
+    decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
+    types = {output["name"]: _numpy_type(output["data_type"]) for output in config["output"]}
+    return ModelConfig(dialect, decoupled, dialect.settings.from_mapping(own), deployment, types)
+
+
+def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[str, Any]:
+    """Settings by our names, checked. Where one is given by both names, ours wins."""
+    vocabulary = _VOCABULARIES.get(dialect.name, foreign.TENSORRT)
+    own_names = {option.name for option in dialect.settings.declared()}
+    known = {
+        *DEPLOYMENT_NAMES,
+        *own_names,
+        *vocabulary.applied,
+        *vocabulary.unused,
+        *vocabulary.refused,
+        *_READ_ELSEWHERE,
+    }
+    values, unused = {}, []
+    for name, value in sorted(_filled(given, known), key=lambda setting: setting[0] in DEPLOYMENT_NAMES):
+        ours = vocabulary.applied.get(name, name)
+        if name not in known:
+            raise StartupError(unknown_name("setting", name, known))
+        if name in vocabulary.refused:
+            if str(value).lower() not in vocabulary.refused[name]:
+                raise StartupError(f"{name} is {show(value)}, which Headrace does not support; remove it")
+        elif name in vocabulary.unused:
+            unused.append(name)
+        elif name not in _READ_ELSEWHERE:
+            convert = vocabulary.conversions.get(ours, _same) if name in vocabulary.applied else _same
+            try:
+                values[ours] = convert(value)
+                if ours != "model":
+                    (dialect.settings if ours in own_names else ExecutorConfig).normalise({ours: values[ours]})
+            except (ValueError, TypeError, StartupError) as error:
+                cause = f": {error}" if isinstance(error, StartupError) else ""
+                raise StartupError(f"{name} is {show(value)}, which cannot be applied{cause}") from None
+    if "max_tokens_in_paged_kv_cache" in given and "kv_cache_tokens" in values:
+        values.setdefault("free_gpu_memory_fraction", 0.9)  # there, the smaller of the two always wins
+    if unused:
+        logger.info("%s has settings with no effect here: %s", path, ", ".join(unused))
+    return values
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _filled(given: Mapping[str, Any], known: set[str], section: str = "") -> Iterator[tuple[str, Any]]:
+    """Leaves out what is empty or an unfilled `${...}`, and joins a section's name to those of its members."""
+    for key, value in given.items():
+        name = section + str(key)
+        if isinstance(value, dict) and any(one.startswith(f"{name}.") for one in known):
+            # A member of a section that is unused as a whole needs no name of its own.
+            members = _filled(value, known, f"{name}.")
+            yield from ((member if member in known or name not in known else name, one) for member, one in members)
+        elif value is not None and not (isinstance(value, str) and _UNFILLED.fullmatch(value)):
+            yield name, value.strip() if isinstance(value, str) and name != "chat_template" else value
+
+
+def _refuse_compiled_engine(model: Path, folder: Path) -> None:
+    if model.is_dir() and any(model.glob("*.engine")):
+        raise StartupError(
+            f"{model} holds a compiled TensorRT engine, which Headrace cannot read; in {folder / 'config.pbtxt'}, "
+            'set the parameter "model" to the Hugging Face name or folder that it was built from'
+        )
+
+
+def _numpy_type(declared: str) -> np.dtype:
+    name = declared.removeprefix("TYPE_").lower().replace("fp", "float")
+    return np.dtype({"string": "object", "bf16": "float32"}.get(name, name))

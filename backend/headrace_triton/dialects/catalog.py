@@ -1,0 +1,11 @@
+"""Every dialect, by the name that a model config's `dialect` parameter gives."""
+
+from headrace_triton.dialects.native import NATIVE
+from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM
+from headrace_triton.dialects.tensorrt.llm_api import LLM_API
+from headrace_triton.dialects.tensorrt.processing import POSTPROCESSING, PREPROCESSING
+from headrace_triton.dialects.tensorrt.text import BLS
+from headrace_triton.dialects.vllm import VLLM
+
+DIALECTS = {one.name: one for one in (NATIVE, TENSORRT_LLM, VLLM, BLS, LLM_API, PREPROCESSING, POSTPROCESSING)}
+"""Where models share an engine, the one that is first here reports the engine's own metrics."""

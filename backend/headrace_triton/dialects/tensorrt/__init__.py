@@ -1,0 +1,1 @@
+"""The dialects of NVIDIA's tensorrtllm_backend."""

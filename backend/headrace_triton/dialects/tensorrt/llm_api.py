@@ -1,0 +1,80 @@
+"""The other model that NVIDIA names `tensorrt_llm`: the one over its LLM API, which takes text."""
+
+from typing import Any
+
+from headrace.errors import RequestError
+from headrace.request import Request, Result, SamplingConfig
+from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_names
+from headrace_triton.dialects.tensorrt import performance
+from headrace_triton.dialects.tensorrt.core import check_parameters
+from headrace_triton.dialects.tensorrt.tensors import PERFORMANCE_OUTPUTS, lacking
+from headrace_triton.dialects.tensors import ANY, ONE, Tensor, direct_options
+
+_PREFIX = "sampling_param_"
+_OPTION_TYPES = {"max_tokens": "INT32", "top_k": "INT32", "seed": "UINT64"} | dict.fromkeys(
+    ("temperature", "top_p", "frequency_penalty", "presence_penalty"), "FP32"
+)
+_INPUTS = (
+    Tensor("text_input", "STRING", ANY, required=True),
+    *(Tensor(name, "BOOL", ONE) for name in ("streaming", "stop", "return_finish_reason", "return_stop_reason")),
+    *(Tensor(_PREFIX + name, "BOOL", ONE) for name in ("exclude_input_from_output", "return_perf_metrics")),
+    *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
+    Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
+    *lacking("several sequences", (f"{_PREFIX}best_of", "INT32", ONE), harmless=[1]),
+    *lacking("beam search", (f"{_PREFIX}beam_width", "INT32", ONE), harmless=[1]),
+    *lacking("log-probs", ("return_cumulative_logprob", "BOOL", ONE), harmless=[False]),
+)
+_OUTPUTS = (
+    *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason")),
+    *(Tensor(name, "FP32", ANY) for name in ("cumulative_logprob", "kv_cache_hit_rate")),
+    *(Tensor(f"kv_cache_{of}_block", "INT32", ANY) for of in ("reused", "missed")),
+    *(tensor for tensor in PERFORMANCE_OUTPUTS if tensor.name != "kv_cache_reused_blocks"),
+)
+_DEFAULTS = {
+    "max_tokens": 32,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "penalize_prompt": True,
+}
+
+
+def _parse(incoming: Incoming) -> Row:
+    inputs = incoming.inputs
+    check_parameters(incoming.parameters, [tensor.name for tensor in _INPUTS])
+    if len(inputs["text_input"]) != 1:
+        raise RequestError(f"text_input must have 1 element, not {len(inputs['text_input'])}")
+    options, names = direct_options(_INPUTS, inputs)
+    options["echo"] = not inputs.get(f"{_PREFIX}exclude_input_from_output")
+    if options.get("top_p") == 0 or not options.keys() & {"temperature", "top_k", "top_p"}:
+        options |= {"temperature": 0, "top_p": 1}
+    with client_names(names):
+        config = SamplingConfig.from_mapping(_DEFAULTS | options)
+    text = ""
+
+    def render(result: Result, times: Times) -> Outputs:
+        nonlocal text
+        text += result.text  # every response repeats the text so far
+        values: dict[str, Any] = {"text_output": text}
+        for name in ("finish_reason", "stop_reason"):
+            if inputs.get(f"return_{name}"):
+                reason = getattr(result.completions[0], name)
+                values[name] = str(reason if isinstance(reason, str) else None)  # EOS counts as no stop reason
+        if inputs.get(f"{_PREFIX}return_perf_metrics"):
+            values |= _block_figures(result) | performance.other_figures(times)
+        return {name: [value] for name, value in values.items()}
+
+    request = Request(inputs["text_input"][0], config, bool(inputs.get("streaming")))
+    return Row(request, render, names | {"prompt": "text_input"}, cancel_is_error=True)
+
+
+def _block_figures(result: Result) -> dict[str, float]:
+    figures = performance.block_figures(result)
+    reused, missed = figures.pop("kv_cache_reused_blocks"), figures["kv_cache_alloc_new_blocks"]
+    rate = reused / max(reused + missed, 1)
+    return {**figures, "kv_cache_reused_block": reused, "kv_cache_missed_block": missed, "kv_cache_hit_rate": rate}
+
+
+LLM_API = Dialect("llm_api", _INPUTS, _OUTPUTS, _parse, stop_input="stop", stop_is_error=True)

@@ -1,0 +1,119 @@
+"""The tensors of the `tensorrt_llm` model, in the spellings of all its releases."""
+
+from collections.abc import Collection
+
+from headrace_triton.dialects.tensors import ANY, ONE, Tensor
+
+_MATRIX = (-1, -1)
+
+
+def lacking(
+    feature: str, *tensors: tuple[str, str, tuple[int, ...]], harmless: Collection[object] = ()
+) -> list[Tensor]:
+    return [Tensor(*tensor, needs=feature, harmless=harmless) for tensor in tensors]
+
+
+_APPLIED = [
+    Tensor("input_ids", "INT32", ANY),
+    Tensor("input_lengths", "INT32", ONE, required=True),
+    Tensor("request_output_len", "INT32", ONE, required=True, option="max_tokens"),
+    *(Tensor(name, "BOOL", ONE) for name in ("streaming", "stop", "exclude_input_in_output", "return_perf_metrics")),
+    *(Tensor(f"return_num_{side}_tokens", "BOOL", ONE) for side in ("input", "output")),
+    Tensor("end_id", "INT32", ONE, option="end_id"),
+    Tensor("temperature", "FP32", ONE, option="temperature"),
+    Tensor("runtime_top_k", "INT32", ONE, option="top_k"),
+    Tensor("runtime_top_p", "FP32", ONE, option="top_p"),
+    *(
+        Tensor(f"{kind}_penalty", "FP32", ONE, option=f"{kind}_penalty")
+        for kind in ("repetition", "presence", "frequency")
+    ),
+    *(Tensor(name, "INT32", ONE, option="min_length") for name in ("min_length", "min_tokens")),
+    *(Tensor(name, "UINT64", ONE, option="seed") for name in ("random_seed", "seed")),
+    *(Tensor(f"{kind}_words_list", "INT32", (2, -1)) for kind in ("stop", "bad")),
+    Tensor("decoder_input_ids", "INT32", ANY),
+]
+
+OURS = [
+    Tensor("stop_words_text", "STRING", ANY, "Stop words, matched on the answer's text", option="stop"),
+    Tensor("bad_words_text", "STRING", ANY, "Bad words, likewise", option="bad_words"),
+    Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, 1]"),
+]
+
+# As in the original, these do nothing unless one of the refused inputs comes too.
+_INERT = [
+    *(Tensor(name, "INT32", ONE) for name in ("pad_id", "decoder_input_lengths", "prompt_vocab_size")),
+    *(
+        Tensor(name, "FP32", ONE)
+        for name in ("len_penalty", "beam_search_diversity_rate", "draft_acceptance_threshold")
+    ),
+    Tensor("early_stopping", "BOOL", ONE),
+    Tensor("runtime_top_p_min", "FP32", ONE),
+    Tensor("runtime_top_p_reset_ids", "INT32", ONE),
+]
+
+_REFUSED = [
+    *lacking("beam search", ("beam_width", "INT32", ONE), harmless=[1]),
+    *lacking("several sequences", ("num_return_sequences", "INT32", ONE), harmless=[1]),
+    *lacking("top-p decay", ("runtime_top_p_decay", "FP32", ONE), harmless=[1]),
+    *lacking("n-gram bans", ("no_repeat_ngram_size", "INT32", ONE), harmless=[0]),
+    *lacking("logit biases", ("embedding_bias", "FP32", ANY), harmless=[0]),
+    *lacking("log-probs", ("return_log_probs", "BOOL", ONE), harmless=[False]),
+    *lacking("logits", *((f"return_{of}_logits", "BOOL", ONE) for of in ("context", "generation")), harmless=[False]),
+    *lacking(
+        "structured output",
+        *((f"guided_decoding_{of}", "STRING", ONE) for of in ("guide_type", "guide")),
+        harmless=[b""],
+    ),
+    *lacking("speculation", ("draft_input_ids", "INT32", ANY), ("draft_logits", "FP32", _MATRIX)),
+    *lacking(
+        "speculation", *((f"lookahead_{of}_size", "INT32", ONE) for of in ("window", "ngram", "verification_set"))
+    ),
+    *lacking("prompt tuning", ("prompt_embedding_table", "FP16", _MATRIX)),
+    *lacking("prompt tuning", ("prompt_table_extra_ids", "UINT64", ANY), harmless=[0]),
+    *lacking(
+        "adapters",
+        ("lora_task_id", "UINT64", ONE),
+        ("lora_weights", "FP16", _MATRIX),
+        ("lora_config", "INT32", (-1, 3)),
+    ),
+    *lacking(
+        "KV retention",
+        *((f"retention_token_range_{of}", "INT32", ANY) for of in ("starts", "ends", "priorities", "durations_ms")),
+        *((f"retention_decode_{of}", "INT32", ONE) for of in ("priority", "duration_ms")),
+    ),
+    *lacking("an encoder", ("encoder_input_features", "FP16", _MATRIX), ("encoder_output_lengths", "INT32", ONE)),
+    *lacking("mllama", ("cross_attention_mask", "BOOL", _MATRIX), ("skip_cross_attn_blocks", "BOOL", ONE)),
+    *lacking("multimodal RoPE", ("mrope_rotary_cos_sin", "FP32", ANY), ("mrope_position_deltas", "INT64", ONE)),
+    *lacking("prefill and decode apart", ("context_phase_params", "UINT8", ANY)),
+]
+
+INPUTS = (*_APPLIED, Tensor("return_kv_cache_reuse_stats", "BOOL", ONE), *OURS, *_INERT, *_REFUSED)
+
+PERFORMANCE_OUTPUTS = (
+    *(Tensor(f"kv_cache_{of}_blocks", "INT32", ONE) for of in ("alloc_new", "reused", "alloc_total")),
+    *(Tensor(f"{of}_time_ns", "INT64", ONE) for of in ("arrival", "first_scheduled", "first_token", "last_token")),
+    Tensor("acceptance_rate", "FP32", ONE),
+    *(Tensor(f"total_{of}_tokens", "INT32", ONE) for of in ("accepted_draft", "draft")),
+)
+
+RELAYED_OUTPUTS = (
+    *(
+        Tensor(name, "INT32", ONE)
+        for name in ("batch_index", "sequence_index", "num_input_tokens", "num_output_tokens")
+    ),
+    Tensor("cum_log_probs", "FP32", ANY),
+    Tensor("output_log_probs", "FP32", _MATRIX),
+    Tensor("context_logits", "FP32", _MATRIX),
+    Tensor("generation_logits", "FP32", (-1, -1, -1)),
+    *PERFORMANCE_OUTPUTS,
+)
+"""Those that the text models pass on."""
+
+TEXT_OUTPUT = Tensor("text_output", "STRING", ANY)
+OUTPUTS = (
+    Tensor("output_ids", "INT32", _MATRIX),
+    Tensor("sequence_length", "INT32", ANY),
+    TEXT_OUTPUT,
+    *RELAYED_OUTPUTS,
+    Tensor("context_phase_params", "UINT8", ANY),
+)

@@ -1,0 +1,90 @@
+"""A tensor is declared once. Configs, the reading of requests and the docs' tables derive from that."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import RequestError
+from headrace.options import show
+
+ONE, ANY = (1,), (-1,)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    data_type: str
+    dims: tuple[int, ...]
+    """Without the batch axis."""
+    help: str = ""
+    required: bool = False
+    option: str | None = None
+    """The field of `SamplingConfig` that takes its value as it is."""
+    needs: str | None = None
+    """The feature that Headrace lacks for it. Such an input is refused, unless all its values are `harmless`."""
+    harmless: Collection[object] = ()
+
+    def described(self) -> dict[str, Any]:
+        """As a model config has it."""
+        return {"name": self.name, "data_type": f"TYPE_{self.data_type}", "dims": list(self.dims)}
+
+    def read(self, array: NDArray[Any]) -> Any:
+        """Python values: one if the tensor has room for only one, else lists."""
+        if self.needs is not None:
+            return self._refuse_unless_harmless(array)
+        if len(self.dims) > 1:
+            return array.tolist()
+        values = array.ravel().tolist()
+        if array.dtype == np.object_:
+            values = [self._decode(value) for value in values]
+        if self.dims != ONE:
+            return values
+        if len(values) != 1:
+            raise RequestError(f"{self.name} must have 1 element, not {len(values)}")
+        return values[0]
+
+    def _refuse_unless_harmless(self, array: NDArray[Any]) -> None:
+        others = array[~np.isin(array, np.array(list(self.harmless), array.dtype))]
+        if others.size:
+            raise RequestError(unsupported(self.name, others[:1].tolist()[0], str(self.needs)))
+
+    def _decode(self, value: bytes) -> str:
+        try:
+            return value.decode()
+        except UnicodeDecodeError as error:
+            found = show(value[error.start : error.end])
+            raise RequestError(f"{self.name} is not valid UTF-8: it has {found} at byte {error.start}") from None
+
+
+def unsupported(name: str, value: object, feature: str) -> str:
+    return f"{name} has {show(value)}, which needs {feature}; Headrace does not support that"
+
+
+def direct_options(tensors: Iterable[Tensor], inputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The options that inputs set as they are, and the input that each came from."""
+    options: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    for tensor in tensors:
+        if tensor.option is not None and tensor.name in inputs:
+            value = inputs[tensor.name]
+            earlier = options.setdefault(tensor.option, value)
+            if tensor.option in names and earlier != value:
+                other = names[tensor.option]
+                raise RequestError(f"{tensor.name} is {show(value)}, but {other}, the same option, is {show(earlier)}")
+            names[tensor.option] = tensor.name
+    return options, names
+
+
+def stack_padded(arrays: Iterable[Any], padding: Any) -> NDArray[Any]:
+    """Joins along the first axis, and pads the others to their longest."""
+    parts = [np.asarray(array) for array in arrays]
+    shape = np.max([part.shape for part in parts], axis=0)
+    joined = np.full((sum(map(len, parts)), *shape[1:]), padding, np.result_type(*parts))
+    start = 0
+    for part in parts:
+        joined[start : start + len(part), *map(slice, part.shape[1:])] = part
+        start += len(part)
+    return joined

@@ -1,0 +1,92 @@
+"""The `tritonserver` process, from its start to the removal of all that it left."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+from headrace.errors import StartupError
+from headrace_triton.launch.endpoints import Endpoints
+from headrace_triton.launch.output import ServerOutput
+
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 3
+_ORPHAN_SECONDS = 20  # for the processes that Triton started to notice that it has gone
+_SECOND_SIGNAL_SECONDS = 0.5  # make and the terminal may both pass on one Ctrl-C
+_PR_SET_PDEATHSIG = 1
+
+
+class ServerProcess:
+    def __init__(self, command: list[str], environment: dict[str, str], verbose: bool) -> None:
+        self._signals: list[float] = []
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+                signal.signal(number, lambda *_: self._signals.append(time.monotonic()))
+        self._shared_memory = f"headrace_{uuid.uuid4().hex}_"
+        prctl = ctypes.CDLL(None).prctl
+        self._process = subprocess.Popen(
+            [*command, f"--backend-config=python,shm-region-prefix-name={self._shared_memory}"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            # If this process is killed, the server still shuts down in order, though nobody reads its output.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            restore_signals=False,
+        )
+        assert self._process.stdout is not None
+        self._output = ServerOutput(self._process.stdout, verbose)
+
+    def _carries_on(self) -> bool:
+        time.sleep(_POLL_SECONDS)
+        return self._is_running() and not self._signals
+
+    def _is_running(self) -> bool:
+        # Leaves it a zombie, so that its id still names its process group and no other.
+        return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+
+    def await_ready(self, endpoints: Endpoints) -> bool:
+        while self._carries_on():
+            if endpoints.are_listening():
+                self._output.serving = True
+                break
+        return self._output.serving
+
+    def await_stop(self, patience: float) -> None:
+        while self._carries_on():
+            pass
+        if self._signals:
+            logger.info("stopping once open requests and gRPC streams have ended; press Ctrl-C again to stop at once")
+            os.kill(self._process.pid, signal.SIGTERM)
+            # Past its own timeout, Triton may still wait for a client to close an idle gRPC stream.
+            deadline = time.monotonic() + patience + _EXIT_SECONDS
+            while self._is_running() and time.monotonic() < deadline and not self._is_hurried():
+                time.sleep(_POLL_SECONDS)
+
+    def _is_hurried(self) -> bool:
+        return self._signals[-1] - self._signals[0] > _SECOND_SIGNAL_SECONDS
+
+    def clean_up(self) -> None:
+        os.killpg(self._process.pid, signal.SIGKILL)  # the supervisor is outside the group, and ends the engine
+        self._process.wait()
+        self._output.wait(_ORPHAN_SECONDS)
+        for region in Path("/dev/shm").glob(f"{self._shared_memory}*"):
+            region.unlink(missing_ok=True)
+
+    def raise_if_failed(self) -> None:
+        status = self._process.returncode
+        if self._signals or (status == 0 and self._output.serving):
+            return
+        if self._output.explained and not self._output.serving:
+            raise SystemExit(1)
+        ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        complaint = "" if self._output.serving else f"\n{self._output.complaint()}"
+        raise StartupError(f"tritonserver {ending}; --verbose shows its log{complaint}")

@@ -1,0 +1,1 @@
+"""What is reported through Triton's metrics API."""

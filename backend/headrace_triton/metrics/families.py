@@ -1,0 +1,74 @@
+"""Headrace's own metrics. The docs' table derives from this one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Literal
+
+from headrace.core.protocol import Load
+
+Source = str | Callable[[Load], float]
+"""An event that the responder notes, or for a gauge, a function of the engine's load."""
+
+_REQUEST_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    kind: Literal["COUNTER", "GAUGE", "HISTOGRAM"]
+    help: str
+    series: Mapping[str, Source]
+    """By the value of `label`, or under "" if there is none."""
+    label: str | None = None
+    buckets: tuple[float, ...] = ()
+
+
+def counter(name: str, help: str, event: str) -> Family:
+    return Family(name, "COUNTER", help, {"": event})
+
+
+def histogram(name: str, help: str, event: str, buckets: tuple[float, ...]) -> Family:
+    return Family(name, "HISTOGRAM", help, {"": event}, buckets=buckets)
+
+
+def _gauge(field: str, help: str) -> Family:
+    return Family(f"headrace_{field}", "GAUGE", help, {"": attrgetter(field)})
+
+
+OF_THE_MODEL = (
+    Family(
+        "headrace_requests_total",
+        "COUNTER",
+        "Ended requests, by outcome: success, cancelled, error or unavailable",
+        {outcome: outcome for outcome in ("success", "cancelled", "error", "unavailable")},
+        "outcome",
+    ),
+    histogram(
+        "headrace_queue_time_seconds", "From reaching the engine to the first step", "queue time", _REQUEST_SECONDS
+    ),
+    histogram(
+        "headrace_time_to_first_token_seconds",
+        "From reaching the model to the first token",
+        "first token",
+        _REQUEST_SECONDS,
+    ),
+    histogram("headrace_time_between_tokens_seconds", "Between two tokens of a request", "token gap", _TOKEN_SECONDS),
+    histogram(
+        "headrace_request_duration_seconds", "From reaching the model to a successful end", "duration", _REQUEST_SECONDS
+    ),
+)
+
+OF_THE_ENGINE = (
+    _gauge("requests_running", "Requests in the batch"),
+    _gauge("requests_waiting", "Requests that are queued or preempted"),
+    _gauge("kv_blocks_used", "KV blocks that requests hold"),
+    _gauge("kv_blocks_cached", "KV blocks that no request holds, kept for reuse"),
+    _gauge("kv_blocks_capacity", "KV blocks in the pool, of 32 tokens each"),
+    # These events are the growth of the fields of `Load` with the same names.
+    counter("headrace_prompt_tokens_total", "Prompt tokens of the requests that started", "prompt_tokens"),
+    counter("headrace_cached_prompt_tokens_total", "Prompt tokens that came from the cache", "cached_tokens"),
+    counter("headrace_generation_tokens_total", "Tokens generated", "generation_tokens"),
+    counter("headrace_preemptions_total", "Times that a request gave up its blocks", "preemptions"),
+)

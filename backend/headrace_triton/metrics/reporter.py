@@ -1,0 +1,97 @@
+"""Collects figures cheaply, and hands them to Triton's metrics API when flushed."""
+
+import logging
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from headrace.core.protocol import LOAD_TOTALS, Load
+from headrace.errors import first_line
+from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source
+
+logger = logging.getLogger(__name__)
+
+_MOST_GAPS_PER_FLUSH = 64  # Triton takes one observation a call, so a busy server reports a sample
+
+
+@dataclass
+class _Series:
+    metric: Any
+    kind: str
+    source: Source
+    value: float | None = None
+
+    def update(self, events: Mapping[str, list[float]], load: Load | None) -> None:
+        if not isinstance(self.source, str):
+            if load is not None and (value := self.source(load)) != self.value:
+                self.metric.set(value)
+                self.value = value
+        elif self.kind == "HISTOGRAM":
+            for value in events.get(self.source, ()):
+                self.metric.observe(value)
+        elif growth := sum(events.get(self.source, ())):
+            self.metric.increment(growth)
+
+
+class Reporter:
+    """`note` may be called from any thread, and the rest from one."""
+
+    def __init__(self, families: Iterable[Family], labels: dict[str, str]) -> None:
+        self._labels = labels
+        self._families: dict[str, Any] = {}
+        self._events: deque[tuple[str, float]] = deque()
+        self._load: Load | None = None
+        self._enabled = True
+        self._own = self._open(families)
+        self._of_the_engine: list[_Series] = []
+
+    def _open(self, families: Iterable[Family]) -> list[_Series]:
+        try:
+            return [self._series(one, value) for one in families for value in one.series] if self._enabled else []
+        except pb_utils.TritonModelException as error:
+            logger.warning("Triton refused the metrics, so none are reported: %s", first_line(error))
+            self._enabled = False
+            return []
+
+    def _series(self, family: Family, value: str) -> _Series:
+        if family.name not in self._families:
+            kind = getattr(pb_utils.MetricFamily, family.kind)
+            self._families[family.name] = pb_utils.MetricFamily(family.name, family.help, kind)
+        buckets = {"buckets": list(family.buckets)} if family.buckets else {}
+        labels = self._labels | ({family.label: value} if family.label else {})
+        return _Series(self._families[family.name].Metric(labels=labels, **buckets), family.kind, family.series[value])
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._events or self._load)
+
+    def note(self, event: str, value: float = 1) -> None:
+        self._events.append((event, value))
+
+    def note_load(self, load: Load, growth: Load | None) -> None:
+        """Of the models that share an engine, only the one that is told the growth reports the engine's metrics."""
+        self._load = load
+        self._of_the_engine = [] if growth is None else self._of_the_engine or self._open(OF_THE_ENGINE)
+        for name in LOAD_TOTALS if growth else ():
+            self.note(name, getattr(growth, name))
+
+    def note_engine_lost(self) -> None:
+        self._load = Load()
+
+    def flush(self) -> None:
+        events: dict[str, list[float]] = defaultdict(list)
+        for event, value in (self._events.popleft() for _ in range(len(self._events))):
+            events[event].append(value)
+        events["token gap"] = random.sample(events["token gap"], min(len(events["token gap"]), _MOST_GAPS_PER_FLUSH))
+        load, self._load = self._load, None
+        for series in (*self._own, *self._of_the_engine):
+            series.update(events, load)
+
+    def close(self) -> None:
+        # In this order, or Triton crashes at unload.
+        self._own, self._of_the_engine = [], []
+        self._families.clear()

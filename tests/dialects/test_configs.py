@@ -1,0 +1,110 @@
+"""Configs that were made for other backends, as people save them."""
+
+import json
+
+import pytest
+
+from headrace import ExecutorConfig, StartupError
+from headrace_triton.configs.reading import read_config
+
+CLEAN_JSON = (
+    '{\n  "model": "owner/name",\n  "dtype": "half",\n  "enable_prefix_caching": false,\n  "max_num_seqs": 4\n}\n'
+)
+CLEAN_YAML = "model: owner/name\ndtype: float16\nmax_batch_size: 4\nkv_cache_config:\n  enable_block_reuse: false\n"
+SAVED = {
+    "clean": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "quoted": lambda text: text.replace("false", '"False"').replace(": 4", ': "4"').encode(),
+}
+
+
+@pytest.fixture
+def version(tmp_path):
+    (tmp_path / "1").mkdir()
+    return tmp_path / "1"
+
+
+def read(version, backend="tensorrtllm", gpu=None, **parameters):
+    values = {name: {"string_value": value} for name, value in parameters.items()}
+    config = {"backend": backend, "max_batch_size": 8 * (backend == "tensorrtllm"), "output": [], "parameters": values}
+    return read_config(config, version, gpu)
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize(
+    ("name", "content"), [("model.json", CLEAN_JSON), ("model.yaml", CLEAN_YAML)], ids=["json", "yaml"]
+)
+def test_files_load_the_same_however_they_were_saved(version, name, content, saved):
+    (version / name).write_bytes(SAVED[saved](content))
+    deployment = read(version, "headrace").deployment
+    assert deployment.model == "owner/name"
+    assert deployment.config == ExecutorConfig(dtype="float16", prefix_caching=False, max_batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.json", '{"model": "a",}', "cannot read .*model.json: it is not valid JSON"),
+        ("model.json", "", "cannot read .*model.json"),
+        ("model.json", "[]", "model.json must hold a mapping"),
+        ("model.json", "{}", 'needs the parameter "model"'),
+        ("model.yaml", "model: [a", "cannot read .*model.yaml: it is not valid YAML"),
+        ("model.yaml", "model: a\npytorch_backend_config:\n  kv_cache_dtype: fp8", "kv_cache_dtype is 'fp8'"),
+        *(
+            ("model.json", json.dumps({"model": "a"} | setting), f"in .*model.json, {message}")
+            for setting, message in [
+                ({"quantization": "awq"}, "quantization is 'awq', which Headrace does not support"),
+                ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
+                ({"enable_lora": "true"}, "enable_lora is 'true'"),
+                ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
+                ({"dtype": "int8"}, "dtype is 'int8', which cannot be applied"),
+                ({"max_num_seqs": 1.5}, "max_num_seqs is 1.5"),
+                ({"max_model_length": 9}, "unknown setting 'max_model_length'; did you mean 'max_model_len'"),
+            ]
+        ),
+    ],
+)
+def test_a_wrong_file_is_named_with_its_cause(version, name, content, message):
+    (version / name).write_text(content)
+    with pytest.raises(StartupError, match=message):
+        read(version, "headrace")
+
+
+def test_tensorrt_llms_parameters_are_applied_or_named(version, caplog):
+    caplog.set_level("INFO", "headrace_triton")
+    config = read(
+        version,
+        gpt_model_path="owner/name",
+        tokenizer_dir="another/model",
+        max_tokens_in_paged_kv_cache="2560",
+        max_attention_window_size="4096,2560",
+        enable_kv_cache_reuse="False",
+        exclude_input_in_output="True",
+        decoding_mode="${decoding_mode}",
+        encoder_model_path="",
+        batch_scheduler_policy="guaranteed_no_evict",
+        gpu_device_ids="1",
+    )
+    assert (config.deployment.model, config.settings.exclude_input_in_output) == ("owner/name", True)
+    assert config.deployment.config.changed() == {
+        "device": "cuda:1",
+        "max_attention_window": 2560,
+        "free_gpu_memory_fraction": 0.9,
+        "kv_cache_tokens": 2560,
+        "prefix_caching": False,
+    }
+    assert caplog.text.count("no effect here: tokenizer_dir, batch_scheduler_policy") == 1
+
+
+def test_a_compiled_engine_is_refused_until_the_model_is_named(version, tmp_path):
+    (tmp_path / "rank0.engine").touch()
+    parameters = {"gpt_model_path": str(tmp_path), "tokenizer_dir": "another/model"}
+    with pytest.raises(StartupError, match=r'compiled TensorRT engine.*set the parameter "model"'):
+        read(version, **parameters)
+    assert read(version, model="owner/name", **parameters).deployment.model == "owner/name"
+
+
+def test_an_instance_on_a_gpu_runs_there(version):
+    assert read(version, "vllm", gpu=2, model="a").deployment.config.device == "cuda:2"
