@@ -34,7 +34,7 @@ class Exchange:
         # Triton 2.51 drops the other outputs without holding the GIL, which corrupts the heap.
         self._requested = set(request.requested_output_names())
         self._num_rows = self._num_open = 1
-        self._held: dict[int, Outputs] = {}
+        self._held: dict[int, list[Outputs]] = {}
         self.closed = False
 
     def expect_rows(self, count: int) -> None:
@@ -44,24 +44,31 @@ class Exchange:
         """Also true once one row's error has ended the request for the others."""
         return self.closed or bool(self._sender.is_cancelled())
 
-    def send(self, row: int, outputs: Outputs, ends_row: bool) -> None:
+    def send(self, row: int, responses: list[Outputs], ends_row: bool) -> None:
         self._num_open -= ends_row
-        if not self._config.decoupled and self._num_rows > 1:
-            self._held[row] = outputs
+        if not self._config.decoupled:
+            self._held[row] = responses
             if self._num_open or self.closed:
                 return
-            rows, padding = [self._held[index] for index in range(self._num_rows)], self._config.dialect.padding
-            types = self._config.output_types
-            outputs = {
-                name: stack_padded([np.array(one[name], types[name]) for one in rows], padding(name, rows[0]))
-                for name in outputs.keys() & self._requested
-            }
-        tensors = [
-            pb_utils.Tensor(name, np.array(values, self._config.output_types[name]))
-            for name, values in outputs.items()
-            if name in self._requested
-        ]
-        self._respond(pb_utils.InferenceResponse(tensors), final=not self._num_open)
+            responses = [self._merge([outputs for index in sorted(self._held) for outputs in self._held[index]])]
+        for outputs in responses:
+            tensors = [pb_utils.Tensor(name, self._array(name, outputs)) for name in outputs.keys() & self._requested]
+            self._respond(pb_utils.InferenceResponse(tensors), final=not self._num_open and outputs is responses[-1])
+
+    def _array(self, name: str, outputs: Outputs) -> Any:
+        return np.ascontiguousarray(outputs[name], self._config.output_types[name])
+
+    def _merge(self, parts: list[Outputs]) -> Outputs:
+        if len(parts) == 1:
+            return parts[0]
+        merged = {}
+        for name in self._requested & {name for part in parts for name in part}:
+            arrays = {index: self._array(name, part) for index, part in enumerate(parts) if name in part}
+            some = next(iter(arrays.values()))
+            nothing = np.empty((1, *[0] * (some.ndim - 1)), some.dtype)  # for a row that did not ask for it
+            rows = [arrays.get(index, nothing) for index in range(len(parts))]
+            merged[name] = stack_padded(rows, self._config.dialect.padding(name, parts[0]))
+        return merged
 
     def fail(self, row: int, error: Exception) -> None:
         message = (str(error) or first_line(error)).encode(errors="backslashreplace").decode()

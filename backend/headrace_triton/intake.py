@@ -59,7 +59,7 @@ class Intake:
     def _translate(self, exchange: Exchange, index: int, incoming: Incoming) -> list[Accepted]:
         if self._dialect.parse is None:
             assert self._dialect.transform is not None
-            exchange.send(index, self._dialect.transform(incoming), ends_row=True)
+            exchange.send(index, [self._dialect.transform(incoming)], ends_row=True)
             return []
         row = self._dialect.parse(incoming)
         if row.request.streaming and not self._config.decoupled:
@@ -75,7 +75,7 @@ class Intake:
         if self._dialect.stop_is_error:
             exchange.fail(0, CancelledError("the request with this id was cancelled"))
         else:
-            exchange.send(0, {}, ends_row=True)  # a real response, since NVIDIA's BLS reads one
+            exchange.send(0, [{}], ends_row=True)  # a real response, since NVIDIA's BLS reads one
 
 
 def _parameters(request: Any) -> Mapping[str, Any]:

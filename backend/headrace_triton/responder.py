@@ -7,9 +7,9 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from headrace.answer import Answer
 from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError
-from headrace.frontend import Answer
 from headrace.service.client import EngineClient, EngineLost
 from headrace.service.messages import LoadReport, Refusal, Report
 from headrace_triton.dialects.dialect import Row, Times
@@ -32,11 +32,12 @@ class Accepted:
     row: Row
     answer: Answer
     times: Times = field(init=False)
+    first_sequence_at: float = 0.0
     checked_at: float = 0.0
     cancelled: bool = False
 
     def __post_init__(self) -> None:
-        self.times = Times(self.exchange.arrived_at)
+        self.times, self.first_sequence_at = Times(self.exchange.arrived_at), self.exchange.arrived_at
 
 
 class Responder:
@@ -122,16 +123,20 @@ class Responder:
         row, now, note = self._open[delta.job_id], time.monotonic(), self._metrics.note
         answer, times = row.answer, row.times
         answer.add(delta)
+        if delta.verified is not None:
+            note("drafted", delta.verified[0])
+            note("accepted", delta.verified[1])
         if delta.token_ids:
-            note("tokens", len(delta.token_ids))
+            note("tokens", len(delta.token_ids) if delta.beam is None or delta.ending else 0)
             if times.last_token is None:
                 times.first_token, times.queue_seconds = now, answer.facts.queue_seconds or 0.0
                 note("first token", now - times.arrived)
                 note("queue time", times.queue_seconds)
                 note("prompt length", len(answer.job.prompt))
-            else:
-                note("token gap", now - times.last_token)
+            elif delta.index == 0:
+                note("token gap", (now - row.first_sequence_at) / (1 if delta.beam else len(delta.token_ids)))
             times.last_token = now
+            row.first_sequence_at = now if delta.index == 0 else row.first_sequence_at
         return row
 
     def _respond(self, row: Accepted) -> None:
@@ -139,13 +144,14 @@ class Responder:
         if answer.summary is not None:
             del self._open[answer.job.id]
             if answer.error is not None:
-                return self._fail(exchange, row.index, HeadraceError(answer.error))
+                return self._fail(exchange, row.index, answer.error)
             note("cancelled" if row.cancelled else "success")
             note("answer length", answer.num_output_tokens)
+            note("sequences", answer.job.num_sequences)
             if not row.cancelled:
                 note("duration", time.monotonic() - exchange.arrived_at)
         if result := answer.take():
-            if result.finish_reason == "abort" and row.row.cancel_is_error:
+            if row.row.cancel_is_error and any(one.finish_reason == "abort" for one in result.completions):
                 return exchange.fail(row.index, CancelledError("the request was cancelled"))
             exchange.send(row.index, row.row.render(result, row.times), result.is_final)
 

@@ -3,11 +3,14 @@
 from headrace.config import ExecutorConfig
 from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.executor import Executor
-from headrace.request import Completion, Request, Response, Result, SamplingConfig
+from headrace.request import Request, SamplingConfig
+from headrace.result import Candidate, Completion, DraftStats, Response, Result, TokenScores
 from headrace.stats import IterationStats, RequestStats, RequestStatsPerIteration
 
 __all__ = [
+    "Candidate",
     "Completion",
+    "DraftStats",
     "Executor",
     "ExecutorConfig",
     "HeadraceError",
@@ -20,5 +23,6 @@ __all__ = [
     "Result",
     "SamplingConfig",
     "StartupError",
+    "TokenScores",
     "UnavailableError",
 ]

@@ -51,6 +51,14 @@ class ExecutorConfig(Options):
     threads: int | None = option(
         None, Integer(1, 1024), "Threads of the CPU kernels. Default: the cores that the process may use"
     )
+    speculation: str = option(
+        "none", Choice("none", "ngram"), "Who drafts tokens. ngram copies from the sequence itself"
+    )
+    max_draft_tokens: int = option(11, Integer(1, 64), "The longest draft that speculation makes")
+    logits_processors: str | None = option(
+        None, Text(), "Processors that requests may name, as NAME=MODULE:OBJECT with commas between"
+    )
+    max_logits_bytes: int = option(2**28, Integer(0, 2**40), "Most bytes of logits and hidden states in one answer")
     iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
     request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")
 

@@ -13,12 +13,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, overload
 
+from headrace.answer import Answer
 from headrace.config import ExecutorConfig
 from headrace.core.loop import EngineLoop
 from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError
-from headrace.frontend import Answer, Frontend
-from headrace.request import Prompt, Request, Response, Result, SamplingConfig
+from headrace.frontend import Frontend
+from headrace.request import Prompt, Request, SamplingConfig
+from headrace.result import Response, Result
 from headrace.stats import IterationStats, RequestStatsPerIteration
 
 _Entry = TypeVar("_Entry")
@@ -163,14 +165,15 @@ class Executor:
     def _deliver(self, deltas: list[Delta]) -> None:
         with self._changed:
             for delta in deltas:
-                request = self._open[delta.job_id]
-                request.answer.add(delta)
+                self._open[delta.job_id].answer.add(delta)
+            for request_id in dict.fromkeys(delta.job_id for delta in deltas):
+                request = self._open[request_id]
                 if request.answer.summary and request.answer.error:
-                    self._fail(delta.job_id, HeadraceError(request.answer.error))
+                    self._fail(request_id, request.answer.error)
                 elif result := request.answer.take():
                     if result.is_final:
-                        del self._open[delta.job_id]
-                    request.sink(Response(delta.job_id, request.client_id, result))
+                        del self._open[request_id]
+                    request.sink(Response(request_id, request.client_id, result))
 
     def _fail(self, request_id: int, error: HeadraceError) -> None:
         request = self._open.pop(request_id)

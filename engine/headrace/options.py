@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import functools
 import json
 import numbers
 import re
@@ -10,6 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, RequestError
 
@@ -161,6 +165,30 @@ class JsonObject(Kind):
 
 
 @dataclass(frozen=True)
+class ByTokenId(Kind):
+    item: Kind
+
+    def convert(self, value: Any) -> dict[int, Any]:
+        return {Integer(0).convert(key): self.item.convert(one) for key, one in JsonObject().convert(value).items()}
+
+    def __str__(self) -> str:
+        return f"a JSON object from token ids to {self.item}"
+
+
+class Matrix(Kind):
+    def convert(self, value: Any) -> NDArray[np.float32]:
+        try:
+            matrix = np.asarray(value, np.float32)
+        except (TypeError, OverflowError):
+            raise ValueError from None
+        _require(matrix.ndim == 2 and matrix.size > 0 and bool(np.isfinite(matrix.max(axis=1)).all()))
+        return matrix
+
+    def __str__(self) -> str:
+        return "rows of numbers, each with a finite maximum"
+
+
+@dataclass(frozen=True)
 class Option:
     name: str
     default: Any
@@ -183,6 +211,7 @@ class Options:
             object.__setattr__(self, declared.name, self.check(declared, getattr(self, declared.name)))
 
     @classmethod
+    @functools.cache
     def declared(cls) -> list[Option]:
         return [Option(field.name, field.default, **field.metadata) for field in dataclasses.fields(cls)]
 
@@ -210,4 +239,12 @@ class Options:
 
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        return {one.name: getattr(self, one.name) for one in self.declared() if getattr(self, one.name) != one.default}
+
+        def differs(value: Any, default: Any) -> bool:
+            return value is not None if default is None else bool(value != default)
+
+        return {
+            one.name: getattr(self, one.name)
+            for one in self.declared()
+            if differs(getattr(self, one.name), one.default)
+        }

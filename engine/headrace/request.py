@@ -1,18 +1,32 @@
-"""What a caller sends and gets back."""
+"""What a caller sends."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from headrace.errors import HeadraceError, RequestError
-from headrace.options import Flag, Integer, JsonObject, Number, Options, Several, Text, option
+from headrace.errors import RequestError
+from headrace.options import (
+    ByTokenId,
+    Choice,
+    Flag,
+    Integer,
+    JsonObject,
+    Matrix,
+    Number,
+    Options,
+    Several,
+    Text,
+    option,
+)
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
 
-FinishReason = Literal["stop", "length", "abort", "error"]
 
-_RUNS = Several(Several(Integer(0), 1024), 1024)
+_IDS = Several(Integer(0), 1024)
+_RUNS = Several(_IDS, 1024)
+_SHARE = Number(0, 1, above_lowest=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +35,9 @@ class SamplingConfig(Options):
 
     error = RequestError
 
-    max_tokens: int | None = option(None, Integer(1), "Most new tokens. The context's end also ends an answer")
+    max_tokens: int | None = option(
+        None, Integer(0), "Most new tokens. The context's end also ends an answer. 0 only scores the prompt"
+    )
     min_tokens: int = option(0, Integer(0), "New tokens before anything may stop the answer")
     min_length: int = option(0, Integer(0), "New tokens before an EOS or stop id may come. Stop strings still match")
     temperature: float | None = option(None, Number(0, 1e6), "Divides the logits. 0 is greedy")
@@ -40,7 +56,7 @@ class SamplingConfig(Options):
     bad_words: Sequence[str] = option((), Several(Text(1024), 1024), "Text that the answer must not hold")
     bad_token_sequences: Sequence[Sequence[int]] = option((), _RUNS, "Runs of ids that the answer must not complete")
     stop: Sequence[str] = option((), Several(Text(1024), 256), "Text that ends the answer, and is cut from it")
-    stop_token_ids: Sequence[int] = option((), Several(Integer(0), 1024), "Ids that end the answer, as EOS does")
+    stop_token_ids: Sequence[int] = option((), _IDS, "Ids that end the answer, as EOS does")
     stop_token_sequences: Sequence[Sequence[int]] = option((), _RUNS, "Runs of ids that end the answer, and stay in it")
     end_id: int | None = option(None, Integer(-1), "Takes the place of the checkpoint's EOS ids. -1 is none")
     ignore_eos: bool = option(False, Flag(), "Go on past EOS")
@@ -54,6 +70,53 @@ class SamplingConfig(Options):
     )
     echo: bool = option(False, Flag(), "Put the prompt before the answer, in the text and in the ids")
 
+    n: int | None = option(None, Integer(1), "Sequences to return. Default: 1, or with beams, all of them")
+    best_of: int | None = option(None, Integer(1), "Sequences to sample, of which the n likeliest are returned")
+    beam_width: int = option(1, Integer(1), "Above 1, search with this many beams instead of sampling")
+    length_penalty: float = option(1.0, Number(-100, 100), "Beams rank by their log-prob over length to this power")
+    early_stopping: bool = option(False, Flag(), "End the search as soon as beam_width beams have finished")
+    beam_search_diversity_rate: float = option(
+        0.0, Number(0, 1e6), "Times a beam's rank, is added to its continuations' scores while choosing"
+    )
+    return_all_generated_tokens: bool = option(
+        False, Flag(), "Each streamed result holds all the tokens so far. Beams always stream this way"
+    )
+
+    top_p_decay: float = option(1.0, _SHARE, "Multiplies top_p after each token")
+    top_p_min: float = option(1e-6, _SHARE, "Where that decay stops")
+    top_p_reset_ids: Sequence[int] = option((), _IDS, "Ids that restore top_p")
+    no_repeat_ngram_size: int = option(0, Integer(0), "No run of this many tokens may occur twice, prompt included")
+    logit_bias: Mapping[int, float] | None = option(None, ByTokenId(Number(-math.inf, 1e30)), "Added to the logits")
+    allowed_token_ids: Sequence[int] = option((), Several(Integer(0), 2**20), "If given, the only ids that may come")
+    logits_processors: Sequence[str] = option((), Several(Text(256), 16), "Names of the engine's processors to run")
+    structured_outputs: Mapping[str, Any] | None = option(
+        None, JsonObject(), "One of json (a schema), json_object, regex, choice and grammar, that the answer must fit"
+    )
+
+    logprobs: int | None = option(None, Integer(0, 100), "Score each new token, and this many of the likeliest")
+    prompt_logprobs: int | None = option(None, Integer(0, 100), "The same for the prompt's tokens")
+    prompt_logprobs_start: int = option(
+        1, Integer(0), "The first of the prompt's tokens to score. Token 0 has no score"
+    )
+    logprob_token_ids: Sequence[int] = option((), Several(Integer(0), 100), "Also score these ids at each place")
+    logprobs_mode: str = option(
+        "raw",
+        Choice("raw", "processed", "normalized"),
+        "For new tokens: the model's own; after biases, bans, penalties and temperature; or after top-k and such too",
+    )
+    return_entropy: bool = option(False, Flag(), "Add each scored place's entropy, in nats")
+    return_num_nans: bool = option(False, Flag(), "Add each scored place's count of NaN logits")
+    return_context_logits: bool = option(False, Flag(), "Return the logits after each of the prompt's tokens")
+    return_generation_logits: bool = option(False, Flag(), "Return the model's logits before each new token")
+    return_hidden_states: bool = option(False, Flag(), "Return the last layer's normalised state before each new token")
+
+    draft_token_ids: Sequence[int] = option((), _IDS, "A guess at the answer's start, which is checked in one step")
+    draft_logits: Any = option(None, Matrix(), "The logits that each draft token was sampled from, with these options")
+    draft_acceptance_threshold: float | None = option(
+        None, _SHARE, "Accept a draft token whose probability is this share of the drafter's. It skews the distribution"
+    )
+    stop_after_draft: bool = option(False, Flag(), "End the answer one token after the accepted part of the draft")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -62,59 +125,3 @@ class Request:
     streaming: bool = False
     client_id: Any = None
     """Handed back on every response."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One sequence of an answer. When streaming, only what is new."""
-
-    index: int
-    token_ids: list[int]
-    text: str
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
-    """The stop string or id that ended it."""
-
-
-@dataclass(frozen=True)
-class Result:
-    completions: list[Completion]
-    is_final: bool
-    num_input_tokens: int
-    num_output_tokens: int
-    """So far, over all of the request's results."""
-    num_cached_tokens: int
-    """Prompt tokens that came from the cache."""
-
-    @property
-    def text(self) -> str:
-        return self.completions[0].text
-
-    @property
-    def token_ids(self) -> list[int]:
-        return self.completions[0].token_ids
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.completions[0].finish_reason
-
-
-@dataclass(frozen=True)
-class Response:
-    """Holds a result or an error. An error is a request's last response."""
-
-    request_id: int
-    client_id: Any = None
-    result: Result | None = None
-    error: HeadraceError | None = None
-
-    @property
-    def is_final(self) -> bool:
-        return self.result is None or self.result.is_final
-
-    @property
-    def error_msg(self) -> str | None:
-        return None if self.error is None else str(self.error)
-
-    def has_error(self) -> bool:
-        return self.error is not None

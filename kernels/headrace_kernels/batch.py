@@ -23,6 +23,12 @@ class BatchLimits:
     tokens: int
     length: int
     layer_groups: int = 1
+    extra_outputs: int = 0
+    """Rows of logits beyond one for each sequence, for drafts and for scoring prompts."""
+
+    @property
+    def outputs(self) -> int:
+        return self.rows + self.extra_outputs
 
 
 class Batch:
@@ -42,8 +48,8 @@ class Batch:
         self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
         self.sampled = self._zeros(limits.tokens)
         # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
-        self._step = self._zeros(4, (limits.tokens + 4) // 4 * 4)
-        self.token_rows, self.positions, self.span_starts, self.output_tokens = self._step
+        self._step = self._zeros(5, (limits.tokens + 4) // 4 * 4)
+        self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         if self.device.type == "cpu":
@@ -57,8 +63,14 @@ class Batch:
         return host if self.device.type == "cpu" else host.pin_memory().to(self.device, non_blocking=True)
 
     def start_row(self, row: int, token_ids: ArrayLike, settings: NDArray[np.void]) -> None:
+        self.write_tokens(row, 0, token_ids)
+        self.write_settings(row, settings)
+
+    def write_tokens(self, row: int, position: int, token_ids: ArrayLike) -> None:
         history = self.upload(token_ids)
-        self.tokens[row, : len(history)] = history
+        self.tokens[row, position : position + len(history)] = history
+
+    def write_settings(self, row: int, settings: NDArray[np.void]) -> None:
         self.settings[row] = self.upload(settings.reshape(1).view(np.int32))
 
     def assign_blocks(self, entries: ArrayLike) -> None:
@@ -67,20 +79,30 @@ class Batch:
         self.block_tables[group, row, index] = block.int()
 
     def describe_step(
-        self, rows: NDArray[np.int32], starts: NDArray[np.int32], counts: NDArray[np.int32], samples: NDArray[np.bool_]
+        self,
+        rows: NDArray[np.int32],
+        starts: NDArray[np.int32],
+        counts: NDArray[np.int32],
+        samples: NDArray[np.bool_],
+        num_outputs: NDArray[np.int32] | None = None,
     ) -> StepShape:
-        """Sequence i computes `counts[i]` tokens from position `starts[i]`, and gets logits if `samples[i]`."""
+        """Sequence i computes `counts[i]` tokens from position `starts[i]`, and its last `num_outputs[i]` get logits.
+
+        If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
+        """
         ends = np.cumsum(counts)
         num_tokens = int(ends[-1])
         offsets = np.arange(num_tokens) - np.repeat(ends - counts, counts)
         span_starts = np.flatnonzero(offsets % self.span_tokens == 0)
-        outputs = ends[samples] - 1
+        left = np.repeat(counts, counts) - offsets
+        outputs = np.flatnonzero(left <= np.repeat(samples if num_outputs is None else num_outputs, counts))
 
-        step = np.zeros((4, num_tokens + 1), np.int32)
+        step = np.zeros((5, num_tokens + 1), np.int32)
         step[0, :num_tokens] = np.repeat(rows, counts)
         step[1, :num_tokens] = np.repeat(starts, counts) + offsets
         step[2, : len(span_starts)] = span_starts
         step[2, len(span_starts)] = num_tokens
         step[3, : len(outputs)] = outputs
+        step[4, : len(outputs)] = (left <= np.repeat(samples, counts))[outputs]
         self._step[:, : num_tokens + 1] = self.upload(step)
         return StepShape(num_tokens, len(span_starts), len(outputs))

@@ -116,7 +116,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Sample:
-    """Picks a token for each output, into `Batch.sampled` and the row's history. Changes `logits`."""
+    """Picks a token for each output, into `Batch.sampled`, and if kept, the row's history. Penalises `logits`."""
 
     logits: Tensor
 

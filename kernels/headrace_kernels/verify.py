@@ -83,7 +83,7 @@ class Trial:
             for buffer, scale in self._inputs:
                 buffer.copy_(self.random(*buffer.shape, scale=scale))
             rows, counts = np.arange(len(step), dtype=np.int32), np.array(step, np.int32)
-            shape: StepShape = self.batch.describe_step(rows, starts[rows], counts, counts != 2)
+            shape: StepShape = self.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts))
             program.run(shape)
             starts[rows] += counts
             if isinstance(last, ops.Sample):

@@ -24,11 +24,11 @@ def logits_seen(monkeypatch):
     """Every row of logits that was sampled from, by prompt and position."""
     seen, launch = {}, Engine._launch
 
-    def record(engine):
-        flight = launch(engine)
-        for index, sequence in enumerate(flight.plan.sampling if flight else []):
-            key = tuple(sequence.request.job.prompt), sequence.length
-            seen.setdefault(key, set()).add(engine.runner._logits[index].numpy().tobytes())
+    def record(engine, refusals):
+        flight = launch(engine, refusals)
+        for share in (share for share in (flight.plan.shares if flight else []) if share.samples):
+            key = tuple(share.sequence.request.job.prompt), share.sequence.length
+            seen.setdefault(key, set()).add(engine.runner._logits[share.sampled_output].numpy().tobytes())
         return flight
 
     monkeypatch.setattr(Engine, "_launch", record)

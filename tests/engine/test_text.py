@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from headrace import RequestError
-from headrace.core.protocol import Bans, Ending, Job, Rendering, Stopping
-from headrace.kv.manager import SequenceBlocks
-from headrace.sampling.bans import BanWatcher
+from headrace.core.protocol import Ending, Job, Rendering, Stopping
+from headrace.guides.words import BadWords
 from headrace.sampling.stops import StopWatcher
-from headrace.scheduling.state import RequestState, Sequence
 from headrace.text.chat import ChatTemplate
 from headrace.text.pieces import Pieces
 from headrace.text.render import TextRenderer
@@ -94,9 +92,8 @@ def test_the_first_stop_string_to_end_cuts_the_text(text, strings, keep):
 @given(st.text(LETTERS, max_size=8), st.lists(st.text(LETTERS, min_size=1, max_size=4), min_size=1, max_size=3))
 def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(text, words):
     tokenizer, pieces = open_tokenizer(GPT2)
-    job = Job(0, [0], Stopping(99), bans=Bans(tuple(words)))
-    sequence = Sequence(RequestState(job, 0.0), 0, [0, *tokenizer.encode(text).ids], SequenceBlocks([]), num_pending=1)
-    banned = {token_id for ids in BanWatcher(sequence, pieces).now() for token_id in ids}
+    edits = BadWords(Job(0, [0], Stopping(99)), words, pieces).edits([0, *tokenizer.encode(text).ids])
+    banned = {token_id for edit in edits for token_id in edit.token_ids}
     for token_id in [*range(300), *range(300, 50256, 97), *banned]:
         joined, known = text.encode() + pieces.of(token_id, False), len(text.encode())
         completes = any(word in joined[max(known - len(word) + 1, 0) :] for word in map(str.encode, words))

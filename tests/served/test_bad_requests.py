@@ -26,7 +26,7 @@ BAD_OPTIONS = [
     ({"temperature": -1}, "not -1"),
     ({"top_p": 1.5}, "top_p must be a number above 0 and at most 1, not 1.5"),
     ({"top_k": 2.5}, "top_k must be an integer"),
-    ({"max_tokens": 0}, "max_tokens must be an integer from 1"),
+    ({"max_tokens": -1}, "max_tokens must be an integer from 0"),
     ({"max_tokens": True}, "not True"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens is 3, above max_tokens, which is 2"),
     ({"min_tokens": 1024}, "leaves room for 1023"),

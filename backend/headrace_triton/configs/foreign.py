@@ -46,7 +46,7 @@ TENSORRT = Vocabulary(
         "gpu_device_ids": "device",
     },
     unused=(
-        *("gpt_model_type", "batch_scheduler_policy", "max_beam_width", "normalize_log_probs", "sink_token_length"),
+        *("gpt_model_type", "batch_scheduler_policy", "sink_token_length"),
         *("kv_cache_host_memory_bytes", "kv_cache_onboard_blocks", "cross_kv_cache_fraction", "gpu_weights_percent"),
         *("cancellation_check_period_ms", "stats_check_period_ms", "executor_worker_path", "worker_path"),
         *("iter_stats_max_iterations", "request_stats_max_iterations", "enable_context_fmha_fp32_acc"),
@@ -57,7 +57,6 @@ TENSORRT = Vocabulary(
         *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images"),
     ),
     refused={
-        "decoding_mode": ("auto", "top_k_top_p"),
         "num_nodes": ("1",),
         "participant_ids": ("0",),
         **dict.fromkeys(("encoder_model_path", "lora_prefetch_dir", "medusa_choices", "eagle_choices"), ()),

@@ -8,7 +8,8 @@ from typing import Any
 from headrace.errors import RequestError, StartupError
 from headrace.frontend import Frontend
 from headrace.options import Options
-from headrace.request import Request, Result
+from headrace.request import Request
+from headrace.result import Result
 from headrace_triton.dialects.tensors import Tensor
 
 Outputs = dict[str, Any]
@@ -47,7 +48,8 @@ class Times:
 @dataclass(frozen=True)
 class Row:
     request: Request
-    render: Callable[[Result, Times], Outputs]
+    render: Callable[[Result, Times], list[Outputs]]
+    """Gives one response, or one for each sequence."""
     names: Mapping[str, str] = field(default_factory=dict)
     """What the client calls the `prompt` and each option, for errors to name."""
     cancel_is_error: bool = False

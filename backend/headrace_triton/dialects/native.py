@@ -5,8 +5,9 @@ from typing import Any
 
 from headrace.errors import RequestError
 from headrace.options import Flag, parse_json, show, unknown_name
-from headrace.request import Prompt, Request, Result, SamplingConfig
-from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_parameters
+from headrace.request import Prompt, Request, SamplingConfig
+from headrace_triton.dialects.dialect import Dialect, Incoming, Row, client_parameters
+from headrace_triton.dialects.native_outputs import OUTPUTS, Renderer
 from headrace_triton.dialects.tensors import Tensor
 
 _INPUTS = (
@@ -17,15 +18,6 @@ _INPUTS = (
     Tensor("stop", "STRING", (-1,), "The option of that name"),
     Tensor("sampling_parameters", "STRING", (1,), "Options, as a JSON object"),
 )
-_OUTPUTS = (
-    Tensor("text_output", "STRING", (-1,), "The answer's text. When streaming, what is new"),
-    Tensor("output_ids", "INT32", (-1,), "Its token ids, with the one that stopped it. When streaming, the new ones"),
-    Tensor("finish_reason", "STRING", (-1,), "stop, length or abort. In the last response only, like those below"),
-    Tensor("num_input_tokens", "INT32", (1,), "Tokens in the prompt"),
-    Tensor("num_output_tokens", "INT32", (1,), "Tokens generated in all"),
-    Tensor("num_cached_tokens", "INT32", (1,), "Prompt tokens that came from the cache"),
-)
-
 _PROMPTS = ("text_input", "input_ids", "messages")
 _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {"stream"}
 
@@ -46,7 +38,8 @@ def _parse(incoming: Incoming) -> Row:
         raise RequestError(f"a request needs exactly one of text_input, input_ids and messages; this has {found}")
     prompt = _messages(inputs["messages"]) if given == ["messages"] else inputs[given[0]]
     streaming = options.pop("stream", False)
-    return Row(Request(prompt, SamplingConfig(**options), streaming), _render, {"prompt": given[0]})
+    request = Request(prompt, SamplingConfig(**options), streaming)
+    return Row(request, Renderer(request, incoming.frontend), {"prompt": given[0]})
 
 
 def json_options(text: str) -> Mapping[str, Any]:
@@ -61,7 +54,7 @@ def _merge(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     origins: dict[str, str] = {}
     for source, values in sources.items():
         for name, value in _checked(source, values).items():
-            if options.setdefault(name, value) != value:
+            if options.setdefault(name, value) is not value and options[name] != value:
                 raise RequestError(f"{name} is {show(options[name])} in {origins[name]}, but {show(value)} in {source}")
             origins[name] = source
     return options
@@ -89,16 +82,4 @@ def _messages(text: str) -> Prompt:
     return messages
 
 
-def _render(result: Result, times: Times) -> Outputs:
-    outputs: Outputs = {"text_output": [result.text], "output_ids": result.token_ids}
-    if result.is_final:
-        outputs |= {
-            "finish_reason": [result.finish_reason],
-            "num_input_tokens": [result.num_input_tokens],
-            "num_output_tokens": [result.num_output_tokens],
-            "num_cached_tokens": [result.num_cached_tokens],
-        }
-    return outputs
-
-
-NATIVE = Dialect("native", _INPUTS, _OUTPUTS, _parse)
+NATIVE = Dialect("native", _INPUTS, OUTPUTS, _parse)

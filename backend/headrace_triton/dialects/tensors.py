@@ -36,7 +36,7 @@ class Tensor:
         if self.needs is not None:
             return self._refuse_unless_harmless(array)
         if len(self.dims) > 1:
-            return array.tolist()
+            return array.copy() if array.dtype.kind == "f" else array.tolist()  # a view would end with the request
         values = array.ravel().tolist()
         if array.dtype == np.object_:
             values = [self._decode(value) for value in values]

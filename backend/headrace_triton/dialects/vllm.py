@@ -1,15 +1,17 @@
 """The dialect of NVIDIA's vllm_backend."""
 
-import functools
-import json
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import RequestError
+from headrace.frontend import Frontend
 from headrace.options import Flag, option, unknown_name
-from headrace.request import Request, Result, SamplingConfig
+from headrace.request import Request, SamplingConfig
+from headrace.result import Completion, Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Settings, Times, client_parameters
+from headrace_triton.dialects.logprobs import logprobs_json
 from headrace_triton.dialects.native import json_options
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, unsupported
 
@@ -19,8 +21,7 @@ _INPUTS = (
     Tensor("sampling_parameters", "STRING", ONE),
     Tensor("exclude_input_in_output", "BOOL", ONE),
     *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("finish_reason", "num_input_tokens", "num_output_tokens")),
-    Tensor("return_logprobs", "BOOL", ONE),  # without the `logprobs` key, it asks only for a null
-    Tensor("return_cumulative_logprob", "BOOL", ONE, needs="log-probs", harmless=[False]),
+    *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("logprobs", "cumulative_logprob")),
     Tensor("image", "STRING", ANY, needs="image input"),
     Tensor("embedding_request", "STRING", ONE, needs="embeddings"),
 )
@@ -29,6 +30,7 @@ _OUTPUTS = (
     Tensor("finish_reason", "STRING", ANY),
     Tensor("cumulative_logprob", "FP32", ANY),
     Tensor("logprobs", "STRING", ANY),
+    Tensor("prompt_logprobs", "STRING", ONE),
     Tensor("num_input_tokens", "UINT32", ONE),
     Tensor("num_output_tokens", "UINT32", ANY),
 )
@@ -36,19 +38,9 @@ _OUTPUTS = (
 # vllm_backend takes nothing from the checkpoint's generation config.
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _DEFAULT_MAX_TOKENS = 16
+_OLDER_KEYS = ("use_beam_search", "guided_decoding")
 
 REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "n": ("several sequences", ("1",)),
-    "best_of": ("several sequences", ("1",)),
-    "use_beam_search": ("beam search", ("false",)),
-    "length_penalty": ("beam search", ("1", "1.0")),
-    "early_stopping": ("beam search", ("false",)),
-    "logprobs": ("log-probs", ("false",)),
-    "prompt_logprobs": ("log-probs", ("false",)),
-    "logit_bias": ("logit biases", ("{}",)),
-    "allowed_token_ids": ("logit biases", ("[]",)),
-    "structured_outputs": ("structured output", ("{}",)),
-    "guided_decoding": ("structured output", ("{}",)),
     "lora_name": ("adapters", ("",)),
     "truncate_prompt_tokens": ("truncating prompts", ()),
     "detokenize": ("answers without text", ("true",)),
@@ -56,7 +48,7 @@ REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 """The feature that each needs, and the spellings that ask for nothing."""
 
-_KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - {"echo"} | REFUSED_KEYS.keys()
+_KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - {"echo"} | {*REFUSED_KEYS, *_OLDER_KEYS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +63,14 @@ def _parse(incoming: Incoming) -> Row:
     echo = not inputs.get("exclude_input_in_output", stream)
     if echo and stream:
         raise RequestError("exclude_input_in_output cannot be false when streaming")
-    config = SamplingConfig.from_mapping(_options(_sampling_keys(incoming)) | {"echo": echo})
+    options = _options(_sampling_keys(incoming)) | {"echo": echo}
+    shows_logprobs = "logprobs" in options
+    if inputs.get("return_cumulative_logprob"):
+        options.setdefault("logprobs", 0)
+    request = Request(inputs["text_input"], SamplingConfig.from_mapping(options), stream)
     wanted = {tensor.name for tensor in _OUTPUTS if inputs.get(f"return_{tensor.name}")} | {"text_output"}
-    render = functools.partial(_render, wanted, echo)
-    return Row(Request(inputs["text_input"], config, stream), render, {"prompt": "text_input"}, cancel_is_error=stream)
+    render = _Renderer(request.sampling_config, wanted, shows_logprobs, incoming.frontend)
+    return Row(request, render, {"prompt": "text_input"}, cancel_is_error=stream)
 
 
 def _sampling_keys(incoming: Incoming) -> Mapping[str, Any]:
@@ -95,20 +91,45 @@ def _options(keys: Mapping[str, Any]) -> dict[str, Any]:
         feature, harmless = REFUSED_KEYS[name]
         if str(value := given.pop(name)).lower() not in harmless:
             raise RequestError(unsupported(name, value, feature))
-    if str(given.get("seed")) == "-1":
-        del given["seed"]
-    return _DEFAULTS | {"max_tokens": keys.get("max_tokens", _DEFAULT_MAX_TOKENS)} | given
+    for name, unset in (("seed", "-1"), ("logprobs", "false"), ("prompt_logprobs", "false")):
+        if str(given.get(name)).lower() == unset:
+            del given[name]
+    if "guided_decoding" in given:
+        given.setdefault("structured_outputs", given.pop("guided_decoding"))
+    given["max_tokens"] = keys.get("max_tokens", _DEFAULT_MAX_TOKENS)
+    if str(given.pop("use_beam_search", False)).lower() in ("true", "1"):
+        given |= {"beam_width": given.pop("best_of", given.get("n")), "n": given.get("n", 1)}
+    return given if SamplingConfig.normalise(given).get("beam_width", 1) > 1 else _DEFAULTS | given
 
 
-def _render(wanted: set[str], echo: bool, result: Result, times: Times) -> Outputs:
-    outputs = {
-        "text_output": [result.text],
-        "finish_reason": [str(result.finish_reason)],
-        "logprobs": [json.dumps(None)],
-        "num_input_tokens": [result.num_input_tokens],
-        "num_output_tokens": [len(result.token_ids) - echo * result.num_input_tokens],
-    }
-    return {name: outputs[name] for name in wanted}
+class _Renderer:
+    """Every response has an element for each sequence, also for those with nothing new."""
+
+    def __init__(self, config: SamplingConfig, wanted: set[str], shows_logprobs: bool, frontend: Frontend) -> None:
+        self._config, self._wanted, self._shows_logprobs, self._frontend = config, wanted, shows_logprobs, frontend
+        self._latest: dict[int, Completion] = {}
+
+    def __call__(self, result: Result, times: Times) -> list[Outputs]:
+        self._latest = {
+            index: dataclasses.replace(one, token_ids=[], text="", scores=[]) for index, one in self._latest.items()
+        } | {one.index: one for one in result.completions}
+        count = self._config.n or self._config.beam_width
+        sequences = [self._latest.get(index, Completion(index, [], "")) for index in range(count)]
+        echoed = self._config.echo * result.num_input_tokens
+        outputs = {
+            "text_output": [one.text for one in sequences],
+            "finish_reason": [str(one.finish_reason) for one in sequences],
+            "cumulative_logprob": [one.cumulative_logprob or 0.0 for one in sequences],
+            "logprobs": [
+                logprobs_json(one.scores, self._frontend) if self._shows_logprobs else "null" for one in sequences
+            ],
+            "num_input_tokens": [result.num_input_tokens],
+            "num_output_tokens": [max(len(one.token_ids) - echoed, 0) for one in sequences],
+        }
+        response: Outputs = {name: outputs[name] for name in self._wanted}
+        if result.prompt_scores:
+            response["prompt_logprobs"] = [logprobs_json(result.prompt_scores, self._frontend)]
+        return [response]
 
 
 VLLM = Dialect("vllm", _INPUTS, _OUTPUTS, _parse, settings=VllmSettings)

@@ -82,7 +82,7 @@ def _vllm(max_model_len: int) -> tuple[Family, ...]:
         histogram("vllm:e2e_request_latency_seconds", "Time to a successful end", "duration", _REQUEST_SECONDS),
         histogram("vllm:request_prompt_tokens", "Tokens of a prompt", "prompt length", lengths),
         histogram("vllm:request_generation_tokens", "Tokens of an answer", "answer length", lengths),
-        histogram("vllm:request_params_n", "Sequences of a request", "success", (1, 2, 5, 10, 20)),
+        histogram("vllm:request_params_n", "Sequences of a request", "sequences", (1, 2, 5, 10, 20)),
     )
 
 

@@ -58,6 +58,9 @@ OF_THE_MODEL = (
     histogram(
         "headrace_request_duration_seconds", "From reaching the model to a successful end", "duration", _REQUEST_SECONDS
     ),
+    counter("headrace_draft_tokens_total", "Tokens drafted", "drafted"),
+    counter("headrace_draft_tokens_accepted_total", "Drafted tokens that were accepted", "accepted"),
+    histogram("headrace_draft_accepted_length", "Accepted tokens of one draft", "accepted", (0, 1, 2, 3, 5, 8, 16)),
 )
 
 OF_THE_ENGINE = (

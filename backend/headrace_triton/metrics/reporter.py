@@ -15,7 +15,8 @@ from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source
 
 logger = logging.getLogger(__name__)
 
-_MOST_GAPS_PER_FLUSH = 64  # Triton takes one observation a call, so a busy server reports a sample
+# Triton takes one observation a call, so of events that come with every token, a busy server reports a sample.
+_SAMPLED, _MOST_SAMPLED = ("token gap", "accepted"), 64
 
 
 @dataclass
@@ -31,7 +32,8 @@ class _Series:
                 self.metric.set(value)
                 self.value = value
         elif self.kind == "HISTOGRAM":
-            for value in events.get(self.source, ()):
+            values = events.get(self.source, [])
+            for value in random.sample(values, min(len(values), _MOST_SAMPLED)) if self.source in _SAMPLED else values:
                 self.metric.observe(value)
         elif growth := sum(events.get(self.source, ())):
             self.metric.increment(growth)
@@ -86,7 +88,6 @@ class Reporter:
         events: dict[str, list[float]] = defaultdict(list)
         for event, value in (self._events.popleft() for _ in range(len(self._events))):
             events[event].append(value)
-        events["token gap"] = random.sample(events["token gap"], min(len(events["token gap"]), _MOST_GAPS_PER_FLUSH))
         load, self._load = self._load, None
         for series in (*self._own, *self._of_the_engine):
             series.update(events, load)

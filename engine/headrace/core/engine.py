@@ -6,22 +6,21 @@ from typing import Protocol
 
 from headrace.core.protocol import Delta, Ending, Job, ModelInfo, Summary
 from headrace.core.recorder import Recorder
-from headrace.sampling.bans import BanWatcher
-from headrace.sampling.stops import StopWatcher
-from headrace.scheduling.scheduler import Plan, Scheduler
-from headrace.scheduling.state import RequestState, Sequence
-from headrace.scheduling.step import Step
+from headrace.decoding.beams import BeamSearch
+from headrace.decoding.decoding import Decoding
+from headrace.decoding.sampled import SampledDecoding
+from headrace.errors import RequestError
+from headrace.guides.guides import GuideMaker, Guides
+from headrace.scheduling.plan import Plan
+from headrace.scheduling.scheduler import Scheduler
+from headrace.scheduling.state import RequestState
+from headrace.scheduling.step import Outcome, Step
 from headrace.text.pieces import Pieces
-from headrace_kernels import NO_TOKEN
-
-_NOT_FINITE = Ending(
-    "error", error="every token is banned, or the model gave NaN or infinite logits; in float16, try bfloat16"
-)
 
 
 class StepRunner(Protocol):
-    def launch(self, step: Step) -> Callable[[], list[int]]:
-        """Starts a step. Calling the result waits for the sampled ids."""
+    def launch(self, step: Step) -> Callable[[], Outcome]:
+        """Starts a step. Calling the result waits for it."""
 
     def close(self) -> None: ...
 
@@ -29,7 +28,7 @@ class StepRunner(Protocol):
 @dataclass(frozen=True, slots=True)
 class _Flight:
     plan: Plan
-    sampled: Callable[[], list[int]]
+    outcome: Callable[[], Outcome]
 
 
 class Engine:
@@ -48,66 +47,69 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self.recorder = recorder
-        self._pieces = pieces
+        self.guides = GuideMaker(model, pieces)
         self._overlap = overlap
         self._flight: _Flight | None = None
-        self._watchers: dict[Sequence, StopWatcher] = {}
-        self._bans: dict[Sequence, BanWatcher] = {}
+        self._decodings: dict[RequestState, Decoding] = {}
+        self._unannounced: set[RequestState] = set()
 
     @property
     def busy(self) -> bool:
         return bool(self._flight or self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, job: Job, arrived_at: float) -> None:
-        for sequence in self.scheduler.add(job, arrived_at).sequences:
-            self._watchers[sequence] = StopWatcher(job, self._pieces)
-            self._bans[sequence] = BanWatcher(sequence, self._pieces)
+    def add(self, job: Job, arrived_at: float, guides: list[Guides] | None = None) -> None:
+        """The caller may have made the guides beforehand."""
+        guides = guides or self.guides.make(job)
+        request = self.scheduler.add(job, arrived_at)
+        parts = request, self.scheduler, guides, self.guides.pieces
+        self._decodings[request] = BeamSearch(*parts, job.beams) if job.beams else SampledDecoding(*parts)
+        self._unannounced.add(request)
 
     def cancel(self, job_id: int) -> list[Delta]:
         request = self.scheduler.find(job_id)
-        return [self._finish(sequence, [], Ending("abort")) for sequence in request.unfinished] if request else []
+        return self._conclude(request, self._decodings[request].end(Ending("abort"))) if request else []
 
     def step(self) -> list[Delta]:
         self.recorder.begin_step()
-        flight = self._launch()
+        refusals: list[Delta] = []
+        flight = self._launch(refusals)
         if self._overlap:
             flight, self._flight = self._flight, flight
-        return self._commit(flight) if flight else []
+        return refusals + self._commit(flight) if flight else refusals
 
-    def _launch(self) -> _Flight | None:
+    def _launch(self, refusals: list[Delta]) -> _Flight | None:
         plan = self.scheduler.plan()
         if plan is None:
             return None
-        plan.step.banned = [(index, ids) for index, one in enumerate(plan.sampling) for ids in self._bans[one].now()]
+        for share in plan.shares:
+            if decoding := self._decodings.get(share.sequence.request):
+                try:
+                    decoding.prepare(share, plan.step)
+                except RequestError as error:
+                    ending = Ending("error", error=str(error), refused=True)
+                    refusals += self._conclude(decoding.request, decoding.end(ending))
         return _Flight(plan, self.runner.launch(plan.step))
 
     def _commit(self, flight: _Flight) -> list[Delta]:
-        sampled = flight.sampled()
+        outcome, deltas = flight.outcome(), []
         self.scheduler.retire(flight.plan)
-        # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
-        pairs = zip(flight.plan.sampling, sampled, strict=True)
-        deltas = [self._append(sequence, token_id) for sequence, token_id in pairs if sequence.ending is None]
+        for share in flight.plan.shares:
+            # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
+            if share.sequence.ending is None:
+                request = share.sequence.request
+                deltas += self._conclude(request, self._decodings[request].commit(share, outcome))
         self.recorder.end_step(flight.plan, deltas)
         return deltas
 
-    def _append(self, sequence: Sequence, token_id: int) -> Delta:
-        if token_id == NO_TOKEN:
-            return self._finish(sequence, [], _NOT_FINITE)
-        sequence.token_ids.append(token_id)
-        if ending := self._watchers[sequence].see(sequence.token_ids, sequence.num_generated):
-            return self._finish(sequence, [token_id], ending)
-        opening = _summarise(sequence.request) if sequence.num_generated == 1 else None
-        return Delta(sequence.request.job.id, sequence.index, [token_id], opening=opening)
-
-    def _finish(self, sequence: Sequence, token_ids: list[int], ending: Ending) -> Delta:
-        request = sequence.request
-        self.scheduler.finish(sequence, ending)
-        del self._watchers[sequence], self._bans[sequence]
-        summary = None
-        if not request.unfinished:
-            summary = _summarise(request)
+    def _conclude(self, request: RequestState, deltas: list[Delta]) -> list[Delta]:
+        if deltas and request in self._unannounced:
+            self._unannounced.remove(request)
+            deltas[0].opening = _summarise(request)
+        if deltas and deltas[-1].ending is not None and not request.unfinished:
+            deltas[-1].summary = _summarise(request)
+            del self._decodings[request]
             self.recorder.note_finished(request)
-        return Delta(request.job.id, sequence.index, token_ids, ending, summary)
+        return deltas
 
 
 def _summarise(request: RequestState) -> Summary:

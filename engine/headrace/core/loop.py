@@ -4,12 +4,25 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from headrace.core.engine import Engine
-from headrace.core.protocol import Delta, Job
-from headrace.errors import UnavailableError, first_line
+from headrace.core.protocol import Delta, Ending, Job, Summary
+from headrace.errors import RequestError, UnavailableError, first_line
+from headrace.guides.guides import Guides
 
 logger = logging.getLogger(__name__)
+
+_PREPARING_THREADS = 2  # so that one slow grammar does not hold up all others
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    job: Job
+    at: float
+    guides: list[Guides] | None = None
+    ending: Ending | None = None
 
 
 class EngineLoop:
@@ -20,7 +33,9 @@ class EngineLoop:
         self._max_queue_size = max_queue_size
         self._deliver = deliver
         self._changed = threading.Condition()
-        self._arrivals: list[tuple[Job, float]] = []
+        self._arrivals: list[_Arrival] = []
+        self._preparing: set[int] = set()
+        self._preparer = ThreadPoolExecutor(_PREPARING_THREADS, "headrace-guides")
         self._cancellations: list[int] = []
         self._open: set[int] = set()
         self.closed_because: str | None = None
@@ -37,11 +52,32 @@ class EngineLoop:
             for job in jobs:
                 if self.has_room:
                     self._open.add(job.id)
-                    self._arrivals.append((job, time.monotonic()))
+                    self._arrive(job, time.monotonic())
                 else:
                     refusals[job.id] = UnavailableError(self.closed_because or self._queue_is_full())
             self._changed.notify()
         return refusals
+
+    def _arrive(self, job: Job, arrived_at: float) -> None:
+        if self._engine.guides.is_slow(job):
+            self._preparing.add(job.id)
+            self._preparer.submit(self._prepare, job, arrived_at)
+        else:
+            self._arrivals.append(_Arrival(job, arrived_at))
+
+    def _prepare(self, job: Job, arrived_at: float) -> None:
+        if job.id not in self._preparing:
+            return
+        try:
+            arrival = _Arrival(job, arrived_at, self._engine.guides.make(job))
+        except BaseException as error:  # a panic in a Rust library is no Exception, and must fail only this request
+            ending = Ending("error", error=first_line(error), refused=isinstance(error, RequestError))
+            arrival = _Arrival(job, arrived_at, ending=ending)
+        with self._changed:
+            if job.id in self._preparing:
+                self._preparing.remove(job.id)
+                self._arrivals.append(arrival)
+                self._changed.notify()
 
     def _queue_is_full(self) -> str:
         return (
@@ -72,6 +108,7 @@ class EngineLoop:
                 self.closed_because = f"the engine failed: {first_line(error)}"
             return False
         finally:
+            self._preparer.shutdown(wait=False, cancel_futures=True)
             self._engine.runner.close()
         return True
 
@@ -81,10 +118,16 @@ class EngineLoop:
             self._changed.wait_for(lambda: engine.busy or self._arrivals or self._cancellations or self.closed_because)
             arrivals, cancellations, closed = self._arrivals, self._cancellations, self.closed_because
             self._arrivals, self._cancellations = [], []
-        for job, arrived_at in arrivals:
-            engine.add(job, arrived_at)
-        if cancellations:
-            self._report([delta for job_id in cancellations for delta in engine.cancel(job_id)])
+            unstarted = dict.fromkeys(self._preparing.intersection(cancellations), Ending("abort"))
+            self._preparing -= unstarted.keys()
+        for arrival in arrivals:
+            if arrival.ending is None:
+                engine.add(arrival.job, arrival.at, arrival.guides)
+            else:
+                unstarted[arrival.job.id] = arrival.ending
+        ended = [Delta(job_id, 0, [], ending, Summary()) for job_id, ending in unstarted.items()]
+        if ended := ended + [delta for job_id in cancellations for delta in engine.cancel(job_id)]:
+            self._report(ended)
         if engine.busy:
             self._report(engine.step())
         return closed is None or engine.busy

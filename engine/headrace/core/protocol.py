@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from headrace.request import FinishReason
+import numpy as np
+
+from headrace.result import FinishReason, TokenScores
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class ModelInfo:
     samples_by_default: bool = False
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     tokenizer: TokenizerInfo | None = None
+    hidden_size: int = 0
+    max_batch_size: int = 1
+    num_blocks: int = 0
+    max_logits_bytes: int = 0
+    logits_processors: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +44,9 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     penalize_prompt: bool = False
+    top_p_decay: float = 1.0
+    top_p_min: float = 0.0
+    top_p_reset_ids: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +64,59 @@ class Stopping:
 
 
 @dataclass(frozen=True, slots=True)
-class Bans:
-    strings: tuple[str, ...] = ()
-    sequences: tuple[tuple[int, ...], ...] = ()
+class Grammar:
+    kind: str
+    text: str
+    starts_after: int | None = None
+    """The id that ends the model's reasoning."""
+
+
+@dataclass(frozen=True, slots=True)
+class Guidance:
+    """What changes the logits before the sampler sees them."""
+
+    bad_strings: tuple[str, ...] = ()
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    no_repeat_ngram_size: int = 0
+    bias: dict[int, float] = field(default_factory=dict)
+    allowed_ids: tuple[int, ...] = ()
+    processors: tuple[str, ...] = ()
+    grammar: Grammar | None = None
+
+    @property
+    def reads_history(self) -> bool:
+        return any((self.bad_strings, self.bad_sequences, self.no_repeat_ngram_size, self.processors, self.grammar))
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    top: int | None = None
+    """Of new tokens. None scores none."""
+    prompt_top: int | None = None
+    prompt_start: int = 1
+    token_ids: tuple[int, ...] = ()
+    mode: str = "raw"
+    entropy: bool = False
+    num_nans: bool = False
+    context_logits: bool = False
+    logits: bool = False
+    hidden_states: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Beams:
+    length_penalty: float = 1.0
+    early_stopping: bool = False
+    diversity_rate: float = 0.0
+    report_every_step: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ClientDraft:
+    token_ids: list[int]
+    logits: np.ndarray | None = None
+    threshold: float | None = None
+    ends_answer: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,12 +137,17 @@ class Job:
     stopping: Stopping
     sampling: Sampling = Sampling()
     rendering: Rendering = Rendering()
-    bans: Bans | None = None
+    guidance: Guidance | None = None
+    scoring: Scoring = Scoring()
+    num_sequences: int = 1
+    beams: Beams | None = None
+    draft: ClientDraft | None = None
 
     @property
     def needs_last_token(self) -> bool:
         """Whether the host must see each token before it plans the next."""
-        return self.bans is not None
+        guided = self.guidance is not None and self.guidance.reads_history
+        return guided or self.sampling.top_p_decay < 1 or self.beams is not None or self.draft is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +157,8 @@ class Ending:
     text_bytes: int | None = None
     """Where a stop string cuts the answer's bytes."""
     error: str | None = None
+    refused: bool = False
+    """The error is the request's own fault."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +178,14 @@ class Delta:
     ending: Ending | None = None
     summary: Summary | None = None
     opening: Summary | None = None
-    """The same facts, with a sequence's first token."""
+    """The same facts, with a request's first delta."""
+    scores: list[TokenScores] | None = None
+    prompt_scores: list[TokenScores] | None = None
+    context_logits: np.ndarray | None = None
+    verified: tuple[int, int] | None = None
+    """Tokens drafted, and accepted."""
+    beam: tuple[float, float] | None = None
+    """Its cumulative log-prob and its score. A beam's delta holds all its tokens, and replaces the last one."""
 
 
 @dataclass(frozen=True, slots=True)

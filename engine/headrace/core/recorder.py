@@ -8,7 +8,8 @@ from itertools import chain, islice
 import psutil
 
 from headrace.core.protocol import Delta, Load
-from headrace.scheduling.scheduler import Plan, Scheduler
+from headrace.scheduling.plan import Plan
+from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
 from headrace.stats import (
     InflightBatchingStats,
@@ -79,7 +80,7 @@ class Recorder:
     def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
         self._prompt_tokens += sum(len(request.job.prompt) for request in plan.started)
         self._cached_tokens += sum(request.num_cached_tokens for request in plan.started)
-        self._generation_tokens += sum(len(delta.token_ids) for delta in deltas)
+        self._generation_tokens += sum(len(delta.token_ids) for delta in deltas if delta.beam is None or delta.ending)
         self._preemptions += plan.num_preempted
         self._batching = _batching_of(plan)
         if self.iterations.maxlen:
@@ -125,7 +126,7 @@ class Recorder:
         )
 
     def _request_stats(self, plan: Plan) -> RequestStatsPerIteration:
-        scheduler, scheduled = self._scheduler, {sequence.request for sequence in plan.sequences}
+        scheduler, scheduled = self._scheduler, {share.sequence.request for share in plan.shares}
         # Only the head of the queue, so that a step's cost does not grow with the backlog.
         queued = islice(scheduler.waiting.values(), scheduler.max_batch_size)
         requests = chain(self._finished, scheduler.running.values(), queued)
@@ -133,12 +134,11 @@ class Recorder:
 
 
 def _batching_of(plan: Plan) -> InflightBatchingStats:
-    work = zip(plan.sequences, plan.step.starts, plan.step.counts, strict=True)
-    context = [count for one, start, count in work if count > 1 or start < len(one.request.job.prompt)]
+    context = [one.count for one in plan.shares if one.count > 1 or one.start < len(one.sequence.request.job.prompt)]
     return InflightBatchingStats(
-        num_scheduled_requests=len(plan.sequences),
+        num_scheduled_requests=len(plan.shares),
         num_context_requests=len(context),
-        num_gen_requests=len(plan.sequences) - len(context),
+        num_gen_requests=len(plan.shares) - len(context),
         num_paused_requests=plan.num_preempted,
         num_ctx_tokens=sum(context),
     )

@@ -1,19 +1,23 @@
-"""Executes steps on a device. The only part of the step loop that touches tensors."""
+"""Executes steps on a device. With its editor, the only part of the step loop that touches tensors."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from headrace.core.editing import Editor
+from headrace.core.processors import Processor
 from headrace.core.protocol import Sampling
 from headrace.models.decoder import Decoder
-from headrace.scheduling.step import RowStart, Step
+from headrace.scheduling.step import Outcome, RowSettings, Step
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits, StepShape
 from headrace_kernels.interface import Kernels
 from headrace_kernels.sampling import SETTINGS, seed_keys
+
+_SAME_NAMES = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
 def decode_buckets(largest: int) -> list[int]:
@@ -25,55 +29,94 @@ def decode_buckets(largest: int) -> list[int]:
 class Runner:
     """Owns one more row and one more block than the scheduler knows of. Padding and warm-up steps use those."""
 
-    def __init__(self, kernels: Kernels, decoder: Decoder, limits: BatchLimits, num_blocks: int) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        decoder: Decoder,
+        limits: BatchLimits,
+        num_blocks: int,
+        processors: Mapping[str, Processor],
+    ) -> None:
         self._kernels = kernels
         self._batch = kernels.batch(limits, decoder.spec.query_heads // decoder.spec.kv_heads)
         self._spare_row, self._spare_block = limits.rows - 1, num_blocks
-        calls, self._logits = decoder.record(self._batch, kernels.kv_pool(num_blocks + 1, decoder.kv_block_shape))
+        self._pool = kernels.kv_pool(num_blocks + 1, decoder.kv_block_shape)
+        calls, self._logits, self._hidden = decoder.record(self._batch, self._pool)
         self._forward = kernels.build(calls, self._batch)
+        self._editor = Editor(self._batch, self._logits, processors)
         self._sampler = kernels.build([ops.Sample(self._logits)], self._batch)
         self._buckets = decode_buckets(min(self._spare_row, limits.tokens)) if kernels.replays_shapes else []
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
-        step = Step([RowStart(self._spare_row, [0], 1, Sampling())], [(0, self._spare_row, 0, self._spare_block)])
+        step = Step(
+            [RowSettings(self._spare_row, Sampling(), 1)], new_blocks=[(0, self._spare_row, 0, self._spare_block)]
+        )
         limits = self._batch.limits
-        step.add(self._spare_row, 0, min(BLOCK_TOKENS, limits.tokens, limits.length), samples=True)
+        step.add(self._spare_row, 0, min(BLOCK_TOKENS, limits.tokens, limits.length), outputs=1, samples=True)
         self.launch(step)()
         # Largest first, so that smaller graphs fit in the memory that it reserved.
         for size in reversed(self._buckets):
             self._forward.capture(self._describe(Step(), size))
 
-    def launch(self, step: Step) -> Callable[[], list[int]]:
+    def launch(self, step: Step) -> Callable[[], Outcome]:
         with torch.cuda.device(self._batch.device.index if self._batch.device.type == "cuda" else -1):
-            for start in step.row_starts:
-                self._batch.start_row(start.row, start.token_ids, _settings(start))
-            if step.new_blocks:
-                self._batch.assign_blocks(step.new_blocks)
-            num_outputs = sum(step.samples)
+            self._update_rows(step)
+            num_outputs = sum(step.outputs)
             shape = self._describe(step, self._padding(step, num_outputs))
             self._forward.run(shape)
-            if step.banned:
-                self._ban(step)
+            raw, hidden = self._read(self._logits, step.raw), self._read(self._hidden, step.hidden)
+            errors = self._editor.apply(step.edits) if step.edits else {}
             if num_outputs:
                 self._sampler.run(shape._replace(outputs=num_outputs))
-            return _fetch(self._batch.sampled[:num_outputs])
+            processed = self._read(self._logits, step.processed)
+            # Copies, since the next step overwrites the buffers. The caller waits for these alone.
+            sampled = self._batch.sampled[:num_outputs].to("cpu", non_blocking=True, copy=True)
+            copied = torch.cuda.current_stream().record_event() if self._batch.sampled.is_cuda else None
+
+        def outcome() -> Outcome:
+            if copied is not None:
+                copied.synchronize()
+            return Outcome(sampled.tolist(), raw, processed, hidden, errors)
+
+        return outcome
 
     def close(self) -> None:
         """Frees the weights and the pool."""
         self._kernels.close()
-        del self._forward, self._sampler, self._logits, self._batch
+        del self._forward, self._editor, self._sampler, self._logits, self._hidden, self._pool, self._batch
         torch.cuda.empty_cache()
 
-    def _ban(self, step: Step) -> None:
-        outputs, token_ids = zip(*step.banned, strict=True)
-        places = np.stack([np.repeat(outputs, list(map(len, token_ids))), np.concatenate(token_ids)])
-        places = places[:, places[1] < self._logits.shape[1]]  # a tokenizer may know more ids than its model
-        self._logits[tuple(self._batch.upload(places, np.int64))] = self._batch.upload(-np.inf, np.float32)
+    def _update_rows(self, step: Step) -> None:
+        for settings in step.settings:
+            self._batch.write_settings(settings.row, _packed(settings))
+        for write in step.token_writes:
+            self._batch.write_tokens(*write)
+        if step.block_copies:
+            self._copy_blocks(*map(list, zip(*step.block_copies, strict=True)))
+        if step.new_blocks:
+            self._batch.assign_blocks(step.new_blocks)
+
+    def _copy_blocks(self, sources: list[int], targets: list[int]) -> None:
+        if self._pool.is_cuda:
+            self._pool[self._batch.upload(targets, np.int64)] = self._pool[self._batch.upload(sources, np.int64)]
+        else:  # through NumPy, which wakes no threads
+            blocks = self._pool.view(torch.uint8).numpy()
+            blocks[targets] = blocks[sources]
+
+    def _read(self, buffer: torch.Tensor, outputs: list[int]) -> dict[int, np.ndarray]:
+        """On a GPU, the arrays are filled once the step has ended."""
+        if not outputs:
+            return {}
+        if buffer.is_cuda or buffer.dtype != torch.float32:
+            rows = buffer[self._batch.upload(outputs, np.int64)].float().to("cpu", non_blocking=True).numpy()
+        else:
+            rows = buffer.numpy()[outputs]
+        return dict(zip(outputs, rows, strict=True))
 
     def _padding(self, step: Step, num_outputs: int) -> int:
         bucket = bisect.bisect_left(self._buckets, num_outputs)
-        decodes = sum(step.counts) == num_outputs
+        decodes = sum(step.counts) == len(step.counts) == num_outputs
         return self._buckets[bucket] - num_outputs if decodes and bucket < len(self._buckets) else 0
 
     def _describe(self, step: Step, padding: int) -> StepShape:
@@ -82,36 +125,14 @@ class Runner:
             np.array(step.starts + [0] * padding, np.int32),
             np.array(step.counts + [1] * padding, np.int32),
             np.array(step.samples + [True] * padding, np.bool_),
+            np.array(step.outputs + [1] * padding, np.int32),
         )
 
 
-def _settings(start: RowStart) -> NDArray[np.void]:
+def _packed(row: RowSettings) -> NDArray[np.void]:
     settings = np.zeros((), SETTINGS)
-    for name in (
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-    ):
-        settings[name] = getattr(start.sampling, name)
-    settings["counted_from"] = 0 if start.sampling.penalize_prompt else start.prompt_length
-    settings["key_low"], settings["key_high"] = seed_keys(start.sampling.seed + start.sequence_index)
+    for name in _SAME_NAMES:
+        settings[name] = getattr(row.sampling, name)
+    settings["counted_from"] = 0 if row.sampling.penalize_prompt else row.prompt_length
+    settings["key_low"], settings["key_high"] = seed_keys(row.sampling.seed + row.sequence_index)
     return settings
-
-
-def _fetch(sampled: torch.Tensor) -> Callable[[], list[int]]:
-    """Copies the ids before the next step overwrites them, and waits for that copy alone."""
-    host = sampled.to("cpu", non_blocking=True, copy=True)
-    if not sampled.is_cuda:
-        return host.tolist
-    copied = torch.cuda.Event()
-    copied.record()
-
-    def wait() -> list[int]:
-        copied.synchronize()
-        return host.tolist()
-
-    return wait

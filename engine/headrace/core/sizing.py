@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # The pool becomes resident only as it fills, so it must leave room for what else starts on the machine meanwhile.
 _HOST_SHARE = 0.4
+EXTRA_OUTPUTS = 128
 _GPU_RESERVE = 2**30  # for cuBLAS, graphs and compiled kernels
 
 
@@ -29,7 +30,9 @@ class Capacity:
 
     @property
     def limits(self) -> BatchLimits:
-        return BatchLimits(self.max_batch_size + 1, self.max_num_tokens, self.max_model_len)
+        return BatchLimits(
+            self.max_batch_size + 1, self.max_num_tokens, self.max_model_len, extra_outputs=EXTRA_OUTPUTS
+        )
 
 
 def size_text(num_bytes: float) -> str:
@@ -58,7 +61,7 @@ def plan_capacity(config: ExecutorConfig, kernels: Kernels, decoder: Decoder) ->
     budget = config.max_num_tokens or max(8192 if on_gpu else 512, batch_size, 0 if config.chunked_prefill else length)
 
     usable = usable_memory(kernels.device, config)
-    buffers = decoder.buffer_bytes(BatchLimits(batch_size + 1, budget, length))
+    buffers = decoder.buffer_bytes(Capacity(batch_size, budget, length, 0).limits)
     require_memory("the buffers of a step", buffers, usable, "lower max_num_tokens or max_batch_size")
     usable -= buffers
 

@@ -9,10 +9,12 @@ from tokenizers import Tokenizer
 
 from headrace.config import ExecutorConfig
 from headrace.core.engine import Engine
+from headrace.core.processors import load_processors
 from headrace.core.protocol import ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.core.runner import Runner
 from headrace.core.sizing import Capacity, plan_capacity, require_memory, usable_memory
+from headrace.decoding.drafting import Drafting
 from headrace.errors import StartupError, first_line
 from headrace.host import usable_cores
 from headrace.kv.manager import KvManager
@@ -27,6 +29,9 @@ from headrace_kernels.interface import Kernels
 from headrace_kernels.verify import Sizes, mismatches
 
 logger = logging.getLogger(__name__)
+
+# Up to about this many tokens, memory sets a step's pace, so drafts cost little. The GPU's figure is a guess.
+_FREE_TOKENS = {"cpu": 12, "cuda": 64}
 
 
 def start_engine(model: Model, config: ExecutorConfig) -> Engine:
@@ -62,6 +67,7 @@ def check_kernels(kernels: Kernels, spec: DecoderSpec) -> None:
 
 def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     device, on_gpu = kernels.device, kernels.device.type == "cuda"
+    processors = load_processors(config.logits_processors)
     weight_bytes = model.spec.num_parameters * kernels.weight_dtype(model.dtype).itemsize
     require_memory("the weights", weight_bytes, usable_memory(device, config), "choose a smaller model or dtype")
     logger.info("loading %s parameters onto %s", f"{model.spec.num_parameters / 1e6:,.0f}M", device)
@@ -69,7 +75,7 @@ def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     capacity = plan_capacity(config, kernels, decoder)
 
     logger.info("warming up (the first start compiles the kernels)")
-    runner = Runner(kernels, decoder, capacity.limits, capacity.num_blocks)
+    runner = Runner(kernels, decoder, capacity.limits, capacity.num_blocks, processors)
     runner.warm_up()
     logger.info(
         "%s, KV pool of %d tokens, length limit %d",
@@ -79,15 +85,23 @@ def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     )
 
     kv = KvManager(capacity.num_blocks, BLOCK_TOKENS, config.prefix_caching)
-    scheduler = Scheduler(kv, capacity.max_batch_size, capacity.max_num_tokens, config.chunked_prefill)
+    free_tokens = 0 if config.speculation == "none" else max(_FREE_TOKENS[device.type], config.max_draft_tokens + 1)
+    scheduler = Scheduler(
+        kv,
+        capacity.max_batch_size,
+        capacity.max_num_tokens,
+        config.chunked_prefill,
+        capacity.limits.extra_outputs,
+        Drafting(config.max_draft_tokens, free_tokens),
+    )
     gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
     recorder = Recorder(scheduler, config.iter_stats_max_iterations, config.request_stats_max_iterations, gpu_memory)
     pieces = Pieces(Tokenizer.from_str(model.tokenizer.serialised)) if model.tokenizer else None
     overlap = on_gpu if config.overlap is None else config.overlap
-    return Engine(_describe(model, config, capacity), scheduler, runner, recorder, pieces, overlap)
+    return Engine(_describe(model, config, capacity, list(processors)), scheduler, runner, recorder, pieces, overlap)
 
 
-def _describe(model: Model, config: ExecutorConfig, capacity: Capacity) -> ModelInfo:
+def _describe(model: Model, config: ExecutorConfig, capacity: Capacity, processors: list[str]) -> ModelInfo:
     longest_prompt = capacity.max_model_len - 1
     return ModelInfo(
         vocab_size=model.spec.vocab_size,
@@ -97,6 +111,11 @@ def _describe(model: Model, config: ExecutorConfig, capacity: Capacity) -> Model
         samples_by_default=model.samples_by_default,
         sampling_defaults=model.sampling_defaults,
         tokenizer=model.tokenizer,
+        hidden_size=model.spec.hidden,
+        max_batch_size=capacity.max_batch_size,
+        num_blocks=capacity.num_blocks,
+        max_logits_bytes=config.max_logits_bytes,
+        logits_processors=processors,
     )
 
 

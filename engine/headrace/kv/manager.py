@@ -34,16 +34,42 @@ class KvManager:
         """How many more blocks a sequence needs to hold this many tokens."""
         return max(0, -(-num_tokens // self.block_tokens) - len(blocks)) * self.layer_groups
 
+    def fork(self, blocks: SequenceBlocks, num_tokens: int) -> SequenceBlocks:
+        """Shares the blocks of the first tokens. Whoever writes into a shared one must `unshare` it first."""
+        count, num_full = -(-num_tokens // self.block_tokens), num_tokens // self.block_tokens
+        tables = [table[:count] for table in blocks.tables]
+        for table in tables:
+            for block in table:
+                self.pool.hold(block)
+        return SequenceBlocks(tables, blocks.digests[:num_full], min(blocks.num_published, num_full))
+
+    def is_shared(self, blocks: SequenceBlocks, position: int) -> bool:
+        """Or named, which promises its content to others."""
+        index = position // self.block_tokens
+        if index >= len(blocks):
+            return False
+        block = blocks.tables[0][index]
+        return self.pool.holders[block] > 1 or self.pool.names[block] is not None
+
+    def unshare(self, blocks: SequenceBlocks, position: int) -> list[tuple[int, int]]:
+        """Returns the copies to make, as (source, target)."""
+        index, copies = position // self.block_tokens, []
+        for table in blocks.tables:
+            source, table[index] = table[index], self.pool.allocate()
+            self.pool.release(source)
+            copies.append((source, table[index]))
+        self.num_allocated += self.layer_groups
+        return copies
+
     def grow(self, blocks: SequenceBlocks, num_tokens: int) -> None:
         while self.shortfall(blocks, num_tokens):
             for table in blocks.tables:
                 table.append(self.pool.allocate())
             self.num_allocated += self.layer_groups
 
-    def find_prefix(self, blocks: SequenceBlocks, token_ids: list[int]) -> list[list[int]]:
+    def find_prefix(self, blocks: SequenceBlocks, token_ids: list[int], most_tokens: int) -> list[list[int]]:
         """The known blocks that start these tokens, as one block for each group at each index."""
-        # The last token is always computed, since it gives the logits.
-        count = (len(token_ids) - 1) // self.block_tokens if self._reuse else 0
+        count = most_tokens // self.block_tokens if self._reuse else 0
         prefix = []
         for index in range(count):
             names = self._names(blocks, token_ids, index)
@@ -52,11 +78,11 @@ class KvManager:
             prefix.append([self.pool.by_name[name] for name in names])
         return prefix
 
-    def start(self, blocks: SequenceBlocks, num_tokens: int, prefix: list[list[int]]) -> bool:
-        """Takes the prefix and room for the other tokens. Takes nothing if they do not all fit."""
+    def start(self, blocks: SequenceBlocks, num_tokens: int, prefix: list[list[int]], spare: int = 0) -> bool:
+        """Takes the prefix and room for the other tokens. Takes nothing if they and `spare` blocks do not fit."""
         shared = [block for found in prefix for block in found]
         missing = self.shortfall(blocks, num_tokens) - len(shared)
-        if missing + sum(block in self.pool.cached for block in shared) > self.pool.num_free:
+        if missing + spare + sum(block in self.pool.cached for block in shared) > self.pool.num_free:
             return False
         for found in prefix:
             for table, block in zip(blocks.tables, found, strict=True):

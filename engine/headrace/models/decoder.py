@@ -130,17 +130,17 @@ class Decoder:
         # Logits, the sampler's scratch, and logits before they are widened; then histories and the RoPE table.
         return (
             activations
-            + 12 * limits.rows * self.spec.vocab_size
+            + 12 * limits.outputs * self.spec.vocab_size
             + 5 * limits.length * (limits.rows + self.spec.head_dim)
         )
 
-    def record(self, batch: Batch, kv_pool: torch.Tensor) -> tuple[list[ops.Op], torch.Tensor]:
-        """The calls of a forward pass, and the buffer where they leave the logits."""
+    def record(self, batch: Batch, kv_pool: torch.Tensor) -> tuple[list[ops.Op], torch.Tensor, torch.Tensor]:
+        """The calls of a forward pass, and the buffers where they leave the outputs' logits and hidden states."""
         spec, kernels, limits = self.spec, self._kernels, batch.limits
         hidden, normed, qkv, attended, widened, activated = (
             kernels.buffer(limits.tokens, width) for width in self._buffer_widths()
         )
-        logits = kernels.buffer(limits.rows, spec.vocab_size, torch.float32)
+        logits = kernels.buffer(limits.outputs, spec.vocab_size, torch.float32)
         rotation = (
             rope.rotation_table(*self._frequencies, limits.length).to(kernels.device) if self._frequencies else None
         )
@@ -163,4 +163,4 @@ class Decoder:
             self._final_norm(hidden, normed, ops.Rows.OUTPUTS),
             ops.Linear(normed, logits, self._head, rows=ops.Rows.OUTPUTS),
         ]
-        return calls, logits
+        return calls, logits, normed

@@ -2,7 +2,7 @@
 
 import secrets
 
-from headrace.core.protocol import Bans, ModelInfo, Sampling, Stopping
+from headrace.core.protocol import ModelInfo, Sampling, Stopping
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 
@@ -13,8 +13,10 @@ _LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy in all but rounding
 
 def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
     given = {name: value for name in (*CHECKPOINT_OPTIONS, "seed") if (value := getattr(config, name)) is not None}
-    values = {"temperature": 1.0, "seed": secrets.randbits(63)} | model.sampling_defaults | given
-    samples = model.samples_by_default or any(name in given for name in _ASK_FOR_SAMPLING)
+    # Beams take nothing from the checkpoint's settings for sampling.
+    defaults = {} if config.beam_width > 1 else model.sampling_defaults
+    values = {"temperature": 1.0, "seed": secrets.randbits(63)} | defaults | given
+    samples = model.samples_by_default or config.top_p_decay < 1 or any(name in given for name in _ASK_FOR_SAMPLING)
     return Sampling(
         temperature=values["temperature"] if samples and values["temperature"] >= _LOWEST_TEMPERATURE else 0.0,
         top_k=max(int(values.get("top_k", 0)), 0),
@@ -25,10 +27,13 @@ def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
         presence_penalty=config.presence_penalty,
         frequency_penalty=config.frequency_penalty,
         penalize_prompt=config.penalize_prompt,
+        top_p_decay=config.top_p_decay,
+        top_p_min=config.top_p_min,
+        top_p_reset_ids=frozenset(config.top_p_reset_ids),
     )
 
 
-def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> Stopping:
+def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: int, pool_room: int) -> Stopping:
     room = model.max_model_len - prompt_length
     if config.max_tokens is not None and config.min_tokens > config.max_tokens:
         raise RequestError(f"min_tokens is {config.min_tokens}, above max_tokens, which is {config.max_tokens}")
@@ -42,7 +47,7 @@ def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: in
     if config.min_tokens and len(token_ids) == model.vocab_size:
         raise RequestError("stop_token_ids covers the whole vocabulary, so min_tokens cannot be reached")
     return Stopping(
-        max_tokens=min(config.max_tokens or room, room),
+        max_tokens=min(room if config.max_tokens is None else config.max_tokens, room, pool_room),
         min_tokens=max(config.min_tokens, config.min_length),
         token_ids=token_ids,
         strings=tuple(config.stop),
@@ -51,8 +56,3 @@ def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: in
         words_after=config.min_tokens,
         end_id=config.end_id,
     )
-
-
-def resolve_bans(config: SamplingConfig) -> Bans | None:
-    bans = Bans(tuple(config.bad_words), tuple(map(tuple, config.bad_token_sequences)))
-    return bans if bans.strings or bans.sequences else None

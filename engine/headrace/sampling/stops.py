@@ -1,5 +1,7 @@
 """Where an answer ends. The engine decides this token by token, so counts never depend on timing."""
 
+import copy
+
 from headrace.core.protocol import Ending, Job
 from headrace.text.pieces import ByteStream, Pieces
 
@@ -15,6 +17,12 @@ class StopWatcher:
         self._sequences: dict[int, list[list[int]]] = {}
         for run in job.stopping.sequences:
             self._sequences.setdefault(run[-1], []).append(list(run))
+
+    def __copy__(self) -> "StopWatcher":
+        """For a beam that branches."""
+        twin = object.__new__(StopWatcher)
+        twin.__dict__ = self.__dict__ | {"_stream": copy.copy(self._stream), "_text": self._text.copy()}
+        return twin
 
     def see(self, token_ids: list[int], num_generated: int) -> Ending | None:
         """`token_ids` is the whole sequence, which has grown by one."""

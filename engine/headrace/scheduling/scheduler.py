@@ -1,40 +1,50 @@
 """Spends one token budget a step on the gaps of running sequences, oldest first, and then on new requests."""
 
+import itertools
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from typing import Protocol
 
 from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import KvManager
+from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.state import RequestState, Sequence
-from headrace.scheduling.step import RowStart, Step
 
 
-@dataclass(slots=True)
-class Plan:
-    """A step, and the sequences behind its rows. They keep their rows and blocks until it is retired."""
+class Drafter(Protocol):
+    def room(self, num_running: int) -> int:
+        """How many tokens of its own it may add to a step with so many requests."""
 
-    step: Step = field(default_factory=Step)
-    sequences: list[Sequence] = field(default_factory=list)
-    sampling: list[Sequence] = field(default_factory=list)
-    started: list[RequestState] = field(default_factory=list)
-    num_preempted: int = 0
+    def propose(self, sequence: Sequence, most: int, room: int) -> list[int]: ...
 
 
 class Scheduler:
-    def __init__(self, kv: KvManager, max_batch_size: int, max_num_tokens: int, chunking: bool) -> None:
+    def __init__(
+        self,
+        kv: KvManager,
+        max_batch_size: int,
+        max_num_tokens: int,
+        chunking: bool,
+        extra_outputs: int = 0,
+        drafter: Drafter | None = None,
+    ) -> None:
         self.kv = kv
         self.max_batch_size = max_batch_size
         self.max_num_tokens = max_num_tokens
         self._chunking = chunking
+        self._extra_outputs = extra_outputs
+        self._drafter = drafter
         self.waiting: OrderedDict[int, RequestState] = OrderedDict()
         self.running: dict[int, RequestState] = {}
         self.free_rows = list(reversed(range(max_batch_size)))
         self._plans_in_flight = 0
 
     def add(self, job: Job, arrived_at: float) -> RequestState:
-        request = RequestState(job, arrived_at)
-        request.sequences.append(Sequence(request, 0, list(job.prompt), self.kv.no_blocks()))
+        request = RequestState(job, arrived_at, needs_last_token=job.needs_last_token)
+        if job.scoring.context_logits or job.scoring.prompt_top is not None:
+            request.next_scored = 0 if job.scoring.context_logits else job.scoring.prompt_start - 1
+        for index in range(job.num_sequences):
+            request.sequences.append(Sequence(request, index, list(job.prompt), self.kv.no_blocks()))
         self.waiting[job.id] = request
         return request
 
@@ -49,95 +59,137 @@ class Scheduler:
             self.running.pop(sequence.request.job.id, None)
             self.waiting.pop(sequence.request.job.id, None)
 
+    def branch(self, parents: dict[Sequence, Sequence]) -> None:
+        """Each sequence becomes a copy of its parent. None of either may be in a step."""
+        copies = {
+            child: (list(parent.token_ids), self.kv.fork(parent.blocks, parent.num_computed), parent.num_computed)
+            for child, parent in parents.items()
+        }
+        for child, copy in copies.items():
+            self.kv.release(child.blocks)
+            (child.token_ids, child.blocks, child.num_computed), child.row_is_stale = copy, True
+
     def plan(self) -> Plan | None:
         """None if nothing can run before the step in flight is retired."""
-        plan = Plan()
+        room = self._drafter.room(len(self.running)) if self._drafter else 0
+        if room and self._plans_in_flight:
+            return None  # a draft continues from the last token
+        plan = Plan(self.max_num_tokens, self._extra_outputs)
         shares = self._running_shares()
-        while (
-            sum(self.kv.shortfall(one.blocks, one.num_computed + count) for one, count in shares)
-            > self.kv.pool.num_free
-        ):
+        while sum(map(self._blocks_needed, shares)) > self.kv.pool.num_free:
             if self._plans_in_flight:
                 return None  # its blocks cannot be taken yet, and it may free some
             self._preempt(next(reversed(self.running.values())))
             plan.num_preempted += 1
             shares = self._running_shares()
-
-        for sequence, count in shares:
-            self._schedule(plan, sequence, count, blocks_known=len(sequence.blocks))
-        budget = self.max_num_tokens - sum(plan.step.counts)
-        while budget and self.waiting and not plan.num_preempted and (spent := self._admit(plan, budget)):
-            budget -= spent
-
-        if not plan.sequences:
+        for share in shares:
+            self._take(plan, share)
+        while plan.tokens_left and self.waiting and not plan.num_preempted and self._admit(plan):
+            pass
+        if not plan.shares:
             return None
+        for share in plan.shares:
+            if share.samples and (room or share.sequence.request.job.draft):
+                room = max(room - self._add_draft(plan, share, room), 0)
+        plan.describe()
         self._plans_in_flight += 1
         return plan
 
     def retire(self, plan: Plan) -> None:
         """Called once the step has run, before its tokens are appended."""
         self._plans_in_flight -= 1
-        for sequence in plan.sampling:
-            sequence.num_pending -= 1
-        for sequence in plan.sequences:
+        for share in plan.shares:
+            sequence = share.sequence
+            sequence.num_pending -= share.samples
             sequence.steps_in_flight -= 1
+            if share.draft:
+                sequence.is_verifying = False
+                sequence.num_computed -= len(share.draft)  # each counts again once it is accepted
             if sequence.ending is not None and not sequence.steps_in_flight:
                 self._vacate(sequence)
 
-    def _running_shares(self) -> list[tuple[Sequence, int]]:
-        shares, budget = [], self.max_num_tokens
+    def _running_shares(self) -> list[Share]:
+        shares, tokens_left, outputs_left = [], self.max_num_tokens, self._extra_outputs
         for request in self.running.values():
             for sequence in request.sequences:
-                if count := min(sequence.gap, budget):
-                    shares.append((sequence, count))
-                    budget -= count
+                if (gap := sequence.gap) and (share := Share.of(sequence, min(gap, tokens_left), outputs_left)):
+                    shares.append(share)
+                    tokens_left -= share.count
+                    outputs_left -= share.num_scored
         return shares
 
-    def _admit(self, plan: Plan, budget: int) -> int:
-        """Starts the first waiting request if all its tokens have room, and returns the budget that it spent."""
-        request = next(iter(self.waiting.values()))
-        (sequence,) = request.unfinished
-        if not self.free_rows:
-            return 0
-        prefix = self.kv.find_prefix(sequence.blocks, sequence.token_ids)
-        num_cached = len(prefix) * self.kv.block_tokens
-        gap = sequence.length - num_cached
-        # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
-        if gap > budget and not self._chunking and not request.num_preemptions:
-            return 0
-        if not self.kv.start(sequence.blocks, sequence.length, prefix):
-            return 0
+    def _writes_shared_block(self, share: Share) -> bool:
+        return share.sequence.request.job.num_sequences > 1 and self.kv.is_shared(share.sequence.blocks, share.start)
 
+    def _blocks_needed(self, share: Share) -> int:
+        copies = self._writes_shared_block(share) * self.kv.layer_groups
+        return self.kv.shortfall(share.sequence.blocks, share.start + share.count) + copies
+
+    def _admit(self, plan: Plan) -> bool:
+        """Starts the first waiting request if all its tokens have room."""
+        request = next(iter(self.waiting.values()))
+        first, *others = sequences = request.unfinished
+        if len(sequences) > len(self.free_rows):
+            return False
+        # The last token is always computed, since it gives the logits. So are those that are yet to be scored.
+        computed_from = first.length - 1 if request.next_scored is None else min(request.next_scored, first.length - 1)
+        prefix = self.kv.find_prefix(first.blocks, first.token_ids, computed_from)
+        num_cached = len(prefix) * self.kv.block_tokens
+        gap = first.length - num_cached
+        # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
+        if gap > plan.tokens_left and not self._chunking and not request.num_preemptions:
+            return False
+        shared = _shared_length(sequences) if others else 0
+        spare = sum(
+            self.kv.shortfall(one.blocks, one.length - shared + shared % self.kv.block_tokens) for one in others
+        )
+        if not self.kv.start(first.blocks, first.length, prefix, spare):
+            return False
         self.running[request.job.id] = self.waiting.pop(request.job.id)
         if request.started_at is None:
             request.started_at, request.num_cached_tokens = time.monotonic(), num_cached
             plan.started.append(request)
-        sequence.row, sequence.num_computed = self.free_rows.pop(), num_cached
-        start = RowStart(
-            sequence.row, list(sequence.token_ids), len(request.job.prompt), request.job.sampling, sequence.index
-        )
-        plan.step.row_starts.append(start)
-        self._schedule(plan, sequence, min(gap, budget), blocks_known=0)
-        return min(gap, budget)
+        for sequence in sequences:
+            sequence.row, sequence.row_is_stale = self.free_rows.pop(), True
+        first.num_computed, request.fork_at = num_cached, shared if others else None
+        if share := Share.of(first, min(gap, plan.tokens_left), plan.outputs_left):
+            self._take(plan, share)
+        return True
 
-    def _schedule(self, plan: Plan, sequence: Sequence, count: int, blocks_known: int) -> None:
-        row, blocks, end = sequence.row, sequence.blocks, sequence.num_computed + count
-        assert row is not None
-        self.kv.grow(blocks, end)
-        for index in range(blocks_known, len(blocks)):
-            plan.step.new_blocks += [(group, row, index, table[index]) for group, table in enumerate(blocks.tables)]
-
-        samples = end == sequence.length
-        plan.step.add(row, sequence.num_computed, count, samples)
-        plan.sequences.append(sequence)
-        sequence.num_computed = end
+    def _take(self, plan: Plan, share: Share) -> None:
+        sequence, request = share.sequence, share.sequence.request
+        share.blocks_known = len(sequence.blocks)
+        if self._writes_shared_block(share):
+            plan.step.block_copies += self.kv.unshare(sequence.blocks, share.start)
+            share.blocks_known = share.start // self.kv.block_tokens
+        sequence.num_computed = share.start + share.count
+        self.kv.grow(sequence.blocks, sequence.num_computed)
         sequence.steps_in_flight += 1
-        if samples:
-            plan.sampling.append(sequence)
-            sequence.num_pending += 1
+        sequence.num_pending += share.samples
+        if share.num_scored:
+            request.next_scored = sequence.num_computed if sequence.num_computed < len(request.job.prompt) - 1 else None
+        plan.add(share)
         # Each layer writes all of a step's KV before it attends. So a request admitted later in this very step
         # can use these blocks, and requests that arrive together compute their shared prefix once.
-        self.kv.publish(blocks, sequence.token_ids, end)
+        self.kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
+        if request.fork_at is not None and sequence.num_computed >= request.fork_at:
+            for other in request.unfinished[1:]:
+                other.blocks, other.num_computed = self.kv.fork(sequence.blocks, request.fork_at), request.fork_at
+            request.fork_at = None
+
+    def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
+        """Drafts take only what the step and the pool have to spare."""
+        sequence, kv = share.sequence, self.kv
+        if self._drafter is None or sequence.num_pending > 1:
+            return 0
+        slots = (len(sequence.blocks) + kv.pool.num_free // kv.layer_groups) * kv.block_tokens - sequence.num_computed
+        wanted = sequence.request.job.stopping.max_tokens - sequence.num_generated - 1
+        if (most := min(plan.tokens_left, plan.outputs_left, slots, wanted)) > 0:
+            plan.add_draft(share, self._drafter.propose(sequence, most, room))
+            sequence.num_computed += len(share.draft)
+            sequence.is_verifying = bool(share.draft)
+            kv.grow(sequence.blocks, sequence.num_computed)
+        return len(share.draft)
 
     def _preempt(self, request: RequestState) -> None:
         for sequence in request.unfinished:
@@ -153,3 +205,9 @@ class Scheduler:
         self.kv.release(sequence.blocks)
         self.free_rows.append(sequence.row)
         sequence.row, sequence.num_computed = None, 0
+
+
+def _shared_length(sequences: list[Sequence]) -> int:
+    """Short of each one's last token, which it computes itself to get logits."""
+    columns = zip(*(sequence.token_ids[:-1] for sequence in sequences), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

@@ -16,13 +16,18 @@ class RequestState:
     started_at: float | None = None
     num_cached_tokens: int = 0
     num_preemptions: int = 0
+    needs_last_token: bool = False
+    next_scored: int | None = None
+    """The first place of the prompt whose logits are wanted, and that no step has yet been planned to give."""
+    fork_at: int | None = None
+    """While set, only the first unfinished sequence runs. The others will share this many of its tokens."""
 
     @property
     def unfinished(self) -> list["Sequence"]:
         return [sequence for sequence in self.sequences if sequence.ending is None]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: RequestState
     index: int
@@ -35,6 +40,13 @@ class Sequence:
     """Tokens that steps in flight are sampling. Only the device knows them."""
     steps_in_flight: int = 0
     ending: Ending | None = None
+    row_is_stale: bool = True
+    """The device has not been told this row's tokens, settings and blocks."""
+    last_token_is_stale: bool = False
+    """The host chose it, or it is not the last that the device sampled."""
+    is_verifying: bool = False
+    last_verified: tuple[int, int] | None = None
+    """Tokens drafted and accepted, until the drafter has learnt from that."""
 
     @property
     def num_generated(self) -> int:
@@ -47,8 +59,11 @@ class Sequence:
     @property
     def gap(self) -> int:
         """Tokens to compute before the next one can be sampled: a prompt, part of one, or the last token."""
-        if self.ending is not None or self.num_generated + self.num_pending >= self.request.job.stopping.max_tokens:
+        request = self.request
+        if self.ending is not None or self.num_generated + self.num_pending >= (request.job.stopping.max_tokens or 1):
             return 0
-        if self.num_pending and self.request.job.needs_last_token:
+        if self.num_pending and (request.needs_last_token or self.is_verifying):
+            return 0
+        if request.fork_at is not None and not len(self.blocks):
             return 0
         return self.length - self.num_computed

@@ -1,39 +1,85 @@
-"""A step as plain data: all that a runner is told."""
+"""A step as plain data: all that a runner is told, and all that it answers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from headrace.core.protocol import Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class RowStart:
-    """A sequence takes over a row, for the first time or after preemption."""
-
+class RowSettings:
     row: int
-    token_ids: list[int]
-    prompt_length: int
     sampling: Sampling
+    prompt_length: int
     sequence_index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Ban:
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    banned: np.ndarray
+    """A flag for each id."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bias:
+    token_ids: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    name: str
+    token_ids: list[int]
+
+
+Edit = Ban | Mask | Bias | Process
 
 
 @dataclass(slots=True)
 class Step:
-    row_starts: list[RowStart] = field(default_factory=list)
+    """Outputs are numbered through the step, in the order of the sequences."""
+
+    settings: list[RowSettings] = field(default_factory=list)
+    token_writes: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    """(row, position, ids)"""
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    """(source, target). All are read before any is written."""
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
     """(layer group, row, index in the table, block)"""
-
-    # Sequence i computes counts[i] tokens from position starts[i], and then samples one if samples[i].
+    # Sequence i computes counts[i] tokens from position starts[i], and the last outputs[i] of them get logits.
+    # If samples[i], what is sampled from the very last joins its row.
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)
+    edits: list[tuple[int, Edit]] = field(default_factory=list)
+    # The outputs whose rows the host wants: as the model gave them, after edits and penalties, and before the head.
+    raw: list[int] = field(default_factory=list)
+    processed: list[int] = field(default_factory=list)
+    hidden: list[int] = field(default_factory=list)
 
-    banned: list[tuple[int, Sequence[int]]] = field(default_factory=list)
-    """(index among the sequences that sample, token ids)"""
-
-    def add(self, row: int, start: int, count: int, samples: bool) -> None:
+    def add(self, row: int, start: int, count: int, outputs: int, samples: bool) -> None:
         self.rows.append(row)
         self.starts.append(start)
         self.counts.append(count)
+        self.outputs.append(outputs)
         self.samples.append(samples)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """All by output."""
+
+    sampled: list[int]
+    raw: dict[int, np.ndarray] = field(default_factory=dict)
+    processed: dict[int, np.ndarray] = field(default_factory=dict)
+    hidden: dict[int, np.ndarray] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)

@@ -1,6 +1,10 @@
 """What front ends and the engine process say to each other, as MessagePack."""
 
+import functools
+from typing import Any
+
 import msgspec
+import numpy as np
 
 from headrace.core.protocol import Delta, Job, Load, ModelInfo
 
@@ -48,6 +52,16 @@ class Refusal(_Message):
 ToEngine = Hello | Submit | Cancel | Goodbye
 FromEngine = Welcome | Report | LoadReport | Refusal
 
-encode = msgspec.msgpack.encode
-decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode
-decode_from_engine = msgspec.msgpack.Decoder(FromEngine).decode
+
+def _pack_array(array: Any) -> Any:
+    return array.shape, np.ascontiguousarray(array, np.float32).data
+
+
+def _unpack_array(_: type, packed: Any) -> Any:
+    shape, content = packed
+    return np.frombuffer(content, np.float32).reshape(shape)
+
+
+encode = functools.partial(msgspec.msgpack.encode, enc_hook=_pack_array)
+decode_to_engine = msgspec.msgpack.Decoder(ToEngine, dec_hook=_unpack_array).decode
+decode_from_engine = msgspec.msgpack.Decoder(FromEngine, dec_hook=_unpack_array).decode

@@ -140,7 +140,8 @@ def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> N
     if token != NO_TOKEN and settings.temperature > 0:
         token = _draw(logits, args.vocabulary, top, position, settings, floats(scratch))
     ints(args.sampled)[output] = token
-    history[position] = max(token, 0)
+    if ints(args.output_kept)[output]:
+        history[position] = max(token, 0)
 
 
 def record_sample(op: ops.Sample, batch: Batch) -> Call:
@@ -153,6 +154,7 @@ def record_sample(op: ops.Sample, batch: Batch) -> Call:
         "token_rows": batch.token_rows,
         "positions": batch.positions,
         "output_tokens": batch.output_tokens,
+        "output_kept": batch.output_kept,
         "sampled": batch.sampled,
     }
     return record_call(_sample, arguments, ops.Rows.OUTPUTS, 1, scratch_bytes=4 * vocabulary)

@@ -173,6 +173,7 @@ def _sample(
     token_rows: tl.tensor,
     positions: tl.tensor,
     output_tokens: tl.tensor,
+    output_kept: tl.tensor,
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
 ) -> None:
@@ -187,13 +188,13 @@ def _sample(
     if finite & (_real(settings + _TEMPERATURE) > 0):
         token = _draw(logits, top, settings, position, VOCABULARY)
     tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
-    tl.store(history + position, tl.where(finite, token, 0))
+    tl.store(history + position, tl.where(finite, token, 0), tl.load(output_kept + output) != 0)
 
 
 def plan_sample(op: ops.Sample, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch = workspace.batch
     marks = workspace.scratch("penalty marks", tuple(op.logits.shape), torch.int32)
-    state = batch.tokens, batch.settings, batch.token_rows, batch.positions, batch.output_tokens
+    state = batch.tokens, batch.settings, batch.token_rows, batch.positions, batch.output_tokens, batch.output_kept
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.logits.shape[1]}
     tensors = batch.sampled, op.logits, marks, *state
     return [Launch(_sample, (shape.outputs,), tensors, constants, {"num_warps": _WARPS})]

@@ -1,6 +1,7 @@
 """The sampler of `headrace_kernels.sampling`, by sorting, one row at a time."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from headrace_kernels import NO_TOKEN, ops
@@ -13,9 +14,11 @@ def sample(op: ops.Sample, batch: Batch, shape: StepShape) -> None:
         row, position = int(batch.token_rows[token]), int(batch.positions[token]) + 1
         settings = batch.settings[row].cpu().numpy().view(SETTINGS)[0]
         history = batch.tokens[row, :position].cpu().numpy()
-        choice = _choose(_penalise(op.logits[output].cpu().numpy(), history, settings), position, settings)
-        batch.sampled[output] = choice
-        batch.tokens[row, position] = max(choice, 0)
+        logits = _penalise(op.logits[output].cpu().numpy(), history, settings)
+        op.logits[output] = torch.from_numpy(logits)
+        batch.sampled[output] = choice = _choose(logits, position, settings)
+        if batch.output_kept[output]:
+            batch.tokens[row, position] = max(choice, 0)
 
 
 def _penalise(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:

@@ -1,18 +1,19 @@
 """The other model that NVIDIA names `tensorrt_llm`: the one over its LLM API, which takes text."""
 
-from typing import Any
-
 from headrace.errors import RequestError
-from headrace.request import Request, Result, SamplingConfig
+from headrace.request import Request, SamplingConfig
+from headrace.result import Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_names
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.core import check_parameters
-from headrace_triton.dialects.tensorrt.tensors import PERFORMANCE_OUTPUTS, lacking
+from headrace_triton.dialects.tensorrt.tensors import PERFORMANCE_OUTPUTS
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, direct_options
 
 _PREFIX = "sampling_param_"
-_OPTION_TYPES = {"max_tokens": "INT32", "top_k": "INT32", "seed": "UINT64"} | dict.fromkeys(
-    ("temperature", "top_p", "frequency_penalty", "presence_penalty"), "FP32"
+_OPTION_TYPES = (
+    {"seed": "UINT64"}
+    | dict.fromkeys(("max_tokens", "top_k", "best_of", "beam_width"), "INT32")
+    | dict.fromkeys(("temperature", "top_p", "frequency_penalty", "presence_penalty"), "FP32")
 )
 _INPUTS = (
     Tensor("text_input", "STRING", ANY, required=True),
@@ -20,9 +21,7 @@ _INPUTS = (
     *(Tensor(_PREFIX + name, "BOOL", ONE) for name in ("exclude_input_from_output", "return_perf_metrics")),
     *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
     Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
-    *lacking("several sequences", (f"{_PREFIX}best_of", "INT32", ONE), harmless=[1]),
-    *lacking("beam search", (f"{_PREFIX}beam_width", "INT32", ONE), harmless=[1]),
-    *lacking("log-probs", ("return_cumulative_logprob", "BOOL", ONE), harmless=[False]),
+    Tensor("return_cumulative_logprob", "BOOL", ONE),
 )
 _OUTPUTS = (
     *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason")),
@@ -48,23 +47,28 @@ def _parse(incoming: Incoming) -> Row:
         raise RequestError(f"text_input must have 1 element, not {len(inputs['text_input'])}")
     options, names = direct_options(_INPUTS, inputs)
     options["echo"] = not inputs.get(f"{_PREFIX}exclude_input_from_output")
+    options |= {"return_all_generated_tokens": True, "logprobs": 0 if inputs.get("return_cumulative_logprob") else None}
     if options.get("top_p") == 0 or not options.keys() & {"temperature", "top_k", "top_p"}:
         options |= {"temperature": 0, "top_p": 1}
+    options = _DEFAULTS | options
+    if options.get("beam_width", 1) > 1:
+        options |= dict.fromkeys(("top_k", "top_p", "min_p", "seed", "best_of")) | {"n": 1, "length_penalty": 0}
     with client_names(names):
-        config = SamplingConfig.from_mapping(_DEFAULTS | options)
-    text = ""
+        config = SamplingConfig.from_mapping(options)
 
-    def render(result: Result, times: Times) -> Outputs:
-        nonlocal text
-        text += result.text  # every response repeats the text so far
-        values: dict[str, Any] = {"text_output": text}
-        for name in ("finish_reason", "stop_reason"):
-            if inputs.get(f"return_{name}"):
-                reason = getattr(result.completions[0], name)
-                values[name] = str(reason if isinstance(reason, str) else None)  # EOS counts as no stop reason
+    def render(result: Result, times: Times) -> list[Outputs]:
+        (best,) = result.completions
+        reasons = {
+            "finish_reason": str(best.finish_reason),
+            "stop_reason": str(best.stop_reason if isinstance(best.stop_reason, str) else None),  # EOS counts as none
+            "cumulative_logprob": best.cumulative_logprob or 0.0,
+        }
+        values = {"text_output": best.text} | {
+            name: one for name, one in reasons.items() if inputs.get(f"return_{name}")
+        }
         if inputs.get(f"{_PREFIX}return_perf_metrics"):
-            values |= _block_figures(result) | performance.other_figures(times)
-        return {name: [value] for name, value in values.items()}
+            values |= _block_figures(result) | performance.other_figures(result, times)
+        return [{name: [value] for name, value in values.items()}]
 
     request = Request(inputs["text_input"][0], config, bool(inputs.get("streaming")))
     return Row(request, render, names | {"prompt": "text_input"}, cancel_is_error=True)

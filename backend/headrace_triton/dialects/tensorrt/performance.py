@@ -2,7 +2,7 @@
 
 import time
 
-from headrace.request import Result
+from headrace.result import Result
 from headrace_kernels import BLOCK_TOKENS
 from headrace_triton.dialects.dialect import Times
 
@@ -18,7 +18,7 @@ def block_figures(result: Result) -> dict[str, int]:
     }
 
 
-def other_figures(times: Times) -> dict[str, int]:
+def other_figures(result: Result, times: Times) -> dict[str, float]:
     moments = {
         "arrival": times.arrived,
         "first_scheduled": times.arrived + times.queue_seconds,
@@ -27,4 +27,6 @@ def other_figures(times: Times) -> dict[str, int]:
     }
     epoch = time.time_ns() - time.monotonic_ns()
     stamps = {f"{name}_time_ns": 0 if at is None else epoch + int(at * 1e9) for name, at in moments.items()}
-    return stamps | dict.fromkeys(("acceptance_rate", "total_accepted_draft_tokens", "total_draft_tokens"), 0)
+    drafted, accepted = result.drafts.num_drafted, result.drafts.num_accepted
+    rate = accepted / max(drafted, 1)
+    return {**stamps, "acceptance_rate": rate, "total_accepted_draft_tokens": accepted, "total_draft_tokens": drafted}

@@ -31,43 +31,34 @@ _APPLIED = [
     *(Tensor(name, "UINT64", ONE, option="seed") for name in ("random_seed", "seed")),
     *(Tensor(f"{kind}_words_list", "INT32", (2, -1)) for kind in ("stop", "bad")),
     Tensor("decoder_input_ids", "INT32", ANY),
+    *(Tensor(name, "INT32", ONE, option=name) for name in ("beam_width", "no_repeat_ngram_size")),
+    Tensor("num_return_sequences", "INT32", ONE, option="n"),
+    Tensor("len_penalty", "FP32", ONE, option="length_penalty"),
+    *(Tensor(name, "FP32", ONE, option=name) for name in ("beam_search_diversity_rate", "draft_acceptance_threshold")),
+    *(
+        Tensor(name, "BOOL", ONE, option=name)
+        for name in ("early_stopping", "return_context_logits", "return_generation_logits")
+    ),
+    *(Tensor(f"runtime_top_p_{of}", "FP32", ONE, option=f"top_p_{of}") for of in ("decay", "min")),
+    Tensor("runtime_top_p_reset_ids", "INT32", ONE, option="top_p_reset_ids"),
+    Tensor("embedding_bias", "FP32", ANY),
+    Tensor("return_log_probs", "BOOL", ONE),
+    *(Tensor(f"guided_decoding_{of}", "STRING", ONE) for of in ("guide_type", "guide")),
+    Tensor("draft_input_ids", "INT32", ANY, option="draft_token_ids"),
+    Tensor("draft_logits", "FP32", _MATRIX, option="draft_logits"),
 ]
 
 OURS = [
     Tensor("stop_words_text", "STRING", ANY, "Stop words, matched on the answer's text", option="stop"),
     Tensor("bad_words_text", "STRING", ANY, "Bad words, likewise", option="bad_words"),
-    Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, 1]"),
+    Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, beams]"),
 ]
 
 # As in the original, these do nothing unless one of the refused inputs comes too.
-_INERT = [
-    *(Tensor(name, "INT32", ONE) for name in ("pad_id", "decoder_input_lengths", "prompt_vocab_size")),
-    *(
-        Tensor(name, "FP32", ONE)
-        for name in ("len_penalty", "beam_search_diversity_rate", "draft_acceptance_threshold")
-    ),
-    Tensor("early_stopping", "BOOL", ONE),
-    Tensor("runtime_top_p_min", "FP32", ONE),
-    Tensor("runtime_top_p_reset_ids", "INT32", ONE),
-]
+_INERT = [Tensor(name, "INT32", ONE) for name in ("pad_id", "decoder_input_lengths", "prompt_vocab_size")]
 
 _REFUSED = [
-    *lacking("beam search", ("beam_width", "INT32", ONE), harmless=[1]),
-    *lacking("several sequences", ("num_return_sequences", "INT32", ONE), harmless=[1]),
-    *lacking("top-p decay", ("runtime_top_p_decay", "FP32", ONE), harmless=[1]),
-    *lacking("n-gram bans", ("no_repeat_ngram_size", "INT32", ONE), harmless=[0]),
-    *lacking("logit biases", ("embedding_bias", "FP32", ANY), harmless=[0]),
-    *lacking("log-probs", ("return_log_probs", "BOOL", ONE), harmless=[False]),
-    *lacking("logits", *((f"return_{of}_logits", "BOOL", ONE) for of in ("context", "generation")), harmless=[False]),
-    *lacking(
-        "structured output",
-        *((f"guided_decoding_{of}", "STRING", ONE) for of in ("guide_type", "guide")),
-        harmless=[b""],
-    ),
-    *lacking("speculation", ("draft_input_ids", "INT32", ANY), ("draft_logits", "FP32", _MATRIX)),
-    *lacking(
-        "speculation", *((f"lookahead_{of}_size", "INT32", ONE) for of in ("window", "ngram", "verification_set"))
-    ),
+    *lacking("lookahead", *((f"lookahead_{of}_size", "INT32", ONE) for of in ("window", "ngram", "verification_set"))),
     *lacking("prompt tuning", ("prompt_embedding_table", "FP16", _MATRIX)),
     *lacking("prompt tuning", ("prompt_table_extra_ids", "UINT64", ANY), harmless=[0]),
     *lacking(

@@ -1,6 +1,7 @@
 """The text models: the wiring of `ensemble`, and `tensorrt_llm_bls`, which follows that wiring in one process."""
 
 import dataclasses
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from headrace.errors import RequestError
 from headrace.options import Flag, option
-from headrace.request import Result
+from headrace.result import Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times
 from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM, CoreSettings, parse_core
 from headrace_triton.dialects.tensorrt.processing import PREPROCESSING, PreSettings, preprocess
@@ -68,7 +69,7 @@ ENSEMBLE_OUTPUTS = (TEXT_OUTPUT, *RELAYED_OUTPUTS)
 
 _BLS_INPUTS = (
     *ENSEMBLE_INPUTS,
-    *lacking("speculation", ("num_draft_tokens", "INT32", ONE), ("use_draft_logits", "BOOL", ONE), harmless=[0]),
+    *lacking("a draft model", ("num_draft_tokens", "INT32", ONE), ("use_draft_logits", "BOOL", ONE), harmless=[0]),
     *lacking(
         "image input",
         ("image_input", "FP16", (-1, 3, -1, -1)),
@@ -81,6 +82,7 @@ _CLIENT_NAMES = TO_CORE | {
     "request_output_len": "max_tokens",
     "stop_words_list": "stop_words",
     "bad_words_list": "bad_words",
+    "embedding_bias": "embedding_bias_weights",
 }
 
 
@@ -98,13 +100,16 @@ def _parse(incoming: Incoming) -> Row:
     prepared = preprocess(dataclasses.replace(incoming, inputs=routed(TO_PREPROCESSING)))
     inputs = {name: _CORE[name].read(np.array(prepared[source])) for name, source in PREPROCESSING_TO_CORE.items()}
     row = parse_core(dataclasses.replace(incoming, inputs=inputs | routed(TO_CORE)), _CLIENT_NAMES)
-    earlier = ""
+    earlier: dict[int, str] = defaultdict(str)
 
-    def render(result: Result, times: Times) -> Outputs:
-        nonlocal earlier
-        text = earlier + result.text
-        earlier = text if incoming.settings.accumulate_tokens else ""
-        return row.render(result, times) | {"text_output": [text]}
+    def render(result: Result, times: Times) -> list[Outputs]:
+        responses = row.render(result, times)
+        for outputs, completion in zip(responses, result.completions, strict=False):
+            (outputs["text_output"],) = outputs["text_output"]
+            if incoming.settings.accumulate_tokens and completion.beam_score is None:
+                earlier[completion.index] += completion.text
+                outputs["text_output"] = [earlier[completion.index]]
+        return responses
 
     return dataclasses.replace(row, render=render)
 

@@ -1,0 +1,111 @@
+"""What the native dialect answers."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.frontend import Frontend
+from headrace.request import Request
+from headrace.result import Completion, Result
+from headrace_triton.dialects.dialect import Outputs, Times
+from headrace_triton.dialects.logprobs import logprobs_json
+from headrace_triton.dialects.tensors import ANY, ONE, Tensor, stack_padded
+
+OUTPUTS = (
+    Tensor("text_output", "STRING", ANY, "The answer's text. When streaming, what is new"),
+    Tensor("output_ids", "INT32", ANY, "Its token ids, with the one that stopped it. When streaming, the new ones"),
+    Tensor("finish_reason", "STRING", ANY, "stop, length or abort, once the sequence has ended"),
+    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next three"),
+    Tensor("num_output_tokens", "INT32", ONE, "Tokens generated in all"),
+    Tensor("num_cached_tokens", "INT32", ONE, "Prompt tokens that came from the cache"),
+    Tensor("draft_stats", "STRING", ONE, "JSON counts of drafted and accepted tokens, if there were any"),
+    Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
+    Tensor("logprobs", "STRING", ANY, "JSON: for each token, ids with their `logprob`, `rank` and `decoded_token`"),
+    Tensor("cumulative_logprob", "FP32", ANY, "Of the tokens so far, if they are scored or it is a beam"),
+    Tensor("beam_score", "FP32", ANY, "That sum under the length penalty"),
+    Tensor("entropy", "FP32", ANY, "For each token, on request like those below"),
+    Tensor("generation_logits", "FP32", (-1, -1), "A row for each token"),
+    Tensor("hidden_states", "FP32", (-1, -1), "A row for each token"),
+    Tensor("num_nans", "INT32", ONE, "NaN logits among this response's scored places"),
+    Tensor("prompt_logprobs", "STRING", ONE, "As `logprobs`. In the first response only, like the next two"),
+    Tensor("prompt_entropy", "FP32", ANY, "For each scored token of the prompt"),
+    Tensor("context_logits", "FP32", (-1, -1), "A row for each token of the prompt"),
+)
+_ONE_EACH = ("text_output", "finish_reason", "logprobs", "cumulative_logprob", "beam_score")
+
+
+@dataclass(frozen=True)
+class Renderer:
+    request: Request
+    frontend: Frontend
+
+    def __call__(self, result: Result, times: Times) -> list[Outputs]:
+        config = self.request.sampling_config
+        responses = [self._of_sequence(completion) for completion in result.completions]
+        if (config.n or config.beam_width) > 1 and self.request.streaming:
+            for outputs, completion in zip(responses, result.completions, strict=True):
+                outputs["sequence_index"] = [completion.index]
+        elif (config.n or config.beam_width) > 1:
+            responses = [_together(responses)]
+        responses[0] |= self._of_prompt(result)
+        if result.is_final:
+            responses[-1] |= _counts(result)
+        return responses
+
+    def _of_sequence(self, completion: Completion) -> Outputs:
+        config, places = self.request.sampling_config, completion.scores
+        each = {
+            "text_output": completion.text,
+            "finish_reason": completion.finish_reason,
+            "cumulative_logprob": completion.cumulative_logprob,
+            "beam_score": completion.beam_score,
+        }
+        outputs: Outputs = {name: [value] for name, value in each.items() if value is not None}
+        outputs["output_ids"] = completion.token_ids
+        if places:
+            if config.logprobs is not None or config.logprob_token_ids:
+                outputs["logprobs"] = [logprobs_json(places, self.frontend)]
+            for name, field in (
+                ("entropy", "entropy"),
+                ("generation_logits", "logits"),
+                ("hidden_states", "hidden_state"),
+            ):
+                if getattr(places[0], field) is not None:
+                    outputs[name] = [getattr(place, field) for place in places]
+        return outputs
+
+    def _of_prompt(self, result: Result) -> Outputs:
+        config, places, outputs = self.request.sampling_config, result.prompt_scores, dict[str, Any]()
+        if places:
+            outputs["prompt_logprobs"] = [logprobs_json(places, self.frontend)]
+            if config.return_entropy:
+                outputs["prompt_entropy"] = [place.entropy for place in places]
+        if result.context_logits is not None:
+            outputs["context_logits"] = result.context_logits
+        if config.return_num_nans:
+            scored = [*places, *(place for completion in result.completions for place in completion.scores)]
+            outputs["num_nans"] = [sum(place.num_nans or 0 for place in scored)]
+        return outputs
+
+
+def _together(sequences: list[Outputs]) -> Outputs:
+    """A sequence that was cancelled before its first token has no scores, and then none are sent."""
+    names = set.intersection(*map(set, sequences))
+    return {
+        name: [one[name][0] for one in sequences]
+        if name in _ONE_EACH
+        else stack_padded([np.asarray(one[name])[None] for one in sequences], -1)
+        for name in names
+    }
+
+
+def _counts(result: Result) -> Outputs:
+    outputs: Outputs = {
+        name: [getattr(result, name)] for name in ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
+    }
+    if result.drafts.num_verifications:
+        outputs["draft_stats"] = [json.dumps(dataclasses.asdict(result.drafts))]
+    return outputs

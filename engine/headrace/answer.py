@@ -1,0 +1,118 @@
+"""Collects one request's deltas into results."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headrace.core.protocol import Delta, Ending, Job, Summary
+from headrace.errors import HeadraceError, RequestError
+from headrace.result import Completion, DraftStats, Result, TokenScores
+from headrace.text.pieces import Pieces
+from headrace.text.render import TextRenderer
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How the caller wants the answer."""
+
+    streaming: bool = False
+    cumulative: bool = False
+    num_returned: int = 1
+    echo: Completion | None = None
+
+
+@dataclass
+class _Track:
+    """One sequence."""
+
+    renderer: TextRenderer | None
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[TokenScores] = field(default_factory=list)
+    text: str = ""
+    num_taken: int = 0
+    logprob: float | None = None
+    beam_score: float | None = None
+    ending: Ending | None = None
+    was_taken: bool = False
+
+
+class Answer:
+    """Whatever has arrived since the last `take` goes into one result."""
+
+    def __init__(self, job: Job, delivery: Delivery, pieces: Pieces | None) -> None:
+        self.job, self._delivery = job, delivery
+        self.summary: Summary | None = None
+        self.facts = Summary()
+        """Known from the first delta on."""
+        self.error: HeadraceError | None = None
+        self.has_results = False
+        self._tracks = defaultdict[int, _Track](lambda: _Track(TextRenderer(job, pieces) if pieces else None))
+        self._changed: set[int] = set()
+        self._prompt_scores: list[TokenScores] = []
+        self._context_logits: list[np.ndarray] = []
+        self._drafts = DraftStats()
+
+    @property
+    def num_output_tokens(self) -> int:
+        return sum(len(track.token_ids) for track in self._tracks.values())
+
+    def add(self, delta: Delta) -> None:
+        self.summary, self.facts = delta.summary, delta.summary or delta.opening or self.facts
+        if delta.prompt_scores is not None or delta.context_logits is not None:
+            self._prompt_scores += delta.prompt_scores or []
+            self._context_logits += [] if delta.context_logits is None else [delta.context_logits]
+            return
+        if delta.beam is not None and delta.index == 0:
+            self._tracks.clear()
+            self._changed.clear()
+        track = self._tracks[delta.index]
+        self._changed.add(delta.index)
+        track.token_ids += delta.token_ids
+        if delta.scores:
+            track.scores += delta.scores
+            track.logprob = sum((one.chosen.logprob for one in delta.scores), track.logprob or 0.0)
+        if delta.beam is not None:
+            track.logprob, track.beam_score = delta.beam
+        if delta.verified is not None:
+            self._drafts = self._drafts.plus(*delta.verified)
+        track.ending = delta.ending
+        if delta.ending is not None and delta.ending.error is not None:
+            self.error = self.error or (RequestError if delta.ending.refused else HeadraceError)(delta.ending.error)
+
+    def take(self) -> Result | None:
+        delivery = self._delivery
+        if not self._changed or self.error or not (delivery.streaming or self.summary):
+            return None
+        indices, self._changed = sorted(self._changed), set()
+        if delivery.num_returned < self.job.num_sequences:
+            if self.job.beams is None:
+                indices.sort(key=lambda index: -(self._tracks[index].logprob or 0))
+            numbered = list(enumerate(indices[: delivery.num_returned]))
+        else:
+            numbered = [(index, index) for index in indices]
+        result = Result(
+            [self._complete(number, self._tracks[index]) for number, index in numbered],
+            self.summary is not None,
+            len(self.job.prompt),
+            self.num_output_tokens,
+            self.facts.num_cached_tokens,
+            self._prompt_scores,
+            np.concatenate(self._context_logits) if self._context_logits else None,
+            self._drafts,
+        )
+        self._prompt_scores, self._context_logits, self.has_results = [], [], True
+        return result
+
+    def _complete(self, number: int, track: _Track) -> Completion:
+        ending, echo, cumulative = track.ending, self._delivery.echo, self._delivery.cumulative
+        text = "" if track.renderer is None else track.renderer.render(track.token_ids[track.num_taken :], ending)
+        start, track.num_taken = 0 if cumulative else track.num_taken, len(track.token_ids)
+        if cumulative:
+            text = track.text = track.text + text
+        token_ids = track.token_ids[start:]
+        if echo is not None and (cumulative or not track.was_taken):
+            token_ids, text = echo.token_ids + token_ids, echo.text + text
+        track.was_taken = True
+        reasons = (None, None) if ending is None else (ending.reason, ending.stop_reason)
+        return Completion(number, token_ids, text, *reasons, track.scores[start:], track.logprob, track.beam_score)

@@ -1,0 +1,75 @@
+"""Applies a step's edits to its logits, between the forward pass and the sampler."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from headrace.core.processors import Processor
+from headrace.errors import first_line
+from headrace.scheduling.step import Ban, Bias, Edit, Mask, Process
+from headrace_kernels.batch import Batch
+
+logger = logging.getLogger(__name__)
+
+
+class Editor:
+    def __init__(self, batch: Batch, logits: torch.Tensor, processors: Mapping[str, Processor]) -> None:
+        self._batch, self._logits, self._processors = batch, logits, processors
+        # On the CPU, a torch call on a whole row would wake threads that then spin beside the kernels' own.
+        self._on_host = logits.numpy() if logits.device.type == "cpu" else None
+
+    def apply(self, edits: Sequence[tuple[int, Edit]]) -> dict[int, str]:
+        """Returns the errors of processors, by output. Those run first, so that none can undo a ban."""
+        calls = [(output, edit) for output, edit in edits if isinstance(edit, Process)]
+        errors = self._process(calls) if calls else {}
+        bans = []
+        for output, edit in edits:
+            match edit:
+                case Ban(token_ids):
+                    bans.append((output, token_ids))
+                case Bias(token_ids, values):
+                    self._add(output, token_ids, values)
+                case Mask(banned):
+                    self._mask(output, banned)
+        if bans:
+            self._ban(bans)
+        return errors
+
+    def _add(self, output: int, token_ids: np.ndarray, values: np.ndarray) -> None:
+        if self._on_host is not None:
+            self._on_host[output, token_ids] += values
+        else:
+            self._logits[output].index_add_(0, self._batch.upload(token_ids), self._batch.upload(values, np.float32))
+
+    def _mask(self, output: int, banned: np.ndarray) -> None:
+        if self._on_host is not None:
+            np.putmask(self._on_host[output], banned, -np.inf)
+        else:
+            self._logits[output].masked_fill_(self._batch.upload(banned, np.bool_), -np.inf)
+
+    def _ban(self, bans: list[tuple[int, Sequence[int]]]) -> None:
+        outputs, token_ids = zip(*bans, strict=True)
+        places = np.stack([np.repeat(outputs, list(map(len, token_ids))), np.concatenate(token_ids)])
+        places = places[:, places[1] < self._logits.shape[1]]  # a tokenizer may know more ids than its model
+        self._logits[tuple(self._batch.upload(places, np.int64))] = self._batch.upload(-np.inf, np.float32)
+
+    def _process(self, calls: list[tuple[int, Process]]) -> dict[int, str]:
+        # A request's processors run in its own order. Those at the same turn with the same name share a call.
+        turns: dict[int, int] = defaultdict(int)
+        groups: dict[tuple[int, str, int], list[tuple[int, list[int]]]] = defaultdict(list)
+        for output, call in calls:
+            alone = -1 if self._processors[call.name].batched else output
+            groups[turns[output], call.name, alone].append((output, call.token_ids))
+            turns[output] += 1
+        errors: dict[int, str] = {}
+        for (_, name, _), members in sorted(groups.items()):
+            outputs, histories = zip(*members, strict=True)
+            try:
+                self._processors[name](list(histories), [self._logits[output] for output in outputs])
+            except Exception as error:  # the operator's code, on the client's tokens
+                logger.exception("the logits processor %r failed", name)
+                errors |= dict.fromkeys(outputs, f"the logits processor {name!r} failed: {first_line(error)}")
+        return errors

@@ -1,0 +1,80 @@
+"""Sampling, with or without drafts: the one verifier.
+
+The device samples after every drafted token, with noise that depends only on the seed, the place and the id. A draft
+token is accepted when it is what was sampled, so drafts never change an answer. Plain decoding has an empty draft.
+"""
+
+import numpy as np
+
+from headrace.core.protocol import ClientDraft, Delta, Ending
+from headrace.decoding import scores
+from headrace.decoding.decoding import NOT_FINITE, Decoding
+from headrace.scheduling.plan import Share
+from headrace.scheduling.state import Sequence
+from headrace.scheduling.step import Outcome, Step
+from headrace_kernels import NO_TOKEN
+
+
+class SampledDecoding(Decoding):
+    def prepare(self, share: Share, step: Step) -> None:
+        self.reads_processed |= self.job.draft is not None and self.job.draft.logits is not None
+        super().prepare(share, step)
+
+    def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
+        sequence, client_draft = share.sequence, self.job.draft
+        delta, accepted = Delta(self.job.id, sequence.index, []), 0
+        for output, drafted in enumerate([*share.draft, None], share.sampled_output):
+            if (token_id := outcome.sampled[output]) == NO_TOKEN:
+                return self.end(Ending("error", error=NOT_FINITE))
+            if client_draft is not None:
+                token_id = self._weigh_draft(client_draft, sequence, outcome, output, token_id)
+            if self.scores_tokens:
+                delta.scores = [*(delta.scores or ()), self.score(outcome, output, sequence.token_ids, token_id)]
+            sequence.token_ids.append(token_id)
+            delta.token_ids.append(token_id)
+            delta.ending = self.ending_of(sequence.index, self.watchers[sequence.index], sequence.token_ids)
+            if client_draft is not None and client_draft.ends_answer and not follows_draft(sequence, client_draft):
+                delta.ending = delta.ending or Ending("length")
+            accepted += token_id == drafted
+            if delta.ending is not None or token_id != drafted:
+                break
+            sequence.num_computed += 1
+        if share.draft:
+            delta.verified = len(share.draft), accepted
+            sequence.last_verified = delta.verified
+        sequence.last_token_is_stale = bool(share.draft) or client_draft is not None
+        if delta.ending is not None:
+            self.scheduler.finish(sequence, delta.ending)
+        return [delta]
+
+    def _weigh_draft(self, draft: ClientDraft, sequence: Sequence, outcome: Outcome, output: int, sampled: int) -> int:
+        """The ratio test, which accepts more than comparing ids does, and still gives the exact distribution."""
+        place = sequence.num_generated
+        sampling = scores.sampling_after(self.job.sampling, sequence.token_ids[len(self.job.prompt) :])
+        is_greedy = not sampling.temperature or sampling.top_k == 1
+        if draft.logits is None or is_greedy or place >= len(draft.token_ids) or not follows_draft(sequence, draft):
+            return sampled
+        target, drafter = (
+            _probabilities(scores.truncated(logits, sampling))
+            for logits in (outcome.processed[output], draft.logits[place])
+        )
+        # Noise of its own, since the draft may have been sampled with this very seed.
+        random = np.random.default_rng([(sampling.seed + sequence.index) % 2**64, len(sequence.token_ids)])
+        drafted = draft.token_ids[place]
+        if target[drafted] > 0 and target[drafted] >= (draft.threshold or random.random()) * drafter[drafted]:
+            return drafted
+        rest = np.maximum(target - drafter, 0)
+        return int(random.choice(len(rest), p=rest / rest.sum())) if rest.any() else sampled
+
+
+def follows_draft(sequence: Sequence, draft: ClientDraft) -> bool:
+    count = sequence.num_generated
+    return (
+        count <= len(draft.token_ids)
+        and sequence.token_ids[len(sequence.request.job.prompt) :] == draft.token_ids[:count]
+    )
+
+
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(), dtype=np.float64)
+    return weights / weights.sum()

@@ -1,0 +1,58 @@
+"""All the guides of one sequence."""
+
+from collections.abc import Iterator
+
+from headrace.core.protocol import Job, ModelInfo
+from headrace.guides import simple
+from headrace.guides.grammar import GrammarCompiler, GrammarGuide
+from headrace.guides.words import BadWords
+from headrace.scheduling.step import Ban, Edit
+from headrace.text.pieces import Pieces
+
+
+class GuideMaker:
+    def __init__(self, model: ModelInfo, pieces: Pieces | None) -> None:
+        self.model, self.pieces = model, pieces
+        self.grammars = GrammarCompiler(model)
+
+    def is_slow(self, job: Job) -> bool:
+        """Whether `make` should run beside the step loop."""
+        return job.guidance is not None and bool(job.guidance.grammar or job.guidance.bad_strings)
+
+    def make(self, job: Job) -> list["Guides"]:
+        """For each sequence. May raise `RequestError`."""
+        wanted, shared = job.guidance, list[simple.Guide]()
+        if wanted is None:
+            return [Guides(job, [], None)] * job.num_sequences
+        if wanted.bias:
+            shared.append(simple.bias(wanted.bias))
+        if wanted.allowed_ids:
+            shared.append(simple.allow_only(wanted.allowed_ids, self.model.vocab_size))
+        if wanted.bad_sequences:
+            shared.append(simple.BadSequences(wanted.bad_sequences))
+        if wanted.bad_strings and self.pieces:
+            shared.append(BadWords(job, wanted.bad_strings, self.pieces))
+        if wanted.no_repeat_ngram_size:
+            shared.append(simple.NoRepeats(wanted.no_repeat_ngram_size))
+        if wanted.processors:
+            shared.append(simple.Processors(wanted.processors))
+        return [
+            Guides(job, shared, wanted.grammar and GrammarGuide(job, wanted.grammar, self.grammars))
+            for _ in range(job.num_sequences)
+        ]
+
+
+class Guides:
+    def __init__(self, job: Job, shared: list[simple.Guide], grammar: GrammarGuide | None) -> None:
+        self._stopping, self._grammar = job.stopping, grammar
+        self._all = shared if grammar is None else [*shared, grammar]
+
+    def edits(self, token_ids: list[int], num_generated: int) -> Iterator[Edit]:
+        """With overlap, `token_ids` lacks the last token, unless a guide reads it. May raise `RequestError`."""
+        if num_generated < self._stopping.min_tokens and self._stopping.token_ids:
+            yield Ban(list(self._stopping.token_ids))
+        for guide in self._all:
+            yield from guide.edits(token_ids)
+
+    def is_complete(self, token_ids: list[int]) -> bool:
+        return self._grammar is not None and self._grammar.is_complete(token_ids)

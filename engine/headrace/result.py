@@ -1,0 +1,116 @@
+"""What a caller gets back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from headrace.errors import HeadraceError
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    token_id: int
+    logprob: float
+    rank: int
+    """1 is the likeliest."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScores:
+    """One place of a sequence. What the request did not ask for is None."""
+
+    chosen: Candidate
+    others: list[Candidate] = field(default_factory=list)
+    """The likeliest in order, and then `logprob_token_ids`, without the chosen one."""
+    entropy: float | None = None
+    num_nans: int | None = None
+    logits: np.ndarray | None = None
+    hidden_state: np.ndarray | None = None
+    log_kept: float | None = None
+    """In the mode `normalized`, the log of the probability that top-k and the like kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraftStats:
+    num_verifications: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
+    accepted_histogram: tuple[int, ...] = ()
+    """How many verifications accepted 0 tokens, 1, and so on."""
+
+    def plus(self, drafted: int, accepted: int) -> "DraftStats":
+        histogram = [*self.accepted_histogram, *[0] * (accepted + 1 - len(self.accepted_histogram))]
+        histogram[accepted] += 1
+        return DraftStats(
+            self.num_verifications + 1, self.num_drafted + drafted, self.num_accepted + accepted, tuple(histogram)
+        )
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sequence of an answer. When streaming, only what is new."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or id that ended it."""
+    scores: list[TokenScores] = field(default_factory=list)
+    """For each new token, if the request asked for any score."""
+    cumulative_logprob: float | None = None
+    """Of all its new tokens so far, if they are scored or it is a beam."""
+    beam_score: float | None = None
+    """That sum under the length penalty."""
+
+
+@dataclass(frozen=True)
+class Result:
+    completions: list[Completion]
+    is_final: bool
+    num_input_tokens: int
+    num_output_tokens: int
+    """So far, over all of the request's results."""
+    num_cached_tokens: int
+    """Prompt tokens that came from the cache."""
+    prompt_scores: list[TokenScores] = field(default_factory=list)
+    """In the first result only, like `context_logits`."""
+    context_logits: np.ndarray | None = None
+    drafts: DraftStats = field(default_factory=DraftStats)
+    """So far."""
+
+    @property
+    def text(self) -> str:
+        return self.completions[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.completions[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.completions[0].finish_reason
+
+
+@dataclass(frozen=True)
+class Response:
+    """Holds a result or an error. An error is a request's last response."""
+
+    request_id: int
+    client_id: Any = None
+    result: Result | None = None
+    error: HeadraceError | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.result is None or self.result.is_final
+
+    @property
+    def error_msg(self) -> str | None:
+        return None if self.error is None else str(self.error)
+
+    def has_error(self) -> bool:
+        return self.error is not None

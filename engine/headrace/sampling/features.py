@@ -1,0 +1,155 @@
+"""Checks the options that go beyond one sampled sequence, and turns them into the parts of a job."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, ModelInfo, Scoring
+from headrace.errors import RequestError
+from headrace.options import show, unknown_name
+from headrace.request import SamplingConfig
+from headrace_kernels import BLOCK_TOKENS
+
+_GRAMMAR_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_MOST_GRAMMAR_BYTES = 256 * 1024
+_NOT_WITH_BEAMS = ("best_of", "top_k", "top_p", "min_p", "seed", "top_p_decay", "draft_token_ids")
+_NEEDS = {
+    **dict.fromkeys(("length_penalty", "early_stopping", "beam_search_diversity_rate"), "beam_width"),
+    **dict.fromkeys(("top_p_min", "top_p_reset_ids"), "top_p_decay"),
+    **dict.fromkeys(("draft_logits", "stop_after_draft"), "draft_token_ids"),
+    "draft_acceptance_threshold": "draft_logits",
+    "prompt_logprobs_start": "prompt_logprobs",
+}
+
+
+def check_combinations(config: SamplingConfig, streaming: bool) -> None:
+    given = config.changed()
+    for name in given.keys() & _NEEDS.keys():
+        if _NEEDS[name] not in given:
+            raise RequestError(f"{name} would have no effect without {_NEEDS[name]}")
+    if "beam_width" in given:
+        for name in given.keys() & _NOT_WITH_BEAMS:
+            raise RequestError(f"{name} cannot be combined with beam search")
+    if (config.n or 1) > num_sequences(config):
+        raise RequestError(f"n is {config.n}, above {_count_name(config)}, which is {num_sequences(config)}")
+    if streaming and (config.best_of or 0) > (config.n or 1):
+        raise RequestError("best_of above n cannot be streamed, since the best are known only at the end")
+
+
+def num_sequences(config: SamplingConfig) -> int:
+    return config.beam_width if config.beam_width > 1 else config.best_of or config.n or 1
+
+
+def _count_name(config: SamplingConfig) -> str:
+    return "beam_width" if config.beam_width > 1 else "best_of" if config.best_of else "n"
+
+
+def room_for_sequences(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> int:
+    """The most new tokens with which all of a request's sequences fit in the KV pool together."""
+    count, name = num_sequences(config), _count_name(config)
+    if count == 1:
+        return model.max_model_len
+    if count > model.max_batch_size:
+        raise RequestError(f"{name} is {count}; the limit is {model.max_batch_size} (max_batch_size)")
+    shared, rest = divmod(prompt_length - 1, BLOCK_TOKENS)
+    room = ((model.num_blocks - shared) // count - 1) * BLOCK_TOKENS - rest  # a block each is kept for copying
+    if room < max(min(config.max_tokens or 1, model.max_model_len - prompt_length), config.min_tokens):
+        raise RequestError(
+            f"{name} is {count}, and with this prompt the KV pool has room for {max(room, 0)} new tokens in each"
+        )
+    return room
+
+
+def resolve_beams(config: SamplingConfig, streaming: bool) -> Beams | None:
+    if config.beam_width == 1:
+        return None
+    return Beams(config.length_penalty, config.early_stopping, config.beam_search_diversity_rate, streaming)
+
+
+def resolve_guidance(config: SamplingConfig, model: ModelInfo) -> Guidance | None:
+    for name in config.logits_processors:
+        if name not in model.logits_processors:
+            raise RequestError(
+                f"logits_processors has an {unknown_name('name', name, model.logits_processors or ['none'])}"
+            )
+    guidance = Guidance(
+        tuple(config.bad_words),
+        tuple(map(tuple, config.bad_token_sequences)),
+        config.no_repeat_ngram_size,
+        dict(config.logit_bias or {}),
+        tuple(config.allowed_token_ids),
+        tuple(config.logits_processors),
+        _grammar(config.structured_outputs or {}),
+    )
+    return guidance if guidance != Guidance() else None
+
+
+def _grammar(described: Mapping[str, Any]) -> Grammar | None:
+    given = {kind: value for kind, value in described.items() if value is not None and value is not False}
+    for kind in sorted(given.keys() - _GRAMMAR_KINDS):
+        raise RequestError(f"structured_outputs has an {unknown_name('key', kind, _GRAMMAR_KINDS)}")
+    if len(given) > 1:
+        raise RequestError(
+            f"structured_outputs must have one of {', '.join(_GRAMMAR_KINDS)}; it has {' and '.join(given)}"
+        )
+    if not given:
+        return None
+    ((kind, value),) = given.items()
+    if kind == "json_object":
+        kind, value = "json", {"type": "object"}
+    is_choice = isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
+    if not (is_choice if kind == "choice" else isinstance(value, str | dict if kind == "json" else str)):
+        wanted = {"choice": "a list of texts", "json": "a schema"}.get(kind, "text")
+        raise RequestError(f"structured_outputs must have {wanted} as {kind}, not {show(value)}")
+    try:
+        text = value if isinstance(value, str) else json.dumps(value)
+        size = len(text.encode())
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError(f"structured_outputs has a {kind} that is not UTF-8 JSON: {show(value)}") from None
+    if size > _MOST_GRAMMAR_BYTES:
+        raise RequestError(f"structured_outputs has a {kind} of {size} bytes; the limit is {_MOST_GRAMMAR_BYTES}")
+    return Grammar(kind, text)
+
+
+def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int, max_tokens: int) -> Scoring:
+    per_token = config.return_generation_logits * model.vocab_size + config.return_hidden_states * model.hidden_size
+    values = config.return_context_logits * prompt_length * model.vocab_size + per_token * max_tokens * num_sequences(
+        config
+    )
+    if 4 * values > model.max_logits_bytes:
+        names = [
+            name
+            for name in ("context_logits", "generation_logits", "hidden_states")
+            if getattr(config, f"return_{name}")
+        ]
+        raise RequestError(
+            f"return_{names[0]} could give {4 * values} bytes; the limit is {model.max_logits_bytes} "
+            "(max_logits_bytes), so shorten the prompt or lower max_tokens"
+        )
+    details = (
+        config.logprob_token_ids or config.return_entropy or config.return_num_nans or config.logprobs_mode != "raw"
+    )
+    implied = per_token or details or (config.best_of or 0) > (config.n or 1)
+    start = max(config.prompt_logprobs_start, 1)
+    return Scoring(
+        top=0 if config.logprobs is None and implied else config.logprobs,
+        prompt_top=config.prompt_logprobs if start < prompt_length else None,
+        prompt_start=start,
+        token_ids=tuple(config.logprob_token_ids),
+        mode=config.logprobs_mode,
+        entropy=config.return_entropy,
+        num_nans=config.return_num_nans,
+        context_logits=config.return_context_logits,
+        logits=config.return_generation_logits,
+        hidden_states=config.return_hidden_states,
+    )
+
+
+def resolve_draft(config: SamplingConfig, model: ModelInfo) -> ClientDraft | None:
+    if not config.draft_token_ids:
+        return None
+    shape = len(config.draft_token_ids), model.vocab_size
+    if config.draft_logits is not None and config.draft_logits.shape != shape:
+        raise RequestError(f"draft_logits has the shape {list(config.draft_logits.shape)}, but must have {list(shape)}")
+    token_ids = list(config.draft_token_ids)
+    return ClientDraft(token_ids, config.draft_logits, config.draft_acceptance_threshold, config.stop_after_draft)

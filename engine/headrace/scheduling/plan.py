@@ -1,0 +1,80 @@
+"""A step while it is being put together, and the sequences behind its rows."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.step import RowSettings, Step
+
+
+@dataclass(slots=True, eq=False)
+class Share:
+    """What one sequence does in a step. Its outputs are the scored places, the sampled one, and one a draft token."""
+
+    sequence: Sequence
+    start: int
+    count: int
+    """Without the draft."""
+    num_scored: int
+    """Places of the prompt, short of its last, that get logits."""
+    samples: bool
+    draft: list[int] = field(default_factory=list)
+    blocks_known: int = 0
+    first_output: int = 0
+
+    @classmethod
+    def of(cls, sequence: Sequence, count: int, outputs_left: int) -> Self | None:
+        """Of up to `count` tokens."""
+        start, request, num_scored = sequence.num_computed, sequence.request, 0
+        if request.next_scored is not None:
+            last = len(request.job.prompt) - 1
+            if min(start + count, last) - request.next_scored > outputs_left:
+                count = request.next_scored + outputs_left - start
+            num_scored = max(min(start + count, last) - request.next_scored, 0)
+        return cls(sequence, start, count, num_scored, start + count == sequence.length) if count else None
+
+    @property
+    def sampled_output(self) -> int:
+        return self.first_output + self.num_scored
+
+
+@dataclass(slots=True)
+class Plan:
+    """Its sequences keep their rows and blocks until it is retired."""
+
+    tokens_left: int
+    outputs_left: int
+    step: Step = field(default_factory=Step)
+    shares: list[Share] = field(default_factory=list)
+    started: list[RequestState] = field(default_factory=list)
+    num_preempted: int = 0
+
+    def add(self, share: Share) -> None:
+        self.shares.append(share)
+        self.tokens_left -= share.count
+        self.outputs_left -= share.num_scored
+
+    def add_draft(self, share: Share, draft: list[int]) -> None:
+        share.draft = draft
+        self.tokens_left -= len(draft)
+        self.outputs_left -= len(draft)
+
+    def describe(self) -> None:
+        """Fills in the step, with only what the device does not know yet."""
+        step, next_output = self.step, 0
+        for share in self.shares:
+            sequence, row, job = share.sequence, share.sequence.row, share.sequence.request.job
+            assert row is not None
+            if sequence.row_is_stale:
+                step.settings.append(RowSettings(row, job.sampling, len(job.prompt), sequence.index))
+                step.token_writes.append((row, 0, sequence.token_ids + share.draft))
+            elif sequence.last_token_is_stale or share.draft:
+                step.token_writes.append((row, len(sequence.token_ids) - 1, sequence.token_ids[-1:] + share.draft))
+            for index in range(0 if sequence.row_is_stale else share.blocks_known, len(sequence.blocks)):
+                step.new_blocks += [
+                    (group, row, index, table[index]) for group, table in enumerate(sequence.blocks.tables)
+                ]
+            sequence.row_is_stale = sequence.last_token_is_stale = False
+            num_outputs = share.num_scored + share.samples + len(share.draft)
+            step.add(row, share.start, share.count + len(share.draft), num_outputs, share.samples)
+            share.first_output, next_output = next_output, next_output + num_outputs
