@@ -32,8 +32,8 @@ _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in
 
 def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[ASTSource, Launch]]:
     kernels, seen = CudaKernels(torch.device("cpu"), dtype), set()
-    for make_calls in CHECKS.values():
-        trial = Trial(kernels, kernel_sizes(model))
+    for make_calls, trees in itertools.product(CHECKS.values(), (False, True)):
+        trial = Trial(kernels, kernel_sizes(model), trees)
         program = kernels.build(make_calls(trial), trial.batch)
         program.workspace.processors, program.workspace.capability = _H100_PROCESSORS, capability
         for launch in (action for shape in _SHAPES for action in program.plan(shape) if isinstance(action, Launch)):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from headrace.errors import HeadraceError, StartupError
+from headrace.errors import HeadraceError, RequestError, StartupError
 from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
 from headrace.options import Flag, Option, Several, unknown_name
@@ -149,9 +149,10 @@ def _init(args: argparse.Namespace) -> None:
 
 def _generate(args: argparse.Namespace) -> None:
     text = sys.stdin.read() if args.text == "-" else args.text
-    options = SamplingConfig.normalise(
-        {option.name: getattr(args, option.name) for option in SamplingConfig.declared()}
-    )
+    given = {option.name: getattr(args, option.name) for option in SamplingConfig.declared()}
+    options = SamplingConfig.normalise(given)
+    if max(options.get("n", 1), options.get("beam_width", 1)) > 1 or options.get("return_all_generated_tokens"):
+        raise RequestError("generate prints one answer as it grows; for several, or for beams, use curl")
     for piece in stream_text(args.url, args.name, text, args.chat, options):
         print(piece, end="", flush=True)
     print()

@@ -18,7 +18,7 @@ _TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 def check_kernels(device: torch.device, model: str, dtypes: list[str]) -> None:
     for dtype in dtypes:
-        if found := mismatches(open_kernels("cuda", device, getattr(torch, dtype)), kernel_sizes(model)):
+        if found := mismatches(open_kernels("cuda", device, getattr(torch, dtype)), kernel_sizes(model), trees=True):
             raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
         print(f"{model} in {dtype}: every kernel agrees with the reference")
 

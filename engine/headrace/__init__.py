@@ -4,8 +4,9 @@ from headrace.config import ExecutorConfig
 from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.executor import Executor
 from headrace.request import Request, SamplingConfig
-from headrace.result import Candidate, Completion, DraftStats, Response, Result, TokenScores
+from headrace.result import Candidate, Completion, DraftStats, Response, Result, TokenScores, ToolCall
 from headrace.stats import IterationStats, RequestStats, RequestStatsPerIteration
+from headrace.text.structure import OutputParser, parse_output
 
 __all__ = [
     "Candidate",
@@ -15,6 +16,7 @@ __all__ = [
     "ExecutorConfig",
     "HeadraceError",
     "IterationStats",
+    "OutputParser",
     "Request",
     "RequestError",
     "RequestStats",
@@ -24,5 +26,7 @@ __all__ = [
     "SamplingConfig",
     "StartupError",
     "TokenScores",
+    "ToolCall",
     "UnavailableError",
+    "parse_output",
 ]

@@ -10,6 +10,8 @@ from headrace.errors import HeadraceError, RequestError
 from headrace.result import Completion, DraftStats, Result, TokenScores
 from headrace.text.pieces import Pieces
 from headrace.text.render import TextRenderer
+from headrace.text.structure import OutputParser, Parts
+from headrace.text.tools import Structure
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Delivery:
     cumulative: bool = False
     num_returned: int = 1
     echo: Completion | None = None
+    structure: Structure | None = None
 
 
 @dataclass
@@ -29,7 +32,8 @@ class _Track:
     renderer: TextRenderer | None
     token_ids: list[int] = field(default_factory=list)
     scores: list[TokenScores] = field(default_factory=list)
-    text: str = ""
+    parser: OutputParser | None = None
+    so_far: Parts = field(default_factory=Parts)
     num_taken: int = 0
     logprob: float | None = None
     beam_score: float | None = None
@@ -108,11 +112,31 @@ class Answer:
         ending, echo, cumulative = track.ending, self._delivery.echo, self._delivery.cumulative
         text = "" if track.renderer is None else track.renderer.render(track.token_ids[track.num_taken :], ending)
         start, track.num_taken = 0 if cumulative else track.num_taken, len(track.token_ids)
+        parts = self._split(track, text)
         if cumulative:
-            text = track.text = track.text + text
-        token_ids = track.token_ids[start:]
+            old = track.so_far
+            parts = track.so_far = Parts(
+                old.text + parts.text, old.reasoning + parts.reasoning, old.tool_calls + parts.tool_calls
+            )
+        token_ids, text = track.token_ids[start:], parts.text
         if echo is not None and (cumulative or not track.was_taken):
             token_ids, text = echo.token_ids + token_ids, echo.text + text
         track.was_taken = True
-        reasons = (None, None) if ending is None else (ending.reason, ending.stop_reason)
-        return Completion(number, token_ids, text, *reasons, track.scores[start:], track.logprob, track.beam_score)
+        return Completion(
+            number,
+            token_ids,
+            text,
+            finish_reason=ending.reason if ending else None,
+            stop_reason=ending.stop_reason if ending else None,
+            scores=track.scores[start:],
+            cumulative_logprob=track.logprob,
+            beam_score=track.beam_score,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
+        )
+
+    def _split(self, track: _Track, text: str) -> Parts:
+        if (structure := self._delivery.structure) is None:
+            return Parts(text)
+        track.parser = track.parser or OutputParser(structure.tool_format, structure.in_reasoning)
+        return track.parser.feed(text, final=track.ending is not None)

@@ -1,8 +1,9 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.errors import StartupError
-from headrace.options import Choice, Flag, Integer, Number, Options, Text, option
-from headrace_kernels import FORMS
+from headrace.options import Choice, Flag, InJson, Integer, Number, Options, Several, Text, option
+from headrace_kernels import FORMS, MOST_TREE_NODES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +52,15 @@ class ExecutorConfig(Options):
     threads: int | None = option(
         None, Integer(1, 1024), "Threads of the CPU kernels. Default: the cores that the process may use"
     )
-    speculation: str = option(
-        "none", Choice("none", "ngram"), "Who drafts tokens. ngram copies from the sequence itself"
+    speculation: str = option("none", Choice("none", "ngram", "lookahead", "medusa", "draft"), "Who drafts tokens")
+    draft_model: str | None = option(None, Text(), "The hub name or folder of the smaller model, or of Medusa's heads")
+    medusa_choices: Sequence[Sequence[int]] = option(
+        (), InJson(Several(Several(Integer(0), 16), 256)), "Paths through the heads' guesses, likeliest first"
     )
-    max_draft_tokens: int = option(11, Integer(1, 64), "The longest draft that speculation makes")
+    lookahead_window_size: int = option(2, Integer(1, 31), "Places that lookahead guesses at")
+    lookahead_ngram_size: int = option(3, Integer(2, 31), "Length of the n-grams that it collects")
+    lookahead_verification_set_size: int = option(3, Integer(1, 31), "N-grams that it checks in a step")
+    max_draft_tokens: int = option(11, Integer(1, MOST_TREE_NODES), "The most tokens of one draft")
     logits_processors: str | None = option(
         None, Text(), "Processors that requests may name, as NAME=MODULE:OBJECT with commas between"
     )

@@ -1,5 +1,7 @@
 """The work before the engine that every front end shares: checking a request, and making a job of it."""
 
+from collections.abc import Mapping
+
 from headrace.answer import Answer, Delivery
 from headrace.core.protocol import Job, ModelInfo, Rendering
 from headrace.errors import RequestError
@@ -9,6 +11,7 @@ from headrace.sampling import features
 from headrace.sampling.defaults import resolve_sampling, resolve_stopping
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.prompts import PromptEncoder
+from headrace.text.tools import Structure, plan_structure
 
 _ID_OPTIONS = (
     "stop_token_ids",
@@ -34,21 +37,25 @@ class Frontend:
         self._check_words(config)
 
         starts_text = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
+        structure = self._structure(request, prompt)
         stopping = resolve_stopping(config, model, len(prompt), features.room_for_sequences(config, model, len(prompt)))
         job = Job(
             job_id,
             prompt,
             stopping,
             resolve_sampling(config, model),
-            Rendering(config.skip_special_tokens, starts_text),
-            features.resolve_guidance(config, model),
+            Rendering(config.skip_special_tokens, starts_text, structure.marker_ids if structure else frozenset()),
+            features.resolve_guidance(config, model, structure),
             features.resolve_scoring(config, model, len(prompt), stopping.max_tokens),
             features.num_sequences(config),
             features.resolve_beams(config, request.streaming),
             features.resolve_draft(config, model),
+            *features.resolve_speculation(config, model),
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
-        delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.n or config.beam_width, echo)
+        delivery = Delivery(
+            request.streaming, config.return_all_generated_tokens, config.n or config.beam_width, echo, structure
+        )
         return Answer(job, delivery, pieces)
 
     def token_text(self, token_id: int) -> str:
@@ -59,6 +66,12 @@ class Frontend:
             return ""
         stream = ByteStream(self._pieces, Rendering(skip_special_tokens, starts_text=True))
         return b"".join(map(stream.step, token_ids)).decode(errors="replace")
+
+    def _structure(self, request: Request, prompt: list[int]) -> Structure | None:
+        described, tokenizer = self.model.tokenizer, self.encoder.tokenizer
+        if not (described and tokenizer and isinstance(request.prompt[0], Mapping)):
+            return None
+        return plan_structure(request.sampling_config, described.chat_template or "", tokenizer, prompt)
 
     def _check_words(self, config: SamplingConfig) -> None:
         for name in _ID_OPTIONS:

@@ -175,6 +175,19 @@ class ByTokenId(Kind):
         return f"a JSON object from token ids to {self.item}"
 
 
+@dataclass(frozen=True)
+class InJson(Kind):
+    """For a list that may come as text."""
+
+    inner: Kind
+
+    def convert(self, value: Any) -> Any:
+        return self.inner.convert(parse_json("it", value) if isinstance(value, str) else value)
+
+    def __str__(self) -> str:
+        return f"a JSON list of {self.inner}"
+
+
 class Matrix(Kind):
     def convert(self, value: Any) -> NDArray[np.float32]:
         try:

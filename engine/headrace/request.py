@@ -10,6 +10,7 @@ from headrace.options import (
     ByTokenId,
     Choice,
     Flag,
+    InJson,
     Integer,
     JsonObject,
     Matrix,
@@ -68,6 +69,13 @@ class SamplingConfig(Options):
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, JsonObject(), "Variables for the chat template, such as enable_thinking or add_generation_prompt"
     )
+    tools: Sequence[Mapping[str, Any]] = option(
+        (), InJson(Several(JsonObject(), 256)), "Functions that a chat may call, in OpenAI's form"
+    )
+    tool_choice: str = option("auto", Text(256), "auto, none, required, or a tool's name. The last two force a call")
+    tool_format: str | None = option(
+        None, Choice("hermes", "llama3", "mistral"), "How the model writes calls. Default: by its chat template"
+    )
     echo: bool = option(False, Flag(), "Put the prompt before the answer, in the text and in the ids")
 
     n: int | None = option(None, Integer(1), "Sequences to return. Default: 1, or with beams, all of them")
@@ -115,6 +123,10 @@ class SamplingConfig(Options):
     draft_acceptance_threshold: float | None = option(
         None, _SHARE, "Accept a draft token whose probability is this share of the drafter's. It skews the distribution"
     )
+    num_draft_tokens: int | None = option(None, Integer(0), "Lowers the engine's max_draft_tokens for this request")
+    lookahead_window_size: int | None = option(None, Integer(1), "Replaces the engine's, like the next two")
+    lookahead_ngram_size: int | None = option(None, Integer(2), "Length of lookahead's n-grams")
+    lookahead_verification_set_size: int | None = option(None, Integer(1), "N-grams that it checks in a step")
     stop_after_draft: bool = option(False, Flag(), "End the answer one token after the accepted part of the draft")
 
 

@@ -49,6 +49,12 @@ class DraftStats:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Completion:
     """One sequence of an answer. When streaming, only what is new."""
@@ -65,6 +71,9 @@ class Completion:
     """Of all its new tokens so far, if they are scored or it is a beam."""
     beam_score: float | None = None
     """That sum under the length penalty."""
+    reasoning: str = ""
+    """Of a chat. Like the tool calls, it is not in `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ This module imports no torch, so that schedulers and front ends can read the con
 BLOCK_TOKENS = 32
 """Positions in one KV block."""
 
+MOST_TREE_NODES = 31
+"""What the bits of `Batch.skips` cover."""
+
 NO_TOKEN = -1
 """What the sampler reports for logits that hold a NaN or have no finite maximum."""
 

@@ -1,5 +1,6 @@
 """The fixed buffers that tell kernels which tokens a step holds and where their state lives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class BatchLimits:
     layer_groups: int = 1
     extra_outputs: int = 0
     """Rows of logits beyond one for each sequence, for drafts and for scoring prompts."""
+    trees: bool = False
+    """Whether a step may hold a draft with several branches."""
 
     @property
     def outputs(self) -> int:
@@ -37,6 +40,9 @@ class Batch:
     A step names each of its tokens by row and position, so kernels find ids and KV slots by themselves and a
     sampled id never has to visit the host before the next step. A span is a run of one sequence's tokens that
     attention handles as a unit.
+
+    The nodes of a draft tree follow each other like any tokens. Bit i of a node's `skips` hides the token i + 1 before
+    it, which is no ancestor. Its `places` entry leaves those out, and is what RoPE and the sampler's noise go by.
     """
 
     def __init__(self, limits: BatchLimits, device: torch.device, span_tokens: int) -> None:
@@ -48,8 +54,9 @@ class Batch:
         self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
         self.sampled = self._zeros(limits.tokens)
         # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
-        self._step = self._zeros(5, (limits.tokens + 4) // 4 * 4)
-        self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step
+        self._step = self._zeros(7, (limits.tokens + 4) // 4 * 4)
+        self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step[:5]
+        self.skips, self.places = self._step[5:]
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         if self.device.type == "cpu":
@@ -85,10 +92,12 @@ class Batch:
         counts: NDArray[np.int32],
         samples: NDArray[np.bool_],
         num_outputs: NDArray[np.int32] | None = None,
+        skips: Mapping[int, int] | None = None,
     ) -> StepShape:
         """Sequence i computes `counts[i]` tokens from position `starts[i]`, and its last `num_outputs[i]` get logits.
 
         If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
+        `skips` is by token of the step.
         """
         ends = np.cumsum(counts)
         num_tokens = int(ends[-1])
@@ -97,12 +106,15 @@ class Batch:
         left = np.repeat(counts, counts) - offsets
         outputs = np.flatnonzero(left <= np.repeat(samples if num_outputs is None else num_outputs, counts))
 
-        step = np.zeros((5, num_tokens + 1), np.int32)
+        step = np.zeros((7, num_tokens + 1), np.int32)
         step[0, :num_tokens] = np.repeat(rows, counts)
         step[1, :num_tokens] = np.repeat(starts, counts) + offsets
         step[2, : len(span_starts)] = span_starts
         step[2, len(span_starts)] = num_tokens
         step[3, : len(outputs)] = outputs
         step[4, : len(outputs)] = (left <= np.repeat(samples, counts))[outputs]
+        step[6] = step[1]
+        for token, hidden in (skips or {}).items():
+            step[5, token], step[6, token] = hidden, step[1, token] - hidden.bit_count()
         self._step[:, : num_tokens + 1] = self.upload(step)
         return StepShape(num_tokens, len(span_starts), len(outputs))

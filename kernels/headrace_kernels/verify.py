@@ -1,5 +1,6 @@
 """Compares a form with the reference, kernel by kernel, on random data of a model's own sizes."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from headrace_kernels import BLOCK_TOKENS, ops
-from headrace_kernels.batch import BatchLimits, StepShape
+from headrace_kernels.batch import BatchLimits
 from headrace_kernels.interface import Kernels
 from headrace_kernels.reference.form import ReferenceKernels
 from headrace_kernels.sampling import SETTINGS, seed_keys
@@ -26,6 +27,7 @@ _SAMPLING_CASES: list[dict[str, float]] = [
 _LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160)
 # Tokens of each row in each step: a prefill, a mix that resumes inside a block, and decodes of two sizes.
 _STEPS = [[70, 33, 1, 31, 8, 9], [75, 1, 2, 1, 1, 1], [1, 1, 1, 1, 1, 1], [1]]
+_SKIPS = {33: 0b110, 64: 2**31 - 1, 65: 0b1, 69: 0b10101}
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class Sizes:
 class Trial:
     """One form's buffers. Trials with the same sizes and dtype hold the same values."""
 
-    def __init__(self, kernels: Kernels, sizes: Sizes) -> None:
+    def __init__(self, kernels: Kernels, sizes: Sizes, trees: bool = False) -> None:
         self.kernels, self.sizes = kernels, sizes
-        self.batch = kernels.batch(_LIMITS, sizes.query_heads // sizes.kv_heads)
+        self.batch = kernels.batch(dataclasses.replace(_LIMITS, trees=trees), sizes.query_heads // sizes.kv_heads)
         self._generator = torch.Generator().manual_seed(0)
         self._inputs: list[tuple[torch.Tensor, float]] = []
         blocks_per_row = _LIMITS.length // BLOCK_TOKENS
@@ -83,7 +85,8 @@ class Trial:
             for buffer, scale in self._inputs:
                 buffer.copy_(self.random(*buffer.shape, scale=scale))
             rows, counts = np.arange(len(step), dtype=np.int32), np.array(step, np.int32)
-            shape: StepShape = self.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts))
+            skips = _SKIPS if self.batch.limits.trees and step[0] > max(_SKIPS) else None
+            shape = self.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts), skips)
             program.run(shape)
             starts[rows] += counts
             if isinstance(last, ops.Sample):
@@ -147,9 +150,9 @@ CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
 }
 
 
-def mismatch(kernels: Kernels, sizes: Sizes, check: str) -> str | None:
+def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) -> str | None:
     """Says how the form differs from the reference in one of `CHECKS`, if it does."""
-    trials = Trial(kernels, sizes), Trial(ReferenceKernels(torch.device("cpu"), kernels.dtype), sizes)
+    trials = [Trial(form, sizes, trees) for form in (kernels, ReferenceKernels(torch.device("cpu"), kernels.dtype))]
     for got, wanted in zip(*(trial.results(CHECKS[check](trial)) for trial in trials), strict=True):
         allowed = _TOLERANCES[kernels.dtype] * wanted.abs().max() if wanted.is_floating_point() else 0
         error = (got - wanted).abs().max()
@@ -158,5 +161,5 @@ def mismatch(kernels: Kernels, sizes: Sizes, check: str) -> str | None:
     return None
 
 
-def mismatches(kernels: Kernels, sizes: Sizes) -> list[str]:
-    return [found for check in CHECKS if (found := mismatch(kernels, sizes, check))]
+def mismatches(kernels: Kernels, sizes: Sizes, trees: bool = False) -> list[str]:
+    return [found for check in CHECKS if (found := mismatch(kernels, sizes, check, trees))]

@@ -9,7 +9,7 @@ import pytest
 
 from headrace_triton.cli import main
 from support.checkpoints import COUNTING, COUNTING_IDS, GPT2, assert_greedy, random_ids, write_tiny
-from support.serving import Server, eventually, joined, rows
+from support.serving import Server, eventually, is_alive, joined, rows
 
 ENGINE = "headrace.service.server"
 EXAMPLE = Path(__file__).parents[2] / "client_examples/own_tokenizer"
@@ -129,7 +129,7 @@ def test_two_llms_a_reload_with_new_weights_and_unloading_the_first(tmp_path):
         tmp_path / "model_repository", "--", "--model-control-mode=explicit", "--load-model=a", "--load-model=b"
     ) as server:
         assert answer("a", first) != answer("b", second)
-        engines = server.children(ENGINE)
+        engines, stubs = server.children(ENGINE), server.children("b_0_0")
 
         server.control("load", "b_unary")
         server.control("unload", "b")
@@ -138,14 +138,15 @@ def test_two_llms_a_reload_with_new_weights_and_unloading_the_first(tmp_path):
                 name == "headrace_requests_running" and own["model"] == "b_unary" for name, own, _ in server.scrape()
             )
         )
+        eventually(lambda: stubs and not any(map(is_alive, stubs)))
         answer("b_unary", second)
-        assert server.children(ENGINE) == engines
+        assert list(map(is_alive, engines)) == [True, True]
 
         shutil.copy(newer / "model.safetensors", live)
         (tmp_path / "model_repository/a/1/.keep").touch()  # Triton reloads only what has changed in its repository
         server.control("load", "a")
         answer("a", newer)
-        eventually(lambda: len(server.children(ENGINE)) == 2)
+        eventually(lambda: sum(map(is_alive, engines)) == 1)
         server.await_idle()
 
 

@@ -49,12 +49,12 @@ def test_a_stop_id_ends_the_answer_once_min_tokens_allows(executor):
 
 
 def test_penalties_can_count_the_prompt(executor):
-    options = {"max_tokens": 3, "presence_penalty": -100}
+    options = {"max_tokens": 3, "presence_penalty": -100, "logit_bias": {"4": 50}}
     counted, plain = run_together(
         executor, [request(PROMPT, penalize_prompt=flag, **options) for flag in (True, False)]
     )
     assert set(counted.token_ids) <= set(PROMPT)
-    assert plain.token_ids[0] not in PROMPT
+    assert (4 in PROMPT, plain.token_ids) == (False, [4, 4, 4])
 
 
 def test_runs_of_ids_stop_or_are_banned(executor):

@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 from support import processors
 from support.checkpoints import GPT2, random_ids, tokenizer_of, write_tiny
 from support.library import open_executor, preemptions, request
@@ -28,7 +30,8 @@ REFUSED = {frozenset(("beams", other)) for other in ("sampling", "top-p decay", 
 """`n` alone works with beams; here it comes with a seed."""
 
 
-def test_every_pair(tmp_path):
+@pytest.mark.parametrize("speculation", ["ngram", pytest.param("lookahead", marks=pytest.mark.slow)])
+def test_every_pair(tmp_path, speculation):
     write_tiny(tmp_path, vocab_size=50257, tie_word_embeddings=True)
     tokenizer_of(GPT2).save_pretrained(tmp_path)
     pairs = list(itertools.combinations_with_replacement(FEATURES, 2))
@@ -45,7 +48,7 @@ def test_every_pair(tmp_path):
     stress = {
         "kv_cache_tokens": 384,
         "max_num_tokens": 19,
-        "speculation": "ngram",
+        "speculation": speculation,
         "overlap": True,
         "iter_stats_max_iterations": 10**5,
     }

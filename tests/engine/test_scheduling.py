@@ -1,5 +1,6 @@
 """Drives the scheduler and the block pool with random workloads, on a runner that checks what it is told."""
 
+import itertools
 import zlib
 from collections import Counter, defaultdict
 
@@ -9,13 +10,14 @@ from hypothesis import strategies as st
 
 from headrace.answer import Answer, Delivery
 from headrace.core.engine import Engine
-from headrace.core.protocol import Beams, ClientDraft, Job, ModelInfo, Scoring, Stopping
+from headrace.core.protocol import Beams, ClientDraft, Job, Lookahead, ModelInfo, Scoring, Stopping
 from headrace.core.recorder import Recorder
-from headrace.decoding.drafting import Drafting
 from headrace.decoding.scores import score
 from headrace.kv.manager import KvManager
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.step import Outcome
+from headrace.speculation.drafting import Drafting
+from headrace.speculation.lookahead import LookaheadProposer
 
 VOCABULARY, STOP = 5, 4
 
@@ -36,9 +38,6 @@ class CheckingRunner:
         self.histories, self.indices, self.tables, self.slots = defaultdict(dict), {}, {}, {}
         self.num_computed = 0
 
-    def history(self, row, position):
-        return [self.histories[row][place] for place in range(position + 1)]
-
     def slot(self, row, position):
         return self.tables[row, position // self.block_tokens], position % self.block_tokens
 
@@ -53,14 +52,20 @@ class CheckingRunner:
         places = range(self.block_tokens)
         self.slots |= {(to, at): self.slots.get((block, at)) for block, to in step.block_copies for at in places}
         self.tables |= {(row, index): block for _, row, index, block in step.new_blocks}
+        seen, tokens = {}, itertools.count()
         for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
-            self.slots |= {self.slot(row, place): self.history(row, place) for place in range(start, start + count)}
+            for place in range(start, start + count):
+                skips = step.skips.get(next(tokens), 0) << 1
+                seen[row, place] = [earlier for earlier in range(place + 1) if not skips >> (place - earlier) & 1]
+                self.slots[self.slot(row, place)] = [self.histories[row][earlier] for earlier in seen[row, place]]
+        for (row, place), visible in seen.items():
+            own = self.slots[self.slot(row, place)]
+            assert all(self.slots[self.slot(row, earlier)] == own[:length] for length, earlier in enumerate(visible, 1))
         sampled, logits = [], []
         work = zip(step.rows, step.starts, step.counts, step.outputs, step.samples, strict=True)
         for row, start, count, outputs, samples in work:
             end = start + count
-            assert all(self.slots[self.slot(row, place)] == self.history(row, place) for place in range(end))
-            for history in (self.history(row, place) for place in range(end - outputs, end)):
+            for history in (self.slots[self.slot(row, place)] for place in range(end - outputs, end)):
                 sampled.append(next_token(history, self.indices[row]))
                 logits.append(logits_after(history) if step.raw else None)
             if samples:
@@ -73,7 +78,14 @@ class CheckingRunner:
 def make_engine(
     blocks=64, block_tokens=4, rows=8, budget=64, reuse=True, chunking=True, overlap=False, extra=4, room=0
 ):
-    scheduler = Scheduler(KvManager(blocks, block_tokens, reuse), rows, budget, chunking, extra, Drafting(4, room))
+    scheduler = Scheduler(
+        KvManager(blocks, block_tokens, reuse),
+        rows,
+        budget,
+        chunking,
+        extra,
+        Drafting(LookaheadProposer(Lookahead(2, 3, 2)), 8, room),
+    )
     model = ModelInfo(VOCABULARY, blocks * block_tokens, blocks * block_tokens - 1)
     runner = CheckingRunner(block_tokens, budget, rows + extra)
     return Engine(model, scheduler, runner, Recorder(scheduler, 4, 4, int), None, overlap)

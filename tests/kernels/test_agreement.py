@@ -24,7 +24,7 @@ UNGROUPED = Sizes(hidden=128, query_heads=2, kv_heads=2, head_dim=64, vocabulary
 def test_cpu_kernels_agree_with_the_reference(dtype, check):
     kernels = open_kernels("cpu", CPU, dtype, threads=3)
     try:
-        assert [mismatch(kernels, sizes, check) for sizes in (RAGGED, UNGROUPED)] == [None, None]
+        assert [mismatch(kernels, sizes, check, trees=sizes is RAGGED) for sizes in (RAGGED, UNGROUPED)] == [None, None]
     finally:
         kernels.close()
 
@@ -37,7 +37,7 @@ def test_cpu_kernels_agree_with_the_reference(dtype, check):
 )
 def test_cuda_kernels_agree_with_the_reference(dtype, sizes, check):
     device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
-    assert mismatch(open_kernels("cuda", device, dtype), sizes, check) is None
+    assert mismatch(open_kernels("cuda", device, dtype), sizes, check, trees=sizes is RAGGED) is None
 
 
 def test_an_engine_refuses_kernels_that_disagree(monkeypatch):

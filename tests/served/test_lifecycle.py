@@ -101,7 +101,7 @@ def test_unloading_after_streams_ends_every_process(long_winded):
 
     with Server(long_winded, NATIVE, "--", "--model-control-mode=explicit") as server:
         for _ in range(3):
-            regions = shared_memory(server)
+            regions, processes = shared_memory(server), server.children(STUB) + server.children("headrace.service")
             for index in range(200):
                 if index % 3:
                     server.call(input_ids=[5 if index % 7 else -1], stream=True, parameters={"max_tokens": 50}).rest()
@@ -114,7 +114,7 @@ def test_unloading_after_streams_ends_every_process(long_winded):
             last.next()
             control("unload")
             assert last.rest()[-1]["finish_reason"] == ["length"]
-            eventually(lambda: not server.children(STUB) and not server.children("headrace.service"))
+            eventually(lambda processes=processes: not any(map(is_alive, processes)))
             eventually(lambda regions=regions: not any(map(os.path.exists, regions)))
             control("load")
 

@@ -21,7 +21,7 @@ class Deployment:
     def of(cls, values: Mapping[str, Any], *folders: Path) -> Self:
         """A value that names something in one of `folders` becomes its absolute path."""
         located = dict(values)
-        for name in ("model", "tokenizer", "chat_template"):
+        for name in ("model", "tokenizer", "chat_template", "draft_model"):
             paths = [folder / os.path.expanduser(str(values[name])) for folder in folders if values.get(name)]
             if found := next(filter(os.path.exists, paths), None):
                 located[name] = os.path.abspath(found)

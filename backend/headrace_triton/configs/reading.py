@@ -65,6 +65,8 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
             raise StartupError(f"in {path}, {error}") from None
     if "model" not in values:
         raise StartupError(f'{folder / "config.pbtxt"} needs the parameter "model": a Hugging Face name or folder')
+    if values.get("decoding_mode") in ("medusa", "lookahead"):
+        values.setdefault("speculation", values["decoding_mode"])
     own = {option.name: values.pop(option.name, None) for option in dialect.settings.declared()}
     deployment = Deployment.of(values, folder, Path.cwd())
     _refuse_compiled_engine(Path(deployment.model), folder)

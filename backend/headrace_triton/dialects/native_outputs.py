@@ -22,6 +22,8 @@ OUTPUTS = (
     Tensor("num_output_tokens", "INT32", ONE, "Tokens generated in all"),
     Tensor("num_cached_tokens", "INT32", ONE, "Prompt tokens that came from the cache"),
     Tensor("draft_stats", "STRING", ONE, "JSON counts of drafted and accepted tokens, if there were any"),
+    Tensor("reasoning", "STRING", ANY, "A chat's reasoning, which `text_output` leaves out"),
+    Tensor("tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name` and `arguments`"),
     Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
     Tensor("logprobs", "STRING", ANY, "JSON: for each token, ids with their `logprob`, `rank` and `decoded_token`"),
     Tensor("cumulative_logprob", "FP32", ANY, "Of the tokens so far, if they are scored or it is a beam"),
@@ -34,7 +36,7 @@ OUTPUTS = (
     Tensor("prompt_entropy", "FP32", ANY, "For each scored token of the prompt"),
     Tensor("context_logits", "FP32", (-1, -1), "A row for each token of the prompt"),
 )
-_ONE_EACH = ("text_output", "finish_reason", "logprobs", "cumulative_logprob", "beam_score")
+_ONE_EACH = ("text_output", "finish_reason", "logprobs", "cumulative_logprob", "beam_score", "reasoning", "tool_calls")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Renderer:
     def __call__(self, result: Result, times: Times) -> list[Outputs]:
         config = self.request.sampling_config
         responses = [self._of_sequence(completion) for completion in result.completions]
+        for outputs, one in zip(responses, result.completions, strict=True):
+            if any(other.reasoning for other in result.completions):
+                outputs["reasoning"] = [one.reasoning]
+            if any(other.tool_calls for other in result.completions):
+                outputs["tool_calls"] = [json.dumps(list(map(dataclasses.asdict, one.tool_calls)))]
         if (config.n or config.beam_width) > 1 and self.request.streaming:
             for outputs, completion in zip(responses, result.completions, strict=True):
                 outputs["sequence_index"] = [completion.index]

@@ -77,6 +77,11 @@ class Engine:
             flight, self._flight = self._flight, flight
         return refusals + self._commit(flight) if flight else refusals
 
+    def close(self) -> None:
+        self.runner.close()
+        if self.scheduler.drafter is not None:
+            self.scheduler.drafter.close()
+
     def _launch(self, refusals: list[Delta]) -> _Flight | None:
         plan = self.scheduler.plan()
         if plan is None:

@@ -109,7 +109,7 @@ class EngineLoop:
             return False
         finally:
             self._preparer.shutdown(wait=False, cancel_futures=True)
-            self._engine.runner.close()
+            self._engine.close()
         return True
 
     def _turn(self) -> bool:

@@ -15,6 +15,17 @@ class TokenizerInfo:
     special_tokens: dict[str, str]
 
 
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    window: int
+    ngram: int
+    verified: int
+
+    @property
+    def num_tokens(self) -> int:
+        return (self.window + self.verified) * (self.ngram - 1)
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """What a front end needs to check and prepare requests."""
@@ -31,6 +42,9 @@ class ModelInfo:
     num_blocks: int = 0
     max_logits_bytes: int = 0
     logits_processors: list[str] = field(default_factory=list)
+    max_draft_tokens: int = 0
+    """0 without speculation."""
+    lookahead: Lookahead | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +140,8 @@ class Rendering:
     skip_special_tokens: bool = True
     starts_text: bool = False
     """No text precedes the answer, so a tokenizer's leading space is dropped."""
+    kept_ids: frozenset[int] = frozenset()
+    """Special tokens that are never skipped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +158,8 @@ class Job:
     num_sequences: int = 1
     beams: Beams | None = None
     draft: ClientDraft | None = None
+    most_drafted: int | None = None
+    lookahead: Lookahead | None = None
 
     @property
     def needs_last_token(self) -> bool:

@@ -126,6 +126,7 @@ class Runner:
             np.array(step.counts + [1] * padding, np.int32),
             np.array(step.samples + [True] * padding, np.bool_),
             np.array(step.outputs + [1] * padding, np.int32),
+            step.skips,
         )
 
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 # The pool becomes resident only as it fills, so it must leave room for what else starts on the machine meanwhile.
 _HOST_SHARE = 0.4
-EXTRA_OUTPUTS = 128
+_EXTRA_OUTPUTS = 128
 _GPU_RESERVE = 2**30  # for cuBLAS, graphs and compiled kernels
 
 
@@ -27,12 +27,21 @@ class Capacity:
     max_num_tokens: int
     max_model_len: int
     num_blocks: int
+    trees: bool = False
 
     @property
     def limits(self) -> BatchLimits:
         return BatchLimits(
-            self.max_batch_size + 1, self.max_num_tokens, self.max_model_len, extra_outputs=EXTRA_OUTPUTS
+            self.max_batch_size + 1,
+            self.max_num_tokens,
+            self.max_model_len,
+            extra_outputs=_EXTRA_OUTPUTS,
+            trees=self.trees,
         )
+
+
+def drafts_trees(config: ExecutorConfig) -> bool:
+    return config.speculation in ("lookahead", "medusa")
 
 
 def size_text(num_bytes: float) -> str:
@@ -83,4 +92,4 @@ def plan_capacity(config: ExecutorConfig, kernels: Kernels, decoder: Decoder) ->
         logger.warning(
             "the KV pool holds %d tokens, so the length limit is lowered from %d to that", pool_tokens, length
         )
-    return Capacity(batch_size, budget, min(length, pool_tokens), num_blocks)
+    return Capacity(batch_size, budget, min(length, pool_tokens), num_blocks, drafts_trees(config))

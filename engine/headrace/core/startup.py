@@ -13,8 +13,7 @@ from headrace.core.processors import load_processors
 from headrace.core.protocol import ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.core.runner import Runner
-from headrace.core.sizing import Capacity, plan_capacity, require_memory, usable_memory
-from headrace.decoding.drafting import Drafting
+from headrace.core.sizing import Capacity, drafts_trees, plan_capacity, require_memory, usable_memory
 from headrace.errors import StartupError, first_line
 from headrace.host import usable_cores
 from headrace.kv.manager import KvManager
@@ -22,6 +21,7 @@ from headrace.models.decoder import Decoder
 from headrace.models.families import DecoderSpec
 from headrace.models.loading import Model
 from headrace.scheduling.scheduler import Scheduler
+from headrace.speculation.setup import lookahead_sizes, make_drafting
 from headrace.text.pieces import Pieces
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.forms import open_kernels
@@ -29,9 +29,6 @@ from headrace_kernels.interface import Kernels
 from headrace_kernels.verify import Sizes, mismatches
 
 logger = logging.getLogger(__name__)
-
-# Up to about this many tokens, memory sets a step's pace, so drafts cost little. The GPU's figure is a guess.
-_FREE_TOKENS = {"cpu": 12, "cuda": 64}
 
 
 def start_engine(model: Model, config: ExecutorConfig) -> Engine:
@@ -46,7 +43,7 @@ def start_engine(model: Model, config: ExecutorConfig) -> Engine:
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             if device.type == "cuda" and form == "cuda":
-                check_kernels(kernels, model.spec)
+                check_kernels(kernels, model.spec, drafts_trees(config))
             return _assemble(model, config, kernels)
     except BaseException as error:
         kernels.close()
@@ -59,9 +56,9 @@ def sizes_of(spec: DecoderSpec) -> Sizes:
     return Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
 
 
-def check_kernels(kernels: Kernels, spec: DecoderSpec) -> None:
+def check_kernels(kernels: Kernels, spec: DecoderSpec, trees: bool = False) -> None:
     logger.info("checking the kernels against the reference")
-    if found := mismatches(kernels, sizes_of(spec)):
+    if found := mismatches(kernels, sizes_of(spec), trees):
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 
@@ -72,6 +69,7 @@ def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     require_memory("the weights", weight_bytes, usable_memory(device, config), "choose a smaller model or dtype")
     logger.info("loading %s parameters onto %s", f"{model.spec.num_parameters / 1e6:,.0f}M", device)
     decoder = Decoder(model.spec, model.weights, kernels)
+    drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
     capacity = plan_capacity(config, kernels, decoder)
 
     logger.info("warming up (the first start compiles the kernels)")
@@ -85,14 +83,13 @@ def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     )
 
     kv = KvManager(capacity.num_blocks, BLOCK_TOKENS, config.prefix_caching)
-    free_tokens = 0 if config.speculation == "none" else max(_FREE_TOKENS[device.type], config.max_draft_tokens + 1)
     scheduler = Scheduler(
         kv,
         capacity.max_batch_size,
         capacity.max_num_tokens,
         config.chunked_prefill,
         capacity.limits.extra_outputs,
-        Drafting(config.max_draft_tokens, free_tokens),
+        drafting,
     )
     gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
     recorder = Recorder(scheduler, config.iter_stats_max_iterations, config.request_stats_max_iterations, gpu_memory)
@@ -116,6 +113,8 @@ def _describe(model: Model, config: ExecutorConfig, capacity: Capacity, processo
         num_blocks=capacity.num_blocks,
         max_logits_bytes=config.max_logits_bytes,
         logits_processors=processors,
+        max_draft_tokens=0 if config.speculation == "none" else config.max_draft_tokens,
+        lookahead=lookahead_sizes(config) if config.speculation == "lookahead" else None,
     )
 
 

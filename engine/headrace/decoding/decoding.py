@@ -45,16 +45,16 @@ class Decoding(ABC):
             step.raw += outputs
         if self.reads_processed:
             step.processed += outputs
-        if job.scoring.hidden_states:
+        if job.scoring.hidden_states or share.reads_hidden_states:
             step.hidden += outputs
         if job.sampling.top_p_decay < 1:
             assert sequence.row is not None
             sampling = scores.sampling_after(job.sampling, sequence.token_ids[len(job.prompt) :])
             step.settings.append(RowSettings(sequence.row, sampling, len(job.prompt), sequence.index))
         guides, num_generated = self.guides[sequence.index], sequence.num_generated + sequence.num_pending - 1
-        for depth, output in enumerate(outputs):
-            token_ids = sequence.token_ids + share.draft[:depth] if depth else sequence.token_ids
-            step.edits += [(output, edit) for edit in guides.edits(token_ids, num_generated + depth)]
+        for output, path in zip(outputs, ((), *share.draft.nodes), strict=True):
+            token_ids = [*sequence.token_ids, *path] if path else sequence.token_ids
+            step.edits += [(output, edit) for edit in guides.edits(token_ids, num_generated + len(path))]
 
     def commit(self, share: Share, outcome: Outcome) -> list[Delta]:
         deltas = self._score_prompt(share, outcome) if share.num_scored or self._owes_last_logits else []

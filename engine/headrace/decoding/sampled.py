@@ -10,7 +10,7 @@ from headrace.core.protocol import ClientDraft, Delta, Ending
 from headrace.decoding import scores
 from headrace.decoding.decoding import NOT_FINITE, Decoding
 from headrace.scheduling.plan import Share
-from headrace.scheduling.state import Sequence
+from headrace.scheduling.state import Sequence, Verdict
 from headrace.scheduling.step import Outcome, Step
 from headrace_kernels import NO_TOKEN
 
@@ -22,8 +22,8 @@ class SampledDecoding(Decoding):
 
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
         sequence, client_draft = share.sequence, self.job.draft
-        delta, accepted = Delta(self.job.id, sequence.index, []), 0
-        for output, drafted in enumerate([*share.draft, None], share.sampled_output):
+        delta, accepted, output = Delta(self.job.id, sequence.index, []), 0, share.sampled_output
+        while True:
             if (token_id := outcome.sampled[output]) == NO_TOKEN:
                 return self.end(Ending("error", error=NOT_FINITE))
             if client_draft is not None:
@@ -35,13 +35,20 @@ class SampledDecoding(Decoding):
             delta.ending = self.ending_of(sequence.index, self.watchers[sequence.index], sequence.token_ids)
             if client_draft is not None and client_draft.ends_answer and not follows_draft(sequence, client_draft):
                 delta.ending = delta.ending or Ending("length")
-            accepted += token_id == drafted
-            if delta.ending is not None or token_id != drafted:
+            node = share.draft.nodes.get(tuple(delta.token_ids))
+            accepted += node is not None
+            if delta.ending is not None or node is None:
                 break
-            sequence.num_computed += 1
+            output = share.sampled_output + 1 + node
+            # The KV of a later branch lies in the wrong slots. The next step computes it again, at little cost.
+            sequence.num_computed += node == accepted - 1
         if share.draft:
             delta.verified = len(share.draft), accepted
-            sequence.last_verified = delta.verified
+        if share.draft or share.reads_hidden_states or sequence.verdict:
+            sampled = {
+                path: outcome.sampled[share.sampled_output + 1 + node] for path, node in share.draft.nodes.items()
+            }
+            sequence.verdict = Verdict(accepted, sampled, outcome.hidden.get(output))
         sequence.last_token_is_stale = bool(share.draft) or client_draft is not None
         if delta.ending is not None:
             self.scheduler.finish(sequence, delta.ending)

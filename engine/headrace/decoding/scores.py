@@ -67,4 +67,5 @@ def score(values: np.ndarray, token_id: int, top: int, scoring: Scoring) -> Toke
         logprobs = values[values != -np.inf] - np.float32(total)
         entropy = -float((np.exp(logprobs) * logprobs).sum())
     num_nans = int(np.isnan(values).sum()) if scoring.num_nans else None
-    return TokenScores(best.pop(token_id, None) or candidate(token_id), list(best.values()), entropy, num_nans)
+    chosen = best.pop(token_id) if token_id in best else candidate(token_id)
+    return TokenScores(chosen, list(best.values()), entropy, num_nans)

@@ -37,7 +37,7 @@ class GuideMaker:
         if wanted.processors:
             shared.append(simple.Processors(wanted.processors))
         return [
-            Guides(job, shared, wanted.grammar and GrammarGuide(job, wanted.grammar, self.grammars))
+            Guides(job, shared, GrammarGuide(job, wanted.grammar, self.grammars) if wanted.grammar else None)
             for _ in range(job.num_sequences)
         ]
 

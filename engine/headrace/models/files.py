@@ -11,6 +11,7 @@ from headrace.models.families import check_supported
 logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
+_HEADS = ["medusa_lm_head.safetensors", "model.safetensors"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
     *_VOCABULARY_FILES,
@@ -80,6 +81,17 @@ def find_small_files(model: str, revision: str | None = None) -> Path:
 
     with disable_progress_bars():
         return _download(model, revision, _SMALL_FILES)
+
+
+def find_heads(model: str) -> Path:
+    """The file with Medusa's heads."""
+    folder = (
+        _local(model) if _local(model).is_dir() or model.startswith(("/", ".", "~")) else _download(model, None, _HEADS)
+    )
+    for name in _HEADS:
+        if (folder / name).exists():
+            return folder / name
+    raise StartupError(f"{model} has no {_HEADS[0]}; Medusa's heads must be in safetensors")
 
 
 def _local(model: str) -> Path:

@@ -1,13 +1,15 @@
 """Checks the options that go beyond one sampled sequence, and turns them into the parts of a job."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, ModelInfo, Scoring
+from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Lookahead, ModelInfo, Scoring
 from headrace.errors import RequestError
 from headrace.options import show, unknown_name
 from headrace.request import SamplingConfig
+from headrace.text.tools import Structure
 from headrace_kernels import BLOCK_TOKENS
 
 _GRAMMAR_KINDS = ("json", "json_object", "regex", "choice", "grammar")
@@ -17,6 +19,7 @@ _NEEDS = {
     **dict.fromkeys(("length_penalty", "early_stopping", "beam_search_diversity_rate"), "beam_width"),
     **dict.fromkeys(("top_p_min", "top_p_reset_ids"), "top_p_decay"),
     **dict.fromkeys(("draft_logits", "stop_after_draft"), "draft_token_ids"),
+    **dict.fromkeys(("tool_choice", "tool_format"), "tools"),
     "draft_acceptance_threshold": "draft_logits",
     "prompt_logprobs_start": "prompt_logprobs",
 }
@@ -66,12 +69,15 @@ def resolve_beams(config: SamplingConfig, streaming: bool) -> Beams | None:
     return Beams(config.length_penalty, config.early_stopping, config.beam_search_diversity_rate, streaming)
 
 
-def resolve_guidance(config: SamplingConfig, model: ModelInfo) -> Guidance | None:
+def resolve_guidance(config: SamplingConfig, model: ModelInfo, structure: Structure | None) -> Guidance | None:
     for name in config.logits_processors:
         if name not in model.logits_processors:
             raise RequestError(
                 f"logits_processors has an {unknown_name('name', name, model.logits_processors or ['none'])}"
             )
+    grammar = _grammar(config.structured_outputs or {}) or (structure.forced_call if structure else None)
+    if grammar and structure:
+        grammar = dataclasses.replace(grammar, starts_after=structure.reasoning_ends_at)
     guidance = Guidance(
         tuple(config.bad_words),
         tuple(map(tuple, config.bad_token_sequences)),
@@ -79,7 +85,7 @@ def resolve_guidance(config: SamplingConfig, model: ModelInfo) -> Guidance | Non
         dict(config.logit_bias or {}),
         tuple(config.allowed_token_ids),
         tuple(config.logits_processors),
-        _grammar(config.structured_outputs or {}),
+        grammar,
     )
     return guidance if guidance != Guidance() else None
 
@@ -153,3 +159,21 @@ def resolve_draft(config: SamplingConfig, model: ModelInfo) -> ClientDraft | Non
         raise RequestError(f"draft_logits has the shape {list(config.draft_logits.shape)}, but must have {list(shape)}")
     token_ids = list(config.draft_token_ids)
     return ClientDraft(token_ids, config.draft_logits, config.draft_acceptance_threshold, config.stop_after_draft)
+
+
+def resolve_speculation(config: SamplingConfig, model: ModelInfo) -> tuple[int | None, Lookahead | None]:
+    """The most tokens of a draft, and the sizes of lookahead, where the request has its own."""
+    if config.num_draft_tokens and not model.max_draft_tokens:
+        raise RequestError("num_draft_tokens needs an engine with speculation, and this one has none")
+    sizes = config.lookahead_window_size, config.lookahead_ngram_size, config.lookahead_verification_set_size
+    if not any(sizes):
+        return config.num_draft_tokens, None
+    name = next(name for name in config.changed() if name.startswith("lookahead_"))
+    if model.lookahead is None:
+        raise RequestError(f"{name} needs an engine whose speculation is lookahead")
+    own = Lookahead(*(size or usual for size, usual in zip(sizes, dataclasses.astuple(model.lookahead), strict=True)))
+    if own.num_tokens > model.max_draft_tokens:
+        raise RequestError(
+            f"{name} makes {own.num_tokens} tokens; the limit is {model.max_draft_tokens} (max_draft_tokens)"
+        )
+    return config.num_draft_tokens, own

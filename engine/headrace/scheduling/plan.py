@@ -5,6 +5,7 @@ from typing import Self
 
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import RowSettings, Step
+from headrace.scheduling.tree import NO_DRAFT, Tree
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +19,8 @@ class Share:
     num_scored: int
     """Places of the prompt, short of its last, that get logits."""
     samples: bool
-    draft: list[int] = field(default_factory=list)
+    draft: Tree = NO_DRAFT
+    reads_hidden_states: bool = False
     blocks_known: int = 0
     first_output: int = 0
 
@@ -54,7 +56,7 @@ class Plan:
         self.tokens_left -= share.count
         self.outputs_left -= share.num_scored
 
-    def add_draft(self, share: Share, draft: list[int]) -> None:
+    def add_draft(self, share: Share, draft: Tree) -> None:
         share.draft = draft
         self.tokens_left -= len(draft)
         self.outputs_left -= len(draft)
@@ -67,14 +69,17 @@ class Plan:
             assert row is not None
             if sequence.row_is_stale:
                 step.settings.append(RowSettings(row, job.sampling, len(job.prompt), sequence.index))
-                step.token_writes.append((row, 0, sequence.token_ids + share.draft))
+                step.token_writes.append((row, 0, sequence.token_ids + share.draft.token_ids))
             elif sequence.last_token_is_stale or share.draft:
-                step.token_writes.append((row, len(sequence.token_ids) - 1, sequence.token_ids[-1:] + share.draft))
+                step.token_writes.append((row, share.start, sequence.token_ids[share.start :] + share.draft.token_ids))
             for index in range(0 if sequence.row_is_stale else share.blocks_known, len(sequence.blocks)):
                 step.new_blocks += [
                     (group, row, index, table[index]) for group, table in enumerate(sequence.blocks.tables)
                 ]
             sequence.row_is_stale = sequence.last_token_is_stale = False
             num_outputs = share.num_scored + share.samples + len(share.draft)
+            if share.draft:
+                nodes = enumerate(share.draft.skips(), sum(step.counts) + share.count)
+                step.skips |= {token: hidden for token, hidden in nodes if hidden}
             step.add(row, share.start, share.count + len(share.draft), num_outputs, share.samples)
             share.first_output, next_output = next_output, next_output + num_outputs

@@ -9,13 +9,18 @@ from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import KvManager
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.tree import Tree
 
 
 class Drafter(Protocol):
+    reads_hidden_states: bool
+
     def room(self, num_running: int) -> int:
         """How many tokens of its own it may add to a step with so many requests."""
 
-    def propose(self, sequence: Sequence, most: int, room: int) -> list[int]: ...
+    def propose(self, sequence: Sequence, most: int, room: int) -> Tree: ...
+
+    def close(self) -> None: ...
 
 
 class Scheduler:
@@ -33,7 +38,7 @@ class Scheduler:
         self.max_num_tokens = max_num_tokens
         self._chunking = chunking
         self._extra_outputs = extra_outputs
-        self._drafter = drafter
+        self.drafter = drafter
         self.waiting: OrderedDict[int, RequestState] = OrderedDict()
         self.running: dict[int, RequestState] = {}
         self.free_rows = list(reversed(range(max_batch_size)))
@@ -71,7 +76,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """None if nothing can run before the step in flight is retired."""
-        room = self._drafter.room(len(self.running)) if self._drafter else 0
+        room = self.drafter.room(len(self.running)) if self.drafter else 0
         if room and self._plans_in_flight:
             return None  # a draft continues from the last token
         plan = Plan(self.max_num_tokens, self._extra_outputs)
@@ -180,12 +185,13 @@ class Scheduler:
     def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
         """Drafts take only what the step and the pool have to spare."""
         sequence, kv = share.sequence, self.kv
-        if self._drafter is None or sequence.num_pending > 1:
+        if self.drafter is None or sequence.num_pending > 1:
             return 0
+        share.reads_hidden_states = self.drafter.reads_hidden_states
         slots = (len(sequence.blocks) + kv.pool.num_free // kv.layer_groups) * kv.block_tokens - sequence.num_computed
         wanted = sequence.request.job.stopping.max_tokens - sequence.num_generated - 1
         if (most := min(plan.tokens_left, plan.outputs_left, slots, wanted)) > 0:
-            plan.add_draft(share, self._drafter.propose(sequence, most, room))
+            plan.add_draft(share, self.drafter.propose(sequence, most, room))
             sequence.num_computed += len(share.draft)
             sequence.is_verifying = bool(share.draft)
             kv.grow(sequence.blocks, sequence.num_computed)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import SequenceBlocks
 
@@ -27,6 +29,16 @@ class RequestState:
         return [sequence for sequence in self.sequences if sequence.ending is None]
 
 
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What a proposer may learn from a sequence's last step."""
+
+    accepted: int
+    sampled: dict[tuple[int, ...], int]
+    """After each node of the draft."""
+    hidden_state: np.ndarray | None
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: RequestState
@@ -45,8 +57,7 @@ class Sequence:
     last_token_is_stale: bool = False
     """The host chose it, or it is not the last that the device sampled."""
     is_verifying: bool = False
-    last_verified: tuple[int, int] | None = None
-    """Tokens drafted and accepted, until the drafter has learnt from that."""
+    verdict: Verdict | None = None
 
     @property
     def num_generated(self) -> int:

@@ -60,6 +60,8 @@ class Step:
     counts: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)
+    skips: dict[int, int] = field(default_factory=dict)
+    """For the tokens of the step that lie on a draft's later branches: which of those before them to hide."""
     edits: list[tuple[int, Edit]] = field(default_factory=list)
     # The outputs whose rows the host wants: as the model gave them, after edits and penalties, and before the head.
     raw: list[int] = field(default_factory=list)

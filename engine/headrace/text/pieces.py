@@ -67,7 +67,7 @@ class ByteStream:
 
     def __init__(self, pieces: Pieces, rendering: Rendering) -> None:
         self._pieces = pieces
-        self._skipped = pieces.special_ids if rendering.skip_special_tokens else set()
+        self._skipped = pieces.special_ids - rendering.kept_ids if rendering.skip_special_tokens else set()
         self.starts_text = rendering.starts_text
 
     def step(self, token_id: int) -> bytes:

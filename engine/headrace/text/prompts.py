@@ -34,8 +34,9 @@ class PromptEncoder:
         if not given:
             raise RequestError(f"{name} is empty; it needs at least 1 token")
         is_chat = isinstance(given[0], Mapping)
-        if config.chat_template_kwargs and not is_chat:
-            raise RequestError(f"chat_template_kwargs applies to messages, and this request has {name}")
+        for option in ("chat_template_kwargs", "tools"):
+            if getattr(config, option) and not is_chat:
+                raise RequestError(f"{option} applies to messages, and this request has {name}")
 
         if isinstance(given, str):
             token_ids = self._tokenise(given, config.add_special_tokens is not False, name)
@@ -58,7 +59,9 @@ class PromptEncoder:
     def _chat(self, messages: Sequence[Any], config: SamplingConfig) -> str:
         if self._template is None:
             raise RequestError(NO_CHAT_TEMPLATE)
-        return self._template.render(messages, config.chat_template_kwargs or {})
+        return self._template.render(
+            messages, {"tools": list(config.tools) or None, **(config.chat_template_kwargs or {})}
+        )
 
     def _tokenise(self, text: str, add_special_tokens: bool, name: str) -> Sequence[int]:
         if self.tokenizer is None:

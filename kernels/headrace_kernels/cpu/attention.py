@@ -7,13 +7,13 @@ changes nothing.
 
 import numpy as np
 
-from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels import BLOCK_TOKENS, MOST_TREE_NODES, ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Call, record_call
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
 from headrace_kernels.cpu.panels import STORAGE, padded, row_bytes
 from headrace_kernels.cpu.pointers import Pointer, Record, call, floats, ints, row_address
-from headrace_kernels.cpu.product import product_for
+from headrace_kernels.cpu.product import CONTINUE, REPLACE, product_for
 from headrace_kernels.cpu.rowwise import paged_arguments
 from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, splat, store
 
@@ -36,6 +36,23 @@ def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
         store(scores, index, context, weights)
         total = total + weights
     return lane_sum(total)
+
+
+@helper
+def _exponentiate_path(scores: Pointer, visible: int, context: int, skips: int) -> float:
+    """The same for a node of a draft tree. Its ancestors close up first, so that they are summed as a chain's are."""
+    first = length = max(visible - 1 - MOST_TREE_NODES, 0)
+    for position in range(first, visible):
+        scores[length] = scores[position]
+        length += 1 - (skips << 1 >> (visible - 1 - position) & 1)
+    total = _exponentiate(scores, length, context)
+    for position in range(visible - 1, first - 1, -1):
+        if skips << 1 >> (visible - 1 - position) & 1:
+            scores[position] = 0
+        else:
+            length -= 1
+            scores[position] = scores[length]
+    return total
 
 
 @helper
@@ -63,7 +80,11 @@ def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int
     panel_bytes, stride = BLOCK_TOKENS * args.panel_row_bytes, _score_stride(context)
     for position in range(0, context, BLOCK_TOKENS):
         # Slots past the context may hold anything, NaN included, so they are left out rather than weighted by 0.
-        depth, x, accumulate = min(BLOCK_TOKENS, context - position), weights + position * 4, np.int64(position > 0)
+        depth, x, accumulate = (
+            min(BLOCK_TOKENS, context - position),
+            weights + position * 4,
+            CONTINUE if position else REPLACE,
+        )
         values = _stored_head(args, table, position, args.kv_heads + head)
         ahead = _stored_head(args, table, min(position + BLOCK_TOKENS, context - 1), args.kv_heads + head)
         for column in range(0, args.head_dim, PANEL):
@@ -97,7 +118,13 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
     _score(args, table, head, context, rows, vectors, scores)
     for row in range(rows):
         visible = first_position + row // group + 1
-        floats(totals)[row] = _exponentiate(floats(scores + row * _score_stride(context)), visible, context)
+        own, skips = (
+            floats(scores + row * _score_stride(context)),
+            np.int64(ints(args.skips)[first_token + row // group]),
+        )
+        floats(totals)[row] = (
+            _exponentiate_path(own, visible, context, skips) if skips else _exponentiate(own, visible, context)
+        )
     _mix_values(args, table, head, context, rows, scores, vectors)
     for row in range(rows):
         out = row_address(args.out, first_token + row // group) + (head * group + row % group) * dim * 4
@@ -109,6 +136,7 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,
         "out": op.out,
+        "skips": batch.skips,
         "span_starts": batch.span_starts,
         "scale": float(op.scale),
         "row_bytes": vector_bytes,

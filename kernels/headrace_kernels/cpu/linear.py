@@ -9,7 +9,7 @@ from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
 from headrace_kernels.cpu.panels import PAIRS, STORAGE, round_to_pairs
 from headrace_kernels.cpu.pointers import Record, call, row_address
-from headrace_kernels.cpu.product import product_for
+from headrace_kernels.cpu.product import ADD, REPLACE, product_for
 
 # A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
 _ROW_BLOCK_BYTES = 400 * 1024
@@ -49,7 +49,7 @@ def _record_product(op: ops.Linear, x: torch.Tensor) -> Call:
         "panels": panels,
         "depth": depth,
         "bias": op.bias,
-        "accumulate": op.accumulate,
+        "accumulate": ADD if op.accumulate else REPLACE,
         "product": product_for(STORAGE[panels.dtype]).address,
     }
     tiles = max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * depth * TILE_ROWS))

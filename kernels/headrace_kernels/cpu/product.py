@@ -17,6 +17,9 @@ from headrace_kernels.cpu.jit import LANES, TILE_ROWS, by_address
 from headrace_kernels.cpu.panels import PAIRS, emit_row_load, row_bytes
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, multiply_add
 
+REPLACE, ADD, CONTINUE = range(3)
+"""What a product does with its output. `CONTINUE` starts its chain there, so where a sum was cut changes nothing."""
+
 _I64 = ir.IntType(64)
 _STREAMS = 4  # memory delivers more when several pages are read at once
 _CACHE_LINE = 64
@@ -49,7 +52,7 @@ class _Tile:
                 self._add_row(self._offset(_I64(stream), loop.index, _I64(_STREAMS)))
         with cgutils.for_range(builder, self.depth, start=builder.mul(rounds, _I64(_STREAMS))) as loop:
             self._add_row(loop.index)
-        with builder.if_else(builder.icmp_signed("!=", self.accumulate, _I64(0))) as (adding, replacing):
+        with builder.if_else(builder.icmp_signed("==", self.accumulate, _I64(ADD))) as (adding, replacing):
             with adding:
                 self._store_sums(lambda total, target: builder.fadd(builder.load(target, align=4), total))
             with replacing:
@@ -70,6 +73,11 @@ class _Tile:
             for pair in self.sums:
                 for half, total in enumerate(pair):
                     builder.store(builder.load(self._half(self.bias, half), align=4), total)
+        with builder.if_then(builder.icmp_signed("==", self.accumulate, _I64(CONTINUE))):
+            for row, pair in enumerate(self.sums):
+                for half, total in enumerate(pair):
+                    source = self._half(self._offset(self.out, _I64(row), self.out_stride), half)
+                    builder.store(builder.load(source, align=4), total)
 
     def _prefetch(self, address: ir.Value) -> None:
         for line in range(0, row_bytes(self.storage), _CACHE_LINE):

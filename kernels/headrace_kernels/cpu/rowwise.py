@@ -22,7 +22,9 @@ def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> Non
         out = row_address(args.out, token)
         read_column(out, args.table, args.storage, args.width, token_id, False)
         if args.position_table:
-            read_column(out, args.position_table, args.position_storage, args.width, position, True)
+            read_column(
+                out, args.position_table, args.position_storage, args.width, np.int64(ints(args.places)[token]), True
+            )
 
 
 def record_embed(op: ops.Embed, batch: Batch) -> Call:
@@ -33,6 +35,7 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
         "tokens": batch.tokens,
         "token_rows": batch.token_rows,
         "positions": batch.positions,
+        "places": batch.places,
         "width": op.table.inputs,
         "table": op.table.data.flatten(),
         "storage": STORAGE[op.table.data.dtype],
@@ -126,7 +129,7 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
                 scale = args.head_scales + (index >= args.query_heads) * head_bytes
                 _normalise(head, head, dim, scale, np.int64(0), args.eps)
             if args.rotation:
-                _rotate(head, dim, args.rotation + position * head_bytes)
+                _rotate(head, dim, args.rotation + ints(args.places)[token] * head_bytes)
 
         table = ints(row_address(args.block_table, ints(args.token_rows)[token]))
         block, slot = row_address(args.blocks, table[position // BLOCK_TOKENS]), position % BLOCK_TOKENS
@@ -155,6 +158,7 @@ def paged_arguments(kv: ops.PagedKV, batch: Batch) -> dict[str, Argument]:
 def record_rope_write(op: ops.RopeWrite, batch: Batch) -> Call:
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,
+        "places": batch.places,
         "storage": STORAGE[op.kv.blocks.dtype],
         "rotation": None if op.rotation is None else op.rotation.view(-1),
         "head_scales": None if op.head_scales is None else op.head_scales.view(-1),

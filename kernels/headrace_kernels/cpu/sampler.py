@@ -138,7 +138,7 @@ def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> N
         _penalise(logits, history, position, settings, ints(scratch))
     top, token = _highest(logits, args.vocabulary)
     if token != NO_TOKEN and settings.temperature > 0:
-        token = _draw(logits, args.vocabulary, top, position, settings, floats(scratch))
+        token = _draw(logits, args.vocabulary, top, ints(args.places)[last_token] + 1, settings, floats(scratch))
     ints(args.sampled)[output] = token
     if ints(args.output_kept)[output]:
         history[position] = max(token, 0)
@@ -153,6 +153,7 @@ def record_sample(op: ops.Sample, batch: Batch) -> Call:
         "settings": batch.settings,
         "token_rows": batch.token_rows,
         "positions": batch.positions,
+        "places": batch.places,
         "output_tokens": batch.output_tokens,
         "output_kept": batch.output_kept,
         "sampled": batch.sampled,

@@ -33,6 +33,7 @@ def _attention(
     token_rows: tl.tensor,
     positions: tl.tensor,
     span_starts: tl.tensor,
+    skips: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -71,6 +72,10 @@ def _attention(
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
         scores = tl.where(places[None, :] <= (first_position + offsets)[:, None], scores, -float("inf"))
+        if skips is not None:
+            back = (first_position + offsets - 1)[:, None] - places[None, :]
+            hidden = tl.load(skips + tokens, offsets < num_tokens, 0)[:, None] >> tl.minimum(tl.maximum(back, 0), 31)
+            scores = tl.where((back >= 0) & (hidden & 1 == 1), -float("inf"), scores)
         raised = tl.maximum(highest, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
         total = total * decay + tl.sum(weights, 1)
@@ -124,7 +129,8 @@ def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) ->
     if workspace.capability < 90 and rows * dims >= _LARGE_TILE:
         keys = _tile(keys // 2)  # before Hopper, keys and values pass through registers too
     sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
-    inputs = op.qkv, kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.span_starts
+    skips = batch.skips if batch.limits.trees else None  # the mask costs registers
+    inputs = op.qkv, kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.span_starts, skips
     options = {"num_warps": 8 if kv.blocks.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
     grid = shape.spans, kv.kv_heads, splits
     launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]

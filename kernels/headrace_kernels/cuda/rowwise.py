@@ -19,6 +19,7 @@ def _embed(
     tokens: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
+    places: tl.tensor,
     HISTORY: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -30,14 +31,16 @@ def _embed(
     token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
     result = tl.load(table + token_id * WIDTH + columns, inside).to(tl.float32)
     if position_table is not None:
-        result += tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)
+        result += tl.load(position_table + tl.load(places + token).to(tl.int64) * WIDTH + columns, inside).to(
+            tl.float32
+        )
     tl.store(out + token * WIDTH + columns, result, inside)
 
 
 def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch, width = workspace.batch, op.table.inputs
     position_table = op.position_table.data if op.position_table else None
-    tensors = op.out, op.table.data, position_table, batch.tokens, batch.token_rows, batch.positions
+    tensors = op.out, op.table.data, position_table, batch.tokens, batch.token_rows, batch.positions, batch.places
     constants = {"HISTORY": batch.tokens.stride(0), "WIDTH": width, "COLUMNS": _COLUMNS}
     return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants)]
 
@@ -113,6 +116,7 @@ def _rope_write(
     block_table: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
+    places: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -140,7 +144,7 @@ def _rope_write(
         low *= tl.where(is_value, 1.0, factor * tl.load(scales, inside, 0.0).to(tl.float32))
         high *= tl.where(is_value, 1.0, factor * tl.load(scales + HALF, inside, 0.0).to(tl.float32))
     if rotation is not None:
-        angles = rotation + position * HEAD_DIM + pairs
+        angles = rotation + tl.load(places + token) * HEAD_DIM + pairs
         cos = tl.where(is_value, 1.0, tl.load(angles, pairs < HALF, 0.0))
         sin = tl.where(is_value, 0.0, tl.load(angles + HALF, pairs < HALF, 0.0))
         low, high = low * cos - high * sin, high * cos + low * sin
@@ -170,6 +174,7 @@ def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
 def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -> list[Launch]:
     kv, batch = op.kv, workspace.batch
     grid = shape.tokens, triton.cdiv(kv.query_heads + 2 * kv.kv_heads, _HEADS_AT_ONCE)
-    tensors = op.qkv, op.rotation, op.head_scales, kv.blocks, kv.block_table, batch.token_rows, batch.positions
+    state = kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.places
+    tensors = op.qkv, op.rotation, op.head_scales, *state
     sizes = {"EPS": op.eps, "HEADS": _HEADS_AT_ONCE, "PAIRS": triton.next_power_of_2(kv.head_dim // 2)}
     return [Launch(_rope_write, grid, tensors, paged_constants(kv) | sizes, {"num_warps": 2})]

@@ -172,6 +172,7 @@ def _sample(
     settings: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
+    places: tl.tensor,
     output_tokens: tl.tensor,
     output_kept: tl.tensor,
     HISTORY: tl.constexpr,
@@ -186,7 +187,7 @@ def _sample(
     top, token = _highest(logits, VOCABULARY)
     finite = tl.abs(top) < float("inf")
     if finite & (_real(settings + _TEMPERATURE) > 0):
-        token = _draw(logits, top, settings, position, VOCABULARY)
+        token = _draw(logits, top, settings, tl.load(places + last_token) + 1, VOCABULARY)
     tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
     tl.store(history + position, tl.where(finite, token, 0), tl.load(output_kept + output) != 0)
 
@@ -194,7 +195,15 @@ def _sample(
 def plan_sample(op: ops.Sample, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch = workspace.batch
     marks = workspace.scratch("penalty marks", tuple(op.logits.shape), torch.int32)
-    state = batch.tokens, batch.settings, batch.token_rows, batch.positions, batch.output_tokens, batch.output_kept
+    state = (
+        batch.tokens,
+        batch.settings,
+        batch.token_rows,
+        batch.positions,
+        batch.places,
+        batch.output_tokens,
+        batch.output_kept,
+    )
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.logits.shape[1]}
     tensors = batch.sampled, op.logits, marks, *state
     return [Launch(_sample, (shape.outputs,), tensors, constants, {"num_warps": _WARPS})]

@@ -13,7 +13,7 @@ def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
     positions = batch.positions[: shape.tokens]
     result = op.table.data[batch.tokens[batch.token_rows[: shape.tokens], positions]].float()
     if op.position_table is not None:
-        result += op.position_table.data[positions]
+        result += op.position_table.data[batch.places[: shape.tokens]]
     op.out[: shape.tokens] = result
 
 
@@ -46,7 +46,7 @@ def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
         if op.head_scales is not None:
             part.copy_(functional.rms_norm(part, (kv.head_dim,), op.head_scales[index], op.eps))
         if op.rotation is not None:
-            cos, sin = op.rotation[positions, None].chunk(2, dim=-1)
+            cos, sin = op.rotation[batch.places[: shape.tokens], None].chunk(2, dim=-1)
             low, high = part.chunk(2, dim=-1)
             part.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
     blocks = kv.block_table[batch.token_rows[: shape.tokens], positions // BLOCK_TOKENS]
@@ -64,5 +64,7 @@ def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
         keys, values = stored.repeat_interleave(kv.group, dim=2).unbind(1)
         queries = op.qkv[start:end].unflatten(1, (-1, kv.head_dim))[:, : kv.query_heads]
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * op.scale
-        weights = scores.masked_fill(context > positions[:, None], -torch.inf).softmax(-1)
+        back = positions[:, None] - 1 - context
+        skipped = (back >= 0) & (batch.skips[start:end, None] >> back.clamp(0, 31) & 1).bool()
+        weights = scores.masked_fill((back < -1) | skipped, -torch.inf).softmax(-1)
         op.out[start:end] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

@@ -25,7 +25,9 @@ class CoreSettings(Settings):
     normalize_log_probs: bool = option(True, Flag(), "Over the top k, for a request that samples from several")
     max_beam_width: int | None = option(None, Integer(1), "Default: the engine's max_batch_size")
     decoding_mode: str = option(
-        "auto", Choice("auto", "top_k", "top_p", "top_k_top_p", "beam_search"), "Which inputs choose the tokens"
+        "auto",
+        Choice("auto", "top_k", "top_p", "top_k_top_p", "beam_search", "medusa", "lookahead"),
+        "Which inputs choose the tokens, or who drafts",
     )
 
 

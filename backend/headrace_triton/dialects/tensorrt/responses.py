@@ -42,10 +42,8 @@ class CoreRenderer:
         if "log_probs" in wanted:
             outputs |= self._log_probs(beams, places)
         if self._config.return_generation_logits and any(places):
-            width = len(next(filter(None, places))[0].logits)  # type: ignore[arg-type]
-            outputs["generation_logits"] = _padded(
-                [np.reshape([one.logits for one in own], (-1, width)) for own in places]
-            )  # type: ignore[arg-type]
+            logits = [np.array([one.logits for one in own]) if own else np.empty((0, 0)) for own in places]
+            outputs["generation_logits"] = _padded(logits)
         if result.context_logits is not None:
             outputs["context_logits"] = result.context_logits[None]
         counts = {"num_input_tokens": result.num_input_tokens, "num_output_tokens": sum(map(len, token_ids))}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor
 
 _MATRIX = (-1, -1)
+LOOKAHEAD_SIZES = tuple(f"lookahead_{of}_size" for of in ("window", "ngram", "verification_set"))
 
 
 def lacking(
@@ -46,6 +47,8 @@ _APPLIED = [
     *(Tensor(f"guided_decoding_{of}", "STRING", ONE) for of in ("guide_type", "guide")),
     Tensor("draft_input_ids", "INT32", ANY, option="draft_token_ids"),
     Tensor("draft_logits", "FP32", _MATRIX, option="draft_logits"),
+    *(Tensor(name, "INT32", ONE, option=name) for name in LOOKAHEAD_SIZES),
+    Tensor("num_draft_tokens", "INT32", ONE, option="num_draft_tokens"),
 ]
 
 OURS = [
@@ -58,7 +61,6 @@ OURS = [
 _INERT = [Tensor(name, "INT32", ONE) for name in ("pad_id", "decoder_input_lengths", "prompt_vocab_size")]
 
 _REFUSED = [
-    *lacking("lookahead", *((f"lookahead_{of}_size", "INT32", ONE) for of in ("window", "ngram", "verification_set"))),
     *lacking("prompt tuning", ("prompt_embedding_table", "FP16", _MATRIX)),
     *lacking("prompt tuning", ("prompt_table_extra_ids", "UINT64", ANY), harmless=[0]),
     *lacking(

@@ -42,7 +42,7 @@ PREPROCESSING_TO_CORE = {
 
 _SAME_NAME = (
     *("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_length", "min_tokens"),
-    *("random_seed", "seed", "beam_width", "num_return_sequences", "exclude_input_in_output"),
+    *("random_seed", "seed", "beam_width", "num_return_sequences", "exclude_input_in_output", "num_draft_tokens"),
 )
 _SAME_PREFIX = ("return_", "prompt_embedding_", "prompt_vocab_", "lora_", "guided_decoding_")
 _CORE = {tensor.name: tensor for tensor in TENSORRT_LLM.inputs}
@@ -69,7 +69,7 @@ ENSEMBLE_OUTPUTS = (TEXT_OUTPUT, *RELAYED_OUTPUTS)
 
 _BLS_INPUTS = (
     *ENSEMBLE_INPUTS,
-    *lacking("a draft model", ("num_draft_tokens", "INT32", ONE), ("use_draft_logits", "BOOL", ONE), harmless=[0]),
+    Tensor("use_draft_logits", "BOOL", ONE),  # the engine's own drafts are exact without them
     *lacking(
         "image input",
         ("image_input", "FP16", (-1, 3, -1, -1)),

@@ -1,0 +1,42 @@
+"""Draft tokens as a tree under a sequence's last token. A chain is a tree with one branch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    nodes: dict[Path, int] = field(default_factory=dict)
+    """Each node's index, by the tokens that lead to it. A node follows its parent."""
+
+    @classmethod
+    def of(cls, branches: Iterable[Sequence[int]], most: int) -> "Tree":
+        """Earlier branches go first. The first lies where plain decoding would put it."""
+        nodes: dict[Path, int] = {}
+        for branch in branches:
+            for depth in range(1, len(branch) + 1):
+                if len(nodes) < most:
+                    nodes.setdefault(tuple(branch[:depth]), len(nodes))
+        return cls(nodes)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [path[-1] for path in self.nodes]
+
+    def skips(self) -> list[int]:
+        """For each node, bit i says that the node i + 1 before it is no ancestor."""
+        paths = list(self.nodes)
+        if not paths or len(paths[-1]) == len(paths):
+            return [0] * len(paths)
+        return [
+            sum(1 << back for back, other in enumerate(reversed(paths[:index])) if path[: len(other)] != other)
+            for index, path in enumerate(paths)
+        ]
+
+
+NO_DRAFT = Tree()

@@ -1,0 +1,73 @@
+"""A smaller model drafts. It samples with the target's own noise, so the two agree as often as they can."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from headrace.core.engine import Engine
+from headrace.kv.manager import SequenceBlocks
+from headrace.scheduling.state import Sequence
+from headrace.scheduling.step import Outcome, RowSettings, Step
+from headrace.speculation.proposer import Branches, Proposer
+
+_FEWEST = 2
+
+
+@dataclass
+class _Row:
+    blocks: SequenceBlocks
+    computed: list[int] = field(default_factory=list)
+    """The tokens whose KV the blocks hold, for whichever sequence had the row last."""
+
+
+class DraftModelProposer(Proposer):
+    def __init__(self, engine: Engine, target_vocabulary: int) -> None:
+        """Drives the engine's runner itself, since a sequence must be rolled back after every rejection."""
+        self._runner, self._kv, self._model = engine.runner, engine.scheduler.kv, engine.model
+        self._budget, self._target_vocabulary = engine.scheduler.max_num_tokens, target_vocabulary
+        self._rows: dict[int, _Row] = {}
+
+    def propose(self, sequence: Sequence, most: int) -> Branches:
+        token_ids, job, row = sequence.token_ids, sequence.request.job, sequence.row
+        # Each token costs a step of the small model, so drafts grow only while they are accepted.
+        count = min(
+            most,
+            (sequence.verdict.accepted if sequence.verdict else 0) + _FEWEST,
+            self._model.max_model_len - len(token_ids),
+        )
+        if row is None or count < 1 or max(token_ids) >= self._model.vocab_size:
+            return []
+        state = self._claim(row, len(token_ids) + count)
+        start = _common_length(state.computed, token_ids[:-1])
+        step = Step(
+            [RowSettings(row, job.sampling, len(job.prompt), sequence.index)], [(row, start, token_ids[start:])]
+        )
+        step.new_blocks = [(0, row, index, block) for index, block in enumerate(state.blocks.tables[0])]
+        outcomes: list[Callable[[], Outcome]] = []
+        while len(outcomes) < count:
+            end = min(start + self._budget, len(token_ids)) if not outcomes else start + 1
+            step.add(row, start, end - start, int(end >= len(token_ids)), end >= len(token_ids))
+            outcome = self._runner.launch(step)
+            outcomes += [outcome] * (end >= len(token_ids))
+            start, step = end, Step()
+        draft = [outcome().sampled[0] for outcome in outcomes]
+        valid = next((place for place, one in enumerate(draft) if not 0 <= one < self._target_vocabulary), count)
+        state.computed = token_ids + draft[: min(valid, count - 1)]
+        return [draft[:valid]]
+
+    def _claim(self, row: int, num_tokens: int) -> _Row:
+        state = self._rows.pop(row, None) or _Row(self._kv.no_blocks())
+        while self._kv.shortfall(state.blocks, num_tokens) > self._kv.pool.num_free:
+            self._kv.release(self._rows.pop(next(iter(self._rows))).blocks)
+        self._kv.grow(state.blocks, num_tokens)
+        self._rows[row] = state
+        return state
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    length = min(len(one), len(other))
+    settled = max(length - 64, 0)  # they differ only near the end, unless the row has changed hands
+    start = settled if one[:settled] == other[:settled] else 0
+    return next((place for place in range(start, length) if one[place] != other[place]), length)

@@ -1,0 +1,60 @@
+"""Decides who drafts for a sequence, and when drafting is not worth it."""
+
+import weakref
+from dataclasses import dataclass
+
+from headrace.decoding.sampled import follows_draft
+from headrace.scheduling.state import Sequence
+from headrace.scheduling.tree import NO_DRAFT, Tree
+from headrace.speculation.proposer import Proposer
+
+_LONGEST_PAUSE = 15
+
+
+@dataclass
+class _Patience:
+    """After each draft that fails outright, a sequence sits out twice as many chances."""
+
+    pause: int = 0
+    left: int = 0
+    drafted: bool = False
+
+
+class Drafting:
+    def __init__(self, proposer: Proposer | None = None, max_draft_tokens: int = 0, free_tokens: int = 0) -> None:
+        """A step of `free_tokens` takes little longer than a step of one. Clients' drafts need no proposer."""
+        self._proposer, self._longest, self._free_tokens = proposer, max_draft_tokens, free_tokens
+        self.reads_hidden_states = proposer is not None and proposer.reads_hidden_states
+        self._patience = weakref.WeakKeyDictionary[Sequence, _Patience]()
+
+    def room(self, num_running: int) -> int:
+        return max(self._free_tokens - num_running, 0)
+
+    def propose(self, sequence: Sequence, most: int, room: int) -> Tree:
+        job, sampling = sequence.request.job, sequence.request.job.sampling
+        # Beams have no one continuation, a step has one top-p for each row, and a processor may keep state.
+        if job.beams or sampling.top_p_decay < 1 or (job.guidance and job.guidance.processors):
+            return NO_DRAFT
+        if job.draft and follows_draft(sequence, job.draft) and sequence.num_generated < len(job.draft.token_ids):
+            return Tree.of([job.draft.token_ids[sequence.num_generated :][:most]], most)
+        most = min(most, room, self._longest, self._longest if job.most_drafted is None else job.most_drafted)
+        if self._proposer is None or not most or (job.draft and job.draft.ends_answer):
+            return NO_DRAFT
+        patience = self._patience.setdefault(sequence, _Patience())
+        if patience.drafted and (verdict := sequence.verdict):
+            patience.pause = 0 if verdict.accepted else min(2 * patience.pause + 1, _LONGEST_PAUSE)
+            patience.left = patience.pause
+        if patience.left and not self._proposer.is_sure(sequence):
+            patience.left -= self._proposer.would_draft(sequence)
+            patience.drafted = False
+            return NO_DRAFT
+        branches = self._proposer.propose(sequence, most)
+        # The sampler's penalties read the row's history, where only the first branch follows on.
+        penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        tree = Tree.of(branches[:1] if penalises else branches, most)
+        patience.drafted = bool(tree)
+        return tree
+
+    def close(self) -> None:
+        if self._proposer is not None:
+            self._proposer.close()

@@ -1,0 +1,56 @@
+"""Lookahead decoding: Jacobi iteration on a window of guesses yields n-grams, which later steps verify.
+
+The window's oldest level is a chain, and each column hangs from its token there. So it is a tree like any other.
+"""
+
+import weakref
+from collections import defaultdict
+
+from headrace.core.protocol import Lookahead
+from headrace.scheduling.state import Sequence
+from headrace.speculation.proposer import Branches, Proposer
+
+
+class _Window:
+    def __init__(self, sequence: Sequence, sizes: Lookahead) -> None:
+        self.sizes = sizes
+        self.pool: dict[int, list[tuple[int, ...]]] = defaultdict(list)
+        history = sequence.token_ids
+        self._num_read = 0
+        # Any tokens serve as first guesses.
+        self.columns = [
+            [history[-1 - (column + level) % len(history)] for level in range(sizes.ngram - 1)]
+            for column in range(sizes.window)
+        ]
+
+    def read(self, history: list[int]) -> None:
+        """The sequence's own n-grams join the pool too."""
+        while len(ngram := history[self._num_read : self._num_read + self.sizes.ngram]) == self.sizes.ngram:
+            self.remember(ngram)
+            self._num_read += 1
+
+    def remember(self, ngram: list[int]) -> None:
+        rest, known = tuple(ngram[1:]), self.pool[ngram[0]]
+        known[:] = [rest, *(other for other in known if other != rest)][: self.sizes.verified]
+
+    def branches(self) -> list[list[int]]:
+        return [[earlier[0] for earlier in self.columns[:index]] + own for index, own in enumerate(self.columns)]
+
+
+class LookaheadProposer(Proposer):
+    is_cheap = True
+
+    def __init__(self, sizes: Lookahead) -> None:
+        self._sizes = sizes
+        self._windows = weakref.WeakKeyDictionary[Sequence, _Window]()
+
+    def propose(self, sequence: Sequence, most: int) -> Branches:
+        if sequence not in self._windows:
+            self._windows[sequence] = _Window(sequence, sequence.request.job.lookahead or self._sizes)
+        window, sampled = self._windows[sequence], sequence.verdict.sampled if sequence.verdict else {}
+        for column, branch in zip(window.columns, window.branches(), strict=True):
+            if (guess := sampled.get(tuple(branch), -1)) >= 0:
+                window.remember([*column, guess])
+                column[:] = [*column[1:], guess]
+        window.read(sequence.token_ids)
+        return [*window.pool.get(sequence.token_ids[-1], ()), *window.branches()]

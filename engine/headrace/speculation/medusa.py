@@ -1,0 +1,74 @@
+"""Medusa: extra heads guess several tokens ahead from the last hidden state, and a tree holds their best guesses."""
+
+import re
+from collections.abc import Sequence as Listed
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch.nn import functional
+
+from headrace.errors import StartupError, first_line
+from headrace.models.families import DecoderSpec
+from headrace.scheduling.state import Sequence
+from headrace.speculation.proposer import Branches, Proposer
+
+_NAME = re.compile(r"(?:medusa_heads?\.)?(\d+)\.(\d+)\.(linear\.weight|linear\.bias|weight)")
+_DEFAULT_CHOICES = [[0], [0, 0], [1], [0, 1], [0, 0, 0], [2], [1, 0], [0, 2], [0, 0, 1], [3], [0, 1, 0]]
+
+
+class MedusaProposer(Proposer):
+    reads_hidden_states = True
+
+    def __init__(
+        self, path: Path, choices: Listed[Listed[int]], spec: DecoderSpec, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """A choice is a path: which of each head's guesses to take, from 0."""
+        self._device, self._dtype = device, dtype
+        heads = _read_heads(path, spec)
+        choices = choices or [choice for choice in _DEFAULT_CHOICES if len(choice) <= len(heads)]
+        depth, self._width = max(map(len, choices)), max(map(max, choices)) + 1
+        if depth > len(heads) or self._width > spec.vocab_size:
+            raise StartupError(
+                f"medusa_choices is {depth} deep and {self._width} wide, but {path} has {len(heads)} heads"
+            )
+        self._choices = sorted(choices, key=lambda choice: (any(choice), 0 if any(choice) else -len(choice)))
+        self._heads = [[tensor.to(device, dtype) for tensor in head] for head in heads[:depth]]
+
+    @torch.no_grad()
+    def propose(self, sequence: Sequence, most: int) -> Branches:
+        if sequence.verdict is None or sequence.verdict.hidden_state is None:
+            return []
+        state, guesses = torch.from_numpy(sequence.verdict.hidden_state).to(self._device, self._dtype), []
+        for *blocks, projection in self._heads:
+            x = state
+            for weight, bias in zip(blocks[::2], blocks[1::2], strict=True):
+                x = x + functional.silu(functional.linear(x, weight, bias))
+            guesses.append(functional.linear(x, projection).topk(self._width).indices)
+        best = torch.stack(guesses).tolist()
+        return [[best[head][rank] for head, rank in enumerate(choice)] for choice in self._choices]
+
+
+def _read_heads(path: Path, spec: DecoderSpec) -> list[list[torch.Tensor]]:
+    """Each as its blocks' weights and biases, and then its projection."""
+    try:
+        stored = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    named = {
+        (int(at[1]), int(at[2]), at[3]): tensor for name, tensor in stored.items() if (at := _NAME.fullmatch(name))
+    }
+    heads: list[list[torch.Tensor]] = []
+    for head in sorted({head for head, _, _ in named}):
+        blocks = max(block for own, block, _ in named if own == head)
+        shapes = {"linear.weight": (spec.hidden, spec.hidden), "linear.bias": (spec.hidden,)}
+        wanted = {(head, block, part): shape for block in range(blocks) for part, shape in shapes.items()}
+        wanted[head, blocks, "weight"] = spec.vocab_size, spec.hidden
+        for key, shape in wanted.items():
+            if key not in named or named[key].shape != shape:
+                raise StartupError(f"{path} has no tensor {'.'.join(map(str, key))} of the shape {list(shape)}")
+        heads.append([named[key] for key in wanted])
+    if not heads:
+        raise StartupError(f"{path} holds no Medusa heads")
+    return heads
