@@ -29,6 +29,11 @@ def _options(options: list[Option]) -> str:
     return _table("Option | Takes | Default | Meaning", [(f"`{o.name}`", o.kind, default(o), o.help) for o in options])
 
 
+def _request_options(first: str, end: str | None) -> str:
+    names = [option.name for option in SamplingConfig.declared()]
+    return _options(SamplingConfig.declared()[names.index(first) : names.index(end) if end else None])
+
+
 def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
     rows = [(f"`{one.name}`", f"{one.data_type} {list(one.dims)}", one.help) for one in tensors]
     return _table(f"{title} | Type | Meaning", rows)
@@ -66,7 +71,11 @@ TABLES = {
     "LLM API settings": _settings(foreign.LLM_API),
     "vLLM settings": _settings(foreign.VLLM),
     "engine options": _options(ExecutorConfig.declared()),
-    "request options": _options(SamplingConfig.declared()),
+    "request options": _request_options("max_tokens", "n"),
+    "sequence options": _request_options("n", "top_p_decay"),
+    "steering options": _request_options("top_p_decay", "logprobs"),
+    "score options": _request_options("logprobs", "draft_token_ids"),
+    "draft options": _request_options("draft_token_ids", None),
     "native inputs": _tensors("Input", NATIVE.inputs),
     "native outputs": _tensors("Output", NATIVE.outputs),
     "metrics": _metrics(),

@@ -82,6 +82,11 @@ class Exchange:
         response = pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
         self._respond(response, final=not (self._num_open and self._config.decoupled))
 
+    def abandon(self, error: Exception) -> None:
+        """Ends all rows. The next cancel check then stops them."""
+        self._num_rows = self._num_open = 1
+        self.fail(0, error)
+
     def _respond(self, response: Any, final: bool) -> None:
         if not self.closed:
             self.closed = final

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from headrace.answer import Answer
 from headrace.core.protocol import Delta
-from headrace.errors import HeadraceError, RequestError, UnavailableError
+from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.service.client import EngineClient, EngineLost
 from headrace.service.messages import LoadReport, Refusal, Report
 from headrace_triton.dialects.dialect import Row, Times
@@ -153,7 +153,11 @@ class Responder:
         if result := answer.take():
             if row.row.cancel_is_error and any(one.finish_reason == "abort" for one in result.completions):
                 return exchange.fail(row.index, CancelledError("the request was cancelled"))
-            exchange.send(row.index, row.row.render(result, row.times), result.is_final)
+            try:
+                exchange.send(row.index, row.row.render(result, row.times), result.is_final)
+            except Exception as error:  # such as too little shared memory for its logits
+                logger.error("cannot send a response: %s", first_line(error))
+                exchange.abandon(error)
 
     def _check_cancellations(self) -> None:
         now = time.monotonic()

@@ -40,6 +40,7 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
                 ]
                 responses = executor.await_responses(executor.enqueue_requests(sent))
                 steps = executor.get_latest_iteration_stats()
+                _check_features(executor, requests[0][0][:33])
             for (prompt, _), (response,) in zip(requests, responses, strict=True):
                 if response.result is None:
                     raise SystemExit(f"{dtype}: {response.error}")
@@ -47,6 +48,15 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
                     raise SystemExit(f"{dtype}: a token lies {gap:.3g} deviations below transformers' choice")
             preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
             print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
+
+
+def _check_features(executor: Executor, prompt: list[int]) -> None:
+    """Block copies, edits and rows that are read back all have code of their own for a GPU."""
+    options: dict[str, Any] = {"max_tokens": 2, "allowed_token_ids": [5, 6], "logit_bias": {6: 99}, "logprobs": 1}
+    first, second = executor.generate(prompt, n=2, **options).completions
+    sums = [one.cumulative_logprob or 0.0 for one in (first, second)]
+    if not (first.token_ids == second.token_ids == [6, 6] and sums[0] < 0 and abs(sums[0] - sums[1]) < 0.3):
+        raise SystemExit(f"two forks gave {first} and {second}")
 
 
 @torch.no_grad()

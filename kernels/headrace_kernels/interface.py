@@ -28,6 +28,9 @@ class Kernels(ABC):
     replays_shapes = False
     """Whether decode steps should be padded to a few captured shapes."""
 
+    has_own_threads = False
+    """If so, callers use NumPy on its buffers: a large torch call would wake threads that then spin beside them."""
+
     span_rows = 64
     """Query rows (tokens times grouped heads) that attention takes at once."""
 

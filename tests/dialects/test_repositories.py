@@ -46,6 +46,8 @@ FILES = {
         backend: "headrace" max_batch_size: 1 model_transaction_policy {{ decoupled: true }}
         input [{{ name: "max_tokens" data_type: TYPE_INT32 dims: [1] }}]
         parameters {{ key: "model" value {{ string_value: "{GPT2}" }} }}
+        parameters {{ key: "max_beam_width" value {{ string_value: "4" }} }}
+        parameters {{ key: "decoding_mode" value {{ string_value: "beam_search" }} }}
         parameters {{ key: "accumulate_tokens" value {{ string_value: "true" }} }}""",
     "chatty/1/.keep": "",
 }
@@ -99,6 +101,14 @@ def test_the_llm_api_form(theirs):
     assert theirs.call("llm_api", **inputs, **options, **sampled).rest()[-1]["text_output"] != last["text_output"]
 
 
+def test_the_llm_api_forms_beams_and_logprob(theirs):
+    inputs = {"text_input": COUNTING, "sampling_param_max_tokens": 2, "return_cumulative_logprob": True}
+    greedy, searched = (theirs.generate("llm_api", sampling_param_beam_width=width, **inputs) for width in (1, 3))
+    assert searched["text_output"] == greedy["text_output"] == COUNTING + " 5,"
+    assert searched["cumulative_logprob"] == pytest.approx(greedy["cumulative_logprob"])
+    assert greedy["cumulative_logprob"] < 0
+
+
 def test_the_llm_api_forms_stop_is_an_error_for_both(theirs):
     call = theirs.call("llm_api", request_id="a", text_input=COUNTING, streaming=True, sampling_param_max_tokens=1000)
     call.next()
@@ -108,6 +118,20 @@ def test_the_llm_api_forms_stop_is_an_error_for_both(theirs):
 
 def test_the_bls_can_accumulate(theirs):
     assert list(theirs.events("chatty", text_input=COUNTING, max_tokens=4))[-1]["text_output"] == " 5, 6,"
+
+
+def test_any_width_up_to_the_configs_maximum_works(theirs):
+    calls = [
+        theirs.call("chatty", **rows(text_input=COUNTING, max_tokens=4, beam_width=width)) for width in (1, 2, 4, 5)
+    ]
+    *answers, refused = (call.rest()[0] for call in calls)
+    assert [len(set(answer["text_output"])) for answer in answers] == [1, 2, 4]
+    assert "beam_width is 5; the limit is 4" in refused["error"]
+
+
+def test_the_decoding_mode_decides_which_inputs_count(theirs):
+    answer = theirs.generate("chatty", text_input=COUNTING, max_tokens=2, top_k=999, temperature=99)
+    assert answer["text_output"] == COUNTING + " 5,"
 
 
 def test_the_example_of_ones_own_tokenizer(theirs):

@@ -1,11 +1,15 @@
 """Lookahead, Medusa and a draft model: the same tokens as without them, and the same logits to the bit."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from headrace import RequestError, StartupError
 from headrace_kernels import FORMS
+from support import processors
 from support.checkpoints import TINY_VOCABULARY, random_ids, write_tiny
 from support.library import open_executor, request, run_together
 from support.serving import Server, joined, rows
@@ -114,3 +118,17 @@ def test_lookahead_through_triton_with_a_requests_own_sizes(tiny):
         < joined(usual, "total_draft_tokens")
     )
     assert "lookahead_window_size makes 24 tokens; the limit is 11" in refused["error"]
+
+
+@pytest.mark.parametrize("speculation", ["draft", pytest.param("medusa", marks=pytest.mark.slow)])
+def test_models_that_draft_and_processors_through_triton(tiny, tmp_path, speculation):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options_for(speculation, tiny, tmp_path).items()]
+    flags += [f"--speculation={speculation}", f"--logits-processors={processors.REGISTERED}", "--dialects=native"]
+    options = json.dumps(SAME | ({"allowed_token_ids": []} if speculation == "draft" else {}))
+    with Server(tiny, *flags, environment={"PYTHONPATH": str(Path(__file__).parents[1])}) as server:
+        plain = server.generate(input_ids=PROMPT, sampling_parameters=options, num_draft_tokens=0)
+        drafted = server.generate(input_ids=PROMPT, sampling_parameters=options)
+        assert server.generate(input_ids=[10], max_tokens=2, logits_processors="count_up")["output_ids"] == [11, 12]
+        assert "'broken' failed" in server.post(input_ids=[10], logits_processors="broken")[1]["error"]
+    assert json.loads(drafted.pop("draft_stats"))["num_accepted"] > 10
+    assert drafted == plain

@@ -16,10 +16,11 @@ logger = logging.getLogger(__name__)
 
 
 class Editor:
-    def __init__(self, batch: Batch, logits: torch.Tensor, processors: Mapping[str, Processor]) -> None:
+    def __init__(
+        self, batch: Batch, logits: torch.Tensor, processors: Mapping[str, Processor], through_numpy: bool
+    ) -> None:
         self._batch, self._logits, self._processors = batch, logits, processors
-        # On the CPU, a torch call on a whole row would wake threads that then spin beside the kernels' own.
-        self._on_host = logits.numpy() if logits.device.type == "cpu" else None
+        self._on_host = logits.numpy() if through_numpy else None
 
     def apply(self, edits: Sequence[tuple[int, Edit]]) -> dict[int, str]:
         """Returns the errors of processors, by output. Those run first, so that none can undo a ban."""

@@ -43,7 +43,7 @@ class Runner:
         self._pool = kernels.kv_pool(num_blocks + 1, decoder.kv_block_shape)
         calls, self._logits, self._hidden = decoder.record(self._batch, self._pool)
         self._forward = kernels.build(calls, self._batch)
-        self._editor = Editor(self._batch, self._logits, processors)
+        self._editor = Editor(self._batch, self._logits, processors, kernels.has_own_threads)
         self._sampler = kernels.build([ops.Sample(self._logits)], self._batch)
         self._buckets = decode_buckets(min(self._spare_row, limits.tokens)) if kernels.replays_shapes else []
 
@@ -98,9 +98,9 @@ class Runner:
             self._batch.assign_blocks(step.new_blocks)
 
     def _copy_blocks(self, sources: list[int], targets: list[int]) -> None:
-        if self._pool.is_cuda:
+        if not self._kernels.has_own_threads:
             self._pool[self._batch.upload(targets, np.int64)] = self._pool[self._batch.upload(sources, np.int64)]
-        else:  # through NumPy, which wakes no threads
+        else:
             blocks = self._pool.view(torch.uint8).numpy()
             blocks[targets] = blocks[sources]
 
@@ -108,7 +108,7 @@ class Runner:
         """On a GPU, the arrays are filled once the step has ended."""
         if not outputs:
             return {}
-        if buffer.is_cuda or buffer.dtype != torch.float32:
+        if not self._kernels.has_own_threads:
             rows = buffer[self._batch.upload(outputs, np.int64)].float().to("cpu", non_blocking=True).numpy()
         else:
             rows = buffer.numpy()[outputs]

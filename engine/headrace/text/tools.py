@@ -57,6 +57,10 @@ def _function(index: int, tool: Mapping[str, Any]) -> Mapping[str, Any]:
     function = tool.get("function", tool)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"tools has {show(tool)} at index {index}; a tool needs a function with a name")
+    if not isinstance(function.get("parameters") or {}, Mapping):
+        raise RequestError(
+            f"tools has the parameters {show(function['parameters'])} at index {index}, which is no schema"
+        )
     return function
 
 

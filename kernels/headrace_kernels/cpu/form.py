@@ -29,6 +29,7 @@ class CpuKernels(Kernels):
     a product first rounds its inputs to bfloat16, as a GPU's does.
     """
 
+    has_own_threads = True
     span_rows = 48
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
