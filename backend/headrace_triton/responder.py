@@ -155,7 +155,7 @@ class Responder:
                 return exchange.fail(row.index, CancelledError("the request was cancelled"))
             try:
                 exchange.send(row.index, row.row.render(result, row.times), result.is_final)
-            except Exception as error:  # such as too little shared memory for its logits
+            except Exception as error:  # one request's outputs must not end this thread
                 logger.error("cannot send a response: %s", first_line(error))
                 exchange.abandon(error)
 

@@ -81,7 +81,7 @@ class SamplingConfig(Options):
     n: int | None = option(None, Integer(1), "Sequences to return. Default: 1, or with beams, all of them")
     best_of: int | None = option(None, Integer(1), "Sequences to sample, of which the n likeliest are returned")
     beam_width: int = option(1, Integer(1), "Above 1, search with this many beams instead of sampling")
-    length_penalty: float = option(1.0, Number(-100, 100), "Beams rank by their log-prob over length to this power")
+    length_penalty: float = option(1.0, Number(-10, 10), "Beams rank by their log-prob over length to this power")
     early_stopping: bool = option(False, Flag(), "End the search as soon as beam_width beams have finished")
     beam_search_diversity_rate: float = option(
         0.0, Number(0, 1e6), "Times a beam's rank, is added to its continuations' scores while choosing"

@@ -81,3 +81,10 @@ def test_a_threshold_accepts_what_is_likely_enough(tiny, plain):
     assert [first == third for first in firsts] == [True, False]
     with pytest.raises(RequestError, match=r"draft_logits has the shape \[1, 5\], but must have \[1, 211\]"):
         plain.generate(PROMPT, **options | {"draft_logits": sure[:, :5]})
+
+
+def test_huge_draft_logits_are_only_very_sure(plain):
+    logits = np.full((1, TINY_VOCABULARY), -3e38, np.float32)
+    logits[0, 0] = 3e38
+    result = plain.generate(PROMPT, max_tokens=2, temperature=1e-5, draft_token_ids=[0], draft_logits=logits)
+    assert result.token_ids == plain.generate(PROMPT, max_tokens=2).token_ids

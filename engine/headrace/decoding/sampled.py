@@ -6,7 +6,7 @@ token is accepted when it is what was sampled, so drafts never change an answer.
 
 import numpy as np
 
-from headrace.core.protocol import ClientDraft, Delta, Ending
+from headrace.core.protocol import ClientDraft, Delta, Ending, Sampling
 from headrace.decoding import scores
 from headrace.decoding.decoding import NOT_FINITE, Decoding
 from headrace.scheduling.plan import Share
@@ -61,10 +61,7 @@ class SampledDecoding(Decoding):
         is_greedy = not sampling.temperature or sampling.top_k == 1
         if draft.logits is None or is_greedy or place >= len(draft.token_ids) or not follows_draft(sequence, draft):
             return sampled
-        target, drafter = (
-            _probabilities(scores.truncated(logits, sampling))
-            for logits in (outcome.processed[output], draft.logits[place])
-        )
+        target, drafter = (_probabilities(row, sampling) for row in (outcome.processed[output], draft.logits[place]))
         # Noise of its own, since the draft may have been sampled with this very seed.
         random = np.random.default_rng([(sampling.seed + sequence.index) % 2**64, len(sequence.token_ids)])
         drafted = draft.token_ids[place]
@@ -82,6 +79,7 @@ def follows_draft(sequence: Sequence, draft: ClientDraft) -> bool:
     )
 
 
-def _probabilities(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(), dtype=np.float64)
+def _probabilities(logits: np.ndarray, sampling: Sampling) -> np.ndarray:
+    with np.errstate(over="ignore"):  # with the largest at 0, a client's huge logits can only overflow to -inf
+        weights = np.exp(scores.truncated(logits - logits.max(), sampling), dtype=np.float64)
     return weights / weights.sum()
