@@ -18,7 +18,7 @@ PAGES = sorted(Path(__file__).parent.glob("*.md"))
 
 
 def _table(header: str, rows: Iterable[Iterable[object]]) -> str:
-    lines = [header, "|".join(["---"] * (header.count("|") + 1)), *(" | ".join(map(str, row)) for row in rows)]
+    lines = [header, " | ".join(["---"] * (header.count("|") + 1)), *(" | ".join(map(str, row)) for row in rows)]
     return "".join(f"| {line} |\n" for line in lines)
 
 

@@ -88,6 +88,16 @@ def test_a_dead_engine_fails_its_streams_and_starts_again(long_winded):
         server.await_idle()
 
 
+def test_a_dead_model_process_ends_the_server_rather_than_leave_it_green(long_winded):
+    with Server(long_winded, NATIVE) as server:
+        processes, call = server.children(), server.call(input_ids=[5], parameters={"ignore_eos": True})
+        eventually(lambda: server.metric("requests_running") == 1)
+        server.children("headrace_0_0")[0].kill()
+        assert "error" in call.rest()[-1]
+        assert server.process.wait(30) == 1
+    assert not any(map(is_alive, processes))
+
+
 def test_the_triton_processes_hold_no_torch(gpt2):
     assert not any("libtorch" in region.path for stub in gpt2.children(STUB) for region in stub.memory_maps())
     assert any("libtorch" in region.path for region in gpt2.children(ENGINE)[0].memory_maps())

@@ -1,5 +1,6 @@
 """The `tritonserver` process, from its start to the removal of all that it left."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -9,7 +10,9 @@ import time
 import uuid
 from pathlib import Path
 
-from headrace.errors import StartupError
+import psutil
+
+from headrace.errors import HeadraceError, StartupError
 from headrace_triton.launch.endpoints import Endpoints
 from headrace_triton.launch.output import ServerOutput
 
@@ -17,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.05
+_DEAD_MODEL_SECONDS = 2
 _EXIT_SECONDS = 3
 _ORPHAN_SECONDS = 20  # for the processes that Triton started to notice that it has gone
 _SECOND_SIGNAL_SECONDS = 0.5  # make and the terminal may both pass on one Ctrl-C
@@ -61,8 +65,13 @@ class ServerProcess:
         return self._output.serving
 
     def await_stop(self, patience: float) -> None:
+        dead: set[int] = set()
+        checked_at = time.monotonic()
         while self._carries_on():
-            pass
+            if time.monotonic() - checked_at > _DEAD_MODEL_SECONDS:
+                earlier, dead, checked_at = dead, self._uncollected_children(), time.monotonic()
+                if earlier & dead:
+                    raise HeadraceError("a model's process has died, and Triton would go on reporting it as ready")
         if self._signals:
             logger.info("stopping once open requests and gRPC streams have ended; press Ctrl-C again to stop at once")
             os.kill(self._process.pid, signal.SIGTERM)
@@ -70,6 +79,15 @@ class ServerProcess:
             deadline = time.monotonic() + patience + _EXIT_SECONDS
             while self._is_running() and time.monotonic() < deadline and not self._is_hurried():
                 time.sleep(_POLL_SECONDS)
+
+    def _uncollected_children(self) -> set[int]:
+        """Triton collects a model's process at once when it unloads the model, and never when it crashes."""
+        dead = set()
+        with contextlib.suppress(psutil.Error):
+            dead = {
+                one.pid for one in psutil.Process(self._process.pid).children() if one.status() == psutil.STATUS_ZOMBIE
+            }
+        return dead
 
     def _is_hurried(self) -> bool:
         return self._signals[-1] - self._signals[0] > _SECOND_SIGNAL_SECONDS
