@@ -157,7 +157,13 @@ class Served:
 class Server(server.Server, Served):
     def children(self, marker=""):
         processes = psutil.Process(self.process.pid).children(recursive=True)
-        return [one for one in processes if is_alive(one) and marker in " ".join(one.cmdline())]
+        return [one for one in processes if is_alive(one) and marker in _command_of(one)]
+
+
+def _command_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):  # it may end at any moment
+        return " ".join(process.cmdline())
+    return ""
 
 
 def is_alive(process):
