@@ -40,7 +40,7 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
                 ]
                 responses = executor.await_responses(executor.enqueue_requests(sent))
                 steps = executor.get_latest_iteration_stats()
-                _check_features(executor, requests[0][0][:33])
+                _check_features(executor, requests[0][0][:20])
             for (prompt, _), (response,) in zip(requests, responses, strict=True):
                 if response.result is None:
                     raise SystemExit(f"{dtype}: {response.error}")
