@@ -53,9 +53,7 @@ class Frontend:
             *features.resolve_speculation(config, model),
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
-        delivery = Delivery(
-            request.streaming, config.return_all_generated_tokens, config.n or config.beam_width, echo, structure
-        )
+        delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.num_returned, echo, structure)
         return Answer(job, delivery, pieces)
 
     def token_text(self, token_id: int) -> str:

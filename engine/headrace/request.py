@@ -129,6 +129,10 @@ class SamplingConfig(Options):
     lookahead_verification_set_size: int | None = option(None, Integer(1), "N-grams that it checks in a step")
     stop_after_draft: bool = option(False, Flag(), "End the answer one token after the accepted part of the draft")
 
+    @property
+    def num_returned(self) -> int:
+        return self.n or self.beam_width
+
 
 @dataclass(frozen=True)
 class Request:

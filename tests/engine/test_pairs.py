@@ -30,7 +30,9 @@ REFUSED = {frozenset(("beams", other)) for other in ("sampling", "top-p decay", 
 """`n` alone works with beams; here it comes with a seed."""
 
 
-@pytest.mark.parametrize("speculation", ["ngram", pytest.param("lookahead", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "speculation", ["ngram", *(pytest.param(one, marks=pytest.mark.slow) for one in ("lookahead", "draft"))]
+)
 def test_every_pair(tmp_path, speculation):
     write_tiny(tmp_path, vocab_size=50257, tie_word_embeddings=True)
     tokenizer_of(GPT2).save_pretrained(tmp_path)
@@ -49,6 +51,7 @@ def test_every_pair(tmp_path, speculation):
         "kv_cache_tokens": 384,
         "max_num_tokens": 19,
         "speculation": speculation,
+        "draft_model": tmp_path if speculation == "draft" else None,
         "overlap": True,
         "iter_stats_max_iterations": 10**5,
     }

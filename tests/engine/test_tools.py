@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from headrace import OutputParser, RequestError, ToolCall, parse_output
 from support.checkpoints import GPT2, write_tiny
 from support.library import open_executor
-from support.serving import joined
+from support.serving import Server, joined
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 ADD = ToolCall("add", {"a": 1})
@@ -61,7 +61,7 @@ def recite(token_ids, logits):
 
 
 @pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
+def thinking_model(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("thinker"), AutoTokenizer.from_pretrained(GPT2)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True)
     tokenizer.chat_template = (
@@ -69,13 +69,19 @@ def thinker(tmp_path_factory):
         "{% if enable_thinking is false %}<think></think>{% elif enable_thinking %}<think>{% endif %}"
     )
     tokenizer.save_pretrained(write_tiny(folder, vocab_size=50261, eos_token_id=50256))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def thinker(thinking_model):
+    tokenizer = AutoTokenizer.from_pretrained(thinking_model)
 
     def say(script, **options):
         recite.script = [*tokenizer.encode(script), 50256]
         recite.start = executor.generate(ASK, max_tokens=0, **options).num_input_tokens
         return executor.generate(ASK, max_tokens=60, logits_processors="recite", **options).completions[0]
 
-    with open_executor(folder, logits_processors=f"recite={__name__}:recite") as executor:
+    with open_executor(thinking_model, logits_processors=f"recite={__name__}:recite") as executor:
         yield say
 
 
@@ -116,3 +122,15 @@ def test_a_forced_call_through_triton(smollm):
     assert (call["name"], call["arguments"]["city"] in ("Paris", "Rome"), whole["text_output"]) == ("weather", True, "")
     assert (joined(events, "tool_calls"), joined(events)) == ([whole["tool_calls"]], "")
     assert "the chat template does not use them" in smollm.post(**body | {"tool_choice": "auto"})[1]["error"]
+
+
+def test_reasoning_and_hidden_states_through_triton(thinking_model):
+    options = {"chat_template_kwargs": '{"enable_thinking": true}', "max_tokens": 8, "return_hidden_states": True}
+    with open_executor(thinking_model) as executor:
+        (wanted,) = executor.generate(ASK, **options).completions
+    with Server(thinking_model, "--dialects=native") as server:
+        for stream in (False, True):
+            responses = server.call(messages=json.dumps(ASK), stream=stream, parameters=options).rest()
+            assert ("".join(joined(responses, "reasoning")), joined(responses)) == (wanted.reasoning, "")
+            assert joined(responses, "hidden_states") == [one for place in wanted.scores for one in place.hidden_state]
+    assert wanted.reasoning

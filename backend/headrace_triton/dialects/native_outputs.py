@@ -45,17 +45,17 @@ class Renderer:
     frontend: Frontend
 
     def __call__(self, result: Result, times: Times) -> list[Outputs]:
-        config = self.request.sampling_config
-        responses = [self._of_sequence(completion) for completion in result.completions]
-        for outputs, one in zip(responses, result.completions, strict=True):
-            if any(other.reasoning for other in result.completions):
+        completions, is_several = result.completions, self.request.sampling_config.num_returned > 1
+        reasons, calls = any(one.reasoning for one in completions), any(one.tool_calls for one in completions)
+        responses = [self._of_sequence(completion) for completion in completions]
+        for outputs, one in zip(responses, completions, strict=True):
+            if reasons:
                 outputs["reasoning"] = [one.reasoning]
-            if any(other.tool_calls for other in result.completions):
+            if calls:
                 outputs["tool_calls"] = [json.dumps(list(map(dataclasses.asdict, one.tool_calls)))]
-        if (config.n or config.beam_width) > 1 and self.request.streaming:
-            for outputs, completion in zip(responses, result.completions, strict=True):
-                outputs["sequence_index"] = [completion.index]
-        elif (config.n or config.beam_width) > 1:
+            if is_several and self.request.streaming:
+                outputs["sequence_index"] = [one.index]
+        if is_several and not self.request.streaming:
             responses = [_together(responses)]
         responses[0] |= self._of_prompt(result)
         if result.is_final:

@@ -113,8 +113,7 @@ class _Renderer:
         self._latest = {
             index: dataclasses.replace(one, token_ids=[], text="", scores=[]) for index, one in self._latest.items()
         } | {one.index: one for one in result.completions}
-        count = self._config.n or self._config.beam_width
-        sequences = [self._latest.get(index, Completion(index, [], "")) for index in range(count)]
+        sequences = [self._latest.get(index, Completion(index, [], "")) for index in range(self._config.num_returned)]
         echoed = self._config.echo * result.num_input_tokens
         outputs = {
             "text_output": [one.text for one in sequences],

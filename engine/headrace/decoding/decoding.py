@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from headrace.core.protocol import Delta, Ending
+from headrace.core.protocol import Delta, Ending, Scoring
 from headrace.decoding import scores
 from headrace.guides.guides import Guides
 from headrace.result import TokenScores
@@ -31,11 +31,16 @@ class Decoding(ABC):
         scoring = request.job.scoring
         self.scores_tokens = scoring.top is not None
         self.reads_raw = self.scores_tokens and (scoring.mode == "raw" or scoring.logits)
-        self.reads_processed = self.scores_tokens and scoring.mode != "raw"
+        weighs_draft = request.job.draft is not None and request.job.draft.logits is not None
+        self.reads_processed = weighs_draft or (self.scores_tokens and scoring.mode != "raw")
         self._owes_last_logits = scoring.context_logits
+        job = request.job
+        self._is_plain = scoring == Scoring() and not (job.needs_last_token or job.guidance or job.stopping.min_tokens)
 
     def prepare(self, share: Share, step: Step) -> None:
         """Adds what the step must do for this share's outputs. May raise `RequestError`."""
+        if self._is_plain and not share.reads_hidden_states:
+            return
         sequence, job = share.sequence, self.job
         step.raw += range(share.first_output, share.sampled_output)
         if not share.samples:

@@ -11,15 +11,11 @@ from headrace.decoding import scores
 from headrace.decoding.decoding import NOT_FINITE, Decoding
 from headrace.scheduling.plan import Share
 from headrace.scheduling.state import Sequence, Verdict
-from headrace.scheduling.step import Outcome, Step
+from headrace.scheduling.step import Outcome
 from headrace_kernels import NO_TOKEN
 
 
 class SampledDecoding(Decoding):
-    def prepare(self, share: Share, step: Step) -> None:
-        self.reads_processed |= self.job.draft is not None and self.job.draft.logits is not None
-        super().prepare(share, step)
-
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
         sequence, client_draft = share.sequence, self.job.draft
         delta, accepted, output = Delta(self.job.id, sequence.index, []), 0, share.sampled_output
@@ -57,10 +53,10 @@ class SampledDecoding(Decoding):
     def _weigh_draft(self, draft: ClientDraft, sequence: Sequence, outcome: Outcome, output: int, sampled: int) -> int:
         """The ratio test, which accepts more than comparing ids does, and still gives the exact distribution."""
         place = sequence.num_generated
-        sampling = scores.sampling_after(self.job.sampling, sequence.token_ids[len(self.job.prompt) :])
-        is_greedy = not sampling.temperature or sampling.top_k == 1
+        is_greedy = not self.job.sampling.temperature or self.job.sampling.top_k == 1
         if draft.logits is None or is_greedy or place >= len(draft.token_ids) or not follows_draft(sequence, draft):
             return sampled
+        sampling = scores.sampling_after(self.job.sampling, sequence.token_ids[len(self.job.prompt) :])
         target, drafter = (_probabilities(row, sampling) for row in (outcome.processed[output], draft.logits[place]))
         # Noise of its own, since the draft may have been sampled with this very seed.
         random = np.random.default_rng([(sampling.seed + sequence.index) % 2**64, len(sequence.token_ids)])
