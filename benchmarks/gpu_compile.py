@@ -5,11 +5,13 @@ Fails if one spills registers, needs more shared memory than a GPU has, or leave
 
 import argparse
 import itertools
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -18,21 +20,28 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gpu.shapes import CONFIGS, kernel_sizes
+from headrace.host import usable_cores
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.form import CudaKernels
 from headrace_kernels.cuda.launch import Launch
 from headrace_kernels.verify import CHECKS, Trial
 
 _MOST_SHARED_BYTES = 99 * 1024  # of compute capabilities 8.6 and 8.9, which have the least
-_POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int32: "*i32",
+    torch.int8: "*i8",
+}
 _H100_PROCESSORS = 132
 # A prefill, and decodes that split their contexts in every way that there is.
 _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]
 
 
-def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[ASTSource, Launch]]:
+def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[str, ASTSource, Launch]]:
     kernels, seen = CudaKernels(torch.device("cpu"), dtype), set()
-    for make_calls, trees in itertools.product(CHECKS.values(), (False, True)):
+    for (check, make_calls), trees in itertools.product(CHECKS.items(), (False, True)):
         trial = Trial(kernels, kernel_sizes(model), trees)
         program = kernels.build(make_calls(trial), trial.batch)
         program.workspace.processors, program.workspace.capability = _H100_PROCESSORS, capability
@@ -40,7 +49,7 @@ def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator
             source = _source(launch)
             if source.hash() not in seen:
                 seen.add(source.hash())
-                yield source, launch
+                yield check + ", trees" * trees, source, launch
 
 
 def _source(launch: Launch) -> ASTSource:
@@ -74,20 +83,27 @@ def faults(compiled: Any, wants_tensor_cores: bool) -> tuple[str, list[str]]:
     return f"{usage['REG']} registers, {shared} bytes shared", [fault for fault, holds in found.items() if holds]
 
 
+def inspect(model: str, dtype: str, capability: int) -> list[str]:
+    lines = []
+    for check, source, launch in specialisations(model, getattr(torch, dtype), capability):
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
+        usage, found = faults(compiled, source.name == "_attention" and dtype != "float32")
+        lines.append(f"{model} {dtype} sm_{capability} {source.name} ({check}): {', FAULT: '.join([usage, *found])}")
+    return lines
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=[name for name in CONFIGS if name != "tiny"])
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
-    parser.add_argument("--capabilities", nargs="+", type=int, default=[80, 90])
+    parser.add_argument("--capabilities", nargs="+", type=int, default=[80, 89, 90])
     args = parser.parse_args()
-    num_faults = 0
-    for model, dtype, capability in itertools.product(args.models, args.dtypes, args.capabilities):
-        for source, launch in specialisations(model, getattr(torch, dtype), capability):
-            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
-            usage, found = faults(compiled, source.name == "_attention" and dtype != "float32")
-            print(model, dtype, f"sm_{capability}", source.name, usage, *(f"FAULT: {one}" for one in found))
-            num_faults += len(found)
-    return 1 if num_faults else 0
+    targets, has_faults = itertools.product(args.models, args.dtypes, args.capabilities), False
+    with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
+        for lines in pool.map(inspect, *zip(*targets, strict=True)):
+            print(*lines, sep="\n", flush=True)
+            has_faults |= any("FAULT" in line for line in lines)
+    return int(has_faults)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from headrace import ExecutorConfig, SamplingConfig
-from headrace.options import Option
+from headrace.options import Option, Options
 from headrace_triton.configs import foreign
 from headrace_triton.dialects import vllm
 from headrace_triton.dialects.catalog import DIALECTS
@@ -29,9 +29,9 @@ def _options(options: list[Option]) -> str:
     return _table("Option | Takes | Default | Meaning", [(f"`{o.name}`", o.kind, default(o), o.help) for o in options])
 
 
-def _request_options(first: str, end: str | None) -> str:
-    names = [option.name for option in SamplingConfig.declared()]
-    return _options(SamplingConfig.declared()[names.index(first) : names.index(end) if end else None])
+def _between(declaration: type[Options], first: str, end: str | None) -> str:
+    names = [option.name for option in declaration.declared()]
+    return _options(declaration.declared()[names.index(first) : names.index(end) if end else None])
 
 
 def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
@@ -70,12 +70,19 @@ TABLES = {
     "TensorRT-LLM settings": _settings(foreign.TENSORRT),
     "LLM API settings": _settings(foreign.LLM_API),
     "vLLM settings": _settings(foreign.VLLM),
-    "engine options": _options(ExecutorConfig.declared()),
-    "request options": _request_options("max_tokens", "n"),
-    "sequence options": _request_options("n", "top_p_decay"),
-    "steering options": _request_options("top_p_decay", "logprobs"),
-    "score options": _request_options("logprobs", "draft_token_ids"),
-    "draft options": _request_options("draft_token_ids", None),
+    "engine options": _between(ExecutorConfig, "device", "capacity_policy"),
+    "scheduling settings": _between(ExecutorConfig, "capacity_policy", "kv_cache_dtype"),
+    "cache settings": _between(ExecutorConfig, "kv_cache_dtype", "max_attention_window"),
+    "window settings": _between(ExecutorConfig, "max_attention_window", "max_sessions"),
+    "session settings": _between(ExecutorConfig, "max_sessions", None),
+    "request options": _between(SamplingConfig, "max_tokens", "n"),
+    "sequence options": _between(SamplingConfig, "n", "top_p_decay"),
+    "steering options": _between(SamplingConfig, "top_p_decay", "logprobs"),
+    "score options": _between(SamplingConfig, "logprobs", "draft_token_ids"),
+    "draft options": _between(SamplingConfig, "draft_token_ids", "priority"),
+    "scheduling options": _between(SamplingConfig, "priority", "cache_salt"),
+    "cache options": _between(SamplingConfig, "cache_salt", "open_session"),
+    "session options": _between(SamplingConfig, "open_session", None),
     "native inputs": _tensors("Input", NATIVE.inputs),
     "native outputs": _tensors("Output", NATIVE.outputs),
     "metrics": _metrics(),

@@ -54,7 +54,7 @@ class TritonPythonModel:
             # The parent is the tritonserver, whose models share an engine.
             self._client = EngineClient(deployment.model, deployment.config, os.getppid(), rank)
         frontend = self._client.frontend
-        borrowed = borrowed_families(dialect.name, config.settings, frontend.model.max_model_len)
+        borrowed = borrowed_families(dialect.name, config.settings, frontend.model)
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = Reporter((*OF_THE_MODEL, *borrowed) if dialect.parse else (), labels)
         self._responder = Responder(self._client, self._metrics)

@@ -145,10 +145,12 @@ class Responder:
             del self._open[answer.job.id]
             if answer.error is not None:
                 return self._fail(exchange, row.index, answer.error)
-            note("cancelled" if row.cancelled else "success")
+            note("timeout" if answer.timed_out else "cancelled" if row.cancelled else "success")
             note("answer length", answer.num_output_tokens)
             note("sequences", answer.job.num_sequences)
-            if not row.cancelled:
+            if answer.timed_out and not row.row.reports_timeout:
+                return exchange.fail(row.index, CancelledError(f"the request timed out after {answer.job.timeout:g} s"))
+            if not (row.cancelled or answer.timed_out):
                 note("duration", time.monotonic() - exchange.arrived_at)
         if result := answer.take():
             if row.row.cancel_is_error and any(one.finish_reason == "abort" for one in result.completions):

@@ -48,6 +48,25 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
                     raise SystemExit(f"{dtype}: a token lies {gap:.3g} deviations below transformers' choice")
             preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
             print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
+        _check_tiers(folder, device, dtypes[0], requests[0][0][:40])
+
+
+def _check_tiers(folder: str, device: torch.device, dtype: str, prompt: list[int]) -> None:
+    """Pinned pages and the copying stream run only on a GPU. A block that came back wrong would change the scores."""
+    with tempfile.TemporaryDirectory() as storage:
+        tiers: dict[str, Any] = {"kv_cache_tokens": 64, "host_cache_bytes": "64MiB", "storage": storage}
+        config = ExecutorConfig(device=str(device), kernels="cuda", dtype=dtype, max_batch_size=1, **tiers)
+        results = []
+        for prompts in ([prompt, prompt[::-1], prompt], [prompt]):
+            with Executor(folder, config) as executor:
+                results += [executor.generate(one, max_tokens=1, return_generation_logits=True) for one in prompts]
+    cold, _, *warm = (torch.tensor(one.completions[0].scores[0].logits) for one in results)
+    for tier, logits, result in zip(("host", "storage"), warm, results[2:], strict=True):
+        if not (
+            result.metrics and result.metrics.cached_tokens[tier] and (logits - cold).abs().max() < 0.2 * cold.std()
+        ):
+            raise SystemExit(f"a block did not come back from {tier} as it was")
+    print("blocks come back from host memory and from storage")
 
 
 def _check_features(executor: Executor, prompt: list[int]) -> None:

@@ -4,7 +4,17 @@ from headrace.config import ExecutorConfig
 from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.executor import Executor
 from headrace.request import Request, SamplingConfig
-from headrace.result import Candidate, Completion, DraftStats, Response, Result, TokenScores, ToolCall
+from headrace.result import (
+    Candidate,
+    Completion,
+    DraftStats,
+    RequestEvent,
+    RequestMetrics,
+    Response,
+    Result,
+    TokenScores,
+    ToolCall,
+)
 from headrace.stats import IterationStats, RequestStats, RequestStatsPerIteration
 from headrace.text.structure import OutputParser, parse_output
 
@@ -19,6 +29,8 @@ __all__ = [
     "OutputParser",
     "Request",
     "RequestError",
+    "RequestEvent",
+    "RequestMetrics",
     "RequestStats",
     "RequestStatsPerIteration",
     "Response",

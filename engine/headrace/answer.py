@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.core.protocol import Delta, Ending, Job, Summary
 from headrace.errors import HeadraceError, RequestError
-from headrace.result import Completion, DraftStats, Result, TokenScores
+from headrace.result import TIMEOUT, Completion, DraftStats, Result, TokenScores
 from headrace.text.pieces import Pieces
 from headrace.text.render import TextRenderer
 from headrace.text.structure import OutputParser, Parts
@@ -50,7 +50,7 @@ class Answer:
         self.facts = Summary()
         """Known from the first delta on."""
         self.error: HeadraceError | None = None
-        self.has_results = False
+        self.has_results = self.timed_out = False
         self._tracks = defaultdict[int, _Track](lambda: _Track(TextRenderer(job, pieces) if pieces else None))
         self._changed: set[int] = set()
         self._prompt_scores: list[TokenScores] = []
@@ -81,8 +81,10 @@ class Answer:
         if delta.verified is not None:
             self._drafts = self._drafts.plus(*delta.verified)
         track.ending = delta.ending
-        if delta.ending is not None and delta.ending.error is not None:
-            self.error = self.error or (RequestError if delta.ending.refused else HeadraceError)(delta.ending.error)
+        if (ending := delta.ending) is not None:
+            self.timed_out |= (ending.reason, ending.stop_reason) == ("abort", TIMEOUT)
+            if ending.error is not None:
+                self.error = self.error or (RequestError if ending.refused else HeadraceError)(ending.error)
 
     def take(self) -> Result | None:
         delivery = self._delivery
@@ -95,15 +97,19 @@ class Answer:
             numbered = list(enumerate(indices[: delivery.num_returned]))
         else:
             numbered = [(index, index) for index in indices]
+        session = self.facts.session
         result = Result(
             [self._complete(number, self._tracks[index]) for number, index in numbered],
             self.summary is not None,
-            len(self.job.prompt),
+            session.num_input_tokens if session else len(self.job.prompt),
             self.num_output_tokens,
             self.facts.num_cached_tokens,
             self._prompt_scores,
             np.concatenate(self._context_logits) if self._context_logits else None,
             self._drafts,
+            self.facts.metrics,
+            session.id if session else None,
+            session.turn if session else None,
         )
         self._prompt_scores, self._context_logits, self.has_results = [], [], True
         return result

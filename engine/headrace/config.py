@@ -2,8 +2,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.errors import StartupError
-from headrace.options import Choice, Flag, InJson, Integer, Number, Options, Several, Text, option
+from headrace.options import Bytes, Choice, Flag, InJson, Integer, Number, OneOrList, Options, Several, Text, option
 from headrace_kernels import FORMS, MOST_TREE_NODES
+
+SECONDS = Number(0, 1e9, above_lowest=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,6 @@ class ExecutorConfig(Options):
     max_model_len: int | None = option(
         None, Integer(2), "Most tokens of prompt and answer together. Default: the model's context"
     )
-    max_attention_window: int | None = option(None, Integer(2), "Most tokens that attention spans. It caps the length")
     gpu_memory_utilization: float = option(
         0.9, Number(0, 1, above_lowest=True), "On a GPU, the share of its memory that the engine may take"
     )
@@ -67,6 +68,52 @@ class ExecutorConfig(Options):
     max_logits_bytes: int = option(2**28, Integer(0, 2**40), "Most bytes of logits and hidden states in one answer")
     iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
     request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")
+
+    capacity_policy: str = option(
+        "max_utilization",
+        Choice("max_utilization", "guaranteed_no_evict"),
+        "Start a request when its prompt fits, and preempt if need be; or only when its longest answer fits",
+    )
+    chunking_policy: str = option(
+        "first_come", Choice("first_come", "equal_progress"), "Prompts take a step's budget in turn, or share it"
+    )
+    batching_type: str = option(
+        "inflight", Choice("inflight", "static"), "static starts a batch only when the last one has ended"
+    )
+    request_timeout: float | None = option(None, SECONDS, "The timeout of requests that set none")
+
+    kv_cache_dtype: str = option("auto", Choice("auto", "int8"), "auto follows dtype. int8 holds nearly twice as much")
+    host_cache_bytes: int = option(0, Bytes(), "Host memory for blocks that the pool evicts")
+    onboard_blocks: bool = option(True, Flag(), "Keep blocks there for later hits. Without it, only swapping uses it")
+    preemption_mode: str = option(
+        "auto", Choice("auto", "swap", "recompute"), "Whether a preempted request's blocks go there. auto: if cheaper"
+    )
+    storage: str | None = option(None, Text(), "A folder, or the URL of a Valkey or Redis server, that keeps blocks")
+    storage_bytes: int = option(2**34, Bytes(2**20), "Its size limit")
+    storage_write_policy: str = option(
+        "write_through",
+        Choice("write_through", "selective", "write_back"),
+        "Save a block when it is computed, when it is reused, or when it leaves memory",
+    )
+    storage_prefetch_policy: str = option(
+        "timeout",
+        Choice("best_effort", "wait", "timeout"),
+        "A request starts at once, waits as long as blocks keep coming, or waits for storage_timeout in all",
+    )
+    storage_timeout: float = option(2.0, Number(0, 3600, above_lowest=True), "Seconds after which a store is too slow")
+
+    max_attention_window: int | Sequence[int] | None = option(
+        None,
+        OneOrList(Integer(2)),
+        "Most tokens that a token attends to, sinks included. A list is by layer, and repeats",
+    )
+    sink_token_length: int = option(0, Integer(0), "First tokens of a sequence that stay in every window")
+
+    max_sessions: int = option(1024, Integer(0), "Sessions that may be open at once")
+    max_session_tokens: int | None = option(
+        None, Integer(1), "Tokens that a session may hold in all its branches. Default: twice max_model_len"
+    )
+    session_timeout: float = option(1800.0, SECONDS, "Seconds after its last request at which a session closes")
 
 
 LIBRARY_ONLY = ("iter_stats_max_iterations", "request_stats_max_iterations")

@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, overload
@@ -47,7 +47,7 @@ class Executor:
         engine = start_engine(open_model(os.fspath(model), config), config)
         self._frontend = Frontend(engine.model)
         self._recorder = engine.recorder
-        self._loop = EngineLoop(engine, config.max_queue_size, self._deliver)
+        self._loop = EngineLoop(engine, config, self._deliver)
         self._ids = itertools.count(1)
         self._changed = threading.Condition()
         self._open: dict[int, _OpenRequest] = {}
@@ -128,19 +128,64 @@ class Executor:
 
     async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result, None]:
         """Yields an answer piece by piece. Closing the generator cancels the request."""
-        loop, responses = asyncio.get_running_loop(), asyncio.Queue[Response]()
-
-        def sink(response: Response) -> None:
-            with contextlib.suppress(RuntimeError):  # the event loop has closed
-                loop.call_soon_threadsafe(responses.put_nowait, response)
-
-        (request_id,) = self._submit([Request(prompt, SamplingConfig.from_mapping(options), streaming=True)], sink)
+        request_id, responses = self._start_stream(prompt, options)
         try:
             while not (result := _result_of(await responses.get())).is_final:
                 yield result
             yield result
         finally:
             self.cancel_request(request_id)
+
+    def open_session(self) -> str:
+        """Returns the id that requests give as `session_id`."""
+        return str(self.generate([], open_session=True).session_id)
+
+    def close_session(self, session_id: str) -> None:
+        """Its open requests still end as they would."""
+        self.generate([], session_id=session_id, close_session=True)
+
+    async def stream_resumable(
+        self, inputs: AsyncIterable[Prompt | Request], **options: Any
+    ) -> AsyncGenerator[Result, None]:
+        """One sequence that takes each input as it arrives, and answers it. `is_final` ends the answer to one input.
+
+        A `Request` brings options of its own. With `max_tokens` 0, an input is only computed.
+        """
+        session_id = await asyncio.to_thread(self.open_session)
+        request_ids: list[int] = []
+        streams = asyncio.Queue[asyncio.Queue[Response] | None]()
+
+        async def feed() -> None:
+            try:
+                async for one in inputs:
+                    prompt, own = (one.prompt, one.sampling_config.changed()) if isinstance(one, Request) else (one, {})
+                    request_id, responses = self._start_stream(prompt, options | own | {"session_id": session_id})
+                    request_ids.append(request_id)
+                    streams.put_nowait(responses)
+            finally:
+                streams.put_nowait(None)
+
+        feeding = asyncio.create_task(feed())
+        try:
+            while (responses := await streams.get()) is not None:
+                while not (result := _result_of(await responses.get())).is_final:
+                    yield result
+                yield result
+            await feeding
+        finally:
+            feeding.cancel()
+            for request_id in request_ids:
+                self.cancel_request(request_id)
+            self._submit([Request([], SamplingConfig(session_id=session_id, close_session=True))], lambda _: None)
+
+    def _start_stream(self, prompt: Prompt, options: dict[str, Any]) -> tuple[int, asyncio.Queue[Response]]:
+        loop, responses = asyncio.get_running_loop(), asyncio.Queue[Response]()
+
+        def sink(response: Response) -> None:
+            with contextlib.suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(responses.put_nowait, response)
+
+        return self._submit([Request(prompt, SamplingConfig.from_mapping(options), streaming=True)], sink)[0], responses
 
     def _submit(self, requests: Sequence[Request], sink: _Sink) -> list[int]:
         ids, accepted = [next(self._ids) for _ in requests], {}

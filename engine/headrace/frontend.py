@@ -9,6 +9,8 @@ from headrace.request import Request, SamplingConfig
 from headrace.result import Completion
 from headrace.sampling import features
 from headrace.sampling.defaults import resolve_sampling, resolve_stopping
+from headrace.sampling.retention import resolve_retention
+from headrace.sessions.options import check_session_options, resolve_session
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.prompts import PromptEncoder
 from headrace.text.tools import Structure, plan_structure
@@ -33,11 +35,14 @@ class Frontend:
         """Raises `RequestError` for anything that the engine could not serve."""
         config, model, pieces = request.sampling_config, self.model, self._pieces
         features.check_combinations(config, request.streaming)
-        prompt = self.encoder.encode(request.prompt, config, prompt_name)
+        if check_session_options(config):
+            prompt, session = resolve_session(request.prompt, config, self.encoder, prompt_name)
+        else:
+            prompt, session = self.encoder.encode(request.prompt, config, prompt_name), None
         self._check_words(config)
 
-        starts_text = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
-        structure = self._structure(request, prompt)
+        is_bare = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
+        starts_text, structure = is_bare and not config.session_id, self._structure(request, prompt)
         stopping = resolve_stopping(config, model, len(prompt), features.room_for_sequences(config, model, len(prompt)))
         job = Job(
             job_id,
@@ -51,6 +56,11 @@ class Frontend:
             features.resolve_beams(config, request.streaming),
             features.resolve_draft(config, model),
             *features.resolve_speculation(config, model),
+            priority=config.priority,
+            timeout=config.timeout or model.request_timeout,
+            salt=config.cache_salt,
+            retention=resolve_retention(config, model, len(prompt)),
+            session=session,
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
         delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.num_returned, echo, structure)
@@ -67,7 +77,7 @@ class Frontend:
 
     def _structure(self, request: Request, prompt: list[int]) -> Structure | None:
         described, tokenizer = self.model.tokenizer, self.encoder.tokenizer
-        if not (described and tokenizer and isinstance(request.prompt[0], Mapping)):
+        if not (described and tokenizer and prompt and isinstance(request.prompt[0], Mapping)):
             return None
         return plan_structure(request.sampling_config, described.chat_template or "", tokenizer, prompt)
 

@@ -85,6 +85,19 @@ class Integer(Kind):
 
 
 @dataclass(frozen=True)
+class Bytes(Kind):
+    lowest: int = 0
+
+    def convert(self, value: Any) -> int:
+        if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(iB|B)?", value.strip())):
+            value = int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** ("KMGT".index(match[2]) + 1))
+        return Integer(self.lowest, 2**60).convert(value)
+
+    def __str__(self) -> str:
+        return f"a number of bytes from {self.lowest}, or a size like 4GiB"
+
+
+@dataclass(frozen=True)
 class Number(Kind):
     lowest: float
     highest: float
@@ -152,6 +165,22 @@ class Several(Kind):
 
     def __str__(self) -> str:
         return f"up to {self.most} values, each {self.item}"
+
+
+@dataclass(frozen=True)
+class OneOrList(Kind):
+    """As text, a list has commas between its values."""
+
+    item: Kind
+
+    def convert(self, value: Any) -> Any:
+        values = value.strip("[] ").split(",") if isinstance(value, str) else value
+        converted = tuple(map(self.item.convert, values if isinstance(values, list | tuple) else [values]))
+        _require(bool(converted))
+        return converted if len(converted) > 1 else converted[0]
+
+    def __str__(self) -> str:
+        return f"{self.item}, or a list of those"
 
 
 class JsonObject(Kind):

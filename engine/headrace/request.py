@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.config import SECONDS
 from headrace.errors import RequestError
 from headrace.options import (
     ByTokenId,
@@ -128,6 +129,27 @@ class SamplingConfig(Options):
     lookahead_ngram_size: int | None = option(None, Integer(2), "Length of lookahead's n-grams")
     lookahead_verification_set_size: int | None = option(None, Integer(1), "N-grams that it checks in a step")
     stop_after_draft: bool = option(False, Flag(), "End the answer one token after the accepted part of the draft")
+
+    priority: int = option(0, Integer(-(2**63), 2**63 - 1), "A lower one starts sooner, and may preempt a higher one")
+    timeout: float | None = option(None, SECONDS, "Seconds from reaching the engine after which the request is aborted")
+    return_metrics: bool = option(False, Flag(), "Send the output request_metrics. In Python, results always have them")
+
+    cache_salt: str | None = option(None, Text(1024), "Only requests with the same salt share blocks, in any tier")
+    retention_ranges: Sequence[Mapping[str, Any]] = option(
+        (), InJson(Several(JsonObject(), 64)), "Ranges of the prompt, with start, end, priority and duration_ms"
+    )
+    decode_retention_priority: int | None = option(None, Integer(0, 100), "The same for the answer's blocks")
+    decode_retention_duration_ms: int | None = option(None, Integer(0), "How long that lasts. Default: for good")
+
+    open_session: bool = option(False, Flag(), "Open a session, with this request as its first turn or with no prompt")
+    session_id: str | None = option(None, Text(256), "The session that this request continues")
+    continue_from: int | None = option(None, Integer(0), "The turn to go on from, or 0 for none. Default: the latest")
+    session_offset: int | None = option(None, Integer(0), "Keep only this many tokens of all up to that turn's end")
+    drop_previous_output: bool = option(False, Flag(), "Leave out that turn's answer")
+    session_replace: bool = option(
+        False, Flag(), "Abort and forget the turns that follow continue_from. Without that, the latest turn"
+    )
+    close_session: bool = option(False, Flag(), "Close the session after this request, which needs no prompt")
 
     @property
     def num_returned(self) -> int:

@@ -6,8 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from headrace.errors import HeadraceError
+from headrace.stats import Stage
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+EventKind = Literal["queued", "scheduled", "preempted", "first_token", "finished"]
+TIMEOUT = "timeout"
+"""The `stop_reason` of a request that its deadline aborted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +54,28 @@ class DraftStats:
 
 
 @dataclass(frozen=True, slots=True)
+class RequestEvent:
+    kind: EventKind
+    timestamp: float
+    """Seconds since the epoch."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestMetrics:
+    """The three times add up to the request's stay in the engine."""
+
+    stage: Stage
+    events: list[RequestEvent]
+    num_preemptions: int
+    queue_seconds: float
+    """Before its first step, and after each preemption."""
+    prefill_seconds: float
+    decode_seconds: float
+    cached_tokens: dict[str, int]
+    """By the tier that they came from: device, host or storage."""
+
+
+@dataclass(frozen=True, slots=True)
 class ToolCall:
     name: str
     arguments: dict[str, Any]
@@ -64,7 +90,7 @@ class Completion:
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The stop string or id that ended it."""
+    """The stop string or id that ended it, or with `abort`, "timeout"."""
     scores: list[TokenScores] = field(default_factory=list)
     """For each new token, if the request asked for any score."""
     cumulative_logprob: float | None = None
@@ -90,6 +116,11 @@ class Result:
     context_logits: np.ndarray | None = None
     drafts: DraftStats = field(default_factory=DraftStats)
     """So far."""
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+    """As of the first token, and in the final result, of the end."""
+    session_id: str | None = None
+    session_turn: int | None = None
+    """This request's number in its session, for `continue_from`."""
 
     @property
     def text(self) -> str:

@@ -25,6 +25,12 @@ class KvCacheStats(_Stats):
     reused_blocks: int
     missed_blocks: int
     cache_hit_rate: float
+    host_max_num_blocks: int = 0
+    host_used_num_blocks: int = 0
+    offloaded_blocks: int = 0
+    """Since the start too: copied to host memory, back to the device, and to storage."""
+    onboarded_blocks: int = 0
+    saved_blocks: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,16 @@ class InflightBatchingStats(_Stats):
     num_paused_requests: int
     """Preempted to make room for this step."""
     num_ctx_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class StaticBatchingStats(_Stats):
+    num_scheduled_requests: int
+    num_context_requests: int
+    num_ctx_tokens: int
+    num_gen_tokens: int
+    empty_gen_slots: int
+    """Sequences of the batch that have ended, and whose places stay empty until all have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +71,7 @@ class IterationStats(_Stats):
     gpu_mem_usage: int
     kv_cache_stats: KvCacheStats
     inflight_batching_stats: InflightBatchingStats
+    static_batching_stats: StaticBatchingStats | None = None
 
 
 Stage = Literal["queued", "context_in_progress", "generation_in_progress", "generation_complete"]

@@ -9,6 +9,9 @@ BLOCK_TOKENS = 32
 MOST_TREE_NODES = 31
 """What the bits of `Batch.skips` cover."""
 
+SMALLEST_PEAK = 1e-6
+"""An int8 head is scaled as if it reached at least this, so that one of zeros divides by no zero."""
+
 NO_TOKEN = -1
 """What the sampler reports for logits that hold a NaN or have no finite maximum."""
 

@@ -3,12 +3,23 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
 from headrace_kernels.ops import Op, Weight
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Program(ABC):
@@ -30,6 +41,9 @@ class Kernels(ABC):
 
     has_own_threads = False
     """If so, callers use NumPy on its buffers: a large torch call would wake threads that then spin beside them."""
+
+    kv_layout: str
+    """Forms with the same one can read each other's blocks, and would have computed them alike."""
 
     span_rows = 64
     """Query rows (tokens times grouped heads) that attention takes at once."""
@@ -64,13 +78,11 @@ class Kernels(ABC):
     def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(rows, width, dtype=dtype or self.activation_dtype, device=self.device)
 
-    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    def block_format(self, layers: int, kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
         # All layers of a block lie together, so that one copy moves it.
-        return (layers, 2, kv_heads, BLOCK_TOKENS, head_dim)
+        width = head_dim + int8 * torch.float32.itemsize
+        return BlockFormat((layers, 2, kv_heads, BLOCK_TOKENS, width), torch.int8 if int8 else self.dtype)
 
-    def kv_block_bytes(self, block_shape: tuple[int, ...]) -> int:
-        return math.prod(block_shape) * self.dtype.itemsize
-
-    def kv_pool(self, num_blocks: int, block_shape: tuple[int, ...]) -> torch.Tensor:
+    def kv_pool(self, num_blocks: int, block: BlockFormat) -> torch.Tensor:
         """Not cleared: no kernel lets a slot that was not written reach a result."""
-        return torch.empty(num_blocks, *block_shape, dtype=self.dtype, device=self.device)
+        return torch.empty(num_blocks, *block.shape, dtype=block.dtype, device=self.device)

@@ -29,7 +29,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class PagedKV:
-    """One layer's part of the KV pool."""
+    """One layer's part of the KV pool. In int8, a head of a token has a float32 scale: its largest value over 127."""
 
     blocks: Tensor  # [blocks, 2, KV heads, BLOCK_TOKENS, width]; the order inside a head is the form's own
     block_table: Tensor  # [batch rows, blocks of a sequence]
@@ -43,6 +43,27 @@ class PagedKV:
     @property
     def group(self) -> int:
         return self.query_heads // self.kv_heads
+
+    @property
+    def is_scaled(self) -> bool:
+        return not self.blocks.is_floating_point()
+
+
+@dataclass(frozen=True)
+class Window:
+    """A token attends to at most `size` tokens: the first `sinks` of its sequence, and the latest, itself included.
+
+    The sinks look as near as if the tokens between had never been there. For that, a query is turned back by their
+    number, so no stored key changes. Blocks that hold neither kind are not read.
+    """
+
+    size: int
+    sinks: int = 0
+    rotation: Tensor | None = None  # as in `RopeWrite`
+
+    @property
+    def recent(self) -> int:
+        return self.size - self.sinks
 
 
 @dataclass(frozen=True)
@@ -97,6 +118,7 @@ class Attention:
     out: Tensor
     kv: PagedKV
     scale: float
+    window: Window | None = None
 
 
 # Each of these functions is `x * sigmoid(x * (a + b * x * x))` for its own (a, b), so one kernel serves all.

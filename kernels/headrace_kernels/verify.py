@@ -15,6 +15,7 @@ from headrace_kernels.sampling import SETTINGS, seed_keys
 
 # The largest error allowed, as a share of a result's largest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_INT8_TOLERANCE = 1e-2  # a value may round to the next of its 127 steps
 
 _SAMPLING_CASES: list[dict[str, float]] = [
     {"temperature": 0},
@@ -73,9 +74,10 @@ class Trial:
         self._inputs.append((buffer, 3.0 if dtype else 1.0))
         return buffer
 
-    def paged_kv(self) -> ops.PagedKV:
-        shape = self.kernels.kv_block_shape(2, self.sizes.kv_heads, self.sizes.head_dim)
-        pool = self.kernels.kv_pool(self.batch.block_tables.numel(), shape).fill_(torch.nan)
+    def paged_kv(self, int8: bool) -> ops.PagedKV:
+        block = self.kernels.block_format(2, self.sizes.kv_heads, self.sizes.head_dim, int8)
+        pool = self.kernels.kv_pool(self.batch.block_tables.numel(), block)
+        pool.view(torch.int8).fill_(-1)  # NaN, in every type
         return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], self.sizes.query_heads, self.sizes.head_dim)
 
     def results(self, calls: list[ops.Op]) -> list[torch.Tensor]:
@@ -120,14 +122,20 @@ def _activation(trial: Trial, function: str, gated: bool) -> list[ops.Op]:
     return [ops.Activation(trial.buffer(hidden * (1 + gated)), trial.buffer(hidden), function, gated)]
 
 
-def _attention(trial: Trial, rope: bool, head_norm: bool) -> list[ops.Op]:
+def _attention(
+    trial: Trial, rope: bool, head_norm: bool = False, window: ops.Window | None = None, int8: bool = False
+) -> list[ops.Op]:
     """The pool's layout is the form's own, so the KV write is checked by attending to it."""
-    sizes, kv = trial.sizes, trial.paged_kv()
+    sizes, kv = trial.sizes, trial.paged_kv(int8)
     qkv = trial.buffer((sizes.query_heads + 2 * sizes.kv_heads) * sizes.head_dim)
     angles = trial.random(_LIMITS.length, sizes.head_dim // 2).float()
+    angles[0] = 0
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(trial.kernels.device) if rope else None
     write = ops.RopeWrite(qkv, kv, rotation, trial.vector(2, sizes.head_dim) if head_norm else None, 1e-6)
-    return [write, ops.Attention(qkv, trial.buffer(sizes.query_heads * sizes.head_dim), kv, sizes.head_dim**-0.5)]
+    if window is not None and window.sinks:
+        window = dataclasses.replace(window, rotation=rotation)
+    attended = trial.buffer(sizes.query_heads * sizes.head_dim)
+    return [write, ops.Attention(qkv, attended, kv, sizes.head_dim**-0.5, window)]
 
 
 CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
@@ -143,9 +151,14 @@ CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
     "linear to logits": lambda trial: _linear(trial, bias=False, accumulate=False, rows=ops.Rows.OUTPUTS),
     "gated SiLU": lambda trial: _activation(trial, "silu", gated=True),
     "GELU": lambda trial: _activation(trial, "gelu_tanh", gated=False),
-    "attention": lambda trial: _attention(trial, rope=False, head_norm=False),
-    "attention with RoPE": lambda trial: _attention(trial, rope=True, head_norm=False),
+    "attention": lambda trial: _attention(trial, rope=False),
+    "attention with RoPE": lambda trial: _attention(trial, rope=True),
     "attention with head norms": lambda trial: _attention(trial, rope=True, head_norm=True),
+    "attention in a window": lambda trial: _attention(trial, rope=True, window=ops.Window(40)),
+    "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4)),
+    "attention with sinks and no RoPE": lambda trial: _attention(trial, rope=False, window=ops.Window(70, 35)),
+    "attention in int8": lambda trial: _attention(trial, rope=True, int8=True),
+    "attention with sinks in int8": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4), int8=True),
     "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, _LIMITS.rows, torch.float32))],
 }
 
@@ -153,8 +166,9 @@ CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
 def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) -> str | None:
     """Says how the form differs from the reference in one of `CHECKS`, if it does."""
     trials = [Trial(form, sizes, trees) for form in (kernels, ReferenceKernels(torch.device("cpu"), kernels.dtype))]
+    tolerance = max(_TOLERANCES[kernels.dtype], _INT8_TOLERANCE * check.endswith("int8"))
     for got, wanted in zip(*(trial.results(CHECKS[check](trial)) for trial in trials), strict=True):
-        allowed = _TOLERANCES[kernels.dtype] * wanted.abs().max() if wanted.is_floating_point() else 0
+        allowed = tolerance * wanted.abs().max() if wanted.is_floating_point() else 0
         error = (got - wanted).abs().max()
         if not error <= allowed:
             return f"{check} is off by {error:.3g}, where {allowed:.3g} is allowed"

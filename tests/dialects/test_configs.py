@@ -51,7 +51,7 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
         ("model.json", "[]", "model.json must hold a mapping"),
         ("model.json", "{}", 'needs the parameter "model"'),
         ("model.yaml", "model: [a", "cannot read .*model.yaml: it is not valid YAML"),
-        ("model.yaml", "model: a\npytorch_backend_config:\n  kv_cache_dtype: fp8", "kv_cache_dtype is 'fp8'"),
+        ("model.yaml", "model: a\npytorch_backend_config:\n  kv_cache_dtype: nvfp4", "kv_cache_dtype is 'nvfp4'"),
         *(
             ("model.json", json.dumps({"model": "a"} | setting), f"in .*model.json, {message}")
             for setting, message in [
@@ -86,16 +86,47 @@ def test_tensorrt_llms_parameters_are_applied_or_named(version, caplog):
         encoder_model_path="",
         batch_scheduler_policy="guaranteed_no_evict",
         gpu_device_ids="1",
+        gpt_model_type="V1",
+        sink_token_length="4",
+        kv_cache_host_memory_bytes="45000000000",
+        kv_cache_onboard_blocks="false",
+        multi_block_mode="true",
     )
     assert (config.deployment.model, config.settings.exclude_input_in_output) == ("owner/name", True)
     assert config.deployment.config.changed() == {
         "device": "cuda:1",
-        "max_attention_window": 2560,
+        "max_attention_window": (4096, 2560),
+        "sink_token_length": 4,
+        "capacity_policy": "guaranteed_no_evict",
+        "batching_type": "static",
+        "host_cache_bytes": 45 * 10**9,
+        "onboard_blocks": False,
         "free_gpu_memory_fraction": 0.9,
         "kv_cache_tokens": 2560,
         "prefix_caching": False,
     }
-    assert caplog.text.count("no effect here: tokenizer_dir, batch_scheduler_policy") == 1
+    assert caplog.text.count("no effect here: tokenizer_dir, multi_block_mode") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        (
+            "model.json",
+            '{"model": "a", "swap_space": 0.5, "preemption_mode": "swap", "kv_cache_dtype": "fp8_e4m3"}',
+            {"host_cache_bytes": 2**29, "preemption_mode": "swap", "kv_cache_dtype": "int8"},
+        ),
+        (
+            "model.yaml",
+            "model: a\nkv_cache_config: {host_cache_size: 999, max_attention_window: [8, 9]}\nscheduler_config:\n"
+            "  {capacity_scheduler_policy: GUARANTEED_NO_EVICT, context_chunking_policy: FIRST_COME_FIRST_SERVED}",
+            {"host_cache_bytes": 999, "max_attention_window": (8, 9), "capacity_policy": "guaranteed_no_evict"},
+        ),
+    ],
+)
+def test_memory_settings_of_the_other_backends(version, name, content, wanted):
+    (version / name).write_text(content)
+    assert read(version, "headrace").deployment.config.changed() == wanted
 
 
 def test_a_compiled_engine_is_refused_until_the_model_is_named(version, tmp_path):

@@ -31,6 +31,7 @@ input [
 output [{{ name: "output_ids" data_type: TYPE_INT32 dims: [-1, -1] }}]
 parameters {{ key: "gpt_model_path" value {{ string_value: "{GPT2}" }} }}
 parameters {{ key: "gpt_model_type" value {{ string_value: "inflight_fused_batching" }} }}
+parameters {{ key: "multi_block_mode" value {{ string_value: "true" }} }}
 parameters {{ key: "enable_chunked_context" value {{ string_value: "${{enable_chunked_context}}" }} }}
 """
 FILES = {
@@ -65,9 +66,8 @@ def theirs(tmp_path_factory):
 
 def test_all_share_one_engine_and_unused_settings_are_named_once(theirs):
     assert len(theirs.children(ENGINE)) == 1
-    assert [theirs.log.count(f"no effect here: {name}") for name in ("gpt_model_type", "enforce_eager", "backend")] == [
-        1
-    ] * 3
+    unused = "multi_block_mode", "enforce_eager", "backend"
+    assert [theirs.log.count(f"no effect here: {name}") for name in unused] == [1] * 3
     assert theirs.generate("least", text_input=COUNTING, max_tokens=2)["text_output"] == " 5,"
 
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from headrace import RequestError, StartupError
 from headrace_kernels import FORMS
 from support.checkpoints import assert_greedy, edit_json, random_ids, write_tiny
 from support.library import open_executor, request, run_together
@@ -50,18 +49,6 @@ def test_half_precision_stays_near_transformers(tiny, dtype):
     prompt = random_ids(70, seed=0)
     with open_executor(tiny, dtype=dtype) as executor:
         assert_greedy(tiny, prompt, executor.generate(prompt, max_tokens=40, ignore_eos=True).token_ids, tie=0.2)
-
-
-def test_a_sliding_window_caps_the_length(tmp_path):
-    write_tiny(tmp_path, "mistral", sliding_window=48)
-    with open_executor(tmp_path) as executor:
-        result = executor.generate(random_ids(40, seed=0), ignore_eos=True)
-        with pytest.raises(RequestError, match="has 48 tokens; the limit is 47"):
-            executor.generate(random_ids(48, seed=0))
-    assert (result.num_output_tokens, result.finish_reason) == (8, "length")
-    assert_greedy(tmp_path, random_ids(40, seed=0), result.token_ids)
-    with pytest.raises(StartupError, match="sliding window of 48"):
-        open_executor(tmp_path, max_model_len=49)
 
 
 def test_the_generation_config_gives_defaults_and_every_eos_id(tmp_path):

@@ -1,4 +1,4 @@
-"""Features compose: every pair gives the same answer alone as under chunking, cache hits, preemption and drafts."""
+"""Features compose: every pair gives the same answer alone as under chunking, tiers, preemption and drafts."""
 
 import itertools
 
@@ -24,28 +24,39 @@ FEATURES = {
     "grammar": {"structured_outputs": {"regex": "[a-z ]{1,200}"}},
     "log-probs": {"logprobs": 2, "return_entropy": True},
     "prompt log-probs": {"prompt_logprobs": 1, "prompt_logprobs_start": 36},
+    "priority": {"priority": -1},
+    "salt and retention": {"cache_salt": "a", "retention_ranges": [{"end": 32, "priority": 80}]},
+    "session": {"open_session": True},
     "client draft": {"draft_token_ids": [257, 262, 257]},
 }
 REFUSED = {frozenset(("beams", other)) for other in ("sampling", "top-p decay", "n", "best_of", "client draft")}
 """`n` alone works with beams; here it comes with a seed."""
 
 
+WINDOWED = {"max_attention_window": [40, 512], "sink_token_length": 4, "kv_cache_dtype": "int8"}
+
+
 @pytest.mark.parametrize(
-    "speculation", ["ngram", *(pytest.param(one, marks=pytest.mark.slow) for one in ("lookahead", "draft"))]
+    ("speculation", "memory"),
+    [("ngram", {}), *(pytest.param(*one, marks=pytest.mark.slow) for one in (("lookahead", WINDOWED), ("draft", {})))],
 )
-def test_every_pair(tmp_path, speculation):
+def test_every_pair(tmp_path, speculation, memory):
     write_tiny(tmp_path, vocab_size=50257, tie_word_embeddings=True)
     tokenizer_of(GPT2).save_pretrained(tmp_path)
     pairs = list(itertools.combinations_with_replacement(FEATURES, 2))
     prompt = random_ids(40, seed=0) + [257, 262] * 6
     requests = [request(prompt, max_tokens=16, **FEATURES[one] | FEATURES[other]) for one, other in pairs]
-    common = {"device": "cpu", "logits_processors": processors.REGISTERED}
+    common = {"device": "cpu", "logits_processors": processors.REGISTERED} | memory
 
     def outcome(response):
         return response.error_msg or (response.result.completions, response.result.prompt_scores)
 
-    with open_executor(tmp_path, prefix_caching=False, **common) as executor:
-        alone = [outcome(executor.await_responses(executor.enqueue_request(one))[0]) for one in requests]
+    def uncached(index, one):
+        return request(one.prompt, **one.sampling_config.changed() | {"cache_salt": str(index)})
+
+    with open_executor(tmp_path, **common) as executor:
+        ids = (executor.enqueue_request(uncached(*one)) for one in enumerate(requests))
+        alone = [outcome(executor.await_responses(request_id)[0]) for request_id in ids]
     assert {frozenset(pair) for pair, one in zip(pairs, alone, strict=True) if isinstance(one, str)} == REFUSED
     stress = {
         "kv_cache_tokens": 384,
@@ -53,6 +64,8 @@ def test_every_pair(tmp_path, speculation):
         "speculation": speculation,
         "draft_model": tmp_path if speculation == "draft" else None,
         "overlap": True,
+        "host_cache_bytes": "200KB",
+        "storage": tmp_path / "storage",
         "iter_stats_max_iterations": 10**5,
     }
     with open_executor(tmp_path, **stress, **common) as executor:

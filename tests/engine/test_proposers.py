@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from headrace import RequestError, StartupError
-from headrace_kernels import FORMS
 from support import processors
 from support.checkpoints import TINY_VOCABULARY, random_ids, write_tiny
-from support.library import open_executor, request, run_together
+from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
 from support.serving import Server, joined, rows
 
 PROMPT = random_ids(27, seed=0)  # so that trees cross a block's end
@@ -49,7 +48,7 @@ def options_for(speculation, model, folder):
 
 
 @pytest.mark.parametrize("speculation", ["lookahead", "medusa", "draft"])
-@pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form == "cuda")) for form in FORMS])
+@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
 def test_a_proposer_changes_nothing(model, tmp_path, form, speculation):
     requests = [
         request(PROMPT, **SAME | way | ({"allowed_token_ids": ()} if speculation == "draft" else {})) for way in WAYS

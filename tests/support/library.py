@@ -1,6 +1,11 @@
 """Short ways to drive an `Executor`."""
 
+import pytest
+
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
+from headrace_kernels import FORMS
+
+FORMS_SLOW_ON_CUDA = [pytest.param(form, marks=[pytest.mark.slow] * (form == "cuda")) for form in FORMS]
 
 
 def open_executor(model, **options):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from headrace.config import LIBRARY_ONLY, ExecutorConfig
+from headrace.storage.opening import is_url
 
 SERVED_OPTIONS = [option for option in ExecutorConfig.declared() if option.name not in LIBRARY_ONLY]
 DEPLOYMENT_NAMES = ("model", *(option.name for option in SERVED_OPTIONS))
@@ -25,4 +26,6 @@ class Deployment:
             paths = [folder / os.path.expanduser(str(values[name])) for folder in folders if values.get(name)]
             if found := next(filter(os.path.exists, paths), None):
                 located[name] = os.path.abspath(found)
+        if values.get("storage") and not is_url(storage := os.path.expanduser(str(values["storage"]))):
+            located["storage"] = os.path.abspath(storage)  # it need not exist yet
         return cls(str(located.pop("model")), ExecutorConfig.from_mapping(located))

@@ -27,8 +27,21 @@ def _one_gpu(ids: str) -> str:
     return f"cuda:{int(ids)}"
 
 
-def _smallest(sizes: Any) -> int:
-    return min(map(int, sizes if isinstance(sizes, list) else str(sizes).split(",")))
+def _batching_type(value: Any) -> Any:
+    types = {"v1": "static", "inflight_batching": "inflight", "inflight_fused_batching": "inflight"}
+    return types.get(str(value).lower(), value)
+
+
+def _policy(value: Any) -> str:
+    return str(value).lower().replace("first_come_first_served", "first_come")
+
+
+def _gibibytes(value: Any) -> str:
+    return f"{float(value):f}GiB"
+
+
+def _eight_bits(value: Any) -> Any:
+    return "int8" if str(value).startswith("fp8") else value
 
 
 _ONE_DEVICE = {f"{kind}_parallel_size": ("1",) for kind in ("tensor", "pipeline", "data", "context")}
@@ -44,10 +57,13 @@ TENSORRT = Vocabulary(
         "max_attention_window_size": "max_attention_window",
         "max_num_sequences": "max_batch_size",
         "gpu_device_ids": "device",
+        "gpt_model_type": "batching_type",
+        "batch_scheduler_policy": "capacity_policy",
+        "kv_cache_host_memory_bytes": "host_cache_bytes",
+        "kv_cache_onboard_blocks": "onboard_blocks",
     },
     unused=(
-        *("gpt_model_type", "batch_scheduler_policy", "sink_token_length"),
-        *("kv_cache_host_memory_bytes", "kv_cache_onboard_blocks", "cross_kv_cache_fraction", "gpu_weights_percent"),
+        *("cross_kv_cache_fraction", "gpu_weights_percent"),
         *("cancellation_check_period_ms", "stats_check_period_ms", "executor_worker_path", "worker_path"),
         *("iter_stats_max_iterations", "request_stats_max_iterations", "enable_context_fmha_fp32_acc"),
         *("lora_cache_optimal_adapter_size", "lora_cache_max_adapter_size", "lora_cache_gpu_memory_fraction"),
@@ -62,7 +78,7 @@ TENSORRT = Vocabulary(
         **dict.fromkeys(("tensorrt_llm_draft_model_name", "multimodal_encoders_name"), ()),
         **dict.fromkeys(("multimodal_model_path", "visual_model_path"), ()),
     },
-    conversions={"device": _one_gpu, "max_attention_window": _smallest},
+    conversions={"device": _one_gpu, "batching_type": _batching_type, "capacity_policy": _policy},
 )
 
 VLLM = Vocabulary(
@@ -72,10 +88,13 @@ VLLM = Vocabulary(
         "enable_prefix_caching": "prefix_caching",
         "enable_chunked_prefill": "chunked_prefill",
         "async_scheduling": "overlap",
+        "swap_space": "host_cache_bytes",
+        "kv_offloading_size": "host_cache_bytes",
+        "kv_cache_dtype": "kv_cache_dtype",
         "dtype": "dtype",
     },
     unused=(
-        *("enforce_eager", "block_size", "swap_space", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
+        *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
         *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce", "distributed_executor_backend"),
         *("max_seq_len_to_capture", "max_context_len_to_capture", "compilation_config", "num_scheduler_steps"),
         *("trust_remote_code", "download_dir", "served_model_name", "max_logprobs", "guided_decoding_backend"),
@@ -86,13 +105,13 @@ VLLM = Vocabulary(
         **_ONE_DEVICE,
         **dict.fromkeys(("quantization", "rope_theta", "tokenizer_revision"), ()),
         **dict.fromkeys(("rope_scaling", "hf_overrides", "override_generation_config"), ("{}",)),
-        **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), ("auto",)),
+        "tokenizer_mode": ("auto",),
         **dict.fromkeys(("task", "runner"), ("auto", "generate")),
         **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),
         "load_format": ("auto", "safetensors"),
         "generation_config": ("auto", "vllm"),
     },
-    conversions={"dtype": _dtype},
+    conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits},
 )
 
 LLM_API = Vocabulary(
@@ -104,23 +123,30 @@ LLM_API = Vocabulary(
         "kv_cache_config.max_tokens": "kv_cache_tokens",
         "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
         "kv_cache_config.max_attention_window": "max_attention_window",
+        "kv_cache_config.sink_token_length": "sink_token_length",
+        "kv_cache_config.host_cache_size": "host_cache_bytes",
+        "kv_cache_config.onboard_blocks": "onboard_blocks",
+        "kv_cache_config.dtype": "kv_cache_dtype",
+        "pytorch_backend_config.kv_cache_dtype": "kv_cache_dtype",
+        "scheduler_config.capacity_scheduler_policy": "capacity_policy",
+        "scheduler_config.context_chunking_policy": "chunking_policy",
+        "batching_type": "batching_type",
     },
     unused=(
         *("backend", "pytorch_backend_config", "cuda_graph_config", "attn_backend", "disable_overlap_scheduler"),
         *("scheduler_config", "speculative_config", "trust_remote_code", "max_beam_width", "max_input_len"),
         *("guided_decoding_backend", "enable_iter_perf_stats", "print_iter_log", "return_perf_metrics"),
-        *("kv_cache_config.host_cache_size", "kv_cache_config.tokens_per_block", "kv_cache_config.onboard_blocks"),
+        "kv_cache_config.tokens_per_block",
     ),
     refused={
         **_ONE_DEVICE,
         **dict.fromkeys(("quant_config", "lora_config", "tokenizer_revision", "model_kwargs"), ()),
-        **dict.fromkeys(
-            ("kv_cache_config.dtype", "pytorch_backend_config.kv_cache_dtype", "tokenizer_mode"), ("auto",)
-        ),
+        "tokenizer_mode": ("auto",),
         **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),
         "triton_config.max_batch_size": ("0",),
     },
-    conversions={"dtype": _dtype, "max_attention_window": _smallest},
+    conversions={"dtype": _dtype, "kv_cache_dtype": _eight_bits}
+    | dict.fromkeys(("capacity_policy", "chunking_policy", "batching_type"), _policy),
 )
 
 NONE = Vocabulary({}, (), {})

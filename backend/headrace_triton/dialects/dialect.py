@@ -53,6 +53,8 @@ class Row:
     names: Mapping[str, str] = field(default_factory=dict)
     """What the client calls the `prompt` and each option, for errors to name."""
     cancel_is_error: bool = False
+    reports_timeout: bool = False
+    """Whether its responses always say that an answer was cut short. If not, a deadline gives an error."""
 
 
 @dataclass(frozen=True)

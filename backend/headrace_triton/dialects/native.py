@@ -33,13 +33,15 @@ def _parse(incoming: Incoming) -> Row:
         }
     )
     given = [name for name in _PROMPTS if name in inputs]
+    if not given and (options.get("open_session") or options.get("session_id")):
+        inputs, given = {"input_ids": []}, ["input_ids"]
     if len(given) != 1:
         found = " and ".join(given) or "none"
         raise RequestError(f"a request needs exactly one of text_input, input_ids and messages; this has {found}")
     prompt = _messages(inputs["messages"]) if given == ["messages"] else inputs[given[0]]
     streaming = options.pop("stream", False)
     request = Request(prompt, SamplingConfig(**options), streaming)
-    return Row(request, Renderer(request, incoming.frontend), {"prompt": given[0]})
+    return Row(request, Renderer(request, incoming.frontend), {"prompt": given[0]}, reports_timeout=True)
 
 
 def json_options(text: str) -> Mapping[str, Any]:

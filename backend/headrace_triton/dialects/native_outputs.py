@@ -17,11 +17,14 @@ from headrace_triton.dialects.tensors import ANY, ONE, Tensor, stack_padded
 OUTPUTS = (
     Tensor("text_output", "STRING", ANY, "The answer's text. When streaming, what is new"),
     Tensor("output_ids", "INT32", ANY, "Its token ids, with the one that stopped it. When streaming, the new ones"),
-    Tensor("finish_reason", "STRING", ANY, "stop, length or abort, once the sequence has ended"),
-    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next three"),
+    Tensor("finish_reason", "STRING", ANY, "stop, length or abort, once the sequence has ended. A timeout aborts"),
+    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next six"),
     Tensor("num_output_tokens", "INT32", ONE, "Tokens generated in all"),
     Tensor("num_cached_tokens", "INT32", ONE, "Prompt tokens that came from the cache"),
     Tensor("draft_stats", "STRING", ONE, "JSON counts of drafted and accepted tokens, if there were any"),
+    Tensor("request_metrics", "STRING", ONE, "JSON events, times and cached tokens by tier, with `return_metrics`"),
+    Tensor("session_id", "STRING", ONE, "The request's session"),
+    Tensor("session_turn", "INT32", ONE, "Its number there"),
     Tensor("reasoning", "STRING", ANY, "A chat's reasoning, which `text_output` leaves out"),
     Tensor("tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name` and `arguments`"),
     Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
@@ -59,7 +62,7 @@ class Renderer:
             responses = [_together(responses)]
         responses[0] |= self._of_prompt(result)
         if result.is_final:
-            responses[-1] |= _counts(result)
+            responses[-1] |= _counts(result, self.request.sampling_config.return_metrics)
         return responses
 
     def _of_sequence(self, completion: Completion) -> Outputs:
@@ -109,10 +112,11 @@ def _together(sequences: list[Outputs]) -> Outputs:
     }
 
 
-def _counts(result: Result) -> Outputs:
-    outputs: Outputs = {
-        name: [getattr(result, name)] for name in ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
-    }
+def _counts(result: Result, shows_metrics: bool) -> Outputs:
+    names = "num_input_tokens", "num_output_tokens", "num_cached_tokens", "session_id", "session_turn"
+    outputs: Outputs = {name: [value] for name in names if (value := getattr(result, name)) is not None}
+    if shows_metrics and result.metrics is not None:
+        outputs["request_metrics"] = [json.dumps(dataclasses.asdict(result.metrics))]
     if result.drafts.num_verifications:
         outputs["draft_stats"] = [json.dumps(dataclasses.asdict(result.drafts))]
     return outputs

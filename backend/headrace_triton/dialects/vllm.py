@@ -48,7 +48,9 @@ REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 """The feature that each needs, and the spellings that ask for nothing."""
 
-_KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - {"echo"} | {*REFUSED_KEYS, *_OLDER_KEYS}
+# This dialect has no outputs for these.
+_NATIVE_ONLY = {"echo", "return_metrics", "open_session", "session_id", "close_session"}
+_KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - _NATIVE_ONLY | {*REFUSED_KEYS, *_OLDER_KEYS}
 
 
 @dataclass(frozen=True, kw_only=True)

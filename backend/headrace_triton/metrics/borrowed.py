@@ -4,7 +4,7 @@ import time
 from operator import attrgetter
 from typing import Any
 
-from headrace.core.protocol import Load
+from headrace.core.protocol import Load, ModelInfo
 from headrace_kernels import BLOCK_TOKENS
 from headrace_triton.metrics.families import Family, Source, counter, histogram
 
@@ -22,6 +22,10 @@ def _gauges(topic: str, label: str, help: str, **series: Source) -> Family:
 
 def _active(load: Load) -> int:
     return load.requests_running + load.requests_waiting
+
+
+def _generating(load: Load) -> int:
+    return load.requests_scheduled - load.context_requests
 
 
 _TENSORRT_ENGINE = (
@@ -49,17 +53,28 @@ _TENSORRT_ENGINE = (
         reused="kv_blocks_reused",
         fraction=lambda load: load.kv_blocks_used / max(load.kv_blocks_capacity, 1),
     ),
-    _gauges(
+    _gauges("general", "general_type", "Steps", iteration_counter="steps", timestamp=lambda _: time.time_ns() // 1000),
+)
+
+_TENSORRT_BATCHING = {
+    "inflight": _gauges(
         "inflight_batcher",
         "inflight_batcher_specific_metric",
         "The latest step",
         total_context_tokens="context_tokens",
-        generation_requests=lambda load: load.requests_scheduled - load.context_requests,
+        generation_requests=_generating,
         micro_batch_id=lambda _: 0,
         paused_requests="requests_paused",
     ),
-    _gauges("general", "general_type", "Steps", iteration_counter="steps", timestamp=lambda _: time.time_ns() // 1000),
-)
+    "static": _gauges(
+        "v1",
+        "v1_specific_metric",
+        "The latest step",
+        total_context_tokens="context_tokens",
+        total_generation_tokens=_generating,
+        empty_generation_slots="empty_slots",
+    ),
+}
 
 _TENSORRT_REQUESTS = tuple(
     Family(
@@ -86,9 +101,9 @@ def _vllm(max_model_len: int) -> tuple[Family, ...]:
     )
 
 
-def borrowed_families(dialect: str, settings: Any, max_model_len: int) -> tuple[Family, ...]:
+def borrowed_families(dialect: str, settings: Any, model: ModelInfo) -> tuple[Family, ...]:
     if dialect == "vllm" and settings.REPORT_CUSTOM_METRICS and not settings.disable_log_stats:
-        return _vllm(max_model_len)
-    return {"tensorrt_llm": _TENSORRT_ENGINE + _TENSORRT_REQUESTS, "tensorrt_llm_bls": _TENSORRT_REQUESTS}.get(
-        dialect, ()
-    )
+        return _vllm(model.max_model_len)
+    if dialect == "tensorrt_llm":
+        return (*_TENSORRT_ENGINE, _TENSORRT_BATCHING[model.batching_type], *_TENSORRT_REQUESTS)
+    return _TENSORRT_REQUESTS if dialect == "tensorrt_llm_bls" else ()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
 
-from headrace.core.protocol import Load
+from headrace.core.protocol import TIERS, Load
 
 Source = str | Callable[[Load], float]
 """An event that the responder notes, or for a gauge, a function of the engine's load."""
@@ -41,8 +41,8 @@ OF_THE_MODEL = (
     Family(
         "headrace_requests_total",
         "COUNTER",
-        "Ended requests, by outcome: success, cancelled, error or unavailable",
-        {outcome: outcome for outcome in ("success", "cancelled", "error", "unavailable")},
+        "Ended requests, by outcome: success, cancelled, timeout, error or unavailable",
+        {outcome: outcome for outcome in ("success", "cancelled", "timeout", "error", "unavailable")},
         "outcome",
     ),
     histogram(
@@ -69,9 +69,22 @@ OF_THE_ENGINE = (
     _gauge("kv_blocks_used", "KV blocks that requests hold"),
     _gauge("kv_blocks_cached", "KV blocks that no request holds, kept for reuse"),
     _gauge("kv_blocks_capacity", "KV blocks in the pool, of 32 tokens each"),
+    _gauge("host_blocks_used", "KV blocks in host memory"),
+    _gauge("host_blocks_capacity", "KV blocks that it has room for"),
     # These events are the growth of the fields of `Load` with the same names.
     counter("headrace_prompt_tokens_total", "Prompt tokens of the requests that started", "prompt_tokens"),
     counter("headrace_cached_prompt_tokens_total", "Prompt tokens that came from the cache", "cached_tokens"),
     counter("headrace_generation_tokens_total", "Tokens generated", "generation_tokens"),
     counter("headrace_preemptions_total", "Times that a request gave up its blocks", "preemptions"),
+    Family(
+        "headrace_cached_tokens_by_tier_total",
+        "COUNTER",
+        "Prompt tokens that came from the cache, by tier: device, host or storage",
+        {tier: f"cached_from_{tier}" for tier in TIERS},
+        "tier",
+    ),
+    counter("headrace_kv_blocks_offloaded_total", "KV blocks copied to host memory", "blocks_offloaded"),
+    counter("headrace_kv_blocks_onboarded_total", "KV blocks copied back from there or storage", "blocks_onboarded"),
+    counter("headrace_kv_blocks_saved_total", "KV blocks written to storage", "blocks_saved"),
+    counter("headrace_storage_faults_total", "Reads and writes of storage that failed or were late", "storage_faults"),
 )

@@ -1,11 +1,13 @@
 """The step loop's body: plan a step, launch it, and commit the tokens of one that has run."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from headrace.core.protocol import Delta, Ending, Job, ModelInfo, Summary
+from headrace.core.protocol import Delta, Ending, Job, ModelInfo
 from headrace.core.recorder import Recorder
+from headrace.core.summary import summarise
 from headrace.decoding.beams import BeamSearch
 from headrace.decoding.decoding import Decoding
 from headrace.decoding.sampled import SampledDecoding
@@ -16,6 +18,9 @@ from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
 from headrace.scheduling.step import Outcome, Step
 from headrace.text.pieces import Pieces
+
+ABORTED = Ending("abort")
+_SAVING_SECONDS = 10
 
 
 class StepRunner(Protocol):
@@ -52,10 +57,14 @@ class Engine:
         self._flight: _Flight | None = None
         self._decodings: dict[RequestState, Decoding] = {}
         self._unannounced: set[RequestState] = set()
+        self._unanswered: set[RequestState] = set()
+        self.is_stalled = False
+        """The last call of `step` could do nothing, since all wait for storage."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._flight or self.scheduler.running or self.scheduler.waiting)
+        scheduler = self.scheduler
+        return bool(self._flight or scheduler.running or scheduler.waiting or scheduler.kv.tiers.has_work)
 
     def add(self, job: Job, arrived_at: float, guides: list[Guides] | None = None) -> None:
         """The caller may have made the guides beforehand."""
@@ -64,20 +73,37 @@ class Engine:
         parts = request, self.scheduler, guides, self.guides.pieces
         self._decodings[request] = BeamSearch(*parts, job.beams) if job.beams else SampledDecoding(*parts)
         self._unannounced.add(request)
+        self._unanswered.add(request)
 
-    def cancel(self, job_id: int) -> list[Delta]:
+    def cancel(self, job_id: int, ending: Ending = ABORTED) -> list[Delta]:
         request = self.scheduler.find(job_id)
-        return self._conclude(request, self._decodings[request].end(Ending("abort"))) if request else []
+        return self._conclude(request, self._decodings[request].end(ending)) if request else []
 
     def step(self) -> list[Delta]:
         self.recorder.begin_step()
         refusals: list[Delta] = []
         flight = self._launch(refusals)
+        self.is_stalled = not (flight or self._flight)
         if self._overlap:
             flight, self._flight = self._flight, flight
         return refusals + self._commit(flight) if flight else refusals
 
+    def save_cache(self) -> None:
+        """Before a stop, gives storage some seconds to take what it has not got yet."""
+        tiers, deadline = self.scheduler.kv.tiers, time.monotonic() + _SAVING_SECONDS
+        if tiers.storage is None:
+            return
+        names, count = tiers.owed_to_storage(), tiers.storage.most_backlog
+        while tiers.storage.drain(deadline) and names and time.monotonic() < deadline:
+            tiers.save_later(names[:count])
+            del names[:count]
+            while self.busy:
+                self.step()
+
     def close(self) -> None:
+        if storage := self.scheduler.kv.tiers.storage:
+            storage.close()
+        self.scheduler.kv.tiers.pages.clear()
         self.runner.close()
         if self.scheduler.drafter is not None:
             self.scheduler.drafter.close()
@@ -102,21 +128,22 @@ class Engine:
             # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
             if share.sequence.ending is None:
                 request = share.sequence.request
+                if share.samples and request in self._unanswered:
+                    self._unanswered.remove(request)
+                    request.note("first_token")
                 deltas += self._conclude(request, self._decodings[request].commit(share, outcome))
-        self.recorder.end_step(flight.plan, deltas)
+        if flight.plan.shares:
+            self.recorder.end_step(flight.plan, deltas)
         return deltas
 
     def _conclude(self, request: RequestState, deltas: list[Delta]) -> list[Delta]:
         if deltas and request in self._unannounced:
             self._unannounced.remove(request)
-            deltas[0].opening = _summarise(request)
+            deltas[0].opening = summarise(request)
         if deltas and deltas[-1].ending is not None and not request.unfinished:
-            deltas[-1].summary = _summarise(request)
+            request.note("finished")
+            deltas[-1].summary = summarise(request)
+            self._unanswered.discard(request)
             del self._decodings[request]
             self.recorder.note_finished(request)
         return deltas
-
-
-def _summarise(request: RequestState) -> Summary:
-    queue_seconds = None if request.started_at is None else request.started_at - request.arrived_at
-    return Summary(request.num_cached_tokens, queue_seconds)

@@ -7,14 +7,21 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from headrace.core.engine import Engine
+from headrace.config import ExecutorConfig
+from headrace.core.engine import ABORTED, Engine
 from headrace.core.protocol import Delta, Ending, Job, Summary
 from headrace.errors import RequestError, UnavailableError, first_line
 from headrace.guides.guides import Guides
+from headrace.result import TIMEOUT
+from headrace.sessions.registry import SessionLimits, Sessions
+from headrace.timers import Timers
 
 logger = logging.getLogger(__name__)
 
 _PREPARING_THREADS = 2  # so that one slow grammar does not hold up all others
+_STORAGE_POLL_SECONDS = 0.001
+_DEADLINE_POLL_SECONDS = 0.05
+_TIMED_OUT = Ending("abort", TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,16 @@ class _Arrival:
 
 
 class EngineLoop:
-    """Bounds the open requests, and hands jobs and cancellations to the engine between steps."""
+    """Bounds the open requests in number and time, and hands jobs and cancellations to the engine between steps."""
 
-    def __init__(self, engine: Engine, max_queue_size: int, deliver: Callable[[list[Delta]], None]) -> None:
+    def __init__(self, engine: Engine, config: ExecutorConfig, deliver: Callable[[list[Delta]], None]) -> None:
         self._engine = engine
-        self._max_queue_size = max_queue_size
+        self._max_queue_size = config.max_queue_size
+        session_tokens = config.max_session_tokens or 2 * engine.model.max_model_len
+        self.sessions = Sessions(
+            engine.model, SessionLimits(config.max_sessions, session_tokens, config.session_timeout)
+        )
+        self._deadlines = Timers[int]()
         self._deliver = deliver
         self._changed = threading.Condition()
         self._arrivals: list[_Arrival] = []
@@ -50,13 +62,29 @@ class EngineLoop:
         refusals = {}
         with self._changed:
             for job in jobs:
-                if self.has_room:
-                    self._open.add(job.id)
-                    self._arrive(job, time.monotonic())
-                else:
-                    refusals[job.id] = UnavailableError(self.closed_because or self._queue_is_full())
+                try:
+                    self._accept(job, time.monotonic())
+                except UnavailableError as error:
+                    refusals[job.id] = error
             self._changed.notify()
         return refusals
+
+    def _accept(self, job: Job, now: float) -> None:
+        if not self.has_room:
+            raise UnavailableError(self.closed_because or self._queue_is_full())
+        if job.session is None:
+            self._arrive(job, now)
+        else:
+            self.sessions.add(job, job.session, now)
+            self._take_from_sessions()
+        self._open.add(job.id)
+        if job.timeout is not None:
+            self._deadlines.set(job.id, now + job.timeout)
+
+    def _take_from_sessions(self) -> None:
+        for job, arrived_at in self.sessions.ready:
+            self._arrive(job, arrived_at)
+        self.sessions.ready.clear()
 
     def _arrive(self, job: Job, arrived_at: float) -> None:
         if self._engine.guides.is_slow(job):
@@ -94,14 +122,15 @@ class EngineLoop:
         """Aborts what is open, and makes `run` return."""
         with self._changed:
             self.closed_because = self.closed_because or "the engine has been shut down"
-            self._cancellations += self._open
+            self._cancellations += sorted(self._open)
             self._changed.notify()
 
     def run(self) -> bool:
         """Returns False if a step failed. The engine's state is then unknown, and open jobs get no more deltas."""
         try:
-            while self._turn():
+            while self.turn():
                 pass
+            self._engine.save_cache()
         except Exception as error:
             logger.exception("a step failed")
             with self._changed:
@@ -112,27 +141,53 @@ class EngineLoop:
             self._engine.close()
         return True
 
-    def _turn(self) -> bool:
+    def turn(self) -> bool:
+        """Waits for work, and does one step of it. False once the loop is closed and nothing is open."""
         engine = self._engine
         with self._changed:
-            self._changed.wait_for(lambda: engine.busy or self._arrivals or self._cancellations or self.closed_because)
-            arrivals, cancellations, closed = self._arrivals, self._cancellations, self.closed_because
-            self._arrivals, self._cancellations = [], []
-            unstarted = dict.fromkeys(self._preparing.intersection(cancellations), Ending("abort"))
-            self._preparing -= unstarted.keys()
+            if not engine.busy:
+                self._changed.wait_for(self._has_news, _DEADLINE_POLL_SECONDS if self._open else None)
+            elif engine.is_stalled:
+                self._changed.wait_for(self._has_news, _STORAGE_POLL_SECONDS)
+            arrivals, endings, ended = self._take_news()
+            closed_sessions, self.sessions.closed = self.sessions.closed, []
+        for session_id in closed_sessions:
+            engine.scheduler.kv.tiers.withdraw(session_id)
         for arrival in arrivals:
             if arrival.ending is None:
                 engine.add(arrival.job, arrival.at, arrival.guides)
             else:
-                unstarted[arrival.job.id] = arrival.ending
-        ended = [Delta(job_id, 0, [], ending, Summary()) for job_id, ending in unstarted.items()]
-        if ended := ended + [delta for job_id in cancellations for delta in engine.cancel(job_id)]:
+                ended.append(Delta(arrival.job.id, 0, [], arrival.ending, Summary()))
+        if ended := ended + [delta for job_id, ending in endings.items() for delta in engine.cancel(job_id, ending)]:
             self._report(ended)
         if engine.busy:
             self._report(engine.step())
-        return closed is None or engine.busy
+        return self.closed_because is None or bool(self._open) or engine.busy
+
+    def _has_news(self) -> bool:
+        of_sessions = self.sessions.ready or self.sessions.ended or self.sessions.replaced or self.sessions.closed
+        return bool(self._arrivals or self._cancellations or self.closed_because or of_sessions)
+
+    def _take_news(self) -> tuple[list[_Arrival], dict[int, Ending], list[Delta]]:
+        """The jobs to add, those to end in the engine, and the last deltas of those that never reached it."""
+        sessions = self.sessions
+        endings = dict.fromkeys(self._deadlines.take_due(time.monotonic()), _TIMED_OUT)
+        endings |= dict.fromkeys((*self._cancellations, *sessions.replaced), ABORTED)
+        self._cancellations, sessions.replaced = [], []
+        # The latest first, so that a turn is aborted rather than failed by the one that it waits for.
+        for job_id in reversed(list(endings)):
+            sessions.cancel(job_id, endings[job_id])
+        self._take_from_sessions()
+        unstarted = self._preparing.intersection(endings)
+        self._preparing -= unstarted
+        ended = sessions.ended + [Delta(job_id, 0, [], endings[job_id], Summary()) for job_id in unstarted]
+        arrivals, self._arrivals, sessions.ended = self._arrivals, [], []
+        return arrivals, endings, ended
 
     def _report(self, deltas: list[Delta]) -> None:
         with self._changed:
-            self._open.difference_update(delta.job_id for delta in deltas if delta.summary is not None)
+            self.sessions.observe(deltas)
+            for job_id in (delta.job_id for delta in deltas if delta.summary is not None):
+                self._open.remove(job_id)
+                self._deadlines.cancel(job_id)
         self._deliver(deltas)

@@ -4,7 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from headrace.result import FinishReason, TokenScores
+from headrace.kv.layout import KvLayout
+from headrace.result import FinishReason, RequestMetrics, TokenScores
+
+DEFAULT_RETENTION = 35
+TIERS = ("device", "host", "storage")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class ModelInfo:
     max_draft_tokens: int = 0
     """0 without speculation."""
     lookahead: Lookahead | None = None
+    layout: KvLayout = field(default_factory=KvLayout)
+    prefix_caching: bool = True
+    request_timeout: float | None = None
+    batching_type: str = "inflight"
+
+    def room(self, prompt_length: int, num_sequences: int) -> int:
+        """The most new tokens that a request can be given."""
+        return self.layout.room(self.num_blocks, self.max_model_len, prompt_length, num_sequences)
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +157,35 @@ class Rendering:
 
 
 @dataclass(frozen=True, slots=True)
+class Keep:
+    """How much the blocks of some tokens are worth, once their request has let go of them."""
+
+    start: int
+    end: int | None
+    priority: int
+    seconds: float | None = None
+    session: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SessionUse:
+    id: str | None
+    """None opens a session."""
+    closes: bool = False
+    parent: int | None = None
+    """The turn to go on from. None is the latest, and 0 is none."""
+    offset: int | None = None
+    replaces: bool = False
+    drops_output: bool = False
+    continuation: list[int] = field(default_factory=list)
+    """What stands for the job's prompt if tokens precede it."""
+    refusal: str | None = None
+    """Why it cannot follow other tokens."""
+    is_chat: bool = False
+    num_returned: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """A request that has been checked and tokenised, with every default filled in."""
 
@@ -160,6 +201,13 @@ class Job:
     draft: ClientDraft | None = None
     most_drafted: int | None = None
     lookahead: Lookahead | None = None
+    priority: int = 0
+    timeout: float | None = None
+    salt: str | None = None
+    retention: tuple[Keep, ...] = ()
+    session: SessionUse | None = None
+    history_length: int = 0
+    """Tokens at the prompt's start that come from its session."""
 
     @property
     def needs_last_token(self) -> bool:
@@ -180,10 +228,19 @@ class Ending:
 
 
 @dataclass(frozen=True, slots=True)
+class SessionFacts:
+    id: str
+    turn: int | None = None
+    num_input_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Summary:
     num_cached_tokens: int = 0
     queue_seconds: float | None = None
     """None if the request never ran."""
+    metrics: RequestMetrics | None = None
+    session: SessionFacts | None = None
 
 
 @dataclass(slots=True)
@@ -229,10 +286,25 @@ class Load:
     context_tokens: int = 0
     cpu_memory: int = 0
     gpu_memory: int = 0
+    empty_slots: int = 0
+    """Of a static batch: its sequences that have ended."""
+    host_blocks_used: int = 0
+    host_blocks_capacity: int = 0
+    cached_from_device: int = 0
+    cached_from_host: int = 0
+    cached_from_storage: int = 0
+    blocks_offloaded: int = 0
+    blocks_onboarded: int = 0
+    blocks_saved: int = 0
+    storage_faults: int = 0
 
     def since(self, earlier: "Load") -> "Load":
         """The same state, with each total replaced by its growth."""
         return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in LOAD_TOTALS})
 
 
-LOAD_TOTALS = ("prompt_tokens", "cached_tokens", "generation_tokens", "preemptions")
+LOAD_TOTALS = (
+    *("prompt_tokens", "cached_tokens", "generation_tokens", "preemptions"),
+    *(f"cached_from_{tier}" for tier in TIERS),
+    *("blocks_offloaded", "blocks_onboarded", "blocks_saved", "storage_faults"),
+)

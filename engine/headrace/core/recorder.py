@@ -3,11 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import chain
 
 import psutil
 
-from headrace.core.protocol import Delta, Load
+from headrace.core.protocol import TIERS, Delta, Load
+from headrace.core.summary import stage_of
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
@@ -17,7 +18,7 @@ from headrace.stats import (
     KvCacheStats,
     RequestStats,
     RequestStatsPerIteration,
-    Stage,
+    StaticBatchingStats,
 )
 
 _NO_BATCHING = InflightBatchingStats(0, 0, 0, 0, 0)
@@ -34,14 +35,16 @@ class Recorder:
         self.requests: deque[RequestStatsPerIteration] = deque(maxlen=request_history)
         self._finished: deque[RequestState] = deque(maxlen=scheduler.max_batch_size if request_history else 0)
         self._num_steps = self._num_finished = 0
-        self._prompt_tokens = self._cached_tokens = self._generation_tokens = self._preemptions = 0
+        self._prompt_tokens = self._generation_tokens = self._preemptions = 0
         self._step_began = self._memory_read = 0.0
         self._memory = 0, 0
         self._batching = _NO_BATCHING
+        self._empty_slots = 0
 
     def load(self) -> Load:
         """May be called from another thread, during a step."""
-        pool = self._scheduler.kv.pool
+        tiers, cached = self._scheduler.kv.tiers, list(self._scheduler.residency.cached_tokens)
+        pool, storage = tiers.pool, tiers.storage
         batching = self._batching if self._scheduler.running else _NO_BATCHING
         cpu_memory, gpu_memory = self._read_memory()
         return Load(
@@ -51,7 +54,7 @@ class Recorder:
             kv_blocks_cached=len(pool.cached),
             kv_blocks_capacity=pool.capacity,
             prompt_tokens=self._prompt_tokens,
-            cached_tokens=self._cached_tokens,
+            cached_tokens=sum(cached),
             generation_tokens=self._generation_tokens,
             preemptions=self._preemptions,
             max_batch_size=self._scheduler.max_batch_size,
@@ -63,6 +66,14 @@ class Recorder:
             context_tokens=batching.num_ctx_tokens,
             cpu_memory=cpu_memory,
             gpu_memory=gpu_memory,
+            empty_slots=self._empty_slots if self._scheduler.running else 0,
+            host_blocks_used=len(tiers.pages),
+            host_blocks_capacity=tiers.host.capacity,
+            **{f"cached_from_{tier}": count for tier, count in zip(TIERS, cached, strict=True)},
+            blocks_offloaded=tiers.num_offloaded,
+            blocks_onboarded=tiers.num_onboarded,
+            blocks_saved=storage.num_saved if storage else 0,
+            storage_faults=storage.num_faults if storage else 0,
         )
 
     def _read_memory(self) -> tuple[int, int]:
@@ -78,11 +89,14 @@ class Recorder:
         self._num_finished += 1
 
     def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
+        scheduler = self._scheduler
         self._prompt_tokens += sum(len(request.job.prompt) for request in plan.started)
-        self._cached_tokens += sum(request.num_cached_tokens for request in plan.started)
         self._generation_tokens += sum(len(delta.token_ids) for delta in deltas if delta.beam is None or delta.ending)
-        self._preemptions += plan.num_preempted
-        self._batching = _batching_of(plan)
+        self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
+        self._preemptions = scheduler.num_preempted
+        if scheduler.policy.static:
+            present = {sequence for request in scheduler.running.values() for sequence in request.unfinished}
+            self._empty_slots = scheduler.static_batch_size - len(present.union(one.sequence for one in plan.shares))
         if self.iterations.maxlen:
             self.iterations.append(self._iteration_stats(plan))
         if self.requests.maxlen:
@@ -109,7 +123,13 @@ class Recorder:
             gpu_mem_usage=gpu_memory,
             kv_cache_stats=self._kv_cache_stats(),
             inflight_batching_stats=self._batching,
+            static_batching_stats=self._static_stats() if scheduler.policy.static else None,
         )
+
+    def _static_stats(self) -> StaticBatchingStats:
+        step = self._batching
+        counts = step.num_scheduled_requests, step.num_context_requests, step.num_ctx_tokens, step.num_gen_requests
+        return StaticBatchingStats(*counts, self._empty_slots)
 
     def _kv_cache_stats(self) -> KvCacheStats:
         kv = self._scheduler.kv
@@ -123,41 +143,42 @@ class Recorder:
             reused_blocks=kv.num_reused,
             missed_blocks=kv.num_missed,
             cache_hit_rate=kv.num_reused / max(1, kv.num_reused + kv.num_missed),
+            host_max_num_blocks=kv.tiers.host.capacity,
+            host_used_num_blocks=len(kv.tiers.pages),
+            offloaded_blocks=kv.tiers.num_offloaded,
+            onboarded_blocks=kv.tiers.num_onboarded,
+            saved_blocks=kv.tiers.storage.num_saved if kv.tiers.storage else 0,
         )
 
     def _request_stats(self, plan: Plan) -> RequestStatsPerIteration:
         scheduler, scheduled = self._scheduler, {share.sequence.request for share in plan.shares}
         # Only the head of the queue, so that a step's cost does not grow with the backlog.
-        queued = islice(scheduler.waiting.values(), scheduler.max_batch_size)
+        queued = scheduler.waiting.first(scheduler.max_batch_size)
         requests = chain(self._finished, scheduler.running.values(), queued)
         return RequestStatsPerIteration(self._num_steps, [_describe(one, one in scheduled) for one in requests])
 
 
-def _batching_of(plan: Plan) -> InflightBatchingStats:
+def _batching_of(plan: Plan, num_preempted: int) -> InflightBatchingStats:
     context = [one.count for one in plan.shares if one.count > 1 or one.start < len(one.sequence.request.job.prompt)]
     return InflightBatchingStats(
         num_scheduled_requests=len(plan.shares),
         num_context_requests=len(context),
         num_gen_requests=len(plan.shares) - len(context),
-        num_paused_requests=plan.num_preempted,
+        num_paused_requests=num_preempted,
         num_ctx_tokens=sum(context),
     )
 
 
 def _describe(request: RequestState, scheduled: bool) -> RequestStats:
     first, prompt_length = request.sequences[0], len(request.job.prompt)
-    stage: Stage = "generation_in_progress" if first.num_generated else "context_in_progress"
-    if not request.unfinished:
-        stage = "generation_complete"
-    elif first.row is None:
-        stage = "queued"
+    stage = stage_of(request)
     prefilled = prompt_length if stage == "generation_complete" and first.num_generated else first.num_computed
     return RequestStats(
         id=request.job.id,
         stage=stage,
         context_prefill_position=min(prefilled, prompt_length),
         num_generated_tokens=sum(sequence.num_generated for sequence in request.sequences),
-        num_cached_tokens=request.num_cached_tokens,
+        num_cached_tokens=sum(request.cached_tokens),
         num_preemptions=request.num_preemptions,
         scheduled=scheduled,
         paused=stage == "queued" and request.num_preemptions > 0,

@@ -1,4 +1,4 @@
-"""Executes steps on a device. With its editor, the only part of the step loop that touches tensors."""
+"""Executes steps on a device. With its editor and its mover, the only part of the step loop that touches tensors."""
 
 import bisect
 from collections.abc import Callable, Mapping
@@ -8,8 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.core.editing import Editor
+from headrace.core.mover import Mover
 from headrace.core.processors import Processor
 from headrace.core.protocol import Sampling
+from headrace.models.attention import AttentionPlan
 from headrace.models.decoder import Decoder
 from headrace.scheduling.step import Outcome, RowSettings, Step
 from headrace_kernels import BLOCK_TOKENS, ops
@@ -36,12 +38,15 @@ class Runner:
         limits: BatchLimits,
         num_blocks: int,
         processors: Mapping[str, Processor],
+        attention: AttentionPlan,
+        has_tiers: bool,
     ) -> None:
         self._kernels = kernels
         self._batch = kernels.batch(limits, decoder.spec.query_heads // decoder.spec.kv_heads)
         self._spare_row, self._spare_block = limits.rows - 1, num_blocks
-        self._pool = kernels.kv_pool(num_blocks + 1, decoder.kv_block_shape)
-        calls, self._logits, self._hidden = decoder.record(self._batch, self._pool)
+        self._pool = kernels.kv_pool(num_blocks + 1, attention.block)
+        self._mover = Mover(self._pool, self._batch, kernels.has_own_threads, has_tiers)
+        calls, self._logits, self._hidden = decoder.record(self._batch, self._pool, attention)
         self._forward = kernels.build(calls, self._batch)
         self._editor = Editor(self._batch, self._logits, processors, kernels.has_own_threads)
         self._sampler = kernels.build([ops.Sample(self._logits)], self._batch)
@@ -49,10 +54,9 @@ class Runner:
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
-        step = Step(
-            [RowSettings(self._spare_row, Sampling(), 1)], new_blocks=[(0, self._spare_row, 0, self._spare_block)]
-        )
         limits = self._batch.limits
+        step = Step([RowSettings(self._spare_row, Sampling(), 1)])
+        step.new_blocks = [(group, self._spare_row, 0, self._spare_block) for group in range(limits.layer_groups)]
         step.add(self._spare_row, 0, min(BLOCK_TOKENS, limits.tokens, limits.length), outputs=1, samples=True)
         self.launch(step)()
         # Largest first, so that smaller graphs fit in the memory that it reserved.
@@ -61,6 +65,11 @@ class Runner:
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
         with torch.cuda.device(self._batch.device.index if self._batch.device.type == "cuda" else -1):
+            self._move_blocks(step)
+            if not step.rows:
+                if step.transfers.writes and self._pool.is_cuda:
+                    torch.cuda.current_stream().synchronize()  # no later event would keep their pages alive
+                return lambda: Outcome([])
             self._update_rows(step)
             num_outputs = sum(step.outputs)
             shape = self._describe(step, self._padding(step, num_outputs))
@@ -84,25 +93,25 @@ class Runner:
     def close(self) -> None:
         """Frees the weights and the pool."""
         self._kernels.close()
-        del self._forward, self._editor, self._sampler, self._logits, self._hidden, self._pool, self._batch
+        del self._forward, self._editor, self._sampler, self._logits, self._hidden, self._mover, self._pool, self._batch
         torch.cuda.empty_cache()
+
+    def _move_blocks(self, step: Step) -> None:
+        """In this order, since a block that is read or copied may already have its next owner."""
+        if step.transfers.reads:
+            self._mover.read(step.transfers.reads)
+        if step.block_copies:
+            self._mover.copy(*map(list, zip(*step.block_copies, strict=True)))
+        if step.transfers.writes:
+            self._mover.write(step.transfers.writes)
 
     def _update_rows(self, step: Step) -> None:
         for settings in step.settings:
             self._batch.write_settings(settings.row, _packed(settings))
         for write in step.token_writes:
             self._batch.write_tokens(*write)
-        if step.block_copies:
-            self._copy_blocks(*map(list, zip(*step.block_copies, strict=True)))
         if step.new_blocks:
             self._batch.assign_blocks(step.new_blocks)
-
-    def _copy_blocks(self, sources: list[int], targets: list[int]) -> None:
-        if not self._kernels.has_own_threads:
-            self._pool[self._batch.upload(targets, np.int64)] = self._pool[self._batch.upload(sources, np.int64)]
-        else:
-            blocks = self._pool.view(torch.uint8).numpy()
-            blocks[targets] = blocks[sources]
 
     def _read(self, buffer: torch.Tensor, outputs: list[int]) -> dict[int, np.ndarray]:
         """On a GPU, the arrays are filled once the step has ended."""

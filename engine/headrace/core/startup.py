@@ -14,14 +14,19 @@ from headrace.core.protocol import ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.core.runner import Runner
 from headrace.core.sizing import Capacity, drafts_trees, plan_capacity, require_memory, usable_memory
+from headrace.core.tiering import build_tiers, kv_identity, open_storage
 from headrace.errors import StartupError, first_line
 from headrace.host import usable_cores
 from headrace.kv.manager import KvManager
+from headrace.models.attention import AttentionPlan
 from headrace.models.decoder import Decoder
 from headrace.models.families import DecoderSpec
 from headrace.models.loading import Model
+from headrace.models.weights import DigestedWeights
+from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.setup import lookahead_sizes, make_drafting
+from headrace.storage.opening import open_store
 from headrace.text.pieces import Pieces
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.forms import open_kernels
@@ -30,9 +35,13 @@ from headrace_kernels.verify import Sizes, mismatches
 
 logger = logging.getLogger(__name__)
 
+_NEEDS = {"storage": "prefix_caching", "chunking_policy": "chunked_prefill"} | dict.fromkeys(
+    ("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage"
+)
+
 
 def start_engine(model: Model, config: ExecutorConfig) -> Engine:
-    _check_length(model.spec, config)
+    _check_options(config)
     device = _choose_device(config)
     dtype = model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     form = _choose_form(config, device, dtype)
@@ -63,31 +72,39 @@ def check_kernels(kernels: Kernels, spec: DecoderSpec, trees: bool = False) -> N
 
 
 def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
-    device, on_gpu = kernels.device, kernels.device.type == "cuda"
-    processors = load_processors(config.logits_processors)
-    weight_bytes = model.spec.num_parameters * kernels.weight_dtype(model.dtype).itemsize
+    device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
+    processors, store = load_processors(config.logits_processors), open_store(config)
+    attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config))
+    weight_bytes = spec.num_parameters * kernels.weight_dtype(model.dtype).itemsize
     require_memory("the weights", weight_bytes, usable_memory(device, config), "choose a smaller model or dtype")
-    logger.info("loading %s parameters onto %s", f"{model.spec.num_parameters / 1e6:,.0f}M", device)
-    decoder = Decoder(model.spec, model.weights, kernels)
+    logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", device)
+    digested = DigestedWeights(model.weights)
+    decoder = Decoder(spec, digested if store else model.weights, kernels)
     drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
-    capacity = plan_capacity(config, kernels, decoder)
+    capacity = plan_capacity(config, kernels, decoder, attention)
 
     logger.info("warming up (the first start compiles the kernels)")
-    runner = Runner(kernels, decoder, capacity.limits, capacity.num_blocks, processors)
+    has_tiers = bool(store or capacity.num_host_blocks)
+    runner = Runner(kernels, decoder, capacity.limits, capacity.num_blocks, processors, attention, has_tiers)
     runner.warm_up()
     logger.info(
         "%s, KV pool of %d tokens, length limit %d",
         str(kernels.dtype).removeprefix("torch."),
-        capacity.num_blocks * BLOCK_TOKENS,
+        capacity.num_blocks // len(attention.groups) * BLOCK_TOKENS,
         capacity.max_model_len,
     )
 
-    kv = KvManager(capacity.num_blocks, BLOCK_TOKENS, config.prefix_caching)
+    storage = None
+    if store is not None:
+        identity = kv_identity(digested.digest(), spec, attention, kernels)
+        storage = open_storage(store, identity, attention, config, on_gpu)
+    tiers = build_tiers(config, spec, attention, capacity, device.type, storage)
+    kv = KvManager(tiers, capacity.layout, config.prefix_caching)
     scheduler = Scheduler(
         kv,
         capacity.max_batch_size,
         capacity.max_num_tokens,
-        config.chunked_prefill,
+        Policy.of(config),
         capacity.limits.extra_outputs,
         drafting,
     )
@@ -115,22 +132,19 @@ def _describe(model: Model, config: ExecutorConfig, capacity: Capacity, processo
         logits_processors=processors,
         max_draft_tokens=0 if config.speculation == "none" else config.max_draft_tokens,
         lookahead=lookahead_sizes(config) if config.speculation == "lookahead" else None,
+        layout=capacity.layout,
+        prefix_caching=config.prefix_caching,
+        request_timeout=config.request_timeout,
+        batching_type=config.batching_type,
     )
 
 
-def _check_length(spec: DecoderSpec, config: ExecutorConfig) -> None:
-    limit = "sliding window" if spec.context_length < spec.positions else "context"
-    if (config.max_model_len or 0) > spec.context_length:
-        raise StartupError(
-            f"max_model_len is {config.max_model_len}, above the model's {limit} of {spec.context_length}"
-        )
-    if window := config.max_attention_window:
-        if (config.max_model_len or 0) > window:
-            raise StartupError(f"max_model_len is {config.max_model_len}, above max_attention_window of {window}")
-        if window < (config.max_model_len or spec.context_length):
-            logger.warning("the length limit is max_attention_window, %d tokens", window)
-    elif spec.context_length < spec.positions and not config.max_model_len:
-        logger.warning("the length limit is the model's sliding window of %d tokens", spec.context_length)
+def _check_options(config: ExecutorConfig) -> None:
+    for name in sorted(config.changed().keys() & _NEEDS.keys()):
+        if not getattr(config, _NEEDS[name]):
+            raise StartupError(f"{name} would have no effect without {_NEEDS[name]}")
+    if config.preemption_mode == "swap" and not config.host_cache_bytes:
+        raise StartupError("preemption_mode is swap, which needs host_cache_bytes")
 
 
 def _choose_device(config: ExecutorConfig) -> torch.device:

@@ -111,7 +111,7 @@ class BeamSearch(Decoding):
         homeless = [beam for beam in self._live if homes.setdefault(beam.parent, beam) is not beam]
         free = [index for index in range(self._width) if index not in homes]
         movers = dict(zip(free, [*homeless, *[self._live[0]] * self._width], strict=False))
-        self.scheduler.branch({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
+        self.scheduler.residency.branch({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
         for index, beam in (homes | movers).items():
             sequences[index].token_ids.append(beam.answer[-1])
             sequences[index].last_token_is_stale = True

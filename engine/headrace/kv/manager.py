@@ -2,61 +2,97 @@
 
 import hashlib
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from headrace.kv.pool import BlockPool
+from headrace.core.protocol import Keep
+from headrace.kv.layout import KvLayout
+from headrace.kv.pages import Page
+from headrace.kv.retention import keeps_by_block
+from headrace.kv.tiers import DEVICE, Tiers
+from headrace.storage.storage import Fetch
+
+PASSED = -1
+"""In a table, stands for a block that the window has left behind. So indices never move."""
 
 
 @dataclass(slots=True)
 class SequenceBlocks:
     tables: list[list[int]]
     """One for each layer group."""
+    root: bytes = bytes(32)
     digests: list[bytes] = field(default_factory=list)
-    """A hash chain: each covers a block's tokens and all before them."""
+    """A hash chain from the root: each covers a block's tokens and all before them."""
     num_published: int = 0
+    slid_to: int = 0
+    """The windows hold what the tokens after so many full blocks need."""
 
     def __len__(self) -> int:
         return len(self.tables[0])
 
 
+@dataclass(slots=True)
+class Prefix:
+    """Known blocks that bring a sequence up to `num_full` full ones."""
+
+    num_full: int
+    found: list[tuple[int, int, int, int | Page]]
+    """(group, index, tier, block or page)"""
+    num_held: int
+    """Those that others hold already, and that so cost the pool nothing."""
+
+
 class KvManager:
-    def __init__(self, num_blocks: int, block_tokens: int, reuse: bool, layer_groups: int = 1) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_tokens = block_tokens
-        self.layer_groups = layer_groups
-        self._reuse = reuse
+    def __init__(self, tiers: Tiers, layout: KvLayout, reuse: bool) -> None:
+        self.tiers, self.pool, self.layout, self.reuse = tiers, tiers.pool, layout, reuse
+        self.block_tokens, self.layer_groups = layout.block_tokens, len(layout.windows)
+        self.has_windows = any(layout.windows)
+        self._most_held = [layout.most_held(group) for group in range(self.layer_groups)]
         self.num_allocated = self.num_reused = self.num_missed = 0
 
-    def no_blocks(self) -> SequenceBlocks:
-        return SequenceBlocks([[] for _ in range(self.layer_groups)])
+    def no_blocks(self, salt: str | None = None) -> SequenceBlocks:
+        # Another hash than the chain's, so that no salt can stand for a block.
+        root = hashlib.blake2s(salt.encode()).digest() if salt else bytes(32)
+        return SequenceBlocks([[] for _ in range(self.layer_groups)], root)
 
     def shortfall(self, blocks: SequenceBlocks, num_tokens: int) -> int:
-        """How many more blocks a sequence needs to hold this many tokens."""
+        """How many more blocks a sequence needs to reach this many tokens in one step."""
         return max(0, -(-num_tokens // self.block_tokens) - len(blocks)) * self.layer_groups
+
+    def outstanding(self, blocks: SequenceBlocks, num_tokens: int, num_shared: int = 0) -> int:
+        """The same over many steps, while its windows slide. It will get its first `num_shared` tokens by a fork."""
+        growth = max(0, -(-num_tokens // self.block_tokens) - max(len(blocks), num_shared // self.block_tokens))
+        if not (growth and self.has_windows):
+            return growth * self.layer_groups
+        return sum(
+            min(growth, most - len(blocks) + len(self.layout.passed(group, blocks.slid_to)))
+            for group, most in enumerate(self._most_held)
+        )
 
     def fork(self, blocks: SequenceBlocks, num_tokens: int) -> SequenceBlocks:
         """Shares the blocks of the first tokens. Whoever writes into a shared one must `unshare` it first."""
-        count, num_full = -(-num_tokens // self.block_tokens), num_tokens // self.block_tokens
-        tables = [table[:count] for table in blocks.tables]
+        num_full = num_tokens // self.block_tokens
+        tables = [table[: self.layout.blocks_for(num_tokens)] for table in blocks.tables]
         for table in tables:
             for block in table:
-                self.pool.hold(block)
-        return SequenceBlocks(tables, blocks.digests[:num_full], min(blocks.num_published, num_full))
+                if block != PASSED:
+                    self.pool.hold(block)
+        published = min(blocks.num_published, num_full)
+        return replace(blocks, tables=tables, digests=blocks.digests[:num_full], num_published=published)
 
     def is_shared(self, blocks: SequenceBlocks, position: int) -> bool:
         """Or named, which promises its content to others."""
-        index = position // self.block_tokens
-        if index >= len(blocks):
-            return False
-        block = blocks.tables[0][index]
-        return self.pool.holders[block] > 1 or self.pool.names[block] is not None
+        index, pool = position // self.block_tokens, self.pool
+        return index < len(blocks) and any(
+            pool.holders[table[index]] > 1 or pool.names[table[index]] for table in blocks.tables
+        )
 
     def unshare(self, blocks: SequenceBlocks, position: int) -> list[tuple[int, int]]:
         """Returns the copies to make, as (source, target)."""
         index, copies = position // self.block_tokens, []
         for table in blocks.tables:
-            source, table[index] = table[index], self.pool.allocate()
-            self.pool.release(source)
+            source, table[index] = table[index], self.tiers.allocate()
+            self.tiers.release(source)
             copies.append((source, table[index]))
         self.num_allocated += self.layer_groups
         return copies
@@ -64,55 +100,97 @@ class KvManager:
     def grow(self, blocks: SequenceBlocks, num_tokens: int) -> None:
         while self.shortfall(blocks, num_tokens):
             for table in blocks.tables:
-                table.append(self.pool.allocate())
+                table.append(self.tiers.allocate())
             self.num_allocated += self.layer_groups
 
-    def find_prefix(self, blocks: SequenceBlocks, token_ids: list[int], most_tokens: int) -> list[list[int]]:
-        """The known blocks that start these tokens, as one block for each group at each index."""
-        count = most_tokens // self.block_tokens if self._reuse else 0
-        prefix = []
-        for index in range(count):
-            names = self._names(blocks, token_ids, index)
-            if not all(name in self.pool.by_name for name in names):
-                break
-            prefix.append([self.pool.by_name[name] for name in names])
-        return prefix
+    def slide(self, blocks: SequenceBlocks, num_computed: int, prompt_length: int) -> None:
+        """Frees what the windows have left. Only the prompt's blocks stay cached, or a long answer would flush all."""
+        if (num_full := num_computed // self.block_tokens) <= blocks.slid_to:
+            return
+        for group, table in enumerate(blocks.tables):
+            before, now = (self.layout.passed(group, count) for count in (blocks.slid_to, num_full))
+            for index in range(before.stop, min(now.stop, len(table))):
+                block, table[index] = table[index], PASSED
+                (self.tiers.release if index * self.block_tokens < prompt_length else self.tiers.discard)(block)
+        blocks.slid_to = num_full
 
-    def start(self, blocks: SequenceBlocks, num_tokens: int, prefix: list[list[int]], spare: int = 0) -> bool:
-        """Takes the prefix and room for the other tokens. Takes nothing if they and `spare` blocks do not fit."""
-        shared = [block for found in prefix for block in found]
-        missing = self.shortfall(blocks, num_tokens) - len(shared)
-        if missing + spare + sum(block in self.pool.cached for block in shared) > self.pool.num_free:
-            return False
-        for found in prefix:
-            for table, block in zip(blocks.tables, found, strict=True):
-                self.pool.hold(block)
-                table.append(block)
-        blocks.num_published = len(prefix)
-        self.grow(blocks, num_tokens)
-        self.num_reused += len(shared)
-        self.num_missed += missing
-        return True
+    def find_prefix(self, blocks: SequenceBlocks, token_ids: list[int], most_tokens: int) -> Prefix:
+        """Goes on from the blocks that the sequence has, which must be full."""
+        seen = {}
+
+        def exists(group: int, index: int) -> bool:
+            if place := self.tiers.find(self._name(blocks, token_ids, group, index)):
+                seen[group, index] = place
+            return place is not None
+
+        num_full = self.layout.reach(len(blocks), most_tokens // self.block_tokens, exists)
+        found = [(*needed, *seen[needed]) for needed in self.layout.needed(len(blocks), num_full)]
+        return Prefix(num_full, found, sum(isinstance(one, int) and self.pool.holders[one] > 0 for *_, one in found))
+
+    def adopt(self, blocks: SequenceBlocks, token_ids: list[int], prefix: Prefix, prompt_length: int) -> list[int]:
+        """Returns the tier that each stretch of a block's tokens came from: the farthest of its groups'."""
+        first, tiers = len(blocks), dict[int, int]()
+        self.slide(blocks, prefix.num_full * self.block_tokens, prompt_length)
+        for table in blocks.tables:
+            table += [PASSED] * (prefix.num_full - first)
+        # Those on the device go first, so that making room for the others cannot evict them.
+        for group, index, tier, place in sorted(prefix.found, key=lambda found: found[2]):
+            name, tiers[index] = self._name(blocks, token_ids, group, index), tier
+            if isinstance(place, int):
+                self.pool.hold(place)
+            blocks.tables[group][index] = place if isinstance(place, int) else self.tiers.onboard(name, place)
+            self.tiers.note_hit(name)
+        blocks.num_published = prefix.num_full if blocks.num_published == first else blocks.num_published
+        self.num_reused += len(prefix.found)
+        return [tiers.get(index, tiers.get(prefix.num_full - 1, DEVICE)) for index in range(first, prefix.num_full)]
+
+    def prefetch(self, blocks: SequenceBlocks, token_ids: list[int], most_tokens: int) -> Fetch:
+        """Starts to read from storage what `find_prefix` would miss."""
+        assert self.tiers.storage is not None
+        count, groups = most_tokens // self.block_tokens, range(self.layer_groups)
+        names = [[self._name(blocks, token_ids, group, index) for index in range(count)] for group in groups]
+
+        def choose(stored: set[bytes]) -> list[bytes]:
+            def exists(group: int, index: int) -> bool:
+                return names[group][index] in stored or self.tiers.find(names[group][index]) is not None
+
+            needed = sorted(self.layout.needed(0, self.layout.reach(0, count, exists)), key=lambda one: one[1])
+            return [names[group][index] for group, index in needed if names[group][index] in stored]
+
+        missing = [
+            name for own in names for name in own if name not in self.pool.by_name and name not in self.tiers.pages
+        ]
+        return self.tiers.storage.fetch(missing, choose)
 
     def publish(self, blocks: SequenceBlocks, token_ids: list[int], num_computed: int) -> None:
         """Names the blocks that are full, or will be once the steps planned so far have run."""
-        num_full = min(num_computed, len(token_ids)) // self.block_tokens if self._reuse else 0
-        while blocks.num_published < num_full:
-            for table, name in zip(blocks.tables, self._names(blocks, token_ids, blocks.num_published), strict=True):
-                self.pool.publish(table[blocks.num_published], name)
-            blocks.num_published += 1
+        for index in range(blocks.num_published, min(num_computed, len(token_ids)) // self.block_tokens):
+            for group, table in enumerate(blocks.tables):
+                if table[index] != PASSED:
+                    self.tiers.publish(table[index], self._name(blocks, token_ids, group, index))
+            blocks.num_published = index + 1
 
-    def release(self, blocks: SequenceBlocks) -> None:
+    def retain(self, blocks: SequenceBlocks, ranges: Sequence[Keep]) -> None:
+        keeps = keeps_by_block(ranges, min(blocks.num_published, len(blocks.digests)), self.block_tokens)
+        for index in reversed(range(len(keeps))):
+            for group in range(self.layer_groups if keeps[index] else 0):
+                # A session needs only what its last tokens attend to.
+                is_passed = blocks.tables[group][index] == PASSED
+                claims = [keep for keep in keeps[index] if not (is_passed and keep.session)]
+                self.tiers.claim(blocks.digests[index] + bytes([group]), claims)
+
+    def release(self, blocks: SequenceBlocks, preempted: bool = False, keep: bool = True) -> None:
         # Tails first: they are evicted first, and are of no use without their heads.
         while len(blocks):
             for table in blocks.tables:
-                self.pool.release(table.pop())
-        blocks.num_published = 0
+                if (block := table.pop()) != PASSED:
+                    self.tiers.release(block, preempted) if keep else self.tiers.discard(block)
+        blocks.num_published = blocks.slid_to = 0
 
-    def _names(self, blocks: SequenceBlocks, token_ids: list[int], index: int) -> list[bytes]:
-        """Asked for in rising order. Matches are not checked again, so the hash is a cryptographic one."""
-        if index == len(blocks.digests):
-            content = array("i", token_ids[index * self.block_tokens : (index + 1) * self.block_tokens])
-            parent = blocks.digests[-1] if index else bytes(32)
-            blocks.digests.append(hashlib.sha256(parent + content.tobytes()).digest())
-        return [blocks.digests[index] + bytes([group]) for group in range(self.layer_groups)]
+    def _name(self, blocks: SequenceBlocks, token_ids: list[int], group: int, index: int) -> bytes:
+        """Matches are not checked again, so the hash is a cryptographic one. Storage keeps these names."""
+        digests = blocks.digests
+        for known in range(len(digests), index + 1):
+            content = array("i", token_ids[known * self.block_tokens : (known + 1) * self.block_tokens])
+            digests.append(hashlib.sha256((digests[-1] if known else blocks.root) + content.tobytes()).digest())
+        return digests[index] + bytes([group])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from headrace.models import rope
+from headrace.models.attention import AttentionPlan
 from headrace.models.families import DecoderSpec
 from headrace.models.weights import Weights
 from headrace_kernels import ops
@@ -104,7 +105,6 @@ class _Loader:
 class Decoder:
     def __init__(self, spec: DecoderSpec, weights: Weights, kernels: Kernels) -> None:
         self.spec, self._kernels = spec, kernels
-        self.kv_block_shape = kernels.kv_block_shape(spec.layers, spec.kv_heads, spec.head_dim)
         self._frequencies = rope.frequencies(spec) if spec.rope_config else None
         load, names = _Loader(spec, weights, kernels), spec.names
         self._embedding = load.table(names.embedding, spec.vocab_size)
@@ -134,7 +134,9 @@ class Decoder:
             + 5 * limits.length * (limits.rows + self.spec.head_dim)
         )
 
-    def record(self, batch: Batch, kv_pool: torch.Tensor) -> tuple[list[ops.Op], torch.Tensor, torch.Tensor]:
+    def record(
+        self, batch: Batch, kv_pool: torch.Tensor, attention: AttentionPlan
+    ) -> tuple[list[ops.Op], torch.Tensor, torch.Tensor]:
         """The calls of a forward pass, and the buffers where they leave the outputs' logits and hidden states."""
         spec, kernels, limits = self.spec, self._kernels, batch.limits
         hidden, normed, qkv, attended, widened, activated = (
@@ -147,12 +149,14 @@ class Decoder:
 
         calls: list[ops.Op] = [ops.Embed(self._embedding, hidden, self._positions)]
         for index, layer in enumerate(self._layers):
-            kv = ops.PagedKV(kv_pool[:, index], batch.block_tables[0], spec.query_heads, spec.head_dim)
+            (group, place), size, sinks = attention.place_of(index), attention.windows[index], attention.sinks
+            kv = ops.PagedKV(kv_pool[:, place], batch.block_tables[group], spec.query_heads, spec.head_dim)
+            window = ops.Window(size, sinks, rotation if sinks else None) if size else None
             calls += [
                 layer.attention_norm(hidden, normed),
                 layer.qkv(normed, qkv),
                 ops.RopeWrite(qkv, kv, rotation, layer.head_scales, spec.norm_eps),
-                ops.Attention(qkv, attended, kv, spec.attention_scales[index]),
+                ops.Attention(qkv, attended, kv, spec.attention_scales[index], window),
                 layer.attention_out(attended, hidden, accumulate=True),
                 layer.mlp_norm(hidden, normed),
                 layer.mlp_in(normed, widened),

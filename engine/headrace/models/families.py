@@ -45,16 +45,12 @@ class DecoderSpec:
     names: Names = Names()
     rope_config: Any = None
     """The transformers config, if positions are rotary."""
-    sliding_window: int | None = None
+    sliding_windows: tuple[int | None, ...] = (None,)
+    """By layer, repeating."""
     norm_bias: bool = False
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
-
-    @property
-    def context_length(self) -> int:
-        # Within its window, windowed attention is full attention.
-        return min(self.positions, self.sliding_window or self.positions)
 
     @property
     def qkv_widths(self) -> list[int]:
@@ -111,20 +107,20 @@ def _llama(config: Any) -> DecoderSpec:
 
 
 def _mistral(config: Any) -> DecoderSpec:
-    return dataclasses.replace(_llama(config), sliding_window=config.sliding_window)
+    return dataclasses.replace(_llama(config), sliding_windows=(config.sliding_window,))
 
 
-def _qwen_window(config: Any) -> int | None:
-    return config.sliding_window if "sliding_attention" in config.layer_types else None
+def _qwen_windows(config: Any) -> tuple[int | None, ...]:
+    return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
 
 
 def _qwen2(config: Any) -> DecoderSpec:
-    return dataclasses.replace(_llama(config), sliding_window=_qwen_window(config), qkv_bias=True)
+    return dataclasses.replace(_llama(config), sliding_windows=_qwen_windows(config), qkv_bias=True)
 
 
 def _qwen3(config: Any) -> DecoderSpec:
     names = Names(head_norms=("self_attn.q_norm", "self_attn.k_norm"))
-    return dataclasses.replace(_llama(config), sliding_window=_qwen_window(config), names=names)
+    return dataclasses.replace(_llama(config), sliding_windows=_qwen_windows(config), names=names)
 
 
 def _gpt2(config: Any) -> DecoderSpec:

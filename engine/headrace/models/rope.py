@@ -6,7 +6,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from headrace.errors import StartupError
 from headrace.models.families import DecoderSpec
 
-# `dynamic` changes its frequencies only past the trained length, which is also the length limit.
+# `dynamic` changes its frequencies only past the trained length, and no two tokens are ever scored as that far apart.
 _SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 

@@ -1,5 +1,6 @@
 """Sources of weights."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -53,3 +54,27 @@ class SafetensorsWeights:
     def close(self) -> None:
         """Unmaps the files, so that only the kernels' copy stays resident."""
         self._files.clear()
+
+
+class DigestedWeights:
+    """Hashes what is read, since two fine-tunes of one model differ in nothing else."""
+
+    def __init__(self, source: Weights) -> None:
+        self._source = source
+        self._digests: set[bytes] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self._source.read(name, shape)
+        digest = hashlib.sha256(f"{name} {tensor.dtype} {list(shape)}".encode())
+        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        self._digests.add(digest.digest())
+        return tensor
+
+    def close(self) -> None:
+        self._source.close()
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(sorted(self._digests))).hexdigest()

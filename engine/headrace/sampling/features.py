@@ -10,7 +10,6 @@ from headrace.errors import RequestError
 from headrace.options import show, unknown_name
 from headrace.request import SamplingConfig
 from headrace.text.tools import Structure
-from headrace_kernels import BLOCK_TOKENS
 
 _GRAMMAR_KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _MOST_GRAMMAR_BYTES = 256 * 1024
@@ -22,6 +21,8 @@ _NEEDS = {
     **dict.fromkeys(("tool_choice", "tool_format"), "tools"),
     "draft_acceptance_threshold": "draft_logits",
     "prompt_logprobs_start": "prompt_logprobs",
+    "decode_retention_duration_ms": "decode_retention_priority",
+    **dict.fromkeys(("continue_from", "session_offset", "drop_previous_output", "session_replace"), "session_id"),
 }
 
 
@@ -54,8 +55,7 @@ def room_for_sequences(config: SamplingConfig, model: ModelInfo, prompt_length: 
         return model.max_model_len
     if count > model.max_batch_size:
         raise RequestError(f"{name} is {count}; the limit is {model.max_batch_size} (max_batch_size)")
-    shared, rest = divmod(prompt_length - 1, BLOCK_TOKENS)
-    room = ((model.num_blocks - shared) // count - 1) * BLOCK_TOKENS - rest  # a block each is kept for copying
+    room = model.room(prompt_length, count)
     if room < max(min(config.max_tokens or 1, model.max_model_len - prompt_length), config.min_tokens):
         raise RequestError(
             f"{name} is {count}, and with this prompt the KV pool has room for {max(room, 0)} new tokens in each"

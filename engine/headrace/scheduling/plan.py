@@ -49,7 +49,6 @@ class Plan:
     step: Step = field(default_factory=Step)
     shares: list[Share] = field(default_factory=list)
     started: list[RequestState] = field(default_factory=list)
-    num_preempted: int = 0
 
     def add(self, share: Share) -> None:
         self.shares.append(share)
@@ -72,10 +71,7 @@ class Plan:
                 step.token_writes.append((row, 0, sequence.token_ids + share.draft.token_ids))
             elif sequence.last_token_is_stale or share.draft:
                 step.token_writes.append((row, share.start, sequence.token_ids[share.start :] + share.draft.token_ids))
-            for index in range(0 if sequence.row_is_stale else share.blocks_known, len(sequence.blocks)):
-                step.new_blocks += [
-                    (group, row, index, table[index]) for group, table in enumerate(sequence.blocks.tables)
-                ]
+            step.map_blocks(row, sequence.blocks, 0 if sequence.row_is_stale else share.blocks_known)
             sequence.row_is_stale = sequence.last_token_is_stale = False
             num_outputs = share.num_scored + share.samples + len(share.draft)
             if share.draft:

@@ -1,15 +1,19 @@
-"""Spends one token budget a step on the gaps of running sequences, oldest first, and then on new requests."""
+"""Spends one token budget a step on the gaps of sequences: first single tokens, then prompts and new requests."""
 
-import itertools
-import time
-from collections import OrderedDict
+from operator import attrgetter
 from typing import Protocol
 
 from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import KvManager
+from headrace.scheduling.admission import Admission
 from headrace.scheduling.plan import Plan, Share
+from headrace.scheduling.policy import Policy
+from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.tree import Tree
+from headrace.scheduling.waiting import WaitingQueue
+
+_FAIR_PERIOD = 8  # in one step of so many, prompts go by age, so that urgent ones cannot starve one that has started
 
 
 class Drafter(Protocol):
@@ -29,80 +33,65 @@ class Scheduler:
         kv: KvManager,
         max_batch_size: int,
         max_num_tokens: int,
-        chunking: bool,
+        policy: Policy,
         extra_outputs: int = 0,
         drafter: Drafter | None = None,
     ) -> None:
-        self.kv = kv
-        self.max_batch_size = max_batch_size
-        self.max_num_tokens = max_num_tokens
-        self._chunking = chunking
+        self.kv, self.policy, self.drafter = kv, policy, drafter
+        self.max_batch_size, self.max_num_tokens = max_batch_size, max_num_tokens
         self._extra_outputs = extra_outputs
-        self.drafter = drafter
-        self.waiting: OrderedDict[int, RequestState] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[int, RequestState] = {}
-        self.free_rows = list(reversed(range(max_batch_size)))
-        self._plans_in_flight = 0
+        self.residency = Residency(kv, max_batch_size)
+        self._admission = Admission(kv, self.residency, self.waiting, policy)
+        self._plans_in_flight = self._num_plans = self._num_arrived = 0
+        self.num_preempted = 0
+        self.static_batch_size, self._batch_is_closed = 0, False
 
     def add(self, job: Job, arrived_at: float) -> RequestState:
-        request = RequestState(job, arrived_at, needs_last_token=job.needs_last_token)
-        if job.scoring.context_logits or job.scoring.prompt_top is not None:
-            request.next_scored = 0 if job.scoring.context_logits else job.scoring.prompt_start - 1
-        for index in range(job.num_sequences):
-            request.sequences.append(Sequence(request, index, list(job.prompt), self.kv.no_blocks()))
-        self.waiting[job.id] = request
+        self._num_arrived += 1
+        request = RequestState.of(job, arrived_at, self._num_arrived, self.residency.no_blocks(job))
+        self.waiting.add(request)
         return request
 
     def find(self, job_id: int) -> RequestState | None:
         return self.running.get(job_id) or self.waiting.get(job_id)
 
     def finish(self, sequence: Sequence, ending: Ending) -> None:
-        sequence.ending = ending
+        request, sequence.ending = sequence.request, ending
         if not sequence.steps_in_flight:
-            self._vacate(sequence)
-        if not sequence.request.unfinished:
-            self.running.pop(sequence.request.job.id, None)
-            self.waiting.pop(sequence.request.job.id, None)
-
-    def branch(self, parents: dict[Sequence, Sequence]) -> None:
-        """Each sequence becomes a copy of its parent. None of either may be in a step."""
-        copies = {
-            child: (list(parent.token_ids), self.kv.fork(parent.blocks, parent.num_computed), parent.num_computed)
-            for child, parent in parents.items()
-        }
-        for child, copy in copies.items():
-            self.kv.release(child.blocks)
-            (child.token_ids, child.blocks, child.num_computed), child.row_is_stale = copy, True
+            self.residency.vacate(sequence)
+        if not request.unfinished:
+            request.fetch = None
+            self.running.pop(request.job.id, None)
+            self.waiting.discard(request)
 
     def plan(self) -> Plan | None:
-        """None if nothing can run before the step in flight is retired."""
+        """None if nothing can run before the step in flight is retired, or before storage has answered."""
         room = self.drafter.room(len(self.running)) if self.drafter else 0
         if room and self._plans_in_flight:
             return None  # a draft continues from the last token
+        self.kv.tiers.begin_step()
         plan = Plan(self.max_num_tokens, self._extra_outputs)
-        shares = self._running_shares()
-        while sum(map(self._blocks_needed, shares)) > self.kv.pool.num_free:
-            if self._plans_in_flight:
-                return None  # its blocks cannot be taken yet, and it may free some
-            self._preempt(next(reversed(self.running.values())))
-            plan.num_preempted += 1
-            shares = self._running_shares()
-        for share in shares:
-            self._take(plan, share)
-        while plan.tokens_left and self.waiting and not plan.num_preempted and self._admit(plan):
-            pass
-        if not plan.shares:
+        if not self._fill(plan):
             return None
         for share in plan.shares:
             if share.samples and (room or share.sequence.request.job.draft):
                 room = max(room - self._add_draft(plan, share, room), 0)
+        plan.step.transfers = self.kv.tiers.take_transfers()
+        if not (plan.shares or plan.step.transfers):
+            return None
         plan.describe()
         self._plans_in_flight += 1
+        self._num_plans += 1
         return plan
 
     def retire(self, plan: Plan) -> None:
         """Called once the step has run, before its tokens are appended."""
         self._plans_in_flight -= 1
+        if storage := self.kv.tiers.storage:
+            for name, page in plan.step.transfers.saves:
+                storage.save(name, page)
         for share in plan.shares:
             sequence = share.sequence
             sequence.num_pending -= share.samples
@@ -111,76 +100,100 @@ class Scheduler:
                 sequence.is_verifying = False
                 sequence.num_computed -= len(share.draft)  # each counts again once it is accepted
             if sequence.ending is not None and not sequence.steps_in_flight:
-                self._vacate(sequence)
+                self.residency.vacate(sequence)
 
-    def _running_shares(self) -> list[Share]:
-        shares, tokens_left, outputs_left = [], self.max_num_tokens, self._extra_outputs
+    def _fill(self, plan: Plan) -> bool:
+        """False if it would have to preempt. A step in flight holds its blocks, and may yet free some."""
+        victims, lacks_blocks = self._admission.victims(self.running.values()), False
+        while True:
+            if victims and self._plans_in_flight:
+                return False
+            for victim in victims:
+                self._preempt(victim)
+            singles, prompts = self._gaps()
+            if sum(map(self.residency.blocks_needed, singles)) <= self.kv.pool.num_free:
+                for sequence in singles:
+                    self.residency.take(plan, sequence, 1)
+                self._add_prompts(plan, prompts, admits=not lacks_blocks)
+                if plan.shares or self._plans_in_flight or not self.running or self.kv.tiers.has_work:
+                    return True
+            victims, lacks_blocks = [max(self.running.values(), key=attrgetter("rank"))], True
+
+    def _gaps(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The sequences that lack one token, as far as the budget goes, and those that lack more."""
+        singles, prompts, kv = list[Sequence](), list[Sequence](), self.kv
         for request in self.running.values():
             for sequence in request.sequences:
-                if (gap := sequence.gap) and (share := Share.of(sequence, min(gap, tokens_left), outputs_left)):
-                    shares.append(share)
-                    tokens_left -= share.count
-                    outputs_left -= share.num_scored
-        return shares
+                if gap := sequence.gap:
+                    (singles if gap == 1 else prompts).append(sequence)
+                    if kv.has_windows:
+                        kv.slide(sequence.blocks, sequence.num_computed, len(request.job.prompt))
+        return singles[: self.max_num_tokens], prompts
 
-    def _writes_shared_block(self, share: Share) -> bool:
-        return share.sequence.request.job.num_sequences > 1 and self.kv.is_shared(share.sequence.blocks, share.start)
+    def _add_prompts(self, plan: Plan, prompts: list[Sequence], admits: bool) -> None:
+        newcomer = self._admission.next_in_line() if admits else None
+        quota, kept = self.max_num_tokens, 0
+        if self.policy.equal_progress:
+            newcomers = min(len(self.waiting), len(self.residency.free_rows)) if newcomer else 0
+            quota = self._even_share(plan, len(prompts) + newcomers)
+            ahead, behind = [], sorted(prompts, key=attrgetter("gap"))
+            kept = sum(min(sequence.gap, quota) for sequence in prompts)
+        elif self._num_plans % _FAIR_PERIOD == _FAIR_PERIOD - 1:
+            ahead, behind = sorted(prompts, key=attrgetter("request.serial")), []
+        else:
+            prompts.sort(key=attrgetter("request.rank"))
+            ahead = [one for one in prompts if newcomer is None or one.request.rank < newcomer.rank]
+            behind = prompts[len(ahead) :]
+        for sequence in ahead:
+            self._add_chunk(plan, sequence, quota)
+        if newcomer:
+            self._admit(plan, quota, kept)
+        for index, sequence in enumerate(behind):
+            later = len(behind) - index if self.policy.equal_progress else 1
+            self._add_chunk(plan, sequence, self._even_share(plan, later))
 
-    def _blocks_needed(self, share: Share) -> int:
-        copies = self._writes_shared_block(share) * self.kv.layer_groups
-        return self.kv.shortfall(share.sequence.blocks, share.start + share.count) + copies
+    def _even_share(self, plan: Plan, contenders: int) -> int:
+        """In whole blocks, so that each can use what the others have computed."""
+        size = self.kv.block_tokens
+        return plan.tokens_left if contenders <= 1 else max(plan.tokens_left // contenders // size, 1) * size
 
-    def _admit(self, plan: Plan) -> bool:
-        """Starts the first waiting request if all its tokens have room."""
-        request = next(iter(self.waiting.values()))
-        first, *others = sequences = request.unfinished
-        if len(sequences) > len(self.free_rows):
-            return False
-        # The last token is always computed, since it gives the logits. So are those that are yet to be scored.
-        computed_from = first.length - 1 if request.next_scored is None else min(request.next_scored, first.length - 1)
-        prefix = self.kv.find_prefix(first.blocks, first.token_ids, computed_from)
-        num_cached = len(prefix) * self.kv.block_tokens
-        gap = first.length - num_cached
-        # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
-        if gap > plan.tokens_left and not self._chunking and not request.num_preemptions:
-            return False
-        shared = _shared_length(sequences) if others else 0
-        spare = sum(
-            self.kv.shortfall(one.blocks, one.length - shared + shared % self.kv.block_tokens) for one in others
-        )
-        if not self.kv.start(first.blocks, first.length, prefix, spare):
-            return False
-        self.running[request.job.id] = self.waiting.pop(request.job.id)
-        if request.started_at is None:
-            request.started_at, request.num_cached_tokens = time.monotonic(), num_cached
-            plan.started.append(request)
-        for sequence in sequences:
-            sequence.row, sequence.row_is_stale = self.free_rows.pop(), True
-        first.num_computed, request.fork_at = num_cached, shared if others else None
-        if share := Share.of(first, min(gap, plan.tokens_left), plan.outputs_left):
-            self._take(plan, share)
-        return True
+    def _add_chunk(self, plan: Plan, sequence: Sequence, most: int, is_new: bool = False) -> None:
+        """Takes only the blocks that are free, so a prompt never preempts."""
+        if plan.tokens_left:
+            if not is_new:
+                self.residency.catch_up(sequence)
+            room = min(most, plan.tokens_left, self.kv.layout.chunk, self.residency.slots(sequence))
+            self.residency.take(plan, sequence, min(sequence.gap, room))
+            if sequence.gap <= self.kv.block_tokens:
+                sequence.request.fetch = None
 
-    def _take(self, plan: Plan, share: Share) -> None:
-        sequence, request = share.sequence, share.sequence.request
-        share.blocks_known = len(sequence.blocks)
-        if self._writes_shared_block(share):
-            plan.step.block_copies += self.kv.unshare(sequence.blocks, share.start)
-            share.blocks_known = share.start // self.kv.block_tokens
-        sequence.num_computed = share.start + share.count
-        self.kv.grow(sequence.blocks, sequence.num_computed)
-        sequence.steps_in_flight += 1
-        sequence.num_pending += share.samples
-        if share.num_scored:
-            request.next_scored = sequence.num_computed if sequence.num_computed < len(request.job.prompt) - 1 else None
-        plan.add(share)
-        # Each layer writes all of a step's KV before it attends. So a request admitted later in this very step
-        # can use these blocks, and requests that arrive together compute their shared prefix once.
-        self.kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
-        if request.fork_at is not None and sequence.num_computed >= request.fork_at:
-            for other in request.unfinished[1:]:
-                other.blocks, other.num_computed = self.kv.fork(sequence.blocks, request.fork_at), request.fork_at
-            request.fork_at = None
+    def _admit(self, plan: Plan, quota: int, kept: int) -> None:
+        """Starts requests in their order, while `kept` tokens stay unspent."""
+        admission, spare = self._admission, None
+        if self.policy.static and not (self.running or self._plans_in_flight):
+            self.static_batch_size, self._batch_is_closed = 0, False
+        while not self._batch_is_closed and (request := admission.next_in_line()):
+            if plan.tokens_left <= kept:
+                return
+            sequences = request.unfinished
+            if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self.max_batch_size:
+                break
+            prefix = self.residency.find_prefix(request)
+            gap = sequences[0].length - prefix.num_full * self.kv.block_tokens
+            # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
+            if gap > plan.tokens_left and not self.policy.chunking and not request.num_preemptions:
+                return
+            spare = admission.spare_blocks(self.running.values()) if spare is None else spare
+            if (spare := spare - admission.blocks_needed(request, prefix)) < 0:
+                break
+            self.waiting.serve(request)
+            self.running[request.job.id] = request
+            self.static_batch_size += self.policy.static * len(sequences)
+            plan.started += [request] * (request.started_at is None)
+            request.note("scheduled")
+            self.residency.seat(request, prefix)
+            self._add_chunk(plan, sequences[0], min(quota, plan.tokens_left - kept), is_new=True)
+        self._batch_is_closed = self.policy.static
 
     def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
         """Drafts take only what the step and the pool have to spare."""
@@ -190,7 +203,7 @@ class Scheduler:
         share.reads_hidden_states = self.drafter.reads_hidden_states
         slots = (len(sequence.blocks) + kv.pool.num_free // kv.layer_groups) * kv.block_tokens - sequence.num_computed
         wanted = sequence.request.job.stopping.max_tokens - sequence.num_generated - 1
-        if (most := min(plan.tokens_left, plan.outputs_left, slots, wanted)) > 0:
+        if (most := min(plan.tokens_left, plan.outputs_left, slots, wanted, kv.layout.chunk - share.count)) > 0:
             plan.add_draft(share, self.drafter.propose(sequence, most, room))
             sequence.num_computed += len(share.draft)
             sequence.is_verifying = bool(share.draft)
@@ -199,21 +212,9 @@ class Scheduler:
 
     def _preempt(self, request: RequestState) -> None:
         for sequence in request.unfinished:
-            self._vacate(sequence)
+            self.residency.vacate(sequence)
+        request.note("preempted")
         request.num_preemptions += 1
-        self.waiting[request.job.id] = self.running.pop(request.job.id)
-        self.waiting.move_to_end(request.job.id, last=False)
-
-    def _vacate(self, sequence: Sequence) -> None:
-        if sequence.row is None:
-            return
-        self.kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
-        self.kv.release(sequence.blocks)
-        self.free_rows.append(sequence.row)
-        sequence.row, sequence.num_computed = None, 0
-
-
-def _shared_length(sequences: list[Sequence]) -> int:
-    """Short of each one's last token, which it computes itself to get logits."""
-    columns = zip(*(sequence.token_ids[:-1] for sequence in sequences), strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+        request.fork_at = request.fetch = None
+        self.num_preempted += 1
+        self.waiting.add(self.running.pop(request.job.id))

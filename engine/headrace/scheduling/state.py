@@ -1,11 +1,15 @@
 """Requests and their sequences, while the engine has them."""
 
+import time
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import SequenceBlocks
+from headrace.result import EventKind
+from headrace.storage.storage import Fetch
 
 
 @dataclass(slots=True, eq=False)
@@ -14,15 +18,41 @@ class RequestState:
 
     job: Job
     arrived_at: float
+    serial: int
     sequences: list["Sequence"] = field(default_factory=list)
-    started_at: float | None = None
-    num_cached_tokens: int = 0
+    events: list[tuple[EventKind, float]] = field(default_factory=list)
+    """By the monotonic clock."""
+    cached_tokens: list[int] = field(default_factory=lambda: [0, 0, 0])
+    """By tier."""
     num_preemptions: int = 0
+    num_overtakes: int = 0
+    is_promoted: bool = False
+    fetch: Fetch | None = None
     needs_last_token: bool = False
     next_scored: int | None = None
     """The first place of the prompt whose logits are wanted, and that no step has yet been planned to give."""
     fork_at: int | None = None
     """While set, only the first unfinished sequence runs. The others will share this many of its tokens."""
+
+    @classmethod
+    def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks]) -> Self:
+        request = cls(job, arrived_at, serial, events=[("queued", arrived_at)], needs_last_token=job.needs_last_token)
+        if job.scoring.context_logits or job.scoring.prompt_top is not None:
+            request.next_scored = job.history_length if job.scoring.context_logits else job.scoring.prompt_start - 1
+        request.sequences = [Sequence(request, index, list(job.prompt), own) for index, own in enumerate(blocks)]
+        return request
+
+    def note(self, kind: EventKind) -> None:
+        self.events.append((kind, time.monotonic()))
+
+    @property
+    def started_at(self) -> float | None:
+        return self.events[1][1] if len(self.events) > 1 and self.events[1][0] == "scheduled" else None
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        """The lowest starts first, and is preempted last."""
+        return not self.is_promoted, 0 if self.is_promoted else self.job.priority, self.serial
 
     @property
     def unfinished(self) -> list["Sequence"]:
@@ -75,6 +105,6 @@ class Sequence:
             return 0
         if self.num_pending and (request.needs_last_token or self.is_verifying):
             return 0
-        if request.fork_at is not None and not len(self.blocks):
+        if request.fork_at is not None and self is not request.unfinished[0]:
             return 0
         return self.length - self.num_computed

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.core.protocol import Sampling
+from headrace.kv.manager import PASSED, SequenceBlocks
+from headrace.kv.pages import Transfers
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,13 @@ class Step:
     raw: list[int] = field(default_factory=list)
     processed: list[int] = field(default_factory=list)
     hidden: list[int] = field(default_factory=list)
+    transfers: Transfers = field(default_factory=Transfers)
+    """A step may consist of these alone."""
+
+    def map_blocks(self, row: int, blocks: SequenceBlocks, first: int = 0) -> None:
+        for index in range(first, len(blocks)):
+            places = enumerate(table[index] for table in blocks.tables)
+            self.new_blocks += [(group, row, index, block) for group, block in places if block != PASSED]
 
     def add(self, row: int, start: int, count: int, outputs: int, samples: bool) -> None:
         self.rows.append(row)

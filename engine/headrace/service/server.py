@@ -24,6 +24,7 @@ from headrace.logs import log_to_stderr
 from headrace.service import messages
 from headrace.service.channel import Channel
 from headrace.service.rendezvous import Rendezvous
+from headrace.service.supervisor import STOPPING_SECONDS
 
 logger = logging.getLogger("headrace.server")
 
@@ -33,9 +34,9 @@ _LOAD_SECONDS = 0.1
 class EngineServer:
     """Steps run on one thread. Another listens, so that a full queue is answered during a long step."""
 
-    def __init__(self, engine: Engine, max_queue_size: int, address: str) -> None:
+    def __init__(self, engine: Engine, config: ExecutorConfig, address: str) -> None:
         self._model = engine.model
-        self.loop = EngineLoop(engine, max_queue_size, self._deliver)
+        self.loop = EngineLoop(engine, config, self._deliver)
         self._lock = threading.Lock()
         self._ids = itertools.count()
         # Front ends number their jobs independently, so the engine has numbers of its own.
@@ -134,9 +135,16 @@ def _run_or_exit(work: Callable[[], object]) -> None:
         os._exit(1)
 
 
+def _await_dismissal(loops: list[EngineLoop]) -> None:
+    os.read(0, 1)  # not `sys.stdin`, whose lock a library's fork would copy while this thread holds it
+    for loop in loops:
+        loop.close()
+        time.sleep(STOPPING_SECONDS)  # the process exits sooner, once storage has the cache
+
+
 def main(rendezvous: Rendezvous, checkpoint: str, options: str) -> None:
-    # Not `sys.stdin`, whose lock a library's fork would copy while this thread holds it.
-    threading.Thread(target=_run_or_exit, args=[lambda: os.read(0, 1)], daemon=True).start()
+    loops: list[EngineLoop] = []
+    threading.Thread(target=_run_or_exit, args=[lambda: _await_dismissal(loops)], daemon=True).start()
     gc.disable()  # importing torch makes many objects and no garbage
     from headrace.core.startup import start_engine
     from headrace.models.loading import open_model
@@ -149,8 +157,9 @@ def main(rendezvous: Rendezvous, checkpoint: str, options: str) -> None:
         rendezvous.report_failure(str(error))
         return
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
-    server = EngineServer(engine, config.max_queue_size, rendezvous.address)
+    server = EngineServer(engine, config, rendezvous.address)
     threading.Thread(target=_run_or_exit, args=[server.listen], daemon=True).start()
+    loops += [server.loop] * (config.storage is not None)
     server.loop.run()
 
 

@@ -16,6 +16,9 @@ from headrace.service.rendezvous import Rendezvous
 
 logger = logging.getLogger("headrace.supervisor")
 
+STOPPING_SECONDS = 15
+"""For an engine to save its cache."""
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _HEALTHY_SECONDS = 60  # an engine that lasted this long starts the back-off anew
 
@@ -33,6 +36,15 @@ def start_supervisor(
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[lock.fileno()], start_new_session=True)
 
 
+def _dismiss(engine: subprocess.Popen[bytes]) -> None:
+    assert engine.stdin is not None
+    engine.stdin.close()
+    try:
+        engine.wait(STOPPING_SECONDS)
+    except subprocess.TimeoutExpired:
+        engine.kill()
+
+
 class _Supervisor:
     def __init__(self, rendezvous: Rendezvous, engine_command: list[str]) -> None:
         self._rendezvous = rendezvous
@@ -48,7 +60,7 @@ class _Supervisor:
             with self._starting:
                 self._deserted.set()
                 if self._engine is not None:
-                    self._engine.kill()  # it holds nothing that outlives it
+                    _dismiss(self._engine)
             keeper.join()
             self._rendezvous.remove()
 

@@ -41,7 +41,7 @@ class DraftModelProposer(Proposer):
         step = Step(
             [RowSettings(row, job.sampling, len(job.prompt), sequence.index)], [(row, start, token_ids[start:])]
         )
-        step.new_blocks = [(0, row, index, block) for index, block in enumerate(state.blocks.tables[0])]
+        step.map_blocks(row, state.blocks)
         outcomes: list[Callable[[], Outcome]] = []
         while len(outcomes) < count:
             end = min(start + self._budget, len(token_ids)) if not outcomes else start + 1

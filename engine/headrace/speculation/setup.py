@@ -58,6 +58,6 @@ def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start
     shared = {name: getattr(config, name) for name in ("device", "dtype", "kernels", "threads", "max_batch_size")}
     own = ExecutorConfig.from_mapping(shared | {"prefix_caching": False} | dict.fromkeys(LIBRARY_ONLY, 0))
     small = open_model(config.draft_model, own)
-    length = min(small.spec.context_length, _DRAFT_MODELS_TOKENS)
+    length = min(small.spec.positions, _DRAFT_MODELS_TOKENS)
     own = dataclasses.replace(own, max_model_len=length, kv_cache_tokens=_DRAFT_MODELS_TOKENS)
     return DraftModelProposer(start_engine(small, own), model.spec.vocab_size)

@@ -1,5 +1,6 @@
 """Turns any form of prompt into checked token ids."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,8 +27,8 @@ class PromptEncoder:
         if model.tokenizer and model.tokenizer.chat_template:
             self._template = ChatTemplate(model.tokenizer.chat_template, model.tokenizer.special_tokens)
 
-    def encode(self, prompt: Prompt, config: SamplingConfig, name: str) -> list[int]:
-        """`name` is what the client calls the prompt."""
+    def encode(self, prompt: Prompt, config: SamplingConfig, name: str, continues: bool = False) -> list[int]:
+        """`name` is what the client calls the prompt. If it `continues` other tokens, it gets none that open a text."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(given, str | list | tuple):
             raise RequestError(f"{name} must be text, token ids or chat messages, not {show(given)}")
@@ -39,9 +40,10 @@ class PromptEncoder:
                 raise RequestError(f"{option} applies to messages, and this request has {name}")
 
         if isinstance(given, str):
-            token_ids = self._tokenise(given, config.add_special_tokens is not False, name)
+            token_ids = self._tokenise(given, config.add_special_tokens is not False and not continues, name)
         elif is_chat:
-            token_ids = self._tokenise(self._chat(given, config), config.add_special_tokens is True, name)
+            text = self._later_chat(given, config) if continues else self._chat(given, config)
+            token_ids = self._tokenise(text, config.add_special_tokens is True and not continues, name)
         elif config.add_special_tokens:
             raise RequestError(f"add_special_tokens applies to text, and {name} holds token ids")
         else:
@@ -62,6 +64,15 @@ class PromptEncoder:
         return self._template.render(
             messages, {"tools": list(config.tools) or None, **(config.chat_template_kwargs or {})}
         )
+
+    def _later_chat(self, messages: Sequence[Any], config: SamplingConfig) -> str:
+        """From the end of the assistant's last words."""
+        marker = secrets.token_hex()
+        earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker}]
+        _, found, text = self._chat([*earlier, *messages], config).partition(marker)
+        if not found:
+            raise RequestError("messages cannot continue a session, since the chat template leaves out earlier answers")
+        return text
 
     def _tokenise(self, text: str, add_special_tokens: bool, name: str) -> Sequence[int]:
         if self.tokenizer is None:

@@ -2,7 +2,8 @@
 
 The query heads of the group, for all the span's tokens, are the rows of two products that share each load.
 Sums run over logical positions, and a masked position adds an exact zero, so where a span starts and ends
-changes nothing.
+changes nothing. With a window, the blocks between the sinks and the latest tokens are left out whole, which keeps
+every position in its lane.
 """
 
 import numpy as np
@@ -11,10 +12,10 @@ from headrace_kernels import BLOCK_TOKENS, MOST_TREE_NODES, ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Call, record_call
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
+from headrace_kernels.cpu.kv_write import paged_arguments, rotate
 from headrace_kernels.cpu.panels import STORAGE, padded, row_bytes
 from headrace_kernels.cpu.pointers import Pointer, Record, call, floats, ints, row_address
 from headrace_kernels.cpu.product import CONTINUE, REPLACE, product_for
-from headrace_kernels.cpu.rowwise import paged_arguments
 from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, splat, store
 
 
@@ -61,6 +62,16 @@ def _stored_head(args: Record, table: Pointer, position: int, head: int) -> int:
 
 
 @helper
+def _apply_scales(args: Record, table: Pointer, head: int, context: int, rows: int, scores: int) -> None:
+    for position in range(0, context if args.scales_offset else 0, LANES):
+        stored = floats(_stored_head(args, table, position, head) + args.scales_offset)
+        scales = load(stored, position % BLOCK_TOKENS, BLOCK_TOKENS)
+        for row in range(rows):
+            own = floats(scores + row * _score_stride(context))
+            store(own, position, context, load(own, position, context) * scales)
+
+
+@helper
 def _score(args: Record, table: Pointer, head: int, context: int, rows: int, queries: int, scores: int) -> None:
     panel_bytes, stride = args.head_dim * args.panel_row_bytes, _score_stride(context)
     keys = _stored_head(args, table, np.int64(0), head)
@@ -73,11 +84,13 @@ def _score(args: Record, table: Pointer, head: int, context: int, rows: int, que
         out = scores + position * 4
         call(args.product, (out, stride, queries, args.row_bytes, rows, keys, args.head_dim, 0, 0, ahead))
         keys = ahead
+    _apply_scales(args, table, head, context, rows, scores)
 
 
 @helper
 def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int, weights: int, sums: int) -> None:
     panel_bytes, stride = BLOCK_TOKENS * args.panel_row_bytes, _score_stride(context)
+    _apply_scales(args, table, args.kv_heads + head, context, rows, weights)
     for position in range(0, context, BLOCK_TOKENS):
         # Slots past the context may hold anything, NaN included, so they are left out rather than weighted by 0.
         depth, x, accumulate = (
@@ -101,27 +114,60 @@ def _score_stride(context: int) -> int:
     return ((context + BLOCK_TOKENS - 1) // BLOCK_TOKENS * BLOCK_TOKENS + 16) * 4
 
 
-def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> None:
-    first_token = ints(args.span_starts)[span]
-    num_tokens = ints(args.span_starts)[span + 1] - first_token
-    first_position = ints(args.positions)[first_token]
-    table = ints(row_address(args.block_table, ints(args.token_rows)[first_token]))
-    group, dim = args.query_heads // args.kv_heads, args.head_dim
-    rows, context = num_tokens * group, first_position + num_tokens
+@helper
+def _close_up(args: Record, table: Pointer, first_token: int, end_token: int, closed: Pointer) -> int:
+    """Lists the blocks that a span's windows reach, and returns how many positions that leaves out."""
+    earliest = ints(args.places)[first_token]
+    for token in range(first_token, end_token):
+        earliest = min(earliest, ints(args.places)[token])
+    sink_blocks = (args.sinks + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+    left_out = max((earliest + 1 - args.recent) // BLOCK_TOKENS - sink_blocks, 0)
+    for index in range(ints(args.positions)[end_token - 1] // BLOCK_TOKENS + 1 - left_out):
+        closed[index] = table[index if index < sink_blocks else index + left_out]
+    return left_out * BLOCK_TOKENS
 
-    vectors = scratch  # holds the queries, and later the weighted sums
+
+@helper
+def _score_sinks(
+    args: Record, table: Pointer, head: int, first_token: int, rows: int, queries: int, scores: int, stride: int
+) -> None:
+    """Scores them again for the rows whose window has moved on. Spoils the queries."""
+    group, size = args.query_heads // args.kv_heads, args.sinks + args.recent
+    factor, again = np.float32(1) / floats(args.rotation)[0], scores + rows * stride
+    for row in range(rows):
+        between = max(ints(args.places)[first_token + row // group] + 1 - size, 0)
+        angles = args.rotation + between * args.head_dim * 4
+        rotate(queries + row * args.row_bytes, args.head_dim, angles, factor, -factor)
+    _score(args, table, head, args.sinks, rows, queries, again)
+    for row in range(rows):
+        if ints(args.places)[first_token + row // group] >= size:
+            _scale_into(scores + row * stride, again + row * _score_stride(args.sinks), args.sinks, np.float32(1))
+
+
+def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> None:
+    first_token, end_token = np.int64(ints(args.span_starts)[span]), np.int64(ints(args.span_starts)[span + 1])
+    table, left_out = ints(row_address(args.block_table, ints(args.token_rows)[first_token])), 0
+    if args.recent:
+        left_out = _close_up(args, table, first_token, end_token, ints(scratch))
+        table = ints(scratch)
+    group, dim = args.query_heads // args.kv_heads, args.head_dim
+    first_position = ints(args.positions)[first_token] - left_out
+    rows, context = (end_token - first_token) * group, first_position + end_token - first_token
+
+    vectors = scratch + args.table_bytes  # holds the queries, and later the weighted sums
     totals = vectors + rows * args.row_bytes
-    scores = totals + (rows + 15) // 16 * 64
+    scores, stride = totals + (rows + 15) // 16 * 64, _score_stride(context)
     for row in range(rows):
         query = row_address(args.qkv, first_token + row // group) + (head * group + row % group) * dim * 4
         _scale_into(vectors + row * args.row_bytes, query, dim, args.scale)
     _score(args, table, head, context, rows, vectors, scores)
+    if args.rotation and context + left_out > args.sinks + args.recent:
+        _score_sinks(args, table, head, first_token, rows, vectors, scores, stride)
     for row in range(rows):
-        visible = first_position + row // group + 1
-        own, skips = (
-            floats(scores + row * _score_stride(context)),
-            np.int64(ints(args.skips)[first_token + row // group]),
-        )
+        token, own = first_token + row // group, floats(scores + row * stride)
+        for position in range(args.sinks, ints(args.places)[token] + 1 - args.recent - left_out if args.recent else 0):
+            own[position] = -np.inf
+        visible, skips = first_position + row // group + 1, np.int64(ints(args.skips)[token])
         floats(totals)[row] = (
             _exponentiate_path(own, visible, context, skips) if skips else _exponentiate(own, visible, context)
         )
@@ -133,16 +179,22 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
 
 def record_attention(op: ops.Attention, batch: Batch) -> Call:
     storage, vector_bytes = STORAGE[op.kv.blocks.dtype], padded(op.kv.head_dim) * 4
+    window, length = op.window or ops.Window(0), batch.limits.length
+    table_bytes = (length // BLOCK_TOKENS // 16 + 1) * 64
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,
         "out": op.out,
         "skips": batch.skips,
         "span_starts": batch.span_starts,
         "scale": float(op.scale),
+        "sinks": window.sinks,
+        "recent": window.recent,
+        "rotation": None if window.rotation is None else window.rotation.view(-1),
+        "table_bytes": table_bytes,
         "row_bytes": vector_bytes,
         "panel_row_bytes": row_bytes(storage),
         "product": product_for(storage).address,
     }
-    bytes_per_row = vector_bytes + 64 + _score_stride.py_func(batch.limits.length)
-    scratch_bytes = batch.span_tokens * op.kv.group * bytes_per_row
+    bytes_per_row = vector_bytes + 64 + _score_stride.py_func(length) + _score_stride.py_func(window.sinks)
+    scratch_bytes = table_bytes + batch.span_tokens * op.kv.group * bytes_per_row
     return record_call(_attention, arguments, ops.Rows.SPANS, 1, op.kv.kv_heads, scratch_bytes)

@@ -6,18 +6,18 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
-from headrace_kernels.cpu import attention, linear, rowwise, sampler
+from headrace_kernels.cpu import attention, kv_write, linear, rowwise, sampler
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
-from headrace_kernels.cpu.jit import MULTIPLIES_PAIRS
+from headrace_kernels.cpu.jit import LANES, MULTIPLIES_PAIRS
 from headrace_kernels.cpu.panels import as_pairs, pack_panels, padded
 from headrace_kernels.cpu.team import Team, TeamProgram
-from headrace_kernels.interface import Kernels, Program
+from headrace_kernels.interface import BlockFormat, Kernels, Program
 
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: rowwise.record_embed,
     ops.Norm: rowwise.record_norm,
-    ops.RopeWrite: rowwise.record_rope_write,
+    ops.RopeWrite: kv_write.record_rope_write,
     ops.Attention: attention.record_attention,
     ops.Activation: rowwise.record_activation,
     ops.Sample: sampler.record_sample,
@@ -30,6 +30,7 @@ class CpuKernels(Kernels):
     """
 
     has_own_threads = True
+    kv_layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS
     span_rows = 48
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
@@ -70,8 +71,8 @@ class CpuKernels(Kernels):
         # A product writes whole panels. One more cache line keeps a tile's rows out of each other's cache sets.
         return lazy_zeros([rows, padded(width) + 16], torch.float32)[:, :width]
 
-    def kv_block_shape(self, layers: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        return super().kv_block_shape(layers, kv_heads, padded(head_dim))
+    def block_format(self, layers: int, kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
+        return super().block_format(layers, kv_heads, padded(head_dim), int8)
 
-    def kv_pool(self, num_blocks: int, block_shape: tuple[int, ...]) -> torch.Tensor:
-        return lazy_zeros([num_blocks, *block_shape], self.dtype)
+    def kv_pool(self, num_blocks: int, block: BlockFormat) -> torch.Tensor:
+        return lazy_zeros([num_blocks, *block.shape], block.dtype)

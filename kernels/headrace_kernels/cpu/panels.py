@@ -5,19 +5,27 @@ A panel is a matrix of `depth` rows by `PANEL` columns, row after row. In bfloat
 bfloat16 values from two rows, which one instruction multiplies and adds.
 """
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 
 from headrace_kernels.cpu.allocation import Arena
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
-from headrace_kernels.cpu.pointers import floats, primitive, shorts
+from headrace_kernels.cpu.pointers import floats, octets, primitive, shorts
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
-STORAGE = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.int32: PAIRS}
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8 = range(5)
+STORAGE = {
+    torch.float32: FLOAT32,
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.int32: PAIRS,
+    torch.int8: INT8,
+}
 
 _I16 = ir.IntType(16)
+_HALVES, _BYTES = ir.VectorType(ir.HalfType(), LANES), ir.VectorType(ir.IntType(8), LANES)
 
 
 def padded(width: int) -> int:
@@ -39,18 +47,20 @@ def pack_panels(matrix: torch.Tensor, arena: Arena) -> torch.Tensor:
 
 
 def row_bytes(storage: int) -> int:
-    return PANEL * (4 if storage in (FLOAT32, PAIRS) else 2)
+    return PANEL * {FLOAT32: 4, PAIRS: 4, INT8: 1}.get(storage, 2)
 
 
 def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> list[ir.Value]:
     """Reads one row of a panel as two vectors."""
-    stored = {BFLOAT16: WORDS, FLOAT16: ir.VectorType(ir.HalfType(), LANES)}.get(storage, FLOATS)
+    stored = {BFLOAT16: WORDS, FLOAT16: _HALVES, INT8: _BYTES}.get(storage, FLOATS)
     pointer = builder.inttoptr(address, stored.as_pointer())
     if storage == BFLOAT16:
         words = builder.load(pointer, align=4)
         halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
         return [builder.bitcast(half, FLOATS) for half in halves]
-    loaded = [builder.load(builder.gep(pointer, [I32(half)]), align=2) for half in range(2)]
+    loaded = [builder.load(builder.gep(pointer, [I32(half)]), align=1) for half in range(2)]
+    if storage == INT8:
+        return [builder.sitofp(half, FLOATS) for half in loaded]
     return [builder.fpext(half, FLOATS) for half in loaded] if storage == FLOAT16 else loaded
 
 
@@ -108,6 +118,8 @@ def _write(panels: int, storage: int, index: int, value: float) -> None:
         floats(panels)[index] = value
     elif storage == BFLOAT16:
         shorts(panels)[index] = _to_bfloat16(value)
+    elif storage == INT8:
+        octets(panels)[index] = np.int8(np.floor(value + np.float32(0.5)))
     else:
         shorts(panels)[index] = _to_float16(value)
 

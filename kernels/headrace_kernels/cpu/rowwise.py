@@ -1,18 +1,18 @@
-"""Kernels that treat each token by itself: embedding, norms, activations, and RoPE with the KV write."""
+"""Kernels that treat each token by itself: embedding, norms and activations."""
 
 import math
 
 import numpy as np
 
-from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import LANES, helper
-from headrace_kernels.cpu.panels import STORAGE, read_column, write_column, write_row
+from headrace_kernels.cpu.panels import STORAGE, read_column
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
 from headrace_kernels.cpu.vectors import exp, fma, lane_sum, load, load_or, splat, store
 
-_TASK_ROWS = 8
+TASK_ROWS = 8
 
 
 def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -42,11 +42,11 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
         "position_table": None if position_table is None else position_table.flatten(),
         "position_storage": None if position_table is None else STORAGE[position_table.dtype],
     }
-    return record_call(_embed, arguments, ops.Rows.TOKENS, _TASK_ROWS)
+    return record_call(_embed, arguments, ops.Rows.TOKENS, TASK_ROWS)
 
 
 @helper
-def _normalise(out: int, source: int, width: int, scale: int, bias: int, eps: float) -> None:
+def normalise(out: int, source: int, width: int, scale: int, bias: int, eps: float) -> None:
     x, mean = floats(source), np.float32(0)
     if bias:
         total = splat(0)
@@ -68,7 +68,7 @@ def _normalise(out: int, source: int, width: int, scale: int, bias: int, eps: fl
 def _norm(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for row in range(first, end):
         source = ints(args.sources)[row] if args.sources else row
-        _normalise(row_address(args.out, row), row_address(args.x, source), args.width, args.scale, args.bias, args.eps)
+        normalise(row_address(args.out, row), row_address(args.x, source), args.width, args.scale, args.bias, args.eps)
 
 
 def record_norm(op: ops.Norm, batch: Batch) -> Call:
@@ -81,7 +81,7 @@ def record_norm(op: ops.Norm, batch: Batch) -> Call:
         "bias": op.bias,
         "eps": float(op.eps),
     }
-    return record_call(_norm, arguments, op.rows, _TASK_ROWS)
+    return record_call(_norm, arguments, op.rows, TASK_ROWS)
 
 
 def _activation(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -106,62 +106,4 @@ def record_activation(op: ops.Activation, batch: Batch) -> Call:
         "cubic": cubic,
         "gated": op.gated,
     }
-    return record_call(_activation, arguments, ops.Rows.TOKENS, _TASK_ROWS)
-
-
-@helper
-def _rotate(head: int, dim: int, rotation: int) -> None:
-    x, angles, half = floats(head), floats(rotation), dim // 2
-    for index in range(0, half, LANES):
-        low, high = load(x, index, half), load(x, half + index, dim)
-        cos, sin = load(angles, index, half), load(angles, half + index, dim)
-        store(x, index, half, low * cos - high * sin)
-        store(x, half + index, dim, high * cos + low * sin)
-
-
-def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    dim, head_bytes = args.head_dim, args.head_dim * 4
-    for token in range(first, end):
-        position, heads = ints(args.positions)[token], row_address(args.qkv, token)
-        for index in range(args.query_heads + args.kv_heads):
-            head = heads + index * head_bytes
-            if args.head_scales:
-                scale = args.head_scales + (index >= args.query_heads) * head_bytes
-                _normalise(head, head, dim, scale, np.int64(0), args.eps)
-            if args.rotation:
-                _rotate(head, dim, args.rotation + ints(args.places)[token] * head_bytes)
-
-        table = ints(row_address(args.block_table, ints(args.token_rows)[token]))
-        block, slot = row_address(args.blocks, table[position // BLOCK_TOKENS]), position % BLOCK_TOKENS
-        for index in range(args.kv_heads):
-            # Keys are stored transposed, so that both products of attention run across a panel's columns.
-            key = heads + (args.query_heads + index) * head_bytes
-            write_column(block + index * args.stored_head_bytes, args.storage, dim, slot, key)
-            values = block + (args.kv_heads + index) * args.stored_head_bytes
-            write_row(values, args.storage, BLOCK_TOKENS, slot, key + args.kv_heads * head_bytes, dim)
-
-
-def paged_arguments(kv: ops.PagedKV, batch: Batch) -> dict[str, Argument]:
-    """What a kernel needs to find a token's keys and values."""
-    return {
-        "token_rows": batch.token_rows,
-        "positions": batch.positions,
-        "blocks": kv.blocks,
-        "block_table": kv.block_table,
-        "stored_head_bytes": kv.blocks.stride(2) * kv.blocks.itemsize,
-        "query_heads": kv.query_heads,
-        "kv_heads": kv.kv_heads,
-        "head_dim": kv.head_dim,
-    }
-
-
-def record_rope_write(op: ops.RopeWrite, batch: Batch) -> Call:
-    arguments = paged_arguments(op.kv, batch) | {
-        "qkv": op.qkv,
-        "places": batch.places,
-        "storage": STORAGE[op.kv.blocks.dtype],
-        "rotation": None if op.rotation is None else op.rotation.view(-1),
-        "head_scales": None if op.head_scales is None else op.head_scales.view(-1),
-        "eps": float(op.eps),
-    }
-    return record_call(_rope_write, arguments, ops.Rows.TOKENS, _TASK_ROWS)
+    return record_call(_activation, arguments, ops.Rows.TOKENS, TASK_ROWS)

@@ -13,13 +13,67 @@ import triton.language as tl
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace
-from headrace_kernels.cuda.rowwise import paged_constants
+from headrace_kernels.cuda.rowwise import paged_constants, scales_of
 
 _SMALLEST_TILE = 16  # what tl.dot accepts
 _LARGE_TILE = 64 * 128
 _MOST_SPLITS = 16
 _PROGRAMS_PER_PROCESSOR = 4
 _KEY_TILE_BYTES = 16 * 1024
+_HEADROOM = tl.constexpr(128.0)  # keeps a weight times an int8 value's scale clear of float16's denormals
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    stored_heads: tl.tensor,
+    slots: tl.tensor,
+    present: tl.tensor,
+    visible: tl.tensor,
+    highest: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    VALUES_OFFSET: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    SCALED: tl.constexpr,
+    SCALE_LOG2: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a tile of keys to a running softmax."""
+    dims = tl.arange(0, DIMS)[None, :]
+    stored, written = (stored_heads + slots * HEAD_DIM)[:, None] + dims, present[:, None] & (dims < HEAD_DIM)
+    keys = tl.load(stored, written, 0).to(queries.dtype)
+    values = tl.load(stored + VALUES_OFFSET, written, 0).to(queries.dtype)
+
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
+    if SCALED:
+        scores *= tl.load(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + slots, present, 0.0)[None, :]
+    scores = tl.where(visible, scores, -float("inf"))
+    raised = tl.maximum(highest, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
+    total = total * decay + tl.sum(weights, 1)
+    if SCALED:
+        scales = tl.load(scales_of(stored_heads + VALUES_OFFSET, HEAD_DIM, BLOCK_TOKENS) + slots, present, 0.0)
+        weights *= scales[None, :] * _HEADROOM
+    return raised, total, tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+
+
+@triton.jit
+def _turned_back(
+    query_heads: tl.tensor,
+    rotation: tl.tensor,
+    turns: tl.tensor,
+    live: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> tl.tensor:
+    HALF: tl.constexpr = HEAD_DIM // 2
+    dims = tl.arange(0, DIMS)[None, :]
+    own, partner = tl.load(query_heads + dims, live, 0.0), tl.load(query_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
+    angles = rotation + turns[:, None] * HEAD_DIM + dims % HALF
+    cos, sin = tl.load(angles, live, 0.0), tl.load(angles + HALF, live, 0.0)
+    return ((own * cos + partner * tl.where(dims < HALF, sin, -sin)) / tl.load(rotation)).to(own.dtype)
 
 
 @triton.jit
@@ -34,12 +88,18 @@ def _attention(
     positions: tl.tensor,
     span_starts: tl.tensor,
     skips: tl.tensor,
+    places: tl.tensor,
+    rotation: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
+    SCALED: tl.constexpr,
+    SINKS: tl.constexpr,
+    RECENT: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -56,32 +116,47 @@ def _attention(
     offsets, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     tokens, dims = (first_token + offsets).to(tl.int64), tl.arange(0, DIMS)[None, :]
     live = (offsets < num_tokens)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + (tokens * (QUERY_HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + dims, live, 0.0)
+    query_heads = qkv + (tokens * (QUERY_HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM
+    own_heads, last = blocks + kv_head * HEAD_STRIDE, (first_position + offsets)[:, None]
+    hidden = None if skips is None else tl.load(skips + tokens, offsets < num_tokens, 0)[:, None]
 
     highest = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, DIMS], tl.float32)
-    share = tl.cdiv(context, KEYS * splits) * KEYS
-    for start in range(split * share, tl.minimum(context, (split + 1) * share), KEYS):
-        places = start + tl.arange(0, KEYS)
-        block = tl.load(table + places // BLOCK_TOKENS, places < context, 0).to(tl.int64)
-        slots = block * BLOCK_STRIDE + (kv_head * BLOCK_TOKENS + places % BLOCK_TOKENS) * HEAD_DIM
-        stored, written = (blocks + slots)[:, None] + dims, (places < context)[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(stored, written, 0.0)
-        values = tl.load(stored + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, written, 0.0)
+    earliest = 0
+    if RECENT:
+        own_places = tl.load(places + tl.where(offsets < num_tokens, tokens, first_token))
+        oldest = tl.maximum(own_places + 1 - RECENT, SINKS)
+        earliest = tl.min(oldest)
+    for part in tl.static_range(0 if SINKS else 1, 2):
+        if part:
+            share = tl.cdiv(tl.maximum(context - earliest, 0), KEYS * splits) * KEYS
+            begin, end = earliest + split * share, tl.minimum(context, earliest + (split + 1) * share)
+        else:
+            begin, end = split * SINKS, tl.minimum(context, SINKS)  # the first split takes all the sinks
+        if part or rotation is None:
+            queries = tl.load(query_heads + dims, live, 0.0)
+        else:
+            queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
+        for start in range(begin, end, KEYS):
+            keys = start + tl.arange(0, KEYS)
+            visible = keys[None, :] <= last
+            if not part:
+                visible &= keys[None, :] < SINKS
+            elif RECENT:
+                visible &= keys[None, :] >= oldest[:, None]
+            if hidden is not None:
+                back = last - 1 - keys[None, :]
+                visible &= (back < 0) | ((hidden >> tl.minimum(tl.maximum(back, 0), 31)) & 1 == 0)
+            block = tl.load(table + keys // BLOCK_TOKENS, keys < end, 0).to(tl.int64)
+            highest, total, sums = _attend(
+                queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, keys < end, visible,
+                highest, total, sums,
+                KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_TOKENS, SCALED, SCALE_LOG2, DIMS,
+            )  # fmt: skip
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
-        scores = tl.where(places[None, :] <= (first_position + offsets)[:, None], scores, -float("inf"))
-        if skips is not None:
-            back = (first_position + offsets - 1)[:, None] - places[None, :]
-            hidden = tl.load(skips + tokens, offsets < num_tokens, 0)[:, None] >> tl.minimum(tl.maximum(back, 0), 31)
-            scores = tl.where((back >= 0) & (hidden & 1 == 1), -float("inf"), scores)
-        raised = tl.maximum(highest, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
-        total = total * decay + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
-        highest = raised
-
+    if SCALED:
+        sums /= _HEADROOM
     total = tl.where(total == 0, 1.0, total)  # a split past the context's end; its weight in the merge is 0
     outputs = tokens * QUERY_HEADS + heads
     if partial_sums is None:
@@ -124,14 +199,19 @@ def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) ->
 
     dims = _tile(kv.head_dim)
     # Without tensor cores, a float32 product keeps its operands in registers.
-    keys = _SMALLEST_TILE if kv.blocks.itemsize == 4 else min(64, _tile(_KEY_TILE_BYTES // (2 * dims)))
+    keys = _SMALLEST_TILE if op.qkv.itemsize == 4 else min(64, _tile(_KEY_TILE_BYTES // (2 * dims)))
     rows = _tile(kv.group if decoding else kv.group * batch.span_tokens)
     if workspace.capability < 90 and rows * dims >= _LARGE_TILE:
         keys = _tile(keys // 2)  # before Hopper, keys and values pass through registers too
+    window = op.window or ops.Window(0)
     sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
+    sizes |= {"SINKS": window.sinks, "RECENT": window.recent}
     skips = batch.skips if batch.limits.trees else None  # the mask costs registers
-    inputs = op.qkv, kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.span_starts, skips
-    options = {"num_warps": 8 if kv.blocks.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
+    state = batch.token_rows, batch.positions, batch.span_starts, skips, batch.places
+    inputs = op.qkv, kv.blocks, kv.block_table, *state, window.rotation
+    options = {"num_warps": 8 if op.qkv.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
+    if kv.is_scaled and not decoding:
+        options["num_warps"] *= 2  # widened keys and values take registers
     grid = shape.spans, kv.kv_heads, splits
     launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]
     if splits > 1:

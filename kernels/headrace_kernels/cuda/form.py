@@ -80,6 +80,7 @@ def _perform(actions: Sequence[Action]) -> None:
 
 class CudaKernels(Kernels):
     replays_shapes = True
+    kv_layout = "cuda"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace
 
 _COLUMNS = 1024
 _HEADS_AT_ONCE = 8
+_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
 
 @triton.jit
@@ -108,6 +109,12 @@ def plan_activation(op: ops.Activation, shape: StepShape, workspace: Workspace) 
 
 
 @triton.jit
+def scales_of(stored_heads: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
+    """In int8, a block's head holds its scales after its values."""
+    return (stored_heads + BLOCK_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
 def _rope_write(
     qkv: tl.tensor,
     rotation: tl.tensor,
@@ -122,7 +129,9 @@ def _rope_write(
     HEAD_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
+    SCALED: tl.constexpr,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -140,9 +149,9 @@ def _rope_write(
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if head_scales is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + EPS)[:, None]
-        scales = head_scales + tl.where(is_query, 0, HEAD_DIM) + pairs
-        low *= tl.where(is_value, 1.0, factor * tl.load(scales, inside, 0.0).to(tl.float32))
-        high *= tl.where(is_value, 1.0, factor * tl.load(scales + HALF, inside, 0.0).to(tl.float32))
+        gains = head_scales + tl.where(is_query, 0, HEAD_DIM) + pairs
+        low *= tl.where(is_value, 1.0, factor * tl.load(gains, inside, 0.0).to(tl.float32))
+        high *= tl.where(is_value, 1.0, factor * tl.load(gains + HALF, inside, 0.0).to(tl.float32))
     if rotation is not None:
         angles = rotation + tl.load(places + token) * HEAD_DIM + pairs
         cos = tl.where(is_value, 1.0, tl.load(angles, pairs < HALF, 0.0))
@@ -150,10 +159,16 @@ def _rope_write(
         low, high = low * cos - high * sin, high * cos + low * sin
 
     block = tl.load(block_table + tl.load(token_rows + token) * TABLE_STRIDE + position // BLOCK_TOKENS)
-    slots = (heads - QUERY_HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
-    stored = blocks + block.to(tl.int64) * BLOCK_STRIDE + slots * HEAD_DIM + pairs
-    tl.store(stored, low, inside & (heads >= QUERY_HEADS))
-    tl.store(stored + HALF, high, inside & (heads >= QUERY_HEADS))
+    stored_heads = blocks + block.to(tl.int64) * BLOCK_STRIDE + (heads - QUERY_HEADS) * HEAD_STRIDE
+    stored, kept_low, kept_high = stored_heads + position % BLOCK_TOKENS * HEAD_DIM + pairs, low, high
+    if SCALED:
+        peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
+        scales = tl.maximum(peaks, _SMALLEST_PEAK) / 127
+        kept_low, kept_high = tl.floor(low / scales + 0.5), tl.floor(high / scales + 0.5)
+        is_kept = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
+        tl.store(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + position % BLOCK_TOKENS, scales, is_kept)
+    tl.store(stored, kept_low, inside & (heads >= QUERY_HEADS))
+    tl.store(stored + HALF, kept_high, inside & (heads >= QUERY_HEADS))
     tl.debug_barrier()  # with small heads, two threads may hold the same element; both must read it first
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
@@ -167,7 +182,9 @@ def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
         "HEAD_DIM": kv.head_dim,
         "BLOCK_TOKENS": BLOCK_TOKENS,
         "BLOCK_STRIDE": kv.blocks.stride(0),
+        "HEAD_STRIDE": kv.blocks.stride(2),
         "TABLE_STRIDE": kv.block_table.stride(0),
+        "SCALED": kv.is_scaled,
     }
 
 

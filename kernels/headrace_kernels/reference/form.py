@@ -31,6 +31,8 @@ class ReferenceProgram(Program):
 
 
 class ReferenceKernels(Kernels):
+    kv_layout = "reference"
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.activation_dtype = torch.float32

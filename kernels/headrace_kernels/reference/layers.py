@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
-from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import Batch, StepShape
 
 
@@ -46,25 +46,49 @@ def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
         if op.head_scales is not None:
             part.copy_(functional.rms_norm(part, (kv.head_dim,), op.head_scales[index], op.eps))
         if op.rotation is not None:
-            cos, sin = op.rotation[batch.places[: shape.tokens], None].chunk(2, dim=-1)
-            low, high = part.chunk(2, dim=-1)
-            part.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+            part.copy_(_rotated(part, *op.rotation[batch.places[: shape.tokens], None].chunk(2, dim=-1)))
     blocks = kv.block_table[batch.token_rows[: shape.tokens], positions // BLOCK_TOKENS]
-    kv.blocks[blocks, 0, :, positions % BLOCK_TOKENS] = keys.to(kv.blocks.dtype)
-    kv.blocks[blocks, 1, :, positions % BLOCK_TOKENS] = values.to(kv.blocks.dtype)
+    kv.blocks[blocks, 0, :, positions % BLOCK_TOKENS] = _as_stored(keys, kv)
+    kv.blocks[blocks, 1, :, positions % BLOCK_TOKENS] = _as_stored(values, kv)
+
+
+def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _as_stored(heads: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
+    if not kv.is_scaled:
+        return heads.to(kv.blocks.dtype)
+    scales = heads.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / 127
+    return torch.cat([(heads / scales + 0.5).floor().to(torch.int8), scales.view(torch.int8)], dim=-1)
+
+
+def _widened(stored: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
+    if not kv.is_scaled:
+        return stored.float()
+    return stored[..., : kv.head_dim] * stored[..., kv.head_dim :].contiguous().view(torch.float32)
 
 
 def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
-    kv = op.kv
+    kv, window = op.kv, op.window or ops.Window(batch.limits.length)
     for start, end in pairwise(batch.span_starts[: shape.spans + 1].tolist()):
-        positions = batch.positions[start:end]
+        positions, places = batch.positions[start:end], batch.places[start:end]
         context = torch.arange(int(positions[-1]) + 1, device=positions.device)
+        context = context[(context < window.sinks) | (context > places.min() - window.recent)]
         blocks = kv.block_table[batch.token_rows[start], context // BLOCK_TOKENS]
-        stored = kv.blocks[blocks, :, :, context % BLOCK_TOKENS].float()
+        stored = _widened(kv.blocks[blocks, :, :, context % BLOCK_TOKENS], kv)
         keys, values = stored.repeat_interleave(kv.group, dim=2).unbind(1)
         queries = op.qkv[start:end].unflatten(1, (-1, kv.head_dim))[:, : kv.query_heads]
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * op.scale
+        scores = torch.einsum("qhd,khd->hqk", queries, keys)
+        if window.rotation is not None:
+            turns = window.rotation[(places + 1 - window.size).clamp(min=0), None] / window.rotation[0, 0]
+            cos, sin = turns.chunk(2, dim=-1)
+            scores[..., : window.sinks] = torch.einsum(
+                "qhd,khd->hqk", _rotated(queries, cos, -sin), keys[: window.sinks]
+            )
         back = positions[:, None] - 1 - context
         skipped = (back >= 0) & (batch.skips[start:end, None] >> back.clamp(0, 31) & 1).bool()
-        weights = scores.masked_fill((back < -1) | skipped, -torch.inf).softmax(-1)
+        outside = (context >= window.sinks) & (context <= places[:, None] - window.recent)
+        weights = (scores * op.scale).masked_fill((back < -1) | skipped | outside, -torch.inf).softmax(-1)
         op.out[start:end] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

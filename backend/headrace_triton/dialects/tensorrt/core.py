@@ -15,7 +15,7 @@ from headrace_triton.dialects.tensorrt.tensors import INPUTS, OUTPUTS
 from headrace_triton.dialects.tensors import direct_options, unsupported
 
 _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {tensor.name for tensor in INPUTS}
-_SWITCH_OF_NVIDIAS_CLIENT = "Streaming"
+_CLIENTS_OWN = ("id", "session_id", "Streaming")  # the last is a switch of NVIDIA's client
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +49,9 @@ def check_parameters(parameters: Mapping[str, Any], other_names: Collection[str]
     """Over HTTP, a misspelt input arrives as a parameter. One that is like no option is the client's own business."""
     if (kind := parameters.get("request_type", "context_and_generation")) != "context_and_generation":
         raise RequestError(unsupported("request_type", kind, "prefill and decode apart"))
-    for name in sorted(parameters.keys() - {"id", _SWITCH_OF_NVIDIAS_CLIENT}):
-        if near := difflib.get_close_matches(name[:100], {*_OPTION_NAMES, *other_names}, n=1, cutoff=0.8):
+    for name in sorted(parameters.keys() - _CLIENTS_OWN):
+        meant = f"request_{name}" if f"request_{name}" in _OPTION_NAMES else name[:100]
+        if near := difflib.get_close_matches(meant, {*_OPTION_NAMES, *other_names}, n=1, cutoff=0.8):
             hint = "" if near[0] == name else f"; did you mean {near[0]!r}?"
             raise RequestError(f"{show(name)} is no input of this model, and would have no effect{hint}")
 

@@ -6,7 +6,7 @@ from headrace.result import Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_names
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.core import check_parameters
-from headrace_triton.dialects.tensorrt.tensors import PERFORMANCE_OUTPUTS
+from headrace_triton.dialects.tensorrt.tensors import OURS, PERFORMANCE_OUTPUTS
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, direct_options
 
 _PREFIX = "sampling_param_"
@@ -22,6 +22,7 @@ _INPUTS = (
     *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
     Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
     Tensor("return_cumulative_logprob", "BOOL", ONE),
+    *(tensor for tensor in OURS if tensor.option in ("cache_salt", "priority", "timeout")),
 )
 _OUTPUTS = (
     *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason")),

@@ -16,6 +16,7 @@ INDIRECT_NAMES = {
     "bad_token_sequences": "bad_words_list",
     "logit_bias": "embedding_bias",
     "structured_outputs": "guided_decoding_guide",
+    "retention_ranges": "retention_token_range_starts",
 }
 """The inputs behind options that are not a copy of one."""
 
@@ -31,7 +32,12 @@ _LARGEST_TOP_K = 1024
 _GUIDE_TYPES = {"json": "json_object", "json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
 _OF_BEAMS = ("length_penalty", "early_stopping", "beam_search_diversity_rate")
 _OF_DECAY = ("top_p_decay", "top_p_min", "top_p_reset_ids")
-_UNSET_BELOW = {"top_p": 1e-45, "draft_acceptance_threshold": 1e-45, "top_p_reset_ids": 0}
+_UNSET_BELOW = {
+    "top_p": 1e-45,
+    "draft_acceptance_threshold": 1e-45,
+    "top_p_reset_ids": 0,
+    "decode_retention_duration_ms": 0,
+}
 
 
 def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settings: Any) -> SamplingConfig:
@@ -41,6 +47,7 @@ def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settin
         "bad_token_sequences": unpack_words("bad_words_list", inputs.get("bad_words_list")),
         "logit_bias": _bias(inputs.get("embedding_bias", [])),
         "structured_outputs": _guide(inputs.get("guided_decoding_guide_type"), inputs.get("guided_decoding_guide")),
+        "retention_ranges": _retention_ranges(inputs),
         "echo": not (streaming or inputs.get("exclude_input_in_output", settings.exclude_input_in_output)),
         "skip_special_tokens": settings.skip_special_tokens,
     }
@@ -94,6 +101,20 @@ def _for_sampling(options: dict[str, Any], settings: Any) -> dict[str, Any]:
 
 def _bias(values: list[float]) -> dict[int, float] | None:
     return {token_id: value for token_id, value in enumerate(values) if value} or None
+
+
+def _retention_ranges(inputs: Mapping[str, Any]) -> list[dict[str, int | None]]:
+    """From parallel arrays, where -1 is an open end or no expiry."""
+    names = {"start": "starts", "end": "ends", "priority": "priorities", "duration_ms": "durations_ms"}
+    columns = {key: inputs[name] for key, of in names.items() if (name := f"retention_token_range_{of}") in inputs}
+    count = len(columns.get("start", ()))
+    for key, values in columns.items():
+        if len(values) != count:
+            raise RequestError(f"retention_token_range_{names[key]} has {len(values)} values, for {count} starts")
+    return [
+        {key: values[index] for key, values in columns.items() if values[index] != -1 or key in ("start", "priority")}
+        for index in range(count)
+    ]
 
 
 def _guide(kind: Any, guide: Any) -> dict[str, Any] | None:

@@ -49,11 +49,19 @@ _APPLIED = [
     Tensor("draft_logits", "FP32", _MATRIX, option="draft_logits"),
     *(Tensor(name, "INT32", ONE, option=name) for name in LOOKAHEAD_SIZES),
     Tensor("num_draft_tokens", "INT32", ONE, option="num_draft_tokens"),
+    *(Tensor(f"retention_token_range_{of}", "INT32", ANY) for of in ("starts", "ends", "priorities", "durations_ms")),
+    *(
+        Tensor(f"retention_decode_{of}", "INT32", ONE, option=f"decode_retention_{of}")
+        for of in ("priority", "duration_ms")
+    ),
 ]
 
 OURS = [
     Tensor("stop_words_text", "STRING", ANY, "Stop words, matched on the answer's text", option="stop"),
     Tensor("bad_words_text", "STRING", ANY, "Bad words, likewise", option="bad_words"),
+    Tensor("cache_salt", "STRING", ONE, "The native option of that name", option="cache_salt"),
+    Tensor("request_priority", "INT32", ONE, "The native `priority`", option="priority"),
+    Tensor("request_timeout", "FP32", ONE, "The native `timeout`, in seconds", option="timeout"),
     Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, beams]"),
 ]
 
@@ -68,11 +76,6 @@ _REFUSED = [
         ("lora_task_id", "UINT64", ONE),
         ("lora_weights", "FP16", _MATRIX),
         ("lora_config", "INT32", (-1, 3)),
-    ),
-    *lacking(
-        "KV retention",
-        *((f"retention_token_range_{of}", "INT32", ANY) for of in ("starts", "ends", "priorities", "durations_ms")),
-        *((f"retention_decode_{of}", "INT32", ONE) for of in ("priority", "duration_ms")),
     ),
     *lacking("an encoder", ("encoder_input_features", "FP16", _MATRIX), ("encoder_output_lengths", "INT32", ONE)),
     *lacking("mllama", ("cross_attention_mask", "BOOL", _MATRIX), ("skip_cross_attn_blocks", "BOOL", ONE)),

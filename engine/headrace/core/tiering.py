@@ -1,0 +1,74 @@
+"""Builds the tiers behind the KV pool."""
+
+import hashlib
+import json
+import logging
+
+import numpy as np
+
+from headrace.config import ExecutorConfig
+from headrace.core.mover import pinned_copy, reserve_pinned
+from headrace.core.sizing import Capacity
+from headrace.kv.tiers import HostTier, Tiers
+from headrace.models import rope
+from headrace.models.attention import AttentionPlan
+from headrace.models.families import DecoderSpec
+from headrace.storage.entries import EntryFormat
+from headrace.storage.storage import Storage, Store
+from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+# Estimates of the arithmetic that a device does while one byte moves to or from host memory.
+_OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
+
+
+def kv_identity(weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels) -> bytes:
+    """Stored blocks are found by this. A new fact may join it only where it differs from what held before."""
+    frequencies, factor = rope.frequencies(spec) if spec.rope_config else (np.empty(0), 1.0)
+    facts = {
+        "weights": weights_digest,
+        "heads": [spec.query_heads, spec.kv_heads, spec.head_dim],
+        "activation": spec.activation,
+        "norm_eps": spec.norm_eps,
+        "attention_scales": spec.attention_scales,
+        "rope": [frequencies.tolist(), factor],
+        "windows": [attention.windows, attention.sinks, attention.groups],
+        "dtypes": [str(kernels.dtype), str(attention.block.dtype)],
+        "layout": [kernels.kv_layout, attention.block.shape],
+    }
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+
+
+def open_storage(
+    store: Store, identity: bytes, attention: AttentionPlan, config: ExecutorConfig, on_gpu: bool
+) -> Storage:
+    return Storage(
+        store,
+        EntryFormat(identity, attention.block.num_bytes),
+        config.storage_write_policy,
+        config.storage_prefetch_policy,
+        config.storage_timeout,
+        pinned_copy if on_gpu else np.asarray,
+    )
+
+
+def build_tiers(
+    config: ExecutorConfig,
+    spec: DecoderSpec,
+    attention: AttentionPlan,
+    capacity: Capacity,
+    device_type: str,
+    storage: Storage | None,
+) -> Tiers:
+    groups, block_bytes = len(attention.groups), attention.block.num_bytes
+    recomputing, copying = 2 * spec.num_parameters * BLOCK_TOKENS, 2 * groups * block_bytes
+    is_cheaper = copying * _OPERATIONS_PER_BYTE[device_type] < recomputing
+    swaps = is_cheaper if config.preemption_mode == "auto" else config.preemption_mode == "swap"
+    if capacity.num_host_blocks:
+        if device_type == "cuda":
+            reserve_pinned(capacity.num_host_blocks, block_bytes)
+        tokens, fate = capacity.num_host_blocks // groups * BLOCK_TOKENS, "swapped" if swaps else "recomputed"
+        logger.info("host cache of %d tokens; preempted requests are %s", tokens, fate)
+    return Tiers(capacity.num_blocks, HostTier(capacity.num_host_blocks, config.onboard_blocks, swaps), storage)

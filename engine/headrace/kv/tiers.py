@@ -1,0 +1,147 @@
+"""Where a named block lies: on the device, in host memory, or in storage. Decides which copies to make."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from headrace.core.protocol import DEFAULT_RETENTION, Keep
+from headrace.kv.pages import Page, Transfers
+from headrace.kv.pool import BlockPool
+from headrace.kv.retention import EvictionOrder, Retention
+from headrace.storage.storage import Storage
+
+DEVICE, HOST, STORAGE = range(3)
+_LOWEST_OFFLOADED = 30  # blocks of a lower priority are dropped, as in TensorRT-LLM
+
+
+@dataclass(frozen=True)
+class HostTier:
+    capacity: int = 0
+    onboards: bool = True
+    """Whether it takes the blocks of requests that have ended."""
+    swaps: bool = True
+    """And those of preempted ones."""
+
+
+class Tiers:
+    def __init__(self, num_blocks: int, host: HostTier | None = None, storage: Storage | None = None) -> None:
+        self.pool, self.host, self.storage = BlockPool(num_blocks), host or HostTier(), storage
+        self.retention = Retention()
+        self.pages: dict[bytes, Page] = {}
+        """The host tier. A page stays when its block returns to the device, so that it need not be copied again."""
+        self._page_order = EvictionOrder[bytes]()
+        self._offloads = [False] * num_blocks
+        self._unsaved: list[bytes] = []
+        self._transfers = Transfers()
+        self.num_offloaded = self.num_onboarded = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unsaved or self._transfers)
+
+    def begin_step(self) -> None:
+        """Blocks that earlier steps named are whole by the time that this one runs."""
+        self._rank_again(self.retention.lapse(time.monotonic()))
+        for name in self._unsaved:
+            self._save(name, self.pool.by_name.get(name), self.pages.get(name))
+        self._unsaved.clear()
+
+    def take_transfers(self) -> Transfers:
+        transfers, self._transfers = self._transfers, Transfers()
+        return transfers
+
+    def find(self, name: bytes) -> tuple[int, int | Page] | None:
+        """The nearest tier that has it at hand, and its block or page there. May be called from another thread."""
+        if (block := self.pool.by_name.get(name)) is not None:
+            return DEVICE, block
+        if page := self.pages.get(name):
+            return HOST, page
+        page = self.storage.fetched.get(name) if self.storage else None
+        return (STORAGE, page) if page else None
+
+    def allocate(self) -> int:
+        block, evicted = self.pool.allocate()
+        if evicted is not None:
+            self._evict(evicted, block)
+        return block
+
+    def onboard(self, name: bytes, page: Page) -> int:
+        block = self.allocate()
+        self.pool.publish(block, name)
+        self._transfers.writes.append((block, page))
+        self.num_onboarded += 1
+        return block
+
+    def publish(self, block: int, name: bytes) -> None:
+        if self.pool.publish(block, name) and self.storage and self.storage.write_policy == "write_through":
+            self._unsaved.append(name)
+
+    def note_hit(self, name: bytes) -> None:
+        if self.storage and self.storage.write_policy != "write_back":
+            self._unsaved.append(name)
+
+    def release(self, block: int, preempted: bool = False) -> None:
+        name = self.pool.names[block]
+        self._offloads[block] = self.host.swaps if preempted else self.host.onboards
+        self.pool.release(block, DEFAULT_RETENTION if name is None else self.retention.priority(name))
+
+    def discard(self, block: int) -> None:
+        """Releases a block that is unlikely to be asked for again."""
+        if self.pool.holders[block] == 1 and (name := self.pool.unname(block)) and name not in self.pages:
+            self.retention.forget(name)
+        self.release(block)
+
+    def claim(self, name: bytes, keeps: Iterable[Keep]) -> None:
+        if name in self.pool.by_name or name in self.pages:
+            for keep in keeps:
+                self.retention.claim(name, keep, time.monotonic())
+            self._rank_again([name])
+
+    def withdraw(self, session: str) -> None:
+        self._rank_again(self.retention.withdraw(session))
+
+    def _rank_again(self, names: Iterable[bytes]) -> None:
+        for name in names:
+            if (block := self.pool.by_name.get(name, -1)) in self.pool.cached:
+                self.pool.cached.put(block, self.retention.priority(name))
+            if name in self.pages:
+                self._page_order.put(name, self.retention.priority(name))
+
+    def _evict(self, name: bytes, block: int) -> None:
+        priority = self.retention.priority(name)
+        if name in self.pages:
+            return self._page_order.put(name, priority)
+        if not (self.host.capacity and self._offloads[block] and priority >= _LOWEST_OFFLOADED):
+            return self._leave_memory(name, block, None)
+        self._page_order.put(name, priority)
+        if len(self._page_order) > self.host.capacity:
+            if (loser := self._page_order.pop()) == name:
+                return self._leave_memory(name, block, None)
+            page = self.pages.pop(loser)
+            if loser not in self.pool.by_name:
+                self._leave_memory(loser, None, page)
+        self.pages[name] = self._read(block)
+        self.num_offloaded += 1
+
+    def _leave_memory(self, name: bytes, block: int | None, page: Page | None) -> None:
+        self.retention.forget(name)
+        if self.storage and self.storage.write_policy == "write_back":
+            self._save(name, block, page)
+
+    def _save(self, name: bytes, block: int | None, page: Page | None) -> None:
+        if (page or block is not None) and self.storage and self.storage.reserve(name):
+            self._transfers.saves.append((name, page or self._read(block or 0)))
+
+    def _read(self, block: int) -> Page:
+        self._transfers.reads.append((block, page := Page()))
+        return page
+
+    def save_later(self, names: Iterable[bytes]) -> None:
+        self._unsaved += names
+
+    def owed_to_storage(self) -> list[bytes]:
+        """What a stop would lose under write-back, the most valuable first."""
+        if not (self.storage and self.storage.write_policy == "write_back"):
+            return []
+        on_device = [self.pool.names[block] or b"" for block in self.pool.cached]
+        return list(dict.fromkeys(reversed([*self._page_order, *on_device])))

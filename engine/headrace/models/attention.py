@@ -1,0 +1,73 @@
+"""How far back each layer attends, and where its keys and values lie."""
+
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Self
+
+from headrace.config import ExecutorConfig
+from headrace.errors import StartupError
+from headrace.kv.layout import KvLayout, group_layers
+from headrace.models.families import DecoderSpec
+from headrace_kernels import MOST_TREE_NODES
+from headrace_kernels.interface import BlockFormat, Kernels
+
+_ENDLESS_LENGTH = 2**17  # the default where positions set no limit; histories and the RoPE table grow with it
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    windows: tuple[int | None, ...]
+    """By layer."""
+    sinks: int
+    groups: list[list[int]]
+    block: BlockFormat
+    max_length: int
+
+    @classmethod
+    def of(cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool) -> Self:
+        windows, sinks = _windows(spec, config), config.sink_token_length
+        length = _length(spec, config, windows)
+        windows = tuple(window if window and window < length else None for window in windows)
+        if smallest := min(filter(None, windows), default=None):
+            if sinks >= smallest:
+                raise StartupError(f"sink_token_length is {sinks}; it must be below the window of {smallest} tokens")
+            if trees and smallest - sinks <= MOST_TREE_NODES:
+                raise StartupError(
+                    f"{config.speculation} needs a window of over {MOST_TREE_NODES} tokens besides sinks"
+                )
+        groups = group_layers(windows)
+        block = kernels.block_format(
+            max(map(len, groups)), spec.kv_heads, spec.head_dim, config.kv_cache_dtype == "int8"
+        )
+        return cls(windows, sinks if smallest else 0, groups, block, length)
+
+    @property
+    def layout(self) -> KvLayout:
+        return KvLayout(tuple(self.windows[layers[0]] for layers in self.groups), self.sinks)
+
+    def place_of(self, layer: int) -> tuple[int, int]:
+        """Its group, and its index in that group's blocks."""
+        return next((group, layers.index(layer)) for group, layers in enumerate(self.groups) if layer in layers)
+
+
+def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...]:
+    given = config.max_attention_window
+    wanted = (given or None,) if isinstance(given, int | None) else given
+    if len(wanted) > spec.layers:
+        raise StartupError(f"max_attention_window has {len(wanted)} values, but the model has {spec.layers} layers")
+    # Sinks alone mean a window as long as the context.
+    widest = spec.positions if config.sink_token_length else None
+    pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.layers)
+    return tuple(min(filter(None, (*pair, widest)), default=None) for pair in pairs)
+
+
+def _length(spec: DecoderSpec, config: ExecutorConfig, windows: tuple[int | None, ...]) -> int:
+    is_endless = spec.rope_config is not None and config.sink_token_length > 0 and all(windows)
+    if config.max_model_len is None:
+        return max(spec.positions, _ENDLESS_LENGTH * is_endless)
+    if config.max_model_len > spec.positions and not is_endless:
+        advice = "; only sink_token_length lets it go on" if spec.rope_config is not None else ""
+        raise StartupError(
+            f"max_model_len is {config.max_model_len}, above the model's context of {spec.positions}{advice}"
+        )
+    return config.max_model_len

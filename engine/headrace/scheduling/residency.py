@@ -1,0 +1,136 @@
+"""Moves sequences onto the device and off it: their rows, their blocks, and what the cache knows of them."""
+
+import itertools
+import secrets
+
+from headrace.core.protocol import Job
+from headrace.kv.manager import KvManager, Prefix, SequenceBlocks
+from headrace.scheduling.plan import Plan, Share
+from headrace.scheduling.state import RequestState, Sequence
+
+
+class Residency:
+    def __init__(self, kv: KvManager, num_rows: int) -> None:
+        self._kv = kv
+        self.free_rows = list(reversed(range(num_rows)))
+        self.cached_tokens = [0, 0, 0]
+        """Totals by tier."""
+
+    def no_blocks(self, job: Job) -> list[SequenceBlocks]:
+        """Without reuse, blocks still have names, which only this request or its session can arrive at."""
+        salt = job.salt if self._kv.reuse else job.session.id if job.session else secrets.token_hex()
+        return [self._kv.no_blocks(salt) for _ in range(job.num_sequences)]
+
+    def reusable(self, request: RequestState) -> int:
+        """How many tokens of its first sequence may come from the cache."""
+        # The last token is always computed, since it gives the logits. So are those that are yet to be scored.
+        most = request.unfinished[0].length - 1
+        if request.next_scored is not None:
+            most = min(most, request.next_scored)
+        if request.fork_at is not None and self._kv.has_windows:
+            most = min(most, request.fork_at)  # the others need the window that ends there
+        return most if self._kv.reuse or request.job.session or request.num_preemptions else 0
+
+    def find_prefix(self, request: RequestState) -> Prefix:
+        first, *others = sequences = request.unfinished
+        if others and first.row is None and request.fork_at is None:
+            request.fork_at = _shared_length(sequences)
+        return self._kv.find_prefix(first.blocks, first.token_ids, self.reusable(request))
+
+    def seat(self, request: RequestState, prefix: Prefix) -> None:
+        for sequence in request.unfinished:
+            sequence.row, sequence.row_is_stale = self.free_rows.pop(), True
+        self._adopt(request, prefix)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Between chunks, skips what others have computed or storage has delivered meanwhile."""
+        request, kv = sequence.request, self._kv
+        is_alone = request.job.num_sequences == 1 or request.fork_at is not None
+        if (
+            is_alone
+            and sequence.gap > kv.block_tokens
+            and sequence.num_computed == len(sequence.blocks) * kv.block_tokens
+        ):
+            prefix = self.find_prefix(request)
+            if prefix.num_full > len(sequence.blocks) and len(prefix.found) - prefix.num_held <= kv.pool.num_free:
+                self._adopt(request, prefix)
+                sequence.row_is_stale = True
+
+    def _adopt(self, request: RequestState, prefix: Prefix) -> None:
+        first, kv = request.unfinished[0], self._kv
+        tiers = kv.adopt(first.blocks, first.token_ids, prefix, len(request.job.prompt))
+        first.num_computed = prefix.num_full * kv.block_tokens
+        for tier in () if request.num_preemptions else tiers:
+            request.cached_tokens[tier] += kv.block_tokens
+            self.cached_tokens[tier] += kv.block_tokens
+
+    def _writes_shared_block(self, sequence: Sequence) -> bool:
+        return sequence.request.job.num_sequences > 1 and self._kv.is_shared(sequence.blocks, sequence.num_computed)
+
+    def blocks_needed(self, sequence: Sequence) -> int:
+        """For its next token."""
+        copies = self._writes_shared_block(sequence) * self._kv.layer_groups
+        return self._kv.shortfall(sequence.blocks, sequence.num_computed + 1) + copies
+
+    def slots(self, sequence: Sequence) -> int:
+        """How many more tokens the pool has room for."""
+        kv = self._kv
+        spare = kv.pool.num_free // kv.layer_groups - self._writes_shared_block(sequence)
+        return 0 if spare < 0 else (len(sequence.blocks) + spare) * kv.block_tokens - sequence.num_computed
+
+    def take(self, plan: Plan, sequence: Sequence, count: int) -> None:
+        """Puts up to `count` of its tokens into the step."""
+        if (share := Share.of(sequence, count, plan.outputs_left)) is None:
+            return
+        request, kv = sequence.request, self._kv
+        share.blocks_known = len(sequence.blocks)
+        if self._writes_shared_block(sequence):
+            plan.step.block_copies += kv.unshare(sequence.blocks, share.start)
+            share.blocks_known = share.start // kv.block_tokens
+        sequence.num_computed = share.start + share.count
+        if share.count > 1 or share.start < len(request.job.prompt):
+            kv.num_missed += kv.shortfall(sequence.blocks, sequence.num_computed)
+        kv.grow(sequence.blocks, sequence.num_computed)
+        sequence.steps_in_flight += 1
+        sequence.num_pending += share.samples
+        if share.num_scored:
+            request.next_scored = sequence.num_computed if sequence.num_computed < len(request.job.prompt) - 1 else None
+        plan.add(share)
+        # Each layer writes all of a step's KV before it attends. So a request admitted later in this very step
+        # can use these blocks, and requests that arrive together compute their shared prefix once.
+        if kv.reuse:
+            kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
+        if request.fork_at is not None and sequence.num_computed >= request.fork_at:
+            for other in request.unfinished[1:]:
+                other.blocks, other.num_computed = kv.fork(sequence.blocks, request.fork_at), request.fork_at
+            request.fork_at = None
+
+    def branch(self, parents: dict[Sequence, Sequence]) -> None:
+        """Each sequence becomes a copy of its parent. None of either may be in a step."""
+        copies = {
+            child: (list(parent.token_ids), self._kv.fork(parent.blocks, parent.num_computed), parent.num_computed)
+            for child, parent in parents.items()
+        }
+        for child, copy in copies.items():
+            self._kv.release(child.blocks)
+            (child.token_ids, child.blocks, child.num_computed), child.row_is_stale = copy, True
+
+    def vacate(self, sequence: Sequence) -> None:
+        """A preempted sequence swaps by this alone: its blocks stay named, and move to the host if they are evicted."""
+        if sequence.row is None:
+            return
+        kv, job, preempted = self._kv, sequence.request.job, sequence.ending is None
+        keep = kv.reuse or job.session is not None or (preempted and kv.tiers.host.capacity > 0)
+        if keep:
+            kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
+        if keep and job.retention:
+            kv.retain(sequence.blocks, job.retention)
+        kv.release(sequence.blocks, preempted, keep)
+        self.free_rows.append(sequence.row)
+        sequence.row, sequence.num_computed = None, 0
+
+
+def _shared_length(sequences: list[Sequence]) -> int:
+    """Short of each one's last token, which it computes itself to get logits."""
+    columns = zip(*(sequence.token_ids[:-1] for sequence in sequences), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

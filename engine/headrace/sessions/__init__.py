@@ -1,0 +1,1 @@
+"""Conversations that the engine remembers. No torch."""

@@ -1,0 +1,56 @@
+"""Entries in Valkey or Redis. The server keeps the total size, so the limit holds for all who share it."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import valkey
+
+_PREFIX = "headrace:kv:"
+_INDEX, _SIZES, _TOTAL = (f"headrace:{name}" for name in ("used", "sizes", "bytes"))
+
+_PUT = """
+local index, sizes, total, key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+redis.call('SET', key, ARGV[1])
+local used = redis.call('INCRBY', total, #ARGV[1] - (redis.call('HGET', sizes, key) or 0))
+redis.call('HSET', sizes, key, #ARGV[1])
+redis.call('ZADD', index, ARGV[2], key)
+while used > tonumber(ARGV[3]) do
+    local oldest = redis.call('ZPOPMIN', index)[1]
+    if not oldest then
+        redis.call('DEL', sizes, total)
+        break
+    end
+    used = redis.call('DECRBY', total, redis.call('HGET', sizes, oldest) or 0)
+    redis.call('HDEL', sizes, oldest)
+    redis.call('UNLINK', oldest)
+end
+"""
+
+
+class RemoteStore:
+    def __init__(self, url: str, limit: int, timeout: float) -> None:
+        """Connects only when it is used. Raises ValueError for a bad URL."""
+        password = os.environ.get("HEADRACE_STORAGE_PASSWORD")
+        self._client: Any = valkey.Valkey.from_url(
+            url, socket_timeout=timeout, socket_connect_timeout=timeout, password=password
+        )
+        self._put, self._limit = self._client.register_script(_PUT), limit
+
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        pipeline = self._client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.exists(_PREFIX + key)
+        return list(map(bool, pipeline.execute()))
+
+    def get(self, key: str, most_bytes: int) -> bytes | None:
+        pipeline = self._client.pipeline(transaction=False)
+        pipeline.getrange(_PREFIX + key, 0, most_bytes - 1).zadd(_INDEX, {_PREFIX + key: time.time()}, xx=True)
+        entry, _ = pipeline.execute(raise_on_error=False)  # a full or read-only server refuses only the second
+        if isinstance(entry, Exception):
+            raise entry
+        return entry or None
+
+    def put(self, key: str, entry: bytes) -> None:
+        self._put([_INDEX, _SIZES, _TOTAL, _PREFIX + key], [entry, time.time(), self._limit])

@@ -1,0 +1,162 @@
+"""The storage tier as the step loop sees it. Nothing here waits for the store, and any fault is a miss."""
+
+import functools
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from headrace.errors import first_line
+from headrace.kv.pages import Page
+from headrace.storage.entries import BadEntryError, EntryFormat
+from headrace.storage.workers import Health, Workers
+
+_BACKLOG_BYTES = 2**29  # beyond this, blocks go unsaved until the store has caught up
+_REMEMBERED_NAMES = 2**16
+_REMEMBERED_SECONDS = 600  # after that, a block in use is written again, since the store may have dropped it
+
+
+class Store(Protocol):
+    def has(self, keys: Sequence[str]) -> list[bool]: ...
+
+    def get(self, key: str, most_bytes: int) -> bytes | None: ...
+
+    def put(self, key: str, entry: bytes) -> None: ...
+
+
+@dataclass(eq=False)
+class Fetch:
+    """Its pages can be found by name for as long as somebody refers to it. Dropping it also ends the reading."""
+
+    started_at: float = field(default_factory=time.monotonic)
+    pages: list[Page] = field(default_factory=list)
+    is_awaited: bool = False
+
+
+class Storage:
+    def __init__(
+        self,
+        store: Store,
+        entries: EntryFormat,
+        write_policy: str,
+        prefetch_policy: str,
+        timeout: float,
+        pin: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        make_workers: Callable[[int, str], Workers] = Workers,
+    ) -> None:
+        self._store, self._entries, self._pin = store, entries, pin
+        self.write_policy, self._prefetch_policy, self._timeout = write_policy, prefetch_policy, timeout
+        self.fetched = weakref.WeakValueDictionary[bytes, Page]()
+        self._readers, self._writer = make_workers(2, "headrace-fetch"), make_workers(1, "headrace-save")
+        self._reading = Health("storage cannot be read, so blocks are computed again")
+        self._writing = Health("storage cannot be written, so blocks are not saved")
+        self._changed = threading.Condition()
+        self._stored: OrderedDict[bytes, float] = OrderedDict()
+        self._backlog, self.most_backlog = 0, max(_BACKLOG_BYTES // entries.block_bytes, 1)
+        self._progress_at = 0.0
+        self.num_saved = 0
+
+    @property
+    def num_faults(self) -> int:
+        return self._reading.num_faults + self._writing.num_faults
+
+    def fetch(self, names: list[bytes], choose: Callable[[set[bytes]], list[bytes]]) -> Fetch:
+        """`choose` is told which of the names are stored, and says which to read."""
+        fetch = Fetch()
+        if names and not self._reading.is_resting:
+            fetch.is_awaited = self._prefetch_policy != "best_effort"
+            self._readers.submit(functools.partial(self._read, weakref.ref(fetch), names, choose))
+        return fetch
+
+    def holds_back(self, fetch: Fetch) -> bool:
+        """Whether its request should go on waiting."""
+        since = max(fetch.started_at, self._progress_at) if self._prefetch_policy == "wait" else fetch.started_at
+        if fetch.is_awaited and time.monotonic() - since > self._timeout:
+            fetch.is_awaited, is_stuck = False, time.monotonic() - self._progress_at > self._timeout
+            self._reading.fail(f"it took over {self._timeout:g} s (storage_timeout)", rest=is_stuck)
+        return fetch.is_awaited
+
+    def _read(
+        self, wanted: "weakref.ref[Fetch]", names: list[bytes], choose: Callable[[set[bytes]], list[bytes]]
+    ) -> None:
+        began = time.monotonic()
+        try:
+            if wanted() and not self._reading.is_resting:
+                found = self._store.has(list(map(self._entries.key, names)))
+                self._progress_at = time.monotonic()
+                stored = {name for name, is_stored in zip(names, found, strict=True) if is_stored}
+                self._note(set(names) - stored, is_stored=False)
+                if all(self._read_one(wanted, name) for name in choose(stored)) and (
+                    time.monotonic() - began < self._timeout
+                ):
+                    self._reading.succeed()
+        except Exception as error:  # of the system or of a client library
+            self._reading.fail(first_line(error), rest=not isinstance(error, BadEntryError))
+        finally:
+            if fetch := wanted():
+                fetch.is_awaited = False
+
+    def _read_one(self, wanted: "weakref.ref[Fetch]", name: bytes) -> bool:
+        if (page := self.fetched.get(name)) is None:
+            key = self._entries.key(name)
+            self._note({name}, is_stored=False)
+            if (entry := self._store.get(key, self._entries.entry_bytes + 1)) is None:
+                return False
+            page = self.fetched.setdefault(name, Page(self._pin(self._entries.unpack(key, entry))))
+            self._note({name}, is_stored=True)
+        self._progress_at = time.monotonic()
+        if fetch := wanted():
+            fetch.pages.append(page)
+        return fetch is not None
+
+    def _note(self, names: set[bytes], is_stored: bool) -> None:
+        with self._changed:
+            for name in names:
+                self._stored.pop(name, None)
+                if is_stored:
+                    self._stored[name] = time.monotonic() + _REMEMBERED_SECONDS
+            while len(self._stored) > _REMEMBERED_NAMES:
+                self._stored.popitem(last=False)
+
+    def reserve(self, name: bytes) -> bool:
+        """Whether the block is worth copying. If so, `save` must follow."""
+        with self._changed:
+            is_stored = self._stored.get(name, 0) > time.monotonic()
+            if is_stored or self._backlog >= self.most_backlog or self._writing.is_resting:
+                return False
+            self._backlog += 1
+            self._note({name}, is_stored=True)
+        return True
+
+    def save(self, name: bytes, page: Page) -> None:
+        self._writer.submit(functools.partial(self._write, name, page))
+
+    def _write(self, name: bytes, page: Page) -> None:
+        is_stored = False
+        try:
+            if not self._writing.is_resting:
+                page.wait()
+                assert page.data is not None
+                self._store.put(key := self._entries.key(name), self._entries.pack(key, page.data))
+                self._writing.succeed()
+                is_stored, self.num_saved = True, self.num_saved + 1
+        except Exception as error:  # as above
+            self._writing.fail(first_line(error))
+        with self._changed:
+            self._note({name}, is_stored)
+            self._backlog -= 1
+            self._changed.notify_all()
+
+    def drain(self, deadline: float) -> bool:
+        """For shutting down. Says whether all that was to be saved has been dealt with."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._backlog, deadline - time.monotonic())
+
+    def close(self) -> None:
+        self._readers.close()
+        self._writer.close()
