@@ -1,6 +1,6 @@
 """Builds every specialisation of the CUDA kernels that a model needs, without a GPU, and inspects the binaries.
 
-Fails if one spills registers, needs more shared memory than a GPU has, or leaves 16-bit products off tensor cores.
+Fails if one spills registers, needs more shared memory than a GPU has, or leaves narrow products off tensor cores.
 """
 
 import argparse
@@ -24,7 +24,8 @@ from headrace.host import usable_cores
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.form import CudaKernels
 from headrace_kernels.cuda.launch import Launch
-from headrace_kernels.verify import CHECKS, Trial
+from headrace_kernels.quantisation import FP8
+from headrace_kernels.verify import CHECKS, Trial, checks_for
 
 _MOST_SHARED_BYTES = 99 * 1024  # of compute capabilities 8.6 and 8.9, which have the least
 _POINTERS = {
@@ -33,15 +34,18 @@ _POINTERS = {
     torch.bfloat16: "*bf16",
     torch.int32: "*i32",
     torch.int8: "*i8",
+    FP8: "*fp8e4nv",
 }
 _H100_PROCESSORS = 132
+_VARIANTS = ("", False, False), (", trees", True, False), (", deterministic", False, True)
 # A prefill, and decodes that split their contexts in every way that there is.
 _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]
 
 
 def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[str, ASTSource, Launch]]:
-    kernels, seen = CudaKernels(torch.device("cpu"), dtype), set()
-    for (check, make_calls), trees in itertools.product(CHECKS.items(), (False, True)):
+    seen, checks = set(), checks_for(["int8", "fp8"] if capability >= 89 else ["int8"])
+    for check, (variant, trees, deterministic) in itertools.product(checks, _VARIANTS):
+        kernels, make_calls = CudaKernels(torch.device("cpu"), dtype, deterministic), CHECKS[check]
         trial = Trial(kernels, kernel_sizes(model), trees)
         program = kernels.build(make_calls(trial), trial.batch)
         program.workspace.processors, program.workspace.capability = _H100_PROCESSORS, capability
@@ -49,17 +53,19 @@ def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator
             source = _source(launch)
             if source.hash() not in seen:
                 seen.add(source.hash())
-                yield check + ", trees" * trees, source, launch
+                yield check + variant, source, launch
 
 
 def _source(launch: Launch) -> ASTSource:
     names = launch.kernel.arg_names
-    tensors = dict(zip(names, launch.tensors, strict=False))
+    tensors = dict(zip(names, launch.arguments, strict=False))
     constants = launch.constants | {name: None for name, tensor in tensors.items() if tensor is None}
     signature = dict.fromkeys(names, "constexpr")
     attributes = {}
     for index, (name, tensor) in enumerate(tensors.items()):
-        if tensor is not None:
+        if isinstance(tensor, int):
+            signature[name] = "i32"
+        elif tensor is not None:
             signature[name] = _POINTERS[tensor.dtype]
             attributes[index,] = [["tt.divisibility", 16]] if tensor.data_ptr() % 16 == 0 else []
     return ASTSource(launch.kernel, signature, constants, attributes)
@@ -87,7 +93,7 @@ def inspect(model: str, dtype: str, capability: int) -> list[str]:
     lines = []
     for check, source, launch in specialisations(model, getattr(torch, dtype), capability):
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
-        usage, found = faults(compiled, source.name == "_attention" and dtype != "float32")
+        usage, found = faults(compiled, source.name in ("_attention", "_product") and dtype != "float32")
         lines.append(f"{model} {dtype} sm_{capability} {source.name} ({check}): {', FAULT: '.join([usage, *found])}")
     return lines
 

@@ -22,6 +22,14 @@ class ExecutorConfig(Options):
         Choice("auto", "bfloat16", "float16", "float32"),
         "Precision of weights and KV. auto keeps the checkpoint's; float32 also means float32 activations",
     )
+    quantization: str = option(
+        "none",
+        Choice("none", "int8", "fp8"),
+        "Round the weights to 8 bits as they load",
+    )
+    deterministic: bool = option(
+        False, Flag(), "On a GPU, make an answer independent of its batch, as it always is on a CPU"
+    )
     kernels: str = option("auto", Choice("auto", *FORMS), "Which kernels run. auto follows the device")
     revision: str | None = option(None, Text(), "A branch, tag or commit of a hub model")
     tokenizer: str | None = option(None, Text(), "A hub name or folder to take the tokenizer from")
@@ -82,7 +90,9 @@ class ExecutorConfig(Options):
     )
     request_timeout: float | None = option(None, SECONDS, "The timeout of requests that set none")
 
-    kv_cache_dtype: str = option("auto", Choice("auto", "int8"), "auto follows dtype. int8 holds nearly twice as much")
+    kv_cache_dtype: str = option(
+        "auto", Choice("auto", "int8", "fp8"), "auto follows dtype. 8 bits hold nearly twice as much"
+    )
     host_cache_bytes: int = option(0, Bytes(), "Host memory for blocks that the pool evicts")
     onboard_blocks: bool = option(True, Flag(), "Keep blocks there for later hits. Without it, only swapping uses it")
     preemption_mode: str = option(

@@ -5,7 +5,9 @@ import torch
 from headrace_kernels.interface import Kernels
 
 
-def open_kernels(form: str, device: torch.device, dtype: torch.dtype, threads: int = 1) -> Kernels:
+def open_kernels(
+    form: str, device: torch.device, dtype: torch.dtype, threads: int = 1, deterministic: bool = False
+) -> Kernels:
     if form == "cpu":
         from headrace_kernels.cpu.form import CpuKernels
 
@@ -13,7 +15,7 @@ def open_kernels(form: str, device: torch.device, dtype: torch.dtype, threads: i
     if form == "cuda":
         from headrace_kernels.cuda.form import CudaKernels
 
-        return CudaKernels(device, dtype)
+        return CudaKernels(device, dtype, deterministic)
     if form == "reference":
         from headrace_kernels.reference.form import ReferenceKernels
 

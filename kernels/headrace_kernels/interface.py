@@ -10,6 +10,7 @@ import torch
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
 from headrace_kernels.ops import Op, Weight
+from headrace_kernels.quantisation import quantise
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Kernels(ABC):
     has_own_threads = False
     """If so, callers use NumPy on its buffers: a large torch call would wake threads that then spin beside them."""
 
+    has_fp8 = True
+    """Whether weights and KV may be in FP8."""
+
     kv_layout: str
     """Forms with the same one can read each other's blocks, and would have computed them alike."""
 
@@ -70,6 +74,10 @@ class Kernels(ABC):
     def pack(self, matrix: torch.Tensor) -> Weight:
         """Takes [outputs, inputs]."""
         return Weight(matrix.to(self.device, self.dtype, copy=True).contiguous(), *matrix.shape)
+
+    def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> Weight:
+        codes, scales = quantise(matrix.to(self.device), scheme)
+        return Weight(codes.contiguous(), len(matrix), matrix.shape[1], scales)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         """A bias or a norm's scale."""

@@ -9,6 +9,8 @@ from enum import IntEnum
 
 from torch import Tensor
 
+from headrace_kernels.quantisation import FP8
+
 
 class Rows(IntEnum):
     """Which count of a step says how many rows a call covers. Indexes a `StepShape`."""
@@ -25,16 +27,18 @@ class Weight:
     data: Tensor
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # of 8-bit codes, as `quantise` gives them, unless they lie in `data`
 
 
 @dataclass(frozen=True)
 class PagedKV:
-    """One layer's part of the KV pool. In int8, a head of a token has a float32 scale: its largest value over 127."""
+    """One layer's part of the KV pool. In 8 bits, a head of a token has a float32 scale, which fits it to the codes."""
 
     blocks: Tensor  # [blocks, 2, KV heads, BLOCK_TOKENS, width]; the order inside a head is the form's own
     block_table: Tensor  # [batch rows, blocks of a sequence]
     query_heads: int
     head_dim: int
+    fp8: bool = False  # how to read the bytes of int8 `blocks`
 
     @property
     def kv_heads(self) -> int:
@@ -47,6 +51,10 @@ class PagedKV:
     @property
     def is_scaled(self) -> bool:
         return not self.blocks.is_floating_point()
+
+    @property
+    def codes(self) -> Tensor:
+        return self.blocks.view(FP8) if self.fp8 else self.blocks
 
 
 @dataclass(frozen=True)

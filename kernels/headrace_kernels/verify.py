@@ -1,7 +1,7 @@
 """Compares a form with the reference, kernel by kernel, on random data of a model's own sizes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,8 @@ from headrace_kernels.sampling import SETTINGS, seed_keys
 
 # The largest error allowed, as a share of a result's largest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_INT8_TOLERANCE = 1e-2  # a value may round to the next of its 127 steps
+# A value may round to its next code. With int8 weights, only the CPU form rounds the inputs too.
+_8_BIT_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2}
 
 _SAMPLING_CASES: list[dict[str, float]] = [
     {"temperature": 0},
@@ -65,8 +66,9 @@ class Trial:
     def vector(self, *shape: int) -> torch.Tensor:
         return self.kernels.vector(self.random(*shape))
 
-    def weight(self, outputs: int, inputs: int) -> ops.Weight:
-        return self.kernels.pack(self.random(outputs, inputs, scale=inputs**-0.5))
+    def weight(self, outputs: int, inputs: int, scheme: str | None = None) -> ops.Weight:
+        matrix = self.random(outputs, inputs, scale=inputs**-0.5)
+        return self.kernels.pack_quantised(matrix, scheme) if scheme else self.kernels.pack(matrix)
 
     def buffer(self, width: int, rows: int = _LIMITS.tokens, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Filled anew for every step."""
@@ -74,11 +76,12 @@ class Trial:
         self._inputs.append((buffer, 3.0 if dtype else 1.0))
         return buffer
 
-    def paged_kv(self, int8: bool) -> ops.PagedKV:
-        block = self.kernels.block_format(2, self.sizes.kv_heads, self.sizes.head_dim, int8)
+    def paged_kv(self, scheme: str | None) -> ops.PagedKV:
+        block = self.kernels.block_format(2, self.sizes.kv_heads, self.sizes.head_dim, scheme is not None)
         pool = self.kernels.kv_pool(self.batch.block_tables.numel(), block)
         pool.view(torch.int8).fill_(-1)  # NaN, in every type
-        return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], self.sizes.query_heads, self.sizes.head_dim)
+        heads = self.sizes.query_heads, self.sizes.head_dim
+        return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], *heads, fp8=scheme == "fp8")
 
     def results(self, calls: list[ops.Op]) -> list[torch.Tensor]:
         program, last, results = self.kernels.build(calls, self.batch), calls[-1], []
@@ -98,10 +101,10 @@ class Trial:
         return results
 
 
-def _embed(trial: Trial, positions: bool) -> list[ops.Op]:
+def _embed(trial: Trial, positions: bool, scheme: str | None = None) -> list[ops.Op]:
     hidden = trial.sizes.hidden
     position_table = trial.weight(_LIMITS.length, hidden) if positions else None
-    return [ops.Embed(trial.weight(90, hidden), trial.buffer(hidden), position_table)]
+    return [ops.Embed(trial.weight(90, hidden, scheme), trial.buffer(hidden), position_table)]
 
 
 def _norm(trial: Trial, bias: bool, rows: ops.Rows) -> list[ops.Op]:
@@ -110,11 +113,13 @@ def _norm(trial: Trial, bias: bool, rows: ops.Rows) -> list[ops.Op]:
     return [ops.Norm(trial.buffer(hidden), trial.buffer(hidden), trial.vector(hidden), shift, 1e-5, rows)]
 
 
-def _linear(trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS) -> list[ops.Op]:
+def _linear(
+    trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS, scheme: str | None = None
+) -> list[ops.Op]:
     hidden, outputs = trial.sizes.hidden, 104
     out = trial.buffer(outputs, dtype=torch.float32 if rows is ops.Rows.OUTPUTS else None)
     shift = trial.vector(outputs) if bias else None
-    return [ops.Linear(trial.buffer(hidden), out, trial.weight(outputs, hidden), shift, accumulate, rows)]
+    return [ops.Linear(trial.buffer(hidden), out, trial.weight(outputs, hidden, scheme), shift, accumulate, rows)]
 
 
 def _activation(trial: Trial, function: str, gated: bool) -> list[ops.Op]:
@@ -123,10 +128,10 @@ def _activation(trial: Trial, function: str, gated: bool) -> list[ops.Op]:
 
 
 def _attention(
-    trial: Trial, rope: bool, head_norm: bool = False, window: ops.Window | None = None, int8: bool = False
+    trial: Trial, rope: bool, head_norm: bool = False, window: ops.Window | None = None, scheme: str | None = None
 ) -> list[ops.Op]:
     """The pool's layout is the form's own, so the KV write is checked by attending to it."""
-    sizes, kv = trial.sizes, trial.paged_kv(int8)
+    sizes, kv = trial.sizes, trial.paged_kv(scheme)
     qkv = trial.buffer((sizes.query_heads + 2 * sizes.kv_heads) * sizes.head_dim)
     angles = trial.random(_LIMITS.length, sizes.head_dim // 2).float()
     angles[0] = 0
@@ -138,7 +143,22 @@ def _attention(
     return [write, ops.Attention(qkv, attended, kv, sizes.head_dim**-0.5, window)]
 
 
-CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
+Check = Callable[[Trial], list[ops.Op]]
+
+
+def _in_8_bits(scheme: str) -> dict[str, Check]:
+    checks: dict[str, Check] = {
+        "embed": lambda trial: _embed(trial, positions=True, scheme=scheme),
+        "linear": lambda trial: _linear(trial, bias=False, accumulate=False, scheme=scheme),
+        "linear with residual": lambda trial: _linear(trial, bias=True, accumulate=True, scheme=scheme),
+        "linear to logits": lambda trial: _linear(trial, False, False, ops.Rows.OUTPUTS, scheme),
+        "attention": lambda trial: _attention(trial, rope=True, scheme=scheme),
+        "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4), scheme=scheme),
+    }
+    return {f"{name} in {scheme}": check for name, check in checks.items()}
+
+
+CHECKS: dict[str, Check] = {
     "embed": lambda trial: _embed(trial, positions=False),
     "embed with positions": lambda trial: _embed(trial, positions=True),
     "RMSNorm": lambda trial: _norm(trial, bias=False, rows=ops.Rows.TOKENS),
@@ -157,16 +177,21 @@ CHECKS: dict[str, Callable[[Trial], list[ops.Op]]] = {
     "attention in a window": lambda trial: _attention(trial, rope=True, window=ops.Window(40)),
     "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4)),
     "attention with sinks and no RoPE": lambda trial: _attention(trial, rope=False, window=ops.Window(70, 35)),
-    "attention in int8": lambda trial: _attention(trial, rope=True, int8=True),
-    "attention with sinks in int8": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4), int8=True),
     "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, _LIMITS.rows, torch.float32))],
+    **_in_8_bits("int8"),
+    **_in_8_bits("fp8"),
 }
+
+
+def checks_for(schemes: Collection[str]) -> list[str]:
+    """All but those of the 8-bit schemes that are not named."""
+    return [check for check in CHECKS if (last := check.split()[-1]) in schemes or last not in _8_BIT_TOLERANCES]
 
 
 def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) -> str | None:
     """Says how the form differs from the reference in one of `CHECKS`, if it does."""
     trials = [Trial(form, sizes, trees) for form in (kernels, ReferenceKernels(torch.device("cpu"), kernels.dtype))]
-    tolerance = max(_TOLERANCES[kernels.dtype], _INT8_TOLERANCE * check.endswith("int8"))
+    tolerance = max(_TOLERANCES[kernels.dtype], _8_BIT_TOLERANCES.get(check.split()[-1], 0))
     for got, wanted in zip(*(trial.results(CHECKS[check](trial)) for trial in trials), strict=True):
         allowed = tolerance * wanted.abs().max() if wanted.is_floating_point() else 0
         error = (got - wanted).abs().max()
@@ -175,5 +200,5 @@ def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) ->
     return None
 
 
-def mismatches(kernels: Kernels, sizes: Sizes, trees: bool = False) -> list[str]:
-    return [found for check in CHECKS if (found := mismatch(kernels, sizes, check, trees))]
+def mismatches(kernels: Kernels, sizes: Sizes, trees: bool = False, schemes: Collection[str] = ()) -> list[str]:
+    return [found for check in checks_for(schemes) if (found := mismatch(kernels, sizes, check, trees))]

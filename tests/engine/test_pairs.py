@@ -33,7 +33,7 @@ REFUSED = {frozenset(("beams", other)) for other in ("sampling", "top-p decay", 
 """`n` alone works with beams; here it comes with a seed."""
 
 
-WINDOWED = {"max_attention_window": [40, 512], "sink_token_length": 4, "kv_cache_dtype": "int8"}
+WINDOWED = {"max_attention_window": [40, 512], "sink_token_length": 4, "kv_cache_dtype": "int8", "quantization": "int8"}
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,14 @@ from headrace.core.startup import check_kernels
 from headrace.models.loading import describe_decoder
 from headrace_kernels import ops
 from headrace_kernels.forms import open_kernels
-from headrace_kernels.verify import CHECKS, Sizes, mismatch
+from headrace_kernels.verify import CHECKS, Sizes, checks_for, mismatch
 
 CPU = torch.device("cpu")
 RAGGED = Sizes(hidden=75, query_heads=6, kv_heads=2, head_dim=20, vocabulary=4201)  # no multiple of any tile
 UNGROUPED = Sizes(hidden=128, query_heads=2, kv_heads=2, head_dim=64, vocabulary=512)
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", checks_for(["int8"]))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_cpu_kernels_agree_with_the_reference(dtype, check):
     kernels = open_kernels("cpu", CPU, dtype, threads=3)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-KERNELS = ("_embed", "_norm", "_activation", "_rope_write", "_attention", "_merge", "_sample")
+KERNELS = ("_embed", "_norm", "_product", "_activation", "_rope_write", "_attention", "_merge", "_sample")
 
 
 def run(script, *arguments):
@@ -21,14 +21,15 @@ def run(script, *arguments):
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_cleanly_for_both_architectures():
-    report = run("gpu_compile.py")
-    assert all(f"bfloat16 sm_{capability} {kernel} " in report for capability in (80, 90) for kernel in KERNELS)
+def test_every_kernel_compiles_cleanly_for_each_architecture():
+    report = run("gpu_compile.py", "--models=Llama-3.1-8B", "--dtypes=bfloat16")
+    assert all(f"bfloat16 sm_{capability} {kernel} " in report for capability in (80, 89, 90) for kernel in KERNELS)
+    assert [f"sm_{capability} _round_to_fp8 " in report for capability in (80, 89, 90)] == [False, True, True]
 
 
 @pytest.mark.slow
 def test_the_gpu_check_has_a_dry_run():
     report = run("gpu_check.py", "--dry-run")
-    assert report.count("== passed") == 4
+    assert report.count("== passed") == 6
     assert "| `dry run` |" in report
     assert "nan" not in report

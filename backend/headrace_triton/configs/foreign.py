@@ -92,6 +92,7 @@ VLLM = Vocabulary(
         "kv_offloading_size": "host_cache_bytes",
         "kv_cache_dtype": "kv_cache_dtype",
         "dtype": "dtype",
+        "quantization": "quantization",
     },
     unused=(
         *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
@@ -103,7 +104,7 @@ VLLM = Vocabulary(
     ),
     refused={
         **_ONE_DEVICE,
-        **dict.fromkeys(("quantization", "rope_theta", "tokenizer_revision"), ()),
+        **dict.fromkeys(("rope_theta", "tokenizer_revision"), ()),
         **dict.fromkeys(("rope_scaling", "hf_overrides", "override_generation_config"), ("{}",)),
         "tokenizer_mode": ("auto",),
         **dict.fromkeys(("task", "runner"), ("auto", "generate")),

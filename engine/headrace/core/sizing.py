@@ -121,7 +121,7 @@ def _pool_blocks(config: ExecutorConfig, wanted: Capacity, usable: int, block_by
 
 
 def _fit_layout(wanted: Capacity, num_blocks: int, chunking: bool) -> tuple[KvLayout, int]:
-    """A window must hold a chunk too. So chunks take a small part of the pool, and less if sequences then get longer."""
+    """A window must hold a chunk too. So chunks take a small part of the pool, and less if that allows more length."""
     chunks, windows = [wanted.max_num_tokens], wanted.layout.windows
     if chunking and any(windows):
         chunks = [min(chunks[0], max(int(num_blocks * _CHUNK_SHARE) // len(windows), 1) * BLOCK_TOKENS)]

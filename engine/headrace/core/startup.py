@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from collections.abc import Collection
 
 import torch
 from tokenizers import Tokenizer
@@ -48,12 +49,13 @@ def start_engine(model: Model, config: ExecutorConfig) -> Engine:
     if device.type == "cpu":
         for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
             logger.warning("%s has no effect on a CPU; kv_cache_tokens sizes the pool there", name)
-    kernels = open_kernels(form, device, dtype, config.threads or usable_cores())
+    kernels = open_kernels(form, device, dtype, config.threads or usable_cores(), config.deterministic)
     try:
+        _check_precision(config, kernels)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             if device.type == "cuda" and form == "cuda":
-                check_kernels(kernels, model.spec, drafts_trees(config))
-            return _assemble(model, config, kernels)
+                check_kernels(kernels, model.spec, drafts_trees(config), {config.quantization, config.kv_cache_dtype})
+            return assemble(model, config, kernels)
     except BaseException as error:
         kernels.close()
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
@@ -65,21 +67,22 @@ def sizes_of(spec: DecoderSpec) -> Sizes:
     return Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
 
 
-def check_kernels(kernels: Kernels, spec: DecoderSpec, trees: bool = False) -> None:
+def check_kernels(kernels: Kernels, spec: DecoderSpec, trees: bool = False, schemes: Collection[str] = ()) -> None:
     logger.info("checking the kernels against the reference")
-    if found := mismatches(kernels, sizes_of(spec), trees):
+    if found := mismatches(kernels, sizes_of(spec), trees, schemes):
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 
-def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
+def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
     processors, store = load_processors(config.logits_processors), open_store(config)
     attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config))
-    weight_bytes = spec.num_parameters * kernels.weight_dtype(model.dtype).itemsize
+    itemsize = kernels.weight_dtype(model.dtype).itemsize if config.quantization == "none" else 1
+    weight_bytes = spec.num_parameters * itemsize
     require_memory("the weights", weight_bytes, usable_memory(device, config), "choose a smaller model or dtype")
     logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", device)
     digested = DigestedWeights(model.weights)
-    decoder = Decoder(spec, digested if store else model.weights, kernels)
+    decoder = Decoder(spec, digested if store else model.weights, kernels, config.quantization)
     drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
     capacity = plan_capacity(config, kernels, decoder, attention)
 
@@ -96,7 +99,7 @@ def _assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
 
     storage = None
     if store is not None:
-        identity = kv_identity(digested.digest(), spec, attention, kernels)
+        identity = kv_identity(digested.digest(), spec, attention, kernels, config.quantization)
         storage = open_storage(store, identity, attention, config, on_gpu)
     tiers = build_tiers(config, spec, attention, capacity, device.type, storage)
     kv = KvManager(tiers, capacity.layout, config.prefix_caching)
@@ -147,6 +150,12 @@ def _check_options(config: ExecutorConfig) -> None:
         raise StartupError("preemption_mode is swap, which needs host_cache_bytes")
 
 
+def _check_precision(config: ExecutorConfig, kernels: Kernels) -> None:
+    for name in ("quantization", "kv_cache_dtype"):
+        if getattr(config, name) == "fp8" and not kernels.has_fp8:
+            raise StartupError(f"{name} is fp8, which needs a GPU of compute capability 8.9 or above; use int8")
+
+
 def _choose_device(config: ExecutorConfig) -> torch.device:
     wants_gpu = (
         torch.cuda.is_available() and config.kernels != "cpu" if config.device == "auto" else config.device != "cpu"
@@ -167,6 +176,10 @@ def _choose_form(config: ExecutorConfig, device: torch.device, dtype: torch.dtyp
     form = device.type if config.kernels == "auto" else config.kernels
     if form == "cpu" and device.type != "cpu":
         raise StartupError(f"kernels is cpu, but device is {config.device}")
+    if config.deterministic and form == "reference":
+        raise StartupError("the reference kernels cannot be deterministic; set kernels to auto")
+    if config.deterministic and form == "cuda" and drafts_trees(config):
+        raise StartupError(f"deterministic cannot go with {config.speculation} on a GPU; ngram and draft can")
     if form == "cuda" and device.type == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise StartupError("kernels is cuda, which needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")

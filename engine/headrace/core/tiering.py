@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 _OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
 
 
-def kv_identity(weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels) -> bytes:
+def kv_identity(
+    weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels, quantization: str = "none"
+) -> bytes:
     """Stored blocks are found by this. A new fact may join it only where it differs from what held before."""
     frequencies, factor = rope.frequencies(spec) if spec.rope_config else (np.empty(0), 1.0)
     facts = {
@@ -35,9 +37,11 @@ def kv_identity(weights_digest: str, spec: DecoderSpec, attention: AttentionPlan
         "attention_scales": spec.attention_scales,
         "rope": [frequencies.tolist(), factor],
         "windows": [attention.windows, attention.sinks, attention.groups],
-        "dtypes": [str(kernels.dtype), str(attention.block.dtype)],
+        "dtypes": [str(kernels.dtype), "fp8" if attention.fp8 else str(attention.block.dtype)],
         "layout": [kernels.kv_layout, attention.block.shape],
     }
+    if quantization != "none":
+        facts["quantization"] = quantization
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
 

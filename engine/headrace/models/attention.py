@@ -22,6 +22,7 @@ class AttentionPlan:
     groups: list[list[int]]
     block: BlockFormat
     max_length: int
+    fp8: bool = False
 
     @classmethod
     def of(cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool) -> Self:
@@ -37,9 +38,9 @@ class AttentionPlan:
                 )
         groups = group_layers(windows)
         block = kernels.block_format(
-            max(map(len, groups)), spec.kv_heads, spec.head_dim, config.kv_cache_dtype == "int8"
+            max(map(len, groups)), spec.kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"
         )
-        return cls(windows, sinks if smallest else 0, groups, block, length)
+        return cls(windows, sinks if smallest else 0, groups, block, length, config.kv_cache_dtype == "fp8")
 
     @property
     def layout(self) -> KvLayout:

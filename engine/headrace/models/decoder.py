@@ -1,8 +1,9 @@
 """One decoder for all families: its weights, and its forward pass as a list of kernel calls."""
 
+import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -53,15 +54,21 @@ class _Layer:
 class _Loader:
     """Reads weights by the family's names, checks their shapes, and hands them to the kernels."""
 
-    def __init__(self, spec: DecoderSpec, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, spec: DecoderSpec, weights: Weights, kernels: Kernels, quantization: str) -> None:
         self._spec, self._weights, self._kernels = spec, weights, kernels
+        self._pack: Callable[[torch.Tensor], ops.Weight] = kernels.pack
+        if quantization != "none":
+            self._pack = functools.partial(kernels.pack_quantised, scheme=quantization)
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
         # A checkpoint of the bare model has no prefix.
         return self._weights.read(name if name in self._weights else self._spec.names.prefix + name, shape)
 
-    def table(self, name: str, rows: int) -> ops.Weight:
-        return self._kernels.pack(self._read(f"{name}.weight", rows, self._spec.hidden))
+    def table(self, name: str) -> ops.Weight:
+        return self._pack(self._read(f"{name}.weight", self._spec.vocab_size, self._spec.hidden))
+
+    def positions(self, name: str) -> ops.Weight:
+        return self._kernels.pack(self._read(f"{name}.weight", self._spec.positions, self._spec.hidden))
 
     def norm(self, name: str) -> _Norm:
         spec, vector = self._spec, self._kernels.vector
@@ -75,9 +82,7 @@ class _Loader:
         else:
             matrices = [self._read(f"{layer}{name}.weight", width, inputs) for name, width in parts]
         biases = [self._read(f"{layer}{name}.bias", width) for name, width in parts if bias]
-        return _Linear(
-            self._kernels.pack(torch.cat(matrices)), self._kernels.vector(torch.cat(biases)) if bias else None
-        )
+        return _Linear(self._pack(torch.cat(matrices)), self._kernels.vector(torch.cat(biases)) if bias else None)
 
     def layers(self) -> Iterator[_Layer]:
         reported = time.monotonic()
@@ -102,20 +107,25 @@ class _Loader:
         )
 
 
+def _are_equal(one: ops.Weight, other: ops.Weight) -> bool:
+    pairs = (one.data, other.data), (one.scales, other.scales)
+    return all(a is None or b is None or torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
+
+
 class Decoder:
-    def __init__(self, spec: DecoderSpec, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, spec: DecoderSpec, weights: Weights, kernels: Kernels, quantization: str = "none") -> None:
         self.spec, self._kernels = spec, kernels
         self._frequencies = rope.frequencies(spec) if spec.rope_config else None
-        load, names = _Loader(spec, weights, kernels), spec.names
-        self._embedding = load.table(names.embedding, spec.vocab_size)
-        self._positions = load.table(names.position_embedding, spec.positions) if names.position_embedding else None
+        load, names = _Loader(spec, weights, kernels, quantization), spec.names
+        self._embedding = load.table(names.embedding)
+        self._positions = load.positions(names.position_embedding) if names.position_embedding else None
         self._layers = list(load.layers())
         self._final_norm = load.norm(names.final_norm)
         self._head = self._embedding
         if not spec.tied_embeddings or "lm_head.weight" in weights:
             # Some checkpoints say that the two are tied and store a different head. That one is what was trained.
-            head = load.table("lm_head", spec.vocab_size)
-            same = spec.tied_embeddings and torch.equal(head.data, self._embedding.data)
+            head = load.table("lm_head")
+            same = spec.tied_embeddings and _are_equal(head, self._embedding)
             self._head = self._embedding if same else head
         weights.close()
 
@@ -150,7 +160,9 @@ class Decoder:
         calls: list[ops.Op] = [ops.Embed(self._embedding, hidden, self._positions)]
         for index, layer in enumerate(self._layers):
             (group, place), size, sinks = attention.place_of(index), attention.windows[index], attention.sinks
-            kv = ops.PagedKV(kv_pool[:, place], batch.block_tables[group], spec.query_heads, spec.head_dim)
+            kv = ops.PagedKV(
+                kv_pool[:, place], batch.block_tables[group], spec.query_heads, spec.head_dim, attention.fp8
+            )
             window = ops.Window(size, sinks, rotation if sinks else None) if size else None
             calls += [
                 layer.attention_norm(hidden, normed),

@@ -55,7 +55,10 @@ def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start
         return MedusaProposer(
             find_heads(config.draft_model), config.medusa_choices, model.spec, kernels.device, kernels.dtype
         )
-    shared = {name: getattr(config, name) for name in ("device", "dtype", "kernels", "threads", "max_batch_size")}
+    shared = {
+        name: getattr(config, name)
+        for name in ("device", "dtype", "quantization", "kernels", "threads", "max_batch_size")
+    }
     own = ExecutorConfig.from_mapping(shared | {"prefix_caching": False} | dict.fromkeys(LIBRARY_ONLY, 0))
     small = open_model(config.draft_model, own)
     length = min(small.spec.positions, _DRAFT_MODELS_TOKENS)

@@ -15,7 +15,7 @@ from headrace_kernels.cpu.jit import LANES, PANEL, helper
 from headrace_kernels.cpu.kv_write import paged_arguments, rotate
 from headrace_kernels.cpu.panels import STORAGE, padded, row_bytes
 from headrace_kernels.cpu.pointers import Pointer, Record, call, floats, ints, row_address
-from headrace_kernels.cpu.product import CONTINUE, REPLACE, product_for
+from headrace_kernels.cpu.product import CONTINUE, REPLACE, Tile, product_for
 from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, splat, store
 
 
@@ -193,7 +193,7 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
         "table_bytes": table_bytes,
         "row_bytes": vector_bytes,
         "panel_row_bytes": row_bytes(storage),
-        "product": product_for(storage).address,
+        "product": product_for(storage, Tile).address,
     }
     bytes_per_row = vector_bytes + 64 + _score_stride.py_func(length) + _score_stride.py_func(window.sinks)
     scratch_bytes = table_bytes + batch.span_tokens * op.kv.group * bytes_per_row

@@ -9,10 +9,12 @@ from headrace_kernels.batch import Batch
 from headrace_kernels.cpu import attention, kv_write, linear, rowwise, sampler
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
-from headrace_kernels.cpu.jit import LANES, MULTIPLIES_PAIRS
+from headrace_kernels.cpu.jit import HAS_VNNI, LANES, MULTIPLIES_PAIRS
 from headrace_kernels.cpu.panels import as_pairs, pack_panels, padded
+from headrace_kernels.cpu.quads import as_quads
 from headrace_kernels.cpu.team import Team, TeamProgram
 from headrace_kernels.interface import BlockFormat, Kernels, Program
+from headrace_kernels.quantisation import quantise
 
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: rowwise.record_embed,
@@ -26,12 +28,13 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
 
 class CpuKernels(Kernels):
     """Activations and sums are float32, whatever the weights and the KV pool are. Where bfloat16 weights lie in pairs,
-    a product first rounds its inputs to bfloat16, as a GPU's does.
+    a product first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
     """
 
     has_own_threads = True
-    kv_layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS
+    kv_layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS + ", VNNI" * HAS_VNNI
     span_rows = 48
+    has_fp8 = False
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -40,7 +43,7 @@ class CpuKernels(Kernels):
         self._arena = Arena()
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
-        rounded = functools.cache(lambda rows, inputs: self.buffer(rows, (inputs + 1) // 2))
+        rounded = functools.cache(self.buffer)
         recorded: list[Call] = []
         for call in calls:
             if isinstance(call, ops.Linear):
@@ -61,6 +64,10 @@ class CpuKernels(Kernels):
         if MULTIPLIES_PAIRS and self.dtype == torch.bfloat16:
             stored = as_pairs(stored)
         return ops.Weight(pack_panels(stored, self._arena), *matrix.shape)
+
+    def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:
+        panels = pack_panels(as_quads(*quantise(matrix, scheme)), self._arena)
+        return ops.Weight(panels.view(torch.uint32), *matrix.shape)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         # A product reads its bias a whole panel at a time.

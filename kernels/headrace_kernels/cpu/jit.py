@@ -10,21 +10,22 @@ from typing import Any
 import numba
 from numba.core import codegen, config
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 
 # AVX2 has 16 registers of 8 lanes. NEON's 32 registers of 4 lanes hold the same, in pairs.
-LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+LANES = 16 if "+avx512f" in FEATURES else 8
 PANEL = 2 * LANES
 """Outputs that a product computes together."""
 TILE_ROWS = 12 if LANES == 16 else 6
 """Rows whose sums fit in registers beside one row of a panel."""
-MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(_FEATURES.split(","))
+HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
+MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(FEATURES)
 """Whether bfloat16 dot products double the rate of float32 ones. They do on AMD's processors, and not on Intel's."""
 
 
 def _cache_folder() -> Path | None:
     """Numba notices a change only in a function's own file, so the folder's name covers all of them."""
-    digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {_FEATURES}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {FEATURES}".encode())
     package = Path(__file__).parent
     for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py")]):
         digest.update(source.read_bytes())

@@ -7,9 +7,10 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
-from headrace_kernels.cpu.panels import PAIRS, STORAGE, round_to_pairs
+from headrace_kernels.cpu.panels import PAIRS, QUADS, STORAGE, round_to_pairs
 from headrace_kernels.cpu.pointers import Record, call, row_address
-from headrace_kernels.cpu.product import ADD, REPLACE, product_for
+from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for
+from headrace_kernels.cpu.quads import GROUP, QuadTile, num_groups, round_to_quads
 
 # A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
 _ROW_BLOCK_BYTES = 400 * 1024
@@ -26,23 +27,32 @@ def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> Non
     call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead))
 
 
-def _round(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+def _round_to_pairs(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for row in range(first, end):
         round_to_pairs(row_address(args.out, row), row_address(args.x, row), args.width)
 
 
+def _round_to_quads(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for row in range(first, end):
+        round_to_quads(row_address(args.out, row), row_address(args.x, row), args.width)
+
+
 def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -> list[Call]:
-    """`rounded` gives a buffer for so many rows of so many inputs, in pairs."""
+    """`rounded` gives a buffer for so many rows of so many words."""
+    storage, depth, inputs = STORAGE[op.weight.data.dtype], op.weight.data.shape[1], op.weight.inputs
+    if storage == PAIRS:
+        rounding, x, tile = _round_to_pairs, rounded(len(op.x), depth), Tile
+    elif storage == QUADS:
+        depth = num_groups(inputs) * GROUP // 4
+        rounding, x, tile = _round_to_quads, rounded(len(op.x), depth + num_groups(inputs) + 1), QuadTile
+    else:
+        return [_record_product(op, op.x, depth, Tile)]
+    arguments: dict[str, Argument] = {"x": op.x, "out": x, "width": inputs}
+    return [record_call(rounding, arguments, op.rows, _ROUNDED_ROWS), _record_product(op, x, depth, tile)]
+
+
+def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type) -> Call:
     panels = op.weight.data
-    if STORAGE[panels.dtype] != PAIRS:
-        return [_record_product(op, op.x)]
-    pairs = rounded(len(op.x), op.weight.inputs)
-    arguments: dict[str, Argument] = {"x": op.x, "out": pairs, "width": op.weight.inputs}
-    return [record_call(_round, arguments, op.rows, _ROUNDED_ROWS), _record_product(op, pairs)]
-
-
-def _record_product(op: ops.Linear, x: torch.Tensor) -> Call:
-    panels, depth = op.weight.data, op.weight.data.shape[1]
     arguments: dict[str, Argument] = {
         "x": x,
         "out": op.out,
@@ -50,7 +60,7 @@ def _record_product(op: ops.Linear, x: torch.Tensor) -> Call:
         "depth": depth,
         "bias": op.bias,
         "accumulate": ADD if op.accumulate else REPLACE,
-        "product": product_for(STORAGE[panels.dtype]).address,
+        "product": product_for(STORAGE[panels.dtype], tile).address,
     }
     tiles = max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * depth * TILE_ROWS))
     return record_call(_linear, arguments, op.rows, tiles * TILE_ROWS, columns=len(panels))

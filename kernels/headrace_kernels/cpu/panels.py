@@ -15,13 +15,14 @@ from headrace_kernels.cpu.jit import LANES, PANEL, helper
 from headrace_kernels.cpu.pointers import floats, octets, primitive, shorts
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8 = range(5)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, QUADS = range(6)
 STORAGE = {
     torch.float32: FLOAT32,
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
     torch.int32: PAIRS,
     torch.int8: INT8,
+    torch.uint32: QUADS,
 }
 
 _I16 = ir.IntType(16)
@@ -47,7 +48,7 @@ def pack_panels(matrix: torch.Tensor, arena: Arena) -> torch.Tensor:
 
 
 def row_bytes(storage: int) -> int:
-    return PANEL * {FLOAT32: 4, PAIRS: 4, INT8: 1}.get(storage, 2)
+    return PANEL * {FLOAT32: 4, PAIRS: 4, QUADS: 4, INT8: 1}.get(storage, 2)
 
 
 def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> list[ir.Value]:

@@ -20,7 +20,7 @@ from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, mu
 REPLACE, ADD, CONTINUE = range(3)
 """What a product does with its output. `CONTINUE` starts its chain there, so where a sum was cut changes nothing."""
 
-_I64 = ir.IntType(64)
+I64 = ir.IntType(64)
 _STREAMS = 4  # memory delivers more when several pages are read at once
 _CACHE_LINE = 64
 
@@ -31,28 +31,36 @@ def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, to
     return llvm(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
-class _Tile:
+class Tile:
     """Emits `rows` rows of the product, with all their sums in registers."""
 
+    most_rows = TILE_ROWS
+    round_rows = _STREAMS
+    """Rows of the panel that one turn of the loop takes."""
+
     def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, arguments: list[ir.Value]) -> None:
-        self.builder, self.storage, self.rows = builder, storage, rows
+        self.builder, self.storage = builder, storage
         self.out, self.out_stride, self.x, self.x_stride, self.panel, self.depth = arguments[:6]
         self.bias, self.accumulate, self.ahead, self.ahead_step = arguments[6:]
         self.sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(rows)]
 
+    @classmethod
+    def stream_step(cls, storage: int) -> int:
+        """The bytes of each stream that a round must fetch to keep pace."""
+        return row_bytes(storage) * cls.round_rows // _STREAMS
+
     def emit(self) -> None:
         builder = self.builder
         self._start_sums()
-        rounds = builder.udiv(self.depth, _I64(_STREAMS))
-        stream_bytes = builder.mul(rounds, _I64(row_bytes(self.storage)))
+        rounds = builder.udiv(self.depth, I64(self.round_rows))
+        stream_bytes = builder.mul(rounds, I64(self.stream_step(self.storage)))
         with cgutils.for_range(builder, rounds) as loop:
             ahead = self._offset(self.ahead, loop.index, self.ahead_step)
             for stream in range(_STREAMS):
-                self._prefetch(self._offset(ahead, _I64(stream), stream_bytes))
-                self._add_row(self._offset(_I64(stream), loop.index, _I64(_STREAMS)))
-        with cgutils.for_range(builder, self.depth, start=builder.mul(rounds, _I64(_STREAMS))) as loop:
-            self._add_row(loop.index)
-        with builder.if_else(builder.icmp_signed("==", self.accumulate, _I64(ADD))) as (adding, replacing):
+                self._prefetch(self._offset(ahead, I64(stream), stream_bytes))
+            self._add_round(loop.index)
+        self._finish_sums(rounds)
+        with builder.if_else(builder.icmp_signed("==", self.accumulate, I64(ADD))) as (adding, replacing):
             with adding:
                 self._store_sums(lambda total, target: builder.fadd(builder.load(target, align=4), total))
             with replacing:
@@ -62,55 +70,81 @@ class _Tile:
         return self.builder.add(base, self.builder.mul(index, stride))
 
     def _half(self, address: ir.Value, half: int) -> ir.Value:
-        return self.builder.inttoptr(self.builder.add(address, _I64(half * LANES * 4)), FLOATS.as_pointer())
+        return self.builder.inttoptr(self.builder.add(address, I64(half * LANES * 4)), FLOATS.as_pointer())
+
+    def _panel_row(self, k: ir.Value) -> list[ir.Value]:
+        return emit_row_load(self.builder, self._offset(self.panel, k, I64(row_bytes(self.storage))), self.storage)
+
+    def _input(self, row: int, k: ir.Value) -> ir.Value:
+        """A word of `x`, in every lane."""
+        x_row = self.builder.inttoptr(self._offset(self.x, I64(row), self.x_stride), ir.FloatType().as_pointer())
+        return broadcast(self.builder, self.builder.load(self.builder.gep(x_row, [k])))
+
+    def _clear_sums(self) -> None:
+        for pair in self.sums:
+            for total in pair:
+                self.builder.store(FLOATS(None), total)
+
+    def _add_bias(self) -> None:
+        builder = self.builder
+        with builder.if_then(builder.icmp_signed("!=", self.bias, I64(0))):
+            for pair in self.sums:
+                for half, total in enumerate(pair):
+                    bias = builder.load(self._half(self.bias, half), align=4)
+                    builder.store(builder.fadd(builder.load(total), bias), total)
 
     def _start_sums(self) -> None:
         builder = self.builder
-        for pair in self.sums:
-            for total in pair:
-                builder.store(FLOATS(None), total)
-        with builder.if_then(builder.icmp_signed("!=", self.bias, _I64(0))):
-            for pair in self.sums:
-                for half, total in enumerate(pair):
-                    builder.store(builder.load(self._half(self.bias, half), align=4), total)
-        with builder.if_then(builder.icmp_signed("==", self.accumulate, _I64(CONTINUE))):
+        self._clear_sums()
+        self._add_bias()
+        with builder.if_then(builder.icmp_signed("==", self.accumulate, I64(CONTINUE))):
             for row, pair in enumerate(self.sums):
                 for half, total in enumerate(pair):
-                    source = self._half(self._offset(self.out, _I64(row), self.out_stride), half)
+                    source = self._half(self._offset(self.out, I64(row), self.out_stride), half)
                     builder.store(builder.load(source, align=4), total)
 
     def _prefetch(self, address: ir.Value) -> None:
-        for line in range(0, row_bytes(self.storage), _CACHE_LINE):
-            pointer = self.builder.inttoptr(self.builder.add(address, _I64(line)), ir.IntType(8).as_pointer())
+        for line in range(0, self.stream_step(self.storage), _CACHE_LINE):
+            pointer = self.builder.inttoptr(self.builder.add(address, I64(line)), ir.IntType(8).as_pointer())
             llvm(self.builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # read, into L2, data
 
+    def _add_round(self, index: ir.Value) -> None:
+        for place in range(self.round_rows):
+            self._add_row(self._offset(I64(place), index, I64(self.round_rows)))
+
+    def _finish_sums(self, rounds: ir.Value) -> None:
+        with cgutils.for_range(self.builder, self.depth, start=self.builder.mul(rounds, I64(self.round_rows))) as loop:
+            self._add_row(loop.index)
+
     def _add_row(self, k: ir.Value) -> None:
-        builder = self.builder
+        builder, weights = self.builder, self._panel_row(k)
         combine = _add_pair_products if self.storage == PAIRS else multiply_add
-        weights = emit_row_load(builder, self._offset(self.panel, k, _I64(row_bytes(self.storage))), self.storage)
         for row, pair in enumerate(self.sums):
-            x_row = builder.inttoptr(self._offset(self.x, _I64(row), self.x_stride), ir.FloatType().as_pointer())
-            factor = broadcast(builder, builder.load(builder.gep(x_row, [k])))
+            factor = self._input(row, k)
             for weight, total in zip(weights, pair, strict=True):
                 builder.store(combine(builder, factor, weight, builder.load(total)), total)
 
     def _store_sums(self, finish: Callable[[ir.Value, ir.Value], ir.Value]) -> None:
         for row, pair in enumerate(self.sums):
             for half, total in enumerate(pair):
-                target = self._half(self._offset(self.out, _I64(row), self.out_stride), half)
+                target = self._half(self._offset(self.out, I64(row), self.out_stride), half)
                 self.builder.store(finish(self.builder.load(total), target), target, align=4)
+
+
+# By storage, since Numba can cache a function only if it closes over plain values.
+_TILES: dict[int, type[Tile]] = {}
 
 
 @intrinsic(prefer_literal=True)
 def _run_tile(_: Any, storage: Any, rows: Any, arguments: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        done = builder.append_basic_block("done")
+        done, tile = builder.append_basic_block("done"), _TILES[storage.literal_value]
         switch = builder.switch(values[1], done)
-        for height in range(1, TILE_ROWS + 1):
+        for height in range(1, tile.most_rows + 1):
             case = builder.append_basic_block(f"rows{height}")
             switch.add_case(height, case)
             builder.position_at_end(case)
-            _Tile(builder, storage.literal_value, height, cgutils.unpack_tuple(builder, values[2])).emit()
+            tile(builder, storage.literal_value, height, cgutils.unpack_tuple(builder, values[2])).emit()
             builder.branch(done)
         builder.position_at_end(done)
         return context.get_dummy_value()
@@ -119,9 +153,10 @@ def _run_tile(_: Any, storage: Any, rows: Any, arguments: Any) -> Any:
 
 
 @functools.cache
-def product_for(storage: int) -> Any:
+def product_for(storage: int, tile: type[Tile]) -> Any:
     """Compiles the product for panels of one storage type."""
-    panel_row_bytes = row_bytes(storage)
+    _TILES[storage] = tile
+    most_rows, round_rows, stream_step = tile.most_rows, tile.round_rows, tile.stream_step(storage)
 
     def product(
         out: int,
@@ -136,16 +171,16 @@ def product_for(storage: int) -> Any:
         ahead: int,
     ) -> None:
         """`ahead` is the panel that comes next. Each tile fetches a share of it, so memory keeps pace."""
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        ahead_step = (panel_row_bytes + tiles - 1) // tiles
-        for tile in range(tiles):
-            height = (rows + tiles - tile - 1) // (tiles - tile)
+        tiles = (rows + most_rows - 1) // most_rows
+        ahead_step = (stream_step + tiles - 1) // tiles
+        for done in range(tiles):
+            height = (rows + tiles - done - 1) // (tiles - done)
             _run_tile(
                 storage, height, (out, out_stride, x, x_stride, panel, depth, bias, accumulate, ahead, ahead_step)
             )
             out += height * out_stride
             x += height * x_stride
-            ahead += depth // _STREAMS * ahead_step
+            ahead += depth // round_rows * ahead_step
             rows -= height
 
     return by_address(product, *[types.int64] * 10)

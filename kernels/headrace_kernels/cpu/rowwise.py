@@ -8,8 +8,9 @@ from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import LANES, helper
-from headrace_kernels.cpu.panels import STORAGE, read_column
+from headrace_kernels.cpu.panels import QUADS, STORAGE, read_column
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
+from headrace_kernels.cpu.quads import read_quad_column
 from headrace_kernels.cpu.vectors import exp, fma, lane_sum, load, load_or, splat, store
 
 TASK_ROWS = 8
@@ -20,7 +21,10 @@ def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> Non
         position = np.int64(ints(args.positions)[token])
         token_id = np.int64(ints(row_address(args.tokens, ints(args.token_rows)[token]))[position])
         out = row_address(args.out, token)
-        read_column(out, args.table, args.storage, args.width, token_id, False)
+        if args.storage == QUADS:
+            read_quad_column(out, args.table, args.width, token_id)
+        else:
+            read_column(out, args.table, args.storage, args.width, token_id, False)
         if args.position_table:
             read_column(
                 out, args.position_table, args.position_storage, args.width, np.int64(ints(args.places)[token]), True

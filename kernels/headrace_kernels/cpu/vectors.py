@@ -33,7 +33,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, FLOATS)
 
 
-_vector = _VectorType()
+VECTOR = _VectorType()
 
 
 def llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -58,11 +58,11 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.
     return builder.bitcast(builder.gep(pointer, [index], source_etype=ir.FloatType()), FLOATS.as_pointer())
 
 
-splat = primitive(_vector, types.float32)(broadcast)
-fma = primitive(_vector, _vector, _vector, _vector)(multiply_add)
+splat = primitive(VECTOR, types.float32)(broadcast)
+fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(multiply_add)
 
 
-@primitive(_vector, None, types.int64, types.int64, types.float32)
+@primitive(VECTOR, None, types.int64, types.int64, types.float32)
 def load_or(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, end: ir.Value, fill: ir.Value) -> ir.Value:
     """Reads `pointer[index:]`, with `fill` in the lanes from `end` on."""
     arguments = _vector_at(builder, pointer, index), I32(4), _first_lanes(builder, builder.sub(end, index))
@@ -74,14 +74,14 @@ def load(pointer: Pointer, index: int, end: int) -> Vector:
     return load_or(pointer, index, end, 0.0)
 
 
-@primitive(types.void, None, types.int64, types.int64, _vector)
+@primitive(types.void, None, types.int64, types.int64, VECTOR)
 def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, end: ir.Value, value: ir.Value) -> None:
     """Writes `pointer[index:]`, but nothing from `end` on."""
     arguments = _vector_at(builder, pointer, index), I32(4), _first_lanes(builder, builder.sub(end, index))
     llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), value, *arguments)
 
 
-@primitive(_vector, _vector, _vector, _vector, _vector)
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
 def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
@@ -92,8 +92,13 @@ def maximum(a: Vector, b: Vector) -> Vector:
     return where_less(a, b, b, a)
 
 
+@primitive(VECTOR, VECTOR)
+def nearest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return llvm(builder, f"rint.v{LANES}f32", FLOATS, x)
+
+
 def _reduction(combine: Any) -> Any:
-    @primitive(types.float32, _vector)
+    @primitive(types.float32, VECTOR)
     def reduce(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         distance = LANES // 2
         while distance:
@@ -110,14 +115,14 @@ lane_max = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered(
 
 
 def _define_operator(python_operator: Any, emit: Any) -> None:
-    apply = primitive(_vector, _vector, _vector)(emit)
+    apply = primitive(VECTOR, VECTOR, VECTOR)(emit)
 
     @overload(python_operator, jit_options={"no_cpython_wrapper": True})
     def choose(a: Any, b: Any) -> Any:
         def implementation(a: Any, b: Any) -> Any:
             return apply(a, b)
 
-        return implementation if a == b == _vector else None
+        return implementation if a == b == VECTOR else None
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -130,7 +135,7 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
 
 
-@primitive(_vector, _vector)
+@primitive(VECTOR, VECTOR)
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Good to two units in the last place. Gives 0 below -70, saturates above 70, and keeps a NaN."""
 

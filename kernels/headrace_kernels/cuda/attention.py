@@ -2,6 +2,7 @@
 
 A program takes one span and one KV head, with all the group's query heads as rows of one tile, so keys and
 values are read once. A decode step too small to fill the GPU also splits each context, and merges afterwards.
+A deterministic program takes every step as a prefill, so one compiled kernel computes all tokens alike.
 """
 
 import math
@@ -43,8 +44,8 @@ def _attend(
     """Adds a tile of keys to a running softmax."""
     dims = tl.arange(0, DIMS)[None, :]
     stored, written = (stored_heads + slots * HEAD_DIM)[:, None] + dims, present[:, None] & (dims < HEAD_DIM)
-    keys = tl.load(stored, written, 0).to(queries.dtype)
-    values = tl.load(stored + VALUES_OFFSET, written, 0).to(queries.dtype)
+    keys = tl.load(stored, written, 0.0).to(queries.dtype)
+    values = tl.load(stored + VALUES_OFFSET, written, 0.0).to(queries.dtype)
 
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
     if SCALED:
@@ -128,10 +129,12 @@ def _attention(
         own_places = tl.load(places + tl.where(offsets < num_tokens, tokens, first_token))
         oldest = tl.maximum(own_places + 1 - RECENT, SINKS)
         earliest = tl.min(oldest)
+    # Tiles start at fixed positions, so that a token's sums do not depend on the span that it is in.
+    aligned = earliest // KEYS * KEYS
     for part in tl.static_range(0 if SINKS else 1, 2):
         if part:
-            share = tl.cdiv(tl.maximum(context - earliest, 0), KEYS * splits) * KEYS
-            begin, end = earliest + split * share, tl.minimum(context, earliest + (split + 1) * share)
+            share = tl.cdiv(tl.maximum(context - aligned, 0), KEYS * splits) * KEYS
+            begin, end = aligned + split * share, tl.minimum(context, aligned + (split + 1) * share)
         else:
             begin, end = split * SINKS, tl.minimum(context, SINKS)  # the first split takes all the sinks
         if part or rotation is None:
@@ -140,17 +143,18 @@ def _attention(
             queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
         for start in range(begin, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            visible = keys[None, :] <= last
+            present, visible = keys < end, keys[None, :] <= last
             if not part:
                 visible &= keys[None, :] < SINKS
             elif RECENT:
+                present &= keys >= earliest
                 visible &= keys[None, :] >= oldest[:, None]
             if hidden is not None:
                 back = last - 1 - keys[None, :]
                 visible &= (back < 0) | ((hidden >> tl.minimum(tl.maximum(back, 0), 31)) & 1 == 0)
-            block = tl.load(table + keys // BLOCK_TOKENS, keys < end, 0).to(tl.int64)
+            block = tl.load(table + keys // BLOCK_TOKENS, present, 0).to(tl.int64)
             highest, total, sums = _attend(
-                queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, keys < end, visible,
+                queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, present, visible,
                 highest, total, sums,
                 KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_TOKENS, SCALED, SCALE_LOG2, DIMS,
             )  # fmt: skip
@@ -186,7 +190,7 @@ def _merge(
 
 def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) -> list[Launch]:
     kv, batch = op.kv, workspace.batch
-    decoding = shape.spans == shape.tokens
+    decoding = shape.spans == shape.tokens and not workspace.deterministic
     programs = workspace.processors * _PROGRAMS_PER_PROCESSOR
     room = min(_MOST_SPLITS, programs // (shape.spans * kv.kv_heads)) if decoding else 1
     splits = 1 << (max(room, 1).bit_length() - 1)
@@ -208,10 +212,10 @@ def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) ->
     sizes |= {"SINKS": window.sinks, "RECENT": window.recent}
     skips = batch.skips if batch.limits.trees else None  # the mask costs registers
     state = batch.token_rows, batch.positions, batch.span_starts, skips, batch.places
-    inputs = op.qkv, kv.blocks, kv.block_table, *state, window.rotation
+    inputs = op.qkv, kv.codes, kv.block_table, *state, window.rotation
     options = {"num_warps": 8 if op.qkv.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
     if kv.is_scaled and not decoding:
-        options["num_warps"] *= 2  # widened keys and values take registers
+        options["num_warps"] = 8  # widened keys and values take registers
     grid = shape.spans, kv.kv_heads, splits
     launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]
     if splits > 1:

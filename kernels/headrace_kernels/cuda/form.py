@@ -6,35 +6,14 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.cuda import attention, rowwise, sampler
-from headrace_kernels.cuda.launch import Workspace
+from headrace_kernels.cuda import attention, linear, rowwise, sampler
+from headrace_kernels.cuda.launch import Action, Workspace
 from headrace_kernels.interface import Kernels, Program
-
-Action = Callable[[], None]
-
-
-def _linear(op: ops.Linear, rows: int) -> None:
-    x, out, weight = op.x[:rows], op.out[:rows], op.weight.data.T
-    if out.dtype != x.dtype:
-        out.copy_(torch.nn.functional.linear(x, op.weight.data, op.bias))
-    elif op.accumulate:
-        out.addmm_(x, weight)
-        if op.bias is not None:
-            out.add_(op.bias)
-    elif op.bias is None:
-        torch.mm(x, weight, out=out)
-    else:
-        torch.addmm(op.bias, x, weight, out=out)
-
-
-def _plan_linear(op: ops.Linear, shape: StepShape, workspace: Workspace) -> list[Action]:
-    return [functools.partial(_linear, op, shape[op.rows])]
-
 
 _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] = {
     ops.Embed: rowwise.plan_embed,
     ops.Norm: rowwise.plan_norm,
-    ops.Linear: _plan_linear,
+    ops.Linear: linear.plan_linear,
     ops.RopeWrite: rowwise.plan_rope_write,
     ops.Attention: attention.plan_attention,
     ops.Activation: rowwise.plan_activation,
@@ -43,9 +22,9 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
 
 
 class CudaProgram(Program):
-    def __init__(self, calls: Sequence[ops.Op], batch: Batch) -> None:
+    def __init__(self, calls: Sequence[ops.Op], batch: Batch, deterministic: bool) -> None:
         self._calls = calls
-        self.workspace = Workspace(batch)
+        self.workspace = Workspace(batch, deterministic)
         self._replays: dict[StepShape, Action] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if batch.device.type == "cuda" else None
 
@@ -80,12 +59,14 @@ def _perform(actions: Sequence[Action]) -> None:
 
 class CudaKernels(Kernels):
     replays_shapes = True
-    kv_layout = "cuda"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> None:
         super().__init__(device, dtype)
+        self._deterministic = deterministic
+        self.kv_layout = "cuda" + ", deterministic" * deterministic
+        self.has_fp8 = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
         if dtype == torch.float32:
             self.span_rows //= 2  # a full tile would spill registers
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
-        return CudaProgram(calls, batch)
+        return CudaProgram(calls, batch, self._deterministic)

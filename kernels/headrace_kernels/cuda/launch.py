@@ -1,11 +1,14 @@
 """A kernel launch as data, so that the same description is run, counted, or compiled without a GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from headrace_kernels.batch import Batch
+
+Action = Callable[[], None]
 
 _PROCESSORS_WITHOUT_GPU = 4
 _REGISTERS = 65536  # of one processor
@@ -15,7 +18,7 @@ _REGISTERS = 65536  # of one processor
 class Launch:
     kernel: Any
     grid: tuple[int, ...]
-    tensors: tuple[torch.Tensor | None, ...]
+    arguments: tuple[torch.Tensor | int | None, ...]
     constants: dict[str, Any]
     options: dict[str, int] = field(default_factory=dict)
 
@@ -26,14 +29,14 @@ class Launch:
         return {"enable_fp_fusion": True, "maxnreg": registers} | self.options
 
     def __call__(self) -> None:
-        self.kernel[self.grid](*self.tensors, **self.constants, **self.compiler_options)
+        self.kernel[self.grid](*self.arguments, **self.constants, **self.compiler_options)
 
 
 class Workspace:
     """The batch of a program, and scratch memory that its calls share."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch, deterministic: bool) -> None:
+        self.batch, self.deterministic = batch, deterministic
         self.processors, self.capability = _PROCESSORS_WITHOUT_GPU, 90
         if batch.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(batch.device)

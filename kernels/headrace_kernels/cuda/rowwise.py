@@ -5,6 +5,7 @@ import triton.language as tl
 
 from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.fp8 import as_fp8, fp8_step
 from headrace_kernels.cuda.launch import Launch, Workspace
 
 _COLUMNS = 1024
@@ -16,12 +17,14 @@ _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 def _embed(
     out: tl.tensor,
     table: tl.tensor,
+    scales: tl.tensor,
     position_table: tl.tensor,
     tokens: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
     places: tl.tensor,
     HISTORY: tl.constexpr,
+    VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -31,6 +34,8 @@ def _embed(
     position = tl.load(positions + token).to(tl.int64)
     token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
     result = tl.load(table + token_id * WIDTH + columns, inside).to(tl.float32)
+    if scales is not None:
+        result = result * tl.load(scales + token_id) + tl.load(scales + VOCABULARY + token_id)
     if position_table is not None:
         result += tl.load(position_table + tl.load(places + token).to(tl.int64) * WIDTH + columns, inside).to(
             tl.float32
@@ -41,8 +46,9 @@ def _embed(
 def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch, width = workspace.batch, op.table.inputs
     position_table = op.position_table.data if op.position_table else None
-    tensors = op.out, op.table.data, position_table, batch.tokens, batch.token_rows, batch.positions, batch.places
-    constants = {"HISTORY": batch.tokens.stride(0), "WIDTH": width, "COLUMNS": _COLUMNS}
+    state = batch.tokens, batch.token_rows, batch.positions, batch.places
+    tensors = op.out, op.table.data, op.table.scales, position_table, *state
+    constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.table.outputs, "WIDTH": width, "COLUMNS": _COLUMNS}
     return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants)]
 
 
@@ -110,7 +116,7 @@ def plan_activation(op: ops.Activation, shape: StepShape, workspace: Workspace) 
 
 @triton.jit
 def scales_of(stored_heads: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
-    """In int8, a block's head holds its scales after its values."""
+    """In 8 bits, a block's head holds its scales after its values."""
     return (stored_heads + BLOCK_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32))
 
 
@@ -163,8 +169,12 @@ def _rope_write(
     stored, kept_low, kept_high = stored_heads + position % BLOCK_TOKENS * HEAD_DIM + pairs, low, high
     if SCALED:
         peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
-        scales = tl.maximum(peaks, _SMALLEST_PEAK) / 127
-        kept_low, kept_high = tl.floor(low / scales + 0.5), tl.floor(high / scales + 0.5)
+        if blocks.dtype.element_ty.is_fp8():
+            scales = fp8_step(peaks)
+            kept_low, kept_high = as_fp8(low / scales), as_fp8(high / scales)
+        else:
+            scales = tl.maximum(peaks, _SMALLEST_PEAK) / 127
+            kept_low, kept_high = tl.floor(low / scales + 0.5), tl.floor(high / scales + 0.5)
         is_kept = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
         tl.store(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + position % BLOCK_TOKENS, scales, is_kept)
     tl.store(stored, kept_low, inside & (heads >= QUERY_HEADS))
@@ -191,7 +201,7 @@ def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
 def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -> list[Launch]:
     kv, batch = op.kv, workspace.batch
     grid = shape.tokens, triton.cdiv(kv.query_heads + 2 * kv.kv_heads, _HEADS_AT_ONCE)
-    state = kv.blocks, kv.block_table, batch.token_rows, batch.positions, batch.places
+    state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.places
     tensors = op.qkv, op.rotation, op.head_scales, *state
     sizes = {"EPS": op.eps, "HEADS": _HEADS_AT_ONCE, "PAIRS": triton.next_power_of_2(kv.head_dim // 2)}
     return [Launch(_rope_write, grid, tensors, paged_constants(kv) | sizes, {"num_warps": 2})]

@@ -7,11 +7,19 @@ from torch.nn import functional
 
 from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.quantisation import FP8, to_fp8
+
+
+def _values(weight: ops.Weight, outputs: torch.Tensor | slice) -> torch.Tensor:
+    values = weight.data[outputs].float()
+    return (
+        values if weight.scales is None else values * weight.scales[0, outputs, None] + weight.scales[1, outputs, None]
+    )
 
 
 def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
     positions = batch.positions[: shape.tokens]
-    result = op.table.data[batch.tokens[batch.token_rows[: shape.tokens], positions]].float()
+    result = _values(op.table, batch.tokens[batch.token_rows[: shape.tokens], positions])
     if op.position_table is not None:
         result += op.position_table.data[batch.places[: shape.tokens]]
     op.out[: shape.tokens] = result
@@ -27,7 +35,11 @@ def norm(op: ops.Norm, batch: Batch, shape: StepShape) -> None:
 
 def linear(op: ops.Linear, batch: Batch, shape: StepShape) -> None:
     count = shape[op.rows]
-    product = functional.linear(op.x[:count], op.weight.data.float(), op.bias)
+    x = op.x[:count]
+    if op.weight.data.dtype == FP8:
+        codes, steps, _ = to_fp8(x)
+        x = codes.float() * steps
+    product = functional.linear(x, _values(op.weight, slice(None)), op.bias)
     op.out[:count] = op.out[:count] + product if op.accumulate else product
 
 
@@ -60,6 +72,8 @@ def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch
 def _as_stored(heads: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
     if not kv.is_scaled:
         return heads.to(kv.blocks.dtype)
+    if kv.fp8:
+        return torch.cat([part.view(torch.int8) for part in to_fp8(heads)[:2]], dim=-1)
     scales = heads.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / 127
     return torch.cat([(heads / scales + 0.5).floor().to(torch.int8), scales.view(torch.int8)], dim=-1)
 
@@ -67,7 +81,8 @@ def _as_stored(heads: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
 def _widened(stored: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
     if not kv.is_scaled:
         return stored.float()
-    return stored[..., : kv.head_dim] * stored[..., kv.head_dim :].contiguous().view(torch.float32)
+    codes = stored[..., : kv.head_dim].view(FP8 if kv.fp8 else torch.int8)
+    return codes.float() * stored[..., kv.head_dim :].contiguous().view(torch.float32)
 
 
 def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:

@@ -1,0 +1,29 @@
+"""8-bit weights, as every form makes them at load."""
+
+import torch
+
+from headrace_kernels import SMALLEST_PEAK
+
+FP8 = torch.float8_e4m3fn
+FP8_PEAK = 448.0
+
+_VALUES_AT_ONCE = 2**22  # bounds the float32 copies of a large matrix
+
+
+def quantise(matrix: torch.Tensor, scheme: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives codes, and float32 [2, outputs]: a value is its code times its output's step, plus its output's offset."""
+    convert = {"int8": _to_int8, "fp8": to_fp8}[scheme]
+    parts = [convert(part.float()) for part in matrix.split(max(_VALUES_AT_ONCE // matrix.shape[1], 1))]
+    codes, steps, offsets = (torch.cat(column) for column in zip(*parts, strict=True))
+    return codes, torch.cat([steps, offsets], dim=1).T.contiguous()
+
+
+def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    lowest, highest = rows.aminmax(dim=1, keepdim=True)
+    steps = (highest - lowest).clamp(min=SMALLEST_PEAK) / 255
+    return ((rows - lowest) / steps).round().sub(128).to(torch.int8), steps, lowest + 128 * steps
+
+
+def to_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    steps = rows.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_PEAK
+    return (rows / steps).to(FP8), steps, torch.zeros_like(steps)
