@@ -1,13 +1,17 @@
-"""On the CPU, a request's logits are the same to the bit, whatever else the engine does."""
+"""On the CPU, and on a GPU if deterministic, logits are the same to the bit, whatever else the engine does."""
 
 import pytest
 
 from headrace.core.engine import Engine
+from headrace.scheduling.plan import Plan
 from support.checkpoints import SMOLLM, random_ids
 from support.library import open_executor, preemptions, request, run_together
 
 SHARED = random_ids(64, seed=0)
 OPTIONS = [{}, {"temperature": 1.3, "top_p": 0.9, "seed": 1}, {"top_k": 50, "seed": 2, "frequency_penalty": 0.5}]
+PRECISIONS = {dtype: {"dtype": dtype} for dtype in ("float32", "bfloat16", "float16")} | {
+    "int8": {"quantization": "int8"}
+}
 REQUESTS = [
     request(
         SHARED[: 64 * (index % 2)] + random_ids(length, seed=length),
@@ -26,20 +30,22 @@ def logits_seen(monkeypatch):
 
     def record(engine, refusals):
         flight = launch(engine, refusals)
-        for share in (share for share in (flight.plan.shares if flight else []) if share.samples):
-            key = tuple(share.sequence.request.job.prompt), share.sequence.length
-            seen.setdefault(key, set()).add(engine.runner._logits[share.sampled_output].numpy().tobytes())
+        plan = flight.plan if flight else Plan(0, 0)
+        sampling = [(share.sampled_output, share.sequence) for share in plan.shares if share.samples]
+        for output, sequence in [*enumerate(plan.coasting), *sampling]:
+            key = tuple(sequence.request.job.prompt), sequence.length
+            seen.setdefault(key, set()).add(engine.runner._logits[output].numpy().tobytes())
         return flight
 
     monkeypatch.setattr(Engine, "_launch", record)
     return seen
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"])
-def test_alone_in_a_crowd_chunked_cached_and_preempted(tiny, logits_seen, real, dtype):
+def test_alone_in_a_crowd_chunked_cached_and_preempted(tiny, logits_seen, real, precision):
     def engine(**options):
-        return open_executor(SMOLLM if real else tiny, device="cpu", dtype=dtype, **options)
+        return open_executor(SMOLLM if real else tiny, device="cpu", **PRECISIONS[precision], **options)
 
     def tokens(results):
         return [result.token_ids for result in results]
@@ -57,3 +63,16 @@ def test_alone_in_a_crowd_chunked_cached_and_preempted(tiny, logits_seen, real, 
             assert tokens(run_together(executor, REQUESTS)) == alone
             assert preemptions(executor) > 0
     assert [len(rows) for rows in logits_seen.values()] == [1] * 40 * len(REQUESTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"max_attention_window": 40, "sink_token_length": 4}], ids=["full", "window"])
+def test_deterministic_cuda_kernels_keep_the_same_promise(tiny, logits_seen, options):
+    requests = [request(random_ids(length, seed=length), max_tokens=3, ignore_eos=True) for length in (3, 90)]
+    common = {"kernels": "cuda", "dtype": "float16", "deterministic": True, "max_batch_size": 2} | options
+    with open_executor(tiny, **common) as executor:
+        for one in requests:
+            run_together(executor, [one])
+    with open_executor(tiny, max_num_tokens=37, **common) as executor:
+        run_together(executor, requests)
+    assert [len(rows) for rows in logits_seen.values()] == [1] * 3 * len(requests)

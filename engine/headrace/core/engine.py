@@ -124,15 +124,20 @@ class Engine:
     def _commit(self, flight: _Flight) -> list[Delta]:
         outcome, deltas = flight.outcome(), []
         self.scheduler.retire(flight.plan)
+        # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
+        for sequence, token_id in zip(flight.plan.coasting, outcome.sampled, strict=False):
+            if sequence.ending is None:
+                deltas.append(delta := self._decodings[sequence.request].commit_coasting(sequence, token_id))
+                if delta.ending is not None:
+                    self._conclude(sequence.request, [delta])
         for share in flight.plan.shares:
-            # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
             if share.sequence.ending is None:
                 request = share.sequence.request
                 if share.samples and request in self._unanswered:
                     self._unanswered.remove(request)
                     request.note("first_token")
                 deltas += self._conclude(request, self._decodings[request].commit(share, outcome))
-        if flight.plan.shares:
+        if flight.plan.step.rows:
             self.recorder.end_step(flight.plan, deltas)
         return deltas
 

@@ -215,6 +215,11 @@ class Job:
         guided = self.guidance is not None and self.guidance.reads_history
         return guided or self.sampling.top_p_decay < 1 or self.beams is not None or self.draft is not None
 
+    @property
+    def is_plain(self) -> bool:
+        """Past its `min_tokens`, the host has nothing to do for a token but to see whether it stops the answer."""
+        return self.scoring == Scoring() and not (self.needs_last_token or self.guidance)
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:

@@ -91,12 +91,12 @@ class Recorder:
     def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
         scheduler = self._scheduler
         self._prompt_tokens += sum(len(request.job.prompt) for request in plan.started)
-        self._generation_tokens += sum(len(delta.token_ids) for delta in deltas if delta.beam is None or delta.ending)
+        self._generation_tokens += sum([len(one.token_ids) for one in deltas if one.beam is None or one.ending])
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
         self._preemptions = scheduler.num_preempted
         if scheduler.policy.static:
             present = {sequence for request in scheduler.running.values() for sequence in request.unfinished}
-            self._empty_slots = scheduler.static_batch_size - len(present.union(one.sequence for one in plan.shares))
+            self._empty_slots = scheduler.static_batch_size - len(present.union(plan.sequences))
         if self.iterations.maxlen:
             self.iterations.append(self._iteration_stats(plan))
         if self.requests.maxlen:
@@ -151,7 +151,7 @@ class Recorder:
         )
 
     def _request_stats(self, plan: Plan) -> RequestStatsPerIteration:
-        scheduler, scheduled = self._scheduler, {share.sequence.request for share in plan.shares}
+        scheduler, scheduled = self._scheduler, {sequence.request for sequence in plan.sequences}
         # Only the head of the queue, so that a step's cost does not grow with the backlog.
         queued = scheduler.waiting.first(scheduler.max_batch_size)
         requests = chain(self._finished, scheduler.running.values(), queued)
@@ -161,9 +161,9 @@ class Recorder:
 def _batching_of(plan: Plan, num_preempted: int) -> InflightBatchingStats:
     context = [one.count for one in plan.shares if one.count > 1 or one.start < len(one.sequence.request.job.prompt)]
     return InflightBatchingStats(
-        num_scheduled_requests=len(plan.shares),
+        num_scheduled_requests=len(plan.step.rows),
         num_context_requests=len(context),
-        num_gen_requests=len(plan.shares) - len(context),
+        num_gen_requests=len(plan.step.rows) - len(context),
         num_paused_requests=num_preempted,
         num_ctx_tokens=sum(context),
     )

@@ -5,16 +5,17 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from headrace.core.protocol import Delta, Ending, Scoring
+from headrace.core.protocol import Delta, Ending
 from headrace.decoding import scores
 from headrace.guides.guides import Guides
 from headrace.result import TokenScores
 from headrace.sampling.stops import StopWatcher
 from headrace.scheduling.plan import Share
 from headrace.scheduling.scheduler import Scheduler
-from headrace.scheduling.state import RequestState
+from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import Outcome, RowSettings, Step
 from headrace.text.pieces import Pieces
+from headrace_kernels import NO_TOKEN
 
 NOT_FINITE = "every token is banned, or the model gave NaN or infinite logits; in float16, try bfloat16"
 
@@ -34,8 +35,7 @@ class Decoding(ABC):
         weighs_draft = request.job.draft is not None and request.job.draft.logits is not None
         self.reads_processed = weighs_draft or (self.scores_tokens and scoring.mode != "raw")
         self._owes_last_logits = scoring.context_logits
-        job = request.job
-        self._is_plain = scoring == Scoring() and not (job.needs_last_token or job.guidance or job.stopping.min_tokens)
+        self._is_plain = request.job.is_plain and not request.job.stopping.min_tokens
 
     def prepare(self, share: Share, step: Step) -> None:
         """Adds what the step must do for this share's outputs. May raise `RequestError`."""
@@ -70,6 +70,15 @@ class Decoding(ABC):
         if not self.job.stopping.max_tokens:
             return deltas + self.end(Ending("length"))
         return deltas + self.advance(share, outcome)
+
+    def commit_coasting(self, sequence: Sequence, token_id: int) -> Delta:
+        if token_id == NO_TOKEN:
+            return self.end(Ending("error", error=NOT_FINITE))[0]
+        token_ids, sequence.verdict = sequence.token_ids, None
+        token_ids.append(token_id)
+        if ending := self.watchers[0].see(token_ids, len(token_ids) - len(self.job.prompt)):
+            self.scheduler.finish(sequence, ending)
+        return Delta(self.job.id, 0, [token_id], ending)
 
     @abstractmethod
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]: ...

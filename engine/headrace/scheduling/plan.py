@@ -1,7 +1,7 @@
 """A step while it is being put together, and the sequences behind its rows."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, cast
 
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import RowSettings, Step
@@ -47,8 +47,25 @@ class Plan:
     tokens_left: int
     outputs_left: int
     step: Step = field(default_factory=Step)
+    coasting: list[Sequence] = field(default_factory=list)
+    """Most of a large batch. They come first in the step, and cost too little to be worth a share each."""
     shares: list[Share] = field(default_factory=list)
     started: list[RequestState] = field(default_factory=list)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return self.coasting + [share.sequence for share in self.shares]
+
+    def coast(self, sequences: list[Sequence]) -> None:
+        step, count = self.step, len(sequences)
+        self.coasting, self.tokens_left = sequences, self.tokens_left - count
+        step.rows = cast("list[int]", [sequence.row for sequence in sequences])
+        step.starts = [sequence.num_computed for sequence in sequences]
+        step.counts, step.outputs, step.samples = [1] * count, [1] * count, [True] * count
+        for sequence in sequences:
+            sequence.num_computed += 1
+            sequence.num_pending += 1
+            sequence.steps_in_flight += 1
 
     def add(self, share: Share) -> None:
         self.shares.append(share)
@@ -62,7 +79,7 @@ class Plan:
 
     def describe(self) -> None:
         """Fills in the step, with only what the device does not know yet."""
-        step, next_output = self.step, 0
+        step, next_output = self.step, len(self.coasting)
         for share in self.shares:
             sequence, row, job = share.sequence, share.sequence.row, share.sequence.request.job
             assert row is not None

@@ -104,6 +104,12 @@ class Residency:
             for other in request.unfinished[1:]:
                 other.blocks, other.num_computed = kv.fork(sequence.blocks, request.fork_at), request.fork_at
             request.fork_at = None
+        if request.may_coast and share.samples:
+            stopping, prompt_length = request.job.stopping, len(request.job.prompt)
+            last = min(
+                kv.layout.blocks_for(sequence.num_computed) * kv.block_tokens, prompt_length + stopping.max_tokens - 1
+            )
+            sequence.coasts_until = last if sequence.length - prompt_length >= stopping.min_tokens else 0
 
     def branch(self, parents: dict[Sequence, Sequence]) -> None:
         """Each sequence becomes a copy of its parent. None of either may be in a step."""
@@ -127,7 +133,7 @@ class Residency:
             kv.retain(sequence.blocks, job.retention)
         kv.release(sequence.blocks, preempted, keep)
         self.free_rows.append(sequence.row)
-        sequence.row, sequence.num_computed = None, 0
+        sequence.row, sequence.num_computed, sequence.coasts_until = None, 0, 0
 
 
 def _shared_length(sequences: list[Sequence]) -> int:

@@ -73,13 +73,13 @@ class Scheduler:
             return None  # a draft continues from the last token
         self.kv.tiers.begin_step()
         plan = Plan(self.max_num_tokens, self._extra_outputs)
-        if not self._fill(plan):
+        if not self._fill(plan, coasts=not room):
             return None
         for share in plan.shares:
             if share.samples and (room or share.sequence.request.job.draft):
                 room = max(room - self._add_draft(plan, share, room), 0)
         plan.step.transfers = self.kv.tiers.take_transfers()
-        if not (plan.shares or plan.step.transfers):
+        if not (plan.coasting or plan.shares or plan.step.transfers):
             return None
         plan.describe()
         self._plans_in_flight += 1
@@ -92,6 +92,11 @@ class Scheduler:
         if storage := self.kv.tiers.storage:
             for name, page in plan.step.transfers.saves:
                 storage.save(name, page)
+        for sequence in plan.coasting:
+            sequence.num_pending -= 1
+            sequence.steps_in_flight -= 1
+            if sequence.ending is not None and not sequence.steps_in_flight:
+                self.residency.vacate(sequence)
         for share in plan.shares:
             sequence = share.sequence
             sequence.num_pending -= share.samples
@@ -102,7 +107,7 @@ class Scheduler:
             if sequence.ending is not None and not sequence.steps_in_flight:
                 self.residency.vacate(sequence)
 
-    def _fill(self, plan: Plan) -> bool:
+    def _fill(self, plan: Plan, coasts: bool) -> bool:
         """False if it would have to preempt. A step in flight holds its blocks, and may yet free some."""
         victims, lacks_blocks = self._admission.victims(self.running.values()), False
         while True:
@@ -110,25 +115,29 @@ class Scheduler:
                 return False
             for victim in victims:
                 self._preempt(victim)
-            singles, prompts = self._gaps()
+            coasting, singles, prompts = self._gaps(coasts)
             if sum(map(self.residency.blocks_needed, singles)) <= self.kv.pool.num_free:
+                plan.coast(coasting)
                 for sequence in singles:
                     self.residency.take(plan, sequence, 1)
                 self._add_prompts(plan, prompts, admits=not lacks_blocks)
-                if plan.shares or self._plans_in_flight or not self.running or self.kv.tiers.has_work:
+                if coasting or plan.shares or self._plans_in_flight or not self.running or self.kv.tiers.has_work:
                     return True
             victims, lacks_blocks = [max(self.running.values(), key=attrgetter("rank"))], True
 
-    def _gaps(self) -> tuple[list[Sequence], list[Sequence]]:
-        """The sequences that lack one token, as far as the budget goes, and those that lack more."""
-        singles, prompts, kv = list[Sequence](), list[Sequence](), self.kv
+    def _gaps(self, coasts: bool) -> tuple[list[Sequence], list[Sequence], list[Sequence]]:
+        """As far as the budget goes, those that coast and the others that lack one token. Then those that lack more."""
+        coasting, singles, prompts, kv = list[Sequence](), list[Sequence](), list[Sequence](), self.kv
         for request in self.running.values():
             for sequence in request.sequences:
-                if gap := sequence.gap:
+                if coasts and sequence.num_computed < sequence.coasts_until:
+                    coasting.append(sequence)
+                elif gap := sequence.gap:
                     (singles if gap == 1 else prompts).append(sequence)
                     if kv.has_windows:
                         kv.slide(sequence.blocks, sequence.num_computed, len(request.job.prompt))
-        return singles[: self.max_num_tokens], prompts
+        del singles[self.max_num_tokens :]
+        return coasting[: self.max_num_tokens - len(singles)], singles, prompts
 
     def _add_prompts(self, plan: Plan, prompts: list[Sequence], admits: bool) -> None:
         newcomer = self._admission.next_in_line() if admits else None
@@ -198,6 +207,7 @@ class Scheduler:
     def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
         """Drafts take only what the step and the pool have to spare."""
         sequence, kv = share.sequence, self.kv
+        sequence.coasts_until = 0
         if self.drafter is None or sequence.num_pending > 1:
             return 0
         share.reads_hidden_states = self.drafter.reads_hidden_states

@@ -29,6 +29,7 @@ class RequestState:
     is_promoted: bool = False
     fetch: Fetch | None = None
     needs_last_token: bool = False
+    may_coast: bool = False
     next_scored: int | None = None
     """The first place of the prompt whose logits are wanted, and that no step has yet been planned to give."""
     fork_at: int | None = None
@@ -37,6 +38,7 @@ class RequestState:
     @classmethod
     def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks]) -> Self:
         request = cls(job, arrived_at, serial, events=[("queued", arrived_at)], needs_last_token=job.needs_last_token)
+        request.may_coast = job.is_plain and job.num_sequences == 1
         if job.scoring.context_logits or job.scoring.prompt_top is not None:
             request.next_scored = job.history_length if job.scoring.context_logits else job.scoring.prompt_start - 1
         request.sequences = [Sequence(request, index, list(job.prompt), own) for index, own in enumerate(blocks)]
@@ -88,6 +90,8 @@ class Sequence:
     """The host chose it, or it is not the last that the device sampled."""
     is_verifying: bool = False
     verdict: Verdict | None = None
+    coasts_until: int = 0
+    """While `num_computed` is below this, its gap is one token, for which the device needs no block and no word."""
 
     @property
     def num_generated(self) -> int:
