@@ -2,6 +2,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 OPENVINO := build/openvino
+LLAMA_CPP := build/llama_cpp
+SMALLER := HuggingFaceTB/SmolLM2-135M-Instruct
+LARGER := HuggingFaceTB/SmolLM2-360M-Instruct
+COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transformers $(ARGS)
 
 .PHONY: serve test test-all test-slow lint benchmark perf-analyzer
 
@@ -22,8 +26,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy client_examples/own_tokenizer/own_tokenizer/1/model.py
 
-benchmark: .venv/.dev $(OPENVINO)/f16/openvino_model.xml
-	$(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) $(ARGS)
+benchmark: .venv/.dev $(addprefix $(OPENVINO)/,$(addsuffix /openvino_model.xml,f16 int8 360M)) $(LLAMA_CPP)/.built
+	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process
+	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process --quantization int8
+	$(COMPARE) --model $(LARGER) --export 360M --workloads single batch
+	$(BIN)/python benchmarks/poisson.py
 
 perf-analyzer: $(BIN)/perf_analyzer
 
@@ -38,13 +45,22 @@ perf-analyzer: $(BIN)/perf_analyzer
 	@touch $@
 
 # OpenVINO's exporter needs an older transformers, and its own dependencies would bring another torch.
-$(OPENVINO)/f16/openvino_model.xml: benchmarks/peers/openvino.txt
+$(OPENVINO)/.installed: benchmarks/peers/openvino.txt
 	$(PYTHON) -m venv $(OPENVINO)/venv
 	$(OPENVINO)/venv/bin/pip install --requirement $<
 	$(OPENVINO)/venv/bin/pip install --no-deps optimum-intel==2.2.0
 	mkdir -p ~/intel && { test -e ~/intel/openvino_telemetry || printf 0 > ~/intel/openvino_telemetry; }
+	@touch $@
+
+$(OPENVINO)/%/openvino_model.xml: | $(OPENVINO)/.installed
 	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
-		--model HuggingFaceTB/SmolLM2-135M-Instruct --weight-format fp16 $(@D)
+		--model $(if $(filter 360M,$*),$(LARGER),$(SMALLER)) --weight-format $(if $(filter int8,$*),int8,fp16) $(@D)
+
+# pip compiles it for this processor, which takes some minutes.
+$(LLAMA_CPP)/.built: benchmarks/peers/llama_cpp.txt
+	$(PYTHON) -m venv $(LLAMA_CPP)/venv
+	$(LLAMA_CPP)/venv/bin/pip install --requirement $<
+	@touch $@
 
 # Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.
 $(BIN)/perf_analyzer: | .venv/.server

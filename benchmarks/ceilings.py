@@ -8,12 +8,12 @@ from typing import Self
 import torch
 
 from headrace.models.families import DecoderSpec
-from workloads import Requests
+from workloads import Workload
 
 _REPEATS = 20
 
 
-def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+def least_seconds(device: torch.device, work: Callable[[], object]) -> float:
     times = []
     for _ in range(_REPEATS):
         began = time.perf_counter()
@@ -35,15 +35,21 @@ class Ceilings:
         memory = torch.ones(16, side, side, device=device)
         matrix = torch.randn(side, side, device=device, dtype=dtype)
         return cls(
-            memory.nbytes / _seconds(device, memory.sum), 2 * side**3 / _seconds(device, lambda: matrix @ matrix)
+            memory.nbytes / least_seconds(device, memory.sum),
+            2 * side**3 / least_seconds(device, lambda: matrix @ matrix),
         )
 
-    def tokens_per_second(self, spec: DecoderSpec, requests: Requests) -> float:
-        """With 16-bit weights and KV, every request in one batch, and memory and arithmetic fully overlapped."""
-        head = spec.vocab_size * spec.hidden
+    def __str__(self) -> str:
+        return f"{self.bytes_per_second / 1e9:,.1f} GB/s of reads, {self.flops / 1e9:,.0f} G operations a second"
+
+    def tokens_per_second(self, spec: DecoderSpec, workload: Workload, weight_bytes: int = 2) -> float:
+        """With 16-bit KV, all requests in one batch, a shared prefix done once, and reads and arithmetic at once."""
+        head, requests = spec.vocab_size * spec.hidden, workload.draw(spec.vocab_size, seed=0)
         layers = spec.num_parameters - head * (2 - spec.tied_embeddings)
-        prompt_tokens, outputs = sum(len(prompt) for prompt, _ in requests), [count for _, count in requests]
-        attended = sum((count - 1) * (len(prompt) + count / 2) for prompt, count in requests)
-        read = 2 * (max(outputs) * (layers + head) + attended * spec.layers * sum(spec.qkv_widths[1:]))
-        operations = 2 * (layers * (prompt_tokens + sum(outputs) - len(outputs)) + head * sum(outputs))
-        return sum(outputs) / max(read / self.bytes_per_second, operations / self.flops)
+        lengths = [(len(prompt) - workload.shared, count) for prompt, count in requests]
+        prompts, outputs = zip(*lengths, strict=True)
+        attended = sum((count - 1) * (own + count / 2) for own, count in lengths) + max(outputs) * workload.shared
+        read = weight_bytes * max(outputs) * (layers + head) + 2 * attended * spec.layers * sum(spec.qkv_widths[1:])
+        computed = workload.shared + sum(prompts) + sum(outputs) - len(outputs)
+        operations = 2 * (layers * computed + head * sum(outputs))
+        return float(sum(outputs) / max(read / self.bytes_per_second, operations / self.flops))

@@ -7,10 +7,12 @@ import queue
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tritonclient.grpc as triton
 
+from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from server import Server
 from workloads import Requests
 
@@ -50,16 +52,39 @@ def served(server: Server, stream: bool) -> Iterator[Contender]:
 
 
 @contextlib.contextmanager
-def peer(python: Path, script: str, model: object) -> Iterator[Contender]:
-    """Another engine, in a process of its own and without a server before it."""
+def in_process(model: str, quantization: str) -> Iterator[Contender]:
+    def run(requests: Requests) -> list[int]:
+        sent = [
+            Request(ids, SamplingConfig(max_tokens=count, ignore_eos=True, temperature=0)) for ids, count in requests
+        ]
+        responses = executor.await_responses(executor.enqueue_requests(sent))
+        return [response.result.num_output_tokens if response.result else 0 for (response,) in responses]
+
+    with Executor(model, ExecutorConfig(device="cpu", quantization=quantization)) as executor:
+        yield run
+
+
+def primed(contender: Contender) -> Contender:
+    """Prefills the first request alone, so that the others find their shared prefix in the cache."""
 
     def run(requests: Requests) -> list[int]:
+        contender([(requests[0][0], 1)])
+        return contender(requests)
+
+    return run
+
+
+@contextlib.contextmanager
+def peer(python: Path, script: str, *arguments: object) -> Iterator[Callable[[Any], list[Any]]]:
+    """Another engine, in a process of its own and without a server before it."""
+
+    def run(requests: Any) -> list[Any]:
         assert process.stdin
         assert process.stdout
         print(json.dumps(requests), file=process.stdin, flush=True)
         return list(json.loads(process.stdout.readline()))
 
-    command = [str(python), str(_PEERS / script), str(model)]
+    command = [str(python), str(_PEERS / script), *map(str, arguments)]
     environment = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment

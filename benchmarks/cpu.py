@@ -1,7 +1,7 @@
-"""Measures Headrace, served through Triton, beside OpenVINO and transformers on this CPU.
+"""Measures Headrace, served through Triton, beside its peers on this CPU.
 
-The contenders take turns on the same requests, since a shared machine's speed drifts. A ratio is the median of
-the repeats' ratios.
+The contenders take turns on requests of the same lengths, since a shared machine's speed drifts. A ratio is the
+median of the repeats' ratios.
 """
 
 import argparse
@@ -11,13 +11,16 @@ import sys
 import time
 from pathlib import Path
 
-from contenders import Contender, peer, served
+import cpu_ceilings
+from contenders import Contender, in_process, peer, primed, served
+from headrace.models.files import find_checkpoint, read_json
+from headrace.models.loading import describe_decoder
 from server import Server
-from workloads import CPU_WORKLOADS, Requests, Workload
+from workloads import CPU_WORKLOADS, MODEL, Requests, Workload
 
-MODEL, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 _SETTLE_SECONDS = 0.5  # for the last contender's threads to stop spinning
 _WARM_UP = Workload(4, (40, 80), (8, 8))
+_PRIMED, _LLAMA_CPP = "OpenVINO, primed", "llama.cpp"
 
 
 def tokens_per_second(contender: Contender, requests: Requests) -> float:
@@ -30,48 +33,86 @@ def tokens_per_second(contender: Contender, requests: Requests) -> float:
     return sum(counts) / seconds
 
 
-def measure(contenders: dict[str, Contender], workload: Workload, repeats: int) -> dict[str, list[float]]:
-    names = list(contenders)
-    speeds: dict[str, list[float]] = {name: [] for name in names}
+def measure(
+    contenders: dict[str, Contender], workload: Workload, vocabulary: int, repeats: int
+) -> dict[str, list[float]]:
+    turns = list(enumerate(contenders))
+    speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for repeat in range(repeats):
-        for name in names[::-1] if repeat % 2 else names:
-            speeds[name].append(tokens_per_second(contenders[name], workload.draw(VOCABULARY, repeat)))
+        for index, name in turns[::-1] if repeat % 2 else turns:
+            requests = workload.draw(vocabulary, repeat * len(turns) + index)  # two contenders may share a cache
+            speeds[name].append(tokens_per_second(contenders[name], requests))
     return speeds
 
 
-def table_row(workload: str, speeds: dict[str, list[float]]) -> str:
-    ours, *peers = speeds.values()
-    cells = [f"{statistics.median(values):.0f}" for values in speeds.values()]
-    for theirs in peers:
-        ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
-        cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+def table_row(workload: str, speeds: dict[str, list[float]], peers: list[str], ceiling: float) -> str:
+    ours = speeds["Headrace"]
+    cells = [f"{statistics.median(ours):.0f}", f"{statistics.median(ours) / ceiling:.0%}"]
+    for theirs in (speeds.get(name, []) for name in peers):
+        ratios = [one / other for one, other in zip(ours, theirs, strict=False)]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+        cells.append(spread and f"{statistics.median(theirs):.0f}: {spread}")
     return f"| `{workload}` | {' | '.join(cells)} |"
 
 
-def main() -> None:
+def _takes_part(name: str, workload: Workload) -> bool:
+    return {_PRIMED: workload.shared > 0, _LLAMA_CPP: workload.requests == 1}.get(name, True)
+
+
+def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib.ExitStack) -> dict[str, Contender]:
+    precision = args.export or ("f16" if args.quantization == "none" else args.quantization)
+    contenders = {"Headrace": stack.enter_context(served(server, args.stream))}
+    if args.openvino:
+        python, export = args.openvino / "venv/bin/python", args.openvino / precision
+        contenders["OpenVINO"] = stack.enter_context(peer(python, "run_openvino.py", export))
+        contenders[_PRIMED] = primed(contenders["OpenVINO"])
+    if args.llama_cpp:
+        python, checkpoint = args.llama_cpp / "venv/bin/python", find_checkpoint(args.model, None)
+        contenders[_LLAMA_CPP] = stack.enter_context(peer(python, "run_llama_cpp.py", checkpoint, args.quantization))
+    if args.transformers:
+        contenders["transformers"] = stack.enter_context(peer(Path(sys.executable), "run_transformers.py", args.model))
+    if args.in_process:
+        contenders["`Executor`"] = stack.enter_context(in_process(args.model, args.quantization))
+    return contenders
+
+
+def _parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `headrace serve`.")
-    parser.add_argument("--openvino", type=Path, help="A folder with OpenVINO's `venv` and its export in `f16`")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantization", choices=("none", "int8"), default="none", help="Of all contenders' weights")
+    parser.add_argument(
+        "--openvino", type=Path, help="A folder with OpenVINO's `venv`, and exports in `f16` and `int8`"
+    )
+    parser.add_argument("--export", help="Another export in that folder")
+    parser.add_argument("--llama-cpp", type=Path, help="A folder with llama-cpp-python's `venv`")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--in-process", action="store_true", help="Headrace's `Executor` too")
     parser.add_argument("--stream", action=argparse.BooleanOptionalAction, default=True, help="Of Headrace's answers")
     parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, default=list(CPU_WORKLOADS))
     parser.add_argument("--repeats", type=int, default=5)
-    args, serve_arguments = parser.parse_known_args()
+    return parser.parse_known_args()
 
+
+def main() -> None:
+    args, serve_arguments = _parse()
+    spec = describe_decoder(read_json(find_checkpoint(args.model, None) / "config.json"))
+    quantised, workloads = args.quantization != "none", {name: CPU_WORKLOADS[name] for name in args.workloads}
+    ceilings = cpu_ceilings.measure(quantised)
+    print(f"\n{args.model}, quantization {args.quantization}: {ceilings}")
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(Server(MODEL, "--device=cpu", *serve_arguments))
+        options = "--device=cpu", f"--quantization={args.quantization}", *serve_arguments
+        server = stack.enter_context(Server(args.model, *options))
         print(f"`headrace serve` was ready in {time.monotonic() - server.started_at:.1f} s", file=sys.stderr)
-        opened = {"Headrace": served(server, args.stream)}
-        if args.openvino:
-            opened["OpenVINO"] = peer(args.openvino / "venv/bin/python", "run_openvino.py", args.openvino / "f16")
-        if args.transformers:
-            opened["transformers"] = peer(Path(sys.executable), "run_transformers.py", MODEL)
-        contenders = {name: stack.enter_context(contender) for name, contender in opened.items()}
-        measure(contenders, _WARM_UP, repeats=2)
+        contenders = _open_contenders(args, server, stack)
+        measure(contenders, _WARM_UP, spec.vocab_size, repeats=2)
 
-        columns = ["Workload", *contenders, *(f"Ratio to {name}" for name in list(contenders)[1:])]
-        print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-        for name in args.workloads:
-            print(table_row(name, measure(contenders, CPU_WORKLOADS[name], args.repeats)), flush=True)
+        peers = [name for name in list(contenders)[1:] if any(_takes_part(name, one) for one in workloads.values())]
+        print(f"| Workload | Headrace | Of the ceiling | {' | '.join(peers)} |\n|{'---|' * (len(peers) + 3)}")
+        for name, workload in workloads.items():
+            present = {name: one for name, one in contenders.items() if _takes_part(name, workload)}
+            speeds = measure(present, workload, spec.vocab_size, args.repeats)
+            ceiling = ceilings.tokens_per_second(spec, workload, weight_bytes=2 - quantised)
+            print(table_row(name, speeds, peers, ceiling), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cpu import MODEL
 from headrace import Executor, ExecutorConfig
+from workloads import MODEL
 
 CODE = '''def read_levels(path):
     """Returns the water levels in a file, one for each line."""

@@ -4,6 +4,7 @@ Each stage is a process with a time limit, so a fault in one leaves the others' 
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -25,8 +26,15 @@ _STAGES = [
     ("transformers", "Llama-3.1-8B", "bfloat16", 90),
     ("transformers", "Qwen3-0.6B", "bfloat16", 90),
 ]
-_DRY_STAGES = [(kind, "tiny", "float32", 300) for kind in ("kernels", "engine", "headrace", "transformers")]
-_COLUMNS = ("Headrace", "transformers", "ceiling")
+# These would not fit into the nine minutes.
+_VARIANT_STAGES = [
+    ("fp8", "Llama-3.1-8B", "bfloat16", 150),
+    ("headrace", "Llama-3.1-8B", "bfloat16", 110),
+    ("deterministic", "Llama-3.1-8B", "bfloat16", 150),
+]
+_KINDS = "kernels", "engine", "headrace", "transformers", "fp8", "deterministic"
+_DRY_STAGES = [(kind, "tiny", "float32", 300) for kind in _KINDS]
+_COLUMNS = ("headrace", "transformers", "ceiling")
 
 
 def run_stage(device_name: str, figures: str, kind: str, model: str, dtypes: str) -> None:
@@ -40,7 +48,7 @@ def run_stage(device_name: str, figures: str, kind: str, model: str, dtypes: str
     print(f"torch {torch.__version__} on {'the CPU' if device.type == 'cpu' else torch.cuda.get_device_name(device)}")
     if check := {"kernels": correctness.check_kernels, "engine": correctness.check_engine}.get(kind):
         return check(device, model, dtypes.split(","))
-    timing = speed.time_headrace if kind == "headrace" else speed.time_transformers
+    timing = speed.time_transformers if kind == "transformers" else functools.partial(speed.time_headrace, variant=kind)
     with open(figures, "a", buffering=1) as file:
         for figure in timing(device, model, getattr(torch, dtypes)):
             print(json.dumps(figure), file=file)
@@ -57,12 +65,17 @@ def print_table(lines: list[str]) -> None:
         print(
             f"| `{workload}` | {ours:,.0f} | {peer:,.0f} | {ceiling:,.0f} | {ours / peer:.2f} | {ours / ceiling:.0%} |"
         )
+    for workload, row in speeds.items():
+        for variant in sorted(row.keys() - _COLUMNS):
+            ratio = row[variant] / row.get("headrace", float("nan"))
+            print(f"`{workload}` with {variant}: {row[variant]:,.0f}, {ratio:.2f} times the plain speed")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="A tiny model under the interpreter, without a GPU")
-    parser.add_argument("--only", nargs="+", choices=[kind for kind, *_ in _DRY_STAGES], help="Stages to run")
+    parser.add_argument("--only", nargs="+", choices=_KINDS, help="Stages to run")
+    parser.add_argument("--variants", action="store_true", help="Time FP8 and deterministic beside plain, instead")
     parser.add_argument("--stage", nargs=5, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.stage:
@@ -72,7 +85,9 @@ def main() -> int:
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(args.dry_run))}
     device, failed = "cpu" if args.dry_run else "cuda:0", []
     with tempfile.NamedTemporaryFile("r") as figures:
-        for kind, model, dtypes, limit in _DRY_STAGES if args.dry_run else _STAGES:
+        for kind, model, dtypes, limit in (
+            _DRY_STAGES if args.dry_run else _VARIANT_STAGES if args.variants else _STAGES
+        ):
             if args.only and kind not in args.only:
                 continue
             print(f"== {kind}: {model}", flush=True)

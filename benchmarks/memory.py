@@ -1,10 +1,8 @@
-"""Measures the cache's tiers, the 8-bit cache and a long windowed stream, in process and on real text."""
+"""Measures the cache's tiers and a long windowed stream, in process and on real text."""
 
 import argparse
 import itertools
-import math
 import os
-import pydoc_data.topics
 import statistics
 import tempfile
 import time
@@ -12,29 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from transformers import AutoTokenizer
 
-from cpu import MODEL
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
+from text import logprobs_of, perplexity, real_text
+from workloads import MODEL
 
 _PROMPT_TOKENS, _SEGMENT_TOKENS, _STREAM_TOKENS = 2000, 2000, 20_000
 _WINDOW, _SINKS = 1024, 4
-
-
-def real_text() -> list[int]:
-    """The language reference that ships with Python."""
-    tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
-    text = "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
-    return list(tokenizer.backend_tokenizer.encode(text).ids)
-
-
-def perplexity(logprobs: list[float]) -> float:
-    return math.exp(-statistics.fmean(logprobs))
-
-
-def logprobs_of(executor: Executor, token_ids: list[int], **options: Any) -> list[float]:
-    result = executor.generate(token_ids, max_tokens=0, prompt_logprobs=0, **options)
-    return [place.chosen.logprob for place in result.prompt_scores]
 
 
 def _open(**options: Any) -> Executor:
@@ -79,16 +61,6 @@ def measure_tiers(text: list[int], repeats: int, folder: Path) -> None:
         print(f"| {name} | {statistics.median(own) * 1000:.0f} | {spread * (name != 'Recomputed')} |", flush=True)
 
 
-def measure_int8(text: list[int]) -> None:
-    print("| `kv_cache_dtype` | Perplexity |\n|---|---|")
-    for dtype in ("auto", "int8"):
-        with _open(kv_cache_dtype=dtype) as executor:
-            pieces = (text[start:][:_SEGMENT_TOKENS] for start in range(0, 100_000, 20_000))
-            print(
-                f"| `{dtype}` | {perplexity([one for piece in pieces for one in logprobs_of(executor, piece)]):.3f} |"
-            )
-
-
 def measure_stream(text: list[int]) -> None:
     """A part's perplexity depends on its topic. So each is scored afresh too, after a window's worth of context."""
     with _open(max_attention_window=_WINDOW, sink_token_length=_SINKS, prefix_caching=False) as executor:
@@ -112,7 +84,7 @@ def measure_stream(text: list[int]) -> None:
 
 
 def main() -> None:
-    parts = "tiers", "int8", "stream"
+    parts = "tiers", "stream"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--repeats", type=int, default=5)
@@ -121,8 +93,6 @@ def main() -> None:
     if "tiers" in args.parts:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             measure_tiers(text, args.repeats, Path(folder))
-    if "int8" in args.parts:
-        measure_int8(text)
     if "stream" in args.parts:
         measure_stream(text)
 

@@ -1,67 +1,88 @@
-"""Measures the host's work in a decode step, with the device taken out, as the batch and the queue grow."""
+"""Measures the host's work in a decode step, as the batch and the queue grow.
+
+The model's forward pass and the sampler are taken out. All else is timed: planning, filling the step's buffers,
+committing the tokens, and encoding them for the front end.
+"""
 
 import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from headrace.core.engine import Engine
-from headrace.core.protocol import Job, ModelInfo, Stopping
-from headrace.core.recorder import Recorder
-from headrace.kv.layout import KvLayout
-from headrace.kv.manager import KvManager
-from headrace.kv.tiers import Tiers
-from headrace.scheduling.policy import Policy
-from headrace.scheduling.scheduler import Scheduler
-from headrace.scheduling.step import Outcome, Step
+import torch
+
+from gpu.shapes import CONFIGS
+from gpu.speed import RandomWeights
+from headrace import ExecutorConfig
+from headrace.config import LIBRARY_ONLY
+from headrace.core.loop import EngineLoop
+from headrace.core.protocol import Delta, Job, Stopping
+from headrace.core.startup import assemble
+from headrace.models.loading import Model, describe_decoder
+from headrace.service import messages
 from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.interface import Kernels, Program
+from headrace_kernels.ops import Op
 
 _SIZES = ((16, 0), (64, 0), (256, 0), (256, 10_000))
+_POLICIES = "max_utilization", "guaranteed_no_evict"
 _LENGTH, _PROMPT_TOKENS = 4096, 128
 
 
-class _NoDevice:
-    def launch(self, step: Step) -> Callable[[], Outcome]:
-        return lambda: Outcome([1] * sum(step.outputs))
-
-    def close(self) -> None:
+class _Nothing(Program):
+    def run(self, shape: StepShape) -> None:
         pass
 
 
-def _busy_engine(running: int, waiting: int, no_evict: bool) -> Engine:
-    """Under `no_evict` memory limits the batch, so each step also tries the queue's head."""
-    kv = KvManager(Tiers(running * _LENGTH // BLOCK_TOKENS), KvLayout(), reuse=True)
-    scheduler = Scheduler(kv, running + no_evict, 8192, Policy(no_evict=no_evict))
-    recorder = Recorder(scheduler, 0, 0, int)
-    engine, chance = (
-        Engine(ModelInfo(1000, _LENGTH, _LENGTH), scheduler, _NoDevice(), recorder, None, True),
-        random.Random(0),
+class _NoDevice(Kernels):
+    replays_shapes = True
+    kv_layout = "none"
+
+    def build(self, calls: Sequence[Op], batch: Batch) -> Program:
+        return _Nothing()
+
+
+def _encode(deltas: list[Delta]) -> None:
+    messages.encode(messages.Report(deltas))
+
+
+def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
+    """Under `guaranteed_no_evict` memory limits the batch, so each step also tries the queue's head."""
+    cpu, spec, chance = torch.device("cpu"), describe_decoder(CONFIGS["tiny"]), random.Random(0)
+    sizes = {"max_batch_size": running + (policy != _POLICIES[0]), "max_queue_size": waiting, "max_num_tokens": 8192}
+    options = {"capacity_policy": policy, "overlap": True, "kv_cache_tokens": running * _LENGTH}
+    config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
+    engine = assemble(
+        Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16)
     )
+    loop = EngineLoop(engine, config, _encode)
     for job_id in range(running + waiting):
-        prompt = chance.choices(range(1000), k=_PROMPT_TOKENS + job_id % BLOCK_TOKENS)
+        prompt = chance.choices(range(spec.vocab_size), k=_PROMPT_TOKENS + job_id % BLOCK_TOKENS)
         priority = 0 if job_id < running else chance.randrange(4)
-        engine.add(Job(job_id, prompt, Stopping(_LENGTH - len(prompt)), priority=priority), 0.0)
-    while len(scheduler.running) < running:
-        engine.step()
-    return engine
+        loop.submit([Job(job_id, prompt, Stopping(_LENGTH - len(prompt)), priority=priority)])
+    while len(engine.scheduler.running) < running:
+        loop.turn()
+    return loop
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=30, help=f"Of {BLOCK_TOKENS} steps each")
     args = parser.parse_args()
-    engines = {size: [_busy_engine(*size, no_evict) for no_evict in (False, True)] for size in _SIZES}
-    seconds: dict[Engine, list[float]] = {engine: [] for pair in engines.values() for engine in pair}
-    for _ in range(args.steps):
-        for engine, own in seconds.items():
+    loops = {size: [_busy_loop(*size, policy) for policy in _POLICIES] for size in _SIZES}
+    seconds: dict[EngineLoop, list[float]] = {loop: [] for pair in loops.values() for loop in pair}
+    for _ in range(args.rounds):
+        for loop, own in seconds.items():
             began = time.perf_counter()
-            engine.step()
-            own.append(time.perf_counter() - began)
-    print("| Running | Waiting | `max_utilization` | `guaranteed_no_evict` |\n|---|---|---|---|")
-    for (running, waiting), pair in engines.items():
-        micros = [statistics.median(seconds[engine]) * 1e6 for engine in pair]
-        print(f"| {running} | {waiting:,} | {' | '.join(f'{one:.0f} ({one / running:.1f})' for one in micros)} |")
+            for _ in range(BLOCK_TOKENS):  # so that each sequence takes one new block
+                loop.turn()
+            own.append((time.perf_counter() - began) / BLOCK_TOKENS)
+    print(f"| Running | Waiting | {' | '.join(f'`{policy}`' for policy in _POLICIES)} |\n|---|---|---|---|")
+    for (running, waiting), pair in loops.items():
+        micros = [statistics.median(seconds[loop]) * 1e6 for loop in pair]
+        print(f"| {running} | {waiting:,} | {' | '.join(f'{one:,.0f}' for one in micros)} |")
 
 
 if __name__ == "__main__":

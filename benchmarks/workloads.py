@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+MODEL, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 _FIRST_PLAIN_ID = 1000  # above the special tokens of the models measured
 
 Requests = list[tuple[list[int], int]]
@@ -30,4 +31,5 @@ CPU_WORKLOADS = {
     "single": Workload(1, (128, 128), (128, 128)),
     "batch": Workload(32, (64, 256), (32, 128)),
     "prefix": Workload(32, (32, 32), (32, 32), shared=512),
+    "long": Workload(2, (2000, 2000), (64, 64)),
 }

@@ -18,7 +18,9 @@ _TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 def check_kernels(device: torch.device, model: str, dtypes: list[str]) -> None:
     for dtype in dtypes:
-        if found := mismatches(open_kernels("cuda", device, getattr(torch, dtype)), kernel_sizes(model), trees=True):
+        kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=dtype == dtypes[0])
+        schemes = ["int8", "fp8"][: 1 + kernels.has_fp8] if dtype == dtypes[0] else []
+        if found := mismatches(kernels, kernel_sizes(model), trees=True, schemes=schemes):
             raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
         print(f"{model} in {dtype}: every kernel agrees with the reference")
 
@@ -49,6 +51,30 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
             preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
             print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
         _check_tiers(folder, device, dtypes[0], requests[0][0][:40])
+        _check_determinism(folder, device, dtypes[-1], [prompt for prompt, _ in requests])
+
+
+def _check_determinism(folder: str, device: torch.device, dtype: str, prompts: list[list[int]]) -> None:
+    """Alone, a decode has the lowest tiles. Beside the others' prompts, it has the highest."""
+    options = SamplingConfig(max_tokens=3, ignore_eos=True, return_generation_logits=True)
+    config = ExecutorConfig(
+        device=str(device), kernels="cuda", dtype=dtype, deterministic=True, prefix_caching=False, max_batch_size=4
+    )
+    seen = set()
+    with Executor(folder, config) as executor:
+        for crowd in (prompts[:1], prompts):
+            (response,), *_ = executor.await_responses(
+                executor.enqueue_requests([Request(one, options) for one in crowd])
+            )
+            assert response.result is not None
+            seen.add(
+                torch.stack([torch.tensor(one.logits) for one in response.result.completions[0].scores])
+                .numpy()
+                .tobytes()
+            )
+    if len(seen) > 1:
+        raise SystemExit("with deterministic, a request's logits depend on its batch")
+    print("with deterministic, logits are the same alone and in a batch")
 
 
 def _check_tiers(folder: str, device: torch.device, dtype: str, prompt: list[int]) -> None:

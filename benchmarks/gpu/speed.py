@@ -5,24 +5,33 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from gpu.ceilings import Ceilings
-from gpu.shapes import CONFIGS, WORKLOADS
+from ceilings import Ceilings, least_seconds
+from gpu.shapes import CONFIGS, WORKLOADS, kernel_sizes
 from headrace import ExecutorConfig
 from headrace.core.protocol import Job, Sampling, Stopping
 from headrace.core.startup import start_engine
 from headrace.models.loading import Model, describe_decoder
+from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels.batch import BatchLimits
+from headrace_kernels.forms import open_kernels
 from workloads import Requests, Workload
 
 Figures = Iterator[tuple[str, str, float]]
 """Workload, contender, and tokens a second."""
 
+VARIANTS: dict[str, dict[str, Any]] = {
+    "headrace": {},
+    "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "deterministic": {"deterministic": True},
+}
 _LARGEST_BATCH = 1024
 
 
-class _RandomWeights:
+class RandomWeights:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._empty = functools.partial(torch.empty, device=device, dtype=dtype)
 
@@ -46,9 +55,9 @@ def _timed(run: Callable[[Requests], int], workload: Workload, vocabulary: int) 
     return generated / seconds
 
 
-def time_headrace(device: torch.device, model: str, dtype: torch.dtype) -> Figures:
+def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant: str) -> Figures:
     spec, ceilings = describe_decoder(CONFIGS[model]), Ceilings.measure(device, dtype)
-    print(f"{ceilings.bytes_per_second / 1e9:,.0f} GB/s of reads, {ceilings.flops / 1e12:,.1f} TFLOP/s of products")
+    print(ceilings)
     batch_size = min(_LARGEST_BATCH, max(workload.requests for workload in WORKLOADS[model].values()))
     config = ExecutorConfig(
         device=str(device),
@@ -56,8 +65,9 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype) -> Figur
         max_batch_size=batch_size,
         iter_stats_max_iterations=0,
         request_stats_max_iterations=0,
+        **VARIANTS[variant],
     )
-    engine = start_engine(Model(spec, _RandomWeights(device, dtype), dtype), config)
+    engine = start_engine(Model(spec, RandomWeights(device, dtype), dtype), config)
 
     def run(temperature: float, requests: Requests) -> int:
         for index, (prompt, count) in enumerate(requests):
@@ -68,8 +78,28 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype) -> Figur
         return generated
 
     for name, workload in WORKLOADS[model].items():
-        yield name, "ceiling", ceilings.tokens_per_second(spec, workload.draw(spec.vocab_size, seed=1))
-        yield name, "Headrace", _timed(functools.partial(run, workload.temperature), workload, spec.vocab_size)
+        if variant == "headrace":
+            yield name, "ceiling", ceilings.tokens_per_second(spec, workload)
+        yield name, variant, _timed(functools.partial(run, workload.temperature), workload, spec.vocab_size)
+    if variant == "headrace":
+        engine.close()
+        share = _attention_bytes_per_second(device, model, dtype) / ceilings.bytes_per_second
+        print(f"decode attention reads at {share:.0%} of the measured bandwidth")
+
+
+def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:
+    rows, length = (256, 2048) if device.type == "cuda" else (2, BLOCK_TOKENS)
+    kernels, sizes, indices = open_kernels("cuda", device, dtype), kernel_sizes(model), np.arange(rows, dtype=np.int32)
+    batch = kernels.batch(BatchLimits(rows, rows, length), sizes.query_heads // sizes.kv_heads)
+    table = batch.block_tables[0]
+    table.copy_(torch.randperm(table.numel()).view(table.shape))
+    pool = kernels.kv_pool(table.numel(), kernels.block_format(1, sizes.kv_heads, sizes.head_dim)).normal_()
+    qkv, out = (kernels.buffer(rows, (sizes.query_heads + more) * sizes.head_dim) for more in (2 * sizes.kv_heads, 0))
+    attention = ops.Attention(qkv, out, ops.PagedKV(pool[:, 0], table, sizes.query_heads, sizes.head_dim), 1.0)
+    program, ones = kernels.build([attention], batch), np.ones_like(indices)
+    shape = batch.describe_step(indices, ones * (length - 1), ones, ones > 0)
+    program.capture(shape)
+    return pool.nbytes / least_seconds(device, lambda: program.run(shape))
 
 
 def time_transformers(device: torch.device, model: str, dtype: torch.dtype) -> Figures:

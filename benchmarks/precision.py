@@ -1,0 +1,36 @@
+"""Measures what 8-bit weights and an 8-bit cache cost in perplexity, on real text."""
+
+import argparse
+from pathlib import Path
+
+from contenders import peer
+from headrace import Executor, ExecutorConfig
+from text import logprobs_of, perplexity, real_text
+from workloads import MODEL
+
+_PIECE_TOKENS, _PIECE_STARTS = 1000, range(0, 100_000, 10_000)
+_SETTINGS = {
+    "16-bit": {},
+    "`--kv-cache-dtype int8`": {"kv_cache_dtype": "int8"},
+    "`--quantization int8`": {"quantization": "int8"},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--openvino", type=Path, help="A folder with OpenVINO's `venv`, and its export in `int8`")
+    args, text, figures = parser.parse_args(), real_text(), {}
+    pieces = [text[start:][:_PIECE_TOKENS] for start in _PIECE_STARTS]
+    for name, settings in _SETTINGS.items():
+        with Executor(MODEL, ExecutorConfig.from_mapping({"device": "cpu"} | settings)) as executor:
+            figures[name] = perplexity([one for piece in pieces for one in logprobs_of(executor, piece)])
+    if args.openvino:
+        with peer(args.openvino / "venv/bin/python", "score_openvino.py", args.openvino / "int8") as score:
+            figures["OpenVINO, int8"] = perplexity(score(pieces))
+    print("| | Perplexity | Change |\n|---|---|---|")
+    for name, figure in figures.items():
+        print(f"| {name} | {figure:.3f} | {figure / figures['16-bit'] - 1:+.2%} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Measures what Triton and the backend deliver to many gRPC streams, from an engine as fast as a GPU's.
+
+The engine is the real one, on a model so small that it costs next to nothing. All share this machine's cores.
+"""
+
+import argparse
+import tempfile
+from typing import Any
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from server import Server
+from text import python_reference
+from traces import ensemble_request, median_and_tail, native_request, run_traced, throughput
+from workloads import Workload
+
+_VOCABULARY = 320
+_SIZES: dict[str, Any] = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def _write_model(folder: str) -> None:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", vocab_size=_VOCABULARY, max_position_embeddings=8192, **_SIZES)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([python_reference()], _VOCABULARY, show_progress=False)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json").save_pretrained(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--tokens", type=int, default=2000, help="Of each answer")
+    args = parser.parse_args()
+    requests = Workload(args.streams, (8, 8), (args.tokens, args.tokens)).draw(_VOCABULARY, seed=0)
+    options = "--device=cpu", "--threads=1", f"--max-batch-size={args.streams}", "--max-attention-window=32"
+    with tempfile.TemporaryDirectory() as folder:
+        _write_model(folder)
+        with Server(folder, *options) as server:
+            print("| Model | Tokens a second | Tokens in a response | Median gap, ms | 99th percentile |")
+            print("|---" * 5 + "|")
+            for name, make_request in (("headrace", native_request), ("ensemble", ensemble_request)):
+                traces = run_traced(server.grpc, [make_request(*one) for one in requests], [0] * len(requests))
+                merged = args.streams * args.tokens / sum(len(trace.arrivals) for trace in traces)
+                median, tail = median_and_tail([gap for trace in traces for gap in trace.gaps])
+                print(f"| `{name}` | {throughput(requests, traces):,.0f} | {merged:.0f} | {median:.0f} | {tail:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
