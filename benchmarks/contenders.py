@@ -27,9 +27,18 @@ def _input(name: str, datatype: str, values: np.ndarray) -> triton.InferInput:
 @contextlib.contextmanager
 def served(server: Server, stream: bool) -> Iterator[Contender]:
     """Headrace behind Triton. The client shares the server's cores."""
-    responses: queue.SimpleQueue[tuple[triton.InferResult, Exception | None]] = queue.SimpleQueue()
+    endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    counts: list[int] = []
+
+    def receive(result: triton.InferResult, error: Exception | None) -> None:
+        if error is None:
+            response = result.get_response()
+            counts[int(response.id)] += next(one.shape[0] for one in response.outputs if one.name == "output_ids")
+        if error or response.parameters["triton_final_response"].bool_param:
+            endings.put(error)
 
     def run(requests: Requests) -> list[int]:
+        counts[:] = [0] * len(requests)
         for index, (prompt, max_tokens) in enumerate(requests):
             inputs = [
                 _input("input_ids", "INT32", np.array(prompt, np.int32)),
@@ -37,17 +46,13 @@ def served(server: Server, stream: bool) -> Iterator[Contender]:
             ]
             options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
             client.async_stream_infer("headrace", inputs, request_id=str(index), parameters=options)
-        counts, unfinished = [0] * len(requests), len(requests)
-        while unfinished:
-            result, error = responses.get()
-            if error:
+        for _ in requests:
+            if error := endings.get():
                 raise error
-            counts[int(result.get_response().id)] += result.as_numpy("output_ids").size
-            unfinished -= result.get_response().parameters["triton_final_response"].bool_param
-        return counts
+        return list(counts)
 
     with triton.InferenceServerClient(server.grpc) as client:
-        client.start_stream(lambda result, error: responses.put((result, error)))
+        client.start_stream(receive)
         yield run
 
 

@@ -1,10 +1,12 @@
 """Measures what Triton and the backend deliver to many gRPC streams, from an engine as fast as a GPU's.
 
-The engine is the real one, on a model so small that it costs next to nothing. All share this machine's cores.
+The engine is the real one, on a model so small that it costs next to nothing. One more request runs beside the
+streams, with a logits processor that makes each step last as long as a GPU's. All share this machine's cores.
 """
 
 import argparse
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,17 +35,22 @@ def _write_model(folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=2000, help="Of each answer")
+    parser.add_argument("--tokens", type=int, default=3000, help="Of each answer")
+    parser.add_argument("--pace", type=float, default=32_000, help="The engine's tokens a second")
     args = parser.parse_args()
     requests = Workload(args.streams, (8, 8), (args.tokens, args.tokens)).draw(_VOCABULARY, seed=0)
-    options = "--device=cpu", "--threads=1", f"--max-batch-size={args.streams}", "--max-attention-window=32"
+    options = "--device=cpu", "--threads=1", f"--max-batch-size={args.streams + 1}", "--max-attention-window=32"
+    environment = {"PYTHONPATH": str(Path(__file__).parent), "STEP_SECONDS": str(args.streams / args.pace)}
+    pacer = native_request([1], args.tokens, stream=False)
+    pacer.parameters["logits_processors"].string_param = "pace"
     with tempfile.TemporaryDirectory() as folder:
         _write_model(folder)
-        with Server(folder, *options) as server:
+        with Server(folder, *options, "--logits-processors=pace=pacing:pace", environment=environment) as server:
             print("| Model | Tokens a second | Tokens in a response | Median gap, ms | 99th percentile |")
             print("|---" * 5 + "|")
             for name, make_request in (("headrace", native_request), ("ensemble", ensemble_request)):
-                traces = run_traced(server.grpc, [make_request(*one) for one in requests], [0] * len(requests))
+                sent = [pacer, *(make_request(*one) for one in requests)]
+                _, *traces = run_traced(server.grpc, sent, [0] * len(sent))
                 merged = args.streams * args.tokens / sum(len(trace.arrivals) for trace in traces)
                 median, tail = median_and_tail([gap for trace in traces for gap in trace.gaps])
                 print(f"| `{name}` | {throughput(requests, traces):,.0f} | {merged:.0f} | {median:.0f} | {tail:.0f} |")

@@ -32,9 +32,9 @@ def _request(model: str, **inputs: tuple[str, list[int], bytes]) -> Any:
     return request
 
 
-def native_request(prompt: list[int], count: int) -> Any:
+def native_request(prompt: list[int], count: int, stream: bool = True) -> Any:
     ids = "INT32", [len(prompt)], np.array(prompt, np.int32).tobytes()
-    request = _request("headrace", input_ids=ids, stream=("BOOL", [1], b"\1"))
+    request = _request("headrace", input_ids=ids, stream=("BOOL", [1], bytes([stream])))
     request.parameters["max_tokens"].int64_param = count
     request.parameters["ignore_eos"].bool_param = True
     return request

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 # A cancel check or a metric update is a round trip to the server, so both wait for a timer.
 _TICK_SECONDS = 0.1
-_CANCEL_CHECKS_PER_TICK = 256
+# Up to this many requests are checked every tick. More take turns, so that each is checked within `_MOST_TICKS`.
+_FEWEST_CHECKS, _MOST_CHECKS, _MOST_TICKS = 8, 256, 5
 
 
 @dataclass(slots=True)
@@ -164,11 +165,12 @@ class Responder:
     def _check_cancellations(self) -> None:
         now = time.monotonic()
         candidates = [row for row in list(self._open.values()) if not row.cancelled]
-        # Running requests cost the most, so they are checked every tick, and the queued ones in turn.
+        # Running requests cost the most, so a long queue must not take their turns.
         running = [row for row in candidates if row.times.last_token is not None]
         queued = [row for row in candidates if row.times.last_token is None]
         for group in (running, queued):
-            for row in sorted(group, key=lambda row: row.checked_at)[:_CANCEL_CHECKS_PER_TICK]:
+            count = min(max(_FEWEST_CHECKS, len(group) // _MOST_TICKS + 1), _MOST_CHECKS)
+            for row in sorted(group, key=lambda row: row.checked_at)[:count]:
                 row.checked_at = now
                 if row.exchange.is_cancelled():
                     self._cancel(row)

@@ -1,6 +1,6 @@
 """The fixed buffers that tell kernels which tokens a step holds and where their state lives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +57,10 @@ class Batch:
         self._step = self._zeros(7, (limits.tokens + 4) // 4 * 4)
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step[:5]
         self.skips, self.places = self._step[5:]
+        # After a step has flushed the caches, each call into torch takes tens of microseconds. NumPy's take fewer.
+        self._on_host = (self._step.numpy(), self.sampled.numpy()) if device.type == "cpu" else None
+        self._decodes = np.zeros(self._step.shape, np.int32)
+        self._decodes[2:4], self._decodes[4] = np.arange(self._step.shape[1]), 1
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         if self.device.type == "cpu":
@@ -116,5 +120,23 @@ class Batch:
         step[6] = step[1]
         for token, hidden in (skips or {}).items():
             step[5, token], step[6, token] = hidden, step[1, token] - hidden.bit_count()
-        self._step[:, : num_tokens + 1] = self.upload(step)
+        self._write_step(step)
         return StepShape(num_tokens, len(span_starts), len(outputs))
+
+    def describe_decodes(self, rows: Sequence[int], positions: Sequence[int]) -> StepShape:
+        """The same, sooner, for sequences that each compute one token and sample the next."""
+        count, step = len(rows), self._decodes
+        step[0, :count], step[1, :count] = rows, positions
+        step[6, :count] = step[1, :count]
+        self._write_step(step[:, : count + 1])
+        return StepShape(count, count, count)
+
+    def _write_step(self, step: NDArray[np.int32]) -> None:
+        if self._on_host:
+            self._on_host[0][:, : step.shape[1]] = step
+        else:
+            self._step[:, : step.shape[1]] = self.upload(step)
+
+    def read_sampled(self, count: int) -> NDArray[np.int32] | torch.Tensor:
+        """A copy on the host. From a GPU, it is filled once the step has ended."""
+        return self._on_host[1][:count].copy() if self._on_host else self.sampled[:count].to("cpu", non_blocking=True)

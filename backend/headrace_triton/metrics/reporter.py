@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source
 logger = logging.getLogger(__name__)
 
 # Triton takes one observation a call, so of events that come with every token, a busy server reports a sample.
-_SAMPLED, _MOST_SAMPLED = ("token gap", "accepted"), 64
+_SAMPLED, _SAMPLES_PER_SECOND, _MOST_SAVED_SAMPLES = ("token gap", "accepted"), 20, 32
 
 
 @dataclass
@@ -25,6 +26,7 @@ class _Series:
     kind: str
     source: Source
     value: float | None = None
+    samples_paid_until: float = 0.0
 
     def update(self, events: Mapping[str, list[float]], load: Load | None) -> None:
         if not isinstance(self.source, str):
@@ -33,10 +35,17 @@ class _Series:
                 self.value = value
         elif self.kind == "HISTOGRAM":
             values = events.get(self.source, [])
-            for value in random.sample(values, min(len(values), _MOST_SAMPLED)) if self.source in _SAMPLED else values:
+            for value in self._sample(values) if self.source in _SAMPLED else values:
                 self.metric.observe(value)
         elif growth := sum(events.get(self.source, ())):
             self.metric.increment(growth)
+
+    def _sample(self, values: list[float]) -> list[float]:
+        now = time.monotonic()
+        paid_until = max(self.samples_paid_until, now - _MOST_SAVED_SAMPLES / _SAMPLES_PER_SECOND)
+        count = min(len(values), int((now - paid_until) * _SAMPLES_PER_SECOND))
+        self.samples_paid_until = paid_until + count / _SAMPLES_PER_SECOND
+        return random.sample(values, count)
 
 
 class Reporter:

@@ -1,6 +1,7 @@
 """Executes steps on a device. With its editor and its mover, the only part of the step loop that touches tensors."""
 
 import bisect
+import contextlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -41,7 +42,7 @@ class Runner:
         attention: AttentionPlan,
         has_tiers: bool,
     ) -> None:
-        self._kernels = kernels
+        self._kernels, self._on_gpu = kernels, kernels.device.type == "cuda"
         self._batch = kernels.batch(limits, decoder.spec.query_heads // decoder.spec.kv_heads)
         self._spare_row, self._spare_block = limits.rows - 1, num_blocks
         self._pool = kernels.kv_pool(num_blocks + 1, attention.block)
@@ -61,27 +62,27 @@ class Runner:
         self.launch(step)()
         # Largest first, so that smaller graphs fit in the memory that it reserved.
         for size in reversed(self._buckets):
-            self._forward.capture(self._describe(Step(), size))
+            self._forward.capture(self._batch.describe_decodes([self._spare_row] * size, [0] * size))
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
-        with torch.cuda.device(self._batch.device.index if self._batch.device.type == "cuda" else -1):
+        with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
             self._move_blocks(step)
             if not step.rows:
-                if step.transfers.writes and self._pool.is_cuda:
+                if step.transfers.writes and self._on_gpu:
                     torch.cuda.current_stream().synchronize()  # no later event would keep their pages alive
                 return lambda: Outcome([])
             self._update_rows(step)
             num_outputs = sum(step.outputs)
-            shape = self._describe(step, self._padding(step, num_outputs))
+            shape = self._describe(step)
             self._forward.run(shape)
             raw, hidden = self._read(self._logits, step.raw), self._read(self._hidden, step.hidden)
             errors = self._editor.apply(step.edits) if step.edits else {}
             if num_outputs:
-                self._sampler.run(shape._replace(outputs=num_outputs))
+                self._sampler.run(StepShape(shape.tokens, shape.spans, num_outputs))
             processed = self._read(self._logits, step.processed)
             # Copies, since the next step overwrites the buffers. The caller waits for these alone.
-            sampled = self._batch.sampled[:num_outputs].to("cpu", non_blocking=True, copy=True)
-            copied = torch.cuda.current_stream().record_event() if self._batch.sampled.is_cuda else None
+            sampled = self._batch.read_sampled(num_outputs)
+            copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
 
         def outcome() -> Outcome:
             if copied is not None:
@@ -123,20 +124,14 @@ class Runner:
             rows = buffer.numpy()[outputs]
         return dict(zip(outputs, rows, strict=True))
 
-    def _padding(self, step: Step, num_outputs: int) -> int:
-        bucket = bisect.bisect_left(self._buckets, num_outputs)
-        decodes = sum(step.counts) == len(step.counts) == num_outputs
-        return self._buckets[bucket] - num_outputs if decodes and bucket < len(self._buckets) else 0
-
-    def _describe(self, step: Step, padding: int) -> StepShape:
-        return self._batch.describe_step(
-            np.array(step.rows + [self._spare_row] * padding, np.int32),
-            np.array(step.starts + [0] * padding, np.int32),
-            np.array(step.counts + [1] * padding, np.int32),
-            np.array(step.samples + [True] * padding, np.bool_),
-            np.array(step.outputs + [1] * padding, np.int32),
-            step.skips,
-        )
+    def _describe(self, step: Step) -> StepShape:
+        count = len(step.rows)
+        if sum(step.counts) == sum(step.samples) == count:
+            bucket = bisect.bisect_left(self._buckets, count)
+            padding = self._buckets[bucket] - count if bucket < len(self._buckets) else 0
+            return self._batch.describe_decodes(step.rows + [self._spare_row] * padding, step.starts + [0] * padding)
+        rows, starts, counts, outputs = np.array([step.rows, step.starts, step.counts, step.outputs], np.int32)
+        return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.skips)
 
 
 def _packed(row: RowSettings) -> NDArray[np.void]:

@@ -28,7 +28,7 @@ from headrace.service.supervisor import STOPPING_SECONDS
 
 logger = logging.getLogger("headrace.server")
 
-_LOAD_SECONDS = 0.1
+_LOAD_SECONDS, _STEADY_LOAD_SECONDS = 0.1, 1.0
 
 
 class EngineServer:
@@ -45,7 +45,8 @@ class EngineServer:
         self._ranks: dict[bytes, int] = {}
         self._recorder = engine.recorder
         self._counted = Load()
-        self._announced: tuple[Load, list[bytes]] | None = None
+        self._announced: tuple[Load, list[bytes]] = Load(), []
+        self._announced_at = 0.0
         self._channel = Channel(zmq.ROUTER)
         self._channel.socket.router_mandatory = True
         self._channel.socket.bind(address)
@@ -103,9 +104,11 @@ class EngineServer:
     def _announce(self, load: Load) -> None:
         """On a timer, since waking every front end at every step would take cores from the kernels."""
         audience = sorted(self._ranks, key=self._ranks.__getitem__)
-        if self._announced == (load, audience):
+        (earlier, told), now = self._announced, time.monotonic()
+        is_steady = load.requests_running and _requests_of(load) == _requests_of(earlier)
+        if told == audience and (load == earlier or (is_steady and now < self._announced_at + _STEADY_LOAD_SECONDS)):
             return
-        self._announced = load, audience
+        self._announced, self._announced_at = (load, audience), now
         growth: Load | None = load.since(self._counted)
         for front_end in audience:
             if self._send(front_end, messages.LoadReport(load, growth)):
@@ -123,6 +126,10 @@ class EngineServer:
         self._ranks.pop(front_end, None)
         for job_id in self._front_ends.pop(front_end, {}).values():
             self.loop.cancel(job_id)
+
+
+def _requests_of(load: Load) -> tuple[int, ...]:
+    return load.requests_running, load.requests_waiting, load.context_requests
 
 
 def _run_or_exit(work: Callable[[], object]) -> None:

@@ -82,7 +82,7 @@ def _score(args: Record, table: Pointer, head: int, context: int, rows: int, que
         else:
             ahead = _stored_head(args, table, np.int64(0), args.kv_heads + head)
         out = scores + position * 4
-        call(args.product, (out, stride, queries, args.row_bytes, rows, keys, args.head_dim, 0, 0, ahead))
+        call(args.product, (out, stride, queries, args.row_bytes, rows, keys, args.head_dim, 0, 0, ahead, 0))
         keys = ahead
     _apply_scales(args, table, head, context, rows, scores)
 
@@ -99,10 +99,14 @@ def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int
             CONTINUE if position else REPLACE,
         )
         values = _stored_head(args, table, position, args.kv_heads + head)
-        ahead = _stored_head(args, table, min(position + BLOCK_TOKENS, context - 1), args.kv_heads + head)
+        if position + BLOCK_TOKENS < context:
+            ahead = _stored_head(args, table, position + BLOCK_TOKENS, args.kv_heads + head)
+        else:  # the thread's next task most likely starts here
+            ahead = _stored_head(args, table, np.int64(0), min(head + 1, args.kv_heads - 1))
         for column in range(0, args.head_dim, PANEL):
             call(
-                args.product, (sums + column * 4, args.row_bytes, x, stride, rows, values, depth, 0, accumulate, ahead)
+                args.product,
+                (sums + column * 4, args.row_bytes, x, stride, rows, values, depth, 0, accumulate, ahead, 0),
             )
             values += panel_bytes
             ahead += panel_bytes

@@ -9,8 +9,9 @@ from headrace_kernels.batch import Batch
 from headrace_kernels.cpu import attention, kv_write, linear, rowwise, sampler
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
+from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
 from headrace_kernels.cpu.jit import HAS_VNNI, LANES, MULTIPLIES_PAIRS
-from headrace_kernels.cpu.panels import as_pairs, pack_panels, padded
+from headrace_kernels.cpu.panels import as_pairs, as_panels, padded
 from headrace_kernels.cpu.quads import as_quads
 from headrace_kernels.cpu.team import Team, TeamProgram
 from headrace_kernels.interface import BlockFormat, Kernels, Program
@@ -62,12 +63,16 @@ class CpuKernels(Kernels):
     def pack(self, matrix: torch.Tensor) -> ops.Weight:
         stored = matrix.to(self.weight_dtype(matrix.dtype))
         if MULTIPLIES_PAIRS and self.dtype == torch.bfloat16:
-            stored = as_pairs(stored)
-        return ops.Weight(pack_panels(stored, self._arena), *matrix.shape)
+            return self._keep(as_panels(as_pairs(stored)), matrix)
+        if stored.dtype == torch.bfloat16 and matrix.shape[1] % ROUND_ROWS == 0:
+            return self._keep(compacted(as_panels(stored)), matrix)
+        return self._keep(as_panels(stored), matrix)
 
     def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:
-        panels = pack_panels(as_quads(*quantise(matrix, scheme)), self._arena)
-        return ops.Weight(panels.view(torch.uint32), *matrix.shape)
+        return self._keep(as_panels(as_quads(*quantise(matrix, scheme))).view(torch.uint32), matrix)
+
+    def _keep(self, packed: torch.Tensor, matrix: torch.Tensor) -> ops.Weight:
+        return ops.Weight(self._arena.zeros(packed.shape, packed.dtype).copy_(packed), *matrix.shape)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         # A product reads its bias a whole panel at a time.

@@ -6,9 +6,10 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.cpu.calls import Argument, Call, record_call
+from headrace_kernels.cpu.compact import CompactTile
 from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
-from headrace_kernels.cpu.panels import PAIRS, QUADS, STORAGE, round_to_pairs
-from headrace_kernels.cpu.pointers import Record, call, row_address
+from headrace_kernels.cpu.panels import BFLOAT16, COMPACT, PAIRS, QUADS, STORAGE, padded, round_to_pairs
+from headrace_kernels.cpu.pointers import Record, call, longs, row_address
 from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for
 from headrace_kernels.cpu.quads import GROUP, QuadTile, num_groups, round_to_quads
 
@@ -24,7 +25,23 @@ def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> Non
     weights, ahead = row_address(args.panels, panel), row_address(args.panels, panel + 1)
     bias = args.bias + offset if args.bias else 0
     rows = end - first
-    call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead))
+    call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead, 0))
+
+
+def _compact_linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
+    """The first tile unpacks the panel for the others."""
+    offset, tiles = panel * PANEL * 4, (end - first + TILE_ROWS - 1) // TILE_ROWS
+    own, following = args.panels + longs(args.panels)[panel], args.panels + longs(args.panels)[panel + 1]
+    bias, rows = args.bias + offset if args.bias else 0, (end - first + tiles - 1) // tiles
+    out, x = row_address(args.out, first) + offset, row_address(args.x, first)
+    ahead, copy = following if tiles < 3 else own, scratch if tiles > 1 else 0
+    call(args.product, (out, args.out[1], x, args.x[1], rows, own, args.depth, bias, args.accumulate, ahead, copy))
+    if copy:
+        out, x, rows = out + rows * args.out[1], x + rows * args.x[1], end - first - rows
+        call(
+            args.plain_product,
+            (out, args.out[1], x, args.x[1], rows, copy, args.depth, bias, args.accumulate, following, 0),
+        )
 
 
 def _round_to_pairs(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -39,14 +56,15 @@ def _round_to_quads(args: Record, first: int, end: int, column: int, scratch: in
 
 def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -> list[Call]:
     """`rounded` gives a buffer for so many rows of so many words."""
-    storage, depth, inputs = STORAGE[op.weight.data.dtype], op.weight.data.shape[1], op.weight.inputs
+    storage, inputs = STORAGE[op.weight.data.dtype], op.weight.inputs
     if storage == PAIRS:
+        depth = (inputs + 1) // 2
         rounding, x, tile = _round_to_pairs, rounded(len(op.x), depth), Tile
     elif storage == QUADS:
         depth = num_groups(inputs) * GROUP // 4
         rounding, x, tile = _round_to_quads, rounded(len(op.x), depth + num_groups(inputs) + 1), QuadTile
     else:
-        return [_record_product(op, op.x, depth, Tile)]
+        return [_record_product(op, op.x, inputs, CompactTile if storage == COMPACT else Tile)]
     arguments: dict[str, Argument] = {"x": op.x, "out": x, "width": inputs}
     return [record_call(rounding, arguments, op.rows, _ROUNDED_ROWS), _record_product(op, x, depth, tile)]
 
@@ -62,5 +80,9 @@ def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type) -> 
         "accumulate": ADD if op.accumulate else REPLACE,
         "product": product_for(STORAGE[panels.dtype], tile).address,
     }
-    tiles = max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * depth * TILE_ROWS))
-    return record_call(_linear, arguments, op.rows, tiles * TILE_ROWS, columns=len(panels))
+    rows = TILE_ROWS * max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * depth * TILE_ROWS))
+    columns = padded(op.weight.outputs) // PANEL
+    if tile is not CompactTile:
+        return record_call(_linear, arguments, op.rows, rows, columns)
+    arguments["plain_product"] = product_for(BFLOAT16, Tile).address
+    return record_call(_compact_linear, arguments, op.rows, rows, columns, scratch_bytes=2 * PANEL * depth)

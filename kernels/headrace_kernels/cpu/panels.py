@@ -10,12 +10,11 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from headrace_kernels.cpu.allocation import Arena
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
 from headrace_kernels.cpu.pointers import floats, octets, primitive, shorts
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS
 
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, QUADS = range(6)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, QUADS, COMPACT = range(7)
 STORAGE = {
     torch.float32: FLOAT32,
     torch.bfloat16: BFLOAT16,
@@ -23,6 +22,7 @@ STORAGE = {
     torch.int32: PAIRS,
     torch.int8: INT8,
     torch.uint32: QUADS,
+    torch.int16: COMPACT,
 }
 
 _I16 = ir.IntType(16)
@@ -37,18 +37,23 @@ def as_pairs(matrix: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(matrix, (0, matrix.shape[1] % 2)).contiguous().view(torch.int32)
 
 
-def pack_panels(matrix: torch.Tensor, arena: Arena) -> torch.Tensor:
+def as_panels(matrix: torch.Tensor) -> torch.Tensor:
     """Turns [outputs, inputs] into [panels, inputs, PANEL]."""
     outputs, inputs = matrix.shape
     if outputs % PANEL:
         matrix = torch.cat([matrix, matrix.new_zeros(padded(outputs) - outputs, inputs)])
     halves = matrix.unflatten(0, (-1, 2, LANES))
     ordered = halves.permute(0, 3, 2, 1) if matrix.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
-    return arena.zeros(ordered.shape, matrix.dtype).copy_(ordered).flatten(2)
+    return ordered.flatten(2).contiguous()
 
 
 def row_bytes(storage: int) -> int:
     return PANEL * {FLOAT32: 4, PAIRS: 4, QUADS: 4, INT8: 1}.get(storage, 2)
+
+
+def widen_bfloat16(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
+    halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
+    return [builder.bitcast(half, FLOATS) for half in halves]
 
 
 def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> list[ir.Value]:
@@ -56,9 +61,7 @@ def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> lis
     stored = {BFLOAT16: WORDS, FLOAT16: _HALVES, INT8: _BYTES}.get(storage, FLOATS)
     pointer = builder.inttoptr(address, stored.as_pointer())
     if storage == BFLOAT16:
-        words = builder.load(pointer, align=4)
-        halves = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-0x10000] * LANES))
-        return [builder.bitcast(half, FLOATS) for half in halves]
+        return widen_bfloat16(builder, builder.load(pointer, align=4))
     loaded = [builder.load(builder.gep(pointer, [I32(half)]), align=1) for half in range(2)]
     if storage == INT8:
         return [builder.sitofp(half, FLOATS) for half in loaded]
@@ -66,7 +69,7 @@ def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> lis
 
 
 @primitive(types.float32, types.uint16)
-def _from_bfloat16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+def from_bfloat16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), ir.FloatType())
 
 
@@ -105,9 +108,9 @@ def read_column(out: int, panels: int, storage: int, depth: int, column: int, ac
         if storage == FLOAT32:
             value = floats(panels)[index]
         elif storage == BFLOAT16:
-            value = _from_bfloat16(shorts(panels)[index])
+            value = from_bfloat16(shorts(panels)[index])
         elif storage == PAIRS:
-            value = _from_bfloat16(shorts(panels)[(first + row // 2 * PANEL) * 2 + row % 2])
+            value = from_bfloat16(shorts(panels)[(first + row // 2 * PANEL) * 2 + row % 2])
         else:
             value = _from_float16(shorts(panels)[index])
         result[row] = result[row] + value if accumulate else value

@@ -48,6 +48,7 @@ def _caster(numba_type: Any, element: ir.Type) -> Any:
 floats = _caster(types.CPointer(types.float32), ir.FloatType())
 octets = _caster(types.CPointer(types.int8), ir.IntType(8))
 shorts = _caster(types.CPointer(types.uint16), ir.IntType(16))
+longs = _caster(types.CPointer(types.int64), ir.IntType(64))
 ints = _caster(types.CPointer(types.int32), ir.IntType(32))
 
 

@@ -41,7 +41,7 @@ class Tile:
     def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, arguments: list[ir.Value]) -> None:
         self.builder, self.storage = builder, storage
         self.out, self.out_stride, self.x, self.x_stride, self.panel, self.depth = arguments[:6]
-        self.bias, self.accumulate, self.ahead, self.ahead_step = arguments[6:]
+        self.bias, self.accumulate, self.ahead, self.ahead_step, self.copy = arguments[6:]
         self.sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(rows)]
 
     @classmethod
@@ -110,14 +110,15 @@ class Tile:
 
     def _add_round(self, index: ir.Value) -> None:
         for place in range(self.round_rows):
-            self._add_row(self._offset(I64(place), index, I64(self.round_rows)))
+            k = self._offset(I64(place), index, I64(self.round_rows))
+            self._add_weights(k, self._panel_row(k))
 
     def _finish_sums(self, rounds: ir.Value) -> None:
         with cgutils.for_range(self.builder, self.depth, start=self.builder.mul(rounds, I64(self.round_rows))) as loop:
-            self._add_row(loop.index)
+            self._add_weights(loop.index, self._panel_row(loop.index))
 
-    def _add_row(self, k: ir.Value) -> None:
-        builder, weights = self.builder, self._panel_row(k)
+    def _add_weights(self, k: ir.Value, weights: list[ir.Value]) -> None:
+        builder = self.builder
         combine = _add_pair_products if self.storage == PAIRS else multiply_add
         for row, pair in enumerate(self.sums):
             factor = self._input(row, k)
@@ -169,18 +170,18 @@ def product_for(storage: int, tile: type[Tile]) -> Any:
         bias: int,
         accumulate: int,
         ahead: int,
+        copy: int,
     ) -> None:
         """`ahead` is the panel that comes next. Each tile fetches a share of it, so memory keeps pace."""
         tiles = (rows + most_rows - 1) // most_rows
         ahead_step = (stream_step + tiles - 1) // tiles
         for done in range(tiles):
             height = (rows + tiles - done - 1) // (tiles - done)
-            _run_tile(
-                storage, height, (out, out_stride, x, x_stride, panel, depth, bias, accumulate, ahead, ahead_step)
-            )
+            arguments = out, out_stride, x, x_stride, panel, depth, bias, accumulate, ahead, ahead_step, copy
+            _run_tile(storage, height, arguments)
             out += height * out_stride
             x += height * x_stride
             ahead += depth // round_rows * ahead_step
             rows -= height
 
-    return by_address(product, *[types.int64] * 10)
+    return by_address(product, *[types.int64] * 11)

@@ -7,8 +7,9 @@ import numpy as np
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
+from headrace_kernels.cpu.compact import read_compact_column
 from headrace_kernels.cpu.jit import LANES, helper
-from headrace_kernels.cpu.panels import QUADS, STORAGE, read_column
+from headrace_kernels.cpu.panels import COMPACT, QUADS, STORAGE, read_column
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
 from headrace_kernels.cpu.quads import read_quad_column
 from headrace_kernels.cpu.vectors import exp, fma, lane_sum, load, load_or, splat, store
@@ -16,19 +17,24 @@ from headrace_kernels.cpu.vectors import exp, fma, lane_sum, load, load_or, spla
 TASK_ROWS = 8
 
 
+@helper
+def _look_up(out: int, table: int, storage: int, width: int, index: int, accumulate: bool) -> None:
+    if storage == QUADS:  # never a table of positions
+        read_quad_column(out, table, width, index)
+    elif storage == COMPACT:
+        read_compact_column(out, table, width, index, accumulate)
+    else:
+        read_column(out, table, storage, width, index, accumulate)
+
+
 def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for token in range(first, end):
         position = np.int64(ints(args.positions)[token])
         token_id = np.int64(ints(row_address(args.tokens, ints(args.token_rows)[token]))[position])
-        out = row_address(args.out, token)
-        if args.storage == QUADS:
-            read_quad_column(out, args.table, args.width, token_id)
-        else:
-            read_column(out, args.table, args.storage, args.width, token_id, False)
+        out, place = row_address(args.out, token), np.int64(ints(args.places)[token])
+        _look_up(out, args.table, args.storage, args.width, token_id, False)
         if args.position_table:
-            read_column(
-                out, args.position_table, args.position_storage, args.width, np.int64(ints(args.places)[token]), True
-            )
+            _look_up(out, args.position_table, args.position_storage, args.width, place, True)
 
 
 def record_embed(op: ops.Embed, batch: Batch) -> Call:

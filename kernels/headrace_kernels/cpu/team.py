@@ -11,13 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numba import types
-from numpy.typing import NDArray
 
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cpu.allocation import lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.jit import entry, helper
-from headrace_kernels.cpu.pointers import Record, atomic_add, atomic_load, call, record_reader
+from headrace_kernels.cpu.pointers import Record, atomic_add, atomic_load, call, longs, record_reader
 from headrace_kernels.interface import Program
 
 _LINE = 64  # every counter has a cache line to itself
@@ -81,9 +80,11 @@ def _replay(job: Record, thread: int) -> None:
 
 
 @entry
-def _lead(shared: int) -> None:
-    job = _job_at(shared + _CURRENT_JOB)
-    most_tasks = 0
+def _lead(shared: int, address: int, tokens: int, spans: int, outputs: int) -> None:
+    longs(shared + _CURRENT_JOB)[0], job, most_tasks = address, _job_at(address), 0
+    job.shape[0], job.shape[1], job.shape[2] = tokens, spans, outputs
+    for counter in range(job.num_calls * (job.threads + 1)):
+        longs(job.counters + counter * _LINE)[0] = 0
     for index in range(job.num_calls):
         recorded = _call_at(job.calls + index * _CALL_BYTES)
         most_tasks = max(most_tasks, _row_blocks(job, recorded) * recorded.columns)
@@ -102,7 +103,7 @@ def _follow(shared: int, thread: int) -> None:
         # A thread that wakes late finds the job closed, or joins the next one.
         atomic_add(shared + _INSIDE, 1)
         if atomic_load(shared + _OPEN):
-            _replay(_job_at(shared + _CURRENT_JOB), thread)
+            _replay(_job_at(atomic_load(shared + _CURRENT_JOB)), thread)
         atomic_add(shared + _INSIDE, -1)
 
 
@@ -123,8 +124,7 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._shared = lazy_zeros([_CURRENT_JOB + _JOB.itemsize], torch.uint8)
-        self._job = self._shared.numpy()[_CURRENT_JOB:].view(_JOB)
+        self._shared = lazy_zeros([_CURRENT_JOB + _LINE], torch.uint8)
         self._address = self._shared.data_ptr()
         _convene(self._address)
         self._followers = [
@@ -138,11 +138,8 @@ class Team:
         # As a method, this keeps the shared memory alive for as long as the thread.
         _follow(self._address, thread)
 
-    def run(self, calls: NDArray[np.void], counters: torch.Tensor, scratch: torch.Tensor, shape: StepShape) -> None:
-        counters.numpy().fill(0)
-        addresses = calls.ctypes.data, len(calls), counters.data_ptr(), scratch.data_ptr(), scratch.stride(0)
-        self._job[0] = (*addresses, self.threads, shape)
-        _lead(self._address)
+    def run(self, job: int, shape: StepShape) -> None:
+        _lead(self._address, job, *shape)
 
     def close(self) -> None:
         _dismiss(self._address, len(self._followers))
@@ -161,6 +158,9 @@ class TeamProgram(Program):
         self._counters = lazy_zeros([len(calls), team.threads + 1, _LINE], torch.uint8)
         scratch_lines = max(one.scratch_bytes for one in calls) // _LINE + 1
         self._scratch = lazy_zeros([team.threads, scratch_lines * _LINE], torch.uint8)
+        memory = self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0)
+        self._job = np.array([(self._table.ctypes.data, len(calls), *memory, team.threads, (0, 0, 0))], _JOB)
+        self._address = self._job.ctypes.data
 
     def run(self, shape: StepShape) -> None:
-        self._team.run(self._table, self._counters, self._scratch, shape)
+        self._team.run(self._address, shape)
