@@ -45,7 +45,10 @@ class _NoDevice(Kernels):
 
 
 def _encode(deltas: list[Delta]) -> None:
-    messages.encode(messages.Report(deltas))
+    report = messages.Report()
+    for delta in deltas:
+        report.add(delta)
+    messages.encode(report)
 
 
 def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:

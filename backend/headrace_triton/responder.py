@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from headrace.answer import Answer
@@ -101,11 +102,16 @@ class Responder:
 
     def _handle(self, timeout: float | None) -> None:
         news: dict[int, Accepted] = {}
-        lost = None
+        bare, lost = defaultdict[int, list[int]](list), None
         for event in self._client.receive(timeout):
             match event:
-                case Report(deltas):
-                    news |= {delta.job_id: self._add(delta) for delta in deltas}
+                case Report(deltas, tokens):
+                    for job_id, token_id in tokens.items():
+                        bare[job_id].append(token_id)
+                    for delta in deltas:
+                        if delta.job_id in bare:
+                            self._add(Delta(delta.job_id, 0, bare.pop(delta.job_id)))
+                        news[delta.job_id] = self._add(delta)
                 case LoadReport(load, growth):
                     self._metrics.note_load(load, growth)
                 case Refusal(job_id, reason) if job_id in self._open:
@@ -113,8 +119,9 @@ class Responder:
                     self._fail(refused.exchange, refused.index, UnavailableError(reason))
                 case EngineLost():
                     lost = event
-        # First tokens go first.
-        for row in sorted(news.values(), key=lambda row: row.answer.has_results):
+        news |= {job_id: self._add(Delta(job_id, 0, token_ids)) for job_id, token_ids in bare.items()}
+        # First tokens go first. A fixed order of the rest keeps each stream's gaps even.
+        for row in sorted(news.values(), key=lambda row: (row.answer.has_results, row.answer.job.id)):
             self._respond(row)
         if lost is not None:
             self._metrics.note_engine_lost()

@@ -12,7 +12,7 @@ from headrace.core.startup import check_kernels
 from headrace.models.loading import describe_decoder
 from headrace_kernels import ops
 from headrace_kernels.forms import open_kernels
-from headrace_kernels.verify import CHECKS, Sizes, checks_for, mismatch
+from headrace_kernels.verify import CHECKS, Sizes, Trial, checks_for, mismatch
 
 CPU = torch.device("cpu")
 RAGGED = Sizes(hidden=75, query_heads=6, kv_heads=2, head_dim=20, vocabulary=4201)  # no multiple of any tile
@@ -40,6 +40,25 @@ def test_cuda_kernels_agree_with_the_reference(dtype, sizes, check):
     assert mismatch(open_kernels("cuda", device, dtype), sizes, check, trees=sizes is RAGGED) is None
 
 
+@pytest.mark.parametrize("rows", [1, 7, 13, 90])
+def test_compact_weights_lose_no_bit(rows):
+    kernels = open_kernels("cpu", CPU, torch.float32, threads=2)
+    trial = Trial(kernels, UNGROUPED)
+    matrix = trial.random(90, 4400).bfloat16()
+    matrix[0, ::9], matrix[1, 5], matrix[2], matrix[40, 7::50], matrix[70, -1] = 0, 1e30, 0, -1e-20, 2.0**-130
+    compact, plain = kernels.pack(matrix), kernels.pack(matrix.float())
+    assert kernels.pack(matrix[3:35]).data.nbytes < 0.77 * matrix[3:35].nbytes
+    x, outs = trial.buffer(4400).normal_(), [trial.buffer(width) for width in (90, 90, 4400, 4400)]
+    calls = [ops.Linear(x, outs[0], compact), ops.Linear(x, outs[1], plain)]
+    trial.batch.write_tokens(0, 0, range(90))
+    shape = trial.batch.describe_decodes([0] * rows, range(rows))
+    kernels.build([*calls, ops.Embed(compact, outs[2]), ops.Embed(plain, outs[3])], trial.batch).run(shape)
+    kernels.close()
+    assert torch.equal(outs[0], outs[1])
+    assert torch.equal(outs[2][:rows], matrix[:rows].float())
+    assert torch.equal(outs[2], outs[3])
+
+
 def test_an_engine_refuses_kernels_that_disagree(monkeypatch):
     monkeypatch.setitem(ops.SIGMOID_CURVES, "silu", (1.01, 0.0))
     spec = describe_decoder({"model_type": "gpt2", "n_embd": 64, "n_head": 2, "vocab_size": 100})
@@ -50,7 +69,8 @@ def test_an_engine_refuses_kernels_that_disagree(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif("avx2" not in open("/proc/cpuinfo").read(), reason="needs AVX2")  # noqa: SIM115
-def test_cpu_kernels_built_for_avx2_agree_too():
-    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_cpu_kernels_agree_with_the_reference"]
-    subprocess.run(command, env=os.environ | target, check=True)
+@pytest.mark.parametrize(("features", "chosen"), [("+avx,+avx2,+fma,+f16c", ""), ("+avx,+f16c", "int8 and float32")])
+def test_cpu_kernels_built_for_older_processors_agree_too(features, chosen):
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    tests = f"{__file__}::test_cpu_kernels_agree_with_the_reference", f"{__file__}::test_compact_weights_lose_no_bit"
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen], env=os.environ | target, check=True)

@@ -32,6 +32,9 @@ class Launcher:
         arguments = [f"--model-load-thread-count={len(configs)}"]
         if self._option("--model-repository") is None and self._option("--model-store") is None:
             arguments.append("--disable-auto-complete-config")  # it would start every model's process twice
+            if not any("thread-pool-size" in argument for argument in self.triton_arguments):
+                # Responses visit Triton's 32 threads in turn, each gone cold since. Our models send from two.
+                arguments.append("--backend-config=python,thread-pool-size=2")
         if self._option("--model-control-mode") == "explicit" and self._option("--load-model") != "*":
             arguments += [f"--load-model={name}" for name in configs]
         message = ready_message(deployment.model, configs, self.endpoints, sample_request(resolved, offer))

@@ -266,6 +266,8 @@ class Delta:
     """Tokens drafted, and accepted."""
     beam: tuple[float, float] | None = None
     """Its cumulative log-prob and its score. A beam's delta holds all its tokens, and replaces the last one."""
+    is_bare: bool = False
+    """It is one token of a request's only sequence, and no more."""
 
 
 @dataclass(frozen=True, slots=True)

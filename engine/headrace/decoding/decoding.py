@@ -78,7 +78,7 @@ class Decoding(ABC):
         token_ids.append(token_id)
         if ending := self.watchers[0].see(token_ids, len(token_ids) - len(self.job.prompt)):
             self.scheduler.finish(sequence, ending)
-        return Delta(self.job.id, 0, [token_id], ending)
+        return Delta(self.job.id, 0, [token_id], ending, is_bare=ending is None)
 
     @abstractmethod
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]: ...

@@ -35,7 +35,15 @@ class Welcome(_Message):
 
 
 class Report(_Message):
-    deltas: list[Delta]
+    deltas: list[Delta] = msgspec.field(default_factory=list)
+    bare: dict[int, int] = msgspec.field(default_factory=dict)
+    """By job, the token of a delta that holds nothing else. Most do, and are far cheaper to read this way."""
+
+    def add(self, delta: Delta) -> None:
+        if delta.is_bare:
+            self.bare[delta.job_id] = delta.token_ids[0]
+        else:
+            self.deltas.append(delta)
 
 
 class LoadReport(_Message):

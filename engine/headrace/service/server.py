@@ -89,17 +89,17 @@ class EngineServer:
                 self._send(front_end, messages.Refusal(job.id, str(refusals[own.id])))
 
     def _deliver(self, deltas: list[Delta]) -> None:
-        news: dict[bytes, list[Delta]] = defaultdict(list)
+        news: dict[bytes, messages.Report] = defaultdict(messages.Report)
         with self._lock:
             for delta in deltas:
                 origin = self._origins.pop(delta.job_id) if delta.summary else self._origins[delta.job_id]
                 front_end, delta.job_id = origin
                 if front_end in self._front_ends:
-                    news[front_end].append(delta)
+                    news[front_end].add(delta)
                     if delta.summary:
                         del self._front_ends[front_end][delta.job_id]
-            for front_end, own in news.items():
-                self._send(front_end, messages.Report(own))
+            for front_end, report in news.items():
+                self._send(front_end, report)
 
     def _announce(self, load: Load) -> None:
         """On a timer, since waking every front end at every step would take cores from the kernels."""
