@@ -1,6 +1,7 @@
 """The memory and cores that this process may use, container limits included."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +37,12 @@ def available_memory(root: Path = Path("/")) -> int:
             )
             available = min(available, int(limit) - used + cache)
     return max(available, 0)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading and compiling have freed."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

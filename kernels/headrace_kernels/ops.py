@@ -84,8 +84,17 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class Gather:
+    """Copies the rows of the tokens that get logits."""
+
+    x: Tensor
+    out: Tensor
+    rows: Rows = Rows.OUTPUTS
+
+
+@dataclass(frozen=True)
 class Norm:
-    """RMSNorm, or LayerNorm when there is a bias. With `Rows.OUTPUTS` it reads only the tokens that get logits."""
+    """RMSNorm, or LayerNorm when there is a bias."""
 
     x: Tensor
     out: Tensor
@@ -142,6 +151,7 @@ class Activation:
     out: Tensor
     function: str
     gated: bool
+    rows: Rows = Rows.TOKENS
 
 
 @dataclass(frozen=True)
@@ -151,4 +161,4 @@ class Sample:
     logits: Tensor
 
 
-Op = Embed | Norm | Linear | RopeWrite | Attention | Activation | Sample
+Op = Embed | Gather | Norm | Linear | RopeWrite | Attention | Activation | Sample

@@ -161,6 +161,7 @@ def _in_8_bits(scheme: str) -> dict[str, Check]:
 CHECKS: dict[str, Check] = {
     "embed": lambda trial: _embed(trial, positions=False),
     "embed with positions": lambda trial: _embed(trial, positions=True),
+    "gather": lambda trial: [ops.Gather(trial.buffer(trial.sizes.hidden), trial.buffer(trial.sizes.hidden))],
     "RMSNorm": lambda trial: _norm(trial, bias=False, rows=ops.Rows.TOKENS),
     "RMSNorm of outputs": lambda trial: _norm(trial, bias=False, rows=ops.Rows.OUTPUTS),
     "LayerNorm": lambda trial: _norm(trial, bias=True, rows=ops.Rows.TOKENS),

@@ -57,5 +57,5 @@ def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, product
         mode.counts.clear()
         assert len(engine.step()) == 13
         # Only the sampler is launched apart, since edits of the logits may come before it.
-        assert mode.counts == per_layer | products | {"_embed": 1, "_sample": 1, "not a graph": 1}
+        assert mode.counts == per_layer | products | {"_embed": 1, "_gather": 2, "_sample": 1, "not a graph": 1}
     engine.close()

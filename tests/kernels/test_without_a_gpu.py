@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-KERNELS = ("_embed", "_norm", "_product", "_activation", "_rope_write", "_attention", "_merge", "_sample")
+KERNELS = ("_embed", "_gather", "_norm", "_product", "_activation", "_rope_write", "_attention", "_merge", "_sample")
 
 
 def run(script, *arguments):

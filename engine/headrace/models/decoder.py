@@ -27,7 +27,7 @@ class _Norm:
     bias: torch.Tensor | None
     eps: float
 
-    def __call__(self, x: torch.Tensor, out: torch.Tensor, rows: ops.Rows = ops.Rows.TOKENS) -> ops.Norm:
+    def __call__(self, x: torch.Tensor, out: torch.Tensor, rows: ops.Rows) -> ops.Norm:
         return ops.Norm(x, out, self.scale, self.bias, self.eps, rows)
 
 
@@ -36,8 +36,8 @@ class _Linear:
     weight: ops.Weight
     bias: torch.Tensor | None
 
-    def __call__(self, x: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> ops.Linear:
-        return ops.Linear(x, out, self.weight, self.bias, accumulate)
+    def __call__(self, x: torch.Tensor, out: torch.Tensor, rows: ops.Rows, accumulate: bool = False) -> ops.Linear:
+        return ops.Linear(x, out, self.weight, self.bias, accumulate, rows)
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,7 @@ class Decoder:
         )
 
         calls: list[ops.Op] = [ops.Embed(self._embedding, hidden, self._positions)]
+        rows = ops.Rows.TOKENS
         for index, layer in enumerate(self._layers):
             (group, place), size, sinks = attention.place_of(index), attention.windows[index], attention.sinks
             kv = ops.PagedKV(
@@ -165,18 +166,21 @@ class Decoder:
             )
             window = ops.Window(size, sinks, rotation if sinks else None) if size else None
             calls += [
-                layer.attention_norm(hidden, normed),
-                layer.qkv(normed, qkv),
+                layer.attention_norm(hidden, normed, rows),
+                layer.qkv(normed, qkv, rows),
                 ops.RopeWrite(qkv, kv, rotation, layer.head_scales, spec.norm_eps),
                 ops.Attention(qkv, attended, kv, spec.attention_scales[index], window),
-                layer.attention_out(attended, hidden, accumulate=True),
-                layer.mlp_norm(hidden, normed),
-                layer.mlp_in(normed, widened),
-                ops.Activation(widened, activated, spec.activation, gated=len(spec.names.mlp_in) == 2),
-                layer.mlp_out(activated, hidden, accumulate=True),
             ]
-        calls += [
-            self._final_norm(hidden, normed, ops.Rows.OUTPUTS),
-            ops.Linear(normed, logits, self._head, rows=ops.Rows.OUTPUTS),
-        ]
+            if layer is self._layers[-1]:  # of the other tokens, only keys and values are wanted
+                gathers = [ops.Gather(x, kernels.buffer(limits.outputs, x.shape[1])) for x in (hidden, attended)]
+                calls += gathers
+                rows, hidden, attended = ops.Rows.OUTPUTS, gathers[0].out, gathers[1].out
+            calls += [
+                layer.attention_out(attended, hidden, rows, accumulate=True),
+                layer.mlp_norm(hidden, normed, rows),
+                layer.mlp_in(normed, widened, rows),
+                ops.Activation(widened, activated, spec.activation, len(spec.names.mlp_in) == 2, rows),
+                layer.mlp_out(activated, hidden, rows, accumulate=True),
+            ]
+        calls += [self._final_norm(hidden, normed, rows), ops.Linear(normed, logits, self._head, rows=rows)]
         return calls, logits, normed

@@ -20,6 +20,7 @@ from headrace.core.engine import Engine
 from headrace.core.loop import EngineLoop
 from headrace.core.protocol import Delta, Job, Load
 from headrace.errors import HeadraceError
+from headrace.host import release_freed_memory
 from headrace.logs import log_to_stderr
 from headrace.service import messages
 from headrace.service.channel import Channel
@@ -163,6 +164,7 @@ def main(rendezvous: Rendezvous, checkpoint: str, options: str) -> None:
     except HeadraceError as error:
         rendezvous.report_failure(str(error))
         return
+    release_freed_memory()
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
     server = EngineServer(engine, config, rendezvous.address)
     threading.Thread(target=_run_or_exit, args=[server.listen], daemon=True).start()

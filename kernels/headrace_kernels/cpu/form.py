@@ -19,6 +19,7 @@ from headrace_kernels.quantisation import quantise
 
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: rowwise.record_embed,
+    ops.Gather: rowwise.record_gather,
     ops.Norm: rowwise.record_norm,
     ops.RopeWrite: kv_write.record_rope_write,
     ops.Attention: attention.record_attention,

@@ -23,6 +23,15 @@ MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(FEATURES)
 """Whether bfloat16 dot products double the rate of float32 ones. They do on AMD's processors, and not on Intel's."""
 
 
+def _l2_bytes() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) * 1024
+    return 0
+
+
+L2_BYTES = _l2_bytes()
+
+
 def _cache_folder() -> Path | None:
     """Numba notices a change only in a function's own file, so the folder's name covers all of them."""
     digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {FEATURES}".encode())

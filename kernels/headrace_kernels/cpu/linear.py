@@ -7,14 +7,14 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.compact import CompactTile
-from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
+from headrace_kernels.cpu.jit import L2_BYTES, PANEL, TILE_ROWS
 from headrace_kernels.cpu.panels import BFLOAT16, COMPACT, PAIRS, QUADS, STORAGE, padded, round_to_pairs
 from headrace_kernels.cpu.pointers import Record, call, longs, row_address
 from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for
 from headrace_kernels.cpu.quads import GROUP, QuadTile, num_groups, round_to_quads
 
 # A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
-_ROW_BLOCK_BYTES = 400 * 1024
+_ROW_BLOCK_BYTES = max(400 * 1024, L2_BYTES // 2)
 _FEWEST_TILES = 4
 _ROUNDED_ROWS = 16
 

@@ -106,7 +106,7 @@ class Tile:
     def _prefetch(self, address: ir.Value) -> None:
         for line in range(0, self.stream_step(self.storage), _CACHE_LINE):
             pointer = self.builder.inttoptr(self.builder.add(address, I64(line)), ir.IntType(8).as_pointer())
-            llvm(self.builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # read, into L2, data
+            llvm(self.builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))  # read, into L1, data
 
     def _add_round(self, index: ir.Value) -> None:
         for place in range(self.round_rows):

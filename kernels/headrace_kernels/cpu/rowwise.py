@@ -55,6 +55,18 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
     return record_call(_embed, arguments, ops.Rows.TOKENS, TASK_ROWS)
 
 
+def _gather(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for row in range(first, end):
+        x, out = floats(row_address(args.x, ints(args.sources)[row])), floats(row_address(args.out, row))
+        for index in range(0, args.width, LANES):
+            store(out, index, args.width, load(x, index, args.width))
+
+
+def record_gather(op: ops.Gather, batch: Batch) -> Call:
+    arguments: dict[str, Argument] = {"x": op.x, "out": op.out, "sources": batch.output_tokens, "width": op.x.shape[1]}
+    return record_call(_gather, arguments, op.rows, TASK_ROWS)
+
+
 @helper
 def normalise(out: int, source: int, width: int, scale: int, bias: int, eps: float) -> None:
     x, mean = floats(source), np.float32(0)
@@ -77,15 +89,13 @@ def normalise(out: int, source: int, width: int, scale: int, bias: int, eps: flo
 
 def _norm(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for row in range(first, end):
-        source = ints(args.sources)[row] if args.sources else row
-        normalise(row_address(args.out, row), row_address(args.x, source), args.width, args.scale, args.bias, args.eps)
+        normalise(row_address(args.out, row), row_address(args.x, row), args.width, args.scale, args.bias, args.eps)
 
 
 def record_norm(op: ops.Norm, batch: Batch) -> Call:
     arguments: dict[str, Argument] = {
         "x": op.x,
         "out": op.out,
-        "sources": batch.output_tokens if op.rows is ops.Rows.OUTPUTS else None,
         "width": op.x.shape[1],
         "scale": op.scale,
         "bias": op.bias,
@@ -116,4 +126,4 @@ def record_activation(op: ops.Activation, batch: Batch) -> Call:
         "cubic": cubic,
         "gated": op.gated,
     }
-    return record_call(_activation, arguments, ops.Rows.TOKENS, TASK_ROWS)
+    return record_call(_activation, arguments, op.rows, TASK_ROWS)

@@ -12,6 +12,7 @@ from headrace_kernels.interface import Kernels, Program
 
 _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] = {
     ops.Embed: rowwise.plan_embed,
+    ops.Gather: rowwise.plan_gather,
     ops.Norm: rowwise.plan_norm,
     ops.Linear: linear.plan_linear,
     ops.RopeWrite: rowwise.plan_rope_write,

@@ -53,10 +53,23 @@ def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[La
 
 
 @triton.jit
+def _gather(out: tl.tensor, x: tl.tensor, sources: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(x + tl.load(sources + row).to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+def plan_gather(op: ops.Gather, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    width, tensors = op.x.shape[1], (op.out, op.x, workspace.batch.output_tokens)
+    return [
+        Launch(_gather, (shape.outputs, triton.cdiv(width, _COLUMNS)), tensors, {"WIDTH": width, "COLUMNS": _COLUMNS})
+    ]
+
+
+@triton.jit
 def _norm(
     out: tl.tensor,
     x: tl.tensor,
-    sources: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
     EPS: tl.constexpr,
@@ -64,12 +77,9 @@ def _norm(
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    source = row
-    if sources is not None:
-        source = tl.load(sources + row).to(tl.int64)
     columns = tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    values = tl.load(x + source * WIDTH + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
@@ -81,10 +91,9 @@ def _norm(
 
 def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace) -> list[Launch]:
     width = op.x.shape[1]
-    sources = workspace.batch.output_tokens if op.rows is ops.Rows.OUTPUTS else None
     constants = {"EPS": op.eps, "WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
     options = {"num_warps": 4 if width <= 2048 else 8}
-    return [Launch(_norm, (shape[op.rows],), (op.out, op.x, sources, op.scale, op.bias), constants, options)]
+    return [Launch(_norm, (shape[op.rows],), (op.out, op.x, op.scale, op.bias), constants, options)]
 
 
 @triton.jit
@@ -111,7 +120,7 @@ def _activation(
 def plan_activation(op: ops.Activation, shape: StepShape, workspace: Workspace) -> list[Launch]:
     width, (linear, cubic) = op.out.shape[1], ops.SIGMOID_CURVES[op.function]
     constants = {"LINEAR": linear, "CUBIC": cubic, "GATED": int(op.gated), "WIDTH": width, "COLUMNS": _COLUMNS}
-    return [Launch(_activation, (shape.tokens, triton.cdiv(width, _COLUMNS)), (op.out, op.x), constants)]
+    return [Launch(_activation, (shape[op.rows], triton.cdiv(width, _COLUMNS)), (op.out, op.x), constants)]
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from headrace_kernels.reference import layers, sampler
 
 _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Embed: layers.embed,
+    ops.Gather: layers.gather,
     ops.Norm: layers.norm,
     ops.Linear: layers.linear,
     ops.RopeWrite: layers.rope_write,

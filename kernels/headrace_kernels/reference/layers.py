@@ -25,8 +25,12 @@ def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
     op.out[: shape.tokens] = result
 
 
+def gather(op: ops.Gather, batch: Batch, shape: StepShape) -> None:
+    op.out[: shape.outputs] = op.x[batch.output_tokens[: shape.outputs]]
+
+
 def norm(op: ops.Norm, batch: Batch, shape: StepShape) -> None:
-    x = op.x[batch.output_tokens[: shape.outputs]] if op.rows is ops.Rows.OUTPUTS else op.x[: shape.tokens]
+    x = op.x[: shape[op.rows]]
     if op.bias is None:
         op.out[: len(x)] = functional.rms_norm(x, x.shape[1:], op.scale, op.eps)
     else:
@@ -44,10 +48,10 @@ def linear(op: ops.Linear, batch: Batch, shape: StepShape) -> None:
 
 
 def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
-    x, width = op.x[: shape.tokens], op.out.shape[1]
+    x, width = op.x[: shape[op.rows]], op.out.shape[1]
     gate = x[:, :width]
     result = functional.silu(gate) if op.function == "silu" else functional.gelu(gate, approximate="tanh")
-    op.out[: shape.tokens] = result * x[:, width:] if op.gated else result
+    op.out[: len(x)] = result * x[:, width:] if op.gated else result
 
 
 def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
