@@ -39,6 +39,10 @@ class Ceilings:
             2 * side**3 / least_seconds(device, lambda: matrix @ matrix),
         )
 
+    def best(self, other: Self) -> Self:
+        """On a shared machine, any one reading may be far too low."""
+        return type(self)(max(self.bytes_per_second, other.bytes_per_second), max(self.flops, other.flops))
+
     def __str__(self) -> str:
         return f"{self.bytes_per_second / 1e9:,.1f} GB/s of reads, {self.flops / 1e9:,.0f} G operations a second"
 

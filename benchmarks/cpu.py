@@ -98,7 +98,7 @@ def main() -> None:
     spec = describe_decoder(read_json(find_checkpoint(args.model, None) / "config.json"))
     quantised, workloads = args.quantization != "none", {name: CPU_WORKLOADS[name] for name in args.workloads}
     ceilings = cpu_ceilings.measure(quantised)
-    print(f"\n{args.model}, quantization {args.quantization}: {ceilings}")
+    print(f"\n{args.model}, quantization {args.quantization}")
     with contextlib.ExitStack() as stack:
         options = "--device=cpu", f"--quantization={args.quantization}", *serve_arguments
         server = stack.enter_context(Server(args.model, *options))
@@ -107,12 +107,15 @@ def main() -> None:
         measure(contenders, _WARM_UP, spec.vocab_size, repeats=2)
 
         peers = [name for name in list(contenders)[1:] if any(_takes_part(name, one) for one in workloads.values())]
-        print(f"| Workload | Headrace | Of the ceiling | {' | '.join(peers)} |\n|{'---|' * (len(peers) + 3)}")
+        columns = ["Workload", "Headrace", "Of the ceiling", *peers]
+        print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
         for name, workload in workloads.items():
             present = {name: one for name, one in contenders.items() if _takes_part(name, workload)}
             speeds = measure(present, workload, spec.vocab_size, args.repeats)
+            ceilings = ceilings.best(cpu_ceilings.measure(quantised))
             ceiling = ceilings.tokens_per_second(spec, workload, weight_bytes=2 - quantised)
             print(table_row(name, speeds, peers, ceiling), flush=True)
+    print(f"The ceiling is from {ceilings}")
 
 
 if __name__ == "__main__":

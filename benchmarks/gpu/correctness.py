@@ -55,7 +55,7 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
 
 
 def _check_determinism(folder: str, device: torch.device, dtype: str, prompts: list[list[int]]) -> None:
-    """Alone, a decode has the lowest tiles. Beside the others' prompts, it has the highest."""
+    """Alone, a prompt gets the low tiles of the product. Beside the others, it gets the high ones."""
     options = SamplingConfig(max_tokens=3, ignore_eos=True, return_generation_logits=True)
     config = ExecutorConfig(
         device=str(device), kernels="cuda", dtype=dtype, deterministic=True, prefix_caching=False, max_batch_size=4

@@ -29,7 +29,7 @@ def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> Non
 
 
 def _compact_linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
-    """The first tile unpacks the panel for the others."""
+    """The first tile unpacks the panel for the others. If they are several, they fetch the next one alone."""
     offset, tiles = panel * PANEL * 4, (end - first + TILE_ROWS - 1) // TILE_ROWS
     own, following = args.panels + longs(args.panels)[panel], args.panels + longs(args.panels)[panel + 1]
     bias, rows = args.bias + offset if args.bias else 0, (end - first + tiles - 1) // tiles
