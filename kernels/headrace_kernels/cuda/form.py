@@ -67,7 +67,7 @@ class CudaKernels(Kernels):
         self.kv_layout = "cuda" + ", deterministic" * deterministic
         self.has_fp8 = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
         if dtype == torch.float32:
-            self.span_rows //= 2  # a full tile would spill registers
+            self.span_rows //= 4  # a higher tile would spill registers
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
         return CudaProgram(calls, batch, self._deterministic)

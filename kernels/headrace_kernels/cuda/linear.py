@@ -117,4 +117,6 @@ def _tile(op: ops.Linear, itemsize: int, rows: int, workspace: Workspace) -> tup
     # The order in which a row's inputs are summed for int8's offsets follows the tile.
     if rows <= _FEW_ROWS or (workspace.deterministic and op.weight.data.dtype == torch.int8):
         return {"ROWS": _FEW_ROWS, "COLUMNS": 32, "DEPTH": depth}, {"num_warps": 4, "num_stages": 6}
+    if workspace.capability < 90:
+        depth //= 2  # before Hopper, both factors pass through registers
     return {"ROWS": 128, "COLUMNS": 128, "DEPTH": depth}, {"num_warps": 8, "num_stages": 3}
