@@ -166,12 +166,10 @@ class Sessions:
         if session.turns.pop(turn.number, None):
             session.num_tokens -= len(turn.own)
 
-    def cancel(self, job_id: int, ending: Ending) -> bool:
-        """False unless the job is waiting here."""
-        if (entry := self._turns.get(job_id)) is None or entry.answer is not None:
-            return False
-        self._let_through(self._drop(entry, ending))
-        return True
+    def cancel(self, job_id: int, ending: Ending) -> None:
+        """Does nothing unless the job is waiting here."""
+        if (entry := self._turns.get(job_id)) is not None and entry.answer is None:
+            self._let_through(self._drop(entry, ending))
 
     def _drop(self, entry: _OpenTurn, ending: Ending) -> list[_OpenTurn]:
         self.ended.append(Delta(entry.job.id, 0, [], ending, Summary()))

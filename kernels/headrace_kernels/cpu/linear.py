@@ -61,8 +61,9 @@ def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -
         depth = (inputs + 1) // 2
         rounding, x, tile = _round_to_pairs, rounded(len(op.x), depth), Tile
     elif storage == QUADS:
-        depth = num_groups(inputs) * GROUP // 4
-        rounding, x, tile = _round_to_quads, rounded(len(op.x), depth + num_groups(inputs) + 1), QuadTile
+        groups = num_groups.py_func(inputs)
+        depth = groups * GROUP // 4
+        rounding, x, tile = _round_to_quads, rounded(len(op.x), depth + groups + 1), QuadTile
     else:
         return [_record_product(op, op.x, inputs, CompactTile if storage == COMPACT else Tile)]
     arguments: dict[str, Argument] = {"x": op.x, "out": x, "width": inputs}

@@ -36,8 +36,9 @@ _CODE_SHIFT = 128 * HAS_VNNI  # VNNI takes one operand unsigned
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
 
 
+@helper
 def num_groups(inputs: int) -> int:
-    return -(-inputs // GROUP)
+    return (inputs + GROUP - 1) // GROUP
 
 
 def as_quads(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -49,7 +50,7 @@ def as_quads(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 
 @helper
 def read_quad_column(out: int, panels: int, width: int, column: int) -> None:
-    depth = (width + GROUP - 1) // GROUP * _GROUP_ROWS
+    depth = num_groups(width) * _GROUP_ROWS
     first = panels + ((column & -PANEL) * (depth + 2) + (column & (PANEL - 1))) * 4
     step, offset = floats(first)[depth * PANEL], floats(first)[(depth + 1) * PANEL]
     for index in range(width):
@@ -66,7 +67,7 @@ def _store_codes(builder: ir.IRBuilder, address: ir.Value, codes: ir.Value) -> N
 @helper
 def round_to_quads(out: int, values: int, width: int) -> None:
     """A NaN reaches the sum, and through it every output."""
-    groups, x, total = (width + GROUP - 1) // GROUP, floats(values), splat(0)
+    groups, x, total = num_groups(width), floats(values), splat(0)
     scales = floats(out + groups * GROUP)
     for group in range(groups):
         peak = splat(SMALLEST_PEAK)
