@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS
 
 
@@ -28,10 +29,17 @@ class BatchLimits:
     """Rows of logits beyond one for each sequence, for drafts and for scoring prompts."""
     trees: bool = False
     """Whether a step may hold a draft with several branches."""
+    source_length: int = 0
+    """The most positions of an encoder's output that a row attends to."""
 
     @property
     def outputs(self) -> int:
         return self.rows + self.extra_outputs
+
+    @property
+    def source_tokens(self) -> int:
+        """Of one pass of the encoder."""
+        return max(self.tokens, self.source_length)
 
 
 class Batch:
@@ -53,6 +61,9 @@ class Batch:
         self.block_tables = self._zeros(limits.layer_groups, limits.rows, -(-limits.length // BLOCK_TOKENS))
         self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
         self.sampled = self._zeros(limits.tokens)
+        self.source_table = self._zeros(limits.rows, max(-(-limits.source_length // BLOCK_TOKENS), 1))
+        self.lengths, self.adapter_slots = self._zeros(limits.rows), self._zeros(limits.rows)
+        self._links: list[RowLinks] = [RowLinks()] * limits.rows
         # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
         self._step = self._zeros(7, (limits.tokens + 4) // 4 * 4)
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step[:5]
@@ -83,6 +94,12 @@ class Batch:
 
     def write_settings(self, row: int, settings: NDArray[np.void]) -> None:
         self.settings[row] = self.upload(settings.reshape(1).view(np.int32))
+
+    def link(self, row: int, links: RowLinks) -> None:
+        if links != self._links[row]:
+            self._links[row] = links
+            self.adapter_slots[row], self.lengths[row] = self.upload(links[:2])
+            self.source_table[row, : len(links.source_blocks)] = self.upload(links.source_blocks)
 
     def assign_blocks(self, entries: ArrayLike) -> None:
         """Each entry is (layer group, row, index in the table, block)."""

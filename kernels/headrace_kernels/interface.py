@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
-from headrace_kernels.ops import Op, Weight
+from headrace_kernels.ops import AdapterSlots, Op, Weight
 from headrace_kernels.quantisation import quantise
 
 
@@ -79,9 +79,33 @@ class Kernels(ABC):
         codes, scales = quantise(matrix.to(self.device), scheme)
         return Weight(codes.contiguous(), len(matrix), matrix.shape[1], scales)
 
-    def vector(self, values: torch.Tensor) -> torch.Tensor:
+    def pack_fp8(self, codes: torch.Tensor, steps: torch.Tensor) -> Weight:
+        """Takes a checkpoint's own codes, with a step for each output. Needs `has_fp8`."""
+        scales = torch.stack([steps, torch.zeros_like(steps)]).to(self.device, torch.float32)
+        return Weight(codes.to(self.device).contiguous(), len(codes), codes.shape[1], scales)
+
+    def stack(self, weights: Sequence[Weight]) -> Sequence[Weight]:
+        """Lays experts' matrices end to end, so that a kernel finds all from the first."""
+        data = torch.stack([one.data for one in weights])
+        scales = [one.scales for one in weights if one.scales is not None]
+        stacked = torch.stack(scales) if scales else [None] * len(weights)
+        return [replace(one, data=own, scales=steps) for one, own, steps in zip(weights, data, stacked, strict=True)]
+
+    def pack_adapter(self, down: torch.Tensor, ups: Sequence[torch.Tensor]) -> torch.Tensor:
+        """One site, on the host: [parts * rank, inputs], and [outputs, rank] for each part. 8 divides the rank."""
+        return torch.cat([matrix.to(self.dtype).flatten() for matrix in (down, *ups)])
+
+    def adapter_size(self, inputs: int, widths: Sequence[int], rank: int) -> int:
+        """The length of what `pack_adapter` gives."""
+        return rank * (len(widths) * inputs + sum(widths))
+
+    def adapter_slots(self, slots: int, room: int, sites: int, most_rank: int) -> AdapterSlots:
+        values = self.kv_pool(slots, BlockFormat((-(-room // 64) * 64,), self.dtype))
+        return AdapterSlots(values, torch.zeros(slots, sites, 2, dtype=torch.int32, device=self.device), most_rank)
+
+    def vector(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A bias or a norm's scale."""
-        return values.to(self.device, self.activation_dtype, copy=True).contiguous()
+        return values.to(self.device, dtype or self.activation_dtype, copy=True).contiguous()
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(rows, width, dtype=dtype or self.activation_dtype, device=self.device)

@@ -4,6 +4,7 @@ A model lists these once, over fixed buffers. Each form turns the list into a pr
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -76,11 +77,17 @@ class Window:
 
 @dataclass(frozen=True)
 class Embed:
-    """Looks up each token's id in `table`, and adds its position's row of `position_table`."""
+    """Looks up each token's id in `table`, times `scale`, and adds its position's row of `position_table`.
+
+    An id past the table stands for the row that `out` holds already. With `type_table`, it is instead a plain id plus
+    the table's length times the token's type.
+    """
 
     table: Weight
     out: Tensor
     position_table: Weight | None = None
+    scale: float = 1.0
+    type_table: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,20 @@ class Gather:
 
     x: Tensor
     out: Tensor
+    rows: Rows = Rows.OUTPUTS
+
+
+POOLINGS = ("cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean")
+"""By sentence-transformers' names. The last weighs the n-th token by n."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Makes one row of each output's sequence, which must lie in the step whole."""
+
+    x: Tensor
+    out: Tensor
+    mode: str
     rows: Rows = Rows.OUTPUTS
 
 
@@ -102,6 +123,7 @@ class Norm:
     bias: Tensor | None
     eps: float
     rows: Rows = Rows.TOKENS
+    accumulate: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +136,62 @@ class Linear:
     bias: Tensor | None = None
     accumulate: bool = False
     rows: Rows = Rows.TOKENS
+
+
+@dataclass(frozen=True)
+class AdapterSlots:
+    """Low-rank adapters on the device. A site is a `Linear` that they may change."""
+
+    values: Tensor  # [slots, room]: site after site, as `Kernels.pack_adapter` gives them
+    directory: Tensor  # int32 [slots, sites, 2]: where a site starts, and its rank, which is 0 if it is left alone
+    most_rank: int
+
+
+@dataclass(frozen=True)
+class Adapt:
+    """Adds `x @ down.T @ up.T` of each row's adapter. Each part of `out`, of `widths`, has a pair of its own."""
+
+    x: Tensor
+    out: Tensor
+    slots: AdapterSlots
+    site: int
+    widths: tuple[int, ...]
+    rows: Rows = Rows.TOKENS
+
+
+@dataclass(frozen=True)
+class Route:
+    """Chooses each token's likeliest experts, in order and with ties by number, and counts them in `load`."""
+
+    logits: Tensor
+    chosen: Tensor  # int32 [tokens, experts of a token]
+    shares: Tensor  # float32, likewise
+    normalise: bool  # whether a token's shares add up to 1
+    load: Tensor  # int64 [experts]; the batch's last row pads steps, and does not count
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Adds the gated MLPs that `Route` chose to `out`, by their shares. The weights come from `Kernels.stack`."""
+
+    x: Tensor
+    out: Tensor
+    route: Route
+    ups: Sequence[Weight]
+    downs: Sequence[Weight]
+    function: str
+    # Room for the work, with a row for each token and choice.
+    widened: Tensor
+    activated: Tensor
+    results: Tensor
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Copies weights from host memory into a buffer that other weights use too."""
+
+    source: Tensor
+    out: Tensor
 
 
 @dataclass(frozen=True)
@@ -136,11 +214,15 @@ class Attention:
     kv: PagedKV
     scale: float
     window: Window | None = None
+    whole: bool = False  # not causal: a token sees the first `Batch.lengths` of its row's table
+    bias: Tensor | None = None  # float32 [heads, 2 * length - 1], by the key's position less the query's; 0 is central
+    cap: float = 0.0  # if set, a score becomes `cap * tanh(score / cap)`
 
 
 # Each of these functions is `x * sigmoid(x * (a + b * x * x))` for its own (a, b), so one kernel serves all.
 _GELU_SLOPE = math.sqrt(8 / math.pi)
 SIGMOID_CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU_SLOPE, _GELU_SLOPE * 0.044715)}
+ACTIVATIONS = (*SIGMOID_CURVES, "gelu", "relu", "tanh")
 
 
 @dataclass(frozen=True)
@@ -152,13 +234,31 @@ class Activation:
     function: str
     gated: bool
     rows: Rows = Rows.TOKENS
+    limit: float = 1.0  # of tanh, which keeps its slope at 0
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Picks a token for each output, into `Batch.sampled`, and if kept, the row's history. Penalises `logits`."""
+    """Picks a token for each output, into `Batch.sampled`, and if kept, the row's history.
+
+    Penalises `logits`, for the ids of the history that they cover.
+    """
 
     logits: Tensor
 
 
-Op = Embed | Gather | Norm | Linear | RopeWrite | Attention | Activation | Sample
+Op = (
+    Embed
+    | Gather
+    | Pool
+    | Norm
+    | Linear
+    | Adapt
+    | Route
+    | Experts
+    | Fetch
+    | RopeWrite
+    | Attention
+    | Activation
+    | Sample
+)

@@ -1,6 +1,7 @@
 """Compares a form with the reference, kernel by kernel, on random data of a model's own sizes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import torch
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits
 from headrace_kernels.interface import Kernels
+from headrace_kernels.links import RowLinks
 from headrace_kernels.reference.form import ReferenceKernels
 from headrace_kernels.sampling import SETTINGS, seed_keys
 
@@ -59,6 +61,7 @@ class Trial:
             settings["key_low"], settings["key_high"] = seed_keys(row)
             history = torch.randint(min(sizes.vocabulary, 90), [_LIMITS.length], generator=self._generator)
             self.batch.start_row(row, history.numpy(), settings)
+            self.batch.link(row, RowLinks(adapter_slot=row % 4, length=_STEPS[0][row]))
 
     def random(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(self.kernels.dtype)
@@ -86,7 +89,7 @@ class Trial:
     def results(self, calls: list[ops.Op]) -> list[torch.Tensor]:
         program, last, results = self.kernels.build(calls, self.batch), calls[-1], []
         starts = np.zeros(_LIMITS.rows, np.int32)
-        for step in _STEPS:
+        for step in _STEPS[: 1 if isinstance(last, ops.Pool) else None]:
             for buffer, scale in self._inputs:
                 buffer.copy_(self.random(*buffer.shape, scale=scale))
             rows, counts = np.arange(len(step), dtype=np.int32), np.array(step, np.int32)
@@ -96,9 +99,9 @@ class Trial:
             starts[rows] += counts
             if isinstance(last, ops.Sample):
                 results += [self.batch.sampled[: shape.outputs].cpu().clone(), self.batch.tokens.cpu().clone()]
-            elif not isinstance(last, ops.RopeWrite):
+            elif not isinstance(last, ops.RopeWrite | ops.Route):
                 results.append(last.out[: shape[getattr(last, "rows", ops.Rows.TOKENS)]].float().cpu().clone())
-        return results
+        return results + [call.load.cpu() for call in calls if isinstance(call, ops.Route)]
 
 
 def _embed(trial: Trial, positions: bool, scheme: str | None = None) -> list[ops.Op]:
@@ -107,10 +110,44 @@ def _embed(trial: Trial, positions: bool, scheme: str | None = None) -> list[ops
     return [ops.Embed(trial.weight(90, hidden, scheme), trial.buffer(hidden), position_table)]
 
 
-def _norm(trial: Trial, bias: bool, rows: ops.Rows) -> list[ops.Op]:
+def _embed_past_the_table(trial: Trial, types: bool) -> list[ops.Op]:
+    hidden = trial.sizes.hidden
+    tables = trial.weight(30, hidden), trial.weight(_LIMITS.length, hidden), trial.weight(3, hidden) if types else None
+    return [ops.Embed(tables[0], trial.buffer(hidden), tables[1], 1.5, tables[2])]
+
+
+def _pool(trial: Trial, mode: str) -> list[ops.Op]:
+    return [ops.Pool(trial.buffer(trial.sizes.hidden), trial.buffer(trial.sizes.hidden), mode)]
+
+
+def _norm(trial: Trial, bias: bool, rows: ops.Rows, accumulate: bool = False) -> list[ops.Op]:
     hidden = trial.sizes.hidden
     shift = trial.vector(hidden) if bias else None
-    return [ops.Norm(trial.buffer(hidden), trial.buffer(hidden), trial.vector(hidden), shift, 1e-5, rows)]
+    return [ops.Norm(trial.buffer(hidden), trial.buffer(hidden), trial.vector(hidden), shift, 1e-5, rows, accumulate)]
+
+
+def _adapt(trial: Trial, widths: tuple[int, ...], rows: ops.Rows) -> list[ops.Op]:
+    """Three slots: of two ranks, and one that leaves the site alone."""
+    kernels, hidden, start = trial.kernels, trial.sizes.hidden, 64
+    slots = kernels.adapter_slots(3, start + kernels.adapter_size(hidden, widths, 24), 2, 24)
+    for slot, rank in enumerate((8, 24)):
+        down = trial.random(len(widths) * rank, hidden, scale=hidden**-0.5)
+        packed = kernels.pack_adapter(down, [trial.random(width, rank, scale=rank**-0.5) for width in widths])
+        slots.values[slot, start : start + len(packed)] = packed
+        slots.directory[slot, 1] = torch.tensor([start, rank])
+    return [ops.Adapt(trial.buffer(hidden), trial.buffer(sum(widths)), slots, 1, widths, rows)]
+
+
+def _experts(trial: Trial, normalise: bool, scheme: str | None = None) -> list[ops.Op]:
+    kernels, hidden, inner, count, choices = trial.kernels, min(trial.sizes.hidden, 256), 40, 5, 2
+    zeros = functools.partial(torch.zeros, device=kernels.device)
+    chosen, shares = (zeros(_LIMITS.tokens, choices, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    logits = trial.buffer(count, dtype=torch.float32)
+    route = ops.Route(logits, chosen, shares, normalise, zeros(count, dtype=torch.int64))
+    ups = kernels.stack([trial.weight(2 * inner, hidden, scheme) for _ in range(count)])
+    downs = kernels.stack([trial.weight(hidden, inner, scheme) for _ in range(count)])
+    room = (kernels.buffer(_LIMITS.tokens * choices, width) for width in (2 * inner, inner, hidden))
+    return [route, ops.Experts(trial.buffer(hidden), trial.buffer(hidden), route, ups, downs, "silu", *room)]
 
 
 def _linear(
@@ -122,9 +159,9 @@ def _linear(
     return [ops.Linear(trial.buffer(hidden), out, trial.weight(outputs, hidden, scheme), shift, accumulate, rows)]
 
 
-def _activation(trial: Trial, function: str, gated: bool) -> list[ops.Op]:
+def _activation(trial: Trial, function: str, gated: bool, limit: float = 1.0) -> list[ops.Op]:
     hidden = trial.sizes.hidden
-    return [ops.Activation(trial.buffer(hidden * (1 + gated)), trial.buffer(hidden), function, gated)]
+    return [ops.Activation(trial.buffer(hidden * (1 + gated)), trial.buffer(hidden), function, gated, limit=limit)]
 
 
 def _attention(
@@ -143,6 +180,13 @@ def _attention(
     return [write, ops.Attention(qkv, attended, kv, sizes.head_dim**-0.5, window)]
 
 
+def _varied_attention(trial: Trial, whole: bool = False, bias: bool = False, cap: float = 0.0) -> list[ops.Op]:
+    write, attention = _attention(trial, rope=False)
+    assert isinstance(attention, ops.Attention)
+    biases = trial.random(trial.sizes.query_heads, 2 * _LIMITS.length - 1).float().to(trial.kernels.device)
+    return [write, dataclasses.replace(attention, whole=whole, bias=biases if bias else None, cap=cap)]
+
+
 Check = Callable[[Trial], list[ops.Op]]
 
 
@@ -152,6 +196,7 @@ def _in_8_bits(scheme: str) -> dict[str, Check]:
         "linear": lambda trial: _linear(trial, bias=False, accumulate=False, scheme=scheme),
         "linear with residual": lambda trial: _linear(trial, bias=True, accumulate=True, scheme=scheme),
         "linear to logits": lambda trial: _linear(trial, False, False, ops.Rows.OUTPUTS, scheme),
+        "experts": lambda trial: _experts(trial, normalise=True, scheme=scheme),
         "attention": lambda trial: _attention(trial, rope=True, scheme=scheme),
         "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4), scheme=scheme),
     }
@@ -179,6 +224,21 @@ CHECKS: dict[str, Check] = {
     "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4)),
     "attention with sinks and no RoPE": lambda trial: _attention(trial, rope=False, window=ops.Window(70, 35)),
     "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, _LIMITS.rows, torch.float32))],
+    "sampling past the vocabulary": lambda trial: [ops.Sample(trial.buffer(50, _LIMITS.rows, torch.float32))],
+    "embed with given rows": lambda trial: _embed_past_the_table(trial, types=False),
+    "embed with types": lambda trial: _embed_past_the_table(trial, types=True),
+    **{f"pooling by {mode}": functools.partial(_pool, mode=mode) for mode in ops.POOLINGS},
+    "RMSNorm with residual": lambda trial: _norm(trial, bias=False, rows=ops.Rows.TOKENS, accumulate=True),
+    "exact GELU": lambda trial: _activation(trial, "gelu", gated=False),
+    "gated ReLU": lambda trial: _activation(trial, "relu", gated=True),
+    "soft cap": lambda trial: _activation(trial, "tanh", gated=False, limit=1.5),
+    "attention with a cap": lambda trial: _varied_attention(trial, cap=1.5),
+    "attention with biases": lambda trial: _varied_attention(trial, bias=True),
+    "attention to all": lambda trial: _varied_attention(trial, whole=True),
+    "attention to all with biases": lambda trial: _varied_attention(trial, whole=True, bias=True),
+    "adapters": lambda trial: _adapt(trial, (150, 40, 64), ops.Rows.TOKENS),
+    "adapters of outputs": lambda trial: _adapt(trial, (104,), ops.Rows.OUTPUTS),
+    "experts": lambda trial: _experts(trial, normalise=False),
     **_in_8_bits("int8"),
     **_in_8_bits("fp8"),
 }

@@ -16,13 +16,8 @@ from headrace_kernels.cpu.kv_write import paged_arguments, rotate
 from headrace_kernels.cpu.panels import STORAGE, padded, row_bytes
 from headrace_kernels.cpu.pointers import Pointer, Record, call, floats, ints, row_address
 from headrace_kernels.cpu.product import CONTINUE, REPLACE, Tile, product_for
-from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, splat, store
-
-
-@helper
-def _scale_into(out: int, source: int, width: int, factor: float) -> None:
-    for index in range(0, width, LANES):
-        store(floats(out), index, width, load(floats(source), index, width) * splat(factor))
+from headrace_kernels.cpu.rowwise import add_into, scale_into
+from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, soft_cap, splat, store
 
 
 @helper
@@ -145,7 +140,7 @@ def _score_sinks(
     _score(args, table, head, args.sinks, rows, queries, again)
     for row in range(rows):
         if ints(args.places)[first_token + row // group] >= size:
-            _scale_into(scores + row * stride, again + row * _score_stride(args.sinks), args.sinks, np.float32(1))
+            scale_into(scores + row * stride, again + row * _score_stride(args.sinks), args.sinks, np.float32(1))
 
 
 def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> None:
@@ -157,33 +152,42 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
     group, dim = args.query_heads // args.kv_heads, args.head_dim
     first_position = ints(args.positions)[first_token] - left_out
     rows, context = (end_token - first_token) * group, first_position + end_token - first_token
+    if args.lengths:
+        context = np.int64(ints(args.lengths)[ints(args.token_rows)[first_token]])
 
     vectors = scratch + args.table_bytes  # holds the queries, and later the weighted sums
     totals = vectors + rows * args.row_bytes
     scores, stride = totals + (rows + 15) // 16 * 64, _score_stride(context)
     for row in range(rows):
         query = row_address(args.qkv, first_token + row // group) + (head * group + row % group) * dim * 4
-        _scale_into(vectors + row * args.row_bytes, query, dim, args.scale)
+        scale_into(vectors + row * args.row_bytes, query, dim, args.scale)
     _score(args, table, head, context, rows, vectors, scores)
     if args.rotation and context + left_out > args.sinks + args.recent:
         _score_sinks(args, table, head, first_token, rows, vectors, scores, stride)
     for row in range(rows):
         token, own = first_token + row // group, floats(scores + row * stride)
+        for position in range(0, context if args.cap else 0, LANES):
+            store(own, position, context, soft_cap(load(own, position, context), args.cap))
+        if args.bias:
+            centre = args.bias + ((head * group + row % group) * (2 * args.bias_reach + 1) + args.bias_reach) * 4
+            add_into(scores + row * stride, centre - (first_position + row // group) * 4, context, np.float32(1))
         for position in range(args.sinks, ints(args.places)[token] + 1 - args.recent - left_out if args.recent else 0):
             own[position] = -np.inf
         visible, skips = first_position + row // group + 1, np.int64(ints(args.skips)[token])
+        if args.lengths:
+            visible, skips = context, np.int64(0)
         floats(totals)[row] = (
             _exponentiate_path(own, visible, context, skips) if skips else _exponentiate(own, visible, context)
         )
     _mix_values(args, table, head, context, rows, scores, vectors)
     for row in range(rows):
         out = row_address(args.out, first_token + row // group) + (head * group + row % group) * dim * 4
-        _scale_into(out, vectors + row * args.row_bytes, dim, np.float32(1) / floats(totals)[row])
+        scale_into(out, vectors + row * args.row_bytes, dim, np.float32(1) / floats(totals)[row])
 
 
 def record_attention(op: ops.Attention, batch: Batch) -> Call:
     storage, vector_bytes = STORAGE[op.kv.blocks.dtype], padded(op.kv.head_dim) * 4
-    window, length = op.window or ops.Window(0), batch.limits.length
+    window, length = op.window or ops.Window(0), op.kv.block_table.shape[1] * BLOCK_TOKENS
     table_bytes = (length // BLOCK_TOKENS // 16 + 1) * 64
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,
@@ -191,6 +195,10 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
         "skips": batch.skips,
         "span_starts": batch.span_starts,
         "scale": float(op.scale),
+        "lengths": batch.lengths if op.whole else None,
+        "bias": None if op.bias is None else op.bias.view(-1),
+        "bias_reach": None if op.bias is None else op.bias.shape[1] // 2,
+        "cap": float(op.cap),
         "sinks": window.sinks,
         "recent": window.recent,
         "rotation": None if window.rotation is None else window.rotation.view(-1),

@@ -18,7 +18,7 @@ from headrace_kernels.cpu.jit import by_address
 from headrace_kernels.ops import Rows
 
 KernelFunction = Callable[[Any, int, int, int, int], None]
-Argument = Tensor | float | int | None
+Argument = Tensor | float | int | tuple[int, ...] | None
 
 
 @dataclass(frozen=True)

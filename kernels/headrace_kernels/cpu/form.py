@@ -6,7 +6,7 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
-from headrace_kernels.cpu import attention, kv_write, linear, rowwise, sampler
+from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, rowwise, sampler
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
@@ -21,6 +21,9 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: rowwise.record_embed,
     ops.Gather: rowwise.record_gather,
     ops.Norm: rowwise.record_norm,
+    ops.Pool: rowwise.record_pool,
+    ops.Adapt: adapters.record_adapt,
+    ops.Route: experts.record_route,
     ops.RopeWrite: kv_write.record_rope_write,
     ops.Attention: attention.record_attention,
     ops.Activation: rowwise.record_activation,
@@ -46,13 +49,15 @@ class CpuKernels(Kernels):
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
         rounded = functools.cache(self.buffer)
-        recorded: list[Call] = []
+        mixtures, recorded = experts.ExpertsRecorder(batch, rounded), list[Call]()
         for call in calls:
             if isinstance(call, ops.Linear):
                 recorded += linear.record_linear(call, rounded)
+            elif isinstance(call, ops.Experts):
+                recorded += mixtures.record(call)
             else:
                 recorded.append(_RECORDERS[type(call)](call, batch))
-        return TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded))
+        return TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded, mixtures))
 
     def close(self) -> None:
         self._team.close()
@@ -75,7 +80,16 @@ class CpuKernels(Kernels):
     def _keep(self, packed: torch.Tensor, matrix: torch.Tensor) -> ops.Weight:
         return ops.Weight(self._arena.zeros(packed.shape, packed.dtype).copy_(packed), *matrix.shape)
 
-    def vector(self, values: torch.Tensor) -> torch.Tensor:
+    def stack(self, weights: Sequence[ops.Weight]) -> Sequence[ops.Weight]:
+        return weights
+
+    def pack_adapter(self, down: torch.Tensor, ups: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([as_panels(matrix.to(self.dtype)).flatten() for matrix in (down, *ups)])
+
+    def adapter_size(self, inputs: int, widths: Sequence[int], rank: int) -> int:
+        return padded(len(widths) * rank) * inputs + sum(map(padded, widths)) * rank
+
+    def vector(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         # A product reads its bias a whole panel at a time.
         room = torch.zeros(padded(values.numel()), dtype=torch.float32)
         return room[: values.numel()].view(values.shape).copy_(values)

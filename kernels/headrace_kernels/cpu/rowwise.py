@@ -1,4 +1,4 @@
-"""Kernels that treat each token by itself: embedding, norms and activations."""
+"""Kernels that treat each row by itself: embedding, pooling, norms and activations."""
 
 import math
 
@@ -12,14 +12,31 @@ from headrace_kernels.cpu.jit import LANES, helper
 from headrace_kernels.cpu.panels import COMPACT, QUADS, STORAGE, read_column
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
 from headrace_kernels.cpu.quads import read_quad_column
-from headrace_kernels.cpu.vectors import exp, fma, lane_sum, load, load_or, splat, store
+from headrace_kernels.cpu.vectors import Vector, exp, fma, lane_sum, load, load_or, maximum, soft_cap, splat, store
 
 TASK_ROWS = 8
+_LAST, _MAX, _MEAN, _WEIGHTED = map(ops.POOLINGS.index, ("lasttoken", "max", "mean", "weightedmean"))
+_GELU, _RELU, _TANH = map(ops.ACTIVATIONS.index, ("gelu", "relu", "tanh"))
+# erfc(z) is this polynomial in 1 / (1 + p * z), times exp(-z * z), to 1.5e-7: Abramowitz and Stegun, 7.1.26.
+_ERFC_P, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+@helper
+def scale_into(out: int, source: int, width: int, factor: float) -> None:
+    for index in range(0, width, LANES):
+        store(floats(out), index, width, load(floats(source), index, width) * splat(factor))
+
+
+@helper
+def add_into(out: int, source: int, width: int, factor: float) -> None:
+    for index in range(0, width, LANES):
+        total = fma(load(floats(source), index, width), splat(factor), load(floats(out), index, width))
+        store(floats(out), index, width, total)
 
 
 @helper
 def _look_up(out: int, table: int, storage: int, width: int, index: int, accumulate: bool) -> None:
-    if storage == QUADS:  # never a table of positions
+    if storage == QUADS:  # never a table of positions or types
         read_quad_column(out, table, width, index)
     elif storage == COMPACT:
         read_compact_column(out, table, width, index, accumulate)
@@ -32,14 +49,18 @@ def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> Non
         position = np.int64(ints(args.positions)[token])
         token_id = np.int64(ints(row_address(args.tokens, ints(args.token_rows)[token]))[position])
         out, place = row_address(args.out, token), np.int64(ints(args.places)[token])
-        _look_up(out, args.table, args.storage, args.width, token_id, False)
+        token_type, plain_id = divmod(token_id, args.vocabulary)
+        if args.type_table or not token_type:
+            _look_up(out, args.table, args.storage, args.width, plain_id, False)
+            scale_into(out, out, args.width, args.scale)
+        if args.type_table:
+            _look_up(out, args.type_table, args.type_storage, args.width, token_type, True)
         if args.position_table:
             _look_up(out, args.position_table, args.position_storage, args.width, place, True)
 
 
 def record_embed(op: ops.Embed, batch: Batch) -> Call:
     """Reads the packed table, so that a tied output head shares it."""
-    position_table = op.position_table.data if op.position_table else None
     arguments: dict[str, Argument] = {
         "out": op.out,
         "tokens": batch.tokens,
@@ -47,11 +68,12 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
         "positions": batch.positions,
         "places": batch.places,
         "width": op.table.inputs,
-        "table": op.table.data.flatten(),
-        "storage": STORAGE[op.table.data.dtype],
-        "position_table": None if position_table is None else position_table.flatten(),
-        "position_storage": None if position_table is None else STORAGE[position_table.dtype],
+        "vocabulary": op.table.outputs,
+        "scale": float(op.scale),
     }
+    for prefix, table in (("", op.table), ("position_", op.position_table), ("type_", op.type_table)):
+        arguments[f"{prefix}table"] = table.data.flatten() if table else None
+        arguments[f"{prefix}storage"] = STORAGE[table.data.dtype] if table else None
     return record_call(_embed, arguments, ops.Rows.TOKENS, TASK_ROWS)
 
 
@@ -65,6 +87,31 @@ def _gather(args: Record, first: int, end: int, column: int, scratch: int) -> No
 def record_gather(op: ops.Gather, batch: Batch) -> Call:
     arguments: dict[str, Argument] = {"x": op.x, "out": op.out, "sources": batch.output_tokens, "width": op.x.shape[1]}
     return record_call(_gather, arguments, op.rows, TASK_ROWS)
+
+
+def _pool(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for output in range(first, end):
+        last = ints(args.output_tokens)[output]
+        count, out = ints(args.positions)[last] + 1, row_address(args.out, output)
+        start, is_mean = last + 1 - count, args.mode >= _MEAN
+        total = count * (count + 1) / 2 if args.mode == _WEIGHTED else count if args.mode == _MEAN else math.sqrt(count)
+        scale_into(out, row_address(args.x, last if args.mode == _LAST else start), args.width, np.float32(1))
+        for rank in range(1, count if args.mode >= _MAX else 0):
+            x = row_address(args.x, start + rank)
+            if is_mean:
+                add_into(out, x, args.width, np.float32(rank + 1 if args.mode == _WEIGHTED else 1))
+            else:
+                for index in range(0, args.width, LANES):
+                    larger = maximum(load(floats(out), index, args.width), load(floats(x), index, args.width))
+                    store(floats(out), index, args.width, larger)
+        if is_mean:
+            scale_into(out, out, args.width, np.float32(1 / total))
+
+
+def record_pool(op: ops.Pool, batch: Batch) -> Call:
+    arguments: dict[str, Argument] = {"x": op.x, "out": op.out, "width": op.x.shape[1]}
+    arguments |= {"output_tokens": batch.output_tokens, "positions": batch.positions}
+    return record_call(_pool, arguments | {"mode": ops.POOLINGS.index(op.mode)}, op.rows, 1)
 
 
 @helper
@@ -89,7 +136,11 @@ def normalise(out: int, source: int, width: int, scale: int, bias: int, eps: flo
 
 def _norm(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for row in range(first, end):
-        normalise(row_address(args.out, row), row_address(args.x, row), args.width, args.scale, args.bias, args.eps)
+        out = row_address(args.out, row)
+        target = scratch if args.accumulate else out
+        normalise(target, row_address(args.x, row), args.width, args.scale, args.bias, args.eps)
+        if args.accumulate:
+            add_into(out, scratch, args.width, np.float32(1))
 
 
 def record_norm(op: ops.Norm, batch: Batch) -> Call:
@@ -100,8 +151,18 @@ def record_norm(op: ops.Norm, batch: Batch) -> Call:
         "scale": op.scale,
         "bias": op.bias,
         "eps": float(op.eps),
+        "accumulate": op.accumulate,
     }
-    return record_call(_norm, arguments, op.rows, TASK_ROWS)
+    return record_call(_norm, arguments, op.rows, TASK_ROWS, scratch_bytes=4 * op.x.shape[1])
+
+
+@helper
+def _gelu(x: Vector) -> Vector:
+    size = maximum(x, splat(0) - x)
+    base, series = splat(1) / fma(size, splat(_ERFC_P / math.sqrt(2)), splat(1)), splat(0)
+    for term in _ERFC_TERMS:
+        series = fma(series, base, splat(term / 2))
+    return maximum(x, splat(0)) - size * base * series * exp(x * x * splat(-0.5))
 
 
 def _activation(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -110,14 +171,21 @@ def _activation(args: Record, first: int, end: int, column: int, scratch: int) -
         x, out = floats(row_address(args.x, row)), floats(row_address(args.out, row))
         for index in range(0, width, LANES):
             value = load(x, index, width)
-            result = value / (one + exp(value * fma(value * value, cubic, linear)))
+            if args.function == _GELU:
+                result = _gelu(value)
+            elif args.function == _RELU:
+                result = maximum(value, splat(0))
+            elif args.function == _TANH:
+                result = soft_cap(value, args.limit)
+            else:
+                result = value / (one + exp(value * fma(value * value, cubic, linear)))
             if args.gated:
                 result = result * load(x, width + index, 2 * width)
             store(out, index, width, result)
 
 
 def record_activation(op: ops.Activation, batch: Batch) -> Call:
-    linear, cubic = ops.SIGMOID_CURVES[op.function]
+    linear, cubic = ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
     arguments: dict[str, Argument] = {
         "x": op.x,
         "out": op.out,
@@ -125,5 +193,7 @@ def record_activation(op: ops.Activation, batch: Batch) -> Call:
         "linear": linear,
         "cubic": cubic,
         "gated": op.gated,
+        "function": ops.ACTIVATIONS.index(op.function),
+        "limit": float(op.limit),
     }
     return record_call(_activation, arguments, op.rows, TASK_ROWS)

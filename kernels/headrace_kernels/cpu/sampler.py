@@ -17,15 +17,19 @@ _LOWEST = np.finfo(np.float32).min
 
 
 @helper
-def _penalise(logits: Pointer, history: Pointer, length: int, settings: Record, counts: Pointer) -> None:
+def _penalise(
+    logits: Pointer, vocabulary: int, history: Pointer, length: int, settings: Record, counts: Pointer
+) -> None:
     for position in range(length):
-        counts[history[position]] = 0
+        if history[position] < vocabulary:
+            counts[history[position]] = 0
     for position in range(settings.counted_from, length):
-        counts[history[position]] += 1
+        if history[position] < vocabulary:
+            counts[history[position]] += 1
     for position in range(length):
         token = history[position]
-        count, value = counts[token], logits[token]
-        if count >= 0:
+        if token < vocabulary and counts[token] >= 0:
+            count, value = counts[token], logits[token]
             counts[token] = -1  # once for each distinct token
             value = value / settings.repetition_penalty if value > 0 else value * settings.repetition_penalty
             if count:
@@ -135,7 +139,7 @@ def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> N
     settings, history = _settings_at(row_address(args.settings, row)), ints(row_address(args.tokens, row))
     logits = floats(row_address(args.logits, output))
     if settings.repetition_penalty != 1 or settings.presence_penalty != 0 or settings.frequency_penalty != 0:
-        _penalise(logits, history, position, settings, ints(scratch))
+        _penalise(logits, args.vocabulary, history, position, settings, ints(scratch))
     top, token = _highest(logits, args.vocabulary)
     if token != NO_TOKEN and settings.temperature > 0:
         token = _draw(logits, args.vocabulary, top, ints(args.places)[last_token] + 1, settings, floats(scratch))

@@ -154,3 +154,10 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         series = multiply_add(builder, series, rest, constant(1 / math.factorial(degree)))
     power = builder.shl(builder.add(builder.bitcast(rounded, WORDS), WORDS([127] * LANES)), WORDS([23] * LANES))
     return builder.select(vanishes, constant(0.0), builder.fmul(series, builder.bitcast(power, FLOATS)))
+
+
+@helper
+def soft_cap(x: Vector, limit: float) -> Vector:
+    """`limit * tanh(x / limit)`."""
+    growth = exp(x * splat(2 / limit))
+    return splat(limit) * (splat(1) - splat(2) / (growth + splat(1)))

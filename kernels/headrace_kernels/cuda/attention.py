@@ -14,13 +14,14 @@ import triton.language as tl
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace
-from headrace_kernels.cuda.rowwise import paged_constants, scales_of
+from headrace_kernels.cuda.rowwise import paged_constants, scales_of, soft_cap
 
 _SMALLEST_TILE = 16  # what tl.dot accepts
 _LARGE_TILE = 64 * 128
 _MOST_SPLITS = 16
 _PROGRAMS_PER_PROCESSOR = 4
 _KEY_TILE_BYTES = 16 * 1024
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _HEADROOM = tl.constexpr(128.0)  # keeps a weight times an int8 value's scale clear of float16's denormals
 
 
@@ -31,6 +32,7 @@ def _attend(
     slots: tl.tensor,
     present: tl.tensor,
     visible: tl.tensor,
+    bias: tl.tensor,
     highest: tl.tensor,
     total: tl.tensor,
     sums: tl.tensor,
@@ -39,6 +41,7 @@ def _attend(
     BLOCK_TOKENS: tl.constexpr,
     SCALED: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a tile of keys to a running softmax."""
@@ -50,6 +53,10 @@ def _attend(
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
     if SCALED:
         scores *= tl.load(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + slots, present, 0.0)[None, :]
+    if CAP_LOG2:
+        scores = soft_cap(scores, CAP_LOG2)
+    if bias is not None:
+        scores += bias * _LOG2_E
     scores = tl.where(visible, scores, -float("inf"))
     raised = tl.maximum(highest, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
@@ -91,6 +98,11 @@ def _attention(
     skips: tl.tensor,
     places: tl.tensor,
     rotation: tl.tensor,
+    lengths: tl.tensor,
+    biases: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    BIAS_REACH: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -111,13 +123,14 @@ def _attention(
     first_token = tl.load(span_starts + span)
     num_tokens = tl.load(span_starts + span + 1) - first_token
     first_position = tl.load(positions + first_token)
-    table = block_table + tl.load(token_rows + first_token) * TABLE_STRIDE
-    context = first_position + num_tokens
+    row = tl.load(token_rows + first_token)
+    table = block_table + row * TABLE_STRIDE
+    context = first_position + num_tokens if lengths is None else tl.load(lengths + row)
 
     offsets, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     tokens, dims = (first_token + offsets).to(tl.int64), tl.arange(0, DIMS)[None, :]
     live = (offsets < num_tokens)[:, None] & (dims < HEAD_DIM)
-    query_heads = qkv + (tokens * (QUERY_HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM
+    query_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
     own_heads, last = blocks + kv_head * HEAD_STRIDE, (first_position + offsets)[:, None]
     hidden = None if skips is None else tl.load(skips + tokens, offsets < num_tokens, 0)[:, None]
 
@@ -143,7 +156,11 @@ def _attention(
             queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
         for start in range(begin, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            present, visible = keys < end, keys[None, :] <= last
+            present, bias = keys < end, None
+            visible = keys[None, :] <= last if lengths is None else present[None, :]
+            if biases is not None:
+                centres = biases + (heads * (2 * BIAS_REACH + 1) + BIAS_REACH)[:, None]
+                bias = tl.load(centres + (keys[None, :] - last), (offsets < num_tokens)[:, None] & present, 0.0)
             if not part:
                 visible &= keys[None, :] < SINKS
             elif RECENT:
@@ -154,9 +171,9 @@ def _attention(
                 visible &= (back < 0) | ((hidden >> tl.minimum(tl.maximum(back, 0), 31)) & 1 == 0)
             block = tl.load(table + keys // BLOCK_TOKENS, present, 0).to(tl.int64)
             highest, total, sums = _attend(
-                queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, present, visible,
+                queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, present, visible, bias,
                 highest, total, sums,
-                KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_TOKENS, SCALED, SCALE_LOG2, DIMS,
+                KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_TOKENS, SCALED, SCALE_LOG2, CAP_LOG2, DIMS,
             )  # fmt: skip
 
     if SCALED:
@@ -210,12 +227,14 @@ def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) ->
     window = op.window or ops.Window(0)
     sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
     sizes |= {"SINKS": window.sinks, "RECENT": window.recent}
-    skips = batch.skips if batch.limits.trees else None  # the mask costs registers
+    sizes |= {"QKV_STRIDE": op.qkv.stride(0), "CAP_LOG2": op.cap / math.log(2)}
+    sizes["BIAS_REACH"] = 0 if op.bias is None else op.bias.shape[1] // 2
+    skips = batch.skips if batch.limits.trees and not op.whole else None  # the mask costs registers
     state = batch.token_rows, batch.positions, batch.span_starts, skips, batch.places
-    inputs = op.qkv, kv.codes, kv.block_table, *state, window.rotation
+    inputs = op.qkv, kv.codes, kv.block_table, *state, window.rotation, batch.lengths if op.whole else None, op.bias
     options = {"num_warps": 8 if op.qkv.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
-    if kv.is_scaled and not decoding:
-        options["num_warps"] = 8  # widened keys and values take registers
+    if (kv.is_scaled or op.bias is not None) and not decoding:
+        options["num_warps"] = 8  # a tile of biases takes registers, as widened keys and values do
     grid = shape.spans, kv.kv_heads, splits
     launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]
     if splits > 1:

@@ -6,7 +6,7 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.cuda import attention, linear, rowwise, sampler
+from headrace_kernels.cuda import adapters, attention, experts, linear, rowwise, sampler
 from headrace_kernels.cuda.launch import Action, Workspace
 from headrace_kernels.interface import Kernels, Program
 
@@ -15,6 +15,11 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
     ops.Gather: rowwise.plan_gather,
     ops.Norm: rowwise.plan_norm,
     ops.Linear: linear.plan_linear,
+    ops.Pool: rowwise.plan_pool,
+    ops.Fetch: linear.plan_fetch,
+    ops.Adapt: adapters.plan_adapt,
+    ops.Route: experts.plan_route,
+    ops.Experts: experts.plan_experts,
     ops.RopeWrite: rowwise.plan_rope_write,
     ops.Attention: attention.plan_attention,
     ops.Activation: rowwise.plan_activation,

@@ -34,15 +34,17 @@ def _round_to_fp8(codes: tl.tensor, steps: tl.tensor, x: tl.tensor, WIDTH: tl.co
         tl.store(codes + row * WIDTH + start + columns, as_fp8(values / step), start + columns < WIDTH)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _product(
+@triton.jit
+def multiply_tile(
     out: tl.tensor,
     x: tl.tensor,
     x_steps: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    num_rows: tl.tensor,
+    rows: tl.tensor,
+    out_rows: tl.tensor,
+    live_rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -50,10 +52,10 @@ def _product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """The grid's second axis chooses the columns."""
     HAS_OFFSETS: tl.constexpr = weight.dtype.element_ty == tl.int8
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    live_rows, live_columns, depths = rows < num_rows, columns < OUTPUTS, tl.arange(0, DEPTH)
+    live_columns, depths = columns < OUTPUTS, tl.arange(0, DEPTH)
     own_x, own_weights = x + rows[:, None] * INPUTS + depths, weight + columns[:, None] * INPUTS + depths
     sums, x_sums = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
@@ -72,10 +74,33 @@ def _product(
         sums *= tl.load(x_steps + rows, live_rows)[:, None]
     if bias is not None:
         sums += tl.load(bias + columns, live_columns).to(tl.float32)
-    targets, live = out + rows[:, None] * OUTPUTS + columns, live_rows[:, None] & live_columns
+    targets, live = out + out_rows[:, None] * OUTPUTS + columns, live_rows[:, None] & live_columns
     if ACCUMULATE:
         sums += tl.load(targets, live).to(tl.float32)
     tl.store(targets, sums, live)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _product(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_steps: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    num_rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    multiply_tile(
+        out, x, x_steps, weight, scales, bias, rows, rows, rows < num_rows,
+        OUTPUTS, INPUTS, ACCUMULATE, ROWS, COLUMNS, DEPTH,
+    )  # fmt: skip
 
 
 def _cublas(op: ops.Linear, rows: int) -> None:
@@ -96,26 +121,42 @@ def plan_linear(op: ops.Linear, shape: StepShape, workspace: Workspace) -> list[
     rows, weight = shape[op.rows], op.weight
     if weight.scales is None and not workspace.deterministic:
         return [functools.partial(_cublas, op, rows)]
-    x, x_steps, launches = op.x, None, list[Action]()
-    if weight.data.dtype == FP8:
-        x = workspace.scratch("codes", tuple(op.x.shape), torch.int8).view(FP8)
-        x_steps = workspace.scratch("steps", (len(x),), torch.float32)
-        sizes = {"WIDTH": weight.inputs, "COLUMNS": min(triton.next_power_of_2(weight.inputs), _ROUNDED_COLUMNS)}
-        launches.append(Launch(_round_to_fp8, (rows,), (x, x_steps, op.x), sizes))
-    tile, options = _tile(op, x.itemsize, rows, workspace)
+    x, x_steps, launches = inputs_for(weight, op.x, rows, workspace)
+    tile, options = tile_for(weight, x.itemsize, rows, workspace)
     constants = {"OUTPUTS": weight.outputs, "INPUTS": weight.inputs, "ACCUMULATE": op.accumulate} | tile
     grid = triton.cdiv(rows, tile["ROWS"]), triton.cdiv(weight.outputs, tile["COLUMNS"])
     arguments = op.out, x, x_steps, weight.data, weight.scales, op.bias, rows
     return [*launches, Launch(_product, grid, arguments, constants, options)]
 
 
-def _tile(op: ops.Linear, itemsize: int, rows: int, workspace: Workspace) -> tuple[dict[str, int], dict[str, int]]:
+def plan_fetch(op: ops.Fetch, shape: StepShape, workspace: Workspace) -> list[Action]:
+    def copy() -> None:
+        op.out.copy_(op.source, non_blocking=True)
+
+    return [copy]
+
+
+def inputs_for(
+    weight: ops.Weight, x: torch.Tensor, rows: int, workspace: Workspace
+) -> tuple[torch.Tensor, torch.Tensor | None, list[Action]]:
+    """What multiplies the weight, its rows' steps if it is rounded, and the launches that make them."""
+    if weight.data.dtype != FP8:
+        return x, None, []
+    codes = workspace.scratch("codes", tuple(x.shape), torch.int8).view(FP8)
+    steps = workspace.scratch("steps", (len(x),), torch.float32)
+    sizes = {"WIDTH": weight.inputs, "COLUMNS": min(triton.next_power_of_2(weight.inputs), _ROUNDED_COLUMNS)}
+    return codes, steps, [Launch(_round_to_fp8, (rows,), (codes, steps, x), sizes)]
+
+
+def tile_for(
+    weight: ops.Weight, itemsize: int, rows: int, workspace: Workspace
+) -> tuple[dict[str, int], dict[str, int]]:
     """Few rows get narrow tiles, so that every processor reads weights."""
     if itemsize == 4:
         return {"ROWS": 32, "COLUMNS": 32, "DEPTH": 16}, {"num_warps": 4, "num_stages": 3}
     depth = 128 // itemsize
     # The order in which a row's inputs are summed for int8's offsets follows the tile.
-    if rows <= _FEW_ROWS or (workspace.deterministic and op.weight.data.dtype == torch.int8):
+    if rows <= _FEW_ROWS or (workspace.deterministic and weight.data.dtype == torch.int8):
         return {"ROWS": _FEW_ROWS, "COLUMNS": 32, "DEPTH": depth}, {"num_warps": 4, "num_stages": 6}
     if workspace.capability < 90:
         depth //= 2  # before Hopper, both factors pass through registers

@@ -8,7 +8,7 @@ from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.fp8 import as_fp8, fp8_step
 from headrace_kernels.cuda.launch import Launch, Workspace
 
-_COLUMNS = 1024
+_COLUMNS, _POOLED_COLUMNS = 1024, 128
 _HEADS_AT_ONCE = 8
 _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
@@ -19,12 +19,14 @@ def _embed(
     table: tl.tensor,
     scales: tl.tensor,
     position_table: tl.tensor,
+    type_table: tl.tensor,
     tokens: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
     places: tl.tensor,
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -33,9 +35,16 @@ def _embed(
     inside = columns < WIDTH
     position = tl.load(positions + token).to(tl.int64)
     token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
-    result = tl.load(table + token_id * WIDTH + columns, inside).to(tl.float32)
+    token_type, plain_id = token_id // VOCABULARY, token_id % VOCABULARY
+    result = tl.load(table + plain_id * WIDTH + columns, inside).to(tl.float32)
     if scales is not None:
-        result = result * tl.load(scales + token_id) + tl.load(scales + VOCABULARY + token_id)
+        result = result * tl.load(scales + plain_id) + tl.load(scales + VOCABULARY + plain_id)
+    result *= SCALE
+    if type_table is not None:
+        result += tl.load(type_table + token_type * WIDTH + columns, inside).to(tl.float32)
+    elif token_type > 0:
+        result = tl.load(out + token * WIDTH + columns, inside).to(tl.float32)
+        tl.debug_barrier()
     if position_table is not None:
         result += tl.load(position_table + tl.load(places + token).to(tl.int64) * WIDTH + columns, inside).to(
             tl.float32
@@ -45,11 +54,11 @@ def _embed(
 
 def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch, width = workspace.batch, op.table.inputs
-    position_table = op.position_table.data if op.position_table else None
+    tables = (table.data if table else None for table in (op.position_table, op.type_table))
     state = batch.tokens, batch.token_rows, batch.positions, batch.places
-    tensors = op.out, op.table.data, op.table.scales, position_table, *state
+    tensors = op.out, op.table.data, op.table.scales, *tables, *state
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.table.outputs, "WIDTH": width, "COLUMNS": _COLUMNS}
-    return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants)]
+    return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants | {"SCALE": op.scale})]
 
 
 @triton.jit
@@ -67,12 +76,53 @@ def plan_gather(op: ops.Gather, shape: StepShape, workspace: Workspace) -> list[
 
 
 @triton.jit
+def _pool(
+    out: tl.tensor,
+    x: tl.tensor,
+    output_tokens: tl.tensor,
+    positions: tl.tensor,
+    MODE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    output, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    last = tl.load(output_tokens + output).to(tl.int64)
+    count = tl.load(positions + last) + 1
+    x += (last + 1 - count) * WIDTH
+    result = tl.load(x + (count - 1) * (MODE == "lasttoken") * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    if MODE != "cls" and MODE != "lasttoken":
+        for start in range(1, count, ROWS):
+            ranks = start + tl.arange(0, ROWS)[:, None]
+            values = tl.load(x + ranks * WIDTH + columns, (ranks < count) & (columns < WIDTH), 0.0).to(tl.float32)
+            if MODE == "max":
+                result = tl.maximum(result, tl.max(tl.where(ranks < count, values, -float("inf")), 0))
+            else:
+                result += tl.sum(values * (1 + ranks * (MODE == "weightedmean")), 0)
+    size = count.to(tl.float32)
+    if MODE == "mean":
+        result /= size
+    elif MODE == "mean_sqrt_len_tokens":
+        result *= tl.rsqrt(size)
+    elif MODE == "weightedmean":
+        result /= size * (size + 1) / 2
+    tl.store(out + output * WIDTH + columns, result, columns < WIDTH)
+
+
+def plan_pool(op: ops.Pool, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    width, tensors = op.x.shape[1], (op.out, op.x, workspace.batch.output_tokens, workspace.batch.positions)
+    constants = {"MODE": op.mode, "WIDTH": width, "ROWS": 32, "COLUMNS": _POOLED_COLUMNS}
+    return [Launch(_pool, (shape.outputs, triton.cdiv(width, _POOLED_COLUMNS)), tensors, constants)]
+
+
+@triton.jit
 def _norm(
     out: tl.tensor,
     x: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
     EPS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -86,20 +136,30 @@ def _norm(
     values *= tl.load(scale + columns, inside).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + columns, inside).to(tl.float32)
+    if ACCUMULATE:
+        values += tl.load(out + row * WIDTH + columns, inside).to(tl.float32)
+        tl.debug_barrier()  # in a narrow row, two threads may hold the same element; both must read it first
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
 def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace) -> list[Launch]:
     width = op.x.shape[1]
-    constants = {"EPS": op.eps, "WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
+    constants = {"EPS": op.eps, "ACCUMULATE": op.accumulate, "WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
     options = {"num_warps": 4 if width <= 2048 else 8}
     return [Launch(_norm, (shape[op.rows],), (op.out, op.x, op.scale, op.bias), constants, options)]
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return LIMIT * (1 - 2 / (tl.exp(tl.minimum(x * (2 / LIMIT), 80.0, tl.PropagateNan.ALL)) + 1))
 
 
 @triton.jit
 def _activation(
     out: tl.tensor,
     x: tl.tensor,
+    FUNCTION: tl.constexpr,
+    LIMIT: tl.constexpr,
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
     GATED: tl.constexpr,
@@ -111,15 +171,23 @@ def _activation(
     inside = columns < WIDTH
     x += token * (WIDTH * (1 + GATED))
     values = tl.load(x + columns, inside, 0.0).to(tl.float32)
-    result = values / (1 + tl.exp(tl.minimum(-values * (LINEAR + CUBIC * values * values), 80.0)))
+    if FUNCTION == "gelu":
+        result = values * (0.5 + 0.5 * tl.erf(values * 0.5**0.5))
+    elif FUNCTION == "relu":
+        result = tl.where(values < 0, 0.0, values)
+    elif FUNCTION == "tanh":
+        result = soft_cap(values, LIMIT)
+    else:
+        result = values / (1 + tl.exp(tl.minimum(-values * (LINEAR + CUBIC * values * values), 80.0)))
     if GATED:
         result *= tl.load(x + WIDTH + columns, inside, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, result, inside)
 
 
 def plan_activation(op: ops.Activation, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    width, (linear, cubic) = op.out.shape[1], ops.SIGMOID_CURVES[op.function]
-    constants = {"LINEAR": linear, "CUBIC": cubic, "GATED": int(op.gated), "WIDTH": width, "COLUMNS": _COLUMNS}
+    width, (linear, cubic) = op.out.shape[1], ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
+    curve = {"FUNCTION": op.function, "LIMIT": op.limit, "LINEAR": linear, "CUBIC": cubic}
+    constants = curve | {"GATED": int(op.gated), "WIDTH": width, "COLUMNS": _COLUMNS}
     return [Launch(_activation, (shape[op.rows], triton.cdiv(width, _COLUMNS)), (op.out, op.x), constants)]
 
 

@@ -39,7 +39,14 @@ def _chunk(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _penalise(logits: tl.tensor, history: tl.tensor, length: tl.tensor, settings: tl.tensor, marks: tl.tensor) -> None:
+def _penalise(
+    logits: tl.tensor,
+    history: tl.tensor,
+    length: tl.tensor,
+    settings: tl.tensor,
+    marks: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> None:
     """A mark's lowest bit says that the token was seen, and the rest count it. They are left at zero."""
     repetition = _real(settings + _REPETITION)
     presence, frequency = _real(settings + _PRESENCE), _real(settings + _FREQUENCY)
@@ -47,15 +54,15 @@ def _penalise(logits: tl.tensor, history: tl.tensor, length: tl.tensor, settings
         counted_from = tl.load(settings + _COUNTED_FROM)
         for start in range(0, length, _TOKENS):
             places = start + tl.arange(0, _TOKENS)
-            ids = tl.load(history + places, places < length, 0)
-            tl.atomic_or(marks + ids, 1, places < length, sem="relaxed")
-            tl.atomic_add(marks + ids, 2, (places < length) & (places >= counted_from), sem="relaxed")
+            ids = tl.load(history + places, places < length, VOCABULARY)
+            tl.atomic_or(marks + ids, 1, ids < VOCABULARY, sem="relaxed")
+            tl.atomic_add(marks + ids, 2, (ids < VOCABULARY) & (places >= counted_from), sem="relaxed")
         tl.debug_barrier()
         for start in range(0, length, _TOKENS):
             places = start + tl.arange(0, _TOKENS)
-            ids = tl.load(history + places, places < length, 0)
-            mark = tl.atomic_xchg(marks + ids, 0, places < length, sem="relaxed")
-            first = (places < length) & (mark != 0)  # of a token's occurrences, one takes the mark
+            ids = tl.load(history + places, places < length, VOCABULARY)
+            mark = tl.atomic_xchg(marks + ids, 0, ids < VOCABULARY, sem="relaxed")
+            first = (ids < VOCABULARY) & (mark != 0)  # of a token's occurrences, one takes the mark
             values = tl.load(logits + ids, first, 0.0)
             values = tl.where(values > 0, values / repetition, values * repetition)
             values -= tl.where(mark > 1, (mark >> 1).to(tl.float32) * frequency + presence, 0.0)
@@ -183,7 +190,7 @@ def _sample(
     row, position = tl.load(token_rows + last_token).to(tl.int64), tl.load(positions + last_token) + 1
     logits, settings, history = logits + output * VOCABULARY, settings + row * _SETTINGS_WIDTH, tokens + row * HISTORY
 
-    _penalise(logits, history, position, settings, marks + output * VOCABULARY)
+    _penalise(logits, history, position, settings, marks + output * VOCABULARY, VOCABULARY)
     top, token = _highest(logits, VOCABULARY)
     finite = tl.abs(top) < float("inf")
     if finite & (_real(settings + _TEMPERATURE) > 0):

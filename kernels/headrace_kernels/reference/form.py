@@ -6,13 +6,18 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program
-from headrace_kernels.reference import layers, sampler
+from headrace_kernels.reference import grouped, layers, sampler
 
 _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Embed: layers.embed,
     ops.Gather: layers.gather,
     ops.Norm: layers.norm,
     ops.Linear: layers.linear,
+    ops.Pool: layers.pool,
+    ops.Fetch: layers.fetch,
+    ops.Adapt: grouped.adapt,
+    ops.Route: grouped.route,
+    ops.Experts: grouped.experts,
     ops.RopeWrite: layers.rope_write,
     ops.Attention: layers.attention,
     ops.Activation: layers.activation,

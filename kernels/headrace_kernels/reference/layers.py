@@ -10,7 +10,7 @@ from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.quantisation import FP8, to_fp8
 
 
-def _values(weight: ops.Weight, outputs: torch.Tensor | slice) -> torch.Tensor:
+def _values(weight: ops.Weight, outputs: torch.Tensor | slice = slice(None)) -> torch.Tensor:
     values = weight.data[outputs].float()
     return (
         values if weight.scales is None else values * weight.scales[0, outputs, None] + weight.scales[1, outputs, None]
@@ -18,11 +18,27 @@ def _values(weight: ops.Weight, outputs: torch.Tensor | slice) -> torch.Tensor:
 
 
 def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
-    positions = batch.positions[: shape.tokens]
-    result = _values(op.table, batch.tokens[batch.token_rows[: shape.tokens], positions])
+    ids = batch.tokens[batch.token_rows[: shape.tokens], batch.positions[: shape.tokens]]
+    result = _values(op.table, ids % op.table.outputs) * op.scale
+    if op.type_table is not None:
+        result += op.type_table.data[ids // op.table.outputs]
+    else:
+        result = torch.where(ids[:, None] < op.table.outputs, result, op.out[: shape.tokens])
     if op.position_table is not None:
         result += op.position_table.data[batch.places[: shape.tokens]]
     op.out[: shape.tokens] = result
+
+
+def pool(op: ops.Pool, batch: Batch, shape: StepShape) -> None:
+    for output, last in enumerate(batch.output_tokens[: shape.outputs].tolist()):
+        x = op.x[last - int(batch.positions[last]) : last + 1]
+        ranks = torch.arange(1.0, len(x) + 1, device=x.device)
+        pooled = x[0], x[-1], x.amax(0), x.mean(0), x.sum(0) / len(x) ** 0.5, ranks @ x / ranks.sum()
+        op.out[output] = pooled[ops.POOLINGS.index(op.mode)]
+
+
+def fetch(op: ops.Fetch, batch: Batch, shape: StepShape) -> None:
+    op.out.copy_(op.source)
 
 
 def gather(op: ops.Gather, batch: Batch, shape: StepShape) -> None:
@@ -32,26 +48,36 @@ def gather(op: ops.Gather, batch: Batch, shape: StepShape) -> None:
 def norm(op: ops.Norm, batch: Batch, shape: StepShape) -> None:
     x = op.x[: shape[op.rows]]
     if op.bias is None:
-        op.out[: len(x)] = functional.rms_norm(x, x.shape[1:], op.scale, op.eps)
+        result = functional.rms_norm(x, x.shape[1:], op.scale, op.eps)
     else:
-        op.out[: len(x)] = functional.layer_norm(x, x.shape[1:], op.scale, op.bias, op.eps)
+        result = functional.layer_norm(x, x.shape[1:], op.scale, op.bias, op.eps)
+    op.out[: len(x)] = op.out[: len(x)] + result if op.accumulate else result
+
+
+def multiplied(x: torch.Tensor, weight: ops.Weight, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if weight.data.dtype == FP8:
+        codes, steps, _ = to_fp8(x)
+        x = codes.float() * steps
+    return functional.linear(x, _values(weight), bias)
 
 
 def linear(op: ops.Linear, batch: Batch, shape: StepShape) -> None:
     count = shape[op.rows]
-    x = op.x[:count]
-    if op.weight.data.dtype == FP8:
-        codes, steps, _ = to_fp8(x)
-        x = codes.float() * steps
-    product = functional.linear(x, _values(op.weight, slice(None)), op.bias)
+    product = multiplied(op.x[:count], op.weight, op.bias)
     op.out[:count] = op.out[:count] + product if op.accumulate else product
 
 
+def activated(x: torch.Tensor, function: str, gated: bool) -> torch.Tensor:
+    gate, *factor = x.chunk(1 + gated, dim=1)
+    result = (
+        functional.gelu(gate, approximate="tanh") if function == "gelu_tanh" else getattr(functional, function)(gate)
+    )
+    return result * factor[0] if gated else result
+
+
 def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
-    x, width = op.x[: shape[op.rows]], op.out.shape[1]
-    gate = x[:, :width]
-    result = functional.silu(gate) if op.function == "silu" else functional.gelu(gate, approximate="tanh")
-    op.out[: len(x)] = result * x[:, width:] if op.gated else result
+    x = op.x[: shape[op.rows]]
+    op.out[: len(x)] = activated(x / op.limit, op.function, op.gated) * op.limit
 
 
 def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
@@ -93,9 +119,10 @@ def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
     kv, window = op.kv, op.window or ops.Window(batch.limits.length)
     for start, end in pairwise(batch.span_starts[: shape.spans + 1].tolist()):
         positions, places = batch.positions[start:end], batch.places[start:end]
-        context = torch.arange(int(positions[-1]) + 1, device=positions.device)
+        row = batch.token_rows[start]
+        context = torch.arange(int(batch.lengths[row] if op.whole else positions[-1] + 1), device=positions.device)
         context = context[(context < window.sinks) | (context > places.min() - window.recent)]
-        blocks = kv.block_table[batch.token_rows[start], context // BLOCK_TOKENS]
+        blocks = kv.block_table[row, context // BLOCK_TOKENS]
         stored = _widened(kv.blocks[blocks, :, :, context % BLOCK_TOKENS], kv)
         keys, values = stored.repeat_interleave(kv.group, dim=2).unbind(1)
         queries = op.qkv[start:end].unflatten(1, (-1, kv.head_dim))[:, : kv.query_heads]
@@ -109,5 +136,8 @@ def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
         back = positions[:, None] - 1 - context
         skipped = (back >= 0) & (batch.skips[start:end, None] >> back.clamp(0, 31) & 1).bool()
         outside = (context >= window.sinks) & (context <= places[:, None] - window.recent)
-        weights = (scores * op.scale).masked_fill((back < -1) | skipped | outside, -torch.inf).softmax(-1)
+        scores = (scores * op.scale / op.cap).tanh() * op.cap if op.cap else scores * op.scale
+        if op.bias is not None:
+            scores += op.bias[:, op.bias.shape[1] // 2 - 1 - back]
+        weights = (scores if op.whole else scores.masked_fill((back < -1) | skipped | outside, -torch.inf)).softmax(-1)
         op.out[start:end] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

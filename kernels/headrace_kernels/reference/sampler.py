@@ -23,8 +23,9 @@ def sample(op: ops.Sample, batch: Batch, shape: StepShape) -> None:
 
 def _penalise(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:
     logits, penalty = logits.copy(), settings["repetition_penalty"]
-    logits[history] = np.where(logits[history] > 0, logits[history] / penalty, logits[history] * penalty)
-    counts = np.bincount(history[settings["counted_from"] :], minlength=len(logits)).astype(np.float32)
+    seen, counted = (ids[ids < len(logits)] for ids in (history, history[settings["counted_from"] :]))
+    logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    counts = np.bincount(counted, minlength=len(logits)).astype(np.float32)
     return logits - (counts * settings["frequency_penalty"] + np.sign(counts) * settings["presence_penalty"])
 
 

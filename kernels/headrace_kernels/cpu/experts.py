@@ -1,0 +1,133 @@
+"""Mixtures of experts. Tokens are sorted by expert, so each expert is one plain product over a run of rows."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch
+from headrace_kernels.cpu.calls import Argument, Call, record_call
+from headrace_kernels.cpu.linear import record_linear
+from headrace_kernels.cpu.pointers import Record, atomic_add, call, floats, ints, longs, row_address
+from headrace_kernels.cpu.rowwise import TASK_ROWS, add_into, record_activation, scale_into
+
+_ALL_ROWS = 2**40
+_LOWEST = -1e30
+
+
+def _route(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    left = floats(scratch)
+    for token in range(first, end):
+        logits, top, total, kept = floats(row_address(args.logits, token)), _LOWEST, 0.0, 0.0
+        chosen, shares = ints(row_address(args.chosen, token)), floats(row_address(args.shares, token))
+        for expert in range(args.experts):
+            left[expert] = logits[expert] if logits[expert] > _LOWEST else _LOWEST  # so NaN still chooses experts
+            top = max(top, left[expert])
+        for expert in range(args.experts):
+            total += math.exp(logits[expert] - top)
+        for choice in range(args.choices):
+            best = 0
+            for expert in range(args.experts):
+                best = expert if left[expert] > left[best] else best
+            chosen[choice], shares[choice], left[best] = best, math.exp(logits[best] - top), -np.inf
+            kept += shares[choice]
+            if ints(args.token_rows)[token] != args.padding_row:
+                atomic_add(args.load + best * 8, 1)
+        for choice in range(args.choices):
+            shares[choice] /= kept if args.normalise else total
+
+
+def record_route(op: ops.Route, batch: Batch) -> Call:
+    arguments: dict[str, Argument] = {
+        "logits": op.logits,
+        "chosen": op.chosen,
+        "shares": op.shares,
+        "load": op.load,
+        "experts": len(op.load),
+        "choices": op.chosen.shape[1],
+        "normalise": op.normalise,
+        "token_rows": batch.token_rows,
+        "padding_row": batch.limits.rows - 1,
+    }
+    return record_call(_route, arguments, ops.Rows.TOKENS, TASK_ROWS, scratch_bytes=4 * len(op.load))
+
+
+def _sort(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    """Finds where each expert's rows start, and the row of each token's choices."""
+    starts, cursors, chosen = ints(args.starts), ints(scratch), ints(args.chosen)
+    for expert in range(args.experts + 1):
+        starts[expert] = 0
+    for pair in range(end * args.choices):
+        starts[chosen[pair] + 1] += 1
+    for expert in range(args.experts):
+        cursors[expert] = starts[expert]
+        starts[expert + 1] += starts[expert]
+    for pair in range(end * args.choices):
+        ints(args.places)[pair] = cursors[chosen[pair]]
+        cursors[chosen[pair]] += 1
+
+
+def _scatter(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for pair in range(first * args.choices, end * args.choices):
+        row = row_address(args.rows, ints(args.places)[pair])
+        scale_into(row, row_address(args.x, pair // args.choices), args.width, np.float32(1))
+
+
+def _combine(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for pair in range(first * args.choices, end * args.choices):
+        row = row_address(args.rows, ints(args.places)[pair])
+        add_into(row_address(args.out, pair // args.choices), row, args.width, floats(args.shares)[pair])
+
+
+def _for_each_choice(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    call(args.function, (args.arguments, first * args.choices, end * args.choices, column, scratch))
+
+
+def _for_each_expert(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    expert, panel = divmod(column, args.panels)
+    start, stop = np.int64(ints(args.starts)[expert]), np.int64(ints(args.starts)[expert + 1])
+    if start < stop:
+        call(args.function, (longs(args.arguments)[expert], start, stop, panel, scratch))
+
+
+class ExpertsRecorder:
+    """Owns the memory that its calls point to."""
+
+    def __init__(self, batch: Batch, rounded: Callable[[int, int], torch.Tensor]) -> None:
+        self._batch, self._rounded = batch, rounded
+        self._kept: list[object] = []
+
+    def record(self, op: ops.Experts) -> list[Call]:
+        chosen, tokens, choices = op.route.chosen, ops.Rows.TOKENS, op.route.chosen.shape[1]
+        starts, places = (torch.zeros(size, dtype=torch.int32) for size in (len(op.ups) + 1, chosen.numel()))
+        self._kept += [starts, places]
+        shared: dict[str, Argument] = {"places": places, "choices": choices}
+        sorting: dict[str, Argument] = shared | {"chosen": chosen.view(-1), "starts": starts, "experts": len(op.ups)}
+        moving: dict[str, Argument] = shared | {"x": op.x, "out": op.out, "rows": op.results, "width": op.x.shape[1]}
+        activation = record_activation(ops.Activation(op.widened, op.activated, op.function, True), self._batch)
+        return [
+            record_call(_sort, sorting, tokens, _ALL_ROWS, scratch_bytes=4 * len(op.ups)),
+            record_call(_scatter, moving, tokens, TASK_ROWS),
+            *self._products(op.results, op.widened, op.ups, starts, choices),
+            self._repeated(activation, choices),
+            *self._products(op.activated, op.results, op.downs, starts, choices),
+            record_call(_combine, moving | {"shares": op.route.shares.view(-1)}, tokens, TASK_ROWS),
+        ]
+
+    def _repeated(self, inner: Call, choices: int) -> Call:
+        self._kept.append(inner)
+        arguments = {"function": inner.function, "arguments": inner.arguments.ctypes.data, "choices": choices}
+        return record_call(_for_each_choice, {**arguments}, inner.rows, max(inner.task_rows // choices, 1))
+
+    def _products(
+        self, x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], starts: torch.Tensor, choices: int
+    ) -> list[Call]:
+        each = [record_linear(ops.Linear(x, out, weight), self._rounded) for weight in weights]
+        table, (*rounding, product) = torch.tensor([calls[-1].arguments.ctypes.data for calls in each]), each[0]
+        self._kept += [each, table]
+        arguments: dict[str, Argument] = {"function": product.function, "arguments": table, "starts": starts}
+        grid = product.rows, _ALL_ROWS, len(weights) * product.columns
+        grouped = record_call(_for_each_expert, arguments | {"panels": product.columns}, *grid, product.scratch_bytes)
+        return [*(self._repeated(one, choices) for one in rounding), grouped]

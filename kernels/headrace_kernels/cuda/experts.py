@@ -1,0 +1,137 @@
+"""Mixtures of experts. The device lists each expert's tokens, so the host never waits and a graph can hold it all.
+
+A pair is a token and one of its choices, numbered token by token.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from headrace_kernels import ops
+from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.launch import Action, Launch, Workspace
+from headrace_kernels.cuda.linear import inputs_for, multiply_tile, tile_for
+from headrace_kernels.cuda.rowwise import plan_activation
+
+_PAIRS, _COLUMNS, _LOWEST = tl.constexpr(1024), tl.constexpr(1024), tl.constexpr(-1e30)
+
+
+@triton.jit
+def _route(
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    load: tl.tensor,
+    logits: tl.tensor,
+    token_rows: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    PADDING_ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
+    left = tl.where((values > _LOWEST) | (experts >= EXPERTS), values, _LOWEST)  # so NaN still chooses experts
+    weights, order = tl.exp(values - tl.max(left)), tl.full([WIDTH], CHOICES, tl.int32)
+    for choice in range(CHOICES):
+        is_best = experts == tl.argmax(left, 0)
+        order, left = tl.where(is_best, choice, order), tl.where(is_best, -float("inf"), left)
+    is_chosen = order < CHOICES
+    total = tl.sum(tl.where(is_chosen, weights, 0.0) if NORMALISE else weights)
+    tl.store(chosen + token * CHOICES + order, experts, is_chosen)
+    tl.store(shares + token * CHOICES + order, weights / total, is_chosen)
+    if tl.load(token_rows + token) != PADDING_ROW:
+        tl.atomic_add(load + experts, 1, is_chosen, sem="relaxed")
+
+
+def plan_route(op: ops.Route, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    batch, experts = workspace.batch, len(op.load)
+    sizes = {"EXPERTS": experts, "CHOICES": op.chosen.shape[1], "WIDTH": triton.next_power_of_2(experts)}
+    constants = sizes | {"NORMALISE": op.normalise, "PADDING_ROW": batch.limits.rows - 1}
+    tensors = op.chosen, op.shares, op.load, op.logits, batch.token_rows
+    return [Launch(_route, (shape.tokens,), tensors, constants, {"num_warps": 1})]
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _list_pairs(
+    members: tl.tensor, counts: tl.tensor, chosen: tl.tensor, num_pairs: tl.tensor, TOKENS: tl.constexpr
+) -> None:
+    expert, count = tl.program_id(0), 0
+    for start in range(0, num_pairs, _PAIRS):
+        pairs = start + tl.arange(0, _PAIRS)
+        is_own = tl.load(chosen + pairs, pairs < num_pairs, -1) == expert
+        tl.store(members + expert * TOKENS + count + tl.cumsum(is_own.to(tl.int32), 0) - 1, pairs, is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _grouped_product(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_steps: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    TOKENS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    expert = tl.program_id(2).to(tl.int64)
+    count = tl.load(counts + expert)
+    own_scales = None if scales is None else scales + expert * 2 * OUTPUTS
+    for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+        places = start + tl.arange(0, ROWS)
+        pairs = tl.load(members + expert * TOKENS + places, places < count, 0).to(tl.int64)
+        multiply_tile(
+            out, x, x_steps, weights + expert * OUTPUTS * INPUTS, own_scales, None,
+            pairs // PAIRS_PER_ROW, pairs, places < count, OUTPUTS, INPUTS, False, ROWS, COLUMNS, DEPTH,
+        )  # fmt: skip
+
+
+@triton.jit
+def _combine(out: tl.tensor, results: tl.tensor, shares: tl.tensor, CHOICES: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    for choice in range(CHOICES):
+        pair = token * CHOICES + choice
+        total += tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32) * tl.load(shares + pair)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> list[Action]:
+    (most_tokens, choices), experts, width = op.route.chosen.shape, len(op.ups), op.x.shape[1]
+    members = workspace.scratch("members", (experts, most_tokens), torch.int32)
+    counts, pairs = workspace.scratch("counts", (experts,), torch.int32), shape.tokens * choices
+    usual_rows = triton.cdiv(pairs, experts)
+
+    def product(x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], pairs_per_row: int) -> list[Action]:
+        first = weights[0]
+        x, x_steps, launches = inputs_for(first, x, pairs // pairs_per_row, workspace)
+        tile, options = tile_for(first, x.itemsize, usual_rows, workspace)
+        sizes = {
+            "TOKENS": most_tokens,
+            "PAIRS_PER_ROW": pairs_per_row,
+            "OUTPUTS": first.outputs,
+            "INPUTS": first.inputs,
+        }
+        grid = triton.cdiv(usual_rows, tile["ROWS"]), triton.cdiv(first.outputs, tile["COLUMNS"]), experts
+        tensors = out, x, x_steps, first.data, first.scales, members, counts
+        return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile, options)]
+
+    activation = ops.Activation(op.widened, op.activated, op.function, gated=True)
+    grid = shape.tokens, triton.cdiv(width, _COLUMNS.value)
+    return [
+        Launch(_list_pairs, (experts,), (members, counts, op.route.chosen, pairs), {"TOKENS": most_tokens}),
+        *product(op.x, op.widened, op.ups, choices),
+        *plan_activation(activation, shape._replace(tokens=pairs), workspace),
+        *product(op.activated, op.results, op.downs, 1),
+        Launch(_combine, grid, (op.out, op.results, op.route.shares), {"CHOICES": choices, "WIDTH": width}),
+    ]
