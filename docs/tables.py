@@ -40,7 +40,10 @@ def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
 
 
 def _metrics() -> str:
-    rows = [(f"`{one.name}`", one.kind.lower(), one.help) for one in (*families.OF_THE_MODEL, *families.OF_THE_ENGINE)]
+    rows = [
+        (f"`{one.name}`", one.kind.lower(), one.help)
+        for one in (*families.OF_THE_MODEL, *families.OF_THE_ENGINE, families.of_experts(0))
+    ]
     return _table("Metric | Kind | Meaning", rows)
 
 
@@ -70,7 +73,9 @@ TABLES = {
     "TensorRT-LLM settings": _settings(foreign.TENSORRT),
     "LLM API settings": _settings(foreign.LLM_API),
     "vLLM settings": _settings(foreign.VLLM),
-    "engine options": _between(ExecutorConfig, "device", "capacity_policy"),
+    "engine options": _between(ExecutorConfig, "device", "trust_remote_code"),
+    "model settings": _between(ExecutorConfig, "trust_remote_code", "lora"),
+    "adapter settings": _between(ExecutorConfig, "lora", "capacity_policy"),
     "scheduling settings": _between(ExecutorConfig, "capacity_policy", "kv_cache_dtype"),
     "cache settings": _between(ExecutorConfig, "kv_cache_dtype", "max_attention_window"),
     "window settings": _between(ExecutorConfig, "max_attention_window", "max_sessions"),
@@ -81,7 +86,10 @@ TABLES = {
     "score options": _between(SamplingConfig, "logprobs", "draft_token_ids"),
     "draft options": _between(SamplingConfig, "draft_token_ids", "priority"),
     "scheduling options": _between(SamplingConfig, "priority", "cache_salt"),
-    "cache options": _between(SamplingConfig, "cache_salt", "open_session"),
+    "cache options": _between(SamplingConfig, "cache_salt", "lora_name"),
+    "adapter options": _between(SamplingConfig, "lora_name", "prompt_embedding_table"),
+    "input options": _between(SamplingConfig, "prompt_embedding_table", "embed"),
+    "pooling options": _between(SamplingConfig, "embed", "open_session"),
     "session options": _between(SamplingConfig, "open_session", None),
     "native inputs": _tensors("Input", NATIVE.inputs),
     "native outputs": _tensors("Output", NATIVE.outputs),

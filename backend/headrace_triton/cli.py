@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from headrace.errors import HeadraceError, RequestError, StartupError
 from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
-from headrace.options import Flag, Option, Several, unknown_name
+from headrace.options import Flag, NamedPaths, Option, Several, unknown_name
 from headrace.request import SamplingConfig
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment
 from headrace_triton.generate import stream_text
@@ -64,7 +64,7 @@ def _add_options(parser: argparse.ArgumentParser, title: str, options: Sequence[
         if isinstance(option.kind, Flag):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
-            action = "append" if isinstance(option.kind, Several) else "store"
+            action = "append" if isinstance(option.kind, Several | NamedPaths) else "store"
             group.add_argument(flag, action=action, metavar="VALUE", help=f"{text} ({option.kind})")
 
 
@@ -151,6 +151,8 @@ def _generate(args: argparse.Namespace) -> None:
     text = sys.stdin.read() if args.text == "-" else args.text
     given = {option.name: getattr(args, option.name) for option in SamplingConfig.declared()}
     options = SamplingConfig.normalise(given)
+    if options.get("embed"):
+        raise RequestError("generate prints text; for an embedding, use curl")
     if max(options.get("n", 1), options.get("beam_width", 1)) > 1 or options.get("return_all_generated_tokens"):
         raise RequestError("generate prints one answer as it grows; for several, or for beams, use curl")
     for piece in stream_text(args.url, args.name, text, args.chat, options):

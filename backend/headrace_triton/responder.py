@@ -140,7 +140,7 @@ class Responder:
                 times.first_token, times.queue_seconds = now, answer.facts.queue_seconds or 0.0
                 note("first token", now - times.arrived)
                 note("queue time", times.queue_seconds)
-                note("prompt length", len(answer.job.prompt))
+                note("prompt length", answer.facts.num_input_tokens or answer.job.num_input_tokens)
             elif delta.index == 0:
                 note("token gap", (now - row.first_sequence_at) / (1 if delta.beam else len(delta.token_ids)))
             times.last_token = now

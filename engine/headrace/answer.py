@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,7 @@ class Answer:
         self._prompt_scores: list[TokenScores] = []
         self._context_logits: list[np.ndarray] = []
         self._drafts = DraftStats()
+        self._arrays: dict[str, Any] | None = None
 
     @property
     def num_output_tokens(self) -> int:
@@ -63,6 +65,7 @@ class Answer:
 
     def add(self, delta: Delta) -> None:
         self.summary, self.facts = delta.summary, delta.summary or delta.opening or self.facts
+        self._arrays = delta.arrays
         if delta.prompt_scores is not None or delta.context_logits is not None:
             self._prompt_scores += delta.prompt_scores or []
             self._context_logits += [] if delta.context_logits is None else [delta.context_logits]
@@ -101,7 +104,7 @@ class Answer:
         result = Result(
             [self._complete(number, self._tracks[index]) for number, index in numbered],
             self.summary is not None,
-            session.num_input_tokens if session else len(self.job.prompt),
+            session.num_input_tokens if session else self.facts.num_input_tokens or self.job.num_input_tokens,
             self.num_output_tokens,
             self.facts.num_cached_tokens,
             self._prompt_scores,
@@ -110,6 +113,8 @@ class Answer:
             self.facts.metrics,
             session.id if session else None,
             session.turn if session else None,
+            len(delivery.echo.token_ids) if delivery.echo else 0,
+            **self._arrays or {},
         )
         self._prompt_scores, self._context_logits, self.has_results = [], [], True
         return result

@@ -1,8 +1,22 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from headrace.errors import StartupError
-from headrace.options import Bytes, Choice, Flag, InJson, Integer, Number, OneOrList, Options, Several, Text, option
+from headrace.options import (
+    Bytes,
+    Choice,
+    Flag,
+    InJson,
+    Integer,
+    NamedPaths,
+    Names,
+    Number,
+    OneOrList,
+    Options,
+    Several,
+    Text,
+    option,
+)
 from headrace_kernels import FORMS, MOST_TREE_NODES
 
 SECONDS = Number(0, 1e9, above_lowest=True)
@@ -76,6 +90,30 @@ class ExecutorConfig(Options):
     max_logits_bytes: int = option(2**28, Integer(0, 2**40), "Most bytes of logits and hidden states in one answer")
     iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
     request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")
+
+    trust_remote_code: bool = option(False, Flag(), "Run the Python files of a checkpoint that transformers lacks")
+    allow_pickle: bool = option(False, Flag(), "Read pickled weights and adapters, where there are no safetensors")
+    gpu_weights_percent: float = option(
+        1.0, Number(0, 1), "On a GPU, the share of the layers' matrices that stays there. Each step copies in the rest"
+    )
+    cross_kv_cache_fraction: float = option(
+        0.5, Number(0.01, 0.99), "Of an encoder-decoder's KV memory, the share for cross-attention"
+    )
+    max_images: int = option(8, Integer(0, 256), "Most images in a request")
+    max_image_pixels: int = option(2**25, Integer(1), "Most pixels of one image")
+    encoder_cache_bytes: int = option(2**28, Bytes(), "Host memory for the embeddings of images seen before")
+
+    lora: Mapping[str, str] | None = option(None, NamedPaths(), "Adapters that requests may name")
+    max_loras: int | None = option(
+        None,
+        Integer(0, 1024),
+        "Adapters on the device at once. Default: 8, but 0 on a GPU unless another of these options is set",
+    )
+    max_lora_rank: int | None = option(None, Integer(1, 1024), "The highest rank, which sizes a slot. Default: 64")
+    lora_cache_bytes: int | None = option(None, Bytes(1), "Host memory for adapters. Default: 1GiB")
+    pinned_loras: Sequence[str] = option(
+        (), Names(), "Names in `lora` that are never evicted, from the host or the device"
+    )
 
     capacity_policy: str = option(
         "max_utilization",

@@ -8,10 +8,12 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+import numpy as np
 
 from headrace.answer import Answer
 from headrace.config import ExecutorConfig
@@ -22,6 +24,9 @@ from headrace.frontend import Frontend
 from headrace.request import Prompt, Request, SamplingConfig
 from headrace.result import Response, Result
 from headrace.stats import IterationStats, RequestStatsPerIteration
+
+if TYPE_CHECKING:
+    from headrace.models.loading import Model
 
 _Entry = TypeVar("_Entry")
 _Sink = Callable[[Response], None]
@@ -40,11 +45,24 @@ class Executor:
 
     def __init__(self, model: str | os.PathLike[str], config: ExecutorConfig | None = None) -> None:
         """`model` is a hub name or a folder. Raises `StartupError` if it cannot be served."""
-        from headrace.core.startup import start_engine
         from headrace.models.loading import open_model
 
         config = config or ExecutorConfig()
-        engine = start_engine(open_model(os.fspath(model), config), config)
+        self._start(open_model(os.fspath(model), config), config)
+
+    @classmethod
+    def from_weights(cls, model_config: Any, weights: Mapping[str, Any], config: ExecutorConfig | None = None) -> Self:
+        """Takes a transformers config or its dict, and tensors by their names in a checkpoint or a `state_dict`."""
+        from headrace.models.loading import model_in_memory
+
+        executor, config = cls.__new__(cls), config or ExecutorConfig()
+        executor._start(model_in_memory(model_config, weights, config), config)
+        return executor
+
+    def _start(self, model: "Model", config: ExecutorConfig) -> None:
+        from headrace.core.startup import start_engine
+
+        engine = start_engine(model, config)
         self._frontend = Frontend(engine.model)
         self._recorder = engine.recorder
         self._loop = EngineLoop(engine, config, self._deliver)
@@ -116,6 +134,10 @@ class Executor:
 
     def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
         return _drain(self._recorder.requests)
+
+    def get_expert_load(self) -> np.ndarray | None:
+        """Tokens that each expert has computed, as [layers with experts, experts]. None if the model has none."""
+        return self._recorder.expert_load()
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Waits for one whole answer, or raises its error. The options are those of `SamplingConfig`."""

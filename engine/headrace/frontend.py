@@ -1,16 +1,18 @@
 """The work before the engine that every front end shares: checking a request, and making a job of it."""
 
 from collections.abc import Mapping
+from typing import Any
 
+from headrace.adapters.tensors import resolve_adapter
 from headrace.answer import Answer, Delivery
-from headrace.core.protocol import Job, ModelInfo, Rendering
+from headrace.core.protocol import Job, ModelInfo, Rendering, Stopping
 from headrace.errors import RequestError
+from headrace.inputs import resolve_inputs
 from headrace.request import Request, SamplingConfig
 from headrace.result import Completion
 from headrace.sampling import features
 from headrace.sampling.defaults import resolve_sampling, resolve_stopping
 from headrace.sampling.retention import resolve_retention
-from headrace.sessions.options import check_session_options, resolve_session
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.prompts import PromptEncoder
 from headrace.text.tools import Structure, plan_structure
@@ -35,10 +37,18 @@ class Frontend:
         """Raises `RequestError` for anything that the engine could not serve."""
         config, model, pieces = request.sampling_config, self.model, self._pieces
         features.check_combinations(config, request.streaming)
-        if check_session_options(config):
-            prompt, session = resolve_session(request.prompt, config, self.encoder, prompt_name)
-        else:
-            prompt, session = self.encoder.encode(request.prompt, config, prompt_name), None
+        inputs = resolve_inputs(request.prompt, config, self.encoder, prompt_name)
+        prompt = inputs.prompt
+        shared: dict[str, Any] = {
+            "priority": config.priority,
+            "timeout": config.timeout or model.request_timeout,
+            "salt": config.cache_salt,
+            "adapter": resolve_adapter(config, model),
+            "table": inputs.table,
+            "images": inputs.images,
+        }
+        if inputs.pooling is not None:
+            return Answer(Job(job_id, prompt, Stopping(0), pooling=inputs.pooling, **shared), Delivery(), None)
         self._check_words(config)
 
         is_bare = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
@@ -50,17 +60,16 @@ class Frontend:
             stopping,
             resolve_sampling(config, model),
             Rendering(config.skip_special_tokens, starts_text, structure.marker_ids if structure else frozenset()),
-            features.resolve_guidance(config, model, structure),
+            features.resolve_guidance(config, model, structure, inputs.script),
             features.resolve_scoring(config, model, len(prompt), stopping.max_tokens),
             features.num_sequences(config),
             features.resolve_beams(config, request.streaming),
             features.resolve_draft(config, model),
             *features.resolve_speculation(config, model),
-            priority=config.priority,
-            timeout=config.timeout or model.request_timeout,
-            salt=config.cache_salt,
             retention=resolve_retention(config, model, len(prompt)),
-            session=session,
+            session=inputs.session,
+            source=inputs.source,
+            **shared,
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
         delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.num_returned, echo, structure)
@@ -77,7 +86,7 @@ class Frontend:
 
     def _structure(self, request: Request, prompt: list[int]) -> Structure | None:
         described, tokenizer = self.model.tokenizer, self.encoder.tokenizer
-        if not (described and tokenizer and prompt and isinstance(request.prompt[0], Mapping)):
+        if not (described and tokenizer and len(request.prompt) and isinstance(request.prompt[0], Mapping)):
             return None
         return plan_structure(request.sampling_config, described.chat_template or "", tokenizer, prompt)
 
@@ -93,6 +102,6 @@ class Frontend:
                 raise RequestError(f"{name} needs a tokenizer, and this model has none; use token ids")
 
     def _prompt_text(self, request: Request, prompt: list[int]) -> str:
-        if isinstance(request.prompt, str):
+        if isinstance(request.prompt, str) and self.model.encoder is None:
             return request.prompt
         return self.decode(prompt, request.sampling_config.skip_special_tokens)

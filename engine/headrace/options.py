@@ -158,10 +158,11 @@ class Several(Kind):
     most: int
 
     def convert(self, value: Any) -> tuple[Any, ...]:
+        value = value.tolist() if isinstance(value, np.ndarray) else value
         values = value if isinstance(value, list | tuple) else [value]
         _require(len(values) <= self.most)
         # Stock clients send "" for "none".
-        return tuple(self.item.convert(one) for one in values if one not in ("", [], ()))
+        return tuple(self.item.convert(one) for one in values if one not in ("", b"", [], ()))
 
     def __str__(self) -> str:
         return f"up to {self.most} values, each {self.item}"
@@ -228,6 +229,57 @@ class Matrix(Kind):
 
     def __str__(self) -> str:
         return "rows of numbers, each with a finite maximum"
+
+
+class FiniteMatrix(Matrix):
+    def convert(self, value: Any) -> NDArray[np.float32]:
+        # A torch tensor may be in bfloat16, which NumPy lacks.
+        matrix = super().convert(value.detach().float().cpu() if hasattr(value, "detach") else value)
+        _require(bool(np.isfinite(matrix.min())))
+        return matrix
+
+    def __str__(self) -> str:
+        return "rows of finite numbers"
+
+
+class TextOrIds(Kind):
+    def convert(self, value: Any) -> str | tuple[int, ...]:
+        return Text().convert(value) if isinstance(value, str) else Several(Integer(0), 2**20).convert(value)
+
+    def __str__(self) -> str:
+        return "text, or token ids"
+
+
+class Content(Kind):
+    def convert(self, value: Any) -> str | bytes:
+        _require(isinstance(value, str | bytes | bytearray | memoryview))
+        return value if isinstance(value, str) else bytes(value)
+
+    def __str__(self) -> str:
+        return "a file's bytes, or those in base64"
+
+
+class Names(Kind):
+    def convert(self, value: Any) -> tuple[str, ...]:
+        if isinstance(value, str):
+            value = parse_json("it", value) if value.lstrip().startswith("[") else [*map(str.strip, value.split(","))]
+        return Several(Text(256), 2**16).convert(value)
+
+    def __str__(self) -> str:
+        return "names, with commas between"
+
+
+class NamedPaths(Kind):
+    def convert(self, value: Any) -> dict[str, str]:
+        if isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip().startswith("{")):
+            pairs = list(JsonObject().convert(value).items())
+        else:
+            pairs = [one.partition("=")[::2] for one in Several(Text(), 2**16).convert(value)]
+        _require(len(dict(pairs)) == len(pairs))
+        return {Text(256).convert(name): Text().convert(path) for name, path in pairs}
+
+    def __str__(self) -> str:
+        return "NAME=DIR, or a JSON object from distinct names to folders"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from headrace.errors import RequestError
 from headrace.options import (
     ByTokenId,
     Choice,
+    Content,
+    FiniteMatrix,
     Flag,
     InJson,
     Integer,
@@ -19,6 +21,7 @@ from headrace.options import (
     Options,
     Several,
     Text,
+    TextOrIds,
     option,
 )
 
@@ -140,6 +143,30 @@ class SamplingConfig(Options):
     )
     decode_retention_priority: int | None = option(None, Integer(0, 100), "The same for the answer's blocks")
     decode_retention_duration_ms: int | None = option(None, Integer(0), "How long that lasts. Default: for good")
+
+    lora_name: str | None = option(None, Text(256), "An adapter of the engine's `lora`")
+    lora_task_id: int | None = option(None, Integer(0, 2**64 - 1), "A client's own number for an adapter")
+    lora_weights: Any = option(None, FiniteMatrix(), "That adapter, the first time: each row is A, then B, then zeros")
+    lora_config: Sequence[Sequence[int]] = option(
+        (), InJson(Several(Several(Integer(0), 3), 2**16)), "For each of those rows: module id, layer and rank"
+    )
+
+    prompt_embedding_table: Any = option(None, FiniteMatrix(), "Row i stands for the id vocabulary size + i")
+    prompt_embeds: Any = option(None, FiniteMatrix(), "The whole prompt, as a row for each token")
+    images: Sequence[str | bytes] = option((), Several(Content(), 256), "One for each image token of the prompt")
+    decoder_prompt: str | Sequence[int] | None = option(None, TextOrIds(), "How an encoder-decoder's answer begins")
+    encoder_input_features: Any = option(None, FiniteMatrix(), "Whisper's log-mel spectrogram, either way round")
+    return_encoder_output: bool = option(False, Flag(), "Return an encoder-decoder's encoded input")
+    return_routed_experts: bool = option(False, Flag(), "Return the experts that each token went through")
+
+    embed: bool = option(False, Flag(), "Return an embedding and generate nothing, as an encoder always does")
+    dimensions: int | None = option(None, Integer(1), "Keep only the first of its values, before normalising")
+    normalize: bool | None = option(
+        None, Flag(), "Scale it to length 1, or put a classifier's scores through a sigmoid. Default: by the checkpoint"
+    )
+    text_pair: str | None = option(None, Text(), "The second text, for a cross-encoder")
+    token_type_ids: Sequence[int] = option((), Several(Integer(0), 2**20), "For each id of the prompt. Default: 0")
+    truncate: bool = option(False, Flag(), "Cut text that is too long to embed, rather than refuse it")
 
     open_session: bool = option(False, Flag(), "Open a session, with this request as its first turn or with no prompt")
     session_id: str | None = option(None, Text(256), "The session that this request continues")

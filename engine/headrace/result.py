@@ -121,6 +121,14 @@ class Result:
     session_id: str | None = None
     session_turn: int | None = None
     """This request's number in its session, for `continue_from`."""
+    num_echoed_tokens: int = 0
+    """With `echo`, the prompt's ids that precede each sequence's own."""
+    embedding: np.ndarray | None = None
+    """In the final result only, like the next three."""
+    class_scores: np.ndarray | None = None
+    encoder_output: np.ndarray | None = None
+    routed_experts: np.ndarray | None = None
+    """[tokens, layers with experts, choices], for the prompt and all new tokens but the last."""
 
     @property
     def text(self) -> str:

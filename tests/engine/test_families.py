@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from headrace_kernels import FORMS
-from support.checkpoints import assert_greedy, edit_json, random_ids, write_tiny
+from support.checkpoints import (
+    assert_close,
+    assert_greedy,
+    edit_json,
+    logits_of,
+    random_ids,
+    reference_logits,
+    write_tiny,
+)
 from support.library import open_executor, request, run_together
 
 
@@ -13,9 +21,27 @@ def rope(kind, **parameters):
 
 
 LLAMA3_ROPE = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+LONGROPE = rope("longrope", short_factor=[1.0, 1.5, 2.0] * 2, long_factor=[4.0] * 6)
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 20}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 FAMILIES = {
     "qwen3": {"family": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "gpt2": {"family": "gpt2"},
+    "gemma2": {"family": "gemma2", **GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "granitemoe": {"family": "granitemoe", **GRANITE, **EXPERTS},
+    "opt, through transformers": {"family": "opt", "ffn_dim": 100, "word_embed_proj_dim": 72, "init_std": 0.2},
+    "gemma3": {"family": "gemma3_text", **GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"family": "granite", **GRANITE},
+    "phi3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 40},
+    "phi3 with longrope": {"family": "phi3", "pad_token_id": 0, "original_max_position_embeddings": 64, **LONGROPE},
+    "mixtral": {"family": "mixtral", **EXPERTS},
+    "qwen3_moe": {"family": "qwen3_moe", **QWEN_EXPERTS, "norm_topk_prob": True},
+    "qwen3_moe with a dense layer": {"family": "qwen3_moe", **QWEN_EXPERTS, "mlp_only_layers": [1]},
+    "olmo2, through transformers": {"family": "olmo2"},
+    "cohere2, through transformers": {"family": "cohere2", "sliding_window": 20},
+    "partial rotation, through transformers": {"family": "phi3", "pad_token_id": 0, "partial_rotary_factor": 0.5},
     "llama 2": {"num_key_value_heads": 6},
     "llama 3, sharded": {**LLAMA3_ROPE, "shard_size": "100KB"},
     "llama with biases": {"attention_bias": True, "mlp_bias": True},
@@ -28,20 +54,28 @@ FAMILIES = {
     "stored as bfloat16": {"dtype": torch.bfloat16},
     "stored as float16": {"dtype": torch.float16},
 }
-# The interpreter is slow, and the first two families reach every branch of the kernels.
-CASES = [(name, form) for name in FAMILIES for form in FORMS if form != "cuda" or name in list(FAMILIES)[:2]]
+# The interpreter is slow, and the first five families reach every branch of the kernels.
+CASES = [
+    pytest.param(name, form, marks=[pytest.mark.slow] * (form == "cuda" and index >= 2))
+    for index, name in enumerate(FAMILIES)
+    for form in FORMS
+    if form != "cuda" or index < 5
+]
 
 
 @pytest.mark.parametrize(("name", "form"), CASES)
-def test_greedy_tokens_are_transformers(tmp_path, name, form):
+def test_greedy_tokens_are_transformers(tmp_path, caplog, name, form):
     write_tiny(tmp_path, **FAMILIES[name])
     prompts = [random_ids(length, seed=length) for length in (1, 31, 45)]
     options = {"dtype": "float32", "kernels": form, "max_num_tokens": 40, "max_batch_size": 4, "overlap": True}
     with open_executor(tmp_path, **options) as executor:
-        results = run_together(executor, [request(prompt, max_tokens=8, ignore_eos=True) for prompt in prompts])
+        asked = {"max_tokens": 8, "ignore_eos": True, "return_generation_logits": True}
+        results = run_together(executor, [request(prompt, **asked) for prompt in prompts])
+    assert ("the slower path" in caplog.text) == name.endswith("transformers")
     for prompt, result in zip(prompts, results, strict=True):
         assert len(result.token_ids) == 8
         assert_greedy(tmp_path, prompt, result.token_ids)
+        assert_close(logits_of(result), reference_logits(tmp_path, prompt, result.token_ids))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -4,11 +4,14 @@ import functools
 import json
 import random
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5, WHISPER = "google-t5/t5-small", "openai/whisper-tiny"
+MINILM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 COUNTING = "1, 2, 3, 4,"
 COUNTING_IDS = [16, 11, 362, 11, 513, 11, 604, 11]
 TINY_VOCABULARY = 211
@@ -28,13 +31,18 @@ _TINY = {
 
 def write_tiny(folder, family="llama", seed=0, dtype=torch.float32, shard_size="1GB", **changes):
     grouped = {} if family == "gpt2" else {"intermediate_size": 100, "num_key_value_heads": 2}
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_TINY | grouped | changes))
-    with torch.no_grad():
-        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
-            vector += torch.randn_like(vector) * 0.2  # biases start at 0 and scales at 1, which would hide faults
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    config = AutoConfig.for_model(family, **_TINY | grouped | changes)
+    randomised(AutoModelForCausalLM, config, seed).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+@torch.no_grad()
+def randomised(kind, config, seed=0):
+    torch.manual_seed(seed)
+    model = kind.from_config(config)
+    for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+        vector += torch.randn_like(vector) * 0.2  # biases start at 0 and scales at 1, which would hide faults
+    return model.eval()
 
 
 def edit_json(path, **changes):
@@ -52,7 +60,7 @@ def tokenizer_of(model):
 
 @functools.lru_cache(maxsize=3)
 def reference_of(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()
@@ -66,3 +74,13 @@ def assert_greedy(model, prompt, answer, tie=_TIE):
     logits = reference_logits(model, prompt, answer)
     gaps = logits.amax(1) - logits[range(len(answer)), answer]
     assert gaps.max() <= tie, f"token {gaps.argmax()} of {answer} is {gaps.max()} below transformers' choice"
+
+
+def logits_of(result):
+    return torch.from_numpy(np.stack([place.logits for place in result.completions[0].scores]))
+
+
+def assert_close(got, wanted, tolerance=2e-4):
+    """As a share of the largest value."""
+    got, wanted = (torch.as_tensor(np.array(one)) for one in (got, wanted))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * float(wanted.abs().max()), check_dtype=False)

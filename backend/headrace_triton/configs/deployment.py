@@ -1,7 +1,7 @@
 """What decides which engine a Triton model attaches to."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -23,9 +23,15 @@ class Deployment:
         """A value that names something in one of `folders` becomes its absolute path."""
         located = dict(values)
         for name in ("model", "tokenizer", "chat_template", "draft_model"):
-            paths = [folder / os.path.expanduser(str(values[name])) for folder in folders if values.get(name)]
-            if found := next(filter(os.path.exists, paths), None):
-                located[name] = os.path.abspath(found)
+            if values.get(name):
+                located[name] = _located(values[name], folders)
+        if adapters := ExecutorConfig.normalise({"lora": values.get("lora")}).get("lora"):
+            located["lora"] = {name: _located(path, folders) for name, path in adapters.items()}
         if values.get("storage") and not is_url(storage := os.path.expanduser(str(values["storage"]))):
             located["storage"] = os.path.abspath(storage)  # it need not exist yet
         return cls(str(located.pop("model")), ExecutorConfig.from_mapping(located))
+
+
+def _located(value: Any, folders: Sequence[Path]) -> Any:
+    found = next(filter(os.path.exists, (folder / os.path.expanduser(str(value)) for folder in folders)), None)
+    return os.path.abspath(found) if found else value

@@ -8,6 +8,7 @@ from headrace.errors import RequestError, StartupError
 from headrace.options import parse_json
 
 VLLM_FILE, LLM_API_FILE = "model.json", "model.yaml"
+ADAPTERS_FILE = "multi_lora.json"
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

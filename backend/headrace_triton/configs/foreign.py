@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -44,6 +45,24 @@ def _eight_bits(value: Any) -> Any:
     return "int8" if str(value).startswith("fp8") else value
 
 
+def _subfolders(folder: str) -> dict[str, str]:
+    """Each is named after its task id."""
+    if not Path(folder).is_dir():
+        raise ValueError
+    return {path.name: str(path.absolute()) for path in sorted(Path(folder).iterdir()) if path.is_dir()}
+
+
+def _converted_at_load(value: Any) -> Any:
+    """The checkpoint's own config names these, and decides."""
+    return "none" if str(value).startswith(("awq", "gptq", "compressed-tensors")) else value
+
+
+def _image_limit(value: Any) -> Any:
+    if not isinstance(value, dict) or any(count for kind, count in value.items() if kind != "image"):
+        raise ValueError
+    return value.get("image")
+
+
 _ONE_DEVICE = {f"{kind}_parallel_size": ("1",) for kind in ("tensor", "pipeline", "data", "context")}
 
 TENSORRT = Vocabulary(
@@ -61,24 +80,26 @@ TENSORRT = Vocabulary(
         "batch_scheduler_policy": "capacity_policy",
         "kv_cache_host_memory_bytes": "host_cache_bytes",
         "kv_cache_onboard_blocks": "onboard_blocks",
+        "lora_cache_max_adapter_size": "max_lora_rank",
+        "lora_cache_host_memory_bytes": "lora_cache_bytes",
+        "lora_prefetch_dir": "lora",
+        "max_num_images": "max_images",
     },
     unused=(
-        *("cross_kv_cache_fraction", "gpu_weights_percent"),
+        *("encoder_model_path", "multimodal_model_path", "visual_model_path", "multimodal_encoders_name"),
         *("cancellation_check_period_ms", "stats_check_period_ms", "executor_worker_path", "worker_path"),
         *("iter_stats_max_iterations", "request_stats_max_iterations", "enable_context_fmha_fp32_acc"),
-        *("lora_cache_optimal_adapter_size", "lora_cache_max_adapter_size", "lora_cache_gpu_memory_fraction"),
-        *("lora_cache_host_memory_bytes", "cuda_graph_mode", "cuda_graph_cache_size", "multi_block_mode"),
+        *("lora_cache_optimal_adapter_size", "lora_cache_gpu_memory_fraction"),
+        *("cuda_graph_mode", "cuda_graph_cache_size", "multi_block_mode"),
         *("guided_decoding_backend", "xgrammar_tokenizer_info_path", "speculative_decoding_fast_logits"),
-        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images"),
+        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name"),
     ),
     refused={
         "num_nodes": ("1",),
         "participant_ids": ("0",),
-        **dict.fromkeys(("encoder_model_path", "lora_prefetch_dir", "eagle_choices"), ()),
-        **dict.fromkeys(("tensorrt_llm_draft_model_name", "multimodal_encoders_name"), ()),
-        **dict.fromkeys(("multimodal_model_path", "visual_model_path"), ()),
+        **dict.fromkeys(("eagle_choices", "tensorrt_llm_draft_model_name"), ()),
     },
-    conversions={"device": _one_gpu, "batching_type": _batching_type, "capacity_policy": _policy},
+    conversions={"device": _one_gpu, "batching_type": _batching_type, "capacity_policy": _policy, "lora": _subfolders},
 )
 
 VLLM = Vocabulary(
@@ -93,13 +114,14 @@ VLLM = Vocabulary(
         "kv_cache_dtype": "kv_cache_dtype",
         "dtype": "dtype",
         "quantization": "quantization",
+        "limit_mm_per_prompt": "max_images",
     },
     unused=(
         *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
         *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce", "distributed_executor_backend"),
         *("max_seq_len_to_capture", "max_context_len_to_capture", "compilation_config", "num_scheduler_steps"),
-        *("trust_remote_code", "download_dir", "served_model_name", "max_logprobs", "guided_decoding_backend"),
-        *("max_lora_rank", "max_loras", "max_cpu_loras", "speculative_config", "use_v2_block_manager"),
+        *("download_dir", "served_model_name", "max_logprobs", "guided_decoding_backend"),
+        *("max_cpu_loras", "speculative_config", "use_v2_block_manager"),
         *("worker_use_ray", "disable_async_output_proc", "disable_sliding_window", "ENABLE_VLLM_HEALTH_CHECK"),
     ),
     refused={
@@ -107,12 +129,13 @@ VLLM = Vocabulary(
         **dict.fromkeys(("rope_theta", "tokenizer_revision"), ()),
         **dict.fromkeys(("rope_scaling", "hf_overrides", "override_generation_config"), ("{}",)),
         "tokenizer_mode": ("auto",),
-        **dict.fromkeys(("task", "runner"), ("auto", "generate")),
-        **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),
+        **dict.fromkeys(("task", "runner"), ("auto", "generate", "embed", "pooling")),
+        "skip_tokenizer_init": ("false",),
         "load_format": ("auto", "safetensors"),
         "generation_config": ("auto", "vllm"),
     },
-    conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits},
+    conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits}
+    | {"quantization": _converted_at_load, "max_images": _image_limit},
 )
 
 LLM_API = Vocabulary(
@@ -135,7 +158,7 @@ LLM_API = Vocabulary(
     },
     unused=(
         *("backend", "pytorch_backend_config", "cuda_graph_config", "attn_backend", "disable_overlap_scheduler"),
-        *("scheduler_config", "speculative_config", "trust_remote_code", "max_beam_width", "max_input_len"),
+        *("scheduler_config", "speculative_config", "max_beam_width", "max_input_len"),
         *("guided_decoding_backend", "enable_iter_perf_stats", "print_iter_log", "return_perf_metrics"),
         "kv_cache_config.tokens_per_block",
     ),

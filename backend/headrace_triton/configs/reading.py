@@ -12,11 +12,11 @@ import numpy as np
 
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
-from headrace.options import show, unknown_name
+from headrace.options import Flag, show, unknown_name
 from headrace_triton.configs import foreign
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment
-from headrace_triton.configs.files import LLM_API_FILE, VLLM_FILE, read_settings_file
+from headrace_triton.configs.files import ADAPTERS_FILE, LLM_API_FILE, VLLM_FILE, read_settings_file
 from headrace_triton.dialects.dialect import Dialect, Settings
 from headrace_triton.dialects.tensors import Tensor
 
@@ -68,7 +68,9 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
     if values.get("decoding_mode") in ("medusa", "lookahead"):
         values.setdefault("speculation", values["decoding_mode"])
     own = {option.name: values.pop(option.name, None) for option in dialect.settings.declared()}
-    deployment = Deployment.of(values, folder, Path.cwd())
+    if own.get("enable_lora") is not None and Flag().convert(own["enable_lora"]) and "lora" not in values:
+        values["lora"] = _named_adapters(version_folder / ADAPTERS_FILE)
+    deployment = Deployment.of(values, folder, Path.cwd(), version_folder)
     _refuse_compiled_engine(Path(deployment.model), folder)
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
     types = {output["name"]: _numpy_type(output["data_type"]) for output in config["output"]}
@@ -111,6 +113,15 @@ def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[s
     if unused:
         logger.info("%s has settings with no effect here: %s", path, ", ".join(unused))
     return values
+
+
+def _named_adapters(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise StartupError(f"enable_lora is true, which needs {path}")
+    adapters = read_settings_file(path)
+    if not all(name and isinstance(folder, str) and folder for name, folder in adapters.items()):
+        raise StartupError(f"{path} must map names to folders, not hold {show(adapters)}")
+    return adapters
 
 
 def _same(value: Any) -> Any:

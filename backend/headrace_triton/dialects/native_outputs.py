@@ -38,6 +38,10 @@ OUTPUTS = (
     Tensor("prompt_logprobs", "STRING", ONE, "As `logprobs`. In the first response only, like the next two"),
     Tensor("prompt_entropy", "FP32", ANY, "For each scored token of the prompt"),
     Tensor("context_logits", "FP32", (-1, -1), "A row for each token of the prompt"),
+    Tensor("embedding", "FP32", ANY, "From an encoder, or with `embed`. It or the next replaces the text and the ids"),
+    Tensor("class_scores", "FP32", ANY, "From a classifier or a cross-encoder: one for each label"),
+    Tensor("encoder_output", "FP32", (-1, -1), "A row for each position of the encoder. In the last response"),
+    Tensor("routed_experts", "INT32", (-1, -1, -1), "By token, layer with experts, and choice. In the last response"),
 )
 _ONE_EACH = ("text_output", "finish_reason", "logprobs", "cumulative_logprob", "beam_score", "reasoning", "tool_calls")
 
@@ -48,6 +52,8 @@ class Renderer:
     frontend: Frontend
 
     def __call__(self, result: Result, times: Times) -> list[Outputs]:
+        if result.embedding is not None or result.class_scores is not None:
+            return [_at_the_end(result, self.request.sampling_config.return_metrics)]
         completions, is_several = result.completions, self.request.sampling_config.num_returned > 1
         reasons, calls = any(one.reasoning for one in completions), any(one.tool_calls for one in completions)
         responses = [self._of_sequence(completion) for completion in completions]
@@ -62,7 +68,7 @@ class Renderer:
             responses = [_together(responses)]
         responses[0] |= self._of_prompt(result)
         if result.is_final:
-            responses[-1] |= _counts(result, self.request.sampling_config.return_metrics)
+            responses[-1] |= _at_the_end(result, self.request.sampling_config.return_metrics)
         return responses
 
     def _of_sequence(self, completion: Completion) -> Outputs:
@@ -112,9 +118,11 @@ def _together(sequences: list[Outputs]) -> Outputs:
     }
 
 
-def _counts(result: Result, shows_metrics: bool) -> Outputs:
+def _at_the_end(result: Result, shows_metrics: bool) -> Outputs:
     names = "num_input_tokens", "num_output_tokens", "num_cached_tokens", "session_id", "session_turn"
     outputs: Outputs = {name: [value] for name in names if (value := getattr(result, name)) is not None}
+    arrays = "embedding", "class_scores", "encoder_output", "routed_experts"
+    outputs |= {name: array for name in arrays if (array := getattr(result, name)) is not None}
     if shows_metrics and result.metrics is not None:
         outputs["request_metrics"] = [json.dumps(dataclasses.asdict(result.metrics))]
     if result.drafts.num_verifications:

@@ -26,6 +26,8 @@ class Tensor:
     needs: str | None = None
     """The feature that Headrace lacks for it. Such an input is refused, unless all its values are `harmless`."""
     harmless: Collection[object] = ()
+    binary: bool = False
+    """Its strings or numbers are a file's or a picture's, and stay as they are."""
 
     def described(self) -> dict[str, Any]:
         """As a model config has it."""
@@ -36,9 +38,11 @@ class Tensor:
         if self.needs is not None:
             return self._refuse_unless_harmless(array)
         if len(self.dims) > 1:
-            return array.copy() if array.dtype.kind == "f" else array.tolist()  # a view would end with the request
+            return (
+                array.copy() if array.dtype.kind == "f" or self.binary else array.tolist()
+            )  # a view would end with the request
         values = array.ravel().tolist()
-        if array.dtype == np.object_:
+        if array.dtype == np.object_ and not self.binary:
             values = [self._decode(value) for value in values]
         if self.dims != ONE:
             return values

@@ -1,13 +1,14 @@
 """The dialect of NVIDIA's vllm_backend."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.options import Flag, option, unknown_name
+from headrace.options import Flag, option, show, unknown_name
 from headrace.request import Request, SamplingConfig
 from headrace.result import Completion, Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Settings, Times, client_parameters
@@ -22,8 +23,8 @@ _INPUTS = (
     Tensor("exclude_input_in_output", "BOOL", ONE),
     *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("finish_reason", "num_input_tokens", "num_output_tokens")),
     *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("logprobs", "cumulative_logprob")),
-    Tensor("image", "STRING", ANY, needs="image input"),
-    Tensor("embedding_request", "STRING", ONE, needs="embeddings"),
+    Tensor("image", "STRING", ANY, binary=True),
+    Tensor("embedding_request", "STRING", ONE),
 )
 _OUTPUTS = (
     Tensor("text_output", "STRING", ANY),
@@ -41,7 +42,6 @@ _DEFAULT_MAX_TOKENS = 16
 _OLDER_KEYS = ("use_beam_search", "guided_decoding")
 
 REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "lora_name": ("adapters", ("",)),
     "truncate_prompt_tokens": ("truncating prompts", ()),
     "detokenize": ("answers without text", ("true",)),
     "spaces_between_special_tokens": ("other spacing of special tokens", ("true",)),
@@ -49,7 +49,11 @@ REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
 """The feature that each needs, and the spellings that ask for nothing."""
 
 # This dialect has no outputs for these.
-_NATIVE_ONLY = {"echo", "return_metrics", "open_session", "session_id", "close_session"}
+_NATIVE_ONLY = {"echo", "return_metrics", "open_session", "session_id", "close_session"} | {
+    *("embed", "dimensions", "normalize", "text_pair", "token_type_ids", "truncate"),
+    *("return_encoder_output", "return_routed_experts"),
+}
+_POOLING_KEYS = {"dimensions": "dimensions", "normalize": "normalize", "use_activation": "normalize"}
 _KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - _NATIVE_ONLY | {*REFUSED_KEYS, *_OLDER_KEYS}
 
 
@@ -57,22 +61,54 @@ _KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - _NATIVE_ON
 class VllmSettings(Settings):
     REPORT_CUSTOM_METRICS: bool = option(False, Flag(), "Report the `vllm:` metrics")
     disable_log_stats: bool = option(False, Flag(), "Switches them off again")
+    enable_lora: bool = option(False, Flag(), "Serve the adapters that `multi_lora.json` names")
 
 
 def _parse(incoming: Incoming) -> Row:
     inputs = incoming.inputs
+    if inputs.get("embedding_request"):
+        return _parse_embedding(incoming)
+    if not incoming.frontend.model.generates:
+        raise RequestError("embedding_request is required, since this model only encodes")
     stream = bool(inputs.get("stream"))
     echo = not inputs.get("exclude_input_in_output", stream)
     if echo and stream:
         raise RequestError("exclude_input_in_output cannot be false when streaming")
-    options = _options(_sampling_keys(incoming)) | {"echo": echo}
+    options = _options(_sampling_keys(incoming)) | {"echo": echo} | _images(inputs)
     shows_logprobs = "logprobs" in options
     if inputs.get("return_cumulative_logprob"):
         options.setdefault("logprobs", 0)
     request = Request(inputs["text_input"], SamplingConfig.from_mapping(options), stream)
     wanted = {tensor.name for tensor in _OUTPUTS if inputs.get(f"return_{tensor.name}")} | {"text_output"}
     render = _Renderer(request.sampling_config, wanted, shows_logprobs, incoming.frontend)
-    return Row(request, render, {"prompt": "text_input"}, cancel_is_error=stream)
+    return Row(request, render, {"prompt": "text_input", "images": "image"}, cancel_is_error=stream)
+
+
+def _images(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {"images": inputs["image"]} if inputs.get("image") else {}
+
+
+def _parse_embedding(incoming: Incoming) -> Row:
+    """As in the original, `text_input` must be there and is not read."""
+    inputs = incoming.inputs
+    asked = json_options(inputs["embedding_request"], "embedding_request")
+    pooling = asked.get("pooling_params") or {}
+    if "input" not in asked or asked.keys() - {"input", "pooling_params"} or not isinstance(pooling, dict):
+        raise RequestError(f"embedding_request must have input, and may have pooling_params, not {show(asked)}")
+    given = {name: value for name, value in pooling.items() if value is not None}
+    for name in sorted(given.keys() - _POOLING_KEYS.keys()):
+        raise RequestError(unknown_name("pooling parameter", name, _POOLING_KEYS))
+    options = {_POOLING_KEYS[name]: value for name, value in given.items()} | {"embed": True} | _images(inputs)
+    request = Request(asked["input"], SamplingConfig.from_mapping({**_sampling_keys(incoming), **options}))
+
+    def render(result: Result, times: Times) -> list[Outputs]:
+        assert result.embedding is not None
+        counts = {"num_input_tokens": [result.num_input_tokens], "num_output_tokens": [0]}
+        wanted = {name: count for name, count in counts.items() if inputs.get(f"return_{name}")}
+        return [{"text_output": [json.dumps(result.embedding.tolist())], **wanted}]
+
+    names = {"prompt": "input", "images": "image", "embed": "embedding_request"}
+    return Row(request, render, names, cancel_is_error=True)
 
 
 def _sampling_keys(incoming: Incoming) -> Mapping[str, Any]:
@@ -93,7 +129,7 @@ def _options(keys: Mapping[str, Any]) -> dict[str, Any]:
         feature, harmless = REFUSED_KEYS[name]
         if str(value := given.pop(name)).lower() not in harmless:
             raise RequestError(unsupported(name, value, feature))
-    for name, unset in (("seed", "-1"), ("logprobs", "false"), ("prompt_logprobs", "false")):
+    for name, unset in (("seed", "-1"), ("logprobs", "false"), ("prompt_logprobs", "false"), ("lora_name", "")):
         if str(given.get(name)).lower() == unset:
             del given[name]
     if "guided_decoding" in given:
@@ -116,7 +152,6 @@ class _Renderer:
             index: dataclasses.replace(one, token_ids=[], text="", scores=[]) for index, one in self._latest.items()
         } | {one.index: one for one in result.completions}
         sequences = [self._latest.get(index, Completion(index, [], "")) for index in range(self._config.num_returned)]
-        echoed = self._config.echo * result.num_input_tokens
         outputs = {
             "text_output": [one.text for one in sequences],
             "finish_reason": [str(one.finish_reason) for one in sequences],
@@ -125,7 +160,7 @@ class _Renderer:
                 logprobs_json(one.scores, self._frontend) if self._shows_logprobs else "null" for one in sequences
             ],
             "num_input_tokens": [result.num_input_tokens],
-            "num_output_tokens": [max(len(one.token_ids) - echoed, 0) for one in sequences],
+            "num_output_tokens": [max(len(one.token_ids) - result.num_echoed_tokens, 0) for one in sequences],
         }
         response: Outputs = {name: outputs[name] for name in self._wanted}
         if result.prompt_scores:

@@ -25,7 +25,7 @@ class Launcher:
 
     def serve_model(self, deployment: Deployment, offer: Offer) -> None:
         # Here, where a download's progress can be seen.
-        checkpoint = find_checkpoint(deployment.model, deployment.config.revision)
+        checkpoint = find_checkpoint(deployment.model, deployment.config.revision, deployment.config)
         resolved = Deployment(str(checkpoint), dataclasses.replace(deployment.config, revision=None))
         configs = offer.configs(resolved)
         # All models wait for one engine, so all load at once.

@@ -71,6 +71,7 @@ OF_THE_ENGINE = (
     _gauge("kv_blocks_capacity", "KV blocks in the pool, of 32 tokens each"),
     _gauge("host_blocks_used", "KV blocks in host memory"),
     _gauge("host_blocks_capacity", "KV blocks that it has room for"),
+    _gauge("adapters_on_device", "Slots that hold an adapter"),
     # These events are the growth of the fields of `Load` with the same names.
     counter("headrace_prompt_tokens_total", "Prompt tokens of the requests that started", "prompt_tokens"),
     counter("headrace_cached_prompt_tokens_total", "Prompt tokens that came from the cache", "cached_tokens"),
@@ -87,4 +88,12 @@ OF_THE_ENGINE = (
     counter("headrace_kv_blocks_onboarded_total", "KV blocks copied back from there or storage", "blocks_onboarded"),
     counter("headrace_kv_blocks_saved_total", "KV blocks written to storage", "blocks_saved"),
     counter("headrace_storage_faults_total", "Reads and writes of storage that failed or were late", "storage_faults"),
+    counter("headrace_adapter_loads_total", "Adapters copied into a slot", "adapter_loads"),
 )
+
+
+def of_experts(count: int) -> Family:
+    series = {str(expert): f"expert {expert}" for expert in range(count)}
+    return Family(
+        "headrace_expert_tokens_total", "COUNTER", "Tokens routed, by expert, over all layers", series, "expert"
+    )

@@ -12,7 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from headrace.core.protocol import LOAD_TOTALS, Load
 from headrace.errors import first_line
-from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source
+from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source, of_experts
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,10 @@ class Reporter:
     def note_load(self, load: Load, growth: Load | None) -> None:
         """Of the models that share an engine, only the one that is told the growth reports the engine's metrics."""
         self._load = load
-        self._of_the_engine = [] if growth is None else self._of_the_engine or self._open(OF_THE_ENGINE)
+        families = *OF_THE_ENGINE, of_experts(len(load.expert_tokens))
+        self._of_the_engine = [] if growth is None else self._of_the_engine or self._open(families)
+        for expert, count in enumerate(growth.expert_tokens if growth else ()):
+            self.note(f"expert {expert}", count)
         for name in LOAD_TOTALS if growth else ():
             self.note(name, getattr(growth, name))
 

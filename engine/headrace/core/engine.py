@@ -5,17 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from headrace.core.preparing import Preparer
 from headrace.core.protocol import Delta, Ending, Job, ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.core.summary import summarise
 from headrace.decoding.beams import BeamSearch
 from headrace.decoding.decoding import Decoding
+from headrace.decoding.pooled import Pooled
 from headrace.decoding.sampled import SampledDecoding
 from headrace.errors import RequestError
 from headrace.guides.guides import GuideMaker, Guides
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.scheduler import Scheduler
-from headrace.scheduling.state import RequestState
+from headrace.scheduling.state import NOTHING_ATTACHED, Attached, RequestState
 from headrace.scheduling.step import Outcome, Step
 from headrace.text.pieces import Pieces
 
@@ -47,31 +49,36 @@ class Engine:
         recorder: Recorder,
         pieces: Pieces | None,
         overlap: bool,
+        preparer: Preparer | None = None,
     ) -> None:
         self.model = model
         self.scheduler = scheduler
         self.runner = runner
         self.recorder = recorder
         self.guides = GuideMaker(model, pieces)
+        self.preparer = preparer or Preparer(model)
         self._overlap = overlap
         self._flight: _Flight | None = None
         self._decodings: dict[RequestState, Decoding] = {}
         self._unannounced: set[RequestState] = set()
         self._unanswered: set[RequestState] = set()
         self.is_stalled = False
-        """The last call of `step` could do nothing, since all wait for storage."""
+        """The last call of `step` could do nothing, since all wait for storage or for adapters."""
 
     @property
     def busy(self) -> bool:
         scheduler = self.scheduler
         return bool(self._flight or scheduler.running or scheduler.waiting or scheduler.kv.tiers.has_work)
 
-    def add(self, job: Job, arrived_at: float, guides: list[Guides] | None = None) -> None:
+    def add(
+        self, job: Job, arrived_at: float, guides: list[Guides] | None = None, attached: Attached = NOTHING_ATTACHED
+    ) -> None:
         """The caller may have made the guides beforehand."""
         guides = guides or self.guides.make(job)
-        request = self.scheduler.add(job, arrived_at)
+        request = self.scheduler.add(job, arrived_at, attached)
         parts = request, self.scheduler, guides, self.guides.pieces
-        self._decodings[request] = BeamSearch(*parts, job.beams) if job.beams else SampledDecoding(*parts)
+        kind = Pooled if job.pooling else SampledDecoding
+        self._decodings[request] = BeamSearch(*parts, job.beams) if job.beams else kind(*parts)
         self._unannounced.add(request)
         self._unanswered.add(request)
 
@@ -104,6 +111,7 @@ class Engine:
         if storage := self.scheduler.kv.tiers.storage:
             storage.close()
         self.scheduler.kv.tiers.pages.clear()
+        self.preparer.close()
         self.runner.close()
         if self.scheduler.drafter is not None:
             self.scheduler.drafter.close()
@@ -124,6 +132,9 @@ class Engine:
     def _commit(self, flight: _Flight) -> list[Delta]:
         outcome, deltas = flight.outcome(), []
         self.scheduler.retire(flight.plan)
+        for job_id, output in outcome.encoded.items():
+            if asking := self.scheduler.find(job_id):
+                self._decodings[asking].arrays["encoder_output"] = output
         # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
         for sequence, token_id in zip(flight.plan.coasting, outcome.sampled, strict=False):
             if sequence.ending is None:
@@ -147,8 +158,7 @@ class Engine:
             deltas[0].opening = summarise(request)
         if deltas and deltas[-1].ending is not None and not request.unfinished:
             request.note("finished")
-            deltas[-1].summary = summarise(request)
+            deltas[-1].summary, deltas[-1].arrays = summarise(request), self._decodings.pop(request).final_arrays()
             self._unanswered.discard(request)
-            del self._decodings[request]
             self.recorder.note_finished(request)
         return deltas

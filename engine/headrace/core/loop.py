@@ -9,16 +9,19 @@ from dataclasses import dataclass
 
 from headrace.config import ExecutorConfig
 from headrace.core.engine import ABORTED, Engine
+from headrace.core.preparing import Preparation
 from headrace.core.protocol import Delta, Ending, Job, Summary
 from headrace.errors import RequestError, UnavailableError, first_line
 from headrace.guides.guides import Guides
 from headrace.result import TIMEOUT
+from headrace.scheduling.state import NOTHING_ATTACHED, Attached
 from headrace.sessions.registry import SessionLimits, Sessions
 from headrace.timers import Timers
 
 logger = logging.getLogger(__name__)
 
-_PREPARING_THREADS = 2  # so that one slow grammar does not hold up all others
+# Two for guides, so that one slow grammar does not hold up all others. A tower takes all the cores by itself.
+_PREPARING_THREADS = {"guides": 2, "tensors": 2, "tower": 1}
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
 _TIMED_OUT = Ending("abort", TIMEOUT)
@@ -30,6 +33,7 @@ class _Arrival:
     at: float
     guides: list[Guides] | None = None
     ending: Ending | None = None
+    attached: Attached = NOTHING_ATTACHED
 
 
 class EngineLoop:
@@ -47,7 +51,7 @@ class EngineLoop:
         self._changed = threading.Condition()
         self._arrivals: list[_Arrival] = []
         self._preparing: set[int] = set()
-        self._preparer = ThreadPoolExecutor(_PREPARING_THREADS, "headrace-guides")
+        self._lanes = {lane: ThreadPoolExecutor(size, f"headrace-{lane}") for lane, size in _PREPARING_THREADS.items()}
         self._cancellations: list[int] = []
         self._open: set[int] = set()
         self.closed_because: str | None = None
@@ -87,20 +91,25 @@ class EngineLoop:
         self.sessions.ready.clear()
 
     def _arrive(self, job: Job, arrived_at: float) -> None:
-        if self._engine.guides.is_slow(job):
+        preparation = self._engine.preparer.begin(job)
+        if lane := preparation.lane or ("guides" if self._engine.guides.is_slow(job) else None):
             self._preparing.add(job.id)
-            self._preparer.submit(self._prepare, job, arrived_at)
+            self._lanes[lane].submit(self._prepare_aside, job, arrived_at, preparation)
         else:
-            self._arrivals.append(_Arrival(job, arrived_at))
+            self._arrivals.append(self._prepare(job, arrived_at, preparation))
 
-    def _prepare(self, job: Job, arrived_at: float) -> None:
-        if job.id not in self._preparing:
-            return
+    def _prepare(self, job: Job, arrived_at: float, preparation: Preparation) -> _Arrival:
         try:
-            arrival = _Arrival(job, arrived_at, self._engine.guides.make(job))
+            job, attached = preparation.finish()
+            return _Arrival(job, arrived_at, self._engine.guides.make(job), attached=attached)
         except BaseException as error:  # a panic in a Rust library is no Exception, and must fail only this request
             ending = Ending("error", error=first_line(error), refused=isinstance(error, RequestError))
-            arrival = _Arrival(job, arrived_at, ending=ending)
+            return _Arrival(job, arrived_at, ending=ending)
+
+    def _prepare_aside(self, job: Job, arrived_at: float, preparation: Preparation) -> None:
+        if job.id not in self._preparing:
+            return
+        arrival = self._prepare(job, arrived_at, preparation)
         with self._changed:
             if job.id in self._preparing:
                 self._preparing.remove(job.id)
@@ -137,7 +146,8 @@ class EngineLoop:
                 self.closed_because = f"the engine failed: {first_line(error)}"
             return False
         finally:
-            self._preparer.shutdown(wait=False, cancel_futures=True)
+            for name, lane in self._lanes.items():
+                lane.shutdown(wait=name != "guides", cancel_futures=True)  # torch must not run while Python exits
             self._engine.close()
         return True
 
@@ -155,7 +165,7 @@ class EngineLoop:
             engine.scheduler.kv.tiers.withdraw(session_id)
         for arrival in arrivals:
             if arrival.ending is None:
-                engine.add(arrival.job, arrival.at, arrival.guides)
+                engine.add(arrival.job, arrival.at, arrival.guides, arrival.attached)
             else:
                 ended.append(Delta(arrival.job.id, 0, [], arrival.ending, Summary()))
         if ended := ended + [delta for job_id, ending in endings.items() for delta in engine.cancel(job_id, ending)]:

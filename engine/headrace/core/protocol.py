@@ -1,6 +1,7 @@
 """What passes between a front end and the engine, in one process or across two. Plain data only."""
 
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -30,6 +31,63 @@ class Lookahead:
         return (self.window + self.verified) * (self.ngram - 1)
 
 
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A product that adapters may change."""
+
+    role: str
+    layer: int
+    modules: tuple[str, ...]
+    """By their names in the checkpoint: one for each part, or one for all."""
+    widths: tuple[int, ...]
+    inputs: int
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    sites: list[Site]
+    most_rank: int
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class PoolingInfo:
+    mode: str
+    normalises: bool
+    """By default: an embedding to length 1, and a classifier's logits by a sigmoid."""
+    width: int
+    classifies: bool = False
+    token_types: int = 0
+    """A type's tokens have their ids raised by so many vocabularies."""
+    lowercases: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """What an encoder-decoder's checkpoint says of its answers."""
+
+    start_ids: tuple[int, ...]
+    opening: tuple[tuple[int, ...], ...] = ()
+    """For each of the first new tokens, the ids that it may be."""
+    suppressed: tuple[int, ...] = ()
+    """After those. The next ones, only at first."""
+    suppressed_first: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    script: Script
+    max_length: int
+    max_decoder_prompt: int
+    mel_bins: int = 0
+
+
+@dataclass(frozen=True)
+class VisionInfo:
+    token_id: int
+    max_images: int
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """What a front end needs to check and prepare requests."""
@@ -53,6 +111,14 @@ class ModelInfo:
     prefix_caching: bool = True
     request_timeout: float | None = None
     batching_type: str = "inflight"
+    generates: bool = True
+    pooling: PoolingInfo | None = None
+    encoder: EncoderInfo | None = None
+    """Of an encoder-decoder."""
+    vision: VisionInfo | None = None
+    adapters: AdapterInfo | None = None
+    routes_per_token: int = 0
+    """Layers with experts, times the experts of a token."""
 
     def room(self, prompt_length: int, num_sequences: int) -> int:
         """The most new tokens that a request can be given."""
@@ -108,6 +174,7 @@ class Guidance:
     allowed_ids: tuple[int, ...] = ()
     processors: tuple[str, ...] = ()
     grammar: Grammar | None = None
+    script: Script | None = None
 
     @property
     def reads_history(self) -> bool:
@@ -127,6 +194,7 @@ class Scoring:
     context_logits: bool = False
     logits: bool = False
     hidden_states: bool = False
+    routed_experts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +254,47 @@ class SessionUse:
 
 
 @dataclass(frozen=True, slots=True)
+class AdapterUse:
+    """By the operator's name for it, or by a client's id, perhaps with TensorRT-LLM's tensors."""
+
+    name: str | None = None
+    task_id: int | None = None
+    weights: np.ndarray | None = None
+    rows: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Embeddings that ids from `first_id` on stand for: in the job's source if it has one, and else in its prompt."""
+
+    rows: np.ndarray
+    first_id: int
+
+    def used_by(self, token_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The places of such ids, and their rows."""
+        indices = np.array(token_ids, np.int64) - self.first_id
+        places = np.flatnonzero(indices >= 0)
+        return places, self.rows[indices[places]]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """What an encoder-decoder's encoder reads. The job's prompt is then the decoder's."""
+
+    token_ids: list[int]
+    features: np.ndarray | None = None
+    """[frames, mel bins], which the engine turns into ids and a table."""
+    returns_output: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    normalises: bool
+    dimensions: int | None = None
+    classifies: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """A request that has been checked and tokenised, with every default filled in."""
 
@@ -208,6 +317,16 @@ class Job:
     session: SessionUse | None = None
     history_length: int = 0
     """Tokens at the prompt's start that come from its session."""
+    adapter: AdapterUse | None = None
+    table: Table | None = None
+    images: tuple[bytes, ...] = ()
+    """Each has one token in the prompt, which the engine replaces."""
+    source: Source | None = None
+    pooling: Pooling | None = None
+
+    @property
+    def num_input_tokens(self) -> int:
+        return len(self.source.token_ids if self.source else self.prompt)
 
     @property
     def needs_last_token(self) -> bool:
@@ -246,6 +365,8 @@ class Summary:
     """None if the request never ran."""
     metrics: RequestMetrics | None = None
     session: SessionFacts | None = None
+    num_input_tokens: int | None = None
+    """With images and audio as the engine has encoded them."""
 
 
 @dataclass(slots=True)
@@ -266,6 +387,8 @@ class Delta:
     """Tokens drafted, and accepted."""
     beam: tuple[float, float] | None = None
     """Its cumulative log-prob and its score. A beam's delta holds all its tokens, and replaces the last one."""
+    arrays: dict[str, np.ndarray] | None = None
+    """With the summary, by the fields of `Result`."""
     is_bare: bool = False
     """It is one token of a request's only sequence, and no more."""
 
@@ -304,14 +427,20 @@ class Load:
     blocks_onboarded: int = 0
     blocks_saved: int = 0
     storage_faults: int = 0
+    adapters_on_device: int = 0
+    adapter_loads: int = 0
+    expert_tokens: tuple[int, ...] = ()
+    """Totals by expert, over all layers."""
 
     def since(self, earlier: "Load") -> "Load":
         """The same state, with each total replaced by its growth."""
-        return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in LOAD_TOTALS})
+        experts = tuple(now - then for now, then in zip_longest(self.expert_tokens, earlier.expert_tokens, fillvalue=0))
+        totals = {name: getattr(self, name) - getattr(earlier, name) for name in LOAD_TOTALS}
+        return replace(self, expert_tokens=experts, **totals)
 
 
 LOAD_TOTALS = (
     *("prompt_tokens", "cached_tokens", "generation_tokens", "preemptions"),
     *(f"cached_from_{tier}" for tier in TIERS),
-    *("blocks_offloaded", "blocks_onboarded", "blocks_saved", "storage_faults"),
+    *("blocks_offloaded", "blocks_onboarded", "blocks_saved", "storage_faults", "adapter_loads"),
 )

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import chain
 
+import numpy as np
 import psutil
 
 from headrace.core.protocol import TIERS, Delta, Load
@@ -27,10 +28,15 @@ _MEMORY_PERIOD = 0.5  # asking the system every step would cost more than the re
 
 class Recorder:
     def __init__(
-        self, scheduler: Scheduler, iteration_history: int, request_history: int, gpu_memory: Callable[[], int]
+        self,
+        scheduler: Scheduler,
+        iteration_history: int,
+        request_history: int,
+        gpu_memory: Callable[[], int],
+        expert_load: Callable[[], np.ndarray | None] = lambda: None,
     ) -> None:
         self._scheduler = scheduler
-        self._gpu_memory = gpu_memory
+        self._gpu_memory, self.expert_load = gpu_memory, expert_load
         self.iterations: deque[IterationStats] = deque(maxlen=iteration_history)
         self.requests: deque[RequestStatsPerIteration] = deque(maxlen=request_history)
         self._finished: deque[RequestState] = deque(maxlen=scheduler.max_batch_size if request_history else 0)
@@ -47,6 +53,7 @@ class Recorder:
         pool, storage = tiers.pool, tiers.storage
         batching = self._batching if self._scheduler.running else _NO_BATCHING
         cpu_memory, gpu_memory = self._read_memory()
+        slots, experts = self._scheduler.attachments.slots, self.expert_load()
         return Load(
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
@@ -74,6 +81,9 @@ class Recorder:
             blocks_onboarded=tiers.num_onboarded,
             blocks_saved=storage.num_saved if storage else 0,
             storage_faults=storage.num_faults if storage else 0,
+            adapters_on_device=len(slots.resident) if slots else 0,
+            adapter_loads=slots.num_loads if slots else 0,
+            expert_tokens=() if experts is None else tuple(experts.sum(0).tolist()),
         )
 
     def _read_memory(self) -> tuple[int, int]:
@@ -90,7 +100,7 @@ class Recorder:
 
     def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
         scheduler = self._scheduler
-        self._prompt_tokens += sum(len(request.job.prompt) for request in plan.started)
+        self._prompt_tokens += sum(request.job.num_input_tokens for request in plan.started)
         self._generation_tokens += sum([len(one.token_ids) for one in deltas if one.beam is None or one.ending])
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
         self._preemptions = scheduler.num_preempted

@@ -1,4 +1,4 @@
-"""Executes steps on a device. With its editor and its mover, the only part of the step loop that touches tensors."""
+"""Executes steps on a device. With its helpers, the only part of the step loop that touches tensors."""
 
 import bisect
 import contextlib
@@ -9,15 +9,21 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.core.editing import Editor
+from headrace.core.encoding import SourceEncoder
 from headrace.core.mover import Mover
 from headrace.core.processors import Processor
-from headrace.core.protocol import Sampling
+from headrace.core.protocol import Job, Sampling, Source, Stopping
+from headrace.core.rows import Rows
+from headrace.core.sizing import Capacity
 from headrace.models.attention import AttentionPlan
 from headrace.models.decoder import Decoder
+from headrace.models.network import Network
+from headrace.models.stack import Memory
 from headrace.scheduling.step import Outcome, RowSettings, Step
 from headrace_kernels import BLOCK_TOKENS, ops
-from headrace_kernels.batch import BatchLimits, StepShape
+from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels
+from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
 
 _SAME_NAMES = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
@@ -35,34 +41,58 @@ class Runner:
     def __init__(
         self,
         kernels: Kernels,
-        decoder: Decoder,
-        limits: BatchLimits,
-        num_blocks: int,
+        network: Network,
+        capacity: Capacity,
         processors: Mapping[str, Processor],
         attention: AttentionPlan,
         has_tiers: bool,
+        slots: ops.AdapterSlots | None = None,
     ) -> None:
-        self._kernels, self._on_gpu = kernels, kernels.device.type == "cuda"
-        self._batch = kernels.batch(limits, decoder.spec.query_heads // decoder.spec.kv_heads)
-        self._spare_row, self._spare_block = limits.rows - 1, num_blocks
-        self._pool = kernels.kv_pool(num_blocks + 1, attention.block)
+        spec, limits = network.spec, capacity.limits
+        self._kernels, self._on_gpu, self._spec = kernels, kernels.device.type == "cuda", spec
+        self._batch = kernels.batch(limits, spec.query_heads // spec.kv_heads)
+        self._spare_row, self._spare_block = limits.rows - 1, capacity.num_blocks
+        self._spare_source_block = capacity.num_source_blocks
+        self._pool = kernels.kv_pool(capacity.num_blocks + 1, attention.block)
         self._mover = Mover(self._pool, self._batch, kernels.has_own_threads, has_tiers)
-        calls, self._logits, self._hidden = decoder.record(self._batch, self._pool, attention)
-        self._forward = kernels.build(calls, self._batch)
-        self._editor = Editor(self._batch, self._logits, processors, kernels.has_own_threads)
-        self._sampler = kernels.build([ops.Sample(self._logits)], self._batch)
-        self._buckets = decode_buckets(min(self._spare_row, limits.tokens)) if kernels.replays_shapes else []
+        self._rows = Rows(self._batch, kernels.has_own_threads)
+        source_pool = kernels.kv_pool(capacity.num_source_blocks + 1, attention.block) if spec.encoder else None
+        memory = Memory(self._batch, self._pool, attention, slots, source_pool)
+        self._forward = network.build(memory)
+        self._encoder = (
+            SourceEncoder(kernels, network, memory) if isinstance(network, Decoder) and spec.encoder else None
+        )
+        self._editor = self._sampler = None
+        if (logits := self._forward.logits) is not None:
+            self._editor = Editor(self._batch, logits, processors, kernels.has_own_threads)
+            self._sampler = kernels.build([ops.Sample(logits)], self._batch)
+        replays = kernels.replays_shapes and spec.generates and isinstance(network, Decoder)
+        self._buckets = decode_buckets(min(self._spare_row, limits.tokens)) if replays else []
+        self._expert_load = self._forward.expert_load
+        self._reading = torch.cuda.Stream(kernels.device) if self._on_gpu else None
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
-        limits = self._batch.limits
-        step = Step([RowSettings(self._spare_row, Sampling(), 1)])
-        step.new_blocks = [(group, self._spare_row, 0, self._spare_block) for group in range(limits.layer_groups)]
-        step.add(self._spare_row, 0, min(BLOCK_TOKENS, limits.tokens, limits.length), outputs=1, samples=True)
-        self.launch(step)()
-        # Largest first, so that smaller graphs fit in the memory that it reserved.
-        for size in reversed(self._buckets):
-            self._forward.capture(self._batch.describe_decodes([self._spare_row] * size, [0] * size))
+        limits, row = self._batch.limits, self._spare_row
+        count = min(BLOCK_TOKENS, limits.tokens, limits.length)
+        links = RowLinks(0, count, (self._spare_source_block,))
+        source = Job(0, [], Stopping(0), source=Source([0] * count))
+        for index, program in enumerate(self._forward.programs):
+            step = Step([RowSettings(row, Sampling(), 1)], links=[(row, links)], has_adapters=bool(index))
+            step.new_blocks = [(group, row, 0, self._spare_block) for group in range(limits.layer_groups)]
+            step.sources = [(source, links)] if self._encoder else []
+            step.add(row, 0, count, outputs=1, samples=True)
+            self.launch(step)()
+            # Largest first, so that smaller graphs fit in the memory that it reserved.
+            for size in reversed(self._buckets):
+                program.capture(self._batch.describe_decodes([row] * size, [0] * size))
+
+    def expert_load(self) -> np.ndarray | None:
+        """May be called from another thread. It does not wait for the steps in flight."""
+        if self._expert_load is None:
+            return None
+        with torch.cuda.stream(self._reading) if self._reading else contextlib.nullcontext():
+            return self._expert_load.cpu().numpy().copy()
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
         with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
@@ -71,15 +101,17 @@ class Runner:
                 if step.transfers.writes and self._on_gpu:
                     torch.cuda.current_stream().synchronize()  # no later event would keep their pages alive
                 return lambda: Outcome([])
+            forward, num_outputs = self._forward, sum(step.outputs)
+            encoded = self._encoder.run(step.sources, step.has_adapters) if self._encoder and step.sources else {}
             self._update_rows(step)
-            num_outputs = sum(step.outputs)
             shape = self._describe(step)
-            self._forward.run(shape)
-            raw, hidden = self._read(self._logits, step.raw), self._read(self._hidden, step.hidden)
-            errors = self._editor.apply(step.edits) if step.edits else {}
-            if num_outputs:
+            forward.programs[step.has_adapters].run(shape)
+            raw, hidden = self._read(forward.logits, step.raw), self._read(forward.states, step.hidden)
+            routes = self._read_routes(shape.tokens) if step.reads_routes else None
+            errors = self._editor.apply(step.edits) if self._editor and step.edits else {}
+            if self._sampler and num_outputs:
                 self._sampler.run(StepShape(shape.tokens, shape.spans, num_outputs))
-            processed = self._read(self._logits, step.processed)
+            processed = self._read(forward.logits, step.processed)
             # Copies, since the next step overwrites the buffers. The caller waits for these alone.
             sampled = self._batch.read_sampled(num_outputs)
             copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
@@ -87,14 +119,14 @@ class Runner:
         def outcome() -> Outcome:
             if copied is not None:
                 copied.synchronize()
-            return Outcome(sampled.tolist(), raw, processed, hidden, errors)
+            return Outcome(sampled.tolist(), raw, processed, hidden, errors, routes, encoded)
 
         return outcome
 
     def close(self) -> None:
         """Frees the weights and the pool."""
         self._kernels.close()
-        del self._forward, self._editor, self._sampler, self._logits, self._hidden, self._mover, self._pool, self._batch
+        del self._forward, self._editor, self._sampler, self._encoder, self._rows, self._mover, self._pool, self._batch
         torch.cuda.empty_cache()
 
     def _move_blocks(self, step: Step) -> None:
@@ -113,16 +145,20 @@ class Runner:
             self._batch.write_tokens(*write)
         if step.new_blocks:
             self._batch.assign_blocks(step.new_blocks)
+        for link in step.links:
+            self._batch.link(*link)
+        for tokens, values in step.given:
+            self._rows.write(self._forward.inputs, tokens, values * self._spec.given_scale)
 
-    def _read(self, buffer: torch.Tensor, outputs: list[int]) -> dict[int, np.ndarray]:
-        """On a GPU, the arrays are filled once the step has ended."""
-        if not outputs:
+    def _read(self, buffer: torch.Tensor | None, outputs: list[int]) -> dict[int, np.ndarray]:
+        if buffer is None or not outputs:
             return {}
-        if not self._kernels.has_own_threads:
-            rows = buffer[self._batch.upload(outputs, np.int64)].float().to("cpu", non_blocking=True).numpy()
-        else:
-            rows = buffer.numpy()[outputs]
-        return dict(zip(outputs, rows, strict=True))
+        return dict(zip(outputs, self._rows.read(buffer, outputs), strict=True))
+
+    def _read_routes(self, num_tokens: int) -> np.ndarray:
+        assert self._forward.routes is not None
+        routes = self._forward.routes[:, :num_tokens]
+        return routes.to("cpu", non_blocking=True).numpy() if self._on_gpu else routes.numpy().copy()
 
     def _describe(self, step: Step) -> StepShape:
         count = len(step.rows)

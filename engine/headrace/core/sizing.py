@@ -10,7 +10,7 @@ from headrace.errors import StartupError
 from headrace.host import available_memory
 from headrace.kv.layout import KvLayout
 from headrace.models.attention import AttentionPlan
-from headrace.models.decoder import Decoder
+from headrace.models.network import Network
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import BatchLimits
 from headrace_kernels.interface import Kernels
@@ -34,6 +34,8 @@ class Capacity:
     num_blocks: int = 0
     num_host_blocks: int = 0
     trees: bool = False
+    source_length: int = 0
+    num_source_blocks: int = 0
 
     @property
     def limits(self) -> BatchLimits:
@@ -44,6 +46,7 @@ class Capacity:
             len(self.layout.windows),
             extra_outputs=_EXTRA_OUTPUTS,
             trees=self.trees,
+            source_length=self.source_length,
         )
 
 
@@ -69,21 +72,29 @@ def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
         raise StartupError(f"too little memory: {what} would take {size_text(needed)} of {size_text(usable)}; {advice}")
 
 
-def plan_capacity(config: ExecutorConfig, kernels: Kernels, decoder: Decoder, attention: AttentionPlan) -> Capacity:
+def plan_capacity(config: ExecutorConfig, kernels: Kernels, network: Network, attention: AttentionPlan) -> Capacity:
     """Called with the weights in place."""
-    on_gpu, length = kernels.device.type == "cuda", attention.max_length
+    on_gpu, length, spec = kernels.device.type == "cuda", attention.max_length, network.spec
     batch_size = config.max_batch_size or (256 if on_gpu else 128)
-    whole_prompt = 0 if config.chunked_prefill else min(length, decoder.spec.positions)
+    whole_prompt = 0 if config.chunked_prefill else min(length, spec.positions)
     budget = config.max_num_tokens or max(8192 if on_gpu else 512, batch_size, whole_prompt)
     wanted = Capacity(batch_size, budget, length, replace(attention.layout, chunk=budget), trees=drafts_trees(config))
+    if spec.encoder:
+        wanted = replace(wanted, source_length=spec.encoder.positions if spec.encoder.mel_bins else length)
 
-    usable, buffers = usable_memory(kernels.device, config), decoder.buffer_bytes(wanted.limits)
+    usable, buffers = usable_memory(kernels.device, config), network.buffer_bytes(wanted.limits)
     require_memory("the buffers of a step", buffers, usable, "lower max_num_tokens or max_batch_size")
     block_bytes = attention.block.num_bytes
     # torch rounds pinned memory up to a power of two.
     num_host_blocks = _host_blocks(config, 1 << (block_bytes - 1).bit_length() if on_gpu else block_bytes)
     usable -= buffers + (0 if on_gpu else num_host_blocks * block_bytes)
+    share, one_source = (
+        config.cross_kv_cache_fraction * bool(spec.encoder),
+        wanted.layout.blocks_for(wanted.source_length),
+    )
+    usable = min(int(usable * (1 - share)), usable - one_source * block_bytes)
     num_blocks = _pool_blocks(config, wanted, usable, block_bytes, on_gpu)
+    wanted = replace(wanted, num_source_blocks=max(int(num_blocks * share / (1 - share)), one_source))
 
     layout, longest = _fit_layout(wanted, num_blocks, config.chunked_prefill)
     pool_tokens = num_blocks // len(layout.windows) * BLOCK_TOKENS

@@ -1,5 +1,6 @@
 """Builds an engine from a model and a configuration."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -8,22 +9,26 @@ from collections.abc import Collection
 import torch
 from tokenizers import Tokenizer
 
+from headrace.adapters.slots import SlotCache
 from headrace.config import ExecutorConfig
+from headrace.core.checks import check_options, check_precision
 from headrace.core.engine import Engine
+from headrace.core.networks import Loaded, load_network
+from headrace.core.preparing import Preparer
 from headrace.core.processors import load_processors
-from headrace.core.protocol import ModelInfo
+from headrace.core.protocol import EncoderInfo, ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.core.runner import Runner
-from headrace.core.sizing import Capacity, drafts_trees, plan_capacity, require_memory, usable_memory
+from headrace.core.sizing import Capacity, drafts_trees, plan_capacity
 from headrace.core.tiering import build_tiers, kv_identity, open_storage
 from headrace.errors import StartupError, first_line
 from headrace.host import usable_cores
 from headrace.kv.manager import KvManager
+from headrace.kv.sources import SourcePool
 from headrace.models.attention import AttentionPlan
-from headrace.models.decoder import Decoder
-from headrace.models.families import DecoderSpec
 from headrace.models.loading import Model
-from headrace.models.weights import DigestedWeights
+from headrace.models.spec import DecoderSpec
+from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.setup import lookahead_sizes, make_drafting
@@ -36,22 +41,22 @@ from headrace_kernels.verify import Sizes, mismatches
 
 logger = logging.getLogger(__name__)
 
-_NEEDS = {"storage": "prefix_caching", "chunking_policy": "chunked_prefill"} | dict.fromkeys(
-    ("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage"
-)
-
 
 def start_engine(model: Model, config: ExecutorConfig) -> Engine:
-    _check_options(config)
+    check_options(config, model)
+    if not model.spec.causal:  # each token attends to all of its input
+        config = dataclasses.replace(config, chunked_prefill=False, prefix_caching=False, host_cache_bytes=0)
     device = _choose_device(config)
     dtype = model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     form = _choose_form(config, device, dtype)
     if device.type == "cpu":
         for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
             logger.warning("%s has no effect on a CPU; kv_cache_tokens sizes the pool there", name)
+    if form == "cpu" and config.gpu_weights_percent < 1:
+        logger.warning("gpu_weights_percent has no effect on a CPU, where all weights are in host memory")
     kernels = open_kernels(form, device, dtype, config.threads or usable_cores(), config.deterministic)
     try:
-        _check_precision(config, kernels)
+        check_precision(config, kernels)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             if device.type == "cuda" and form == "cuda":
                 check_kernels(kernels, model.spec, drafts_trees(config), {config.quantization, config.kv_cache_dtype})
@@ -77,18 +82,14 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
     processors, store = load_processors(config.logits_processors), open_store(config)
     attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config))
-    itemsize = kernels.weight_dtype(model.dtype).itemsize if config.quantization == "none" else 1
-    weight_bytes = spec.num_parameters * itemsize
-    require_memory("the weights", weight_bytes, usable_memory(device, config), "choose a smaller model or dtype")
-    logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", device)
-    digested = DigestedWeights(model.weights)
-    decoder = Decoder(spec, digested if store else model.weights, kernels, config.quantization)
+    loaded = load_network(model, config, kernels)
+    bank = loaded.adapters.bank if loaded.adapters else None
     drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
-    capacity = plan_capacity(config, kernels, decoder, attention)
+    capacity = plan_capacity(config, kernels, loaded.network, attention)
 
     logger.info("warming up (the first start compiles the kernels)")
     has_tiers = bool(store or capacity.num_host_blocks)
-    runner = Runner(kernels, decoder, capacity.limits, capacity.num_blocks, processors, attention, has_tiers)
+    runner = Runner(kernels, loaded.network, capacity, processors, attention, has_tiers, bank.slots if bank else None)
     runner.warm_up()
     logger.info(
         "%s, KV pool of %d tokens, length limit %d",
@@ -99,10 +100,12 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
 
     storage = None
     if store is not None:
-        identity = kv_identity(digested.digest(), spec, attention, kernels, config.quantization)
+        identity = kv_identity(loaded.weights_digest, spec, attention, kernels, loaded.quantization)
         storage = open_storage(store, identity, attention, config, on_gpu)
     tiers = build_tiers(config, spec, attention, capacity, device.type, storage)
     kv = KvManager(tiers, capacity.layout, config.prefix_caching)
+    slots = SlotCache(len(bank.slots.values), bank.load) if bank else None
+    sources = SourcePool(capacity.num_source_blocks) if spec.encoder else None
     scheduler = Scheduler(
         kv,
         capacity.max_batch_size,
@@ -110,20 +113,29 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
         Policy.of(config),
         capacity.limits.extra_outputs,
         drafting,
+        Attachments(slots, sources, capacity.limits.source_tokens),
     )
     gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
-    recorder = Recorder(scheduler, config.iter_stats_max_iterations, config.request_stats_max_iterations, gpu_memory)
+    histories = config.iter_stats_max_iterations, config.request_stats_max_iterations
+    recorder = Recorder(scheduler, *histories, gpu_memory, runner.expert_load)
     pieces = Pieces(Tokenizer.from_str(model.tokenizer.serialised)) if model.tokenizer else None
     overlap = on_gpu if config.overlap is None else config.overlap
-    return Engine(_describe(model, config, capacity, list(processors)), scheduler, runner, recorder, pieces, overlap)
+    info = _describe(model, config, capacity, loaded, list(processors))
+    return Engine(info, scheduler, runner, recorder, pieces, overlap, Preparer(info, loaded.adapters, loaded.tower))
 
 
-def _describe(model: Model, config: ExecutorConfig, capacity: Capacity, processors: list[str]) -> ModelInfo:
-    longest_prompt = capacity.max_model_len - 1
+def _describe(
+    model: Model, config: ExecutorConfig, capacity: Capacity, loaded: Loaded, processors: list[str]
+) -> ModelInfo:
+    spec, mixture, encoder = model.spec, model.spec.mixture, None
+    longest = capacity.max_model_len - spec.causal
+    longest = longest if config.chunked_prefill else min(longest, capacity.max_num_tokens)
+    if spec.encoder and model.script:
+        encoder = EncoderInfo(model.script, capacity.source_length, longest, spec.encoder.mel_bins)
     return ModelInfo(
         vocab_size=model.spec.vocab_size,
         max_model_len=capacity.max_model_len,
-        max_prompt_len=longest_prompt if config.chunked_prefill else min(longest_prompt, capacity.max_num_tokens),
+        max_prompt_len=capacity.source_length or longest,
         eos_token_ids=model.eos_token_ids,
         samples_by_default=model.samples_by_default,
         sampling_defaults=model.sampling_defaults,
@@ -139,21 +151,13 @@ def _describe(model: Model, config: ExecutorConfig, capacity: Capacity, processo
         prefix_caching=config.prefix_caching,
         request_timeout=config.request_timeout,
         batching_type=config.batching_type,
+        generates=spec.generates,
+        pooling=model.pooling,
+        encoder=encoder,
+        vision=loaded.vision,
+        adapters=loaded.adapters.bank.info if loaded.adapters else None,
+        routes_per_token=len(mixture.layers) * mixture.choices if mixture else 0,
     )
-
-
-def _check_options(config: ExecutorConfig) -> None:
-    for name in sorted(config.changed().keys() & _NEEDS.keys()):
-        if not getattr(config, _NEEDS[name]):
-            raise StartupError(f"{name} would have no effect without {_NEEDS[name]}")
-    if config.preemption_mode == "swap" and not config.host_cache_bytes:
-        raise StartupError("preemption_mode is swap, which needs host_cache_bytes")
-
-
-def _check_precision(config: ExecutorConfig, kernels: Kernels) -> None:
-    for name in ("quantization", "kv_cache_dtype"):
-        if getattr(config, name) == "fp8" and not kernels.has_fp8:
-            raise StartupError(f"{name} is fp8, which needs a GPU of compute capability 8.9 or above; use int8")
 
 
 def _choose_device(config: ExecutorConfig) -> torch.device:

@@ -33,4 +33,4 @@ def summarise(request: RequestState) -> Summary:
         dict(zip(TIERS, request.cached_tokens, strict=True)),
     )
     first_wait = None if request.started_at is None else request.started_at - request.arrived_at
-    return Summary(sum(request.cached_tokens), first_wait, metrics)
+    return Summary(sum(request.cached_tokens), first_wait, metrics, None, request.job.num_input_tokens)

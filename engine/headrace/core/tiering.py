@@ -1,5 +1,6 @@
 """Builds the tiers behind the KV pool."""
 
+import dataclasses
 import hashlib
 import json
 import logging
@@ -10,9 +11,9 @@ from headrace.config import ExecutorConfig
 from headrace.core.mover import pinned_copy, reserve_pinned
 from headrace.core.sizing import Capacity
 from headrace.kv.tiers import HostTier, Tiers
-from headrace.models import rope
+from headrace.models import positions
 from headrace.models.attention import AttentionPlan
-from headrace.models.families import DecoderSpec
+from headrace.models.spec import DecoderSpec
 from headrace.storage.entries import EntryFormat
 from headrace.storage.storage import Storage, Store
 from headrace_kernels import BLOCK_TOKENS
@@ -20,6 +21,10 @@ from headrace_kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
 
+_TRAITS = (
+    *("post_norm", "norm_offset", "position_offset", "embedding_scale", "given_scale", "attention_cap"),
+    *("relative_buckets", "mixture", "foreign_config"),
+)
 # Estimates of the arithmetic that a device does while one byte moves to or from host memory.
 _OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
 
@@ -28,7 +33,9 @@ def kv_identity(
     weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels, quantization: str = "none"
 ) -> bytes:
     """Stored blocks are found by this. A new fact may join it only where it differs from what held before."""
-    frequencies, factor = rope.frequencies(spec) if spec.rope_config else (np.empty(0), 1.0)
+    kinds = spec.rope_kinds if spec.rope_config else ()
+    ropes = [positions.frequencies(spec, attention.max_length, kind) for kind in kinds]
+    frequencies, factor = ropes[0] if ropes else (np.empty(0), 1.0)
     facts = {
         "weights": weights_digest,
         "heads": [spec.query_heads, spec.kv_heads, spec.head_dim],
@@ -40,9 +47,23 @@ def kv_identity(
         "dtypes": [str(kernels.dtype), "fp8" if attention.fp8 else str(attention.block.dtype)],
         "layout": [kernels.kv_layout, attention.block.shape],
     }
+    if len(ropes) > 1:
+        facts["ropes"] = [(own.tolist(), factor) for own, factor in ropes]
+    facts |= _traits(spec)
     if quantization != "none":
         facts["quantization"] = quantization
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+
+
+def _traits(spec: DecoderSpec) -> dict[str, object]:
+    traits: dict[str, object] = {
+        field.name: repr(getattr(spec, field.name))
+        for field in dataclasses.fields(spec)
+        if field.name in _TRAITS and getattr(spec, field.name) != field.default
+    }
+    if encoder := spec.encoder:
+        traits["encoder"] = [encoder.query_heads, encoder.activation, encoder.norm_eps, _traits(encoder)]
+    return traits
 
 
 def open_storage(

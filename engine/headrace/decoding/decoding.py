@@ -34,6 +34,9 @@ class Decoding(ABC):
         self.reads_raw = self.scores_tokens and (scoring.mode == "raw" or scoring.logits)
         weighs_draft = request.job.draft is not None and request.job.draft.logits is not None
         self.reads_processed = weighs_draft or (self.scores_tokens and scoring.mode != "raw")
+        self.arrays: dict[str, np.ndarray] = {}
+        """For the last delta."""
+        self._routes: dict[int, np.ndarray] = {}
         self._owes_last_logits = scoring.context_logits
         self._is_plain = request.job.is_plain and not request.job.stopping.min_tokens
 
@@ -43,6 +46,7 @@ class Decoding(ABC):
             return
         sequence, job = share.sequence, self.job
         step.raw += range(share.first_output, share.sampled_output)
+        step.reads_routes |= job.scoring.routed_experts
         if not share.samples:
             return
         outputs = range(share.sampled_output, share.sampled_output + 1 + len(share.draft))
@@ -62,6 +66,9 @@ class Decoding(ABC):
             step.edits += [(output, edit) for edit in guides.edits(token_ids, num_generated + len(path))]
 
     def commit(self, share: Share, outcome: Outcome) -> list[Delta]:
+        if outcome.routes is not None and self.job.scoring.routed_experts:
+            own = outcome.routes[:, share.first_token : share.first_token + share.count].swapaxes(0, 1).copy()
+            self._routes |= dict(enumerate(own, share.start))
         deltas = self._score_prompt(share, outcome) if share.num_scored or self._owes_last_logits else []
         if not share.samples:
             return deltas
@@ -70,6 +77,11 @@ class Decoding(ABC):
         if not self.job.stopping.max_tokens:
             return deltas + self.end(Ending("length"))
         return deltas + self.advance(share, outcome)
+
+    def final_arrays(self) -> dict[str, np.ndarray] | None:
+        if self._routes:
+            self.arrays["routed_experts"] = np.stack(list(self._routes.values()))
+        return self.arrays or None
 
     def commit_coasting(self, sequence: Sequence, token_id: int) -> Delta:
         if token_id == NO_TOKEN:

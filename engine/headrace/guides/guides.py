@@ -36,19 +36,27 @@ class GuideMaker:
             shared.append(simple.NoRepeats(wanted.no_repeat_ngram_size))
         if wanted.processors:
             shared.append(simple.Processors(wanted.processors))
+        script = simple.Scripted(wanted.script, self.model.vocab_size) if wanted.script else None
         return [
-            Guides(job, shared, GrammarGuide(job, wanted.grammar, self.grammars) if wanted.grammar else None)
+            Guides(job, shared, GrammarGuide(job, wanted.grammar, self.grammars) if wanted.grammar else None, script)
             for _ in range(job.num_sequences)
         ]
 
 
 class Guides:
-    def __init__(self, job: Job, shared: list[simple.Guide], grammar: GrammarGuide | None) -> None:
+    def __init__(
+        self, job: Job, shared: list[simple.Guide], grammar: GrammarGuide | None, script: simple.Scripted | None = None
+    ) -> None:
         self._stopping, self._grammar = job.stopping, grammar
+        self._script = script
         self._all = shared if grammar is None else [*shared, grammar]
 
     def edits(self, token_ids: list[int], num_generated: int) -> Iterator[Edit]:
         """With overlap, `token_ids` lacks the last token, unless a guide reads it. May raise `RequestError`."""
+        if self._script is not None:
+            yield from self._script.edits(num_generated)
+            if num_generated < len(self._script.opening):
+                return
         if num_generated < self._stopping.min_tokens and self._stopping.token_ids:
             yield Ban(list(self._stopping.token_ids))
         for guide in self._all:

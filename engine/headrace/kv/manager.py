@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace.core.protocol import Keep
@@ -26,6 +26,8 @@ class SequenceBlocks:
     num_published: int = 0
     slid_to: int = 0
     """The windows hold what the tokens after so many full blocks need."""
+    marks: Mapping[int, bytes] = field(default_factory=dict)
+    """By index, a digest of the embeddings that a block's ids stand for."""
 
     def __len__(self) -> int:
         return len(self.tables[0])
@@ -50,10 +52,14 @@ class KvManager:
         self._most_held = [layout.most_held(group) for group in range(self.layer_groups)]
         self.num_allocated = self.num_reused = self.num_missed = 0
 
-    def no_blocks(self, salt: str | None = None) -> SequenceBlocks:
-        # Another hash than the chain's, so that no salt can stand for a block.
+    def no_blocks(
+        self, salt: str | None = None, context: bytes = b"", marks: Mapping[int, bytes] | None = None
+    ) -> SequenceBlocks:
+        """`context` digests what changes all blocks: an adapter, or an encoder's input."""
+        # Other hashes than the chain's, so that no salt can stand for a block.
         root = hashlib.blake2s(salt.encode()).digest() if salt else bytes(32)
-        return SequenceBlocks([[] for _ in range(self.layer_groups)], root)
+        root = hashlib.blake2s(root + context, person=b"context").digest() if context else root
+        return SequenceBlocks([[] for _ in range(self.layer_groups)], root, marks=marks or {})
 
     def shortfall(self, blocks: SequenceBlocks, num_tokens: int) -> int:
         """How many more blocks a sequence needs to reach this many tokens in one step."""
@@ -192,5 +198,6 @@ class KvManager:
         digests = blocks.digests
         for known in range(len(digests), index + 1):
             content = array("i", token_ids[known * self.block_tokens : (known + 1) * self.block_tokens])
-            digests.append(hashlib.sha256((digests[-1] if known else blocks.root) + content.tobytes()).digest())
+            earlier, mark = digests[-1] if known else blocks.root, blocks.marks.get(known, b"")
+            digests.append(hashlib.sha256(earlier + content.tobytes() + mark).digest())
         return digests[index] + bytes([group])

@@ -7,7 +7,7 @@ from typing import Self
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
 from headrace.kv.layout import KvLayout, group_layers
-from headrace.models.families import DecoderSpec
+from headrace.models.spec import DecoderSpec
 from headrace_kernels import MOST_TREE_NODES
 from headrace_kernels.interface import BlockFormat, Kernels
 
@@ -36,7 +36,8 @@ class AttentionPlan:
                 raise StartupError(
                     f"{config.speculation} needs a window of over {MOST_TREE_NODES} tokens besides sinks"
                 )
-        groups = group_layers(windows)
+        # An encoder keeps nothing from step to step, so its layers take turns in one place.
+        groups = group_layers(windows) if spec.causal else [[0]]
         block = kernels.block_format(
             max(map(len, groups)), spec.kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"
         )
@@ -48,7 +49,8 @@ class AttentionPlan:
 
     def place_of(self, layer: int) -> tuple[int, int]:
         """Its group, and its index in that group's blocks."""
-        return next((group, layers.index(layer)) for group, layers in enumerate(self.groups) if layer in layers)
+        places = ((group, layers.index(layer)) for group, layers in enumerate(self.groups) if layer in layers)
+        return next(places, (0, 0))
 
 
 def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...]:
@@ -57,7 +59,7 @@ def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...
     if len(wanted) > spec.layers:
         raise StartupError(f"max_attention_window has {len(wanted)} values, but the model has {spec.layers} layers")
     # Sinks alone mean a window as long as the context.
-    widest = spec.positions if config.sink_token_length else None
+    widest = (spec.default_length or spec.positions) if config.sink_token_length else None
     pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.layers)
     return tuple(min(filter(None, (*pair, widest)), default=None) for pair in pairs)
 
@@ -65,7 +67,7 @@ def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...
 def _length(spec: DecoderSpec, config: ExecutorConfig, windows: tuple[int | None, ...]) -> int:
     is_endless = spec.rope_config is not None and config.sink_token_length > 0 and all(windows)
     if config.max_model_len is None:
-        return max(spec.positions, _ENDLESS_LENGTH * is_endless)
+        return max(spec.default_length or spec.positions, _ENDLESS_LENGTH * is_endless)
     if config.max_model_len > spec.positions and not is_endless:
         advice = "; only sink_token_length lets it go on" if spec.rope_config is not None else ""
         raise StartupError(

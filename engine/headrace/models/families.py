@@ -1,78 +1,14 @@
-"""Each supported family, as a translation of its transformers config into one description of a decoder."""
+"""Each family of decoders, as a translation of its transformers config into the one description."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from headrace.errors import StartupError
+from headrace.models.spec import DecoderSpec, ExpertNames, Mixture, Names, NotNativeError, activation_of
 
-
-@dataclass(frozen=True)
-class Names:
-    """Where a checkpoint keeps each weight. Several names in one entry are stacked into one product."""
-
-    prefix: str = "model."
-    embedding: str = "embed_tokens"
-    position_embedding: str | None = None
-    layer: str = "layers.{}."
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    head_norms: tuple[str, ...] = ()
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_out: str = "mlp.down_proj"
-    final_norm: str = "norm"
-    transposed: bool = False
-    """The layers' matrices are stored as [inputs, outputs]."""
-
-
-@dataclass(frozen=True)
-class DecoderSpec:
-    vocab_size: int
-    hidden: int
-    intermediate: int
-    layers: int
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    positions: int
-    activation: str
-    norm_eps: float
-    tied_embeddings: bool
-    attention_scales: tuple[float, ...]
-    names: Names = Names()
-    rope_config: Any = None
-    """The transformers config, if positions are rotary."""
-    sliding_windows: tuple[int | None, ...] = (None,)
-    """By layer, repeating."""
-    norm_bias: bool = False
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
-
-    @property
-    def qkv_widths(self) -> list[int]:
-        return [heads * self.head_dim for heads in (self.query_heads, self.kv_heads, self.kv_heads)]
-
-    @property
-    def num_parameters(self) -> int:
-        """Of the matrices."""
-        per_layer = sum(self.qkv_widths) + self.qkv_widths[0] + self.intermediate * (len(self.names.mlp_in) + 1)
-        tables = self.vocab_size * (2 - self.tied_embeddings) + (self.positions if self.names.position_embedding else 0)
-        return self.hidden * (self.layers * per_layer + tables)
-
-
-_ACTIVATIONS = dict.fromkeys(("silu", "swish"), "silu") | dict.fromkeys(
-    ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
-)
-
-
-def _activation(name: str) -> str:
-    if name not in _ACTIVATIONS:
-        raise StartupError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+_HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
+_STACKED_EXPERTS = ExpertNames("mlp.gate.weight", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj")
+"""As transformers holds them in memory."""
 
 
 def _rotary_positions(config: Any) -> int:
@@ -95,7 +31,7 @@ def _llama(config: Any) -> DecoderSpec:
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         positions=_rotary_positions(config),
-        activation=_activation(config.hidden_act),
+        activation=activation_of(getattr(config, "hidden_activation", None) or config.hidden_act),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         attention_scales=(head_dim**-0.5,) * config.num_hidden_layers,
@@ -107,20 +43,20 @@ def _llama(config: Any) -> DecoderSpec:
 
 
 def _mistral(config: Any) -> DecoderSpec:
-    return dataclasses.replace(_llama(config), sliding_windows=(config.sliding_window,))
+    return replace(_llama(config), sliding_windows=(config.sliding_window,))
 
 
-def _qwen_windows(config: Any) -> tuple[int | None, ...]:
+def _windows_by_type(config: Any) -> tuple[int | None, ...]:
     return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
 
 
 def _qwen2(config: Any) -> DecoderSpec:
-    return dataclasses.replace(_llama(config), sliding_windows=_qwen_windows(config), qkv_bias=True)
+    return replace(_llama(config), sliding_windows=_windows_by_type(config), qkv_bias=True)
 
 
 def _qwen3(config: Any) -> DecoderSpec:
-    names = Names(head_norms=("self_attn.q_norm", "self_attn.k_norm"))
-    return dataclasses.replace(_llama(config), sliding_windows=_qwen_windows(config), names=names)
+    names = Names(head_norms=_HEAD_NORMS)
+    return replace(_llama(config), sliding_windows=_windows_by_type(config), names=names)
 
 
 def _gpt2(config: Any) -> DecoderSpec:
@@ -136,13 +72,13 @@ def _gpt2(config: Any) -> DecoderSpec:
         kv_heads=config.n_head,
         head_dim=head_dim,
         positions=config.n_positions,
-        activation=_activation(config.activation_function),
+        activation=activation_of(config.activation_function),
         norm_eps=config.layer_norm_epsilon,
         tied_embeddings=config.tie_word_embeddings,
         attention_scales=tuple(scale / (layer + 1 if by_layer else 1) for layer in range(config.n_layer)),
         names=Names(
-            prefix="transformer.",
-            embedding="wte",
+            prefixes=("transformer.",),
+            embedding=("wte",),
             position_embedding="wpe",
             layer="h.{}.",
             attention_norm="ln_1",
@@ -154,6 +90,7 @@ def _gpt2(config: Any) -> DecoderSpec:
             final_norm="ln_f",
             transposed=True,
         ),
+        gated=False,
         norm_bias=True,
         qkv_bias=True,
         attention_out_bias=True,
@@ -161,25 +98,109 @@ def _gpt2(config: Any) -> DecoderSpec:
     )
 
 
+def _phi3(config: Any) -> DecoderSpec:
+    rope = config.rope_parameters
+    # LongRoPE turns all positions differently in a longer context, so that must be asked for.
+    length = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
+    names = Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
+    return replace(_mistral(config), names=names, default_length=length)
+
+
+def _gemma2(config: Any) -> DecoderSpec:
+    output_norms = "post_attention_layernorm", "post_feedforward_layernorm"
+    if getattr(config, "use_bidirectional_attention", False):
+        raise NotNativeError("use_bidirectional_attention is not supported")
+    return replace(
+        _llama(config),
+        names=Names(mlp_norm="pre_feedforward_layernorm", output_norms=output_norms),
+        attention_scales=(config.query_pre_attn_scalar**-0.5,) * config.num_hidden_layers,
+        sliding_windows=_windows_by_type(config),
+        norm_offset=1.0,
+        embedding_scale=config.hidden_size**0.5,
+        attention_cap=config.attn_logit_softcapping or 0.0,
+        logit_cap=config.final_logit_softcapping or 0.0,
+    )
+
+
+def _gemma3(config: Any) -> DecoderSpec:
+    spec = _gemma2(config)
+    names = replace(spec.names, head_norms=_HEAD_NORMS)
+    return replace(spec, names=names, rope_kinds=tuple(config.layer_types), attention_cap=0.0)
+
+
+def _granite(config: Any) -> DecoderSpec:
+    """The residual is kept divided by its multiplier, which the norms do not notice if their epsilon follows."""
+    spec, scale = _llama(config), config.embedding_multiplier / config.residual_multiplier
+    return replace(
+        spec,
+        attention_scales=(config.attention_multiplier,) * spec.layers,
+        norm_eps=spec.norm_eps / config.residual_multiplier**2,
+        embedding_scale=scale,
+        given_scale=scale,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+def _with_experts(spec: DecoderSpec, config: Any, *layouts: ExpertNames) -> DecoderSpec:
+    mixture = Mixture(config.num_local_experts, config.num_experts_per_tok, spec.intermediate, (*range(spec.layers),))
+    return replace(spec, mixture=mixture, names=replace(spec.names, experts=layouts))
+
+
+def _separate_experts(block: str, *parts: str) -> ExpertNames:
+    gate, up, down = (f"{block}.experts.{{}}.{part}.weight" for part in parts)
+    return ExpertNames(f"{block}.gate.weight", (gate, up), down)
+
+
+def _mixtral(config: Any) -> DecoderSpec:
+    stored = _separate_experts("block_sparse_moe", "w1", "w3", "w2")
+    return _with_experts(_mistral(config), config, stored, _STACKED_EXPERTS)
+
+
+def _granite_moe(config: Any) -> DecoderSpec:
+    block = "block_sparse_moe."
+    stored = ExpertNames(
+        f"{block}router.layer.weight", (f"{block}input_linear.weight",), f"{block}output_linear.weight"
+    )
+    held = ExpertNames(f"{block}router.weight", (f"{block}experts.gate_up_proj",), f"{block}experts.down_proj")
+    return _with_experts(_granite(config), config, stored, held)
+
+
+def _qwen3_moe(config: Any) -> DecoderSpec:
+    step = config.decoder_sparse_step
+    layers = tuple(one for one in range(step - 1, config.num_hidden_layers, step) if one not in config.mlp_only_layers)
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    stored = _separate_experts("mlp", "gate_proj", "up_proj", "down_proj")
+    names = Names(head_norms=_HEAD_NORMS, experts=(stored, _STACKED_EXPERTS))
+    return replace(_mistral(config), names=names, mixture=Mixture(*sizes, layers, config.norm_topk_prob))
+
+
+def _language_model(config: Any, sees_images: bool = True) -> DecoderSpec:
+    """Of a checkpoint that also holds a vision tower."""
+    if (family := config.text_config.model_type) not in FAMILIES:
+        raise NotNativeError(f"the language model of type {family!r} is not supported under {config.model_type}")
+    spec = FAMILIES[family](config.text_config)
+    names = replace(spec.names, prefixes=("model.text_model.", "language_model.model.", "model.language_model."))
+    tied = spec.tied_embeddings or config.tie_word_embeddings
+    return replace(spec, names=names, tied_embeddings=tied, sees_images=sees_images)
+
+
 FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
     "gpt2": _gpt2,
+    "granite": _granite,
+    "granitemoe": _granite_moe,
     "llama": _llama,
     "mistral": _mistral,
+    "mixtral": _mixtral,
+    "phi3": _phi3,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
 }
-
-
-def check_supported(config: Mapping[str, Any]) -> None:
-    """Works on the bare `config.json`, so that it can run before the weights are downloaded."""
-    family, architectures = config.get("model_type"), config.get("architectures") or []
-    generates = not architectures or any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
-    if not isinstance(family, str) or family not in FAMILIES or not generates:
-        named = ", ".join(map(str, architectures)) or family
-        raise StartupError(
-            f"the architecture {named} (model_type {family!r}) is not supported; "
-            f"Headrace serves causal language models of these types: {', '.join(FAMILIES)}"
-        )
-    if quantisation := config.get("quantization_config"):
-        method = quantisation.get("quant_method", "unknown") if isinstance(quantisation, dict) else quantisation
-        raise StartupError(f"the checkpoint is quantised ({method}), which is not supported; use its 16-bit original")
+WITH_VISION: dict[str, Callable[[Any], DecoderSpec]] = {
+    "gemma3": lambda config: _language_model(config, sees_images=False),
+    "idefics3": _language_model,
+    "llava": _language_model,
+    "smolvlm": _language_model,
+}

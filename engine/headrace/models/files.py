@@ -5,18 +5,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from headrace.config import ExecutorConfig
 from headrace.errors import StartupError, first_line
-from headrace.models.families import check_supported
+from headrace.models.support import check_supported
 
 logger = logging.getLogger(__name__)
 
-_INDEX = "model.safetensors.index.json"
+_INDEX, _PICKLE_INDEX = "model.safetensors.index.json", "pytorch_model.bin.index.json"
 _HEADS = ["medusa_lm_head.safetensors", "model.safetensors"]
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _SMALL_FILES = [
     *_VOCABULARY_FILES,
     *("config.json", "generation_config.json", _INDEX, "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "merges.txt", "chat_template.jinja"),
+    *("added_tokens.json", "merges.txt", "chat_template.jinja", "chat_template.json", "spiece.model", _PICKLE_INDEX),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "*_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 ]
 
 
@@ -30,10 +33,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
+    single = folder / ("pytorch_model.bin" if pickled else "model.safetensors")
+    index = folder / (_PICKLE_INDEX if pickled else _INDEX)
+    if single.exists() or not index.exists():
+        return [single]
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -42,22 +47,33 @@ def has_tokenizer(folder: Path) -> bool:
 
 def has_chat_template(folder: Path) -> bool:
     config = folder / "tokenizer_config.json"
-    return (folder / "chat_template.jinja").exists() or (
-        config.exists() and bool(read_json(config).get("chat_template"))
-    )
+    return any(folder.glob("chat_template.j*")) or (config.exists() and bool(read_json(config).get("chat_template")))
 
 
-def find_checkpoint(model: str, revision: str | None = None) -> Path:
+def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConfig | None = None) -> Path:
     """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
-    folder = find_supported_config(model, revision)
-    missing = [path for path in weight_files(folder) if not path.exists()]
-    if missing and not _local(model).is_dir():
-        logger.info("downloading %s", model)
-        # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
-        _download(model, folder.name, [path.name for path in missing])
-    if absent := [path.name for path in missing if not path.exists()]:
-        raise StartupError(f"{model} has no {absent[0]}; weights must be in safetensors, and downloaded if offline")
-    return folder
+    folder, trust = find_supported_config(model, revision), trust or ExecutorConfig()
+
+    def fetch(names: list[str]) -> None:
+        if not _local(model).is_dir():
+            logger.info("downloading %s", model)
+            # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
+            _download(model, folder.name, names)
+
+    def absent(pickled: bool) -> list[str]:
+        return [path.name for path in weight_files(folder, pickled) if not path.exists()]
+
+    if trust.trust_remote_code:
+        fetch(["*.py"])
+    for pickled in (False, True)[: 1 + trust.allow_pickle]:
+        if absent(pickled):
+            fetch(absent(pickled))
+        if not absent(pickled):
+            return folder
+    raise StartupError(
+        f"{model} has no {absent(False)[0]}; weights must be in safetensors unless allow_pickle is set, "
+        "and downloaded if offline"
+    )
 
 
 def find_supported_config(model: str, revision: str | None = None) -> Path:

@@ -1,7 +1,9 @@
 """Reads a checkpoint's configs and tokenizer through transformers, and opens its weights."""
 
+import copy
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,17 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from headrace.config import ExecutorConfig
-from headrace.core.protocol import TokenizerInfo
+from headrace.core.protocol import PoolingInfo, Script, TokenizerInfo
 from headrace.errors import RequestError, StartupError, first_line
-from headrace.models.families import FAMILIES, DecoderSpec
+from headrace.models import positions
+from headrace.models.families import FAMILIES
 from headrace.models.files import find_checkpoint, find_small_files, has_tokenizer, read_json, weight_files
-from headrace.models.weights import SafetensorsWeights, Weights
+from headrace.models.loader import stored_name
+from headrace.models.pooling import read_pooling, trained_length
+from headrace.models.quantised import Dequantised
+from headrace.models.spec import DecoderSpec, NotNativeError
+from headrace.models.support import CAUSAL_ENDINGS, NATIVE, architectures_of, check_supported
+from headrace.models.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
 from headrace.request import SamplingConfig
 from headrace.sampling.defaults import CHECKPOINT_OPTIONS
 from headrace.text.chat import ChatTemplate
@@ -31,18 +39,52 @@ class Model:
     eos_token_ids: list[int] = field(default_factory=list)
     samples_by_default: bool = False
     sampling_defaults: dict[str, float] = field(default_factory=dict)
+    pooling: PoolingInfo | None = None
+    script: Script | None = None
+    described: Mapping[str, Any] = field(default_factory=dict)
+    """Its `config.json`."""
+    folder: Path | None = None
+    module: Any = None
+    """transformers' own, if ours cannot run it."""
 
 
 def open_model(model: str, config: ExecutorConfig) -> Model:
-    folder = find_checkpoint(model, config.revision)
-    described = read_json(folder / "config.json")
-    spec = describe_decoder(described, folder / "config.json")
-    weights = SafetensorsWeights(weight_files(folder))
-    embedding = f"{spec.names.embedding}.weight"
-    dtype = weights.dtype(embedding if embedding in weights else spec.names.prefix + embedding)
+    folder = find_checkpoint(model, config.revision, config)
+    described, paths = read_json(folder / "config.json"), weight_files(folder)
+    weights = SafetensorsWeights(paths) if all(map(Path.exists, paths)) else unpickled(weight_files(folder, True))
+    return _open(described, weights, folder, config)
 
-    generation_path = folder / "generation_config.json"
-    generation = read_json(generation_path) if generation_path.exists() else described
+
+def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: ExecutorConfig) -> Model:
+    described = model_config.to_dict() if hasattr(model_config, "to_dict") else model_config
+    if not isinstance(described, Mapping):
+        raise StartupError(f"the model's config must be a transformers config or a mapping, not {type(described)}")
+    if config.revision:
+        raise StartupError(f"revision {config.revision!r} applies to hub models, and this one is in memory")
+    check_supported(described)
+    return _open(dict(described), MemoryWeights(tensors), None, config)
+
+
+def _open(described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: ExecutorConfig) -> Model:
+    if quantisation := described.pop("quantization_config", None):
+        weights = Dequantised(weights, quantisation)
+    try:
+        spec, module = describe_decoder(described, folder / "config.json" if folder else "the config"), None
+        embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
+        dtype = weights.read(embedding, (spec.vocab_size, spec.hidden)).dtype
+    except NotNativeError as error:
+        if described["model_type"] in NATIVE.keys() - FAMILIES.keys():
+            raise
+        from headrace.models.adoption import adopt  # imports transformers' modelling code, which is slow
+
+        spec, module = adopt(described, weights, folder, config.trust_remote_code)
+        logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", error)
+        weights, dtype = MemoryWeights(module.state_dict()), module.dtype
+    if not spec.causal:
+        spec = replace(spec, default_length=trained_length(folder, spec))
+
+    has_own = folder is not None and (folder / "generation_config.json").exists()
+    generation = read_json(folder / "generation_config.json") if folder and has_own else described
     try:
         defaults = SamplingConfig.normalise({name: generation.get(name) for name in CHECKPOINT_OPTIONS})
     except RequestError as error:
@@ -52,34 +94,66 @@ def open_model(model: str, config: ExecutorConfig) -> Model:
     # Chat models often name the end of a turn in only one of these three places.
     named = _ids(described.get("eos_token_id")) + _ids(generation.get("eos_token_id")) + _ids(tokenizer_eos)
     eos_token_ids = sorted({token_id for token_id in named if 0 <= token_id < spec.vocab_size})
-    return Model(spec, weights, dtype, tokenizer, eos_token_ids, generation.get("do_sample") is True, defaults)
+    return Model(
+        *(spec, weights, dtype, tokenizer, eos_token_ids, generation.get("do_sample") is True, defaults),
+        pooling=read_pooling(folder, described, spec),
+        script=_script(described | generation, spec) if spec.encoder else None,
+        described=described,
+        folder=folder,
+        module=module,
+    )
 
 
 def describe_decoder(described: dict[str, Any], source: object = "the config") -> DecoderSpec:
+    if (family := described["model_type"]) not in NATIVE:
+        raise NotNativeError(f"Headrace has no layers of its own for {family}")
     try:
-        spec = FAMILIES[described["model_type"]](AutoConfig.for_model(**described))
+        spec = NATIVE[family](AutoConfig.for_model(**copy.deepcopy(described)))
+        for kind in set(spec.rope_kinds) if spec.rope_config else ():
+            positions.frequencies(spec, spec.positions, kind)
     except StartupError:
         raise
     except Exception as error:  # transformers checks a config with errors of many types
         raise StartupError(f"cannot use {source}: {' '.join(str(error).split())}") from None
     if spec.query_heads % spec.kv_heads or spec.head_dim % 2:
         raise StartupError(f"cannot use {source}: KV heads must divide the query heads, and head_dim must be even")
+    architectures = architectures_of(described)
+    if family in FAMILIES and architectures and not any(name.endswith(CAUSAL_ENDINGS) for name in architectures):
+        return replace(spec, generates=False)
     return spec
+
+
+def _script(generation: Mapping[str, Any], spec: DecoderSpec) -> Script:
+    """How an encoder-decoder's answer begins. A multilingual Whisper chooses the language, and then transcribes."""
+
+    def ids(value: Any) -> tuple[int, ...]:
+        return tuple(one for one in _ids(value) if 0 <= one < spec.vocab_size)
+
+    start = ids(generation.get("decoder_start_token_id")) or ids(generation.get("pad_token_id"))
+    if not start:
+        raise StartupError("the checkpoint names no decoder_start_token_id")
+    start += ids(generation.get("forced_bos_token_id"))
+    no_timestamps, opening = ids(generation.get("no_timestamps_token_id")), tuple[tuple[int, ...], ...]()
+    if no_timestamps and generation.get("is_multilingual") and generation.get("lang_to_id"):
+        task = ids((generation.get("task_to_id") or {}).get("transcribe"))
+        opening = tuple(filter(None, (ids([*generation["lang_to_id"].values()]), task, no_timestamps)))
+    suppressed = (ids(generation.get(name)) for name in ("suppress_tokens", "begin_suppress_tokens"))
+    return Script(start if opening else start + no_timestamps, opening, *suppressed)
 
 
 def _ids(value: Any) -> list[int]:
     return [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, int)]
 
 
-def _open_tokenizer(checkpoint: Path, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
+def _open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
     folder = find_small_files(config.tokenizer) if config.tokenizer else checkpoint
-    if not has_tokenizer(folder):
+    if folder is None or not has_tokenizer(folder):
         if config.tokenizer or config.chat_template:
-            raise StartupError(f"{config.tokenizer or checkpoint} has no tokenizer.json")
+            raise StartupError(f"{config.tokenizer or checkpoint or 'the model'} has no tokenizer.json")
         logger.warning("the checkpoint has no tokenizer, so requests must send token ids")
         return None, None
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # as above
         raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
@@ -88,6 +162,8 @@ def _open_tokenizer(checkpoint: Path, config: ExecutorConfig) -> tuple[Tokenizer
     backend.no_padding()
 
     template = _chat_template(config.chat_template) if config.chat_template else tokenizer.chat_template
+    if not template and (folder / "chat_template.json").exists():  # where processors keep it
+        template = read_json(folder / "chat_template.json").get("chat_template")
     template = template.get("default") if isinstance(template, dict) else template
     special_tokens = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     try:

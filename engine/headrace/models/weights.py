@@ -1,7 +1,8 @@
 """Sources of weights."""
 
 import hashlib
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,8 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from headrace.errors import StartupError, first_line
+from headrace.options import show
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Weights(Protocol):
@@ -21,30 +23,31 @@ class Weights(Protocol):
     def close(self) -> None: ...
 
 
-class SafetensorsWeights:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._files: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {first_line(error)}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+class Checkpoint(ABC):
+    """Weights whose names can be listed."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._entries
 
-    def dtype(self, name: str) -> torch.dtype:
-        if name not in self._files:
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    @abstractmethod
+    def _load(self, name: str) -> torch.Tensor: ...
+
+    def stored(self, name: str) -> torch.Tensor:
+        """Of any type and shape."""
+        if name not in self._entries:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
-        stored = self._files[name].get_slice(name).get_dtype()
-        if stored not in _DTYPES:
-            raise StartupError(f"the tensor {name} is stored as {stored}; only {', '.join(_DTYPES)} are supported")
-        return _DTYPES[stored]
+        return self._load(name)
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        self.dtype(name)
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        tensor = self.stored(name)
+        if tensor.dtype not in _DTYPES:
+            raise StartupError(f"the tensor {name} is stored as {tensor.dtype}, which config.json does not explain")
         if tensor.shape != shape:
             raise StartupError(
                 f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
@@ -53,7 +56,46 @@ class SafetensorsWeights:
 
     def close(self) -> None:
         """Unmaps the files, so that only the kernels' copy stays resident."""
-        self._files.clear()
+        self._entries.clear()
+
+
+class SafetensorsWeights(Checkpoint):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__()
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+            self._entries |= dict.fromkeys(file.keys(), file)
+
+    def _load(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._entries[name].get_tensor(name)
+        return tensor
+
+
+class MemoryWeights(Checkpoint):
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        super().__init__()
+        if not isinstance(tensors, Mapping):
+            raise StartupError(f"weights must map names to tensors, not be {show(tensors)}")
+        self._entries |= tensors
+
+    def _load(self, name: str) -> torch.Tensor:
+        try:
+            return torch.as_tensor(self._entries[name]).detach().cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise StartupError(f"the weight {name} is no tensor with data: {first_line(error)}") from None
+
+
+def unpickled(paths: Sequence[Path]) -> MemoryWeights:
+    tensors: dict[str, Any] = {}
+    for path in paths:
+        try:
+            tensors |= torch.load(path, "cpu", weights_only=True)
+        except Exception as error:  # the unpickler's are of many types
+            raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    return MemoryWeights(tensors)
 
 
 class DigestedWeights:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Lookahead, ModelInfo, Scoring
+from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Lookahead, ModelInfo, Scoring, Script
 from headrace.errors import RequestError
 from headrace.options import show, unknown_name
 from headrace.request import SamplingConfig
@@ -14,12 +14,15 @@ from headrace.text.tools import Structure
 _GRAMMAR_KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _MOST_GRAMMAR_BYTES = 256 * 1024
 _NOT_WITH_BEAMS = ("best_of", "top_k", "top_p", "min_p", "seed", "top_p_decay", "draft_token_ids")
+_NOT_WITH_ROUTES = ("draft_token_ids", "num_draft_tokens", "open_session", "session_id")
 _NEEDS = {
     **dict.fromkeys(("length_penalty", "early_stopping", "beam_search_diversity_rate"), "beam_width"),
     **dict.fromkeys(("top_p_min", "top_p_reset_ids"), "top_p_decay"),
     **dict.fromkeys(("draft_logits", "stop_after_draft"), "draft_token_ids"),
     **dict.fromkeys(("tool_choice", "tool_format"), "tools"),
     "draft_acceptance_threshold": "draft_logits",
+    "lora_config": "lora_weights",
+    "lora_weights": "lora_task_id",
     "prompt_logprobs_start": "prompt_logprobs",
     "decode_retention_duration_ms": "decode_retention_priority",
     **dict.fromkeys(("continue_from", "session_offset", "drop_previous_output", "session_replace"), "session_id"),
@@ -34,6 +37,9 @@ def check_combinations(config: SamplingConfig, streaming: bool) -> None:
     if "beam_width" in given:
         for name in given.keys() & _NOT_WITH_BEAMS:
             raise RequestError(f"{name} cannot be combined with beam search")
+    if config.return_routed_experts:
+        for name in sorted(given.keys() & _NOT_WITH_ROUTES) + [_count_name(config)] * (num_sequences(config) > 1):
+            raise RequestError(f"{name} cannot be combined with return_routed_experts")
     if (config.n or 1) > num_sequences(config):
         raise RequestError(f"n is {config.n}, above {_count_name(config)}, which is {num_sequences(config)}")
     if streaming and (config.best_of or 0) > (config.n or 1):
@@ -69,7 +75,9 @@ def resolve_beams(config: SamplingConfig, streaming: bool) -> Beams | None:
     return Beams(config.length_penalty, config.early_stopping, config.beam_search_diversity_rate, streaming)
 
 
-def resolve_guidance(config: SamplingConfig, model: ModelInfo, structure: Structure | None) -> Guidance | None:
+def resolve_guidance(
+    config: SamplingConfig, model: ModelInfo, structure: Structure | None, script: Script | None = None
+) -> Guidance | None:
     for name in config.logits_processors:
         if name not in model.logits_processors:
             raise RequestError(
@@ -78,6 +86,8 @@ def resolve_guidance(config: SamplingConfig, model: ModelInfo, structure: Struct
     grammar = _grammar(config.structured_outputs or {}) or (structure.forced_call if structure else None)
     if grammar and structure:
         grammar = dataclasses.replace(grammar, starts_after=structure.reasoning_ends_at)
+    if grammar and script and script.opening:
+        grammar = dataclasses.replace(grammar, starts_after=script.opening[-1][0])
     guidance = Guidance(
         tuple(config.bad_words),
         tuple(map(tuple, config.bad_token_sequences)),
@@ -86,6 +96,7 @@ def resolve_guidance(config: SamplingConfig, model: ModelInfo, structure: Struct
         tuple(config.allowed_token_ids),
         tuple(config.logits_processors),
         grammar,
+        script,
     )
     return guidance if guidance != Guidance() else None
 
@@ -132,6 +143,13 @@ def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int
             f"return_{names[0]} could give {4 * values} bytes; the limit is {model.max_logits_bytes} "
             "(max_logits_bytes), so shorten the prompt or lower max_tokens"
         )
+    if config.return_routed_experts and not model.routes_per_token:
+        raise RequestError("return_routed_experts needs a mixture of experts on Headrace's own layers")
+    if (
+        4 * config.return_routed_experts * (prompt_length + max_tokens) * model.routes_per_token
+        > model.max_logits_bytes
+    ):
+        raise RequestError(f"return_routed_experts could exceed {model.max_logits_bytes} bytes (max_logits_bytes)")
     details = (
         config.logprob_token_ids or config.return_entropy or config.return_num_nans or config.logprobs_mode != "raw"
     )
@@ -148,6 +166,7 @@ def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int
         context_logits=config.return_context_logits,
         logits=config.return_generation_logits,
         hidden_states=config.return_hidden_states,
+        routed_experts=config.return_routed_experts,
     )
 
 

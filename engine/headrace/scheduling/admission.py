@@ -7,6 +7,7 @@ from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState
 from headrace.scheduling.waiting import WaitingQueue
+from headrace.storage.storage import Storage
 
 _PREFETCHED = 16  # requests at the queue's head, which bounds the memory that their pages take
 _COPIES = 2  # a fork's own partial block, and one more while it is being copied
@@ -20,10 +21,13 @@ class Admission:
         self._counts_on_sharing = not (policy.no_evict and kv.has_windows)
 
     def next_in_line(self) -> RequestState | None:
-        """Those that wait for storage let the others pass."""
-        kv, storage = self._kv, self._kv.tiers.storage
-        if storage is None:
-            return next(iter(self._waiting), None)
+        """Those that wait for storage, or for their adapter's copy, let the others pass."""
+        attachments, storage = self._residency.attachments, self._kv.tiers.storage
+        ready = self._waiting.first(_PREFETCHED) if storage is None else self._prefetch(storage)
+        return next((one for one in ready if not attachments.is_loading(one)), None)
+
+    def _prefetch(self, storage: Storage) -> list[RequestState]:
+        kv = self._kv
         earlier, self._prefetching = self._prefetching, self._waiting.first(_PREFETCHED)
         for request in earlier:
             if request not in self._prefetching and self._waiting.get(request.job.id):
@@ -32,7 +36,7 @@ class Admission:
             if request.fetch is None:
                 first = request.unfinished[0]
                 request.fetch = kv.prefetch(first.blocks, first.token_ids, self._residency.reusable(request))
-        return next((one for one in self._prefetching if not (one.fetch and storage.holds_back(one.fetch))), None)
+        return [one for one in self._prefetching if not (one.fetch and storage.holds_back(one.fetch))]
 
     def has_rows(self, request: RequestState) -> bool:
         return len(request.unfinished) <= len(self._residency.free_rows)

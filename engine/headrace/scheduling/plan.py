@@ -22,6 +22,7 @@ class Share:
     draft: Tree = NO_DRAFT
     reads_hidden_states: bool = False
     blocks_known: int = 0
+    first_token: int = 0
     first_output: int = 0
 
     @classmethod
@@ -79,12 +80,14 @@ class Plan:
 
     def describe(self) -> None:
         """Fills in the step, with only what the device does not know yet."""
-        step, next_output = self.step, len(self.coasting)
+        step = self.step
+        next_token = next_output = len(self.coasting)
         for share in self.shares:
             sequence, row, job = share.sequence, share.sequence.row, share.sequence.request.job
             assert row is not None
             if sequence.row_is_stale:
                 step.settings.append(RowSettings(row, job.sampling, len(job.prompt), sequence.index))
+                step.links.append((row, sequence.links))
                 step.token_writes.append((row, 0, sequence.token_ids + share.draft.token_ids))
             elif sequence.last_token_is_stale or share.draft:
                 step.token_writes.append((row, share.start, sequence.token_ids[share.start :] + share.draft.token_ids))
@@ -92,7 +95,11 @@ class Plan:
             sequence.row_is_stale = sequence.last_token_is_stale = False
             num_outputs = share.num_scored + share.samples + len(share.draft)
             if share.draft:
-                nodes = enumerate(share.draft.skips(), sum(step.counts) + share.count)
+                nodes = enumerate(share.draft.skips(), next_token + share.count)
                 step.skips |= {token: hidden for token, hidden in nodes if hidden}
+            if job.table is not None and job.source is None and share.start < len(job.prompt):
+                places, rows = job.table.used_by(job.prompt[share.start : share.start + share.count])
+                step.given.append((next_token + places, rows))
+            share.first_token, next_token = next_token, next_token + share.count + len(share.draft)
             step.add(row, share.start, share.count + len(share.draft), num_outputs, share.samples)
             share.first_output, next_output = next_output, next_output + num_outputs

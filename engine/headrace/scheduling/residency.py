@@ -5,24 +5,27 @@ import secrets
 
 from headrace.core.protocol import Job
 from headrace.kv.manager import KvManager, Prefix, SequenceBlocks
+from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.plan import Plan, Share
-from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.state import Attached, RequestState, Sequence
 
 
 class Residency:
-    def __init__(self, kv: KvManager, num_rows: int) -> None:
-        self._kv = kv
+    def __init__(self, kv: KvManager, num_rows: int, attachments: Attachments) -> None:
+        self._kv, self.attachments = kv, attachments
         self.free_rows = list(reversed(range(num_rows)))
         self.cached_tokens = [0, 0, 0]
         """Totals by tier."""
 
-    def no_blocks(self, job: Job) -> list[SequenceBlocks]:
+    def no_blocks(self, job: Job, attached: Attached) -> list[SequenceBlocks]:
         """Without reuse, blocks still have names, which only this request or its session can arrive at."""
         salt = job.salt if self._kv.reuse else job.session.id if job.session else secrets.token_hex()
-        return [self._kv.no_blocks(salt) for _ in range(job.num_sequences)]
+        return [self._kv.no_blocks(salt, attached.context, attached.marks) for _ in range(job.num_sequences)]
 
     def reusable(self, request: RequestState) -> int:
         """How many tokens of its first sequence may come from the cache."""
+        if request.job.scoring.routed_experts and request.unfinished[0].num_generated == 0:
+            return 0  # the cache does not know its tokens' routes
         # The last token is always computed, since it gives the logits. So are those that are yet to be scored.
         most = request.unfinished[0].length - 1
         if request.next_scored is not None:
@@ -40,6 +43,7 @@ class Residency:
     def seat(self, request: RequestState, prefix: Prefix) -> None:
         for sequence in request.unfinished:
             sequence.row, sequence.row_is_stale = self.free_rows.pop(), True
+            sequence.links = self.attachments.hold(request)
         self._adopt(request, prefix)
 
     def catch_up(self, sequence: Sequence) -> None:
@@ -132,6 +136,7 @@ class Residency:
         if keep and job.retention:
             kv.retain(sequence.blocks, job.retention)
         kv.release(sequence.blocks, preempted, keep)
+        self.attachments.release(sequence.request)
         self.free_rows.append(sequence.row)
         sequence.row, sequence.num_computed, sequence.coasts_until = None, 0, 0
 

@@ -6,10 +6,11 @@ from typing import Protocol
 from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import KvManager
 from headrace.scheduling.admission import Admission
+from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
-from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.state import NOTHING_ATTACHED, Attached, RequestState, Sequence
 from headrace.scheduling.tree import Tree
 from headrace.scheduling.waiting import WaitingQueue
 
@@ -36,21 +37,23 @@ class Scheduler:
         policy: Policy,
         extra_outputs: int = 0,
         drafter: Drafter | None = None,
+        attachments: Attachments | None = None,
     ) -> None:
         self.kv, self.policy, self.drafter = kv, policy, drafter
         self.max_batch_size, self.max_num_tokens = max_batch_size, max_num_tokens
         self._extra_outputs = extra_outputs
         self.waiting = WaitingQueue()
         self.running: dict[int, RequestState] = {}
-        self.residency = Residency(kv, max_batch_size)
+        self.attachments = attachments or Attachments()
+        self.residency = Residency(kv, max_batch_size, self.attachments)
         self._admission = Admission(kv, self.residency, self.waiting, policy)
         self._plans_in_flight = self._num_plans = self._num_arrived = 0
         self.num_preempted = 0
         self.static_batch_size, self._batch_is_closed = 0, False
 
-    def add(self, job: Job, arrived_at: float) -> RequestState:
+    def add(self, job: Job, arrived_at: float, attached: Attached = NOTHING_ATTACHED) -> RequestState:
         self._num_arrived += 1
-        request = RequestState.of(job, arrived_at, self._num_arrived, self.residency.no_blocks(job))
+        request = RequestState.of(job, arrived_at, self._num_arrived, self.residency.no_blocks(job, attached), attached)
         self.waiting.add(request)
         return request
 
@@ -72,6 +75,7 @@ class Scheduler:
         if room and self._plans_in_flight:
             return None  # a draft continues from the last token
         self.kv.tiers.begin_step()
+        self.attachments.begin_step()
         plan = Plan(self.max_num_tokens, self._extra_outputs)
         if not self._fill(plan, coasts=not room):
             return None
@@ -82,6 +86,7 @@ class Scheduler:
         if not (plan.coasting or plan.shares or plan.step.transfers):
             return None
         plan.describe()
+        self.attachments.describe(plan.step)
         self._plans_in_flight += 1
         self._num_plans += 1
         return plan
@@ -183,6 +188,10 @@ class Scheduler:
             self.static_batch_size, self._batch_is_closed = 0, False
         while not self._batch_is_closed and (request := admission.next_in_line()):
             if plan.tokens_left <= kept:
+                return
+            if not self.attachments.make_room(request):
+                if self.attachments.is_loading(request):
+                    continue
                 return
             sequences = request.unfinished
             if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self.max_batch_size:

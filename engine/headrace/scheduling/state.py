@@ -1,15 +1,34 @@
 """Requests and their sequences, while the engine has them."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
+from headrace.adapters.adapter import Adapter
 from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import SequenceBlocks
 from headrace.result import EventKind
 from headrace.storage.storage import Fetch
+from headrace_kernels.links import RowLinks
+
+
+@dataclass(frozen=True, slots=True)
+class Attached:
+    """What was prepared for a job before it reached the scheduler."""
+
+    adapter: Adapter | None = None
+    source_digest: bytes = b""
+    marks: Mapping[int, bytes] | None = None
+
+    @property
+    def context(self) -> bytes:
+        return (b"adapter" + self.adapter.digest if self.adapter else b"") + self.source_digest
+
+
+NOTHING_ATTACHED = Attached()
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +38,7 @@ class RequestState:
     job: Job
     arrived_at: float
     serial: int
+    attached: Attached = NOTHING_ATTACHED
     sequences: list["Sequence"] = field(default_factory=list)
     events: list[tuple[EventKind, float]] = field(default_factory=list)
     """By the monotonic clock."""
@@ -36,8 +56,9 @@ class RequestState:
     """While set, only the first unfinished sequence runs. The others will share this many of its tokens."""
 
     @classmethod
-    def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks]) -> Self:
-        request = cls(job, arrived_at, serial, events=[("queued", arrived_at)], needs_last_token=job.needs_last_token)
+    def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks], attached: Attached) -> Self:
+        request = cls(job, arrived_at, serial, attached, events=[("queued", arrived_at)])
+        request.needs_last_token = job.needs_last_token
         request.may_coast = job.is_plain and job.num_sequences == 1
         if job.scoring.context_logits or job.scoring.prompt_top is not None:
             request.next_scored = job.history_length if job.scoring.context_logits else job.scoring.prompt_start - 1
@@ -78,6 +99,7 @@ class Sequence:
     token_ids: list[int]
     blocks: SequenceBlocks
     row: int | None = None
+    links: RowLinks = field(default_factory=RowLinks)
     num_computed: int = 0
     """Tokens whose KV is in the pool, or will be once the steps in flight have run."""
     num_pending: int = 0

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from headrace.core.protocol import Sampling
+from headrace.core.protocol import Job, Sampling
 from headrace.kv.manager import PASSED, SequenceBlocks
 from headrace.kv.pages import Transfers
+from headrace_kernels.links import RowLinks
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,13 @@ class Step:
     raw: list[int] = field(default_factory=list)
     processed: list[int] = field(default_factory=list)
     hidden: list[int] = field(default_factory=list)
+    reads_routes: bool = False
+    links: list[tuple[int, RowLinks]] = field(default_factory=list)
+    has_adapters: bool = False
+    given: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    """Tokens of the step whose ids are past the vocabulary, and their embeddings."""
+    sources: list[tuple[Job, RowLinks]] = field(default_factory=list)
+    """For the encoder, before the forward pass."""
     transfers: Transfers = field(default_factory=Transfers)
     """A step may consist of these alone."""
 
@@ -87,10 +95,14 @@ class Step:
 
 @dataclass(slots=True)
 class Outcome:
-    """All by output."""
+    """By output, but for the last two."""
 
     sampled: list[int]
     raw: dict[int, np.ndarray] = field(default_factory=dict)
     processed: dict[int, np.ndarray] = field(default_factory=dict)
     hidden: dict[int, np.ndarray] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    routes: np.ndarray | None = None
+    """[layers, tokens of the step, choices]"""
+    encoded: dict[int, np.ndarray] = field(default_factory=dict)
+    """By job."""

@@ -40,7 +40,7 @@ class EngineClient:
     def __init__(self, model: str, config: ExecutorConfig, owner: int, rank: int | None = None) -> None:
         """Starts an engine or attaches to one with the same `owner`, files and options. Waits until it serves."""
         self._hello = messages.Hello(rank)
-        self._checkpoint = find_checkpoint(model, config.revision)
+        self._checkpoint = find_checkpoint(model, config.revision, config)
         self._config = dataclasses.replace(config, revision=None)
         self._rendezvous = Rendezvous.of(owner, self._checkpoint, self._config)
         self._membership = self._rendezvous.join()

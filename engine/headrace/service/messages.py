@@ -62,12 +62,12 @@ FromEngine = Welcome | Report | LoadReport | Refusal
 
 
 def _pack_array(array: Any) -> Any:
-    return array.shape, np.ascontiguousarray(array, np.float32).data
+    return array.dtype.str, array.shape, np.ascontiguousarray(array).data
 
 
 def _unpack_array(_: type, packed: Any) -> Any:
-    shape, content = packed
-    return np.frombuffer(content, np.float32).reshape(shape)
+    dtype, shape, content = packed
+    return np.frombuffer(content, dtype).reshape(shape)
 
 
 encode = functools.partial(msgspec.msgpack.encode, enc_hook=_pack_array)

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from itertools import takewhile
 
 from headrace.decoding.sampled import follows_draft
 from headrace.scheduling.state import Sequence
@@ -35,6 +36,8 @@ class Drafting:
         # Beams have no one continuation, a step has one top-p for each row, and a processor may keep state.
         if job.beams or sampling.top_p_decay < 1 or (job.guidance and job.guidance.processors):
             return NO_DRAFT
+        if job.scoring.routed_experts:  # they are kept for a step's own tokens only
+            return NO_DRAFT
         if job.draft and follows_draft(sequence, job.draft) and sequence.num_generated < len(job.draft.token_ids):
             return Tree.of([job.draft.token_ids[sequence.num_generated :][:most]], most)
         most = min(most, room, self._longest, self._longest if job.most_drafted is None else job.most_drafted)
@@ -51,6 +54,8 @@ class Drafting:
         branches = self._proposer.propose(sequence, most)
         # The sampler's penalties read the row's history, where only the first branch follows on.
         penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        if table := job.table:  # the model never says what only a prompt can hold
+            branches = [list(takewhile(lambda token_id: token_id < table.first_id, one)) for one in branches]
         tree = Tree.of(branches[:1] if penalises else branches, most)
         patience.drafted = bool(tree)
         return tree

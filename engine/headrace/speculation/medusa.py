@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from headrace.errors import StartupError, first_line
-from headrace.models.families import DecoderSpec
+from headrace.models.spec import DecoderSpec
 from headrace.scheduling.state import Sequence
 from headrace.speculation.proposer import Branches, Proposer
 

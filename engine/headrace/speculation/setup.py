@@ -20,6 +20,7 @@ from headrace_kernels.interface import Kernels
 # Up to about this many tokens, memory sets a step's pace, so drafts cost little. The GPU's figure is a guess.
 _FREE_TOKENS = {"cpu": 12, "cuda": 64}
 _DRAFT_MODELS_TOKENS = 16384
+_TRUST = ("trust_remote_code", "allow_pickle")
 _APPLIES_TO = {"draft_model": ("draft", "medusa"), "medusa_choices": ("medusa",)} | dict.fromkeys(
     ("lookahead_window_size", "lookahead_ngram_size", "lookahead_verification_set_size"), ("lookahead",)
 )
@@ -57,10 +58,14 @@ def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start
         )
     shared = {
         name: getattr(config, name)
-        for name in ("device", "dtype", "quantization", "kernels", "threads", "max_batch_size")
+        for name in ("device", "dtype", "quantization", "kernels", "threads", "max_batch_size", *_TRUST)
     }
-    own = ExecutorConfig.from_mapping(shared | {"prefix_caching": False} | dict.fromkeys(LIBRARY_ONLY, 0))
+    own = ExecutorConfig.from_mapping(
+        shared | {"prefix_caching": False, "max_loras": 0} | dict.fromkeys(LIBRARY_ONLY, 0)
+    )
     small = open_model(config.draft_model, own)
-    length = min(small.spec.positions, _DRAFT_MODELS_TOKENS)
+    if small.spec.encoder or not small.spec.generates:
+        raise StartupError(f"draft_model must be a causal language model, which {config.draft_model} is not")
+    length = min(small.spec.default_length or small.spec.positions, _DRAFT_MODELS_TOKENS)
     own = dataclasses.replace(own, max_model_len=length, kv_cache_tokens=_DRAFT_MODELS_TOKENS)
     return DraftModelProposer(start_engine(small, own), model.spec.vocab_size)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import RequestError
+from headrace.frontend import Frontend
 from headrace.options import Choice, Flag, Integer, is_integer, option, show
 from headrace.request import Request, SamplingConfig
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, Settings, client_names
 from headrace_triton.dialects.tensorrt.options import INDIRECT_NAMES, sampling_config
+from headrace_triton.dialects.tensorrt.processing import pad_id_of
 from headrace_triton.dialects.tensorrt.responses import CoreRenderer
 from headrace_triton.dialects.tensorrt.tensors import INPUTS, OUTPUTS
 from headrace_triton.dialects.tensors import direct_options, unsupported
@@ -35,13 +37,16 @@ def parse_core(incoming: Incoming, renamed: Mapping[str, str] | None = None) -> 
     """`renamed` has the client's own names for inputs, where they differ."""
     inputs, settings = incoming.inputs, incoming.settings
     check_parameters(incoming.parameters, (renamed or {}).values())
-    if len(inputs.get("decoder_input_ids", ())) > 1:  # the stock ensemble always sends one pad id
-        raise RequestError(unsupported("decoder_input_ids", inputs["decoder_input_ids"], "an encoder"))
+    if not incoming.frontend.model.generates:
+        raise RequestError("this model only encodes, and TensorRT-LLM's tensors have no place for its answer")
     options, sources = direct_options(INPUTS, inputs)
+    options |= {"decoder_prompt": _decoder_prompt(inputs, incoming.frontend), "images": inputs.get("images")}
     names = {name: (renamed or {}).get(source, source) for name, source in (INDIRECT_NAMES | sources).items()}
     with client_names(names):
         config = sampling_config(options, inputs, settings)
-    request = Request(_prompt(inputs), config, bool(inputs.get("streaming")))
+    has_audio = config.encoder_input_features is not None
+    prompt = [] if has_audio and (config.decoder_prompt or not inputs.get("input_ids")) else _trimmed(inputs, "input")
+    request = Request(prompt, config, bool(inputs.get("streaming")))
     return Row(request, CoreRenderer(request, inputs, incoming.batch_index), names)
 
 
@@ -56,13 +61,22 @@ def check_parameters(parameters: Mapping[str, Any], other_names: Collection[str]
             raise RequestError(f"{show(name)} is no input of this model, and would have no effect{hint}")
 
 
-def _prompt(inputs: Mapping[str, Any]) -> list[int]:
-    token_ids, length = inputs.get("input_ids"), inputs.get("input_lengths")
+def _trimmed(inputs: Mapping[str, Any], name: str) -> list[int]:
+    token_ids, length = inputs.get(f"{name}_ids"), inputs.get(f"{name}_lengths")
     if not token_ids:
-        raise RequestError("input_ids is missing or empty; it needs at least 1 token")
+        raise RequestError(f"{name}_ids is missing or empty; it needs at least 1 token")
     if length is not None and not (is_integer(length) and 0 < length <= len(token_ids)):
-        raise RequestError(f"input_lengths is {show(length)}; it must be from 1 to {len(token_ids)}, as input_ids is")
+        raise RequestError(f"{name}_lengths is {show(length)}; it must be from 1 to {len(token_ids)}, as {name}_ids is")
     return list(token_ids[:length])
+
+
+def _decoder_prompt(inputs: Mapping[str, Any], frontend: Frontend) -> list[int] | None:
+    """The stock ensemble always sends one pad id, which asks for nothing."""
+    given = inputs.get("decoder_input_ids", ())
+    if not given or (frontend.model.encoder is None and len(given) == 1):
+        return None
+    token_ids = _trimmed(inputs, "decoder_input")
+    return None if token_ids == [inputs.get("pad_id", pad_id_of(frontend))] else token_ids
 
 
 TENSORRT_LLM = Dialect(

@@ -22,7 +22,7 @@ _INPUTS = (
     *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
     Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
     Tensor("return_cumulative_logprob", "BOOL", ONE),
-    *(tensor for tensor in OURS if tensor.option in ("cache_salt", "priority", "timeout")),
+    *(tensor for tensor in OURS if tensor.option in ("cache_salt", "priority", "timeout", "lora_name")),
 )
 _OUTPUTS = (
     *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason")),

@@ -14,6 +14,7 @@ INDIRECT_NAMES = {
     "prompt": "input_ids",
     "stop_token_sequences": "stop_words_list",
     "bad_token_sequences": "bad_words_list",
+    "decoder_prompt": "decoder_input_ids",
     "logit_bias": "embedding_bias",
     "structured_outputs": "guided_decoding_guide",
     "retention_ranges": "retention_token_range_starts",
@@ -70,6 +71,8 @@ def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settin
 def _means_unset(name: str, value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.size
+    if name == "lora_name":
+        return not value
     return name in _UNSET_BELOW and isinstance(value, float | int) and value < _UNSET_BELOW[name]
 
 

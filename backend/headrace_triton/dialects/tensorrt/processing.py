@@ -22,14 +22,14 @@ _PRE_INPUTS = (
     *(Tensor(name, "STRING", ANY) for name in ("STOP_WORDS_DICT", "BAD_WORDS_DICT", "EMBEDDING_BIAS_WORDS")),
     Tensor("EMBEDDING_BIAS_WEIGHTS", "FP32", ANY),
     *(Tensor(name, "INT32", ONE) for name in ("END_ID", "PAD_ID")),
-    *lacking("an encoder", ("DECODER_QUERY", "STRING", ONE), harmless=[b""]),
-    *lacking("prompt tuning", ("PROMPT_TABLE_EXTRA_ID", "UINT64", ONE), harmless=[0]),
+    Tensor("DECODER_QUERY", "STRING", ONE),
+    Tensor("PROMPT_TABLE_EXTRA_ID", "UINT64", ONE),
     *lacking(
-        "image input",
+        "a separate vision model",
         ("IMAGE_BYTES", "UINT8", _PICTURES),
-        ("VIDEO_BYTES", "UINT8", _PICTURES),
         ("IMAGE_URL", "STRING", ONE),
     ),
+    *lacking("video input", ("VIDEO_BYTES", "UINT8", _PICTURES)),
 )
 _PRE_OUTPUTS = (
     *(Tensor(name, "INT32", ANY) for name in ("INPUT_ID", "DECODER_INPUT_ID", "REQUEST_OUTPUT_LEN")),
@@ -40,8 +40,8 @@ _PRE_OUTPUTS = (
     *(Tensor(name, "INT32", (2, -1)) for name in ("STOP_WORDS_IDS", "BAD_WORDS_IDS")),
     Tensor("EMBEDDING_BIAS", "FP32", ANY),
     Tensor("RETURN_TEXT", "BOOL", ONE),
-    # Never sent, but NVIDIA's BLS asks for them by name.
     Tensor("OUT_PROMPT_TABLE_EXTRA_IDS", "UINT64", ANY),
+    # Never sent, but NVIDIA's BLS asks for them by name.
     Tensor("PIXEL_VALUES", "FP16", _PICTURES),
     *(Tensor(name, "INT64", ANY) for name in ("ASPECT_RATIO_IDS", "ATTENTION_MASK")),
     Tensor("ASPECT_RATIO_MASK", "INT64", (-1, -1)),
@@ -74,13 +74,20 @@ def preprocess(incoming: Incoming) -> dict[str, Any]:
     encoder, config = frontend.encoder, SamplingConfig(add_special_tokens=incoming.settings.add_special_tokens)
     token_ids = encoder.encode(inputs["QUERY"], config, "text_input")
     end_id = _special_id(frontend, "eos_token", -1)
-    pad_id = inputs.get("PAD_ID", _special_id(frontend, "pad_token", end_id))
-    return {
+    pad_id = inputs.get("PAD_ID", pad_id_of(frontend))
+    decoder_ids = [pad_id]
+    if decoder_text := inputs.get("DECODER_QUERY"):
+        if frontend.model.encoder is None:
+            raise RequestError("decoder_text_input needs an encoder-decoder, and this model is none")
+        decoder_ids = encoder.encode(decoder_text, SamplingConfig(), "decoder_text_input", continues=True)
+    # Text has no ids past the vocabulary, which are the only ones that would get the table's id.
+    extra_ids = {"OUT_PROMPT_TABLE_EXTRA_IDS": [0] * len(token_ids)} if "PROMPT_TABLE_EXTRA_ID" in inputs else {}
+    return extra_ids | {
         "INPUT_ID": token_ids,
         "REQUEST_INPUT_LEN": [len(token_ids)],
         "REQUEST_OUTPUT_LEN": [inputs["REQUEST_OUTPUT_LEN"]],
-        "DECODER_INPUT_ID": [pad_id],
-        "REQUEST_DECODER_INPUT_LEN": [1],
+        "DECODER_INPUT_ID": decoder_ids,
+        "REQUEST_DECODER_INPUT_LEN": [len(decoder_ids)],
         "STOP_WORDS_IDS": pack_words(_tokenise(frontend, "stop", inputs.get("STOP_WORDS_DICT", []))),
         "BAD_WORDS_IDS": pack_words(_tokenise(frontend, "bad", inputs.get("BAD_WORDS_DICT", []))),
         "EMBEDDING_BIAS": _bias(
@@ -90,6 +97,10 @@ def preprocess(incoming: Incoming) -> dict[str, Any]:
         "OUT_PAD_ID": [pad_id],
         "RETURN_TEXT": [True],
     }
+
+
+def pad_id_of(frontend: Frontend) -> int:
+    return _special_id(frontend, "pad_token", _special_id(frontend, "eos_token", -1))
 
 
 def _special_id(frontend: Frontend, role: str, otherwise: int) -> int:

@@ -46,6 +46,8 @@ class CoreRenderer:
             outputs["generation_logits"] = _padded(logits)
         if result.context_logits is not None:
             outputs["context_logits"] = result.context_logits[None]
+        if result.encoder_output is not None:
+            outputs["encoder_output"] = result.encoder_output[None]
         counts = {"num_input_tokens": result.num_input_tokens, "num_output_tokens": sum(map(len, token_ids))}
         scalars: dict[str, Any] = {name: counts[name] for name in wanted & counts.keys()}
         if self._batch_index is not None:

@@ -32,6 +32,13 @@ _APPLIED = [
     *(Tensor(name, "UINT64", ONE, option="seed") for name in ("random_seed", "seed")),
     *(Tensor(f"{kind}_words_list", "INT32", (2, -1)) for kind in ("stop", "bad")),
     Tensor("decoder_input_ids", "INT32", ANY),
+    Tensor("decoder_input_lengths", "INT32", ONE),
+    Tensor("lora_task_id", "UINT64", ONE, option="lora_task_id"),
+    Tensor("lora_config", "INT32", (-1, 3), option="lora_config"),
+    *(
+        Tensor(name, "FP16", _MATRIX, option=name)
+        for name in ("lora_weights", "prompt_embedding_table", "encoder_input_features")
+    ),
     *(Tensor(name, "INT32", ONE, option=name) for name in ("beam_width", "no_repeat_ngram_size")),
     Tensor("num_return_sequences", "INT32", ONE, option="n"),
     Tensor("len_penalty", "FP32", ONE, option="length_penalty"),
@@ -62,22 +69,18 @@ OURS = [
     Tensor("cache_salt", "STRING", ONE, "The native option of that name", option="cache_salt"),
     Tensor("request_priority", "INT32", ONE, "The native `priority`", option="priority"),
     Tensor("request_timeout", "FP32", ONE, "The native `timeout`, in seconds", option="timeout"),
+    Tensor("lora_name", "STRING", ONE, "The native option of that name", option="lora_name"),
+    Tensor("return_encoder_output", "BOOL", ONE, "Switches on `encoder_output`, FP32", option="return_encoder_output"),
     Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, beams]"),
 ]
 
-# As in the original, these do nothing unless one of the refused inputs comes too.
-_INERT = [Tensor(name, "INT32", ONE) for name in ("pad_id", "decoder_input_lengths", "prompt_vocab_size")]
+# The tensors themselves tell these sizes, and a block's name covers the table's content.
+_INERT = [
+    *(Tensor(name, "INT32", ONE) for name in ("pad_id", "prompt_vocab_size", "encoder_output_lengths")),
+    Tensor("prompt_table_extra_ids", "UINT64", ANY),
+]
 
 _REFUSED = [
-    *lacking("prompt tuning", ("prompt_embedding_table", "FP16", _MATRIX)),
-    *lacking("prompt tuning", ("prompt_table_extra_ids", "UINT64", ANY), harmless=[0]),
-    *lacking(
-        "adapters",
-        ("lora_task_id", "UINT64", ONE),
-        ("lora_weights", "FP16", _MATRIX),
-        ("lora_config", "INT32", (-1, 3)),
-    ),
-    *lacking("an encoder", ("encoder_input_features", "FP16", _MATRIX), ("encoder_output_lengths", "INT32", ONE)),
     *lacking("mllama", ("cross_attention_mask", "BOOL", _MATRIX), ("skip_cross_attn_blocks", "BOOL", ONE)),
     *lacking("multimodal RoPE", ("mrope_rotary_cos_sin", "FP32", ANY), ("mrope_position_deltas", "INT64", ONE)),
     *lacking("prefill and decode apart", ("context_phase_params", "UINT8", ANY)),
@@ -99,7 +102,7 @@ RELAYED_OUTPUTS = (
     ),
     Tensor("cum_log_probs", "FP32", ANY),
     Tensor("output_log_probs", "FP32", _MATRIX),
-    Tensor("context_logits", "FP32", _MATRIX),
+    *(Tensor(name, "FP32", _MATRIX) for name in ("context_logits", "encoder_output")),
     Tensor("generation_logits", "FP32", (-1, -1, -1)),
     *PERFORMANCE_OUTPUTS,
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,9 @@ PREPROCESSING_TO_CORE = {
     "input_lengths": "REQUEST_INPUT_LEN",
     "request_output_len": "REQUEST_OUTPUT_LEN",
     "end_id": "OUT_END_ID",
+    "pad_id": "OUT_PAD_ID",
+    "decoder_input_ids": "DECODER_INPUT_ID",
+    "decoder_input_lengths": "REQUEST_DECODER_INPUT_LEN",
     # As ids too, since a special token has no text to match.
     "stop_words_list": "STOP_WORDS_IDS",
     "bad_words_list": "BAD_WORDS_IDS",
@@ -71,16 +75,15 @@ ENSEMBLE_OUTPUTS = (TEXT_OUTPUT, *RELAYED_OUTPUTS)
 _BLS_INPUTS = (
     *ENSEMBLE_INPUTS,
     Tensor("use_draft_logits", "BOOL", ONE),  # the engine's own drafts are exact without them
-    *lacking(
-        "image input",
-        ("image_input", "FP16", (-1, 3, -1, -1)),
-        ("image_url_input", "STRING", ONE),
-        *((f"{kind}_bytes_input", "UINT8", (-1, -1, -1, -1)) for kind in ("image", "video")),
-    ),
+    Tensor("image_bytes_input", "UINT8", (-1, -1, -1, -1), binary=True),
+    Tensor("image_url_input", "STRING", ONE),
+    *lacking("a separate vision model", ("image_input", "FP16", (-1, 3, -1, -1))),
+    *lacking("video input", ("video_bytes_input", "UINT8", (-1, -1, -1, -1))),
 )
 _CLIENT_NAMES = TO_CORE | {
     "input_ids": "text_input",
     "request_output_len": "max_tokens",
+    "decoder_input_ids": "decoder_text_input",
     "stop_words_list": "stop_words",
     "bad_words_list": "bad_words",
     "embedding_bias": "embedding_bias_weights",
@@ -92,6 +95,15 @@ class BlsSettings(CoreSettings, PreSettings):
     accumulate_tokens: bool = option(False, Flag(), "Each streamed response holds all the text so far")
 
 
+def _images(inputs: Mapping[str, Any]) -> list[str | bytes]:
+    """Pixels become a PPM file by a header before them."""
+    pictures = inputs.get("image_bytes_input", np.empty(0))
+    if pictures.size and (pictures.ndim != 4 or pictures.shape[-1] != 3):
+        raise RequestError(f"image_bytes_input must be [images, height, width, 3], not {list(pictures.shape)}")
+    files = [b"P6 %d %d 255\n" % one.shape[1::-1] + one.tobytes() for one in pictures if one.size]
+    return [*files, inputs.get("image_url_input", "")]
+
+
 def _parse(incoming: Incoming) -> Row:
     def routed(wiring: dict[str, str]) -> dict[str, Any]:
         return {name: incoming.inputs[source] for name, source in wiring.items() if source in incoming.inputs}
@@ -100,6 +112,7 @@ def _parse(incoming: Incoming) -> Row:
         raise RequestError("a request needs text_input, as text, and max_tokens")
     prepared = preprocess(dataclasses.replace(incoming, inputs=routed(TO_PREPROCESSING)))
     inputs = {name: _CORE[name].read(np.array(prepared[source])) for name, source in PREPROCESSING_TO_CORE.items()}
+    inputs["images"] = _images(incoming.inputs)
     row = parse_core(dataclasses.replace(incoming, inputs=inputs | routed(TO_CORE)), _CLIENT_NAMES)
     earlier: dict[int, str] = defaultdict(str)
 

@@ -1,0 +1,117 @@
+"""Adapters in folders: PEFT's, and those that NVIDIA's converter writes."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.adapters.adapter import Pairs, split_pair
+from headrace.adapters.tensors import read_tensors
+from headrace.core.protocol import AdapterInfo
+from headrace.errors import HeadraceError, first_line
+from headrace.models.files import read_json
+from headrace.models.weights import Checkpoint, SafetensorsWeights, unpickled
+from headrace.options import FiniteMatrix, Integer, Number, show
+
+_CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_CONVERTED = "model.lora_weights.npy", "model.lora_config.npy"
+_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_OTHER_KINDS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config", "target_parameters", "trainable_token_indices"),
+)
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def folder_stamp(folder: Path) -> object:
+    """Changes when the adapter's files do."""
+    statuses = []
+    for name in (_CONFIG, _WEIGHTS, _PICKLED, *_CONVERTED):
+        try:
+            statuses.append((folder / name).stat())
+        except OSError:
+            continue
+    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
+
+
+def read_folder(folder: Path, info: AdapterInfo, prefixes: Iterable[str], allow_pickle: bool) -> Pairs:
+    try:
+        if (folder / _CONVERTED[0]).exists() and not (folder / _CONFIG).exists():
+            weights, rows = (np.load(folder / name, allow_pickle=False) for name in _CONVERTED)
+            matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
+            return read_tensors(matrix, rows.reshape(-1, rows.shape[-1]).tolist(), info)
+        settings = read_json(folder / _CONFIG)
+        _check_kind(settings)
+        return _read_peft(settings, _open_weights(folder, allow_pickle), info, tuple(prefixes))
+    except HeadraceError:
+        raise
+    except (OSError, EOFError, ValueError, TypeError, AttributeError, IndexError, re.error) as error:
+        raise HeadraceError(
+            f"its files are not as PEFT or NVIDIA's converter writes them ({first_line(error)})"
+        ) from None
+
+
+def _check_kind(settings: Mapping[str, Any]) -> None:
+    refused = [name for name in _OTHER_KINDS if settings.get(name)]
+    refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
+    refused += ["bias"] * (settings.get("bias", "none") != "none")
+    refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE)
+    for name in refused:
+        raise HeadraceError(f"it has {name} {show(settings.get(name))}, and only plain LoRA is supported")
+
+
+def _open_weights(folder: Path, allow_pickle: bool) -> Checkpoint:
+    if (folder / _WEIGHTS).exists():
+        return SafetensorsWeights([folder / _WEIGHTS])
+    if allow_pickle and (folder / _PICKLED).exists():
+        return unpickled([folder / _PICKLED])
+    raise HeadraceError(f"{folder} has no {_WEIGHTS}; weights must be in safetensors unless allow_pickle is set")
+
+
+def _setting(settings: Mapping[str, Any], name: str, patterns: str, path: str) -> Any:
+    own = (value for key, value in (settings.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", path))
+    return next(own, settings.get(name, 8))
+
+
+def _read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: tuple[str, ...]) -> Pairs:
+    unused = {
+        module: (index, [part] if len(site.modules) > 1 else list(range(len(site.widths))))
+        for index, site in enumerate(info.sites)
+        for part, module in enumerate(site.modules)
+    }
+    pairs: Pairs = {}
+    for path in dict.fromkeys(match[1] if (match := _NAME.fullmatch(name)) else name for name in weights):
+        module = next((own for prefix in ("", *prefixes) if (own := path.removeprefix(prefix)) in unused), None)
+        if module is None:
+            raise HeadraceError(f"it changes {path}, which is no attention or MLP matrix of this model")
+        (index, parts), rank = unused.pop(module), Integer(1).convert(_setting(settings, "r", "rank_pattern", path))
+        if rank > info.most_rank:
+            raise HeadraceError(f"it has the rank {rank}; the limit is {info.most_rank} (max_lora_rank)")
+        site, alpha = (
+            info.sites[index],
+            Number(-1e9, 1e9).convert(_setting(settings, "lora_alpha", "alpha_pattern", path)),
+        )
+        down = _matrix(weights, f"base_model.model.{path}.lora_A.weight", rank, site.inputs)
+        up = _matrix(weights, f"base_model.model.{path}.lora_B.weight", sum(site.widths[part] for part in parts), rank)
+        pairs |= split_pair(index, site, parts, down, up * (alpha / rank ** (0.5 if settings.get("use_rslora") else 1)))
+    if not pairs:
+        raise HeadraceError("it holds no weights")
+    targets = settings.get("target_modules")
+    if (
+        isinstance(targets, list)
+        and settings.get("layers_to_transform") is None
+        and not settings.get("exclude_modules")
+    ):
+        for module in (one for one in unused if one.endswith(tuple(f".{target}" for target in targets))):
+            raise HeadraceError(f"it lacks {module}, which its target_modules names, so it was made for another model")
+    return pairs
+
+
+def _matrix(weights: Checkpoint, name: str, *shape: int) -> np.ndarray:
+    if name not in weights:
+        raise HeadraceError(f"it has no tensor {name}")
+    if (tensor := weights.stored(name)).shape != shape:
+        raise HeadraceError(f"its tensor {name} has shape {list(tensor.shape)}, but this model needs {list(shape)}")
+    return weights.read(name, shape).float().numpy().copy()  # the file may be rewritten while it is mapped

@@ -1,0 +1,60 @@
+"""Which adapter lies in which of the device's slots. No torch."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from headrace.adapters.adapter import Adapter
+
+
+@dataclass(slots=True)
+class _Slot:
+    number: int
+    holders: int = 0
+    pinned_as: str | None = None
+
+
+class SlotCache:
+    """Running sequences hold slots. Of the others, the least recently used is filled anew."""
+
+    def __init__(self, count: int, load: Callable[[int, Adapter], Future[None]]) -> None:
+        self._count, self._load = count, load
+        self.resident: dict[bytes, _Slot] = {}
+        self.loading: dict[bytes, Future[None]] = {}
+        self.num_holds = self.num_loads = 0
+
+    def begin_step(self) -> None:
+        """Copies count as done only here, so that none is evicted before its request has had its turn."""
+        for digest in [digest for digest, copy in self.loading.items() if copy.done()]:
+            self.loading.pop(digest).result()
+
+    def fetch(self, adapter: Adapter) -> bool:
+        """Says whether it is ready. If not, starts its copy as soon as a slot can be had."""
+        if adapter.digest in self.resident:
+            return adapter.digest not in self.loading
+        if (number := self._vacant(adapter)) is not None:
+            self.resident[adapter.digest], self.loading[adapter.digest] = _Slot(number), self._load(number, adapter)
+            self.num_loads += 1
+        return False
+
+    def _vacant(self, adapter: Adapter) -> int | None:
+        if len(self.resident) < self._count:
+            return len(self.resident) + 1
+        for digest, slot in self.resident.items():
+            if not slot.holders and digest not in self.loading and slot.pinned_as in (None, adapter.pinned_as):
+                return self.resident.pop(digest).number
+        return None
+
+    def hold(self, adapter: Adapter) -> int:
+        slot = self.resident[adapter.digest] = self.resident.pop(adapter.digest)
+        if adapter.pinned_as not in (None, slot.pinned_as):
+            for other in self.resident.values():  # the pin passes from the folder's earlier content
+                other.pinned_as = None if other.pinned_as == adapter.pinned_as else other.pinned_as
+            slot.pinned_as = adapter.pinned_as
+        slot.holders += 1
+        self.num_holds += 1
+        return slot.number
+
+    def release(self, adapter: Adapter) -> None:
+        self.resident[adapter.digest].holders -= 1
+        self.num_holds -= 1

@@ -1,0 +1,89 @@
+"""Adapters as TensorRT-LLM's two tensors. No torch, so a front end checks them before they replace anything."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from headrace.adapters.adapter import Pairs, split_pair
+from headrace.core.protocol import AdapterInfo, AdapterUse, ModelInfo, Site
+from headrace.errors import RequestError
+from headrace.options import unknown_name
+from headrace.request import SamplingConfig
+
+# By module id, a site's role and parts. As in NVIDIA's converter, unlike its comments, 5 is the gate and 7 is `up`.
+_MODULES = {
+    0: ("qkv", [0, 1, 2]),
+    **{1 + part: ("qkv", [part]) for part in range(3)},
+    4: ("out", [0]),
+    5: ("mlp in", [0]),
+    6: ("mlp out", [0]),
+    7: ("mlp in", [1]),
+    9: ("cross q", [0]),
+    **{10 + part: ("cross kv", [part]) for part in range(2)},
+    12: ("cross out", [0]),
+}
+_FUSED_MLP = 5
+
+
+def resolve_adapter(config: SamplingConfig, model: ModelInfo) -> AdapterUse | None:
+    if config.lora_name is None and config.lora_task_id is None:
+        return None
+    name = "lora_task_id" if config.lora_name is None else "lora_name"
+    if model.adapters is None:
+        raise RequestError(f"{name} needs slots for adapters, and this engine has none; see max_loras")
+    if config.lora_name is not None:
+        if config.lora_task_id is not None:
+            raise RequestError("lora_name cannot be combined with lora_task_id")
+        if config.lora_name not in model.adapters.names:
+            raise RequestError(
+                f"lora_name is an {unknown_name('adapter', config.lora_name, model.adapters.names or ['none'])}"
+            )
+        return AdapterUse(config.lora_name)
+    if config.lora_weights is None:
+        return AdapterUse(task_id=config.lora_task_id)
+    rows = tuple(map(tuple, config.lora_config))
+    width = max(size for *_, size in _placed(config.lora_weights, rows, model.adapters))
+    return AdapterUse(None, config.lora_task_id, np.ascontiguousarray(config.lora_weights[:, :width]), rows)
+
+
+def read_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> Pairs:
+    pairs: Pairs = {}
+    for values, (index, parts, rank, size) in zip(weights, _placed(weights, rows, info), strict=True):
+        site = info.sites[index]
+        down, up = np.split(values[:size], [rank * site.inputs])
+        pairs |= split_pair(index, site, parts, down.reshape(rank, -1), up.reshape(-1, rank))
+    return pairs
+
+
+def _placed(
+    weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo
+) -> Iterator[tuple[int, list[int], int, int]]:
+    """For each row: its site, parts and rank, and how many of its values count."""
+    if len(rows) != len(weights) or any(len(row) != 3 for row in rows):
+        raise RequestError(f"lora_config must have a module id, a layer and a rank for each of {len(weights)} rows")
+    indices, taken = {(site.role, site.layer): index for index, site in enumerate(info.sites)}, set[tuple[int, int]]()
+    for number, (module, layer, rank) in enumerate(rows):
+        role, parts = _MODULES.get(module, ("", []))
+        if (index := indices.get((role, layer))) is None or parts[-1] >= len(info.sites[index].widths):
+            raise RequestError(
+                f"lora_config has the module id {module} in layer {layer}, which this model cannot adapt"
+            )
+        if not 0 < rank <= info.most_rank:
+            raise RequestError(
+                f"lora_config has the rank {rank}; it must be from 1 to {info.most_rank} (max_lora_rank)"
+            )
+        site = info.sites[index]
+        parts = [1, 0] if module == _FUSED_MLP and _is_fused(site) else parts  # the converter swaps the halves
+        if not taken.isdisjoint(own := {(index, part) for part in parts}):
+            raise RequestError(f"lora_config adapts the module {module} of layer {layer} twice")
+        taken |= own
+        size = rank * (site.inputs + sum(site.widths[part] for part in parts))
+        if size > weights.shape[1] or weights[number, size:].any():
+            raise RequestError(
+                f"lora_weights does not fit this model: row {number} must have {size} values, and then only zeros"
+            )
+        yield index, parts, rank, size
+
+
+def _is_fused(site: Site) -> bool:
+    return len(site.modules) < len(site.widths)

@@ -1,0 +1,41 @@
+"""Refuses options that would have no effect, or that a kind of model cannot have."""
+
+from headrace.config import ExecutorConfig
+from headrace.core.sizing import drafts_trees
+from headrace.errors import StartupError
+from headrace.models.loading import Model
+from headrace_kernels.interface import Kernels
+
+_NEEDS = {"storage": "prefix_caching", "chunking_policy": "chunked_prefill"} | dict.fromkeys(
+    ("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage"
+)
+_WINDOWS = ("max_attention_window", "sink_token_length")
+_NOT_FOR_ENCODERS = (*_WINDOWS, "speculation", "storage", "kv_cache_dtype", "chunking_policy", "logits_processors")
+
+
+def check_options(config: ExecutorConfig, model: Model) -> None:
+    given, spec = config.changed().keys(), model.spec
+    for name in sorted(given & _NEEDS.keys()):
+        if not getattr(config, _NEEDS[name]):
+            raise StartupError(f"{name} would have no effect without {_NEEDS[name]}")
+    if config.preemption_mode == "swap" and not config.host_cache_bytes:
+        raise StartupError("preemption_mode is swap, which needs host_cache_bytes")
+    refused = {
+        "an encoder": () if spec.causal else _NOT_FOR_ENCODERS,
+        "an encoder-decoder": _WINDOWS if spec.encoder else (),
+        "a model that generates nothing": () if spec.generates else ("speculation",),
+        "a model that runs through transformers": ()
+        if model.module is None
+        else ("quantization", "deterministic", "sink_token_length", "gpu_weights_percent"),
+    }
+    for kind, names in refused.items():
+        for name in sorted(given & set(names)):
+            raise StartupError(f"{name} cannot be applied to {kind}")
+    if spec.relative_buckets and drafts_trees(config):
+        raise StartupError(f"{config.speculation} cannot go with T5's position biases; ngram and draft can")
+
+
+def check_precision(config: ExecutorConfig, kernels: Kernels) -> None:
+    for name in ("quantization", "kv_cache_dtype"):
+        if getattr(config, name) == "fp8" and not kernels.has_fp8:
+            raise StartupError(f"{name} is fp8, which needs a GPU of compute capability 8.9 or above; use int8")

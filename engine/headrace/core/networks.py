@@ -1,0 +1,84 @@
+"""Loads a model onto the device: its network, and its tower and adapters if it has them."""
+
+import logging
+from dataclasses import dataclass
+
+from headrace.adapters.setup import open_adapters
+from headrace.adapters.store import AdapterStore
+from headrace.config import ExecutorConfig
+from headrace.core.preparing import Tower
+from headrace.core.protocol import VisionInfo
+from headrace.core.sizing import require_memory, usable_memory
+from headrace.media.audio import AudioTower
+from headrace.models.decoder import Decoder
+from headrace.models.loader import Loader
+from headrace.models.loading import Model
+from headrace.models.network import Network
+from headrace.models.pooler import Pooler
+from headrace.models.quantised import Dequantised
+from headrace.models.weights import Checkpoint, DigestedWeights, Weights
+from headrace_kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    network: Network
+    adapters: AdapterStore | None
+    tower: Tower | None
+    vision: VisionInfo | None
+    weights_digest: str
+    quantization: str
+
+
+def load_network(model: Model, config: ExecutorConfig, kernels: Kernels) -> Loaded:
+    spec, digested = model.spec, DigestedWeights(model.weights)
+    # FP8 stays as it is stored, unless another precision is asked for.
+    keeps_fp8 = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
+    weights = model.weights
+    fp8_codes = weights.fp8_codes if keeps_fp8 and isinstance(weights, Dequantised) and weights.has_fp8_codes else None
+    resident = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
+    itemsize = 1 if fp8_codes or config.quantization != "none" else kernels.weight_dtype(model.dtype).itemsize
+    needed = (spec.num_parameters - int((1 - resident) * spec.layer_parameters)) * itemsize
+    require_memory("the weights", needed, usable_memory(kernels.device, config), "choose a smaller model or dtype")
+    logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", kernels.device)
+
+    load = Loader(digested if config.storage else model.weights, kernels, config.quantization, resident, fp8_codes)
+    network, (tower, vision) = _network(model, load), _tower(model, config, load)
+    model.weights.close()
+    adapters = open_adapters(config, kernels, load.sites, spec.names.prefixes)
+    return Loaded(
+        network, adapters, tower, vision, digested.digest(), "stored fp8" if fp8_codes else config.quantization
+    )
+
+
+def _network(model: Model, load: Loader) -> Network:
+    if model.module is not None:
+        from headrace.models.fallback import Fallback
+
+        _read_all(model.weights, load.weights)
+        return Fallback(model.spec, model.module, load.kernels)
+    if model.spec.causal:
+        return Decoder(model.spec, load)
+    assert model.pooling is not None
+    return Pooler(model.spec, load, model.pooling.mode)
+
+
+def _read_all(source: Weights, through: Weights) -> None:
+    """So that a digest covers them."""
+    assert isinstance(source, Checkpoint)
+    for name in source:
+        if (tensor := source.stored(name)).is_floating_point() and tensor.ndim:
+            through.read(name, tuple(tensor.shape))
+
+
+def _tower(model: Model, config: ExecutorConfig, load: Loader) -> tuple[Tower | None, VisionInfo | None]:
+    if model.spec.encoder and model.spec.encoder.mel_bins:
+        return AudioTower(model.spec.encoder, load), None
+    if not (model.spec.sees_images and config.max_images):
+        return None, None
+    from headrace.media.images import ImageTower  # imports transformers' modelling code, which is slow
+
+    tower = ImageTower(model, config, load.kernels)
+    return tower, VisionInfo(tower.token_id, config.max_images)

@@ -1,0 +1,80 @@
+"""The work on a job's adapter, images and embeddings that precedes the scheduler."""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from headrace.adapters.adapter import Adapter
+from headrace.core.protocol import AdapterUse, Job, ModelInfo, Table
+from headrace.errors import RequestError
+from headrace.scheduling.state import NOTHING_ATTACHED, Attached
+from headrace_kernels import BLOCK_TOKENS
+
+
+class Adapters(Protocol):
+    def claim(self, use: AdapterUse) -> tuple[bool, Callable[[], Adapter]]: ...
+
+    def close(self) -> None: ...
+
+
+Tower = Callable[[Job, ModelInfo], Job]
+"""Replaces a job's images or spectrogram by ids past the vocabulary, and a table of their embeddings."""
+
+
+@dataclass(frozen=True)
+class Preparation:
+    finish: Callable[[], tuple[Job, Attached]]
+    """May raise `RequestError`."""
+    lane: str | None = None
+    """Which threads should call it, if it is slow."""
+
+
+class Preparer:
+    def __init__(self, model: ModelInfo, adapters: Adapters | None = None, tower: Tower | None = None) -> None:
+        self._model, self._adapters, self._tower = model, adapters, tower
+
+    def begin(self, job: Job) -> Preparation:
+        """Called in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
+        try:
+            is_ready, adapter = self._adapters.claim(job.adapter) if job.adapter and self._adapters else (True, None)
+        except RequestError as error:
+            return Preparation(_refusing(error))
+        tower = self._tower if job.images or (job.source and job.source.features is not None) else None
+
+        def finish() -> tuple[Job, Attached]:
+            loaded, encoded = adapter() if adapter else None, tower(job, self._model) if tower else job
+            return encoded, _attached(encoded, loaded)
+
+        return Preparation(finish, "tower" if tower else None if is_ready and job.table is None else "tensors")
+
+    def close(self) -> None:
+        if self._adapters is not None:
+            self._adapters.close()
+        self._adapters = self._tower = None
+
+
+def _refusing(error: RequestError) -> Callable[[], tuple[Job, Attached]]:
+    def refuse() -> tuple[Job, Attached]:
+        raise error
+
+    return refuse
+
+
+def _attached(job: Job, adapter: Adapter | None) -> Attached:
+    if job.source is not None:
+        token_ids = job.source.token_ids
+        content = array("i", token_ids).tobytes() + (_digest(job.table, token_ids) if job.table else b"")
+        return Attached(adapter, hashlib.sha256(array("i", [len(token_ids)]).tobytes() + content).digest())
+    if job.table is None:
+        return Attached(adapter) if adapter else NOTHING_ATTACHED
+    starts = range(0, len(job.prompt), BLOCK_TOKENS)
+    marks = (_digest(job.table, job.prompt[start : start + BLOCK_TOKENS]) for start in starts)
+    return Attached(adapter, marks=dict(enumerate(marks)))
+
+
+def _digest(table: Table, token_ids: list[int]) -> bytes:
+    """Empty if all ids are plain, so that those blocks keep the names that they have without a table."""
+    places, rows = table.used_by(token_ids)
+    return hashlib.sha256(rows.data).digest() if len(places) else b""

@@ -1,0 +1,31 @@
+"""A request that ends with its prompt, in an embedding or a classifier's scores."""
+
+import numpy as np
+
+from headrace.core.protocol import Delta, Ending
+from headrace.decoding.decoding import Decoding
+from headrace.scheduling.plan import Share
+from headrace.scheduling.step import Outcome, Step
+
+_SHORTEST = 1e-12
+
+
+class Pooled(Decoding):
+    def prepare(self, share: Share, step: Step) -> None:
+        step.hidden += [share.sampled_output] * share.samples
+
+    def commit(self, share: Share, outcome: Outcome) -> list[Delta]:
+        return self.advance(share, outcome) if share.samples else []
+
+    def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
+        pooling = self.job.pooling
+        assert pooling is not None
+        values = outcome.hidden[share.sampled_output][: pooling.dimensions].copy()
+        if not np.isfinite(values).all():
+            return self.end(Ending("error", error="the model gave NaN or infinite values; in float16, try bfloat16"))
+        if pooling.normalises and pooling.classifies:
+            values = np.exp(-np.logaddexp(0, -values))
+        elif pooling.normalises:
+            values /= max(np.sqrt(np.square(values, dtype=np.float64).sum()), _SHORTEST)
+        self.arrays["class_scores" if pooling.classifies else "embedding"] = values
+        return self.end(Ending("stop"))

@@ -1,0 +1,1 @@
+"""Turns images and audio into embeddings, beside the step loop."""

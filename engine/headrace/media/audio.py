@@ -1,0 +1,33 @@
+"""Whisper's two convolutions, which turn a spectrogram into its encoder's embeddings."""
+
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from headrace.core.protocol import Job, ModelInfo, Table
+from headrace.media.aside import Aside
+from headrace.models.loader import Loader
+from headrace.models.spec import DecoderSpec
+
+
+class AudioTower:
+    def __init__(self, encoder: DecoderSpec, load: Loader) -> None:
+        self._aside, self._first_id = Aside(load.kernels), encoder.vocab_size
+
+        def read(name: str, *shape: int) -> torch.Tensor:
+            stored = load.read(encoder, f"encoder.{name}", encoder.hidden, *shape)
+            return stored.to(self._aside.device, self._aside.dtype, copy=True)
+
+        sizes = {"conv1": encoder.mel_bins, "conv2": encoder.hidden}
+        self._layers = [(read(f"{name}.weight", inputs, 3), read(f"{name}.bias")) for name, inputs in sizes.items()]
+
+    def __call__(self, job: Job, model: ModelInfo) -> Job:
+        assert job.source is not None
+        with self._aside.computing():
+            x = torch.tensor(job.source.features).T.to(self._aside.device, self._aside.dtype)
+            for stride, (weight, bias) in enumerate(self._layers, 1):
+                x = functional.gelu(functional.conv1d(x, weight, bias, stride, padding=1))
+            table = Table(x.T.float().cpu().contiguous().numpy(), self._first_id)
+        token_ids = list(range(self._first_id, self._first_id + len(table.rows)))
+        return replace(job, table=table, source=replace(job.source, token_ids=token_ids, features=None))

@@ -1,0 +1,167 @@
+"""Reads weights by a family's names, checks their shapes, and hands them to the kernels."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from headrace.core.protocol import Site
+from headrace.models import parts
+from headrace.models.spec import DecoderSpec, Mixture
+from headrace.models.streaming import Streaming
+from headrace.models.weights import Weights
+from headrace_kernels import ops
+from headrace_kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 3
+
+Fp8Codes = Callable[[str], tuple[torch.Tensor, torch.Tensor] | None]
+
+
+def stored_name(weights: Weights, spec: DecoderSpec, *names: str) -> str:
+    """The first of these that the checkpoint has. One of the bare model has no prefix."""
+    spellings = [prefix + name for name in names for prefix in ("", *spec.names.prefixes)]
+    return next((name for name in spellings if name in weights), spellings[1])
+
+
+class Loader:
+    def __init__(
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        quantization: str = "none",
+        resident_share: float = 1.0,
+        fp8_codes: Fp8Codes | None = None,
+    ) -> None:
+        self.weights, self.kernels = weights, kernels
+        self._quantization, self._fp8_codes, self._streaming = quantization, fp8_codes, Streaming(resident_share)
+        self._tables: dict[str, ops.Weight] = {}
+        self.sites: list[Site] = []
+
+    def has(self, spec: DecoderSpec, *names: str) -> bool:
+        return stored_name(self.weights, spec, *names) in self.weights
+
+    def read(self, spec: DecoderSpec, name: str, *shape: int) -> torch.Tensor:
+        return self.weights.read(stored_name(self.weights, spec, name), shape)
+
+    def _pack(self, matrix: torch.Tensor) -> ops.Weight:
+        scheme = self._quantization
+        return self.kernels.pack(matrix) if scheme == "none" else self.kernels.pack_quantised(matrix, scheme)
+
+    def table(self, spec: DecoderSpec, names: Sequence[str]) -> ops.Weight:
+        name = stored_name(self.weights, spec, *(f"{name}.weight" for name in names))
+        if name not in self._tables:
+            table = self._pack(self.weights.read(name, (spec.vocab_size, spec.hidden)))
+            # Tied tables may be stored twice. And some that are said to be tied differ, as they were trained.
+            self._tables[name] = next((one for one in self._tables.values() if _are_equal(one, table)), table)
+        return self._tables[name]
+
+    def small_table(self, spec: DecoderSpec, name: str | None, rows: int, skipped: int = 0) -> ops.Weight | None:
+        """Of positions or types, which are never rounded to 8 bits."""
+        if name is None:
+            return None
+        return self.kernels.pack(self.read(spec, f"{name}.weight", skipped + rows, spec.hidden)[skipped:])
+
+    def _scale(self, spec: DecoderSpec, scale: torch.Tensor) -> torch.Tensor:
+        if spec.norm_offset:  # the sum would lose most of its bits in 16
+            return self.kernels.vector(scale.float() + spec.norm_offset, torch.float32)
+        return self.kernels.vector(scale)
+
+    def norm(self, spec: DecoderSpec, name: str) -> parts.Norm:
+        scale, bias = ("gamma", "beta") if self.has(spec, f"{name}.gamma") else ("weight", "bias")
+        shift = self.kernels.vector(self.read(spec, f"{name}.{bias}", spec.hidden)) if spec.norm_bias else None
+        return parts.Norm(self._scale(spec, self.read(spec, f"{name}.{scale}", spec.hidden)), shift, spec.norm_eps)
+
+    def _matrix(self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], inputs: int) -> ops.Weight:
+        if spec.names.transposed:
+            matrices = [self.read(spec, name, inputs, width).T for name, width in zip(names, widths, strict=True)]
+            return self._pack(torch.cat(matrices))
+        matrices = [self.read(spec, name, width, inputs) for name, width in zip(names, widths, strict=True)]
+        stored = [self._fp8_codes(stored_name(self.weights, spec, name)) for name in names] if self._fp8_codes else []
+        if stored and None not in stored:
+            return self.kernels.pack_fp8(*map(torch.cat, zip(*stored, strict=True)))
+        return self._pack(torch.cat(matrices))
+
+    def dense(self, spec: DecoderSpec, name: str, outputs: int) -> parts.Linear:
+        """With a bias, outside the layers."""
+        weight = self.kernels.pack(self.read(spec, f"{name}.weight", outputs, spec.hidden))
+        return parts.Linear(weight, self.kernels.vector(self.read(spec, f"{name}.bias", outputs)))
+
+    def _linear(self, spec: DecoderSpec, site: Site, biases: Sequence[bool]) -> parts.Linear:
+        widths = site.widths if len(site.modules) > 1 else [sum(site.widths)]
+        matrix = self._matrix(spec, [f"{module}.weight" for module in site.modules], widths, site.inputs)
+        shifts = [
+            self.read(spec, f"{module}.bias", width) if has_bias else torch.zeros(width)
+            for module, width, has_bias in zip(site.modules, widths, biases, strict=False)
+        ]
+        (weight,), fetches = self._streaming.place([matrix])
+        self.sites.append(site)
+        bias = self.kernels.vector(torch.cat(shifts)) if any(biases) else None
+        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, site.widths)
+
+    def _experts(self, spec: DecoderSpec, mixture: Mixture, layer: str) -> parts.Experts:
+        layouts, hidden, inner = spec.names.experts, spec.hidden, mixture.intermediate
+        names = next((one for one in layouts if self.has(spec, layer + one.down.format(0))), layouts[0])
+
+        def stack(stored: Sequence[str], outputs: int, inputs: int) -> tuple[Sequence[ops.Weight], list[ops.Fetch]]:
+            if "{}" in stored[0]:
+                each = ([layer + name.format(expert) for name in stored] for expert in range(mixture.experts))
+                weights = [self._matrix(spec, own, [outputs // len(own)] * len(own), inputs) for own in each]
+            else:
+                weights = list(map(self._pack, self.read(spec, layer + stored[0], mixture.experts, outputs, inputs)))
+            return self._streaming.place(self.kernels.stack(weights))
+
+        router = self.kernels.pack(self.read(spec, layer + names.router, mixture.experts, hidden))
+        (ups, first), (downs, second) = stack(names.ups, 2 * inner, hidden), stack([names.down], hidden, inner)
+        return parts.Experts(parts.Linear(router), ups, downs, first + second)
+
+    def layers(self, spec: DecoderSpec) -> Iterator[parts.Layer]:
+        reported = time.monotonic()
+        for index in range(spec.layers):
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                logger.info("loaded %d of %d layers", index, spec.layers)
+                reported = time.monotonic()
+            yield self._layer(spec, index)
+
+    def _layer(self, spec: DecoderSpec, index: int) -> parts.Layer:
+        names, hidden, inner, attended = spec.names, spec.hidden, spec.intermediate, spec.qkv_widths[0]
+        layer, qkv_biases = names.layer.format(index), (spec.qkv_bias, spec.qkv_bias and spec.key_bias, spec.qkv_bias)
+
+        def linear(role: str, modules: Sequence[str], widths: list[int], inputs: int, *biases: bool) -> parts.Linear:
+            own_role = role if spec.causal or not spec.generates else f"encoder {role}"
+            site = Site(own_role, index, tuple(layer + module for module in modules), tuple(widths), inputs)
+            return self._linear(spec, site, biases)
+
+        def cross(norm: str, query: str, key: str, value: str, out: str) -> parts.CrossAttention:
+            return parts.CrossAttention(
+                self.norm(spec, layer + norm),
+                linear("cross q", [query], [attended], hidden, spec.qkv_bias),
+                linear("cross kv", [key, value], spec.qkv_widths[1:], hidden, *qkv_biases[1:]),
+                linear("cross out", [out], [hidden], attended, spec.attention_out_bias),
+            )
+
+        def mlp() -> parts.Mlp | parts.Experts:
+            if spec.mixture and index in spec.mixture.layers:
+                return self._experts(spec, spec.mixture, layer)
+            up = linear("mlp in", names.mlp_in, [inner] * (1 + spec.gated), hidden, spec.mlp_bias, spec.mlp_bias)
+            return parts.Mlp(up, linear("mlp out", [names.mlp_out], [hidden], inner, spec.mlp_bias))
+
+        head_scales = [self.read(spec, f"{layer}{name}.weight", spec.head_dim) for name in names.head_norms]
+        return parts.Layer(
+            attention_norm=self.norm(spec, layer + names.attention_norm),
+            qkv=linear("qkv", names.qkv, spec.qkv_widths, hidden, *qkv_biases),
+            head_scales=self._scale(spec, torch.stack(head_scales)) if head_scales else None,
+            attention_out=linear("out", [names.attention_out], [hidden], attended, spec.attention_out_bias),
+            cross=cross(*names.cross_attention) if names.cross_attention else None,
+            mlp_norm=self.norm(spec, layer + names.mlp_norm),
+            mlp=mlp(),
+            output_norms=[self.norm(spec, layer + name) for name in names.output_norms] or [None, None],
+        )
+
+
+def _are_equal(one: ops.Weight, other: ops.Weight) -> bool:
+    pairs = (one.data, other.data), (one.scales, other.scales)
+    return all(a is None or b is None or torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)

@@ -1,0 +1,60 @@
+"""What a running sequence holds besides its row and blocks: its adapter's slot, and its encoded source."""
+
+from headrace.adapters.slots import SlotCache
+from headrace.core.protocol import Job
+from headrace.kv.sources import SourcePool
+from headrace.scheduling.state import RequestState
+from headrace.scheduling.step import Step
+from headrace_kernels.links import RowLinks
+
+
+def _source_name(request: RequestState) -> bytes:
+    """The root of its blocks' names covers the salt, the adapter and the source."""
+    wants_output = request.job.source is not None and request.job.source.returns_output  # which the pool does not keep
+    return request.sequences[0].blocks.root + b"%d" % request.serial * wants_output
+
+
+class Attachments:
+    def __init__(self, slots: SlotCache | None = None, sources: SourcePool | None = None, budget: int = 0) -> None:
+        """An encoder cannot take its input in chunks, so it has a `budget` of tokens a step to itself."""
+        self.slots, self.sources, self._budget = slots, sources, budget
+        self._unencoded: list[tuple[Job, RowLinks]] = []
+
+    def begin_step(self) -> None:
+        if self.slots is not None and self.slots.loading:
+            self.slots.begin_step()
+
+    def is_loading(self, request: RequestState) -> bool:
+        adapter = request.attached.adapter
+        return adapter is not None and self.slots is not None and adapter.digest in self.slots.loading
+
+    def make_room(self, request: RequestState) -> bool:
+        """Says whether the request could start in this step."""
+        adapter, source = request.attached.adapter, request.job.source
+        if adapter is not None and self.slots is not None and not self.slots.fetch(adapter):
+            return False
+        if source is None or self.sources is None or _source_name(request) in self.sources:
+            return True
+        spent, length = sum(links.length for _, links in self._unencoded), len(source.token_ids)
+        return spent + length <= self._budget and self.sources.has_room(length)
+
+    def hold(self, request: RequestState) -> RowLinks:
+        job, adapter = request.job, request.attached.adapter
+        slot = self.slots.hold(adapter) if adapter is not None and self.slots is not None else 0
+        if job.source is None or self.sources is None:
+            return RowLinks(slot, len(job.prompt) if job.pooling else 0)
+        name, length = _source_name(request), len(job.source.token_ids)
+        is_new, links = name not in self.sources, RowLinks(slot, length, self.sources.hold(name, length))
+        self._unencoded += [(job, links)] * is_new
+        return links
+
+    def release(self, request: RequestState) -> None:
+        if request.attached.adapter is not None and self.slots is not None:
+            self.slots.release(request.attached.adapter)
+        if self.sources is not None:
+            self.sources.release(_source_name(request))
+
+    def describe(self, step: Step) -> None:
+        if step.rows:
+            step.has_adapters = self.slots is not None and self.slots.num_holds > 0
+            step.sources, self._unencoded = self._unencoded, []
