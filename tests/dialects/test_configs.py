@@ -57,7 +57,7 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
             for setting, message in [
                 ({"quantization": "awq"}, "quantization is 'awq', which cannot be applied.*none, int8, fp8"),
                 ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
-                ({"enable_lora": "true"}, "enable_lora is 'true'"),
+                ({"enable_lora": "true"}, "enable_lora is true, which needs"),
                 ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
                 ({"dtype": "int8"}, "dtype is 'int8', which cannot be applied"),
                 ({"max_num_seqs": 1.5}, "max_num_seqs is 1.5"),

@@ -116,7 +116,7 @@ def test_several_prompts_in_one_unary_request(smollm, model):
         ({"text_input": " a" * 1024}, "text_input has 1024 tokens"),
         ({"top_p": 2}, "top_p must be a number above 0 and at most 1"),
         ({"temprature": 2}, "did you mean 'temperature'?"),
-        ({"lora_task_id": 2}, "lora_task_id has 2, which needs adapters"),
+        ({"lora_task_id": 2}, "lora_task_id 2 is unknown"),
         ({"embedding_bias_words": ["a"], "embedding_bias_weights": [1.0, 2.0]}, "embedding_bias_words has 1 elements"),
         ({"stop_words": ["a" * 2000]}, "stop_words must be up to"),
     ],

@@ -73,8 +73,8 @@ def test_genai_perfs_numbers_are_strings(gpt2):
         ({"sampling_parameters": keys(n=999)}, "n is 999; the limit is 128"),
         ({"sampling_parameters": keys(logprobs=999)}, "logprobs must be an integer from 0 to 100"),
         ({"sampling_parameters": keys(), "max_tokens": 3}, "max_tokens is a request parameter"),
-        ({"lora_name": "mine"}, "lora_name has 'mine', which needs adapters"),
-        ({"image": "abcd"}, "needs image input"),
+        ({"lora_name": "mine"}, "lora_name is an unknown adapter 'mine'"),
+        ({"image": "abcd"}, "image needs a model with a vision tower"),
     ],
 )
 def test_bad_input_is_named(gpt2, body, message):

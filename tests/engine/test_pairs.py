@@ -3,9 +3,12 @@
 import itertools
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from support import processors
-from support.checkpoints import GPT2, random_ids, tokenizer_of, write_tiny
+from support.adapters import write_adapter
+from support.checkpoints import GPT2, random_ids, write_tiny
+from support.encoders import as_file, picture, random_rows, write_encoder_decoder, write_vision_model
 from support.library import open_executor, preemptions, request
 
 FEATURES = {
@@ -28,36 +31,80 @@ FEATURES = {
     "salt and retention": {"cache_salt": "a", "retention_ranges": [{"end": 32, "priority": 80}]},
     "session": {"open_session": True},
     "client draft": {"draft_token_ids": [257, 262, 257]},
+    "adapter": {"lora_name": "a"},
+    "other adapter": {"lora_name": "b"},
+    "prompt table": {"prompt_embedding_table": random_rows(1, 48)},
+    "image": {"images": [as_file(picture(0))]},
+    "routes": {"return_routed_experts": True},
+    "embedding": {"embed": True},
+    "decoder prompt": {"decoder_prompt": random_ids(40, seed=1) + [257, 262] * 6, "return_encoder_output": True},
 }
-REFUSED = {frozenset(("beams", other)) for other in ("sampling", "top-p decay", "n", "best_of", "client draft")}
-"""`n` alone works with beams; here it comes with a seed."""
+APPLY_TO = {"image": "llava", "routes": "llava", "decoder prompt": "t5"}
+"""That LLaVA's language model has experts."""
 
-
+_WITH_EMBEDDING = {"embedding", "priority", "adapter", "other adapter", "prompt table", "image"}
+REFUSED = {
+    "beams": {"sampling", "top-p decay", "n", "best_of", "client draft"},  # `n` alone works; here it comes with a seed
+    "routes": {"n", "best_of", "beams", "session", "client draft"},
+    "session": {"prompt table", "image"},
+    "image": {"prompt table"},
+    "embedding": FEATURES.keys() - _WITH_EMBEDDING,
+}
 WINDOWED = {"max_attention_window": [40, 512], "sink_token_length": 4, "kv_cache_dtype": "int8", "quantization": "int8"}
+SIZES = {"vocab_size": 50257, "tie_word_embeddings": True}
+
+
+def write_model(folder, family):
+    """Returns its class, and the id that stands for a table's row. An image's is the one before."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    if family == "llava":
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+        write_vision_model(folder, family, tokenizer, model_type="mixtral", num_local_experts=4, num_key_value_heads=1)
+        return AutoModelForImageTextToText, len(tokenizer)
+    tokenizer.save_pretrained(folder)
+    if family == "t5":
+        write_encoder_decoder(folder, family, **SIZES)
+        return AutoModelForSeq2SeqLM, len(tokenizer)
+    write_tiny(folder, hidden_size=48, **SIZES)
+    return AutoModelForCausalLM, len(tokenizer)
+
+
+def outcome(response):
+    if (result := response.result) is None:
+        return response.error_msg
+    arrays = result.embedding, result.encoder_output, result.routed_experts
+    return result.completions, result.prompt_scores, [one if one is None else one.tolist() for one in arrays]
 
 
 @pytest.mark.parametrize(
-    ("speculation", "memory"),
-    [("ngram", {}), *(pytest.param(*one, marks=pytest.mark.slow) for one in (("lookahead", WINDOWED), ("draft", {})))],
+    ("family", "speculation", "memory"),
+    [
+        ("llava", "ngram", {}),
+        *(
+            pytest.param(*one, marks=pytest.mark.slow)
+            for one in (("llama", "lookahead", WINDOWED), ("llama", "draft", {}), ("t5", "ngram", {}))
+        ),
+    ],
 )
-def test_every_pair(tmp_path, speculation, memory):
-    write_tiny(tmp_path, vocab_size=50257, tie_word_embeddings=True)
-    tokenizer_of(GPT2).save_pretrained(tmp_path)
-    pairs = list(itertools.combinations_with_replacement(FEATURES, 2))
-    prompt = random_ids(40, seed=0) + [257, 262] * 6
-    requests = [request(prompt, max_tokens=16, **FEATURES[one] | FEATURES[other]) for one, other in pairs]
-    common = {"device": "cpu", "logits_processors": processors.REGISTERED} | memory
+def test_every_pair(tmp_path, family, speculation, memory):
+    (kind, row_id), lacking = write_model(tmp_path, family), ("session", "embedding") * (family == "t5")
+    names = [name for name in FEATURES if APPLY_TO.get(name, family) == family and name not in lacking]
+    pairs = list(itertools.combinations_with_replacement(names, 2))
+    targets = r".*(SelfAttention\.q|EncDecAttention\.v|(language_|^)model\.layers.*[qv]_proj)"
+    lora = {name: write_adapter(tmp_path / name, tmp_path, ord(name), kind, target_modules=targets) for name in "ab"}
+    common = {"device": "cpu", "logits_processors": processors.REGISTERED, "lora": lora} | memory
 
-    def outcome(response):
-        return response.error_msg or (response.result.completions, response.result.prompt_scores)
-
-    def uncached(index, one):
-        return request(one.prompt, **one.sampling_config.changed() | {"cache_salt": str(index)})
+    def asking(pair, **more):
+        special = [row_id] * ("prompt table" in pair) + [row_id - 1] * ("image" in pair)
+        prompt = special + random_ids(40, seed=0) + [257, 262] * 6
+        options = FEATURES[pair[0]] | FEATURES[pair[1]] | more
+        return request(prompt, **options | {"max_tokens": None if "embedding" in pair else 16})
 
     with open_executor(tmp_path, **common) as executor:
-        ids = (executor.enqueue_request(uncached(*one)) for one in enumerate(requests))
+        ids = (executor.enqueue_request(asking(pair, cache_salt=str(index))) for index, pair in enumerate(pairs))
         alone = [outcome(executor.await_responses(request_id)[0]) for request_id in ids]
-    assert {frozenset(pair) for pair, one in zip(pairs, alone, strict=True) if isinstance(one, str)} == REFUSED
+    refused = [pair for pair in pairs if pair[0] in REFUSED.get(pair[1], ()) or pair[1] in REFUSED.get(pair[0], ())]
+    assert [pair for pair, one in zip(pairs, alone, strict=True) if isinstance(one, str)] == refused
     stress = {
         "kv_cache_tokens": 384,
         "max_num_tokens": 19,
@@ -66,10 +113,11 @@ def test_every_pair(tmp_path, speculation, memory):
         "overlap": True,
         "host_cache_bytes": "200KB",
         "storage": tmp_path / "storage",
+        "max_loras": 1,
         "iter_stats_max_iterations": 10**5,
     }
     with open_executor(tmp_path, **stress, **common) as executor:
-        responses = [response for (response,) in executor.await_responses(executor.enqueue_requests(requests))]
+        responses = [one for (one,) in executor.await_responses(executor.enqueue_requests(list(map(asking, pairs))))]
         assert preemptions(executor) > 0
     assert [pair for pair, one, response in zip(pairs, alone, responses, strict=True) if outcome(response) != one] == []
     results = [response.result for response in responses if response.result]

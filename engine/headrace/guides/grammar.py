@@ -1,6 +1,7 @@
 """Structured output, through llguidance. It is imported only when a request needs it."""
 
 import functools
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,11 @@ from headrace.scheduling.step import Edit, Mask
 # With free whitespace, a small model may pad for ever.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LONGEST_ERROR = 300
+# llguidance does not know T5's decoder, but knows this way of spelling the same.
+_SPACES = {
+    "type": "Sequence",
+    "decoders": [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}],
+}
 
 
 class GrammarCompiler:
@@ -29,9 +35,17 @@ class GrammarCompiler:
 
         assert self._model.tokenizer is not None
         eos = self._model.eos_token_ids or None
-        return LLTokenizer(self._model.tokenizer.serialised, n_vocab=self._model.vocab_size, eos_token=eos)
+        serialised = self._model.tokenizer.serialised
+        if self._drops_first_space:
+            serialised = json.dumps(json.loads(serialised) | {"decoder": _SPACES})
+        return LLTokenizer(serialised, n_vocab=self._model.vocab_size, eos_token=eos)
 
-    def _compile(self, kind: str, text: str) -> Any:
+    @functools.cached_property
+    def _drops_first_space(self) -> bool:
+        assert self._model.tokenizer is not None
+        return bool((json.loads(self._model.tokenizer.serialised).get("decoder") or {}).get("type") == "Metaspace")
+
+    def _compile(self, kind: str, text: str, starts_text: bool) -> Any:
         from llguidance import LLMatcher, grammar_from
 
         try:
@@ -39,6 +53,8 @@ class GrammarCompiler:
                 source = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_LAYOUT)
             else:
                 source = grammar_from(kind, text)  # type: ignore[arg-type]
+            if starts_text and self._drops_first_space:
+                source = _after_a_space(source)
             matcher = LLMatcher(self.tokenizer, source, log_level=0)
             matcher.compute_bitmask()  # some faults show only here
         except (ValueError, RecursionError) as error:
@@ -46,6 +62,12 @@ class GrammarCompiler:
         if matcher.is_error():
             raise _refusal(kind, matcher.get_error())
         return matcher
+
+
+def _after_a_space(source: str) -> str:
+    """The model begins each word with a space, and the text leaves out the first."""
+    first, *others = json.loads(source)["grammars"] if source.lstrip().startswith("{") else [{"lark_grammar": source}]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " "? @answer'}, first | {"name": "answer"}, *others]})
 
 
 def _refusal(kind: str, cause: str) -> RequestError:
@@ -58,7 +80,7 @@ class GrammarGuide(Guide):
     """Keeps one matcher, and rolls it back when it is shown tokens that differ from the last."""
 
     def __init__(self, job: Job, grammar: Grammar, compiler: GrammarCompiler) -> None:
-        self._matcher = compiler.compile(grammar.kind, grammar.text).deep_copy()
+        self._matcher = compiler.compile(grammar.kind, grammar.text, job.rendering.starts_text).deep_copy()
         self._kind, self._starts_after, self._prompt_length = grammar.kind, grammar.starts_after, len(job.prompt)
         self._vocab_size, self._eos_ids = compiler.tokenizer.vocab_size, compiler.tokenizer.eos_tokens
         self._stop_ids = list(job.stopping.token_ids)

@@ -1,0 +1,228 @@
+"""Weights that are quantised, pickled, in memory or streamed, and checkpoints with code of their own."""
+
+import copy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file, save_file
+
+from headrace import Executor, ExecutorConfig, StartupError
+from headrace_kernels import ops
+from headrace_kernels.quantisation import to_fp8
+from headrace_kernels.reference.form import ReferenceKernels
+from support.checkpoints import assert_close, edit_json, logits_of, random_ids, randomised, reference_of, write_tiny
+from support.library import open_executor
+
+PROMPT = random_ids(20, seed=0)
+SCORED = {"max_tokens": 1, "return_generation_logits": True}
+SIZES = {"hidden_size": 96, "intermediate_size": 160}
+
+
+@torch.no_grad()
+def assert_serves(executor, model):
+    with executor:
+        assert_close(logits_of(executor.generate(PROMPT, **SCORED)), model(torch.tensor([PROMPT])).logits[0, -1:])
+
+
+def linears(model):
+    return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
+
+
+def packed(values, bits, order=None):
+    """Along the rows, from a word's low bits up."""
+    nibbles = values.numpy().astype(np.uint32).reshape(len(values), -1, 32 // bits)[..., order or slice(None)]
+    words = (nibbles << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+    return torch.from_numpy(words.view(np.int32))
+
+
+def grouped(settings, outputs, inputs):
+    bits, groups = settings["bits"], torch.arange(inputs) // 32
+    groups = groups[torch.randperm(inputs)] if settings.get("desc_act") else groups
+    codes, zeros = torch.randint(2**bits, (inputs, outputs)), torch.randint(1, 2**bits, (inputs // 32, outputs))
+    scales = (torch.rand(inputs // 32, outputs) * 0.5 / 2**bits).half()
+    if settings["quant_method"] == "awq":
+        stored = {
+            name: packed(one, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for name, one in (("qweight", codes), ("qzeros", zeros))
+        }
+    else:
+        lowered = zeros - int("checkpoint_format" not in settings)
+        stored = {"qweight": packed(codes.T, bits).T, "qzeros": packed(lowered, bits), "g_idx": groups.int()}
+    return stored | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T
+
+
+def in_fp8(settings, outputs, inputs):
+    codes = torch.randn(outputs, inputs).to(torch.float8_e4m3fn)
+    if "weight_block_size" not in settings:
+        return {
+            "weight": codes,
+            "weight_scale": torch.tensor(0.2),
+            "input_scale": torch.tensor(1.0),
+        }, codes.float() * 0.2
+    scales = torch.rand(-(-outputs // 64), -(-inputs // 128)) / 3
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * scales.kron(torch.ones(64, 128))[
+        :outputs, :inputs
+    ]
+
+
+def write_quantised(folder, settings, family="llama"):
+    model = copy.deepcopy(reference_of(write_tiny(folder, family, **SIZES)))
+    tensors, quantise = model.state_dict(), in_fp8 if settings["quant_method"] == "fp8" else grouped
+    for name, module in linears(model).items():
+        stored, module.weight.data = quantise(settings, *tensors.pop(f"{name}.weight").shape)
+        tensors |= {f"{name}.{part}": tensor.contiguous() for part, tensor in stored.items()}
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=settings)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("settings", "family"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, "llama"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, "qwen2"),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32, "checkpoint_format": "gptq_v2"}, "olmo2"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "llama"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 128]}, "llama"),
+    ],
+)
+def test_quantised_checkpoints_are_the_matrices_that_they_stand_for(tmp_path, settings, family):
+    model = write_quantised(tmp_path, settings, family)
+    assert_serves(open_executor(tmp_path, dtype="float32"), model)
+
+
+def test_fp8_stays_in_8_bits_where_there_is_a_kernel(tmp_path, monkeypatch):
+    model, built, build = write_quantised(tmp_path, {"quant_method": "fp8"}), [], ReferenceKernels.build
+    monkeypatch.setattr(ReferenceKernels, "build", lambda *args: built.extend(args[1]) or build(*args))
+    for module in linears(model).values():  # that kernel rounds its inputs too
+        module.register_forward_pre_hook(lambda _, inputs: (rounded := to_fp8(inputs[0]))[0].float() * rounded[1])
+    assert_serves(open_executor(tmp_path, kernels="reference", max_loras=0), model)
+    assert [call.weight.data.itemsize for call in built if isinstance(call, ops.Linear)] == [1] * 8 + [4]
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32},
+        {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False},
+        {"num_bits": 8, "type": "int", "strategy": "channel", "format": "int-quantized"},
+        {"num_bits": 8, "type": "float", "strategy": "channel", "format": "float-quantized"},
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_what_compressed_tensors_writes(tmp_path, scheme):
+    wanted = copy.deepcopy(reference_of(write_tiny(tmp_path, **SIZES)))
+    model, weights = copy.deepcopy(wanted), {name: value for name, value in scheme.items() if name != "format"}
+    group = {"targets": ["Linear"], "weights": weights}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"]))
+    for module, plain in zip(linears(model).values(), linears(wanted).values(), strict=True):
+        own = module.quantization_scheme.weights
+        scale, zero = calculate_qparams(
+            *module.weight.unflatten(1, (module.weight_scale.shape[1], -1)).aminmax(dim=2), own
+        )
+        module.weight_scale.copy_(scale)
+        module.weight_zero_point.copy_(zero)
+        plain.weight.copy_(fake_quantize(module.weight, scale, zero, own))
+    compressor = ModelCompressor.from_pretrained_model(
+        model, quantization_format=scheme.get("format", "pack-quantized")
+    )
+    compressor.compress_model(model)
+    save_file({name: one.contiguous() for name, one in model.state_dict().items()}, tmp_path / "model.safetensors")
+    compressor.update_config(str(tmp_path))
+    assert_serves(open_executor(tmp_path, dtype="float32"), wanted)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, r"quantised \(bitsandbytes\), which is not supported"),
+        ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
+        ({"quant_method": "gptq", "bits": 3}, "bits 3"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "format 'nvfp4"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "cannot read the quantised tensor"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, "do not fit group_size 64"),
+        (None, "has no tensor model.layers.0.self_attn.q_proj.weight"),
+    ],
+)
+def test_other_formats_are_refused_by_name(tmp_path, settings, message):
+    write_quantised(tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 32})
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    with pytest.raises(StartupError, match=message):
+        open_executor(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "qwen3_moe", "olmo2"])
+def test_a_model_in_memory(tmp_path, family):
+    model = reference_of(write_tiny(tmp_path, family, **{"num_experts": 8} if family == "qwen3_moe" else {}))
+    assert_serves(Executor.from_weights(model.config, model.state_dict(), ExecutorConfig(max_batch_size=2)), model)
+    with pytest.raises(StartupError, match=r"no tensor model\."):
+        Executor.from_weights(model.config.to_dict(), {"lm_head.weight": model.lm_head.weight})
+
+
+@pytest.mark.parametrize("form", ["reference", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_streamed_weights_leave_the_device_and_change_nothing(tmp_path, monkeypatch, form):
+    fetched, fetch = [], ops.Fetch
+    model = reference_of(write_tiny(tmp_path, "mixtral", num_hidden_layers=4, num_local_experts=3))
+    monkeypatch.setattr(
+        "headrace.models.streaming.ops",
+        type("Ops", (), {"Fetch": lambda *args: fetched.append(fetch(*args)) or fetched[-1]}),
+    )
+    assert_serves(open_executor(tmp_path, kernels=form, gpu_weights_percent=0.25, max_batch_size=1), model)
+    in_layers = sum(one.nbytes for one in model.model.layers.parameters())
+    assert sum(one.source.nbytes for one in fetched) == pytest.approx(0.75 * in_layers, rel=0.1)
+    assert len({one.out.data_ptr() for one in fetched}) <= 4
+
+
+def test_pickled_weights_need_the_operators_word(tiny, tmp_path):
+    stored = shutil.copytree(tiny, tmp_path / "copy") / "model.safetensors"
+    torch.save(load_file(stored), stored.with_name("pytorch_model.bin"))
+    stored.unlink()
+    with pytest.raises(StartupError, match="unless allow_pickle is set"):
+        open_executor(stored.parent)
+    assert_serves(open_executor(stored.parent, allow_pickle=True), reference_of(tiny))
+
+
+def test_a_checkpoints_code_needs_the_operators_word(tiny, tmp_path, monkeypatch):
+    folder, trace = shutil.copytree(tiny, tmp_path / "copy"), tmp_path / "ran"
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (folder / "own.py").write_text(
+        f"from transformers import LlamaConfig, LlamaForCausalLM\nopen({str(trace)!r}, 'w').close()\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnForCausalLM(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_json(folder / "config.json", model_type="own", auto_map=classes)
+    with pytest.raises(StartupError, match="its own code runs only with trust_remote_code"):
+        open_executor(folder)
+    assert not trace.exists()
+    assert_serves(open_executor(folder, trust_remote_code=True), reference_of(tiny))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("bloom", {}, "does not use transformers' attention interface"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
+        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "learned sinks"),
+    ],
+)
+def test_other_attention_is_refused(tmp_path, family, changes, cause):
+    with pytest.raises(StartupError, match=f"'{family}'.* is not supported, since .*{cause}"):
+        open_executor(write_tiny(tmp_path, family, **changes))
+
+
+def test_the_text_of_gemma_3_with_a_vision_tower(tmp_path):
+    layers = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text, vision = layers | {"vocab_size": 211, "head_dim": 16}, layers | {"image_size": 32, "patch_size": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = randomised(transformers.AutoModelForImageTextToText, config)
+    model.save_pretrained(tmp_path)
+    assert_serves(open_executor(tmp_path), model)
