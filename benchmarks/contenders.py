@@ -5,7 +5,7 @@ import json
 import os
 import queue
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from server import Server
 from workloads import Requests
 
 Contender = Callable[[Requests], list[int]]
+_Sent = tuple[list[triton.InferInput], dict[str, Any]]
 _PEERS = Path(__file__).parent / "peers"
 
 
@@ -25,26 +26,21 @@ def _input(name: str, datatype: str, values: np.ndarray) -> triton.InferInput:
 
 
 @contextlib.contextmanager
-def served(server: Server, stream: bool) -> Iterator[Contender]:
-    """Headrace behind Triton. The client shares the server's cores."""
+def _sending(server: Server, output: str) -> Iterator[Callable[[list[_Sent]], list[int]]]:
+    """Sends all at once, and counts each request's elements of `output`. The client shares the server's cores."""
     endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
     counts: list[int] = []
 
     def receive(result: triton.InferResult, error: Exception | None) -> None:
         if error is None:
             response = result.get_response()
-            counts[int(response.id)] += next(one.shape[0] for one in response.outputs if one.name == "output_ids")
+            counts[int(response.id)] += next(one.shape[0] for one in response.outputs if one.name == output)
         if error or response.parameters["triton_final_response"].bool_param:
             endings.put(error)
 
-    def run(requests: Requests) -> list[int]:
+    def send(requests: list[_Sent]) -> list[int]:
         counts[:] = [0] * len(requests)
-        for index, (prompt, max_tokens) in enumerate(requests):
-            inputs = [
-                _input("input_ids", "INT32", np.array(prompt, np.int32)),
-                _input("stream", "BOOL", np.array([stream])),
-            ]
-            options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
+        for index, (inputs, options) in enumerate(requests):
             client.async_stream_infer("headrace", inputs, request_id=str(index), parameters=options)
         for _ in requests:
             if error := endings.get():
@@ -53,7 +49,34 @@ def served(server: Server, stream: bool) -> Iterator[Contender]:
 
     with triton.InferenceServerClient(server.grpc) as client:
         client.start_stream(receive)
-        yield run
+        yield send
+
+
+@contextlib.contextmanager
+def served(server: Server, stream: bool, adapters: Sequence[str] = ()) -> Iterator[Contender]:
+    """Headrace behind Triton. Requests take the adapters in turn."""
+
+    def describe(index: int, prompt: list[int], max_tokens: int) -> _Sent:
+        inputs = [
+            _input("input_ids", "INT32", np.array(prompt, np.int32)),
+            _input("stream", "BOOL", np.array([stream])),
+        ]
+        adapter = {"lora_name": adapters[index % len(adapters)]} if adapters else {}
+        return inputs, {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0, **adapter}
+
+    with _sending(server, "output_ids") as send:
+        yield lambda requests: send([describe(index, *request) for index, request in enumerate(requests)])
+
+
+@contextlib.contextmanager
+def embedding(server: Server) -> Iterator[Callable[[list[str]], list[int]]]:
+    """A request for each text."""
+
+    def describe(text: str) -> _Sent:
+        return [_input("text_input", "BYTES", np.array([text], object))], {"truncate": True}
+
+    with _sending(server, "embedding") as send:
+        yield lambda texts: send(list(map(describe, texts)))
 
 
 @contextlib.contextmanager

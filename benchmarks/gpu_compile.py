@@ -33,9 +33,11 @@ _POINTERS = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.int32: "*i32",
+    torch.int64: "*i64",
     torch.int8: "*i8",
     FP8: "*fp8e4nv",
 }
+_PRODUCTS = ("_attention", "_product", "_grouped_product", "_shrink", "_expand")
 _H100_PROCESSORS = 132
 _VARIANTS = ("", False, False), (", trees", True, False), (", deterministic", False, True)
 # A prefill, and decodes that split their contexts in every way that there is.
@@ -93,7 +95,7 @@ def inspect(model: str, dtype: str, capability: int) -> list[str]:
     lines = []
     for check, source, launch in specialisations(model, getattr(torch, dtype), capability):
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
-        usage, found = faults(compiled, source.name in ("_attention", "_product") and dtype != "float32")
+        usage, found = faults(compiled, source.name in _PRODUCTS and dtype != "float32")
         lines.append(f"{model} {dtype} sm_{capability} {source.name} ({check}): {', FAULT: '.join([usage, *found])}")
     return lines
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from headrace.errors import HeadraceError, RequestError, StartupError
 from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
-from headrace.options import Flag, NamedPaths, Option, Several, unknown_name
+from headrace.options import Flag, NamedPaths, Names, Option, Several, unknown_name
 from headrace.request import SamplingConfig
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment
 from headrace_triton.generate import stream_text
@@ -64,7 +64,7 @@ def _add_options(parser: argparse.ArgumentParser, title: str, options: Sequence[
         if isinstance(option.kind, Flag):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
-            action = "append" if isinstance(option.kind, Several | NamedPaths) else "store"
+            action = "append" if isinstance(option.kind, Several | NamedPaths | Names) else "store"
             group.add_argument(flag, action=action, metavar="VALUE", help=f"{text} ({option.kind})")
 
 

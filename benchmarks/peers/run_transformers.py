@@ -5,11 +5,14 @@ import sys
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 
 def main(name: str) -> None:
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    has_encoder = AutoConfig.from_pretrained(name).is_encoder_decoder
+    model: Any = (AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM).from_pretrained(
+        name, dtype=torch.float32
+    )
     for line in sys.stdin:
         prompts, wanted = zip(*json.loads(line), strict=True)
         width, steps = max(map(len, prompts)), max(wanted)
@@ -19,7 +22,7 @@ def main(name: str) -> None:
             token_ids, attention_mask=mask, do_sample=False, min_new_tokens=steps, max_new_tokens=steps, pad_token_id=0
         )
         # A static batch runs until its longest answer ends. Only the tokens that were asked for count.
-        print(json.dumps([min(count, output.shape[1] - width) for count in wanted]), flush=True)
+        print(json.dumps([min(count, output.shape[1] - (1 if has_encoder else width)) for count in wanted]), flush=True)
 
 
 if __name__ == "__main__":

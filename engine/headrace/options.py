@@ -261,9 +261,8 @@ class Content(Kind):
 
 class Names(Kind):
     def convert(self, value: Any) -> tuple[str, ...]:
-        if isinstance(value, str):
-            value = parse_json("it", value) if value.lstrip().startswith("[") else [*map(str.strip, value.split(","))]
-        return Several(Text(256), 2**16).convert(value)
+        listed = parse_json("it", value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+        return tuple(name.strip() for names in Several(Text(), 2**16).convert(listed) for name in names.split(","))
 
     def __str__(self) -> str:
         return "names, with commas between"
@@ -271,10 +270,10 @@ class Names(Kind):
 
 class NamedPaths(Kind):
     def convert(self, value: Any) -> dict[str, str]:
-        if isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip().startswith("{")):
-            pairs = list(JsonObject().convert(value).items())
-        else:
-            pairs = [one.partition("=")[::2] for one in Several(Text(), 2**16).convert(value)]
+        pairs: list[tuple[str, Any]] = []
+        for one in value if isinstance(value, list | tuple) else [value]:
+            is_pair = isinstance(one, str) and not one.lstrip().startswith("{")
+            pairs += [one.partition("=")[::2]] if is_pair else JsonObject().convert(one).items()
         _require(len(dict(pairs)) == len(pairs))
         return {Text(256).convert(name): Text().convert(path) for name, path in pairs}
 

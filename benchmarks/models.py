@@ -1,0 +1,106 @@
+"""Measures adapters, an encoder-decoder and an encoder, served through Triton on this CPU."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from contenders import embedding, peer, served
+from server import Server
+from text import python_reference
+from workloads import CPU_WORKLOADS, MODEL, VOCABULARY
+
+_T5, _T5_VOCABULARY, _MINILM = "google-t5/t5-small", 32000, "sentence-transformers/all-MiniLM-L6-v2"
+_ADAPTERS, _RANK, _TEXTS = 8, 16, 256
+_SETTLE_SECONDS = 0.5  # for the last contender's threads to stop spinning
+_BATCH, _PYTHON = CPU_WORKLOADS["batch"], Path(sys.executable)
+
+
+def compare(
+    case: str, contenders: Mapping[str, Callable[[Any], list[int]]], draw: Callable[[int], Any], repeats: int
+) -> None:
+    """Two contenders take turns on the same requests, after one round of warming up."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for repeat in range(repeats + 1):
+        counts = set()
+        for name in list(contenders)[:: -1 if repeat % 2 else 1]:
+            time.sleep(_SETTLE_SECONDS)
+            requests, began = draw(repeat), time.perf_counter()
+            counts.add(tuple(contenders[name](requests)))
+            seconds[name] += [time.perf_counter() - began] * bool(repeat)
+        if len(counts) > 1:
+            raise RuntimeError(f"the contenders of {case} gave answers of different sizes")
+    ratios = [theirs / ours for ours, theirs in zip(*seconds.values(), strict=True)]
+    times = " | ".join(f"{name}: {statistics.median(own):.2f}" for name, own in seconds.items())
+    print(
+        f"| {case} | {times} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |", flush=True
+    )
+
+
+def adapters(repeats: int) -> None:
+    config = LoraConfig(r=_RANK, target_modules="all-linear")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), config)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {str(number): f"{folder}/{number}" for number in range(_ADAPTERS)}
+        for path in paths.values():
+            for name, parameter in model.named_parameters():
+                if "lora_" in name:
+                    torch.nn.init.normal_(parameter, std=0.02)
+            model.save_pretrained(path)
+        with (
+            Server(MODEL, "--device=cpu", f"--lora={json.dumps(paths)}") as server,
+            served(server, stream=True, adapters=list(paths)) as mixed,
+            served(server, stream=True) as base,
+        ):
+            contenders = {"adapters": mixed, "base model": base}
+            compare(f"{_ADAPTERS} adapters", contenders, lambda seed: _BATCH.draw(VOCABULARY, seed), repeats)
+
+
+def t5(repeats: int) -> None:
+    with (
+        Server(_T5, "--device=cpu") as server,
+        served(server, stream=True) as ours,
+        peer(_PYTHON, "run_transformers.py", _T5) as theirs,
+    ):
+        contenders = {"Headrace": ours, "transformers": theirs}
+        compare("t5-small", contenders, lambda seed: _BATCH.draw(_T5_VOCABULARY, seed), repeats)
+
+
+def minilm(repeats: int) -> None:
+    words = python_reference().split()
+
+    def draw(seed: int) -> list[str]:
+        lengths, starts = random.Random(0), random.Random(seed).choices(range(len(words) - 200), k=_TEXTS)
+        return [" ".join(words[start : start + lengths.randint(5, 150)]) for start in starts]
+
+    with (
+        Server(_MINILM, "--device=cpu") as server,
+        embedding(server) as ours,
+        peer(_PYTHON, "run_sentence_transformers.py", _MINILM) as theirs,
+    ):
+        compare("MiniLM", {"Headrace": ours, "sentence-transformers": theirs}, draw, repeats)
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (adapters, t5, minilm)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--repeats", type=int, default=7)
+    args = parser.parse_args()
+    print("| Case | Seconds | Against | Speed ratio |\n|---|---|---|---|")
+    for name in args.cases:
+        cases[name](args.repeats)
+
+
+if __name__ == "__main__":
+    main()
