@@ -7,16 +7,19 @@ SMALLER := HuggingFaceTB/SmolLM2-135M-Instruct
 LARGER := HuggingFaceTB/SmolLM2-360M-Instruct
 COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transformers $(ARGS)
 
-.PHONY: serve test test-all test-slow lint benchmark perf-analyzer
+.PHONY: serve test test-all test-slow test-large lint benchmark perf-analyzer
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow and not large" $(ARGS)
 
 test-slow: .venv/.dev perf-analyzer
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-large: .venv/.dev
+	$(BIN)/pytest -m large $(ARGS)
 
 test-all: test test-slow
 

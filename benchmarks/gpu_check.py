@@ -32,7 +32,8 @@ _VARIANT_STAGES = [
     ("headrace", "Llama-3.1-8B", "bfloat16", 110),
     ("deterministic", "Llama-3.1-8B", "bfloat16", 150),
 ]
-_KINDS = "kernels", "engine", "headrace", "transformers", "fp8", "deterministic"
+_MODEL_STAGES = [("models", "SmolLM2-135M", "bfloat16,float32", 400)]
+_KINDS = "kernels", "engine", "models", "headrace", "transformers", "fp8", "deterministic"
 _DRY_STAGES = [(kind, "tiny", "float32", 300) for kind in _KINDS]
 _COLUMNS = ("headrace", "transformers", "ceiling")
 
@@ -40,13 +41,14 @@ _COLUMNS = ("headrace", "transformers", "ceiling")
 def run_stage(device_name: str, figures: str, kind: str, model: str, dtypes: str) -> None:
     import torch
 
-    from gpu import correctness, speed
+    from gpu import correctness, models, speed
 
     if device_name != "cpu" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no GPU; --dry-run needs none")
     device = torch.device(device_name)
     print(f"torch {torch.__version__} on {'the CPU' if device.type == 'cpu' else torch.cuda.get_device_name(device)}")
-    if check := {"kernels": correctness.check_kernels, "engine": correctness.check_engine}.get(kind):
+    checks = {"kernels": correctness.check_kernels, "engine": correctness.check_engine, "models": models.check_models}
+    if check := checks.get(kind):
         return check(device, model, dtypes.split(","))
     timing = speed.time_transformers if kind == "transformers" else functools.partial(speed.time_headrace, variant=kind)
     with open(figures, "a", buffering=1) as file:
@@ -76,6 +78,7 @@ def main() -> int:
     parser.add_argument("--dry-run", action="store_true", help="A tiny model under the interpreter, without a GPU")
     parser.add_argument("--only", nargs="+", choices=_KINDS, help="Stages to run")
     parser.add_argument("--variants", action="store_true", help="Time FP8 and deterministic beside plain, instead")
+    parser.add_argument("--models", action="store_true", help="Check adapters, experts and encoders, instead")
     parser.add_argument("--stage", nargs=5, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.stage:
@@ -84,10 +87,9 @@ def main() -> int:
 
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(args.dry_run))}
     device, failed = "cpu" if args.dry_run else "cuda:0", []
+    stages = _VARIANT_STAGES if args.variants else _MODEL_STAGES if args.models else _STAGES
     with tempfile.NamedTemporaryFile("r") as figures:
-        for kind, model, dtypes, limit in (
-            _DRY_STAGES if args.dry_run else _VARIANT_STAGES if args.variants else _STAGES
-        ):
+        for kind, model, dtypes, limit in _DRY_STAGES if args.dry_run else stages:
             if args.only and kind not in args.only:
                 continue
             print(f"== {kind}: {model}", flush=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gpu.models import OF_SOME_MODELS
 from gpu.shapes import CONFIGS, kernel_sizes
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels.forms import open_kernels
@@ -20,7 +21,7 @@ def check_kernels(device: torch.device, model: str, dtypes: list[str]) -> None:
     for dtype in dtypes:
         kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=dtype == dtypes[0])
         schemes = ["int8", "fp8"][: 1 + kernels.has_fp8] if dtype == dtypes[0] else []
-        if found := mismatches(kernels, kernel_sizes(model), trees=True, schemes=schemes):
+        if found := mismatches(kernels, kernel_sizes(model), trees=True, schemes=schemes, unused=OF_SOME_MODELS):
             raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
         print(f"{model} in {dtype}: every kernel agrees with the reference")
 

@@ -28,6 +28,8 @@ CONFIGS = {
     "Qwen3-0.6B": _decoder("qwen3", 28, 1024, 3072, (16, 8, 128, 151936)),
     "Qwen2.5-7B": _decoder("qwen2", 28, 3584, 18944, (28, 4, 128, 152064)),
     "SmolLM2-135M": _decoder("llama", 30, 576, 1536, (9, 3, 64, 49152)),
+    "Gemma-2-9B": _decoder("gemma2", 42, 3584, 14336, (16, 8, 256, 256000)),
+    "MiniLM": {"model_type": "bert", "hidden_size": 384, "num_attention_heads": 12},
     "gpt2": {"model_type": "gpt2"},
     "tiny": _decoder("qwen3", 2, 64, 96, (4, 2, 16, 300)),
 }

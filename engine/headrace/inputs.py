@@ -148,7 +148,7 @@ def _transcription(
 def _with_source(
     source: Source, table: Table | None, given: Prompt | None, name: str, config: SamplingConfig, encoder: PromptEncoder
 ) -> Inputs:
-    """A decoder's prompt that has the first of the start ids takes the place of them all, as in transformers."""
+    """A decoder's prompt that begins with the first of the start ids takes the place of them all, as in transformers."""
     model, info = encoder.model, encoder.model.encoder
     assert info is not None
     length = len(source.token_ids) if source.features is None else (len(source.features) + 1) // 2
@@ -156,7 +156,12 @@ def _with_source(
         raise RequestError(f"return_encoder_output would exceed {model.max_logits_bytes} bytes (max_logits_bytes)")
     script, start = info.script, list(info.script.start_ids)
     own = [] if given is None or _is_empty(given) else encoder.encode(given, SamplingConfig(), name, continues=True)
-    prompt = own if start[0] in own else start + own
+    is_started = start[0] in (own if info.mel_bins else own[:1])  # Whisper may be told of earlier speech first
+    if own and script.opening and not is_started:
+        raise RequestError(
+            f"{name} must hold the id {start[0]} that starts a transcript, then a language and a task"
+        )
+    prompt = own if is_started else start + own
     if len(prompt) > info.max_decoder_prompt:
         raise RequestError(f"{name} has {len(prompt)} tokens with its start; the limit is {info.max_decoder_prompt}")
     if prompt != start:

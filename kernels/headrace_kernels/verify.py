@@ -261,5 +261,9 @@ def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) ->
     return None
 
 
-def mismatches(kernels: Kernels, sizes: Sizes, trees: bool = False, schemes: Collection[str] = ()) -> list[str]:
-    return [found for check in checks_for(schemes) if (found := mismatch(kernels, sizes, check, trees))]
+def mismatches(
+    kernels: Kernels, sizes: Sizes, trees: bool = False, schemes: Collection[str] = (), unused: Collection[str] = ()
+) -> list[str]:
+    """Leaves out the checks with one of the `unused` words in their name, since each costs a compilation."""
+    checks = (check for check in checks_for(schemes) if set(check.split()).isdisjoint(unused))
+    return [found for check in checks if (found := mismatch(kernels, sizes, check, trees))]

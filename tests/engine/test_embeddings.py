@@ -113,7 +113,7 @@ def test_a_bad_image_fails_its_own_request(tmp_path):
     assert served.result.num_input_tokens == 64
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_smolvlm_describes_a_picture_as_transformers_does():
     name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (800, 200), "white")
     ImageDraw.Draw(image).ellipse((320, 20, 480, 180), "red")

@@ -53,7 +53,7 @@ def test_tiny_models_give_transformers_logits(tmp_path, name, form):
     [
         (T5, "summarize: "),
         ("google/flan-t5-small", "Translate to German: "),
-        pytest.param("facebook/bart-large-cnn", "", marks=pytest.mark.slow),
+        pytest.param("facebook/bart-large-cnn", "", marks=pytest.mark.large),
     ],
 )
 def test_real_checkpoints_give_transformers_text_greedily_and_with_beams(name, prefix):
@@ -90,6 +90,7 @@ def test_whisper_transcribes_as_transformers_does():
         assert chosen.text in ("up", "down")
         for options, message in [
             ({}, "encoder_input_features is required"),
+            ({"encoder_input_features": features[0], "decoder_prompt": "Hello"}, "must hold the id 50258"),
             ({"encoder_input_features": np.zeros((81, 3000))}, "must have 80 mel bins"),
             ({"encoder_input_features": np.zeros((3002, 80))}, "at most 3000 frames"),
         ]:

@@ -47,7 +47,7 @@ def test_routes_are_refused_where_there_are_none_or_several(mixtral, tiny):
             executor.generate([5], return_routed_experts=True, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_granite_gives_transformers_logits_and_routes():
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     prompt = tokenizer_of(name).encode("The capital of France is")

@@ -159,6 +159,18 @@ def test_other_formats_are_refused_by_name(tmp_path, settings, message):
         open_executor(tmp_path)
 
 
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_codes_that_the_config_does_not_explain_are_refused(tmp_path, family, dtype):
+    tensors, name = load_file(write_tiny(tmp_path, family) / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
+    save_file(
+        {key: one.to(dtype if key == name else None, copy=True) for key, one in tensors.items()},
+        tmp_path / "model.safetensors",
+    )
+    with pytest.raises(StartupError, match=f"{name} is stored as {dtype}"):
+        open_executor(tmp_path)
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "qwen3_moe", "olmo2"])
 def test_a_model_in_memory(tmp_path, family):
     model = reference_of(write_tiny(tmp_path, family, **{"num_experts": 8} if family == "qwen3_moe" else {}))

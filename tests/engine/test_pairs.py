@@ -3,13 +3,20 @@
 import itertools
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoTokenizer,
+)
 
 from support import processors
 from support.adapters import write_adapter
-from support.checkpoints import GPT2, random_ids, write_tiny
-from support.encoders import as_file, picture, random_rows, write_encoder_decoder, write_vision_model
-from support.library import open_executor, preemptions, request
+from support.checkpoints import GPT2, edit_json, random_ids, write_tiny
+from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
+from support.library import open_executor, preemptions, request, run_together
 
 FEATURES = {
     "sampling": {"temperature": 1.2, "top_k": 30, "seed": 3},
@@ -37,10 +44,18 @@ FEATURES = {
     "image": {"images": [as_file(picture(0))]},
     "routes": {"return_routed_experts": True},
     "embedding": {"embed": True},
-    "decoder prompt": {"decoder_prompt": random_ids(40, seed=1) + [257, 262] * 6, "return_encoder_output": True},
+    "decoder prompt": {"decoder_prompt": [1, *random_ids(40, seed=1), *[257, 262] * 6], "return_encoder_output": True},
 }
-APPLY_TO = {"image": "llava", "routes": "llava", "decoder prompt": "t5"}
+APPLY_TO = {"image": ["llava"], "routes": ["llava"], "decoder prompt": ["t5", "whisper"]}
 """That LLaVA's language model has experts."""
+LACKING = {"t5": ("session", "embedding"), "whisper": ("session", "embedding", "prompt table")}
+SCRIPT = {
+    "is_multilingual": True,
+    "lang_to_id": {"en": 300, "de": 301},
+    "task_to_id": {"transcribe": 302},
+    "no_timestamps_token_id": 303,
+    "suppress_tokens": [302, 303],
+}
 
 _WITH_EMBEDDING = {"embedding", "priority", "adapter", "other adapter", "prompt table", "image"}
 REFUSED = {
@@ -62,10 +77,11 @@ def write_model(folder, family):
         write_vision_model(folder, family, tokenizer, model_type="mixtral", num_local_experts=4, num_key_value_heads=1)
         return AutoModelForImageTextToText, len(tokenizer)
     tokenizer.save_pretrained(folder)
-    if family == "t5":
+    if family in LACKING:
         write_encoder_decoder(folder, family, **SIZES)
-        return AutoModelForSeq2SeqLM, len(tokenizer)
-    write_tiny(folder, hidden_size=48, **SIZES)
+        edit_json(folder / "generation_config.json", **SCRIPT if family == "whisper" else {})
+        return AutoModelForSpeechSeq2Seq if family == "whisper" else AutoModelForSeq2SeqLM, len(tokenizer)
+    write_tiny(folder, family, hidden_size=48, head_dim=8, sliding_window=45, **SIZES)
     return AutoModelForCausalLM, len(tokenizer)
 
 
@@ -82,15 +98,20 @@ def outcome(response):
         ("llava", "ngram", {}),
         *(
             pytest.param(*one, marks=pytest.mark.slow)
-            for one in (("llama", "lookahead", WINDOWED), ("llama", "draft", {}), ("t5", "ngram", {}))
+            for one in (
+                ("gemma2", "lookahead", WINDOWED),
+                ("llama", "draft", {}),
+                ("t5", "ngram", {}),
+                ("whisper", "ngram", {}),
+            )
         ),
     ],
 )
 def test_every_pair(tmp_path, family, speculation, memory):
-    (kind, row_id), lacking = write_model(tmp_path, family), ("session", "embedding") * (family == "t5")
-    names = [name for name in FEATURES if APPLY_TO.get(name, family) == family and name not in lacking]
+    (kind, row_id), lacking = write_model(tmp_path, family), LACKING.get(family, ())
+    names = [name for name in FEATURES if family in APPLY_TO.get(name, [family]) and name not in lacking]
     pairs = list(itertools.combinations_with_replacement(names, 2))
-    targets = r".*(SelfAttention\.q|EncDecAttention\.v|(language_|^)model\.layers.*[qv]_proj)"
+    targets = r".*(SelfAttention\.q|EncDecAttention\.v|encoder_attn\.k_proj|(language_|^)model\.layers.*[qv]_proj)"
     lora = {name: write_adapter(tmp_path / name, tmp_path, ord(name), kind, target_modules=targets) for name in "ab"}
     common = {"device": "cpu", "logits_processors": processors.REGISTERED, "lora": lora} | memory
 
@@ -98,6 +119,8 @@ def test_every_pair(tmp_path, family, speculation, memory):
         special = [row_id] * ("prompt table" in pair) + [row_id - 1] * ("image" in pair)
         prompt = special + random_ids(40, seed=0) + [257, 262] * 6
         options = FEATURES[pair[0]] | FEATURES[pair[1]] | more
+        if family == "whisper":
+            prompt, options["encoder_input_features"] = [], random_rows(80, 8)
         return request(prompt, **options | {"max_tokens": None if "embedding" in pair else 16})
 
     with open_executor(tmp_path, **common) as executor:
@@ -122,3 +145,17 @@ def test_every_pair(tmp_path, family, speculation, memory):
     assert [pair for pair, one, response in zip(pairs, alone, responses, strict=True) if outcome(response) != one] == []
     results = [response.result for response in responses if response.result]
     assert min(sum(one.num_cached_tokens for one in results), sum(one.drafts.num_accepted for one in results)) > 0
+
+
+def test_every_pair_of_an_encoder(tmp_path):
+    write_encoder(tmp_path)
+    lora = {
+        name: write_adapter(tmp_path / name, tmp_path, ord(name), AutoModel, target_modules=["value"]) for name in "ab"
+    }
+    features = [FEATURES[name] for name in ("priority", "adapter", "other adapter")]
+    features += [{"dimensions": 9}, {"normalize": True}, {"token_type_ids": [0, 1] * 20}]
+    pairs = itertools.combinations_with_replacement(features, 2)
+    requests = [request(random_ids(40, seed), **one | other) for seed, (one, other) in enumerate(pairs)]
+    with open_executor(tmp_path, device="cpu", lora=lora, max_loras=1, overlap=True, quantization="int8") as executor:
+        alone = [run_together(executor, [one])[0].embedding.tolist() for one in requests]
+        assert [result.embedding.tolist() for result in run_together(executor, requests)] == alone

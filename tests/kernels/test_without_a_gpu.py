@@ -31,6 +31,6 @@ def test_every_kernel_compiles_cleanly_for_each_architecture():
 @pytest.mark.slow
 def test_the_gpu_check_has_a_dry_run():
     report = run("gpu_check.py", "--dry-run")
-    assert report.count("== passed") == 6
+    assert report.count("== passed") == 7
     assert "| `dry run` |" in report
     assert "nan" not in report

@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 import tables
 
+from headrace import ExecutorConfig
+from headrace.models import families, support
+from headrace.models.loading import open_model
 from headrace_triton.cli import main
-from support.checkpoints import SMOLLM
+from support.checkpoints import SMOLLM, assert_greedy, random_ids, write_tiny
+from support.library import open_executor
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,6 +52,16 @@ def test_links_lead_somewhere(page):
 def test_the_python_example_runs():
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.DOTALL)
     assert "Paris" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_the_example_family_runs_on_our_own_layers(tmp_path, monkeypatch):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)
+    exec(program, vars(families) | {"FAMILIES": (added := {})})
+    monkeypatch.setitem(support.NATIVE, *added.popitem())
+    prompt, model = random_ids(40, seed=0), write_tiny(tmp_path, "arcee", hidden_act="relu")
+    assert open_model(str(model), ExecutorConfig()).module is None
+    with open_executor(model) as executor:
+        assert_greedy(model, prompt, executor.generate(prompt, max_tokens=8).token_ids)
 
 
 @pytest.mark.slow

@@ -83,7 +83,6 @@ TENSORRT = Vocabulary(
         "lora_cache_max_adapter_size": "max_lora_rank",
         "lora_cache_host_memory_bytes": "lora_cache_bytes",
         "lora_prefetch_dir": "lora",
-        "max_num_images": "max_images",
     },
     unused=(
         *("encoder_model_path", "multimodal_model_path", "visual_model_path", "multimodal_encoders_name"),
@@ -92,7 +91,7 @@ TENSORRT = Vocabulary(
         *("lora_cache_optimal_adapter_size", "lora_cache_gpu_memory_fraction"),
         *("cuda_graph_mode", "cuda_graph_cache_size", "multi_block_mode"),
         *("guided_decoding_backend", "xgrammar_tokenizer_info_path", "speculative_decoding_fast_logits"),
-        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name"),
+        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images"),
     ),
     refused={
         "num_nodes": ("1",),

@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
-from headrace.options import Flag, show, unknown_name
+from headrace.options import show, unknown_name
 from headrace_triton.configs import foreign
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment
@@ -68,13 +68,14 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
     if values.get("decoding_mode") in ("medusa", "lookahead"):
         values.setdefault("speculation", values["decoding_mode"])
     own = {option.name: values.pop(option.name, None) for option in dialect.settings.declared()}
-    if own.get("enable_lora") is not None and Flag().convert(own["enable_lora"]) and "lora" not in values:
+    settings = dialect.settings.from_mapping(own)
+    if getattr(settings, "enable_lora", False) and "lora" not in values:
         values["lora"] = _named_adapters(version_folder / ADAPTERS_FILE)
     deployment = Deployment.of(values, folder, Path.cwd(), version_folder)
     _refuse_compiled_engine(Path(deployment.model), folder)
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
     types = {output["name"]: _numpy_type(output["data_type"]) for output in config["output"]}
-    return ModelConfig(dialect, decoupled, dialect.settings.from_mapping(own), deployment, types)
+    return ModelConfig(dialect, decoupled, settings, deployment, types)
 
 
 def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[str, Any]:

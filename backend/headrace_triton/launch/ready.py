@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from headrace.models.encoder_families import ENCODERS
 from headrace.models.files import has_chat_template, has_tokenizer, read_json
+from headrace.models.support import only_encodes
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.launch.endpoints import Endpoints
 from headrace_triton.repository import Offer
@@ -30,10 +30,10 @@ def sample_request(resolved: Deployment, offer: Offer) -> tuple[str, str] | None
     checkpoint, config, stream = Path(resolved.model), resolved.config, True
     prompt: dict[str, object] = dict(_TEXT)
     reads_text = bool(config.tokenizer) or has_tokenizer(checkpoint)
-    family = read_json(checkpoint / "config.json").get("model_type")
-    if family == "whisper":  # a spectrogram is too long for a command line
+    described = read_json(checkpoint / "config.json")
+    if described.get("model_type") == "whisper":  # a spectrogram is too long for a command line
         return None
-    if family in ENCODERS:
+    if only_encodes(described):
         return (f"{offer.name}/generate", json.dumps(prompt)) if "native" in offer.groups and reads_text else None
     if "native" in offer.groups:
         model = offer.name

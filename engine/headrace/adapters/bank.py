@@ -40,10 +40,6 @@ class Bank:
     def bytes_for(self, pairs: Pairs) -> int:
         return self._size(_ranks(pairs).items()) * self._kernels.dtype.itemsize
 
-    def overflows(self, pairs: Pairs) -> bool:
-        limit = torch.finfo(self._kernels.dtype).max
-        return not all(-limit <= one.min() and one.max() <= limit for pair in pairs.values() for one in pair)
-
     def pack(self, pairs: Pairs, pinned_as: str | None) -> Adapter:
         ranks, is_pinned = _ranks(pairs), self._stream is not None
         values = torch.empty(self._size(ranks.items()), dtype=self._kernels.dtype, pin_memory=is_pinned)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.adapters.adapter import Pairs, split_pair
-from headrace.adapters.tensors import read_tensors
+from headrace.adapters.tensors import check_tensors, read_tensors
 from headrace.core.protocol import AdapterInfo
 from headrace.errors import HeadraceError, first_line
 from headrace.models.files import read_json
@@ -41,7 +41,8 @@ def read_folder(folder: Path, info: AdapterInfo, prefixes: Iterable[str], allow_
         if (folder / _CONVERTED[0]).exists() and not (folder / _CONFIG).exists():
             weights, rows = (np.load(folder / name, allow_pickle=False) for name in _CONVERTED)
             matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
-            return read_tensors(matrix, rows.reshape(-1, rows.shape[-1]).tolist(), info)
+            check_tensors(matrix, listed := rows.reshape(-1, rows.shape[-1]).tolist(), info)
+            return read_tensors(matrix, listed, info)
         settings = read_json(folder / _CONFIG)
         _check_kind(settings)
         return _read_peft(settings, _open_weights(folder, allow_pickle), info, tuple(prefixes))
@@ -98,6 +99,8 @@ def _read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterIn
         pairs |= split_pair(index, site, parts, down, up * (alpha / rank ** (0.5 if settings.get("use_rslora") else 1)))
     if not pairs:
         raise HeadraceError("it holds no weights")
+    if not all(info.can_hold(matrix) for pair in pairs.values() for matrix in pair):
+        raise HeadraceError("it has values that are not finite in the engine's dtype")
     targets = settings.get("target_modules")
     if (
         isinstance(targets, list)

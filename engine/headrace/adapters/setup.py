@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from headrace.adapters.bank import Bank
 from headrace.adapters.folders import read_folder
 from headrace.adapters.store import AdapterStore
@@ -17,13 +19,18 @@ _SETTINGS = {"lora", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}
 _SLOTS, _RANK, _CACHE_BYTES = 8, 64, 2**30
 
 
+def count_slots(config: ExecutorConfig, kernels: Kernels) -> int:
+    """They cost nothing on a CPU until they are filled. On a GPU they take from the KV pool, and need more graphs."""
+    is_wanted = not (kernels.replays_shapes and _SETTINGS.isdisjoint(config.changed()))
+    return _SLOTS * is_wanted if config.max_loras is None else config.max_loras
+
+
 def open_adapters(
     config: ExecutorConfig, kernels: Kernels, sites: Sequence[Site], prefixes: Sequence[str]
 ) -> AdapterStore | None:
     """Reads every named adapter once, so that a bad one stops the start."""
     asked, folders = sorted(config.changed().keys() & _SETTINGS), config.lora or {}
-    # Slots cost nothing on a CPU until they are filled. On a GPU they take from the KV pool, and need more graphs.
-    count = _SLOTS * (bool(asked) or not kernels.replays_shapes) if config.max_loras is None else config.max_loras
+    count = count_slots(config, kernels)
     if not sites and (asked or config.max_loras):
         raise StartupError("adapters need Headrace's own layers, and this model runs through transformers'")
     if not count and asked:
@@ -35,7 +42,7 @@ def open_adapters(
     if len(set(config.pinned_loras)) >= count:
         raise StartupError(f"pinned_loras must leave one of the {count} slots free; raise max_loras")
 
-    info = AdapterInfo(list(sites), config.max_lora_rank or _RANK, list(folders))
+    info = AdapterInfo(list(sites), config.max_lora_rank or _RANK, list(folders), torch.finfo(kernels.dtype).max)
     read = functools.partial(read_folder, info=info, prefixes=prefixes, allow_pickle=config.allow_pickle)
     paths = {name: Path(folder).expanduser().absolute() for name, folder in folders.items()}
     capacity = config.lora_cache_bytes or _CACHE_BYTES

@@ -76,8 +76,6 @@ class AdapterStore:
             if entry.read is not None:
                 try:
                     pairs = entry.read()
-                    if self.bank.overflows(pairs):
-                        raise HeadraceError("it has values that are not finite in the engine's dtype")
                     entry.size = self._checked_size(key, pairs)
                 except HeadraceError as error:
                     raise RequestError(f"the adapter {key!r} cannot be used: {error}") from None

@@ -42,11 +42,25 @@ def resolve_adapter(config: SamplingConfig, model: ModelInfo) -> AdapterUse | No
     if config.lora_weights is None:
         return AdapterUse(task_id=config.lora_task_id)
     rows = tuple(map(tuple, config.lora_config))
-    width = max(size for *_, size in _placed(config.lora_weights, rows, model.adapters))
+    width = check_tensors(config.lora_weights, rows, model.adapters)
     return AdapterUse(None, config.lora_task_id, np.ascontiguousarray(config.lora_weights[:, :width]), rows)
 
 
+def check_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> int:
+    """Returns the length of the longest row without its padding."""
+    sizes = [size for *_, size in _placed(weights, rows, info)]
+    for number, (values, size) in enumerate(zip(weights, sizes, strict=True)):
+        if size > len(values) or values[size:].any():
+            raise RequestError(
+                f"lora_weights does not fit this model: row {number} must have {size} values, and then only zeros"
+            )
+    if not info.can_hold(weights):
+        raise RequestError("lora_weights has values that are not finite in the engine's dtype")
+    return max(sizes)
+
+
 def read_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> Pairs:
+    """Of checked tensors. It gives views, and so is quick whatever their size."""
     pairs: Pairs = {}
     for values, (index, parts, rank, size) in zip(weights, _placed(weights, rows, info), strict=True):
         site = info.sites[index]
@@ -62,7 +76,7 @@ def _placed(
     if len(rows) != len(weights) or any(len(row) != 3 for row in rows):
         raise RequestError(f"lora_config must have a module id, a layer and a rank for each of {len(weights)} rows")
     indices, taken = {(site.role, site.layer): index for index, site in enumerate(info.sites)}, set[tuple[int, int]]()
-    for number, (module, layer, rank) in enumerate(rows):
+    for module, layer, rank in rows:
         role, parts = _MODULES.get(module, ("", []))
         if (index := indices.get((role, layer))) is None or parts[-1] >= len(info.sites[index].widths):
             raise RequestError(
@@ -77,12 +91,7 @@ def _placed(
         if not taken.isdisjoint(own := {(index, part) for part in parts}):
             raise RequestError(f"lora_config adapts the module {module} of layer {layer} twice")
         taken |= own
-        size = rank * (site.inputs + sum(site.widths[part] for part in parts))
-        if size > weights.shape[1] or weights[number, size:].any():
-            raise RequestError(
-                f"lora_weights does not fit this model: row {number} must have {size} values, and then only zeros"
-            )
-        yield index, parts, rank, size
+        yield index, parts, rank, rank * (site.inputs + sum(site.widths[part] for part in parts))
 
 
 def _is_fused(site: Site) -> bool:

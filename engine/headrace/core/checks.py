@@ -1,10 +1,14 @@
 """Refuses options that would have no effect, or that a kind of model cannot have."""
 
+import logging
+
 from headrace.config import ExecutorConfig
 from headrace.core.sizing import drafts_trees
 from headrace.errors import StartupError
 from headrace.models.loading import Model
 from headrace_kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
 
 _NEEDS = {"storage": "prefix_caching", "chunking_policy": "chunked_prefill"} | dict.fromkeys(
     ("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage"
@@ -31,6 +35,12 @@ def check_options(config: ExecutorConfig, model: Model) -> None:
     for kind, names in refused.items():
         for name in sorted(given & set(names)):
             raise StartupError(f"{name} cannot be applied to {kind}")
+    # Configs of other backends carry these whatever the model is, and none changes an answer.
+    idle = [] if spec.causal else ["host_cache_bytes"]
+    idle += [] if spec.encoder else ["cross_kv_cache_fraction"]
+    idle += [] if spec.sees_images else ["max_images", "max_image_pixels", "encoder_cache_bytes"]
+    for name in sorted(given & set(idle)):
+        logger.warning("%s has no effect on this model", name)
     if spec.relative_buckets and drafts_trees(config):
         raise StartupError(f"{config.speculation} cannot go with T5's position biases; ngram and draft can")
 

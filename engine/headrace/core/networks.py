@@ -32,12 +32,16 @@ class Loaded:
     quantization: str
 
 
+def keeps_fp8(model: Model, config: ExecutorConfig, kernels: Kernels) -> bool:
+    """A checkpoint's FP8 stays as it is stored, unless another precision is asked for."""
+    is_wanted = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
+    return is_wanted and isinstance(model.weights, Dequantised) and model.weights.has_fp8_codes
+
+
 def load_network(model: Model, config: ExecutorConfig, kernels: Kernels) -> Loaded:
     spec, digested = model.spec, DigestedWeights(model.weights)
-    # FP8 stays as it is stored, unless another precision is asked for.
-    keeps_fp8 = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
     weights = model.weights
-    fp8_codes = weights.fp8_codes if keeps_fp8 and isinstance(weights, Dequantised) and weights.has_fp8_codes else None
+    fp8_codes = weights.fp8_codes if isinstance(weights, Dequantised) and keeps_fp8(model, config, kernels) else None
     resident = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
     itemsize = 1 if fp8_codes or config.quantization != "none" else kernels.weight_dtype(model.dtype).itemsize
     needed = (spec.num_parameters - int((1 - resident) * spec.layer_parameters)) * itemsize

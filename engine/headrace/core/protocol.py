@@ -48,6 +48,11 @@ class AdapterInfo:
     sites: list[Site]
     most_rank: int
     names: list[str]
+    largest: float
+    """Of the dtype that slots have."""
+
+    def can_hold(self, values: np.ndarray) -> bool:
+        return bool(-self.largest <= values.min() and values.max() <= self.largest)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from collections.abc import Collection
 import torch
 from tokenizers import Tokenizer
 
+from headrace.adapters.setup import count_slots
 from headrace.adapters.slots import SlotCache
 from headrace.config import ExecutorConfig
 from headrace.core.checks import check_options, check_precision
 from headrace.core.engine import Engine
-from headrace.core.networks import Loaded, load_network
+from headrace.core.networks import Loaded, keeps_fp8, load_network
 from headrace.core.preparing import Preparer
 from headrace.core.processors import load_processors
 from headrace.core.protocol import EncoderInfo, ModelInfo
@@ -59,7 +60,8 @@ def start_engine(model: Model, config: ExecutorConfig) -> Engine:
         check_precision(config, kernels)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             if device.type == "cuda" and form == "cuda":
-                check_kernels(kernels, model.spec, drafts_trees(config), {config.quantization, config.kv_cache_dtype})
+                schemes = {config.quantization, config.kv_cache_dtype, "fp8" * keeps_fp8(model, config, kernels)}
+                check_kernels(kernels, model.spec, drafts_trees(config), schemes, count_slots(config, kernels) > 0)
             return assemble(model, config, kernels)
     except BaseException as error:
         kernels.close()
@@ -72,9 +74,19 @@ def sizes_of(spec: DecoderSpec) -> Sizes:
     return Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
 
 
-def check_kernels(kernels: Kernels, spec: DecoderSpec, trees: bool = False, schemes: Collection[str] = ()) -> None:
+def check_kernels(
+    kernels: Kernels, spec: DecoderSpec, trees: bool = False, schemes: Collection[str] = (), adapters: bool = False
+) -> None:
     logger.info("checking the kernels against the reference")
-    if found := mismatches(kernels, sizes_of(spec), trees, schemes):
+    uses = {
+        "adapters": adapters,
+        "experts": spec.mixture,
+        "cap": spec.attention_cap or spec.logit_cap or spec.num_labels,
+        "biases": spec.relative_buckets,
+        "all": spec.encoder or not spec.causal,
+        **dict.fromkeys(("pooling", "types"), not spec.causal),
+    }
+    if found := mismatches(kernels, sizes_of(spec), trees, schemes, [word for word, used in uses.items() if not used]):
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 
@@ -135,7 +147,7 @@ def _describe(
     return ModelInfo(
         vocab_size=model.spec.vocab_size,
         max_model_len=capacity.max_model_len,
-        max_prompt_len=capacity.source_length or longest,
+        max_prompt_len=encoder.max_length if encoder and not encoder.mel_bins else longest,
         eos_token_ids=model.eos_token_ids,
         samples_by_default=model.samples_by_default,
         sampling_defaults=model.sampling_defaults,

@@ -25,8 +25,6 @@ def adopt(described: dict[str, Any], weights: Checkpoint, folder: Path | None, t
             raise NotNativeError("it does not use transformers' attention interface")
         tensors = {name: weights.stored(name) for name in weights}
         dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
-        if stray := dtypes - {torch.float32, torch.bfloat16, torch.float16}:
-            raise StartupError(f"the checkpoint has tensors in {stray.pop()}, which config.json does not explain")
         module = build_module(kind, config, tensors, min(dtypes, key=lambda one: one.itemsize, default=torch.float32))
         return replace(
             describe_module(module), foreign_config=json.dumps(described, sort_keys=True, default=str)

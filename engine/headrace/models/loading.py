@@ -21,7 +21,7 @@ from headrace.models.loader import stored_name
 from headrace.models.pooling import read_pooling, trained_length
 from headrace.models.quantised import Dequantised
 from headrace.models.spec import DecoderSpec, NotNativeError
-from headrace.models.support import CAUSAL_ENDINGS, NATIVE, architectures_of, check_supported
+from headrace.models.support import NATIVE, check_supported, only_encodes
 from headrace.models.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
 from headrace.request import SamplingConfig
 from headrace.sampling.defaults import CHECKPOINT_OPTIONS
@@ -117,10 +117,7 @@ def describe_decoder(described: dict[str, Any], source: object = "the config") -
         raise StartupError(f"cannot use {source}: {' '.join(str(error).split())}") from None
     if spec.query_heads % spec.kv_heads or spec.head_dim % 2:
         raise StartupError(f"cannot use {source}: KV heads must divide the query heads, and head_dim must be even")
-    architectures = architectures_of(described)
-    if family in FAMILIES and architectures and not any(name.endswith(CAUSAL_ENDINGS) for name in architectures):
-        return replace(spec, generates=False)
-    return spec
+    return replace(spec, generates=not only_encodes(described))
 
 
 def _script(generation: Mapping[str, Any], spec: DecoderSpec) -> Script:

@@ -8,6 +8,7 @@ import torch
 from transformers.utils import logging
 
 from headrace.errors import StartupError, first_line
+from headrace.models.weights import check_dtype
 
 
 @contextlib.contextmanager
@@ -27,6 +28,9 @@ def build_module(
     kind: Any, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, unused: tuple[str, ...] = ()
 ) -> Any:
     """Only a weight with one of `unused` in its name may be missing. transformers would make up the others."""
+    for name, tensor in tensors.items():
+        if name.endswith("weight") or tensor.is_floating_point():
+            check_dtype(name, tensor)
     try:
         with _quietly():
             module, report = kind.from_pretrained(

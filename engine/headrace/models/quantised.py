@@ -116,8 +116,8 @@ class Dequantised(Checkpoint):
         """A scale covers the matrix, an output, a group of its inputs, or a block."""
         name = next((module + ending for ending in _SCALES if module + ending in self._source), module + _SCALES[0])
         scales, order = self._source.stored(name), self._optional(f"{module}.weight_g_idx")
-        if not scales.is_floating_point():
-            raise ValueError(f"its scales are stored as {scales.dtype}")
+        if codes.ndim != 2 or not scales.is_floating_point():
+            raise ValueError(f"it has {codes.ndim} dimensions and scales in {scales.dtype}")
         shape = tuple(scales.shape) if scales.ndim == 2 else (scales.numel(), 1)
         rows, columns = (self._covering(axis, codes.shape[axis], shape[axis]) for axis in (0, 1))
         columns = columns if order is None or (order < 0).any() else order.long()

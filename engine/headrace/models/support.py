@@ -8,10 +8,10 @@ from headrace.models.encoder_families import ENCODER_DECODERS, ENCODERS
 from headrace.models.families import FAMILIES, WITH_VISION
 
 NATIVE = FAMILIES | WITH_VISION | ENCODER_DECODERS | ENCODERS
-CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 
 _ENDINGS = (
-    dict.fromkeys(FAMILIES, (*CAUSAL_ENDINGS, "Model"))
+    dict.fromkeys(FAMILIES, (*_CAUSAL_ENDINGS, "Model"))
     | dict.fromkeys(WITH_VISION | ENCODER_DECODERS, ("ForConditionalGeneration", "WithLMHeadModel"))
     | dict.fromkeys(ENCODERS, ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"))
 )
@@ -38,6 +38,13 @@ def architectures_of(config: Mapping[str, Any]) -> list[str]:
     return [str(name) for name in (named if isinstance(named, list) else [named])]
 
 
+def only_encodes(config: Mapping[str, Any]) -> bool:
+    """An encoder, or a decoder that was saved without its head."""
+    family, architectures = config.get("model_type"), architectures_of(config)
+    has_head = not architectures or any(name.endswith(_CAUSAL_ENDINGS) for name in architectures)
+    return family in ENCODERS or (family in FAMILIES and not has_head)
+
+
 def unsupported(config: Mapping[str, Any], cause: str = "") -> StartupError:
     family = config.get("model_type")
     return StartupError(
@@ -51,7 +58,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
     family, architectures = config.get("model_type"), architectures_of(config)
     if not isinstance(family, str):
         raise unsupported(config)
-    if architectures and not any(name.endswith(_ENDINGS.get(family, CAUSAL_ENDINGS)) for name in architectures):
+    if architectures and not any(name.endswith(_ENDINGS.get(family, _CAUSAL_ENDINGS)) for name in architectures):
         raise unsupported(config)
     if quantisation := config.get("quantization_config"):
         _check_format(quantisation if isinstance(quantisation, dict) else {"quant_method": quantisation})

@@ -15,6 +15,11 @@ from headrace.options import show
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
+def check_dtype(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in _DTYPES:
+        raise StartupError(f"the tensor {name} is stored as {tensor.dtype}, which config.json does not explain")
+
+
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
@@ -45,9 +50,7 @@ class Checkpoint(ABC):
         return self._load(name)
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        tensor = self.stored(name)
-        if tensor.dtype not in _DTYPES:
-            raise StartupError(f"the tensor {name} is stored as {tensor.dtype}, which config.json does not explain")
+        check_dtype(name, tensor := self.stored(name))
         if tensor.shape != shape:
             raise StartupError(
                 f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"

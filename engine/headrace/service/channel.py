@@ -7,12 +7,15 @@ thread switch to every token.
 import os
 import select
 import threading
+from typing import Any
 
 import zmq
 
 
 class Channel:
-    def __init__(self, kind: int) -> None:
+    def __init__(self, kind: int, copies: bool = True) -> None:
+        """Without `copies`, received frames are buffers, which suits large ones."""
+        self._copies = copies
         self._context = zmq.Context()
         self.socket = self._context.socket(kind)
         # The limit on open requests already bounds the backlog, and a step must never wait for a front end.
@@ -48,7 +51,7 @@ class Channel:
         """Makes `receive` return."""
         os.eventfd_write(self._wake, 1)
 
-    def receive(self, timeout: float | None) -> list[list[bytes]]:
+    def receive(self, timeout: float | None) -> list[list[Any]]:
         """All messages that are waiting. May return none before the timeout."""
         if (messages := self._drain()) or self.broken:
             return messages
@@ -57,11 +60,11 @@ class Channel:
                 os.eventfd_read(self._wake)
         return self._drain()
 
-    def _drain(self) -> list[list[bytes]]:
-        messages = []
+    def _drain(self) -> list[list[Any]]:
+        messages: list[list[Any]] = []
         with self._lock:
             while _readable(self.socket):
-                messages.append(self.socket.recv_multipart())
+                messages.append(self.socket.recv_multipart(0, self._copies))
         return messages
 
     def close(self, linger_seconds: float = 0) -> None:

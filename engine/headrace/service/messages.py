@@ -62,7 +62,7 @@ FromEngine = Welcome | Report | LoadReport | Refusal
 
 
 def _pack_array(array: Any) -> Any:
-    return array.dtype.str, array.shape, np.ascontiguousarray(array).data
+    return array.dtype.str, array.shape, msgspec.msgpack.Ext(0, np.ascontiguousarray(array).data.cast("B"))
 
 
 def _unpack_array(_: type, packed: Any) -> Any:
@@ -71,5 +71,6 @@ def _unpack_array(_: type, packed: Any) -> Any:
 
 
 encode = functools.partial(msgspec.msgpack.encode, enc_hook=_pack_array)
-decode_to_engine = msgspec.msgpack.Decoder(ToEngine, dec_hook=_unpack_array).decode
-decode_from_engine = msgspec.msgpack.Decoder(FromEngine, dec_hook=_unpack_array).decode
+# An extension's bytes come as a view. Copying an adapter's would hold the interpreter lock, and with it a step.
+_decoder = functools.partial(msgspec.msgpack.Decoder, dec_hook=_unpack_array, ext_hook=lambda _, content: content)
+decode_to_engine, decode_from_engine = _decoder(ToEngine).decode, _decoder(FromEngine).decode

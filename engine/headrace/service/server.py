@@ -48,7 +48,7 @@ class EngineServer:
         self._counted = Load()
         self._announced: tuple[Load, list[bytes]] = Load(), []
         self._announced_at = 0.0
-        self._channel = Channel(zmq.ROUTER)
+        self._channel = Channel(zmq.ROUTER, copies=False)
         self._channel.socket.router_mandatory = True
         self._channel.socket.bind(address)
 
@@ -57,7 +57,7 @@ class EngineServer:
         while True:
             for front_end, payload in self._channel.receive(max(due - time.monotonic(), 0)):
                 with self._lock:
-                    self._handle(front_end, messages.decode_to_engine(payload))
+                    self._handle(front_end.bytes, messages.decode_to_engine(payload.buffer))
             if time.monotonic() >= due:
                 load = self._recorder.load()
                 with self._lock:

@@ -53,7 +53,7 @@ def _attend(
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
     if SCALED:
         scores *= tl.load(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + slots, present, 0.0)[None, :]
-    if CAP_LOG2:
+    if CAP_LOG2 > 0:
         scores = soft_cap(scores, CAP_LOG2)
     if bias is not None:
         scores += bias * _LOG2_E

@@ -1,0 +1,66 @@
+"""Checks adapters, experts, encoders and streamed weights on the CUDA kernels against the reference kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from gpu.shapes import CONFIGS, kernel_sizes
+from headrace import Executor, ExecutorConfig, Request, SamplingConfig
+from headrace_kernels.forms import open_kernels
+from headrace_kernels.verify import CHECKS, mismatch
+
+OF_SOME_MODELS = ("adapters", "experts", "cap", "biases", "all", "pooling", "types")
+"""Words in the names of the kernel checks that a plain decoder does not need."""
+
+_TINY = CONFIGS["tiny"] | {"initializer_range": 0.1}
+_T5 = {"model_type": "t5", "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4, "vocab_size": 300}
+_GENERATING = {"max_tokens": 3, "ignore_eos": True, "return_generation_logits": True}
+_CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
+    "experts": (
+        transformers.AutoModelForCausalLM,
+        _TINY | {"model_type": "mixtral", "num_local_experts": 4},
+        _GENERATING,
+    ),
+    "T5": (transformers.AutoModelForSeq2SeqLM, _T5 | {"decoder_start_token_id": 0}, _GENERATING),
+    "BERT": (transformers.AutoModel, _TINY | {"model_type": "bert", "max_position_embeddings": 64}, {}),
+}
+_HIDDEN, _RANK, _TOLERANCE = 64, 8, 1e-3
+
+
+def check_models(device: torch.device, model: str, dtypes: list[str]) -> None:
+    for dtype in dtypes if device.type == "cuda" else ():  # without a GPU, the tests run these
+        kernels = open_kernels("cuda", device, getattr(torch, dtype))
+        for check in (one for one in CHECKS if set(one.split()) & set(OF_SOME_MODELS)):
+            if (kernels.has_fp8 or "fp8" not in check) and (found := mismatch(kernels, kernel_sizes(model), check)):
+                raise SystemExit(f"{model} in {dtype}: {found}")
+    for name, (kind, described, options) in _CASES.items():
+        torch.manual_seed(0)
+        module = kind.from_config(transformers.AutoConfig.for_model(**described))
+        forms = (str(device), "cuda"), ("cpu", "reference")
+        got, wanted = (_values(module, options, *form) for form in forms)
+        if not np.abs(got - wanted).max() <= _TOLERANCE * np.abs(wanted).max():
+            raise SystemExit(f"{name} with adapters and streamed weights differs from the reference")
+        print(f"{name} with adapters and streamed weights agrees with the reference")
+
+
+def _values(module: Any, options: dict[str, Any], device: str, form: str) -> np.ndarray:
+    """Two adapters take turns in one slot, beside the base model."""
+    weights = np.random.default_rng(0).normal(0, 0.1, (2, 1, 2 * _RANK * _HIDDEN))
+    uses = [
+        {"lora_task_id": one, "lora_weights": own, "lora_config": [[1, 0, _RANK]]} for one, own in enumerate(weights)
+    ]
+    requests = [
+        Request([5, 6, 7] * count, SamplingConfig(**options, **use)) for count, use in enumerate([{}, *uses], 1)
+    ]
+    limits: dict[str, Any] = {"max_loras": 1, "max_lora_rank": _RANK, "max_batch_size": 2, "max_model_len": 16}
+    config = ExecutorConfig(device=device, kernels=form, gpu_weights_percent=0.5, kv_cache_tokens=256, **limits)
+    with Executor.from_weights(module.config, module.state_dict(), config) as executor:
+        responses = executor.await_responses(executor.enqueue_requests(requests))
+    values = []
+    for (response,) in responses:
+        if (result := response.result) is None:
+            raise SystemExit(response.error_msg)
+        values.append([place.logits for place in result.completions[0].scores] or [result.embedding])
+    return np.array(values)
