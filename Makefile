@@ -13,10 +13,10 @@ serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow and not large" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not large" $(ARGS)
 
 test-slow: .venv/.dev perf-analyzer
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 test-large: .venv/.dev
 	$(BIN)/pytest -m large $(ARGS)

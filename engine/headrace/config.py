@@ -20,6 +20,7 @@ from headrace.options import (
 from headrace_kernels import FORMS, MOST_TREE_NODES
 
 SECONDS = Number(0, 1e9, above_lowest=True)
+STORED_FORMATS = ("awq", "gptq", "compressed-tensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +39,8 @@ class ExecutorConfig(Options):
     )
     quantization: str = option(
         "none",
-        Choice("none", "int8", "fp8"),
-        "Round the weights to 8 bits as they load",
+        Choice("none", "int8", "fp8", *STORED_FORMATS),
+        "Round the weights to 8 bits as they load. The last three only require a checkpoint in that format",
     )
     deterministic: bool = option(
         False, Flag(), "On a GPU, make an answer independent of its batch, as it always is on a CPU"

@@ -158,9 +158,7 @@ def _with_source(
     own = [] if given is None or _is_empty(given) else encoder.encode(given, SamplingConfig(), name, continues=True)
     is_started = start[0] in (own if info.mel_bins else own[:1])  # Whisper may be told of earlier speech first
     if own and script.opening and not is_started:
-        raise RequestError(
-            f"{name} must hold the id {start[0]} that starts a transcript, then a language and a task"
-        )
+        raise RequestError(f"{name} must hold the id {start[0]} that starts a transcript, then a language and a task")
     prompt = own if is_started else start + own
     if len(prompt) > info.max_decoder_prompt:
         raise RequestError(f"{name} has {len(prompt)} tokens with its start; the limit is {info.max_decoder_prompt}")

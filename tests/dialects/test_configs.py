@@ -55,7 +55,7 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
         *(
             ("model.json", json.dumps({"model": "a"} | setting), f"in .*model.json, {message}")
             for setting, message in [
-                ({"quantization": "awq"}, "quantization is 'awq', which cannot be applied.*none, int8, fp8"),
+                ({"quantization": "hqq"}, "quantization is 'hqq', which cannot be applied.*none, int8, fp8"),
                 ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
                 ({"enable_lora": "true"}, "enable_lora is true, which needs"),
                 ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
@@ -70,6 +70,23 @@ def test_a_wrong_file_is_named_with_its_cause(version, name, content, message):
     (version / name).write_text(content)
     with pytest.raises(StartupError, match=message):
         read(version, "headrace")
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_vllms_adapters_are_found_beside_their_list(version, saved):
+    (version / "model.json").write_text('{"model": "a", "enable_lora": "true", "quantization": "awq_marlin"}')
+    (version / "multi_lora.json").write_bytes(SAVED[saved]('{\n"sql": "mine"\n}\n'))
+    (version / "mine").mkdir()
+    changed = read(version, "headrace").deployment.config.changed()
+    assert changed == {"lora": {"sql": str(version / "mine")}, "quantization": "awq"}
+
+
+def test_tensorrt_llms_adapters_are_named_by_their_ids(version):
+    (version / "7").mkdir()
+    config = read(
+        version, model="a", lora_prefetch_dir=str(version), lora_cache_max_adapter_size="16"
+    ).deployment.config
+    assert config.changed() == {"lora": {"7": str(version / "7")}, "max_lora_rank": 16}
 
 
 def test_tensorrt_llms_parameters_are_applied_or_named(version, caplog):

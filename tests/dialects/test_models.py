@@ -20,7 +20,7 @@ GREEDY = {"temperature": 0, "max_tokens": 6}
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    settings = {"target_modules": ["q_proj", "v_proj"], "dtype": torch.float16, "spread": 0.1}
+    settings = {"target_modules": ["q_proj", "v_proj"], "dtype": torch.float16, "spread": 0.2}
     return {name: write_adapter(tmp_path_factory.mktemp(name), SMOLLM, ord(name), **settings) for name in "ab"}
 
 
@@ -77,11 +77,17 @@ def test_a_vllm_repository_names_its_adapters(tmp_path, adapters):
     settings = {"model": SMOLLM, "dtype": "float32", "enable_lora": "true", "max_lora_rank": 16, "max_loras": 1}
     (version / "model.json").write_text(json.dumps(settings))
     (version / "multi_lora.json").write_text(json.dumps({name: str(folder) for name, folder in adapters.items()}))
+    (tmp_path / "llm_api/1").mkdir(parents=True)
+    (tmp_path / "llm_api/config.pbtxt").write_text('backend: "tensorrtllm"\ninstance_group [{ kind: KIND_CPU }]\n')
+    ours = {"lora": {name: str(folder) for name, folder in adapters.items()}}
+    (tmp_path / "llm_api/1/model.yaml").write_text(json.dumps(settings | ours | {"enable_lora": None}))
     with Server(tmp_path) as server:
         for name, folder in adapters.items():
             answer = server.generate("vllm_model", text_input=STORY, lora_name=name, **GREEDY)["text_output"]
             wanted = greedy(with_adapter(SMOLLM, folder), tokenizer_of(SMOLLM).encode(STORY))
             assert answer == STORY + tokenizer_of(SMOLLM).decode(wanted)
+            other = server.generate("llm_api", text_input=STORY, lora_name=name, sampling_param_max_tokens=6)
+            assert other["text_output"] == answer
 
 
 @torch.no_grad()

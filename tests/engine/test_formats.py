@@ -93,8 +93,8 @@ def write_quantised(folder, settings, family="llama"):
     ],
 )
 def test_quantised_checkpoints_are_the_matrices_that_they_stand_for(tmp_path, settings, family):
-    model = write_quantised(tmp_path, settings, family)
-    assert_serves(open_executor(tmp_path, dtype="float32"), model)
+    model, named = write_quantised(tmp_path, settings, family), settings["quant_method"].replace("fp8", "none")
+    assert_serves(open_executor(tmp_path, dtype="float32", quantization=named), model)
 
 
 def test_fp8_stays_in_8_bits_where_there_is_a_kernel(tmp_path, monkeypatch):

@@ -57,6 +57,7 @@ def test_a_cut_or_missing_file_is_named(copy, name):
         ({"kv_cache_tokens": 2**31 - 1}, "too little memory: kv_cache_tokens"),
         ({"device": "cuda:99"}, "device is cuda:99"),
         ({"dtype": "int3"}, "dtype must be one of auto, bfloat16"),
+        ({"quantization": "awq"}, "the checkpoint is not stored that way"),
         ({"revision": "main"}, "applies to hub models"),
     ],
 )

@@ -52,9 +52,8 @@ def _subfolders(folder: str) -> dict[str, str]:
     return {path.name: str(path.absolute()) for path in sorted(Path(folder).iterdir()) if path.is_dir()}
 
 
-def _converted_at_load(value: Any) -> Any:
-    """The checkpoint's own config names these, and decides."""
-    return "none" if str(value).startswith(("awq", "gptq", "compressed-tensors")) else value
+def _stored_format(value: Any) -> Any:
+    return str(value).removesuffix("_marlin")  # which names vLLM's kernel
 
 
 def _image_limit(value: Any) -> Any:
@@ -134,7 +133,7 @@ VLLM = Vocabulary(
         "generation_config": ("auto", "vllm"),
     },
     conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits}
-    | {"quantization": _converted_at_load, "max_images": _image_limit},
+    | {"quantization": _stored_format, "max_images": _image_limit},
 )
 
 LLM_API = Vocabulary(

@@ -118,7 +118,7 @@ def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[s
 
 def _named_adapters(path: Path) -> dict[str, Any]:
     if not path.exists():
-        raise StartupError(f"enable_lora is true, which needs {path}")
+        raise StartupError(f"in {path.with_name(VLLM_FILE)}, enable_lora is true, which needs {path.name} beside it")
     adapters = read_settings_file(path)
     if not all(name and isinstance(folder, str) and folder for name, folder in adapters.items()):
         raise StartupError(f"{path} must map names to folders, not hold {show(adapters)}")

@@ -63,7 +63,8 @@ class Runner:
             SourceEncoder(kernels, network, memory) if isinstance(network, Decoder) and spec.encoder else None
         )
         self._editor = self._sampler = None
-        if (logits := self._forward.logits) is not None:
+        self._logits = self._forward.logits
+        if (logits := self._logits) is not None:
             self._editor = Editor(self._batch, logits, processors, kernels.has_own_threads)
             self._sampler = kernels.build([ops.Sample(logits)], self._batch)
         replays = kernels.replays_shapes and spec.generates and isinstance(network, Decoder)
@@ -106,12 +107,12 @@ class Runner:
             self._update_rows(step)
             shape = self._describe(step)
             forward.programs[step.has_adapters].run(shape)
-            raw, hidden = self._read(forward.logits, step.raw), self._read(forward.states, step.hidden)
+            raw, hidden = self._read(self._logits, step.raw), self._read(forward.states, step.hidden)
             routes = self._read_routes(shape.tokens) if step.reads_routes else None
             errors = self._editor.apply(step.edits) if self._editor and step.edits else {}
             if self._sampler and num_outputs:
                 self._sampler.run(StepShape(shape.tokens, shape.spans, num_outputs))
-            processed = self._read(forward.logits, step.processed)
+            processed = self._read(self._logits, step.processed)
             # Copies, since the next step overwrites the buffers. The caller waits for these alone.
             sampled = self._batch.read_sampled(num_outputs)
             copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
@@ -126,7 +127,17 @@ class Runner:
     def close(self) -> None:
         """Frees the weights and the pool."""
         self._kernels.close()
-        del self._forward, self._editor, self._sampler, self._encoder, self._rows, self._mover, self._pool, self._batch
+        del (
+            self._forward,
+            self._editor,
+            self._sampler,
+            self._logits,
+            self._encoder,
+            self._rows,
+            self._mover,
+            self._pool,
+            self._batch,
+        )
         torch.cuda.empty_cache()
 
     def _move_blocks(self, step: Step) -> None:

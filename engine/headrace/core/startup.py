@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from headrace.adapters.setup import count_slots
 from headrace.adapters.slots import SlotCache
-from headrace.config import ExecutorConfig
+from headrace.config import STORED_FORMATS, ExecutorConfig
 from headrace.core.checks import check_options, check_precision
 from headrace.core.engine import Engine
 from headrace.core.networks import Loaded, keeps_fp8, load_network
@@ -44,6 +44,8 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(model: Model, config: ExecutorConfig) -> Engine:
+    if config.quantization in STORED_FORMATS:
+        config = dataclasses.replace(config, quantization="none")
     check_options(config, model)
     if not model.spec.causal:  # each token attends to all of its input
         config = dataclasses.replace(config, chunked_prefill=False, prefix_caching=False, host_cache_bytes=0)

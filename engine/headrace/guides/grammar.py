@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from headrace.core.protocol import Grammar, Job, ModelInfo
 from headrace.errors import RequestError
@@ -26,7 +27,7 @@ class GrammarCompiler:
     """Slow, so it runs beside the step loop."""
 
     def __init__(self, model: ModelInfo) -> None:
-        self._model = model
+        self._model, self.vocab_size = model, model.vocab_size
         self.compile = functools.lru_cache(maxsize=64)(self._compile)
 
     @functools.cached_property
@@ -38,7 +39,9 @@ class GrammarCompiler:
         serialised = self._model.tokenizer.serialised
         if self._drops_first_space:
             serialised = json.dumps(json.loads(serialised) | {"decoder": _SPACES})
-        return LLTokenizer(serialised, n_vocab=self._model.vocab_size, eos_token=eos)
+        # Either may know more ids than the other.
+        size = max(self._model.vocab_size, Tokenizer.from_str(serialised).get_vocab_size())
+        return LLTokenizer(serialised, n_vocab=size, eos_token=eos)
 
     @functools.cached_property
     def _drops_first_space(self) -> bool:
@@ -82,7 +85,7 @@ class GrammarGuide(Guide):
     def __init__(self, job: Job, grammar: Grammar, compiler: GrammarCompiler) -> None:
         self._matcher = compiler.compile(grammar.kind, grammar.text, job.rendering.starts_text).deep_copy()
         self._kind, self._starts_after, self._prompt_length = grammar.kind, grammar.starts_after, len(job.prompt)
-        self._vocab_size, self._eos_ids = compiler.tokenizer.vocab_size, compiler.tokenizer.eos_tokens
+        self._vocab_size, self._eos_ids = compiler.vocab_size, compiler.tokenizer.eos_tokens
         self._stop_ids = list(job.stopping.token_ids)
         self._consumed: list[int] = []
 

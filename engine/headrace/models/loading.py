@@ -11,7 +11,7 @@ import jinja2
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from headrace.config import ExecutorConfig
+from headrace.config import STORED_FORMATS, ExecutorConfig
 from headrace.core.protocol import PoolingInfo, Script, TokenizerInfo
 from headrace.errors import RequestError, StartupError, first_line
 from headrace.models import positions
@@ -68,6 +68,8 @@ def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: Execu
 def _open(described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: ExecutorConfig) -> Model:
     if quantisation := described.pop("quantization_config", None):
         weights = Dequantised(weights, quantisation)
+    if config.quantization in STORED_FORMATS and config.quantization != getattr(weights, "method", None):
+        raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
     try:
         spec, module = describe_decoder(described, folder / "config.json" if folder else "the config"), None
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))

@@ -37,7 +37,7 @@ class Dequantised(Checkpoint):
 
     def __init__(self, source: Checkpoint, settings: Mapping[str, Any]) -> None:
         super().__init__()
-        self._source, self._settings = source, settings
+        self._source, self._settings, self.method = source, settings, settings["quant_method"]
         self._schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         for name in source:
             if name.endswith((".act.scales", "_global_scale")):
@@ -68,7 +68,7 @@ class Dequantised(Checkpoint):
         codes = self._source.stored(stored)
         try:
             if stored.endswith(".qweight"):
-                return (self._awq if self._settings["quant_method"] == "awq" else self._gptq)(module, codes).T
+                return (self._awq if self.method == "awq" else self._gptq)(module, codes).T
             if stored.endswith(".weight_packed"):
                 return self._packed(module, codes)
             if codes.dtype in (FP8, torch.int8):
