@@ -7,29 +7,14 @@ streams, with a logits processor that makes each step last as long as a GPU's. A
 import argparse
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import torch
-from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from server import Server
-from text import python_reference
+from tiny import write_tiny_model
 from traces import ensemble_request, median_and_tail, native_request, run_traced, throughput
 from workloads import Workload
 
 _VOCABULARY = 320
-_SIZES: dict[str, Any] = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-
-
-def _write_model(folder: str) -> None:
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", vocab_size=_VOCABULARY, max_position_embeddings=8192, **_SIZES)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([python_reference()], _VOCABULARY, show_progress=False)
-    tokenizer.save(f"{folder}/tokenizer.json")
-    PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json").save_pretrained(folder)
+_SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 def main() -> None:
@@ -44,7 +29,7 @@ def main() -> None:
     pacer = native_request([1], args.tokens, stream=False)
     pacer.parameters["logits_processors"].string_param = "pace"
     with tempfile.TemporaryDirectory() as folder:
-        _write_model(folder)
+        write_tiny_model(folder, _VOCABULARY, **_SIZES)
         with Server(folder, *options, "--logits-processors=pace=pacing:pace", environment=environment) as server:
             print("| Model | Tokens a second | Tokens in a response | Median gap, ms | 99th percentile |")
             print("|---" * 5 + "|")

@@ -24,7 +24,7 @@ class Trace:
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals)]
 
 
-def _request(model: str, **inputs: tuple[str, list[int], bytes]) -> Any:
+def raw_request(model: str, **inputs: tuple[str, list[int], bytes]) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, (datatype, shape, content) in inputs.items():
         request.inputs.add(name=name, datatype=datatype, shape=shape)
@@ -34,7 +34,7 @@ def _request(model: str, **inputs: tuple[str, list[int], bytes]) -> Any:
 
 def native_request(prompt: list[int], count: int, stream: bool = True) -> Any:
     ids = "INT32", [len(prompt)], np.array(prompt, np.int32).tobytes()
-    request = _request("headrace", input_ids=ids, stream=("BOOL", [1], bytes([stream])))
+    request = raw_request("headrace", input_ids=ids, stream=("BOOL", [1], bytes([stream])))
     request.parameters["max_tokens"].int64_param = count
     request.parameters["ignore_eos"].bool_param = True
     return request
@@ -43,7 +43,7 @@ def native_request(prompt: list[int], count: int, stream: bool = True) -> Any:
 def ensemble_request(prompt: list[int], count: int) -> Any:
     text, length = " ".join(map(str, prompt)).encode(), ("INT32", [1, 1], np.int32(count).tobytes())
     string, true = ("BYTES", [1, 1], np.uint32(len(text)).tobytes() + text), ("BOOL", [1, 1], b"\1")
-    return _request("ensemble", text_input=string, max_tokens=length, min_tokens=length, stream=true)
+    return raw_request("ensemble", text_input=string, max_tokens=length, min_tokens=length, stream=true)
 
 
 async def _trace(stub: Any, request: Any, delay: float) -> Trace:

@@ -1,10 +1,12 @@
 """Rewrites the docs' reference tables from the declarations in the source. Run it after changing one."""
 
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from headrace import ExecutorConfig, SamplingConfig
+from headrace.control.operations import OPERATIONS
 from headrace.options import Option, Options
 from headrace_triton.configs import foreign
 from headrace_triton.dialects import vllm
@@ -47,6 +49,14 @@ def _metrics() -> str:
     return _table("Metric | Kind | Meaning", rows)
 
 
+def _operations() -> str:
+    def arguments(kind: type[Options]) -> str:
+        defaults = {one.name: "" if one.default is None else f" ({json.dumps(one.default)})" for one in kind.declared()}
+        return ", ".join(f"`{name}`{default}" for name, default in defaults.items())
+
+    return _table("Op | Does | Arguments", [(f"`{op}`", one.__doc__, arguments(one)) for op, one in OPERATIONS.items()])
+
+
 def _names(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
 
@@ -78,14 +88,16 @@ TABLES = {
     "adapter settings": _between(ExecutorConfig, "lora", "capacity_policy"),
     "scheduling settings": _between(ExecutorConfig, "capacity_policy", "kv_cache_dtype"),
     "cache settings": _between(ExecutorConfig, "kv_cache_dtype", "max_attention_window"),
-    "window settings": _between(ExecutorConfig, "max_attention_window", "max_sessions"),
+    "window settings": _between(ExecutorConfig, "max_attention_window", "enable_control"),
+    "operating settings": _between(ExecutorConfig, "enable_control", "max_sessions"),
     "session settings": _between(ExecutorConfig, "max_sessions", None),
     "request options": _between(SamplingConfig, "max_tokens", "n"),
     "sequence options": _between(SamplingConfig, "n", "top_p_decay"),
     "steering options": _between(SamplingConfig, "top_p_decay", "logprobs"),
     "score options": _between(SamplingConfig, "logprobs", "draft_token_ids"),
     "draft options": _between(SamplingConfig, "draft_token_ids", "priority"),
-    "scheduling options": _between(SamplingConfig, "priority", "cache_salt"),
+    "scheduling options": _between(SamplingConfig, "priority", "no_logs"),
+    "observing options": _between(SamplingConfig, "no_logs", "cache_salt"),
     "cache options": _between(SamplingConfig, "cache_salt", "lora_name"),
     "adapter options": _between(SamplingConfig, "lora_name", "prompt_embedding_table"),
     "input options": _between(SamplingConfig, "prompt_embedding_table", "embed"),
@@ -94,6 +106,7 @@ TABLES = {
     "native inputs": _tensors("Input", NATIVE.inputs),
     "native outputs": _tensors("Output", NATIVE.outputs),
     "metrics": _metrics(),
+    "operations": _operations(),
 }
 
 

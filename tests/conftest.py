@@ -19,6 +19,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def long_winded(tmp_path_factory):
+    """The same, with a context that no test outlasts."""
+    return checkpoints.write_tiny(tmp_path_factory.mktemp("long"), max_position_embeddings=2**17)
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     with Server(GPT2, "--dtype=float32") as server:
         yield server

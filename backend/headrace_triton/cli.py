@@ -11,13 +11,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from headrace.control.operations import OPERATIONS
 from headrace.errors import HeadraceError, RequestError, StartupError
 from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
 from headrace.options import Flag, NamedPaths, Names, Option, Several, unknown_name
 from headrace.request import SamplingConfig
+from headrace_triton.client import send_operation, stream_text
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment
-from headrace_triton.generate import stream_text
+from headrace_triton.control import TOKEN_VARIABLE
 from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints
 from headrace_triton.launch.installation import find_installation
 from headrace_triton.launch.serve import Launcher
@@ -106,6 +108,17 @@ def _build_parser() -> argparse.ArgumentParser:
         help="Send the text as a user's message. Default: if the model has a chat template",
     )
     _add_options(generate, "request options", SamplingConfig.declared())
+
+    control = commands.add_parser("control", help="Operate a running server", epilog=f"The token is {TOKEN_VARIABLE}.")
+    operations = control.add_subparsers(required=True, metavar="OP")
+    for op, kind in OPERATIONS.items():
+        command = operations.add_parser(
+            op, aliases={op.replace("_", "-")} - {op}, help=kind.__doc__, allow_abbrev=False
+        )
+        command.add_argument("--url", default="127.0.0.1:8000", help="The server's HTTP address. Default: %(default)s")
+        command.add_argument("--model", default=f"{BACKEND}_control", help="The control model. Default: %(default)s")
+        _add_options(command, "arguments", kind.declared())
+        command.set_defaults(run=_control, parser=command, op=op)
     return parser
 
 
@@ -158,6 +171,14 @@ def _generate(args: argparse.Namespace) -> None:
     for piece in stream_text(args.url, args.name, text, args.chat, options):
         print(piece, end="", flush=True)
     print()
+
+
+def _control(args: argparse.Namespace) -> None:
+    given = {option.name: getattr(args, option.name) for option in OPERATIONS[args.op].declared()}
+    tensors = Path(file).read_bytes() if (file := given.pop("tensors", None)) else None
+    request = {name: value for name, value in given.items() if value is not None}
+    request |= {"op": args.op, "token": os.environ.get(TOKEN_VARIABLE, "")}
+    print(send_operation(args.url, args.model, request, tensors))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

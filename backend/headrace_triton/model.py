@@ -9,17 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, StartupError
 from headrace.logs import log_to_stderr
 from headrace.service.client import EngineClient
 from headrace_triton.configs.completion import complete_config
 from headrace_triton.configs.reading import read_config
+from headrace_triton.control import addresses_of, check_exposure
 from headrace_triton.dialects.catalog import DIALECTS
+from headrace_triton.dialects.control import CONTROL
+from headrace_triton.draining import Draining
 from headrace_triton.intake import Intake
 from headrace_triton.metrics.borrowed import borrowed_families
-from headrace_triton.metrics.families import OF_THE_MODEL
+from headrace_triton.metrics.families import OF_THE_MODEL, by_labels
 from headrace_triton.metrics.reporter import Reporter
 from headrace_triton.responder import Responder
 
@@ -50,19 +54,31 @@ class TritonPythonModel:
             gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
             config = read_config(json.loads(args["model_config"]), Path(pb_utils.get_model_dir()), gpu)
             dialect, deployment = config.dialect, config.deployment
+            if dialect is CONTROL:
+                if not deployment.config.enable_control:
+                    raise StartupError("the control model loads only if its parameter enable_control is true")
+                check_exposure(addresses_of(psutil.Process(os.getppid()).cmdline()))
             rank = 2 * list(DIALECTS).index(dialect.name) + (not config.decoupled) if dialect.parse else None
             # The parent is the tritonserver, whose models share an engine.
             self._client = EngineClient(deployment.model, deployment.config, os.getppid(), rank)
         frontend = self._client.frontend
         borrowed = borrowed_families(dialect.name, config.settings, frontend.model)
         labels = {"model": args["model_name"], "version": args["model_version"]}
-        self._metrics = Reporter((*OF_THE_MODEL, *borrowed) if dialect.parse else (), labels)
-        self._responder = Responder(self._client, self._metrics)
+        self._metrics = Reporter(
+            (*OF_THE_MODEL, *borrowed, *by_labels(frontend.model.metric_labels)) if dialect.parse else (), labels
+        )
+        self._responder = Responder(
+            self._client, self._metrics, Draining(labels["model"], labels["version"], deployment.config.drain_timeout)
+        )
         self._intake = Intake(config, frontend, self._responder)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             self._intake.take(request)
+
+    def is_ready(self) -> bool:
+        """Triton calls it from release 26.03 on."""
+        return self._client.ready
 
     def finalize(self) -> None:
         self._responder.close()

@@ -68,6 +68,8 @@ class Offer:
             if self.name in configs:
                 raise StartupError(f"the name {self.name!r} belongs to another dialect; leave that out of --dialects")
             configs |= config(self.name, "native", True) | config(f"{self.name}_unary", "native", False)
+        if deployment.config.enable_control:
+            configs |= config(f"{self.name}_control", "control", False)
         return configs
 
 

@@ -6,15 +6,18 @@ import os
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from headrace.answer import Answer
 from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import LoadReport, Refusal, Report
+from headrace.service.messages import Control, LoadReport, Refusal, Reply, Report
 from headrace_triton.dialects.dialect import Row, Times
+from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
+from headrace_triton.metrics.families import LABELLED
 from headrace_triton.metrics.reporter import Reporter
 
 logger = logging.getLogger(__name__)
@@ -23,6 +26,11 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 # Up to this many requests are checked every tick. More take turns, so that each is checked within `_MOST_TICKS`.
 _FEWEST_CHECKS, _MOST_CHECKS, _MOST_TICKS = 8, 256, 5
+_ERRORS = {"request": RequestError, "unavailable": UnavailableError, "engine": HeadraceError}
+
+
+def _unnoted(event: str, value: float = 1) -> None:
+    pass
 
 
 @dataclass(slots=True)
@@ -45,7 +53,8 @@ class Accepted:
 class Responder:
     """Takes all waiting news before it sends. So when it is behind, a request's tokens merge into one response."""
 
-    def __init__(self, client: EngineClient, metrics: Reporter) -> None:
+    def __init__(self, client: EngineClient, metrics: Reporter, draining: Draining) -> None:
+        self._draining, self._controls = draining, dict[int, Exchange]()
         self._client = client
         self._metrics = metrics
         self.next_id = itertools.count().__next__
@@ -58,6 +67,15 @@ class Responder:
         """From here on, this thread alone answers their exchange."""
         self._open |= {row.answer.job.id: row for row in rows}
         self._client.submit([row.answer.job for row in rows])
+        self._rouse()
+
+    @property
+    def num_open(self) -> int:
+        return len(self._open)
+
+    def control(self, exchange: Exchange, message: Control) -> None:
+        self._controls[message.id] = exchange
+        self._client.control(message)
         self._rouse()
 
     def refuse(self, exchange: Exchange, index: int, error: Exception) -> None:
@@ -93,12 +111,22 @@ class Responder:
         next_tick = 0.0
         while not self._closing:
             self._idle = True  # before looking, so that work which arrives meanwhile wakes the thread
-            self._idle = not (self._open or self._metrics.has_news)
+            self._idle = not (self._open or self._controls or self._metrics.has_news)
             self._handle(None if self._idle else max(next_tick - time.monotonic(), 0))
             if time.monotonic() >= next_tick:
                 self._check_cancellations()
+                if (self._open or self._controls) and self._draining.is_over(time.monotonic()):
+                    self._give_up()
                 self._metrics.flush()
                 next_tick = time.monotonic() + _TICK_SECONDS
+
+    def _give_up(self) -> None:
+        for job_id in list(self._open):
+            self._client.cancel(job_id)
+        seconds = self._draining.seconds
+        self._fail_all(
+            UnavailableError(f"the model is stopping, and the request outlasted {seconds:g} s (drain_timeout)")
+        )
 
     def _handle(self, timeout: float | None) -> None:
         news: dict[int, Accepted] = {}
@@ -108,7 +136,7 @@ class Responder:
                 case Report(deltas, tokens):
                     for job_id, token_id in tokens.items():
                         bare[job_id].append(token_id)
-                    for delta in deltas:
+                    for delta in (delta for delta in deltas if delta.job_id in self._open):
                         if delta.job_id in bare:
                             self._add(Delta(delta.job_id, 0, bare.pop(delta.job_id)))
                         news[delta.job_id] = self._add(delta)
@@ -116,10 +144,17 @@ class Responder:
                     self._metrics.note_load(load, growth)
                 case Refusal(job_id, reason) if job_id in self._open:
                     refused = self._open.pop(job_id)
-                    self._fail(refused.exchange, refused.index, UnavailableError(reason))
+                    self._fail(refused.exchange, refused.index, UnavailableError(reason), refused)
+                case Reply(control_id, text, error) if control_id in self._controls:
+                    if error is None:
+                        self._controls.pop(control_id).send(0, [{"response": [text]}], ends_row=True)
+                    else:
+                        self._controls.pop(control_id).fail(0, _ERRORS[error](text))
                 case EngineLost():
                     lost = event
-        news |= {job_id: self._add(Delta(job_id, 0, token_ids)) for job_id, token_ids in bare.items()}
+        news |= {
+            job_id: self._add(Delta(job_id, 0, token_ids)) for job_id, token_ids in bare.items() if job_id in self._open
+        }
         # First tokens go first. A fixed order of the rest keeps each stream's gaps even.
         for row in sorted(news.values(), key=lambda row: (row.answer.has_results, row.answer.job.id)):
             self._respond(row)
@@ -127,9 +162,12 @@ class Responder:
             self._metrics.note_engine_lost()
             self._fail_all(UnavailableError(lost.reason))
 
+    def _note_for(self, row: Accepted | None) -> Callable[..., None]:
+        return _unnoted if row and row.row.request.sampling_config.no_metrics else self._metrics.note
+
     def _add(self, delta: Delta) -> Accepted:
-        row, now, note = self._open[delta.job_id], time.monotonic(), self._metrics.note
-        answer, times = row.answer, row.times
+        row, now = self._open[delta.job_id], time.monotonic()
+        answer, times, note = row.answer, row.times, self._note_for(row)
         answer.add(delta)
         if delta.verified is not None:
             note("drafted", delta.verified[0])
@@ -148,17 +186,23 @@ class Responder:
         return row
 
     def _respond(self, row: Accepted) -> None:
-        answer, exchange, note = row.answer, row.exchange, self._metrics.note
+        answer, exchange, note = row.answer, row.exchange, self._note_for(row)
         if answer.summary is not None:
             del self._open[answer.job.id]
             if answer.error is not None:
-                return self._fail(exchange, row.index, answer.error)
-            note("timeout" if answer.timed_out else "cancelled" if row.cancelled else "success")
+                return self._fail(exchange, row.index, answer.error, row)
+            note("timeout" if answer.timed_out else "cancelled" if row.cancelled or answer.was_cut else "success")
+            for name, value in (row.row.request.sampling_config.labels or {}).items():
+                counts = 1, answer.facts.num_input_tokens or 0, answer.num_output_tokens
+                for what, count in zip(LABELLED, counts, strict=True):
+                    note(f"{what} {name}={value}", count)
             note("answer length", answer.num_output_tokens)
             note("sequences", answer.job.num_sequences)
             if answer.timed_out and not row.row.reports_timeout:
                 return exchange.fail(row.index, CancelledError(f"the request timed out after {answer.job.timeout:g} s"))
-            if not (row.cancelled or answer.timed_out):
+            if answer.was_cut and not row.row.reports_timeout:
+                return exchange.fail(row.index, CancelledError("the server's operator aborted the request"))
+            if not (row.cancelled or answer.timed_out or answer.was_cut):
                 note("duration", time.monotonic() - exchange.arrived_at)
         if result := answer.take():
             if row.row.cancel_is_error and any(one.finish_reason == "abort" for one in result.completions):
@@ -189,10 +233,12 @@ class Responder:
     def _fail_all(self, error: HeadraceError) -> None:
         for job_id in list(self._open):
             row = self._open.pop(job_id)
-            self._fail(row.exchange, row.index, error)
+            self._fail(row.exchange, row.index, error, row)
+        for control_id in list(self._controls):
+            self._controls.pop(control_id).fail(0, error)
 
-    def _fail(self, exchange: Exchange, index: int, error: Exception) -> None:
+    def _fail(self, exchange: Exchange, index: int, error: Exception, row: Accepted | None = None) -> None:
         if not isinstance(error, RequestError | UnavailableError):
             logger.error("a request failed: %s", error, exc_info=None if isinstance(error, HeadraceError) else error)
-        self._metrics.note("unavailable" if isinstance(error, UnavailableError) else "error")
+        self._note_for(row)("unavailable" if isinstance(error, UnavailableError) else "error")
         exchange.fail(index, error)

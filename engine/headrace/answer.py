@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core.protocol import Delta, Ending, Job, Summary
 from headrace.errors import HeadraceError, RequestError
-from headrace.result import TIMEOUT, Completion, DraftStats, Result, TokenScores
+from headrace.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, TokenScores
 from headrace.text.pieces import Pieces
 from headrace.text.render import TextRenderer
 from headrace.text.structure import OutputParser, Parts
@@ -51,7 +51,7 @@ class Answer:
         self.facts = Summary()
         """Known from the first delta on."""
         self.error: HeadraceError | None = None
-        self.has_results = self.timed_out = False
+        self.has_results = self.timed_out = self.was_cut = False
         self._tracks = defaultdict[int, _Track](lambda: _Track(TextRenderer(job, pieces) if pieces else None))
         self._changed: set[int] = set()
         self._prompt_scores: list[TokenScores] = []
@@ -86,6 +86,7 @@ class Answer:
         track.ending = delta.ending
         if (ending := delta.ending) is not None:
             self.timed_out |= (ending.reason, ending.stop_reason) == ("abort", TIMEOUT)
+            self.was_cut |= (ending.reason, ending.stop_reason) == ("abort", OPERATOR)
             if ending.error is not None:
                 self.error = self.error or (RequestError if ending.refused else HeadraceError)(ending.error)
 
@@ -114,6 +115,7 @@ class Answer:
             session.id if session else None,
             session.turn if session else None,
             len(delivery.echo.token_ids) if delivery.echo else 0,
+            self.facts.weight_version,
             **self._arrays or {},
         )
         self._prompt_scores, self._context_logits, self.has_results = [], [], True

@@ -8,6 +8,7 @@ from headrace.options import (
     Flag,
     InJson,
     Integer,
+    LabelValues,
     NamedPaths,
     Names,
     Number,
@@ -157,6 +158,18 @@ class ExecutorConfig(Options):
         "Most tokens that a token attends to, sinks included. A list is by layer, and repeats",
     )
     sink_token_length: int = option(0, Integer(0), "First tokens of a sequence that stay in every window")
+
+    enable_control: bool = option(False, Flag(), "Offer the control model")
+    control_folders: Sequence[str] = option((), Names(), "The only folders that its operations may name paths in")
+    watchdog_timeout: float = option(120.0, Number(1, 1e9), "Seconds without progress after which the engine is killed")
+    drain_timeout: float = option(25.0, Number(0, 1e6), "Seconds that open requests get at a stop or an unload")
+    max_request_bytes: int = option(2**30, Bytes(1024), "Of all tensors of one request, the control model's aside")
+    log_requests: bool = option(False, Flag(), "Log a line for each request as it ends")
+    log_prompts: bool = option(False, Flag(), "Put the start of its prompt in that line")
+    request_dump_folder: str | None = option(None, Text(), "Gets each request as it ends, with its ids in and out")
+    crash_dump_folder: str | None = option(None, Text(), "Gets the open requests when a step fails")
+    otlp_endpoint: str | None = option(None, Text(), "The URL that takes OpenTelemetry spans over HTTP")
+    metric_labels: Mapping[str, Sequence[str]] | None = option(None, LabelValues(), "What requests may set as `labels`")
 
     max_sessions: int = option(1024, Integer(0), "Sessions that may be open at once")
     max_session_tokens: int | None = option(

@@ -17,6 +17,8 @@ import numpy as np
 
 from headrace.answer import Answer
 from headrace.config import ExecutorConfig
+from headrace.control.methods import Controls, Report
+from headrace.control.operations import Operation
 from headrace.core.loop import EngineLoop
 from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError
@@ -40,7 +42,7 @@ class _OpenRequest:
     sink: _Sink
 
 
-class Executor:
+class Executor(Controls):
     """Runs a model on a thread of its own. Every method may be called from any thread."""
 
     def __init__(self, model: str | os.PathLike[str], config: ExecutorConfig | None = None) -> None:
@@ -60,12 +62,14 @@ class Executor:
         return executor
 
     def _start(self, model: "Model", config: ExecutorConfig) -> None:
+        from headrace.control.controller import Controller
         from headrace.core.startup import start_engine
 
         engine = start_engine(model, config)
         self._frontend = Frontend(engine.model)
         self._recorder = engine.recorder
         self._loop = EngineLoop(engine, config, self._deliver)
+        self._controller = Controller(self._loop)
         self._ids = itertools.count(1)
         self._changed = threading.Condition()
         self._open: dict[int, _OpenRequest] = {}
@@ -199,6 +203,9 @@ class Executor:
             for request_id in request_ids:
                 self.cancel_request(request_id)
             self._submit([Request([], SamplingConfig(session_id=session_id, close_session=True))], lambda _: None)
+
+    def _perform(self, operation: Operation) -> Report:
+        return self._controller.perform(operation)
 
     def _start_stream(self, prompt: Prompt, options: dict[str, Any]) -> tuple[int, asyncio.Queue[Response]]:
         loop, responses = asyncio.get_running_loop(), asyncio.Queue[Response]()

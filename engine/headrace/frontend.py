@@ -8,6 +8,7 @@ from headrace.answer import Answer, Delivery
 from headrace.core.protocol import Job, ModelInfo, Rendering, Stopping
 from headrace.errors import RequestError
 from headrace.inputs import resolve_inputs
+from headrace.observing.options import resolve_observing
 from headrace.request import Request, SamplingConfig
 from headrace.result import Completion
 from headrace.sampling import features
@@ -33,8 +34,8 @@ class Frontend:
         self.encoder = PromptEncoder(model)
         self._pieces = Pieces(self.encoder.tokenizer) if self.encoder.tokenizer else None
 
-    def prepare(self, job_id: int, request: Request, prompt_name: str = "prompt") -> Answer:
-        """Raises `RequestError` for anything that the engine could not serve."""
+    def prepare(self, job_id: int, request: Request, prompt_name: str = "prompt", label: str | None = None) -> Answer:
+        """Raises `RequestError` for anything that the engine could not serve. `label` is the client's own id."""
         config, model, pieces = request.sampling_config, self.model, self._pieces
         features.check_combinations(config, request.streaming)
         inputs = resolve_inputs(request.prompt, config, self.encoder, prompt_name)
@@ -46,6 +47,7 @@ class Frontend:
             "adapter": resolve_adapter(config, model),
             "table": inputs.table,
             "images": inputs.images,
+            "observing": resolve_observing(str(job_id) if label is None else label, config, model),
         }
         if inputs.pooling is not None:
             return Answer(Job(job_id, prompt, Stopping(0), pooling=inputs.pooling, **shared), Delivery(), None)

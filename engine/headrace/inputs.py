@@ -18,6 +18,7 @@ _OF_POOLING = {"embed", "dimensions", "normalize", *_OF_ENCODERS}
 _EMBEDDINGS = {"prompt_embeds", "prompt_embedding_table", "images"}
 _BESIDE_POOLING = {
     *("add_special_tokens", "chat_template_kwargs", "priority", "timeout", "return_metrics", "cache_salt"),
+    *("no_logs", "no_metrics", "labels", "traceparent", "tracestate"),
     *("lora_name", "lora_task_id", "lora_weights", "lora_config", *_EMBEDDINGS),
 }
 
@@ -148,7 +149,7 @@ def _transcription(
 def _with_source(
     source: Source, table: Table | None, given: Prompt | None, name: str, config: SamplingConfig, encoder: PromptEncoder
 ) -> Inputs:
-    """A decoder's prompt that begins with the first of the start ids takes the place of them all, as in transformers."""
+    """As in transformers, a decoder's prompt that begins with the first start id replaces them all."""
     model, info = encoder.model, encoder.model.encoder
     assert info is not None
     length = len(source.token_ids) if source.features is None else (len(source.features) + 1) // 2

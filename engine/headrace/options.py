@@ -17,6 +17,9 @@ from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, RequestError
 
+MOST_TEXT_BYTES = 2**26
+MOST_JSON_DEPTH = 100
+
 
 def show(value: object) -> str:
     """A client's value, short and printable enough for a message."""
@@ -36,10 +39,19 @@ def parse_json(name: str, text: str) -> Any:
                 raise ValueError(f"{show(key)} appears twice")
         return result
 
+    if len(text) > MOST_TEXT_BYTES:
+        raise RequestError(f"{name} has {len(text)} characters; the limit is {MOST_TEXT_BYTES}")
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        value = json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
+    level = [value] if text.count("[") + text.count("{") > MOST_JSON_DEPTH else []
+    for _ in range(MOST_JSON_DEPTH):
+        members = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = [member for own in members for member in own if isinstance(member, dict | list)]
+    if level:
+        raise RequestError(f"{name} is nested more than {MOST_JSON_DEPTH} deep, which is the limit")
+    return value
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
@@ -259,13 +271,38 @@ class Content(Kind):
         return "a file's bytes, or those in base64"
 
 
+@dataclass(frozen=True)
 class Names(Kind):
+    choices: tuple[str, ...] = ()
+
     def convert(self, value: Any) -> tuple[str, ...]:
         listed = parse_json("it", value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-        return tuple(name.strip() for names in Several(Text(), 2**16).convert(listed) for name in names.split(","))
+        names = tuple(name.strip() for names in Several(Text(), 2**16).convert(listed) for name in names.split(","))
+        _require(not self.choices or (bool(names) and set(names) <= set(self.choices)))
+        return names
 
     def __str__(self) -> str:
-        return "names, with commas between"
+        return f"some of {', '.join(self.choices)}" if self.choices else "names, with commas between"
+
+
+class LabelValues(Kind):
+    def convert(self, value: Any) -> dict[str, tuple[str, ...]]:
+        labels = {name: Names().convert(values) for name, values in JsonObject().convert(value).items()}
+        _require(all(re.fullmatch("[a-z][a-z0-9_]*", name) and name not in ("model", "version") for name in labels))
+        _require(all(values and all(re.fullmatch(r"[\w.:/-]+", one) for one in values) for values in labels.values()))
+        return labels
+
+    def __str__(self) -> str:
+        return "a JSON object from lower-case names, other than model and version, to lists of plain words"
+
+
+class Tensors(Kind):
+    def convert(self, value: Any) -> Any:
+        _require(isinstance(value, Mapping | str | bytes | bytearray | memoryview | np.ndarray))
+        return value
+
+    def __str__(self) -> str:
+        return "a safetensors file, or in Python, a mapping of tensors"
 
 
 class NamedPaths(Kind):
@@ -314,7 +351,7 @@ class Options:
             return declared.default
         try:
             return declared.kind.convert(value)
-        except ValueError:
+        except (ValueError, OverflowError):
             raise cls.error(f"{declared.name} must be {declared.kind}, not {show(value)}") from None
 
     @classmethod

@@ -137,6 +137,12 @@ class SamplingConfig(Options):
     timeout: float | None = option(None, SECONDS, "Seconds from reaching the engine after which the request is aborted")
     return_metrics: bool = option(False, Flag(), "Send the output request_metrics. In Python, results always have them")
 
+    no_logs: bool = option(False, Flag(), "Keep the request out of the request log and the dumps")
+    no_metrics: bool = option(False, Flag(), "Keep it out of its model's metrics. The engine's totals still count it")
+    labels: Mapping[str, str] | None = option(None, JsonObject(), "A value for some of the engine's `metric_labels`")
+    traceparent: str | None = option(None, Text(512), "The W3C header. A request with one gets spans")
+    tracestate: str | None = option(None, Text(4096), "The other one")
+
     cache_salt: str | None = option(None, Text(1024), "Only requests with the same salt share blocks, in any tier")
     retention_ranges: Sequence[Mapping[str, Any]] = option(
         (), InJson(Several(JsonObject(), 64)), "Ranges of the prompt, with start, end, priority and duration_ms"

@@ -12,6 +12,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 EventKind = Literal["queued", "scheduled", "preempted", "first_token", "finished"]
 TIMEOUT = "timeout"
 """The `stop_reason` of a request that its deadline aborted."""
+OPERATOR = "operator"
+"""That of one that an operation aborted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class Completion:
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The stop string or id that ended it, or with `abort`, "timeout"."""
+    """The stop string or id that ended it, or with `abort`, "timeout" or "operator"."""
     scores: list[TokenScores] = field(default_factory=list)
     """For each new token, if the request asked for any score."""
     cumulative_logprob: float | None = None
@@ -123,6 +125,8 @@ class Result:
     """This request's number in its session, for `continue_from`."""
     num_echoed_tokens: int = 0
     """With `echo`, the prompt's ids that precede each sequence's own."""
+    weight_version: str | None = None
+    """As of the first token, and in the final result, of the end. None if it never reached the scheduler."""
     embedding: np.ndarray | None = None
     """In the final result only, like the next three."""
     class_scores: np.ndarray | None = None

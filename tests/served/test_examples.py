@@ -1,13 +1,14 @@
 """The commands and programs that users are told to run."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 from server import HEADRACE, free_ports
-from support.checkpoints import COUNTING
-from support.serving import joined
+from support.checkpoints import COUNTING, SMOLLM
+from support.serving import Server, joined
 
 EXAMPLES = Path(__file__).parents[2] / "client_examples"
 
@@ -58,3 +59,12 @@ def test_cancel(smollm):
     assert run(sys.executable, EXAMPLES / "cancel.py", smollm.grpc).endswith("\ncancelled\n")
     smollm.await_idle()
     assert smollm.metric("requests_total", outcome="cancelled") == before + 1
+
+
+def test_train_and_push():
+    with Server(SMOLLM, "--dtype=float32", "--enable-control", "--dialects=native") as server:
+        output = run(sys.executable, EXAMPLES / "train_and_push.py", server.http)
+    before, after = re.findall(r"version (\S+): log-prob (\S+), off the trainer's by (\S+)", output)
+    assert (before[0], after[0]) == ("0", "step-1")
+    assert float(after[1]) > float(before[1]) + 1
+    assert max(float(before[2]), float(after[2])) < 1e-3

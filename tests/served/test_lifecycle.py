@@ -1,4 +1,4 @@
-"""Starting, stopping, unloading and dying."""
+"""Starting, stopping, unloading, and the death of Triton's processes."""
 
 import os
 import shutil
@@ -10,17 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.checkpoints import edit_json, write_tiny
-from support.serving import Server, eventually, is_alive, joined
+from support.checkpoints import edit_json
+from support.serving import ENDLESS, ENGINE, STUB, Server, eventually, is_alive, joined, refusal
 
-ENGINE, STUB = "headrace.service.server", "triton_python_backend_stub"
 NATIVE = "--dialects=native"
-ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
-
-
-@pytest.fixture(scope="module")
-def long_winded(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("long"), max_position_embeddings=2**17)
 
 
 @pytest.fixture
@@ -74,20 +67,6 @@ def test_a_signal_while_loading_leaves_nothing_behind(tiny, scratch):
     assert not leftovers(scratch)
 
 
-def test_a_dead_engine_fails_its_streams_and_starts_again(long_winded):
-    with Server(long_winded, "--verbose", NATIVE) as server:
-        assert "| headrace " in server.log  # Triton's table of models
-        before = server.generate(input_ids=[5], max_tokens=4)
-        call = server.call(**ENDLESS)
-        call.next()
-        (engine,) = server.children(ENGINE)
-        engine.kill()
-        assert "the engine stopped" in call.rest()[-1]["error"]
-        assert server.post(input_ids=[5], max_tokens=4)[1]["error"].startswith("UNAVAILABLE: the engine is restarting")
-        eventually(lambda: server.post(input_ids=[5], max_tokens=4) == (200, before), seconds=120)
-        server.await_idle()
-
-
 def test_a_dead_model_process_ends_the_server_rather_than_leave_it_green(long_winded):
     with Server(long_winded, NATIVE) as server:
         processes, call = server.children(), server.call(input_ids=[5], parameters={"ignore_eos": True})
@@ -96,6 +75,45 @@ def test_a_dead_model_process_ends_the_server_rather_than_leave_it_green(long_wi
         assert "error" in call.rest()[-1]
         assert server.process.wait(30) == 1
     assert not any(map(is_alive, processes))
+
+
+def test_a_killed_triton_closes_its_streams_and_orphans_nothing(long_winded, scratch):
+    with Server(long_winded, NATIVE, "--verbose", environment={"TMPDIR": str(scratch)}) as server:
+        assert "| headrace " in server.log  # Triton's table of models
+        processes, regions, call = server.children(), shared_memory(server), server.call(**ENDLESS)
+        call.next()
+        psutil.Process(server.process.pid).children()[0].kill()
+        assert "error" in call.rest()[-1]
+        assert server.process.wait(60) == 1
+    assert not any(map(is_alive, processes))
+    assert not any(map(os.path.exists, regions))
+    assert not leftovers(scratch)
+
+
+def test_a_stop_drains_for_a_set_time_and_then_fails_the_rest(long_winded):
+    with Server(long_winded, NATIVE, "--drain-timeout=1") as server:
+        processes, call = server.children(), server.call(**ENDLESS)
+        call.next()
+        server.process.terminate()
+        assert "outlasted 1 s (drain_timeout)" in call.rest()[-1]["error"]
+        assert server.process.wait(60) == 0
+    assert not any(map(is_alive, processes))
+
+
+def test_an_unload_drains_too_and_loads_again_without_growth(long_winded):
+    with Server(long_winded, NATIVE, "--drain-timeout=1", "--", "--model-control-mode=explicit") as server:
+        (triton,), (engine,), sizes = psutil.Process(server.process.pid).children(), server.children(ENGINE), []
+        for _ in range(3):
+            call, (stub,) = server.call(**ENDLESS), server.children("headrace_0_0")
+            call.next()
+            server.control("unload", "headrace")
+            assert "outlasted 1 s (drain_timeout)" in call.rest()[-1]["error"]
+            eventually(lambda stub=stub: not is_alive(stub))
+            server.control("load", "headrace")
+            server.await_idle()
+            sizes.append((len(server.children()), len(shared_memory(server)), engine.num_threads(), engine.num_fds()))
+            sizes[-1] += (triton.num_threads(),)
+        assert sizes[0] == sizes[-1]
 
 
 def test_the_triton_processes_hold_no_torch(gpt2):
@@ -127,14 +145,6 @@ def test_unloading_after_streams_ends_every_process(long_winded):
             eventually(lambda processes=processes: not any(map(is_alive, processes)))
             eventually(lambda regions=regions: not any(map(os.path.exists, regions)))
             control("load")
-
-
-def refusal(*arguments, **options):
-    server = Server(*arguments, **options)
-    assert server.process.wait(120) != 0
-    assert "Traceback" not in server.log
-    (error,) = (line for line in server.log.splitlines() if "error" in line)
-    return error
 
 
 @pytest.mark.parametrize(

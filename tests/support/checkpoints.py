@@ -6,7 +6,8 @@ import random
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +34,16 @@ def write_tiny(folder, family="llama", seed=0, dtype=torch.float32, shard_size="
     grouped = {} if family == "gpt2" else {"intermediate_size": 100, "num_key_value_heads": 2}
     config = AutoConfig.for_model(family, **_TINY | grouped | changes)
     randomised(AutoModelForCausalLM, config, seed).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def write_speaking(folder, seed=0, **changes):
+    """A tiny model with a tokenizer, for the dialects that take text."""
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], 256, show_progress=False)
+    write_tiny(folder, seed=seed, vocab_size=256, **changes)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json").save_pretrained(folder)
     return folder
 
 

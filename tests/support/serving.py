@@ -15,6 +15,8 @@ from tritonclient.utils import np_to_triton_dtype
 import server
 
 TIMEOUT = 120
+ENGINE, STUB = "headrace.service.server", "triton_python_backend_stub"
+ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
 _GAUGES = ("requests_running", "requests_waiting", "kv_blocks_used")
 
 
@@ -51,6 +53,10 @@ def _input(name, value):
     if not isinstance(value, np.ndarray | np.generic):
         array = array.astype({"i": np.int32, "f": np.float32, "b": np.bool_}.get(array.dtype.kind, object))
     return triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+
+
+def _file(name, content):
+    return {} if content is None else {name: np.array([content], object)}
 
 
 def _outputs(result):
@@ -137,6 +143,12 @@ class Served:
     def control(self, action, model):
         assert self.fetch(f"/v2/repository/models/{model}/{action}", {}) == (200, "")
 
+    def operate(self, op, tensors=None, **arguments):
+        """The control model's report, or its `error`."""
+        inputs = {"request": json.dumps({"op": op, **arguments})}
+        (answer,) = self.call("headrace_control", **inputs, **_file("tensors", tensors)).rest()
+        return answer if "error" in answer else json.loads(answer["response"][0])
+
     def scrape(self):
         lines = self.fetch("/metrics", address=self.metrics)[1].splitlines()
         samples = (re.fullmatch(r"([^{ ]+)(.*) (\S+)", line) for line in lines if not line.startswith("#"))
@@ -158,6 +170,15 @@ class Server(server.Server, Served):
     def children(self, marker=""):
         processes = psutil.Process(self.process.pid).children(recursive=True)
         return [one for one in processes if is_alive(one) and marker in _command_of(one)]
+
+
+def refusal(*arguments, **options):
+    """The one message of a server that does not start."""
+    refusing = Server(*arguments, **options)
+    assert refusing.process.wait(120) != 0
+    assert "Traceback" not in refusing.log
+    (error,) = (line for line in refusing.log.splitlines() if "error" in line)
+    return error
 
 
 def _command_of(process):

@@ -29,9 +29,17 @@ class Deployment:
             located["lora"] = {name: _located(path, folders) for name, path in adapters.items()}
         if values.get("storage") and not is_url(storage := os.path.expanduser(str(values["storage"]))):
             located["storage"] = os.path.abspath(storage)  # it need not exist yet
+        for name in ("request_dump_folder", "crash_dump_folder"):
+            located[name] = values.get(name) and _absolute(values[name])
+        checked = ExecutorConfig.normalise({"control_folders": values.get("control_folders")})
+        located["control_folders"] = [*map(_absolute, checked.get("control_folders", ()))]
         return cls(str(located.pop("model")), ExecutorConfig.from_mapping(located))
 
 
 def _located(value: Any, folders: Sequence[Path]) -> Any:
     found = next(filter(os.path.exists, (folder / os.path.expanduser(str(value)) for folder in folders)), None)
     return os.path.abspath(found) if found else value
+
+
+def _absolute(path: object) -> str:
+    return os.path.abspath(os.path.expanduser(str(path)))

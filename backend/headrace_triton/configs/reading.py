@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _READ_ELSEWHERE = ("dialect", "triton_config.decoupled", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 _UNFILLED = re.compile(r"\s*(\$\{[^}]*\})?\s*")
-_VOCABULARIES = {"native": foreign.NONE, "vllm": foreign.VLLM, "llm_api": foreign.LLM_API}
+_VOCABULARIES = {"native": foreign.NONE, "control": foreign.NONE, "vllm": foreign.VLLM, "llm_api": foreign.LLM_API}
 _FILES = {"vllm": VLLM_FILE, "llm_api": LLM_API_FILE}
 
 

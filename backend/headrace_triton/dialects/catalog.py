@@ -1,5 +1,6 @@
 """Every dialect, by the name that a model config's `dialect` parameter gives."""
 
+from headrace_triton.dialects.control import CONTROL
 from headrace_triton.dialects.native import NATIVE
 from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM
 from headrace_triton.dialects.tensorrt.llm_api import LLM_API
@@ -7,5 +8,5 @@ from headrace_triton.dialects.tensorrt.processing import POSTPROCESSING, PREPROC
 from headrace_triton.dialects.tensorrt.text import BLS
 from headrace_triton.dialects.vllm import VLLM
 
-DIALECTS = {one.name: one for one in (NATIVE, TENSORRT_LLM, VLLM, BLS, LLM_API, PREPROCESSING, POSTPROCESSING)}
+DIALECTS = {one.name: one for one in (NATIVE, TENSORRT_LLM, VLLM, BLS, LLM_API, PREPROCESSING, POSTPROCESSING, CONTROL)}
 """Where models share an engine, the one that is first here reports the engine's own metrics."""

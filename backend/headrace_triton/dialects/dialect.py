@@ -54,7 +54,7 @@ class Row:
     """What the client calls the `prompt` and each option, for errors to name."""
     cancel_is_error: bool = False
     reports_timeout: bool = False
-    """Whether its responses always say that an answer was cut short. If not, a deadline gives an error."""
+    """Whether its responses say that an answer was cut short. If not, a deadline or an abort is an error."""
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,14 @@ OUTPUTS = (
     Tensor("text_output", "STRING", ANY, "The answer's text. When streaming, what is new"),
     Tensor("output_ids", "INT32", ANY, "Its token ids, with the one that stopped it. When streaming, the new ones"),
     Tensor("finish_reason", "STRING", ANY, "stop, length or abort, once the sequence has ended. A timeout aborts"),
-    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next six"),
+    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next seven"),
     Tensor("num_output_tokens", "INT32", ONE, "Tokens generated in all"),
     Tensor("num_cached_tokens", "INT32", ONE, "Prompt tokens that came from the cache"),
     Tensor("draft_stats", "STRING", ONE, "JSON counts of drafted and accepted tokens, if there were any"),
     Tensor("request_metrics", "STRING", ONE, "JSON events, times and cached tokens by tier, with `return_metrics`"),
     Tensor("session_id", "STRING", ONE, "The request's session"),
     Tensor("session_turn", "INT32", ONE, "Its number there"),
+    Tensor("weight_version", "STRING", ONE, "Of the weights at the answer's end"),
     Tensor("reasoning", "STRING", ANY, "A chat's reasoning, which `text_output` leaves out"),
     Tensor("tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name` and `arguments`"),
     Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
@@ -119,7 +120,7 @@ def _together(sequences: list[Outputs]) -> Outputs:
 
 
 def _at_the_end(result: Result, shows_metrics: bool) -> Outputs:
-    names = "num_input_tokens", "num_output_tokens", "num_cached_tokens", "session_id", "session_turn"
+    names = "num_input_tokens", "num_output_tokens", "num_cached_tokens", "session_id", "session_turn", "weight_version"
     outputs: Outputs = {name: [value] for name in names if (value := getattr(result, name)) is not None}
     arrays = "embedding", "class_scores", "encoder_output", "routed_experts"
     outputs |= {name: array for name in arrays if (array := getattr(result, name)) is not None}

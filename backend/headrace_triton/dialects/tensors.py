@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import RequestError
-from headrace.options import show
+from headrace.options import MOST_TEXT_BYTES, show
 
 ONE, ANY = (1,), (-1,)
+MOST_ELEMENTS = 2**22
+"""Of a tensor that becomes a Python list."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,12 @@ class Tensor:
         """Python values: one if the tensor has room for only one, else lists."""
         if self.needs is not None:
             return self._refuse_unless_harmless(array)
+        if len(self.dims) > 1 and (array.dtype.kind == "f" or self.binary):
+            return array.copy()  # a view would end with the request
+        if array.size > MOST_ELEMENTS:
+            raise RequestError(f"{self.name} has {array.size} elements; the limit is {MOST_ELEMENTS}")
         if len(self.dims) > 1:
-            return (
-                array.copy() if array.dtype.kind == "f" or self.binary else array.tolist()
-            )  # a view would end with the request
+            return array.tolist()
         values = array.ravel().tolist()
         if array.dtype == np.object_ and not self.binary:
             values = [self._decode(value) for value in values]
@@ -56,6 +60,8 @@ class Tensor:
             raise RequestError(unsupported(self.name, others[:1].tolist()[0], str(self.needs)))
 
     def _decode(self, value: bytes) -> str:
+        if len(value) > MOST_TEXT_BYTES:
+            raise RequestError(f"{self.name} has {len(value)} bytes; the limit is {MOST_TEXT_BYTES}")
         try:
             return value.decode()
         except UnicodeDecodeError as error:

@@ -22,7 +22,7 @@ _INPUTS = (
     Tensor("sampling_parameters", "STRING", ONE),
     Tensor("exclude_input_in_output", "BOOL", ONE),
     *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("finish_reason", "num_input_tokens", "num_output_tokens")),
-    *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("logprobs", "cumulative_logprob")),
+    *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("logprobs", "cumulative_logprob", "weight_version")),
     Tensor("image", "STRING", ANY, binary=True),
     Tensor("embedding_request", "STRING", ONE),
 )
@@ -32,6 +32,7 @@ _OUTPUTS = (
     Tensor("cumulative_logprob", "FP32", ANY),
     Tensor("logprobs", "STRING", ANY),
     Tensor("prompt_logprobs", "STRING", ONE),
+    Tensor("weight_version", "STRING", ONE),
     Tensor("num_input_tokens", "UINT32", ONE),
     Tensor("num_output_tokens", "UINT32", ANY),
 )
@@ -103,7 +104,11 @@ def _parse_embedding(incoming: Incoming) -> Row:
 
     def render(result: Result, times: Times) -> list[Outputs]:
         assert result.embedding is not None
-        counts = {"num_input_tokens": [result.num_input_tokens], "num_output_tokens": [0]}
+        counts = {
+            "num_input_tokens": [result.num_input_tokens],
+            "num_output_tokens": [0],
+            "weight_version": [result.weight_version],
+        }
         wanted = {name: count for name, count in counts.items() if inputs.get(f"return_{name}")}
         return [{"text_output": [json.dumps(result.embedding.tolist())], **wanted}]
 
@@ -160,6 +165,7 @@ class _Renderer:
                 logprobs_json(one.scores, self._frontend) if self._shows_logprobs else "null" for one in sequences
             ],
             "num_input_tokens": [result.num_input_tokens],
+            "weight_version": [result.weight_version or ""],
             "num_output_tokens": [max(len(one.token_ids) - result.num_echoed_tokens, 0) for one in sequences],
         }
         response: Outputs = {name: outputs[name] for name in self._wanted}

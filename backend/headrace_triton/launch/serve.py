@@ -1,6 +1,7 @@
 """`headrace serve`: runs Triton in the foreground until it is told to stop."""
 
 import dataclasses
+import math
 import os
 import tempfile
 from collections.abc import Sequence
@@ -9,11 +10,14 @@ from pathlib import Path
 
 from headrace.models.files import find_checkpoint
 from headrace_triton.configs.deployment import Deployment
+from headrace_triton.control import check_exposure
 from headrace_triton.launch.endpoints import Endpoints, triton_option
 from headrace_triton.launch.installation import Installation
 from headrace_triton.launch.process import ServerProcess
 from headrace_triton.launch.ready import ready_message, sample_request
 from headrace_triton.repository import Layout, Offer, write_backends, write_models
+
+_AFTER_DRAINING_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Launcher:
     verbose: bool
 
     def serve_model(self, deployment: Deployment, offer: Offer) -> None:
+        if deployment.config.enable_control:
+            check_exposure([self.endpoints.address])
         # Here, where a download's progress can be seen.
         checkpoint = find_checkpoint(deployment.model, deployment.config.revision, deployment.config)
         resolved = Deployment(str(checkpoint), dataclasses.replace(deployment.config, revision=None))
@@ -37,6 +43,13 @@ class Launcher:
                 arguments.append("--backend-config=python,thread-pool-size=2")
         if self._option("--model-control-mode") == "explicit" and self._option("--load-model") != "*":
             arguments += [f"--load-model={name}" for name in configs]
+        for service in ("http", "grpc") if deployment.config.otlp_endpoint else ():
+            if service in self.endpoints.ports and self._option(flag := f"--{service}-header-forward-pattern") is None:
+                arguments.append(f"{flag}=(?i)^trace(parent|state)$")
+        if self._option("--exit-timeout-secs") is None:
+            arguments.append(
+                f"--exit-timeout-secs={math.ceil(deployment.config.drain_timeout) + _AFTER_DRAINING_SECONDS}"
+            )
         message = ready_message(deployment.model, configs, self.endpoints, sample_request(resolved, offer))
         with tempfile.TemporaryDirectory(prefix="headrace-serve-") as folder:
             layout = Layout.under(Path(folder))
@@ -59,7 +72,7 @@ class Launcher:
         try:
             if server.await_ready(self.endpoints):
                 print(message, flush=True)
-                server.await_stop(patience=float(self._option("--exit-timeout-secs") or 30))
+                server.await_stop(patience=float(triton_option(command, "--exit-timeout-secs") or 30))
         finally:
             server.clean_up()
         server.raise_if_failed()

@@ -1,6 +1,6 @@
 """Headrace's own metrics. The docs' table derives from this one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
@@ -97,3 +97,19 @@ def of_experts(count: int) -> Family:
     return Family(
         "headrace_expert_tokens_total", "COUNTER", "Tokens routed, by expert, over all layers", series, "expert"
     )
+
+
+LABELLED = {
+    "requests": "Ended requests",
+    "prompt_tokens": "Their input tokens",
+    "generation_tokens": "Their new tokens",
+}
+
+
+def by_labels(labels: Mapping[str, Sequence[str]]) -> list[Family]:
+    return [
+        Family(f"headrace_{what}_by_{name}_total", "COUNTER", f"{text}, by a label of the request", series, name)
+        for name, values in labels.items()
+        for what, text in LABELLED.items()
+        for series in [{value: f"{what} {name}={value}" for value in values}]
+    ]

@@ -1,7 +1,8 @@
 """Adapters in folders: PEFT's, and those that NVIDIA's converter writes."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from headrace.adapters.adapter import Pairs, split_pair
 from headrace.adapters.tensors import check_tensors, read_tensors
 from headrace.core.protocol import AdapterInfo
 from headrace.errors import HeadraceError, first_line
-from headrace.models.files import read_json
+from headrace.models.files import read_json, stamp_of
 from headrace.models.weights import Checkpoint, SafetensorsWeights, unpickled
 from headrace.options import FiniteMatrix, Integer, Number, show
 
@@ -27,31 +28,27 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def folder_stamp(folder: Path) -> object:
     """Changes when the adapter's files do."""
-    statuses = []
-    for name in (_CONFIG, _WEIGHTS, _PICKLED, *_CONVERTED):
-        try:
-            statuses.append((folder / name).stat())
-        except OSError:
-            continue
-    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
+    return stamp_of(folder / name for name in (_CONFIG, _WEIGHTS, _PICKLED, *_CONVERTED))
 
 
-def read_folder(folder: Path, info: AdapterInfo, prefixes: Iterable[str], allow_pickle: bool) -> Pairs:
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
     try:
-        if (folder / _CONVERTED[0]).exists() and not (folder / _CONFIG).exists():
-            weights, rows = (np.load(folder / name, allow_pickle=False) for name in _CONVERTED)
-            matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
-            check_tensors(matrix, listed := rows.reshape(-1, rows.shape[-1]).tolist(), info)
-            return read_tensors(matrix, listed, info)
-        settings = read_json(folder / _CONFIG)
-        _check_kind(settings)
-        return _read_peft(settings, _open_weights(folder, allow_pickle), info, tuple(prefixes))
+        yield
     except HeadraceError:
         raise
     except (OSError, EOFError, ValueError, TypeError, AttributeError, IndexError, re.error) as error:
-        raise HeadraceError(
-            f"its files are not as PEFT or NVIDIA's converter writes them ({first_line(error)})"
-        ) from None
+        raise HeadraceError(f"it is not as PEFT or NVIDIA's converter writes it ({first_line(error)})") from None
+
+
+@_explaining()
+def read_folder(folder: Path, info: AdapterInfo, prefixes: Sequence[str], allow_pickle: bool) -> Pairs:
+    if (folder / _CONVERTED[0]).exists() and not (folder / _CONFIG).exists():
+        weights, rows = (np.load(folder / name, allow_pickle=False) for name in _CONVERTED)
+        matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
+        check_tensors(matrix, listed := rows.reshape(-1, rows.shape[-1]).tolist(), info)
+        return read_tensors(matrix, listed, info)
+    return read_peft(read_json(folder / _CONFIG), _open_weights(folder, allow_pickle), info, prefixes)
 
 
 def _check_kind(settings: Mapping[str, Any]) -> None:
@@ -76,7 +73,9 @@ def _setting(settings: Mapping[str, Any], name: str, patterns: str, path: str) -
     return next(own, settings.get(name, 8))
 
 
-def _read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: tuple[str, ...]) -> Pairs:
+@_explaining()
+def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: Sequence[str]) -> Pairs:
+    _check_kind(settings)
     unused = {
         module: (index, [part] if len(site.modules) > 1 else list(range(len(site.widths))))
         for index, site in enumerate(info.sites)

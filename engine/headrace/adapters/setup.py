@@ -1,16 +1,14 @@
 """Builds the adapters' caches that a configuration asks for."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from headrace.adapters.bank import Bank
-from headrace.adapters.folders import read_folder
 from headrace.adapters.store import AdapterStore
 from headrace.config import ExecutorConfig
-from headrace.core.protocol import AdapterInfo, AdapterUse, Site
+from headrace.core.protocol import AdapterInfo, Site
 from headrace.errors import HeadraceError, StartupError
 from headrace.options import unknown_name
 from headrace_kernels.interface import Kernels
@@ -39,17 +37,14 @@ def open_adapters(
         return None
     for name in sorted(set(config.pinned_loras) - folders.keys()):
         raise StartupError(f"pinned_loras has an {unknown_name('adapter', name, folders or ['none'])}")
-    if len(set(config.pinned_loras)) >= count:
-        raise StartupError(f"pinned_loras must leave one of the {count} slots free; raise max_loras")
 
-    info = AdapterInfo(list(sites), config.max_lora_rank or _RANK, list(folders), torch.finfo(kernels.dtype).max)
-    read = functools.partial(read_folder, info=info, prefixes=prefixes, allow_pickle=config.allow_pickle)
-    paths = {name: Path(folder).expanduser().absolute() for name, folder in folders.items()}
-    capacity = config.lora_cache_bytes or _CACHE_BYTES
-    store = AdapterStore(Bank(kernels, info, count), paths, read, capacity, config.pinned_loras)
+    info = AdapterInfo(list(sites), config.max_lora_rank or _RANK, torch.finfo(kernels.dtype).max)
+    store = AdapterStore(
+        Bank(kernels, info, count), config.lora_cache_bytes or _CACHE_BYTES, prefixes, config.allow_pickle
+    )
     for name in sorted(folders, key=lambda name: name not in config.pinned_loras):
         try:
-            store.claim(AdapterUse(name))[1]()
+            store.add_folder(name, Path(folders[name]).expanduser().absolute(), name in config.pinned_loras)
         except HeadraceError as error:
             raise StartupError(str(error)) from None
     return store

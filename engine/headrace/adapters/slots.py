@@ -18,7 +18,7 @@ class SlotCache:
     """Running sequences hold slots. Of the others, the least recently used is filled anew."""
 
     def __init__(self, count: int, load: Callable[[int, Adapter], Future[None]]) -> None:
-        self._count, self._load = count, load
+        self.count, self._load = count, load
         self.resident: dict[bytes, _Slot] = {}
         self.loading: dict[bytes, Future[None]] = {}
         self.num_holds = self.num_loads = 0
@@ -38,22 +38,28 @@ class SlotCache:
         return False
 
     def _vacant(self, adapter: Adapter) -> int | None:
-        if len(self.resident) < self._count:
+        if len(self.resident) < self.count:
             return len(self.resident) + 1
         for digest, slot in self.resident.items():
             if not slot.holders and digest not in self.loading and slot.pinned_as in (None, adapter.pinned_as):
                 return self.resident.pop(digest).number
+        # Requests that outlast an unloaded name may leave its pin behind, and pins must never fill all slots.
+        if all(slot.pinned_as for slot in self.resident.values()):
+            self.unpin(next(iter(self.resident.values())).pinned_as)
         return None
 
     def hold(self, adapter: Adapter) -> int:
         slot = self.resident[adapter.digest] = self.resident.pop(adapter.digest)
         if adapter.pinned_as not in (None, slot.pinned_as):
-            for other in self.resident.values():  # the pin passes from the folder's earlier content
-                other.pinned_as = None if other.pinned_as == adapter.pinned_as else other.pinned_as
+            self.unpin(adapter.pinned_as)  # the pin passes from the name's earlier content
             slot.pinned_as = adapter.pinned_as
         slot.holders += 1
         self.num_holds += 1
         return slot.number
+
+    def unpin(self, name: str | None) -> None:
+        for slot in self.resident.values():
+            slot.pinned_as = None if slot.pinned_as == name else slot.pinned_as
 
     def release(self, adapter: Adapter) -> None:
         self.resident[adapter.digest].holders -= 1

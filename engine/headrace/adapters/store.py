@@ -1,16 +1,17 @@
 """Adapters in host memory. The least recently used leave first; one from a folder is read again when it is wanted."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.adapters.adapter import Adapter, Pairs
 from headrace.adapters.bank import Bank
-from headrace.adapters.folders import folder_stamp
+from headrace.adapters.folders import folder_stamp, read_folder
 from headrace.adapters.tensors import read_tensors
 from headrace.core.protocol import AdapterUse
 from headrace.errors import HeadraceError, RequestError
+from headrace.options import unknown_name
 
 
 @dataclass(eq=False)
@@ -25,18 +26,53 @@ class _Entry:
 class AdapterStore:
     """Any thread may call it. A request keeps the adapter that it claimed, whatever is evicted or replaced later."""
 
-    def __init__(
-        self,
-        bank: Bank,
-        folders: Mapping[str, Path],
-        read_folder: Callable[[Path], Pairs],
-        capacity: int,
-        pinned: Collection[str],
-    ) -> None:
-        self.bank, self._folders, self._read_folder = bank, folders, read_folder
-        self._capacity, self._pinned = capacity, pinned
+    def __init__(self, bank: Bank, capacity: int, prefixes: Sequence[str], allow_pickle: bool) -> None:
+        self.bank, self.prefixes, self._capacity, self._allow_pickle = bank, prefixes, capacity, allow_pickle
+        self._folders: dict[str, Path | None] = {}
+        """None for a name whose adapter came as tensors, and so cannot be evicted."""
+        self._pinned: set[str] = set()
         self._entries: dict[str | int, _Entry] = {}
         self._lock = threading.RLock()
+
+    def add_folder(self, name: str, folder: Path, pinned: bool) -> None:
+        self._add(name, folder, self._entry_for(folder), pinned)
+
+    def add_pairs(self, name: str, read: Callable[[], Pairs], pinned: bool) -> None:
+        self._add(name, None, _Entry(read), pinned)
+
+    def _add(self, name: str, folder: Path | None, entry: _Entry, pinned: bool) -> None:
+        """Reads it first, so that a bad one replaces nothing."""
+        if pinned and len(self._pinned | {name}) >= (count := len(self.bank.slots.values)):
+            raise RequestError(f"pinned adapters must leave one of the {count} slots free; raise max_loras")
+        self._get(name, entry, pinned)
+        with self._lock:
+            self.remove(name)
+            self._folders[name], self._entries[name] = folder, entry
+            self._pinned |= {name} if pinned else set()
+            self._evict()
+
+    def remove(self, name: str) -> bool:
+        with self._lock:
+            self._entries.pop(name, None)
+            self._pinned.discard(name)
+            return self._folders.pop(name, False) is not False
+
+    def describe(self, on_device: Container[bytes]) -> list[dict[str, object]]:
+        with self._lock:
+            held = {key: entry.adapter for key, entry in self._entries.items()}
+            return [
+                {"name" if isinstance(key, str) else "task_id": key, "pinned": key in self._pinned}
+                | {"on_host": adapter is not None, "on_device": adapter is not None and adapter.digest in on_device}
+                for key, adapter in (dict.fromkeys(self._folders) | held).items()
+            ]
+
+    def _entry_for(self, folder: Path) -> _Entry:
+        return _Entry(
+            lambda: read_folder(folder, self.bank.info, self.prefixes, self._allow_pickle), folder_stamp(folder)
+        )
+
+    def _stays(self, key: str | int) -> bool:
+        return key in self._pinned or (isinstance(key, str) and self._folders.get(key, True) is None)
 
     def claim(self, use: AdapterUse) -> tuple[bool, Callable[[], Adapter]]:
         """Quick, and called in the order of arrival. Says whether the adapter is at hand, and gives what gets it."""
@@ -45,7 +81,7 @@ class AdapterStore:
             self._entries.pop(key, None)
             self._entries[key] = entry
             self._evict()
-        return entry.adapter is not None, lambda: self._get(key, entry)
+        return entry.adapter is not None, lambda: self._get(key, entry, key in self._pinned)
 
     def _find(self, use: AdapterUse) -> tuple[str | int, _Entry]:
         if (task_id := use.task_id) is not None:
@@ -55,23 +91,26 @@ class AdapterStore:
             if task_id in self._entries:
                 return task_id, self._entries[task_id]
         if (name := use.name or str(task_id)) not in self._folders:
+            if use.name:
+                raise RequestError(f"lora_name is an {unknown_name('adapter', name, [*self._folders] or ['none'])}")
             raise RequestError(
                 f"lora_task_id {task_id} is unknown, or was evicted; send it with lora_weights and lora_config"
             )
-        folder, known = self._folders[name], self._entries.get(name)
-        stamp = folder_stamp(folder)
-        return name, known if known and known.stamp == stamp else _Entry(lambda: self._read_folder(folder), stamp)
+        if (folder := self._folders[name]) is None:
+            return name, self._entries[name]
+        known, fresh = self._entries.get(name), self._entry_for(folder)
+        return name, known if known and known.stamp == fresh.stamp else fresh
 
     def _checked_size(self, key: str | int, pairs: Pairs) -> int:
         with self._lock:
-            pinned = sum(entry.size for name, entry in self._entries.items() if name in self._pinned and name != key)
+            pinned = sum(entry.size for name, entry in self._entries.items() if self._stays(name) and name != key)
         if (size := self.bank.bytes_for(pairs)) > self._capacity - pinned:
             raise RequestError(
                 f"the adapter takes {size} bytes; lora_cache_bytes leaves {self._capacity - pinned} beside pinned ones"
             )
         return size
 
-    def _get(self, key: str | int, entry: _Entry) -> Adapter:
+    def _get(self, key: str | int, entry: _Entry, pinned: bool) -> Adapter:
         with entry.lock:
             if entry.read is not None:
                 try:
@@ -79,7 +118,7 @@ class AdapterStore:
                     entry.size = self._checked_size(key, pairs)
                 except HeadraceError as error:
                     raise RequestError(f"the adapter {key!r} cannot be used: {error}") from None
-                entry.adapter, entry.read = self.bank.pack(pairs, str(key) if key in self._pinned else None), None
+                entry.adapter, entry.read = self.bank.pack(pairs, str(key) if pinned else None), None
                 self._evict()
         assert entry.adapter is not None
         return entry.adapter
@@ -88,7 +127,7 @@ class AdapterStore:
         with self._lock:
             excess = sum(entry.size for entry in self._entries.values()) - self._capacity
             for key in list(self._entries) if excess > 0 else ():
-                if excess > 0 and key not in self._pinned:
+                if excess > 0 and not self._stays(key):
                     excess -= self._entries.pop(key).size
 
     def close(self) -> None:

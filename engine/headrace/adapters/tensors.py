@@ -7,7 +7,6 @@ import numpy as np
 from headrace.adapters.adapter import Pairs, split_pair
 from headrace.core.protocol import AdapterInfo, AdapterUse, ModelInfo, Site
 from headrace.errors import RequestError
-from headrace.options import unknown_name
 from headrace.request import SamplingConfig
 
 # By module id, a site's role and parts. As in NVIDIA's converter, unlike its comments, 5 is the gate and 7 is `up`.
@@ -34,10 +33,6 @@ def resolve_adapter(config: SamplingConfig, model: ModelInfo) -> AdapterUse | No
     if config.lora_name is not None:
         if config.lora_task_id is not None:
             raise RequestError("lora_name cannot be combined with lora_task_id")
-        if config.lora_name not in model.adapters.names:
-            raise RequestError(
-                f"lora_name is an {unknown_name('adapter', config.lora_name, model.adapters.names or ['none'])}"
-            )
         return AdapterUse(config.lora_name)
     if config.lora_weights is None:
         return AdapterUse(task_id=config.lora_task_id)

@@ -10,9 +10,12 @@ from headrace_kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
 
-_NEEDS = {"storage": "prefix_caching", "chunking_policy": "chunked_prefill"} | dict.fromkeys(
-    ("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage"
-)
+_NEEDS = {
+    "storage": "prefix_caching",
+    "chunking_policy": "chunked_prefill",
+    "log_prompts": "log_requests",
+    "control_folders": "enable_control",
+} | dict.fromkeys(("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage")
 _WINDOWS = ("max_attention_window", "sink_token_length")
 _NOT_FOR_ENCODERS = (*_WINDOWS, "speculation", "storage", "kv_cache_dtype", "chunking_policy", "logits_processors")
 

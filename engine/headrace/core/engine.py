@@ -1,25 +1,33 @@
 """The step loop's body: plan a step, launch it, and commit the tokens of one that has run."""
 
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from headrace.core.preparing import Preparer
-from headrace.core.protocol import Delta, Ending, Job, ModelInfo
+from headrace.core.protocol import FIRST_VERSION, Delta, Ending, Job, ModelInfo
 from headrace.core.recorder import Recorder
+from headrace.core.recovery import Recovery
 from headrace.core.summary import summarise
 from headrace.decoding.beams import BeamSearch
 from headrace.decoding.decoding import Decoding
 from headrace.decoding.pooled import Pooled
 from headrace.decoding.sampled import SampledDecoding
-from headrace.errors import RequestError
+from headrace.errors import RequestError, first_line
 from headrace.guides.guides import GuideMaker, Guides
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached, RequestState
 from headrace.scheduling.step import Outcome, Step
 from headrace.text.pieces import Pieces
+
+if TYPE_CHECKING:
+    from headrace.core.device import Device
+    from headrace.models.source import WeightSource
+
+logger = logging.getLogger(__name__)
 
 ABORTED = Ending("abort")
 _SAVING_SECONDS = 10
@@ -29,7 +37,13 @@ class StepRunner(Protocol):
     def launch(self, step: Step) -> Callable[[], Outcome]:
         """Starts a step. Calling the result waits for it."""
 
+    def probe(self) -> None: ...
+
     def close(self) -> None: ...
+
+
+class _StepError(Exception):
+    """The runner raised its argument, and the scheduler's state is sound."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +64,11 @@ class Engine:
         pieces: Pieces | None,
         overlap: bool,
         preparer: Preparer | None = None,
+        device: "Device | None" = None,
     ) -> None:
+        self.device, self.weight_version = device, FIRST_VERSION
+        self.on_failure: Callable[[Exception], None] = lambda error: None
+        self._recovery, self._launched = Recovery(scheduler), list[Plan]()
         self.model = model
         self.scheduler = scheduler
         self.runner = runner
@@ -70,6 +88,26 @@ class Engine:
         scheduler = self.scheduler
         return bool(self._flight or scheduler.running or scheduler.waiting or scheduler.kv.tiers.has_work)
 
+    @property
+    def has_memory(self) -> bool:
+        return self.device is None or self.device.runner is not None
+
+    def set_weight_version(self, version: str) -> None:
+        self.weight_version, self.scheduler.kv.version = version, version.encode() * (version != FIRST_VERSION)
+
+    def load_weights(self, source: "WeightSource") -> None:
+        self._rebuild(lambda device: device.load_weights(source))
+
+    def resume_memory(self, tags: Collection[str]) -> None:
+        self._rebuild(lambda device: device.resume(tags))
+
+    def _rebuild(self, change: Callable[["Device"], None]) -> None:
+        assert self.device is not None
+        try:
+            change(self.device)
+        finally:
+            self.runner, self.preparer.tower = self.device.runner or self.runner, self.device.tower
+
     def add(
         self, job: Job, arrived_at: float, guides: list[Guides] | None = None, attached: Attached = NOTHING_ATTACHED
     ) -> None:
@@ -88,17 +126,55 @@ class Engine:
 
     def step(self) -> list[Delta]:
         self.recorder.begin_step()
-        refusals: list[Delta] = []
-        flight = self._launch(refusals)
-        self.is_stalled = not (flight or self._flight)
-        if self._overlap:
-            flight, self._flight = self._flight, flight
-        return refusals + self._commit(flight) if flight else refusals
+        deltas: list[Delta] = []
+        try:
+            flight = self._launch(deltas)
+            self.is_stalled = not (flight or self._flight)
+            if self._overlap and not self.scheduler.limits.suspects:
+                flight, self._flight = self._flight, flight
+            deltas += self._commit(flight) if flight else []
+        except _StepError as failure:
+            return deltas + self._recover(failure.args[0])
+        if self._recovery.is_active:
+            self._recovery.observe(deltas)
+        return deltas
+
+    def settle(self) -> list[Delta]:
+        """Ends the step in flight."""
+        flight, self._flight = self._flight, None
+        try:
+            return self._commit(flight) if flight else []
+        except _StepError as failure:
+            return self._recover(failure.args[0])
+
+    def _recover(self, error: Exception) -> list[Delta]:
+        """Raises if the device is at fault, and not a request."""
+        plans, self._launched, self._flight = self._launched, [], None
+        try:
+            self.runner.probe()
+        except Exception:
+            raise error from None
+        self.on_failure(error)
+        culprit = self._recovery.recover(error, plans)
+        return self._fail(culprit, error) if culprit else []
+
+    def _fail(self, request: RequestState, error: Exception) -> list[Delta]:
+        is_refusal = isinstance(error, RequestError)
+        message = str(error) if is_refusal else f"the engine failed on this request: {first_line(error)}"
+        ending = Ending("error", error=message, refused=is_refusal)
+        return self._conclude(request, self._decodings[request].end(ending) or [Delta(request.job.id, 0, [], ending)])
+
+    def _blame(self, request: RequestState, error: Exception) -> list[Delta]:
+        """For a fault in the host's work on one request."""
+        if not isinstance(error, RequestError):
+            logger.error("a request failed in the engine", exc_info=error)
+            self.on_failure(error)
+        return self._fail(request, error)
 
     def save_cache(self) -> None:
         """Before a stop, gives storage some seconds to take what it has not got yet."""
         tiers, deadline = self.scheduler.kv.tiers, time.monotonic() + _SAVING_SECONDS
-        if tiers.storage is None:
+        if tiers.storage is None or not self.has_memory:
             return
         names, count = tiers.owed_to_storage(), tiers.storage.most_backlog
         while tiers.storage.drain(deadline) and names and time.monotonic() < deadline:
@@ -112,6 +188,8 @@ class Engine:
             storage.close()
         self.scheduler.kv.tiers.pages.clear()
         self.preparer.close()
+        if self.device is not None:
+            self.device.close()
         self.runner.close()
         if self.scheduler.drafter is not None:
             self.scheduler.drafter.close()
@@ -124,13 +202,20 @@ class Engine:
             if decoding := self._decodings.get(share.sequence.request):
                 try:
                     decoding.prepare(share, plan.step)
-                except RequestError as error:
-                    ending = Ending("error", error=str(error), refused=True)
-                    refusals += self._conclude(decoding.request, decoding.end(ending))
-        return _Flight(plan, self.runner.launch(plan.step))
+                except Exception as error:
+                    refusals += self._blame(decoding.request, error)
+        self._launched.append(plan)
+        try:
+            return _Flight(plan, self.runner.launch(plan.step))
+        except Exception as error:
+            raise _StepError(error) from None
 
     def _commit(self, flight: _Flight) -> list[Delta]:
-        outcome, deltas = flight.outcome(), []
+        try:
+            outcome, deltas = flight.outcome(), list[Delta]()
+        except Exception as error:
+            raise _StepError(error) from None
+        del self._launched[0]
         self.scheduler.retire(flight.plan)
         for job_id, output in outcome.encoded.items():
             if asking := self.scheduler.find(job_id):
@@ -138,7 +223,11 @@ class Engine:
         # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
         for sequence, token_id in zip(flight.plan.coasting, outcome.sampled, strict=False):
             if sequence.ending is None:
-                deltas.append(delta := self._decodings[sequence.request].commit_coasting(sequence, token_id))
+                try:
+                    deltas.append(delta := self._decodings[sequence.request].commit_coasting(sequence, token_id))
+                except Exception as error:
+                    deltas += self._blame(sequence.request, error)
+                    continue
                 if delta.ending is not None:
                     self._conclude(sequence.request, [delta])
         for share in flight.plan.shares:
@@ -147,7 +236,12 @@ class Engine:
                 if share.samples and request in self._unanswered:
                     self._unanswered.remove(request)
                     request.note("first_token")
-                deltas += self._conclude(request, self._decodings[request].commit(share, outcome))
+                try:
+                    own = self._decodings[request].commit(share, outcome)
+                except Exception as error:
+                    deltas += self._blame(request, error)
+                    continue
+                deltas += self._conclude(request, own)
         if flight.plan.step.rows:
             self.recorder.end_step(flight.plan, deltas)
         return deltas
@@ -155,10 +249,13 @@ class Engine:
     def _conclude(self, request: RequestState, deltas: list[Delta]) -> list[Delta]:
         if deltas and request in self._unannounced:
             self._unannounced.remove(request)
-            deltas[0].opening = summarise(request)
+            deltas[0].opening = summarise(request, self.weight_version)
         if deltas and deltas[-1].ending is not None and not request.unfinished:
             request.note("finished")
-            deltas[-1].summary, deltas[-1].arrays = summarise(request), self._decodings.pop(request).final_arrays()
+            deltas[-1].summary, deltas[-1].arrays = (
+                summarise(request, self.weight_version),
+                self._decodings.pop(request).final_arrays(),
+            )
             self._unanswered.discard(request)
             self.recorder.note_finished(request)
         return deltas

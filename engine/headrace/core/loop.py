@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from headrace.config import ExecutorConfig
+from headrace.core.calls import Call
 from headrace.core.engine import ABORTED, Engine
 from headrace.core.preparing import Preparation
 from headrace.core.protocol import Delta, Ending, Job, Summary
-from headrace.errors import RequestError, UnavailableError, first_line
+from headrace.errors import RequestError, UnavailableError, first_line, queue_is_full
 from headrace.guides.guides import Guides
-from headrace.result import TIMEOUT
+from headrace.observing.journal import Journal
+from headrace.result import OPERATOR, TIMEOUT
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached
 from headrace.sessions.registry import SessionLimits, Sessions
 from headrace.timers import Timers
@@ -24,7 +27,8 @@ logger = logging.getLogger(__name__)
 _PREPARING_THREADS = {"guides": 2, "tensors": 2, "tower": 1}
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
-_TIMED_OUT = Ending("abort", TIMEOUT)
+_TIMED_OUT, _CUT = Ending("abort", TIMEOUT), Ending("abort", OPERATOR)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,15 @@ class EngineLoop:
     """Bounds the open requests in number and time, and hands jobs and cancellations to the engine between steps."""
 
     def __init__(self, engine: Engine, config: ExecutorConfig, deliver: Callable[[list[Delta]], None]) -> None:
-        self._engine = engine
-        self._max_queue_size = config.max_queue_size
+        self.engine, self.config, self.step = engine, config, engine.step
+        self.journal = Journal(config, engine.guides.pieces.text if engine.guides.pieces else lambda _: "")
+        engine.on_failure = self._dump_crash
+        self.is_paused, self.delay, self._stepped_at = False, 0.0, 0.0
+        self.working_since: float | None = None
+        """While it does something that should soon end. A watchdog may read this."""
+        self._calls: list[Call] = []
+        self._after_running: list[Call] = []
+        self.max_queue_size = config.max_queue_size
         session_tokens = config.max_session_tokens or 2 * engine.model.max_model_len
         self.sessions = Sessions(
             engine.model, SessionLimits(config.max_sessions, session_tokens, config.session_timeout)
@@ -52,13 +63,13 @@ class EngineLoop:
         self._arrivals: list[_Arrival] = []
         self._preparing: set[int] = set()
         self._lanes = {lane: ThreadPoolExecutor(size, f"headrace-{lane}") for lane, size in _PREPARING_THREADS.items()}
-        self._cancellations: list[int] = []
-        self._open: set[int] = set()
+        self._cancellations: dict[int, Ending] = {}
+        self._open: dict[int, Job] = {}
         self.closed_because: str | None = None
 
     @property
     def has_room(self) -> bool:
-        limit = self._engine.scheduler.max_batch_size + self._max_queue_size
+        limit = self.engine.scheduler.max_batch_size + self.max_queue_size
         return self.closed_because is None and len(self._open) < limit
 
     def submit(self, jobs: Sequence[Job]) -> dict[int, UnavailableError]:
@@ -81,7 +92,7 @@ class EngineLoop:
         else:
             self.sessions.add(job, job.session, now)
             self._take_from_sessions()
-        self._open.add(job.id)
+        self._open[job.id] = job
         if job.timeout is not None:
             self._deadlines.set(job.id, now + job.timeout)
 
@@ -91,8 +102,8 @@ class EngineLoop:
         self.sessions.ready.clear()
 
     def _arrive(self, job: Job, arrived_at: float) -> None:
-        preparation = self._engine.preparer.begin(job)
-        if lane := preparation.lane or ("guides" if self._engine.guides.is_slow(job) else None):
+        preparation = self.engine.preparer.begin(job)
+        if lane := preparation.lane or ("guides" if self.engine.guides.is_slow(job) else None):
             self._preparing.add(job.id)
             self._lanes[lane].submit(self._prepare_aside, job, arrived_at, preparation)
         else:
@@ -101,7 +112,7 @@ class EngineLoop:
     def _prepare(self, job: Job, arrived_at: float, preparation: Preparation) -> _Arrival:
         try:
             job, attached = preparation.finish()
-            return _Arrival(job, arrived_at, self._engine.guides.make(job), attached=attached)
+            return _Arrival(job, arrived_at, self.engine.guides.make(job), attached=attached)
         except BaseException as error:  # a panic in a Rust library is no Exception, and must fail only this request
             ending = Ending("error", error=first_line(error), refused=isinstance(error, RequestError))
             return _Arrival(job, arrived_at, ending=ending)
@@ -117,21 +128,50 @@ class EngineLoop:
                 self._changed.notify()
 
     def _queue_is_full(self) -> str:
-        return (
-            f"the queue is full: {len(self._open)} requests are open, the limit for max_batch_size "
-            f"{self._engine.scheduler.max_batch_size} and max_queue_size {self._max_queue_size}"
-        )
+        return queue_is_full(len(self._open), self.engine.scheduler.max_batch_size, self.max_queue_size)
+
+    @property
+    def num_open(self) -> int:
+        return len(self._open)
+
+    def call(
+        self,
+        function: Callable[[], _Result],
+        after_running: bool = False,
+        timeout: float | None = None,
+        is_slow: bool = False,
+    ) -> _Result:
+        """Runs it on the loop's thread with no step in flight, and waits for it."""
+        with self._changed:
+            if self.closed_because:
+                raise UnavailableError(self.closed_because)
+            self._calls.append(call := Call(function, after_running, is_slow))
+            self._changed.notify()
+        try:
+            result: _Result = call.result.result(timeout)
+        except TimeoutError:
+            call.result.cancel()
+            raise UnavailableError(f"the engine did not answer within {timeout:g} s") from None
+        return result
+
+    def abort(self, is_meant: Callable[[Job], bool]) -> int:
+        """Inside `call`. Says how many open jobs it ended."""
+        with self._changed:
+            meant = [job_id for job_id, job in self._open.items() if is_meant(job)]
+            self._cancellations |= dict.fromkeys(meant, _CUT)
+        self._handle_news()
+        return len(meant)
 
     def cancel(self, job_id: int) -> None:
         with self._changed:
-            self._cancellations.append(job_id)
+            self._cancellations[job_id] = ABORTED
             self._changed.notify()
 
     def close(self) -> None:
         """Aborts what is open, and makes `run` return."""
         with self._changed:
             self.closed_because = self.closed_because or "the engine has been shut down"
-            self._cancellations += sorted(self._open)
+            self._cancellations |= dict.fromkeys(sorted(self._open), ABORTED)
             self._changed.notify()
 
     def run(self) -> bool:
@@ -139,26 +179,74 @@ class EngineLoop:
         try:
             while self.turn():
                 pass
-            self._engine.save_cache()
+            self.engine.save_cache()
         except Exception as error:
             logger.exception("a step failed")
+            self._dump_crash(error)
             with self._changed:
                 self.closed_because = f"the engine failed: {first_line(error)}"
             return False
         finally:
+            for call in self._calls + self._after_running:
+                call.refuse(UnavailableError(self.closed_because))
+            self.journal.close()
             for name, lane in self._lanes.items():
                 lane.shutdown(wait=name != "guides", cancel_futures=True)  # torch must not run while Python exits
-            self._engine.close()
+            self.engine.close()
         return True
+
+    def _dump_crash(self, error: Exception) -> None:
+        with self._changed:
+            jobs = list(self._open.values())
+        self.journal.dump_crash(error, jobs)
+
+    @property
+    def _has_steps(self) -> bool:
+        return self.engine.busy and not self.is_paused and self.engine.has_memory
 
     def turn(self) -> bool:
         """Waits for work, and does one step of it. False once the loop is closed and nothing is open."""
-        engine = self._engine
+        self.working_since = None
         with self._changed:
-            if not engine.busy:
+            if not (self._has_steps or self._after_running):
                 self._changed.wait_for(self._has_news, _DEADLINE_POLL_SECONDS if self._open else None)
-            elif engine.is_stalled:
-                self._changed.wait_for(self._has_news, _STORAGE_POLL_SECONDS)
+            elif self.engine.is_stalled or self.delay:
+                rest = min(self._stepped_at + self.delay - time.monotonic(), _DEADLINE_POLL_SECONDS)
+                self._changed.wait_for(self._has_news, max(rest, _STORAGE_POLL_SECONDS))
+        self.working_since = time.monotonic()
+        self._handle_news()
+        if self._calls or self._after_running:
+            self._run_calls()
+        if self._has_steps and (now := time.monotonic()) >= self._stepped_at + self.delay:
+            self._stepped_at = now
+            self._report(self.step())
+        return self.closed_because is None or bool(self._open) or self._has_steps
+
+    def _run_calls(self) -> None:
+        with self._changed:
+            calls, self._calls = self._calls, []
+        self._after_running += [call for call in calls if call.after_running]
+        self._run([call for call in calls if not call.after_running])
+        scheduler = self.engine.scheduler
+        if self._after_running and not (self._has_steps and scheduler.has_started_requests):
+            calls, self._after_running = self._after_running, []
+            self._run(calls)
+        scheduler.limits.is_draining = bool(self._after_running)
+
+    def _run(self, calls: list[Call]) -> None:
+        with self._changed:
+            self._calls[:0] = calls  # so that they are refused if the step in flight takes the engine down
+        for call in calls:
+            self._report(self.engine.settle())
+            self.working_since = None if call.is_slow else time.monotonic()
+            call.run()
+            self.working_since = time.monotonic()
+            with self._changed:
+                self._calls.remove(call)
+
+    def _handle_news(self) -> None:
+        engine = self.engine
+        with self._changed:
             arrivals, endings, ended = self._take_news()
             closed_sessions, self.sessions.closed = self.sessions.closed, []
         for session_id in closed_sessions:
@@ -170,20 +258,17 @@ class EngineLoop:
                 ended.append(Delta(arrival.job.id, 0, [], arrival.ending, Summary()))
         if ended := ended + [delta for job_id, ending in endings.items() for delta in engine.cancel(job_id, ending)]:
             self._report(ended)
-        if engine.busy:
-            self._report(engine.step())
-        return self.closed_because is None or bool(self._open) or engine.busy
 
     def _has_news(self) -> bool:
         of_sessions = self.sessions.ready or self.sessions.ended or self.sessions.replaced or self.sessions.closed
-        return bool(self._arrivals or self._cancellations or self.closed_because or of_sessions)
+        return bool(self._arrivals or self._cancellations or self._calls or self.closed_because or of_sessions)
 
     def _take_news(self) -> tuple[list[_Arrival], dict[int, Ending], list[Delta]]:
         """The jobs to add, those to end in the engine, and the last deltas of those that never reached it."""
         sessions = self.sessions
         endings = dict.fromkeys(self._deadlines.take_due(time.monotonic()), _TIMED_OUT)
-        endings |= dict.fromkeys((*self._cancellations, *sessions.replaced), ABORTED)
-        self._cancellations, sessions.replaced = [], []
+        endings |= self._cancellations | dict.fromkeys(sessions.replaced, ABORTED)
+        self._cancellations, sessions.replaced = {}, []
         # The latest first, so that a turn is aborted rather than failed by the one that it waits for.
         for job_id in reversed(list(endings)):
             sessions.cancel(job_id, endings[job_id])
@@ -197,7 +282,11 @@ class EngineLoop:
     def _report(self, deltas: list[Delta]) -> None:
         with self._changed:
             self.sessions.observe(deltas)
-            for job_id in (delta.job_id for delta in deltas if delta.summary is not None):
-                self._open.remove(job_id)
-                self._deadlines.cancel(job_id)
+            ended = [(self._open.pop(delta.job_id), delta) for delta in deltas if delta.summary is not None]
+            for job, _ in ended:
+                self._deadlines.cancel(job.id)
+        if self.journal.follows_tokens:
+            self.journal.follow(deltas)
+            for job, last in ended:
+                self.journal.close_entry(job, last)
         self._deliver(deltas)

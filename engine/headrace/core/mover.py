@@ -1,6 +1,7 @@
 """Copies KV blocks: within the pool, and between it and host memory."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -30,13 +31,25 @@ class Mover:
     The steps' stream only moves blocks between the pool and two staging buffers.
     """
 
-    def __init__(self, pool: torch.Tensor, batch: Batch, through_numpy: bool, has_tiers: bool) -> None:
+    def __init__(self, pool: torch.Tensor, batch: Batch, through_numpy: bool) -> None:
         self._blocks, self._batch = pool.flatten(1).view(torch.uint8), batch
         self._on_host = self._blocks.numpy() if through_numpy else None
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda and has_tiers else None
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         self._unloaded: torch.cuda.Event | None = None
-        num_staged = min(max(_STAGING_BYTES // self._blocks.shape[1], 1), len(pool)) * (has_tiers and not through_numpy)
-        self._outgoing, self._incoming = self._blocks.new_empty(2, num_staged, self._blocks.shape[1])
+
+    @functools.cached_property
+    def _outgoing(self) -> torch.Tensor:
+        """Made at the first copy, since an engine may never have another tier."""
+        return self._blocks.new_empty(
+            min(max(_STAGING_BYTES // self._blocks.shape[1], 1), len(self._blocks)), self._blocks.shape[1]
+        )
+
+    @functools.cached_property
+    def _incoming(self) -> torch.Tensor:
+        staging = torch.empty_like(self._outgoing)
+        # Its memory may have served a step that is still queued.
+        self._unloaded = torch.cuda.current_stream().record_event() if self._stream else None
+        return staging
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         if self._on_host is not None:
@@ -65,9 +78,10 @@ class Mover:
             for block, page in writes:
                 self._on_host[block] = page.data
             return
+        incoming = self._incoming
         for indices, pages in self._in_parts(writes):
             with self._aside(self._unloaded):
-                for staged, page in zip(self._incoming, pages, strict=False):
+                for staged, page in zip(incoming, pages, strict=False):
                     staged.copy_(torch.from_numpy(np.require(page.data, requirements="W")), non_blocking=True)
             self._join()
             self._blocks.index_copy_(0, indices, self._incoming[: len(pages)])

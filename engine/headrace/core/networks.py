@@ -1,13 +1,12 @@
 """Loads a model onto the device: its network, and its tower and adapters if it has them."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from headrace.adapters.setup import open_adapters
-from headrace.adapters.store import AdapterStore
 from headrace.config import ExecutorConfig
 from headrace.core.preparing import Tower
-from headrace.core.protocol import VisionInfo
+from headrace.core.protocol import Site, VisionInfo
 from headrace.core.sizing import require_memory, usable_memory
 from headrace.media.audio import AudioTower
 from headrace.models.decoder import Decoder
@@ -16,6 +15,7 @@ from headrace.models.loading import Model
 from headrace.models.network import Network
 from headrace.models.pooler import Pooler
 from headrace.models.quantised import Dequantised
+from headrace.models.source import WeightSource
 from headrace.models.weights import Checkpoint, DigestedWeights, Weights
 from headrace_kernels.interface import Kernels
 
@@ -25,10 +25,10 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     network: Network
-    adapters: AdapterStore | None
+    sites: list[Site]
     tower: Tower | None
     vision: VisionInfo | None
-    weights_digest: str
+    source: WeightSource
     quantization: str
 
 
@@ -39,7 +39,7 @@ def keeps_fp8(model: Model, config: ExecutorConfig, kernels: Kernels) -> bool:
 
 
 def load_network(model: Model, config: ExecutorConfig, kernels: Kernels) -> Loaded:
-    spec, digested = model.spec, DigestedWeights(model.weights)
+    spec, digested = model.spec, DigestedWeights(model.weights, hashes=config.storage is not None)
     weights = model.weights
     fp8_codes = weights.fp8_codes if isinstance(weights, Dequantised) and keeps_fp8(model, config, kernels) else None
     resident = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
@@ -48,20 +48,21 @@ def load_network(model: Model, config: ExecutorConfig, kernels: Kernels) -> Load
     require_memory("the weights", needed, usable_memory(kernels.device, config), "choose a smaller model or dtype")
     logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", kernels.device)
 
-    load = Loader(digested if config.storage else model.weights, kernels, config.quantization, resident, fp8_codes)
+    load = Loader(digested, kernels, config.quantization, resident, fp8_codes)
     network, (tower, vision) = _network(model, load), _tower(model, config, load)
     model.weights.close()
-    adapters = open_adapters(config, kernels, load.sites, spec.names.prefixes)
-    return Loaded(
-        network, adapters, tower, vision, digested.digest(), "stored fp8" if fp8_codes else config.quantization
+    fixed_because = "they stay in FP8" if fp8_codes else None if model.reopen else "transformers' layers hold them"
+    source = WeightSource(
+        model, digested.shapes, load.twins, fixed_because, digested.digest() if config.storage else None
     )
+    return Loaded(network, load.sites, tower, vision, source, "stored fp8" if fp8_codes else config.quantization)
 
 
 def _network(model: Model, load: Loader) -> Network:
     if model.module is not None:
         from headrace.models.fallback import Fallback
 
-        _read_all(model.weights, load.weights)
+        _read_all(model.weights, load.weights, lambda name: True)
         return Fallback(model.spec, model.module, load.kernels)
     if model.spec.causal:
         return Decoder(model.spec, load)
@@ -69,10 +70,10 @@ def _network(model: Model, load: Loader) -> Network:
     return Pooler(model.spec, load, model.pooling.mode)
 
 
-def _read_all(source: Weights, through: Weights) -> None:
-    """So that a digest covers them."""
+def _read_all(source: Weights, through: Weights, is_wanted: Callable[[str], bool]) -> None:
+    """Of a module of transformers', so that digests and updates cover them."""
     assert isinstance(source, Checkpoint)
-    for name in source:
+    for name in filter(is_wanted, source):
         if (tensor := source.stored(name)).is_floating_point() and tensor.ndim:
             through.read(name, tuple(tensor.shape))
 
@@ -82,7 +83,8 @@ def _tower(model: Model, config: ExecutorConfig, load: Loader) -> tuple[Tower | 
         return AudioTower(model.spec.encoder, load), None
     if not (model.spec.sees_images and config.max_images):
         return None, None
-    from headrace.media.images import ImageTower  # imports transformers' modelling code, which is slow
+    from headrace.media.images import ImageTower, is_of_the_tower  # imports transformers' modelling code, which is slow
 
+    _read_all(model.weights, load.weights, is_of_the_tower)
     tower = ImageTower(model, config, load.kernels)
     return tower, VisionInfo(tower.token_id, config.max_images)

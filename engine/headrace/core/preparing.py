@@ -33,7 +33,7 @@ class Preparation:
 
 class Preparer:
     def __init__(self, model: ModelInfo, adapters: Adapters | None = None, tower: Tower | None = None) -> None:
-        self._model, self._adapters, self._tower = model, adapters, tower
+        self._model, self._adapters, self.tower = model, adapters, tower
 
     def begin(self, job: Job) -> Preparation:
         """Called in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
@@ -41,7 +41,7 @@ class Preparer:
             is_ready, adapter = self._adapters.claim(job.adapter) if job.adapter and self._adapters else (True, None)
         except RequestError as error:
             return Preparation(_refusing(error))
-        tower = self._tower if job.images or (job.source and job.source.features is not None) else None
+        tower = self.tower if job.images or (job.source and job.source.features is not None) else None
 
         def finish() -> tuple[Job, Attached]:
             loaded, encoded = adapter() if adapter else None, tower(job, self._model) if tower else job
@@ -52,7 +52,7 @@ class Preparer:
     def close(self) -> None:
         if self._adapters is not None:
             self._adapters.close()
-        self._adapters = self._tower = None
+        self._adapters = self.tower = None
 
 
 def _refusing(error: RequestError) -> Callable[[], tuple[Job, Attached]]:

@@ -9,6 +9,8 @@ from headrace.kv.layout import KvLayout
 from headrace.result import FinishReason, RequestMetrics, TokenScores
 
 DEFAULT_RETENTION = 35
+FIRST_VERSION = "0"
+"""Of the weights that an engine starts with."""
 TIERS = ("device", "host", "storage")
 
 
@@ -47,7 +49,6 @@ class Site:
 class AdapterInfo:
     sites: list[Site]
     most_rank: int
-    names: list[str]
     largest: float
     """Of the dtype that slots have."""
 
@@ -124,6 +125,7 @@ class ModelInfo:
     adapters: AdapterInfo | None = None
     routes_per_token: int = 0
     """Layers with experts, times the experts of a token."""
+    metric_labels: dict[str, list[str]] = field(default_factory=dict)
 
     def room(self, prompt_length: int, num_sequences: int) -> int:
         """The most new tokens that a request can be given."""
@@ -300,6 +302,15 @@ class Pooling:
 
 
 @dataclass(frozen=True, slots=True)
+class Observing:
+    label: str = ""
+    """The id that its client knows it by."""
+    no_logs: bool = False
+    traceparent: str | None = None
+    tracestate: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """A request that has been checked and tokenised, with every default filled in."""
 
@@ -328,6 +339,7 @@ class Job:
     """Each has one token in the prompt, which the engine replaces."""
     source: Source | None = None
     pooling: Pooling | None = None
+    observing: Observing = Observing()
 
     @property
     def num_input_tokens(self) -> int:
@@ -372,6 +384,7 @@ class Summary:
     session: SessionFacts | None = None
     num_input_tokens: int | None = None
     """With images and audio as the engine has encoded them."""
+    weight_version: str | None = None
 
 
 @dataclass(slots=True)

@@ -23,6 +23,7 @@ from headrace.stats import (
 )
 
 _NO_BATCHING = InflightBatchingStats(0, 0, 0, 0, 0)
+_RATE_SECONDS = 5.0
 _MEMORY_PERIOD = 0.5  # asking the system every step would cost more than the rest of the statistics
 
 
@@ -45,7 +46,14 @@ class Recorder:
         self._step_began = self._memory_read = 0.0
         self._memory = 0, 0
         self._batching = _NO_BATCHING
-        self._empty_slots = 0
+        self._empty_slots = self.num_drafted = self.num_accepted = 0
+        self._progress: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=int(_RATE_SECONDS / _MEMORY_PERIOD) + 1)
+
+    def tokens_per_second(self) -> float:
+        """Lately. May be called from another thread."""
+        now, total = time.monotonic(), self._generation_tokens
+        since, earlier = next((one for one in list(self._progress) if one[0] > now - _RATE_SECONDS), (0.0, total))
+        return (total - earlier) / (now - since)
 
     def load(self) -> Load:
         """May be called from another thread, during a step."""
@@ -100,6 +108,10 @@ class Recorder:
 
     def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
         scheduler = self._scheduler
+        if self._step_began - self._progress[-1][0] > _MEMORY_PERIOD:
+            self._progress.append((self._step_began, self._generation_tokens))
+        for drafted, accepted in (one.verified for one in deltas if one.verified) if plan.shares else ():
+            self.num_drafted, self.num_accepted = self.num_drafted + drafted, self.num_accepted + accepted
         self._prompt_tokens += sum(request.job.num_input_tokens for request in plan.started)
         self._generation_tokens += sum([len(one.token_ids) for one in deltas if one.beam is None or one.ending])
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)

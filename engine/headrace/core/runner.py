@@ -15,12 +15,13 @@ from headrace.core.processors import Processor
 from headrace.core.protocol import Job, Sampling, Source, Stopping
 from headrace.core.rows import Rows
 from headrace.core.sizing import Capacity
+from headrace.errors import HeadraceError
 from headrace.models.attention import AttentionPlan
 from headrace.models.decoder import Decoder
 from headrace.models.network import Network
 from headrace.models.stack import Memory
 from headrace.scheduling.step import Outcome, RowSettings, Step
-from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels import BLOCK_TOKENS, NO_TOKEN, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels
 from headrace_kernels.links import RowLinks
@@ -35,6 +36,15 @@ def decode_buckets(largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [min(largest, sizes[-1])]
 
 
+Pools = tuple[torch.Tensor, torch.Tensor | None]
+"""For self-attention and for cross-attention."""
+
+
+def make_pools(kernels: Kernels, capacity: Capacity, attention: AttentionPlan) -> Pools:
+    sources = kernels.kv_pool(capacity.num_source_blocks + 1, attention.block) if capacity.source_length else None
+    return kernels.kv_pool(capacity.num_blocks + 1, attention.block), sources
+
+
 class Runner:
     """Owns one more row and one more block than the scheduler knows of. Padding and warm-up steps use those."""
 
@@ -45,7 +55,7 @@ class Runner:
         capacity: Capacity,
         processors: Mapping[str, Processor],
         attention: AttentionPlan,
-        has_tiers: bool,
+        pools: Pools,
         slots: ops.AdapterSlots | None = None,
     ) -> None:
         spec, limits = network.spec, capacity.limits
@@ -53,10 +63,9 @@ class Runner:
         self._batch = kernels.batch(limits, spec.query_heads // spec.kv_heads)
         self._spare_row, self._spare_block = limits.rows - 1, capacity.num_blocks
         self._spare_source_block = capacity.num_source_blocks
-        self._pool = kernels.kv_pool(capacity.num_blocks + 1, attention.block)
-        self._mover = Mover(self._pool, self._batch, kernels.has_own_threads, has_tiers)
+        self._pool, source_pool = pools
+        self._mover = Mover(self._pool, self._batch, kernels.has_own_threads)
         self._rows = Rows(self._batch, kernels.has_own_threads)
-        source_pool = kernels.kv_pool(capacity.num_source_blocks + 1, attention.block) if spec.encoder else None
         memory = Memory(self._batch, self._pool, attention, slots, source_pool)
         self._forward = network.build(memory)
         self._encoder = (
@@ -74,19 +83,26 @@ class Runner:
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
-        limits, row = self._batch.limits, self._spare_row
-        count = min(BLOCK_TOKENS, limits.tokens, limits.length)
-        links = RowLinks(0, count, (self._spare_source_block,))
-        source = Job(0, [], Stopping(0), source=Source([0] * count))
         for index, program in enumerate(self._forward.programs):
-            step = Step([RowSettings(row, Sampling(), 1)], links=[(row, links)], has_adapters=bool(index))
-            step.new_blocks = [(group, row, 0, self._spare_block) for group in range(limits.layer_groups)]
-            step.sources = [(source, links)] if self._encoder else []
-            step.add(row, 0, count, outputs=1, samples=True)
-            self.launch(step)()
+            self._run_spare(BLOCK_TOKENS, has_adapters=bool(index))
             # Largest first, so that smaller graphs fit in the memory that it reserved.
             for size in reversed(self._buckets):
-                program.capture(self._batch.describe_decodes([row] * size, [0] * size))
+                program.capture(self._batch.describe_decodes([self._spare_row] * size, [0] * size))
+
+    def probe(self) -> None:
+        """Runs a step that touches no request. Raises if the device cannot."""
+        if NO_TOKEN in self._run_spare(1, has_adapters=False).sampled:
+            raise HeadraceError("the model gives NaN for any input")
+
+    def _run_spare(self, most_tokens: int, has_adapters: bool) -> Outcome:
+        limits, row = self._batch.limits, self._spare_row
+        count = min(most_tokens, limits.tokens, limits.length)
+        links = RowLinks(0, count, (self._spare_source_block,))
+        step = Step([RowSettings(row, Sampling(), 1)], links=[(row, links)], has_adapters=has_adapters)
+        step.new_blocks = [(group, row, 0, self._spare_block) for group in range(limits.layer_groups)]
+        step.sources = [(Job(0, [], Stopping(0), source=Source([0] * count)), links)] if self._encoder else []
+        step.add(row, 0, count, outputs=1, samples=True)
+        return self.launch(step)()
 
     def expert_load(self) -> np.ndarray | None:
         """May be called from another thread. It does not wait for the steps in flight."""
@@ -124,20 +140,14 @@ class Runner:
 
         return outcome
 
+    def free(self) -> None:
+        """Lets go of the weights, the pool and the graphs. No step can run afterwards."""
+        for name in ("_forward", "_editor", "_sampler", "_logits", "_encoder", "_rows", "_mover", "_pool", "_batch"):
+            vars(self).pop(name, None)
+
     def close(self) -> None:
-        """Frees the weights and the pool."""
         self._kernels.close()
-        del (
-            self._forward,
-            self._editor,
-            self._sampler,
-            self._logits,
-            self._encoder,
-            self._rows,
-            self._mover,
-            self._pool,
-            self._batch,
-        )
+        self.free()
         torch.cuda.empty_cache()
 
     def _move_blocks(self, step: Step) -> None:

@@ -25,6 +25,10 @@ _HOST_CACHE_SHARE = 0.7
 _CHUNK_SHARE = 1 / 8
 
 
+class ShortageError(StartupError):
+    """Of memory."""
+
+
 @dataclass(frozen=True)
 class Capacity:
     max_batch_size: int
@@ -69,7 +73,9 @@ def usable_memory(device: torch.device, config: ExecutorConfig) -> int:
 
 def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
     if needed > usable:
-        raise StartupError(f"too little memory: {what} would take {size_text(needed)} of {size_text(usable)}; {advice}")
+        raise ShortageError(
+            f"too little memory: {what} would take {size_text(needed)} of {size_text(usable)}; {advice}"
+        )
 
 
 def plan_capacity(config: ExecutorConfig, kernels: Kernels, network: Network, attention: AttentionPlan) -> Capacity:

@@ -9,19 +9,19 @@ from collections.abc import Collection
 import torch
 from tokenizers import Tokenizer
 
-from headrace.adapters.setup import count_slots
+from headrace.adapters.setup import count_slots, open_adapters
 from headrace.adapters.slots import SlotCache
 from headrace.config import STORED_FORMATS, ExecutorConfig
 from headrace.core.checks import check_options, check_precision
+from headrace.core.device import Device
 from headrace.core.engine import Engine
-from headrace.core.networks import Loaded, keeps_fp8, load_network
+from headrace.core.networks import keeps_fp8, load_network
 from headrace.core.preparing import Preparer
 from headrace.core.processors import load_processors
-from headrace.core.protocol import EncoderInfo, ModelInfo
+from headrace.core.protocol import AdapterInfo, EncoderInfo, ModelInfo, VisionInfo
 from headrace.core.recorder import Recorder
-from headrace.core.runner import Runner
 from headrace.core.sizing import Capacity, drafts_trees, plan_capacity
-from headrace.core.tiering import build_tiers, kv_identity, open_storage
+from headrace.core.tiering import build_tiers
 from headrace.errors import StartupError, first_line
 from headrace.host import usable_cores
 from headrace.kv.manager import KvManager
@@ -97,14 +97,14 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     processors, store = load_processors(config.logits_processors), open_store(config)
     attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config))
     loaded = load_network(model, config, kernels)
-    bank = loaded.adapters.bank if loaded.adapters else None
+    adapters = open_adapters(config, kernels, loaded.sites, spec.names.prefixes)
+    bank = adapters.bank if adapters else None
     drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
     capacity = plan_capacity(config, kernels, loaded.network, attention)
 
     logger.info("warming up (the first start compiles the kernels)")
-    has_tiers = bool(store or capacity.num_host_blocks)
-    runner = Runner(kernels, loaded.network, capacity, processors, attention, has_tiers, bank.slots if bank else None)
-    runner.warm_up()
+    parts = Device(config, kernels, loaded, adapters, attention, capacity, processors)
+    assert parts.runner is not None
     logger.info(
         "%s, KV pool of %d tokens, length limit %d",
         str(kernels.dtype).removeprefix("torch."),
@@ -112,10 +112,7 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
         capacity.max_model_len,
     )
 
-    storage = None
-    if store is not None:
-        identity = kv_identity(loaded.weights_digest, spec, attention, kernels, loaded.quantization)
-        storage = open_storage(store, identity, attention, config, on_gpu)
+    storage = parts.open_storage(store, loaded.source.digest()) if store is not None else None
     tiers = build_tiers(config, spec, attention, capacity, device.type, storage)
     kv = KvManager(tiers, capacity.layout, config.prefix_caching)
     slots = SlotCache(len(bank.slots.values), bank.load) if bank else None
@@ -131,15 +128,22 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels) -> Engine:
     )
     gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
     histories = config.iter_stats_max_iterations, config.request_stats_max_iterations
-    recorder = Recorder(scheduler, *histories, gpu_memory, runner.expert_load)
+    recorder = Recorder(scheduler, *histories, gpu_memory, parts.expert_load)
     pieces = Pieces(Tokenizer.from_str(model.tokenizer.serialised)) if model.tokenizer else None
     overlap = on_gpu if config.overlap is None else config.overlap
-    info = _describe(model, config, capacity, loaded, list(processors))
-    return Engine(info, scheduler, runner, recorder, pieces, overlap, Preparer(info, loaded.adapters, loaded.tower))
+    info = _describe(model, config, capacity, loaded.vision, bank.info if bank else None, list(processors))
+    return Engine(
+        info, scheduler, parts.runner, recorder, pieces, overlap, Preparer(info, adapters, parts.tower), parts
+    )
 
 
 def _describe(
-    model: Model, config: ExecutorConfig, capacity: Capacity, loaded: Loaded, processors: list[str]
+    model: Model,
+    config: ExecutorConfig,
+    capacity: Capacity,
+    vision: VisionInfo | None,
+    adapters: AdapterInfo | None,
+    processors: list[str],
 ) -> ModelInfo:
     spec, mixture, encoder = model.spec, model.spec.mixture, None
     longest = capacity.max_model_len - spec.causal
@@ -168,9 +172,10 @@ def _describe(
         generates=spec.generates,
         pooling=model.pooling,
         encoder=encoder,
-        vision=loaded.vision,
-        adapters=loaded.adapters.bank.info if loaded.adapters else None,
+        vision=vision,
+        adapters=adapters,
         routes_per_token=len(mixture.layers) * mixture.choices if mixture else 0,
+        metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
     )
 
 

@@ -17,7 +17,7 @@ def stage_of(request: RequestState) -> Stage:
     return "generation_in_progress" if unfinished[0].num_generated else "context_in_progress"
 
 
-def summarise(request: RequestState) -> Summary:
+def summarise(request: RequestState, weight_version: str) -> Summary:
     seconds, phase = dict.fromkeys(("queue", "prefill", "decode"), 0.0), "prefill"
     for (kind, began), (_, ended) in pairwise(request.events):
         phase = "decode" if kind == "first_token" else phase
@@ -33,4 +33,4 @@ def summarise(request: RequestState) -> Summary:
         dict(zip(TIERS, request.cached_tokens, strict=True)),
     )
     first_wait = None if request.started_at is None else request.started_at - request.arrived_at
-    return Summary(sum(request.cached_tokens), first_wait, metrics, None, request.job.num_input_tokens)
+    return Summary(sum(request.cached_tokens), first_wait, metrics, None, request.job.num_input_tokens, weight_version)

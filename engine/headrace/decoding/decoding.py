@@ -128,7 +128,7 @@ class Decoding(ABC):
 
     def _score_prompt(self, share: Share, outcome: Outcome) -> list[Delta]:
         scoring, prompt = self.job.scoring, self.job.prompt
-        first = share.start + share.count - share.samples - share.num_scored
+        first = share.first_scored
         rows = [outcome.raw[output] for output in range(share.first_output, share.sampled_output)]
         delta = Delta(self.job.id, share.sequence.index, [])
         if scoring.prompt_top is not None:

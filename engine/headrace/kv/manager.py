@@ -51,6 +51,8 @@ class KvManager:
         self.has_windows = any(layout.windows)
         self._most_held = [layout.most_held(group) for group in range(self.layer_groups)]
         self.num_allocated = self.num_reused = self.num_missed = 0
+        self.version = b""
+        """Of the weights, unless it is the first."""
 
     def no_blocks(
         self, salt: str | None = None, context: bytes = b"", marks: Mapping[int, bytes] | None = None
@@ -183,7 +185,7 @@ class KvManager:
                 # A session needs only what its last tokens attend to.
                 is_passed = blocks.tables[group][index] == PASSED
                 claims = [keep for keep in keeps[index] if not (is_passed and keep.session)]
-                self.tiers.claim(blocks.digests[index] + bytes([group]), claims)
+                self.tiers.claim(blocks.digests[index] + bytes([group]) + self.version, claims)
 
     def release(self, blocks: SequenceBlocks, preempted: bool = False, keep: bool = True) -> None:
         # Tails first: they are evicted first, and are of no use without their heads.
@@ -200,4 +202,4 @@ class KvManager:
             content = array("i", token_ids[known * self.block_tokens : (known + 1) * self.block_tokens])
             earlier, mark = digests[-1] if known else blocks.root, blocks.marks.get(known, b"")
             digests.append(hashlib.sha256(earlier + content.tobytes() + mark).digest())
-        return digests[index] + bytes([group])
+        return digests[index] + bytes([group]) + self.version

@@ -44,3 +44,8 @@ class SourcePool:
         if not entry.holders:
             self._unheld[name] = None
             self.num_free += len(entry.blocks)
+
+    def flush(self) -> None:
+        for name in self._unheld:
+            self._blank += self._entries.pop(name).blocks
+        self._unheld.clear()

@@ -136,6 +136,28 @@ class Tiers:
         self._transfers.reads.append((block, page := Page()))
         return page
 
+    def flush(self) -> int:
+        """Takes every name in memory away, and says how many there were. Blocks that are held stay held."""
+        pool, count = self.pool, len(self.pool.by_name.keys() | self.pages.keys())
+        for block in list(pool.by_name.values()):
+            pool.unname(block)
+        while pool.cached:
+            pool.blank.append(pool.cached.pop())
+        self.pages.clear()
+        self._page_order, self.retention, self._unsaved = EvictionOrder(), Retention(), []
+        self.drop_saves(self.take_transfers())
+        return count
+
+    def drop_saves(self, transfers: Transfers) -> None:
+        while transfers.saves and self.storage:
+            self.storage.settle(transfers.saves.pop()[0], is_stored=False)
+
+    def replace_storage(self, storage: Storage | None) -> Storage | None:
+        """Returns the old one."""
+        self.drop_saves(self._transfers)
+        old, self.storage, self._unsaved = self.storage, storage, []
+        return old
+
     def save_later(self, names: Iterable[bytes]) -> None:
         self._unsaved += names
 

@@ -24,6 +24,10 @@ from headrace_kernels.interface import Kernels
 _OF_THE_TEXT = ("text_model.", "language_model.", "lm_head.")
 
 
+def is_of_the_tower(name: str) -> bool:
+    return not any(part in name for part in _OF_THE_TEXT)
+
+
 @dataclass
 class _Seen:
     token_ids: list[int]
@@ -56,8 +60,7 @@ class ImageTower:
         described.text_config.num_hidden_layers, described.text_config.vocab_size = 0, 1
         described.text_config.pad_token_id = None
         assert isinstance(model.weights, Checkpoint)
-        names = (name for name in model.weights if not any(part in name for part in _OF_THE_TEXT))
-        tensors = {name: model.weights.stored(name).clone() for name in names}
+        tensors = {name: model.weights.stored(name).clone() for name in filter(is_of_the_tower, model.weights)}
         kind = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(described)]
         self._module = build_module(kind, described, tensors, self._aside.dtype, _OF_THE_TEXT).model
         move_module(self._module, self._aside.device, self._aside.dtype)

@@ -1,7 +1,9 @@
 """Finds a checkpoint's files, on disk or on the Hugging Face hub. No torch."""
 
+import contextlib
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,16 @@ def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
     if single.exists() or not index.exists():
         return [single]
     return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+
+def stamp_of(paths: Iterable[Path]) -> object:
+    """Changes when one of the files does."""
+    stamp = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            stamp.append((path.name, status.st_ino, status.st_size, status.st_mtime_ns))
+    return stamp
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -40,6 +40,8 @@ class Loader:
         self._quantization, self._fp8_codes, self._streaming = quantization, fp8_codes, Streaming(resident_share)
         self._tables: dict[str, ops.Weight] = {}
         self.sites: list[Site] = []
+        self.twins: dict[str, str] = {}
+        """Tied tables that are stored again, and the first of each."""
 
     def has(self, spec: DecoderSpec, *names: str) -> bool:
         return stored_name(self.weights, spec, *names) in self.weights
@@ -56,7 +58,9 @@ class Loader:
         if name not in self._tables:
             table = self._pack(self.weights.read(name, (spec.vocab_size, spec.hidden)))
             # Tied tables may be stored twice. And some that are said to be tied differ, as they were trained.
-            self._tables[name] = next((one for one in self._tables.values() if _are_equal(one, table)), table)
+            first = next((own for own, one in self._tables.items() if _are_equal(one, table)), None)
+            self._tables[name] = self._tables[first] if first else table
+            self.twins |= {name: first} if first and spec.tied_embeddings else {}
         return self._tables[name]
 
     def small_table(self, spec: DecoderSpec, name: str | None, rows: int, skipped: int = 0) -> ops.Weight | None:

@@ -1,8 +1,9 @@
 """Reads a checkpoint's configs and tokenizer through transformers, and opens its weights."""
 
 import copy
+import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from headrace.core.protocol import PoolingInfo, Script, TokenizerInfo
 from headrace.errors import RequestError, StartupError, first_line
 from headrace.models import positions
 from headrace.models.families import FAMILIES
-from headrace.models.files import find_checkpoint, find_small_files, has_tokenizer, read_json, weight_files
+from headrace.models.files import find_checkpoint, find_small_files, has_tokenizer, read_json, stamp_of, weight_files
 from headrace.models.loader import stored_name
 from headrace.models.pooling import read_pooling, trained_length
 from headrace.models.quantised import Dequantised
@@ -46,13 +47,23 @@ class Model:
     folder: Path | None = None
     module: Any = None
     """transformers' own, if ours cannot run it."""
+    reopen: Callable[[], Checkpoint] | None = None
 
 
 def open_model(model: str, config: ExecutorConfig) -> Model:
     folder = find_checkpoint(model, config.revision, config)
-    described, paths = read_json(folder / "config.json"), weight_files(folder)
-    weights = SafetensorsWeights(paths) if all(map(Path.exists, paths)) else unpickled(weight_files(folder, True))
-    return _open(described, weights, folder, config)
+    is_pickled = not all(map(Path.exists, weight_files(folder)))
+    paths = weight_files(folder, is_pickled)
+    stamp = stamp_of(paths)
+
+    def open_weights() -> Checkpoint:
+        if stamp_of(paths) != stamp:
+            raise StartupError(
+                "the checkpoint's files have changed since they were loaded; update the weights from them"
+            )
+        return unpickled(paths) if is_pickled else SafetensorsWeights(paths)
+
+    return _open(read_json(folder / "config.json"), open_weights, folder, config)
 
 
 def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: ExecutorConfig) -> Model:
@@ -62,12 +73,18 @@ def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: Execu
     if config.revision:
         raise StartupError(f"revision {config.revision!r} applies to hub models, and this one is in memory")
     check_supported(described)
-    return _open(dict(described), MemoryWeights(tensors), None, config)
+    return _open(dict(described), functools.partial(MemoryWeights, copy.copy(tensors)), None, config)
 
 
-def _open(described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: ExecutorConfig) -> Model:
-    if quantisation := described.pop("quantization_config", None):
-        weights = Dequantised(weights, quantisation)
+def _open(
+    described: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: ExecutorConfig
+) -> Model:
+    quantisation = described.pop("quantization_config", None)
+
+    def reopen() -> Checkpoint:
+        return Dequantised(open_stored(), quantisation) if quantisation else open_stored()
+
+    weights = reopen()
     if config.quantization in STORED_FORMATS and config.quantization != getattr(weights, "method", None):
         raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
     try:
@@ -103,6 +120,7 @@ def _open(described: dict[str, Any], weights: Checkpoint, folder: Path | None, c
         described=described,
         folder=folder,
         module=module,
+        reopen=reopen if module is None else None,
     )
 
 

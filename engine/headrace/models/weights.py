@@ -102,20 +102,22 @@ def unpickled(paths: Sequence[Path]) -> MemoryWeights:
 
 
 class DigestedWeights:
-    """Hashes what is read, since two fine-tunes of one model differ in nothing else."""
+    """Notes what is read, and may hash it, since two fine-tunes of one model differ in nothing else."""
 
-    def __init__(self, source: Weights) -> None:
-        self._source = source
+    def __init__(self, source: Weights, hashes: bool = True) -> None:
+        self._source, self._hashes = source, hashes
         self._digests: set[bytes] = set()
+        self.shapes: dict[str, tuple[int, ...]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._source
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        tensor = self._source.read(name, shape)
-        digest = hashlib.sha256(f"{name} {tensor.dtype} {list(shape)}".encode())
-        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
-        self._digests.add(digest.digest())
+        tensor, self.shapes[name] = self._source.read(name, shape), shape
+        if self._hashes:
+            digest = hashlib.sha256(f"{name} {tensor.dtype} {list(shape)}".encode())
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+            self._digests.add(digest.digest())
         return tensor
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from headrace.kv.manager import KvManager, Prefix
+from headrace.scheduling.limits import Limits
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState
@@ -14,7 +15,10 @@ _COPIES = 2  # a fork's own partial block, and one more while it is being copied
 
 
 class Admission:
-    def __init__(self, kv: KvManager, residency: Residency, waiting: WaitingQueue, policy: Policy) -> None:
+    def __init__(
+        self, kv: KvManager, residency: Residency, waiting: WaitingQueue, policy: Policy, limits: Limits
+    ) -> None:
+        self._limits = limits
         self._kv, self._residency, self._waiting, self._policy = kv, residency, waiting, policy
         self._prefetching: list[RequestState] = []
         # A shared block that one window leaves may stay in another, so a guarantee cannot count on sharing.
@@ -23,7 +27,12 @@ class Admission:
     def next_in_line(self) -> RequestState | None:
         """Those that wait for storage, or for their adapter's copy, let the others pass."""
         attachments, storage = self._residency.attachments, self._kv.tiers.storage
-        ready = self._waiting.first(_PREFETCHED) if storage is None else self._prefetch(storage)
+        if suspects := self._limits.suspects:
+            ready = [one for one in suspects[:1] if self._waiting.get(one.job.id)]
+        elif self._limits.is_draining:
+            ready = [one for one in self._waiting if one.num_preemptions]
+        else:
+            ready = self._waiting.first(_PREFETCHED) if storage is None else self._prefetch(storage)
         return next((one for one in ready if not attachments.is_loading(one)), None)
 
     def _prefetch(self, storage: Storage) -> list[RequestState]:

@@ -58,3 +58,7 @@ class Attachments:
         if step.rows:
             step.has_adapters = self.slots is not None and self.slots.num_holds > 0
             step.sources, self._unencoded = self._unencoded, []
+
+    def flush(self) -> None:
+        if self.sources is not None:
+            self.sources.flush()

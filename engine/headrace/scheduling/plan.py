@@ -37,6 +37,10 @@ class Share:
         return cls(sequence, start, count, num_scored, start + count == sequence.length) if count else None
 
     @property
+    def first_scored(self) -> int:
+        return self.start + self.count - self.samples - self.num_scored
+
+    @property
     def sampled_output(self) -> int:
         return self.first_output + self.num_scored
 

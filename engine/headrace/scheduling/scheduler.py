@@ -7,6 +7,7 @@ from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import KvManager
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import Attachments
+from headrace.scheduling.limits import Limits
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
@@ -41,12 +42,12 @@ class Scheduler:
     ) -> None:
         self.kv, self.policy, self.drafter = kv, policy, drafter
         self.max_batch_size, self.max_num_tokens = max_batch_size, max_num_tokens
-        self._extra_outputs = extra_outputs
+        self._extra_outputs, self.limits = extra_outputs, Limits(max_batch_size, max_num_tokens)
         self.waiting = WaitingQueue()
         self.running: dict[int, RequestState] = {}
         self.attachments = attachments or Attachments()
         self.residency = Residency(kv, max_batch_size, self.attachments)
-        self._admission = Admission(kv, self.residency, self.waiting, policy)
+        self._admission = Admission(kv, self.residency, self.waiting, policy, self.limits)
         self._plans_in_flight = self._num_plans = self._num_arrived = 0
         self.num_preempted = 0
         self.static_batch_size, self._batch_is_closed = 0, False
@@ -68,6 +69,8 @@ class Scheduler:
             request.fetch = None
             self.running.pop(request.job.id, None)
             self.waiting.discard(request)
+            if request in self.limits.suspects:
+                self.limits.suspects.remove(request)
 
     def plan(self) -> Plan | None:
         """None if nothing can run before the step in flight is retired, or before storage has answered."""
@@ -76,7 +79,7 @@ class Scheduler:
             return None  # a draft continues from the last token
         self.kv.tiers.begin_step()
         self.attachments.begin_step()
-        plan = Plan(self.max_num_tokens, self._extra_outputs)
+        plan = Plan(self.limits.step_tokens, self._extra_outputs)
         if not self._fill(plan, coasts=not room):
             return None
         for share in plan.shares:
@@ -112,6 +115,35 @@ class Scheduler:
             if sequence.ending is not None and not sequence.steps_in_flight:
                 self.residency.vacate(sequence)
 
+    def retract(self) -> int:
+        """Queues all running requests again, and says how many. No step may be in flight."""
+        running = list(self.running.values())
+        for request in running:
+            self._preempt(request)
+        return len(running)
+
+    def abandon(self, plans: list[Plan]) -> None:
+        """In place of `retire`, for all steps in flight, if what they wrote cannot be trusted."""
+        for plan in reversed(plans):
+            self.kv.tiers.drop_saves(plan.step.transfers)
+            self.retire(plan)
+            for share in (share for share in plan.shares if share.num_scored):
+                share.sequence.request.next_scored = share.first_scored
+        self.retract()
+        self.flush()
+
+    def flush(self) -> int:
+        self.attachments.flush()
+        return self.kv.tiers.flush()
+
+    def forget_fetches(self) -> None:
+        for request in (*self.waiting, *self.running.values()):
+            request.fetch = None
+
+    @property
+    def has_started_requests(self) -> bool:
+        return bool(self.running) or any(request.num_preemptions for request in self.waiting)
+
     def _fill(self, plan: Plan, coasts: bool) -> bool:
         """False if it would have to preempt. A step in flight holds its blocks, and may yet free some."""
         victims, lacks_blocks = self._admission.victims(self.running.values()), False
@@ -141,8 +173,8 @@ class Scheduler:
                     (singles if gap == 1 else prompts).append(sequence)
                     if kv.has_windows:
                         kv.slide(sequence.blocks, sequence.num_computed, len(request.job.prompt))
-        del singles[self.max_num_tokens :]
-        return coasting[: self.max_num_tokens - len(singles)], singles, prompts
+        del singles[(budget := self.limits.step_tokens) :]
+        return coasting[: budget - len(singles)], singles, prompts
 
     def _add_prompts(self, plan: Plan, prompts: list[Sequence], admits: bool) -> None:
         newcomer = self._admission.next_in_line() if admits else None
@@ -189,6 +221,8 @@ class Scheduler:
         while not self._batch_is_closed and (request := admission.next_in_line()):
             if plan.tokens_left <= kept:
                 return
+            if len(self.running) >= self.limits.running:
+                break
             if not self.attachments.make_room(request):
                 if self.attachments.is_loading(request):
                     continue

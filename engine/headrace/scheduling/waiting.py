@@ -25,6 +25,10 @@ class WaitingQueue:
     def get(self, job_id: int) -> RequestState | None:
         return self._by_id.get(job_id)
 
+    def oldest(self) -> RequestState | None:
+        """May be called from another thread."""
+        return next(iter(self._by_age[:1]), None)
+
     def first(self, count: int) -> list[RequestState]:
         return self._by_rank[:count]
 

@@ -29,11 +29,11 @@ class EngineLost:
     reason: str = "the engine stopped while the request was open, and is restarting"
 
 
-Event = messages.Report | messages.LoadReport | messages.Refusal | EngineLost
+Event = messages.Report | messages.LoadReport | messages.Refusal | messages.Reply | messages.Ping | EngineLost
 
 
 class EngineClient:
-    """One thread calls `receive`. Any may call `submit`, `cancel` and `wake`."""
+    """One thread calls `receive`. Any may call `submit`, `control`, `cancel` and `wake`."""
 
     frontend: Frontend
 
@@ -76,6 +76,15 @@ class EngineClient:
                 self._channel.send(messages.encode(messages.Submit(list(jobs))))
             else:
                 self._backlog += [messages.Refusal(job.id, _RESTARTING) for job in jobs]
+                self._channel.wake()
+
+    def control(self, message: messages.Control) -> None:
+        """It ends in a reply, or in the engine's loss."""
+        with self._lock:
+            if self.ready:
+                self._channel.send(messages.encode(message))
+            else:
+                self._backlog.append(messages.Reply(message.id, _RESTARTING, "unavailable"))
                 self._channel.wake()
 
     def cancel(self, job_id: int) -> None:

@@ -1,7 +1,8 @@
 """What front ends and the engine process say to each other, as MessagePack."""
 
 import functools
-from typing import Any
+import json
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -24,6 +25,18 @@ class Submit(_Message):
 
 class Cancel(_Message):
     job_id: int
+
+
+class Control(_Message):
+    id: int
+    op: str
+    arguments: str
+    """As JSON, whose numbers have no limit."""
+    tensors: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, control_id: int, op: str, arguments: dict[str, Any], tensors: bytes | None) -> "Control":
+        return cls(control_id, op, json.dumps(arguments), np.frombuffer(tensors, np.uint8) if tensors else None)
 
 
 class Goodbye(_Message):
@@ -57,8 +70,19 @@ class Refusal(_Message):
     reason: str
 
 
-ToEngine = Hello | Submit | Cancel | Goodbye
-FromEngine = Welcome | Report | LoadReport | Refusal
+class Reply(_Message):
+    control_id: int
+    text: str
+    """The report as JSON, or the error's message."""
+    error: Literal["request", "unavailable", "engine"] | None = None
+
+
+class Ping(_Message):
+    """Fails to be sent if the front end has died."""
+
+
+ToEngine = Hello | Submit | Cancel | Control | Goodbye
+FromEngine = Welcome | Report | LoadReport | Refusal | Reply | Ping
 
 
 def _pack_array(array: Any) -> Any:

@@ -27,6 +27,7 @@ class Rendezvous:
         self.socket = folder / "engine.sock"
         self.address = f"ipc://{self.socket}"
         self._failure = folder / "failure"
+        self._pulse = folder / "pulse"
         self._front_ends = folder / "front-ends.lock"
 
     @classmethod
@@ -82,6 +83,18 @@ class Rendezvous:
         """Forgets the last engine."""
         self.socket.unlink(missing_ok=True)
         self._failure.unlink(missing_ok=True)
+        self._pulse.unlink(missing_ok=True)
+
+    def beat(self) -> None:
+        """Tells the supervisor that the engine makes progress."""
+        with contextlib.suppress(OSError):
+            self._pulse.touch()
+
+    def last_beat(self) -> int | None:
+        """None while the engine is starting."""
+        with contextlib.suppress(OSError):
+            return self._pulse.stat().st_mtime_ns
+        return None
 
     def report_failure(self, message: str) -> None:
         draft = self._failure.with_suffix(".draft")

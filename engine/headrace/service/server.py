@@ -24,21 +24,23 @@ from headrace.host import release_freed_memory
 from headrace.logs import log_to_stderr
 from headrace.service import messages
 from headrace.service.channel import Channel
+from headrace.service.desk import Desk
 from headrace.service.rendezvous import Rendezvous
 from headrace.service.supervisor import STOPPING_SECONDS
 
 logger = logging.getLogger("headrace.server")
 
-_LOAD_SECONDS, _STEADY_LOAD_SECONDS = 0.1, 1.0
+_LOAD_SECONDS, _STEADY_LOAD_SECONDS, _PULSE_SECONDS = 0.1, 1.0, 0.5
 
 
 class EngineServer:
     """Steps run on one thread. Another listens, so that a full queue is answered during a long step."""
 
-    def __init__(self, engine: Engine, config: ExecutorConfig, address: str) -> None:
-        self._model = engine.model
+    def __init__(self, engine: Engine, config: ExecutorConfig, rendezvous: Rendezvous) -> None:
+        self._model, self._rendezvous = engine.model, rendezvous
         self.loop = EngineLoop(engine, config, self._deliver)
-        self._lock = threading.Lock()
+        self._desk = Desk(self.loop, config, self._reply)
+        self._lock = threading.RLock()
         self._ids = itertools.count()
         # Front ends number their jobs independently, so the engine has numbers of its own.
         self._front_ends: dict[bytes, dict[int, int]] = {}
@@ -50,10 +52,10 @@ class EngineServer:
         self._announced_at = 0.0
         self._channel = Channel(zmq.ROUTER, copies=False)
         self._channel.socket.router_mandatory = True
-        self._channel.socket.bind(address)
+        self._channel.socket.bind(rendezvous.address)
 
     def listen(self) -> None:
-        due = 0.0
+        due, pulse_due = 0.0, 0.0
         while True:
             for front_end, payload in self._channel.receive(max(due - time.monotonic(), 0)):
                 with self._lock:
@@ -63,6 +65,22 @@ class EngineServer:
                 with self._lock:
                     self._announce(load)
                 due = time.monotonic() + _LOAD_SECONDS
+            if (now := time.monotonic()) >= pulse_due:
+                self._pulse(now)
+                pulse_due = now + _PULSE_SECONDS
+
+    def _pulse(self, now: float) -> None:
+        if (since := self.loop.working_since) is None or now - since < _PULSE_SECONDS:
+            self._rendezvous.beat()
+        # A front end whose jobs only wait is sent nothing else, so its death would go unseen.
+        if self.loop.is_paused or self._announced[0].requests_waiting:
+            with self._lock:
+                for front_end in [one for one, jobs in self._front_ends.items() if jobs]:
+                    self._send(front_end, messages.Ping())
+
+    def _reply(self, front_end: bytes, reply: messages.Reply) -> None:
+        with self._lock:
+            self._send(front_end, reply)
 
     def _handle(self, front_end: bytes, message: messages.ToEngine) -> None:
         match message:
@@ -75,6 +93,8 @@ class EngineServer:
                 self._submit(front_end, jobs)
             case messages.Cancel(job_id) if job_id in self._front_ends.get(front_end, {}):
                 self.loop.cancel(self._front_ends[front_end][job_id])
+            case messages.Control():
+                self._desk.take(front_end, message)
             case messages.Goodbye():
                 self._drop(front_end)
 
@@ -160,15 +180,14 @@ def main(rendezvous: Rendezvous, checkpoint: str, options: str) -> None:
     gc.enable()
     config = ExecutorConfig(**json.loads(options) | dict.fromkeys(LIBRARY_ONLY, 0))
     try:
-        engine = start_engine(open_model(checkpoint, config), config)
+        server = EngineServer(start_engine(open_model(checkpoint, config), config), config, rendezvous)
     except HeadraceError as error:
         rendezvous.report_failure(str(error))
         return
     release_freed_memory()
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
-    server = EngineServer(engine, config, rendezvous.address)
     threading.Thread(target=_run_or_exit, args=[server.listen], daemon=True).start()
-    loops += [server.loop] * (config.storage is not None)
+    loops += [server.loop] * bool(config.storage or config.otlp_endpoint or config.enable_control)
     server.loop.run()
 
 

@@ -20,6 +20,7 @@ STOPPING_SECONDS = 15
 """For an engine to save its cache."""
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_WATCH_SECONDS = 0.25
 _HEALTHY_SECONDS = 60  # an engine that lasted this long starts the back-off anew
 
 
@@ -46,7 +47,8 @@ def _dismiss(engine: subprocess.Popen[bytes]) -> None:
 
 
 class _Supervisor:
-    def __init__(self, rendezvous: Rendezvous, engine_command: list[str]) -> None:
+    def __init__(self, rendezvous: Rendezvous, engine_command: list[str], patience: float) -> None:
+        self._patience = patience
         self._rendezvous = rendezvous
         self._command = engine_command
         self._deserted = threading.Event()
@@ -89,14 +91,29 @@ class _Supervisor:
             self._rendezvous.clear()
             # The engine exits when this pipe closes, so it cannot outlive the supervisor.
             self._engine = engine = subprocess.Popen(self._command, stdin=subprocess.PIPE)
-        status = engine.wait()
+        if self._watch(engine):
+            return f"made no progress for {self._patience:g} s (watchdog_timeout), and was killed"
+        status = engine.returncode
         if status == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory"
         return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def _watch(self, engine: subprocess.Popen[bytes]) -> bool:
+        """Waits for its end, and says whether it had to be killed."""
+        seen, missed = None, 0
+        # Counts its own rounds rather than seconds, so that a machine that was frozen as a whole kills nothing.
+        while missed * _WATCH_SECONDS <= self._patience and engine.poll() is None:
+            time.sleep(_WATCH_SECONDS)
+            earlier, seen = seen, self._rendezvous.last_beat()
+            missed = missed + 1 if seen is not None and seen == earlier else 0
+        engine.kill()
+        engine.wait()
+        return missed * _WATCH_SECONDS > self._patience
 
 
 if __name__ == "__main__":
     log_to_stderr()
     # A service manager signals every process at once. Open requests need the engine until the server has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _Supervisor(Rendezvous(Path(sys.argv[1])), _command("server", *sys.argv[1:])).run()
+    patience = ExecutorConfig(**json.loads(sys.argv[3])).watchdog_timeout
+    _Supervisor(Rendezvous(Path(sys.argv[1])), _command("server", *sys.argv[1:]), patience).run()

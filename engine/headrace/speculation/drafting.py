@@ -1,5 +1,6 @@
 """Decides who drafts for a sequence, and when drafting is not worth it."""
 
+import logging
 import weakref
 from dataclasses import dataclass
 from itertools import takewhile
@@ -8,6 +9,8 @@ from headrace.decoding.sampled import follows_draft
 from headrace.scheduling.state import Sequence
 from headrace.scheduling.tree import NO_DRAFT, Tree
 from headrace.speculation.proposer import Proposer
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 15
 
@@ -51,7 +54,12 @@ class Drafting:
             patience.left -= self._proposer.would_draft(sequence)
             patience.drafted = False
             return NO_DRAFT
-        branches = self._proposer.propose(sequence, most)
+        try:
+            branches = self._proposer.propose(sequence, most)
+        except Exception:  # a request needs no draft
+            logger.exception("drafting failed, so a request goes on without")
+            patience.left, patience.drafted = job.stopping.max_tokens, False
+            return NO_DRAFT
         # The sampler's penalties read the row's history, where only the first branch follows on.
         penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         if table := job.table:  # the model never says what only a prompt can hold

@@ -46,6 +46,9 @@ class DirectoryStore:
         finally:
             draft.unlink(missing_ok=True)
 
+    def clear(self) -> None:
+        self._shrink_to(0)
+
     def _shrink_to(self, size: int) -> None:
         """Removes the entries that were used longest ago, and never a file of another kind."""
         files = []

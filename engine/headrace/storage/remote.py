@@ -10,6 +10,8 @@ import valkey
 _PREFIX = "headrace:kv:"
 _INDEX, _SIZES, _TOTAL = (f"headrace:{name}" for name in ("used", "sizes", "bytes"))
 
+_CLEARED_AT_ONCE = 1000
+
 _PUT = """
 local index, sizes, total, key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 redis.call('SET', key, ARGV[1])
@@ -54,3 +56,8 @@ class RemoteStore:
 
     def put(self, key: str, entry: bytes) -> None:
         self._put([_INDEX, _SIZES, _TOTAL, _PREFIX + key], [entry, time.time(), self._limit])
+
+    def clear(self) -> None:
+        while keys := self._client.zrange(_INDEX, 0, _CLEARED_AT_ONCE - 1):
+            self._client.pipeline().unlink(*keys).zrem(_INDEX, *keys).execute()
+        self._client.delete(_SIZES, _TOTAL)

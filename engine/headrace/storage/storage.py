@@ -28,6 +28,8 @@ class Store(Protocol):
 
     def put(self, key: str, entry: bytes) -> None: ...
 
+    def clear(self) -> None: ...
+
 
 @dataclass(eq=False)
 class Fetch:
@@ -49,7 +51,7 @@ class Storage:
         pin: Callable[[np.ndarray], np.ndarray] = np.asarray,
         make_workers: Callable[[int, str], Workers] = Workers,
     ) -> None:
-        self._store, self._entries, self._pin = store, entries, pin
+        self.store, self._entries, self._pin = store, entries, pin
         self.write_policy, self._prefetch_policy, self._timeout = write_policy, prefetch_policy, timeout
         self.fetched = weakref.WeakValueDictionary[bytes, Page]()
         self._readers, self._writer = make_workers(2, "headrace-fetch"), make_workers(1, "headrace-save")
@@ -87,7 +89,7 @@ class Storage:
         began = time.monotonic()
         try:
             if wanted() and not self._reading.is_resting:
-                found = self._store.has(list(map(self._entries.key, names)))
+                found = self.store.has(list(map(self._entries.key, names)))
                 self._progress_at = time.monotonic()
                 stored = {name for name, is_stored in zip(names, found, strict=True) if is_stored}
                 self._note(set(names) - stored, is_stored=False)
@@ -105,7 +107,7 @@ class Storage:
         if (page := self.fetched.get(name)) is None:
             key = self._entries.key(name)
             self._note({name}, is_stored=False)
-            if (entry := self._store.get(key, self._entries.entry_bytes + 1)) is None:
+            if (entry := self.store.get(key, self._entries.entry_bytes + 1)) is None:
                 return False
             page = self.fetched.setdefault(name, Page(self._pin(self._entries.unpack(key, entry))))
             self._note({name}, is_stored=True)
@@ -142,15 +144,24 @@ class Storage:
             if not self._writing.is_resting:
                 page.wait()
                 assert page.data is not None
-                self._store.put(key := self._entries.key(name), self._entries.pack(key, page.data))
+                self.store.put(key := self._entries.key(name), self._entries.pack(key, page.data))
                 self._writing.succeed()
                 is_stored, self.num_saved = True, self.num_saved + 1
         except Exception as error:  # as above
             self._writing.fail(first_line(error))
+        self.settle(name, is_stored)
+
+    def settle(self, name: bytes, is_stored: bool) -> None:
+        """Ends what `reserve` began. Without `save`, for a block that cannot be trusted."""
         with self._changed:
             self._note({name}, is_stored)
             self._backlog -= 1
             self._changed.notify_all()
+
+    def clear(self) -> None:
+        self.store.clear()
+        with self._changed:
+            self._stored.clear()
 
     def drain(self, deadline: float) -> bool:
         """For shutting down. Says whether all that was to be saved has been dealt with."""

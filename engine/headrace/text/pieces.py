@@ -41,6 +41,10 @@ class Pieces:
             self._known[key] = self._spell(token_id, starts_text)
         return self._known[key]
 
+    def text(self, token_ids: list[int]) -> str:
+        """With the special tokens."""
+        return b"".join(self.of(token_id, False) for token_id in token_ids).decode(errors="replace")
+
     @functools.cached_property
     def index(self) -> PieceIndex:
         """Of the tokens that are not special."""

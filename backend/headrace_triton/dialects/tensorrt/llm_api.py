@@ -21,11 +21,11 @@ _INPUTS = (
     *(Tensor(_PREFIX + name, "BOOL", ONE) for name in ("exclude_input_from_output", "return_perf_metrics")),
     *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
     Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
-    Tensor("return_cumulative_logprob", "BOOL", ONE),
+    *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("cumulative_logprob", "weight_version")),
     *(tensor for tensor in OURS if tensor.option in ("cache_salt", "priority", "timeout", "lora_name")),
 )
 _OUTPUTS = (
-    *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason")),
+    *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason", "weight_version")),
     *(Tensor(name, "FP32", ANY) for name in ("cumulative_logprob", "kv_cache_hit_rate")),
     *(Tensor(f"kv_cache_{of}_block", "INT32", ANY) for of in ("reused", "missed")),
     *(tensor for tensor in PERFORMANCE_OUTPUTS if tensor.name != "kv_cache_reused_blocks"),
@@ -63,6 +63,7 @@ def _parse(incoming: Incoming) -> Row:
             "finish_reason": str(best.finish_reason),
             "stop_reason": str(best.stop_reason if isinstance(best.stop_reason, str) else None),  # EOS counts as none
             "cumulative_logprob": best.cumulative_logprob or 0.0,
+            "weight_version": result.weight_version or "",
         }
         values = {"text_output": best.text} | {
             name: one for name, one in reasons.items() if inputs.get(f"return_{name}")

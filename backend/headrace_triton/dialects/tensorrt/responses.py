@@ -50,6 +50,8 @@ class CoreRenderer:
             outputs["encoder_output"] = result.encoder_output[None]
         counts = {"num_input_tokens": result.num_input_tokens, "num_output_tokens": sum(map(len, token_ids))}
         scalars: dict[str, Any] = {name: counts[name] for name in wanted & counts.keys()}
+        if "weight_version" in wanted:
+            scalars["weight_version"] = result.weight_version or ""
         if self._batch_index is not None:
             scalars["batch_index"] = self._batch_index
         if wanted & {"perf_metrics", "kv_cache_reuse_stats"}:

@@ -71,6 +71,7 @@ OURS = [
     Tensor("request_timeout", "FP32", ONE, "The native `timeout`, in seconds", option="timeout"),
     Tensor("lora_name", "STRING", ONE, "The native option of that name", option="lora_name"),
     Tensor("return_encoder_output", "BOOL", ONE, "Switches on `encoder_output`, FP32", option="return_encoder_output"),
+    Tensor("return_weight_version", "BOOL", ONE, "Switches on `weight_version`, STRING [1, 1]"),
     Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, beams]"),
 ]
 
@@ -100,6 +101,7 @@ RELAYED_OUTPUTS = (
         Tensor(name, "INT32", ONE)
         for name in ("batch_index", "sequence_index", "num_input_tokens", "num_output_tokens")
     ),
+    Tensor("weight_version", "STRING", ONE),
     Tensor("cum_log_probs", "FP32", ANY),
     Tensor("output_log_probs", "FP32", _MATRIX),
     *(Tensor(name, "FP32", _MATRIX) for name in ("context_logits", "encoder_output")),

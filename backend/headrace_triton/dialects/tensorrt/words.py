@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from headrace.errors import RequestError
 from headrace.options import is_integer, show
 
@@ -15,6 +17,7 @@ def pack_words(words: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 def unpack_words(name: str, rows: Any) -> list[list[int]]:
+    rows = rows.tolist() if isinstance(rows, np.ndarray) else rows
     if not rows:
         return []
     if len(rows) != 2 or not isinstance(rows[1], list) or not all(map(is_integer, rows[1])):

@@ -1,5 +1,6 @@
-"""`headrace generate`: streams an answer from a running server, over HTTP."""
+"""`headrace generate` and `headrace control`: clients of a running server, over HTTP."""
 
+import base64
 import http.client
 import json
 import urllib.error
@@ -25,20 +26,31 @@ def stream_text(url: str, name: str, text: str, chat: bool | None, options: Mapp
 
 
 def _stream(url: str, name: str, prompt: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[str]:
+    body, finished = {**prompt, "stream": True, "sampling_parameters": json.dumps(options)}, False
+    for event in _answers(url, name, "generate_stream", body):
+        finished = "finish_reason" in event
+        yield event.get("text_output", "")
+    if not finished:
+        raise HeadraceError(f"{url} closed the stream before the answer's end")
+
+
+def send_operation(url: str, name: str, request: Mapping[str, Any], tensors: bytes | None) -> str:
+    body = {"request": json.dumps(request)} | ({"tensors": base64.b64encode(tensors).decode()} if tensors else {})
+    return "".join(answer["response"] for answer in _answers(url, name, "generate", body))
+
+
+def _answers(url: str, name: str, route: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     base = url if "://" in url else f"http://{url}"
-    body = json.dumps({**prompt, "stream": True, "sampling_parameters": json.dumps(options)}).encode()
-    finished = False
     try:
-        for event in _events(f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/generate_stream", body):
+        for event in _events(
+            f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/{route}", json.dumps(body).encode()
+        ):
             if "error" in event:
                 raise HeadraceError(event["error"])
-            finished = "finish_reason" in event
-            yield event.get("text_output", "")
+            yield event
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None) or first_line(error)
         raise HeadraceError(f"no answer from {base} ({cause}); is `headrace serve` running there?") from None
-    if not finished:
-        raise HeadraceError(f"{base} closed the stream before the answer's end")
 
 
 def _events(url: str, body: bytes) -> Iterator[dict[str, Any]]:

@@ -1,0 +1,57 @@
+"""The control model: who may use it, and how its requests reach the engine."""
+
+import hmac
+import ipaddress
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from headrace.control.operations import parse_operation
+from headrace.errors import RequestError, StartupError
+from headrace.options import parse_json
+from headrace.service.messages import Control
+from headrace_triton.launch.endpoints import triton_option
+
+TOKEN_VARIABLE = "HEADRACE_CONTROL_TOKEN"
+
+
+def check_exposure(addresses: Sequence[str]) -> None:
+    if not os.environ.get(TOKEN_VARIABLE) and not all(map(_is_loopback, addresses)):
+        raise StartupError(f"the control model needs a token on an address other than loopback; set {TOKEN_VARIABLE}")
+
+
+def addresses_of(triton_arguments: Sequence[str]) -> list[str]:
+    """Where a tritonserver takes requests. Unless it is told otherwise, that is everywhere."""
+
+    def is_on(service: str, default: str) -> bool:
+        return (triton_option(triton_arguments, f"--allow-{service}") or default).lower() not in ("false", "off", "0")
+
+    services = [service for service in ("http", "grpc") if is_on(service, "true")]
+    services += [service for service in ("sagemaker", "vertex-ai") if is_on(service, "false")]
+    return [triton_option(triton_arguments, f"--{service}-address") or "0.0.0.0" for service in services]
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.strip("[]")).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def read_control(control_id: int, text: str, tensors: Any) -> Control:
+    """Checks the token before anything else is said about the request."""
+    try:
+        given = parse_json("request", text)
+    except RequestError:
+        given = None  # its error would quote the token
+    if not isinstance(given, dict):
+        raise RequestError('request must be a JSON object, as in {"op": "flush_cache"}')
+    token, wanted = str(given.pop("token", "")), os.environ.get(TOKEN_VARIABLE)
+    if wanted and not hmac.compare_digest(token.encode(errors="replace"), os.fsencode(wanted)):
+        raise RequestError("the token is missing or wrong")
+    op = given.pop("op", None)
+    if "tensors" in given:
+        raise RequestError("tensors is an input of its own, beside request")
+    operation = parse_operation(op, given | {"tensors": tensors} if tensors is not None else given)
+    arguments = {name: value for name, value in operation.changed().items() if name != "tensors"}
+    return Control.of(control_id, operation.op, arguments, tensors)

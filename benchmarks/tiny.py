@@ -1,0 +1,19 @@
+"""A random Llama with a tokenizer, for measuring all but the arithmetic."""
+
+from typing import Any
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from text import python_reference
+
+
+def write_tiny_model(folder: str, vocabulary: int, **sizes: Any) -> None:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", vocab_size=vocabulary, max_position_embeddings=8192, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([python_reference()], vocabulary, show_progress=False)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json").save_pretrained(folder)

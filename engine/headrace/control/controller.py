@@ -1,0 +1,32 @@
+"""Performs operations. Slow preparations run on the caller's thread, and all that touches the engine between steps."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from headrace.control.caches import CacheControl
+from headrace.control.flow import FlowControl
+from headrace.control.insight import Insight
+from headrace.control.methods import Report
+from headrace.control.operations import OPERATIONS, Operation
+from headrace.control.paths import Paths
+from headrace.control.updates import WeightControl
+from headrace.core.loop import EngineLoop
+from headrace.errors import RequestError, StartupError
+
+
+class Controller:
+    def __init__(self, loop: EngineLoop, folders: Sequence[str] | None = None) -> None:
+        """Each operation is the method of that name in one of the parts."""
+        paths, changing = Paths(folders), threading.Lock()
+        caches = CacheControl(loop, paths, changing)
+        parts = FlowControl(loop), caches, WeightControl(loop, paths, changing, caches), Insight(loop, paths)
+        self._handlers: dict[str, Callable[[Any], Report | None]] = {
+            op: getattr(part, op) for op in OPERATIONS for part in parts if hasattr(part, op)
+        }
+
+    def perform(self, operation: Operation) -> Report:
+        try:
+            return {"op": operation.op} | (self._handlers[operation.op](operation) or {})
+        except StartupError as error:  # of files that the caller named
+            raise RequestError(str(error)) from None

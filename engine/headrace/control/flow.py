@@ -1,0 +1,70 @@
+"""Operations on which requests run."""
+
+import dataclasses
+
+from headrace.control import operations as ops
+from headrace.control.methods import Report
+from headrace.core.loop import EngineLoop
+from headrace.errors import RequestError
+
+
+class FlowControl:
+    def __init__(self, loop: EngineLoop) -> None:
+        self._loop, self._scheduler = loop, loop.engine.scheduler
+        self._largest = self._limits()
+
+    def pause(self, operation: ops.Pause) -> Report:
+        def pause() -> int:
+            self._loop.is_paused = True
+            if operation.mode == "in_place":
+                return len(self._scheduler.running)
+            return self._scheduler.retract() if operation.mode == "retract" else self._loop.abort(lambda job: True)
+
+        return {"requests": self._loop.call(pause)}
+
+    def resume(self, _: ops.Resume) -> None:
+        self._loop.call(lambda: setattr(self._loop, "is_paused", False))
+
+    def abort(self, operation: ops.Abort) -> Report:
+        wanted = operation.request_id
+        return {
+            "requests": self._loop.call(lambda: self._loop.abort(lambda job: wanted in (None, job.observing.label)))
+        }
+
+    def _limits(self) -> dict[str, int]:
+        return {
+            "max_queue_size": self._loop.max_queue_size,
+            "max_running_requests": self._scheduler.limits.requests,
+            "max_num_tokens": self._scheduler.limits.tokens,
+        }
+
+    def get_state(self, _: ops.GetState) -> Report:
+        loop, device = self._loop, self._loop.engine.device
+        options = dataclasses.asdict(loop.config)
+        options["storage"] = loop.config.storage and loop.config.storage.rpartition("@")[2]  # without a password
+        return self._limits() | {
+            "paused": loop.is_paused,
+            "released": sorted(device.released) if device else [],
+            "weight_version": loop.engine.weight_version,
+            "storage_attached": self._scheduler.kv.tiers.storage is not None,
+            "slow_down_seconds": loop.delay,
+            "max_model_len": loop.engine.model.max_model_len,
+            "options": options,
+        }
+
+    def set_state(self, operation: ops.SetState) -> Report:
+        for name, value in (changes := operation.changed()).items():
+            if value > self._largest[name]:
+                raise RequestError(f"{name} is {value}; the engine started with {self._largest[name]}, its most")
+        if "max_num_tokens" in changes and not self._scheduler.policy.chunking:
+            raise RequestError("max_num_tokens cannot change without chunked_prefill")
+
+        def apply() -> Report:
+            limits = self._scheduler.limits
+            self._loop.max_queue_size, limits.requests, limits.tokens = (self._limits() | changes).values()
+            return self._limits()
+
+        return self._loop.call(apply)
+
+    def slow_down(self, operation: ops.SlowDown) -> None:
+        self._loop.call(lambda: setattr(self._loop, "delay", operation.seconds))

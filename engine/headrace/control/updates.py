@@ -1,0 +1,146 @@
+"""Operations on the weights, and on the device's memory."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from headrace.config import ExecutorConfig
+from headrace.control import operations as ops
+from headrace.control.caches import CacheControl
+from headrace.control.groups import WeightsGroup
+from headrace.control.methods import Report
+from headrace.control.paths import Paths
+from headrace.control.transport import as_tensors, described, read_handle
+from headrace.core.loop import EngineLoop
+from headrace.errors import HeadraceError, RequestError, first_line
+from headrace.models.loading import open_model
+from headrace.options import show
+
+_MOST_GROUPS = 16
+
+
+class WeightControl:
+    def __init__(self, loop: EngineLoop, paths: Paths, changing: threading.Lock, caches: CacheControl) -> None:
+        assert loop.engine.device is not None
+        self._loop, self._engine, self._device = loop, loop.engine, loop.engine.device
+        self._paths, self._changing, self._caches = paths, changing, caches
+        self._groups: dict[str, WeightsGroup] = {}
+        self._num_updates = 0
+
+    def update_weights_from_disk(self, operation: ops.UpdateWeightsFromDisk) -> Report:
+        if not (folder := self._paths.allowed(operation.path)).is_dir():
+            raise RequestError(f"there is no folder {show(operation.path)}")
+        untrusting = ExecutorConfig(allow_pickle=False, trust_remote_code=False)
+        return self._update(operation, self._device.source.stage_model(open_model(str(folder), untrusting)))
+
+    def update_weights_from_tensors(self, operation: ops.UpdateWeightsFromTensors) -> Report:
+        return self._update(operation, self._device.source.stage(as_tensors(operation.tensors)))
+
+    def update_weights_from_handles(self, operation: ops.UpdateWeightsFromHandles) -> Report:
+        source, handles = self._device.source, {described(handle): handle for handle in operation.handles or ()}
+        for name, _, shape in handles:
+            source.check(name, shape)
+        return self._update(operation, source.stage({entry[0]: read_handle(one) for entry, one in handles.items()}))
+
+    def update_weights_from_group(self, operation: ops.UpdateWeightsFromGroup) -> Report:
+        source, group = self._device.source, self._group(operation.group)
+        if operation.source_rank == group.rank or operation.source_rank >= group.world_size:
+            raise RequestError(f"source_rank is {operation.source_rank}, which is no other rank of the group")
+        try:
+            tensors = group.receive(operation.source_rank, lambda one: source.check(one[0], one[2]), operation.manifest)
+        except (HeadraceError, RuntimeError, TypeError) as error:
+            self._groups.pop(operation.group, None)  # its ranks are out of step, and the sender must not wait
+            raise RequestError(f"{first_line(error)}; the engine has left the group") from None
+        finally:
+            del group
+        return self._update(operation, source.stage(tensors))
+
+    def _update(self, operation: Any, staged: Mapping[str, torch.Tensor]) -> Report:
+        loop, device, scheduler = self._loop, self._device, self._engine.scheduler
+        with self._changing:
+            source, old = device.source.updated(staged), scheduler.kv.tiers.storage
+            digest = source.digest() if old else ""
+            version = operation.weight_version or str(self._num_updates + 1)
+
+            def swap() -> None:
+                if operation.running == "abort":
+                    loop.abort(
+                        lambda job: (request := scheduler.find(job.id)) is not None and request.started_at is not None
+                    )
+                scheduler.retract()
+                scheduler.flush()
+                self._engine.load_weights(source)
+                self._caches.replace_storage(old and device.open_storage(old.store, digest))
+                self._engine.set_weight_version(version)
+                loop.is_paused |= operation.stay_paused
+
+            loop.call(swap, after_running=operation.running == "wait", is_slow=True)
+            self._num_updates += 1
+        return {"weight_version": version, "tensors": len(staged)}
+
+    def _group(self, name: str) -> WeightsGroup:
+        if name not in self._groups:
+            raise RequestError(f"there is no group {show(name)}; init_weights_group joins one")
+        return self._groups[name]
+
+    def init_weights_group(self, operation: ops.InitWeightsGroup) -> None:
+        if operation.group in self._groups or len(self._groups) >= _MOST_GROUPS:
+            raise RequestError(
+                f"the engine is in the group {show(operation.group)} already, or in {_MOST_GROUPS} others"
+            )
+        if (operation.rank or 0) >= operation.world_size:
+            raise RequestError(f"rank is {operation.rank}, but world_size is {operation.world_size}")
+        if operation.backend == "nccl" and self._device.kernels.device.type != "cuda":
+            raise RequestError("backend is nccl, but the engine has no GPU")
+        try:
+            group = WeightsGroup(**dataclasses.asdict(operation), device=self._device.kernels.device)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise RequestError(f"cannot join the group: {first_line(error)}") from None
+        self._groups[operation.group] = group
+
+    def send_weights(self, operation: ops.SendWeights) -> Report:
+        group, tensors = self._group(operation.group), self._device.source.tensors()
+        try:
+            group.send(tensors)
+        except RuntimeError as error:
+            self._groups.pop(operation.group, None)
+            raise HeadraceError(f"{first_line(error)}; the engine has left the group") from None
+        return {"tensors": len(tensors)}
+
+    def destroy_weights_group(self, operation: ops.DestroyWeightsGroup) -> None:
+        self._group(operation.group)
+        self._groups.pop(operation.group, None)
+
+    def get_weights(self, operation: ops.GetWeights) -> Report:
+        tensor = self._device.source.read(str(operation.name))
+        values = tensor.flatten()[: operation.count].float().tolist()
+        return {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch."), "values": values}
+
+    def checksum_weights(self, _: ops.ChecksumWeights) -> Report:
+        with self._changing:
+            return {"checksum": self._device.source.checksum(), "device_checksum": self._device.checksum()}
+
+    def set_weight_version(self, operation: ops.SetWeightVersion) -> None:
+        self._loop.call(lambda: self._engine.set_weight_version(str(operation.weight_version)))
+
+    def release_memory(self, operation: ops.ReleaseMemory) -> Report:
+        if "weights" in operation.tags:
+            self._device.source.check_restorable()
+
+        def release() -> None:
+            self._engine.scheduler.retract()
+            if "kv_cache" in operation.tags:
+                self._engine.scheduler.flush()
+            self._device.release(operation.tags)
+
+        with self._changing:
+            self._loop.call(release)
+        return {"released": sorted(self._device.released)}
+
+    def resume_memory(self, operation: ops.ResumeMemory) -> Report:
+        with self._changing:
+            self._loop.call(lambda: self._engine.resume_memory(operation.tags), is_slow=True)
+        return {"released": sorted(self._device.released)}
