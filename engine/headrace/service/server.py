@@ -186,6 +186,7 @@ def main(rendezvous: Rendezvous, checkpoint: str, options: str) -> None:
         return
     release_freed_memory()
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
+    gc.collect()  # or the next would wait until the garbage is a quarter of all that
     threading.Thread(target=_run_or_exit, args=[server.listen], daemon=True).start()
     loops += [server.loop] * bool(config.storage or config.otlp_endpoint or config.enable_control)
     server.loop.run()
