@@ -44,7 +44,7 @@ def sample(form, logits, **options):
             [TemperatureLogitsWarper(2.0), TopKLogitsWarper(20), TopPLogitsWarper(0.8)],
         ),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",  # an address would differ between workers
 )
 def test_draws_follow_the_distribution(options, warpers):
     draws, scores = 20000, LOGITS[None]
