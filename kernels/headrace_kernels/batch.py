@@ -92,6 +92,18 @@ class Batch:
         history = self.upload(token_ids)
         self.tokens[row, position : position + len(history)] = history
 
+    def write_each(self, entries: ArrayLike) -> None:
+        """Each entry is (row, position, id)."""
+        row, position, token_id = self.upload(entries, np.int64).T
+        self.tokens[row, position] = token_id.int()
+
+    def keep_sampled(self, count: int) -> None:
+        """Does to the rows what the sampler does, for ids that another device has sampled."""
+        tokens = self.output_tokens[:count].long()
+        places = self.token_rows[tokens].long(), self.positions[tokens].long() + 1
+        is_kept = self.output_kept[:count] != 0
+        self.tokens[places] = torch.where(is_kept, self.sampled[:count].clamp(min=0), self.tokens[places])
+
     def write_settings(self, row: int, settings: NDArray[np.void]) -> None:
         self.settings[row] = self.upload(settings.reshape(1).view(np.int32))
 

@@ -4,7 +4,7 @@ A model lists these once, over fixed buffers. Each form turns the list into a pr
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -184,6 +184,8 @@ class Experts:
     widened: Tensor
     activated: Tensor
     results: Tensor
+    first: int = 0  # the expert that the weights begin with; a choice of one that they lack adds nothing
+    accumulate: bool = True
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,18 @@ class Sample:
     logits: Tensor
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """A break for work with other devices. The host calls `action` with the count of rows, unless that is 0."""
+
+    action: Callable[[int], object]
+    rows: Rows = Rows.TOKENS
+
+    def run(self, shape: Sequence[int]) -> None:
+        if count := shape[self.rows]:
+            self.action(count)
+
+
 Op = (
     Embed
     | Gather
@@ -261,4 +275,5 @@ Op = (
     | Attention
     | Activation
     | Sample
+    | Exchange
 )

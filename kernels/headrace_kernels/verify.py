@@ -99,7 +99,7 @@ class Trial:
             starts[rows] += counts
             if isinstance(last, ops.Sample):
                 results += [self.batch.sampled[: shape.outputs].cpu().clone(), self.batch.tokens.cpu().clone()]
-            elif not isinstance(last, ops.RopeWrite | ops.Route):
+            elif not isinstance(last, ops.RopeWrite | ops.Route | ops.Exchange):
                 results.append(last.out[: shape[getattr(last, "rows", ops.Rows.TOKENS)]].float().cpu().clone())
         return results + [call.load.cpu() for call in calls if isinstance(call, ops.Route)]
 
@@ -138,16 +138,17 @@ def _adapt(trial: Trial, widths: tuple[int, ...], rows: ops.Rows) -> list[ops.Op
     return [ops.Adapt(trial.buffer(hidden), trial.buffer(sum(widths)), slots, 1, widths, rows)]
 
 
-def _experts(trial: Trial, normalise: bool, scheme: str | None = None) -> list[ops.Op]:
+def _experts(trial: Trial, normalise: bool, scheme: str | None = None, held: slice = slice(0, 5)) -> list[ops.Op]:
     kernels, hidden, inner, count, choices = trial.kernels, min(trial.sizes.hidden, 256), 40, 5, 2
     zeros = functools.partial(torch.zeros, device=kernels.device)
     chosen, shares = (zeros(_LIMITS.tokens, choices, dtype=dtype) for dtype in (torch.int32, torch.float32))
     logits = trial.buffer(count, dtype=torch.float32)
     route = ops.Route(logits, chosen, shares, normalise, zeros(count, dtype=torch.int64))
-    ups = kernels.stack([trial.weight(2 * inner, hidden, scheme) for _ in range(count)])
-    downs = kernels.stack([trial.weight(hidden, inner, scheme) for _ in range(count)])
-    room = (kernels.buffer(_LIMITS.tokens * choices, width) for width in (2 * inner, inner, hidden))
-    return [route, ops.Experts(trial.buffer(hidden), trial.buffer(hidden), route, ups, downs, "silu", *room)]
+    ups = kernels.stack([trial.weight(2 * inner, hidden, scheme) for _ in range(count)[held]])
+    downs = kernels.stack([trial.weight(hidden, inner, scheme) for _ in range(count)[held]])
+    wide, active, results = (kernels.buffer(_LIMITS.tokens * choices, width) for width in (2 * inner, inner, hidden))
+    x, out = trial.buffer(hidden), trial.buffer(hidden)
+    return [route, ops.Experts(x, out, route, ups, downs, "silu", wide, active, results, held.start, not held.start)]
 
 
 def _linear(
@@ -239,6 +240,7 @@ CHECKS: dict[str, Check] = {
     "adapters": lambda trial: _adapt(trial, (150, 40, 64), ops.Rows.TOKENS),
     "adapters of outputs": lambda trial: _adapt(trial, (104,), ops.Rows.OUTPUTS),
     "experts": lambda trial: _experts(trial, normalise=False),
+    "some experts": lambda trial: _experts(trial, normalise=True, held=slice(2, 4)),
     **_in_8_bits("int8"),
     **_in_8_bits("fp8"),
 }

@@ -77,8 +77,12 @@ def _scatter(args: Record, first: int, end: int, column: int, scratch: int) -> N
 
 def _combine(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for pair in range(first * args.choices, end * args.choices):
-        row = row_address(args.rows, ints(args.places)[pair])
-        add_into(row_address(args.out, pair // args.choices), row, args.width, floats(args.shares)[pair])
+        out, row = row_address(args.out, pair // args.choices), row_address(args.rows, ints(args.places)[pair])
+        if not args.accumulate and pair % args.choices == 0:
+            for index in range(args.width):
+                floats(out)[index] = 0
+        if args.first <= ints(args.chosen)[pair] < args.end:
+            add_into(out, row, args.width, floats(args.shares)[pair])
 
 
 def _for_each_choice(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -101,19 +105,22 @@ class ExpertsRecorder:
 
     def record(self, op: ops.Experts) -> list[Call]:
         chosen, tokens, choices = op.route.chosen, ops.Rows.TOKENS, op.route.chosen.shape[1]
-        starts, places = (torch.zeros(size, dtype=torch.int32) for size in (len(op.ups) + 1, chosen.numel()))
+        count, end = len(op.route.load), op.first + len(op.ups)
+        starts, places = (torch.zeros(size, dtype=torch.int32) for size in (count + 1, chosen.numel()))
         self._kept += [starts, places]
-        shared: dict[str, Argument] = {"places": places, "choices": choices}
-        sorting: dict[str, Argument] = shared | {"chosen": chosen.view(-1), "starts": starts, "experts": len(op.ups)}
+        shared: dict[str, Argument] = {"places": places, "choices": choices, "chosen": chosen.view(-1)}
         moving: dict[str, Argument] = shared | {"x": op.x, "out": op.out, "rows": op.results, "width": op.x.shape[1]}
+        held: dict[str, Argument] = {"first": op.first, "end": end, "accumulate": op.accumulate}
         activation = record_activation(ops.Activation(op.widened, op.activated, op.function, True), self._batch)
         return [
-            record_call(_sort, sorting, tokens, _ALL_ROWS, scratch_bytes=4 * len(op.ups)),
+            record_call(
+                _sort, shared | {"starts": starts, "experts": count}, tokens, _ALL_ROWS, scratch_bytes=4 * count
+            ),
             record_call(_scatter, moving, tokens, TASK_ROWS),
-            *self._products(op.results, op.widened, op.ups, starts, choices),
+            *self._products(op.results, op.widened, op.ups, starts[op.first :], choices),
             self._repeated(activation, choices),
-            *self._products(op.activated, op.results, op.downs, starts, choices),
-            record_call(_combine, moving | {"shares": op.route.shares.view(-1)}, tokens, TASK_ROWS),
+            *self._products(op.activated, op.results, op.downs, starts[op.first :], choices),
+            record_call(_combine, moving | held | {"shares": op.route.shares.view(-1)}, tokens, TASK_ROWS),
         ]
 
     def _repeated(self, inner: Call, choices: int) -> Call:

@@ -1,11 +1,12 @@
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 
 from headrace_kernels import ops
-from headrace_kernels.batch import Batch
+from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, rowwise, sampler
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
@@ -31,6 +32,15 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
 }
 
 
+class _Stretches(Program):
+    def __init__(self, stretches: Sequence[Program | ops.Exchange]) -> None:
+        self._stretches = stretches
+
+    def run(self, shape: StepShape) -> None:
+        for stretch in self._stretches:
+            stretch.run(shape)
+
+
 class CpuKernels(Kernels):
     """Activations and sums are float32, whatever the weights and the KV pool are. Where bfloat16 weights lie in pairs,
     a product first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
@@ -49,15 +59,20 @@ class CpuKernels(Kernels):
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
         rounded = functools.cache(self.buffer)
-        mixtures, recorded = experts.ExpertsRecorder(batch, rounded), list[Call]()
-        for call in calls:
+        mixtures, stretches = experts.ExpertsRecorder(batch, rounded), list[Program | ops.Exchange]()
+
+        def record(call: ops.Op) -> list[Call]:
             if isinstance(call, ops.Linear):
-                recorded += linear.record_linear(call, rounded)
-            elif isinstance(call, ops.Experts):
-                recorded += mixtures.record(call)
+                return linear.record_linear(call, rounded)
+            return mixtures.record(call) if isinstance(call, ops.Experts) else [_RECORDERS[type(call)](call, batch)]
+
+        for is_break, run in itertools.groupby(calls, lambda call: isinstance(call, ops.Exchange)):
+            if is_break:
+                stretches += cast("Iterable[ops.Exchange]", run)
             else:
-                recorded.append(_RECORDERS[type(call)](call, batch))
-        return TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded, mixtures))
+                recorded = [one for call in run for one in record(call)]
+                stretches.append(TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded, mixtures)))
+        return stretches[0] if len(stretches) == 1 and isinstance(stretches[0], Program) else _Stretches(stretches)
 
     def close(self) -> None:
         self._team.close()

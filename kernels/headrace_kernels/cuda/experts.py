@@ -56,12 +56,17 @@ def plan_route(op: ops.Route, shape: StepShape, workspace: Workspace) -> list[La
 
 @triton.jit(do_not_specialize=["num_pairs"])
 def _list_pairs(
-    members: tl.tensor, counts: tl.tensor, chosen: tl.tensor, num_pairs: tl.tensor, TOKENS: tl.constexpr
+    members: tl.tensor,
+    counts: tl.tensor,
+    chosen: tl.tensor,
+    num_pairs: tl.tensor,
+    TOKENS: tl.constexpr,
+    FIRST: tl.constexpr,
 ) -> None:
     expert, count = tl.program_id(0), 0
     for start in range(0, num_pairs, _PAIRS):
         pairs = start + tl.arange(0, _PAIRS)
-        is_own = tl.load(chosen + pairs, pairs < num_pairs, -1) == expert
+        is_own = tl.load(chosen + pairs, pairs < num_pairs, -1) == FIRST + expert
         tl.store(members + expert * TOKENS + count + tl.cumsum(is_own.to(tl.int32), 0) - 1, pairs, is_own)
         count += tl.sum(is_own.to(tl.int32))
     tl.store(counts + expert, count)
@@ -97,12 +102,26 @@ def _grouped_product(
 
 
 @triton.jit
-def _combine(out: tl.tensor, results: tl.tensor, shares: tl.tensor, CHOICES: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _combine(
+    out: tl.tensor,
+    results: tl.tensor,
+    shares: tl.tensor,
+    chosen: tl.tensor,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    total = tl.zeros([_COLUMNS], tl.float32)
+    if ACCUMULATE:
+        total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for choice in range(CHOICES):
         pair = token * CHOICES + choice
-        total += tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32) * tl.load(shares + pair)
+        expert = tl.load(chosen + pair)
+        if expert >= FIRST and expert < END:
+            total += tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32) * tl.load(shares + pair)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
@@ -110,7 +129,7 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
     (most_tokens, choices), experts, width = op.route.chosen.shape, len(op.ups), op.x.shape[1]
     members = workspace.scratch("members", (experts, most_tokens), torch.int32)
     counts, pairs = workspace.scratch("counts", (experts,), torch.int32), shape.tokens * choices
-    usual_rows = triton.cdiv(pairs, experts)
+    usual_rows = triton.cdiv(pairs, len(op.route.load))
 
     def product(x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], pairs_per_row: int) -> list[Action]:
         first = weights[0]
@@ -128,10 +147,21 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
 
     activation = ops.Activation(op.widened, op.activated, op.function, gated=True)
     grid = shape.tokens, triton.cdiv(width, _COLUMNS.value)
+    held = {"FIRST": op.first, "END": op.first + experts, "ACCUMULATE": op.accumulate}
     return [
-        Launch(_list_pairs, (experts,), (members, counts, op.route.chosen, pairs), {"TOKENS": most_tokens}),
+        Launch(
+            _list_pairs,
+            (experts,),
+            (members, counts, op.route.chosen, pairs),
+            {"TOKENS": most_tokens, "FIRST": op.first},
+        ),
         *product(op.x, op.widened, op.ups, choices),
         *plan_activation(activation, shape._replace(tokens=pairs), workspace),
         *product(op.activated, op.results, op.downs, 1),
-        Launch(_combine, grid, (op.out, op.results, op.route.shares), {"CHOICES": choices, "WIDTH": width}),
+        Launch(
+            _combine,
+            grid,
+            (op.out, op.results, op.route.shares, op.route.chosen),
+            held | {"CHOICES": choices, "WIDTH": width},
+        ),
     ]

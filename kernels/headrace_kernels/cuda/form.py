@@ -1,4 +1,5 @@
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,11 @@ from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.cuda import adapters, attention, experts, linear, rowwise, sampler
 from headrace_kernels.cuda.launch import Action, Workspace
 from headrace_kernels.interface import Kernels, Program
+
+
+class _Break(functools.partial[None]):
+    """An action that no graph holds."""
+
 
 _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] = {
     ops.Embed: rowwise.plan_embed,
@@ -24,6 +30,7 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
     ops.Attention: attention.plan_attention,
     ops.Activation: rowwise.plan_activation,
     ops.Sample: sampler.plan_sample,
+    ops.Exchange: lambda op, shape, _: [_Break(op.run, shape)],
 }
 
 
@@ -49,13 +56,17 @@ class CudaProgram(Program):
     def capture(self, shape: StepShape) -> None:
         actions = self.plan(shape)
         _perform(actions)  # compiles, which must not happen during a capture
-        if self._graph_pool is None:
-            self._replays[shape] = functools.partial(_perform, actions)
-            return
+        replays = list[Action]()
+        for is_break, run in itertools.groupby(actions, lambda action: isinstance(action, _Break)):
+            stretch = list(run)
+            replays += stretch if is_break or self._graph_pool is None else [self._graph_of(stretch)]
+        self._replays[shape] = replays[0] if len(replays) == 1 else functools.partial(_perform, replays)
+
+    def _graph_of(self, actions: Sequence[Action]) -> Action:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
             _perform(actions)
-        self._replays[shape] = graph.replay
+        return graph.replay
 
 
 def _perform(actions: Sequence[Action]) -> None:

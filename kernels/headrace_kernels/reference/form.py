@@ -22,6 +22,7 @@ _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Attention: layers.attention,
     ops.Activation: layers.activation,
     ops.Sample: sampler.sample,
+    ops.Exchange: lambda op, _, shape: op.run(shape),
 }
 
 

@@ -32,7 +32,9 @@ def route(op: ops.Route, batch: Batch, shape: StepShape) -> None:
 
 
 def experts(op: ops.Experts, batch: Batch, shape: StepShape) -> None:
-    for expert, (up, down) in enumerate(zip(op.ups, op.downs, strict=True)):
+    if not op.accumulate:
+        op.out[: shape.tokens] = 0
+    for expert, (up, down) in enumerate(zip(op.ups, op.downs, strict=True), op.first):
         tokens, choices = (op.route.chosen[: shape.tokens] == expert).nonzero().T
         if len(tokens):
             result = multiplied(activated(multiplied(op.x[tokens], up), op.function, gated=True), down)
