@@ -17,10 +17,12 @@ from gpu.speed import RandomWeights
 from headrace import ExecutorConfig
 from headrace.config import LIBRARY_ONLY
 from headrace.core.loop import EngineLoop
+from headrace.core.partners import Partners
 from headrace.core.protocol import Delta, Job, Stopping
 from headrace.core.startup import assemble
 from headrace.models.loading import Model, describe_decoder
 from headrace.service import messages
+from headrace.service.codec import encode
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program
@@ -48,7 +50,7 @@ def _encode(deltas: list[Delta]) -> None:
     report = messages.Report()
     for delta in deltas:
         report.add(delta)
-    messages.encode(report)
+    encode(report)
 
 
 def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
@@ -58,7 +60,7 @@ def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     options = {"capacity_policy": policy, "overlap": True, "kv_cache_tokens": running * _LENGTH}
     config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
     engine = assemble(
-        Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16)
+        Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Partners()
     )
     loop = EngineLoop(engine, config, _encode)
     for job_id in range(running + waiting):

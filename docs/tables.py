@@ -44,7 +44,7 @@ def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
 def _metrics() -> str:
     rows = [
         (f"`{one.name}`", one.kind.lower(), one.help)
-        for one in (*families.OF_THE_MODEL, *families.OF_THE_ENGINE, families.of_experts(0))
+        for one in (*families.OF_THE_MODEL, *families.OF_THE_ENGINE, families.of_experts(0), *families.of_replica(""))
     ]
     return _table("Metric | Kind | Meaning", rows)
 
@@ -90,7 +90,9 @@ TABLES = {
     "cache settings": _between(ExecutorConfig, "kv_cache_dtype", "max_attention_window"),
     "window settings": _between(ExecutorConfig, "max_attention_window", "enable_control"),
     "operating settings": _between(ExecutorConfig, "enable_control", "max_sessions"),
-    "session settings": _between(ExecutorConfig, "max_sessions", None),
+    "session settings": _between(ExecutorConfig, "max_sessions", "tensor_parallel"),
+    "layout settings": _between(ExecutorConfig, "tensor_parallel", "prefill_replicas"),
+    "transfer settings": _between(ExecutorConfig, "prefill_replicas", None),
     "request options": _between(SamplingConfig, "max_tokens", "n"),
     "sequence options": _between(SamplingConfig, "n", "top_p_decay"),
     "steering options": _between(SamplingConfig, "top_p_decay", "logprobs"),
@@ -102,7 +104,8 @@ TABLES = {
     "adapter options": _between(SamplingConfig, "lora_name", "prompt_embedding_table"),
     "input options": _between(SamplingConfig, "prompt_embedding_table", "embed"),
     "pooling options": _between(SamplingConfig, "embed", "open_session"),
-    "session options": _between(SamplingConfig, "open_session", None),
+    "session options": _between(SamplingConfig, "open_session", "data_parallel_rank"),
+    "placing options": _between(SamplingConfig, "data_parallel_rank", None),
     "native inputs": _tensors("Input", NATIVE.inputs),
     "native outputs": _tensors("Output", NATIVE.outputs),
     "metrics": _metrics(),

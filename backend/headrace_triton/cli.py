@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from headrace.cluster.following import keep_following
+from headrace.cluster.launch import Launch
 from headrace.control.operations import OPERATIONS
 from headrace.errors import HeadraceError, RequestError, StartupError
 from headrace.logs import log_to_stderr
@@ -128,11 +130,14 @@ def _deployment(args: argparse.Namespace) -> Deployment:
 
 def _serve(args: argparse.Namespace) -> None:
     deployment, offer = _deployment(args), Offer(args.name, args.dialects, args.decoupled, replace_backends=True)
+    is_written = is_repository(Path(deployment.model))
+    if (launch := Launch.of_any_size() if is_written else Launch.of(deployment.config)).rank != 0:
+        return keep_following(launch, deployment.config.drain_timeout)
     ports = {service: getattr(args, f"{service}_port") for service in DEFAULT_PORTS}
     endpoints = Endpoints.choose(args.host, ports, args.triton_arguments)
     launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose)
     endpoints.check_free()
-    if not is_repository(Path(deployment.model)):
+    if not is_written:
         return launcher.serve_model(deployment, offer)
     for name in ("name", "dialects", "decoupled", *(option.name for option in SERVED_OPTIONS)):
         if getattr(args, name) != args.parser.get_default(name):

@@ -1,11 +1,11 @@
 """The control model: who may use it, and how its requests reach the engine."""
 
 import hmac
-import ipaddress
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from headrace.cluster.trust import is_loopback
 from headrace.control.operations import parse_operation
 from headrace.errors import RequestError, StartupError
 from headrace.options import parse_json
@@ -16,7 +16,7 @@ TOKEN_VARIABLE = "HEADRACE_CONTROL_TOKEN"
 
 
 def check_exposure(addresses: Sequence[str]) -> None:
-    if not os.environ.get(TOKEN_VARIABLE) and not all(map(_is_loopback, addresses)):
+    if not os.environ.get(TOKEN_VARIABLE) and not all(map(is_loopback, addresses)):
         raise StartupError(f"the control model needs a token on an address other than loopback; set {TOKEN_VARIABLE}")
 
 
@@ -29,13 +29,6 @@ def addresses_of(triton_arguments: Sequence[str]) -> list[str]:
     services = [service for service in ("http", "grpc") if is_on(service, "true")]
     services += [service for service in ("sagemaker", "vertex-ai") if is_on(service, "false")]
     return [triton_option(triton_arguments, f"--{service}-address") or "0.0.0.0" for service in services]
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address.strip("[]")).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def read_control(control_id: int, text: str, tensors: Any) -> Control:

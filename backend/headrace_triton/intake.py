@@ -56,8 +56,9 @@ class Intake:
 
     def _check_room(self) -> None:
         """The engine would refuse it too, but only after the work of tokenising."""
-        sizes = self._frontend.model.max_batch_size, self._config.deployment.config.max_queue_size
-        if self._responder.num_open >= sum(sizes):
+        config = self._config.deployment.config
+        sizes = self._frontend.model.max_batch_size, config.max_queue_size
+        if self._responder.num_open >= sum(sizes) * max(config.num_replicas, self._responder.num_replicas):
             raise UnavailableError(queue_is_full(self._responder.num_open, *sizes))
 
     def _translate(

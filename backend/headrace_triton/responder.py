@@ -13,7 +13,7 @@ from headrace.answer import Answer
 from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import Control, LoadReport, Refusal, Reply, Report
+from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report
 from headrace_triton.dialects.dialect import Row, Times
 from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 # Up to this many requests are checked every tick. More take turns, so that each is checked within `_MOST_TICKS`.
 _FEWEST_CHECKS, _MOST_CHECKS, _MOST_TICKS = 8, 256, 5
-_ERRORS = {"request": RequestError, "unavailable": UnavailableError, "engine": HeadraceError}
 
 
 def _unnoted(event: str, value: float = 1) -> None:
@@ -60,6 +59,8 @@ class Responder:
         self.next_id = itertools.count().__next__
         self._open: dict[int, Accepted] = {}
         self._closing = self._idle = False
+        self.num_replicas = 0
+        """As last reported."""
         self._thread = threading.Thread(target=self._run, name="headrace-responder", daemon=True)
         self._thread.start()
 
@@ -142,6 +143,7 @@ class Responder:
                         news[delta.job_id] = self._add(delta)
                 case LoadReport(load, growth):
                     self._metrics.note_load(load, growth)
+                    self.num_replicas = len(load.replicas)
                 case Refusal(job_id, reason) if job_id in self._open:
                     refused = self._open.pop(job_id)
                     self._fail(refused.exchange, refused.index, UnavailableError(reason), refused)
@@ -149,7 +151,7 @@ class Responder:
                     if error is None:
                         self._controls.pop(control_id).send(0, [{"response": [text]}], ends_row=True)
                     else:
-                        self._controls.pop(control_id).fail(0, _ERRORS[error](text))
+                        self._controls.pop(control_id).fail(0, ERRORS[error](text))
                 case EngineLost():
                     lost = event
         news |= {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.core.startup import sizes_of
+from headrace.core.opening import sizes_of
 from headrace.models.loading import describe_decoder
 from headrace_kernels.verify import Sizes
 from workloads import Workload

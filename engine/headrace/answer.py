@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from headrace.core.protocol import Delta, Ending, Job, Summary
-from headrace.errors import HeadraceError, RequestError
+from headrace.errors import HeadraceError, RequestError, UnavailableError
 from headrace.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, TokenScores
 from headrace.text.pieces import Pieces
 from headrace.text.render import TextRenderer
 from headrace.text.structure import OutputParser, Parts
 from headrace.text.tools import Structure
+from headrace.transfer.options import as_params
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class Answer:
             self.timed_out |= (ending.reason, ending.stop_reason) == ("abort", TIMEOUT)
             self.was_cut |= (ending.reason, ending.stop_reason) == ("abort", OPERATOR)
             if ending.error is not None:
-                self.error = self.error or (RequestError if ending.refused else HeadraceError)(ending.error)
+                kind = RequestError if ending.refused else UnavailableError if ending.unavailable else HeadraceError
+                self.error = self.error or kind(ending.error)
 
     def take(self) -> Result | None:
         delivery = self._delivery
@@ -116,6 +118,8 @@ class Answer:
             session.turn if session else None,
             len(delivery.echo.token_ids) if delivery.echo else 0,
             self.facts.weight_version,
+            self.facts.replica,
+            as_params(self.facts.ticket) if self.facts.ticket else None,
             **self._arrays or {},
         )
         self._prompt_scores, self._context_logits, self.has_results = [], [], True

@@ -1,10 +1,12 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from headrace.errors import StartupError
 from headrace.options import (
+    Address,
     Bytes,
     Choice,
+    Distinct,
     Flag,
     InJson,
     Integer,
@@ -21,6 +23,8 @@ from headrace.options import (
 from headrace_kernels import FORMS, MOST_TREE_NODES
 
 SECONDS = Number(0, 1e9, above_lowest=True)
+MOST_REPLICAS = 1024
+LORA_CACHE_BYTES = 2**30
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors")
 
 
@@ -176,6 +180,73 @@ class ExecutorConfig(Options):
         None, Integer(1), "Tokens that a session may hold in all its branches. Default: twice max_model_len"
     )
     session_timeout: float = option(1800.0, SECONDS, "Seconds after its last request at which a session closes")
+
+    tensor_parallel: int = option(1, Integer(1, 1024), "Ranks that split each layer, and its experts")
+    pipeline_parallel: int = option(1, Integer(1, 1024), "Stages that split the layers")
+    data_parallel: int = option(1, Integer(1, MOST_REPLICAS), "Replicas of the engine, each with all its ranks")
+    expert_parallel: bool = option(False, Flag(), "The replicas split the experts, and so step together")
+    routing: str | None = option(
+        None,
+        Choice("prefix", "round_robin"),
+        "How a request finds its replica. Default: prefix. If set, even a single replica can be scaled",
+    )
+    workers: str = option("local", Choice("local", "ray"), "Start ranks and replicas here, or on a running Ray cluster")
+    device_ids: Sequence[int] = option(
+        (), Distinct(Integer(0)), "The GPU of each rank, replica after replica. Default: counting from `device`"
+    )
+    participant_ids: Sequence[int] = option(
+        (), Distinct(Integer(0)), "Under torchrun or mpirun, the ranks that form the engine. The first serves"
+    )
+
+    prefill_replicas: int = option(0, Integer(0, MOST_REPLICAS), "Further replicas, which compute the others' prompts")
+    transfer_port: int | None = option(
+        None, Integer(1, 64511), "Where peers fetch the blocks of prompts. Each further replica takes the next port"
+    )
+    cluster_address: str = option("127.0.0.1", Address(), "The address of that port, by which peers reach it")
+    peers: Sequence[str] = option((), Distinct(Address(has_port=True)), "Where requests may have blocks fetched")
+    transfer_bytes: int = option(2**32, Bytes(1), "Host memory for blocks on their way out, and for those coming in")
+    transfer_timeout: float = option(10.0, SECONDS, "Seconds after which a silent peer is given up")
+    transfer_expiry: float = option(60.0, SECONDS, "Seconds for which blocks wait to be fetched")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for problem in self._layout_problems():
+            raise StartupError(problem)
+
+    def _layout_problems(self) -> Iterator[str]:
+        ranks, processes = self.num_ranks, self.num_ranks * self.num_replicas
+        if (count := len(self.device_ids)) and not (count == processes or (count > processes and self.is_routed)):
+            yield f"device_ids has {count} GPUs, but there are {processes} ranks in all; see tensor_parallel"
+        if self.device_ids and (self.device not in ("auto", "cuda") or self.kernels == "cpu"):
+            yield "device_ids names GPUs, so device must be auto or cuda, and kernels not cpu"
+        if self.workers == "ray" and (self.device_ids or ":" in self.device):
+            yield "Ray chooses the GPUs, so device_ids and a numbered device cannot go with it"
+        if len(self.participant_ids) not in (0, ranks):
+            yield f"participant_ids has {len(self.participant_ids)} ranks, but the engine has {ranks}"
+        if self.expert_parallel and (ranks > 1 or not 1 < self.data_parallel == self.num_replicas):
+            yield "expert_parallel needs data_parallel alone; tensor_parallel splits the experts by itself"
+
+    @property
+    def num_ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def num_replicas(self) -> int:
+        return self.data_parallel + self.prefill_replicas
+
+    @property
+    def transfers(self) -> bool:
+        return bool(self.prefill_replicas or self.transfer_port or self.peers)
+
+    @property
+    def is_routed(self) -> bool:
+        return self.num_replicas > 1 or self.routing is not None or self.workers == "ray"
+
+    @property
+    def local_processes(self) -> int:
+        """That share this machine's cores and memory."""
+        return self.num_ranks * self.num_replicas if self.workers == "local" else 1
 
 
 LIBRARY_ONLY = ("iter_stats_max_iterations", "request_stats_max_iterations")

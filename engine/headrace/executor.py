@@ -21,7 +21,7 @@ from headrace.control.methods import Controls, Report
 from headrace.control.operations import Operation
 from headrace.core.loop import EngineLoop
 from headrace.core.protocol import Delta
-from headrace.errors import HeadraceError, RequestError, UnavailableError
+from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.frontend import Frontend
 from headrace.request import Prompt, Request, SamplingConfig
 from headrace.result import Response, Result
@@ -65,6 +65,8 @@ class Executor(Controls):
         from headrace.control.controller import Controller
         from headrace.core.startup import start_engine
 
+        if config.is_routed or config.participant_ids:
+            raise StartupError("an Executor is one engine; replicas, Ray and participant_ids need `headrace serve`")
         engine = start_engine(model, config)
         self._frontend = Frontend(engine.model)
         self._recorder = engine.recorder

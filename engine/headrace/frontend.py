@@ -1,11 +1,12 @@
 """The work before the engine that every front end shares: checking a request, and making a job of it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from headrace.adapters.tensors import resolve_adapter
 from headrace.answer import Answer, Delivery
-from headrace.core.protocol import Job, ModelInfo, Rendering, Stopping
+from headrace.core.protocol import Job, ModelInfo, Placing, Rendering, Stopping
 from headrace.errors import RequestError
 from headrace.inputs import resolve_inputs
 from headrace.observing.options import resolve_observing
@@ -17,6 +18,7 @@ from headrace.sampling.retention import resolve_retention
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.prompts import PromptEncoder
 from headrace.text.tools import Structure, plan_structure
+from headrace.transfer.options import resolve_transfer
 
 _ID_OPTIONS = (
     "stop_token_ids",
@@ -48,7 +50,10 @@ class Frontend:
             "table": inputs.table,
             "images": inputs.images,
             "observing": resolve_observing(str(job_id) if label is None else label, config, model),
+            "placing": Placing(config.data_parallel_rank, config.routing_key),
         }
+        if config.data_parallel_rank and not model.is_routed:
+            raise RequestError(f"data_parallel_rank is {config.data_parallel_rank}, but the only replica is 0")
         if inputs.pooling is not None:
             return Answer(Job(job_id, prompt, Stopping(0), pooling=inputs.pooling, **shared), Delivery(), None)
         self._check_words(config)
@@ -56,10 +61,11 @@ class Frontend:
         is_bare = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
         starts_text, structure = is_bare and not config.session_id, self._structure(request, prompt)
         stopping = resolve_stopping(config, model, len(prompt), features.room_for_sequences(config, model, len(prompt)))
+        hands_over, ticket = resolve_transfer(config, model)
         job = Job(
             job_id,
             prompt,
-            stopping,
+            dataclasses.replace(stopping, max_tokens=min(stopping.max_tokens, 1)) if hands_over else stopping,
             resolve_sampling(config, model),
             Rendering(config.skip_special_tokens, starts_text, structure.marker_ids if structure else frozenset()),
             features.resolve_guidance(config, model, structure, inputs.script),
@@ -71,6 +77,8 @@ class Frontend:
             retention=resolve_retention(config, model, len(prompt)),
             session=inputs.session,
             source=inputs.source,
+            hands_over=hands_over,
+            ticket=ticket,
             **shared,
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None

@@ -18,7 +18,7 @@ _OF_POOLING = {"embed", "dimensions", "normalize", *_OF_ENCODERS}
 _EMBEDDINGS = {"prompt_embeds", "prompt_embedding_table", "images"}
 _BESIDE_POOLING = {
     *("add_special_tokens", "chat_template_kwargs", "priority", "timeout", "return_metrics", "cache_salt"),
-    *("no_logs", "no_metrics", "labels", "traceparent", "tracestate"),
+    *("no_logs", "no_metrics", "labels", "traceparent", "tracestate", "data_parallel_rank", "routing_key"),
     *("lora_name", "lora_task_id", "lora_weights", "lora_config", *_EMBEDDINGS),
 }
 

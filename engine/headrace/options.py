@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import functools
+import ipaddress
 import json
 import numbers
 import re
@@ -150,6 +151,19 @@ class Text(Kind):
         return f"UTF-8 text of 1 to {self.most_bytes} bytes" if self.most_bytes else "text"
 
 
+@dataclass(frozen=True)
+class Address(Kind):
+    has_port: bool = False
+
+    def convert(self, value: Any) -> str:
+        host, _, port = str(value).strip().partition(":")
+        _require(not ipaddress.IPv4Address(host).is_unspecified and bool(port) == self.has_port)
+        return f"{host}:{Integer(1, 65535).convert(port)}" if port else host
+
+    def __str__(self) -> str:
+        return "a machine's IPv4 address" + " with a port, like 10.0.0.7:5600" * self.has_port
+
+
 class Choice(Kind):
     """An `N` in a choice stands for a number."""
 
@@ -178,6 +192,23 @@ class Several(Kind):
 
     def __str__(self) -> str:
         return f"up to {self.most} values, each {self.item}"
+
+
+@dataclass(frozen=True)
+class Distinct(Kind):
+    """As text, a JSON list, or the values with commas between."""
+
+    item: Kind
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            value = parse_json("it", value) if value.lstrip().startswith("[") else value.split(",")
+        values = Several(self.item, 4096).convert(value)
+        _require(len(set(values)) == len(values))
+        return values
+
+    def __str__(self) -> str:
+        return f"distinct values with commas between, each {self.item}"
 
 
 @dataclass(frozen=True)

@@ -184,6 +184,12 @@ class SamplingConfig(Options):
     )
     close_session: bool = option(False, Flag(), "Close the session after this request, which needs no prompt")
 
+    data_parallel_rank: int | None = option(None, Integer(0), "The replica that must take the request")
+    routing_key: str | None = option(None, Text(1024), "Requests with the same key go to the same replica")
+    kv_transfer_params: Mapping[str, Any] | None = option(
+        None, JsonObject(), "With do_remote_decode, compute the prompt for a peer. Or what such a request returned"
+    )
+
     @property
     def num_returned(self) -> int:
         return self.n or self.beam_width

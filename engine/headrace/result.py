@@ -74,7 +74,7 @@ class RequestMetrics:
     prefill_seconds: float
     decode_seconds: float
     cached_tokens: dict[str, int]
-    """By the tier that they came from: device, host or storage."""
+    """By the tier that they came from: device, host, storage or peer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +127,10 @@ class Result:
     """With `echo`, the prompt's ids that precede each sequence's own."""
     weight_version: str | None = None
     """As of the first token, and in the final result, of the end. None if it never reached the scheduler."""
+    replica: int | None = None
+    """Behind a router, the one that answered last."""
+    kv_transfer_params: dict[str, Any] | None = None
+    """In the final result of a request with `do_remote_decode`: what the request to the peer needs."""
     embedding: np.ndarray | None = None
     """In the final result only, like the next three."""
     class_scores: np.ndarray | None = None

@@ -13,6 +13,7 @@ from tritonclient.utils import triton_to_np_dtype
 from headrace import RequestError, SamplingConfig
 from headrace.control.operations import OPERATIONS
 from headrace.service import messages
+from headrace.service.codec import encode
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
@@ -81,7 +82,7 @@ def take(config, frontend, tensors, parameters):
         else:
             job = frontend.prepare(1, config.dialect.parse(incoming).request).job
             # A job that the engine could not read would end its process.
-            messages.decode_to_engine(messages.encode(messages.Submit([job])))
+            messages.decode_to_engine(encode(messages.Submit([job])))
 
 
 @pytest.mark.parametrize("name", [name for name in DIALECTS if name != "control"])
@@ -128,7 +129,7 @@ def test_an_operation_is_valid_or_gets_a_named_error():
         names = st.sampled_from(["op", "token", *(option.name for option in OPERATIONS[op].declared())])
         request = data.draw(st.dictionaries(names, VALUES, max_size=3).map(lambda own: {"op": op} | own) | VALUES)
         with contextlib.suppress(RequestError):
-            accepted.add(messages.decode_to_engine(messages.encode(read_control(1, json.dumps(request), tensors))).op)
+            accepted.add(messages.decode_to_engine(encode(read_control(1, json.dumps(request), tensors))).op)
 
     accepted = set()
     check()

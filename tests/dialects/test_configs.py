@@ -58,7 +58,7 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
                 ({"quantization": "hqq"}, "quantization is 'hqq', which cannot be applied.*none, int8, fp8"),
                 ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
                 ({"enable_lora": "true"}, "enable_lora is true, which needs"),
-                ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
+                ({"context_parallel_size": 2}, "context_parallel_size is 2"),
                 ({"dtype": "int8"}, "dtype is 'int8', which cannot be applied"),
                 ({"max_num_seqs": 1.5}, "max_num_seqs is 1.5"),
                 ({"max_model_length": 9}, "unknown setting 'max_model_length'; did you mean 'max_model_len'"),
@@ -79,6 +79,20 @@ def test_vllms_adapters_are_found_beside_their_list(version, saved):
     (version / "mine").mkdir()
     changed = read(version, "headrace").deployment.config.changed()
     assert changed == {"lora": {"sql": str(version / "mine")}, "quantization": "awq"}
+
+
+def test_the_other_backends_layouts_become_ours(version):
+    assert read(version, model="a", gpu_device_ids="3, 1", participant_ids="2,3").deployment.config.changed() == {
+        "tensor_parallel": 2,
+        "device_ids": (3, 1),
+        "participant_ids": (2, 3),
+    }
+    with pytest.raises(StartupError, match="gpu_device_ids is '0,1;2,3', which cannot be applied"):
+        read(version, model="a", gpu_device_ids="0,1;2,3")
+    sizes = {"tensor_parallel_size": 4, "pipeline_parallel_size": "2", "enable_expert_parallel": True}
+    (version / "model.json").write_text(json.dumps({"model": "a", "distributed_executor_backend": "ray"} | sizes))
+    changed = read(version, "headrace").deployment.config.changed()
+    assert changed == {"tensor_parallel": 4, "pipeline_parallel": 2, "workers": "ray"}
 
 
 def test_tensorrt_llms_adapters_are_named_by_their_ids(version):
@@ -111,7 +125,7 @@ def test_tensorrt_llms_parameters_are_applied_or_named(version, caplog):
     )
     assert (config.deployment.model, config.settings.exclude_input_in_output) == ("owner/name", True)
     assert config.deployment.config.changed() == {
-        "device": "cuda:1",
+        "device_ids": (1,),
         "max_attention_window": (4096, 2560),
         "sink_token_length": 4,
         "capacity_policy": "guaranteed_no_evict",

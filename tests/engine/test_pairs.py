@@ -103,6 +103,7 @@ def outcome(response):
                 ("llama", "draft", {}),
                 ("t5", "ngram", {}),
                 ("whisper", "ngram", {}),
+                ("llama", "lookahead", {"tensor_parallel": 2, "pipeline_parallel": 2}),
             )
         ),
     ],

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace import StartupError
-from headrace.core.startup import check_kernels
+from headrace.core.opening import check_kernels
 from headrace.models.loading import describe_decoder
 from headrace_kernels import ops
 from headrace_kernels.forms import open_kernels

@@ -16,6 +16,7 @@ import server
 
 TIMEOUT = 120
 ENGINE, STUB = "headrace.service.server", "triton_python_backend_stub"
+FOLLOWER, REPLICA = "headrace.sharding.follower", "headrace.replicas.worker"
 ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
 _GAUGES = ("requests_running", "requests_waiting", "kv_blocks_used")
 

@@ -24,8 +24,17 @@ def _dtype(value: Any) -> Any:
     return _DTYPES.get(str(value), value)
 
 
-def _one_gpu(ids: str) -> str:
-    return f"cuda:{int(ids)}"
+def _one_instance(ids: Any) -> Any:
+    """Semicolons would part the instances of a model, which here all share one engine."""
+    if ";" in str(ids):
+        raise ValueError
+    return ids
+
+
+def _workers(value: Any) -> str:
+    if str(value) not in ("ray", "mp", "uni"):
+        raise ValueError
+    return "ray" if value == "ray" else "local"
 
 
 def _batching_type(value: Any) -> Any:
@@ -62,7 +71,8 @@ def _image_limit(value: Any) -> Any:
     return value.get("image")
 
 
-_ONE_DEVICE = {f"{kind}_parallel_size": ("1",) for kind in ("tensor", "pipeline", "data", "context")}
+_SIZES = {f"{kind}_parallel_size": f"{kind}_parallel" for kind in ("tensor", "pipeline", "data")}
+_OTHER_SIZES = {"context_parallel_size": ("1",)}
 
 TENSORRT = Vocabulary(
     applied={
@@ -74,7 +84,8 @@ TENSORRT = Vocabulary(
         "enable_trt_overlap": "overlap",
         "max_attention_window_size": "max_attention_window",
         "max_num_sequences": "max_batch_size",
-        "gpu_device_ids": "device",
+        "gpu_device_ids": "device_ids",
+        "participant_ids": "participant_ids",
         "gpt_model_type": "batching_type",
         "batch_scheduler_policy": "capacity_policy",
         "kv_cache_host_memory_bytes": "host_cache_bytes",
@@ -90,14 +101,13 @@ TENSORRT = Vocabulary(
         *("lora_cache_optimal_adapter_size", "lora_cache_gpu_memory_fraction"),
         *("cuda_graph_mode", "cuda_graph_cache_size", "multi_block_mode"),
         *("guided_decoding_backend", "xgrammar_tokenizer_info_path", "speculative_decoding_fast_logits"),
-        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images"),
+        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images", "num_nodes"),
     ),
     refused={
-        "num_nodes": ("1",),
-        "participant_ids": ("0",),
         **dict.fromkeys(("eagle_choices", "tensorrt_llm_draft_model_name"), ()),
     },
-    conversions={"device": _one_gpu, "batching_type": _batching_type, "capacity_policy": _policy, "lora": _subfolders},
+    conversions={"batching_type": _batching_type, "capacity_policy": _policy, "lora": _subfolders}
+    | dict.fromkeys(("device_ids", "participant_ids"), _one_instance),
 )
 
 VLLM = Vocabulary(
@@ -113,17 +123,20 @@ VLLM = Vocabulary(
         "dtype": "dtype",
         "quantization": "quantization",
         "limit_mm_per_prompt": "max_images",
+        "distributed_executor_backend": "workers",
+        "enable_expert_parallel": "expert_parallel",
+        **_SIZES,
     },
     unused=(
         *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
-        *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce", "distributed_executor_backend"),
+        *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce"),
         *("max_seq_len_to_capture", "max_context_len_to_capture", "compilation_config", "num_scheduler_steps"),
         *("download_dir", "served_model_name", "max_logprobs", "guided_decoding_backend"),
         *("max_cpu_loras", "speculative_config", "use_v2_block_manager"),
         *("worker_use_ray", "disable_async_output_proc", "disable_sliding_window", "ENABLE_VLLM_HEALTH_CHECK"),
     ),
     refused={
-        **_ONE_DEVICE,
+        **_OTHER_SIZES,
         **dict.fromkeys(("rope_theta", "tokenizer_revision"), ()),
         **dict.fromkeys(("rope_scaling", "hf_overrides", "override_generation_config"), ("{}",)),
         "tokenizer_mode": ("auto",),
@@ -133,7 +146,7 @@ VLLM = Vocabulary(
         "generation_config": ("auto", "vllm"),
     },
     conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits}
-    | {"quantization": _stored_format, "max_images": _image_limit},
+    | {"quantization": _stored_format, "max_images": _image_limit, "workers": _workers},
 )
 
 LLM_API = Vocabulary(
@@ -153,6 +166,7 @@ LLM_API = Vocabulary(
         "scheduler_config.capacity_scheduler_policy": "capacity_policy",
         "scheduler_config.context_chunking_policy": "chunking_policy",
         "batching_type": "batching_type",
+        **_SIZES,
     },
     unused=(
         *("backend", "pytorch_backend_config", "cuda_graph_config", "attn_backend", "disable_overlap_scheduler"),
@@ -161,7 +175,7 @@ LLM_API = Vocabulary(
         "kv_cache_config.tokens_per_block",
     ),
     refused={
-        **_ONE_DEVICE,
+        **_OTHER_SIZES,
         **dict.fromkeys(("quant_config", "lora_config", "tokenizer_revision", "model_kwargs"), ()),
         "tokenizer_mode": ("auto",),
         **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),

@@ -25,6 +25,13 @@ logger = logging.getLogger(__name__)
 _READ_ELSEWHERE = ("dialect", "triton_config.decoupled", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 _UNFILLED = re.compile(r"\s*(\$\{[^}]*\})?\s*")
 _VOCABULARIES = {"native": foreign.NONE, "control": foreign.NONE, "vllm": foreign.VLLM, "llm_api": foreign.LLM_API}
+_LAYOUT = (
+    *(f"{kind}_parallel" for kind in ("tensor", "pipeline", "data", "expert")),
+    "routing",
+    "prefill_replicas",
+    "participant_ids",
+    "device_ids",
+)
 _FILES = {"vllm": VLLM_FILE, "llm_api": LLM_API_FILE}
 
 
@@ -67,6 +74,7 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
         raise StartupError(f'{folder / "config.pbtxt"} needs the parameter "model": a Hugging Face name or folder')
     if values.get("decoding_mode") in ("medusa", "lookahead"):
         values.setdefault("speculation", values["decoding_mode"])
+    _settle_ranks(values)
     own = {option.name: values.pop(option.name, None) for option in dialect.settings.declared()}
     settings = dialect.settings.from_mapping(own)
     if getattr(settings, "enable_lora", False) and "lora" not in values:
@@ -114,6 +122,18 @@ def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[s
     if unused:
         logger.info("%s has settings with no effect here: %s", path, ", ".join(unused))
     return values
+
+
+def _settle_ranks(values: dict[str, Any]) -> None:
+    """Where other backends mean something else by the same settings."""
+    layout = ExecutorConfig.normalise({name: values.get(name) for name in _LAYOUT})
+    ranks = len(layout.get("participant_ids") or layout.get("device_ids") or ())
+    if ranks > 1 and layout.keys() <= {"participant_ids", "device_ids"}:
+        values["tensor_parallel"] = ranks  # which a compiled engine would have told
+    if layout.get("device_ids") and str(values.get("device")).startswith("cuda:"):
+        del values["device"]  # an instance group pins only the first
+    if layout.get("expert_parallel") and layout.get("data_parallel", 1) == 1 < layout.get("tensor_parallel", 1):
+        del values["expert_parallel"]  # which those ranks always are
 
 
 def _named_adapters(path: Path) -> dict[str, Any]:

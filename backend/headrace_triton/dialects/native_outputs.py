@@ -18,7 +18,7 @@ OUTPUTS = (
     Tensor("text_output", "STRING", ANY, "The answer's text. When streaming, what is new"),
     Tensor("output_ids", "INT32", ANY, "Its token ids, with the one that stopped it. When streaming, the new ones"),
     Tensor("finish_reason", "STRING", ANY, "stop, length or abort, once the sequence has ended. A timeout aborts"),
-    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next seven"),
+    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next nine"),
     Tensor("num_output_tokens", "INT32", ONE, "Tokens generated in all"),
     Tensor("num_cached_tokens", "INT32", ONE, "Prompt tokens that came from the cache"),
     Tensor("draft_stats", "STRING", ONE, "JSON counts of drafted and accepted tokens, if there were any"),
@@ -26,6 +26,8 @@ OUTPUTS = (
     Tensor("session_id", "STRING", ONE, "The request's session"),
     Tensor("session_turn", "INT32", ONE, "Its number there"),
     Tensor("weight_version", "STRING", ONE, "Of the weights at the answer's end"),
+    Tensor("replica", "INT32", ONE, "With replicas, the one that ended the answer"),
+    Tensor("kv_transfer_params", "STRING", ONE, "JSON for the request to a peer, after `do_remote_decode`"),
     Tensor("reasoning", "STRING", ANY, "A chat's reasoning, which `text_output` leaves out"),
     Tensor("tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name` and `arguments`"),
     Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
@@ -121,11 +123,13 @@ def _together(sequences: list[Outputs]) -> Outputs:
 
 def _at_the_end(result: Result, shows_metrics: bool) -> Outputs:
     names = "num_input_tokens", "num_output_tokens", "num_cached_tokens", "session_id", "session_turn", "weight_version"
-    outputs: Outputs = {name: [value] for name in names if (value := getattr(result, name)) is not None}
+    outputs: Outputs = {name: [value] for name in (*names, "replica") if (value := getattr(result, name)) is not None}
     arrays = "embedding", "class_scores", "encoder_output", "routed_experts"
     outputs |= {name: array for name in arrays if (array := getattr(result, name)) is not None}
     if shows_metrics and result.metrics is not None:
         outputs["request_metrics"] = [json.dumps(dataclasses.asdict(result.metrics))]
+    if result.kv_transfer_params:
+        outputs["kv_transfer_params"] = [json.dumps(result.kv_transfer_params)]
     if result.drafts.num_verifications:
         outputs["draft_stats"] = [json.dumps(dataclasses.asdict(result.drafts))]
     return outputs

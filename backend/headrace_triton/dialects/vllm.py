@@ -33,6 +33,7 @@ _OUTPUTS = (
     Tensor("logprobs", "STRING", ANY),
     Tensor("prompt_logprobs", "STRING", ONE),
     Tensor("weight_version", "STRING", ONE),
+    Tensor("kv_transfer_params", "STRING", ONE),
     Tensor("num_input_tokens", "UINT32", ONE),
     Tensor("num_output_tokens", "UINT32", ANY),
 )
@@ -40,7 +41,7 @@ _OUTPUTS = (
 # vllm_backend takes nothing from the checkpoint's generation config.
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _DEFAULT_MAX_TOKENS = 16
-_OLDER_KEYS = ("use_beam_search", "guided_decoding")
+_OTHER_KEYS = ("use_beam_search", "guided_decoding", "extra_args")
 
 REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
     "truncate_prompt_tokens": ("truncating prompts", ()),
@@ -55,7 +56,7 @@ _NATIVE_ONLY = {"echo", "return_metrics", "open_session", "session_id", "close_s
     *("return_encoder_output", "return_routed_experts"),
 }
 _POOLING_KEYS = {"dimensions": "dimensions", "normalize": "normalize", "use_activation": "normalize"}
-_KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - _NATIVE_ONLY | {*REFUSED_KEYS, *_OLDER_KEYS}
+_KNOWN_KEYS = {option.name for option in SamplingConfig.declared()} - _NATIVE_ONLY | {*REFUSED_KEYS, *_OTHER_KEYS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +140,10 @@ def _options(keys: Mapping[str, Any]) -> dict[str, Any]:
             del given[name]
     if "guided_decoding" in given:
         given.setdefault("structured_outputs", given.pop("guided_decoding"))
+    if extra := given.pop("extra_args", None):  # where vLLM's SamplingParams keeps it
+        if not isinstance(extra, dict) or extra.keys() - {"kv_transfer_params"} or "kv_transfer_params" in given:
+            raise RequestError(f"extra_args can only bring kv_transfer_params, not {show(extra)}")
+        given |= extra
     given["max_tokens"] = keys.get("max_tokens", _DEFAULT_MAX_TOKENS)
     if str(given.pop("use_beam_search", False)).lower() in ("true", "1"):
         given |= {"beam_width": given.pop("best_of", given.get("n")), "n": given.get("n", 1)}
@@ -171,6 +176,8 @@ class _Renderer:
         response: Outputs = {name: outputs[name] for name in self._wanted}
         if result.prompt_scores:
             response["prompt_logprobs"] = [logprobs_json(result.prompt_scores, self._frontend)]
+        if result.kv_transfer_params:
+            response["kv_transfer_params"] = [json.dumps(result.kv_transfer_params)]
         return [response]
 
 

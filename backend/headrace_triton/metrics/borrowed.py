@@ -54,6 +54,13 @@ _TENSORRT_ENGINE = (
         fraction=lambda load: load.kv_blocks_used / max(load.kv_blocks_capacity, 1),
     ),
     _gauges("general", "general_type", "Steps", iteration_counter="steps", timestamp=lambda _: time.time_ns() // 1000),
+    Family(
+        "nv_trt_llm_disaggregated_serving_metrics",
+        "COUNTER",
+        "Prompts whose blocks came from a peer",
+        {"kv_cache_transfer_ms": lambda load: load.transfer_seconds * 1000, "request_count": attrgetter("transfers")},
+        "disaggregated_serving_type",
+    ),
 )
 
 _TENSORRT_BATCHING = {

@@ -8,7 +8,7 @@ from typing import Literal
 from headrace.core.protocol import TIERS, Load
 
 Source = str | Callable[[Load], float]
-"""An event that the responder notes, or for a gauge, a function of the engine's load."""
+"""An event that the responder notes, or a function of the engine's load."""
 
 _REQUEST_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
@@ -80,7 +80,7 @@ OF_THE_ENGINE = (
     Family(
         "headrace_cached_tokens_by_tier_total",
         "COUNTER",
-        "Prompt tokens that came from the cache, by tier: device, host or storage",
+        "Prompt tokens that came from the cache, by tier: device, host, storage or peer",
         {tier: f"cached_from_{tier}" for tier in TIERS},
         "tier",
     ),
@@ -89,7 +89,39 @@ OF_THE_ENGINE = (
     counter("headrace_kv_blocks_saved_total", "KV blocks written to storage", "blocks_saved"),
     counter("headrace_storage_faults_total", "Reads and writes of storage that failed or were late", "storage_faults"),
     counter("headrace_adapter_loads_total", "Adapters copied into a slot", "adapter_loads"),
+    _gauge("transfers_waiting", "Requests whose blocks are being fetched from a peer, or wait for that"),
+    _gauge("transfer_blocks_held", "KV blocks in host memory that wait for a peer, or for their request's start"),
+    counter("headrace_transfers_total", "Prompts whose blocks were fetched", "transfers"),
+    counter("headrace_transfer_failures_total", "Those for which that failed", "transfer_failures"),
+    counter("headrace_transfer_bytes_total", "Bytes fetched", "transfer_bytes"),
+    counter("headrace_transfer_seconds_total", "Time spent on that, summed over both kinds", "transfer_seconds"),
 )
+
+_OF_A_REPLICA: dict[str, tuple[str, Literal["COUNTER", "GAUGE"], str]] = {
+    "replicas_ready": ("ready", "GAUGE", "1 while it serves"),
+    "requests_running": ("requests_running", "GAUGE", "Requests in its batch"),
+    "requests_waiting": ("requests_waiting", "GAUGE", "Requests in its queue"),
+    "kv_blocks_used": ("kv_blocks_used", "GAUGE", "KV blocks that they hold"),
+    "prompt_tokens": ("prompt_tokens_total", "COUNTER", "Prompt tokens of the requests that it started"),
+    "cached_tokens": ("cached_prompt_tokens_total", "COUNTER", "Those that it did not compute"),
+    "generation_tokens": ("generation_tokens_total", "COUNTER", "Tokens that it generated"),
+}
+
+
+def of_replica(name: str) -> list[Family]:
+    def source(field: str) -> Source:
+        return lambda load: getattr(load.replicas.get(name), field, 0)
+
+    return [
+        Family(
+            f"headrace_replica_{title}",
+            kind,
+            f"By replica: {text[0].lower()}{text[1:]}",
+            {name: source(field)},
+            "replica",
+        )
+        for field, (title, kind, text) in _OF_A_REPLICA.items()
+    ]
 
 
 def of_experts(count: int) -> Family:

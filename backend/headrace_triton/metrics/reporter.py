@@ -12,7 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from headrace.core.protocol import LOAD_TOTALS, Load
 from headrace.errors import first_line
-from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source, of_experts
+from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source, of_experts, of_replica
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,10 @@ class _Series:
     def update(self, events: Mapping[str, list[float]], load: Load | None) -> None:
         if not isinstance(self.source, str):
             if load is not None and (value := self.source(load)) != self.value:
-                self.metric.set(value)
+                if self.kind == "GAUGE":
+                    self.metric.set(value)
+                else:  # a total that has fallen is a new engine's
+                    self.metric.increment(value - earlier if value > (earlier := self.value or 0) else value)
                 self.value = value
         elif self.kind == "HISTOGRAM":
             values = events.get(self.source, [])
@@ -59,6 +62,7 @@ class Reporter:
         self._enabled = True
         self._own = self._open(families)
         self._of_the_engine: list[_Series] = []
+        self._replicas: set[str] = set()
 
     def _open(self, families: Iterable[Family]) -> list[_Series]:
         try:
@@ -88,6 +92,8 @@ class Reporter:
         self._load = load
         families = *OF_THE_ENGINE, of_experts(len(load.expert_tokens))
         self._of_the_engine = [] if growth is None else self._of_the_engine or self._open(families)
+        earlier, self._replicas = self._replicas, self._replicas | load.replicas.keys() if growth else set()
+        self._of_the_engine += self._open(one for name in self._replicas - earlier for one in of_replica(name))
         for expert, count in enumerate(growth.expert_tokens if growth else ()):
             self.note(f"expert {expert}", count)
         for name in LOAD_TOTALS if growth else ():

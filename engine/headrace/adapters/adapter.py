@@ -19,6 +19,8 @@ class Adapter:
     values: Any
     directory: Any
     pinned_as: str | None = None
+    pairs: Pairs | None = None
+    """Kept only if other ranks need them."""
 
 
 def split_pair(index: int, site: Site, parts: list[int], down: np.ndarray, up: np.ndarray) -> Pairs:

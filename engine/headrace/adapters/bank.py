@@ -26,7 +26,7 @@ def _ranks(pairs: Pairs) -> dict[int, int]:
 
 class Bank:
     def __init__(self, kernels: Kernels, info: AdapterInfo, num_slots: int) -> None:
-        self._kernels, self.info, rank = kernels, info, _padded(info.most_rank)
+        self._kernels, self.info, self._sites, rank = kernels, info, info.sites, _padded(info.most_rank)
         self.slots = kernels.adapter_slots(
             num_slots, self._size(enumerate([rank] * len(info.sites))), len(info.sites), rank
         )
@@ -34,7 +34,7 @@ class Bank:
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
 
     def _size(self, ranks: Iterable[tuple[int, int]]) -> int:
-        sites = self.info.sites
+        sites = self._sites
         return sum(self._kernels.adapter_size(sites[index].inputs, sites[index].widths, rank) for index, rank in ranks)
 
     def bytes_for(self, pairs: Pairs) -> int:
@@ -45,7 +45,7 @@ class Bank:
         values = torch.empty(self._size(ranks.items()), dtype=self._kernels.dtype, pin_memory=is_pinned)
         directory, start = torch.zeros(len(self.info.sites), 2, dtype=torch.int32, pin_memory=is_pinned), 0
         for index, rank in ranks.items():
-            site = self.info.sites[index]
+            site = self._sites[index]
             downs, ups = (
                 torch.zeros(len(site.widths), rank, site.inputs),
                 [torch.zeros(one, rank) for one in site.widths],

@@ -1,20 +1,22 @@
 """Builds the adapters' caches that a configuration asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from headrace.adapters.bank import Bank
 from headrace.adapters.store import AdapterStore
-from headrace.config import ExecutorConfig
+from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.core.protocol import AdapterInfo, Site
 from headrace.errors import HeadraceError, StartupError
 from headrace.options import unknown_name
 from headrace_kernels.interface import Kernels
 
 _SETTINGS = {"lora", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}
-_SLOTS, _RANK, _CACHE_BYTES = 8, 64, 2**30
+_SLOTS, _RANK = 8, 64
+
+MakeBank = Callable[[Kernels, AdapterInfo, int], Bank]
 
 
 def count_slots(config: ExecutorConfig, kernels: Kernels) -> int:
@@ -24,7 +26,7 @@ def count_slots(config: ExecutorConfig, kernels: Kernels) -> int:
 
 
 def open_adapters(
-    config: ExecutorConfig, kernels: Kernels, sites: Sequence[Site], prefixes: Sequence[str]
+    config: ExecutorConfig, kernels: Kernels, sites: Sequence[Site], prefixes: Sequence[str], make_bank: MakeBank
 ) -> AdapterStore | None:
     """Reads every named adapter once, so that a bad one stops the start."""
     asked, folders = sorted(config.changed().keys() & _SETTINGS), config.lora or {}
@@ -40,7 +42,7 @@ def open_adapters(
 
     info = AdapterInfo(list(sites), config.max_lora_rank or _RANK, torch.finfo(kernels.dtype).max)
     store = AdapterStore(
-        Bank(kernels, info, count), config.lora_cache_bytes or _CACHE_BYTES, prefixes, config.allow_pickle
+        make_bank(kernels, info, count), config.lora_cache_bytes or LORA_CACHE_BYTES, prefixes, config.allow_pickle
     )
     for name in sorted(folders, key=lambda name: name not in config.pinned_loras):
         try:

@@ -68,3 +68,6 @@ class FlowControl:
 
     def slow_down(self, operation: ops.SlowDown) -> None:
         self._loop.call(lambda: setattr(self._loop, "delay", operation.seconds))
+
+    def scale(self, _: ops.Scale) -> None:
+        raise RequestError("scale needs a router; serve with data_parallel above 1, or with routing set")

@@ -1,17 +1,16 @@
 """A torch.distributed group for weights, apart from any default group that a trainer has."""
 
 import json
-import socket
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import distributed
 
 from headrace.control.transport import Described, describe, described
 from headrace.errors import RequestError
 from headrace.options import parse_json
+from headrace.sharding.groups import open_group, open_store
 
 _MOST_MANIFEST_BYTES = 2**25
 
@@ -31,20 +30,11 @@ class WeightsGroup:
         timeout: float = 120.0,
         device: torch.device | None = None,
     ) -> None:
-        self.rank, self.world_size, patience = rank, world_size, timedelta(seconds=timeout)
-        # Left to themselves, the store and Gloo listen on other addresses too.
-        listener = socket.create_server((address, port)).detach() if rank == 0 else None
-        store = distributed.TCPStore(address, port, world_size, rank == 0, patience, master_listen_fd=listener)
-        ranks = distributed.PrefixStore(group, store), rank, world_size
-        backends: Any = distributed
+        self.rank, self.world_size, self._device = rank, world_size, torch.device("cpu")
         if backend == "nccl":
             self._device = device or torch.device("cuda", torch.cuda.current_device())
-            self._group = backends.ProcessGroupNCCL(*ranks, patience)
-        else:
-            self._device, options = torch.device("cpu"), backends.ProcessGroupGloo._Options()
-            options._timeout = patience
-            options._devices = [backends.ProcessGroupGloo.create_device(hostname=_own_address(address, port))]
-            self._group = backends.ProcessGroupGloo(*ranks, options)
+        store = open_store(address, port, rank == 0, timedelta(seconds=timeout))
+        self._group = open_group(store, group, rank, world_size, self._device)
 
     def broadcast(self, tensor: torch.Tensor, source_rank: int) -> torch.Tensor:
         """One tensor, for a receiver that was given a manifest."""
@@ -74,10 +64,3 @@ class WeightsGroup:
         for entry in entries:
             check(entry)
         return {name: take(shape, dtype) for name, dtype, shape in entries}
-
-
-def _own_address(address: str, port: int) -> str:
-    """From which this machine reaches that one. Nothing is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, port))
-        return str(probe.getsockname()[0])

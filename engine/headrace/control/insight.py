@@ -33,6 +33,7 @@ class Insight:
             },
             "speculation": {"drafted": recorder.num_drafted, "accepted": recorder.num_accepted},
             "adapters": {"on_device": load.adapters_on_device, "slots": slots.count if slots else 0},
+            "transfers": dict(recorder.transfers()),
             "queue": {
                 "open": self._loop.num_open,
                 "max_queue_size": self._loop.max_queue_size,

@@ -59,3 +59,4 @@ class Controls(ABC):
     configure_logging = _method(ops.ConfigureLogging)
     slow_down = _method(ops.SlowDown)
     freeze_gc = _method(ops.FreezeGc)
+    scale = _method(ops.Scale)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from headrace.config import SECONDS
+from headrace.config import MOST_REPLICAS, SECONDS
 from headrace.errors import RequestError
 from headrace.options import (
     Choice,
@@ -25,7 +25,7 @@ from headrace.options import (
 )
 
 MEMORY_TAGS = ("weights", "kv_cache", "graphs")
-LOAD_SECTIONS = ("memory", "speculation", "adapters", "queue")
+LOAD_SECTIONS = ("memory", "speculation", "adapters", "queue", "transfers")
 
 OPERATIONS: dict[str, type["Operation"]] = {}
 _NAME, _PATH = Text(256), Text(4096)
@@ -306,3 +306,11 @@ class SlowDown(Operation):
 
 class FreezeGc(Operation):
     """Exempts all present objects from the garbage collector's walks"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Operation):
+    """Adds or removes replicas, and returns when that is done"""
+
+    data_parallel: int | None = option(None, Integer(1, MOST_REPLICAS), "How many there shall be")
+    prefill_replicas: int | None = option(None, Integer(0, MOST_REPLICAS), "The same for those that compute prompts")

@@ -62,7 +62,8 @@ class WeightControl:
         loop, device, scheduler = self._loop, self._device, self._engine.scheduler
         with self._changing:
             source, old = device.source.updated(staged), scheduler.kv.tiers.storage
-            digest = source.digest() if old else ""
+            handover = self._engine.preparer.handover
+            digest = source.digest() if old or handover else ""
             version = operation.weight_version or str(self._num_updates + 1)
 
             def swap() -> None:
@@ -73,6 +74,9 @@ class WeightControl:
                 scheduler.retract()
                 scheduler.flush()
                 self._engine.load_weights(source)
+                if handover:
+                    handover.entries = device.entry_format(digest)
+                    scheduler.flush()  # of what a peer has sent meanwhile
                 self._caches.replace_storage(old and device.open_storage(old.store, digest))
                 self._engine.set_weight_version(version)
                 loop.is_paused |= operation.stay_paused

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from headrace.host import release_freed_memory
 from headrace.models.attention import AttentionPlan
 from headrace.models.network import Network
 from headrace.models.source import WeightSource
+from headrace.storage.entries import EntryFormat
 from headrace.storage.storage import Storage, Store
 from headrace_kernels.interface import Kernels
 
@@ -28,17 +30,17 @@ class Device:
 
     def __init__(
         self,
+        capacity: Capacity,
         config: ExecutorConfig,
         kernels: Kernels,
         loaded: Loaded,
         adapters: AdapterStore | None,
         attention: AttentionPlan,
-        capacity: Capacity,
         processors: Mapping[str, Processor],
     ) -> None:
         self.kernels, self.adapters, self.source, self.tower = kernels, adapters, loaded.source, loaded.tower
         self._config, self._attention, self._capacity, self._processors = config, attention, capacity, processors
-        self._quantization = loaded.quantization
+        self._quantization, self.shard = loaded.quantization, loaded.shard
         self._network: Network | None = loaded.network
         self._pools: Pools | None = None
         self._earlier_load: np.ndarray | None = None
@@ -72,13 +74,17 @@ class Device:
             self._pools = make_pools(self.kernels, self._capacity, self._attention)
         if self.runner is None and self._network is not None and self._pools is not None:
             parts = self._capacity, self._processors, self._attention, self._pools
-            runner = Runner(self.kernels, self._network, *parts, self.adapters.bank.slots if self.adapters else None)
+            slots = self.adapters.bank.slots if self.adapters else None
+            runner = self._make_runner(self.kernels, self._network, *parts, slots)
             runner.warm_up()
             self.runner = runner
 
+    def _make_runner(self, *parts: Any) -> Runner:
+        return Runner(*parts)
+
     def _load(self, source: WeightSource) -> None:
         model = dataclasses.replace(source.model, weights=source.open())
-        loaded = load_network(model, dataclasses.replace(self._config, storage=None), self.kernels)
+        loaded = load_network(model, self._config, self.kernels, self.shard, hashes=False)
         self._network, self.tower, self.source = loaded.network, loaded.tower, source
 
     def load_weights(self, source: WeightSource) -> None:
@@ -103,11 +109,13 @@ class Device:
             return False
         return True
 
+    def entry_format(self, weights_digest: str) -> EntryFormat:
+        """Of blocks that leave the process."""
+        facts = self.source.model.spec, self._attention, self.kernels, self._quantization
+        return EntryFormat(kv_identity(weights_digest, *facts), self._attention.page_bytes)
+
     def open_storage(self, store: Store, weights_digest: str) -> Storage:
-        identity = kv_identity(
-            weights_digest, self.source.model.spec, self._attention, self.kernels, self._quantization
-        )
-        return open_storage(store, identity, self._attention, self._config, self.kernels.device.type == "cuda")
+        return open_storage(store, self.entry_format(weights_digest), self._config, self.kernels.device.type == "cuda")
 
     def expert_load(self) -> np.ndarray | None:
         """May be called from another thread."""

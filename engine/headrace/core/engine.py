@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -75,8 +76,8 @@ class Engine:
         self.recorder = recorder
         self.guides = GuideMaker(model, pieces)
         self.preparer = preparer or Preparer(model)
-        self._overlap = overlap
-        self._flight: _Flight | None = None
+        self._most_ahead = max(int(overlap), scheduler.stages - 1)
+        self._flights: deque[_Flight] = deque()
         self._decodings: dict[RequestState, Decoding] = {}
         self._unannounced: set[RequestState] = set()
         self._unanswered: set[RequestState] = set()
@@ -86,7 +87,7 @@ class Engine:
     @property
     def busy(self) -> bool:
         scheduler = self.scheduler
-        return bool(self._flight or scheduler.running or scheduler.waiting or scheduler.kv.tiers.has_work)
+        return bool(self._flights or scheduler.running or scheduler.waiting or scheduler.kv.tiers.has_work)
 
     @property
     def has_memory(self) -> bool:
@@ -129,10 +130,10 @@ class Engine:
         deltas: list[Delta] = []
         try:
             flight = self._launch(deltas)
-            self.is_stalled = not (flight or self._flight)
-            if self._overlap and not self.scheduler.limits.suspects:
-                flight, self._flight = self._flight, flight
-            deltas += self._commit(flight) if flight else []
+            self._flights += [flight] if flight else []
+            self.is_stalled = not self._flights
+            if len(self._flights) > (self._most_ahead if flight and not self.scheduler.limits.suspects else 0):
+                deltas += self._commit(self._flights.popleft())
         except _StepError as failure:
             return deltas + self._recover(failure.args[0])
         if self._recovery.is_active:
@@ -140,16 +141,18 @@ class Engine:
         return deltas
 
     def settle(self) -> list[Delta]:
-        """Ends the step in flight."""
-        flight, self._flight = self._flight, None
+        """Ends the steps in flight."""
+        deltas: list[Delta] = []
         try:
-            return self._commit(flight) if flight else []
+            while self._flights:
+                deltas += self._commit(self._flights.popleft())
         except _StepError as failure:
-            return self._recover(failure.args[0])
+            deltas += self._recover(failure.args[0])
+        return deltas
 
     def _recover(self, error: Exception) -> list[Delta]:
         """Raises if the device is at fault, and not a request."""
-        plans, self._launched, self._flight = self._launched, [], None
+        plans, self._launched, self._flights = self._launched, [], deque()
         try:
             self.runner.probe()
         except Exception:

@@ -24,7 +24,7 @@ from headrace.timers import Timers
 logger = logging.getLogger(__name__)
 
 # Two for guides, so that one slow grammar does not hold up all others. A tower takes all the cores by itself.
-_PREPARING_THREADS = {"guides": 2, "tensors": 2, "tower": 1}
+_PREPARING_THREADS = {"guides": 2, "tensors": 2, "tower": 1, "transfers": 4}
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
 _TIMED_OUT, _CUT = Ending("abort", TIMEOUT), Ending("abort", OPERATOR)
@@ -190,6 +190,8 @@ class EngineLoop:
             for call in self._calls + self._after_running:
                 call.refuse(UnavailableError(self.closed_because))
             self.journal.close()
+            if handover := self.engine.preparer.handover:
+                handover.close()
             for name, lane in self._lanes.items():
                 lane.shutdown(wait=name != "guides", cancel_futures=True)  # torch must not run while Python exits
             self.engine.close()

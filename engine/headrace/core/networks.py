@@ -15,6 +15,7 @@ from headrace.models.loading import Model
 from headrace.models.network import Network
 from headrace.models.pooler import Pooler
 from headrace.models.quantised import Dequantised
+from headrace.models.shard import Cut, Shard
 from headrace.models.source import WeightSource
 from headrace.models.weights import Checkpoint, DigestedWeights, Weights
 from headrace_kernels.interface import Kernels
@@ -25,7 +26,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     network: Network
+    shard: Shard
     sites: list[Site]
+    cuts: list[Cut | None]
     tower: Tower | None
     vision: VisionInfo | None
     source: WeightSource
@@ -38,24 +41,26 @@ def keeps_fp8(model: Model, config: ExecutorConfig, kernels: Kernels) -> bool:
     return is_wanted and isinstance(model.weights, Dequantised) and model.weights.has_fp8_codes
 
 
-def load_network(model: Model, config: ExecutorConfig, kernels: Kernels) -> Loaded:
-    spec, digested = model.spec, DigestedWeights(model.weights, hashes=config.storage is not None)
+def load_network(model: Model, config: ExecutorConfig, kernels: Kernels, shard: Shard, hashes: bool) -> Loaded:
+    spec, digested = model.spec, DigestedWeights(model.weights, hashes)
     weights = model.weights
     fp8_codes = weights.fp8_codes if isinstance(weights, Dequantised) and keeps_fp8(model, config, kernels) else None
     resident = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
     itemsize = 1 if fp8_codes or config.quantization != "none" else kernels.weight_dtype(model.dtype).itemsize
-    needed = (spec.num_parameters - int((1 - resident) * spec.layer_parameters)) * itemsize
-    require_memory("the weights", needed, usable_memory(kernels.device, config), "choose a smaller model or dtype")
+    needed = shard.num_parameters(spec, resident) * itemsize
+    require_memory(
+        "the weights", needed, usable_memory(kernels.device, config), "choose a smaller model or dtype, or more ranks"
+    )
     logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", kernels.device)
 
-    load = Loader(digested, kernels, config.quantization, resident, fp8_codes)
-    network, (tower, vision) = _network(model, load), _tower(model, config, load)
+    load = Loader(digested, kernels, config.quantization, resident, fp8_codes, shard)
+    network, (tower, vision) = _network(model, load), _tower(model, config, load) if shard.leads else (None, None)
     model.weights.close()
     fixed_because = "they stay in FP8" if fp8_codes else None if model.reopen else "transformers' layers hold them"
-    source = WeightSource(
-        model, digested.shapes, load.twins, fixed_because, digested.digest() if config.storage else None
+    source = WeightSource(model, digested.shapes, load.twins, fixed_because, digested.digest() if hashes else None)
+    return Loaded(
+        network, shard, load.sites, load.cuts, tower, vision, source, "stored fp8" if fp8_codes else config.quantization
     )
-    return Loaded(network, load.sites, tower, vision, source, "stored fp8" if fp8_codes else config.quantization)
 
 
 def _network(model: Model, load: Loader) -> Network:

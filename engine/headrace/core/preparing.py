@@ -4,13 +4,16 @@ import hashlib
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from headrace.adapters.adapter import Adapter
 from headrace.core.protocol import AdapterUse, Job, ModelInfo, Table
 from headrace.errors import RequestError
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached
 from headrace_kernels import BLOCK_TOKENS
+
+if TYPE_CHECKING:
+    from headrace.transfer.handover import Handover
 
 
 class Adapters(Protocol):
@@ -32,8 +35,14 @@ class Preparation:
 
 
 class Preparer:
-    def __init__(self, model: ModelInfo, adapters: Adapters | None = None, tower: Tower | None = None) -> None:
-        self._model, self._adapters, self.tower = model, adapters, tower
+    def __init__(
+        self,
+        model: ModelInfo,
+        adapters: Adapters | None = None,
+        tower: Tower | None = None,
+        handover: "Handover | None" = None,
+    ) -> None:
+        self._model, self._adapters, self.tower, self.handover = model, adapters, tower, handover
 
     def begin(self, job: Job) -> Preparation:
         """Called in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
@@ -42,12 +51,15 @@ class Preparer:
         except RequestError as error:
             return Preparation(_refusing(error))
         tower = self.tower if job.images or (job.source and job.source.features is not None) else None
+        receive = self.handover.expect() if job.ticket and self.handover else None
 
         def finish() -> tuple[Job, Attached]:
             loaded, encoded = adapter() if adapter else None, tower(job, self._model) if tower else job
-            return encoded, _attached(encoded, loaded)
+            attached = _attached(encoded, loaded)
+            return encoded, receive(encoded, attached) if receive else attached
 
-        return Preparation(finish, "tower" if tower else None if is_ready and job.table is None else "tensors")
+        slow = {"tower": tower, "transfers": receive, "tensors": not is_ready or job.table is not None}
+        return Preparation(finish, next(filter(slow.get, slow), None))
 
     def close(self) -> None:
         if self._adapters is not None:

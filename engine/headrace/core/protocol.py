@@ -11,7 +11,7 @@ from headrace.result import FinishReason, RequestMetrics, TokenScores
 DEFAULT_RETENTION = 35
 FIRST_VERSION = "0"
 """Of the weights that an engine starts with."""
-TIERS = ("device", "host", "storage")
+TIERS = ("device", "host", "storage", "peer")
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,9 @@ class ModelInfo:
     routes_per_token: int = 0
     """Layers with experts, times the experts of a token."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
+    is_routed: bool = False
+    hands_over: bool = False
+    peers: list[str] = field(default_factory=list)
 
     def room(self, prompt_length: int, num_sequences: int) -> int:
         """The most new tokens that a request can be given."""
@@ -311,6 +314,21 @@ class Observing:
 
 
 @dataclass(frozen=True, slots=True)
+class Placing:
+    replica: int | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """For the blocks of a prompt, which the engine at this address has computed."""
+
+    host: str
+    port: int
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """A request that has been checked and tokenised, with every default filled in."""
 
@@ -340,6 +358,12 @@ class Job:
     source: Source | None = None
     pooling: Pooling | None = None
     observing: Observing = Observing()
+    placing: Placing = Placing()
+    hands_over: bool = False
+    """Its summary gets a ticket."""
+    ticket: Ticket | None = None
+    answered: tuple[tuple[int, ...] | None, ...] = ()
+    """By sequence, what another replica has generated. None for one that has ended there."""
 
     @property
     def num_input_tokens(self) -> int:
@@ -366,6 +390,8 @@ class Ending:
     error: str | None = None
     refused: bool = False
     """The error is the request's own fault."""
+    unavailable: bool = False
+    """Or it will pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -385,6 +411,8 @@ class Summary:
     num_input_tokens: int | None = None
     """With images and audio as the engine has encoded them."""
     weight_version: str | None = None
+    ticket: Ticket | None = None
+    replica: int | None = None
 
 
 @dataclass(slots=True)
@@ -441,6 +469,7 @@ class Load:
     cached_from_device: int = 0
     cached_from_host: int = 0
     cached_from_storage: int = 0
+    cached_from_peer: int = 0
     blocks_offloaded: int = 0
     blocks_onboarded: int = 0
     blocks_saved: int = 0
@@ -449,16 +478,26 @@ class Load:
     adapter_loads: int = 0
     expert_tokens: tuple[int, ...] = ()
     """Totals by expert, over all layers."""
+    transfers_waiting: int = 0
+    transfer_blocks_held: int = 0
+    transfers: int = 0
+    transfer_failures: int = 0
+    transfer_bytes: int = 0
+    transfer_seconds: float = 0.0
+    replicas_ready: int = 0
+    replicas: dict[str, "Load"] = field(default_factory=dict)
+    """Behind a router, each by its name."""
 
     def since(self, earlier: "Load") -> "Load":
         """The same state, with each total replaced by its growth."""
         experts = tuple(now - then for now, then in zip_longest(self.expert_tokens, earlier.expert_tokens, fillvalue=0))
         totals = {name: getattr(self, name) - getattr(earlier, name) for name in LOAD_TOTALS}
-        return replace(self, expert_tokens=experts, **totals)
+        return replace(self, expert_tokens=experts, replicas={}, **totals)
 
 
 LOAD_TOTALS = (
     *("prompt_tokens", "cached_tokens", "generation_tokens", "preemptions"),
     *(f"cached_from_{tier}" for tier in TIERS),
     *("blocks_offloaded", "blocks_onboarded", "blocks_saved", "storage_faults", "adapter_loads"),
+    *("transfers", "transfer_failures", "transfer_bytes", "transfer_seconds"),
 )

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import psutil
@@ -35,8 +36,9 @@ class Recorder:
         request_history: int,
         gpu_memory: Callable[[], int],
         expert_load: Callable[[], np.ndarray | None] = lambda: None,
+        transfers: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self.transfers = scheduler, transfers
         self._gpu_memory, self.expert_load = gpu_memory, expert_load
         self.iterations: deque[IterationStats] = deque(maxlen=iteration_history)
         self.requests: deque[RequestStatsPerIteration] = deque(maxlen=request_history)
@@ -62,6 +64,7 @@ class Recorder:
         batching = self._batching if self._scheduler.running else _NO_BATCHING
         cpu_memory, gpu_memory = self._read_memory()
         slots, experts = self._scheduler.attachments.slots, self.expert_load()
+        by_tier: dict[str, Any] = {f"cached_from_{tier}": count for tier, count in zip(TIERS, cached, strict=True)}
         return Load(
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
@@ -84,7 +87,6 @@ class Recorder:
             empty_slots=self._empty_slots if self._scheduler.running else 0,
             host_blocks_used=len(tiers.pages),
             host_blocks_capacity=tiers.host.capacity,
-            **{f"cached_from_{tier}": count for tier, count in zip(TIERS, cached, strict=True)},
             blocks_offloaded=tiers.num_offloaded,
             blocks_onboarded=tiers.num_onboarded,
             blocks_saved=storage.num_saved if storage else 0,
@@ -92,6 +94,8 @@ class Recorder:
             adapters_on_device=len(slots.resident) if slots else 0,
             adapter_loads=slots.num_loads if slots else 0,
             expert_tokens=() if experts is None else tuple(experts.sum(0).tolist()),
+            **by_tier,
+            **self.transfers(),
         )
 
     def _read_memory(self) -> tuple[int, int]:

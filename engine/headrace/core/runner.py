@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from headrace.core.protocol import Job, Sampling, Source, Stopping
 from headrace.core.rows import Rows
 from headrace.core.sizing import Capacity
 from headrace.errors import HeadraceError
+from headrace.kv.pages import Page
 from headrace.models.attention import AttentionPlan
 from headrace.models.decoder import Decoder
 from headrace.models.network import Network
@@ -75,7 +76,8 @@ class Runner:
         self._logits = self._forward.logits
         if (logits := self._logits) is not None:
             self._editor = Editor(self._batch, logits, processors, kernels.has_own_threads)
-            self._sampler = kernels.build([ops.Sample(logits)], self._batch)
+        if sampling := [*([] if logits is None else [ops.Sample(logits)]), *self._forward.after_sampling]:
+            self._sampler = kernels.build(sampling, self._batch)
         replays = kernels.replays_shapes and spec.generates and isinstance(network, Decoder)
         self._buckets = decode_buckets(min(self._spare_row, limits.tokens)) if replays else []
         self._expert_load = self._forward.expert_load
@@ -139,6 +141,19 @@ class Runner:
             return Outcome(sampled.tolist(), raw, processed, hidden, errors, routes, encoded)
 
         return outcome
+
+    def note_sampled(self, entries: Sequence[tuple[int, int, int]]) -> None:
+        """(row, position, id) of tokens that another rank sampled."""
+        if entries:
+            self._batch.write_each(entries)
+
+    def read_blocks(self, blocks: list[int]) -> np.ndarray:
+        """Waits for them."""
+        pages = [Page() for _ in blocks]
+        with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
+            self._mover.read(list(zip(blocks, pages, strict=True)))
+        pages[-1].wait()
+        return np.stack([page.data for page in pages if page.data is not None])
 
     def free(self) -> None:
         """Lets go of the weights, the pool and the graphs. No step can run afterwards."""

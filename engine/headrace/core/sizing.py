@@ -78,8 +78,10 @@ def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
         )
 
 
-def plan_capacity(config: ExecutorConfig, kernels: Kernels, network: Network, attention: AttentionPlan) -> Capacity:
-    """Called with the weights in place."""
+def plan_capacity(
+    config: ExecutorConfig, kernels: Kernels, network: Network, attention: AttentionPlan, elsewhere: float
+) -> Capacity:
+    """Called with the weights in place. `elsewhere` is the least memory that another rank has."""
     on_gpu, length, spec = kernels.device.type == "cuda", attention.max_length, network.spec
     batch_size = config.max_batch_size or (256 if on_gpu else 128)
     whole_prompt = 0 if config.chunked_prefill else min(length, spec.positions)
@@ -88,12 +90,12 @@ def plan_capacity(config: ExecutorConfig, kernels: Kernels, network: Network, at
     if spec.encoder:
         wanted = replace(wanted, source_length=spec.encoder.positions if spec.encoder.mel_bins else length)
 
-    usable, buffers = usable_memory(kernels.device, config), network.buffer_bytes(wanted.limits)
+    usable, buffers = int(min(elsewhere, usable_memory(kernels.device, config))), network.buffer_bytes(wanted.limits)
     require_memory("the buffers of a step", buffers, usable, "lower max_num_tokens or max_batch_size")
-    block_bytes = attention.block.num_bytes
+    block_bytes, page_bytes = attention.block.num_bytes, attention.page_bytes
     # torch rounds pinned memory up to a power of two.
-    num_host_blocks = _host_blocks(config, 1 << (block_bytes - 1).bit_length() if on_gpu else block_bytes)
-    usable -= buffers + (0 if on_gpu else num_host_blocks * block_bytes)
+    num_host_blocks = _host_blocks(config, 1 << (page_bytes - 1).bit_length() if on_gpu else page_bytes)
+    usable -= buffers + (0 if on_gpu else num_host_blocks * page_bytes)
     share, one_source = (
         config.cross_kv_cache_fraction * bool(spec.encoder),
         wanted.layout.blocks_for(wanted.source_length),
@@ -130,7 +132,7 @@ def _pool_blocks(config: ExecutorConfig, wanted: Capacity, usable: int, block_by
     if num_blocks and not config.free_gpu_memory_fraction:
         require_memory(f"kv_cache_tokens {config.kv_cache_tokens}", num_blocks * block_bytes, usable, "lower it")
         return num_blocks
-    usable = int(usable * ((config.free_gpu_memory_fraction or 1) if on_gpu else _HOST_SHARE))
+    usable = int(usable * ((config.free_gpu_memory_fraction or 1) if on_gpu else _HOST_SHARE / config.local_processes))
     require_memory("the smallest KV pool", (groups + 1) * block_bytes, usable, "free some, or choose a smaller model")
     # More than a full batch of full sequences could only be cache, and a tiny model would get millions of blocks.
     useful = max(wanted.max_batch_size * wanted.layout.peak(wanted.max_model_len), 4096 * groups)

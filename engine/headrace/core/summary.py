@@ -33,4 +33,5 @@ def summarise(request: RequestState, weight_version: str) -> Summary:
         dict(zip(TIERS, request.cached_tokens, strict=True)),
     )
     first_wait = None if request.started_at is None else request.started_at - request.arrived_at
-    return Summary(sum(request.cached_tokens), first_wait, metrics, None, request.job.num_input_tokens, weight_version)
+    cached, inputs = sum(request.cached_tokens), request.job.num_input_tokens
+    return Summary(cached, first_wait, metrics, None, inputs, weight_version, request.ticket)

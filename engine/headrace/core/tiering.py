@@ -50,6 +50,8 @@ def kv_identity(
     if len(ropes) > 1:
         facts["ropes"] = [(own.tolist(), factor) for own, factor in ropes]
     facts |= _traits(spec)
+    if attention.split != (1, 1):
+        facts["split"] = attention.split
     if quantization != "none":
         facts["quantization"] = quantization
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
@@ -66,12 +68,10 @@ def _traits(spec: DecoderSpec) -> dict[str, object]:
     return traits
 
 
-def open_storage(
-    store: Store, identity: bytes, attention: AttentionPlan, config: ExecutorConfig, on_gpu: bool
-) -> Storage:
+def open_storage(store: Store, entries: EntryFormat, config: ExecutorConfig, on_gpu: bool) -> Storage:
     return Storage(
         store,
-        EntryFormat(identity, attention.block.num_bytes),
+        entries,
         config.storage_write_policy,
         config.storage_prefetch_policy,
         config.storage_timeout,
@@ -87,12 +87,12 @@ def build_tiers(
     device_type: str,
     storage: Storage | None,
 ) -> Tiers:
-    groups, block_bytes = len(attention.groups), attention.block.num_bytes
+    groups, block_bytes = len(attention.groups), attention.page_bytes
     recomputing, copying = 2 * spec.num_parameters * BLOCK_TOKENS, 2 * groups * block_bytes
     is_cheaper = copying * _OPERATIONS_PER_BYTE[device_type] < recomputing
     swaps = is_cheaper if config.preemption_mode == "auto" else config.preemption_mode == "swap"
     if capacity.num_host_blocks:
-        if device_type == "cuda":
+        if device_type == "cuda" and attention.split == (1, 1):
             reserve_pinned(capacity.num_host_blocks, block_bytes)
         tokens, fate = capacity.num_host_blocks // groups * BLOCK_TOKENS, "swapped" if swaps else "recomputed"
         logger.info("host cache of %d tokens; preempted requests are %s", tokens, fate)

@@ -29,6 +29,8 @@ class Decoding(ABC):
         self.request, self.job, self.scheduler = request, request.job, scheduler
         self.guides = guides
         self.watchers = [StopWatcher(request.job, pieces) for _ in guides]
+        for watcher, answer in zip(self.watchers, request.job.answered, strict=False):
+            watcher.skip(answer or ())
         scoring = request.job.scoring
         self.scores_tokens = scoring.top is not None
         self.reads_raw = self.scores_tokens and (scoring.mode == "raw" or scoring.logits)

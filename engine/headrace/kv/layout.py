@@ -10,8 +10,11 @@ _UNBOUNDED = 2**40
 _MOST_PADDING = 1 / 8
 
 
-def group_layers(windows: Sequence[int | None]) -> list[list[int]]:
-    """All blocks have one size. So this makes the largest groups that leave few of their places empty."""
+def group_layers(windows: Sequence[int | None], deals: bool = False) -> list[list[int]]:
+    """All blocks have one size. So this makes the largest groups that leave few of their places empty.
+
+    If it `deals` the layers out in turn, that also holds for each stage of a pipeline.
+    """
     kinds = [[layer for layer, own in enumerate(windows) if own == window] for window in dict.fromkeys(windows)]
     size = max(
         size
@@ -19,6 +22,8 @@ def group_layers(windows: Sequence[int | None]) -> list[list[int]]:
         if sum(-len(layers) % size for layers in kinds) <= _MOST_PADDING * len(windows)
     )
     size = min(size, max(map(len, kinds)))
+    if deals:
+        return [layers[turn::count] for layers in kinds for count in [-(-len(layers) // size)] for turn in range(count)]
     return [layers[start : start + size] for layers in kinds for start in range(0, len(layers), size)]
 
 

@@ -152,6 +152,35 @@ class KvManager:
         self.num_reused += len(prefix.found)
         return [tiers.get(index, tiers.get(prefix.num_full - 1, DEVICE)) for index in range(first, prefix.num_full)]
 
+    def before_last_token(self, blocks: SequenceBlocks, prompt: list[int]) -> list[tuple[int, int, bytes]]:
+        """(group, index, name) of the blocks with which only a prompt's last token is left to compute."""
+        num_full = (len(prompt) - 1) // self.block_tokens
+        needed = sorted(self.layout.needed(0, num_full), key=lambda place: place[1])
+        full = [(*place, self._name(blocks, prompt, *place)) for place in needed]
+        return full + [(group, num_full, name) for group, name in enumerate(self._tail_names(blocks, prompt))]
+
+    def adopt_tail(self, blocks: SequenceBlocks, prompt: list[int]) -> bool:
+        """The partial one of those, if a peer has sent it and the sequence has all the others."""
+        pages = [page for name in self._tail_names(blocks, prompt) if (page := self.tiers.received.get(name))]
+        if (
+            len(blocks) != (len(prompt) - 1) // self.block_tokens
+            or not self.layer_groups == len(pages) <= self.pool.num_free
+        ):
+            return False
+        for table, page in zip(blocks.tables, pages, strict=True):
+            table.append(self.tiers.onboard(None, page))
+        self.num_allocated += self.layer_groups
+        return True
+
+    def _tail_names(self, blocks: SequenceBlocks, prompt: list[int]) -> list[bytes]:
+        """By group. The chain goes on over the tokens that there are, and no full block's name ends as these do."""
+        num_full, rest = divmod(len(prompt) - 1, self.block_tokens)
+        chain = replace(blocks, digests=blocks.digests[:num_full])
+        return [
+            self._name(chain, prompt[:-1], group, num_full) + b"\0tail"
+            for group in range(self.layer_groups * bool(rest))
+        ]
+
     def prefetch(self, blocks: SequenceBlocks, token_ids: list[int], most_tokens: int) -> Fetch:
         """Starts to read from storage what `find_prefix` would miss."""
         assert self.tiers.storage is not None

@@ -1,6 +1,7 @@
 """Where a named block lies: on the device, in host memory, or in storage. Decides which copies to make."""
 
 import time
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from headrace.kv.pool import BlockPool
 from headrace.kv.retention import EvictionOrder, Retention
 from headrace.storage.storage import Storage
 
-DEVICE, HOST, STORAGE = range(3)
+DEVICE, HOST, STORAGE, PEER = range(4)
 _LOWEST_OFFLOADED = 30  # blocks of a lower priority are dropped, as in TensorRT-LLM
 
 
@@ -30,6 +31,8 @@ class Tiers:
         self.pages: dict[bytes, Page] = {}
         """The host tier. A page stays when its block returns to the device, so that it need not be copied again."""
         self._page_order = EvictionOrder[bytes]()
+        self.received = weakref.WeakValueDictionary[bytes, Page]()
+        """From peers, for requests that have yet to start."""
         self._offloads = [False] * num_blocks
         self._unsaved: list[bytes] = []
         self._transfers = Transfers()
@@ -56,6 +59,8 @@ class Tiers:
             return DEVICE, block
         if page := self.pages.get(name):
             return HOST, page
+        if page := self.received.get(name):
+            return PEER, page
         page = self.storage.fetched.get(name) if self.storage else None
         return (STORAGE, page) if page else None
 
@@ -65,9 +70,10 @@ class Tiers:
             self._evict(evicted, block)
         return block
 
-    def onboard(self, name: bytes, page: Page) -> int:
+    def onboard(self, name: bytes | None, page: Page) -> int:
         block = self.allocate()
-        self.pool.publish(block, name)
+        if name is not None:
+            self.pool.publish(block, name)
         self._transfers.writes.append((block, page))
         self.num_onboarded += 1
         return block
@@ -120,7 +126,7 @@ class Tiers:
             page = self.pages.pop(loser)
             if loser not in self.pool.by_name:
                 self._leave_memory(loser, None, page)
-        self.pages[name] = self._read(block)
+        self.pages[name] = self.read(block)
         self.num_offloaded += 1
 
     def _leave_memory(self, name: bytes, block: int | None, page: Page | None) -> None:
@@ -130,9 +136,9 @@ class Tiers:
 
     def _save(self, name: bytes, block: int | None, page: Page | None) -> None:
         if (page or block is not None) and self.storage and self.storage.reserve(name):
-            self._transfers.saves.append((name, page or self._read(block or 0)))
+            self._transfers.saves.append((name, page or self.read(block or 0)))
 
-    def _read(self, block: int) -> Page:
+    def read(self, block: int) -> Page:
         self._transfers.reads.append((block, page := Page()))
         return page
 
@@ -144,6 +150,7 @@ class Tiers:
         while pool.cached:
             pool.blank.append(pool.cached.pop())
         self.pages.clear()
+        self.received = weakref.WeakValueDictionary()
         self._page_order, self.retention, self._unsaved = EvictionOrder(), Retention(), []
         self.drop_saves(self.take_transfers())
         return count

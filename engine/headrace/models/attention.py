@@ -1,5 +1,6 @@
 """How far back each layer attends, and where its keys and values lie."""
 
+import math
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Self
@@ -7,6 +8,7 @@ from typing import Self
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
 from headrace.kv.layout import KvLayout, group_layers
+from headrace.models.shard import WHOLE, Shard
 from headrace.models.spec import DecoderSpec
 from headrace_kernels import MOST_TREE_NODES
 from headrace_kernels.interface import BlockFormat, Kernels
@@ -23,9 +25,11 @@ class AttentionPlan:
     block: BlockFormat
     max_length: int
     fp8: bool = False
+    split: tuple[int, int] = (1, 1)
+    """Pieces and stages. Each rank has its own part of a block, and `block` is such a part."""
 
     @classmethod
-    def of(cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool) -> Self:
+    def of(cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool, shard: Shard = WHOLE) -> Self:
         windows, sinks = _windows(spec, config), config.sink_token_length
         length = _length(spec, config, windows)
         windows = tuple(window if window and window < length else None for window in windows)
@@ -37,19 +41,25 @@ class AttentionPlan:
                     f"{config.speculation} needs a window of over {MOST_TREE_NODES} tokens besides sinks"
                 )
         # An encoder keeps nothing from step to step, so its layers take turns in one place.
-        groups = group_layers(windows) if spec.causal else [[0]]
-        block = kernels.block_format(
-            max(map(len, groups)), spec.kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"
-        )
-        return cls(windows, sinks if smallest else 0, groups, block, length, config.kv_cache_dtype == "fp8")
+        groups = group_layers(windows, deals=shard.stages > 1) if spec.causal else [[0]]
+        stages = [Shard(stage=stage, stages=shard.stages).layers(spec) for stage in range(shard.stages)]
+        depth = max(sum(layer in stage for layer in layers) for layers in groups for stage in stages)
+        block = kernels.block_format(depth, shard.own(spec).kv_heads, spec.head_dim, config.kv_cache_dtype != "auto")
+        fp8, split = config.kv_cache_dtype == "fp8", (shard.pieces, shard.stages)
+        return cls(windows, sinks if smallest else 0, groups, block, length, fp8, split)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.block.num_bytes * math.prod(self.split)
 
     @property
     def layout(self) -> KvLayout:
         return KvLayout(tuple(self.windows[layers[0]] for layers in self.groups), self.sinks)
 
-    def place_of(self, layer: int) -> tuple[int, int]:
-        """Its group, and its index in that group's blocks."""
-        places = ((group, layers.index(layer)) for group, layers in enumerate(self.groups) if layer in layers)
+    def place_of(self, layer: int, first: int = 0) -> tuple[int, int]:
+        """Its group, and its index in that group's blocks, on a rank whose layers begin with `first`."""
+        owned = ([one for one in layers if one >= first] for layers in self.groups)
+        places = ((group, layers.index(layer)) for group, layers in enumerate(owned) if layer in layers)
         return next(places, (0, 0))
 
 

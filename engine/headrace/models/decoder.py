@@ -15,29 +15,35 @@ _OUTPUTS = ops.Rows.OUTPUTS
 
 class Decoder:
     def __init__(self, spec: DecoderSpec, load: Loader) -> None:
-        self.spec, self._kernels = spec, load.kernels
+        self.spec, self._kernels, self._shard = load.shard.own(spec), load.kernels, load.shard
         self._stack, self._encoder = Stack(spec, load), Stack(spec.encoder, load) if spec.encoder else None
-        self._head = self._load_head(load) if spec.generates else None
+        self._head = self._load_head(load) if spec.generates and load.shard.is_last else None
 
     def _load_head(self, load: Loader) -> Linear:
-        spec, names = self.spec, self.spec.names.head
-        is_stored = load.has(spec, *(f"{name}.weight" for name in names))
-        table = self._stack.embedding if spec.tied_embeddings and not is_stored else load.table(spec, names)
+        spec, names, rows = self.spec, self.spec.names, load.shard.span(self.spec.vocab_size)
+        is_stored = load.has(spec, *(f"{name}.weight" for name in names.head))
+        table = load.table(spec, names.embedding if spec.tied_embeddings and not is_stored else names.head, rows)
         if not load.has(spec, "final_logits_bias"):
             return Linear(table)
-        return Linear(table, self._kernels.vector(load.read(spec, "final_logits_bias", 1, spec.vocab_size)[0]))
+        bias = load.read(spec, "final_logits_bias", 1, spec.vocab_size)[0, rows]
+        return Linear(table, self._kernels.vector(torch.nn.functional.pad(bias, (0, table.outputs - len(bias)))))
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         total = self._stack.buffer_bytes(limits.tokens) + sampling_bytes(self.spec, limits)
         return total + (2 * self._encoder.buffer_bytes(limits.source_tokens) if self._encoder else 0)
 
     def build(self, memory: Memory) -> Forward:
-        recorded, logits = Pass(self._stack, memory, trims=True), None
+        shard, batch, logits = self._shard, memory.batch, None
+        recorded = Pass(self._stack, memory, trims=shard.is_last)
         if self._head is not None:
-            logits = self._kernels.buffer(memory.batch.limits.outputs, self.spec.vocab_size, torch.float32)
-            recorded.calls += self._head_calls(self._head, recorded, logits)
-        programs = build_programs(self._kernels, recorded.calls, memory.batch)
-        return Forward(programs, recorded.inputs, recorded.states, logits, recorded.routes, recorded.expert_load)
+            logits = part = self._kernels.buffer(batch.limits.outputs, self._head.weight.outputs, torch.float32)
+            if shard.pieces > 1:
+                logits = self._kernels.buffer(len(part), self.spec.vocab_size, torch.float32) if shard.leads else None
+            recorded.calls += self._head_calls(self._head, recorded, part) + shard.gathered(part, logits)
+        programs = build_programs(self._kernels, shard.around(recorded.calls, recorded.inputs, recorded.mixer), batch)
+        routes, load = (recorded.mixer.routes, recorded.mixer.load) if recorded.mixer else (None, None)
+        sharing = shard.after_sampling(batch) if self._head else []
+        return Forward(programs, recorded.inputs, recorded.states, logits, routes, load, sharing)
 
     def _head_calls(self, head: Linear, recorded: Pass, logits: torch.Tensor) -> list[ops.Op]:
         spec, norm, states, calls = self.spec, self._stack.final_norm, recorded.states, list[ops.Op]()

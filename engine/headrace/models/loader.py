@@ -8,6 +8,7 @@ import torch
 
 from headrace.core.protocol import Site
 from headrace.models import parts
+from headrace.models.shard import WHOLE, Cut, Shard
 from headrace.models.spec import DecoderSpec, Mixture
 from headrace.models.streaming import Streaming
 from headrace.models.weights import Weights
@@ -17,6 +18,7 @@ from headrace_kernels.interface import Kernels
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 3
+_ELSEWHERE = ops.Weight(torch.empty(0), 0, 0)
 
 Fp8Codes = Callable[[str], tuple[torch.Tensor, torch.Tensor] | None]
 
@@ -28,6 +30,8 @@ def stored_name(weights: Weights, spec: DecoderSpec, *names: str) -> str:
 
 
 class Loader:
+    """Packs only its shard. Rank 0 still opens the rest, since it answers for all of the checkpoint."""
+
     def __init__(
         self,
         weights: Weights,
@@ -35,11 +39,14 @@ class Loader:
         quantization: str = "none",
         resident_share: float = 1.0,
         fp8_codes: Fp8Codes | None = None,
+        shard: Shard = WHOLE,
     ) -> None:
-        self.weights, self.kernels = weights, kernels
+        self.weights, self.kernels, self.shard = weights, kernels, shard
         self._quantization, self._fp8_codes, self._streaming = quantization, fp8_codes, Streaming(resident_share)
-        self._tables: dict[str, ops.Weight] = {}
+        self._stored_tables: dict[str, tuple[str, torch.Tensor]] = {}
+        self._tables: dict[tuple[str, int, int], ops.Weight] = {}
         self.sites: list[Site] = []
+        self.cuts: list[Cut | None] = []
         self.twins: dict[str, str] = {}
         """Tied tables that are stored again, and the first of each."""
 
@@ -53,15 +60,26 @@ class Loader:
         scheme = self._quantization
         return self.kernels.pack(matrix) if scheme == "none" else self.kernels.pack_quantised(matrix, scheme)
 
-    def table(self, spec: DecoderSpec, names: Sequence[str]) -> ops.Weight:
-        name = stored_name(self.weights, spec, *(f"{name}.weight" for name in names))
-        if name not in self._tables:
-            table = self._pack(self.weights.read(name, (spec.vocab_size, spec.hidden)))
-            # Tied tables may be stored twice. And some that are said to be tied differ, as they were trained.
-            first = next((own for own, one in self._tables.items() if _are_equal(one, table)), None)
-            self._tables[name] = self._tables[first] if first else table
-            self.twins |= {name: first} if first and spec.tied_embeddings else {}
-        return self._tables[name]
+    def table(self, spec: DecoderSpec, names: Sequence[str], rows: slice | None) -> ops.Weight:
+        """Rows past its end are zeros."""
+        if rows is None and not self.shard.leads:
+            return _ELSEWHERE
+        first, stored = self._stored_table(spec, stored_name(self.weights, spec, *(f"{name}.weight" for name in names)))
+        if rows is None:
+            return _ELSEWHERE
+        if (key := (first, rows.start, rows.stop)) not in self._tables:
+            own, missing = stored[rows], rows.stop - rows.start - len(stored[rows])
+            self._tables[key] = self._pack(torch.nn.functional.pad(own, (0, 0, 0, missing)) if missing else own)
+        return self._tables[key]
+
+    def _stored_table(self, spec: DecoderSpec, name: str) -> tuple[str, torch.Tensor]:
+        """Tied tables may be stored twice. And some that are said to be tied differ, as they were trained."""
+        if name not in self._stored_tables:
+            table = self.weights.read(name, (spec.vocab_size, spec.hidden))
+            same = (known for known in self._stored_tables.values() if torch.equal(known[1], table))
+            first, _ = self._stored_tables[name] = next(same, (name, table))
+            self.twins |= {name: first} if first != name and spec.tied_embeddings else {}
+        return self._stored_tables[name]
 
     def small_table(self, spec: DecoderSpec, name: str | None, rows: int, skipped: int = 0) -> ops.Weight | None:
         """Of positions or types, which are never rounded to 8 bits."""
@@ -79,15 +97,21 @@ class Loader:
         shift = self.kernels.vector(self.read(spec, f"{name}.{bias}", spec.hidden)) if spec.norm_bias else None
         return parts.Norm(self._scale(spec, self.read(spec, f"{name}.{scale}", spec.hidden)), shift, spec.norm_eps)
 
-    def _matrix(self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], inputs: int) -> ops.Weight:
+    def _matrix(
+        self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], inputs: int, cut: Cut | None
+    ) -> ops.Weight:
+        if cut is None and not self.shard.leads:
+            return _ELSEWHERE
         if spec.names.transposed:
             matrices = [self.read(spec, name, inputs, width).T for name, width in zip(names, widths, strict=True)]
-            return self._pack(torch.cat(matrices))
+            return self._pack(cut.rows(matrices)) if cut else _ELSEWHERE
         matrices = [self.read(spec, name, width, inputs) for name, width in zip(names, widths, strict=True)]
+        if cut is None:
+            return _ELSEWHERE
         stored = [self._fp8_codes(stored_name(self.weights, spec, name)) for name in names] if self._fp8_codes else []
         if stored and None not in stored:
-            return self.kernels.pack_fp8(*map(torch.cat, zip(*stored, strict=True)))
-        return self._pack(torch.cat(matrices))
+            return self.kernels.pack_fp8(*map(cut.rows, zip(*stored, strict=True)))
+        return self._pack(cut.rows(matrices))
 
     def dense(self, spec: DecoderSpec, name: str, outputs: int) -> parts.Linear:
         """With a bias, outside the layers."""
@@ -95,40 +119,58 @@ class Loader:
         return parts.Linear(weight, self.kernels.vector(self.read(spec, f"{name}.bias", outputs)))
 
     def _linear(self, spec: DecoderSpec, site: Site, biases: Sequence[bool]) -> parts.Linear:
-        widths = site.widths if len(site.modules) > 1 else [sum(site.widths)]
-        matrix = self._matrix(spec, [f"{module}.weight" for module in site.modules], widths, site.inputs)
+        widths, cut = site.widths if len(site.modules) > 1 else [sum(site.widths)], self.shard.cut(spec, site)
+        matrix = self._matrix(spec, [f"{module}.weight" for module in site.modules], widths, site.inputs, cut)
         shifts = [
             self.read(spec, f"{module}.bias", width) if has_bias else torch.zeros(width)
             for module, width, has_bias in zip(site.modules, widths, biases, strict=False)
         ]
-        (weight,), fetches = self._streaming.place([matrix])
         self.sites.append(site)
-        bias = self.kernels.vector(torch.cat(shifts)) if any(biases) else None
-        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, site.widths)
+        self.cuts.append(cut)
+        if cut is None:
+            return parts.Linear(matrix)
+        (weight,), fetches = self._streaming.place([matrix])
+        # Where the pieces' results are added up, one bias is enough.
+        bias = self.kernels.vector(cut.rows(shifts)) if any(biases) and not cut.inputs.start else None
+        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, cut.of(site).widths)
 
-    def _experts(self, spec: DecoderSpec, mixture: Mixture, layer: str) -> parts.Experts:
-        layouts, hidden, inner = spec.names.experts, spec.hidden, mixture.intermediate
+    def _experts(self, spec: DecoderSpec, mixture: Mixture, index: int) -> parts.Experts:
+        layouts, hidden, inner, layer = (
+            spec.names.experts,
+            spec.hidden,
+            mixture.intermediate,
+            spec.names.layer.format(index),
+        )
         names = next((one for one in layouts if self.has(spec, layer + one.down.format(0))), layouts[0])
+        held = range(mixture.experts)[self.shard.experts(mixture) if index in self.shard.layers(spec) else slice(0)]
+
+        def matrix(stored: Sequence[str], outputs: int, inputs: int, expert: int) -> ops.Weight:
+            own, widths = [layer + name.format(expert) for name in stored], [outputs // len(stored)] * len(stored)
+            return self._matrix(spec, own, widths, inputs, Cut.whole(widths, inputs) if expert in held else None)
 
         def stack(stored: Sequence[str], outputs: int, inputs: int) -> tuple[Sequence[ops.Weight], list[ops.Fetch]]:
             if "{}" in stored[0]:
-                each = ([layer + name.format(expert) for name in stored] for expert in range(mixture.experts))
-                weights = [self._matrix(spec, own, [outputs // len(own)] * len(own), inputs) for own in each]
+                each = [matrix(stored, outputs, inputs, expert) for expert in range(mixture.experts)]
+                weights = each[held.start : held.stop]
             else:
-                weights = list(map(self._pack, self.read(spec, layer + stored[0], mixture.experts, outputs, inputs)))
-            return self._streaming.place(self.kernels.stack(weights))
+                stacked = self.read(spec, layer + stored[0], mixture.experts, outputs, inputs)
+                weights = list(map(self._pack, stacked[held.start : held.stop]))
+            return self._streaming.place(self.kernels.stack(weights)) if weights else ([], [])
 
         router = self.kernels.pack(self.read(spec, layer + names.router, mixture.experts, hidden))
         (ups, first), (downs, second) = stack(names.ups, 2 * inner, hidden), stack([names.down], hidden, inner)
-        return parts.Experts(parts.Linear(router), ups, downs, first + second)
+        return parts.Experts(parts.Linear(router), ups, downs, first + second, held.start)
 
     def layers(self, spec: DecoderSpec) -> Iterator[parts.Layer]:
+        """Those of its stage."""
         reported = time.monotonic()
         for index in range(spec.layers):
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 logger.info("loaded %d of %d layers", index, spec.layers)
                 reported = time.monotonic()
-            yield self._layer(spec, index)
+            layer = self._layer(spec, index)
+            if index in self.shard.layers(spec):
+                yield layer
 
     def _layer(self, spec: DecoderSpec, index: int) -> parts.Layer:
         names, hidden, inner, attended = spec.names, spec.hidden, spec.intermediate, spec.qkv_widths[0]
@@ -149,7 +191,7 @@ class Loader:
 
         def mlp() -> parts.Mlp | parts.Experts:
             if spec.mixture and index in spec.mixture.layers:
-                return self._experts(spec, spec.mixture, layer)
+                return self._experts(spec, spec.mixture, index)
             up = linear("mlp in", names.mlp_in, [inner] * (1 + spec.gated), hidden, spec.mlp_bias, spec.mlp_bias)
             return parts.Mlp(up, linear("mlp out", [names.mlp_out], [hidden], inner, spec.mlp_bias))
 
@@ -164,8 +206,3 @@ class Loader:
             mlp=mlp(),
             output_norms=[self.norm(spec, layer + name) for name in names.output_norms] or [None, None],
         )
-
-
-def _are_equal(one: ops.Weight, other: ops.Weight) -> bool:
-    pairs = (one.data, other.data), (one.scales, other.scales)
-    return all(a is None or b is None or torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)

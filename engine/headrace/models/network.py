@@ -25,6 +25,7 @@ class Forward:
     routes: torch.Tensor | None = None
     """[layers, tokens, choices]"""
     expert_load: torch.Tensor | None = None
+    after_sampling: Sequence[ops.Op] = ()
 
 
 class Network(Protocol):

@@ -51,6 +51,7 @@ class Experts:
     ups: Sequence[ops.Weight]
     downs: Sequence[ops.Weight]
     fetches: Sequence[ops.Fetch]
+    first: int = 0
 
 
 @dataclass(frozen=True)

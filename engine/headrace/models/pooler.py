@@ -12,7 +12,7 @@ from headrace_kernels.batch import BatchLimits
 
 class Pooler:
     def __init__(self, spec: DecoderSpec, load: Loader, mode: str) -> None:
-        self.spec, self._kernels, self._mode, self._stack = spec, load.kernels, mode, Stack(spec, load)
+        self.spec, self._kernels, self._mode, self._stack = load.shard.own(spec), load.kernels, mode, Stack(spec, load)
         sizes = zip(spec.names.classifier, (spec.hidden, spec.num_labels), strict=False)
         self._classifier = [load.dense(spec, name, outputs) for name, outputs in sizes]
 

@@ -8,6 +8,7 @@ import torch
 from headrace.models import parts, positions
 from headrace.models.attention import AttentionPlan
 from headrace.models.loader import Loader
+from headrace.models.mixing import Mixer
 from headrace.models.spec import DecoderSpec
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
@@ -31,17 +32,20 @@ class Memory:
 
 class Stack:
     def __init__(self, spec: DecoderSpec, load: Loader) -> None:
-        names, self.spec, self.kernels = spec.names, spec, load.kernels
-        self.embedding = load.table(spec, names.embedding)
+        """`self.spec` has the sizes of its shard."""
+        names, self.shard, self.kernels = spec.names, (shard := load.shard), load.kernels
+        self.spec = shard.own(spec)
+        self.embedding = load.table(spec, names.embedding, slice(0, spec.vocab_size) if shard.is_first else None)
         self.positions = load.small_table(spec, names.position_embedding, spec.positions, spec.position_offset)
         self.types = load.small_table(spec, names.type_embedding, spec.token_types)
         self.embedding_norm = load.norm(spec, names.embedding_norm) if names.embedding_norm else None
         self.bucket_biases = None
         if spec.relative_buckets:
             shape = spec.relative_buckets[0], spec.query_heads
-            self.bucket_biases = load.read(spec, f"{names.relative_bias}.weight", *shape).clone()
+            stored = load.read(spec, f"{names.relative_bias}.weight", *shape)
+            self.bucket_biases = stored[:, shard.span(spec.query_heads)].clone()
         self.layers = list(load.layers(spec))
-        self.final_norm = load.norm(spec, names.final_norm) if names.final_norm else None
+        self.final_norm = load.norm(spec, names.final_norm) if names.final_norm and shard.is_last else None
 
     def buffer_bytes(self, tokens: int) -> int:
         spec, mixture = self.spec, self.spec.mixture
@@ -63,19 +67,12 @@ class Pass:
         self._biases = None
         if stack.bucket_biases is not None:
             self._biases = positions.bias_table(spec, stack.bucket_biases, limits.length).to(kernels.device)
-        self.routes = self.expert_load = None
-        if mixture := spec.mixture:
-            count, device = len(mixture.layers), kernels.device
-            self.routes = torch.zeros(count, limits.tokens, mixture.choices, dtype=torch.int32, device=device)
-            self.expert_load = torch.zeros(count, mixture.experts, dtype=torch.int64, device=device)
-            self._shares = torch.zeros(limits.tokens, mixture.choices, device=device)
-
-        self.calls: list[ops.Op] = [
-            ops.Embed(stack.embedding, self._hidden, stack.positions, spec.embedding_scale, stack.types)
-        ]
-        if stack.embedding_norm:
-            self.calls += stack.embedding_norm(self._hidden, self._hidden, self._rows)
-        for index, layer in enumerate(stack.layers):
+        self.mixer = Mixer(spec, kernels, limits.tokens) if spec.mixture else None
+        self._shard, self.calls = stack.shard, list[ops.Op]()
+        if stack.shard.is_first:
+            self.calls += [ops.Embed(stack.embedding, self._hidden, stack.positions, spec.embedding_scale, stack.types)]
+            self.calls += stack.embedding_norm(self._hidden, self._hidden, self._rows) if stack.embedding_norm else []
+        for index, layer in zip(stack.shard.layers(spec), stack.layers, strict=True):
             # Of tokens without logits, the last layer owes only keys and values, unless their routes may be asked for.
             self._layer(index, layer, trims and layer is stack.layers[-1] and not (layer.cross or spec.mixture))
         if trims and self._rows is ops.Rows.TOKENS:
@@ -83,9 +80,9 @@ class Pass:
         self.residual = self._hidden
         self.states = self._normed(stack.final_norm) if stack.final_norm else self._hidden
 
-    def _buffer(self, name: str, width: int, per_token: int = 1, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def _buffer(self, name: str, width: int) -> torch.Tensor:
         if (name, width) not in self._buffers:
-            self._buffers[name, width] = self._kernels.buffer(self._limits.tokens * per_token, width, dtype)
+            self._buffers[name, width] = self._kernels.buffer(self._limits.tokens, width)
         return self._buffers[name, width]
 
     def _rotation(self, kind: str | None) -> torch.Tensor | None:
@@ -112,10 +109,13 @@ class Pass:
             self.calls += norm(self._hidden, self._hidden, self._rows)
 
     def _add(self, linear: parts.Linear, x: torch.Tensor, norm: parts.Norm | None = None) -> None:
+        """Only the first piece keeps the residual, so that the sum over all has it once."""
         if norm is None:
-            self.calls += linear(x, self._hidden, self._rows, self._memory.slots, accumulate=True)
+            self.calls += linear(x, self._hidden, self._rows, self._memory.slots, self._shard.piece == 0)
+            self.calls += self._shard.summed(self._hidden, self._rows)
         else:
             result = self._product(linear, x, "normed")
+            self.calls += self._shard.summed(result, self._rows)
             self.calls += norm(result, self._hidden, self._rows, accumulate=True)
 
     def _layer(self, index: int, layer: parts.Layer, trims: bool) -> None:
@@ -129,7 +129,7 @@ class Pass:
 
     def _attend(self, index: int, layer: parts.Layer, x: torch.Tensor, trims: bool) -> None:
         spec, memory, plan = self._spec, self._memory, self._memory.attention
-        (group, place), size = plan.place_of(index), plan.windows[index]
+        (group, place), size = plan.place_of(index, self._shard.layers(spec).start), plan.windows[index]
         table, rotation = (
             memory.batch.block_tables[group],
             self._rotations[spec.rope_kinds[index % len(spec.rope_kinds)]],
@@ -164,13 +164,5 @@ class Pass:
         self._add(mlp.down, activated, output_norm)
 
     def _mix(self, index: int, experts: parts.Experts, x: torch.Tensor) -> None:
-        spec, mixture = self._spec, self._spec.mixture
-        assert mixture is not None
-        assert self.routes is not None
-        assert self.expert_load is not None
-        logits, place = self._buffer("router", mixture.experts, dtype=torch.float32), mixture.layers.index(index)
-        route = ops.Route(logits, self.routes[place], self._shares, mixture.normalises, self.expert_load[place])
-        widths = {"wide pairs": 2 * mixture.intermediate, "active pairs": mixture.intermediate, "pairs": spec.hidden}
-        room = (self._buffer(name, width, mixture.choices) for name, width in widths.items())
-        mixed = ops.Experts(x, self._hidden, route, experts.ups, experts.downs, spec.activation, *room)
-        self.calls += [*experts.router(x, logits, self._rows), route, *experts.fetches, mixed]
+        assert self.mixer is not None
+        self.calls += self._shard.mixed(self.mixer, index, experts, x, self._hidden)

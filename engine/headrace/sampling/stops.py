@@ -1,6 +1,7 @@
 """Where an answer ends. The engine decides this token by token, so counts never depend on timing."""
 
 import copy
+from collections.abc import Iterable
 
 from headrace.core.protocol import Ending, Job
 from headrace.text.pieces import ByteStream, Pieces
@@ -23,6 +24,11 @@ class StopWatcher:
         twin = object.__new__(StopWatcher)
         twin.__dict__ = self.__dict__ | {"_stream": copy.copy(self._stream), "_text": self._text.copy()}
         return twin
+
+    def skip(self, answer: Iterable[int]) -> None:
+        """Tokens that are known not to end it."""
+        if self._stream is not None:
+            self._text += b"".join(map(self._stream.step, answer))
 
     def see(self, token_ids: list[int], num_generated: int) -> Ending | None:
         """`token_ids` is the whole sequence, which has grown by one."""

@@ -2,9 +2,11 @@
 
 import itertools
 import secrets
+from collections.abc import Callable
 
-from headrace.core.protocol import Job
+from headrace.core.protocol import TIERS, Job, Ticket
 from headrace.kv.manager import KvManager, Prefix, SequenceBlocks
+from headrace.kv.tiers import PEER
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.state import Attached, RequestState, Sequence
@@ -14,8 +16,9 @@ class Residency:
     def __init__(self, kv: KvManager, num_rows: int, attachments: Attachments) -> None:
         self._kv, self.attachments = kv, attachments
         self.free_rows = list(reversed(range(num_rows)))
-        self.cached_tokens = [0, 0, 0]
+        self.cached_tokens = [0] * len(TIERS)
         """Totals by tier."""
+        self.hand_over: Callable[[Sequence], Ticket | None] = lambda sequence: None
 
     def no_blocks(self, job: Job, attached: Attached) -> list[SequenceBlocks]:
         """Without reuse, blocks still have names, which only this request or its session can arrive at."""
@@ -24,7 +27,7 @@ class Residency:
 
     def reusable(self, request: RequestState) -> int:
         """How many tokens of its first sequence may come from the cache."""
-        if request.job.scoring.routed_experts and request.unfinished[0].num_generated == 0:
+        if request.job.scoring.routed_experts and (request.job.answered or not request.unfinished[0].num_generated):
             return 0  # the cache does not know its tokens' routes
         # The last token is always computed, since it gives the logits. So are those that are yet to be scored.
         most = request.unfinished[0].length - 1
@@ -45,6 +48,16 @@ class Residency:
             sequence.row, sequence.row_is_stale = self.free_rows.pop(), True
             sequence.links = self.attachments.hold(request)
         self._adopt(request, prefix)
+        if request.attached.received:
+            self._adopt_tail(request)
+            request.attached.received.clear()
+
+    def _adopt_tail(self, request: RequestState) -> None:
+        """A peer also sends the block that the prompt's last token lies in, so that only that token is computed."""
+        first, prompt = request.unfinished[0], request.job.prompt
+        if self.reusable(request) == len(prompt) - 1 and self._kv.adopt_tail(first.blocks, prompt):
+            self._count(request, PEER, len(prompt) - 1 - first.num_computed)
+            first.num_computed = len(prompt) - 1
 
     def catch_up(self, sequence: Sequence) -> None:
         """Between chunks, skips what others have computed or storage has delivered meanwhile."""
@@ -65,8 +78,11 @@ class Residency:
         tiers = kv.adopt(first.blocks, first.token_ids, prefix, len(request.job.prompt))
         first.num_computed = prefix.num_full * kv.block_tokens
         for tier in () if request.num_preemptions else tiers:
-            request.cached_tokens[tier] += kv.block_tokens
-            self.cached_tokens[tier] += kv.block_tokens
+            self._count(request, tier, kv.block_tokens)
+
+    def _count(self, request: RequestState, tier: int, num_tokens: int) -> None:
+        request.cached_tokens[tier] += num_tokens
+        self.cached_tokens[tier] += num_tokens
 
     def _writes_shared_block(self, sequence: Sequence) -> bool:
         return sequence.request.job.num_sequences > 1 and self._kv.is_shared(sequence.blocks, sequence.num_computed)
@@ -131,6 +147,8 @@ class Residency:
             return
         kv, job, preempted = self._kv, sequence.request.job, sequence.ending is None
         keep = kv.reuse or job.session is not None or (preempted and kv.tiers.host.capacity > 0)
+        if job.hands_over and sequence.ending and sequence.ending.reason in ("stop", "length"):
+            sequence.request.ticket = sequence.request.ticket or self.hand_over(sequence)
         if keep:
             kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
         if keep and job.retention:

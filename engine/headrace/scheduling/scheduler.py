@@ -30,6 +30,9 @@ class Drafter(Protocol):
 
 
 class Scheduler:
+    stages = 1
+    """Steps that it takes in flight to keep all devices busy."""
+
     def __init__(
         self,
         kv: KvManager,
@@ -67,6 +70,7 @@ class Scheduler:
             self.residency.vacate(sequence)
         if not request.unfinished:
             request.fetch = None
+            request.attached.received.clear()
             self.running.pop(request.job.id, None)
             self.waiting.discard(request)
             if request in self.limits.suspects:

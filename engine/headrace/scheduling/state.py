@@ -8,8 +8,9 @@ from typing import Self
 import numpy as np
 
 from headrace.adapters.adapter import Adapter
-from headrace.core.protocol import Ending, Job
+from headrace.core.protocol import TIERS, Ending, Job, Ticket
 from headrace.kv.manager import SequenceBlocks
+from headrace.kv.pages import Page
 from headrace.result import EventKind
 from headrace.storage.storage import Fetch
 from headrace_kernels.links import RowLinks
@@ -22,6 +23,8 @@ class Attached:
     adapter: Adapter | None = None
     source_digest: bytes = b""
     marks: Mapping[int, bytes] | None = None
+    received: list[Page] = field(default_factory=list)
+    """From a peer. They can be found by name until this is cleared."""
 
     @property
     def context(self) -> bytes:
@@ -42,7 +45,7 @@ class RequestState:
     sequences: list["Sequence"] = field(default_factory=list)
     events: list[tuple[EventKind, float]] = field(default_factory=list)
     """By the monotonic clock."""
-    cached_tokens: list[int] = field(default_factory=lambda: [0, 0, 0])
+    cached_tokens: list[int] = field(default_factory=lambda: [0] * len(TIERS))
     """By tier."""
     num_preemptions: int = 0
     num_overtakes: int = 0
@@ -54,6 +57,7 @@ class RequestState:
     """The first place of the prompt whose logits are wanted, and that no step has yet been planned to give."""
     fork_at: int | None = None
     """While set, only the first unfinished sequence runs. The others will share this many of its tokens."""
+    ticket: Ticket | None = None
 
     @classmethod
     def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks], attached: Attached) -> Self:
@@ -63,6 +67,9 @@ class RequestState:
         if job.scoring.context_logits or job.scoring.prompt_top is not None:
             request.next_scored = job.history_length if job.scoring.context_logits else job.scoring.prompt_start - 1
         request.sequences = [Sequence(request, index, list(job.prompt), own) for index, own in enumerate(blocks)]
+        for sequence, answer in zip(request.sequences, job.answered, strict=False):  # it goes on as if preempted
+            sequence.token_ids += answer or ()
+            sequence.ending, request.num_preemptions = Ending("stop") if answer is None else None, 1
         return request
 
     def note(self, kind: EventKind) -> None:

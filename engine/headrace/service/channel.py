@@ -11,15 +11,24 @@ from typing import Any
 
 import zmq
 
+from headrace.cluster.trust import server_keys
+from headrace.errors import StartupError
+
+_HEARTBEAT_MS, _SILENCE_MS = 1000, 8000
+
 
 class Channel:
-    def __init__(self, kind: int, copies: bool = True) -> None:
-        """Without `copies`, received frames are buffers, which suits large ones."""
+    def __init__(self, kind: int, copies: bool = True, secret: str | None = None) -> None:
+        """Without `copies`, received frames are buffers, which suits large ones. TCP needs a `secret`."""
         self._copies = copies
         self._context = zmq.Context()
         self.socket = self._context.socket(kind)
         # The limit on open requests already bounds the backlog, and a step must never wait for a front end.
         self.socket.hwm = 0
+        if kind == zmq.ROUTER:
+            self.socket.router_mandatory = True
+        if secret is not None:
+            self._secure(secret, listens=kind == zmq.ROUTER)
         self._monitor: zmq.Socket[bytes] | None = None
         self._lock = threading.Lock()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -27,9 +36,27 @@ class Channel:
         self._poll.register(self.socket.fileno(), select.POLLIN)
         self._poll.register(self._wake, select.POLLIN)
 
-    def connect(self, address: str) -> None:
-        """Messages wait until the peer is there. `broken` tells when it has gone again."""
-        self._monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+    def _secure(self, secret: str, listens: bool) -> None:
+        """A machine that vanishes closes no connection, so silence also ends one."""
+        socket, (public, private) = self.socket, server_keys(secret)
+        if listens:
+            socket.curve_server, socket.curve_secretkey = True, private
+        else:
+            socket.curve_serverkey, (socket.curve_publickey, socket.curve_secretkey) = public, zmq.curve_keypair()
+        socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
+
+    def listen(self, address: str, port: int | None) -> int:
+        """Returns the port, which is a free one if none is given."""
+        try:
+            self.socket.bind(f"tcp://{address}:{port or '*'}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise StartupError(f"cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}") from None
+        return int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def connect(self, address: str, waits: bool = True) -> None:
+        """If it `waits`, messages do so until the peer is there. `broken` tells when it has gone."""
+        self._monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED * (not waits))
         self._poll.register(self._monitor.fileno(), select.POLLIN)
         self.socket.reconnect_ivl = 50
         self.socket.connect(address)

@@ -15,6 +15,7 @@ from headrace.frontend import Frontend
 from headrace.models.files import find_checkpoint
 from headrace.service import messages
 from headrace.service.channel import Channel
+from headrace.service.codec import encode
 from headrace.service.rendezvous import Rendezvous
 from headrace.service.supervisor import start_supervisor
 
@@ -29,7 +30,15 @@ class EngineLost:
     reason: str = "the engine stopped while the request was open, and is restarting"
 
 
-Event = messages.Report | messages.LoadReport | messages.Refusal | messages.Reply | messages.Ping | EngineLost
+Event = (
+    messages.Report
+    | messages.LoadReport
+    | messages.Refusal
+    | messages.Reply
+    | messages.Ping
+    | messages.Beat
+    | EngineLost
+)
 
 
 class EngineClient:
@@ -66,14 +75,14 @@ class EngineClient:
     def _greet(self) -> Channel:
         channel = Channel(zmq.DEALER)
         channel.connect(self._rendezvous.address)
-        channel.send(messages.encode(self._hello))
+        channel.send(encode(self._hello))
         return channel
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Each job ends in one of three events: a report with its summary, a refusal, or the engine's loss."""
         with self._lock:
             if self.ready:
-                self._channel.send(messages.encode(messages.Submit(list(jobs))))
+                self._channel.send(encode(messages.Submit(list(jobs))))
             else:
                 self._backlog += [messages.Refusal(job.id, _RESTARTING) for job in jobs]
                 self._channel.wake()
@@ -82,7 +91,7 @@ class EngineClient:
         """It ends in a reply, or in the engine's loss."""
         with self._lock:
             if self.ready:
-                self._channel.send(messages.encode(message))
+                self._channel.send(encode(message))
             else:
                 self._backlog.append(messages.Reply(message.id, _RESTARTING, "unavailable"))
                 self._channel.wake()
@@ -90,7 +99,7 @@ class EngineClient:
     def cancel(self, job_id: int) -> None:
         with self._lock:
             if self.ready:
-                self._channel.send(messages.encode(messages.Cancel(job_id)))
+                self._channel.send(encode(messages.Cancel(job_id)))
 
     def wake(self) -> None:
         """Makes `receive` return."""
@@ -127,6 +136,6 @@ class EngineClient:
         """Cancels this front end's jobs. The engine ends if no other is attached."""
         with self._lock:
             was_ready, self.ready = self.ready, False
-            self._channel.send(messages.encode(messages.Goodbye()))
+            self._channel.send(encode(messages.Goodbye()))
             self._channel.close(linger_seconds=1 if was_ready else 0)
         self._membership.close()

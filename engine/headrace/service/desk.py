@@ -5,9 +5,8 @@ import logging
 import threading
 from collections.abc import Callable
 
-from headrace.config import ExecutorConfig
-from headrace.control.operations import parse_operation
-from headrace.core.loop import EngineLoop
+from headrace.control.methods import Report
+from headrace.control.operations import Operation, parse_operation
 from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.service.messages import Control, Reply
 
@@ -17,11 +16,8 @@ _MOST_OPEN = 64
 
 
 class Desk:
-    def __init__(self, loop: EngineLoop, config: ExecutorConfig, reply: Callable[[bytes, Reply], None]) -> None:
-        from headrace.control.controller import Controller  # imports torch
-
-        self._controller = Controller(loop, config.control_folders) if config.enable_control else None
-        self._reply, self._room = reply, threading.Semaphore(_MOST_OPEN)
+    def __init__(self, perform: Callable[[Operation], Report] | None, reply: Callable[[bytes, Reply], None]) -> None:
+        self._perform, self._reply, self._room = perform, reply, threading.Semaphore(_MOST_OPEN)
 
     def take(self, front_end: bytes, message: Control) -> None:
         if self._room.acquire(blocking=False):
@@ -33,7 +29,7 @@ class Desk:
 
     def _serve(self, front_end: bytes, message: Control) -> None:
         try:
-            reply = Reply(message.id, self._perform(message))
+            reply = Reply(message.id, self._report(message))
         except Exception as error:
             if not isinstance(error, HeadraceError):
                 logger.exception("%s failed", message.op)
@@ -51,10 +47,8 @@ class Desk:
         self._room.release()
         self._reply(front_end, reply)
 
-    def _perform(self, message: Control) -> str:
-        if self._controller is None:
+    def _report(self, message: Control) -> str:
+        if self._perform is None:
             raise RequestError("this engine takes no operations; see enable_control")
         tensors = {} if message.tensors is None else {"tensors": message.tensors}
-        return json.dumps(
-            self._controller.perform(parse_operation(message.op, json.loads(message.arguments) | tensors))
-        )
+        return json.dumps(self._perform(parse_operation(message.op, json.loads(message.arguments) | tensors)))

@@ -11,10 +11,11 @@ from headrace.options import Choice, Flag, Integer, is_integer, option, show
 from headrace.request import Request, SamplingConfig
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, Settings, client_names
 from headrace_triton.dialects.tensorrt.options import INDIRECT_NAMES, sampling_config
+from headrace_triton.dialects.tensorrt.phases import refuse_phases, transfer_params
 from headrace_triton.dialects.tensorrt.processing import pad_id_of
 from headrace_triton.dialects.tensorrt.responses import CoreRenderer
 from headrace_triton.dialects.tensorrt.tensors import INPUTS, OUTPUTS
-from headrace_triton.dialects.tensors import direct_options, unsupported
+from headrace_triton.dialects.tensors import direct_options
 
 _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {tensor.name for tensor in INPUTS}
 _CLIENTS_OWN = ("id", "session_id", "Streaming")  # the last is a switch of NVIDIA's client
@@ -41,6 +42,9 @@ def parse_core(incoming: Incoming, renamed: Mapping[str, str] | None = None) -> 
         raise RequestError("this model only encodes, and TensorRT-LLM's tensors have no place for its answer")
     options, sources = direct_options(INPUTS, inputs)
     options |= {"decoder_prompt": _decoder_prompt(inputs, incoming.frontend), "images": inputs.get("images")}
+    if renamed is not None:
+        refuse_phases(incoming.parameters)
+    options["kv_transfer_params"] = transfer_params(incoming.parameters, inputs.get("context_phase_params"))
     names = {name: (renamed or {}).get(source, source) for name, source in (INDIRECT_NAMES | sources).items()}
     with client_names(names):
         config = sampling_config(options, inputs, settings)
@@ -52,9 +56,7 @@ def parse_core(incoming: Incoming, renamed: Mapping[str, str] | None = None) -> 
 
 def check_parameters(parameters: Mapping[str, Any], other_names: Collection[str] = ()) -> None:
     """Over HTTP, a misspelt input arrives as a parameter. One that is like no option is the client's own business."""
-    if (kind := parameters.get("request_type", "context_and_generation")) != "context_and_generation":
-        raise RequestError(unsupported("request_type", kind, "prefill and decode apart"))
-    for name in sorted(parameters.keys() - _CLIENTS_OWN):
+    for name in sorted(parameters.keys() - {*_CLIENTS_OWN, "request_type"}):
         meant = f"request_{name}" if f"request_{name}" in _OPTION_NAMES else name[:100]
         if near := difflib.get_close_matches(meant, {*_OPTION_NAMES, *other_names}, n=1, cutoff=0.8):
             hint = "" if near[0] == name else f"; did you mean {near[0]!r}?"

@@ -6,6 +6,7 @@ from headrace.result import Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_names
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.core import check_parameters
+from headrace_triton.dialects.tensorrt.phases import refuse_phases
 from headrace_triton.dialects.tensorrt.tensors import OURS, PERFORMANCE_OUTPUTS
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, direct_options
 
@@ -22,7 +23,11 @@ _INPUTS = (
     *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
     Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
     *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("cumulative_logprob", "weight_version")),
-    *(tensor for tensor in OURS if tensor.option in ("cache_salt", "priority", "timeout", "lora_name")),
+    *(
+        tensor
+        for tensor in OURS
+        if tensor.option in ("cache_salt", "priority", "timeout", "lora_name", "data_parallel_rank", "routing_key")
+    ),
 )
 _OUTPUTS = (
     *(Tensor(name, "STRING", ANY) for name in ("text_output", "finish_reason", "stop_reason", "weight_version")),
@@ -44,6 +49,7 @@ _DEFAULTS = {
 def _parse(incoming: Incoming) -> Row:
     inputs = incoming.inputs
     check_parameters(incoming.parameters, [tensor.name for tensor in _INPUTS])
+    refuse_phases(incoming.parameters)
     if len(inputs["text_input"]) != 1:
         raise RequestError(f"text_input must have 1 element, not {len(inputs['text_input'])}")
     options, names = direct_options(_INPUTS, inputs)

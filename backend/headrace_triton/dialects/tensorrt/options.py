@@ -18,6 +18,7 @@ INDIRECT_NAMES = {
     "logit_bias": "embedding_bias",
     "structured_outputs": "guided_decoding_guide",
     "retention_ranges": "retention_token_range_starts",
+    "kv_transfer_params": "context_phase_params",
 }
 """The inputs behind options that are not a copy of one."""
 

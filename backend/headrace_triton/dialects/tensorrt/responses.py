@@ -10,6 +10,7 @@ from headrace.request import Request
 from headrace.result import Completion, Result, TokenScores
 from headrace_triton.dialects.dialect import Outputs, Times
 from headrace_triton.dialects.tensorrt import performance
+from headrace_triton.dialects.tensorrt.phases import packed
 from headrace_triton.dialects.tensors import stack_padded
 
 
@@ -48,6 +49,8 @@ class CoreRenderer:
             outputs["context_logits"] = result.context_logits[None]
         if result.encoder_output is not None:
             outputs["encoder_output"] = result.encoder_output[None]
+        if result.kv_transfer_params:
+            outputs["context_phase_params"] = [packed(result.kv_transfer_params)]
         counts = {"num_input_tokens": result.num_input_tokens, "num_output_tokens": sum(map(len, token_ids))}
         scalars: dict[str, Any] = {name: counts[name] for name in wanted & counts.keys()}
         if "weight_version" in wanted:

@@ -50,6 +50,7 @@ _APPLIED = [
     *(Tensor(f"runtime_top_p_{of}", "FP32", ONE, option=f"top_p_{of}") for of in ("decay", "min")),
     Tensor("runtime_top_p_reset_ids", "INT32", ONE, option="top_p_reset_ids"),
     Tensor("embedding_bias", "FP32", ANY),
+    Tensor("context_phase_params", "UINT8", ANY),
     Tensor("return_log_probs", "BOOL", ONE),
     *(Tensor(f"guided_decoding_{of}", "STRING", ONE) for of in ("guide_type", "guide")),
     Tensor("draft_input_ids", "INT32", ANY, option="draft_token_ids"),
@@ -70,6 +71,8 @@ OURS = [
     Tensor("request_priority", "INT32", ONE, "The native `priority`", option="priority"),
     Tensor("request_timeout", "FP32", ONE, "The native `timeout`, in seconds", option="timeout"),
     Tensor("lora_name", "STRING", ONE, "The native option of that name", option="lora_name"),
+    Tensor("data_parallel_rank", "INT32", ONE, "The native option of that name", option="data_parallel_rank"),
+    Tensor("routing_key", "STRING", ONE, "The native option of that name", option="routing_key"),
     Tensor("return_encoder_output", "BOOL", ONE, "Switches on `encoder_output`, FP32", option="return_encoder_output"),
     Tensor("return_weight_version", "BOOL", ONE, "Switches on `weight_version`, STRING [1, 1]"),
     Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, beams]"),
@@ -84,7 +87,6 @@ _INERT = [
 _REFUSED = [
     *lacking("mllama", ("cross_attention_mask", "BOOL", _MATRIX), ("skip_cross_attn_blocks", "BOOL", ONE)),
     *lacking("multimodal RoPE", ("mrope_rotary_cos_sin", "FP32", ANY), ("mrope_position_deltas", "INT64", ONE)),
-    *lacking("prefill and decode apart", ("context_phase_params", "UINT8", ANY)),
 ]
 
 INPUTS = (*_APPLIED, Tensor("return_kv_cache_reuse_stats", "BOOL", ONE), *OURS, *_INERT, *_REFUSED)

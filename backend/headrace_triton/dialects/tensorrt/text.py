@@ -47,7 +47,7 @@ PREPROCESSING_TO_CORE = {
 _SAME_NAME = (
     *("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_length", "min_tokens"),
     *("random_seed", "seed", "beam_width", "num_return_sequences", "exclude_input_in_output", "num_draft_tokens"),
-    *("cache_salt", "request_priority", "request_timeout"),
+    *("cache_salt", "request_priority", "request_timeout", "data_parallel_rank", "routing_key"),
 )
 _SAME_PREFIX = ("return_", "prompt_embedding_", "prompt_vocab_", "lora_", "guided_decoding_")
 _CORE = {tensor.name: tensor for tensor in TENSORRT_LLM.inputs}

@@ -1,0 +1,112 @@
+"""Measures layouts against one engine on one core, routing in multi-turn chat, and moving a prompt's blocks."""
+
+import argparse
+import contextlib
+import json
+import random
+import statistics
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from server import Server
+from traces import native_request, run_traced, throughput
+from workloads import MODEL, VOCABULARY, Workload
+
+_ONE_CORE_EACH = MODEL, "--device=cpu", "--dialects=native", "--threads=1", "--kv-cache-tokens=32768"
+_LAYOUTS = {
+    "One engine, one core": (),
+    "`--data-parallel 2`": ("--data-parallel=2",),
+    "`--pipeline-parallel 2`": ("--pipeline-parallel=2",),
+    "One engine, two cores": ("--threads=2",),
+}
+_DOUBLE_BATCH = Workload(64, (64, 256), (32, 128))
+_CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
+_LONG = Workload(1, (2000, 2000), (1, 1))
+
+
+def _post(server: Server, model: str, **body: Any) -> Any:
+    with urllib.request.urlopen(
+        f"http://{server.http}/v2/models/{model}/generate", json.dumps(body).encode()
+    ) as answer:
+        return json.load(answer)
+
+
+def _spread(values: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def measure_layouts(repeats: int) -> None:
+    speeds: dict[str, list[float]] = {name: [] for name in _LAYOUTS}
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(Server(*_ONE_CORE_EACH, *flags)) for name, flags in _LAYOUTS.items()}
+        for seed in range(repeats):
+            requests = _DOUBLE_BATCH.draw(VOCABULARY, seed)
+            for name, server in servers.items():
+                traces = run_traced(server.grpc, [native_request(*one) for one in requests], [0] * len(requests))
+                speeds[name].append(throughput(requests, traces))
+    print("| Layout | Tokens a second | Times one core |\n|---|---|---|")
+    for name, own in speeds.items():
+        ratios = [speed / base for speed, base in zip(own, next(iter(speeds.values())), strict=True)]
+        print(f"| {name} | {statistics.median(own):.0f} | {_spread(ratios)} |", flush=True)
+
+
+def _chat(server: Server, system: list[int], seed: str) -> tuple[int, int]:
+    """The tokens of its prompts, and those of them that came from the cache."""
+    draws, history, counts = random.Random(seed), list(system), []
+    for _ in range(_TURNS):
+        history += draws.choices(range(1000, VOCABULARY), k=draws.randint(*_USER_TOKENS))
+        answer = _post(
+            server, "headrace", input_ids=history, max_tokens=draws.randint(*_ANSWER_TOKENS), ignore_eos=True
+        )
+        counts.append((len(history), answer["num_cached_tokens"]))
+        history += answer["output_ids"]
+    return sum(count for count, _ in counts), sum(cached for _, cached in counts)
+
+
+def measure_routing(repeats: int) -> None:
+    runs: dict[str, list[tuple[float, float]]] = {"round_robin": [], "prefix": []}
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(_CHATS) as pool:
+        flags = *_ONE_CORE_EACH, "--data-parallel=2"
+        servers = {name: stack.enter_context(Server(*flags, f"--routing={name}")) for name in runs}
+        for seed in range(repeats):
+            system = random.Random(seed).choices(range(1000, VOCABULARY), k=_SYSTEM_TOKENS)
+            for name, server in servers.items():
+                began = time.perf_counter()
+                chats = [pool.submit(_chat, server, system, f"{seed} {chat}") for chat in range(_CHATS)]
+                prompts, cached = map(sum, zip(*(chat.result() for chat in chats), strict=True))
+                runs[name].append((100 * cached / prompts, time.perf_counter() - began))
+    print("| `--routing` | Prompt tokens from the cache, % | Speed ratio |\n|---|---|---|")
+    for name, own in runs.items():
+        ratios = [base / seconds for (_, seconds), (_, base) in zip(own, runs["round_robin"], strict=True)]
+        print(f"| `{name}` | {_spread([hits for hits, _ in own], 0)} | {_spread(ratios)} |", flush=True)
+
+
+def measure_transfers(repeats: int) -> None:
+    with Server(*_ONE_CORE_EACH, "--prefill-replicas=1", "--enable-control") as server:
+        began = time.perf_counter()
+        for seed in range(repeats):
+            _post(server, "headrace", input_ids=_LONG.draw(VOCABULARY, seed)[0][0], max_tokens=1)
+        first_token = (time.perf_counter() - began) / repeats
+        moved = json.loads(_post(server, "headrace_control", request='{"op": "loads"}')["response"])["transfers"]
+    if moved["transfers"] != repeats:
+        raise SystemExit(f"not every prompt was moved: {moved}")
+    size, seconds = moved["transfer_bytes"] / repeats, moved["transfer_seconds"] / repeats
+    print(
+        f"A prompt's {size / 1e6:.0f} MB take {seconds * 1000:.0f} ms, of {first_token * 1000:,.0f} to its first token."
+    )
+
+
+def main() -> None:
+    parts = {"layouts": measure_layouts, "routing": measure_routing, "transfers": measure_transfers}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    for part in args.parts:
+        parts[part](args.repeats)
+
+
+if __name__ == "__main__":
+    main()

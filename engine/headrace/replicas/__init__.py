@@ -1,0 +1,1 @@
+"""Several engines behind one socket. The router imports no torch."""

@@ -1,0 +1,1 @@
+"""Moves a prompt's KV blocks from the engine that computed them to the one that answers."""
