@@ -15,9 +15,10 @@ from headrace.cluster.following import keep_following
 from headrace.cluster.launch import Launch
 from headrace.control.operations import OPERATIONS
 from headrace.errors import HeadraceError, RequestError, StartupError
+from headrace.kinds import Flag, NamedPaths, Names, Several, unknown_name
 from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
-from headrace.options import Flag, NamedPaths, Names, Option, Several, unknown_name
+from headrace.options import Option
 from headrace.request import SamplingConfig
 from headrace_triton.client import send_operation, stream_text
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment

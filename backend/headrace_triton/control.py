@@ -8,7 +8,7 @@ from typing import Any
 from headrace.cluster.trust import is_loopback
 from headrace.control.operations import parse_operation
 from headrace.errors import RequestError, StartupError
-from headrace.options import parse_json
+from headrace.kinds import parse_json
 from headrace.service.messages import Control
 from headrace_triton.launch.endpoints import triton_option
 

@@ -94,6 +94,7 @@ class Responder:
         self._closing = True
         self._client.wake()
         self._thread.join()
+        self._draining.linger()
 
     def _rouse(self) -> None:
         if self._idle:

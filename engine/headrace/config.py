@@ -2,7 +2,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from headrace.errors import StartupError
-from headrace.options import (
+from headrace.kinds import (
     Address,
     Bytes,
     Choice,
@@ -15,11 +15,10 @@ from headrace.options import (
     Names,
     Number,
     OneOrList,
-    Options,
     Several,
     Text,
-    option,
 )
+from headrace.options import Options, option
 from headrace_kernels import FORMS, MOST_TREE_NODES
 
 SECONDS = Number(0, 1e9, above_lowest=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 from headrace.adapters.tensors import resolve_adapter
 from headrace.answer import Answer, Delivery
-from headrace.core.protocol import Job, ModelInfo, Placing, Rendering, Stopping
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Job, Placing, Rendering, Stopping
 from headrace.errors import RequestError
 from headrace.inputs import resolve_inputs
 from headrace.observing.options import resolve_observing

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.core.protocol import EncoderInfo, ModelInfo, Pooling, Script, SessionUse, Source, Table
+from headrace.core.model_info import EncoderInfo, ModelInfo, Script
+from headrace.core.protocol import Pooling, SessionUse, Source, Table
 from headrace.errors import RequestError
 from headrace.media.references import resolve_images
 from headrace.request import Prompt, SamplingConfig

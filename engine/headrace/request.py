@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.config import SECONDS
 from headrace.errors import RequestError
-from headrace.options import (
+from headrace.kinds import (
     ByTokenId,
     Choice,
     Content,
@@ -18,12 +18,11 @@ from headrace.options import (
     JsonObject,
     Matrix,
     Number,
-    Options,
     Several,
     Text,
     TextOrIds,
-    option,
 )
+from headrace.options import Options, option
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""

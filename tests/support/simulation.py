@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 import numpy as np
 
 from headrace.core.engine import Engine
-from headrace.core.protocol import Lookahead, ModelInfo
+from headrace.core.model_info import Lookahead, ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.kv.layout import KvLayout
 from headrace.kv.manager import PASSED, KvManager

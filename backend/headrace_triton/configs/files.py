@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import RequestError, StartupError
-from headrace.options import parse_json
+from headrace.kinds import parse_json
 
 VLLM_FILE, LLM_API_FILE = "model.json", "model.yaml"
 ADAPTERS_FILE = "multi_lora.json"

@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
-from headrace.options import show, unknown_name
+from headrace.kinds import show, unknown_name
 from headrace_triton.configs import foreign
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import RequestError
-from headrace.options import Flag, parse_json, show, unknown_name
+from headrace.kinds import Flag, parse_json, show, unknown_name
 from headrace.request import Prompt, Request, SamplingConfig
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, client_parameters
 from headrace_triton.dialects.native_outputs import OUTPUTS, Renderer

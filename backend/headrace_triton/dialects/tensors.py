@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import RequestError
-from headrace.options import MOST_TEXT_BYTES, show
+from headrace.kinds import MOST_TEXT_BYTES, show
 
 ONE, ANY = (1,), (-1,)
 MOST_ELEMENTS = 2**22

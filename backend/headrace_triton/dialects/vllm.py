@@ -8,7 +8,8 @@ from typing import Any
 
 from headrace.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.options import Flag, option, show, unknown_name
+from headrace.kinds import Flag, show, unknown_name
+from headrace.options import option
 from headrace.request import Request, SamplingConfig
 from headrace.result import Completion, Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Settings, Times, client_parameters

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
 
-from headrace.core.protocol import TIERS, Load
+from headrace.core.load import TIERS, Load
 
 Source = str | Callable[[Load], float]
 """An event that the responder notes, or a function of the engine's load."""
@@ -99,12 +99,12 @@ OF_THE_ENGINE = (
 
 _OF_A_REPLICA: dict[str, tuple[str, Literal["COUNTER", "GAUGE"], str]] = {
     "replicas_ready": ("ready", "GAUGE", "1 while it serves"),
-    "requests_running": ("requests_running", "GAUGE", "Requests in its batch"),
-    "requests_waiting": ("requests_waiting", "GAUGE", "Requests in its queue"),
+    "requests_running": ("requests_running", "GAUGE", "requests in its batch"),
+    "requests_waiting": ("requests_waiting", "GAUGE", "requests in its queue"),
     "kv_blocks_used": ("kv_blocks_used", "GAUGE", "KV blocks that they hold"),
-    "prompt_tokens": ("prompt_tokens_total", "COUNTER", "Prompt tokens of the requests that it started"),
-    "cached_tokens": ("cached_prompt_tokens_total", "COUNTER", "Those that it did not compute"),
-    "generation_tokens": ("generation_tokens_total", "COUNTER", "Tokens that it generated"),
+    "prompt_tokens": ("prompt_tokens_total", "COUNTER", "prompt tokens of the requests that it started"),
+    "cached_tokens": ("cached_prompt_tokens_total", "COUNTER", "those that it did not compute"),
+    "generation_tokens": ("generation_tokens_total", "COUNTER", "tokens that it generated"),
 }
 
 
@@ -113,13 +113,7 @@ def of_replica(name: str) -> list[Family]:
         return lambda load: getattr(load.replicas.get(name), field, 0)
 
     return [
-        Family(
-            f"headrace_replica_{title}",
-            kind,
-            f"By replica: {text[0].lower()}{text[1:]}",
-            {name: source(field)},
-            "replica",
-        )
+        Family(f"headrace_replica_{title}", kind, f"By replica: {text}", {name: source(field)}, "replica")
         for field, (title, kind, text) in _OF_A_REPLICA.items()
     ]
 

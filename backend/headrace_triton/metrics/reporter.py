@@ -10,7 +10,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.core.protocol import LOAD_TOTALS, Load
+from headrace.core.load import LOAD_TOTALS, Load
 from headrace.errors import first_line
 from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source, of_experts, of_replica
 

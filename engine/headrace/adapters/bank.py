@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from headrace.adapters.adapter import Adapter, Pairs
-from headrace.core.protocol import AdapterInfo
+from headrace.core.model_info import AdapterInfo
 from headrace_kernels.interface import Kernels
 
 _RANK_STEP = 8

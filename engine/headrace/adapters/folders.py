@@ -10,11 +10,11 @@ import numpy as np
 
 from headrace.adapters.adapter import Pairs, split_pair
 from headrace.adapters.tensors import check_tensors, read_tensors
-from headrace.core.protocol import AdapterInfo
+from headrace.core.model_info import AdapterInfo
 from headrace.errors import HeadraceError, first_line
+from headrace.kinds import FiniteMatrix, Integer, Number, show
 from headrace.models.files import read_json, stamp_of
 from headrace.models.weights import Checkpoint, SafetensorsWeights, unpickled
-from headrace.options import FiniteMatrix, Integer, Number, show
 
 _CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _CONVERTED = "model.lora_weights.npy", "model.lora_config.npy"

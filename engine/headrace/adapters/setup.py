@@ -8,9 +8,9 @@ import torch
 from headrace.adapters.bank import Bank
 from headrace.adapters.store import AdapterStore
 from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
-from headrace.core.protocol import AdapterInfo, Site
+from headrace.core.model_info import AdapterInfo, Site
 from headrace.errors import HeadraceError, StartupError
-from headrace.options import unknown_name
+from headrace.kinds import unknown_name
 from headrace_kernels.interface import Kernels
 
 _SETTINGS = {"lora", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}

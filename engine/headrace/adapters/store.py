@@ -11,7 +11,7 @@ from headrace.adapters.folders import folder_stamp, read_folder
 from headrace.adapters.tensors import read_tensors
 from headrace.core.protocol import AdapterUse
 from headrace.errors import HeadraceError, RequestError
-from headrace.options import unknown_name
+from headrace.kinds import unknown_name
 
 
 @dataclass(eq=False)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from headrace.adapters.adapter import Pairs, split_pair
-from headrace.core.protocol import AdapterInfo, AdapterUse, ModelInfo, Site
+from headrace.core.model_info import AdapterInfo, ModelInfo, Site
+from headrace.core.protocol import AdapterUse
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 

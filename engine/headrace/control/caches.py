@@ -12,8 +12,8 @@ from headrace.control.paths import Paths
 from headrace.control.transport import as_tensors
 from headrace.core.loop import EngineLoop
 from headrace.errors import HeadraceError, RequestError, first_line
+from headrace.kinds import show
 from headrace.models.weights import MemoryWeights
-from headrace.options import show
 from headrace.storage.opening import is_url, open_store
 from headrace.storage.storage import Storage
 

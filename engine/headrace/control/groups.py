@@ -9,7 +9,7 @@ import torch
 
 from headrace.control.transport import Described, describe, described
 from headrace.errors import RequestError
-from headrace.options import parse_json
+from headrace.kinds import parse_json
 from headrace.sharding.groups import open_group, open_store
 
 _MOST_MANIFEST_BYTES = 2**25

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from headrace.config import MOST_REPLICAS, SECONDS
 from headrace.errors import RequestError
-from headrace.options import (
+from headrace.kinds import (
     Choice,
     Flag,
     InJson,
@@ -15,14 +15,13 @@ from headrace.options import (
     JsonObject,
     Names,
     Number,
-    Options,
     Several,
     Tensors,
     Text,
     is_integer,
-    option,
     unknown_name,
 )
+from headrace.options import Options, option
 
 MEMORY_TAGS = ("weights", "kv_cache", "graphs")
 LOAD_SECTIONS = ("memory", "speculation", "adapters", "queue", "transfers")

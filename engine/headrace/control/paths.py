@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.errors import RequestError
-from headrace.options import show
+from headrace.kinds import show
 
 
 class Paths:

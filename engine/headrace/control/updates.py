@@ -16,8 +16,8 @@ from headrace.control.paths import Paths
 from headrace.control.transport import as_tensors, described, read_handle
 from headrace.core.loop import EngineLoop
 from headrace.errors import HeadraceError, RequestError, first_line
+from headrace.kinds import show
 from headrace.models.loading import open_model
-from headrace.options import show
 
 _MOST_GROUPS = 16
 

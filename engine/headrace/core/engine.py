@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from headrace.core.model_info import ModelInfo
 from headrace.core.preparing import Preparer
-from headrace.core.protocol import FIRST_VERSION, Delta, Ending, Job, ModelInfo
+from headrace.core.protocol import FIRST_VERSION, Delta, Ending, Job
 from headrace.core.recorder import Recorder
 from headrace.core.recovery import Recovery
 from headrace.core.summary import summarise

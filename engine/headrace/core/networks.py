@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.config import ExecutorConfig
+from headrace.core.model_info import Site, VisionInfo
 from headrace.core.preparing import Tower
-from headrace.core.protocol import Site, VisionInfo
 from headrace.core.sizing import require_memory, usable_memory
 from headrace.media.audio import AudioTower
 from headrace.models.decoder import Decoder

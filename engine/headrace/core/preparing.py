@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from headrace.adapters.adapter import Adapter
-from headrace.core.protocol import AdapterUse, Job, ModelInfo, Table
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import AdapterUse, Job, Table
 from headrace.errors import RequestError
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached
 from headrace_kernels import BLOCK_TOKENS

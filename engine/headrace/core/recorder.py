@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from headrace.core.protocol import TIERS, Delta, Load
+from headrace.core.load import TIERS, Load
+from headrace.core.protocol import Delta
 from headrace.core.summary import stage_of
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.scheduler import Scheduler

@@ -13,12 +13,12 @@ from headrace.adapters.slots import SlotCache
 from headrace.cluster.launch import Launch
 from headrace.config import ExecutorConfig
 from headrace.core.engine import Engine
+from headrace.core.model_info import AdapterInfo, EncoderInfo, ModelInfo, VisionInfo
 from headrace.core.networks import load_network
 from headrace.core.opening import open_device, settled
 from headrace.core.partners import Partners
 from headrace.core.preparing import Preparer
 from headrace.core.processors import load_processors
-from headrace.core.protocol import AdapterInfo, EncoderInfo, ModelInfo, VisionInfo
 from headrace.core.recorder import Recorder
 from headrace.core.sizing import Capacity, drafts_trees, plan_capacity
 from headrace.core.tiering import build_tiers

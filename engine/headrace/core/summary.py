@@ -3,7 +3,8 @@
 import time
 from itertools import pairwise
 
-from headrace.core.protocol import TIERS, Summary
+from headrace.core.load import TIERS
+from headrace.core.protocol import Summary
 from headrace.result import RequestEvent, RequestMetrics
 from headrace.scheduling.state import RequestState
 from headrace.stats import Stage

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from headrace.core.protocol import Grammar, Job, ModelInfo
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Grammar, Job
 from headrace.errors import RequestError
 from headrace.guides.simple import Guide
 from headrace.scheduling.step import Edit, Mask

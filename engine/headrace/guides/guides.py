@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from headrace.core.protocol import Job, ModelInfo
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Job
 from headrace.guides import simple
 from headrace.guides.grammar import GrammarCompiler, GrammarGuide
 from headrace.guides.words import BadWords

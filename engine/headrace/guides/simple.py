@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from headrace.core.protocol import Script
+from headrace.core.model_info import Script
 from headrace.scheduling.step import Ban, Bias, Edit, Mask, Process
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from headrace.core.protocol import Job, ModelInfo, Table
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Job, Table
 from headrace.media.aside import Aside
 from headrace.models.loader import Loader
 from headrace.models.spec import DecoderSpec

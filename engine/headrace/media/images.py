@@ -11,7 +11,8 @@ import torch
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
 
 from headrace.config import ExecutorConfig
-from headrace.core.protocol import Job, ModelInfo
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Job
 from headrace.errors import StartupError, first_line
 from headrace.media.aside import Aside
 from headrace.media.pictures import open_picture

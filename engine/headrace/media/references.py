@@ -5,7 +5,7 @@ import binascii
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from headrace.core.protocol import ModelInfo
+from headrace.core.model_info import ModelInfo
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 from headrace.text.chat import is_image_part

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.core.protocol import Job, ModelInfo, Table
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Job, Table
 from headrace.errors import HeadraceError, RequestError
 
 

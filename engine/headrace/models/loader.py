@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from headrace.core.protocol import Site
+from headrace.core.model_info import Site
 from headrace.models import parts
 from headrace.models.shard import WHOLE, Cut, Shard
 from headrace.models.spec import DecoderSpec, Mixture

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from headrace.config import STORED_FORMATS, ExecutorConfig
-from headrace.core.protocol import PoolingInfo, Script, TokenizerInfo
+from headrace.core.model_info import PoolingInfo, Script, TokenizerInfo
 from headrace.errors import RequestError, StartupError, first_line
 from headrace.models import positions
 from headrace.models.families import FAMILIES

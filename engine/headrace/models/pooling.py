@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.core.protocol import PoolingInfo
+from headrace.core.model_info import PoolingInfo
 from headrace.errors import StartupError, first_line
+from headrace.kinds import parse_json
 from headrace.models.files import read_json
 from headrace.models.spec import DecoderSpec
-from headrace.options import parse_json
 from headrace_kernels.ops import POOLINGS
 
 _OLDER_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean", "weightedmean_tokens": "weightedmean"}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 
-from headrace.core.protocol import Site
+from headrace.core.model_info import Site
 from headrace.models.spec import DecoderSpec, Mixture
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch

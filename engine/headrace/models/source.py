@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 
 from headrace.errors import RequestError, StartupError
+from headrace.kinds import show, unknown_name
 from headrace.models.loading import Model
 from headrace.models.spec import DecoderSpec
 from headrace.models.weights import Checkpoint, DigestedWeights, MemoryWeights
-from headrace.options import show, unknown_name
 
 
 @dataclass(frozen=True)

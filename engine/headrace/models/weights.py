@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from headrace.errors import StartupError, first_line
-from headrace.options import show
+from headrace.kinds import show
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

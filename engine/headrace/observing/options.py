@@ -1,8 +1,9 @@
 """A front end's part: what a request says of how it is to be observed."""
 
-from headrace.core.protocol import ModelInfo, Observing
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Observing
 from headrace.errors import RequestError
-from headrace.options import show, unknown_name
+from headrace.kinds import show, unknown_name
 from headrace.request import SamplingConfig
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import zmq
 
 from headrace.control.methods import Report
-from headrace.core.protocol import Load, ModelInfo
+from headrace.core.load import Load
+from headrace.core.model_info import ModelInfo
 from headrace.errors import UnavailableError
 from headrace.replicas.places import Place
 from headrace.service import messages

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from headrace.core.protocol import LOAD_TOTALS, Load
+from headrace.core.load import LOAD_TOTALS, Load
 from headrace.replicas.link import Link
 
 _TOTALS = (*LOAD_TOTALS, "expert_tokens")

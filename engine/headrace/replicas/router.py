@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.control.methods import Report
 from headrace.control.operations import Operation
-from headrace.core.protocol import Delta, Ending, Job, Load, Ticket
+from headrace.core.load import Load
+from headrace.core.protocol import Delta, Ending, Job, Ticket
 from headrace.errors import RequestError, StartupError, UnavailableError
 from headrace.replicas.adapters import ClientAdapters
 from headrace.replicas.choosing import Chooser

@@ -2,7 +2,8 @@
 
 import secrets
 
-from headrace.core.protocol import ModelInfo, Sampling, Stopping
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Sampling, Stopping
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 

@@ -5,9 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Lookahead, ModelInfo, Scoring, Script
+from headrace.core.model_info import Lookahead, ModelInfo, Script
+from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Scoring
 from headrace.errors import RequestError
-from headrace.options import show, unknown_name
+from headrace.kinds import show, unknown_name
 from headrace.request import SamplingConfig
 from headrace.text.tools import Structure
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from headrace.core.protocol import DEFAULT_RETENTION, Keep, ModelInfo
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import DEFAULT_RETENTION, Keep
 from headrace.errors import RequestError
-from headrace.options import Integer, Options, option
+from headrace.kinds import Integer
+from headrace.options import Options, option
 from headrace.request import SamplingConfig
 
 

@@ -4,7 +4,8 @@ import itertools
 import secrets
 from collections.abc import Callable
 
-from headrace.core.protocol import TIERS, Job, Ticket
+from headrace.core.load import TIERS
+from headrace.core.protocol import Job, Ticket
 from headrace.kv.manager import KvManager, Prefix, SequenceBlocks
 from headrace.kv.tiers import PEER
 from headrace.scheduling.attachments import Attachments

@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 
 from headrace.adapters.adapter import Adapter
-from headrace.core.protocol import TIERS, Ending, Job, Ticket
+from headrace.core.load import TIERS
+from headrace.core.protocol import Ending, Job, Ticket
 from headrace.kv.manager import SequenceBlocks
 from headrace.kv.pages import Page
 from headrace.result import EventKind

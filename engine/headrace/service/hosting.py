@@ -8,8 +8,9 @@ from headrace.cluster.launch import Launch
 from headrace.config import ExecutorConfig
 from headrace.control.methods import Report
 from headrace.control.operations import Operation
+from headrace.core.load import Load
 from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Job, Load
+from headrace.core.protocol import Job
 from headrace.errors import UnavailableError
 from headrace.host import release_freed_memory
 from headrace.service.switchboard import Deliver

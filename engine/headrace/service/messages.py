@@ -6,7 +6,9 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from headrace.core.protocol import Delta, Job, Load, ModelInfo
+from headrace.core.load import Load
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Delta, Job
 from headrace.errors import HeadraceError, RequestError, UnavailableError
 from headrace.service.codec import Message, decoder
 

@@ -12,7 +12,9 @@ import zmq
 
 from headrace.control.methods import Report
 from headrace.control.operations import Operation
-from headrace.core.protocol import Delta, Job, Load, ModelInfo
+from headrace.core.load import Load
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Delta, Job
 from headrace.errors import UnavailableError
 from headrace.service import messages
 from headrace.service.channel import Channel

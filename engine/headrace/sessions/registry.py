@@ -6,7 +6,8 @@ from array import array
 from dataclasses import dataclass, field, replace
 
 from headrace.answer import Answer, Delivery
-from headrace.core.protocol import Delta, Ending, Job, Keep, ModelInfo, SessionFacts, SessionUse, Summary
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Delta, Ending, Job, Keep, SessionFacts, SessionUse, Summary
 from headrace.errors import RequestError, UnavailableError
 from headrace.sessions.turns import Turn, continued
 from headrace.timers import Timers

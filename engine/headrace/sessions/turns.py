@@ -3,7 +3,8 @@
 from array import array
 from dataclasses import dataclass, field, replace
 
-from headrace.core.protocol import Job, Keep, ModelInfo, SessionUse
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Job, Keep, SessionUse
 from headrace.errors import RequestError
 
 

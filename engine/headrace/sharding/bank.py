@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.adapters.adapter import Adapter, Pairs
 from headrace.adapters.bank import Bank
-from headrace.core.protocol import AdapterInfo
+from headrace.core.model_info import AdapterInfo
 from headrace.models.shard import Cut
 from headrace.sharding import orders
 from headrace.sharding.ranks import Ranks

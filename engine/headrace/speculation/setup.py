@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from headrace.config import LIBRARY_ONLY, ExecutorConfig
 from headrace.core.engine import Engine
-from headrace.core.protocol import Lookahead
+from headrace.core.model_info import Lookahead
 from headrace.errors import StartupError
 from headrace.models.files import find_heads
 from headrace.models.loading import Model, open_model

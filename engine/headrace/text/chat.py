@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headrace.errors import RequestError, first_line
-from headrace.options import show
+from headrace.kinds import show
 
 
 class _GenerationTag(Extension):

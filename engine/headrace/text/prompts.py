@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from headrace.core.protocol import ModelInfo
+from headrace.core.model_info import ModelInfo
 from headrace.errors import RequestError
-from headrace.options import is_integer, show
+from headrace.kinds import is_integer, show
 from headrace.request import Prompt, SamplingConfig
 from headrace.text.chat import ChatTemplate
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from headrace.core.protocol import Grammar
 from headrace.errors import RequestError
-from headrace.options import show
+from headrace.kinds import show
 from headrace.request import SamplingConfig
 from headrace.text.structure import END_THINK, THINK, TOOL_FORMATS
 

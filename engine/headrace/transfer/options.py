@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.protocol import ModelInfo, Ticket
+from headrace.core.model_info import ModelInfo
+from headrace.core.protocol import Ticket
 from headrace.errors import RequestError
-from headrace.options import Flag, Integer, Kind, Text, show, unknown_name
+from headrace.kinds import Flag, Integer, Kind, Text, show, unknown_name
 from headrace.request import SamplingConfig
 
 _ROLES = ("do_remote_decode", "do_remote_prefill")

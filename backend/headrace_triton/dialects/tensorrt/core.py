@@ -7,7 +7,8 @@ from typing import Any
 
 from headrace.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.options import Choice, Flag, Integer, is_integer, option, show
+from headrace.kinds import Choice, Flag, Integer, is_integer, show
+from headrace.options import option
 from headrace.request import Request, SamplingConfig
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, Settings, client_names
 from headrace_triton.dialects.tensorrt.options import INDIRECT_NAMES, sampling_config

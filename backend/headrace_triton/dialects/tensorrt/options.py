@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import RequestError
-from headrace.options import show
+from headrace.kinds import show
 from headrace.request import SamplingConfig
 from headrace_triton.dialects.tensorrt.words import unpack_words
 

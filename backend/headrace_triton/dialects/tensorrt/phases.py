@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.errors import RequestError
-from headrace.options import show
+from headrace.kinds import show
 
 _WHOLE = "context_and_generation"
 _KINDS = (_WHOLE, "context_only", "generation_only")

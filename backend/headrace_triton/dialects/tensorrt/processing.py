@@ -7,7 +7,8 @@ import numpy as np
 
 from headrace.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.options import Flag, option, show
+from headrace.kinds import Flag, show
+from headrace.options import option
 from headrace.request import SamplingConfig
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Settings
 from headrace_triton.dialects.tensorrt.tensors import lacking

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import RequestError
-from headrace.options import Flag, option
+from headrace.kinds import Flag
+from headrace.options import option
 from headrace.result import Result
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times
 from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM, CoreSettings, parse_core

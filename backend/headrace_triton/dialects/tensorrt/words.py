@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import RequestError
-from headrace.options import is_integer, show
+from headrace.kinds import is_integer, show
 
 
 def pack_words(words: Sequence[Sequence[int]]) -> list[list[int]]:

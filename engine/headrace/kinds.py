@@ -1,0 +1,347 @@
+"""The kinds of value that an option takes. Each converts what a client gives, and describes itself for errors."""
+
+import contextlib
+import difflib
+import ipaddress
+import json
+import numbers
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import RequestError
+
+MOST_TEXT_BYTES = 2**26
+MOST_JSON_DEPTH = 100
+
+
+def show(value: object) -> str:
+    """A client's value, short and printable enough for a message."""
+    text = repr(value).encode(errors="backslashreplace").decode()
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def parse_json(name: str, text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) is not value and result[key] != value:
+                raise ValueError(f"{show(key)} appears twice")
+        return result
+
+    if len(text) > MOST_TEXT_BYTES:
+        raise RequestError(f"{name} has {len(text)} characters; the limit is {MOST_TEXT_BYTES}")
+    try:
+        value = json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
+    level = [value] if text.count("[") + text.count("{") > MOST_JSON_DEPTH else []
+    for _ in range(MOST_JSON_DEPTH):
+        members = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = [member for own in members for member in own if isinstance(member, dict | list)]
+    if level:
+        raise RequestError(f"{name} is nested more than {MOST_JSON_DEPTH} deep, which is the limit")
+    return value
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name[:100], names, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"the known ones are {', '.join(names)}"
+    return f"unknown {what} {show(name)}; {hint}"
+
+
+class Kind(ABC):
+    """The values that an option takes. Each also takes their spelling as text, which is all that some clients send."""
+
+    @abstractmethod
+    def convert(self, value: Any) -> Any:
+        """Returns the value in its one normal form, or raises ValueError."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+@dataclass(frozen=True)
+class Integer(Kind):
+    lowest: int
+    highest: int = 2**31 - 1
+
+    def convert(self, value: Any) -> int:
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                value = int(value)
+        if isinstance(value, str | float):
+            _require(float(value).is_integer())
+            value = int(float(value))
+        _require(is_integer(value) and self.lowest <= value <= self.highest)
+        return int(value)
+
+    def __str__(self) -> str:
+        return f"an integer from {self.lowest} to {self.highest}"
+
+
+@dataclass(frozen=True)
+class Bytes(Kind):
+    lowest: int = 0
+
+    def convert(self, value: Any) -> int:
+        if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(iB|B)?", value.strip())):
+            value = int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** ("KMGT".index(match[2]) + 1))
+        return Integer(self.lowest, 2**60).convert(value)
+
+    def __str__(self) -> str:
+        return f"a number of bytes from {self.lowest}, or a size like 4GiB"
+
+
+@dataclass(frozen=True)
+class Number(Kind):
+    lowest: float
+    highest: float
+    above_lowest: bool = False
+
+    def convert(self, value: Any) -> float:
+        value = float(value) if isinstance(value, str) else value
+        _require(isinstance(value, numbers.Real) and not isinstance(value, bool))
+        _require(self.lowest <= value <= self.highest and not (self.above_lowest and value == self.lowest))
+        return float(value)
+
+    def __str__(self) -> str:
+        if self.above_lowest:
+            return f"a number above {self.lowest:g} and at most {self.highest:g}"
+        return f"a number from {self.lowest:g} to {self.highest:g}"
+
+
+class Flag(Kind):
+    def convert(self, value: Any) -> bool:
+        spelling = str(value).strip().lower()
+        _require(spelling in ("true", "false", "1", "0"))
+        return spelling in ("true", "1")
+
+    def __str__(self) -> str:
+        return "true or false"
+
+
+@dataclass(frozen=True)
+class Text(Kind):
+    most_bytes: int | None = None
+
+    def convert(self, value: Any) -> str:
+        value = value.__fspath__() if hasattr(value, "__fspath__") else value
+        _require(isinstance(value, str) and 0 < len(value.encode()) <= (self.most_bytes or float("inf")))
+        return str(value)
+
+    def __str__(self) -> str:
+        return f"UTF-8 text of 1 to {self.most_bytes} bytes" if self.most_bytes else "text"
+
+
+@dataclass(frozen=True)
+class Address(Kind):
+    has_port: bool = False
+
+    def convert(self, value: Any) -> str:
+        host, _, port = str(value).strip().partition(":")
+        _require(not ipaddress.IPv4Address(host).is_unspecified and bool(port) == self.has_port)
+        return f"{host}:{Integer(1, 65535).convert(port)}" if port else host
+
+    def __str__(self) -> str:
+        return "a machine's IPv4 address" + " with a port, like 10.0.0.7:5600" * self.has_port
+
+
+class Choice(Kind):
+    """An `N` in a choice stands for a number."""
+
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def convert(self, value: Any) -> str:
+        _require(isinstance(value, str) and bool(re.fullmatch("|".join(self.choices).replace("N", r"\d+"), value)))
+        return str(value)
+
+    def __str__(self) -> str:
+        return f"one of {', '.join(self.choices)}"
+
+
+@dataclass(frozen=True)
+class Several(Kind):
+    item: Kind
+    most: int
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        values = value if isinstance(value, list | tuple) else [value]
+        _require(len(values) <= self.most)
+        # Stock clients send "" for "none".
+        return tuple(self.item.convert(one) for one in values if one not in ("", b"", [], ()))
+
+    def __str__(self) -> str:
+        return f"up to {self.most} values, each {self.item}"
+
+
+@dataclass(frozen=True)
+class Distinct(Kind):
+    """As text, a JSON list, or the values with commas between."""
+
+    item: Kind
+
+    def convert(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            value = parse_json("it", value) if value.lstrip().startswith("[") else value.split(",")
+        values = Several(self.item, 4096).convert(value)
+        _require(len(set(values)) == len(values))
+        return values
+
+    def __str__(self) -> str:
+        return f"distinct values with commas between, each {self.item}"
+
+
+@dataclass(frozen=True)
+class OneOrList(Kind):
+    """As text, a list has commas between its values."""
+
+    item: Kind
+
+    def convert(self, value: Any) -> Any:
+        values = value.strip("[] ").split(",") if isinstance(value, str) else value
+        converted = tuple(map(self.item.convert, values if isinstance(values, list | tuple) else [values]))
+        _require(bool(converted))
+        return converted if len(converted) > 1 else converted[0]
+
+    def __str__(self) -> str:
+        return f"{self.item}, or a list of those"
+
+
+class JsonObject(Kind):
+    def convert(self, value: Any) -> dict[str, Any]:
+        value = parse_json("it", value) if isinstance(value, str) else value
+        _require(isinstance(value, Mapping))
+        return dict(value)
+
+    def __str__(self) -> str:
+        return "a JSON object"
+
+
+@dataclass(frozen=True)
+class ByTokenId(Kind):
+    item: Kind
+
+    def convert(self, value: Any) -> dict[int, Any]:
+        return {Integer(0).convert(key): self.item.convert(one) for key, one in JsonObject().convert(value).items()}
+
+    def __str__(self) -> str:
+        return f"a JSON object from token ids to {self.item}"
+
+
+@dataclass(frozen=True)
+class InJson(Kind):
+    """For a list that may come as text."""
+
+    inner: Kind
+
+    def convert(self, value: Any) -> Any:
+        return self.inner.convert(parse_json("it", value) if isinstance(value, str) else value)
+
+    def __str__(self) -> str:
+        return f"a JSON list of {self.inner}"
+
+
+class Matrix(Kind):
+    def convert(self, value: Any) -> NDArray[np.float32]:
+        try:
+            matrix = np.asarray(value, np.float32)
+        except (TypeError, OverflowError):
+            raise ValueError from None
+        _require(matrix.ndim == 2 and matrix.size > 0 and bool(np.isfinite(matrix.max(axis=1)).all()))
+        return matrix
+
+    def __str__(self) -> str:
+        return "rows of numbers, each with a finite maximum"
+
+
+class FiniteMatrix(Matrix):
+    def convert(self, value: Any) -> NDArray[np.float32]:
+        # A torch tensor may be in bfloat16, which NumPy lacks.
+        matrix = super().convert(value.detach().float().cpu() if hasattr(value, "detach") else value)
+        _require(bool(np.isfinite(matrix.min())))
+        return matrix
+
+    def __str__(self) -> str:
+        return "rows of finite numbers"
+
+
+class TextOrIds(Kind):
+    def convert(self, value: Any) -> str | tuple[int, ...]:
+        return Text().convert(value) if isinstance(value, str) else Several(Integer(0), 2**20).convert(value)
+
+    def __str__(self) -> str:
+        return "text, or token ids"
+
+
+class Content(Kind):
+    def convert(self, value: Any) -> str | bytes:
+        _require(isinstance(value, str | bytes | bytearray | memoryview))
+        return value if isinstance(value, str) else bytes(value)
+
+    def __str__(self) -> str:
+        return "a file's bytes, or those in base64"
+
+
+@dataclass(frozen=True)
+class Names(Kind):
+    choices: tuple[str, ...] = ()
+
+    def convert(self, value: Any) -> tuple[str, ...]:
+        listed = parse_json("it", value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+        names = tuple(name.strip() for names in Several(Text(), 2**16).convert(listed) for name in names.split(","))
+        _require(not self.choices or (bool(names) and set(names) <= set(self.choices)))
+        return names
+
+    def __str__(self) -> str:
+        return f"some of {', '.join(self.choices)}" if self.choices else "names, with commas between"
+
+
+class LabelValues(Kind):
+    def convert(self, value: Any) -> dict[str, tuple[str, ...]]:
+        labels = {name: Names().convert(values) for name, values in JsonObject().convert(value).items()}
+        _require(all(re.fullmatch("[a-z][a-z0-9_]*", name) and name not in ("model", "version") for name in labels))
+        _require(all(values and all(re.fullmatch(r"[\w.:/-]+", one) for one in values) for values in labels.values()))
+        return labels
+
+    def __str__(self) -> str:
+        return "a JSON object from lower-case names, other than model and version, to lists of plain words"
+
+
+class Tensors(Kind):
+    def convert(self, value: Any) -> Any:
+        _require(isinstance(value, Mapping | str | bytes | bytearray | memoryview | np.ndarray))
+        return value
+
+    def __str__(self) -> str:
+        return "a safetensors file, or in Python, a mapping of tensors"
+
+
+class NamedPaths(Kind):
+    def convert(self, value: Any) -> dict[str, str]:
+        pairs: list[tuple[str, Any]] = []
+        for one in value if isinstance(value, list | tuple) else [value]:
+            is_pair = isinstance(one, str) and not one.lstrip().startswith("{")
+            pairs += [one.partition("=")[::2]] if is_pair else JsonObject().convert(one).items()
+        _require(len(dict(pairs)) == len(pairs))
+        return {Text(256).convert(name): Text().convert(path) for name, path in pairs}
+
+    def __str__(self) -> str:
+        return "NAME=DIR, or a JSON object from distinct names to folders"
