@@ -5,7 +5,12 @@ OPENVINO := build/openvino
 LLAMA_CPP := build/llama_cpp
 SMALLER := HuggingFaceTB/SmolLM2-135M-Instruct
 LARGER := HuggingFaceTB/SmolLM2-360M-Instruct
+# With a worker on each core, a second thread in torch or BLAS would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transformers $(ARGS)
+
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-all test-slow test-large lint benchmark perf-analyzer
 
@@ -13,10 +18,10 @@ serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not large" $(ARGS)
+	$(PYTEST) --dist loadfile -m "not slow and not large" $(ARGS)
 
 test-slow: .venv/.dev perf-analyzer
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-large: .venv/.dev
 	$(BIN)/pytest -m large $(ARGS)

@@ -94,7 +94,6 @@ class Responder:
         self._closing = True
         self._client.wake()
         self._thread.join()
-        self._draining.linger()
 
     def _rouse(self) -> None:
         if self._idle:

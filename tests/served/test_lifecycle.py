@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -93,9 +94,12 @@ def test_a_killed_triton_closes_its_streams_and_orphans_nothing(long_winded, scr
 def test_a_stop_drains_for_a_set_time_and_then_fails_the_rest(long_winded):
     with Server(long_winded, NATIVE, "--drain-timeout=1") as server:
         processes, call = server.children(), server.call(**ENDLESS)
-        call.next()
+        unary = server.call("headrace_unary", **ENDLESS | {"stream": False})
+        eventually(lambda: server.metric("requests_running") == 2)
+        time.sleep(2)  # a model that is not stopping neither drains nor counts its probes
+        assert (server.metric("requests_running"), server.metric("request_failure", "nv_inference_")) == (2, 0)
         server.process.terminate()
-        assert "outlasted 1 s (drain_timeout)" in call.rest()[-1]["error"]
+        assert all("outlasted 1 s (drain_timeout)" in one.rest()[-1]["error"] for one in (call, unary))
         assert server.process.wait(60) == 0
     assert not any(map(is_alive, processes))
 
