@@ -15,11 +15,12 @@ from traces import native_request, run_traced, throughput
 from workloads import MODEL, VOCABULARY, Workload
 
 _ONE_CORE_EACH = MODEL, "--device=cpu", "--dialects=native", "--threads=1", "--kv-cache-tokens=32768"
+# Streaming takes time from the replicas' cores, while one engine on one core leaves the other to Triton and the client.
 _LAYOUTS = {
-    "One engine, one core": (),
-    "`--data-parallel 2`": ("--data-parallel=2",),
-    "`--pipeline-parallel 2`": ("--pipeline-parallel=2",),
-    "One engine, two cores": ("--threads=2",),
+    "One engine, one core": ("--threads=1", False),
+    "`--data-parallel 2`": ("--data-parallel=2", False),
+    "The same, streaming": ("--data-parallel=2", True),
+    "One engine, two cores": ("--threads=2", False),
 }
 _DOUBLE_BATCH = Workload(64, (64, 256), (32, 128))
 _CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
@@ -40,11 +41,13 @@ def _spread(values: list[float], digits: int = 2) -> str:
 def measure_layouts(repeats: int) -> None:
     speeds: dict[str, list[float]] = {name: [] for name in _LAYOUTS}
     with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(Server(*_ONE_CORE_EACH, *flags)) for name, flags in _LAYOUTS.items()}
+        flags = dict.fromkeys(flag for flag, _ in _LAYOUTS.values())
+        servers = {flag: stack.enter_context(Server(*_ONE_CORE_EACH, flag)) for flag in flags}
         for seed in range(repeats):
-            requests = _DOUBLE_BATCH.draw(VOCABULARY, seed)
-            for name, server in servers.items():
-                traces = run_traced(server.grpc, [native_request(*one) for one in requests], [0] * len(requests))
+            for number, (name, (flag, streams)) in enumerate(_LAYOUTS.items()):
+                requests = _DOUBLE_BATCH.draw(VOCABULARY, seed * len(_LAYOUTS) + number)
+                messages = [native_request(*one, stream=streams) for one in requests]
+                traces = run_traced(servers[flag].grpc, messages, [0] * len(requests))
                 speeds[name].append(throughput(requests, traces))
     print("| Layout | Tokens a second | Times one core |\n|---|---|---|")
     for name, own in speeds.items():
