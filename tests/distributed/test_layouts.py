@@ -24,8 +24,8 @@ def assert_serves(server, model):
     assert_greedy(model, PROMPT, server.generate(input_ids=PROMPT, max_tokens=12, ignore_eos=True)["output_ids"])
 
 
-def await_restart(server):
-    eventually(lambda: server.post(input_ids=[5], max_tokens=1)[0] == 200, seconds=120)
+def await_restart(server, **options):
+    eventually(lambda: server.post(input_ids=[5], max_tokens=1, **options)[0] == 200, seconds=120)
 
 
 @pytest.mark.slow
@@ -148,5 +148,6 @@ def test_replicas_that_share_experts_step_together_and_idle_together(tmp_path, f
         if form == "cpu":
             replicas[1].kill()
             assert not psutil.wait_procs(replicas, 30)[1]
-            await_restart(server)
-            assert ask(prompts[0], 0).rest()[0]["output_ids"] == alone
+            for replica in range(2):  # one takes requests a moment before the other
+                await_restart(server, data_parallel_rank=replica)
+                assert ask(prompts[0], replica).rest()[0]["output_ids"] == alone
