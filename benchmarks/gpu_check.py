@@ -46,6 +46,10 @@ def run_stage(device_name: str, figures: str, kind: str, model: str, dtypes: str
     if device_name != "cpu" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no GPU; --dry-run needs none")
     device = torch.device(device_name)
+    if device.type == "cpu":
+        from gpu.interpreter import hasten
+
+        hasten()
     print(f"torch {torch.__version__} on {'the CPU' if device.type == 'cpu' else torch.cuda.get_device_name(device)}")
     checks = {"kernels": correctness.check_kernels, "engine": correctness.check_engine, "models": models.check_models}
     if check := checks.get(kind):
