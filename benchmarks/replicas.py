@@ -2,19 +2,23 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import random
 import statistics
 import time
 import urllib.request
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import truediv
 from typing import Any
 
 from server import Server
 from traces import native_request, run_traced, throughput
-from workloads import MODEL, VOCABULARY, Workload
+from workloads import CPU_WORKLOADS, MODEL, VOCABULARY, Workload
 
-_ONE_CORE_EACH = MODEL, "--device=cpu", "--dialects=native", "--threads=1", "--kv-cache-tokens=32768"
+# The pool holds a full batch, so that one engine preempts no more than two.
+_ONE_CORE_EACH = MODEL, "--device=cpu", "--dialects=native", "--threads=1", "--kv-cache-tokens=65536"
 # Streaming takes time from the replicas' cores, while one engine on one core leaves the other to Triton and the client.
 _LAYOUTS = {
     "One engine, one core": ("--threads=1", False),
@@ -22,7 +26,7 @@ _LAYOUTS = {
     "The same, streaming": ("--data-parallel=2", True),
     "One engine, two cores": ("--threads=2", False),
 }
-_DOUBLE_BATCH = Workload(64, (64, 256), (32, 128))
+_BURSTS = 64, 256  # the larger fills both replicas' batches
 _CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
 _LONG = Workload(1, (2000, 2000), (1, 1))
 
@@ -38,21 +42,27 @@ def _spread(values: list[float], digits: int = 2) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def measure_layouts(repeats: int) -> None:
-    speeds: dict[str, list[float]] = {name: [] for name in _LAYOUTS}
+def _speed(server: Server, workload: Workload, seed: int, streams: bool) -> float:
+    requests = workload.draw(VOCABULARY, seed)
+    messages = [native_request(*one, stream=streams) for one in requests]
+    return throughput(requests, run_traced(server.grpc, messages, [0] * len(requests)))
+
+
+def measure_layouts(repeats: int, bursts: Sequence[int]) -> None:
+    turns = list(enumerate(_LAYOUTS.items()))
+    print(f"| Requests | {' | '.join(_LAYOUTS)} |\n|---{'|---' * len(_LAYOUTS)}|")
     with contextlib.ExitStack() as stack:
         flags = dict.fromkeys(flag for flag, _ in _LAYOUTS.values())
         servers = {flag: stack.enter_context(Server(*_ONE_CORE_EACH, flag)) for flag in flags}
-        for seed in range(repeats):
-            for number, (name, (flag, streams)) in enumerate(_LAYOUTS.items()):
-                requests = _DOUBLE_BATCH.draw(VOCABULARY, seed * len(_LAYOUTS) + number)
-                messages = [native_request(*one, stream=streams) for one in requests]
-                traces = run_traced(servers[flag].grpc, messages, [0] * len(requests))
-                speeds[name].append(throughput(requests, traces))
-    print("| Layout | Tokens a second | Times one core |\n|---|---|---|")
-    for name, own in speeds.items():
-        ratios = [speed / base for speed, base in zip(own, next(iter(speeds.values())), strict=True)]
-        print(f"| {name} | {statistics.median(own):.0f} | {_spread(ratios)} |", flush=True)
+        for burst in bursts:
+            workload = dataclasses.replace(CPU_WORKLOADS["batch"], requests=burst)
+            speeds: dict[str, list[float]] = {name: [] for name in _LAYOUTS}
+            for repeat in range(repeats):
+                for index, (name, (flag, streams)) in turns[::-1] if repeat % 2 else turns:
+                    speeds[name].append(_speed(servers[flag], workload, repeat * len(turns) + index, streams))
+            base, *others = speeds.values()
+            cells = [f"{statistics.median(own):.0f}: {_spread(list(map(truediv, own, base)))}" for own in others]
+            print(f"| {burst} | {statistics.median(base):.0f} | {' | '.join(cells)} |", flush=True)
 
 
 def _chat(server: Server, system: list[int], seed: str) -> tuple[int, int]:
@@ -102,10 +112,15 @@ def measure_transfers(repeats: int) -> None:
 
 
 def main() -> None:
-    parts = {"layouts": measure_layouts, "routing": measure_routing, "transfers": measure_transfers}
+    parts: dict[str, Callable[[int], None]] = {
+        "layouts": lambda repeats: measure_layouts(repeats, args.bursts),
+        "routing": measure_routing,
+        "transfers": measure_transfers,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--bursts", nargs="+", type=int, default=_BURSTS, help="Requests that a layout gets at once")
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     for part in args.parts:
         parts[part](args.repeats)
