@@ -46,13 +46,14 @@ def plot(curves: dict[str, list[Point]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=25, help="For which requests arrive at each rate")
+    parser.add_argument("--rates", nargs="+", type=float, help="Requests a second, for a faster or slower processor")
     parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/poisson.svg")
     args, curves = parser.parse_args(), dict[str, list[Point]]()
     print("| Weights | Requests a second | Tokens a second | First token | 99th | Between tokens | 99th |")
     print("|---" * 7 + "|")
     for quantization, rates in _RATES.items():
         with Server(MODEL, "--device=cpu", f"--quantization={quantization}") as server:
-            for rate in rates:
+            for rate in args.rates or rates:
                 label, point = _LABELS[quantization], measure(server, rate, args.seconds)
                 curves.setdefault(label, []).append(point)
                 print(f"| {label} | {rate} | {' | '.join(f'{one:.0f}' for one in point)} |", flush=True)
