@@ -11,6 +11,7 @@ from headrace import StartupError
 from headrace.core.opening import check_kernels
 from headrace.models.loading import describe_decoder
 from headrace_kernels import ops
+from headrace_kernels.cpu.jit import FEATURES
 from headrace_kernels.forms import open_kernels
 from headrace_kernels.verify import CHECKS, Sizes, Trial, checks_for, mismatch
 
@@ -68,9 +69,17 @@ def test_an_engine_refuses_kernels_that_disagree(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("avx2" not in open("/proc/cpuinfo").read(), reason="needs AVX2")  # noqa: SIM115
-@pytest.mark.parametrize(("features", "chosen"), [("+avx,+avx2,+fma,+f16c", ""), ("+avx,+f16c", "int8 and float32")])
+@pytest.mark.parametrize(
+    ("features", "chosen"),
+    [
+        ("+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl", "int8 and float32"),
+        ("+avx,+avx2,+fma,+f16c", ""),
+        ("+avx,+f16c", "int8 and float32"),
+    ],
+)
 def test_cpu_kernels_built_for_older_processors_agree_too(features, chosen):
+    if missing := set(features.split(",")) - set(FEATURES):
+        pytest.skip(f"needs {missing}")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     tests = f"{__file__}::test_cpu_kernels_agree_with_the_reference", f"{__file__}::test_compact_weights_lose_no_bit"
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen], env=os.environ | target, check=True)

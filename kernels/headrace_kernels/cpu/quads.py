@@ -96,6 +96,15 @@ def _add_quads_avx2(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total
     return builder.add(total, llvm(builder, "x86.avx2.pmadd.wd", WORDS, pairs, halves([1] * 2 * LANES)))
 
 
+def _add_quads_avx512(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
+    """The same, with a masked subtraction, since AVX-512 has no instruction that moves signs."""
+    halves, zero = ir.VectorType(_I16, 2 * LANES), weights.type(None)
+    sizes = llvm(builder, f"abs.v{4 * LANES}i8", weights.type, weights, cgutils.false_bit)
+    signed = builder.select(builder.icmp_signed("<", weights, zero), builder.sub(zero, x), x)
+    pairs = llvm(builder, "x86.avx512.pmaddubs.w.512", halves, sizes, signed)
+    return builder.add(total, llvm(builder, "x86.avx512.pmaddw.d.512", WORDS, pairs, halves([1] * 2 * LANES)))
+
+
 def _add_quads_anywhere(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
     products = builder.mul(*(builder.sext(one, ir.VectorType(_I16, 4 * LANES)) for one in (weights, x)))
     for byte in range(4):
@@ -104,9 +113,14 @@ def _add_quads_anywhere(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, t
     return total
 
 
-_add_quads = (
-    _add_quads_vnni if HAS_VNNI else _add_quads_avx2 if LANES == 8 and "+avx2" in FEATURES else _add_quads_anywhere
-)
+if HAS_VNNI:
+    _add_quads = _add_quads_vnni
+elif LANES == 16 and "+avx512bw" in FEATURES:
+    _add_quads = _add_quads_avx512
+elif LANES == 8 and "+avx2" in FEATURES:
+    _add_quads = _add_quads_avx2
+else:
+    _add_quads = _add_quads_anywhere
 
 
 class QuadTile(Tile):
