@@ -23,12 +23,13 @@ def _read(memory: np.ndarray) -> int:
 
 
 def measure(quantised: bool) -> Ceilings:
-    """The arithmetic is the faster of torch's float32 and bfloat16 products, or its int8 one."""
+    """The arithmetic is the faster of torch's float32 and bfloat16 products, or with VNNI its int8 one."""
     cpu, threads = torch.device("cpu"), numba.get_num_threads()
     # A stream is some lines longer than a power of two, or all would fall into the same cache sets.
     memory = np.ones((threads, _STREAMS, _MEMORY_BYTES // 8 // threads // _STREAMS + 72), np.int64)
     full = torch.randn(_SIDE, _SIDE)
     half, codes = full.bfloat16(), full.to(torch.int8)
+    quantised = quantised and torch.cpu._is_vnni_supported()  # elsewhere that is a plain loop, far slower than float32
     products = [lambda: torch._int_mm(codes, codes)] if quantised else [lambda: full @ full]
     if not quantised and torch.cpu._is_avx512_bf16_supported():
         products.append(lambda: half @ half)
