@@ -14,17 +14,18 @@ from operator import truediv
 from typing import Any
 
 from server import Server
-from traces import native_request, run_traced, throughput
-from workloads import CPU_WORKLOADS, MODEL, VOCABULARY, Workload
+from traces import native_request
+from turns import Burst, take_turns
+from workloads import CPU_WORKLOADS, MODEL, VOCABULARY, Requests, Workload
 
 # The pool holds a full batch, so that one engine preempts no more than two.
 _ONE_CORE_EACH = MODEL, "--device=cpu", "--dialects=native", "--threads=1", "--kv-cache-tokens=65536"
 # Streaming takes time from the replicas' cores, while one engine on one core leaves the other to Triton and the client.
-_LAYOUTS = {
-    "One engine, one core": ("--threads=1", False),
-    "`--data-parallel 2`": ("--data-parallel=2", False),
-    "The same, streaming": ("--data-parallel=2", True),
-    "One engine, two cores": ("--threads=2", False),
+_LAYOUTS = {  # its flag, whether it streams, and the seconds of a turn
+    "One engine, one core": ("--threads=1", False, 1.0),
+    "`--data-parallel 2`": ("--data-parallel=2", False, 0.6),
+    "The same, streaming": ("--data-parallel=2", True, 0.6),
+    "One engine, two cores": ("--threads=2", False, 0.6),
 }
 _BURSTS = 64, 256  # the larger fills both replicas' batches
 _CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
@@ -42,25 +43,23 @@ def _spread(values: list[float], digits: int = 2) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def _speed(server: Server, workload: Workload, seed: int, streams: bool) -> float:
-    requests = workload.draw(VOCABULARY, seed)
-    messages = [native_request(*one, stream=streams) for one in requests]
-    return throughput(requests, run_traced(server.grpc, messages, [0] * len(requests)))
+def _speeds(servers: Sequence[Server], requests: Requests) -> list[float]:
+    bursts = [
+        Burst(server, [native_request(*one, stream=streams) for one in requests], turn_seconds)
+        for server, (_, streams, turn_seconds) in zip(servers, _LAYOUTS.values(), strict=True)
+    ]
+    take_turns(bursts)
+    return [sum(count for _, count in requests) / burst.seconds for burst in bursts]
 
 
 def measure_layouts(repeats: int, bursts: Sequence[int]) -> None:
-    turns = list(enumerate(_LAYOUTS.items()))
     print(f"| Requests | {' | '.join(_LAYOUTS)} |\n|---{'|---' * len(_LAYOUTS)}|")
     with contextlib.ExitStack() as stack:
-        flags = dict.fromkeys(flag for flag, _ in _LAYOUTS.values())
-        servers = {flag: stack.enter_context(Server(*_ONE_CORE_EACH, flag)) for flag in flags}
+        servers = [stack.enter_context(Server(*_ONE_CORE_EACH, flag)) for flag, *_ in _LAYOUTS.values()]
         for burst in bursts:
             workload = dataclasses.replace(CPU_WORKLOADS["batch"], requests=burst)
-            speeds: dict[str, list[float]] = {name: [] for name in _LAYOUTS}
-            for repeat in range(repeats):
-                for index, (name, (flag, streams)) in turns[::-1] if repeat % 2 else turns:
-                    speeds[name].append(_speed(servers[flag], workload, repeat * len(turns) + index, streams))
-            base, *others = speeds.values()
+            runs = [_speeds(servers, workload.draw(VOCABULARY, seed)) for seed in range(repeats)]
+            base, *others = zip(*runs, strict=True)
             cells = [f"{statistics.median(own):.0f}: {_spread(list(map(truediv, own, base)))}" for own in others]
             print(f"| {burst} | {statistics.median(base):.0f} | {' | '.join(cells)} |", flush=True)
 

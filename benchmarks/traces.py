@@ -56,13 +56,14 @@ async def _trace(stub: Any, request: Any, delay: float) -> Trace:
     return trace
 
 
-def run_traced(address: str, requests: Sequence[Any], delays: Sequence[float]) -> list[Trace]:
-    async def run() -> list[Trace]:
-        async with grpc.aio.insecure_channel(address) as channel:
-            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-            return await asyncio.gather(*(_trace(stub, *one) for one in zip(requests, delays, strict=True)))
+async def trace_all(address: str, requests: Sequence[Any], delays: Sequence[float]) -> list[Trace]:
+    async with grpc.aio.insecure_channel(address) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        return await asyncio.gather(*(_trace(stub, *one) for one in zip(requests, delays, strict=True)))
 
-    return asyncio.run(run())
+
+def run_traced(address: str, requests: Sequence[Any], delays: Sequence[float]) -> list[Trace]:
+    return asyncio.run(trace_all(address, requests, delays))
 
 
 def throughput(requests: Requests, traces: list[Trace]) -> float:

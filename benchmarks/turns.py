@@ -1,0 +1,64 @@
+"""Times several servers side by side on the same cores. One runs for a moment while the others are frozen.
+
+A shared machine's speed drifts by a third within minutes, which is as long as one large burst takes.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from server import Server
+from traces import Trace, trace_all
+
+_FIRST_TURN_SECONDS = 2.0  # all requests must be in, since Triton gives up on a model that is slow to take one
+
+
+@dataclass(eq=False)
+class Burst:
+    server: Server
+    requests: Sequence[Any]
+    turn_seconds: float
+    """Longer for a slower server, so that all end at about the same time."""
+    seconds: float = field(default=0.0, init=False)
+    """Of its own turns, until its last answer."""
+
+
+@contextlib.contextmanager
+def _frozen(server: Server) -> Iterator[None]:
+    root = psutil.Process(server.process.pid)
+    with contextlib.ExitStack() as stack:
+        for process in (root, *root.children(recursive=True)):
+            process.suspend()
+            stack.callback(process.resume)
+        yield
+
+
+async def _run(burst: Burst, cores: asyncio.Lock) -> None:
+    answers: asyncio.Task[list[Trace]] | None = None
+    with contextlib.ExitStack() as freeze:
+        while answers is None or not answers.done():
+            async with cores:
+                freeze.close()
+                began, turn = time.perf_counter(), burst.turn_seconds if answers else _FIRST_TURN_SECONDS
+                answers = answers or asyncio.create_task(
+                    trace_all(burst.server.grpc, burst.requests, [0] * len(burst.requests))
+                )
+                await asyncio.wait([answers], timeout=turn)
+                burst.seconds += time.perf_counter() - began
+                freeze.enter_context(_frozen(burst.server))
+    answers.result()
+
+
+def take_turns(bursts: Sequence[Burst]) -> None:
+    """Each needs a server of its own."""
+
+    async def run_all() -> None:
+        cores = asyncio.Lock()  # it is handed on in the order of asking
+        await asyncio.gather(*(_run(burst, cores) for burst in bursts))
+
+    asyncio.run(run_all())
