@@ -29,28 +29,29 @@ class Burst:
 
 
 @contextlib.contextmanager
-def _frozen(server: Server) -> Iterator[None]:
-    root = psutil.Process(server.process.pid)
+def _frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for process in (root, *root.children(recursive=True)):
+        for process in processes:
             process.suspend()
             stack.callback(process.resume)
         yield
 
 
 async def _run(burst: Burst, cores: asyncio.Lock) -> None:
+    """Thawing and freezing count as the server's time, since parts of it run meanwhile."""
+    processes = psutil.Process(burst.server.process.pid).children(recursive=True)
     answers: asyncio.Task[list[Trace]] | None = None
     with contextlib.ExitStack() as freeze:
         while answers is None or not answers.done():
             async with cores:
-                freeze.close()
                 began, turn = time.perf_counter(), burst.turn_seconds if answers else _FIRST_TURN_SECONDS
+                freeze.close()
                 answers = answers or asyncio.create_task(
                     trace_all(burst.server.grpc, burst.requests, [0] * len(burst.requests))
                 )
                 await asyncio.wait([answers], timeout=turn)
+                freeze.enter_context(_frozen(processes))
                 burst.seconds += time.perf_counter() - began
-                freeze.enter_context(_frozen(burst.server))
     answers.result()
 
 
