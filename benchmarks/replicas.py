@@ -27,7 +27,7 @@ _LAYOUTS = {  # its flag, whether it streams, and the seconds of a turn
     "The same, streaming": ("--data-parallel=2", True, 0.6),
     "One engine, two cores": ("--threads=2", False, 0.6),
 }
-_BURSTS = 64, 256  # the larger fills both replicas' batches
+_BURSTS = [64]  # so that each replica gets as many as `batch` has
 _CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
 _LONG = Workload(1, (2000, 2000), (1, 1))
 
@@ -58,7 +58,7 @@ def measure_layouts(repeats: int, bursts: Sequence[int]) -> None:
         servers = [stack.enter_context(Server(*_ONE_CORE_EACH, flag)) for flag, *_ in _LAYOUTS.values()]
         for burst in bursts:
             workload = dataclasses.replace(CPU_WORKLOADS["batch"], requests=burst)
-            runs = [_speeds(servers, workload.draw(VOCABULARY, seed)) for seed in range(repeats)]
+            _warm_up, *runs = (_speeds(servers, workload.draw(VOCABULARY, seed)) for seed in range(1 + repeats))
             base, *others = zip(*runs, strict=True)
             cells = [f"{statistics.median(own):.0f}: {_spread(list(map(truediv, own, base)))}" for own in others]
             print(f"| {burst} | {statistics.median(base):.0f} | {' | '.join(cells)} |", flush=True)
@@ -119,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--bursts", nargs="+", type=int, default=_BURSTS, help="Requests that a layout gets at once")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     for part in args.parts:
         parts[part](args.repeats)
