@@ -1,18 +1,13 @@
 """A model or a configuration that cannot be served is refused with its cause."""
 
-import http.server
 import shutil
-import subprocess
-import sys
-import threading
 
 import pytest
 
 from headrace import ExecutorConfig, StartupError
 from headrace.core import sizing
 from headrace.host import available_memory, usable_cores
-from headrace.models.files import find_checkpoint
-from support.checkpoints import GPT2, edit_json, random_ids
+from support.checkpoints import edit_json, random_ids
 from support.library import open_executor
 
 
@@ -116,35 +111,3 @@ def test_container_limits_are_respected(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert (available_memory(tmp_path), usable_cores(tmp_path)) == (500, 1)
-
-
-def init(model, folder, **environment):
-    command = ["env", *(f"{name}={value}" for name, value in environment.items()), sys.executable, "-m"]
-    return subprocess.run([*command, "headrace_triton", "init", model, folder], capture_output=True, text=True)
-
-
-def test_offline_a_downloaded_model_opens_and_another_is_named(tmp_path):
-    find_checkpoint(GPT2)
-    assert init(GPT2, tmp_path, HF_HUB_OFFLINE=1).returncode == 0
-    assert "not in the local cache" in init("nobody/nothing", tmp_path, HF_HUB_OFFLINE=1).stderr
-
-
-@pytest.mark.parametrize(("code", "message"), [("GatedRepo", "accept its licence"), ("RepoNotFound", "has that name")])
-def test_the_hubs_refusal_is_explained_and_the_token_is_sent(tmp_path, code, message):
-    tokens = set()
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            tokens.add(self.headers["Authorization"])
-            self.send_response(403 if code == "GatedRepo" else 404)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
-        done = init("owner/model", tmp_path, HF_ENDPOINT=endpoint, HF_TOKEN="made-up", NO_PROXY="127.0.0.1")
-        hub.shutdown()
-    assert done.returncode == 1
-    assert message in done.stderr
-    assert "Bearer made-up" in tokens

@@ -64,19 +64,20 @@ def has_chat_template(folder: Path) -> bool:
 
 def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConfig | None = None) -> Path:
     """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
-    folder, trust = find_supported_config(model, revision), trust or ExecutorConfig()
+    trust = trust or ExecutorConfig()
+    folder = find_supported_config(model, revision, with_code=trust.trust_remote_code)
 
     def fetch(names: list[str]) -> None:
         if not _local(model).is_dir():
+            from headrace.models.hub import download_if_present
+
             logger.info("downloading %s", model)
             # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
-            _download(model, folder.name, names)
+            download_if_present(model, folder.name, names)
 
     def absent(pickled: bool) -> list[str]:
         return [path.name for path in weight_files(folder, pickled) if not path.exists()]
 
-    if trust.trust_remote_code:
-        fetch(["*.py"])
     for pickled in (False, True)[: 1 + trust.allow_pickle]:
         if absent(pickled):
             fetch(absent(pickled))
@@ -88,16 +89,16 @@ def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConf
     )
 
 
-def find_supported_config(model: str, revision: str | None = None) -> Path:
+def find_supported_config(model: str, revision: str | None = None, with_code: bool = False) -> Path:
     """A folder with a supported model's files, perhaps without the weights."""
-    folder = find_small_files(model, revision)
+    folder = find_small_files(model, revision, with_code)
     if not (folder / "config.json").exists():
         raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
     check_supported(read_json(folder / "config.json"))
     return folder
 
 
-def find_small_files(model: str, revision: str | None = None) -> Path:
+def find_small_files(model: str, revision: str | None = None, with_code: bool = False) -> Path:
     """A folder with the configs and the tokenizer."""
     if _local(model).is_dir():
         if revision:
@@ -105,17 +106,18 @@ def find_small_files(model: str, revision: str | None = None) -> Path:
         return _local(model).resolve()
     if model.startswith(("/", ".", "~")):
         raise StartupError(f"there is no folder {model}")
-    from huggingface_hub.utils import disable_progress_bars
+    from headrace.models.hub import download_matching
 
-    with disable_progress_bars():
-        return _download(model, revision, _SMALL_FILES)
+    return download_matching(model, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
 
 
 def find_heads(model: str) -> Path:
     """The file with Medusa's heads."""
-    folder = (
-        _local(model) if _local(model).is_dir() or model.startswith(("/", ".", "~")) else _download(model, None, _HEADS)
-    )
+    folder = _local(model)
+    if not folder.is_dir() and not model.startswith(("/", ".", "~")):
+        from headrace.models.hub import download_matching
+
+        folder = download_matching(model, None, _HEADS, quiet=False)
     for name in _HEADS:
         if (folder / name).exists():
             return folder / name
@@ -124,21 +126,3 @@ def find_heads(model: str) -> Path:
 
 def _local(model: str) -> Path:
     return Path(model).expanduser()
-
-
-def _download(model: str, revision: str | None, names: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=names))
-    except errors.GatedRepoError:
-        cause = "it is gated; accept its licence on huggingface.co, then set HF_TOKEN or run `hf auth login`"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision!r}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "no folder and no model on the hub has that name; if it is private, set HF_TOKEN"
-    except errors.LocalEntryNotFoundError as error:
-        cause = f"it is not in the local cache, and the hub did not provide it ({first_line(error.__cause__ or error)})"
-    except Exception as error:  # the hub's client passes on its transport's errors
-        cause = first_line(error)
-    raise StartupError(f"cannot get the model {model!r}: {cause}")

@@ -1,0 +1,113 @@
+"""Models come from the hub, a mirror or the cache, and a refusal is explained."""
+
+import contextlib
+import hashlib
+import http.server
+import json
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from headrace.models.files import find_checkpoint
+from support.checkpoints import GPT2
+
+COMMIT = "c0ffee" * 6 + "0123"
+LIST_FILES = """
+import os, sys
+from headrace.config import ExecutorConfig
+from headrace.models.files import find_checkpoint
+trust = ExecutorConfig(**dict.fromkeys(sys.argv[1:], True))
+print(*os.listdir(find_checkpoint("owner/model", None, trust)))
+"""
+
+
+def python(*arguments, **environment):
+    command = ["env", *(f"{name}={value}" for name, value in environment.items()), sys.executable]
+    return subprocess.run([*command, *arguments], capture_output=True, text=True)
+
+
+def init(model, folder, **environment):
+    return python("-m", "headrace_triton", "init", model, folder, **environment)
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """The environment that makes it the hub."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
+        hub.shutdown()
+
+
+def mirror_of(files):
+    """It describes the main branch and serves files. Any other route is a bare 404."""
+    listing = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+    routes = {f"/owner/model/resolve/{COMMIT}/{name}": content for name, content in files.items()}
+    routes["/api/models/owner/model"] = json.dumps(listing).encode()
+
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            content = routes.get(self.path, b"")
+            self.send_response(200 if content else 404)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("Content-Length", len(content))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(routes.get(self.path, b""))
+
+    return Mirror
+
+
+def test_a_mirror_completes_a_partly_cached_model_which_then_opens_without_it(tiny, tmp_path):
+    wanted = {"config.json": (tiny / "config.json").read_bytes(), "tokenizer.json": b"{}", "model.safetensors": b"1"}
+    snapshot = tmp_path / "models--owner--model/snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    shutil.copy(tiny / "config.json", snapshot)
+    with serving(mirror_of({**wanted, "pytorch_model.bin": b"2", "modeling.py": b"3"})) as environment:
+        online = python("-c", LIST_FILES, HF_HUB_CACHE=tmp_path, **environment)
+    unreachable = python("-c", LIST_FILES, HF_HUB_CACHE=tmp_path, **environment)
+    assert set(online.stdout.split()) == set(wanted), online.stderr
+    assert set(unreachable.stdout.split()) == set(wanted), unreachable.stderr
+
+
+def test_pickles_and_code_are_downloaded_only_when_allowed(tiny, tmp_path):
+    files = {"config.json": (tiny / "config.json").read_bytes(), "pytorch_model.bin": b"2", "modeling.py": b"3"}
+    with serving(mirror_of(files)) as environment:
+        refused = python("-c", LIST_FILES, HF_HUB_CACHE=tmp_path, **environment)
+        assert "has no model.safetensors" in refused.stderr
+        assert [path.name for path in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]
+        allowed = python("-c", LIST_FILES, "allow_pickle", "trust_remote_code", HF_HUB_CACHE=tmp_path, **environment)
+    assert set(allowed.stdout.split()) == set(files), allowed.stderr
+
+
+def test_offline_a_downloaded_model_opens_and_another_is_named(tmp_path):
+    find_checkpoint(GPT2)
+    assert init(GPT2, tmp_path, HF_HUB_OFFLINE=1).returncode == 0
+    assert "not in the local cache" in init("nobody/nothing", tmp_path, HF_HUB_OFFLINE=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [("GatedRepo", "accept its licence"), ("RepoNotFound", "has that name"), ("RevisionNotFound", "has no revision")],
+)
+def test_the_hubs_refusal_is_explained_and_the_token_is_sent(tmp_path, code, message):
+    tokens = set()
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            tokens.add(self.headers["Authorization"])
+            self.send_response(403 if code == "GatedRepo" else 404)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with serving(Hub) as environment:
+        done = init("owner/model", tmp_path, HF_TOKEN="made-up", **environment)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Bearer made-up" in tokens
