@@ -5,17 +5,22 @@ import json
 import os
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from safetensors.torch import load_file
 
-from server import HEADRACE
+from headrace.training import share_weights
+from server import HEADRACE, free_ports
 from support.adapters import write_adapter
-from support.checkpoints import assert_greedy, write_speaking
-from support.serving import ENDLESS, ENGINE, Server, eventually, refusal, rows
+from support.checkpoints import assert_greedy, random_ids, write_speaking
+from support.library import open_executor
+from support.serving import ENDLESS, ENGINE, Server, eventually, joined, refusal, rows
 
 TOKEN, TRACE = {"HEADRACE_CONTROL_TOKEN": "sesame"}, "ab" * 16
 LONG = {"max_position_embeddings": 2**17}
+PROMPT, NORM = random_ids(70, seed=0), "model.norm.weight"
 
 
 class Collector(http.server.BaseHTTPRequestHandler):
@@ -53,6 +58,12 @@ def server(folder, collector):
 
 def operate(server, op, **arguments):
     return server.operate(op, token="sesame", **arguments)
+
+
+def perform(server, op, **arguments):
+    report = operate(server, op, **arguments)
+    assert "error" not in report
+    return report
 
 
 def command(server, *arguments):
@@ -124,6 +135,90 @@ def test_new_weights_show_in_every_dialect(server, folder):
     assert_greedy(folder / "first", [5, 6], server.generate(input_ids=[5, 6], max_tokens=8)["output_ids"])
 
 
+def test_weights_arrive_in_shared_memory_and_go_on_to_another_instance(server, folder):
+    weights, (port,) = load_file(folder / "second/model.safetensors"), free_ports(1)
+    with share_weights(weights) as handles:
+        perform(server, "update_weights_from_handles", handles=handles)
+    assert perform(server, "get_weights", name=NORM, count=5)["values"] == weights[NORM][:5].tolist()
+    with open_executor(folder / "first") as other, ThreadPoolExecutor() as pool:
+        received = pool.submit(lambda: [other.init_weights_group(port=port, rank=1), other.update_weights_from_group()])
+        perform(server, "init_weights_group", port=port, rank=0)
+        perform(server, "send_weights")
+        received.result()
+        perform(server, "destroy_weights_group")
+        assert_greedy(folder / "second", PROMPT, other.generate(PROMPT, max_tokens=6).token_ids)
+    perform(server, "update_weights_from_disk", path="first")
+    perform(server, "set_weight_version", weight_version="again")
+    assert server.generate(input_ids=[5], max_tokens=1)["weight_version"] == "again"
+
+
+def test_a_request_waits_while_memory_is_released(server, folder):
+    perform(server, "release_memory")
+    queued = server.call(input_ids=PROMPT, parameters={"max_tokens": 6})
+    eventually(lambda: perform(server, "loads")["waiting"] == 1)
+    assert "released" in operate(server, "health")["error"]
+    perform(server, "resume_memory")
+    assert_greedy(folder / "first", PROMPT, joined(queued.rest(), "output_ids"))
+
+
+def test_storage_is_attached_cleared_and_detached(server):
+    def cached_after(op, **arguments):
+        perform(server, op, **arguments)
+        perform(server, "flush_cache")
+        return server.generate(input_ids=PROMPT, max_tokens=2)["num_cached_tokens"]
+
+    assert cached_after("attach_storage", storage="blocks") == 0
+    assert cached_after("detach_storage") == 0
+    assert cached_after("attach_storage", storage="blocks") == 64
+    assert cached_after("clear_storage") == 0
+    perform(server, "detach_storage")
+    server.await_idle()
+
+
+@pytest.mark.parametrize(("op", "arguments"), [("detach_storage", {}), ("update_weights_from_disk", {"path": "first"})])
+def test_the_count_of_saved_blocks_outlasts_its_storage(server, op, arguments):
+    before = server.metric("kv_blocks_saved_total")
+    for seed in (1, 2):
+        operate(server, "attach_storage", storage=op)
+        server.generate(input_ids=[len(op), *random_ids(70, seed)], max_tokens=2)
+        eventually(lambda: server.metric("kv_blocks_saved_total") == before + 2 * seed)  # noqa: B023 (called at once)
+        perform(server, op, **arguments)
+        server.await_idle()
+    operate(server, "detach_storage")
+    assert server.metric("kv_blocks_saved_total") == before + 4
+
+
+def test_a_limit_changes_while_serving(server):
+    most = perform(server, "get_state")["max_running_requests"]
+    perform(server, "set_state", max_running_requests=1)
+    first = server.call(**ENDLESS)
+    first.next()
+    second = server.call(input_ids=[6], parameters={"max_tokens": 2, "ignore_eos": True})
+    eventually(lambda: perform(server, "loads")["waiting"] == 1)
+    first.next()
+    assert perform(server, "loads")["running"] == 1
+    perform(server, "set_state", max_running_requests=most)
+    assert len(joined(second.rest(), "output_ids")) == 2
+    first.cancel()
+    server.await_idle()
+
+
+def test_a_profile_and_a_dump_land_in_the_operators_folder(server, folder):
+    perform(server, "start_profile", path="traces", steps=3)
+    perform(server, "configure_logging", request_dump_folder="dumps")
+    answer = server.generate(input_ids=[5, 6], max_tokens=8, ignore_eos=True)
+    perform(server, "configure_logging", request_dump_folder="none")
+    (trace,) = (folder / "traces").iterdir()
+    assert perform(server, "stop_profile")["trace"] == str(trace)
+    assert [event.get("name") for event in json.loads(trace.read_text())["traceEvents"]].count("headrace step") == 3
+    dumped = eventually(lambda: "".join(path.read_text() for path in (folder / "dumps").iterdir()))
+    assert json.loads(dumped)["output_ids"] == [answer["output_ids"]]
+
+
+def test_the_garbage_collector_is_frozen(server):
+    assert perform(server, "freeze_gc")["frozen_objects"] > 0
+
+
 def test_an_adapter_arrives_as_tensors(server, folder):
     adapter = write_adapter(folder / "adapter", folder / "first")
     tensors, config = (
@@ -137,6 +232,8 @@ def test_an_adapter_arrives_as_tensors(server, folder):
         for own in ({"lora_name": "sent"}, {"lora_name": "read"}, {})
     )
     assert sent == read != plain
+    perform(server, "unload_adapter", name="read")
+    assert [one["name"] for one in perform(server, "list_adapters")["adapters"]] == ["sent"]
 
 
 def test_a_trace_header_gets_spans(server, collector):

@@ -40,7 +40,7 @@ class _Series:
             values = events.get(self.source, [])
             for value in self._sample(values) if self.source in _SAMPLED else values:
                 self.metric.observe(value)
-        elif growth := sum(events.get(self.source, ())):
+        elif (growth := sum(events.get(self.source, ()))) > 0:  # Triton raises for less, which would end the model
             self.metric.increment(growth)
 
     def _sample(self, values: list[float]) -> list[float]:

@@ -61,7 +61,7 @@ class Recorder:
     def load(self) -> Load:
         """May be called from another thread, during a step."""
         tiers, cached = self._scheduler.kv.tiers, list(self._scheduler.residency.cached_tokens)
-        pool, storage = tiers.pool, tiers.storage
+        pool = tiers.pool
         batching = self._batching if self._scheduler.running else _NO_BATCHING
         cpu_memory, gpu_memory = self._read_memory()
         slots, experts = self._scheduler.attachments.slots, self.expert_load()
@@ -90,8 +90,8 @@ class Recorder:
             host_blocks_capacity=tiers.host.capacity,
             blocks_offloaded=tiers.num_offloaded,
             blocks_onboarded=tiers.num_onboarded,
-            blocks_saved=storage.num_saved if storage else 0,
-            storage_faults=storage.num_faults if storage else 0,
+            blocks_saved=tiers.storage_tally.saved,
+            storage_faults=tiers.storage_tally.faults,
             adapters_on_device=len(slots.resident) if slots else 0,
             adapter_loads=slots.num_loads if slots else 0,
             expert_tokens=() if experts is None else tuple(experts.sum(0).tolist()),
@@ -174,7 +174,7 @@ class Recorder:
             host_used_num_blocks=len(kv.tiers.pages),
             offloaded_blocks=kv.tiers.num_offloaded,
             onboarded_blocks=kv.tiers.num_onboarded,
-            saved_blocks=kv.tiers.storage.num_saved if kv.tiers.storage else 0,
+            saved_blocks=kv.tiers.storage_tally.saved,
         )
 
     def _request_stats(self, plan: Plan) -> RequestStatsPerIteration:

@@ -9,7 +9,7 @@ from headrace.core.protocol import DEFAULT_RETENTION, Keep
 from headrace.kv.pages import Page, Transfers
 from headrace.kv.pool import BlockPool
 from headrace.kv.retention import EvictionOrder, Retention
-from headrace.storage.storage import Storage
+from headrace.storage.storage import Storage, Tally
 
 DEVICE, HOST, STORAGE, PEER = range(4)
 _LOWEST_OFFLOADED = 30  # blocks of a lower priority are dropped, as in TensorRT-LLM
@@ -37,6 +37,8 @@ class Tiers:
         self._unsaved: list[bytes] = []
         self._transfers = Transfers()
         self.num_offloaded = self.num_onboarded = 0
+        self.storage_tally = storage.tally if storage else Tally()
+        """Each storage adds to the same one, since a total that is reported must never fall."""
 
     @property
     def has_work(self) -> bool:
@@ -162,6 +164,8 @@ class Tiers:
     def replace_storage(self, storage: Storage | None) -> Storage | None:
         """Returns the old one."""
         self.drop_saves(self._transfers)
+        if storage:
+            storage.tally = self.storage_tally
         old, self.storage, self._unsaved = self.storage, storage, []
         return old
 

@@ -40,6 +40,12 @@ class Fetch:
     is_awaited: bool = False
 
 
+@dataclass
+class Tally:
+    saved: int = 0
+    faults: int = 0
+
+
 class Storage:
     def __init__(
         self,
@@ -55,17 +61,16 @@ class Storage:
         self.write_policy, self._prefetch_policy, self._timeout = write_policy, prefetch_policy, timeout
         self.fetched = weakref.WeakValueDictionary[bytes, Page]()
         self._readers, self._writer = make_workers(2, "headrace-fetch"), make_workers(1, "headrace-save")
-        self._reading = Health("storage cannot be read, so blocks are computed again")
-        self._writing = Health("storage cannot be written, so blocks are not saved")
+        self._reading = Health("storage cannot be read, so blocks are computed again", self._count_fault)
+        self._writing = Health("storage cannot be written, so blocks are not saved", self._count_fault)
         self._changed = threading.Condition()
         self._stored: OrderedDict[bytes, float] = OrderedDict()
         self._backlog, self.most_backlog = 0, max(_BACKLOG_BYTES // entries.block_bytes, 1)
         self._progress_at = 0.0
-        self.num_saved = 0
+        self.tally = Tally()
 
-    @property
-    def num_faults(self) -> int:
-        return self._reading.num_faults + self._writing.num_faults
+    def _count_fault(self) -> None:
+        self.tally.faults += 1
 
     def fetch(self, names: list[bytes], choose: Callable[[set[bytes]], list[bytes]]) -> Fetch:
         """`choose` is told which of the names are stored, and says which to read."""
@@ -146,7 +151,8 @@ class Storage:
                 assert page.data is not None
                 self.store.put(key := self._entries.key(name), self._entries.pack(key, page.data))
                 self._writing.succeed()
-                is_stored, self.num_saved = True, self.num_saved + 1
+                is_stored = True
+                self.tally.saved += 1
         except Exception as error:  # as above
             self._writing.fail(first_line(error))
         self.settle(name, is_stored)

@@ -38,11 +38,10 @@ class Workers:
 class Health:
     """Of reading, or of writing. A fault is logged once, however long it lasts."""
 
-    def __init__(self, consequence: str) -> None:
-        self._consequence = consequence
+    def __init__(self, consequence: str, count_fault: Callable[[], None] = lambda: None) -> None:
+        self._consequence, self._count_fault = consequence, count_fault
         self._lock = threading.Lock()
         self._is_failing, self._resting_until = False, 0.0
-        self.num_faults = 0
 
     @property
     def is_resting(self) -> bool:
@@ -55,6 +54,7 @@ class Health:
         with self._lock:
             if not self._is_failing:
                 logger.warning("%s: %s", self._consequence, cause)
-            self._is_failing, self.num_faults = True, self.num_faults + 1
+            self._is_failing = True
+            self._count_fault()
             if rest:
                 self._resting_until = time.monotonic() + _REST_SECONDS
