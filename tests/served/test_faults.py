@@ -120,7 +120,8 @@ def test_a_lost_engine_fails_every_open_request_and_serves_all_dialects_again(se
         assert "UNAVAILABLE: the engine stopped" in call.rest()[-1]["error"]
     assert server.post(input_ids=[5], max_tokens=4)[1]["error"].startswith("UNAVAILABLE: the engine is restarting")
     eventually(lambda: answers_in_every_dialect(server) == before, seconds=120)
-    assert server.operate("loads")["engine_pid"] != engine.pid
+    # Each model reconnects by itself, and the control model may be the last.
+    assert eventually(lambda: server.operate("loads").get("engine_pid")) != engine.pid
     assert ("watchdog_timeout" in server.log.rpartition("headrace: warning: the engine")[2]) == (
         fault in ("frozen", "stalled")
     )
