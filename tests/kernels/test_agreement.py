@@ -11,6 +11,7 @@ from headrace import StartupError
 from headrace.core.opening import check_kernels
 from headrace.models.loading import describe_decoder
 from headrace_kernels import ops
+from headrace_kernels.batch import StepShape
 from headrace_kernels.cpu.jit import FEATURES
 from headrace_kernels.forms import open_kernels
 from headrace_kernels.verify import CHECKS, Sizes, Trial, checks_for, mismatch
@@ -58,6 +59,31 @@ def test_compact_weights_lose_no_bit(rows):
     assert torch.equal(outs[0], outs[1])
     assert torch.equal(outs[2][:rows], matrix[:rows].float())
     assert torch.equal(outs[2], outs[3])
+
+
+@pytest.mark.parametrize("inputs", [32, 100, 4416])
+def test_a_bfloat16_product_is_the_same_in_any_number_of_rows_and_rounds_only_its_inputs(inputs):
+    kernels = open_kernels("cpu", CPU, torch.bfloat16, threads=2)
+    trial = Trial(kernels, UNGROUPED)
+    matrix, bias, x, before = (trial.random(*shape) for shape in ([90, inputs], [90], [160, inputs], [160, 90]))
+    matrix[0, ::9], matrix[2], matrix[40, 7::50] = 0, 0, -1e-20
+    given, out = trial.buffer(inputs), trial.buffer(90)
+    program = kernels.build([ops.Linear(given, out, kernels.pack(matrix), kernels.vector(bias), True)], trial.batch)
+
+    def product(rows, first=0):
+        given.copy_(x.roll(-first, 0))
+        out.copy_(before.roll(-first, 0))
+        program.run(StepShape(rows, 1, 1))
+        return out.clone()
+
+    whole, parts = product(160), {rows: product(rows) for rows in (1, 15, 16, 17, 32, 33, 49, 159)}
+    moved = product(1, first=77)[0]
+    kernels.close()
+    wanted = x.double() @ matrix.double().T + bias + before
+    assert (whole - wanted).abs().max() < 1e-5 * wanted.abs().max()
+    assert torch.equal(moved, whole[77])
+    for rows, part in parts.items():
+        assert torch.equal(part, torch.cat([whole[:rows], before[rows:]])), rows
 
 
 def test_an_engine_refuses_kernels_that_disagree(monkeypatch):

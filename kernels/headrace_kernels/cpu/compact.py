@@ -29,6 +29,11 @@ def _flag_bytes(depth: int) -> int:
 
 
 @helper
+def first_round(panel: int, depth: int) -> int:
+    return panel + _ROW_BYTES + _flag_bytes(depth)
+
+
+@helper
 def _write_round(out: int, rows: int, bases: int) -> bool:
     """Returns whether the rows had to stay as they are."""
     source, target, base, lowest = shorts(rows), shorts(out), shorts(bases), 0
@@ -77,7 +82,7 @@ def compacted(panels: torch.Tensor) -> torch.Tensor:
 @helper
 def read_compact_column(out: int, matrix: int, depth: int, column: int, accumulate: bool) -> None:
     panel, lane = matrix + longs(matrix)[column // PANEL], column % LANES * 2 + column % PANEL // LANES
-    base, stored = shorts(panel)[lane], panel + _ROW_BYTES + _flag_bytes(depth) + lane * 2
+    base, stored = shorts(panel)[lane], first_round(panel, depth) + lane * 2
     for index in range(depth // ROUND_ROWS):
         is_whole, rows = octets(panel + _ROW_BYTES)[index // 8] >> index % 8 & 1, shorts(stored)
         third = rows[2 * PANEL]
@@ -87,6 +92,40 @@ def read_compact_column(out: int, matrix: int, depth: int, column: int, accumula
             place = index * ROUND_ROWS + row
             floats(out)[place] = from_bfloat16(np.uint16(bits)) + (floats(out)[place] if accumulate else np.float32(0))
         stored += (3 + is_whole) * _ROW_BYTES
+
+
+def _load_row(builder: ir.IRBuilder, address: ir.Value, row: int = 0) -> ir.Value:
+    return builder.load(builder.inttoptr(builder.add(address, I64(row * _ROW_BYTES)), _SHORTS.as_pointer()), align=2)
+
+
+def _unpacked(builder: ir.IRBuilder, rows: list[ir.Value], bases: ir.Value) -> list[ir.Value]:
+    def every(value: int) -> ir.Value:
+        return _SHORTS([value] * PANEL)
+
+    last = builder.and_(builder.shl(rows[2], every(1)), every(0x8000))
+    for row, shift, bits in zip(rows, (11, 7, 3), (0x000F, 0x00F0, 0x0700), strict=True):
+        last = builder.or_(last, builder.and_(builder.lshr(row, every(shift)), every(bits)))
+    return [builder.add(code, bases) for code in (*(builder.and_(row, every(_KEPT)) for row in rows), last)]
+
+
+def emit_round_load(builder: ir.IRBuilder, panel: ir.Value, index: ir.Value, cursor: ir.Value) -> list[ir.Value]:
+    """The words of a round's plain rows. `cursor` points to the round's address, and moves on to the next one's."""
+    address, flags = builder.load(cursor), builder.add(panel, builder.add(builder.lshr(index, I64(3)), I64(_ROW_BYTES)))
+    byte = builder.zext(builder.load(builder.inttoptr(flags, ir.IntType(8).as_pointer())), I64)
+    is_whole = builder.trunc(builder.lshr(byte, builder.and_(index, I64(7))), ir.IntType(1))
+    stored = [_load_row(builder, address, row) for row in range(3)]
+    rows = [cgutils.alloca_once(builder, _SHORTS) for _ in range(ROUND_ROWS)]
+    with builder.if_else(is_whole, likely=False) as branches:
+        for branch, size in zip(branches, (4, 3), strict=True):
+            with branch:
+                if size == 4:
+                    values = [*stored, _load_row(builder, address, 3)]
+                else:
+                    values = _unpacked(builder, stored, _load_row(builder, panel))
+                for value, row in zip(values, rows, strict=True):
+                    builder.store(value, row)
+                builder.store(builder.add(address, I64(size * _ROW_BYTES)), cursor)
+    return [builder.bitcast(builder.load(row), WORDS) for row in rows]
 
 
 class CompactTile(Tile):
@@ -102,40 +141,8 @@ class CompactTile(Tile):
         builder.store(self._offset(self.panel, builder.add(flags, I64(2)), I64(_ROW_BYTES)), self._next)
         super().emit()
 
-    def _shorts(self, address: ir.Value, row: int = 0) -> ir.Value:
-        pointer = self.builder.inttoptr(self.builder.add(address, I64(row * _ROW_BYTES)), _SHORTS.as_pointer())
-        return self.builder.load(pointer, align=2)
-
-    def _unpacked(self, rows: list[ir.Value]) -> list[ir.Value]:
-        builder = self.builder
-
-        def every(value: int) -> ir.Value:
-            return _SHORTS([value] * PANEL)
-
-        last = builder.and_(builder.shl(rows[2], every(1)), every(0x8000))
-        for row, shift, bits in zip(rows, (11, 7, 3), (0x000F, 0x00F0, 0x0700), strict=True):
-            last = builder.or_(last, builder.and_(builder.lshr(row, every(shift)), every(bits)))
-        codes, bases = [*(builder.and_(row, every(_KEPT)) for row in rows), last], self._shorts(self.panel)
-        return [builder.add(code, bases) for code in codes]
-
-    def _read_round(self, index: ir.Value) -> list[ir.Value]:
-        builder, address = self.builder, self.builder.load(self._next)
-        flags = builder.add(self.panel, builder.add(builder.lshr(index, I64(3)), I64(_ROW_BYTES)))
-        byte = builder.zext(builder.load(builder.inttoptr(flags, ir.IntType(8).as_pointer())), I64)
-        is_whole = builder.trunc(builder.lshr(byte, builder.and_(index, I64(7))), ir.IntType(1))
-        stored = [self._shorts(address, row) for row in range(3)]
-        rows = [cgutils.alloca_once(builder, _SHORTS) for _ in range(ROUND_ROWS)]
-        with builder.if_else(is_whole, likely=False) as branches:
-            for branch, size in zip(branches, (4, 3), strict=True):
-                with branch:
-                    values = [*stored, self._shorts(address, 3)] if size == 4 else self._unpacked(stored)
-                    for value, row in zip(values, rows, strict=True):
-                        builder.store(value, row)
-                    builder.store(builder.add(address, I64(size * _ROW_BYTES)), self._next)
-        return [builder.bitcast(builder.load(row), WORDS) for row in rows]
-
     def _add_round(self, index: ir.Value) -> None:
-        builder, rows = self.builder, self._read_round(index)
+        builder, rows = self.builder, emit_round_load(self.builder, self.panel, index, self._next)
         places = [self._offset(I64(place), index, I64(ROUND_ROWS)) for place in range(ROUND_ROWS)]
         with builder.if_then(builder.icmp_signed("!=", self.copy, I64(0))):
             for k, words in zip(places, rows, strict=True):

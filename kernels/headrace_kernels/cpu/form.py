@@ -12,7 +12,7 @@ from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
 from headrace_kernels.cpu.jit import HAS_VNNI, LANES, MULTIPLIES_PAIRS
-from headrace_kernels.cpu.panels import as_pairs, as_panels, padded
+from headrace_kernels.cpu.panels import ROUNDING_COMPACT, as_pairs, as_panels, padded
 from headrace_kernels.cpu.quads import as_quads
 from headrace_kernels.cpu.team import Team, TeamProgram
 from headrace_kernels.interface import BlockFormat, Kernels, Program
@@ -42,11 +42,12 @@ class _Stretches(Program):
 
 
 class CpuKernels(Kernels):
-    """Activations and sums are float32, whatever the weights and the KV pool are. Where bfloat16 weights lie in pairs,
-    a product first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
+    """Activations and sums are float32, whatever the weights and the KV pool are. In pairs or on AMX, a product
+    first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
     """
 
     has_own_threads = True
+    # AMX is not named, so that blocks which were stored without it are still found.
     kv_layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS + ", VNNI" * HAS_VNNI
     span_rows = 48
     has_fp8 = False
@@ -86,7 +87,8 @@ class CpuKernels(Kernels):
         if MULTIPLIES_PAIRS and self.dtype == torch.bfloat16:
             return self._keep(as_panels(as_pairs(stored)), matrix)
         if stored.dtype == torch.bfloat16 and matrix.shape[1] % ROUND_ROWS == 0:
-            return self._keep(compacted(as_panels(stored)), matrix)
+            mark = ROUNDING_COMPACT if self.dtype == torch.bfloat16 else torch.int16
+            return self._keep(compacted(as_panels(stored)).view(mark), matrix)
         return self._keep(as_panels(stored), matrix)
 
     def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:

@@ -1,6 +1,7 @@
 """The target processor, and compiling for it with a cache on disk."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -21,6 +22,15 @@ TILE_ROWS = 12 if LANES == 16 else 6
 HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
 MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(FEATURES)
 """Whether bfloat16 dot products double the rate of float32 ones. They do on AMD's processors, and not on Intel's."""
+
+
+def _may_use_amx() -> bool:
+    """Linux lets a process use the tile registers only once it has asked."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+
+
+HAS_AMX = {"+avx512bw", "+avx512vnni", "+amx-bf16"} <= set(FEATURES) and _may_use_amx()
 
 
 def _l2_bytes() -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from headrace_kernels import ops
+from headrace_kernels.cpu import amx_linear
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.compact import CompactTile
 from headrace_kernels.cpu.jit import L2_BYTES, PANEL, TILE_ROWS
@@ -56,8 +57,8 @@ def _round_to_quads(args: Record, first: int, end: int, column: int, scratch: in
 
 def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -> list[Call]:
     """`rounded` gives a buffer for so many rows of so many words."""
-    storage, inputs = STORAGE[op.weight.data.dtype], op.weight.inputs
-    if storage == PAIRS:
+    storage, inputs, on_amx = STORAGE[op.weight.data.dtype], op.weight.inputs, amx_linear.takes(op.weight)
+    if storage == PAIRS or on_amx:
         depth = (inputs + 1) // 2
         rounding, x, tile = _round_to_pairs, rounded(len(op.x), depth), Tile
     elif storage == QUADS:
@@ -67,7 +68,8 @@ def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -
     else:
         return [_record_product(op, op.x, inputs, CompactTile if storage == COMPACT else Tile)]
     arguments: dict[str, Argument] = {"x": op.x, "out": x, "width": inputs}
-    return [record_call(rounding, arguments, op.rows, _ROUNDED_ROWS), _record_product(op, x, depth, tile)]
+    product = amx_linear.record_product(op, x) if on_amx else _record_product(op, x, depth, tile)
+    return [record_call(rounding, arguments, op.rows, _ROUNDED_ROWS), product]
 
 
 def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type) -> Call:

@@ -15,6 +15,8 @@ from headrace_kernels.cpu.pointers import floats, octets, primitive, shorts
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS
 
 FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, QUADS, COMPACT = range(7)
+ROUNDING_COMPACT = torch.uint16
+"""Marks compact panels whose product may round its inputs."""
 STORAGE = {
     torch.float32: FLOAT32,
     torch.bfloat16: BFLOAT16,
@@ -23,6 +25,7 @@ STORAGE = {
     torch.int8: INT8,
     torch.uint32: QUADS,
     torch.int16: COMPACT,
+    ROUNDING_COMPACT: COMPACT,
 }
 
 _I16 = ir.IntType(16)

@@ -15,14 +15,15 @@ from numba.extending import intrinsic
 
 from headrace_kernels.cpu.jit import LANES, TILE_ROWS, by_address
 from headrace_kernels.cpu.panels import PAIRS, emit_row_load, row_bytes
+from headrace_kernels.cpu.pointers import primitive
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, multiply_add
 
 REPLACE, ADD, CONTINUE = range(3)
 """What a product does with its output. `CONTINUE` starts its chain there, so where a sum was cut changes nothing."""
 
 I64 = ir.IntType(64)
-_STREAMS = 4  # memory delivers more when several pages are read at once
-_CACHE_LINE = 64
+STREAMS = 4  # memory delivers more when several pages are read at once
+CACHE_LINE = 64
 
 
 def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
@@ -31,11 +32,19 @@ def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, to
     return llvm(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
+def _emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    llvm(builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))  # read, into L1, data
+
+
+prefetch = primitive(types.void, types.int64)(_emit_prefetch)
+
+
 class Tile:
     """Emits `rows` rows of the product, with all their sums in registers."""
 
     most_rows = TILE_ROWS
-    round_rows = _STREAMS
+    round_rows = STREAMS
     """Rows of the panel that one turn of the loop takes."""
 
     def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, arguments: list[ir.Value]) -> None:
@@ -47,7 +56,7 @@ class Tile:
     @classmethod
     def stream_step(cls, storage: int) -> int:
         """The bytes of each stream that a round must fetch to keep pace."""
-        return row_bytes(storage) * cls.round_rows // _STREAMS
+        return row_bytes(storage) * cls.round_rows // STREAMS
 
     def emit(self) -> None:
         builder = self.builder
@@ -56,7 +65,7 @@ class Tile:
         stream_bytes = builder.mul(rounds, I64(self.stream_step(self.storage)))
         with cgutils.for_range(builder, rounds) as loop:
             ahead = self._offset(self.ahead, loop.index, self.ahead_step)
-            for stream in range(_STREAMS):
+            for stream in range(STREAMS):
                 self._prefetch(self._offset(ahead, I64(stream), stream_bytes))
             self._add_round(loop.index)
         self._finish_sums(rounds)
@@ -104,9 +113,8 @@ class Tile:
                     builder.store(builder.load(source, align=4), total)
 
     def _prefetch(self, address: ir.Value) -> None:
-        for line in range(0, self.stream_step(self.storage), _CACHE_LINE):
-            pointer = self.builder.inttoptr(self.builder.add(address, I64(line)), ir.IntType(8).as_pointer())
-            llvm(self.builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))  # read, into L1, data
+        for line in range(0, self.stream_step(self.storage), CACHE_LINE):
+            _emit_prefetch(self.builder, self.builder.add(address, I64(line)))
 
     def _add_round(self, index: ir.Value) -> None:
         for place in range(self.round_rows):
