@@ -27,7 +27,7 @@ _LAYOUTS = {  # its flag, whether it streams, and the seconds of a turn
     "The same, streaming": ("--data-parallel=2", True, 0.6),
     "One engine, two cores": ("--threads=2", False, 0.6),
 }
-_BURSTS = [64]  # so that each replica gets as many as `batch` has
+_BURSTS = [64, 256]  # each replica gets as many as `batch` has, and then a full batch
 _CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
 _LONG = Workload(1, (2000, 2000), (1, 1))
 
