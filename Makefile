@@ -65,10 +65,10 @@ $(OPENVINO)/%/openvino_model.xml: | $(OPENVINO)/.installed
 	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
 		--model $(if $(filter 360M,$*),$(LARGER),$(SMALLER)) --weight-format $(if $(filter int8,$*),int8,fp16) $(@D)
 
-# pip compiles it for this processor, which takes some minutes.
+# pip compiles it for this processor, which takes some minutes. GCC would drop the stores that configure AMX as dead.
 $(LLAMA_CPP)/.built: benchmarks/peers/llama_cpp.txt
 	$(PYTHON) -m venv $(LLAMA_CPP)/venv
-	$(LLAMA_CPP)/venv/bin/pip install --requirement $<
+	CXXFLAGS="-fno-tree-dse -fno-dse" $(LLAMA_CPP)/venv/bin/pip install --no-cache-dir --requirement $<
 	@touch $@
 
 # Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.

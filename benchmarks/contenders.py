@@ -110,7 +110,9 @@ def peer(python: Path, script: str, *arguments: object) -> Iterator[Callable[[An
         assert process.stdin
         assert process.stdout
         print(json.dumps(requests), file=process.stdin, flush=True)
-        return list(json.loads(process.stdout.readline()))
+        if not (answer := process.stdout.readline()):
+            raise RuntimeError(f"{script} ended with status {process.wait()}")
+        return list(json.loads(answer))
 
     command = [str(python), str(_PEERS / script), *map(str, arguments)]
     environment = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
