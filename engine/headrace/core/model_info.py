@@ -5,14 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.kv.layout import KvLayout
-
-
-@dataclass(frozen=True)
-class TokenizerInfo:
-    serialised: str
-    """The tokenizer as transformers resolved it, in the `tokenizers` format."""
-    chat_template: str | None
-    special_tokens: dict[str, str]
+from headrace.text.tokenizer_info import TokenizerInfo
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,15 +137,15 @@ def _describe(
     spec, mixture, encoder = model.spec, model.spec.mixture, None
     longest = capacity.max_model_len - spec.causal
     longest = longest if config.chunked_prefill else min(longest, capacity.max_num_tokens)
-    if spec.encoder and model.script:
-        encoder = EncoderInfo(model.script, capacity.source_length, longest, spec.encoder.mel_bins)
+    if spec.encoder and model.generation.script:
+        encoder = EncoderInfo(model.generation.script, capacity.source_length, longest, spec.encoder.mel_bins)
     return ModelInfo(
         vocab_size=model.spec.vocab_size,
         max_model_len=capacity.max_model_len,
         max_prompt_len=encoder.max_length if encoder and not encoder.mel_bins else longest,
-        eos_token_ids=model.eos_token_ids,
-        samples_by_default=model.samples_by_default,
-        sampling_defaults=model.sampling_defaults,
+        eos_token_ids=model.generation.eos_token_ids,
+        samples_by_default=model.generation.samples_by_default,
+        sampling_defaults=model.generation.sampling_defaults,
         tokenizer=model.tokenizer,
         hidden_size=model.spec.hidden,
         max_batch_size=capacity.max_batch_size,

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's configs and tokenizer through transformers, and opens its weights."""
+"""Reads a checkpoint's config through transformers, and opens its weights."""
 
 import copy
 import functools
@@ -8,25 +8,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from headrace.config import STORED_FORMATS, ExecutorConfig
-from headrace.core.model_info import PoolingInfo, Script, TokenizerInfo
-from headrace.errors import RequestError, StartupError, first_line
+from headrace.core.model_info import PoolingInfo
+from headrace.errors import StartupError
 from headrace.models import positions
 from headrace.models.families import FAMILIES
-from headrace.models.files import find_checkpoint, find_small_files, has_tokenizer, read_json, stamp_of, weight_files
+from headrace.models.files import find_checkpoint, read_json, stamp_of, weight_files
+from headrace.models.generation import Generation, read_generation
 from headrace.models.loader import stored_name
 from headrace.models.pooling import read_pooling, trained_length
 from headrace.models.quantised import Dequantised
 from headrace.models.spec import DecoderSpec, NotNativeError
 from headrace.models.support import NATIVE, check_supported, only_encodes
+from headrace.models.tokenizer import open_tokenizer
 from headrace.models.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
-from headrace.request import SamplingConfig
-from headrace.sampling.defaults import CHECKPOINT_OPTIONS
-from headrace.text.chat import ChatTemplate
+from headrace.text.tokenizer_info import TokenizerInfo
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +36,8 @@ class Model:
     weights: Weights
     dtype: torch.dtype
     tokenizer: TokenizerInfo | None = None
-    eos_token_ids: list[int] = field(default_factory=list)
-    samples_by_default: bool = False
-    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    generation: Generation = field(default_factory=Generation)
     pooling: PoolingInfo | None = None
-    script: Script | None = None
     described: Mapping[str, Any] = field(default_factory=dict)
     """Its `config.json`."""
     folder: Path | None = None
@@ -102,21 +98,14 @@ def _open(
     if not spec.causal:
         spec = replace(spec, default_length=trained_length(folder, spec))
 
-    has_own = folder is not None and (folder / "generation_config.json").exists()
-    generation = read_json(folder / "generation_config.json") if folder and has_own else described
-    try:
-        defaults = SamplingConfig.normalise({name: generation.get(name) for name in CHECKPOINT_OPTIONS})
-    except RequestError as error:
-        raise StartupError(f"in the checkpoint's generation config, {error}") from None
-
-    tokenizer, tokenizer_eos = _open_tokenizer(folder, config)
-    # Chat models often name the end of a turn in only one of these three places.
-    named = _ids(described.get("eos_token_id")) + _ids(generation.get("eos_token_id")) + _ids(tokenizer_eos)
-    eos_token_ids = sorted({token_id for token_id in named if 0 <= token_id < spec.vocab_size})
+    tokenizer, tokenizer_eos = open_tokenizer(folder, config)
     return Model(
-        *(spec, weights, dtype, tokenizer, eos_token_ids, generation.get("do_sample") is True, defaults),
+        spec,
+        weights,
+        dtype,
+        tokenizer,
+        generation=read_generation(folder, described, spec, tokenizer_eos),
         pooling=read_pooling(folder, described, spec),
-        script=_script(described | generation, spec) if spec.encoder else None,
         described=described,
         folder=folder,
         module=module,
@@ -138,62 +127,3 @@ def describe_decoder(described: dict[str, Any], source: object = "the config") -
     if spec.query_heads % spec.kv_heads or spec.head_dim % 2:
         raise StartupError(f"cannot use {source}: KV heads must divide the query heads, and head_dim must be even")
     return replace(spec, generates=not only_encodes(described))
-
-
-def _script(generation: Mapping[str, Any], spec: DecoderSpec) -> Script:
-    """How an encoder-decoder's answer begins. A multilingual Whisper chooses the language, and then transcribes."""
-
-    def ids(value: Any) -> tuple[int, ...]:
-        return tuple(one for one in _ids(value) if 0 <= one < spec.vocab_size)
-
-    start = ids(generation.get("decoder_start_token_id")) or ids(generation.get("pad_token_id"))
-    if not start:
-        raise StartupError("the checkpoint names no decoder_start_token_id")
-    start += ids(generation.get("forced_bos_token_id"))
-    no_timestamps, opening = ids(generation.get("no_timestamps_token_id")), tuple[tuple[int, ...], ...]()
-    if no_timestamps and generation.get("is_multilingual") and generation.get("lang_to_id"):
-        task = ids((generation.get("task_to_id") or {}).get("transcribe"))
-        opening = tuple(filter(None, (ids([*generation["lang_to_id"].values()]), task, no_timestamps)))
-    suppressed = (ids(generation.get(name)) for name in ("suppress_tokens", "begin_suppress_tokens"))
-    return Script(start if opening else start + no_timestamps, opening, *suppressed)
-
-
-def _ids(value: Any) -> list[int]:
-    return [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, int)]
-
-
-def _open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
-    folder = find_small_files(config.tokenizer) if config.tokenizer else checkpoint
-    if folder is None or not has_tokenizer(folder):
-        if config.tokenizer or config.chat_template:
-            raise StartupError(f"{config.tokenizer or checkpoint or 'the model'} has no tokenizer.json")
-        logger.warning("the checkpoint has no tokenizer, so requests must send token ids")
-        return None, None
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-        backend = tokenizer.backend_tokenizer
-    except Exception as error:  # as above
-        raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
-    # Some were saved with these on, which would silently cut or pad prompts.
-    backend.no_truncation()
-    backend.no_padding()
-
-    template = _chat_template(config.chat_template) if config.chat_template else tokenizer.chat_template
-    if not template and (folder / "chat_template.json").exists():  # where processors keep it
-        template = read_json(folder / "chat_template.json").get("chat_template")
-    template = template.get("default") if isinstance(template, dict) else template
-    special_tokens = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    try:
-        ChatTemplate(template or "", special_tokens)
-    except jinja2.TemplateError as error:
-        raise StartupError(f"the chat template is not valid Jinja: {first_line(error)}") from None
-    return TokenizerInfo(backend.to_str(), template, special_tokens), tokenizer.eos_token_id
-
-
-def _chat_template(template_or_path: str) -> str:
-    if "{{" in template_or_path or "{%" in template_or_path:
-        return template_or_path
-    try:
-        return Path(template_or_path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"chat_template is neither Jinja nor a readable UTF-8 file: {first_line(error)}") from None

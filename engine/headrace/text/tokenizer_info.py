@@ -1,0 +1,11 @@
+"""What an engine tells its front ends about the tokenizer, as plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    serialised: str
+    """The tokenizer as transformers resolved it, in the `tokenizers` format."""
+    chat_template: str | None
+    special_tokens: dict[str, str]
