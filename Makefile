@@ -12,19 +12,22 @@ COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transforme
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-all test-slow test-large lint benchmark perf-analyzer
+.PHONY: serve test test-all test-slow test-large test-sweep lint benchmark perf-analyzer
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) --dist loadfile -m "not slow and not large" $(ARGS)
+	$(PYTEST) --dist loadfile -m "not slow and not large and not sweep" $(ARGS)
 
 test-slow: .venv/.dev perf-analyzer
 	$(PYTEST) --dist worksteal -m slow $(ARGS)
 
 test-large: .venv/.dev
 	$(BIN)/pytest -m large $(ARGS)
+
+test-sweep: .venv/.dev
+	$(PYTEST) --dist worksteal -m sweep $(ARGS)
 
 test-all: test test-slow
 
