@@ -1,6 +1,7 @@
 """What an engine tells its front ends of the model. Plain data only."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -43,27 +44,106 @@ class AdapterInfo:
 
 
 @dataclass(frozen=True)
+class ChatWrapping:
+    """How sentence-transformers turns a text into chat messages before it tokenises it."""
+
+    has_parts: bool
+    """Whether a message's content is a list of typed parts rather than a string."""
+    variables: dict[str, Any]
+    """The chat template gets these."""
+    restores_suffix: bool = True
+    """Whether a text that was cut still ends with the tokens that the template puts last."""
+
+
+@dataclass(frozen=True)
+class TextPreparation:
+    """What sentence-transformers does to a text before the model reads it."""
+
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    lowercases: bool = False
+    add_special_tokens: bool = True
+    chat: ChatWrapping | None = None
+    max_length: int | None = None
+    """A text is cut to this many tokens."""
+    truncation_side: str = "right"
+    pools_prompt: bool = True
+    """False if the checkpoint wants a prompt's tokens left out of the pooling, which Headrace cannot do."""
+
+
+@dataclass(frozen=True)
+class HeadModule:
+    """One of sentence-transformers' modules after the pooling: `Dense`, `LayerNorm` or `Normalize`."""
+
+    kind: str
+    path: str
+    inputs: int
+    outputs: int
+    has_bias: bool = True
+    activation: str = "Identity"
+    has_residual: bool = False
+
+
+@dataclass(frozen=True)
 class PoolingInfo:
     mode: str
     normalises: bool
-    """By default: an embedding to length 1, and a classifier's logits by a sigmoid."""
+    """Whether, by default, an embedding is scaled to length 1, or a classifier's logits go through a sigmoid."""
     width: int
     classifies: bool = False
     token_types: int = 0
     """A type's tokens have their ids raised by so many vocabularies."""
     lowercases: bool = False
+    text: TextPreparation = TextPreparation()
+    head: tuple[HeadModule, ...] = ()
+    """The modules between the pooling and the last normalisation."""
+    truncate_dim: int | None = None
+    refusal: str | None = None
+    """Why this model cannot embed, though it can generate."""
 
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """What an encoder-decoder's checkpoint says of its answers."""
+    """What a checkpoint's generation config does to the logits of an answer."""
 
-    start_ids: tuple[int, ...]
+    start_ids: tuple[int, ...] = ()
+    """An encoder-decoder's answer follows these ids."""
     opening: tuple[tuple[int, ...], ...] = ()
     """For each of the first new tokens, the ids that it may be."""
     suppressed: tuple[int, ...] = ()
-    """After those. The next ones, only at first."""
+    """These ids never come after the opening."""
     suppressed_first: tuple[int, ...] = ()
+    """These ids cannot be the first after the opening."""
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    min_new_tokens: int = 0
+    min_length: int = 0
+    """As in transformers, this counts the decoder's prompt too."""
+    forced_eos_id: int | None = None
+    """An answer that reaches its length limit ends with this id."""
+    length_offset: int = 0
+    """transformers counts this many more new tokens than Headrace, since it ends the decoder's prompt elsewhere."""
+
+    @property
+    def reads_history(self) -> bool:
+        sequences = [*self.bad_sequences, *(token_ids for token_ids, _ in self.sequence_bias)]
+        has_ngrams = bool(self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size)
+        return has_ngrams or any(len(token_ids) > 1 for token_ids in sequences)
+
+
+@dataclass(frozen=True)
+class GenerationRules:
+    """The part of a generation config that a request gets unless it sets `ignore_generation_config`."""
+
+    script: Script = Script()
+    forced_bos_id: int | None = None
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    stop_strings: tuple[str, ...] = ()
+    unsupported: dict[str, list[str]] = field(default_factory=dict)
+    """The keys that Headrace cannot apply, under each of `greedy`, `sampling` and `beams` whose answers they change."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +170,7 @@ class ModelInfo:
     eos_token_ids: list[int] = field(default_factory=list)
     samples_by_default: bool = False
     sampling_defaults: dict[str, float] = field(default_factory=dict)
+    generation_rules: GenerationRules = GenerationRules()
     tokenizer: TokenizerInfo | None = None
     hidden_size: int = 0
     max_batch_size: int = 1

@@ -2,7 +2,7 @@
 
 import secrets
 
-from headrace.core.model_info import ModelInfo
+from headrace.core.model_info import ModelInfo, Script
 from headrace.core.protocol import Sampling, Stopping
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
@@ -34,26 +34,29 @@ def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
     )
 
 
-def resolve_stopping(config: SamplingConfig, model: ModelInfo, prompt_length: int, pool_room: int) -> Stopping:
+def resolve_stopping(
+    config: SamplingConfig, model: ModelInfo, prompt_length: int, pool_room: int, script: Script | None = None
+) -> Stopping:
     room = model.max_model_len - prompt_length
-    if config.max_tokens is not None and config.min_tokens > config.max_tokens:
-        raise RequestError(f"min_tokens is {config.min_tokens}, above max_tokens, which is {config.max_tokens}")
-    if config.min_tokens > room:
+    min_tokens = config.min_tokens or 0
+    if config.max_tokens is not None and min_tokens > config.max_tokens:
+        raise RequestError(f"min_tokens is {min_tokens}, above max_tokens, which is {config.max_tokens}")
+    if min_tokens > room:
         raise RequestError(
-            f"min_tokens is {config.min_tokens}, but a prompt of {prompt_length} tokens leaves room for {room} "
+            f"min_tokens is {min_tokens}, but a prompt of {prompt_length} tokens leaves room for {room} "
             f"(max_model_len is {model.max_model_len})"
         )
     eos_ids = model.eos_token_ids if config.end_id is None else [config.end_id] * (config.end_id >= 0)
     token_ids = frozenset(config.stop_token_ids).union(() if config.ignore_eos else eos_ids)
-    if config.min_tokens and len(token_ids) == model.vocab_size:
+    if min_tokens and len(token_ids) == model.vocab_size:
         raise RequestError("stop_token_ids covers the whole vocabulary, so min_tokens cannot be reached")
     return Stopping(
         max_tokens=min(room if config.max_tokens is None else config.max_tokens, room, pool_room),
-        min_tokens=max(config.min_tokens, config.min_length),
+        min_tokens=max(min_tokens, config.min_length or 0),
         token_ids=token_ids,
         strings=tuple(config.stop),
         keep_stop_text=config.include_stop_str_in_output,
         sequences=tuple(map(tuple, config.stop_token_sequences)),
-        words_after=config.min_tokens,
+        words_after=min_tokens,
         end_id=config.end_id,
     )
