@@ -161,6 +161,9 @@ class ExecutorConfig(Options):
         "Most tokens that a token attends to, sinks included. A list is by layer, and repeats",
     )
     sink_token_length: int = option(0, Integer(0), "First tokens of a sequence that stay in every window")
+    disable_sliding_window: bool = option(
+        False, Flag(), "As in vLLM, limit the context to the checkpoint's sliding window, so that it never slides"
+    )
 
     enable_control: bool = option(False, Flag(), "Offer the control model")
     control_folders: Sequence[str] = option((), Names(), "The only folders that its operations may name paths in")

@@ -1,6 +1,7 @@
 """Builds the tiers behind the KV pool."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -29,8 +30,22 @@ _TRAITS = (
 _OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
 
 
+def entry_format(
+    weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels, quantization: str
+) -> EntryFormat:
+    """The format of the blocks that leave the process, for a store or for a peer."""
+    identity = functools.partial(kv_identity, weights_digest, spec, attention, kernels, quantization)
+    earlier = identity(kernels.earlier_kv_layout) if kernels.earlier_kv_layout else None
+    return EntryFormat(identity(), attention.page_bytes, earlier)
+
+
 def kv_identity(
-    weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels, quantization: str = "none"
+    weights_digest: str,
+    spec: DecoderSpec,
+    attention: AttentionPlan,
+    kernels: Kernels,
+    quantization: str = "none",
+    kv_layout: str | None = None,
 ) -> bytes:
     """Stored blocks are found by this. A new fact may join it only where it differs from what held before."""
     kinds = spec.rope_kinds if spec.rope_config else ()
@@ -45,7 +60,7 @@ def kv_identity(
         "rope": [frequencies.tolist(), factor],
         "windows": [attention.windows, attention.sinks, attention.groups],
         "dtypes": [str(kernels.dtype), "fp8" if attention.fp8 else str(attention.block.dtype)],
-        "layout": [kernels.kv_layout, attention.block.shape],
+        "layout": [kv_layout or kernels.kv_layout, attention.block.shape],
     }
     if len(ropes) > 1:
         facts["ropes"] = [(own.tolist(), factor) for own, factor in ropes]

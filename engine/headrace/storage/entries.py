@@ -20,6 +20,15 @@ class EntryFormat:
     identity: bytes
     """A digest of all that decides a block's bytes, besides its name."""
     block_bytes: int
+    earlier_identity: bytes | None = None
+    """The identity under which release 0.1.0 stored the same blocks, if it differs. It is read, and never written."""
+
+    @property
+    def readable(self) -> list["EntryFormat"]:
+        """The formats to look a block up in, in order."""
+        if self.earlier_identity is None:
+            return [self]
+        return [self, EntryFormat(self.earlier_identity, self.block_bytes)]
 
     @property
     def entry_bytes(self) -> int:

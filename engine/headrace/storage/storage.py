@@ -94,13 +94,12 @@ class Storage:
         began = time.monotonic()
         try:
             if wanted() and not self._reading.is_resting:
-                found = self.store.has(list(map(self._entries.key, names)))
+                formats = self._locate(names)
                 self._progress_at = time.monotonic()
-                stored = {name for name, is_stored in zip(names, found, strict=True) if is_stored}
-                self._note(set(names) - stored, is_stored=False)
-                if all(self._read_one(wanted, name) for name in choose(stored)) and (
-                    time.monotonic() - began < self._timeout
-                ):
+                self._note(set(names) - formats.keys(), is_stored=False)
+                chosen = choose(set(formats))
+                has_all = all(self._read_one(wanted, name, formats.get(name, self._entries)) for name in chosen)
+                if has_all and time.monotonic() - began < self._timeout:
                     self._reading.succeed()
         except Exception as error:  # of the system or of a client library
             self._reading.fail(first_line(error), rest=not isinstance(error, BadEntryError))
@@ -108,13 +107,22 @@ class Storage:
             if fetch := wanted():
                 fetch.is_awaited = False
 
-    def _read_one(self, wanted: "weakref.ref[Fetch]", name: bytes) -> bool:
+    def _locate(self, names: list[bytes]) -> dict[bytes, EntryFormat]:
+        """For each block that the store has, the format that it is stored in."""
+        formats: dict[bytes, EntryFormat] = {}
+        for entries in self._entries.readable:
+            if missing := [name for name in names if name not in formats]:
+                found = self.store.has([entries.key(name) for name in missing])
+                formats |= {name: entries for name, is_stored in zip(missing, found, strict=True) if is_stored}
+        return formats
+
+    def _read_one(self, wanted: "weakref.ref[Fetch]", name: bytes, entries: EntryFormat) -> bool:
         if (page := self.fetched.get(name)) is None:
-            key = self._entries.key(name)
+            key = entries.key(name)
             self._note({name}, is_stored=False)
-            if (entry := self.store.get(key, self._entries.entry_bytes + 1)) is None:
+            if (entry := self.store.get(key, entries.entry_bytes + 1)) is None:
                 return False
-            page = self.fetched.setdefault(name, Page(self._pin(self._entries.unpack(key, entry))))
+            page = self.fetched.setdefault(name, Page(self._pin(entries.unpack(key, entry))))
             self._note({name}, is_stored=True)
         self._progress_at = time.monotonic()
         if fetch := wanted():
