@@ -61,7 +61,8 @@ class Frontend:
 
         is_bare = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
         starts_text, structure = is_bare and not config.session_id, self._structure(request, prompt)
-        stopping = resolve_stopping(config, model, len(prompt), features.room_for_sequences(config, model, len(prompt)))
+        pool_room = features.room_for_sequences(config, model, len(prompt))
+        stopping = resolve_stopping(config, model, len(prompt), pool_room, inputs.script)
         hands_over, ticket = resolve_transfer(config, model)
         job = Job(
             job_id,

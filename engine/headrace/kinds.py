@@ -139,10 +139,12 @@ class Flag(Kind):
 @dataclass(frozen=True)
 class Text(Kind):
     most_bytes: int | None = None
+    may_be_empty: bool = False
 
     def convert(self, value: Any) -> str:
         value = value.__fspath__() if hasattr(value, "__fspath__") else value
-        _require(isinstance(value, str) and 0 < len(value.encode()) <= (self.most_bytes or float("inf")))
+        _require(isinstance(value, str) and len(value.encode()) <= (self.most_bytes or float("inf")))
+        _require(bool(value) or self.may_be_empty)
         return str(value)
 
     def __str__(self) -> str:

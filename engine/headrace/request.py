@@ -42,8 +42,10 @@ class SamplingConfig(Options):
     max_tokens: int | None = option(
         None, Integer(0), "Most new tokens. The context's end also ends an answer. 0 only scores the prompt"
     )
-    min_tokens: int = option(0, Integer(0), "New tokens before anything may stop the answer")
-    min_length: int = option(0, Integer(0), "New tokens before an EOS or stop id may come. Stop strings still match")
+    min_tokens: int | None = option(None, Integer(0), "New tokens before anything may stop the answer")
+    min_length: int | None = option(
+        None, Integer(0), "New tokens before an EOS or stop id may come. Stop strings still match"
+    )
     temperature: float | None = option(None, Number(0, 1e6), "Divides the logits. 0 is greedy")
     top_k: int | None = option(None, Integer(-1), "Keep the k likeliest tokens, and their ties. 0 or -1 keeps all")
     top_p: float | None = option(
@@ -64,6 +66,9 @@ class SamplingConfig(Options):
     stop_token_sequences: Sequence[Sequence[int]] = option((), _RUNS, "Runs of ids that end the answer, and stay in it")
     end_id: int | None = option(None, Integer(-1), "Takes the place of the checkpoint's EOS ids. -1 is none")
     ignore_eos: bool = option(False, Flag(), "Go on past EOS")
+    ignore_generation_config: bool = option(
+        False, Flag(), "Do without the checkpoint's bans, biases, forced tokens, lengths and stop strings"
+    )
     include_stop_str_in_output: bool = option(False, Flag(), "Keep the text of the stop string or stop id")
     skip_special_tokens: bool = option(True, Flag(), "Leave special tokens out of the text")
     add_special_tokens: bool | None = option(
@@ -96,7 +101,9 @@ class SamplingConfig(Options):
     top_p_decay: float = option(1.0, _SHARE, "Multiplies top_p after each token")
     top_p_min: float = option(1e-6, _SHARE, "Where that decay stops")
     top_p_reset_ids: Sequence[int] = option((), _IDS, "Ids that restore top_p")
-    no_repeat_ngram_size: int = option(0, Integer(0), "No run of this many tokens may occur twice, prompt included")
+    no_repeat_ngram_size: int | None = option(
+        None, Integer(0), "No run of this many tokens may occur twice, prompt included"
+    )
     logit_bias: Mapping[int, float] | None = option(None, ByTokenId(Number(-math.inf, 1e30)), "Added to the logits")
     allowed_token_ids: Sequence[int] = option((), Several(Integer(0), 2**20), "If given, the only ids that may come")
     logits_processors: Sequence[str] = option((), Several(Text(256), 16), "Names of the engine's processors to run")
@@ -169,7 +176,12 @@ class SamplingConfig(Options):
     normalize: bool | None = option(
         None, Flag(), "Scale it to length 1, or put a classifier's scores through a sigmoid. Default: by the checkpoint"
     )
-    text_pair: str | None = option(None, Text(), "The second text, for a cross-encoder")
+    text_pair: str | None = option(None, Text(may_be_empty=True), "The second text, for a cross-encoder")
+    prompt_name: str | None = option(
+        None,
+        Text(256),
+        "Which of the checkpoint's prompts precedes the text, such as query. Default: by the checkpoint",
+    )
     token_type_ids: Sequence[int] = option((), Several(Integer(0), 2**20), "For each id of the prompt. Default: 0")
     truncate: bool = option(False, Flag(), "Cut text that is too long to embed, rather than refuse it")
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from headrace.core.embedding_head import HeadLayer
 from headrace.core.model_info import Lookahead, Script
 from headrace.result import FinishReason, RequestMetrics, TokenScores
 
@@ -65,6 +66,8 @@ class Guidance:
 
     @property
     def reads_history(self) -> bool:
+        if self.script is not None and self.script.reads_history:
+            return True
         return any((self.bad_strings, self.bad_sequences, self.no_repeat_ngram_size, self.processors, self.grammar))
 
 
@@ -179,6 +182,10 @@ class Pooling:
     normalises: bool
     dimensions: int | None = None
     classifies: bool = False
+    truncate_dim: int | None = None
+    """As in sentence-transformers, this cut follows the normalisation, whereas that of `dimensions` precedes it."""
+    head: tuple[HeadLayer, ...] = ()
+    """The engine fills this in, so that the weights never pass between processes."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,7 @@ class BeamSearch(Decoding):
         self._finished: list[_Beam] = []
         self._reports: dict[int, tuple[Outcome, int]] = {}
         self._preemptions = 0
+        self._script = guides[0].script
 
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
         """A step's budget may split the beams, so the choice waits for the last of them."""
@@ -67,7 +68,8 @@ class BeamSearch(Decoding):
         return self._report(sorted(beams, key=self._score, reverse=True)[: self._width], ending)
 
     def _score(self, beam: _Beam) -> float:
-        return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(len(beam.answer) or 1)))
+        length = len(beam.answer) + (self._script.length_offset if self._script else 0)
+        return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(max(length, 1))))
 
     def _candidates(self) -> list[tuple[float, _Beam, int]]:
         count = self._width * max(2, 1 + min(len(self.job.stopping.token_ids), 8))
@@ -78,7 +80,12 @@ class BeamSearch(Decoding):
                 scores.tempered(rows[output], self.job.sampling) for rows in (outcome.raw, outcome.processed)
             )
             total = scores.log_total(raw)  # so a ban does not make the other tokens look likelier
-            for token_id in scores.likeliest(processed, count).tolist():
+            token_ids = scores.likeliest(processed, count).tolist()
+            if self._script is not None and self._script.is_forced(len(beam.answer)):
+                # As in transformers, a forced token costs a beam nothing, and no beam branches there.
+                token_ids = token_ids[:1]
+                total = float(processed.max())
+            for token_id in token_ids:
                 if np.isfinite(logprob := beam.logprob + float(processed[token_id]) - total):
                     ranked.append((logprob + rank * self._search.diversity_rate, logprob, beam, token_id))
         ranked.sort(key=lambda candidate: -candidate[0])

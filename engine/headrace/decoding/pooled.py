@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from headrace.core.embedding_head import normalised, run_head, sigmoid
 from headrace.core.protocol import Delta, Ending
 from headrace.decoding.decoding import Decoding
 from headrace.scheduling.plan import Share
 from headrace.scheduling.step import Outcome, Step
-
-_SHORTEST = 1e-12
 
 
 class Pooled(Decoding):
@@ -20,12 +19,12 @@ class Pooled(Decoding):
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
         pooling = self.job.pooling
         assert pooling is not None
-        values = outcome.hidden[share.sampled_output][: pooling.dimensions].copy()
+        values = run_head(pooling.head, outcome.hidden[share.sampled_output])[: pooling.dimensions].copy()
         if not np.isfinite(values).all():
             return self.end(Ending("error", error="the model gave NaN or infinite values; in float16, try bfloat16"))
         if pooling.normalises and pooling.classifies:
-            values = np.exp(-np.logaddexp(0, -values))
+            values = sigmoid(values)
         elif pooling.normalises:
-            values /= max(np.sqrt(np.square(values, dtype=np.float64).sum()), _SHORTEST)
-        self.arrays["class_scores" if pooling.classifies else "embedding"] = values
+            values = normalised(values)
+        self.arrays["class_scores" if pooling.classifies else "embedding"] = values[: pooling.truncate_dim]
         return self.end(Ending("stop"))

@@ -54,7 +54,7 @@ class GrammarCompiler:
 
         try:
             if kind == "json":
-                source = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_LAYOUT)
+                source = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_LAYOUT)
             else:
                 source = grammar_from(kind, text)  # type: ignore[arg-type]
             if starts_text and self._drops_first_space:

@@ -6,6 +6,7 @@ from headrace.core.model_info import ModelInfo
 from headrace.core.protocol import Job
 from headrace.guides import simple
 from headrace.guides.grammar import GrammarCompiler, GrammarGuide
+from headrace.guides.scripted import Scripted
 from headrace.guides.words import BadWords
 from headrace.scheduling.step import Ban, Edit
 from headrace.text.pieces import Pieces
@@ -37,7 +38,7 @@ class GuideMaker:
             shared.append(simple.NoRepeats(wanted.no_repeat_ngram_size))
         if wanted.processors:
             shared.append(simple.Processors(wanted.processors))
-        script = simple.Scripted(wanted.script, self.model.vocab_size) if wanted.script else None
+        script = Scripted(job, wanted.script, self.model) if wanted.script else None
         return [
             Guides(job, shared, GrammarGuide(job, wanted.grammar, self.grammars) if wanted.grammar else None, script)
             for _ in range(job.num_sequences)
@@ -46,17 +47,17 @@ class GuideMaker:
 
 class Guides:
     def __init__(
-        self, job: Job, shared: list[simple.Guide], grammar: GrammarGuide | None, script: simple.Scripted | None = None
+        self, job: Job, shared: list[simple.Guide], grammar: GrammarGuide | None, script: Scripted | None = None
     ) -> None:
         self._stopping, self._grammar = job.stopping, grammar
-        self._script = script
+        self.script = script
         self._all = shared if grammar is None else [*shared, grammar]
 
     def edits(self, token_ids: list[int], num_generated: int) -> Iterator[Edit]:
         """With overlap, `token_ids` lacks the last token, unless a guide reads it. May raise `RequestError`."""
-        if self._script is not None:
-            yield from self._script.edits(num_generated)
-            if num_generated < len(self._script.opening):
+        if self.script is not None:
+            yield from self.script.edits(token_ids, num_generated)
+            if self.script.is_forced(num_generated):
                 return
         if num_generated < self._stopping.min_tokens and self._stopping.token_ids:
             yield Ban(list(self._stopping.token_ids))

@@ -8,6 +8,7 @@ from typing import Any
 from headrace.core.model_info import Lookahead, ModelInfo, Script
 from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Scoring
 from headrace.errors import RequestError
+from headrace.guides.json_layout import LAYOUT_KEYS, split_layout
 from headrace.kinds import show, unknown_name
 from headrace.request import SamplingConfig
 from headrace.text.tools import Structure
@@ -63,7 +64,7 @@ def room_for_sequences(config: SamplingConfig, model: ModelInfo, prompt_length: 
     if count > model.max_batch_size:
         raise RequestError(f"{name} is {count}; the limit is {model.max_batch_size} (max_batch_size)")
     room = model.room(prompt_length, count)
-    if room < max(min(config.max_tokens or 1, model.max_model_len - prompt_length), config.min_tokens):
+    if room < max(min(config.max_tokens or 1, model.max_model_len - prompt_length), config.min_tokens or 0):
         raise RequestError(
             f"{name} is {count}, and with this prompt the KV pool has room for {max(room, 0)} new tokens in each"
         )
@@ -92,7 +93,7 @@ def resolve_guidance(
     guidance = Guidance(
         tuple(config.bad_words),
         tuple(map(tuple, config.bad_token_sequences)),
-        config.no_repeat_ngram_size,
+        config.no_repeat_ngram_size or 0,
         dict(config.logit_bias or {}),
         tuple(config.allowed_token_ids),
         tuple(config.logits_processors),
@@ -104,8 +105,9 @@ def resolve_guidance(
 
 def _grammar(described: Mapping[str, Any]) -> Grammar | None:
     given = {kind: value for kind, value in described.items() if value is not None and value is not False}
+    given, layout = split_layout(given)
     for kind in sorted(given.keys() - _GRAMMAR_KINDS):
-        raise RequestError(f"structured_outputs has an {unknown_name('key', kind, _GRAMMAR_KINDS)}")
+        raise RequestError(f"structured_outputs has an {unknown_name('key', kind, _GRAMMAR_KINDS + LAYOUT_KEYS)}")
     if len(given) > 1:
         raise RequestError(
             f"structured_outputs must have one of {', '.join(_GRAMMAR_KINDS)}; it has {' and '.join(given)}"
@@ -126,7 +128,7 @@ def _grammar(described: Mapping[str, Any]) -> Grammar | None:
         raise RequestError(f"structured_outputs has a {kind} that is not UTF-8 JSON: {show(value)}") from None
     if size > _MOST_GRAMMAR_BYTES:
         raise RequestError(f"structured_outputs has a {kind} of {size} bytes; the limit is {_MOST_GRAMMAR_BYTES}")
-    return Grammar(kind, text)
+    return Grammar(kind, layout.applied_to(text) if kind == "json" else text)
 
 
 def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int, max_tokens: int) -> Scoring:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 
 from headrace.core.protocol import Ending, Job
+from headrace.guides.scripted import forced_eos_id
 from headrace.text.pieces import ByteStream, Pieces
 
 
@@ -12,6 +13,7 @@ class StopWatcher:
 
     def __init__(self, job: Job, pieces: Pieces | None) -> None:
         self._stopping = job.stopping
+        self._forces_eos = forced_eos_id(job) is not None
         self._stream = ByteStream(pieces, job.rendering) if pieces and job.stopping.strings else None
         self._strings = [string.encode() for string in job.stopping.strings]
         self._text = bytearray()
@@ -35,7 +37,8 @@ class StopWatcher:
         stopping, token_id = self._stopping, token_ids[-1]
         may_match = num_generated > stopping.words_after
         if token_id in stopping.token_ids:
-            return Ending("stop", token_id)
+            was_cut = self._forces_eos and num_generated >= stopping.max_tokens
+            return Ending("length" if was_cut else "stop", token_id)
         if self._stream is not None:
             known = len(self._text)
             self._text += self._stream.step(token_id)
