@@ -41,7 +41,14 @@ def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[Tok
         ChatTemplate(template or "", special_tokens)
     except jinja2.TemplateError as error:
         raise StartupError(f"the chat template is not valid Jinja: {first_line(error)}") from None
-    return TokenizerInfo(backend.to_str(), template, special_tokens), tokenizer.eos_token_id
+    info = TokenizerInfo(
+        backend.to_str(),
+        template,
+        special_tokens,
+        truncation_side=tokenizer.truncation_side,
+        gives_token_types="token_type_ids" in tokenizer.model_input_names,
+    )
+    return info, tokenizer.eos_token_id
 
 
 def _chat_template(template_or_path: str) -> str:
