@@ -9,7 +9,7 @@ import torch
 
 from headrace.core.processors import Processor
 from headrace.errors import first_line
-from headrace.scheduling.step import Ban, Bias, Edit, Mask, Process
+from headrace.scheduling.step import Ban, BanUnlessLikeliest, Bias, Edit, Mask, Process, Redirect
 from headrace_kernels.batch import Batch
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,13 @@ class Editor:
                     self._add(output, token_ids, values)
                 case Mask(banned):
                     self._mask(output, banned)
+                case BanUnlessLikeliest(token_id):
+                    row = self._logits[output]
+                    row[token_id].masked_fill_(row[token_id] < row.max(), -np.inf)
+                case Redirect(sources, target):
+                    row = self._logits[output]
+                    row[target] = row[self._batch.upload(np.array([*sources, target]), np.int64)].max()
+                    bans.append((output, sources))
         if bans:
             self._ban(bans)
         return errors

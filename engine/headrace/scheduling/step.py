@@ -42,7 +42,22 @@ class Process:
     token_ids: list[int]
 
 
-Edit = Ban | Mask | Bias | Process
+@dataclass(frozen=True, slots=True)
+class BanUnlessLikeliest:
+    """Leaves a token open only if it is the model's own first choice, so that a later mask cannot push it there."""
+
+    token_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Redirect:
+    """Bans the sources, and raises the target's logit to the highest of theirs."""
+
+    sources: Sequence[int]
+    target: int
+
+
+Edit = Ban | Mask | Bias | Process | BanUnlessLikeliest | Redirect
 
 
 @dataclass(slots=True)
