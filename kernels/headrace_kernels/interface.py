@@ -49,6 +49,9 @@ class Kernels(ABC):
     kv_layout: str
     """Forms with the same one can read each other's blocks, and would have computed them alike."""
 
+    earlier_kv_layout: str | None = None
+    """The `kv_layout` under which release 0.1.0 stored this backend's blocks, if it was another."""
+
     span_rows = 64
     """Query rows (tokens times grouped heads) that attention takes at once."""
 

@@ -15,7 +15,7 @@ from headrace.core.networks import Loaded, load_network
 from headrace.core.processors import Processor
 from headrace.core.runner import Pools, Runner, make_pools
 from headrace.core.sizing import Capacity, ShortageError
-from headrace.core.tiering import kv_identity, open_storage
+from headrace.core.tiering import entry_format, open_storage
 from headrace.host import release_freed_memory
 from headrace.models.attention import AttentionPlan
 from headrace.models.network import Network
@@ -112,7 +112,7 @@ class Device:
     def entry_format(self, weights_digest: str) -> EntryFormat:
         """Of blocks that leave the process."""
         facts = self.source.model.spec, self._attention, self.kernels, self._quantization
-        return EntryFormat(kv_identity(weights_digest, *facts), self._attention.page_bytes)
+        return entry_format(weights_digest, *facts)
 
     def open_storage(self, store: Store, weights_digest: str) -> Storage:
         return open_storage(store, self.entry_format(weights_digest), self._config, self.kernels.device.type == "cuda")
