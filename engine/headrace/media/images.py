@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
+from transformers.image_utils import load_image
 
 from headrace.config import ExecutorConfig
 from headrace.core.model_info import ModelInfo
 from headrace.core.protocol import Job
-from headrace.errors import StartupError, first_line
+from headrace.errors import RequestError, StartupError, first_line
 from headrace.media.aside import Aside
 from headrace.media.pictures import open_picture
 from headrace.media.splicing import check_length, spliced
@@ -85,12 +86,21 @@ class ImageTower:
             if key in self._cache:
                 yield key, self._cache[key]
                 continue
-            picture = open_picture(f"images[{keys.index(key)}]", job.images[keys.index(key)], self._most_pixels)
-            inputs = self._processor(
-                text=self._placeholder, images=[[picture]], add_special_tokens=False, return_tensors="pt"
-            )
+            index = keys.index(key)
+            inputs = self._process(f"images[{index}]", job.images[index])
             pixels = {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_"))}
             yield key, _Seen(inputs["input_ids"][0].tolist(), pixels)
+
+    def _process(self, name: str, content: bytes) -> Any:
+        picture = open_picture(name, content, self._most_pixels)
+        if not self._processor.image_processor.do_convert_rgb:
+            picture = load_image(picture)  # Such a processor relies on this function to hand it RGB.
+        try:
+            return self._processor(
+                text=self._placeholder, images=[[picture]], add_special_tokens=False, return_tensors="pt"
+            )
+        except (ValueError, TypeError, OSError) as error:
+            raise RequestError(f"{name} was refused by the checkpoint's processor: {first_line(error)}") from None
 
     def _encode(self, inputs: dict[str, torch.Tensor]) -> np.ndarray:
         with self._aside.computing():

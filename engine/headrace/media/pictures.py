@@ -11,6 +11,7 @@ _MOST_ASPECT = 200  # a processor scales the short side up, and the long one wit
 
 
 def open_picture(name: str, content: bytes, most_pixels: int) -> Image.Image:
+    """The picture keeps its mode, since it is for the checkpoint's processor to say what transparency becomes."""
     try:
         picture = Image.open(io.BytesIO(content), formats=_FORMATS)
         if picture.width * picture.height > most_pixels:
@@ -19,7 +20,8 @@ def open_picture(name: str, content: bytes, most_pixels: int) -> Image.Image:
             )
         if max(picture.size) > _MOST_ASPECT * min(picture.size):
             raise RequestError(f"{name} is over {_MOST_ASPECT} times as long as it is wide")
-        return ImageOps.exif_transpose(picture).convert("RGB")
+        picture.load()
+        return ImageOps.exif_transpose(picture)
     except RequestError:
         raise
     except Image.UnidentifiedImageError:
