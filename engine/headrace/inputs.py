@@ -1,7 +1,7 @@
 """Turns a request's prompt, and what it brings beside it, into what the model reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,14 +9,20 @@ from headrace.core.model_info import EncoderInfo, ModelInfo, Script
 from headrace.core.protocol import Pooling, SessionUse, Source, Table
 from headrace.errors import RequestError
 from headrace.media.references import resolve_images
+from headrace.media.spectrogram import padded_frames
 from headrace.request import Prompt, SamplingConfig
+from headrace.sampling.defaults import resolve_script
 from headrace.sessions.options import check_session_options, resolve_session
+from headrace.text.pooling_inputs import encode_for_pooling
 from headrace.text.prompts import PromptEncoder
 
 _OF_ENCODER_DECODERS = {"decoder_prompt", "encoder_input_features", "return_encoder_output"}
-_OF_ENCODERS = {"text_pair", "token_type_ids", "truncate"}
-_OF_POOLING = {"embed", "dimensions", "normalize", *_OF_ENCODERS}
+_OF_ENCODERS = {"text_pair", "token_type_ids"}
+_OF_POOLING = {"embed", "dimensions", "normalize", "truncate", "prompt_name", *_OF_ENCODERS}
 _EMBEDDINGS = {"prompt_embeds", "prompt_embedding_table", "images"}
+_OF_TEXT = {"add_special_tokens", "chat_template_kwargs", "tools", "truncate", "prompt_name"}
+# A 0 here only overrides the generation config, so it asks nothing of a request that does not generate.
+_OFF_AT_ZERO = {"min_tokens", "min_length", "no_repeat_ngram_size"}
 _BESIDE_POOLING = {
     *("add_special_tokens", "chat_template_kwargs", "priority", "timeout", "return_metrics", "cache_salt"),
     *("no_logs", "no_metrics", "labels", "traceparent", "tracestate", "data_parallel_rank", "routing_key"),
@@ -45,7 +51,7 @@ def resolve_inputs(prompt: Prompt, config: SamplingConfig, encoder: PromptEncode
         token_ids, session = resolve_session(prompt, config, encoder, name)
         if model.encoder or table or resolve_images(prompt, token_ids, config, model):
             raise RequestError("a session keeps only tokens, so it cannot have images, embeddings or an encoder")
-        return Inputs(token_ids, session)
+        return Inputs(token_ids, session, script=resolve_script(config, model, token_ids))
     if model.encoder and model.encoder.mel_bins:
         return _transcription(prompt, config, model.encoder, encoder, name)
     if config.encoder_input_features is not None:
@@ -53,8 +59,8 @@ def resolve_inputs(prompt: Prompt, config: SamplingConfig, encoder: PromptEncode
 
     if config.prompt_embeds is not None:
         token_ids = _embedded(prompt, config, encoder, name)
-    elif model.pooling and model.pooling.token_types:
-        token_ids = encoder.encode_typed(prompt, config, name)
+    elif pooling is not None:
+        token_ids = encode_for_pooling(prompt, config, encoder, name)
     else:
         token_ids = encoder.encode(prompt, config, name)
     images = resolve_images(prompt, token_ids, config, model)
@@ -63,7 +69,8 @@ def resolve_inputs(prompt: Prompt, config: SamplingConfig, encoder: PromptEncode
         return _with_source(source, table, config.decoder_prompt, "decoder_prompt", config, encoder)
     if table or images:
         _check_unscored(token_ids, config, model)
-    return Inputs(token_ids, None, table, images, pooling=pooling)
+    script = None if pooling else resolve_script(config, model, token_ids)
+    return Inputs(token_ids, None, table, images, script=script, pooling=pooling)
 
 
 def _is_empty(prompt: object) -> bool:
@@ -77,6 +84,9 @@ def _pooling(config: SamplingConfig, given: set[str], model: ModelInfo) -> Pooli
         return None
     if (info := model.pooling) is None:
         raise RequestError("embed needs an encoder, or a decoder that pools its last token, and this model is neither")
+    if info.refusal is not None:
+        raise RequestError(f"embed cannot be served, since {info.refusal}")
+    given -= {option for option in _OFF_AT_ZERO if getattr(config, option) == 0}
     for option in sorted(given - _OF_POOLING - _BESIDE_POOLING):
         raise RequestError(
             f"{option} applies to generating, and " + ("embed is set" if model.generates else "this model only encodes")
@@ -87,9 +97,10 @@ def _pooling(config: SamplingConfig, given: set[str], model: ModelInfo) -> Pooli
         raise RequestError(f"{option} applies to embeddings, and this model gives a classifier's scores")
     if (config.dimensions or 0) > info.width:
         raise RequestError(f"dimensions is {config.dimensions}, but an embedding has {info.width}")
-    return Pooling(
-        info.normalises if config.normalize is None else config.normalize, config.dimensions, info.classifies
-    )
+    if config.normalize is None and config.dimensions is None:
+        return Pooling(info.normalises, None, info.classifies, info.truncate_dim)
+    normalises = info.normalises if config.normalize is None else config.normalize
+    return Pooling(normalises, config.dimensions or info.truncate_dim, info.classifies)
 
 
 def _table(config: SamplingConfig, model: ModelInfo) -> Table | None:
@@ -109,7 +120,7 @@ def _table(config: SamplingConfig, model: ModelInfo) -> Table | None:
 def _embedded(prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str) -> list[int]:
     if not _is_empty(prompt):
         raise RequestError(f"prompt_embeds is the whole prompt, so {name} must be empty")
-    for option in sorted(config.changed().keys() & {"add_special_tokens", "chat_template_kwargs", "tools"}):
+    for option in sorted(config.changed().keys() & _OF_TEXT):
         raise RequestError(f"{option} cannot be combined with prompt_embeds")
     return list(range(encoder.model.vocab_size, encoder.model.vocab_size + len(config.prompt_embeds)))
 
@@ -129,17 +140,9 @@ def _transcription(
     features: np.ndarray | None = config.encoder_input_features
     if features is None:
         raise RequestError("encoder_input_features is required, since this model reads audio")
-    for option in sorted(
-        config.changed().keys() & {*_EMBEDDINGS, "add_special_tokens", "chat_template_kwargs", "tools"}
-    ):
+    for option in sorted(config.changed().keys() & (_EMBEDDINGS | _OF_TEXT)):
         raise RequestError(f"{option} does not apply to a model that reads audio")
-    frames = features if features.shape[1] == info.mel_bins else features.T
-    if frames.shape[1] != info.mel_bins or len(frames) > 2 * info.max_length:
-        raise RequestError(
-            f"encoder_input_features has the shape {list(features.shape)}; it must have {info.mel_bins} mel bins, "
-            f"and at most {2 * info.max_length} frames"
-        )
-    source = Source([], frames.copy(), config.return_encoder_output)
+    source = Source([], padded_frames(features, info), config.return_encoder_output)
     if _is_empty(prompt):
         return _with_source(source, None, config.decoder_prompt, "decoder_prompt", config, encoder)
     if config.decoder_prompt:
@@ -165,6 +168,5 @@ def _with_source(
     if len(prompt) > info.max_decoder_prompt:
         raise RequestError(f"{name} has {len(prompt)} tokens with its start; the limit is {info.max_decoder_prompt}")
     if prompt != start:
-        script = Script(script.start_ids, (), script.suppressed, script.suppressed_first)
-    has_effect = script.opening or script.suppressed or script.suppressed_first
-    return Inputs(prompt, table=table, source=source, script=script if has_effect else None)
+        script = replace(script, opening=(), length_offset=0)
+    return Inputs(prompt, table=table, source=source, script=resolve_script(config, model, prompt, script))

@@ -9,7 +9,7 @@ from headrace import RequestError, StartupError
 from headrace.core.encoding import SourceEncoder
 from headrace_kernels import FORMS
 from support.checkpoints import T5, WHISPER, assert_close, logits_of, random_ids, tokenizer_of
-from support.encoders import ENCODER_DECODERS, random_rows, write_encoder_decoder
+from support.encoders import ENCODER_DECODERS, humming, random_rows, write_encoder_decoder
 from support.library import open_executor, preemptions, request, run_together
 
 SCORED = {"max_tokens": 6, "ignore_eos": True, "return_generation_logits": True}
@@ -59,24 +59,20 @@ def test_tiny_models_give_transformers_logits(tmp_path, name, form):
 def test_real_checkpoints_give_transformers_text_greedily_and_with_beams(name, prefix):
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32), tokenizer_of(name)
     start, inputs = [0] if prefix else [2, 0], tokenizer(prefix + ARTICLE, return_tensors="pt")
-    plain = {"min_length": 0, "no_repeat_ngram_size": 0, "forced_eos_token_id": None, "max_length": None}
     with open_executor(name, dtype="float32") as executor:
         for width in (1, 3):
             beams = {"length_penalty": 1.0, "early_stopping": False} if width > 1 else {}
-            begun = {"decoder_input_ids": torch.tensor([start]), "max_new_tokens": 16, "num_beams": width}
-            wanted = model.generate(**inputs, **begun, **plain, **beams)[0].tolist()
+            wanted = model.generate(**inputs, max_new_tokens=15 + len(start), num_beams=width, **beams)[0].tolist()
             result = executor.generate(prefix + ARTICLE, max_tokens=16, beam_width=width)
             assert start + result.token_ids == wanted
             assert result.text == tokenizer.decode(wanted, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        first = executor.generate(prefix + ARTICLE, max_tokens=1)
+        first = executor.generate(prefix + ARTICLE, max_tokens=1, ignore_eos=True)
         chosen = executor.generate(prefix + ARTICLE, structured_outputs={"choice": [first.text, "no"]})
         assert (chosen.text, chosen.token_ids) == (first.text, first.token_ids)
 
 
 def test_whisper_transcribes_as_transformers_does():
-    times = np.arange(48000) / 16000
-    hum = sum(np.sin(2 * np.pi * 140 * overtone * times * (1 + times / 20)) / overtone for overtone in range(1, 9))
-    features = AutoProcessor.from_pretrained(WHISPER)(hum * np.sin(7 * times) / 9, sampling_rate=16000).input_features
+    features = AutoProcessor.from_pretrained(WHISPER)(humming(3), sampling_rate=16000).input_features
     model, features = WhisperForConditionalGeneration.from_pretrained(WHISPER), torch.tensor(np.array(features))
     german = "<|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
     with open_executor(WHISPER, dtype="float32") as executor:

@@ -19,7 +19,8 @@ PROMPTS = [random_ids(length, length) for length in (1, 33, 7, 98, 64)]
 
 def write_modules(folder, pooling, *kinds):
     modules = [
-        {"path": f"{index}_{kind}", "type": f"models.{kind}"} for index, kind in enumerate(("Pooling", *kinds), 1)
+        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
+        for index, kind in enumerate(("Transformer", "Pooling", *kinds))
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
@@ -96,7 +97,7 @@ def test_the_checkpoint_names_the_pooling(tmp_path, pooling, pool):
 @pytest.mark.parametrize(
     ("pooling", "kinds", "options", "message"),
     [
-        ({"pooling_mode": "mean"}, ["Dense"], {}, "a Dense module"),
+        ({"pooling_mode": "mean"}, ["CNN"], {}, "a CNN module"),
         ({"pooling_mode": ["mean", "max"]}, [], {}, "asks for the pooling"),
         ({"pooling_mode": "mean"}, [], {"speculation": "ngram"}, "speculation cannot be applied to an encoder"),
     ],

@@ -1,6 +1,8 @@
 """Tiny random checkpoints of the families with an encoder or a vision tower."""
 
 import io
+import shutil
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -96,3 +98,23 @@ def vision_logits(model, processor, text, images, answer):
 
 def random_rows(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def humming(seconds):
+    """A voice-like sound, at Whisper's 16 kHz."""
+    times = np.arange(round(seconds * 16000)) / 16000
+    hum = sum(np.sin(2 * np.pi * 140 * overtone * times * (1 + times / 20)) / overtone for overtone in range(1, 9))
+    return hum * np.sin(7 * times) / 9
+
+
+def linked_copy(source, folder):
+    """A copy of a checkpoint whose configs may be edited. Its weights are links."""
+
+    def copy(origin, target):
+        if origin.endswith(".safetensors"):
+            Path(target).symlink_to(Path(origin).resolve())
+        else:
+            shutil.copyfile(origin, target)
+
+    shutil.copytree(source, folder, copy_function=copy, dirs_exist_ok=True)
+    return folder

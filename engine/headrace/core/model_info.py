@@ -47,8 +47,8 @@ class AdapterInfo:
 class ChatWrapping:
     """How sentence-transformers turns a text into chat messages before it tokenises it."""
 
-    has_parts: bool
-    """Whether a message's content is a list of typed parts rather than a string."""
+    format: str
+    """A message's content is a string if this is `flat`, and typed parts if `structured`. `auto` asks the template."""
     variables: dict[str, Any]
     """The chat template gets these."""
     restores_suffix: bool = True
@@ -65,8 +65,7 @@ class TextPreparation:
     add_special_tokens: bool = True
     chat: ChatWrapping | None = None
     max_length: int | None = None
-    """A text is cut to this many tokens."""
-    truncation_side: str = "right"
+    """The most tokens of a decoder's text. An encoder has its `max_model_len` for this."""
     pools_prompt: bool = True
     """False if the checkpoint wants a prompt's tokens left out of the pooling, which Headrace cannot do."""
 
@@ -93,7 +92,6 @@ class PoolingInfo:
     classifies: bool = False
     token_types: int = 0
     """A type's tokens have their ids raised by so many vocabularies."""
-    lowercases: bool = False
     text: TextPreparation = TextPreparation()
     head: tuple[HeadModule, ...] = ()
     """The modules between the pooling and the last normalisation."""
@@ -128,9 +126,9 @@ class Script:
 
     @property
     def reads_history(self) -> bool:
-        sequences = [*self.bad_sequences, *(token_ids for token_ids, _ in self.sequence_bias)]
-        has_ngrams = bool(self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size)
-        return has_ngrams or any(len(token_ids) > 1 for token_ids in sequences)
+        if self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size or self.bad_sequences:
+            return True
+        return any(len(token_ids) > 1 for token_ids, _ in self.sequence_bias)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import hashlib
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from headrace.adapters.adapter import Adapter
+from headrace.core.embedding_head import HeadLayer
 from headrace.core.model_info import ModelInfo
 from headrace.core.protocol import AdapterUse, Job, Table
 from headrace.errors import RequestError
@@ -42,11 +43,15 @@ class Preparer:
         adapters: Adapters | None = None,
         tower: Tower | None = None,
         handover: "Handover | None" = None,
+        embedding_head: tuple[HeadLayer, ...] = (),
     ) -> None:
+        self._embedding_head = embedding_head
         self._model, self._adapters, self.tower, self.handover = model, adapters, tower, handover
 
     def begin(self, job: Job) -> Preparation:
         """Called in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
+        if job.pooling is not None and self._embedding_head:
+            job = replace(job, pooling=replace(job.pooling, head=self._embedding_head))
         try:
             is_ready, adapter = self._adapters.claim(job.adapter) if job.adapter and self._adapters else (True, None)
         except RequestError as error:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer
@@ -27,6 +28,7 @@ from headrace.kv.manager import KvManager
 from headrace.kv.sources import SourcePool
 from headrace.models.attention import AttentionPlan
 from headrace.models.loading import Model
+from headrace.models.pooling_head import load_head
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.pipeline import PipelineScheduler
 from headrace.scheduling.policy import Policy
@@ -76,6 +78,7 @@ def _partners(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], o
 def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: Partners) -> Engine:
     device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
     processors, store = load_processors(config.logits_processors), open_store(config)
+    embedding_head = load_head(model.folder, model.pooling.head) if model.folder and model.pooling else ()
     shard = partners.join(model, kernels)
     attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config), shard)
     loaded = load_network(model, config, kernels, shard, hashes=store is not None or config.transfers)
@@ -121,9 +124,8 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: P
     pieces = Pieces(Tokenizer.from_str(model.tokenizer.serialised)) if model.tokenizer else None
     overlap = on_gpu if config.overlap is None else config.overlap
     info = _describe(model, config, capacity, loaded.vision, bank.info if bank else None, list(processors))
-    return Engine(
-        info, scheduler, parts.runner, recorder, pieces, overlap, Preparer(info, adapters, parts.tower, handover), parts
-    )
+    preparer = Preparer(info, adapters, parts.tower, handover, embedding_head)
+    return Engine(info, scheduler, parts.runner, recorder, pieces, overlap, preparer, parts)
 
 
 def _describe(
@@ -139,6 +141,9 @@ def _describe(
     longest = longest if config.chunked_prefill else min(longest, capacity.max_num_tokens)
     if spec.encoder and model.generation.script:
         encoder = EncoderInfo(model.generation.script, capacity.source_length, longest, spec.encoder.mel_bins)
+    pooling = model.pooling
+    if pooling is not None and not spec.generates and config.max_model_len is not None:
+        pooling = replace(pooling, text=replace(pooling.text, max_length=None))  # The operator's limit comes first.
     return ModelInfo(
         vocab_size=model.spec.vocab_size,
         max_model_len=capacity.max_model_len,
@@ -146,6 +151,7 @@ def _describe(
         eos_token_ids=model.generation.eos_token_ids,
         samples_by_default=model.generation.samples_by_default,
         sampling_defaults=model.generation.sampling_defaults,
+        generation_rules=model.generation.rules,
         tokenizer=model.tokenizer,
         hidden_size=model.spec.hidden,
         max_batch_size=capacity.max_batch_size,
@@ -159,7 +165,7 @@ def _describe(
         request_timeout=config.request_timeout,
         batching_type=config.batching_type,
         generates=spec.generates,
-        pooling=model.pooling,
+        pooling=pooling,
         encoder=encoder,
         vision=vision,
         adapters=adapters,

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from headrace.core.model_info import Script
 from headrace.scheduling.step import Ban, Bias, Edit, Mask, Process
 
 
@@ -66,16 +65,3 @@ class Processors(Guide):
 
     def edits(self, token_ids: list[int]) -> Iterable[Edit]:
         return [Process(name, list(token_ids)) for name in self._names]
-
-
-class Scripted:
-    """Goes by the count of new tokens alone, so a step need not wait for the last one."""
-
-    def __init__(self, script: Script, vocab_size: int) -> None:
-        self._script, self.opening = script, [allow_only(token_ids, vocab_size) for token_ids in script.opening]
-
-    def edits(self, num_generated: int) -> Iterable[Edit]:
-        if num_generated < len(self.opening):
-            return self.opening[num_generated].edits([])
-        banned = self._script.suppressed + self._script.suppressed_first * (num_generated == len(self.opening))
-        return [Ban(banned)] if banned else []
