@@ -109,6 +109,9 @@ class ExecutorConfig(Options):
     encoder_cache_bytes: int = option(2**28, Bytes(), "Host memory for the embeddings of images seen before")
 
     lora: Mapping[str, str] | None = option(None, NamedPaths(), "Adapters that requests may name")
+    lora_folders: Sequence[str] = option(
+        (), Names(), "Folders that hold further adapters. A request names one of those by its absolute path"
+    )
     max_loras: int | None = option(
         None,
         Integer(0, 1024),
@@ -174,7 +177,9 @@ class ExecutorConfig(Options):
     log_prompts: bool = option(False, Flag(), "Put the start of its prompt in that line")
     request_dump_folder: str | None = option(None, Text(), "Gets each request as it ends, with its ids in and out")
     crash_dump_folder: str | None = option(None, Text(), "Gets the open requests when a step fails")
-    otlp_endpoint: str | None = option(None, Text(), "The URL that takes OpenTelemetry spans over HTTP")
+    otlp_endpoint: str | None = option(
+        None, Text(), "The OpenTelemetry collector that takes spans over HTTP. Default: from OTEL_* variables"
+    )
     metric_labels: Mapping[str, Sequence[str]] | None = option(None, LabelValues(), "What requests may set as `labels`")
 
     max_sessions: int = option(1024, Integer(0), "Sessions that may be open at once")

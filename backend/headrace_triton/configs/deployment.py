@@ -31,8 +31,9 @@ class Deployment:
             located["storage"] = os.path.abspath(storage)  # it need not exist yet
         for name in ("request_dump_folder", "crash_dump_folder"):
             located[name] = values.get(name) and _absolute(values[name])
-        checked = ExecutorConfig.normalise({"control_folders": values.get("control_folders")})
-        located["control_folders"] = [*map(_absolute, checked.get("control_folders", ()))]
+        for name in ("control_folders", "lora_folders"):
+            checked = ExecutorConfig.normalise({name: values.get(name)})
+            located[name] = [*map(_absolute, checked.get(name, ()))]
         return cls(str(located.pop("model")), ExecutorConfig.from_mapping(located))
 
 

@@ -1,6 +1,7 @@
 """Adapters in folders: PEFT's, and those that NVIDIA's converter writes."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from headrace.adapters.adapter import Pairs, split_pair
+from headrace.adapters.peft_config import PeftConfig
 from headrace.adapters.tensors import check_tensors, read_tensors
 from headrace.core.model_info import AdapterInfo
 from headrace.errors import HeadraceError, first_line
-from headrace.kinds import FiniteMatrix, Integer, Number, show
+from headrace.kinds import FiniteMatrix
 from headrace.models.files import read_json, stamp_of
 from headrace.models.weights import Checkpoint, SafetensorsWeights, unpickled
 
 _CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _CONVERTED = "model.lora_weights.npy", "model.lora_config.npy"
 _NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-_OTHER_KINDS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication"),
-    *("alora_invocation_tokens", "arrow_config", "target_parameters", "trainable_token_indices"),
-)
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def holds_adapter(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in (_CONFIG, _CONVERTED[0]))
 
 
 def folder_stamp(folder: Path) -> object:
@@ -51,15 +52,6 @@ def read_folder(folder: Path, info: AdapterInfo, prefixes: Sequence[str], allow_
     return read_peft(read_json(folder / _CONFIG), _open_weights(folder, allow_pickle), info, prefixes)
 
 
-def _check_kind(settings: Mapping[str, Any]) -> None:
-    refused = [name for name in _OTHER_KINDS if settings.get(name)]
-    refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    refused += ["bias"] * (settings.get("bias", "none") != "none")
-    refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE)
-    for name in refused:
-        raise HeadraceError(f"it has {name} {show(settings.get(name))}, and only plain LoRA is supported")
-
-
 def _open_weights(folder: Path, allow_pickle: bool) -> Checkpoint:
     if (folder / _WEIGHTS).exists():
         return SafetensorsWeights([folder / _WEIGHTS])
@@ -68,14 +60,9 @@ def _open_weights(folder: Path, allow_pickle: bool) -> Checkpoint:
     raise HeadraceError(f"{folder} has no {_WEIGHTS}; weights must be in safetensors unless allow_pickle is set")
 
 
-def _setting(settings: Mapping[str, Any], name: str, patterns: str, path: str) -> Any:
-    own = (value for key, value in (settings.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", path))
-    return next(own, settings.get(name, 8))
-
-
 @_explaining()
 def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: Sequence[str]) -> Pairs:
-    _check_kind(settings)
+    config = PeftConfig(settings)
     unused = {
         module: (index, [part] if len(site.modules) > 1 else list(range(len(site.widths))))
         for index, site in enumerate(info.sites)
@@ -86,28 +73,22 @@ def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInf
         module = next((own for prefix in ("", *prefixes) if (own := path.removeprefix(prefix)) in unused), None)
         if module is None:
             raise HeadraceError(f"it changes {path}, which is no attention or MLP matrix of this model")
-        (index, parts), rank = unused.pop(module), Integer(1).convert(_setting(settings, "r", "rank_pattern", path))
+        if not config.targets(path):
+            continue
+        index, parts = unused.pop(module)
+        site = info.sites[index]
+        rank = config.rank(path)
         if rank > info.most_rank:
             raise HeadraceError(f"it has the rank {rank}; the limit is {info.most_rank} (max_lora_rank)")
-        site, alpha = (
-            info.sites[index],
-            Number(-1e9, 1e9).convert(_setting(settings, "lora_alpha", "alpha_pattern", path)),
-        )
         down = _matrix(weights, f"base_model.model.{path}.lora_A.weight", rank, site.inputs)
         up = _matrix(weights, f"base_model.model.{path}.lora_B.weight", sum(site.widths[part] for part in parts), rank)
-        pairs |= split_pair(index, site, parts, down, up * (alpha / rank ** (0.5 if settings.get("use_rslora") else 1)))
+        pairs |= split_pair(index, site, parts, down, up * config.scale(path))
     if not pairs:
-        raise HeadraceError("it holds no weights")
+        raise HeadraceError("it holds no weights for the modules that its target_modules names")
     if not all(info.can_hold(matrix) for pair in pairs.values() for matrix in pair):
         raise HeadraceError("it has values that are not finite in the engine's dtype")
-    targets = settings.get("target_modules")
-    if (
-        isinstance(targets, list)
-        and settings.get("layers_to_transform") is None
-        and not settings.get("exclude_modules")
-    ):
-        for module in (one for one in unused if one.endswith(tuple(f".{target}" for target in targets))):
-            raise HeadraceError(f"it lacks {module}, which its target_modules names, so it was made for another model")
+    if missing := next(filter(config.requires, unused), None):
+        raise HeadraceError(f"it lacks {missing}, which its target_modules names, so it was made for another model")
     return pairs
 
 

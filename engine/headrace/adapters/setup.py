@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError, StartupError
 from headrace.kinds import unknown_name
 from headrace_kernels.interface import Kernels
 
-_SETTINGS = {"lora", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}
+_SETTINGS = {"lora", "lora_folders", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}
 _SLOTS, _RANK = 8, 64
 
 MakeBank = Callable[[Kernels, AdapterInfo, int], Bank]
@@ -41,9 +41,9 @@ def open_adapters(
         raise StartupError(f"pinned_loras has an {unknown_name('adapter', name, folders or ['none'])}")
 
     info = AdapterInfo(list(sites), config.max_lora_rank or _RANK, torch.finfo(kernels.dtype).max)
-    store = AdapterStore(
-        make_bank(kernels, info, count), config.lora_cache_bytes or LORA_CACHE_BYTES, prefixes, config.allow_pickle
-    )
+    capacity = config.lora_cache_bytes or LORA_CACHE_BYTES
+    roots = [Path(folder).expanduser().resolve() for folder in config.lora_folders]
+    store = AdapterStore(make_bank(kernels, info, count), capacity, prefixes, config.allow_pickle, roots)
     for name in sorted(folders, key=lambda name: name not in config.pinned_loras):
         try:
             store.add_folder(name, Path(folders[name]).expanduser().absolute(), name in config.pinned_loras)

@@ -1,5 +1,7 @@
 """Adapters in host memory. The least recently used leave first; one from a folder is read again when it is wanted."""
 
+import contextlib
+import os
 import threading
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +9,11 @@ from pathlib import Path
 
 from headrace.adapters.adapter import Adapter, Pairs
 from headrace.adapters.bank import Bank
-from headrace.adapters.folders import folder_stamp, read_folder
+from headrace.adapters.folders import folder_stamp, holds_adapter, read_folder
 from headrace.adapters.tensors import read_tensors
 from headrace.core.protocol import AdapterUse
 from headrace.errors import HeadraceError, RequestError
-from headrace.kinds import unknown_name
+from headrace.kinds import show, unknown_name
 
 
 @dataclass(eq=False)
@@ -26,7 +28,11 @@ class _Entry:
 class AdapterStore:
     """Any thread may call it. A request keeps the adapter that it claimed, whatever is evicted or replaced later."""
 
-    def __init__(self, bank: Bank, capacity: int, prefixes: Sequence[str], allow_pickle: bool) -> None:
+    def __init__(
+        self, bank: Bank, capacity: int, prefixes: Sequence[str], allow_pickle: bool, roots: Sequence[Path] = ()
+    ) -> None:
+        """Requests may name any adapter under `roots` by its path."""
+        self._roots = roots
         self.bank, self.prefixes, self._capacity, self._allow_pickle = bank, prefixes, capacity, allow_pickle
         self._folders: dict[str, Path | None] = {}
         """None for a name whose adapter came as tensors, and so cannot be evicted."""
@@ -91,6 +97,8 @@ class AdapterStore:
             if task_id in self._entries:
                 return task_id, self._entries[task_id]
         if (name := use.name or str(task_id)) not in self._folders:
+            if os.path.isabs(name):
+                return self._find_by_path(name)
             if use.name:
                 raise RequestError(f"lora_name is an {unknown_name('adapter', name, [*self._folders] or ['none'])}")
             raise RequestError(
@@ -98,8 +106,23 @@ class AdapterStore:
             )
         if (folder := self._folders[name]) is None:
             return name, self._entries[name]
-        known, fresh = self._entries.get(name), self._entry_for(folder)
-        return name, known if known and known.stamp == fresh.stamp else fresh
+        return name, self._current_entry(name, folder)
+
+    def _find_by_path(self, path: str) -> tuple[str, _Entry]:
+        """There is one refusal for every cause, so that a client learns nothing about the server's other files."""
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            folder = Path(path).resolve()
+            for name, named in self._folders.items():
+                if named is not None and named.resolve() == folder:
+                    return name, self._current_entry(name, named)
+            if any(map(folder.is_relative_to, self._roots)) and holds_adapter(folder):
+                return str(folder), self._current_entry(str(folder), folder)
+        raise RequestError(f"the path {show(path)} holds no adapter of the engine's lora or lora_folders")
+
+    def _current_entry(self, name: str, folder: Path) -> _Entry:
+        known = self._entries.get(name)
+        fresh = self._entry_for(folder)
+        return known if known and known.stamp == fresh.stamp else fresh
 
     def _checked_size(self, key: str | int, pairs: Pairs) -> int:
         with self._lock:
