@@ -5,9 +5,11 @@ import hashlib
 import http.server
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -16,7 +18,8 @@ from support.checkpoints import GPT2
 
 COMMIT = "c0ffee" * 6 + "0123"
 LIST_FILES = """
-import os, sys
+import os, sys, time
+time.sleep = lambda seconds: None  # The hub's client pauses between its retries.
 from headrace.config import ExecutorConfig
 from headrace.models.files import find_checkpoint
 trust = ExecutorConfig(**dict.fromkeys(sys.argv[1:], True))
@@ -26,7 +29,7 @@ print(*os.listdir(find_checkpoint("owner/model", None, trust)))
 
 def python(*arguments, **environment):
     command = ["env", *(f"{name}={value}" for name, value in environment.items()), sys.executable]
-    return subprocess.run([*command, *arguments], capture_output=True, text=True)
+    return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=120)
 
 
 def init(model, folder, **environment):
@@ -42,8 +45,8 @@ def serving(handler):
         hub.shutdown()
 
 
-def mirror_of(files):
-    """It describes the main branch and serves files. Any other route is a bare 404."""
+def mirror_of(files, broken=()):
+    """It describes the main branch and serves files, except that `broken` ones get a 503. Other routes get a 404."""
     listing = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
     routes = {f"/owner/model/resolve/{COMMIT}/{name}": content for name, content in files.items()}
     routes["/api/models/owner/model"] = json.dumps(listing).encode()
@@ -51,7 +54,7 @@ def mirror_of(files):
     class Mirror(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             content = routes.get(self.path, b"")
-            self.send_response(200 if content else 404)
+            self.send_response(503 if self.path.endswith(broken) else 200 if content else 404)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
             self.send_header("Content-Length", len(content))
@@ -84,6 +87,31 @@ def test_pickles_and_code_are_downloaded_only_when_allowed(tiny, tmp_path):
         assert [path.name for path in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]
         allowed = python("-c", LIST_FILES, "allow_pickle", "trust_remote_code", HF_HUB_CACHE=tmp_path, **environment)
     assert set(allowed.stdout.split()) == set(files), allowed.stderr
+
+
+@pytest.mark.parametrize(("weights", "trust"), [("model.safetensors", []), ("pytorch_model.bin", ["allow_pickle"])])
+def test_a_cached_model_opens_within_seconds_if_the_hub_never_answers(tiny, tmp_path, weights, trust):
+    files = {"config.json": (tiny / "config.json").read_bytes(), weights: b"1"}
+    with serving(mirror_of(files)) as environment:
+        python("-c", LIST_FILES, *trust, HF_HUB_CACHE=tmp_path, **environment)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        environment["HF_HUB_ETAG_TIMEOUT"] = 9999
+        began = time.monotonic()
+        cached = python("-c", LIST_FILES, *trust, HF_HUB_CACHE=tmp_path, **environment)
+    assert time.monotonic() - began < 25
+    assert set(cached.stdout.split()) == set(files), cached.stderr
+    assert "using the cached copy of owner/model" in cached.stderr
+
+
+def test_the_hubs_error_on_the_weights_is_named_and_no_pickle_takes_their_place(tiny, tmp_path):
+    files = {"config.json": (tiny / "config.json").read_bytes(), "model.safetensors": b"1", "pytorch_model.bin": b"2"}
+    with serving(mirror_of(files, broken=".safetensors")) as environment:
+        failed = python("-c", LIST_FILES, "allow_pickle", HF_HUB_CACHE=tmp_path, **environment)
+    error = failed.stderr.splitlines()[-1]
+    assert "model.safetensors is not in the local cache" in error
+    assert "503 Service Unavailable" in error
+    assert "allow_pickle" not in error
 
 
 def test_offline_a_downloaded_model_opens_and_another_is_named(tmp_path):

@@ -16,12 +16,21 @@ logger = logging.getLogger(__name__)
 _INDEX, _PICKLE_INDEX = "model.safetensors.index.json", "pytorch_model.bin.index.json"
 _HEADS = ["medusa_lm_head.safetensors", "model.safetensors"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_SMALL_FILES = [
+_TOKENIZER_FILES = (
     *_VOCABULARY_FILES,
-    *("config.json", "generation_config.json", _INDEX, "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "merges.txt", "chat_template.jinja", "chat_template.json", "spiece.model", _PICKLE_INDEX),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "tekken.json"),
+    *("*.model", "*.tiktoken", "*.spm", "bpe.codes"),
+)
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+# All that is read besides weights and code. It decides both what is downloaded and whose change starts a new engine.
+_SMALL_FILES = [
+    *_TOKENIZER_FILES,
+    *_TEMPLATE_FILES,
+    *("config.json", "generation_config.json", _INDEX, _PICKLE_INDEX),
     *("preprocessor_config.json", "processor_config.json"),
-    *("modules.json", "*_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *(f"*_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
+    *(f"*_{module}/model.safetensors" for module in ("Dense", "LayerNorm")),
 ]
 
 
@@ -53,40 +62,65 @@ def stamp_of(paths: Iterable[Path]) -> object:
     return stamp
 
 
+def checkpoint_files(folder: Path, with_code: bool) -> list[Path]:
+    """The files of a checkpoint's folder that an engine reads."""
+    is_pickled = not all(map(Path.exists, weight_files(folder)))
+    return _matching(folder, _SMALL_FILES, with_code) + weight_files(folder, is_pickled)
+
+
+def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
+    """The files that an engine reads from a folder that only provides the tokenizer and its chat templates."""
+    return _matching(folder, (*_TOKENIZER_FILES, *_TEMPLATE_FILES, "config.json"), with_code)
+
+
+def have_same_tokenizer(first: Path, second: Path) -> bool:
+    def contents(folder: Path) -> dict[str, bytes]:
+        return {path.name: path.read_bytes() for path in _matching(folder, _TOKENIZER_FILES, with_code=False)}
+
+    return first.samefile(second) or contents(first) == contents(second)
+
+
+def _matching(folder: Path, patterns: Iterable[str], with_code: bool) -> list[Path]:
+    wanted = [*patterns, "*.py"] if with_code else patterns
+    return sorted({path for pattern in wanted for path in folder.glob(pattern)})
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _VOCABULARY_FILES)
 
 
 def has_chat_template(folder: Path) -> bool:
     config = folder / "tokenizer_config.json"
-    return any(folder.glob("chat_template.j*")) or (config.exists() and bool(read_json(config).get("chat_template")))
+    has_file = bool(_matching(folder, _TEMPLATE_FILES, with_code=False))
+    return has_file or (config.exists() and bool(read_json(config).get("chat_template")))
 
 
 def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConfig | None = None) -> Path:
     """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
     trust = trust or ExecutorConfig()
     folder = find_supported_config(model, revision, with_code=trust.trust_remote_code)
+    if _absent_weights(folder, pickled=False) and not _local(model).is_dir():
+        _download_weights(model, folder, trust.allow_pickle)
+    absent = _absent_weights(folder, pickled=False)
+    if absent and (not trust.allow_pickle or _absent_weights(folder, pickled=True)):
+        raise StartupError(f"{model} has no {absent[0]}; weights must be in safetensors unless allow_pickle is set")
+    return folder
 
-    def fetch(names: list[str]) -> None:
-        if not _local(model).is_dir():
-            from headrace.models.hub import download_if_present
 
-            logger.info("downloading %s", model)
-            # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
-            download_if_present(model, folder.name, names)
+def _absent_weights(folder: Path, pickled: bool) -> list[str]:
+    return [path.name for path in weight_files(folder, pickled) if not path.exists()]
 
-    def absent(pickled: bool) -> list[str]:
-        return [path.name for path in weight_files(folder, pickled) if not path.exists()]
 
-    for pickled in (False, True)[: 1 + trust.allow_pickle]:
-        if absent(pickled):
-            fetch(absent(pickled))
-        if not absent(pickled):
-            return folder
-    raise StartupError(
-        f"{model} has no {absent(False)[0]}; weights must be in safetensors unless allow_pickle is set, "
-        "and downloaded if offline"
-    )
+def _download_weights(model: str, snapshot: Path, allow_pickle: bool) -> None:
+    from headrace.models.hub import download_if_present, hub_answers
+
+    if allow_pickle and not _absent_weights(snapshot, pickled=True) and not hub_answers(model):
+        return  # The cached pickles serve, since the hub cannot say whether it has safetensors.
+    logger.info("downloading %s", model)
+    # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
+    download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=False))
+    if allow_pickle and _absent_weights(snapshot, pickled=False):
+        download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=True))
 
 
 def find_supported_config(model: str, revision: str | None = None, with_code: bool = False) -> Path:
