@@ -17,6 +17,8 @@ from typing import BinaryIO, Self
 
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
+from headrace.models.files import stamp_of
+from headrace.service.engine_files import files_read
 
 _LONGEST_BASE = 60  # the whole path of a Unix socket may have 107 bytes
 
@@ -33,8 +35,7 @@ class Rendezvous:
     @classmethod
     def of(cls, owner: int, checkpoint: Path, config: ExecutorConfig) -> Self:
         """The same owner, files, options and devices lead to the same folder, and so to one engine."""
-        files = [(path.name, path.stat()) for path in sorted(checkpoint.iterdir()) if path.is_file()]
-        identity = [(name, status.st_ino, status.st_size, status.st_mtime_ns) for name, status in files]
+        identity = stamp_of(files_read(checkpoint, config))
         # Containers that share a temporary folder may use the same process ids.
         namespace = os.stat("/proc/self/ns/pid").st_ino
         key = namespace, owner, str(checkpoint), identity, config.changed(), os.environ.get("CUDA_VISIBLE_DEVICES")
