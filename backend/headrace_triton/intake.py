@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.errors import RequestError, UnavailableError, first_line, queue_is_full
 from headrace.frontend import Frontend
+from headrace.observing.endpoint import traces_url
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
 from headrace_triton.dialects.control import CONTROL
@@ -22,7 +23,7 @@ class Intake:
     def __init__(self, config: ModelConfig, frontend: Frontend, responder: Responder) -> None:
         self._config, self._dialect = config, config.dialect
         self._frontend = frontend
-        self._responder, self._traces = responder, config.deployment.config.otlp_endpoint is not None
+        self._responder, self._traces = responder, traces_url(config.deployment.config) is not None
 
     def take(self, request: Any) -> None:
         """Never raises, since that would fail every request of Triton's call."""

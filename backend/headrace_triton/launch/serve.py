@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.models.files import find_checkpoint
+from headrace.observing.endpoint import traces_url
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.control import check_exposure
 from headrace_triton.launch.endpoints import Endpoints, triton_option
@@ -43,7 +44,7 @@ class Launcher:
                 arguments.append("--backend-config=python,thread-pool-size=2")
         if self._option("--model-control-mode") == "explicit" and self._option("--load-model") != "*":
             arguments += [f"--load-model={name}" for name in configs]
-        for service in ("http", "grpc") if deployment.config.otlp_endpoint else ():
+        for service in ("http", "grpc") if traces_url(deployment.config) else ():
             if service in self.endpoints.ports and self._option(flag := f"--{service}-header-forward-pattern") is None:
                 arguments.append(f"{flag}=(?i)^trace(parent|state)$")
         if self._option("--exit-timeout-secs") is None:

@@ -25,7 +25,7 @@ _MOST_UNWRITTEN = 4096
 class Journal:
     def __init__(self, config: ExecutorConfig, decode: Callable[[list[int]], str]) -> None:
         self._settings: dict[str, Any] = {name: getattr(config, name) for name in _SETTINGS}
-        self._decode, self._tracer = decode, open_tracer(config.otlp_endpoint)
+        self._decode, self._tracer = decode, open_tracer(config)
         self._answers: dict[int, dict[int, list[int]]] = {}
         self._writer: Workers | None = None
         self._health = Health("requests cannot be dumped")

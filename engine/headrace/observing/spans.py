@@ -1,23 +1,35 @@
 """OpenTelemetry spans, under the trace that a request names. The library is imported only if there is an endpoint."""
 
+import logging
+import os
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+from headrace.config import ExecutorConfig
 from headrace.core.protocol import Observing
 from headrace.errors import StartupError
+from headrace.observing.endpoint import environment_protocol, traces_url
 from headrace.result import RequestMetrics
+
+logger = logging.getLogger(__name__)
+
+_EXPORT_DELAY_MILLISECONDS = 1000
+_INSTALL_ADVICE = "pip install 'headrace[tracing]'"
 
 
 class Tracer:
     def __init__(self, endpoint: str) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.resources import OTELResourceDetector, Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-        self._provider = TracerProvider(resource=Resource.create({"service.name": "headrace"}))
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), schedule_delay_millis=1000))
+        # An argument would win over the library's environment variables, so defaults are passed only without them.
+        is_named = "service.name" in OTELResourceDetector().detect().attributes
+        delay = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_DELAY_MILLISECONDS
+        self._provider = TracerProvider(resource=Resource.create({} if is_named else {"service.name": "headrace"}))
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), schedule_delay_millis=delay))
         self._tracer = self._provider.get_tracer("headrace")
 
     def record(self, observing: Observing, metrics: RequestMetrics, facts: Mapping[str, Any]) -> None:
@@ -43,8 +55,18 @@ class Tracer:
         self._provider.shutdown()
 
 
-def open_tracer(endpoint: str | None) -> Tracer | None:
+def open_tracer(config: ExecutorConfig) -> Tracer | None:
+    """A cluster may set the environment variables for all its programs, so they alone never stop the start."""
+    url = traces_url(config)
+    if url is None:
+        return None
+    if not config.otlp_endpoint and environment_protocol() == "grpc":
+        logger.warning("no spans are sent, since the OTEL_* variables ask for gRPC; set otlp_endpoint to an HTTP port")
+        return None
     try:
-        return Tracer(endpoint) if endpoint else None
+        return Tracer(url)
     except ImportError:
-        raise StartupError("otlp_endpoint needs OpenTelemetry: pip install 'headrace[tracing]'") from None
+        if config.otlp_endpoint:
+            raise StartupError(f"otlp_endpoint needs OpenTelemetry: {_INSTALL_ADVICE}") from None
+        logger.warning("no spans are sent, though the OTEL_* variables name a collector: %s", _INSTALL_ADVICE)
+        return None

@@ -13,6 +13,7 @@ from headrace.core.loop import EngineLoop
 from headrace.core.protocol import Job
 from headrace.errors import UnavailableError
 from headrace.host import release_freed_memory
+from headrace.observing.endpoint import traces_url
 from headrace.service.switchboard import Deliver
 
 
@@ -27,7 +28,7 @@ class Host:
         engine = start_engine(open_model(checkpoint, config), config, launch, die)
         self.model, self._recorder, self._loop = engine.model, engine.recorder, EngineLoop(engine, config, deliver)
         self._controller = Controller(self._loop, config.control_folders)
-        self._has_errands = config.storage or config.otlp_endpoint or config.enable_control or config.num_ranks > 1
+        self._has_errands = config.storage or traces_url(config) or config.enable_control or config.num_ranks > 1
         release_freed_memory()
         gc.freeze()  # a full collection would otherwise walk all of torch between two steps
         gc.collect()  # or the next would wait until the garbage is a quarter of all that
