@@ -11,7 +11,7 @@ from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear,
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
-from headrace_kernels.cpu.jit import HAS_VNNI, LANES, MULTIPLIES_PAIRS
+from headrace_kernels.cpu.jit import HAS_AMX, HAS_VNNI, LANES, MULTIPLIES_PAIRS
 from headrace_kernels.cpu.panels import ROUNDING_COMPACT, as_pairs, as_panels, padded
 from headrace_kernels.cpu.quads import as_quads
 from headrace_kernels.cpu.team import Team, TeamProgram
@@ -41,20 +41,32 @@ class _Stretches(Program):
             stretch.run(shape)
 
 
+def _kv_layouts(dtype: torch.dtype) -> tuple[str, str | None]:
+    """The name of this processor's arithmetic, and the name that release 0.1.0 gave it, if that was another.
+
+    That release gave one name to processors with AMX and to the like of them without, though they round bfloat16
+    differently. Its blocks do not say which kind wrote them, so both kinds read that name and neither writes it.
+    """
+    layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS + ", VNNI" * HAS_VNNI
+    amx_would_apply = dtype == torch.bfloat16 and LANES == 16 and HAS_VNNI and not MULTIPLIES_PAIRS
+    if not amx_would_apply:
+        return layout, None
+    return layout + (", AMX" if HAS_AMX else ", no AMX"), layout
+
+
 class CpuKernels(Kernels):
     """Activations and sums are float32, whatever the weights and the KV pool are. In pairs or on AMX, a product
     first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
     """
 
     has_own_threads = True
-    # AMX is not named, so that blocks which were stored without it are still found.
-    kv_layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS + ", VNNI" * HAS_VNNI
     span_rows = 48
     has_fp8 = False
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
+        self.kv_layout, self.earlier_kv_layout = _kv_layouts(dtype)
         self._team = Team(threads)
         self._arena = Arena()
 
