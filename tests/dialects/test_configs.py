@@ -52,6 +52,10 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
         ("model.json", "{}", 'needs the parameter "model"'),
         ("model.yaml", "model: [a", "cannot read .*model.yaml: it is not valid YAML"),
         ("model.yaml", "model: a\npytorch_backend_config:\n  kv_cache_dtype: nvfp4", "kv_cache_dtype is 'nvfp4'"),
+        ("model.yaml", "model: a\npytorch_backend_config:\n  load_format: dummy", "load_format is 'dummy'"),
+        ("model.yaml", "model: a\nlora_config:\n  lora_ckpt_source: nemo", "lora_ckpt_source is 'nemo'"),
+        ("model.yaml", "model: a\nlora_config:\n  lora_scale: 2", "unknown setting 'lora_config.lora_scale'"),
+        ("model.yaml", "speculative_config:\n  use_relaxed_acceptance_for_thinking: true", "for_thinking is True"),
         *(
             ("model.json", json.dumps({"model": "a"} | setting), f"in .*model.json, {message}")
             for setting, message in [
@@ -59,6 +63,9 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
                 ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
                 ({"enable_lora": "true"}, "enable_lora is true, which needs"),
                 ({"context_parallel_size": 2}, "context_parallel_size is 2"),
+                ({"guided_decoding_backend": "xgrammar:disable-any-whitespace"}, "guided_decoding_backend is"),
+                ({"speculative_config": {"acceptance_method": "typical"}}, "speculative_config.acceptance_method is"),
+                ({"seed": "none"}, "seed is 'none', which cannot be applied"),
                 ({"dtype": "int8"}, "dtype is 'int8', which cannot be applied"),
                 ({"max_num_seqs": 1.5}, "max_num_seqs is 1.5"),
                 ({"max_model_length": 9}, "unknown setting 'max_model_length'; did you mean 'max_model_len'"),
@@ -81,7 +88,8 @@ def test_vllms_adapters_are_found_beside_their_list(version, saved):
     assert changed == {"lora": {"sql": str(version / "mine")}, "quantization": "awq"}
 
 
-def test_the_other_backends_layouts_become_ours(version):
+def test_the_other_backends_layouts_become_ours(version, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
     assert read(version, model="a", gpu_device_ids="3, 1", participant_ids="2,3").deployment.config.changed() == {
         "tensor_parallel": 2,
         "device_ids": (3, 1),
@@ -93,6 +101,44 @@ def test_the_other_backends_layouts_become_ours(version):
     (version / "model.json").write_text(json.dumps({"model": "a", "distributed_executor_backend": "ray"} | sizes))
     changed = read(version, "headrace").deployment.config.changed()
     assert changed == {"tensor_parallel": 4, "pipeline_parallel": 2, "workers": "ray"}
+
+
+def test_ray_is_used_only_where_a_cluster_was_started(version, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    (version / "model.json").write_text('{"model": "a", "distributed_executor_backend": "ray"}')
+    assert read(version, "headrace").deployment.config.workers == "local"
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").touch()
+    assert read(version, "headrace").deployment.config.workers == "ray"
+
+
+@pytest.mark.parametrize(
+    ("content", "wanted"),
+    [
+        ("", {}),
+        ("enable_lora: false", {}),
+        ("enable_lora: true", {"lora_folders": ("/",)}),
+        ("lora_config: {lora_dir: [a], max_lora_rank: 8}", {"lora_folders": ("/",), "max_lora_rank": 8}),
+        ("enable_lora: true\nlora_folders: /adapters", {"lora_folders": ("/adapters",)}),
+    ],
+)
+def test_the_llm_api_takes_paths_from_requests_only_once_lora_is_enabled(version, content, wanted):
+    (version / "model.yaml").write_text(f"model: a\n{content}")
+    assert read(version, "headrace").deployment.config.changed() == wanted
+
+
+def test_a_tokenizer_dir_that_would_give_other_ids_is_refused(version, tmp_path):
+    for name, vocabulary in (("model", "a"), ("copy", "a"), ("other", "b")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vocab.txt").write_text(vocabulary)
+    for harmless in ("model", "copy", "${tokenizer_dir}"):
+        config = read(version, dialect="preprocessing", model="model", tokenizer_dir=harmless).deployment.config
+        assert config.tokenizer is None
+    with pytest.raises(StartupError, match="tokenizer_dir is 'other', but its tokenizer files differ"):
+        read(version, dialect="preprocessing", model="model", tokenizer_dir="other")
+    config = read(version, dialect="preprocessing", model="model", tokenizer_dir="other", tokenizer="other")
+    assert config.deployment.config.tokenizer == str(tmp_path / "other")
 
 
 def test_tensorrt_llms_adapters_are_named_by_their_ids(version):

@@ -1,5 +1,6 @@
 """What the settings of NVIDIA's backends mean here. Each is applied, named in the log as without effect, or refused."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +35,16 @@ def _one_instance(ids: Any) -> Any:
 def _workers(value: Any) -> str:
     if str(value) not in ("ray", "mp", "uni"):
         raise ValueError
-    return "ray" if value == "ray" else "local"
+    # Without a cluster, vLLM starts one of its own on this machine, which local workers amount to.
+    return "ray" if value == "ray" and _has_ray_cluster() else "local"
+
+
+def _has_ray_cluster() -> bool:
+    """Looks where Ray itself does: at its variable, and for the address file that `ray start` writes."""
+    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local") or os.path.exists(
+        os.path.join(temporary, "ray", "ray_current_cluster")
+    )
 
 
 def _batching_type(value: Any) -> Any:
@@ -128,12 +138,12 @@ VLLM = Vocabulary(
         **_SIZES,
     },
     unused=(
-        *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override", "seed"),
+        *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override"),
         *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce"),
         *("max_seq_len_to_capture", "max_context_len_to_capture", "compilation_config", "num_scheduler_steps"),
-        *("download_dir", "served_model_name", "max_logprobs", "guided_decoding_backend"),
+        *("download_dir", "served_model_name", "max_logprobs"),
         *("max_cpu_loras", "speculative_config", "use_v2_block_manager"),
-        *("worker_use_ray", "disable_async_output_proc", "disable_sliding_window", "ENABLE_VLLM_HEALTH_CHECK"),
+        *("worker_use_ray", "disable_async_output_proc", "ENABLE_VLLM_HEALTH_CHECK"),
     ),
     refused={
         **_OTHER_SIZES,
@@ -144,6 +154,10 @@ VLLM = Vocabulary(
         "skip_tokenizer_init": ("false",),
         "load_format": ("auto", "safetensors"),
         "generation_config": ("auto", "vllm"),
+        # A backend's name alone changes no answer, but the options that may follow it do.
+        "guided_decoding_backend": ("auto", "xgrammar", "guidance", "outlines", "lm-format-enforcer"),
+        # The other methods accept draft tokens that the model would not have chosen.
+        "speculative_config.acceptance_method": ("rejection_sampler",),
     },
     conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits}
     | {"quantization": _stored_format, "max_images": _image_limit, "workers": _workers},
@@ -166,19 +180,26 @@ LLM_API = Vocabulary(
         "scheduler_config.capacity_scheduler_policy": "capacity_policy",
         "scheduler_config.context_chunking_policy": "chunking_policy",
         "batching_type": "batching_type",
+        "lora_config.max_lora_rank": "max_lora_rank",
+        "lora_config.max_loras": "max_loras",
         **_SIZES,
     },
     unused=(
         *("backend", "pytorch_backend_config", "cuda_graph_config", "attn_backend", "disable_overlap_scheduler"),
         *("scheduler_config", "speculative_config", "max_beam_width", "max_input_len"),
         *("guided_decoding_backend", "enable_iter_perf_stats", "print_iter_log", "return_perf_metrics"),
-        "kv_cache_config.tokens_per_block",
+        *("kv_cache_config.tokens_per_block", "peft_cache_config", "lora_config.max_cpu_loras"),
+        *("lora_config.lora_dir", "lora_config.lora_target_modules", "lora_config.trtllm_modules_to_hf_modules"),
     ),
     refused={
         **_OTHER_SIZES,
-        **dict.fromkeys(("quant_config", "lora_config", "tokenizer_revision", "model_kwargs"), ()),
+        **dict.fromkeys(("quant_config", "tokenizer_revision", "model_kwargs"), ()),
         "tokenizer_mode": ("auto",),
-        **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), ("false",)),
+        "skip_tokenizer_init": ("false",),
+        "pytorch_backend_config.load_format": ("auto",),
+        "speculative_config.use_relaxed_acceptance_for_thinking": ("false",),
+        "lora_config.lora_ckpt_source": ("hf",),
+        "lora_config.swap_gate_up_proj_lora_b_weight": ("true",),
         "triton_config.max_batch_size": ("0",),
     },
     conversions={"dtype": _dtype, "kv_cache_dtype": _eight_bits}

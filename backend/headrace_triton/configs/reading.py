@@ -13,12 +13,15 @@ import numpy as np
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError
 from headrace.kinds import show, unknown_name
+from headrace.models.files import find_small_files, have_same_tokenizer
 from headrace_triton.configs import foreign
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment
 from headrace_triton.configs.files import ADAPTERS_FILE, LLM_API_FILE, VLLM_FILE, read_settings_file
 from headrace_triton.dialects.dialect import Dialect, Settings
+from headrace_triton.dialects.tensorrt.llm_api import LlmApiSettings
 from headrace_triton.dialects.tensors import Tensor
+from headrace_triton.dialects.vllm import VllmSettings
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ _LAYOUT = (
     "participant_ids",
     "device_ids",
 )
+_TOKENIZING_DIALECTS = ("preprocessing", "postprocessing", "tensorrt_llm_bls")
 _FILES = {"vllm": VLLM_FILE, "llm_api": LLM_API_FILE}
 
 
@@ -75,12 +79,18 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
     if values.get("decoding_mode") in ("medusa", "lookahead"):
         values.setdefault("speculation", values["decoding_mode"])
     _settle_ranks(values)
+    if isinstance(sources.get(version_folder / LLM_API_FILE, {}).get("lora_config"), dict):
+        values["enable_lora"] = True
     own = {option.name: values.pop(option.name, None) for option in dialect.settings.declared()}
     settings = dialect.settings.from_mapping(own)
-    if getattr(settings, "enable_lora", False) and "lora" not in values:
+    if isinstance(settings, VllmSettings) and settings.enable_lora and "lora" not in values:
         values["lora"] = _named_adapters(version_folder / ADAPTERS_FILE)
+    if isinstance(settings, LlmApiSettings) and settings.enable_lora:
+        values.setdefault("lora_folders", "/")  # As in the original, a request may then name any folder.
     deployment = Deployment.of(values, folder, Path.cwd(), version_folder)
     _refuse_compiled_engine(Path(deployment.model), folder)
+    if dialect.name in _TOKENIZING_DIALECTS:
+        _check_tokenizer_dir(sources[folder / "config.pbtxt"].get("tokenizer_dir", ""), deployment, folder)
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
     types = {output["name"]: _numpy_type(output["data_type"]) for output in config["output"]}
     return ModelConfig(dialect, decoupled, settings, deployment, types)
@@ -159,6 +169,26 @@ def _filled(given: Mapping[str, Any], known: set[str], section: str = "") -> Ite
             yield from ((member if member in known or name not in known else name, one) for member, one in members)
         elif value is not None and not (isinstance(value, str) and _UNFILLED.fullmatch(value)):
             yield name, value.strip() if isinstance(value, str) and name != "chat_template" else value
+
+
+def _check_tokenizer_dir(given: str, deployment: Deployment, folder: Path) -> None:
+    """In the original, this setting decides the token ids. All models of an engine have one tokenizer here."""
+    config = deployment.config
+    if _UNFILLED.fullmatch(given) or config.tokenizer:
+        return
+    named = Deployment.of({"model": given.strip()}, folder, Path.cwd()).model
+    if named == deployment.model:
+        return
+    try:
+        if have_same_tokenizer(find_small_files(named), find_small_files(deployment.model, config.revision)):
+            return
+        cause = "its tokenizer files differ from the model's"
+    except (StartupError, OSError) as error:
+        cause = str(error)
+    raise StartupError(
+        f"in {folder / 'config.pbtxt'}, tokenizer_dir is {show(given)}, but {cause}; remove it to use the model's "
+        'tokenizer, or name it as the parameter "tokenizer" in the config of every model of this engine'
+    )
 
 
 def _refuse_compiled_engine(model: Path, folder: Path) -> None:

@@ -1,14 +1,16 @@
 """The dialect of NVIDIA's vllm_backend."""
 
 import dataclasses
+import functools
 import json
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.kinds import Flag, show, unknown_name
+from headrace.kinds import Flag, Integer, show, unknown_name
 from headrace.options import option
 from headrace.request import Request, SamplingConfig
 from headrace.result import Completion, Result
@@ -18,7 +20,7 @@ from headrace_triton.dialects.native import json_options
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, unsupported
 
 _INPUTS = (
-    Tensor("text_input", "STRING", ONE, required=True),
+    Tensor("text_input", "STRING", ONE),
     Tensor("stream", "BOOL", ONE),
     Tensor("sampling_parameters", "STRING", ONE),
     Tensor("exclude_input_in_output", "BOOL", ONE),
@@ -53,7 +55,7 @@ REFUSED_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 # This dialect has no outputs for these.
 _NATIVE_ONLY = {"echo", "return_metrics", "open_session", "session_id", "close_session"} | {
-    *("embed", "dimensions", "normalize", "text_pair", "token_type_ids", "truncate"),
+    *("embed", "dimensions", "normalize", "text_pair", "prompt_name", "token_type_ids", "truncate"),
     *("return_encoder_output", "return_routed_experts"),
 }
 _POOLING_KEYS = {"dimensions": "dimensions", "normalize": "normalize", "use_activation": "normalize"}
@@ -65,6 +67,12 @@ class VllmSettings(Settings):
     REPORT_CUSTOM_METRICS: bool = option(False, Flag(), "Report the `vllm:` metrics")
     disable_log_stats: bool = option(False, Flag(), "Switches them off again")
     enable_lora: bool = option(False, Flag(), "Serve the adapters that `multi_lora.json` names")
+    seed: int | None = option(None, Integer(-(2**63), 2**64 - 1), "Seeds the requests that bring no seed")
+
+    @functools.cached_property
+    def request_seeds(self) -> random.Random:
+        """Like vLLM's one generator, it gives different answers within a run, and the same ones in the next run."""
+        return random.Random(self.seed)
 
 
 def _parse(incoming: Incoming) -> Row:
@@ -73,6 +81,8 @@ def _parse(incoming: Incoming) -> Row:
         return _parse_embedding(incoming)
     if not incoming.frontend.model.generates:
         raise RequestError("embedding_request is required, since this model only encodes")
+    if "text_input" not in inputs:
+        raise RequestError("text_input is required, unless there is an embedding_request")
     stream = bool(inputs.get("stream"))
     echo = not inputs.get("exclude_input_in_output", stream)
     if echo and stream:
@@ -81,7 +91,10 @@ def _parse(incoming: Incoming) -> Row:
     shows_logprobs = "logprobs" in options
     if inputs.get("return_cumulative_logprob"):
         options.setdefault("logprobs", 0)
-    request = Request(inputs["text_input"], SamplingConfig.from_mapping(options), stream)
+    config = SamplingConfig.from_mapping(options)
+    if incoming.settings.seed is not None and config.seed is None and config.beam_width == 1:
+        config = dataclasses.replace(config, seed=incoming.settings.request_seeds.getrandbits(63))
+    request = Request(inputs["text_input"], config, stream)
     wanted = {tensor.name for tensor in _OUTPUTS if inputs.get(f"return_{tensor.name}")} | {"text_output"}
     render = _Renderer(request.sampling_config, wanted, shows_logprobs, incoming.frontend)
     return Row(request, render, {"prompt": "text_input", "images": "image"}, cancel_is_error=stream)
@@ -92,7 +105,7 @@ def _images(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse_embedding(incoming: Incoming) -> Row:
-    """As in the original, `text_input` must be there and is not read."""
+    """As in the original, `text_input` is not read."""
     inputs = incoming.inputs
     asked = json_options(inputs["embedding_request"], "embedding_request")
     pooling = asked.get("pooling_params") or {}
@@ -101,6 +114,8 @@ def _parse_embedding(incoming: Incoming) -> Row:
     given = {name: value for name, value in pooling.items() if value is not None}
     for name in sorted(given.keys() - _POOLING_KEYS.keys()):
         raise RequestError(unknown_name("pooling parameter", name, _POOLING_KEYS))
+    if isinstance(dimensions := given.get("dimensions"), list) and len(dimensions) == 1:
+        given["dimensions"] = dimensions[0]  # NVIDIA's OpenAI frontend wraps it in a list.
     options = {_POOLING_KEYS[name]: value for name, value in given.items()} | {"embed": True} | _images(inputs)
     request = Request(asked["input"], SamplingConfig.from_mapping({**_sampling_keys(incoming), **options}))
 
@@ -145,6 +160,7 @@ def _options(keys: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(extra, dict) or extra.keys() - {"kv_transfer_params"} or "kv_transfer_params" in given:
             raise RequestError(f"extra_args can only bring kv_transfer_params, not {show(extra)}")
         given |= extra
+    given.setdefault("ignore_generation_config", True)
     given["max_tokens"] = keys.get("max_tokens", _DEFAULT_MAX_TOKENS)
     if str(given.pop("use_beam_search", False)).lower() in ("true", "1"):
         given |= {"beam_width": given.pop("best_of", given.get("n")), "n": given.get("n", 1)}

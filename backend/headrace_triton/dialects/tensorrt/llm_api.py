@@ -1,9 +1,16 @@
 """The other model that NVIDIA names `tensorrt_llm`: the one over its LLM API, which takes text."""
 
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
 from headrace.errors import RequestError
+from headrace.kinds import Flag, show
+from headrace.options import option
 from headrace.request import Request, SamplingConfig
 from headrace.result import Result
-from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times, client_names
+from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Settings, Times, client_names
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.core import check_parameters
 from headrace_triton.dialects.tensorrt.phases import refuse_phases
@@ -22,6 +29,9 @@ _INPUTS = (
     *(Tensor(_PREFIX + name, "BOOL", ONE) for name in ("exclude_input_from_output", "return_perf_metrics")),
     *(Tensor(_PREFIX + name, data_type, ONE, option=name) for name, data_type in _OPTION_TYPES.items()),
     Tensor(f"{_PREFIX}stop", "STRING", ANY, option="stop"),
+    Tensor("lora_id", "UINT64", ONE),
+    Tensor("lora_path", "STRING", ONE),
+    Tensor("lora_ckpt_source", "STRING", ONE),
     *(Tensor(f"return_{name}", "BOOL", ONE) for name in ("cumulative_logprob", "weight_version")),
     *(
         tensor
@@ -36,6 +46,7 @@ _OUTPUTS = (
     *(tensor for tensor in PERFORMANCE_OUTPUTS if tensor.name != "kv_cache_reused_blocks"),
 )
 _DEFAULTS = {
+    "ignore_generation_config": True,
     "max_tokens": 32,
     "temperature": 1.0,
     "top_k": 0,
@@ -46,6 +57,22 @@ _DEFAULTS = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class LlmApiSettings(Settings):
+    enable_lora: bool = option(False, Flag(), "Let a request's `lora_path` name any adapter on the server")
+
+
+def _adapter_path(inputs: Mapping[str, Any]) -> str | None:
+    """The id and the name must come with a path, but the folder's content is what identifies an adapter."""
+    if (source := inputs.get("lora_ckpt_source", "hf")) != "hf":
+        raise RequestError(f"lora_ckpt_source is {show(source)}, but only hf is supported")
+    if not inputs.keys() & {"lora_id", "lora_path"}:
+        return None
+    if not inputs.keys() >= {"lora_id", "lora_name", "lora_path"} or not inputs["lora_path"]:
+        raise RequestError("lora_id, lora_name and lora_path must be given together")
+    return os.path.abspath(inputs["lora_path"])
+
+
 def _parse(incoming: Incoming) -> Row:
     inputs = incoming.inputs
     check_parameters(incoming.parameters, [tensor.name for tensor in _INPUTS])
@@ -53,6 +80,9 @@ def _parse(incoming: Incoming) -> Row:
     if len(inputs["text_input"]) != 1:
         raise RequestError(f"text_input must have 1 element, not {len(inputs['text_input'])}")
     options, names = direct_options(_INPUTS, inputs)
+    if path := _adapter_path(inputs):
+        options["lora_name"] = path
+        names["lora_name"] = "lora_path"
     options["echo"] = not inputs.get(f"{_PREFIX}exclude_input_from_output")
     options |= {"return_all_generated_tokens": True, "logprobs": 0 if inputs.get("return_cumulative_logprob") else None}
     if options.get("top_p") == 0 or not options.keys() & {"temperature", "top_k", "top_p"}:
@@ -89,4 +119,4 @@ def _block_figures(result: Result) -> dict[str, float]:
     return {**figures, "kv_cache_reused_block": reused, "kv_cache_missed_block": missed, "kv_cache_hit_rate": rate}
 
 
-LLM_API = Dialect("llm_api", _INPUTS, _OUTPUTS, _parse, stop_input="stop", stop_is_error=True)
+LLM_API = Dialect("llm_api", _INPUTS, _OUTPUTS, _parse, settings=LlmApiSettings, stop_input="stop", stop_is_error=True)

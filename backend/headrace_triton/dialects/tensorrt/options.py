@@ -23,6 +23,7 @@ INDIRECT_NAMES = {
 """The inputs behind options that are not a copy of one."""
 
 _DEFAULTS = {
+    "ignore_generation_config": True,
     "end_id": -1,
     "temperature": 1.0,
     "repetition_penalty": 1.0,
@@ -53,6 +54,9 @@ def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settin
         "echo": not (streaming or inputs.get("exclude_input_in_output", settings.exclude_input_in_output)),
         "skip_special_tokens": settings.skip_special_tokens,
     }
+    if "encoder_input_features" in given:
+        # The engine takes a square spectrogram to have its mel bins first, and this tensor has its frames first.
+        given["encoder_input_features"] = np.transpose(given["encoder_input_features"])
     options = _DEFAULTS | SamplingConfig.normalise(given)
     options = (
         _for_beams(options, settings, streaming)
