@@ -52,8 +52,10 @@ perf-analyzer: $(BIN)/perf_analyzer
 	$(BIN)/pip install --constraint constraints.txt --editable '.[server]'
 	@touch $@
 
+# The tests read real chat templates from trl's wheel and never import it, so its dependencies are left out.
 .venv/.dev: .venv/.server
 	$(BIN)/pip install --constraint constraints.txt --editable '.[server,dev]'
+	$(BIN)/pip install --constraint constraints.txt --no-deps trl
 	@touch $@
 
 # OpenVINO's exporter needs an older transformers, and its own dependencies would bring another torch.
