@@ -32,6 +32,8 @@ class AttentionPlan:
     def of(cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool, shard: Shard = WHOLE) -> Self:
         windows, sinks = _windows(spec, config), config.sink_token_length
         length = _length(spec, config, windows)
+        if config.disable_sliding_window:
+            length = _within_sliding_window(spec, config, length)
         windows = tuple(window if window and window < length else None for window in windows)
         if smallest := min(filter(None, windows), default=None):
             if sinks >= smallest:
@@ -72,6 +74,17 @@ def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...
     widest = (spec.default_length or spec.positions) if config.sink_token_length else None
     pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.layers)
     return tuple(min(filter(None, (*pair, widest)), default=None) for pair in pairs)
+
+
+def _within_sliding_window(spec: DecoderSpec, config: ExecutorConfig, length: int) -> int:
+    """The longest context in which the checkpoint's own window hides nothing."""
+    window = min(filter(None, spec.sliding_windows), default=length)
+    if (config.max_model_len or 0) > window:
+        raise StartupError(
+            f"max_model_len is {config.max_model_len}, but disable_sliding_window limits the context to the "
+            f"model's window of {window} tokens"
+        )
+    return min(length, window)
 
 
 def _length(spec: DecoderSpec, config: ExecutorConfig, windows: tuple[int | None, ...]) -> int:
