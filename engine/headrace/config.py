@@ -96,7 +96,7 @@ class ExecutorConfig(Options):
     iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
     request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")
 
-    trust_remote_code: bool = option(False, Flag(), "Run the Python files of a checkpoint that transformers lacks")
+    trust_remote_code: bool = option(False, Flag(), "Run the checkpoint's own Python files, which its auto_map names")
     allow_pickle: bool = option(False, Flag(), "Read pickled weights and adapters, where there are no safetensors")
     gpu_weights_percent: float = option(
         1.0, Number(0, 1), "On a GPU, the share of the layers' matrices that stays there. Each step copies in the rest"

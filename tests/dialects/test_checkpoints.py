@@ -1,20 +1,31 @@
 """Quantised checkpoints, streamed weights and the less common families, through Triton."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
-from support.checkpoints import assert_greedy, random_ids, write_tiny
+from support.checkpoints import assert_close, assert_greedy, edit_json, random_ids, reference_logits, write_tiny
 from support.formats import write_quantised
 from support.serving import Server, joined, rows
+from support.shrinking import write_shrunk
+from support.variants import (
+    DENSE_SPARSITY,
+    SHORT_CONTEXT,
+    write_bidirectional_embedder,
+    write_llama_with_own_code,
+    write_phi4_mini,
+)
 
 pytestmark = pytest.mark.slow
 
 PROMPT, COUNT = random_ids(30, seed=0), 6
 
 
-def answer_of(server):
-    native = server.generate(input_ids=PROMPT, max_tokens=COUNT, ignore_eos=True)["output_ids"]
-    tensors = rows(input_ids=PROMPT, input_lengths=len(PROMPT), request_output_len=COUNT, end_id=-1)
+def answer_of(server, prompt=PROMPT):
+    native = server.generate(input_ids=prompt, max_tokens=COUNT, ignore_eos=True)["output_ids"]
+    tensors = rows(input_ids=prompt, input_lengths=len(prompt), request_output_len=COUNT, end_id=-1)
     assert joined(server.call("tensorrt_llm", **tensors).rest(), "output_ids")[-COUNT:] == native
     return native
 
@@ -42,3 +53,35 @@ def test_streamed_experts_and_their_record(tmp_path):
         server.operate("start_expert_record")
         server.generate(input_ids=PROMPT[:9], max_tokens=1)
         assert list(map(sum, server.operate("stop_expert_record")["tokens"])) == [2 * 9] * 2
+
+
+def test_an_embedder_that_is_not_causal(tmp_path):
+    text = "A channel brings water to the wheel."
+    wanted = write_bidirectional_embedder(tmp_path).encode(text)
+    with Server(tmp_path / "embedder") as server:
+        assert_close(server.generate(text_input=text)["embedding"], wanted)
+        answer = server.generate("vllm_model", text_input="", embedding_request=json.dumps({"input": text}))
+        assert_close(json.loads(answer["text_output"]), wanted)
+
+
+def test_phi4_minis_shape_with_a_long_context_and_dense_sparsity(tmp_path):
+    original = write_phi4_mini(tmp_path / "original")
+    folder = shutil.copytree(original, tmp_path / "sparse")
+    edit_json(folder / "config.json", quantization_config=DENSE_SPARSITY)
+    prompt = random_ids(3 * SHORT_CONTEXT, seed=0)
+    with Server(folder, "--max-model-len=8192", "--max-num-tokens=32", "--max-batch-size=4") as server:
+        assert_greedy(original, prompt, answer_of(server, prompt))
+
+
+@pytest.mark.sweep
+def test_a_known_type_with_its_own_code(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    with Server(write_llama_with_own_code(tmp_path / "own"), "--trust-remote-code") as server:
+        answer = answer_of(server)
+    assert reference_logits(tiny, PROMPT, answer).argmin(1).tolist() == answer
+
+
+@pytest.mark.sweep
+def test_a_type_whose_config_lacks_the_usual_keys(tmp_path):
+    with Server(write_shrunk(tmp_path, "ergo")) as server:
+        assert_greedy(tmp_path, PROMPT, answer_of(server))

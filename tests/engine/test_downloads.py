@@ -79,6 +79,16 @@ def test_a_mirror_completes_a_partly_cached_model_which_then_opens_without_it(ti
     assert set(unreachable.stdout.split()) == set(wanted), unreachable.stderr
 
 
+def test_the_files_that_a_config_names_are_downloaded(tiny, tmp_path):
+    named = {"transformers_weights": "own.safetensors.index.json", "configuration_files": ["config.4.0.0.json"]}
+    config = json.dumps(json.loads((tiny / "config.json").read_text()) | named).encode()
+    wanted = {"config.json": config, "config.4.0.0.json": config, "own-1.safetensors": b"1"}
+    wanted["own.safetensors.index.json"] = b'{"weight_map": {"lm_head.weight": "own-1.safetensors"}}'
+    with serving(mirror_of({**wanted, "model.safetensors": b"2"})) as environment:
+        listed = python("-c", LIST_FILES, HF_HUB_CACHE=tmp_path, **environment)
+    assert set(listed.stdout.split()) == set(wanted), listed.stderr
+
+
 def test_pickles_and_code_are_downloaded_only_when_allowed(tiny, tmp_path):
     files = {"config.json": (tiny / "config.json").read_bytes(), "pytorch_model.bin": b"2", "modeling.py": b"3"}
     with serving(mirror_of(files)) as environment:

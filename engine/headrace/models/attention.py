@@ -36,6 +36,10 @@ class AttentionPlan:
             length = _within_sliding_window(spec, config, length)
         windows = tuple(window if window and window < length else None for window in windows)
         if smallest := min(filter(None, windows), default=None):
+            if not spec.causal:
+                raise StartupError(
+                    f"is_causal false cannot go with a sliding_window; set max_model_len to at most {smallest}"
+                )
             if sinks >= smallest:
                 raise StartupError(f"sink_token_length is {sinks}; it must be below the window of {smallest} tokens")
             if trees and smallest - sinks <= MOST_TREE_NODES:

@@ -12,8 +12,11 @@ _T5_LONGEST = 2**14  # its positions are relative, and set no limit
 
 
 def _bert(config: Any, classifier: tuple[str, str] = ("pooler.dense", "classifier"), offset: int = 0) -> DecoderSpec:
-    if config.is_decoder or getattr(config, "position_embedding_type", "absolute") != "absolute":
-        raise StartupError(f"{config.model_type} is supported only as an encoder with absolute positions")
+    for key, supported in (("is_decoder", False), ("is_causal", False), ("position_embedding_type", "absolute")):
+        if (value := getattr(config, key, supported)) != supported:
+            raise StartupError(
+                f"{key} is {value!r}, but {config.model_type} is supported only as an encoder with absolute positions"
+            )
     head_dim = config.hidden_size // config.num_attention_heads
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     names = Names(
@@ -41,7 +44,7 @@ def _bert(config: Any, classifier: tuple[str, str] = ("pooler.dense", "classifie
         kv_heads=config.num_attention_heads,
         head_dim=head_dim,
         positions=config.max_position_embeddings - offset,
-        activation=activation_of(config.hidden_act),
+        activation=activation_of(config, "hidden_act"),
         norm_eps=config.layer_norm_eps,
         tied_embeddings=True,
         attention_scales=(head_dim**-0.5,) * config.num_hidden_layers,
@@ -92,7 +95,7 @@ def _t5_side(config: Any, side: str, layers: int) -> DecoderSpec:
         kv_heads=config.num_heads,
         head_dim=config.d_kv,
         positions=_T5_LONGEST,
-        activation=activation_of(config.dense_act_fn),
+        activation=activation_of(config, "dense_act_fn"),
         norm_eps=config.layer_norm_epsilon,
         tied_embeddings=True,
         attention_scales=(1.0,) * layers,
@@ -137,7 +140,7 @@ def _bart_side(config: Any, side: str, positions: int, **norms: Any) -> DecoderS
         kv_heads=heads,
         head_dim=config.d_model // heads,
         positions=positions,
-        activation=activation_of(config.activation_function),
+        activation=activation_of(config, "activation_function"),
         norm_eps=1e-5,
         tied_embeddings=config.tie_word_embeddings,
         attention_scales=((config.d_model // heads) ** -0.5,) * layers,

@@ -19,9 +19,29 @@ def _rotary_positions(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
+def longrope_threshold(config: Any) -> int | None:
+    """Returns the length past which LongRoPE changes to its long factors, if the model has them."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [one for one in rope.values() if isinstance(one, dict)] or [rope]
+    lengths = [one["original_max_position_embeddings"] for one in by_layer_type if one.get("rope_type") == "longrope"]
+    return min(lengths, default=None)
+
+
+def _declared(config: Any, name: str) -> Any:
+    """Returns None for a key that the family's config class lacks, since transformers' layers ignore such a key."""
+    return getattr(config, name) if name in config.__dataclass_fields__ else None
+
+
+def _is_causal(config: Any) -> bool:
+    is_causal = getattr(config, "is_causal", True)
+    if not isinstance(is_causal, bool):
+        raise ValueError(f"is_causal must be true or false, not {is_causal!r}")
+    return is_causal
+
+
 def _llama(config: Any) -> DecoderSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    attention_bias = getattr(config, "attention_bias", False)
+    attention_bias = bool(_declared(config, "attention_bias"))
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden=config.hidden_size,
@@ -31,14 +51,19 @@ def _llama(config: Any) -> DecoderSpec:
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         positions=_rotary_positions(config),
-        activation=activation_of(getattr(config, "hidden_activation", None) or config.hidden_act),
+        # LongRoPE turns all positions differently in a longer context, so that must be asked for.
+        default_length=longrope_threshold(config),
+        activation=activation_of(
+            config, "hidden_activation" if _declared(config, "hidden_activation") else "hidden_act"
+        ),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         attention_scales=(head_dim**-0.5,) * config.num_hidden_layers,
         rope_config=config,
         qkv_bias=attention_bias,
         attention_out_bias=attention_bias,
-        mlp_bias=getattr(config, "mlp_bias", False),
+        mlp_bias=bool(_declared(config, "mlp_bias")),
+        causal=_is_causal(config),
     )
 
 
@@ -47,7 +72,17 @@ def _mistral(config: Any) -> DecoderSpec:
 
 
 def _windows_by_type(config: Any) -> tuple[int | None, ...]:
-    return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
+    windows = {"full_attention": None}
+    if config.sliding_window is not None:
+        windows["sliding_attention"] = config.sliding_window
+    if unknown := sorted(set(config.layer_types) - windows.keys()):
+        raise ValueError(f"layer_types has {unknown[0]}, but with this sliding_window may have only {list(windows)}")
+    return tuple(windows[kind] for kind in config.layer_types)
+
+
+def _ministral(config: Any) -> DecoderSpec:
+    """transformers also reads a `mistral` config as this type if it has `layer_types`."""
+    return replace(_llama(config), sliding_windows=_windows_by_type(config))
 
 
 def _qwen2(config: Any) -> DecoderSpec:
@@ -72,7 +107,7 @@ def _gpt2(config: Any) -> DecoderSpec:
         kv_heads=config.n_head,
         head_dim=head_dim,
         positions=config.n_positions,
-        activation=activation_of(config.activation_function),
+        activation=activation_of(config, "activation_function"),
         norm_eps=config.layer_norm_epsilon,
         tied_embeddings=config.tie_word_embeddings,
         attention_scales=tuple(scale / (layer + 1 if by_layer else 1) for layer in range(config.n_layer)),
@@ -95,15 +130,13 @@ def _gpt2(config: Any) -> DecoderSpec:
         qkv_bias=True,
         attention_out_bias=True,
         mlp_bias=True,
+        causal=_is_causal(config),
     )
 
 
 def _phi3(config: Any) -> DecoderSpec:
-    rope = config.rope_parameters
-    # LongRoPE turns all positions differently in a longer context, so that must be asked for.
-    length = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
     names = Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
-    return replace(_mistral(config), names=names, default_length=length)
+    return replace(_mistral(config), names=names)
 
 
 def _gemma2(config: Any) -> DecoderSpec:
@@ -179,6 +212,10 @@ def _language_model(config: Any, sees_images: bool = True) -> DecoderSpec:
     if (family := config.text_config.model_type) not in FAMILIES:
         raise NotNativeError(f"the language model of type {family!r} is not supported under {config.model_type}")
     spec = FAMILIES[family](config.text_config)
+    if not (spec.causal and _is_causal(config)):
+        raise NotNativeError(f"is_causal false is not supported under {config.model_type}")
+    # transformers puts a plain head on the language model's layers, without that family's scale or cap.
+    spec = replace(spec, logit_scale=1.0, logit_cap=0.0)
     names = replace(spec.names, prefixes=("model.text_model.", "language_model.model.", "model.language_model."))
     tied = spec.tied_embeddings or config.tie_word_embeddings
     return replace(spec, names=names, tied_embeddings=tied, sees_images=sees_images)
@@ -191,6 +228,7 @@ FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "granite": _granite,
     "granitemoe": _granite_moe,
     "llama": _llama,
+    "ministral": _ministral,
     "mistral": _mistral,
     "mixtral": _mixtral,
     "phi3": _phi3,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from headrace.models.support import check_supported
 
 logger = logging.getLogger(__name__)
 
-_INDEX, _PICKLE_INDEX = "model.safetensors.index.json", "pytorch_model.bin.index.json"
+_INDEX_ENDING = ".safetensors.index.json"
+_INDEX = f"model{_INDEX_ENDING}"
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
 _HEADS = ["medusa_lm_head.safetensors", "model.safetensors"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = (
@@ -26,7 +29,7 @@ _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat
 _SMALL_FILES = [
     *_TOKENIZER_FILES,
     *_TEMPLATE_FILES,
-    *("config.json", "generation_config.json", _INDEX, _PICKLE_INDEX),
+    *("config.json", "config.[0-9]*.json", "generation_config.json", "adapter_config.json", _INDEX, _PICKLE_INDEX),
     *("preprocessor_config.json", "processor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *(f"*_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
@@ -45,11 +48,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
+    path = _weights_or_index(folder, pickled)
+    if path.suffix != ".json" or not path.exists():
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise StartupError(f"{path} must have a weight_map from the names of tensors to the names of files")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _weights_or_index(folder: Path, pickled: bool) -> Path:
+    """Returns the file that transformers would open first."""
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        path = Path(str(named))
+        if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX_ENDING)):
+            raise StartupError(f"transformers_weights must name safetensors or their index in {folder}, not {named!r}")
+        return folder / path
     single = folder / ("pytorch_model.bin" if pickled else "model.safetensors")
     index = folder / (_PICKLE_INDEX if pickled else _INDEX)
-    if single.exists() or not index.exists():
-        return [single]
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    return index if index.exists() and not single.exists() else single
 
 
 def stamp_of(paths: Iterable[Path]) -> object:
@@ -65,7 +82,8 @@ def stamp_of(paths: Iterable[Path]) -> object:
 def checkpoint_files(folder: Path, with_code: bool) -> list[Path]:
     """The files of a checkpoint's folder that an engine reads."""
     is_pickled = not all(map(Path.exists, weight_files(folder)))
-    return _matching(folder, _SMALL_FILES, with_code) + weight_files(folder, is_pickled)
+    weights = [_weights_or_index(folder, is_pickled), *weight_files(folder, is_pickled)]
+    return list(dict.fromkeys(_matching(folder, _SMALL_FILES, with_code) + weights))
 
 
 def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
@@ -108,7 +126,7 @@ def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConf
 
 
 def _absent_weights(folder: Path, pickled: bool) -> list[str]:
-    return [path.name for path in weight_files(folder, pickled) if not path.exists()]
+    return [os.path.relpath(path, folder) for path in weight_files(folder, pickled) if not path.exists()]
 
 
 def _download_weights(model: str, snapshot: Path, allow_pickle: bool) -> None:
@@ -118,6 +136,8 @@ def _download_weights(model: str, snapshot: Path, allow_pickle: bool) -> None:
         return  # The cached pickles serve, since the hub cannot say whether it has safetensors.
     logger.info("downloading %s", model)
     # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
+    if named_index := [name for name in _absent_weights(snapshot, pickled=False) if name.endswith(_INDEX_ENDING)]:
+        download_if_present(model, snapshot.name, named_index)
     download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=False))
     if allow_pickle and _absent_weights(snapshot, pickled=False):
         download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=True))

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's config through transformers, and opens its weights."""
+"""Opens a checkpoint: chooses the layers that will run it, and opens its weights and its other files."""
 
 import copy
 import functools
@@ -9,20 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from headrace.config import STORED_FORMATS, ExecutorConfig
 from headrace.core.model_info import PoolingInfo
 from headrace.errors import StartupError
-from headrace.models import positions
+from headrace.models.configs import describe_decoder as describe_decoder
+from headrace.models.configs import read_config_file
 from headrace.models.families import FAMILIES
-from headrace.models.files import find_checkpoint, read_json, stamp_of, weight_files
+from headrace.models.files import find_checkpoint, stamp_of, weight_files
 from headrace.models.generation import Generation, read_generation
 from headrace.models.loader import stored_name
 from headrace.models.pooling import read_pooling, trained_length
+from headrace.models.quantisation_config import quantisation_of
 from headrace.models.quantised import Dequantised
 from headrace.models.spec import DecoderSpec, NotNativeError
-from headrace.models.support import NATIVE, check_supported, only_encodes
+from headrace.models.support import NATIVE, check_supported, own_classes, unsupported
 from headrace.models.tokenizer import open_tokenizer
 from headrace.models.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
 from headrace.text.tokenizer_info import TokenizerInfo
@@ -48,6 +49,11 @@ class Model:
 
 def open_model(model: str, config: ExecutorConfig) -> Model:
     folder = find_checkpoint(model, config.revision, config)
+    if (folder / "adapter_config.json").exists():
+        raise StartupError(
+            f"{folder} has an adapter_config.json beside its weights, which transformers would apply to every request; "
+            "move the adapter to a folder of its own, and serve it with the option lora"
+        )
     is_pickled = not all(map(Path.exists, weight_files(folder)))
     paths = weight_files(folder, is_pickled)
     stamp = stamp_of(paths)
@@ -59,7 +65,7 @@ def open_model(model: str, config: ExecutorConfig) -> Model:
             )
         return unpickled(paths) if is_pickled else SafetensorsWeights(paths)
 
-    return _open(read_json(folder / "config.json"), open_weights, folder, config)
+    return _open(read_config_file(folder), open_weights, folder, config)
 
 
 def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: ExecutorConfig) -> Model:
@@ -68,14 +74,15 @@ def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: Execu
         raise StartupError(f"the model's config must be a transformers config or a mapping, not {type(described)}")
     if config.revision:
         raise StartupError(f"revision {config.revision!r} applies to hub models, and this one is in memory")
-    check_supported(described)
     return _open(dict(described), functools.partial(MemoryWeights, copy.copy(tensors)), None, config)
 
 
 def _open(
     described: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: ExecutorConfig
 ) -> Model:
-    quantisation = described.pop("quantization_config", None)
+    check_supported(described)
+    quantisation = quantisation_of(described)
+    described.pop("quantization_config", None)
 
     def reopen() -> Checkpoint:
         return Dequantised(open_stored(), quantisation) if quantisation else open_stored()
@@ -83,20 +90,15 @@ def _open(
     weights = reopen()
     if config.quantization in STORED_FORMATS and config.quantization != getattr(weights, "method", None):
         raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
-    try:
-        spec, module = describe_decoder(described, folder / "config.json" if folder else "the config"), None
+    spec, module = _choose_layers(described, weights, folder, config)
+    if module is None:
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
         dtype = weights.read(embedding, (spec.vocab_size, spec.hidden)).dtype
-    except NotNativeError as error:
-        if described["model_type"] in NATIVE.keys() - FAMILIES.keys():
-            raise
-        from headrace.models.adoption import adopt  # imports transformers' modelling code, which is slow
-
-        spec, module = adopt(described, weights, folder, config.trust_remote_code)
-        logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", error)
-        weights, dtype = MemoryWeights(module.state_dict()), module.dtype
+    else:
+        weights = MemoryWeights(module.state_dict())
+        dtype = module.dtype
     if not spec.causal:
-        spec = replace(spec, default_length=trained_length(folder, spec))
+        spec = replace(spec, default_length=min(trained_length(folder, spec), spec.default_length or spec.positions))
 
     tokenizer, tokenizer_eos = open_tokenizer(folder, config)
     return Model(
@@ -113,17 +115,38 @@ def _open(
     )
 
 
-def describe_decoder(described: dict[str, Any], source: object = "the config") -> DecoderSpec:
-    if (family := described["model_type"]) not in NATIVE:
-        raise NotNativeError(f"Headrace has no layers of its own for {family}")
+def _choose_layers(
+    described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: ExecutorConfig
+) -> tuple[DecoderSpec, Any]:
+    """Returns the model's description, and transformers' module if Headrace's own layers cannot run it."""
+    family = described["model_type"]
+    has_own_code = bool(own_classes(described))
+    is_decoder = family in FAMILIES or family not in NATIVE
+    # transformers prefers a checkpoint's code to its own class for the same type, but only if that code is trusted.
+    runs_own_code = has_own_code and config.trust_remote_code
+    advice = f"without trust_remote_code, the built-in layers for {family} run instead"
+    if runs_own_code:
+        reason = "auto_map names the checkpoint's own code"
+        if not is_decoder:
+            raise StartupError(f"{reason}, which can run only for a causal language model; {advice}")
+    else:
+        if has_own_code:
+            logger.info("the code that auto_map names is not run, since trust_remote_code is off")
+        try:
+            return describe_decoder(described, folder / "config.json" if folder else "the config"), None
+        except NotNativeError as error:
+            if not is_decoder:
+                raise
+            reason = str(error)
+
+    from headrace.models.adoption import adopt  # This imports transformers' modelling code, which is slow.
+
     try:
-        spec = NATIVE[family](AutoConfig.for_model(**copy.deepcopy(described)))
-        for kind in set(spec.rope_kinds) if spec.rope_config else ():
-            positions.frequencies(spec, spec.positions, kind)
-    except StartupError:
-        raise
-    except Exception as error:  # transformers checks a config with errors of many types
-        raise StartupError(f"cannot use {source}: {' '.join(str(error).split())}") from None
-    if spec.query_heads % spec.kv_heads or spec.head_dim % 2:
-        raise StartupError(f"cannot use {source}: KV heads must divide the query heads, and head_dim must be even")
-    return replace(spec, generates=not only_encodes(described))
+        spec, module = adopt(described, weights, folder, config)
+    except NotNativeError as error:
+        if family not in NATIVE:
+            raise unsupported(described, str(error)) from None
+        refusal = f"{reason}, and this {family} model cannot run through transformers, since {error}"
+        raise StartupError(f"{refusal}; {advice}" if runs_own_code else refusal) from None
+    logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", reason)
+    return spec, module

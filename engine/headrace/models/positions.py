@@ -14,7 +14,7 @@ def frequencies(spec: DecoderSpec, length: int, kind: str | None = None) -> tupl
     rope = spec.rope_config.rope_parameters[kind] if kind else spec.rope_config.rope_parameters
     scaling = rope.get("rope_type", "default")
     if scaling not in _SCALINGS:
-        raise NotNativeError(f"the RoPE scaling {scaling!r} is not supported; these are: {', '.join(_SCALINGS)}")
+        raise NotNativeError(f"rope_parameters has the type {scaling!r}; these are supported: {', '.join(_SCALINGS)}")
     if rope.get("partial_rotary_factor", 1) != 1:
         raise NotNativeError(f"partial_rotary_factor is {rope['partial_rotary_factor']}; only 1 is supported")
     if scaling == "default":

@@ -84,7 +84,7 @@ class Dequantised(Checkpoint):
 
     def _by_groups(self, module: str, codes: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
         """Takes and gives [inputs, outputs]."""
-        size, scales = self._settings.get("group_size", -1), self._source.stored(f"{module}.scales").float()
+        size, scales = self._settings.get("group_size", 128), self._source.stored(f"{module}.scales").float()
         groups = self._optional(f"{module}.g_idx")
         groups = torch.arange(len(codes)) // (size if size > 0 else len(codes)) if groups is None else groups.long()
         if scales.shape != zeros.shape or len(scales) != groups.max() + 1:
@@ -101,7 +101,8 @@ class Dequantised(Checkpoint):
     def _gptq(self, module: str, words: torch.Tensor) -> torch.Tensor:
         bits, version = self._settings["bits"], self._settings.get("checkpoint_format") or self._settings.get("format")
         # The first version stores each zero less one.
-        zeros = _unpacked(self._source.stored(f"{module}.qzeros"), bits) + (version != "gptq_v2") & 2**bits - 1
+        offset = 0 if str(version).lower() == "gptq_v2" else 1
+        zeros = (_unpacked(self._source.stored(f"{module}.qzeros"), bits) + offset) % 2**bits
         return self._by_groups(module, _unpacked(words.T, bits).T, zeros)
 
     def _packed(self, module: str, words: torch.Tensor) -> torch.Tensor:

@@ -145,7 +145,8 @@ _ACTIVATIONS = (
 )
 
 
-def activation_of(name: str) -> str:
+def activation_of(config: Any, key: str) -> str:
+    name = getattr(config, key)
     if name not in _ACTIVATIONS:
-        raise NotNativeError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+        raise NotNativeError(f"{key} {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]

@@ -44,10 +44,11 @@ class Checkpoint(ABC):
     def _load(self, name: str) -> torch.Tensor: ...
 
     def stored(self, name: str) -> torch.Tensor:
-        """Of any type and shape."""
+        """Returns a tensor of any type and shape. No kernel takes float64, so that is narrowed."""
         if name not in self._entries:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
-        return self._load(name)
+        tensor = self._load(name)
+        return tensor.float() if tensor.dtype == torch.float64 else tensor
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         check_dtype(name, tensor := self.stored(name))

@@ -1,0 +1,249 @@
+"""Each key of each native family's config is changed in turn. Headrace follows transformers, or refuses by name."""
+
+import copy
+import dataclasses
+import json
+import logging
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig
+
+from headrace import ExecutorConfig, StartupError
+from headrace.models import config_keys
+from headrace.models.configs import describe_decoder
+from headrace.models.encoder_families import ENCODER_DECODERS, ENCODERS
+from headrace.models.families import WITH_VISION
+from headrace.models.loading import open_model
+from headrace.models.spec import NotNativeError
+from headrace.models.support import NATIVE
+from support.checkpoints import assert_close, logits_of, random_ids
+from support.encoders import random_rows
+from support.library import open_executor
+from support.shrinking import scramble
+
+PROMPT = random_ids(40, seed=0, vocabulary=90)
+TOKENS = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LAYERS = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = TOKENS | LAYERS | {"num_key_value_heads": 2, "max_position_embeddings": 64}
+GEMMA = DECODER | {"head_dim": 8, "sliding_window": 12, "query_pre_attn_scalar": 8}
+GRANITE = DECODER | {"logits_scaling": 2.0, "residual_multiplier": 0.5}
+QWEN = DECODER | {"head_dim": 8, "use_sliding_window": True, "sliding_window": 12}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+TOWER = {"vision_config": LAYERS | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4}}
+BART = TOKENS | {"d_model": 32, "decoder_start_token_id": 1}
+for side in ("encoder", "decoder"):
+    BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 40}
+BASES = {
+    **dict.fromkeys(("llama", "mistral", "phi3"), DECODER),
+    **dict.fromkeys(("qwen2", "qwen3"), QWEN | {"max_window_layers": 1}),
+    **dict.fromkeys(ENCODERS, TOKENS | LAYERS | {"max_position_embeddings": 64}),
+    "ministral": DECODER | {"head_dim": 8, "sliding_window": 12},
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2},
+    "gpt2": TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | EXPERTS,
+    "mixtral": DECODER | EXPERTS,
+    "qwen3_moe": QWEN | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma3": TOWER | {"text_config": GEMMA | {"sliding_window_pattern": 2}, "mm_tokens_per_image": 4},
+    "llava": TOWER | {"text_config": GRANITE | {"model_type": "granite"}},
+    **dict.fromkeys(("idefics3", "smolvlm"), TOWER | {"text_config": DECODER, "pad_token_id": 0}),
+    "bart": BART | {"max_position_embeddings": 64},
+    "whisper": BART | {"num_mel_bins": 8, "max_source_positions": 32, "begin_suppress_tokens": None},
+    "t5": TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 1},
+}
+
+ACTIVATIONS = ["relu", "gelu", "gelu_new", "silu", "quick_gelu"]
+ORIGINAL = {"original_max_position_embeddings": 16}
+ROPES = [
+    {"rope_type": "default", "rope_theta": 50.0},
+    {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "dynamic", "factor": 3.0},
+    {"rope_type": "yarn", "factor": 4.0, "beta_fast": 2.0, "attention_factor": 1.5, "truncate": False, **ORIGINAL},
+    {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, **ORIGINAL},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+]
+# These keys are tried on every family, since transformers also reads keys that a config class does not declare.
+UNDECLARED = {
+    "is_causal": [False, True, None],
+    "head_dim": [16],
+    "sliding_window": [7, None],
+    "layer_types": [["sliding_attention", "full_attention"], ["full_attention", "chunked_attention"]],
+    "attention_bias": [True],
+    "mlp_bias": [True],
+    "hidden_activation": ["relu"],
+    "rope_theta": [50.0],
+    "rope_scaling": [{"type": "linear", "factor": 3.0}],
+    "partial_rotary_factor": [0.5],
+    "per_layer_config": [{"1": {"rms_norm_eps": 0.5}}],
+    "a_key_of_some_trainer": [3],
+}
+# These are for keys whose type or default suggests no other value, or too few.
+VALUES = {
+    **dict.fromkeys(("hidden_act", "activation_function", "projector_hidden_act"), ACTIVATIONS),
+    **UNDECLARED,
+    "final_logit_softcapping": [0.5, None],
+    "attn_logit_softcapping": [0.5, None],
+    "suppress_tokens": [[5]],
+    "begin_suppress_tokens": [[5]],
+    "hidden_activation": ACTIVATIONS,
+    "rope_parameters": ROPES,
+    "feed_forward_proj": ["gated-gelu", "gated-silu", "gelu"],
+    "transformers_version": ["4.40.0"],
+    "dtype": ["bfloat16"],
+    "id2label": [{"0": "only"}],
+    "label2id": [{"a": 0, "b": 1}],
+    "problem_type": ["regression"],
+    "n_inner": [24],
+    "num_decoder_layers": [2],
+    "relative_attention_max_distance": [20],
+    "mlp_only_layers": [[0]],
+    "classifier_dropout": [0.5],
+    "summary_type": ["mean"],
+    "summary_activation": ["tanh"],
+    "use_bidirectional_attention": [True],
+    "vision_feature_select_strategy": ["full"],
+    "vision_feature_layer": [-1],
+}
+# All families together take two minutes, so the others run under `make test-sweep`.
+IN_EVERY_RUN = ("llama", "qwen2", "bert", "t5")
+NOT_CHANGED = ("architectures", "text_config", "vision_config")
+
+
+def other_values(key, value):
+    if key in VALUES:
+        return VALUES[key]
+    if isinstance(value, bool):
+        return [not value]
+    if key.endswith(("_token_id", "_token_index")):
+        return [95]
+    if isinstance(value, int):
+        return [2 * value or 4]
+    assert isinstance(value, float), f"VALUES needs another value for {key}, which is {value!r}"
+    return [value / 2 + 0.3]
+
+
+def changes_of(config):
+    keys = [field.name for field in dataclasses.fields(config) if field.name not in NOT_CHANGED]
+    for key in dict.fromkeys([*keys, *UNDECLARED]):
+        for value in other_values(key, getattr(config, key, None)):
+            yield key, value
+
+
+def changed_configs(family):
+    """Yields each key with the whole config.json in which it is changed."""
+    base = {"model_type": family, **BASES[family]}
+    config = AutoConfig.for_model(**copy.deepcopy(base))
+    yield "model_type", base
+    for key, value in changes_of(config):
+        yield key, base | {key: value}
+    if family in WITH_VISION:
+        for key, value in changes_of(config.text_config):
+            yield key, base | {"text_config": base["text_config"] | {key: value}}
+
+
+def auto_class(family):
+    if family in WITH_VISION:
+        return transformers.AutoModelForImageTextToText
+    if family in ENCODERS:
+        return transformers.AutoModelForSequenceClassification
+    if family == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
+    return transformers.AutoModelForSeq2SeqLM if family in ENCODER_DECODERS else transformers.AutoModelForCausalLM
+
+
+@torch.no_grad()
+def reference_outputs(folder, described):
+    """Writes weights that fit the config, and returns what transformers then computes from the folder."""
+    family = described["model_type"]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(described))
+    model = auto_class(family).from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    scramble(model).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(described | {"architectures": [type(model).__name__]}))
+    model = auto_class(family).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    inputs = {"input_ids": torch.tensor([PROMPT])}
+    if family == "whisper":
+        inputs = {"input_features": torch.from_numpy(features_for(described))[None]}
+    if family in ENCODER_DECODERS:
+        inputs["decoder_input_ids"] = torch.tensor([[described["decoder_start_token_id"], *PROMPT]])
+    model.config.return_dict = True
+    return model(**inputs, use_cache=False, output_hidden_states=True)
+
+
+def features_for(described):
+    return random_rows(described["num_mel_bins"], 2 * described["max_source_positions"])
+
+
+def assert_follows(folder, described, wanted):
+    family = described["model_type"]
+    options = {"max_images": 0} if family in WITH_VISION else {}
+    with open_executor(
+        folder, dtype="float32", kernels="reference", max_model_len=48, max_batch_size=1, **options
+    ) as executor:
+        if family in ENCODERS:
+            assert_close(executor.generate(PROMPT, normalize=False).class_scores, wanted.logits[0])
+        elif described.get("is_causal") is False:
+            assert_close(executor.generate(PROMPT, normalize=False).embedding, wanted.hidden_states[-1][0].mean(0))
+        else:
+            asked = {"max_tokens": 1, "return_generation_logits": True}
+            if family in ENCODER_DECODERS:
+                asked["decoder_prompt"] = PROMPT
+            if family == "whisper":
+                asked["encoder_input_features"] = features_for(described)
+            result = executor.generate([] if family == "whisper" else PROMPT, **asked)
+            assert_close(logits_of(result), wanted.logits[0, -1:])
+
+
+def fault_of(folder, key, described):
+    """Returns what is wrong with Headrace's answer to this config, or None."""
+    try:
+        wanted = reference_outputs(folder, described)
+    except Exception:
+        assert key != "model_type"
+        # transformers itself rejects this value, so there is no right answer. A traceback is still wrong.
+        wanted = None
+    try:
+        if wanted is None:
+            open_model(str(folder), ExecutorConfig())
+        else:
+            assert_follows(folder, described, wanted)
+    except StartupError as error:
+        return f"refused without its name: {error}" if wanted is not None and key not in str(error) else None
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(family, marks=[] if family in IN_EVERY_RUN else [pytest.mark.sweep]) for family in NATIVE]
+)
+def test_each_key_is_followed_or_refused_by_name(tmp_path, family):
+    faults = []
+    for index, (key, described) in enumerate(changed_configs(family)):
+        if fault := fault_of(tmp_path / str(index), key, described):
+            value = described.get("text_config", {}).get(key, described.get(key))
+            faults.append(f"{key} = {value}: {' '.join(fault.split())}")
+    assert not faults, "\n".join(faults)
+
+
+def test_a_key_that_transformers_never_reads_is_named_in_the_log_and_changes_nothing(caplog):
+    plain = {"model_type": "llama", **DECODER}
+    with caplog.at_level(logging.INFO):
+        spec = describe_decoder(plain | {"unsloth_version": "1", "rope_interleaved": False, "sliding_window": 7})
+    assert "rope_interleaved, sliding_window, unsloth_version" in caplog.text
+    assert dataclasses.replace(spec, rope_config=None) == dataclasses.replace(describe_decoder(plain), rope_config=None)
+
+
+@pytest.mark.parametrize(("key", "value"), [("attention_bias", True), ("head_dim", 16)], ids=["declared", "undeclared"])
+def test_a_key_that_a_family_forgets_is_never_dropped(key, value):
+    """This is what happens when a new version of transformers gives a family a new key."""
+    recording = config_keys.RecordingConfig(AutoConfig.for_model("granite", **{key: value}))
+    NATIVE["granite"](recording)
+    assert config_keys.check_keys(recording) == []
+    recording.read_keys.remove(key)
+    with pytest.raises(NotNativeError, match=f"cannot apply {key} = "):
+        config_keys.check_keys(recording)

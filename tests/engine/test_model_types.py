@@ -1,0 +1,93 @@
+"""Each causal model type of the installed transformers, shrunk, gives transformers' logits or is refused by name."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from headrace import ExecutorConfig, StartupError
+from headrace.models.loading import open_model
+from support.checkpoints import assert_close, logits_of, random_ids, reference_logits
+from support.library import open_executor, request, run_together
+from support.shrinking import WINDOW, write_shrunk
+
+# transformers cannot build these from a config alone, or not without timm, so they are tried with no real weights.
+UNBUILDABLE = ("gemma3n", "gemma4_assistant", "musicgen", "musicgen_melody")
+# Refusing everything would pass the sweep, so these popular types must be served.
+SERVED = (
+    *("apertus", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "glm4", "glm4_moe", "gpt_bigcode", "gpt_neox"),
+    *("ministral3", "olmo2", "olmo3", "olmoe", "opt", "phi", "phimoe", "qwen2_moe", "seed_oss", "smollm3"),
+    "starcoder2",
+)
+
+
+def assert_gives_transformers_logits(folder):
+    """Two prompts share steps, and the longer passes the window three times over, in chunks."""
+    prompts = [random_ids(3 * WINDOW + 3, seed=0), random_ids(WINDOW + 6, seed=1)]
+    asked = {"max_tokens": 3, "ignore_eos": True, "return_generation_logits": True}
+    with open_executor(folder, dtype="float32", max_num_tokens=32, max_batch_size=2, kv_cache_tokens=2048) as executor:
+        results = run_together(executor, [request(prompt, **asked) for prompt in prompts])
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_close(logits_of(result), reference_logits(folder, prompt, result.token_ids))
+
+
+def refusal_by(attempt):
+    try:
+        attempt()
+    except StartupError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - set(UNBUILDABLE)))
+def test_a_model_type_is_right_or_refused_by_name(tmp_path, model_type, record_property, caplog):
+    folder = write_shrunk(tmp_path / "float32", model_type)
+    refusal = refusal_by(lambda: assert_gives_transformers_logits(folder))
+    # With --junitxml, the report tells what became of each type.
+    record_property("outcome", refusal or ("transformers' layers" if "slower path" in caplog.text else "native"))
+    if refusal is not None:
+        assert json.loads((folder / "config.json").read_text())["model_type"] in refusal.split("; Headrace serves")[0]
+        assert model_type not in SERVED
+
+    # Real checkpoints have 16 bits, whose rounding must neither hide a fault from the start-up check nor fail it.
+    rounded = write_shrunk(tmp_path / "bfloat16", model_type, torch.bfloat16)
+    assert (refusal_by(lambda: open_model(str(rounded), ExecutorConfig())) is None) == (refusal is None)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() & set(UNBUILDABLE)))
+def test_a_model_type_that_cannot_be_shrunk_is_refused_by_name(tmp_path, model_type):
+    described = {"model_type": model_type, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]}
+    (tmp_path / "config.json").write_text(json.dumps(described))
+    save_file({"unused": torch.zeros(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=model_type):
+        open_executor(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["ergo", "ministral", "starcoder2", "gemma3n_text"])
+def test_types_with_windows_or_unusual_configs_are_served(tmp_path, model_type):
+    assert_gives_transformers_logits(write_shrunk(tmp_path, model_type))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("doge", "it builds or changes its attention mask itself"),
+        ("moshi", "transformers applies its sliding_window of 24 to its cache, but not to its masks"),
+        ("camembert", "it does not number its positions from 0"),
+    ],
+)
+def test_what_a_short_text_would_not_show_is_refused(tmp_path, model_type, cause, dtype):
+    with pytest.raises(StartupError, match=f"'{model_type}'.* is not supported, since {cause}"):
+        open_executor(write_shrunk(tmp_path, model_type, dtype))
+
+
+def test_an_infinite_float_in_a_config_is_read(tmp_path):
+    write_shrunk(tmp_path, "bamba")
+    assert json.loads((tmp_path / "config.json").read_text())["time_step_limit"][1] == {"__float__": "Infinity"}
+    with pytest.raises(StartupError, match=r"'bamba'.* since it does not use transformers' attention interface"):
+        open_executor(tmp_path)
