@@ -14,6 +14,7 @@ from headrace.result import (
     Result,
     TokenScores,
     ToolCall,
+    ToolCallDelta,
 )
 from headrace.stats import IterationStats, RequestStats, RequestStatsPerIteration
 from headrace.text.structure import OutputParser, parse_output
@@ -39,6 +40,7 @@ __all__ = [
     "StartupError",
     "TokenScores",
     "ToolCall",
+    "ToolCallDelta",
     "UnavailableError",
     "parse_output",
 ]

@@ -9,11 +9,16 @@ import numpy as np
 from headrace.core.protocol import Delta, Ending, Job, Summary
 from headrace.errors import HeadraceError, RequestError, UnavailableError
 from headrace.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, TokenScores
+from headrace.text.calls import CallParser, Parts
 from headrace.text.pieces import Pieces
+from headrace.text.reasoning import Trimmer
 from headrace.text.render import TextRenderer
-from headrace.text.structure import OutputParser, Parts
-from headrace.text.tools import Structure
+from headrace.text.replies import ReplyPlan
+from headrace.text.response_template import TemplateParser
+from headrace.text.token_texts import TokenTexts
 from headrace.transfer.options import as_params
+
+_LONGEST_CHARACTER = 4
 
 
 @dataclass(frozen=True)
@@ -24,17 +29,19 @@ class Delivery:
     cumulative: bool = False
     num_returned: int = 1
     echo: Completion | None = None
-    structure: Structure | None = None
+    reply: ReplyPlan | None = None
 
 
 @dataclass
 class _Track:
     """One sequence."""
 
-    renderer: TextRenderer | None
+    renderer: TextRenderer | None = None
+    token_texts: TokenTexts | None = None
+    reasoning_trimmer: Trimmer | None = None
     token_ids: list[int] = field(default_factory=list)
     scores: list[TokenScores] = field(default_factory=list)
-    parser: OutputParser | None = None
+    parser: CallParser | TemplateParser | None = None
     so_far: Parts = field(default_factory=Parts)
     num_taken: int = 0
     logprob: float | None = None
@@ -53,7 +60,8 @@ class Answer:
         """Known from the first delta on."""
         self.error: HeadraceError | None = None
         self.has_results = self.timed_out = self.was_cut = False
-        self._tracks = defaultdict[int, _Track](lambda: _Track(TextRenderer(job, pieces) if pieces else None))
+        self._pieces = pieces
+        self._tracks = defaultdict[int, _Track](lambda: _new_track(job, delivery.reply, pieces))
         self._changed: set[int] = set()
         self._prompt_scores: list[TokenScores] = []
         self._context_logits: list[np.ndarray] = []
@@ -110,7 +118,7 @@ class Answer:
             session.num_input_tokens if session else self.facts.num_input_tokens or self.job.num_input_tokens,
             self.num_output_tokens,
             self.facts.num_cached_tokens,
-            self._prompt_scores,
+            self._described_prompt_scores(),
             np.concatenate(self._context_logits) if self._context_logits else None,
             self._drafts,
             self.facts.metrics,
@@ -128,7 +136,11 @@ class Answer:
     def _complete(self, number: int, track: _Track) -> Completion:
         ending, echo, cumulative = track.ending, self._delivery.echo, self._delivery.cumulative
         text = "" if track.renderer is None else track.renderer.render(track.token_ids[track.num_taken :], ending)
-        start, track.num_taken = 0 if cumulative else track.num_taken, len(track.token_ids)
+        if track.token_texts is not None:
+            new = slice(track.num_taken, None)
+            track.scores[new] = track.token_texts.describe(track.scores[new], final=ending is not None)
+        start = 0 if cumulative else track.num_taken
+        track.num_taken = len(track.token_ids)
         parts = self._split(track, text)
         if cumulative:
             old = track.so_far
@@ -150,10 +162,29 @@ class Answer:
             beam_score=track.beam_score,
             reasoning=parts.reasoning,
             tool_calls=parts.tool_calls,
+            tool_call_deltas=parts.tool_call_deltas if self._delivery.streaming and self.job.beams is None else [],
         )
 
     def _split(self, track: _Track, text: str) -> Parts:
-        if (structure := self._delivery.structure) is None:
-            return Parts(text)
-        track.parser = track.parser or OutputParser(structure.tool_format, structure.in_reasoning)
-        return track.parser.feed(text, final=track.ending is not None)
+        parts = track.parser.feed(text, final=track.ending is not None) if track.parser else Parts(text)
+        if track.renderer is not None and track.reasoning_trimmer is not None:
+            parts.reasoning = track.reasoning_trimmer.feed(track.renderer.reasoning) + parts.reasoning
+        return parts
+
+    def _described_prompt_scores(self) -> list[TokenScores]:
+        if not self._prompt_scores or self._pieces is None:
+            return self._prompt_scores
+        start = self.job.scoring.prompt_start
+        earlier = self.job.prompt[max(start - _LONGEST_CHARACTER, 0) : start]
+        return TokenTexts(self._pieces, earlier=earlier).describe(self._prompt_scores, final=True)
+
+
+def _new_track(job: Job, reply: ReplyPlan | None, pieces: Pieces | None) -> _Track:
+    if pieces is None:
+        return _Track()
+    return _Track(
+        TextRenderer(job, pieces),
+        token_texts=None if job.scoring.top is None else TokenTexts(pieces, job.rendering.starts_text),
+        reasoning_trimmer=Trimmer(reply.is_prefilled) if reply and reply.reasoning else None,
+        parser=reply.new_parser() if reply and reply.new_parser else None,
+    )

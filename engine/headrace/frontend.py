@@ -1,7 +1,6 @@
 """The work before the engine that every front end shares: checking a request, and making a job of it."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from headrace.adapters.tensors import resolve_adapter
@@ -16,9 +15,11 @@ from headrace.result import Completion
 from headrace.sampling import features
 from headrace.sampling.defaults import resolve_sampling, resolve_stopping
 from headrace.sampling.retention import resolve_retention
+from headrace.text.messages import as_mappings, is_chat
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.prompts import PromptEncoder
-from headrace.text.tools import Structure, plan_structure
+from headrace.text.reasoning import Phase
+from headrace.text.replies import ReplyPlan, plan_reply
 from headrace.transfer.options import resolve_transfer
 
 _ID_OPTIONS = (
@@ -41,7 +42,8 @@ class Frontend:
         """Raises `RequestError` for anything that the engine could not serve. `label` is the client's own id."""
         config, model, pieces = request.sampling_config, self.model, self._pieces
         features.check_combinations(config, request.streaming)
-        inputs = resolve_inputs(request.prompt, config, self.encoder, prompt_name)
+        given = as_mappings(request.prompt)
+        inputs = resolve_inputs(given, config, self.encoder, prompt_name)
         prompt = inputs.prompt
         shared: dict[str, Any] = {
             "priority": config.priority,
@@ -59,8 +61,7 @@ class Frontend:
             return Answer(Job(job_id, prompt, Stopping(0), pooling=inputs.pooling, **shared), Delivery(), None)
         self._check_words(config)
 
-        is_bare = pieces is not None and config.skip_special_tokens and pieces.special_ids.issuperset(prompt)
-        starts_text, structure = is_bare and not config.session_id, self._structure(request, prompt)
+        reply = self._plan_reply(given, prompt, config)
         pool_room = features.room_for_sequences(config, model, len(prompt))
         stopping = resolve_stopping(config, model, len(prompt), pool_room, inputs.script)
         hands_over, ticket = resolve_transfer(config, model)
@@ -69,8 +70,8 @@ class Frontend:
             prompt,
             dataclasses.replace(stopping, max_tokens=min(stopping.max_tokens, 1)) if hands_over else stopping,
             resolve_sampling(config, model),
-            Rendering(config.skip_special_tokens, starts_text, structure.marker_ids if structure else frozenset()),
-            features.resolve_guidance(config, model, structure, inputs.script),
+            self._rendering(config, prompt, stopping, reply),
+            features.resolve_guidance(config, model, reply, inputs.script),
             features.resolve_scoring(config, model, len(prompt), stopping.max_tokens),
             features.num_sequences(config),
             features.resolve_beams(config, request.streaming),
@@ -84,11 +85,8 @@ class Frontend:
             **shared,
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
-        delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.num_returned, echo, structure)
+        delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.num_returned, echo, reply)
         return Answer(job, delivery, pieces)
-
-    def token_text(self, token_id: int) -> str:
-        return "" if self._pieces is None else self._pieces.of(token_id, False).decode(errors="replace")
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         if self._pieces is None:
@@ -96,11 +94,33 @@ class Frontend:
         stream = ByteStream(self._pieces, Rendering(skip_special_tokens, starts_text=True))
         return b"".join(map(stream.step, token_ids)).decode(errors="replace")
 
-    def _structure(self, request: Request, prompt: list[int]) -> Structure | None:
-        described, tokenizer = self.model.tokenizer, self.encoder.tokenizer
-        if not (described and tokenizer and len(request.prompt) and isinstance(request.prompt[0], Mapping)):
-            return None
-        return plan_structure(request.sampling_config, described.chat_template or "", tokenizer, prompt)
+    def _plan_reply(self, given: Any, prompt: list[int], config: SamplingConfig) -> ReplyPlan | None:
+        if is_chat(given) and self.encoder.chats and self._pieces:
+            return plan_reply(given, prompt, config, self.encoder.chats, self._pieces)
+        for name in ("reasoning_format", "thinking_token_budget"):
+            if getattr(config, name) is not None:
+                raise RequestError(f"{name} applies to messages, and this request has none")
+        return None
+
+    def _rendering(
+        self, config: SamplingConfig, prompt: list[int], stopping: Stopping, reply: ReplyPlan | None
+    ) -> Rendering:
+        pieces = self._pieces
+        kept_ids = reply.marker_ids if reply else frozenset()
+        starts_text = False
+        stop_string_ids: frozenset[int] = frozenset()
+        if pieces is not None and config.skip_special_tokens:
+            starts_text = pieces.special_ids.issuperset(prompt) and not config.session_id
+            if stopping.strings:
+                stop_string_ids = pieces.special_ids_in(*stopping.strings) - kept_ids
+        return Rendering(
+            config.skip_special_tokens,
+            starts_text,
+            kept_ids,
+            stop_string_ids,
+            reply.reasoning if reply else None,
+            reply.phase if reply else Phase.ANSWER,
+        )
 
     def _check_words(self, config: SamplingConfig) -> None:
         for name in _ID_OPTIONS:

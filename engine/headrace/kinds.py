@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import inspect
 import ipaddress
 import json
 import numbers
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import RequestError
+from headrace.errors import RequestError, first_line
 
 MOST_TEXT_BYTES = 2**26
 MOST_JSON_DEPTH = 100
@@ -235,6 +236,30 @@ class JsonObject(Kind):
 
     def __str__(self) -> str:
         return "a JSON object"
+
+
+class Tool(JsonObject):
+    """In Python, a tool may also be a function with type hints and a docstring, as in transformers."""
+
+    def convert(self, value: Any) -> dict[str, Any]:
+        if not inspect.isroutine(value):
+            return super().convert(value)
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        try:
+            return get_json_schema(value)
+        except Exception as error:  # transformers has error types of its own for docstrings and type hints.
+            raise RequestError(f"tools has a function that cannot be described: {first_line(error)}") from None
+
+
+class ToolChoice(Text):
+    """Also takes OpenAI's object that names a function."""
+
+    def convert(self, value: Any) -> str:
+        value = parse_json("tool_choice", value) if isinstance(value, str) and value.startswith("{") else value
+        if isinstance(value, Mapping) and value.get("type") == "function":
+            value = JsonObject().convert(value.get("function", value)).get("name")
+        return super().convert(value)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,11 @@ from headrace.kinds import (
     Several,
     Text,
     TextOrIds,
+    Tool,
+    ToolChoice,
 )
 from headrace.options import Options, option
+from headrace.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
@@ -74,17 +77,30 @@ class SamplingConfig(Options):
     add_special_tokens: bool | None = option(
         None, Flag(), "Let the tokenizer add BOS and the like. Default: for text, and not for messages"
     )
+    echo: bool = option(False, Flag(), "Put the prompt before the answer, in the text and in the ids")
+
     chat_template_kwargs: Mapping[str, Any] | None = option(
-        None, JsonObject(), "Variables for the chat template, such as enable_thinking or add_generation_prompt"
+        None,
+        JsonObject(),
+        "Arguments of transformers' apply_chat_template, and variables for the template such as enable_thinking",
     )
     tools: Sequence[Mapping[str, Any]] = option(
-        (), InJson(Several(JsonObject(), 256)), "Functions that a chat may call, in OpenAI's form"
+        (), InJson(Several(Tool(), 256)), "Functions that a chat may call, in OpenAI's form"
     )
-    tool_choice: str = option("auto", Text(256), "auto, none, required, or a tool's name. The last two force a call")
+    tool_choice: str = option(
+        "auto", ToolChoice(256), "auto, none, required, or a tool's name. The last two force one call"
+    )
     tool_format: str | None = option(
-        None, Choice("hermes", "llama3", "mistral"), "How the model writes calls. Default: by its chat template"
+        None, Choice(*TOOL_FORMATS), "How the model writes calls. Default: as its chat template writes them"
     )
-    echo: bool = option(False, Flag(), "Put the prompt before the answer, in the text and in the ids")
+    reasoning_format: str | None = option(
+        None,
+        Choice(*REASONING_FORMATS, "none"),
+        "How the model marks its reasoning. Default: by its chat template and its vocabulary",
+    )
+    thinking_token_budget: int | None = option(
+        None, Integer(0), "The most tokens of reasoning. The reasoning is then closed, and the model answers"
+    )
 
     n: int | None = option(None, Integer(1), "Sequences to return. Default: 1, or with beams, all of them")
     best_of: int | None = option(None, Integer(1), "Sequences to sample, of which the n likeliest are returned")

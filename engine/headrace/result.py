@@ -22,6 +22,10 @@ class Candidate:
     logprob: float
     rank: int
     """1 is the likeliest."""
+    text: str = field(default="", compare=False)
+    """The characters that this token completes, so the chosen tokens' texts join to the text."""
+    token_bytes: bytes = field(default=b"", compare=False)
+    """Exactly what the token stands for, which may be part of a character."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +85,21 @@ class RequestMetrics:
 class ToolCall:
     name: str
     arguments: dict[str, Any]
+    id: str | None = field(default=None, compare=False)
+    """Only where the model writes one, which its chat template then needs back."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A piece of a call that is being written. It becomes a `ToolCall` only if the model finishes it."""
+
+    index: int
+    """Numbers the calls that a sequence has begun, from 0."""
+    name: str | None
+    """In a call's first delta only, like `id`."""
+    arguments: str
+    """The pieces of one call join to its arguments as a JSON object."""
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +121,8 @@ class Completion:
     reasoning: str = ""
     """Of a chat. Like the tool calls, it is not in `text`."""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
+    """Only in a stream whose results hold what is new."""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,8 @@ def thinking_model(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("thinker"), AutoTokenizer.from_pretrained(GPT2)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True)
     tokenizer.chat_template = (
-        "{% if tools %}{{ tools | tojson }} Use <tool_call>.{% endif %}{{ messages[0].content }} Answer:"
+        "{% if tools %}{{ tools | tojson }}{% endif %}{{ messages[0].content }} Answer:"
+        "{% for call in messages[-1].tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
         "{% if enable_thinking is false %}<think></think>{% elif enable_thinking %}<think>{% endif %}"
     )
     tokenizer.save_pretrained(write_tiny(folder, vocab_size=50261, eos_token_id=50256))

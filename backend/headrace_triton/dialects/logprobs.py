@@ -2,25 +2,26 @@
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
-from headrace.frontend import Frontend
-from headrace.result import TokenScores
+from headrace.result import Candidate, TokenScores
 
 _LOWEST = -9999.0  # JSON has no infinity
 
 
-def logprobs_json(places: Iterable[TokenScores], frontend: Frontend) -> str:
+def logprobs_json(places: Iterable[TokenScores], *, with_bytes: bool = False) -> str:
     """An object for each place, by token id, with the chosen token first."""
     return json.dumps(
-        [
-            {
-                one.token_id: {
-                    "logprob": one.logprob if one.logprob > _LOWEST else _LOWEST,
-                    "rank": one.rank,
-                    "decoded_token": frontend.token_text(one.token_id),
-                }
-                for one in (place.chosen, *place.others)
-            }
-            for place in places
-        ]
+        [{one.token_id: _described(one, with_bytes) for one in (place.chosen, *place.others)} for place in places]
     )
+
+
+def _described(candidate: Candidate, with_bytes: bool) -> dict[str, Any]:
+    described: dict[str, Any] = {
+        "logprob": candidate.logprob if candidate.logprob > _LOWEST else _LOWEST,
+        "rank": candidate.rank,
+        "decoded_token": candidate.text,
+    }
+    if with_bytes:
+        described["bytes"] = list(candidate.token_bytes)
+    return described

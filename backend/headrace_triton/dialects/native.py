@@ -53,7 +53,7 @@ def _parse(incoming: Incoming) -> Row:
     prompt = _messages(inputs["messages"]) if given == ["messages"] else inputs[given[0]]
     streaming = options.pop("stream", False)
     request = Request(prompt, SamplingConfig(**options), streaming)
-    return Row(request, Renderer(request, incoming.frontend), {"prompt": given[0]}, reports_timeout=True)
+    return Row(request, Renderer(request), {"prompt": given[0]}, reports_timeout=True)
 
 
 def json_options(text: str, name: str = "sampling_parameters") -> Mapping[str, Any]:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from headrace.frontend import Frontend
 from headrace.request import Request
-from headrace.result import Completion, Result
+from headrace.result import Completion, Result, ToolCall, ToolCallDelta
 from headrace_triton.dialects.dialect import Outputs, Times
 from headrace_triton.dialects.logprobs import logprobs_json
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, stack_padded
@@ -29,9 +29,12 @@ OUTPUTS = (
     Tensor("replica", "INT32", ONE, "With replicas, the one that ended the answer"),
     Tensor("kv_transfer_params", "STRING", ONE, "JSON for the request to a peer, after `do_remote_decode`"),
     Tensor("reasoning", "STRING", ANY, "A chat's reasoning, which `text_output` leaves out"),
-    Tensor("tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name` and `arguments`"),
+    Tensor(
+        "tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name`, `arguments` and perhaps an `id`"
+    ),
+    Tensor("tool_call_deltas", "STRING", ANY, "When streaming, a JSON list of the new pieces of calls"),
     Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
-    Tensor("logprobs", "STRING", ANY, "JSON: for each token, ids with their `logprob`, `rank` and `decoded_token`"),
+    Tensor("logprobs", "STRING", ANY, "JSON: for each token, ids with `logprob`, `rank`, `decoded_token`, `bytes`"),
     Tensor("cumulative_logprob", "FP32", ANY, "Of the tokens so far, if they are scored or it is a beam"),
     Tensor("beam_score", "FP32", ANY, "That sum under the length penalty"),
     Tensor("entropy", "FP32", ANY, "For each token, on request like those below"),
@@ -52,7 +55,6 @@ _ONE_EACH = ("text_output", "finish_reason", "logprobs", "cumulative_logprob", "
 @dataclass(frozen=True)
 class Renderer:
     request: Request
-    frontend: Frontend
 
     def __call__(self, result: Result, times: Times) -> list[Outputs]:
         if result.embedding is not None or result.class_scores is not None:
@@ -64,7 +66,9 @@ class Renderer:
             if reasons:
                 outputs["reasoning"] = [one.reasoning]
             if calls:
-                outputs["tool_calls"] = [json.dumps(list(map(dataclasses.asdict, one.tool_calls)))]
+                outputs["tool_calls"] = [_calls_json(one.tool_calls)]
+            if one.tool_call_deltas:
+                outputs["tool_call_deltas"] = [_calls_json(one.tool_call_deltas)]
             if is_several and self.request.streaming:
                 outputs["sequence_index"] = [one.index]
         if is_several and not self.request.streaming:
@@ -86,7 +90,7 @@ class Renderer:
         outputs["output_ids"] = completion.token_ids
         if places:
             if config.logprobs is not None or config.logprob_token_ids:
-                outputs["logprobs"] = [logprobs_json(places, self.frontend)]
+                outputs["logprobs"] = [logprobs_json(places, with_bytes=True)]
             for name, field in (
                 ("entropy", "entropy"),
                 ("generation_logits", "logits"),
@@ -99,7 +103,7 @@ class Renderer:
     def _of_prompt(self, result: Result) -> Outputs:
         config, places, outputs = self.request.sampling_config, result.prompt_scores, dict[str, Any]()
         if places:
-            outputs["prompt_logprobs"] = [logprobs_json(places, self.frontend)]
+            outputs["prompt_logprobs"] = [logprobs_json(places, with_bytes=True)]
             if config.return_entropy:
                 outputs["prompt_entropy"] = [place.entropy for place in places]
         if result.context_logits is not None:
@@ -108,6 +112,11 @@ class Renderer:
             scored = [*places, *(place for completion in result.completions for place in completion.scores)]
             outputs["num_nans"] = [sum(place.num_nans or 0 for place in scored)]
         return outputs
+
+
+def _calls_json(calls: Iterable[ToolCall | ToolCallDelta]) -> str:
+    described = map(dataclasses.asdict, calls)
+    return json.dumps([{key: value for key, value in one.items() if value is not None} for one in described])
 
 
 def _together(sequences: list[Outputs]) -> Outputs:

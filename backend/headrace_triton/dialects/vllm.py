@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import RequestError
-from headrace.frontend import Frontend
 from headrace.kinds import Flag, Integer, show, unknown_name
 from headrace.options import option
 from headrace.request import Request, SamplingConfig
@@ -96,7 +95,7 @@ def _parse(incoming: Incoming) -> Row:
         config = dataclasses.replace(config, seed=incoming.settings.request_seeds.getrandbits(63))
     request = Request(inputs["text_input"], config, stream)
     wanted = {tensor.name for tensor in _OUTPUTS if inputs.get(f"return_{tensor.name}")} | {"text_output"}
-    render = _Renderer(request.sampling_config, wanted, shows_logprobs, incoming.frontend)
+    render = _Renderer(request.sampling_config, wanted, shows_logprobs)
     return Row(request, render, {"prompt": "text_input", "images": "image"}, cancel_is_error=stream)
 
 
@@ -170,8 +169,10 @@ def _options(keys: Mapping[str, Any]) -> dict[str, Any]:
 class _Renderer:
     """Every response has an element for each sequence, also for those with nothing new."""
 
-    def __init__(self, config: SamplingConfig, wanted: set[str], shows_logprobs: bool, frontend: Frontend) -> None:
-        self._config, self._wanted, self._shows_logprobs, self._frontend = config, wanted, shows_logprobs, frontend
+    def __init__(self, config: SamplingConfig, wanted: set[str], shows_logprobs: bool) -> None:
+        self._config = config
+        self._wanted = wanted
+        self._shows_logprobs = shows_logprobs
         self._latest: dict[int, Completion] = {}
 
     def __call__(self, result: Result, times: Times) -> list[Outputs]:
@@ -183,16 +184,14 @@ class _Renderer:
             "text_output": [one.text for one in sequences],
             "finish_reason": [str(one.finish_reason) for one in sequences],
             "cumulative_logprob": [one.cumulative_logprob or 0.0 for one in sequences],
-            "logprobs": [
-                logprobs_json(one.scores, self._frontend) if self._shows_logprobs else "null" for one in sequences
-            ],
+            "logprobs": [logprobs_json(one.scores) if self._shows_logprobs else "null" for one in sequences],
             "num_input_tokens": [result.num_input_tokens],
             "weight_version": [result.weight_version or ""],
             "num_output_tokens": [max(len(one.token_ids) - result.num_echoed_tokens, 0) for one in sequences],
         }
         response: Outputs = {name: outputs[name] for name in self._wanted}
         if result.prompt_scores:
-            response["prompt_logprobs"] = [logprobs_json(result.prompt_scores, self._frontend)]
+            response["prompt_logprobs"] = [logprobs_json(result.prompt_scores)]
         if result.kv_transfer_params:
             response["kv_transfer_params"] = [json.dumps(result.kv_transfer_params)]
         return [response]

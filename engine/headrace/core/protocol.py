@@ -7,6 +7,8 @@ import numpy as np
 from headrace.core.embedding_head import HeadLayer
 from headrace.core.model_info import Lookahead, Script
 from headrace.result import FinishReason, RequestMetrics, TokenScores
+from headrace.text.formats import ReasoningFormat
+from headrace.text.reasoning import Phase
 
 DEFAULT_RETENTION = 35
 FIRST_VERSION = "0"
@@ -44,11 +46,21 @@ class Stopping:
 
 
 @dataclass(frozen=True, slots=True)
+class CallGrammar:
+    format: str
+    schemas: str
+    """A JSON object with the parameters of each tool that may be called, by its name."""
+
+
+@dataclass(frozen=True, slots=True)
 class Grammar:
+    """The reply must be an answer that fits `text`, or calls. Without a `kind`, it must be one call."""
+
     kind: str
     text: str
     starts_after: int | None = None
-    """The id that ends the model's reasoning."""
+    """The last id of the opening that a checkpoint forces, such as Whisper's."""
+    calls: CallGrammar | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +75,11 @@ class Guidance:
     processors: tuple[str, ...] = ()
     grammar: Grammar | None = None
     script: Script | None = None
+    thinking_budget: int | None = None
 
     @property
     def reads_history(self) -> bool:
-        if self.script is not None and self.script.reads_history:
+        if self.thinking_budget is not None or (self.script is not None and self.script.reads_history):
             return True
         return any((self.bad_strings, self.bad_sequences, self.no_repeat_ngram_size, self.processors, self.grammar))
 
@@ -112,6 +125,12 @@ class Rendering:
     """No text precedes the answer, so a tokenizer's leading space is dropped."""
     kept_ids: frozenset[int] = frozenset()
     """Special tokens that are never skipped."""
+    stop_string_ids: frozenset[int] = frozenset()
+    """Skipped special tokens that stop strings spell out. They match those strings, but stay out of the text."""
+    reasoning: ReasoningFormat | None = None
+    """With this, the answer's bytes leave out the reasoning and the framing."""
+    phase: Phase = Phase.ANSWER
+    """Where the prompt has left the reply."""
 
 
 @dataclass(frozen=True, slots=True)

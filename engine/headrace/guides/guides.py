@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Job
+from headrace.core.protocol import Guidance, Job
 from headrace.guides import simple
 from headrace.guides.grammar import GrammarCompiler, GrammarGuide
+from headrace.guides.reasoning import ReasoningGuide
 from headrace.guides.scripted import Scripted
 from headrace.guides.words import BadWords
 from headrace.scheduling.step import Ban, Edit
@@ -39,15 +40,21 @@ class GuideMaker:
         if wanted.processors:
             shared.append(simple.Processors(wanted.processors))
         script = Scripted(job, wanted.script, self.model) if wanted.script else None
-        return [
-            Guides(job, shared, GrammarGuide(job, wanted.grammar, self.grammars) if wanted.grammar else None, script)
-            for _ in range(job.num_sequences)
-        ]
+        return [Guides(job, shared, self._reply_guide(job, wanted), script) for _ in range(job.num_sequences)]
+
+    def _reply_guide(self, job: Job, wanted: Guidance) -> GrammarGuide | ReasoningGuide | None:
+        if job.rendering.reasoning and self.pieces and (wanted.grammar or wanted.thinking_budget is not None):
+            return ReasoningGuide(job, self.pieces, self.grammars)
+        return GrammarGuide(job, wanted.grammar, self.grammars) if wanted.grammar else None
 
 
 class Guides:
     def __init__(
-        self, job: Job, shared: list[simple.Guide], grammar: GrammarGuide | None, script: Scripted | None = None
+        self,
+        job: Job,
+        shared: list[simple.Guide],
+        grammar: GrammarGuide | ReasoningGuide | None,
+        script: Scripted | None = None,
     ) -> None:
         self._stopping, self._grammar = job.stopping, grammar
         self.script = script

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tokenizer and chat template through transformers."""
+"""Reads a checkpoint's tokenizer, chat templates and response template through transformers."""
 
 import logging
 from pathlib import Path
@@ -6,14 +6,19 @@ from typing import Any
 
 import jinja2
 from transformers import AutoTokenizer
+from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError, first_line
-from headrace.models.files import find_small_files, has_tokenizer, read_json
-from headrace.text.chat import ChatTemplate
+from headrace.models.files import find_small_files, has_tokenizer
 from headrace.text.tokenizer_info import TokenizerInfo
 
 logger = logging.getLogger(__name__)
+
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+# transformers gives this length to a tokenizer that has no limit.
+_UNLIMITED = 10**18
 
 
 def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
@@ -32,29 +37,68 @@ def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[Tok
     backend.no_truncation()
     backend.no_padding()
 
-    template = _chat_template(config.chat_template) if config.chat_template else tokenizer.chat_template
-    if not template and (folder / "chat_template.json").exists():  # where processors keep it
-        template = read_json(folder / "chat_template.json").get("chat_template")
-    template = template.get("default") if isinstance(template, dict) else template
-    special_tokens = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    try:
-        ChatTemplate(template or "", special_tokens)
-    except jinja2.TemplateError as error:
-        raise StartupError(f"the chat template is not valid Jinja: {first_line(error)}") from None
+    templates = _by_name(tokenizer.chat_template)
+    if config.chat_template:
+        templates = _by_name(templates.get(config.chat_template) or _read_template(config.chat_template))
+    processor_templates = {} if config.chat_template else _processor_templates(folder)
+    _check_jinja(processor_templates.get("default"))
+    _check_jinja(templates.get("default"))
     info = TokenizerInfo(
         backend.to_str(),
-        template,
-        special_tokens,
+        templates,
+        {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        processor_templates,
+        response_template=_response_template(tokenizer),
+        split_special_tokens=bool(tokenizer.split_special_tokens),
+        sanitize_control_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        chat_control_tokens=getattr(tokenizer, "chat_control_tokens", None),
         truncation_side=tokenizer.truncation_side,
         gives_token_types="token_type_ids" in tokenizer.model_input_names,
+        model_max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < _UNLIMITED else None,
     )
     return info, tokenizer.eos_token_id
 
 
-def _chat_template(template_or_path: str) -> str:
+def _by_name(templates: Any) -> dict[str, str]:
+    """transformers reads template files as plain UTF-8, which leaves a byte-order mark in every prompt."""
+    if isinstance(templates, list):
+        templates = {one["name"]: one["template"] for one in templates}
+    named = templates if isinstance(templates, dict) else {"default": templates}
+    return {name: source.removeprefix("\N{BYTE ORDER MARK}") for name, source in named.items() if source}
+
+
+def _processor_templates(folder: Path) -> dict[str, str]:
+    if not any((folder / name).exists() for name in _PROCESSOR_FILES):
+        return {}
+    from transformers import ProcessorMixin
+
+    try:
+        return _by_name(ProcessorMixin.get_processor_dict(folder)[0].get("chat_template"))
+    except Exception as error:  # transformers reports a bad file with errors of many types.
+        raise StartupError(f"cannot read the processor's chat template in {folder}: {first_line(error)}") from None
+
+
+def _read_template(template_or_path: str) -> str:
     if "{{" in template_or_path or "{%" in template_or_path:
         return template_or_path
     try:
         return Path(template_or_path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"chat_template is neither Jinja nor a readable UTF-8 file: {first_line(error)}") from None
+
+
+def _check_jinja(source: str | None) -> None:
+    try:
+        render_jinja_template([], chat_template=source or "")
+    except jinja2.TemplateError as error:
+        raise StartupError(f"the chat template is not valid Jinja: {first_line(error)}") from None
+
+
+def _response_template(tokenizer: Any) -> dict[str, Any] | None:
+    template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
+    try:
+        if template is not None:
+            ResponseParser(template, "")
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"the tokenizer's response_template is not valid: {first_line(error)}") from None
+    return template

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.core.model_info import Lookahead, ModelInfo, Script
-from headrace.core.protocol import Beams, ClientDraft, Grammar, Guidance, Scoring
+from headrace.core.protocol import Beams, CallGrammar, ClientDraft, Grammar, Guidance, Scoring
 from headrace.errors import RequestError
 from headrace.guides.json_layout import LAYOUT_KEYS, split_layout
 from headrace.kinds import show, unknown_name
 from headrace.request import SamplingConfig
-from headrace.text.tools import Structure
+from headrace.text.replies import ReplyPlan
+from headrace.text.tools import ToolUse
 
 _GRAMMAR_KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _MOST_GRAMMAR_BYTES = 256 * 1024
@@ -78,16 +79,19 @@ def resolve_beams(config: SamplingConfig, streaming: bool) -> Beams | None:
 
 
 def resolve_guidance(
-    config: SamplingConfig, model: ModelInfo, structure: Structure | None, script: Script | None = None
+    config: SamplingConfig, model: ModelInfo, reply: ReplyPlan | None, script: Script | None = None
 ) -> Guidance | None:
     for name in config.logits_processors:
         if name not in model.logits_processors:
             raise RequestError(
                 f"logits_processors has an {unknown_name('name', name, model.logits_processors or ['none'])}"
             )
-    grammar = _grammar(config.structured_outputs or {}) or (structure.forced_call if structure else None)
-    if grammar and structure:
-        grammar = dataclasses.replace(grammar, starts_after=structure.reasoning_ends_at)
+    if config.thinking_token_budget is not None and not (reply and reply.reasoning):
+        raise RequestError(
+            "thinking_token_budget needs to know how the model marks its reasoning, and the chat template and the "
+            "vocabulary do not say; set reasoning_format"
+        )
+    grammar = _with_calls(_grammar(config.structured_outputs or {}), reply.tools if reply else None)
     if grammar and script and script.opening:
         grammar = dataclasses.replace(grammar, starts_after=script.opening[-1][0])
     guidance = Guidance(
@@ -99,8 +103,28 @@ def resolve_guidance(
         tuple(config.logits_processors),
         grammar,
         script,
+        config.thinking_token_budget,
     )
     return guidance if guidance != Guidance() else None
+
+
+def _with_calls(answer: Grammar | None, tools: ToolUse | None) -> Grammar | None:
+    """A forced call needs a grammar, and an answer's grammar must leave room for calls."""
+    if tools is None or tools.format is None or not (answer or tools.is_forced):
+        return answer
+    calls = CallGrammar(tools.format, _as_text("tools has a schema", tools.schemas))
+    return dataclasses.replace(answer or Grammar("", ""), calls=calls)
+
+
+def _as_text(subject: str, value: Any) -> str:
+    try:
+        text = value if isinstance(value, str) else json.dumps(value)
+        size = len(text.encode())
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError(f"{subject} that is not UTF-8 JSON: {show(value)}") from None
+    if size > _MOST_GRAMMAR_BYTES:
+        raise RequestError(f"{subject} of {size} bytes; the limit is {_MOST_GRAMMAR_BYTES}")
+    return text
 
 
 def _grammar(described: Mapping[str, Any]) -> Grammar | None:
@@ -121,13 +145,7 @@ def _grammar(described: Mapping[str, Any]) -> Grammar | None:
     if not (is_choice if kind == "choice" else isinstance(value, str | dict if kind == "json" else str)):
         wanted = {"choice": "a list of texts", "json": "a schema"}.get(kind, "text")
         raise RequestError(f"structured_outputs must have {wanted} as {kind}, not {show(value)}")
-    try:
-        text = value if isinstance(value, str) else json.dumps(value)
-        size = len(text.encode())
-    except (TypeError, ValueError, RecursionError):
-        raise RequestError(f"structured_outputs has a {kind} that is not UTF-8 JSON: {show(value)}") from None
-    if size > _MOST_GRAMMAR_BYTES:
-        raise RequestError(f"structured_outputs has a {kind} of {size} bytes; the limit is {_MOST_GRAMMAR_BYTES}")
+    text = _as_text(f"structured_outputs has a {kind}", value)
     return Grammar(kind, layout.applied_to(text) if kind == "json" else text)
 
 

@@ -1,77 +1,98 @@
-"""Chat templates, with the conventions of transformers but without importing it, since that imports torch."""
+"""Renders one chat template with transformers' own renderer, which imports no torch."""
 
-import json
+import contextlib
+import functools
+import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from headrace.errors import RequestError, first_line
 from headrace.kinds import show
+from headrace.text.messages import Message, is_image_part, is_text_part, normalize_message, repairs
 
+__all__ = ["ChatTemplate", "is_image_part"]
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it)
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+_PROBE = "PROBE7291"
+_PRINTED_PART = re.compile(rf"""text\\?['"]: ?\\?['"]{_PROBE}""")
+_QUESTION = {"role": "user", "content": "Hello"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {}}}
+# For each role, the messages that must precede and follow one of that role in any template.
+_SURROUNDINGS: dict[str, tuple[list[Message], list[Message]]] = {
+    "system": ([], [_QUESTION]),
+    "developer": ([], [_QUESTION]),
+    "user": ([], []),
+    "assistant": ([_QUESTION], [_QUESTION]),
+    "tool": ([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], []),
+}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], takes_parts: bool = False) -> None:
-        """The template of a model with a vision tower `takes_parts`: each message's content as a list."""
-        self._takes_parts = takes_parts
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        self._template = environment.from_string(source)
-        self._variables = {"add_generation_prompt": True, "tools": None, "documents": None, **special_tokens}
+    def __init__(self, source: str, special_tokens: Mapping[str, str], takes_images: bool = False) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+        self._takes_images = takes_images
+        self._shows = functools.cache(self._probe_content)
 
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
-        checked = [
-            _check_message(f"messages[{index}]", message, self._takes_parts) for index, message in enumerate(messages)
+        """`variables` may hold transformers' tools, documents, add_generation_prompt and continue_final_message."""
+        return self.render_normalized(self.normalize(messages), variables, messages)
+
+    def normalize(self, messages: Sequence[Any]) -> list[Message]:
+        return [
+            normalize_message(f"messages[{index}]", message, self._takes_images)
+            for index, message in enumerate(messages)
         ]
+
+    def render_normalized(self, messages: list[Message], variables: Mapping[str, Any], given: Sequence[Any]) -> str:
+        """`given` has each of the messages as the client sent it."""
         try:
-            return self._template.render({**self._variables, **variables, "messages": checked})
-        except Exception as error:  # a template is a program, and the client chose its input
-            raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
+            return self._render(list(map(self._fitted, messages)), variables)
+        except Exception as error:  # A template is a program, and the client chose its input.
+            cause = first_line(error)
+        for repaired in repairs(messages, given):
+            if repaired != messages:
+                with contextlib.suppress(Exception):
+                    return self._render(list(map(self._fitted, repaired)), variables)
+        raise RequestError(f"the chat template refused the messages: {cause}")
 
+    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        # The import takes a second, so models that never see a chat do without it.
+        from transformers.utils.chat_template_utils import render_jinja_template
 
-def _check_message(name: str, message: Any, takes_parts: bool) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{name} must be an object with a role and content, not {show(message)}")
-    content = message.get("content")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if takes_parts and isinstance(parts, list) and all(_is_text_part(part) or is_image_part(part) for part in parts):
-        return {**message, "content": [{"type": "image"} if is_image_part(part) else part for part in parts]}
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise RequestError(f"{name}.content must be text or a list of text parts, not {show(content)}")
-    return {**message, "content": content}
+        arguments: dict[str, Any] = {
+            **self._special_tokens,
+            "add_generation_prompt": not variables.get("continue_final_message"),
+            **variables,
+        }
+        rendered = render_jinja_template([messages], chat_template=self.source, **arguments)
+        return rendered[0][0]  # The first element has a text for each conversation.
 
+    def _fitted(self, message: Message) -> Message:
+        """Gives a message the role and the form of content with which the template shows its text."""
+        role = message["role"]
+        if role == "developer" and not self._shows(role, False) and not self._shows(role, True):
+            return self._fitted(message | {"role": "system"})
+        role = role if role in _SURROUNDINGS else "user"
+        content = message.get("content")
+        if isinstance(content, str) and not self._shows(role, False) and self._shows(role, True):
+            return message | {"content": [{"type": "text", "text": content}]}
+        if not isinstance(content, list) or self._shows(role, True) or any(map(is_image_part, content)):
+            return message
+        if all(map(is_text_part, content)):
+            return message | {"content": "\n".join(part["text"] for part in content)}
+        if message["role"] not in ("tool", "ipython"):
+            raise RequestError(f"it takes only text as content, not {show(content)}")
+        return message
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def is_image_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+    def _probe_content(self, role: str, as_parts: bool) -> bool:
+        """Whether content in this form reaches the prompt as text, rather than being dropped or printed as data."""
+        before, after = _SURROUNDINGS[role]
+        probe: Message = {"role": role, "content": [{"type": "text", "text": _PROBE}] if as_parts else _PROBE}
+        if role == "tool":
+            probe |= {"tool_call_id": _CALL["id"], "name": "look_up"}
+        messages = [*map(self._fitted, before), probe, *map(self._fitted, after)]
+        for attempt in repairs(messages, messages):
+            with contextlib.suppress(Exception):
+                text = self._render(attempt, {})
+                return _PROBE in text and not _PRINTED_PART.search(text)
+        return False

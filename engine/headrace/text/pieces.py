@@ -32,7 +32,9 @@ class Pieces:
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
-        self.special_ids = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = tokenizer.get_added_tokens_decoder()
+        self._special_texts = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.special_ids = set(self._special_texts)
         self._known: dict[tuple[int, bool], bytes] = {}
 
     def of(self, token_id: int, starts_text: bool) -> bytes:
@@ -44,6 +46,15 @@ class Pieces:
     def text(self, token_ids: list[int]) -> str:
         """With the special tokens."""
         return b"".join(self.of(token_id, False) for token_id in token_ids).decode(errors="replace")
+
+    def encode(self, marker: str) -> list[int]:
+        token_ids: list[int] = self._tokenizer.encode(marker, add_special_tokens=False).ids
+        return token_ids
+
+    def special_ids_in(self, *texts: str) -> frozenset[int]:
+        """The special tokens that these texts spell out."""
+        joined = "\0".join(texts)
+        return frozenset(token_id for token_id, text in self._special_texts.items() if text in joined)
 
     @functools.cached_property
     def index(self) -> PieceIndex:

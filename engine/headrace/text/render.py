@@ -1,41 +1,61 @@
+"""Turns a sequence's token ids into its text."""
+
 import codecs
 
 from headrace.core.protocol import Ending, Job
 from headrace.text.pieces import ByteStream, Pieces
+from headrace.text.reasoning import ReasoningSplitter, partial_match
+
+_NEVER_IN_TEXT = b"\xff"
 
 
 class TextRenderer:
     """Turns one sequence's ids into pieces of valid text that are never taken back.
 
-    It holds back only an unfinished character, and text that may yet turn out to begin a stop string.
+    It holds back only an unfinished character, and text that may yet turn out to begin a stop string or a marker.
     """
 
     def __init__(self, job: Job, pieces: Pieces) -> None:
-        self._stream = ByteStream(pieces, job.rendering)
+        rendering = job.rendering
+        self._stream = ByteStream(pieces, rendering)
+        self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
         self._keep_stop_text = job.stopping.keep_stop_text
         self._end_id = job.stopping.end_id
-        self._cut_strings = [] if self._keep_stop_text else [string.encode() for string in job.stopping.strings]
+        self._cut_strings = [] if self._keep_stop_text else _cut_strings(job, pieces)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = b""
         self._num_released = 0
+        self.reasoning = ""
+        """What the last call of `render` left out of the text, because it is reasoning."""
 
     def render(self, token_ids: list[int], ending: Ending | None) -> str:
         stop_id = ending and ending.stop_reason
         if isinstance(stop_id, int) and (stop_id == self._end_id or not self._keep_stop_text):
             token_ids = token_ids[:-1]
-        text = self._held + b"".join(map(self._stream.step, token_ids))
+        final = ending is not None
+        data = b"".join(map(self._stream.step, token_ids))
+        if self._splitter is not None:
+            reasoning, data = self._splitter.feed(data, final)
+            self.reasoning = self._reasoning_decoder.decode(reasoning, final)
+        text = self._held + data
         if ending is None:
-            safe = min((_partial_match(text, string) for string in self._cut_strings), default=len(text))
+            safe = min((partial_match(text, string) for string in self._cut_strings), default=len(text))
         else:
             safe = len(text) if ending.text_bytes is None else ending.text_bytes - self._num_released
         self._held = text[safe:]
         self._num_released += safe
-        return self._decoder.decode(text[:safe], final=ending is not None)
+        return self._decoder.decode(text[:safe], final)
 
 
-def _partial_match(text: bytes, string: bytes) -> int:
-    """Where the longest end of `text` that begins `string` starts."""
-    start = text.find(string[0], max(0, len(text) - len(string) + 1))
-    while start >= 0 and not string.startswith(text[start:]):
-        start = text.find(string[0], start + 1)
-    return start if start >= 0 else len(text)
+def _cut_strings(job: Job, pieces: Pieces) -> list[bytes]:
+    """The stop strings, and each one as the text shows it when its special tokens are skipped."""
+    strings = [string.encode() for string in job.stopping.strings]
+    for string in list(strings) if job.rendering.stop_string_ids else ():
+        shown = string
+        for token_id in job.rendering.stop_string_ids:
+            shown = shown.replace(pieces.of(token_id, False), b"")
+        if shown != string:
+            # All of the shown text may have come while a special token is still missing.
+            strings.append(shown + _NEVER_IN_TEXT)
+    return strings

@@ -1,85 +1,109 @@
-"""What `tools` and a reasoning model mean for one chat request."""
+"""What `tools`, `tool_choice` and `tool_format` mean for one chat request."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from headrace.core.protocol import Grammar
 from headrace.errors import RequestError
 from headrace.kinds import show
 from headrace.request import SamplingConfig
-from headrace.text.structure import END_THINK, THINK, TOOL_FORMATS
+from headrace.result import ToolCall
+from headrace.text.calls import write_calls
+from headrace.text.conventions import Conventions
+from headrace.text.formats import TOOL_FORMATS
+from headrace.text.messages import Message
 
-_SIGNS = {"<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3"}
-_MARKERS = [THINK, END_THINK, *(marker for pair in TOOL_FORMATS.values() for marker in pair if marker)]
-_TURNS_START = 8  # tokens at a prompt's end that the template adds to open the assistant's turn
+_EXAMPLE = ToolCall("tool_name", {"parameter_name": "value"})
+_FORMAT_NAMES = ", ".join(TOOL_FORMATS)
 
 
 @dataclass(frozen=True)
-class Structure:
-    tool_format: str | None
-    in_reasoning: bool
-    marker_ids: frozenset[int]
-    """Their text is needed even if they are special."""
-    reasoning_ends_at: int | None
-    """The id that a grammar waits for."""
-    forced_call: Grammar | None
+class ToolUse:
+    format: str | None
+    """None if only the checkpoint's response template can read the calls."""
+    schemas: dict[str, Mapping[str, Any]]
+    """The parameters of each tool that may be called, by its name."""
+    is_forced: bool
 
 
-def plan_structure(config: SamplingConfig, template: str, tokenizer: Tokenizer, prompt: list[int]) -> Structure | None:
-    """None if the answer is only text."""
-    functions = [_function(index, tool) for index, tool in enumerate(config.tools)]
-    forced = _forced_call(config.tool_choice, functions)
-    if forced and config.structured_outputs:
-        raise RequestError("structured_outputs cannot be combined with a tool_choice that forces a call")
-    if functions and "tools" not in template and not forced:
-        raise RequestError("tools would have no effect, since the chat template does not use them")
-    tool_format = "llama3" if forced else None  # the grammar gives bare JSON
-    if functions and not forced and config.tool_choice != "none":
-        tool_format = config.tool_format or next((name for sign, name in _SIGNS.items() if sign in template), None)
-        if tool_format is None:
-            raise RequestError(f"tool_format is needed for this chat template: one of {', '.join(TOOL_FORMATS)}")
-    opens, closes = tokenizer.token_to_id(THINK), tokenizer.token_to_id(END_THINK)
-    if closes is None and tool_format is None:
+def parameter_schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    schemas: dict[str, Mapping[str, Any]] = {}
+    for index, tool in enumerate(tools):
+        function = tool.get("function", tool)
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise RequestError(f"tools has {show(tool)} at index {index}; a tool needs a function with a name")
+        parameters = function.get("parameters") or {"properties": {}}
+        if not isinstance(parameters, Mapping):
+            raise RequestError(f"tools has the parameters {show(parameters)} at index {index}, which is no schema")
+        if schemas.setdefault(function["name"], parameters) != parameters:
+            raise RequestError(f"tools has two different tools that are named {show(function['name'])}")
+    return schemas
+
+
+def resolve_tools(config: SamplingConfig, conventions: Conventions, has_own_parser: bool) -> ToolUse | None:
+    """Returns None if the model may not call. `has_own_parser` says that a response template reads its calls."""
+    schemas = parameter_schemas(config.tools)
+    choice = config.tool_choice
+    if not schemas or choice == "none":
         return None
-    last = next((one for one in reversed(prompt[-_TURNS_START:]) if one in (opens, closes)), None)
-    will_reason = closes is not None and (last == opens if last is not None else "enable_thinking" in template)
-    marker_ids = frozenset(token_id for marker in _MARKERS if (token_id := tokenizer.token_to_id(marker)) is not None)
-    return Structure(
-        tool_format, last is not None and last == opens, marker_ids, closes if will_reason else None, forced
-    )
-
-
-def _function(index: int, tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = tool.get("function", tool)
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError(f"tools has {show(tool)} at index {index}; a tool needs a function with a name")
-    if not isinstance(function.get("parameters") or {}, Mapping):
+    format = config.tool_format or conventions.tool_format
+    if choice != "auto":
+        if choice != "required" and choice not in schemas:
+            raise RequestError(f"tool_choice is {show(choice)}; it must be auto, none, required or the name of a tool")
+        chosen = schemas if choice == "required" else {choice: schemas[choice]}
+        # The grammar decides what a forced call looks like, so any model can make one.
+        return ToolUse(format or "json", chosen, is_forced=True)
+    if config.tool_format is None and not conventions.shows_tools:
         raise RequestError(
-            f"tools has the parameters {show(function['parameters'])} at index {index}, which is no schema"
+            "tools would have no effect, since the chat template does not use them; force a call with tool_choice, "
+            f"or set tool_format to one of {_FORMAT_NAMES}"
         )
-    return function
+    if format is None and not (has_own_parser and not config.structured_outputs):
+        raise RequestError(
+            "tools needs tool_format, since the chat template writes no call in a known format; "
+            f"it is one of {_FORMAT_NAMES}"
+        )
+    return ToolUse(format, schemas, is_forced=False)
 
 
-def _forced_call(choice: str, functions: list[Mapping[str, Any]]) -> Grammar | None:
-    if choice in ("auto", "none"):
-        return None
-    chosen = [function for function in functions if choice in ("required", function["name"])]
-    if not chosen:
-        raise RequestError(f"tool_choice is {show(choice)}; it must be auto, none, required or the name of a tool")
-    return Grammar("json", json.dumps({"anyOf": [_call_schema(index, one) for index, one in enumerate(chosen)]}))
+def show_tools(
+    messages: list[Message], config: SamplingConfig, use: ToolUse, conventions: Conventions
+) -> list[Message]:
+    """Writes into the messages what the template would drop: the tools' descriptions, and earlier calls."""
+    if use.format is None or (conventions.shows_tools and config.tool_format is None):
+        return messages
+    if not conventions.shows_calls:
+        messages = [_with_calls_as_text(message, use.format) for message in messages]
+    if conventions.shows_tools or any("tools" in message for message in messages):
+        return messages
+    functions = [tool.get("function", tool) for tool in config.tools]
+    try:
+        described = json.dumps([one for one in functions if one["name"] in use.schemas], ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise RequestError(f"tools is not JSON: {show(config.tools)}") from None
+    if conventions.shows_tools_of_system_message:
+        if messages[0]["role"] == "system":
+            return [messages[0] | {"tools": described}, *messages[1:]]
+        return [{"role": "system", "content": "You can use these tools.", "tools": described}, *messages]
+    # Some templates refuse a system message, but all of them show the user's.
+    place = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    example = write_calls(TOOL_FORMATS[use.format], [_EXAMPLE])
+    manner = "Answer by calling a tool" if use.is_forced else "If a tool helps, call it"
+    note = f"\n\nYou have these tools: {described}\n{manner}, in this form: {example}"
+    return [*messages[:place], _with_more_text(messages[place], note), *messages[place + 1 :]]
 
 
-def _call_schema(index: int, function: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-    # The schema's own references start at its root, which is now deeper.
-    moved = json.dumps(parameters).replace('"$ref": "#', f'"$ref": "#/anyOf/{index}/properties/arguments')
-    return {
-        "type": "object",
-        "properties": {"name": {"const": function["name"]}, "arguments": json.loads(moved) | {"type": "object"}},
-        "required": ["name", "arguments"],
-        "additionalProperties": False,
-    }
+def _with_calls_as_text(message: Message, format: str) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [ToolCall(**call["function"]) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return _with_more_text(rest, write_calls(TOOL_FORMATS[format], calls))
+
+
+def _with_more_text(message: Message, text: str) -> Message:
+    content = message.get("content", "")
+    if isinstance(content, list):
+        return message | {"content": [*content, {"type": "text", "text": text}]}
+    return message | {"content": f"{content}{text}"}

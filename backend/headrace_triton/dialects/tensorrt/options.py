@@ -45,7 +45,8 @@ _UNSET_BELOW = {
 
 def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settings: Any) -> SamplingConfig:
     streaming = bool(inputs.get("streaming"))
-    given = {name: value for name, value in direct.items() if not _means_unset(name, value)} | {
+    given: dict[str, Any] = {name: value for name, value in direct.items() if not _means_unset(name, value)}
+    given |= {
         "stop_token_sequences": unpack_words("stop_words_list", inputs.get("stop_words_list")),
         "bad_token_sequences": unpack_words("bad_words_list", inputs.get("bad_words_list")),
         "logit_bias": _bias(inputs.get("embedding_bias", [])),
