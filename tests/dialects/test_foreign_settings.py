@@ -13,7 +13,7 @@ from headrace import StartupError
 from support.adapters import with_adapter, write_adapter
 from support.checkpoints import assert_close, edit_json, reference_of, tokenizer_of, write_speaking
 from support.library import open_executor
-from support.serving import ENGINE, Server, eventually
+from support.serving import Server, eventually
 
 WINDOW = 96
 
@@ -109,7 +109,7 @@ def test_vllms_seed_repeats_a_run_and_a_stray_file_starts_no_second_engine(serve
     (root / "model/notes.txt").write_text("No engine reads this.")
     assert run() == first
     assert len(set(first)) == 3
-    assert len(server.children(ENGINE)) == 1
+    assert server.log.count("KV pool of") == 1
 
 
 def test_disable_sliding_window_limits_the_context_to_the_window(server, root):
