@@ -42,6 +42,12 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _length(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"a length is a number above 0, not {text!r}")
+    return int(text)
+
+
 def _groups(text: str) -> tuple[str, ...]:
     groups = tuple(group.strip() for group in text.split(","))
     for group in sorted(set(groups) - set(GROUPS)):
@@ -112,6 +118,16 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     _add_options(generate, "request options", SamplingConfig.declared())
 
+    summary = "Compare a model's answers with those of its own library"
+    statuses = "The exit status is 0 if they agree, 1 if they differ, and 2 if they could not be compared."
+    check = commands.add_parser("check", help=summary, description=summary, epilog=statuses, allow_abbrev=False)
+    check.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder")
+    check.add_argument(
+        "--prompt-tokens", type=_length, metavar="N", help="The long prompt's length. Default: past the model's windows"
+    )
+    _add_options(check, "engine options", SERVED_OPTIONS)
+    check.set_defaults(run=_check, parser=check)
+
     control = commands.add_parser("control", help="Operate a running server", epilog=f"The token is {TOKEN_VARIABLE}.")
     operations = control.add_subparsers(required=True, metavar="OP")
     for op, kind in OPERATIONS.items():
@@ -179,6 +195,21 @@ def _generate(args: argparse.Namespace) -> None:
     print()
 
 
+def _check(args: argparse.Namespace) -> int:
+    # These import torch, which no other command needs in this process.
+    from headrace.checking.report import Verdict
+    from headrace.checking.run import check
+
+    try:
+        deployment = _deployment(args)
+        report = check(deployment.model, deployment.config, args.prompt_tokens)
+    except (HeadraceError, OSError, UnicodeError) as error:
+        logger.error("%s", error)
+        return Verdict.INCONCLUSIVE.value
+    print(report)
+    return report.verdict.value
+
+
 def _control(args: argparse.Namespace) -> None:
     given = {option.name: getattr(args, option.name) for option in OPERATIONS[args.op].declared()}
     tensors = Path(file).read_bytes() if (file := given.pop("tensors", None)) else None
@@ -202,7 +233,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log_to_stderr()
     args = _parse(list(sys.argv[1:] if arguments is None else arguments))
     try:
-        args.run(args)
+        status = args.run(args)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -211,4 +242,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0
+    return int(status or 0)

@@ -1,0 +1,109 @@
+"""The checkpoint under check, and how its own libraries open it."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from headrace.checking import samples
+from headrace.config import ExecutorConfig
+from headrace.core.model_info import PoolingInfo
+from headrace.kinds import is_integer
+from headrace.models.files import find_small_files, read_json
+from headrace.models.loading import open_model
+from headrace.models.spec import DecoderSpec
+
+
+@dataclass(frozen=True)
+class Subject:
+    folder: Path
+    config: ExecutorConfig
+    spec: DecoderSpec
+    dtype: torch.dtype
+    """As the checkpoint stores its weights."""
+    pooling: PoolingInfo | None
+    serialised_tokenizer: str | None
+
+    @classmethod
+    def open(cls, model: str, config: ExecutorConfig) -> Self:
+        opened = open_model(model, config)
+        assert opened.folder is not None
+        tokenizer = opened.tokenizer.serialised if opened.tokenizer else None
+        return cls(opened.folder, config, opened.spec, opened.dtype, opened.pooling, tokenizer)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.serialised_tokenizer is not None
+
+    @property
+    def has_modules(self) -> bool:
+        """Whether sentence-transformers saved it."""
+        return (self.folder / "modules.json").exists()
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return bool(read_json(self.folder / "config.json").get("quantization_config"))
+
+    @property
+    def context_length(self) -> int:
+        length = self.config.max_model_len or self.spec.default_length or self.spec.positions
+        if self.config.disable_sliding_window:
+            return min([length, *filter(None, self.spec.sliding_windows)])
+        return length
+
+    @functools.cached_property
+    def windows(self) -> set[int]:
+        """The config is searched too, since a window that Headrace has overlooked is a fault that a check must find."""
+        config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code)
+        return {*filter(None, self.spec.sliding_windows), *_window_settings(config.to_dict())}
+
+    def long_prompt(self, length: int) -> list[int]:
+        if self.serialised_tokenizer is None:
+            return samples.random_ids(length, self.spec.vocab_size)
+        token_ids: list[int] = Tokenizer.from_str(self.serialised_tokenizer).encode(samples.long_text(length)).ids
+        return token_ids[:length]
+
+    def load(self, auto_class: Any) -> Any:
+        """transformers' model in float32 on the CPU. Only eager attention applies every feature, such as soft caps."""
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        return auto_class.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code, **options)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """transformers' own, which has read the files by itself. It is None for a checkpoint without one."""
+        if not self.has_tokenizer:
+            return None
+        folder = find_small_files(self.config.tokenizer) if self.config.tokenizer else self.folder
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.config.trust_remote_code)
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code)
+
+    def chat_template(self, tools: Any = None) -> str | None:
+        """The template that transformers would use, or the one of the option `chat_template`."""
+        if given := self.config.chat_template:
+            path = os.path.expanduser(given)
+            return Path(path).read_text("utf-8-sig") if os.path.isfile(path) else given
+        if self.spec.sees_images and isinstance(self.processor.chat_template, str):
+            template = self.processor.chat_template
+        elif self.has_tokenizer and self.tokenizer.chat_template:
+            template = self.tokenizer.get_chat_template(tools=tools)
+        else:
+            return None
+        # transformers would put a file's byte-order mark into every prompt, which no author intends.
+        return str(template).removeprefix("\ufeff")
+
+
+def _window_settings(settings: Mapping[str, Any]) -> Iterator[int]:
+    for key, value in settings.items():
+        if key == "text_config" and isinstance(value, dict):
+            yield from _window_settings(value)
+        elif key.endswith(("window", "window_size", "attention_chunk_size")) and is_integer(value) and value > 1:
+            yield value
