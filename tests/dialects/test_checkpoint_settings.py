@@ -12,7 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, WhisperForConditionalGeneration
 
 from support.checkpoints import SMOLLM, WHISPER, assert_close, edit_json, write_speaking
-from support.encoders import as_file, humming, linked_copy
+from support.encoders import as_file, humming, linked_copy, vision_logits, write_vision_model
 from support.serving import Server, joined, rows
 
 
@@ -74,21 +74,41 @@ def test_smollm_saved_by_sentence_transformers_embeds_through_its_chat_template(
     with Server(tmp_path, "--dialects=native,vllm", "--dtype=float32") as server:
         assert_close(server.generate(text_input=text)["embedding"], reference.encode(text))
         assert_close(server.generate(text_input=text, prompt_name="query")["embedding"], reference.encode_query(text))
-        answer = server.generate("vllm_model", text_input="", embedding_request=json.dumps({"input": text}))
+        answer = server.generate("vllm_model", embedding_request=json.dumps({"input": text}))
         assert_close(json.loads(answer["text_output"]), reference.encode(text))
+
+
+def black_text_on_nothing():
+    """The image, and its PNG file as a data URL."""
+    image = Image.new("RGBA", (512, 160), (0, 0, 0, 0))
+    ImageDraw.Draw(image).text((110, 10), "MILL", "black", ImageFont.load_default(120))
+    return image, f"data:image/png;base64,{base64.b64encode(as_file(image)).decode()}"
+
+
+def chat_about(url, text):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
+    return json.dumps([{"role": "user", "content": parts}])
+
+
+def test_a_transparent_png_keeps_its_alpha_channel_in_each_dialect(tmp_path):
+    model, processor = write_vision_model(tmp_path, "idefics3")
+    image, url = black_text_on_nothing()
+    text = "<image> w5 w0"
+    with Server(tmp_path) as server:
+        native = server.generate(messages=chat_about(url, "w5"), max_tokens=6, temperature=0)
+        options = {"text_input": text, "max_tokens": 6, "exclude_input_in_output": True}
+        vllm = server.generate("vllm_model", **options, image=url.partition(",")[2], temperature=0)
+        bls = server.call("tensorrt_llm_bls", **rows(**options, image_url_input=url)).rest()
+
+    def transformers_tokens(image):
+        return vision_logits(model, processor, text, [image], native["output_ids"])[1].argmax(1).tolist()
+
+    assert native["output_ids"] == transformers_tokens(image) != transformers_tokens(image.convert("RGB"))
+    assert native["text_output"] == vllm["text_output"] == joined(bls)
 
 
 @pytest.mark.large
 def test_smolvlm_reads_black_text_on_a_transparent_png():
-    image = Image.new("RGBA", (512, 160), (0, 0, 0, 0))
-    ImageDraw.Draw(image).text((110, 10), "MILL", "black", ImageFont.load_default(120))
-    parts = [
-        {
-            "type": "image_url",
-            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(as_file(image)).decode()}"},
-        },
-        {"type": "text", "text": "What word is written?"},
-    ]
-    messages = json.dumps([{"role": "user", "content": parts}])
+    messages = chat_about(black_text_on_nothing()[1], "What word is written?")
     with Server("HuggingFaceTB/SmolVLM-256M-Instruct", "--dialects=native", "--dtype=float32") as server:
         assert "MILL" in server.generate(messages=messages, max_tokens=12)["text_output"].upper()

@@ -4,17 +4,18 @@ import contextlib
 import hashlib
 import http.server
 import json
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
 from headrace.models.files import find_checkpoint
-from support.checkpoints import GPT2
+from support.checkpoints import GPT2, assert_greedy
+from support.serving import Server
 
 COMMIT = "c0ffee" * 6 + "0123"
 LIST_FILES = """
@@ -24,6 +25,14 @@ from headrace.config import ExecutorConfig
 from headrace.models.files import find_checkpoint
 trust = ExecutorConfig(**dict.fromkeys(sys.argv[1:], True))
 print(*os.listdir(find_checkpoint("owner/model", None, trust)))
+"""
+PRINT_TIMEOUTS = """
+import socket, sys
+connect = socket.create_connection
+def connect_and_tell(address, timeout, **options):
+    print("timeout", timeout, file=sys.stderr)
+    return connect(address, timeout, **options)
+socket.create_connection = connect_and_tell
 """
 
 
@@ -107,11 +116,21 @@ def test_a_cached_model_opens_within_seconds_if_the_hub_never_answers(tiny, tmp_
     with socket.create_server(("127.0.0.1", 0)) as silent:
         environment["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
         environment["HF_HUB_ETAG_TIMEOUT"] = 9999
-        began = time.monotonic()
-        cached = python("-c", LIST_FILES, *trust, HF_HUB_CACHE=tmp_path, **environment)
-    assert time.monotonic() - began < 25
+        cached = python("-c", PRINT_TIMEOUTS + LIST_FILES, *trust, HF_HUB_CACHE=tmp_path, **environment)
+    timeouts = re.findall(r"^timeout (.*)", cached.stderr, re.MULTILINE)
+    assert 0 < sum(map(float, timeouts)) <= 15
     assert set(cached.stdout.split()) == set(files), cached.stderr
     assert "using the cached copy of owner/model" in cached.stderr
+
+
+@pytest.mark.slow
+def test_a_server_starts_from_the_cache_if_the_hub_never_answers(tiny, tmp_path):
+    with serving(mirror_of({path.name: path.read_bytes() for path in tiny.iterdir()})) as environment:
+        python("-c", LIST_FILES, HF_HUB_CACHE=tmp_path, **environment)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
+        with Server("owner/model", "--dialects=native", environment=environment) as server:
+            assert_greedy(tiny, [5, 6], server.generate(input_ids=[5, 6], max_tokens=4)["output_ids"])
 
 
 def test_the_hubs_error_on_the_weights_is_named_and_no_pickle_takes_their_place(tiny, tmp_path):
