@@ -16,6 +16,7 @@ from headrace_triton.cli import main
 from support.adapters import write_adapter
 from support.checkpoints import MINILM, edit_json, write_speaking, write_tiny
 from support.encoders import linked_copy, write_encoder, write_encoder_decoder, write_vision_model
+from support.formats import SIZES, write_quantised
 
 WINDOW = 1100  # The long prompt's default length does not reach it.
 TEMPLATE = (
@@ -93,7 +94,7 @@ def test_a_decoder_passes_in_float32_and_as_it_would_be_served(check, decoder):
     outcome = check(decoder, "--quantization=int8")
     texts = {"short prompt", "mixed scripts", f"{WINDOW + 96} tokens", f"{WINDOW + 96} tokens, cached"}
     assert outcome.inputs("ok") == {*texts, *CHATS, "generation config", "embedding"}
-    assert "PASS: 19 answers agree with those of transformers." in outcome.report
+    assert "PASS: 18 answers agree with those of transformers." in outcome.report
     exact, rounded = re.search(r"difference: (\S+) in float32; (\S+) in float32, int8 weights", outcome.report).groups()
     assert float(exact) < 1e-4 < float(rounded)
     assert outcome.status == 0
@@ -191,6 +192,15 @@ def test_a_vision_model_passes_and_fails_when_its_processor_is_misread(check, mi
     assert (outcome.status, outcome.inputs("DIFFERS")) == (1, {"image"})
 
 
+def test_a_quantised_checkpoint_passes_and_fails_with_a_wrong_activation(check, misread, tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "hidden_size", 384)  # transformers takes only whole blocks.
+    monkeypatch.setitem(SIZES, "intermediate_size", 128)
+    write_quantised(folder := tmp_path / "model", {"quant_method": "fp8", "weight_block_size": [64, 128]})
+    assert check(folder).status == 0
+    edit_json(misread(folder) / "config.json", hidden_act="relu")
+    assert check(folder).status == 1
+
+
 def test_each_adapter_is_compared_with_peft(check, tiny, tmp_path, monkeypatch):
     one, other = (write_adapter(tmp_path / str(seed), tiny, seed) for seed in range(2))
     arguments = (tiny, f"--lora=one={one}", f"--lora=other={other}", "--prompt-tokens=50")
@@ -226,6 +236,11 @@ def test_what_cannot_be_checked_is_named(check, tiny, embedder, tmp_path):
     assert_stopped(check(tmp_path / "absent"), "absent")
     assert_stopped(check(tiny, "--data-parallel=2"), "a check runs one engine")
     assert_stopped(check(tiny, "--prompt-tokens=501"), "--prompt-tokens may be at most 500")
+
+
+def test_a_checkpoint_that_the_library_misreads_neither_passes_nor_fails(check, tmp_path):
+    write_quantised(tmp_path, {"quant_method": "fp8"})
+    assert_stopped(check(tmp_path), "nothing to compare with: it does not read the quantized tensor")
 
 
 def test_a_missing_library_is_named_before_headrace_runs(check, tiny, embedder, tmp_path, monkeypatch):

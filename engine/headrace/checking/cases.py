@@ -65,7 +65,7 @@ class Case:
     runs_last: bool = False
     """Whether it waits for the other cases, so that it finds their blocks in the prefix cache."""
     needs_float32: bool = False
-    """Whether it compares chosen tokens, which 16-bit rounding may change."""
+    """Whether rounding may upset its one answer, as it does when it changes the choice of a token or an expert."""
     is_essential: bool = False
     """Whether a check proves too little without it, so that Headrace's refusal of it prevents a pass."""
 

@@ -58,7 +58,7 @@ def decoder_suite(subject: Subject, asked_length: int | None) -> Suite:
     cases.append(Case("generation config", short_prompt, GREEDY, compare_greedy, needs_float32=True))
     if not subject.has_modules:
         compare_state = functools.partial(_compare_last_state, subject, short_prompt)
-        cases.append(Case("embedding", short_prompt, {"embed": True}, compare_state))
+        cases.append(Case("embedding", short_prompt, {"embed": True}, compare_state, needs_float32=True))
 
     sees_images = subject.spec.sees_images
     auto_class = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import transformers
 
 from headrace.errors import HeadraceError, StartupError, first_line
+
+_VERBOSITY_VARIABLE = "TRANSFORMERS_VERBOSITY"
 
 
 def import_library(package: str) -> Any:
@@ -29,7 +32,10 @@ def explained(action: str) -> Iterator[None]:
     except HeadraceError:
         raise
     except Exception as error:  # A library reports what it cannot do with errors of many types.
-        raise StartupError(f"cannot {action}, so there is nothing to compare with: {first_line(error)}") from None
+        raise StartupError(
+            f"cannot {action}, so there is nothing to compare with: {first_line(error)} "
+            f"({_VERBOSITY_VARIABLE}=warning shows transformers' log)"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -37,8 +43,9 @@ def quiet_libraries() -> Iterator[None]:
     """The libraries' advice is about how this package calls them, which the user cannot change."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
-        transformers.logging.set_verbosity_error()
+        if _VERBOSITY_VARIABLE not in os.environ:
+            stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+            transformers.logging.set_verbosity_error()
         if transformers.logging.is_progress_bar_enabled():
             stack.callback(transformers.logging.enable_progress_bar)
             transformers.logging.disable_progress_bar()

@@ -71,8 +71,9 @@ def _load(subject: Subject, model_class: Any) -> Any:
         trust_remote_code=subject.config.trust_remote_code,
         model_kwargs={"dtype": torch.float32, "attn_implementation": "eager"},
     )
-    if subject.config.max_model_len:
-        model.max_seq_length = subject.config.max_model_len
+    if limit := subject.config.max_model_len:
+        # The option replaces the checkpoint's length for a model that only embeds, and otherwise can only lower it.
+        model.max_seq_length = min(limit, model.max_seq_length) if subject.spec.generates else limit
     return model
 
 

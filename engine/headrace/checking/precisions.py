@@ -7,7 +7,7 @@ from headrace.checking.report import Precision
 from headrace.checking.subject import Subject
 from headrace.config import STORED_FORMATS, ExecutorConfig
 
-FLOAT32 = Precision("float32", 2e-4, is_exact=True)
+_FLOAT32 = Precision("float32", 2e-4, is_exact=True)
 _LIMIT_IN_16_BITS = 0.05
 _LIMIT_IN_8_BITS = 0.2
 _MAX_CHUNK = 256
@@ -16,23 +16,25 @@ _BATCH_SIZE = 8
 
 
 def plan_runs(subject: Subject, asked_length: int | None) -> dict[Precision, ExecutorConfig]:
-    """The engine as it would serve, and in float32 too, since the limit for rounded answers lets small faults pass."""
+    """The last run is the engine as it would serve. One in float32 precedes it, since rounding hides small faults."""
     config = _with_small_steps(subject, asked_length)
     dtype = str(subject.dtype).removeprefix("torch.") if config.dtype == "auto" else config.dtype
-    if subject.is_stored_quantized:
-        # The library may round activations too, so not even float32 is expected to agree closely.
-        return {Precision(f"{dtype}, from quantized weights", _LIMIT_IN_8_BITS): config}
+    if subject.library_rounds_activations:
+        return {Precision(f"{dtype}, against quantized activations", _LIMIT_IN_8_BITS): config}
 
+    # The library's kernels for quantized weights may compute in 16 bits, whatever dtype it is given.
+    float32 = Precision("float32, from quantized weights", _LIMIT_IN_16_BITS) if subject.quantization else _FLOAT32
     roundings = []
     if config.quantization not in ("none", *STORED_FORMATS):
         roundings.append(f"{config.quantization} weights")
     if config.kv_cache_dtype != "auto":
         roundings.append(f"{config.kv_cache_dtype} KV")
     if dtype == "float32" and not roundings:
-        return {FLOAT32: config}
-    served = Precision(", ".join([dtype, *roundings]), _LIMIT_IN_8_BITS if roundings else _LIMIT_IN_16_BITS)
+        return {float32: config}
+    limit = _LIMIT_IN_8_BITS if roundings or subject.quantization else _LIMIT_IN_16_BITS
+    served = Precision(", ".join([dtype, *roundings]), limit)
     exact = dataclasses.replace(config, dtype="float32", quantization="none", kv_cache_dtype="auto")
-    return {FLOAT32: exact, served: config}
+    return {float32: exact, served: config}
 
 
 def _with_small_steps(subject: Subject, asked_length: int | None) -> ExecutorConfig:

@@ -15,7 +15,7 @@ from headrace.checking.decoders import decoder_suite
 from headrace.checking.encoder_decoders import encoder_decoder_suite
 from headrace.checking.libraries import explained, import_library, quiet_libraries
 from headrace.checking.pooled import pooled_suite
-from headrace.checking.precisions import FLOAT32, plan_runs
+from headrace.checking.precisions import plan_runs
 from headrace.checking.report import Finding, Precision, Report, Verdict
 from headrace.checking.subject import Subject
 from headrace.config import ExecutorConfig
@@ -61,7 +61,7 @@ def check(model: str, config: ExecutorConfig, prompt_tokens: int | None = None) 
             try:
                 answers += _answer(subject, own_config, precision, suites, list(adapters))
             except ShortageError as error:
-                if precision is not FLOAT32 or len(runs) == 1:
+                if precision == list(runs)[-1]:
                     raise
                 report.notes.append(f"Headrace could not run in float32, so only large faults show: {error}.")
         for suite in suites:

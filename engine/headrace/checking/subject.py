@@ -17,6 +17,7 @@ from headrace.core.model_info import PoolingInfo
 from headrace.kinds import is_integer
 from headrace.models.files import find_small_files, read_json
 from headrace.models.loading import open_model
+from headrace.models.quantisation_config import quantisation_of
 from headrace.models.spec import DecoderSpec
 
 
@@ -47,8 +48,16 @@ class Subject:
         return (self.folder / "modules.json").exists()
 
     @property
-    def is_stored_quantized(self) -> bool:
-        return bool(read_json(self.folder / "config.json").get("quantization_config"))
+    def quantization(self) -> Mapping[str, Any]:
+        """The `quantization_config` of a checkpoint that is stored quantized. For any other, it is empty."""
+        return quantisation_of(read_json(self.folder / "config.json")) or {}
+
+    @property
+    def library_rounds_activations(self) -> bool:
+        """compressed-tensors does so if the checkpoint asks for it, whereas Headrace never does."""
+        groups = (self.quantization.get("config_groups") or {}).values()
+        schemes = [group.get(key) for group in groups for key in ("input_activations", "output_activations")]
+        return any([*schemes, self.quantization.get("kv_cache_scheme")])
 
     @property
     def context_length(self) -> int:
@@ -71,8 +80,23 @@ class Subject:
 
     def load(self, auto_class: Any) -> Any:
         """transformers' model in float32 on the CPU. Only eager attention applies every feature, such as soft caps."""
-        options = {"dtype": torch.float32, "attn_implementation": "eager"}
-        return auto_class.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code, **options)
+        options = {}
+        if self.quantization.get("quant_method") == "fp8":
+            # On a machine with a GPU, transformers would otherwise choose kernels that cannot run on the CPU.
+            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+        model, loading_info = auto_class.from_pretrained(
+            self.folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=self.config.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+        # transformers passes over the scales of a layout that it does not know, and then gives wrong answers itself.
+        unread = [name for name in loading_info["unexpected_keys"] if "weight_scale" in name]
+        if unread:
+            raise ValueError(f"it does not read the quantized tensor {min(unread)}")
+        return model
 
     @functools.cached_property
     def tokenizer(self) -> Any:
