@@ -141,7 +141,7 @@ class Answer:
             track.scores[new] = track.token_texts.describe(track.scores[new], final=ending is not None)
         start = 0 if cumulative else track.num_taken
         track.num_taken = len(track.token_ids)
-        parts = self._split(track, text)
+        parts = Parts(text) if self._delivery.reply is None else self._split(track, text)
         if cumulative:
             old = track.so_far
             parts = track.so_far = Parts(
@@ -166,6 +166,9 @@ class Answer:
         )
 
     def _split(self, track: _Track, text: str) -> Parts:
+        stop_id = track.ending and track.ending.stop_reason
+        if isinstance(track.parser, TemplateParser) and isinstance(stop_id, int) and self._pieces is not None:
+            track.parser.note_stop_token(self._pieces.text([stop_id]))
         parts = track.parser.feed(text, final=track.ending is not None) if track.parser else Parts(text)
         if track.renderer is not None and track.reasoning_trimmer is not None:
             parts.reasoning = track.reasoning_trimmer.feed(track.renderer.reasoning) + parts.reasoning

@@ -64,6 +64,9 @@ class Frontend:
         reply = self._plan_reply(given, prompt, config)
         pool_room = features.room_for_sequences(config, model, len(prompt))
         stopping = resolve_stopping(config, model, len(prompt), pool_room, inputs.script)
+        if reply and reply.tools and reply.tools.is_forced:
+            # Such a reply has no text for a stop string to end, and a match inside the call would break it.
+            stopping = dataclasses.replace(stopping, strings=())
         hands_over, ticket = resolve_transfer(config, model)
         job = Job(
             job_id,

@@ -166,6 +166,8 @@ def test_a_cross_encoder_gives_scores():
     wanted, encoded = CrossEncoder(CROSS_ENCODER, device="cpu").predict([pair]), tokenizer_of(CROSS_ENCODER)(*pair)
     with Server(CROSS_ENCODER, "--dialects=native") as server:
         assert_close([server.generate(text_input=pair[0], text_pair=pair[1])["class_scores"]], wanted)
+        alone = CrossEncoder(CROSS_ENCODER, device="cpu").predict([(pair[0], "")])
+        assert_close([server.generate(text_input=pair[0], text_pair="")["class_scores"]], alone)
         typed = server.infer("headrace_unary", input_ids=encoded.input_ids, token_type_ids=encoded.token_type_ids)
         assert_close(typed["class_scores"], wanted)
 

@@ -6,15 +6,16 @@ import itertools
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from headrace import Request, RequestError, SamplingConfig, ToolCall
 from headrace.core.model_info import ModelInfo
 from headrace.core.protocol import Delta, Ending, Summary
 from headrace.frontend import Frontend
+from headrace.text.chat import ChatTemplate
+from headrace.text.conventions import Conventions
 from headrace.text.tokenizer_info import TokenizerInfo
-from support.chats import ASK, CLOCK, TIDE, call_of, trl_templates
+from support.chats import ASK, CLOCK, TIDE, byte_tokenizer, call_of, trl_templates
 
 SPECIAL_TOKENS = {"bos_token": "<bos>", "eos_token": "<eos>"}
 TOOLS = [TIDE, CLOCK]
@@ -71,12 +72,7 @@ FAMILIES = {
 
 @functools.cache
 def reference():
-    """It has a token for each byte, so a stream of its tokens is cut at every point."""
-    vocabulary = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **SPECIAL_TOKENS)
+    return PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), **SPECIAL_TOKENS)
 
 
 def frontend_of(name):
@@ -214,6 +210,39 @@ def test_a_familys_format_is_confirmed_and_earlier_calls_may_come_in_any_form(na
     for no_calls in (None, [], "[]"):
         messages = [*ASK, ANSWERED[1] | {"tool_calls": no_calls}, ANSWERED[2]]
         assert reference().decode(prompt_of(frontend, messages)) == rendered(name, ANSWERED)
+
+
+CALLS = "{% for call in message.tool_calls %}BODY{% endfor %}"
+AS_OBJECT = '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}'
+WRITTEN_CALLS = {
+    "mistral": "[TOOL_CALLS] [" + CALLS.replace("BODY", AS_OBJECT + ', "id": "{{ call.id }}"}') + "]",
+    "kimi": "<|tool_calls_section_begin|>"
+    + CALLS.replace(
+        "BODY",
+        "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>{{ call.function.arguments | tojson }}"
+        "<|tool_call_end|>",
+    )
+    + "<|tool_calls_section_end|>",
+    "granite": "<|tool_call|>[" + CALLS.replace("BODY", AS_OBJECT + "}") + "]",
+    "phi4": "<|tool_call|>[" + CALLS.replace("BODY", AS_OBJECT + "}") + "]<|/tool_call|>",
+    None: CALLS.replace("BODY", "CALL {{ call.function.name }} WITH {{ call.function.arguments | tojson }}"),
+}
+
+
+@pytest.mark.parametrize(("tool_format", "calls"), WRITTEN_CALLS.items(), ids=map(str, WRITTEN_CALLS))
+def test_formats_that_no_template_of_trl_writes_are_confirmed_too(tool_format, calls):
+    source = (
+        "{{ tools | tojson }}{% for message in messages %}<{{ message.role }}>{{ message.content }}"
+        f"{{% if message.tool_calls %}}{calls}{{% endif %}}<eos>{{% endfor %}}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    assert Conventions(ChatTemplate(source, {}), set()).tool_format == tool_format
+
+
+def test_a_tool_may_return_null():
+    wanted = rendered("qwen2_5", [*CALLED[:2], RESULT | {"content": ""}], tools=TOOLS)
+    messages = [*CALLED[:2], RESULT | {"content": None}]
+    assert reference().decode(prompt_of(frontend_of("qwen2_5"), messages, TOOLS)) == wanted
 
 
 def test_messages_may_be_objects_and_tools_functions():

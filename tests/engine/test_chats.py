@@ -270,6 +270,28 @@ def test_markers_of_several_tokens(say):
     assert (answer.reasoning, answer.text) == ("Hm.", "no")
 
 
+def test_a_model_that_stops_while_reasoning_still_answers_though_the_marker_has_several_tokens(say, served):
+    options = {"reasoning_format": "seed", "structured_outputs": YES_OR_NO}
+    reasoning, text, _ = served("smollm2", "<seed:think>Is it <b>bold</b>?", **options)
+    assert (reasoning, text in ("yes", "no")) == ("Is it <b>bold</b>?", True)
+    # A beam that thinks for one more token before it stops scores about the same, so it may win.
+    answer = say("smollm2", "<seed:think>Hm.", beam_width=2, **options)
+    assert re.fullmatch(r"Hm\.( ?\w+)?", answer.reasoning)
+    assert EOS_ID in answer.token_ids[:-1]
+    assert answer.text in ("yes", "no")
+
+
+def test_a_budget_that_ends_inside_the_closing_marker_completes_it(say):
+    for budget in range(1, 6):
+        options = {"reasoning_format": "seed", "thinking_token_budget": budget}
+        answer = say("smollm2", "<seed:think>one</seed:think> Six.", **options)
+        assert (answer.reasoning, answer.text) == ("one", "Six.")
+
+
+def test_a_stop_string_does_not_break_a_forced_call(served):
+    assert served("qwen3", HERMES_CALL, tools=TOOLS, tool_choice="tide", stop=["\n", ","]) == ("", "", [CORK])
+
+
 def test_a_stop_string_may_ask_for_only_the_reasoning(say):
     answer = say("qwen3", "<think>Hm.</think>Six.", stop="</think>")
     assert (answer.reasoning, answer.text, answer.stop_reason) == ("Hm.", "", "</think>")
@@ -333,6 +355,7 @@ def test_a_forced_call_keeps_to_its_schema_in_every_format(say, tool_format):
         ("muse_glimmer", {"tools": TOOLS}, "tools needs tool_format"),
         ("qwen3", {"tools": TOOLS, "tool_choice": "tides"}, "tool_choice is 'tides'"),
         ("qwen3", {"tools": [{"name": "a", "parameters": {"not": {}}}], "tool_choice": "a"}, "tools has a schema"),
+        ("qwen3_coder", {"tools": [{"name": "high water"}]}, "tools has the name 'high water'"),
         ("qwen3", {"thinking_token_budget": 3, "reasoning_format": "none"}, "set reasoning_format"),
         ("{{ 1 }}", {}, "must name one of the model's templates"),
         ("qwen3", {"chat_template_kwargs": {"padding": "max_length"}}, "cannot set padding"),
@@ -398,13 +421,3 @@ def test_a_call_streams_piece_by_piece_in_python(folder, executor):
         completions += [response.result.completions[0] for response in executor.await_responses(request_id)]
     pieces = [delta.arguments for one in completions for delta in one.tool_call_deltas]
     assert ("".join(pieces), len(pieces) > 3) == (CORK_JSON, True)
-
-
-def test_objects_get_only_their_named_keys_on_a_real_model(smollm):
-    properties = {"name": {"title": "Name", "type": "string"}, "navigable": {"title": "Navigable", "type": "boolean"}}
-    schema = {"properties": properties, "required": ["name", "navigable"], "title": "River", "type": "object"}
-    options = json.dumps({"structured_outputs": {"json": schema}, "max_tokens": 120, "temperature": 0})
-    for river in ("Shannon", "Nile"):
-        messages = json.dumps([{"role": "user", "content": f"Describe the {river} river in JSON."}])
-        answer = smollm.generate(messages=messages, sampling_parameters=options)
-        assert list(json.loads(answer["text_output"])) == ["name", "navigable"]

@@ -36,6 +36,7 @@ ASK = [{"role": "user", "content": "What is the weather in Rome?"}]
             ("Sure.", "a < b", [ADD, ADD]),
         ),
         ("hermes", f"<tool_call>{CALL}", ("", "", [ADD])),
+        ("hermes", f"<tool_call>{CALL}\n</tool_c", ("", "", [ADD])),
         ("hermes", "<tool_call>{oops</tool_call> <to", ("<tool_call>{oops</tool_call> <to", "", [])),
         ("mistral", f"Sure.[TOOL_CALLS] [{CALL}, {CALL}]", ("Sure.", "", [ADD, ADD])),
         ("llama3", f'<|python_tag|>{{"name": "add", "parameters": {{"a": 1}}}}; {CALL}', ("", "", [ADD, ADD])),

@@ -1,5 +1,6 @@
 """Real chat templates from the trl wheel, and a random model that says what a test wants."""
 
+import ast
 import functools
 import importlib.metadata
 import json
@@ -7,7 +8,7 @@ import os
 import uuid
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SCRIPT_FOLDER = "HEADRACE_TEST_SCRIPT_FOLDER"
 RECITE = "recite=support.chats:recite"
@@ -41,6 +42,24 @@ def trl_templates():
     """By file name. The package is never imported, since it is installed without its dependencies."""
     folder = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.jinja"))}
+
+
+@functools.cache
+def trl_response_template(name):
+    """One of those in trl's source, which is read as data."""
+    source = importlib.metadata.distribution("trl").locate_file("trl/chat_template_utils.py").read_text("utf-8")
+    assignments = (node for node in ast.parse(source).body if isinstance(node, ast.Assign))
+    value = next(node.value for node in assignments if ast.unparse(node.targets[0]) == f"{name}_template")
+    return ast.literal_eval(ast.unparse(value).replace("_XML_INLINE_VALUE_PARSER", "{'name': 'text'}"))
+
+
+def byte_tokenizer():
+    """It has a token for each byte, so a stream of its tokens is cut at every point."""
+    vocabulary = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
 def call_of(name, arguments, call_id="abcdefgh1"):

@@ -106,7 +106,10 @@ class Decoding(ABC):
 
     def ending_of(self, index: int, watcher: StopWatcher, token_ids: list[int]) -> Ending | None:
         """`token_ids` has grown by one since the watcher last saw it."""
-        ending = watcher.see(token_ids, len(token_ids) - len(self.job.prompt))
+        num_generated = len(token_ids) - len(self.job.prompt)
+        ending = watcher.see(token_ids, num_generated)
+        if ending is not None and isinstance(ending.stop_reason, int) and self.guides[index].owes_answer(token_ids):
+            return Ending("length") if num_generated >= self.job.stopping.max_tokens else None
         if (ending is None or ending.reason == "length") and self.guides[index].is_complete(token_ids):
             return Ending("stop")
         return ending

@@ -71,5 +71,9 @@ class Guides:
         for guide in self._all:
             yield from guide.edits(token_ids)
 
+    def owes_answer(self, token_ids: list[int]) -> bool:
+        """If so, a stop token ends only the reasoning."""
+        return isinstance(self._grammar, ReasoningGuide) and self._grammar.owes_answer(token_ids)
+
     def is_complete(self, token_ids: list[int]) -> bool:
         return self._grammar is not None and self._grammar.is_complete(token_ids)

@@ -20,8 +20,8 @@ class _State:
 
     splitter: ReasoningSplitter
     num_thought: int = 0
-    num_forced: int = 0
-    """Tokens of the closing marker that the budget has forced so far."""
+    has_tried_to_stop: bool = False
+    """The model has written a stop token inside its reasoning."""
     closed_at: int | None = None
     """The number of tokens up to the end of the reasoning."""
 
@@ -41,7 +41,8 @@ class ReasoningGuide(Guide):
         self._stream = ByteStream(pieces, replace(job.rendering, starts_text=False))
         self._close = format.close.encode()
         self._close_ids = pieces.encode(format.close)
-        self._stop_ids = sorted(job.stopping.token_ids - {self._close_ids[0]})
+        self._next_close_ids = _next_ids(self._close_ids, pieces)
+        self._stop_ids = sorted(job.stopping.token_ids - {self._close_ids[-1]})
         self._seen: list[int] = []
         self._states = [_State(ReasoningSplitter(format, phase), closed_at=0 if phase is Phase.CLOSED else None)]
 
@@ -79,6 +80,12 @@ class ReasoningGuide(Guide):
             return self._direct.is_complete(answer)
         return self._after_reasoning.is_complete(answer[state.closed_at :])
 
+    def owes_answer(self, token_ids: list[int]) -> bool:
+        """Whether the grammar has yet to be met because the model is still reasoning."""
+        if self._after_reasoning is None:
+            return False
+        return self._state_after(token_ids[self._prompt_length :]).splitter.phase is Phase.REASONING
+
     def _edits_before_reasoning(self, matcher: Matcher, answer: list[int]) -> Iterator[Edit]:
         """The model may begin to reason, but only of its own accord. Once it has left the grammar, it must."""
         count = len(answer)
@@ -94,15 +101,16 @@ class ReasoningGuide(Guide):
         yield Mask(banned)
 
     def _edits_in_reasoning(self, state: _State) -> Iterator[Edit]:
-        if self._is_spent(state):
+        if state.has_tried_to_stop or (self._budget is not None and state.num_thought >= self._budget):
             banned = np.ones(self._vocab_size, np.bool_)
-            banned[self._close_ids[min(state.num_forced, len(self._close_ids) - 1)]] = False
+            banned[self._next_close_ids.get(state.splitter.held, self._close_ids[0])] = False
             yield Mask(banned)
             return
         if self._after_reasoning is None:
             return
-        if self._stop_ids:
-            # A model that wants to stop has not answered yet, so it ends its reasoning instead.
+        if self._stop_ids and len(self._close_ids) == 1:
+            # A model that wants to stop has not answered yet, so it ends its reasoning instead. The first token of a
+            # longer marker would not show that wish, so there the stop token is kept and the marker is forced after it.
             yield Redirect(self._stop_ids, self._close_ids[0])
         if state.splitter.held:
             # A token that ends the marker must not go on into the answer, where the grammar has not seen it.
@@ -111,9 +119,6 @@ class ReasoningGuide(Guide):
             overshooting = [one for one in ending if self._pieces.of(one, False).rstrip() != rest]
             if overshooting:
                 yield Ban(overshooting)
-
-    def _is_spent(self, state: _State) -> bool:
-        return self._budget is not None and state.num_thought >= self._budget
 
     def _state_after(self, answer: list[int]) -> _State:
         kept = common_length(answer, self._seen)
@@ -131,4 +136,14 @@ class ReasoningGuide(Guide):
             return replace(state, splitter=splitter)
         if splitter.num_closed > state.splitter.num_closed:
             return _State(splitter, state.num_thought, closed_at=len(self._seen))
-        return _State(splitter, state.num_thought + 1, state.num_forced + self._is_spent(state))
+        return _State(splitter, state.num_thought + 1, state.has_tried_to_stop or token_id in self._stop_ids)
+
+
+def _next_ids(marker_ids: list[int], pieces: Pieces) -> dict[bytes, int]:
+    """The token that continues a marker, by the bytes of the marker that have been written."""
+    next_ids = {}
+    written = b""
+    for token_id in marker_ids:
+        next_ids[written.lstrip()] = token_id
+        written += pieces.of(token_id, False)
+    return next_ids

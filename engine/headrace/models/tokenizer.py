@@ -5,34 +5,43 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoTokenizer
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headrace.config import ExecutorConfig
 from headrace.errors import StartupError, first_line
-from headrace.models.files import find_small_files, has_tokenizer
+from headrace.models.files import find_small_files, has_tokenizer, read_json
 from headrace.text.tokenizer_info import TokenizerInfo
 
 logger = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+_CONVERTED_VOCABULARIES = ("spiece.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken", "tekken.json")
+_BYTE_TOKENIZER = "ByT5Tokenizer"
 # transformers gives this length to a tokenizer that has no limit.
 _UNLIMITED = 10**18
 
 
 def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
     folder = find_small_files(config.tokenizer) if config.tokenizer else checkpoint
-    if folder is None or not has_tokenizer(folder):
+    if folder is None or not _holds_tokenizer(folder):
         if config.tokenizer or config.chat_template:
             raise StartupError(f"{config.tokenizer or checkpoint or 'the model'} has no tokenizer.json")
         logger.warning("the checkpoint has no tokenizer, so requests must send token ids")
         return None, None
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-        backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers reports a bad file with errors of many types.
         raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+    backend = _backend_of(tokenizer)
+    if backend is None:
+        cause = f"{type(tokenizer).__name__} in {folder} is Python code, with no form in the tokenizers library"
+        if config.tokenizer or config.chat_template:
+            raise StartupError(f"cannot use the tokenizer: {cause}")
+        logger.warning("requests must send token ids, since %s", cause)
+        return None, tokenizer.eos_token_id
     # Some were saved with these on, which would silently cut or pad prompts.
     backend.no_truncation()
     backend.no_padding()
@@ -41,8 +50,8 @@ def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[Tok
     if config.chat_template:
         templates = _by_name(templates.get(config.chat_template) or _read_template(config.chat_template))
     processor_templates = {} if config.chat_template else _processor_templates(folder)
-    _check_jinja(processor_templates.get("default"))
-    _check_jinja(templates.get("default"))
+    for source in {*templates.values(), *processor_templates.values()}:
+        _check_jinja(source, is_required=bool(config.chat_template))
     info = TokenizerInfo(
         backend.to_str(),
         templates,
@@ -57,6 +66,35 @@ def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[Tok
         model_max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < _UNLIMITED else None,
     )
     return info, tokenizer.eos_token_id
+
+
+def _holds_tokenizer(folder: Path) -> bool:
+    """transformers cannot be asked, since it makes up an empty tokenizer for a folder that has no vocabulary."""
+    if has_tokenizer(folder) or any(any(folder.glob(pattern)) for pattern in _CONVERTED_VOCABULARIES):
+        return True
+    config = folder / "tokenizer_config.json"
+    return config.exists() and read_json(config).get("tokenizer_class") == _BYTE_TOKENIZER
+
+
+def _backend_of(tokenizer: Any) -> Tokenizer | None:
+    backend: Tokenizer | None = getattr(tokenizer, "backend_tokenizer", None)
+    return _byte_tokenizer(tokenizer) if type(tokenizer).__name__ == _BYTE_TOKENIZER else backend
+
+
+def _byte_tokenizer(tokenizer: Any) -> Tokenizer:
+    """ByT5's tokenizer has an id for each byte, between its special tokens."""
+    added = tokenizer.added_tokens_decoder
+    vocabulary = {f"<0x{byte:02X}>": byte + tokenizer.offset for byte in range(256)}
+    vocabulary |= {token.content: token_id for token_id, token in added.items()}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.add_tokens(list(added.values()))
+    backend.add_special_tokens([token for token in added.values() if token.content in tokenizer.all_special_tokens])
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    eos = tokenizer.eos_token
+    backend.post_processor = processors.TemplateProcessing(
+        f"$A {eos}", f"$A {eos} $B {eos}", [(eos, tokenizer.eos_token_id)]
+    )
+    return backend
 
 
 def _by_name(templates: Any) -> dict[str, str]:
@@ -87,11 +125,15 @@ def _read_template(template_or_path: str) -> str:
         raise StartupError(f"chat_template is neither Jinja nor a readable UTF-8 file: {first_line(error)}") from None
 
 
-def _check_jinja(source: str | None) -> None:
+def _check_jinja(source: str, is_required: bool) -> None:
+    """As in transformers, a checkpoint whose own template is broken still takes text."""
     try:
-        render_jinja_template([], chat_template=source or "")
+        render_jinja_template([], chat_template=source)
     except jinja2.TemplateError as error:
-        raise StartupError(f"the chat template is not valid Jinja: {first_line(error)}") from None
+        cause = f"the chat template is not valid Jinja: {first_line(error)}"
+        if is_required:
+            raise StartupError(cause) from None
+        logger.warning("chats that need it will be refused, since %s", cause)
 
 
 def _response_template(tokenizer: Any) -> dict[str, Any] | None:
@@ -100,5 +142,6 @@ def _response_template(tokenizer: Any) -> dict[str, Any] | None:
         if template is not None:
             ResponseParser(template, "")
     except (ValueError, TypeError) as error:
-        raise StartupError(f"the tokenizer's response_template is not valid: {first_line(error)}") from None
+        logger.warning("the response_template is not used, since transformers rejects it: %s", first_line(error))
+        return None
     return template

@@ -113,11 +113,11 @@ class CallParser:
             else:
                 yield from self._read_objects(is_marked=bool(marker))
             for line in footer.split():
-                yield from cursor.match(pattern_of(f" {line}"))
+                yield from cursor.skip(pattern_of(f" {line}"))
             self._unparsed_from = cursor.position
             header = yield from cursor.match(self._patterns.next_call)
         if self._format.end:
-            yield from cursor.match(pattern_of(f" {self._format.end}"))
+            yield from cursor.skip(pattern_of(f" {self._format.end}"))
         yield from cursor.match(r"\s*", may_grow=True)
 
     def _read_named_call(self, header: Any, footer: str) -> Reading[None]:

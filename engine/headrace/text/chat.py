@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from headrace.errors import RequestError, first_line
 from headrace.kinds import show
 from headrace.text.messages import Message, is_image_part, is_text_part, normalize_message, repairs
@@ -47,6 +49,8 @@ class ChatTemplate:
         """`given` has each of the messages as the client sent it."""
         try:
             return self._render(list(map(self._fitted, messages)), variables)
+        except TemplateSyntaxError as error:
+            raise RequestError(f"the model's chat template is not valid Jinja: {first_line(error)}") from None
         except Exception as error:  # A template is a program, and the client chose its input.
             cause = first_line(error)
         for repaired in repairs(messages, given):

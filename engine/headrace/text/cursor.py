@@ -31,6 +31,11 @@ def pattern_of(spelling: str) -> str:
     )
 
 
+def can_read_name(name: str) -> bool:
+    """Whether a tool's name can be told from the markers around it."""
+    return _compiled(_PLACEHOLDERS["{name}"]).fullmatch(name) is not None
+
+
 @functools.cache
 def _compiled(pattern: str) -> Any:
     return regex.compile(pattern, regex.DOTALL)
@@ -59,6 +64,12 @@ class Cursor:
                 self.position = found.end()
                 return found
             yield
+
+    def skip(self, pattern: str) -> Reading[None]:
+        """Consumes the match at the position, or as much of it as came before the text was cut off."""
+        if (yield from self.match(pattern)) is None and self.is_final:
+            begun = _compiled(pattern).match(self.text, self.position, partial=True)
+            self.position = begun.end() if begun else self.position
 
     def expect(self, pattern: str, may_grow: bool = False) -> Reading[Any]:
         found = yield from self.match(pattern, may_grow)

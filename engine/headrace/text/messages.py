@@ -55,7 +55,7 @@ def normalize_message(name: str, given: Any, takes_images: bool) -> Message:
         message.pop("tool_calls", None)
     if "content" in message:
         message["content"] = _normalize_content(f"{name}.content", message, takes_images)
-    elif message["role"] != "assistant" and not calls:
+    elif message["role"] == "user":
         raise RequestError(f"{name}.content must be text or a list of text parts, not None")
     elif "content" in given or "refusal" in message:
         message["content"] = message.get("refusal", "")

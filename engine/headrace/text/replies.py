@@ -52,6 +52,7 @@ def plan_reply(
         return None
     if own is not None and reasoning is not None and own.reads_reasoning:
         reasoning = without_framing(reasoning)
+        own = own.for_answers_after(reasoning)
     prefill = _prefill(messages, config)
     phase = Phase.ANSWER if reasoning is None else _phase(reasoning, pieces.text(prompt[-_PROMPT_END:]), prefill)
     markers = [*(reasoning.markers if reasoning else ()), *(format.markers if format else ())]
@@ -59,11 +60,13 @@ def plan_reply(
         return ReplyPlan(reasoning, phase, bool(prefill), tools, pieces.special_ids_in(*markers), new_call_parser)
 
     # The parser never sees reasoning that the prompt has opened, since that is taken out before it.
-    prefix = pieces.text(prompt) + (reasoning.close if reasoning and phase is Phase.REASONING else "")
+    prefix = pieces.text(prompt)
+    if reasoning and phase is Phase.REASONING and own.reads_reasoning:
+        prefix += reasoning.close
 
     def new_parser() -> TemplateParser:
         streamer = new_call_parser() if new_call_parser else None
-        return TemplateParser(own, prefix, config.tools, config.tool_choice != "none", streamer)
+        return TemplateParser(own, prefix, config.tools, tools is not None, streamer)
 
     return ReplyPlan(reasoning, phase, bool(prefill), tools, pieces.special_ids_in(*markers, own.markers), new_parser)
 

@@ -29,6 +29,30 @@ class ResponseTemplate:
         self.markers = json.dumps(self.fields, ensure_ascii=False).replace("\\", "")
         """Holds the text of each special token that the parser must see."""
 
+    def text_after_call(self, text: str) -> str | None:
+        """What follows the first closing delimiter of a call in `text`, or None if the call has not been closed."""
+        patterns = _patterns(self.fields["tool_calls"], "close")
+        if not patterns:
+            return ""
+        ends = [match.end() for pattern in patterns if (match := _search(pattern, text))]
+        return text[min(ends) :] if ends else None
+
+    def closes_calls(self, token: str) -> bool:
+        """Whether a call's closing delimiter holds this token, as Llama 3's holds its EOS."""
+        patterns = _patterns(self.fields.get("tool_calls", {}), "close")
+        return any(token in pattern.replace("\\", "") for pattern in patterns)
+
+    def for_answers_after(self, format: ReasoningFormat) -> "ResponseTemplate":
+        """The template for text from which reasoning in this format has been taken out.
+
+        A field that opens by looking ahead for its closing marker would hold back all of that text, so it is left out.
+        """
+        field = self._reasoning_field
+        if field is None or not any(_search(pattern, f"Hm.{format.close}") for pattern in _patterns(field, "open")):
+            return self
+        fields = {name: other for name, other in self.fields.items() if other is not field}
+        return ResponseTemplate({**self._spec, "fields": fields})
+
     @property
     def reads_calls(self) -> bool:
         return "tool_calls" in self.fields
@@ -45,8 +69,9 @@ class ResponseTemplate:
         field = self._reasoning_field
         if field is None:
             return known
-        for format in filter(None, (known, *REASONING_FORMATS.values())):
-            if _accepts(field, "open", format.open) and _accepts(field, "close", format.close):
+        # In reverse, a plain format precedes one that has the same markers and adds framing.
+        for format in filter(None, (known, *reversed(REASONING_FORMATS.values()))):
+            if _describes(field, format):
                 return format
         open, close = _literal(field, "open"), _literal(field, "close")
         header = _literal(self.fields.get("content", {}), "open")
@@ -77,9 +102,14 @@ def _search(pattern: str, text: str) -> Any:
     return regex.search(pattern, text, regex.DOTALL)
 
 
-def _accepts(field: Mapping[str, Any], side: str, marker: str) -> bool:
-    found = (_search(pattern, f"\n{marker}\n") for pattern in _patterns(field, side))
-    return any(match and match[0].strip() == marker for match in found)
+def _describes(field: Mapping[str, Any], format: ReasoningFormat) -> bool:
+    """A field may open without a marker, where the prompt has written that."""
+    sample = f"{format.open}\nHm.\n{format.close}\n"
+
+    def found(side: str) -> set[str]:
+        return {match[0].strip() for pattern in _patterns(field, side) if (match := _search(pattern, sample))}
+
+    return format.close in found("close") and bool(found("open") & {format.open, ""})
 
 
 def _literal(field: Mapping[str, Any], side: str) -> str:
@@ -109,48 +139,72 @@ class TemplateParser:
         self._parser = template.new_parser(prefix, tools, reads_calls)
         prefilled = {event["field"] for event in self._parser.initial_events if event.get("text", "").strip()}
         self._trimmers = {name: Trimmer(has_begun=True) for name in prefilled}
+        self._call_text = ""
+        """The open call as far as the parser has reported it, with its opening delimiter."""
         self._unreported = ""
         self._num_calls = 0
+        self._stop_token = ""
+
+    def note_stop_token(self, token: str) -> None:
+        """The text leaves out the token that has ended the reply, but a call's closing delimiter may need it."""
+        if token and self._template.closes_calls(token):
+            self._stop_token = token
 
     def feed(self, text: str, final: bool = False) -> Parts:
         parts = Parts()
         # A failure loses all the events of its call, so each call gets one character.
-        for character in [*text, ""] if final else text:
-            self._unreported += character
-            try:
-                for event in self._parser.feed(character) if character else self._parser.finalize()[1]:
-                    self._report(event, parts)
-            except _PARSING_ERRORS:
-                parts.text += self._unreported
-                self._unreported = ""
-                self._parser = self._template.new_parser("", self._tools, self._reads_calls)
+        for character in text:
+            self._advance(character, parts)
+        if final:
+            self._advance(self._stop_token, parts)
+            self._advance(None, parts)
         if self._streamer is not None:
             parts.tool_call_deltas = self._streamer.feed(text, final).tool_call_deltas
         return parts
 
+    def _advance(self, text: str | None, parts: Parts) -> None:
+        """None ends the reply."""
+        self._unreported += text or ""
+        try:
+            for event in self._parser.finalize()[1] if text is None else self._parser.feed(text):
+                self._report(event, parts)
+        except _PARSING_ERRORS:
+            parts.text += (self._call_text + self._unreported).removesuffix(self._stop_token)
+            self._call_text = ""
+            self._unreported = ""
+            self._parser = self._template.new_parser("", self._tools, self._reads_calls)
+
     def _report(self, event: Mapping[str, Any], parts: Parts) -> None:
         name = event["field"]
+        if event["type"] == "region_close" and name == "tool_calls":
+            self._report_calls(event["value"], parts)
+        if event["type"] != "region_chunk":
+            return
+        delimiter, _, self._unreported = self._unreported.partition(event["text"])
         if name == "tool_calls":
-            if event["type"] == "region_close":
-                self._report_calls(event["value"], parts)
-        elif event["type"] == "region_chunk":
-            text = event["text"]
-            self._unreported = self._unreported.partition(text)[2]
-            if self._template.fields[name].get("content_args", {}).get("strip", True):
-                text = self._trimmers.setdefault(name, Trimmer()).feed(text)
-            if name in _REASONING_FIELDS:
-                parts.reasoning += text
-            else:
-                parts.text += text
+            self._call_text += delimiter + event["text"]
+            return
+        text = event["text"].removesuffix(self._stop_token)
+        if self._template.fields[name].get("content_args", {}).get("strip", True):
+            text = self._trimmers.setdefault(name, Trimmer()).feed(text)
+        if name in _REASONING_FIELDS:
+            parts.reasoning += text
+        else:
+            parts.text += text
 
     def _report_calls(self, value: Any, parts: Parts) -> None:
+        rest = self._template.text_after_call(self._unreported)
+        if rest is None and self._template.fields["tool_calls"].get("content") != "json":
+            # transformers would return the arguments so far. JSON shows by itself whether it is whole.
+            raise ValueError("the call was cut off")
         calls = [_call_of(one) for one in (value if isinstance(value, list) else [value])]
         for call in calls:
             arguments = json.dumps(call.arguments, ensure_ascii=False, allow_nan=False)
             parts.tool_call_deltas.append(ToolCallDelta(self._num_calls, call.name, arguments, call.id))
             self._num_calls += 1
         parts.tool_calls += calls
-        self._unreported = ""
+        self._call_text = ""
+        self._unreported = rest or ""
 
 
 def _call_of(value: Any) -> ToolCall:

@@ -1,7 +1,7 @@
 """What `tools`, `tool_choice` and `tool_format` mean for one chat request."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from headrace.request import SamplingConfig
 from headrace.result import ToolCall
 from headrace.text.calls import write_calls
 from headrace.text.conventions import Conventions
+from headrace.text.cursor import can_read_name
 from headrace.text.formats import TOOL_FORMATS
 from headrace.text.messages import Message
 
@@ -48,6 +49,8 @@ def resolve_tools(config: SamplingConfig, conventions: Conventions, has_own_pars
     if not schemas or choice == "none":
         return None
     format = config.tool_format or conventions.tool_format
+    if format is not None:
+        _check_names(schemas, format)
     if choice != "auto":
         if choice != "required" and choice not in schemas:
             raise RequestError(f"tool_choice is {show(choice)}; it must be auto, none, required or the name of a tool")
@@ -65,6 +68,17 @@ def resolve_tools(config: SamplingConfig, conventions: Conventions, has_own_pars
             f"it is one of {_FORMAT_NAMES}"
         )
     return ToolUse(format, schemas, is_forced=False)
+
+
+def _check_names(names: Iterable[str], format: str) -> None:
+    if "{name}" not in TOOL_FORMATS[format].calls[0]:
+        return  # The name is a JSON string, which can hold anything.
+    for name in names:
+        if not can_read_name(name):
+            raise RequestError(
+                f"tools has the name {show(name)}, but in the format {format} a name has 1 to 256 characters, "
+                "and no spaces, brackets or quotes"
+            )
 
 
 def show_tools(
