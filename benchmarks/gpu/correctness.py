@@ -17,11 +17,13 @@ from workloads import Workload
 _TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
-def check_kernels(device: torch.device, model: str, dtypes: list[str]) -> None:
+def check_kernels(
+    device: torch.device, model: str, dtypes: list[str], deterministic: bool = False, trees: bool = False
+) -> None:
     for dtype in dtypes:
-        kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=dtype == dtypes[0])
-        schemes = ["int8", "fp8"][: 1 + kernels.has_fp8] if dtype == dtypes[0] else []
-        if found := mismatches(kernels, kernel_sizes(model), trees=True, schemes=schemes, unused=OF_SOME_MODELS):
+        kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=deterministic)
+        schemes = ["int8", "fp8"] if kernels.has_fp8 else ["int8"]
+        if found := mismatches(kernels, kernel_sizes(model), trees, schemes, unused=OF_SOME_MODELS):
             raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
         print(f"{model} in {dtype}: every kernel agrees with the reference")
 

@@ -20,10 +20,15 @@ def quantise(matrix: torch.Tensor, scheme: str) -> tuple[torch.Tensor, torch.Ten
 
 def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     lowest, highest = rows.aminmax(dim=1, keepdim=True)
-    steps = (highest - lowest).clamp(min=SMALLEST_PEAK) / 255
+    steps = _divide_exactly((highest - lowest).clamp(min=SMALLEST_PEAK), 255)
     return ((rows - lowest) / steps).round().sub(128).to(torch.int8), steps, lowest + 128 * steps
 
 
 def to_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    steps = rows.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_PEAK
+    steps = _divide_exactly(rows.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK), FP8_PEAK)
     return (rows / steps).to(FP8), steps, torch.zeros_like(steps)
+
+
+def _divide_exactly(values: torch.Tensor, divisor: float) -> torch.Tensor:
+    """On a GPU, torch multiplies by the reciprocal of a scalar divisor, which would give other codes than a CPU."""
+    return values / torch.full_like(values, divisor)

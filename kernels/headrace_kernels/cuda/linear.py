@@ -31,7 +31,7 @@ def _round_to_fp8(codes: tl.tensor, steps: tl.tensor, x: tl.tensor, WIDTH: tl.co
     tl.store(steps + row, step)
     for start in range(0, WIDTH, COLUMNS):
         values = tl.load(x + row * WIDTH + start + columns, start + columns < WIDTH, 0.0).to(tl.float32)
-        tl.store(codes + row * WIDTH + start + columns, as_fp8(values / step), start + columns < WIDTH)
+        tl.store(codes + row * WIDTH + start + columns, as_fp8(values, step), start + columns < WIDTH)
 
 
 @triton.jit

@@ -248,10 +248,11 @@ def _rope_write(
         peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
         if blocks.dtype.element_ty.is_fp8():
             scales = fp8_step(peaks)
-            kept_low, kept_high = as_fp8(low / scales), as_fp8(high / scales)
+            kept_low, kept_high = as_fp8(low, scales), as_fp8(high, scales)
         else:
-            scales = tl.maximum(peaks, _SMALLEST_PEAK) / 127
-            kept_low, kept_high = tl.floor(low / scales + 0.5), tl.floor(high / scales + 0.5)
+            scales = tl.div_rn(tl.maximum(peaks, _SMALLEST_PEAK), 127.0)
+            kept_low = tl.floor(tl.div_rn(low, scales) + 0.5)
+            kept_high = tl.floor(tl.div_rn(high, scales) + 0.5)
         is_kept = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
         tl.store(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + position % BLOCK_TOKENS, scales, is_kept)
     tl.store(stored, kept_low, inside & (heads >= QUERY_HEADS))
