@@ -80,7 +80,7 @@ def embedding(server: Server) -> Iterator[Callable[[list[str]], list[int]]]:
 
 
 @contextlib.contextmanager
-def in_process(model: str, quantization: str) -> Iterator[Contender]:
+def in_process(model: str, **options: Any) -> Iterator[Contender]:
     def run(requests: Requests) -> list[int]:
         sent = [
             Request(ids, SamplingConfig(max_tokens=count, ignore_eos=True, temperature=0)) for ids, count in requests
@@ -88,7 +88,7 @@ def in_process(model: str, quantization: str) -> Iterator[Contender]:
         responses = executor.await_responses(executor.enqueue_requests(sent))
         return [response.result.num_output_tokens if response.result else 0 for (response,) in responses]
 
-    with Executor(model, ExecutorConfig(device="cpu", quantization=quantization)) as executor:
+    with Executor(model, ExecutorConfig(**options)) as executor:
         yield run
 
 

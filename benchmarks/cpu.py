@@ -72,7 +72,9 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
     if args.transformers:
         contenders["transformers"] = stack.enter_context(peer(Path(sys.executable), "run_transformers.py", args.model))
     if args.in_process:
-        contenders["`Executor`"] = stack.enter_context(in_process(args.model, args.quantization))
+        contenders["`Executor`"] = stack.enter_context(
+            in_process(args.model, device="cpu", quantization=args.quantization)
+        )
     return contenders
 
 

@@ -23,11 +23,13 @@ from gpu.shapes import CONFIGS, kernel_sizes
 from headrace.host import usable_cores
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.form import CudaKernels
+from headrace_kernels.cuda.gpu import Gpu
 from headrace_kernels.cuda.launch import Launch
 from headrace_kernels.quantisation import FP8
 from headrace_kernels.verify import CHECKS, Trial, checks_for
 
 _MOST_SHARED_BYTES = 99 * 1024  # of compute capabilities 8.6 and 8.9, which have the least
+_HOPPER_SHARED_BYTES = 227 * 1024
 _POINTERS = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -46,11 +48,11 @@ _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in
 
 def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[str, ASTSource, Launch]]:
     seen, checks = set(), checks_for(["int8", "fp8"] if capability >= 89 else ["int8"])
+    gpu = Gpu(_H100_PROCESSORS, capability)
     for check, (variant, trees, deterministic) in itertools.product(checks, _VARIANTS):
-        kernels, make_calls = CudaKernels(torch.device("cpu"), dtype, deterministic), CHECKS[check]
+        kernels, make_calls = CudaKernels(torch.device("cpu"), dtype, deterministic, gpu), CHECKS[check]
         trial = Trial(kernels, kernel_sizes(model), trees)
         program = kernels.build(make_calls(trial), trial.batch)
-        program.workspace.processors, program.workspace.capability = _H100_PROCESSORS, capability
         for launch in (action for shape in _SHAPES for action in program.plan(shape) if isinstance(action, Launch)):
             source = _source(launch)
             if source.hash() not in seen:
@@ -73,7 +75,7 @@ def _source(launch: Launch) -> ASTSource:
     return ASTSource(launch.kernel, signature, constants, attributes)
 
 
-def faults(compiled: Any, wants_tensor_cores: bool) -> tuple[str, list[str]]:
+def faults(compiled: Any, wants_tensor_cores: bool, gpu: Gpu) -> tuple[str, list[str]]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -85,7 +87,7 @@ def faults(compiled: Any, wants_tensor_cores: bool) -> tuple[str, list[str]]:
     )
     found = {
         f"spills {usage['STACK']} bytes": int(usage["STACK"]) > 0,
-        "needs too much shared memory": shared > _MOST_SHARED_BYTES,
+        "needs too much shared memory": shared > (_HOPPER_SHARED_BYTES if gpu.is_hopper else _MOST_SHARED_BYTES),
         "uses no tensor cores": wants_tensor_cores and not tensor_cores,
     }
     return f"{usage['REG']} registers, {shared} bytes shared", [fault for fault, holds in found.items() if holds]
@@ -95,7 +97,8 @@ def inspect(model: str, dtype: str, capability: int) -> list[str]:
     lines = []
     for check, source, launch in specialisations(model, getattr(torch, dtype), capability):
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
-        usage, found = faults(compiled, source.name in _PRODUCTS and dtype != "float32")
+        wants_tensor_cores = source.name in _PRODUCTS and dtype != "float32"
+        usage, found = faults(compiled, wants_tensor_cores, Gpu(_H100_PROCESSORS, capability))
         lines.append(f"{model} {dtype} sm_{capability} {source.name} ({check}): {', FAULT: '.join([usage, *found])}")
     return lines
 

@@ -14,7 +14,7 @@ from headrace_kernels.verify import mismatches
 from workloads import Workload
 
 # How far a chosen token's logit may lie below the best, as a share of the logits' spread.
-_TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
+TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
 def check_kernels(
@@ -49,7 +49,7 @@ def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
             for (prompt, _), (response,) in zip(requests, responses, strict=True):
                 if response.result is None:
                     raise SystemExit(f"{dtype}: {response.error}")
-                if (gap := _largest_gap(reference, prompt, response.result.token_ids)) > _TIES[dtype]:
+                if (gap := largest_gap(reference, prompt, response.result.token_ids)) > TIES[dtype]:
                     raise SystemExit(f"{dtype}: a token lies {gap:.3g} deviations below transformers' choice")
             preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
             print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
@@ -108,7 +108,7 @@ def _check_features(executor: Executor, prompt: list[int]) -> None:
 
 
 @torch.no_grad()
-def _largest_gap(reference: Any, prompt: list[int], answer: list[int]) -> float:
+def largest_gap(reference: Any, prompt: list[int], answer: list[int]) -> float:
     token_ids = torch.tensor([prompt + answer], device=reference.device)
     logits = reference(token_ids).logits[0, len(prompt) - 1 : -1]
     chosen = logits.gather(1, token_ids[0, len(prompt) :, None])[:, 0]

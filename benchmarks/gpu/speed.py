@@ -90,7 +90,7 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
 def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:
     rows, length = (256, 2048) if device.type == "cuda" else (2, BLOCK_TOKENS)
     kernels, sizes, indices = open_kernels("cuda", device, dtype), kernel_sizes(model), np.arange(rows, dtype=np.int32)
-    batch = kernels.batch(BatchLimits(rows, rows, length), sizes.query_heads // sizes.kv_heads)
+    batch = kernels.batch(BatchLimits(rows, rows, length), sizes.query_heads // sizes.kv_heads, sizes.kv_heads)
     table = batch.block_tables[0]
     table.copy_(torch.randperm(table.numel()).view(table.shape))
     pool = kernels.kv_pool(table.numel(), kernels.block_format(1, sizes.kv_heads, sizes.head_dim)).normal_()

@@ -64,6 +64,7 @@ class Batch:
         self.source_table = self._zeros(limits.rows, max(-(-limits.source_length // BLOCK_TOKENS), 1))
         self.lengths, self.adapter_slots = self._zeros(limits.rows), self._zeros(limits.rows)
         self._links: list[RowLinks] = [RowLinks()] * limits.rows
+        self._host_lengths = np.zeros(limits.rows, np.int32)
         # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
         self._step = self._zeros(7, (limits.tokens + 4) // 4 * 4)
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step[:5]
@@ -110,6 +111,7 @@ class Batch:
     def link(self, row: int, links: RowLinks) -> None:
         if links != self._links[row]:
             self._links[row] = links
+            self._host_lengths[row] = links.length
             self.adapter_slots[row], self.lengths[row] = self.upload(links[:2])
             self.source_table[row, : len(links.source_blocks)] = self.upload(links.source_blocks)
 
@@ -126,11 +128,12 @@ class Batch:
         samples: NDArray[np.bool_],
         num_outputs: NDArray[np.int32] | None = None,
         skips: Mapping[int, int] | None = None,
+        padded: StepShape | None = None,
     ) -> StepShape:
         """Sequence i computes `counts[i]` tokens from position `starts[i]`, and its last `num_outputs[i]` get logits.
 
         If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
-        `skips` is by token of the step.
+        `skips` is by token of the step. With `padded`, the step is filled up to that shape, which is returned.
         """
         ends = np.cumsum(counts)
         num_tokens = int(ends[-1])
@@ -139,7 +142,8 @@ class Batch:
         left = np.repeat(counts, counts) - offsets
         outputs = np.flatnonzero(left <= np.repeat(samples if num_outputs is None else num_outputs, counts))
 
-        step = np.zeros((7, num_tokens + 1), np.int32)
+        shape = padded or StepShape(num_tokens, len(span_starts), len(outputs))
+        step = self._padding(shape)
         step[0, :num_tokens] = np.repeat(rows, counts)
         step[1, :num_tokens] = np.repeat(starts, counts) + offsets
         step[2, : len(span_starts)] = span_starts
@@ -149,18 +153,30 @@ class Batch:
         step[6] = step[1]
         for token, hidden in (skips or {}).items():
             step[5, token], step[6, token] = hidden, step[1, token] - hidden.bit_count()
-        self._write_step(step)
-        return StepShape(num_tokens, len(span_starts), len(outputs))
+        self._write_step(step, shape, len(span_starts))
+        return shape
+
+    def describe_padding(self, shape: StepShape) -> None:
+        """Describes a step of nothing but padding, for warming up."""
+        self._write_step(self._padding(shape), shape, num_spans=0)
+
+    def _padding(self, shape: StepShape) -> NDArray[np.int32]:
+        """A token that pads a step is the first of the last row. It lies in no span, so attention leaves it out."""
+        step = np.zeros((7, shape.tokens + 1), np.int32)
+        step[0] = self.limits.rows - 1
+        return step
 
     def describe_decodes(self, rows: Sequence[int], positions: Sequence[int]) -> StepShape:
         """The same, sooner, for sequences that each compute one token and sample the next."""
         count, step = len(rows), self._decodes
         step[0, :count], step[1, :count] = rows, positions
         step[6, :count] = step[1, :count]
-        self._write_step(step[:, : count + 1])
-        return StepShape(count, count, count)
+        shape = StepShape(count, count, count)
+        self._write_step(step[:, : count + 1], shape, count)
+        return shape
 
-    def _write_step(self, step: NDArray[np.int32]) -> None:
+    def _write_step(self, step: NDArray[np.int32], shape: StepShape, num_spans: int) -> None:
+        """`num_spans` counts the step's own spans, where a padded `shape` gives only a bound."""
         if self._on_host:
             self._on_host[0][:, : step.shape[1]] = step
         else:

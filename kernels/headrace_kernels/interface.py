@@ -30,7 +30,7 @@ class Program(ABC):
     def run(self, shape: StepShape) -> None: ...
 
     def capture(self, shape: StepShape) -> None:
-        """Runs a step of a shape that will recur. A form that can replay it faster records it."""
+        """Prepares for a shape that will recur, and may run the step that the batch describes to do so."""
         self.run(shape)
 
 
@@ -38,7 +38,10 @@ class Kernels(ABC):
     """Allocates tensors in the layouts that its kernels want, and builds programs over them."""
 
     replays_shapes = False
-    """Whether decode steps should be padded to a few captured shapes."""
+    """Whether small steps should be padded to a few captured shapes."""
+
+    compiles_by_shape = False
+    """Whether a step of a new size may compile kernels, so that warming up must try every size."""
 
     has_own_threads = False
     """If so, callers use NumPy on its buffers: a large torch call would wake threads that then spin beside them."""
@@ -66,8 +69,8 @@ class Kernels(ABC):
     def close(self) -> None:  # noqa: B027 (most forms hold nothing but tensors)
         """Ends the form's threads. Its programs must not run afterwards."""
 
-    def batch(self, limits: BatchLimits, group: int) -> Batch:
-        """`group` is the number of query heads that share a KV head."""
+    def batch(self, limits: BatchLimits, group: int, kv_heads: int = 1) -> Batch:
+        """`group` is the number of query heads that share one of the `kv_heads`."""
         return Batch(limits, self.device, span_tokens=max(1, self.span_rows // group))
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:

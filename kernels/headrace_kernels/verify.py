@@ -48,7 +48,8 @@ class Trial:
 
     def __init__(self, kernels: Kernels, sizes: Sizes, trees: bool = False) -> None:
         self.kernels, self.sizes = kernels, sizes
-        self.batch = kernels.batch(dataclasses.replace(_LIMITS, trees=trees), sizes.query_heads // sizes.kv_heads)
+        limits = dataclasses.replace(_LIMITS, trees=trees)
+        self.batch = kernels.batch(limits, sizes.query_heads // sizes.kv_heads, sizes.kv_heads)
         self._generator = torch.Generator().manual_seed(0)
         self._inputs: list[tuple[torch.Tensor, float]] = []
         blocks_per_row = _LIMITS.length // BLOCK_TOKENS

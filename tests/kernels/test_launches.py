@@ -1,5 +1,6 @@
 """What a decode step asks of a GPU: few launches, and no wait before its tokens are wanted."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -34,7 +35,7 @@ class Counting(TorchFunctionMode):
     [
         ({}, {"cuBLAS": 4 * LAYERS + 1}),
         ({"deterministic": True}, {"_product": 4 * LAYERS + 1}),
-        ({"quantization": "fp8"}, {"_product": 4 * LAYERS + 1, "_round_to_fp8": 4 * LAYERS + 1}),
+        ({"quantization": "fp8"}, {"_product": 4 * LAYERS + 1, "_round_to_fp8": LAYERS}),
     ],
 )
 def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, products):
@@ -59,3 +60,25 @@ def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, product
         # Only the sampler is launched apart, since edits of the logits may come before it.
         assert mode.counts == per_layer | products | {"_embed": 1, "_gather": 2, "_sample": 1, "not a graph": 1}
     engine.close()
+
+
+def test_a_step_with_a_prefill_is_replayed_from_a_graph_unless_it_is_large(tiny, monkeypatch):
+    monkeypatch.setattr(Launch, "__call__", lambda self: None)
+    config = ExecutorConfig(kernels="cuda", device="cpu", max_batch_size=64, max_num_tokens=8192, overlap=False)
+    engine = start_engine(open_model(str(tiny), config), config)
+    planned, plan = [], CudaProgram.plan
+
+    def count_forward_passes(program, shape):
+        actions = plan(program, shape)
+        planned.extend([shape.tokens] * (len(actions) > 1))  # The sampler is a program of one launch.
+        return actions
+
+    monkeypatch.setattr(CudaProgram, "plan", count_forward_passes)
+    jobs = itertools.count()
+    for lengths in ([3], [17], [300, 2], [5] * 40, [500] * 9):
+        for length in lengths:
+            index = next(jobs)
+            engine.add(Job(index, [5 + index] * length, Stopping(10), Sampling()), 0.0)
+        engine.step()
+    engine.close()
+    assert planned == [44 + 9 * 500]

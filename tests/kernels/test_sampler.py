@@ -63,3 +63,20 @@ def test_a_row_that_is_not_finite_gives_no_token_and_harms_no_other(form, temper
     logits[1:, 7] = 0
     logits[2, 39], logits[3, 3] = torch.nan, torch.inf
     assert sample(form, logits, temperature=temperature).tolist() == [NO_TOKEN, 7, NO_TOKEN, NO_TOKEN]
+
+
+def top_k_rows():
+    """Logits with ties, with few tokens allowed, with a wide gap, and with the likeliest all in one lane of a GPU."""
+    rows = torch.randn(5, 9000, generator=torch.Generator().manual_seed(0)) * 3
+    rows[1] = rows[1].round()
+    rows[2, 4:] = -torch.inf
+    rows[3, 10:] -= 1e30
+    rows[4, 7::4096] += 30
+    return rows.bfloat16().float()
+
+
+@pytest.mark.parametrize("top_k", [2, 20, 5000])
+def test_the_cuda_top_k_keeps_what_the_reference_keeps(top_k):
+    logits = top_k_rows().repeat(200 if torch.cuda.is_available() else 3, 1)
+    options = {"temperature": 1000, "top_k": top_k}  # so flat that each kept token is about as likely as the others
+    assert sample("cuda", logits, **options).tolist() == sample("reference", logits, **options).tolist()

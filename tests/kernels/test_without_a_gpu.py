@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-KERNELS = ("_embed", "_gather", "_norm", "_product", "_activation", "_rope_write", "_attention", "_merge", "_sample")
-KERNELS += ("_pool", "_shrink", "_expand", "_route", "_list_pairs", "_grouped_product", "_combine")
+KERNELS = ("_embed", "_gather", "_norm", "_product", "_activation", "_rope_write", "_attention", "_sample")
+KERNELS += ("_vector_product", "_pool", "_shrink", "_expand", "_route", "_list_pairs", "_grouped_product", "_combine")
 
 
 def run(script, *arguments):

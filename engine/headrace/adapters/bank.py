@@ -9,6 +9,7 @@ import torch
 from headrace.adapters.adapter import Adapter, Pairs
 from headrace.core.model_info import AdapterInfo
 from headrace_kernels.interface import Kernels
+from headrace_kernels.streams import on_side_stream
 
 _RANK_STEP = 8
 
@@ -70,7 +71,7 @@ class Bank:
             if self._stream is None:
                 target.view(torch.uint8).numpy()[:] = source.view(torch.uint8).numpy()  # wakes none of torch's threads
             else:
-                with torch.cuda.stream(self._stream):
+                with on_side_stream(self._stream):
                     target.copy_(source)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from headrace.core.buckets import warm_up_shapes
 from headrace.core.protocol import Job
 from headrace.core.rows import Rows
 from headrace.models.attention import AttentionPlan
@@ -23,11 +24,20 @@ class SourceEncoder:
         spec, outer = decoder.spec.encoder, memory.batch.limits
         assert spec is not None
         limits = BatchLimits(outer.rows, outer.source_tokens, outer.source_length, source_length=outer.source_length)
-        self._batch, block = kernels.batch(limits, group=1), kernels.block_format(1, spec.kv_heads, spec.head_dim)
+        self._batch = kernels.batch(limits, group=1, kv_heads=spec.kv_heads)
+        block = kernels.block_format(1, spec.kv_heads, spec.head_dim)
         pool: torch.Tensor = kernels.kv_pool(limits.tokens // BLOCK_TOKENS + limits.rows, block)
         plan = AttentionPlan((None,) * spec.layers, 0, [[0]], block, limits.length, memory.attention.fp8)
         self._forward = decoder.build_encoder(replace(memory, batch=self._batch, pool=pool, attention=plan))
         self._rows = Rows(self._batch, kernels.has_own_threads)
+
+    def warm_up(self, spare_block: int) -> None:
+        """Runs passes of every size. Their keys and values go into a block that no request has."""
+        self._batch.link(self._batch.limits.rows - 1, RowLinks(0, 1, (spare_block,)))
+        for shape in warm_up_shapes(self._batch.limits):
+            self._batch.describe_padding(shape)
+            for program in self._forward.programs:
+                program.run(shape)
 
     def run(self, sources: Sequence[tuple[Job, RowLinks]], has_adapters: bool) -> dict[int, np.ndarray]:
         """Returns the outputs that were asked for, by job."""

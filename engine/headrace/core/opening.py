@@ -37,7 +37,8 @@ def settled(config: ExecutorConfig, model: Model, position: int = 0) -> Executor
 
 def open_device(model: Model, config: ExecutorConfig) -> Kernels:
     """Takes a config that is `settled`."""
-    device, dtype = torch.device(config.device), model.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    device = torch.device(config.device)
+    dtype = _choose_dtype(config, model, device)
     form = _choose_form(config, device, dtype)
     if device.type == "cpu":
         for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
@@ -90,6 +91,14 @@ def _choose_device(config: ExecutorConfig, position: int) -> str:
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise StartupError(f"{torch.cuda.get_device_name(index)} is below compute capability 8.0; set device to cpu")
     return f"cuda:{index}"
+
+
+def _choose_dtype(config: ExecutorConfig, model: Model, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    # T5, the only family with relative position biases, overflows float16 activations. A CPU's are float32 anyway.
+    overflows = model.dtype == torch.float16 and bool(model.spec.relative_buckets) and device.type == "cuda"
+    return torch.float32 if overflows else model.dtype
 
 
 def _choose_form(config: ExecutorConfig, device: torch.device, dtype: torch.dtype) -> str:

@@ -1,6 +1,5 @@
 """Executes steps on a device. With its helpers, the only part of the step loop that touches tensors."""
 
-import bisect
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from headrace.core.buckets import Buckets, warm_up_shapes
 from headrace.core.editing import Editor
 from headrace.core.encoding import SourceEncoder
 from headrace.core.mover import Mover
@@ -27,14 +27,9 @@ from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
+from headrace_kernels.streams import on_side_stream
 
 _SAME_NAMES = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
-
-
-def decode_buckets(largest: int) -> list[int]:
-    """The batch sizes that decode steps are padded to."""
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
-    return [size for size in sizes if size < largest] + [min(largest, sizes[-1])]
 
 
 Pools = tuple[torch.Tensor, torch.Tensor | None]
@@ -61,7 +56,7 @@ class Runner:
     ) -> None:
         spec, limits = network.spec, capacity.limits
         self._kernels, self._on_gpu, self._spec = kernels, kernels.device.type == "cuda", spec
-        self._batch = kernels.batch(limits, spec.query_heads // spec.kv_heads)
+        self._batch = kernels.batch(limits, spec.query_heads // spec.kv_heads, spec.kv_heads)
         self._spare_row, self._spare_block = limits.rows - 1, capacity.num_blocks
         self._spare_source_block = capacity.num_source_blocks
         self._pool, source_pool = pools
@@ -79,7 +74,7 @@ class Runner:
         if sampling := [*([] if logits is None else [ops.Sample(logits)]), *self._forward.after_sampling]:
             self._sampler = kernels.build(sampling, self._batch)
         replays = kernels.replays_shapes and spec.generates and isinstance(network, Decoder)
-        self._buckets = decode_buckets(min(self._spare_row, limits.tokens)) if replays else []
+        self._buckets = Buckets(limits, spec) if replays else Buckets()
         self._expert_load = self._forward.expert_load
         self._reading = torch.cuda.Stream(kernels.device) if self._on_gpu else None
 
@@ -87,9 +82,16 @@ class Runner:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
         for index, program in enumerate(self._forward.programs):
             self._run_spare(BLOCK_TOKENS, has_adapters=bool(index))
+            if self._kernels.compiles_by_shape:
+                for shape in warm_up_shapes(self._batch.limits):
+                    self._batch.describe_padding(shape)
+                    program.run(shape)
             # Largest first, so that smaller graphs fit in the memory that it reserved.
-            for size in reversed(self._buckets):
-                program.capture(self._batch.describe_decodes([self._spare_row] * size, [0] * size))
+            for shape in sorted(self._buckets.decodes + self._buckets.mixed, reverse=True):
+                self._batch.describe_padding(shape)
+                program.capture(shape)
+        if self._encoder and self._kernels.compiles_by_shape:
+            self._encoder.warm_up(self._spare_source_block)
 
     def probe(self) -> None:
         """Runs a step that touches no request. Raises if the device cannot."""
@@ -110,7 +112,7 @@ class Runner:
         """May be called from another thread. It does not wait for the steps in flight."""
         if self._expert_load is None:
             return None
-        with torch.cuda.stream(self._reading) if self._reading else contextlib.nullcontext():
+        with on_side_stream(self._reading):
             return self._expert_load.cpu().numpy().copy()
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
@@ -199,11 +201,11 @@ class Runner:
     def _describe(self, step: Step) -> StepShape:
         count = len(step.rows)
         if sum(step.counts) == sum(step.samples) == count:
-            bucket = bisect.bisect_left(self._buckets, count)
-            padding = self._buckets[bucket] - count if bucket < len(self._buckets) else 0
+            padding = self._buckets.decode_size(count) - count
             return self._batch.describe_decodes(step.rows + [self._spare_row] * padding, step.starts + [0] * padding)
         rows, starts, counts, outputs = np.array([step.rows, step.starts, step.counts, step.outputs], np.int32)
-        return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.skips)
+        padded = self._buckets.mixed_shape(sum(step.counts), sum(step.outputs))
+        return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.skips, padded)
 
 
 def _packed(row: RowSettings) -> NDArray[np.void]:

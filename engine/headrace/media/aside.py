@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from headrace_kernels.interface import Kernels
+from headrace_kernels.streams import on_side_stream
 
 
 class Aside:
@@ -18,5 +19,5 @@ class Aside:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+        with torch.no_grad(), on_side_stream(self._stream):
             yield

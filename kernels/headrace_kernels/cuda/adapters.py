@@ -3,14 +3,17 @@
 So a step's launches do not depend on which adapters it holds, and a graph can replay them.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.launch import Launch, Workspace
+from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
 _ROWS, _RANKS, _COLUMNS = tl.constexpr(32), tl.constexpr(16), tl.constexpr(128)
+_SPLITS = 8
+_MAX_SPLIT_ROWS = 256
 
 
 @triton.jit
@@ -49,18 +52,23 @@ def _shrink(
     PARTS: tl.constexpr,
     LOWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
     down, rank = _site(values, directory, site, ROOM, SITES)
-    if (tl.max(is_member.to(tl.int32)) > 0) & (tl.program_id(2) * _RANKS < PARTS * rank):
-        ranks, depths = tl.program_id(2) * _RANKS + tl.arange(0, _RANKS), tl.arange(0, DEPTH)
+    first_rank = tl.program_id(2) // SPLITS * _RANKS
+    split = tl.program_id(2) % SPLITS
+    if (tl.max(is_member.to(tl.int32)) > 0) & (first_rank < PARTS * rank):
+        ranks, depths = first_rank + tl.arange(0, _RANKS), tl.arange(0, DEPTH)
         sums, live = tl.zeros([_ROWS, _RANKS], tl.float32), ranks < PARTS * rank
-        for start in range(0, INPUTS, DEPTH):
+        for start in range(split * DEPTH, INPUTS, SPLITS * DEPTH):
             inside = depths < INPUTS - start
             factors = tl.load(x + rows[:, None] * INPUTS + start + depths, is_member[:, None] & inside, 0.0)
             weights = tl.load(down + ranks[:, None] * INPUTS + start + depths, live[:, None] & inside, 0.0)
             sums = tl.dot(factors, tl.trans(weights), sums, input_precision="ieee")
-        tl.store(lows + rows[:, None] * LOWS + ranks, sums, is_member[:, None] & live)
+        tl.store(lows + (rows[:, None] * SPLITS + split) * LOWS + ranks, sums, is_member[:, None] & live)
 
 
 @triton.jit(do_not_specialize=["site", "num_rows"])
@@ -82,8 +90,11 @@ def _expand(
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`SECOND` and `THIRD` are where those parts start. No tile spans two parts."""
+    await_inputs(PDL)
     rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
     down, rank = _site(values, directory, site, ROOM, SITES)
     if (tl.max(is_member.to(tl.int32)) > 0) & (rank > 0):
@@ -97,25 +108,31 @@ def _expand(
         up, sums = down + PARTS * rank * INPUTS, tl.zeros([_ROWS, _COLUMNS], tl.float32)
         for start in range(0, rank, _RANKS):
             ranks = start + tl.arange(0, _RANKS)
-            low = tl.load(lows + rows[:, None] * LOWS + part * rank + ranks, is_member[:, None] & (ranks < rank), 0.0)
+            low = tl.zeros([_ROWS, _RANKS], tl.float32)
+            for split in tl.static_range(SPLITS):
+                sources = lows + (rows[:, None] * SPLITS + split) * LOWS + part * rank + ranks
+                low += tl.load(sources, is_member[:, None] & (ranks < rank), 0.0)
             weights = tl.load(up + columns[:, None] * rank + ranks, live[:, None] & (ranks < rank), 0.0)
-            sums = tl.dot(low, tl.trans(weights), sums, input_precision="ieee")
+            sums = tl.dot(low.to(weights.dtype), tl.trans(weights), sums, input_precision="ieee")
         targets, written = out + rows[:, None] * OUTPUTS + columns, is_member[:, None] & live
         tl.store(targets, sums + tl.load(targets, written).to(tl.float32), written)
 
 
 def plan_adapt(op: ops.Adapt, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch, slots, rows, parts = workspace.batch, op.slots, shape[op.rows], len(op.widths)
-    lows = workspace.scratch("lows", (len(op.x), parts * slots.most_rank), op.x.dtype)
+    # Few rows would leave a handful of programs to read all the inputs, so those are split among more.
+    splits = _SPLITS if rows <= _MAX_SPLIT_ROWS and not workspace.deterministic else 1
+    lows_shape = max(len(op.x), _MAX_SPLIT_ROWS * _SPLITS), parts * slots.most_rank
+    lows = workspace.scratch("lows", lows_shape, torch.float32)
     outputs = batch.output_tokens if op.rows is ops.Rows.OUTPUTS else None
     state = slots.values, slots.directory, batch.adapter_slots, batch.token_rows, outputs, op.site, rows
     sizes = {"ROOM": slots.values.stride(0), "SITES": slots.directory.shape[1], "INPUTS": op.x.shape[1]}
-    sizes |= {"PARTS": parts, "LOWS": lows.shape[1]}
+    sizes |= {"PARTS": parts, "LOWS": lows.shape[1], "SPLITS": splits}
     bounds = {"SECOND": op.widths[0], "THIRD": sum(op.widths[:2]), "OUTPUTS": sum(op.widths)}
     grid, depth = (triton.cdiv(rows, _ROWS.value), len(slots.values)), 32 if op.x.itemsize == 4 else 128
     ranks = triton.cdiv(lows.shape[1], _RANKS.value)
     tiles = sum(triton.cdiv(width, _COLUMNS.value) for width in op.widths)
     return [
-        Launch(_shrink, (*grid, ranks), (lows, op.x, *state), sizes | {"DEPTH": depth}),
+        Launch(_shrink, (*grid, ranks * splits), (lows, op.x, *state), sizes | {"DEPTH": depth}),
         Launch(_expand, (*grid, tiles), (lows, op.out, *state), sizes | bounds, {"num_warps": 2 * op.x.itemsize}),
     ]

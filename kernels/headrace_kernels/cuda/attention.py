@@ -1,11 +1,11 @@
 """Paged attention for any mix of prefill and decode.
 
-A program takes one span and one KV head, with all the group's query heads as rows of one tile, so keys and
-values are read once. A decode step too small to fill the GPU also splits each context, and merges afterwards.
-A deterministic program takes every step as a prefill, so one compiled kernel computes all tokens alike.
+A program takes one item of the batch's work lists and one KV head, with all the group's query heads as rows of one
+tile, so keys and values are read once. Where a context is split, the program that ends last merges the results.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,14 +13,13 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.launch import Launch, Workspace
+from headrace_kernels.cuda.batch import SMALLEST_TILE, WORK_FIELDS, WorkList
+from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 from headrace_kernels.cuda.rowwise import paged_constants, scales_of, soft_cap
 
-_SMALLEST_TILE = 16  # what tl.dot accepts
 _LARGE_TILE = 64 * 128
-_MOST_SPLITS = 16
-_PROGRAMS_PER_PROCESSOR = 4
 _KEY_TILE_BYTES = 16 * 1024
+_WORK_FIELDS = tl.constexpr(len(WORK_FIELDS))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _HEADROOM = tl.constexpr(128.0)  # keeps a weight times an int8 value's scale clear of float16's denormals
 
@@ -32,6 +31,7 @@ def _attend(
     slots: tl.tensor,
     present: tl.tensor,
     visible: tl.tensor,
+    needs_mask: tl.tensor,
     bias: tl.tensor,
     highest: tl.tensor,
     total: tl.tensor,
@@ -57,7 +57,8 @@ def _attend(
         scores = soft_cap(scores, CAP_LOG2)
     if bias is not None:
         scores += bias * _LOG2_E
-    scores = tl.where(visible, scores, -float("inf"))
+    if needs_mask:
+        scores = tl.where(visible, scores, -float("inf"))
     raised = tl.maximum(highest, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
     total = total * decay + tl.sum(weights, 1)
@@ -85,16 +86,58 @@ def _turned_back(
 
 
 @triton.jit
+def _blocks_of(
+    table: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK_TOKENS: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The block of each key of a tile, from one load for each block."""
+    blocks = tl.load(table + start // BLOCK_TOKENS) + tl.zeros([KEYS], tl.int32)
+    for offset in tl.static_range(BLOCK_TOKENS, KEYS, BLOCK_TOKENS):
+        block = tl.load(table + (start + offset) // BLOCK_TOKENS, start + offset < end, 0)
+        blocks = tl.where(tl.arange(0, KEYS) >= offset, block, blocks)
+    return blocks.to(tl.int64)
+
+
+@triton.jit
+def _merge(
+    partial_sums: tl.tensor,
+    partial_logs: tl.tensor,
+    first_slot: tl.tensor,
+    num_splits: tl.tensor,
+    num_rows: tl.tensor,
+    ROWS: tl.constexpr,
+    DIMS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """Weighs each split's result by its share of the softmax. Other processors wrote them, so loads bypass L1."""
+    highest = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, DIMS], tl.float32)
+    for first in tl.range(0, num_splits, UNROLL, num_stages=1):
+        for offset in tl.static_range(UNROLL):
+            rows = (first_slot + first + offset) * ROWS + tl.arange(0, ROWS)
+            live = tl.arange(0, ROWS) < tl.where(first + offset < num_splits, num_rows, 0)
+            logs = tl.load(partial_logs + rows, live, -1e30, cache_modifier=".cg")
+            sources = partial_sums + rows[:, None] * DIMS + tl.arange(0, DIMS)[None, :]
+            results = tl.load(sources, live[:, None], 0.0, cache_modifier=".cg")
+            raised = tl.maximum(highest, logs)
+            weights = tl.exp2(logs - raised)
+            decay = tl.exp2(highest - raised)
+            total = total * decay + weights
+            sums = sums * decay[:, None] + results * weights[:, None]
+            highest = raised
+    return sums / total[:, None]
+
+
+@triton.jit
 def _attention(
     out: tl.tensor,
     partial_sums: tl.tensor,
     partial_logs: tl.tensor,
+    arrivals: tl.tensor,
+    work: tl.tensor,
     qkv: tl.tensor,
     blocks: tl.tensor,
     block_table: tl.tensor,
-    token_rows: tl.tensor,
-    positions: tl.tensor,
-    span_starts: tl.tensor,
     skips: tl.tensor,
     places: tl.tensor,
     rotation: tl.tensor,
@@ -114,134 +157,194 @@ def _attention(
     SINKS: tl.constexpr,
     RECENT: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
+    SPLIT_ITEMS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
-    span, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first_token = tl.load(span_starts + span)
-    num_tokens = tl.load(span_starts + span + 1) - first_token
-    first_position = tl.load(positions + first_token)
-    row = tl.load(token_rows + first_token)
-    table = block_table + row * TABLE_STRIDE
-    context = first_position + num_tokens if lengths is None else tl.load(lengths + row)
+    num_items = tl.load(work)  # No kernel writes the work list.
+    await_inputs(PDL)
+    kv_head = tl.program_id(0) % KV_HEADS
+    for item in tl.range(tl.program_id(0) // KV_HEADS, num_items, tl.num_programs(0) // KV_HEADS, disable_licm=True):
+        fields = work + (1 + item) * _WORK_FIELDS
+        first_token = tl.load(fields)
+        num_tokens = tl.load(fields + 1)
+        row = tl.load(fields + 2)
+        first_position = tl.load(fields + 3)
+        split = tl.load(fields + 4)
+        num_splits = tl.load(fields + 5)
+        table = block_table + row * TABLE_STRIDE
+        context = first_position + num_tokens if lengths is None else tl.load(lengths + row)
+        seen_by_all = first_position + 1 if lengths is None else context
 
-    offsets, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-    tokens, dims = (first_token + offsets).to(tl.int64), tl.arange(0, DIMS)[None, :]
-    live = (offsets < num_tokens)[:, None] & (dims < HEAD_DIM)
-    query_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
-    own_heads, last = blocks + kv_head * HEAD_STRIDE, (first_position + offsets)[:, None]
-    hidden = None if skips is None else tl.load(skips + tokens, offsets < num_tokens, 0)[:, None]
+        offsets = tl.arange(0, ROWS) // GROUP
+        heads = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+        tokens = (first_token + offsets).to(tl.int64)
+        dims = tl.arange(0, DIMS)[None, :]
+        live_rows = offsets < num_tokens
+        live = live_rows[:, None] & (dims < HEAD_DIM)
+        query_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
+        own_heads = blocks + kv_head * HEAD_STRIDE
+        last = (first_position + offsets)[:, None]
+        hidden = None if skips is None else tl.load(skips + tokens, live_rows, 0)[:, None]
 
-    highest = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, DIMS], tl.float32)
-    earliest = 0
-    if RECENT:
-        own_places = tl.load(places + tl.where(offsets < num_tokens, tokens, first_token))
-        oldest = tl.maximum(own_places + 1 - RECENT, SINKS)
-        earliest = tl.min(oldest)
-    # Tiles start at fixed positions, so that a token's sums do not depend on the span that it is in.
-    aligned = earliest // KEYS * KEYS
-    for part in tl.static_range(0 if SINKS else 1, 2):
-        if part:
-            share = tl.cdiv(tl.maximum(context - aligned, 0), KEYS * splits) * KEYS
-            begin, end = aligned + split * share, tl.minimum(context, aligned + (split + 1) * share)
-        else:
-            begin, end = split * SINKS, tl.minimum(context, SINKS)  # the first split takes all the sinks
-        if part or rotation is None:
-            queries = tl.load(query_heads + dims, live, 0.0)
-        else:
-            queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
-        for start in range(begin, end, KEYS):
-            keys = start + tl.arange(0, KEYS)
-            present, bias = keys < end, None
-            visible = keys[None, :] <= last if lengths is None else present[None, :]
-            if biases is not None:
-                centres = biases + (heads * (2 * BIAS_REACH + 1) + BIAS_REACH)[:, None]
-                bias = tl.load(centres + (keys[None, :] - last), (offsets < num_tokens)[:, None] & present, 0.0)
-            if not part:
-                visible &= keys[None, :] < SINKS
-            elif RECENT:
-                present &= keys >= earliest
-                visible &= keys[None, :] >= oldest[:, None]
-            if hidden is not None:
-                back = last - 1 - keys[None, :]
-                visible &= (back < 0) | ((hidden >> tl.minimum(tl.maximum(back, 0), 31)) & 1 == 0)
-            block = tl.load(table + keys // BLOCK_TOKENS, present, 0).to(tl.int64)
-            highest, total, sums = _attend(
-                queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, present, visible, bias,
-                highest, total, sums,
-                KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_TOKENS, SCALED, SCALE_LOG2, CAP_LOG2, DIMS,
-            )  # fmt: skip
+        highest = tl.full([ROWS], -1e30, tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        sums = tl.zeros([ROWS, DIMS], tl.float32)
+        earliest = 0
+        if RECENT:
+            own_places = tl.load(places + tl.where(live_rows, tokens, first_token))
+            oldest = tl.maximum(own_places + 1 - RECENT, SINKS)
+            earliest = tl.min(oldest)
+        # Tiles start at fixed positions, so that a token's sums do not depend on the span that it is in.
+        aligned = earliest // KEYS * KEYS
+        for part in tl.static_range(0 if SINKS else 1, 2):
+            if part:
+                share = tl.cdiv(tl.maximum(context - aligned, 0), KEYS * num_splits) * KEYS
+                begin = aligned + split * share
+                end = tl.minimum(context, begin + share)
+            else:
+                begin = split * SINKS  # The first split takes all the sinks.
+                end = tl.minimum(context, SINKS)
+            if part or rotation is None:
+                queries = tl.load(query_heads + dims, live, 0.0)
+            else:
+                queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
+            for start in range(begin, end, KEYS):
+                keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+                present = keys < end
+                visible = keys[None, :] <= last if lengths is None else present[None, :]
+                bias = None
+                if biases is not None:
+                    centres = biases + (heads * (2 * BIAS_REACH + 1) + BIAS_REACH)[:, None]
+                    bias = tl.load(centres + (keys[None, :] - last), live_rows[:, None] & present, 0.0)
+                if not part:
+                    visible &= keys[None, :] < SINKS
+                elif RECENT:
+                    present &= keys >= earliest
+                    visible &= keys[None, :] >= oldest[:, None]
+                if hidden is not None:
+                    back = last - 1 - keys[None, :]
+                    visible &= (back < 0) | ((hidden >> tl.minimum(tl.maximum(back, 0), 31)) & 1 == 0)
+                needs_mask = start + KEYS > seen_by_all if SKIPS_MASKS else True
+                block = _blocks_of(table, start, end, BLOCK_TOKENS, KEYS)
+                highest, total, sums = _attend(
+                    queries, own_heads + block * BLOCK_STRIDE, keys % BLOCK_TOKENS, present, visible, needs_mask, bias,
+                    highest, total, sums,
+                    KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_TOKENS, SCALED, SCALE_LOG2, CAP_LOG2, DIMS,
+                )  # fmt: skip
 
-    if SCALED:
-        sums /= _HEADROOM
-    total = tl.where(total == 0, 1.0, total)  # a split past the context's end; its weight in the merge is 0
-    outputs = tokens * QUERY_HEADS + heads
-    if partial_sums is None:
-        tl.store(out + outputs[:, None] * HEAD_DIM + dims, sums / total[:, None], live)
-    else:
-        parts = outputs * splits + split
-        tl.store(partial_sums + parts[:, None] * HEAD_DIM + dims, sums / total[:, None], live)
-        tl.store(partial_logs + parts, highest + tl.log2(total), offsets < num_tokens)
+        if SCALED:
+            sums /= _HEADROOM
+        total = tl.where(total == 0, 1.0, total)  # A split that shows a row no key gets no weight in the merge.
+        results = sums / total[:, None]
+        targets = out + (tokens * QUERY_HEADS + heads)[:, None] * HEAD_DIM + dims
+        if num_splits == 1:
+            tl.store(targets, results, live)
+        elif SPLIT_ITEMS > 1:
+            first_slot = kv_head * SPLIT_ITEMS + item - split
+            slot_rows = (first_slot + split) * ROWS + tl.arange(0, ROWS)
+            tl.store(partial_sums + slot_rows[:, None] * DIMS + dims, results, live_rows[:, None])
+            tl.store(partial_logs + slot_rows, highest + tl.log2(total), live_rows)
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + first_slot, 1, sem="acq_rel") == num_splits - 1:
+                tl.store(arrivals + first_slot, 0)
+                UNROLL: tl.constexpr = 4 if ROWS * DIMS <= 2048 else 1
+                merged = _merge(
+                    partial_sums, partial_logs, first_slot, num_splits, num_tokens * GROUP, ROWS, DIMS, UNROLL
+                )
+                tl.store(targets, merged, live)
 
 
-@triton.jit
-def _merge(
-    out: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_logs: tl.tensor,
-    SPLITS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> None:
-    output = tl.program_id(0)
-    parts, dims = output * SPLITS + tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    logs = tl.load(partial_logs + parts)
-    weights = tl.exp2(logs - tl.max(logs))
-    sums = tl.load(partial_sums + parts[:, None] * HEAD_DIM + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
-    tl.store(out + output * HEAD_DIM + dims, tl.sum(sums * weights[:, None], 0) / tl.sum(weights), dims < HEAD_DIM)
+class _Tile(NamedTuple):
+    rows: int
+    keys: int
+    num_warps: int
+    num_stages: int
+    skips_masks: bool = False
+    """Whether keys that every row sees are left unmasked. A low tile has too little masking to save."""
 
 
 def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    kv, batch = op.kv, workspace.batch
-    decoding = shape.spans == shape.tokens and not workspace.deterministic
-    programs = workspace.processors * _PROGRAMS_PER_PROCESSOR
-    room = min(_MOST_SPLITS, programs // (shape.spans * kv.kv_heads)) if decoding else 1
-    splits = 1 << (max(room, 1).bit_length() - 1)
-    partials: tuple[torch.Tensor | None, ...] = (None, None)
-    if splits > 1:
-        partials = (
-            workspace.scratch("partial sums", (programs * kv.group, kv.head_dim), torch.float32),
-            workspace.scratch("partial logs", (programs * kv.group,), torch.float32),
+    batch = workspace.batch
+    launches = []
+    if not batch.is_decode_only(shape):
+        # The number of items is only estimated. Where there are more, programs take several.
+        usual_spans = shape.spans if workspace.deterministic else triton.cdiv(shape.tokens, batch.span_tokens)
+        launches.append(_launch(op, workspace, batch.prefills, usual_spans, _prefill_tile(op, workspace)))
+    if not workspace.deterministic:
+        launches.append(
+            _launch(op, workspace, batch.decodes, min(shape.spans, batch.limits.rows), _decode_tile(op, workspace))
         )
-
-    dims = _tile(kv.head_dim)
-    # Without tensor cores, a float32 product keeps its operands in registers.
-    keys = _SMALLEST_TILE if op.qkv.itemsize == 4 else min(64, _tile(_KEY_TILE_BYTES // (2 * dims)))
-    rows = _tile(kv.group if decoding else kv.group * batch.span_tokens)
-    if workspace.capability < 90 and rows * dims >= _LARGE_TILE:
-        keys = _tile(keys // 2)  # before Hopper, keys and values pass through registers too
-    window = op.window or ops.Window(0)
-    sizes = {"SCALE_LOG2": op.scale / math.log(2), "ROWS": rows, "KEYS": keys, "DIMS": dims}
-    sizes |= {"SINKS": window.sinks, "RECENT": window.recent}
-    sizes |= {"QKV_STRIDE": op.qkv.stride(0), "CAP_LOG2": op.cap / math.log(2)}
-    sizes["BIAS_REACH"] = 0 if op.bias is None else op.bias.shape[1] // 2
-    skips = batch.skips if batch.limits.trees and not op.whole else None  # the mask costs registers
-    state = batch.token_rows, batch.positions, batch.span_starts, skips, batch.places
-    inputs = op.qkv, kv.codes, kv.block_table, *state, window.rotation, batch.lengths if op.whole else None, op.bias
-    options = {"num_warps": 8 if op.qkv.itemsize == 4 or rows * dims > _LARGE_TILE else 4, "num_stages": 3}
-    if (kv.is_scaled or op.bias is not None) and not decoding:
-        options["num_warps"] = 8  # a tile of biases takes registers, as widened keys and values do
-    grid = shape.spans, kv.kv_heads, splits
-    launches = [Launch(_attention, grid, (op.out, *partials, *inputs), paged_constants(kv) | sizes, options)]
-    if splits > 1:
-        constants = {"SPLITS": splits, "HEAD_DIM": kv.head_dim, "DIMS": dims}
-        launches.append(Launch(_merge, (shape.tokens * kv.query_heads,), (op.out, *partials), constants))
     return launches
 
 
-def _tile(size: int) -> int:
-    return max(_SMALLEST_TILE, triton.next_power_of_2(size))
+def _launch(op: ops.Attention, workspace: Workspace, work: WorkList, spans: int, tile: _Tile) -> Launch:
+    kv = op.kv
+    batch = workspace.batch
+    dims = _padded(kv.head_dim)
+    window = op.window or ops.Window(0)
+    skips = batch.skips if batch.limits.trees and not op.whole else None  # The mask of a tree costs registers.
+    slots = kv.kv_heads * work.max_split_items
+    arguments = (
+        op.out,
+        workspace.scratch("partial sums", (slots, tile.rows, dims), torch.float32),
+        workspace.scratch("partial logs", (slots, tile.rows), torch.float32),
+        workspace.scratch("arrivals", (slots,), torch.int32),
+        work.items,
+        op.qkv,
+        kv.codes,
+        kv.block_table,
+        skips,
+        batch.places,
+        window.rotation,
+        batch.lengths if op.whole else None,
+        op.bias,
+    )
+    constants = paged_constants(kv) | {
+        "QKV_STRIDE": op.qkv.stride(0),
+        "BIAS_REACH": 0 if op.bias is None else op.bias.shape[1] // 2,
+        "CAP_LOG2": op.cap / math.log(2),
+        "SINKS": window.sinks,
+        "RECENT": window.recent,
+        "SCALE_LOG2": op.scale / math.log(2),
+        "SPLIT_ITEMS": work.max_split_items,
+        "ROWS": tile.rows,
+        "KEYS": tile.keys,
+        "DIMS": dims,
+        "SKIPS_MASKS": tile.skips_masks and op.window is None and skips is None,
+    }
+    grid = ((spans + work.max_split_items) * kv.kv_heads,)
+    return Launch(_attention, grid, arguments, constants, {"num_warps": tile.num_warps, "num_stages": tile.num_stages})
+
+
+def _decode_tile(op: ops.Attention, workspace: Workspace) -> _Tile:
+    rows = _padded(op.kv.group)
+    if op.qkv.itemsize == 4:
+        return _Tile(rows, SMALLEST_TILE, 8, 3)
+    return _Tile(rows, _keys(op, rows, workspace), 4, 3)
+
+
+def _prefill_tile(op: ops.Attention, workspace: Workspace) -> _Tile:
+    rows = _padded(op.kv.group * workspace.batch.span_tokens)
+    if op.qkv.itemsize == 4:
+        # Without tensor cores, a float32 product keeps its operands in registers.
+        return _Tile(rows, SMALLEST_TILE, 8, 3)
+    # A tile of biases takes registers, as widened keys and values do.
+    needs_registers = op.kv.is_scaled or op.bias is not None or rows * _padded(op.kv.head_dim) > _LARGE_TILE
+    return _Tile(rows, _keys(op, rows, workspace), 8 if needs_registers else 4, 3, skips_masks=True)
+
+
+def _keys(op: ops.Attention, rows: int, workspace: Workspace) -> int:
+    dims = _padded(op.kv.head_dim)
+    keys = min(64, _padded(_KEY_TILE_BYTES // (2 * dims)))
+    if workspace.gpu.capability < 90 and rows * dims >= _LARGE_TILE:
+        return _padded(keys // 2)  # Before Hopper, keys and values pass through registers too.
+    return keys
+
+
+def _padded(size: int) -> int:
+    return max(SMALLEST_TILE, triton.next_power_of_2(size))

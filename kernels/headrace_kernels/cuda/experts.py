@@ -11,8 +11,8 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.launch import Action, Launch, Workspace
-from headrace_kernels.cuda.linear import inputs_for, multiply_tile, tile_for
+from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
+from headrace_kernels.cuda.linear import multiply_tile, plan_rounding, tile_for
 from headrace_kernels.cuda.rowwise import plan_activation
 
 _PAIRS, _COLUMNS, _LOWEST = tl.constexpr(1024), tl.constexpr(1024), tl.constexpr(-1e30)
@@ -30,7 +30,9 @@ def _route(
     NORMALISE: tl.constexpr,
     PADDING_ROW: tl.constexpr,
     WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
     left = tl.where((values > _LOWEST) | (experts >= EXPERTS), values, _LOWEST)  # so NaN still chooses experts
@@ -62,7 +64,9 @@ def _list_pairs(
     num_pairs: tl.tensor,
     TOKENS: tl.constexpr,
     FIRST: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     expert, count = tl.program_id(0), 0
     for start in range(0, num_pairs, _PAIRS):
         pairs = start + tl.arange(0, _PAIRS)
@@ -81,6 +85,9 @@ def _grouped_product(
     scales: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
+    chosen: tl.tensor,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
     TOKENS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -88,9 +95,18 @@ def _grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    expert = tl.program_id(2).to(tl.int64)
-    count = tl.load(counts + expert)
+    await_inputs(PDL)
+    if tl.num_programs(2) == END - FIRST:
+        expert = tl.program_id(2).to(tl.int64)
+        count = tl.load(counts + expert)
+    else:
+        # There are fewer pairs than experts, so the grid covers pairs. An expert's first pair does all its work.
+        expert = tl.load(chosen + tl.program_id(2)).to(tl.int64) - FIRST
+        is_held = (expert >= 0) & (expert < END - FIRST)
+        is_first = tl.load(members + expert * TOKENS, is_held, -1) == tl.program_id(2)
+        count = tl.load(counts + expert, is_first, 0)
     own_scales = None if scales is None else scales + expert * 2 * OUTPUTS
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         places = start + tl.arange(0, ROWS)
@@ -112,7 +128,9 @@ def _combine(
     FIRST: tl.constexpr,
     END: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     total = tl.zeros([_COLUMNS], tl.float32)
     if ACCUMULATE:
@@ -133,16 +151,19 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
 
     def product(x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], pairs_per_row: int) -> list[Action]:
         first = weights[0]
-        x, x_steps, launches = inputs_for(first, x, pairs // pairs_per_row, workspace)
+        rounded, launches = plan_rounding(first, x, pairs // pairs_per_row, workspace)
+        x, x_steps = rounded or (x, None)
         tile, options = tile_for(first, x.itemsize, usual_rows, workspace)
         sizes = {
+            "FIRST": op.first,
+            "END": op.first + experts,
             "TOKENS": most_tokens,
             "PAIRS_PER_ROW": pairs_per_row,
             "OUTPUTS": first.outputs,
             "INPUTS": first.inputs,
         }
-        grid = triton.cdiv(usual_rows, tile["ROWS"]), triton.cdiv(first.outputs, tile["COLUMNS"]), experts
-        tensors = out, x, x_steps, first.data, first.scales, members, counts
+        grid = triton.cdiv(usual_rows, tile["ROWS"]), triton.cdiv(first.outputs, tile["COLUMNS"]), min(experts, pairs)
+        tensors = out, x, x_steps, first.data, first.scales, members, counts, op.route.chosen
         return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile, options)]
 
     activation = ops.Activation(op.widened, op.activated, op.function, gated=True)

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from headrace_kernels import ops
-from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.cuda import adapters, attention, experts, linear, rowwise, sampler
-from headrace_kernels.cuda.launch import Action, Workspace
+from headrace_kernels.batch import Batch, BatchLimits, StepShape
+from headrace_kernels.cuda import adapters, attention, experts, fusion, linear, rowwise, sampler
+from headrace_kernels.cuda.batch import CudaBatch
+from headrace_kernels.cuda.gpu import Gpu
+from headrace_kernels.cuda.graphs import GraphRecorder
+from headrace_kernels.cuda.launch import Action, Launch, Workspace
 from headrace_kernels.interface import Kernels, Program
 
 
@@ -21,6 +24,7 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
     ops.Gather: rowwise.plan_gather,
     ops.Norm: rowwise.plan_norm,
     ops.Linear: linear.plan_linear,
+    fusion.FusedLinear: fusion.plan_fused_linear,
     ops.Pool: rowwise.plan_pool,
     ops.Fetch: linear.plan_fetch,
     ops.Adapt: adapters.plan_adapt,
@@ -35,17 +39,19 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
 
 
 class CudaProgram(Program):
-    def __init__(self, calls: Sequence[ops.Op], batch: Batch, deterministic: bool) -> None:
-        self._calls = calls
-        self.workspace = Workspace(batch, deterministic)
+    def __init__(self, calls: Sequence[ops.Op], batch: CudaBatch) -> None:
+        self._calls = fusion.fuse(calls)
+        self.workspace = Workspace(batch)
         self._replays: dict[StepShape, Action] = {}
-        self._graph_pool = torch.cuda.graph_pool_handle() if batch.device.type == "cuda" else None
+        self._graphs = GraphRecorder(batch.device) if batch.device.type == "cuda" else None
 
     def plan(self, shape: StepShape) -> list[Action]:
         """What a step of this shape launches, in order. It depends on the shape alone, so a graph can hold it."""
         # A chunk from the middle of a prompt has no outputs, and CUDA refuses an empty grid.
         calls = [call for call in self._calls if shape[getattr(call, "rows", ops.Rows.TOKENS)]]
-        return [action for call in calls for action in _PLANNERS[type(call)](call, shape, self.workspace)]
+        actions = [action for call in calls for action in _PLANNERS[type(call)](call, shape, self.workspace)]
+        has_pdl = self.workspace.gpu.has_pdl
+        return [action.with_pdl(has_pdl) if isinstance(action, Launch) else action for action in actions]
 
     def run(self, shape: StepShape) -> None:
         if replay := self._replays.get(shape):
@@ -55,18 +61,15 @@ class CudaProgram(Program):
 
     def capture(self, shape: StepShape) -> None:
         actions = self.plan(shape)
-        _perform(actions)  # compiles, which must not happen during a capture
+        if self._graphs is None:
+            self._replays[shape] = functools.partial(_perform, actions)
+            return
+        _perform(actions)
         replays = list[Action]()
-        for is_break, run in itertools.groupby(actions, lambda action: isinstance(action, _Break)):
-            stretch = list(run)
-            replays += stretch if is_break or self._graph_pool is None else [self._graph_of(stretch)]
+        for is_break, group in itertools.groupby(actions, lambda action: isinstance(action, _Break)):
+            stretch = list(group)
+            replays += stretch if is_break else [self._graphs.record(stretch)]
         self._replays[shape] = replays[0] if len(replays) == 1 else functools.partial(_perform, replays)
-
-    def _graph_of(self, actions: Sequence[Action]) -> Action:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
-            _perform(actions)
-        return graph.replay
 
 
 def _perform(actions: Sequence[Action]) -> None:
@@ -77,13 +80,23 @@ def _perform(actions: Sequence[Action]) -> None:
 class CudaKernels(Kernels):
     replays_shapes = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, gpu: Gpu | None = None
+    ) -> None:
+        """`gpu` replaces the device's own facts, for compiling kernels without that GPU."""
         super().__init__(device, dtype)
         self._deterministic = deterministic
+        self._gpu = gpu or Gpu.of(device)
         self.kv_layout = "cuda" + ", deterministic" * deterministic
-        self.has_fp8 = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
+        self.has_fp8 = self._gpu.has_fp8
+        self.compiles_by_shape = not self._gpu.is_interpreted
         if dtype == torch.float32:
             self.span_rows //= 4  # a higher tile would spill registers
 
+    def batch(self, limits: BatchLimits, group: int, kv_heads: int = 1) -> CudaBatch:
+        span_tokens = max(1, self.span_rows // group)
+        return CudaBatch(limits, self.device, span_tokens, group, kv_heads, self._gpu, self._deterministic)
+
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
-        return CudaProgram(calls, batch, self._deterministic)
+        assert isinstance(batch, CudaBatch)
+        return CudaProgram(calls, batch)

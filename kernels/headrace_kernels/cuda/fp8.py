@@ -1,13 +1,29 @@
 """Rounding to FP8."""
 
+from typing import NamedTuple, Self
+
+import torch
 import triton
 import triton.language as tl
 
 from headrace_kernels import SMALLEST_PEAK
-from headrace_kernels.quantisation import FP8_PEAK
+from headrace_kernels.cuda.launch import Workspace
+from headrace_kernels.quantisation import FP8, FP8_PEAK
 
 _SMALLEST_PEAK, _FP8_PEAK = tl.constexpr(SMALLEST_PEAK), tl.constexpr(FP8_PEAK)
 _EXPONENT, _SMALLEST_NORMAL = tl.constexpr(0x7F800000), tl.constexpr(2.0**-6)
+
+
+class Rounded(NamedTuple):
+    """A buffer of activations in FP8, with a scale for each row."""
+
+    codes: torch.Tensor
+    steps: torch.Tensor
+
+    @classmethod
+    def scratch_for(cls, x: torch.Tensor, workspace: Workspace) -> Self:
+        codes = workspace.scratch("codes", tuple(x.shape), torch.int8).view(FP8)
+        return cls(codes, workspace.scratch("steps", (len(x),), torch.float32))
 
 
 @triton.jit
@@ -27,3 +43,12 @@ def as_fp8(unscaled: tl.tensor, step: tl.tensor) -> tl.tensor:
     power = (values.to(tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
     rounder = tl.maximum(power, _SMALLEST_NORMAL) * (1.5 * 2**20)
     return (values + rounder - rounder).to(tl.float8e4nv)
+
+
+@triton.jit
+def store_rounded_row(codes: tl.tensor, step: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    """Stores a whole row as FP8 codes, and its scale."""
+    widened = tl.where(inside, values.to(tl.float32), 0.0)
+    own_step = fp8_step(tl.max(tl.abs(widened)))
+    tl.store(step, own_step)
+    tl.store(codes, as_fp8(widened, own_step), inside)

@@ -1,17 +1,31 @@
 """A kernel launch as data, so that the same description is run, counted, or compiled without a GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from headrace_kernels.batch import Batch
+from headrace_kernels.cuda.batch import CudaBatch
 
 Action = Callable[[], None]
 
-_PROCESSORS_WITHOUT_GPU = 4
 _REGISTERS = 65536  # of one processor
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Lets the next kernel start, and waits until all earlier kernels have ended.
+
+    With programmatic dependent launch, a kernel starts while earlier ones still run. Every program must call this
+    before it writes anything, and before it reads anything that a kernel writes.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,12 @@ class Launch:
         registers = min(255, _REGISTERS // (32 * self.options.get("num_warps", 4)))
         return {"enable_fp_fusion": True, "maxnreg": registers} | self.options
 
+    def with_pdl(self, enabled: bool) -> Self:
+        """Sets the constant `PDL`, which every kernel takes, together with the launch option that goes with it."""
+        return replace(
+            self, constants=self.constants | {"PDL": enabled}, options=self.options | {"launch_pdl": enabled}
+        )
+
     def __call__(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.constants, **self.compiler_options)
 
@@ -35,12 +55,10 @@ class Launch:
 class Workspace:
     """The batch of a program, and scratch memory that its calls share."""
 
-    def __init__(self, batch: Batch, deterministic: bool) -> None:
-        self.batch, self.deterministic = batch, deterministic
-        self.processors, self.capability = _PROCESSORS_WITHOUT_GPU, 90
-        if batch.device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(batch.device)
-            self.processors, self.capability = gpu.multi_processor_count, 10 * gpu.major + gpu.minor
+    def __init__(self, batch: CudaBatch) -> None:
+        self.batch = batch
+        self.gpu = batch.gpu
+        self.deterministic = batch.deterministic
         self._scratch: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

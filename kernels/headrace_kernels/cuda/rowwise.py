@@ -5,8 +5,8 @@ import triton.language as tl
 
 from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.fp8 import as_fp8, fp8_step
-from headrace_kernels.cuda.launch import Launch, Workspace
+from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_step, store_rounded_row
+from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
 _COLUMNS, _POOLED_COLUMNS = 1024, 128
 _HEADS_AT_ONCE = 8
@@ -29,7 +29,9 @@ def _embed(
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
@@ -62,7 +64,15 @@ def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[La
 
 
 @triton.jit
-def _gather(out: tl.tensor, x: tl.tensor, sources: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _gather(
+    out: tl.tensor,
+    x: tl.tensor,
+    sources: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = tl.load(x + tl.load(sources + row).to(tl.int64) * WIDTH + columns, columns < WIDTH)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
@@ -85,7 +95,9 @@ def _pool(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     output, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     last = tl.load(output_tokens + output).to(tl.int64)
     count = tl.load(positions + last) + 1
@@ -121,11 +133,15 @@ def _norm(
     x: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
+    codes: tl.tensor,
+    steps: tl.tensor,
     EPS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, COLUMNS)
     inside = columns < WIDTH
@@ -140,13 +156,17 @@ def _norm(
         values += tl.load(out + row * WIDTH + columns, inside).to(tl.float32)
         tl.debug_barrier()  # in a narrow row, two threads may hold the same element; both must read it first
     tl.store(out + row * WIDTH + columns, values, inside)
+    if codes is not None:
+        store_rounded_row(codes + row * WIDTH + columns, steps + row, values.to(out.dtype.element_ty), inside)
 
 
-def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace) -> list[Launch]:
+def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace, rounded: Rounded | None = None) -> list[Launch]:
+    """With `rounded`, the result is also stored there."""
     width = op.x.shape[1]
     constants = {"EPS": op.eps, "ACCUMULATE": op.accumulate, "WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
     options = {"num_warps": 4 if width <= 2048 else 8}
-    return [Launch(_norm, (shape[op.rows],), (op.out, op.x, op.scale, op.bias), constants, options)]
+    tensors = op.out, op.x, op.scale, op.bias, *(rounded or (None, None))
+    return [Launch(_norm, (shape[op.rows],), tensors, constants, options)]
 
 
 @triton.jit
@@ -158,6 +178,8 @@ def soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def _activation(
     out: tl.tensor,
     x: tl.tensor,
+    codes: tl.tensor,
+    steps: tl.tensor,
     FUNCTION: tl.constexpr,
     LIMIT: tl.constexpr,
     LINEAR: tl.constexpr,
@@ -165,7 +187,9 @@ def _activation(
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
@@ -181,14 +205,24 @@ def _activation(
         result = values / (1 + tl.exp(tl.minimum(-values * (LINEAR + CUBIC * values * values), 80.0)))
     if GATED:
         result *= tl.load(x + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, result, inside)
+    if out is not None:
+        tl.store(out + token * WIDTH + columns, result, inside)
+    if codes is not None:
+        store_rounded_row(codes + token * WIDTH + columns, steps + token, result.to(x.dtype.element_ty), inside)
 
 
-def plan_activation(op: ops.Activation, shape: StepShape, workspace: Workspace) -> list[Launch]:
+def plan_activation(
+    op: ops.Activation, shape: StepShape, workspace: Workspace, rounded: Rounded | None = None, keeps_out: bool = True
+) -> list[Launch]:
+    """With `rounded`, the result is also stored there, or without `keeps_out`, only there."""
     width, (linear, cubic) = op.out.shape[1], ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
     curve = {"FUNCTION": op.function, "LIMIT": op.limit, "LINEAR": linear, "CUBIC": cubic}
-    constants = curve | {"GATED": int(op.gated), "WIDTH": width, "COLUMNS": _COLUMNS}
-    return [Launch(_activation, (shape[op.rows], triton.cdiv(width, _COLUMNS)), (op.out, op.x), constants)]
+    # A row's scale depends on all its values, so a program that rounds takes a whole row.
+    columns = triton.next_power_of_2(width) if rounded else _COLUMNS
+    constants = curve | {"GATED": int(op.gated), "WIDTH": width, "COLUMNS": columns}
+    tensors = op.out if keeps_out else None, op.x, *(rounded or (None, None))
+    grid = shape[op.rows], triton.cdiv(width, columns)
+    return [Launch(_activation, grid, tensors, constants, {"num_warps": min(max(columns // 512, 4), 32)})]
 
 
 @triton.jit
@@ -218,7 +252,9 @@ def _rope_write(
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from headrace_kernels import NO_TOKEN, ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.launch import Launch, Workspace
+from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 from headrace_kernels.sampling import MIX_FIRST, MIX_SECOND, SETTINGS
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
@@ -14,6 +14,9 @@ _MIX_FIRST = tl.constexpr(MIX_FIRST)
 _MIX_SECOND = tl.constexpr(MIX_SECOND)
 _LOWEST = tl.constexpr(-3e38)
 _TOKENS = tl.constexpr(4096)  # of the vocabulary, or of a history, at a time
+_STAGES = tl.constexpr(4)
+_BOUND_ROUNDS = tl.constexpr(20)
+_NEAR_SURPLUS = tl.constexpr(6)
 _WARPS = 16
 
 
@@ -77,30 +80,65 @@ def _first_best(scores: tl.tensor, starts: tl.tensor, VOCABULARY: tl.constexpr) 
 
 @triton.jit
 def _highest(logits: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit, with a NaN counted as infinite, and the first token that has it."""
+    """The largest logit of each lane, with a NaN counted as infinite, and the first token that has the largest of all.
+
+    A lane holds the tokens whose ids are equal modulo `_TOKENS`.
+    """
     highest, starts = tl.full([_TOKENS], -float("inf"), tl.float32), tl.zeros([_TOKENS], tl.int32)
-    for start in range(0, VOCABULARY, _TOKENS):
+    for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
         values = _chunk(logits, start, VOCABULARY)
         values = tl.where(values == values, values, float("inf"))
         starts = tl.where(values > highest, start, starts)
         highest = tl.maximum(highest, values)
-    return tl.max(highest), _first_best(highest, starts, VOCABULARY)
+    return highest, _first_best(highest, starts, VOCABULARY)
 
 
 @triton.jit
-def _top_k_floor(logits: tl.tensor, top: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """Bisects for a value that exactly k logits reach, or else for the k-th largest."""
+def _top_k_bound(lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """A value that at least k logits exceed, or `_LOWEST`. It is usually tight, since the top k rarely share a lane."""
     reach = 1 + tl.abs(top) * 1e-3
-    low, high, middle = tl.full([], _LOWEST, tl.float32), top + reach, top
-    while (low < middle) & (middle < high) & (k > 0) & (k < VOCABULARY):
-        counts = tl.zeros([_TOKENS], tl.int32)
-        for start in range(0, VOCABULARY, _TOKENS):
-            counts += (_chunk(logits, start, VOCABULARY) >= middle).to(tl.int32)
-        count = tl.sum(counts)
-        low, high = tl.where(count >= k, middle, low), tl.where(count <= k, middle, high)
-        # Logits crowd near the top, so step down from there until the floor is bracketed.
-        reach = tl.minimum(reach * 2, 1e37)
+    low = tl.full([], _LOWEST, tl.float32)
+    high = top
+    rounds = 0
+    while (rounds < _BOUND_ROUNDS) & (low < high):
+        # Logits crowd near the top, so the search steps down from there until it has a bracket.
+        reach *= 2
         middle = tl.maximum(low * 0.5 + high * 0.5, high - reach)
+        count = tl.sum((lane_maxima > middle).to(tl.int32))
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count <= k, middle, high)
+        rounds += 1
+    return low
+
+
+@triton.jit
+def _top_k_floor(
+    logits: tl.tensor, lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """The k-th largest logit, or `_LOWEST` if fewer are finite.
+
+    Each pass over the vocabulary moves a bound to a value that occurs, so ties and gaps cost no further passes.
+    """
+    low = _top_k_bound(lane_maxima, top, k)
+    high = top
+    pivot = low
+    while low < high:
+        counts = tl.zeros([_TOKENS], tl.int32)
+        least_above = tl.full([_TOKENS], float("inf"), tl.float32)
+        most_below = tl.full([_TOKENS], -float("inf"), tl.float32)
+        for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
+            values = _chunk(logits, start, VOCABULARY)
+            is_above = values > pivot
+            counts += is_above.to(tl.int32)
+            least_above = tl.where(is_above, tl.minimum(least_above, values), least_above)
+            most_below = tl.where(is_above, most_below, tl.maximum(most_below, values))
+        surplus = tl.sum(counts) - k
+        low = tl.where(surplus >= 0, tl.min(least_above), low)
+        high = tl.where(surplus < 0, tl.max(most_below), tl.where(surplus == 0, low, high))
+        middle = low * 0.5 + high * 0.5
+        # A few values too many are dropped one by one, which is sooner than bisecting down to them.
+        is_near = (surplus > 0) & (surplus <= _NEAR_SURPLUS)
+        pivot = tl.where(is_near | (middle >= high), low, middle)
     return low
 
 
@@ -115,7 +153,7 @@ def _mass(
     logits: tl.tensor, top: tl.tensor, floor: tl.tensor, bar: tl.tensor, settings: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros([_TOKENS], tl.float32)
-    for start in range(0, VOCABULARY, _TOKENS):
+    for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
         total += _weights(_chunk(logits, start, VOCABULARY), top, floor, bar, settings)
     return tl.sum(total)
 
@@ -140,7 +178,7 @@ def _race(
     inner = _mix(_mix(position.to(tl.uint32)) ^ tl.load(settings + _KEY_LOW).to(tl.uint32, bitcast=True))
     outer = _mix(inner ^ tl.load(settings + _KEY_HIGH).to(tl.uint32, bitcast=True))
     best, starts = tl.zeros([_TOKENS], tl.float32), tl.zeros([_TOKENS], tl.int32)
-    for start in range(0, VOCABULARY, _TOKENS):
+    for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
         bits = _mix(_mix((start + tl.arange(0, _TOKENS)).to(tl.uint32) ^ inner) ^ outer)
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
         # Winners have little noise, and there the series is exact where 1 - uniform would round.
@@ -154,9 +192,17 @@ def _race(
 
 @triton.jit
 def _draw(
-    logits: tl.tensor, top: tl.tensor, settings: tl.tensor, position: tl.tensor, VOCABULARY: tl.constexpr
+    logits: tl.tensor,
+    lane_maxima: tl.tensor,
+    top: tl.tensor,
+    settings: tl.tensor,
+    position: tl.tensor,
+    VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
-    floor = _top_k_floor(logits, top, tl.load(settings + _TOP_K), VOCABULARY)
+    top_k = tl.load(settings + _TOP_K)
+    floor = tl.full([], _LOWEST, tl.float32)
+    if (top_k > 0) & (top_k < VOCABULARY):
+        floor = _top_k_floor(logits, lane_maxima, top, top_k, VOCABULARY)
     bar = tl.full([], _LOWEST, tl.float32)
     token = _race(logits, top, floor, bar, settings, position, VOCABULARY)
     top_p = _real(settings + _TOP_P)
@@ -184,17 +230,20 @@ def _sample(
     output_kept: tl.tensor,
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_inputs(PDL)
     output = tl.program_id(0).to(tl.int64)
     last_token = tl.load(output_tokens + output)
     row, position = tl.load(token_rows + last_token).to(tl.int64), tl.load(positions + last_token) + 1
     logits, settings, history = logits + output * VOCABULARY, settings + row * _SETTINGS_WIDTH, tokens + row * HISTORY
 
     _penalise(logits, history, position, settings, marks + output * VOCABULARY, VOCABULARY)
-    top, token = _highest(logits, VOCABULARY)
+    lane_maxima, token = _highest(logits, VOCABULARY)
+    top = tl.max(lane_maxima)
     finite = tl.abs(top) < float("inf")
     if finite & (_real(settings + _TEMPERATURE) > 0):
-        token = _draw(logits, top, settings, tl.load(places + last_token) + 1, VOCABULARY)
+        token = _draw(logits, lane_maxima, top, settings, tl.load(places + last_token) + 1, VOCABULARY)
     tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
     tl.store(history + position, tl.where(finite, token, 0), tl.load(output_kept + output) != 0)
 
