@@ -5,6 +5,7 @@ import torch
 
 from support import checkpoints
 from support.checkpoints import GPT2, SMOLLM
+from support.collector import running_collector
 from support.serving import Server
 
 # Read when the kernels are imported, here and in the servers that tests start.
@@ -46,3 +47,9 @@ def cramped():
     limits = "--kv-cache-tokens=512", "--max-batch-size=8", "--max-queue-size=2"
     with Server(GPT2, "--dtype=float32", "--overlap", *limits) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with running_collector() as collector:
+        yield collector

@@ -1,13 +1,10 @@
 """Settings and requests of the other backends that change answers, and the services around a running server."""
 
-import http.server
 import json
-import threading
 
 import numpy as np
 import pytest
 import torch
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from headrace import StartupError
 from support.adapters import with_adapter, write_adapter
@@ -16,24 +13,6 @@ from support.library import open_executor
 from support.serving import Server, eventually
 
 WINDOW = 96
-
-
-class Collector(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        sent = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-        resource = {one.key: one.value.string_value for one in sent.resource_spans[0].resource.attributes}
-        self.server.posts.append((self.path, self.headers["X-Team"], resource["service.name"]))
-        self.send_response(200)
-        self.end_headers()
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
-        collector.posts = []
-        threading.Thread(target=collector.serve_forever, daemon=True).start()
-        yield collector
-        collector.shutdown()
 
 
 @pytest.fixture(scope="module")

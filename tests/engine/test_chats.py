@@ -386,7 +386,7 @@ RESPONSE_TEMPLATE = {
 
 @pytest.fixture(scope="module")
 def own_folder(folder, tmp_path_factory):
-    """Its template was saved on Windows, and it has a response template in no known format."""
+    """A checkpoint whose chat template was saved on Windows, with a response template in no known format."""
     own = shutil.copytree(folder, tmp_path_factory.mktemp("own") / "model")
     shutil.rmtree(own / "additional_chat_templates")
     (own / "chat_template.jinja").write_text(trl_templates()["qwen2_5"], encoding="utf-8-sig", newline="\r\n")

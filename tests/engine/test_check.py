@@ -8,14 +8,14 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from headrace.checking import run
 from headrace.executor import Executor
 from headrace_triton.cli import main
 from support.adapters import write_adapter
-from support.checkpoints import MINILM, edit_json, write_speaking, write_tiny
-from support.encoders import linked_copy, write_encoder, write_encoder_decoder, write_vision_model
+from support.checkpoints import edit_json, write_speaking, write_tiny
+from support.encoders import linked_copy, write_bert, write_encoder_decoder, write_vision_model
 from support.formats import SIZES, write_quantised
 
 WINDOW = 1100  # The long prompt's default length does not reach it.
@@ -67,13 +67,6 @@ def decoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder")
     write_speaking(folder, family="mistral", sliding_window=WINDOW, max_position_embeddings=2048)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
-
-
-def write_bert(folder, **changes):
-    tokenizer = AutoTokenizer.from_pretrained(MINILM)
-    write_encoder(folder, vocab_size=len(tokenizer), **changes)
-    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -55,7 +55,7 @@ def serving(handler):
 
 
 def mirror_of(files, broken=()):
-    """It describes the main branch and serves files, except that `broken` ones get a 503. Other routes get a 404."""
+    """A hub that describes the main branch and serves files. `broken` files get a 503, and other routes a 404."""
     listing = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
     routes = {f"/owner/model/resolve/{COMMIT}/{name}": content for name, content in files.items()}
     routes["/api/models/owner/model"] = json.dumps(listing).encode()

@@ -16,8 +16,8 @@ from sentence_transformers.sentence_transformer.modules import (
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace import RequestError, StartupError
-from support.checkpoints import MINILM, assert_close, edit_json, write_speaking
-from support.encoders import linked_copy, write_encoder
+from support.checkpoints import assert_close, edit_json, write_speaking
+from support.encoders import linked_copy, write_bert
 from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
 
 TEXTS = ["The Mill turns.", "", "  ΟΔΟΣ and École ", "A wheel, a gate and a pond. " * 9]
@@ -27,13 +27,6 @@ FLAT = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 STRUCTURED = FLAT.replace("message.content", "message.content[0].text")
-
-
-def write_bert(folder, **changes):
-    tokenizer = AutoTokenizer.from_pretrained(MINILM)
-    write_encoder(folder, vocab_size=len(tokenizer), **changes)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")

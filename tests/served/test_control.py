@@ -1,14 +1,11 @@
 """The control model and its command, who may use them, and how requests are observed."""
 
-import http.server
 import json
 import os
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from safetensors.torch import load_file
 
 from headrace.training import share_weights
@@ -21,23 +18,6 @@ from support.serving import ENDLESS, ENGINE, Server, eventually, joined, refusal
 TOKEN, TRACE = {"HEADRACE_CONTROL_TOKEN": "sesame"}, "ab" * 16
 LONG = {"max_position_embeddings": 2**17}
 PROMPT, NORM = random_ids(70, seed=0), "model.norm.weight"
-
-
-class Collector(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        sent = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.spans += [span for one in sent.resource_spans for scope in one.scope_spans for span in scope.spans]
-        self.send_response(200)
-        self.end_headers()
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
-        collector.spans = []
-        threading.Thread(target=collector.serve_forever, daemon=True).start()
-        yield collector
-        collector.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ ASK = [{"role": "user", "content": "When is high water?"}]
 
 @functools.cache
 def trl_templates():
-    """By file name. The package is never imported, since it is installed without its dependencies."""
+    """Returns trl's chat templates by file name. trl lacks its dependencies here, so it is never imported."""
     folder = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.jinja"))}
 
@@ -54,7 +54,7 @@ def trl_response_template(name):
 
 
 def byte_tokenizer():
-    """It has a token for each byte, so a stream of its tokens is cut at every point."""
+    """Returns a tokenizer with a token for each byte, so that a stream of its tokens is cut at every point."""
     vocabulary = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from support.checkpoints import TINY_VOCABULARY, randomised
+from support.checkpoints import MINILM, TINY_VOCABULARY, randomised
 
 _IDS = {"vocab_size": TINY_VOCABULARY, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
 _T5 = {"d_model": 48, "d_kv": 20, "d_ff": 70, "num_layers": 2, "num_heads": 3, "relative_attention_max_distance": 24}
@@ -117,4 +117,12 @@ def linked_copy(source, folder):
             shutil.copyfile(origin, target)
 
     shutil.copytree(source, folder, copy_function=copy, dirs_exist_ok=True)
+    return folder
+
+
+def write_bert(folder, **changes):
+    """Writes a tiny encoder with a real tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    write_encoder(folder, vocab_size=len(tokenizer), **changes)
+    tokenizer.save_pretrained(folder)
     return folder

@@ -29,7 +29,7 @@ def write_bidirectional_embedder(folder):
 
 
 def write_phi4_mini(folder):
-    """It turns a part of each head, with LongRoPE, and has a window that its context never reaches."""
+    """Writes a model with partial RoPE, LongRoPE and a window that its context never reaches."""
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0]}
     return write_tiny(
         folder,
@@ -45,7 +45,7 @@ def write_phi4_mini(folder):
 
 
 def write_llama_with_own_code(folder):
-    """Its code negates the logits, so no answer can be mistaken for the built-in class's."""
+    """The checkpoint's code negates the logits, so no answer can be mistaken for the built-in class's."""
     write_tiny(folder)
     (folder / "own.py").write_text(
         "from transformers import LlamaForCausalLM\n"

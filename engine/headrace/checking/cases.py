@@ -61,7 +61,7 @@ class Case:
     prompt: Prompt
     options: Mapping[str, Any]
     compare: Callable[[Any, Result], Difference]
-    """It takes the library's model and Headrace's result, and may raise `MismatchError`."""
+    """The comparison takes the library's model and Headrace's result, and may raise `MismatchError`."""
     runs_last: bool = False
     """Whether it waits for the other cases, so that it finds their blocks in the prefix cache."""
     needs_float32: bool = False

@@ -72,7 +72,7 @@ def image_chat(**image: Any) -> list[dict[str, Any]]:
 
 
 def picture() -> Image.Image:
-    """It has another gradient in each colour channel."""
+    """Returns an image with a different gradient in each colour channel."""
     gradient = Image.linear_gradient("L")
     return Image.merge("RGB", [gradient, gradient.rotate(90), Image.radial_gradient("L")]).resize((96, 64))
 

@@ -38,7 +38,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class HeadLayer:
     module: HeadModule
     weights: dict[str, np.ndarray]
-    """By their names in the module's file."""
+    """The module's tensors, by their names in its file."""
 
 
 def normalised(values: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ class LarkWriter:
         return "\n".join([f"start: {start}", *self._rules])
 
     def literal(self, text: str) -> str:
-        """Its line breaks and its leading space are optional."""
+        """Returns a rule for the text, in which line breaks and a leading space are optional."""
         parts = ['" "?'] if text.startswith(" ") else []
         for piece in self._split(text.removeprefix(" ")):
             if piece in self._special_ids:

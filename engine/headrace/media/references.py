@@ -8,7 +8,7 @@ from typing import Any
 from headrace.core.model_info import ModelInfo
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
-from headrace.text.chat import is_image_part
+from headrace.text.messages import is_image_part
 
 
 def resolve_images(

@@ -86,7 +86,7 @@ def describe_decoder(described: dict[str, Any], source: object = "the config") -
 
 
 def _with_either_table(spec: DecoderSpec) -> DecoderSpec:
-    """Of tied tables, a checkpoint may keep only the head's."""
+    """A checkpoint with tied embeddings may store them only under the head's name."""
     if not spec.tied_embeddings:
         return spec
     names = replace(spec.names, embedding=(*spec.names.embedding, *spec.names.head))

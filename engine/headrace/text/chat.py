@@ -12,8 +12,6 @@ from headrace.errors import RequestError, first_line
 from headrace.kinds import show
 from headrace.text.messages import Message, is_image_part, is_text_part, normalize_message, repairs
 
-__all__ = ["ChatTemplate", "is_image_part"]
-
 _PROBE = "PROBE7291"
 _PRINTED_PART = re.compile(rf"""text\\?['"]: ?\\?['"]{_PROBE}""")
 _QUESTION = {"role": "user", "content": "Hello"}

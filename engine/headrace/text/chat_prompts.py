@@ -45,7 +45,7 @@ class ChatPrompts:
         self.response_template = ResponseTemplate(info.response_template) if info.response_template else None
 
     def conventions(self, config: SamplingConfig) -> Conventions:
-        """Of the template that transformers would choose for this request."""
+        """Returns the conventions of the template that transformers would choose for this request."""
         if not self._by_name:
             raise RequestError(NO_CHAT_TEMPLATE)
         arguments = config.chat_template_kwargs or {}

@@ -10,13 +10,11 @@ from tokenizers import Encoding, Tokenizer, normalizers
 
 from headrace.core.model_info import ChatWrapping, ModelInfo
 from headrace.errors import RequestError
-from headrace.kinds import show, unknown_name
+from headrace.kinds import unknown_name
 from headrace.request import Prompt, SamplingConfig
 from headrace.text.chat import ChatTemplate
-from headrace.text.prompts import PromptEncoder
+from headrace.text.prompts import MOST_CHARACTERS_PER_TOKEN, PromptEncoder, require_utf8
 
-# This is far above any real text, and spares tokenising megabytes that cannot fit.
-_MOST_CHARACTERS_PER_TOKEN = 128
 # sentence-transformers gives typed parts to a template that has any of these in its source.
 _SIGNS_OF_PARTS = (".type", "'type'", '"type"', "content[0]", "message.content[")
 # What the chats with these two texts have in common at their ends is the template's own.
@@ -112,16 +110,11 @@ class _TextEncoder:
         return tokenizer.encode_batch_fast([given], add_special_tokens=add_special_tokens)[0]
 
     def _checked(self, text: str, truncates: bool, name: str) -> str:
-        most = _MOST_CHARACTERS_PER_TOKEN * self._limit
+        most = MOST_CHARACTERS_PER_TOKEN * self._limit
         if len(text) > most and not truncates:
             raise RequestError(f"{name} has {len(text)} characters; the limit is {self._limit} tokens")
         text = text[-most:] if self._info.truncation_side == "left" else text[:most]
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"{name} is not valid UTF-8: it has {show(text[error.start])} at {error.start}"
-            ) from None
+        require_utf8(text, name)
         return text
 
     def _new_tokenizer(self) -> Tokenizer:

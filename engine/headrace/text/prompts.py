@@ -15,8 +15,15 @@ from headrace.text.messages import is_chat
 
 _CHAT_OPTIONS = ("chat_template_kwargs", "tools")
 
-# Far above any real text, and spares tokenising megabytes that cannot fit.
-_MOST_CHARACTERS_PER_TOKEN = 128
+# This is far above any real text, and spares tokenising megabytes that cannot fit.
+MOST_CHARACTERS_PER_TOKEN = 128
+
+
+def require_utf8(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name} is not valid UTF-8: it has {show(text[error.start])} at {error.start}") from None
 
 
 class PromptEncoder:
@@ -74,14 +81,9 @@ class PromptEncoder:
     def _tokenizer_for(self, text: str, name: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{name} needs a tokenizer, and this model has none; send token ids")
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * self.model.max_prompt_len:
+        if len(text) > MOST_CHARACTERS_PER_TOKEN * self.model.max_prompt_len:
             raise RequestError(f"{name} has {len(text)} characters; the limit is {self.model.max_prompt_len} tokens")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"{name} is not valid UTF-8: it has {show(text[error.start])} at {error.start}"
-            ) from None
+        require_utf8(text, name)
         return self.tokenizer
 
     def _tokenise(self, text: str, add_special_tokens: bool, name: str) -> Sequence[int]:

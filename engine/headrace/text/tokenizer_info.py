@@ -11,7 +11,7 @@ class TokenizerInfo:
     serialised: str
     """The tokenizer as transformers resolved it, in the `tokenizers` format."""
     chat_templates: dict[str, str]
-    """By their names. A checkpoint with only one calls it "default"."""
+    """The chat templates by name. A checkpoint with only one calls it "default"."""
     special_tokens: dict[str, str]
     processor_templates: dict[str, str] = field(default_factory=dict)
     """A model with a vision tower uses these instead, as its processor does."""
