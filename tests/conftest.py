@@ -11,9 +11,9 @@ from support.serving import Server
 # Read when the kernels are imported, here and in the servers that tests start.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    from gpu.interpreter import hasten
+    from gpu.interpreter import prepare_interpreter
 
-    hasten()
+    prepare_interpreter()
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,37 @@
-"""Spares the Triton language's interpreter work that changes no result, and that is about half of its time."""
+"""Makes the Triton language's interpreter a faster and closer stand-in for a GPU."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import triton
+import triton.language as tl
 from triton.runtime import interpreter
 
 
-def hasten() -> None:
+def prepare_interpreter() -> None:
+    _treat_rows_alike()
+    _hasten()
+
+
+def _treat_rows_alike() -> None:
+    """A GPU sums every row of a product in the same order. BLAS, which the interpreter uses, does not on all CPUs."""
+    builder = interpreter.interpreter_builder
+    blas_dot = builder.create_dot
+
+    def dot(left: Any, right: Any, sums: Any, *options: Any) -> Any:
+        if left.dtype.scalar not in (tl.float16, tl.float32):
+            return blas_dot(left, right, sums, *options)
+        factors = (np.ascontiguousarray(one.data, sums.data.dtype) for one in (left, right))
+        return interpreter.TensorHandle(np.einsum("ik,kj->ij", *factors) + sums.data, sums.dtype.scalar)
+
+    builder.create_dot = dot
+
+
+def _hasten() -> None:
+    """Spares the interpreter work that changes no result, and that is about half of its time."""
     if not triton.__version__.startswith("3.9."):  # what follows replaces private parts of that release
         return
     # It computes each integer result again to check for overflow, and then, outside debug mode, drops the check.
