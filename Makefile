@@ -21,7 +21,7 @@ test: .venv/.dev
 	$(PYTEST) --dist loadfile -m "not slow and not large and not sweep" $(ARGS)
 
 test-slow: .venv/.dev perf-analyzer
-	$(PYTEST) --dist worksteal -m slow $(ARGS)
+	$(PYTEST) --dist worksteal -m "slow and not sweep" $(ARGS)
 
 test-large: .venv/.dev
 	$(BIN)/pytest -m large $(ARGS)

@@ -1,5 +1,6 @@
 """Lookahead, Medusa and a draft model: the same tokens as without them, and the same logits to the bit."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from headrace import RequestError, StartupError
 from support import processors
 from support.checkpoints import TINY_VOCABULARY, random_ids, write_tiny
-from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
+from support.library import open_executor, request, run_together
 from support.serving import Server, joined, rows
 
 PROMPT = random_ids(27, seed=0)  # so that trees cross a block's end
@@ -48,7 +49,15 @@ def options_for(speculation, model, folder):
 
 
 @pytest.mark.parametrize("speculation", ["lookahead", "medusa", "draft"])
-@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        *itertools.product(["llama", "gpt2"], ["cpu", "reference"]),
+        pytest.param("llama", "cuda", marks=pytest.mark.slow),
+        pytest.param("gpt2", "cuda", marks=pytest.mark.sweep),
+    ],
+    indirect=["model"],
+)
 def test_a_proposer_changes_nothing(model, tmp_path, form, speculation):
     requests = [
         request(PROMPT, **SAME | way | ({"allowed_token_ids": ()} if speculation == "draft" else {})) for way in WAYS

@@ -22,10 +22,13 @@ def run(script, *arguments):
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_cleanly_for_each_architecture():
-    report = run("gpu_compile.py", "--models=Llama-3.1-8B", "--dtypes=bfloat16")
-    assert all(f"bfloat16 sm_{capability} {kernel} " in report for capability in (80, 89, 90) for kernel in KERNELS)
-    assert [f"sm_{capability} _round_to_fp8 " in report for capability in (80, 89, 90)] == [False, True, True]
+@pytest.mark.parametrize(
+    "capability", [90, pytest.param(80, marks=pytest.mark.sweep), pytest.param(89, marks=pytest.mark.sweep)]
+)
+def test_every_kernel_compiles_cleanly(capability):
+    report = run("gpu_compile.py", "--models=Llama-3.1-8B", "--dtypes=bfloat16", f"--capabilities={capability}")
+    assert all(f"bfloat16 sm_{capability} {kernel} " in report for kernel in KERNELS)
+    assert (f"sm_{capability} _round_to_fp8 " in report) == (capability >= 89)
 
 
 @pytest.mark.slow
