@@ -16,6 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import contenders
+from cpu import measure
 from gpu.correctness import TIES, largest_gap
 from gpu.shapes import CONFIGS, WORKLOADS
 from server import Server
@@ -36,16 +37,6 @@ def check_answer(server: Server, reference: Any) -> None:
     if gap > TIES["bfloat16"]:
         raise SystemExit(f"a served token lies {gap:.3g} deviations below transformers' choice")
     print(f"{count} served tokens lie at most {gap:.3f} deviations below transformers' choices", flush=True)
-
-
-def tokens_per_second(contender: contenders.Contender, workload: Workload, seed: int) -> float:
-    requests = workload.draw(CONFIGS[_MODEL]["vocab_size"], seed)
-    began = time.perf_counter()
-    counts = contender(requests)
-    seconds = time.perf_counter() - began
-    if counts != [count for _, count in requests]:
-        raise SystemExit("the numbers of generated tokens are not those that were asked for")
-    return sum(counts) / seconds
 
 
 def main() -> None:
@@ -71,11 +62,7 @@ def main() -> None:
         }
         running = {name: stack.enter_context(entry) for name, entry in entries.items()}
         for title, workload in _WORKLOADS.items():
-            speeds: dict[str, list[float]] = {name: [] for name in running}
-            for repeat in range(args.repeats):
-                for turn, (name, contender) in enumerate(running.items()):
-                    # Each run has prompts of its own, so that none is found in the prefix cache.
-                    speeds[name].append(tokens_per_second(contender, workload, seed=repeat * len(running) + turn))
+            speeds = measure(running, workload, config.vocab_size, args.repeats)
             medians = (f"{name} {statistics.median(values):,.0f}" for name, values in speeds.items())
             print(f"`{title}`, tokens a second: {'; '.join(medians)}", flush=True)
 
