@@ -49,6 +49,18 @@ def cramped():
         yield server
 
 
+@pytest.fixture(scope="session")
+def chatting(tmp_path_factory):
+    return checkpoints.write_chatting(tmp_path_factory.mktemp("chatting"))
+
+
+@pytest.fixture(scope="session")
+def crowded(chatting):
+    """A server with default limits and a control model, for costly requests beside a neighbour."""
+    with Server(chatting, "--enable-control", "--threads=1") as server:
+        yield server
+
+
 @pytest.fixture(scope="module")
 def collector():
     with running_collector() as collector:

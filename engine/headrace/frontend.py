@@ -15,6 +15,7 @@ from headrace.result import Completion
 from headrace.sampling import features
 from headrace.sampling.defaults import resolve_sampling, resolve_stopping
 from headrace.sampling.retention import resolve_retention
+from headrace.tenants import ANONYMOUS, Tenant
 from headrace.text.messages import as_mappings, is_chat
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.prompts import PromptEncoder
@@ -38,7 +39,14 @@ class Frontend:
         self.encoder = PromptEncoder(model)
         self._pieces = Pieces(self.encoder.tokenizer) if self.encoder.tokenizer else None
 
-    def prepare(self, job_id: int, request: Request, prompt_name: str = "prompt", label: str | None = None) -> Answer:
+    def prepare(
+        self,
+        job_id: int,
+        request: Request,
+        prompt_name: str = "prompt",
+        label: str | None = None,
+        tenant: Tenant = ANONYMOUS,
+    ) -> Answer:
         """Raises `RequestError` for anything that the engine could not serve. `label` is the client's own id."""
         config, model, pieces = request.sampling_config, self.model, self._pieces
         features.check_combinations(config, request.streaming)
@@ -48,7 +56,8 @@ class Frontend:
         shared: dict[str, Any] = {
             "priority": config.priority,
             "timeout": config.timeout or model.request_timeout,
-            "salt": config.cache_salt,
+            "tenant": tenant,
+            "salt": tenant.salted(config.cache_salt),
             "adapter": resolve_adapter(config, model),
             "table": inputs.table,
             "images": inputs.images,

@@ -18,6 +18,10 @@ COUNTING_IDS = [16, 11, 362, 11, 513, 11, 604, 11]
 TINY_VOCABULARY = 211
 
 _TIE = 2e-3
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _TINY = {
     "vocab_size": TINY_VOCABULARY,
     "hidden_size": 72,
@@ -44,6 +48,19 @@ def write_speaking(folder, seed=0, **changes):
     write_tiny(folder, seed=seed, vocab_size=256, **changes)
     tokenizer.save(f"{folder}/tokenizer.json")
     PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json").save_pretrained(folder)
+    return folder
+
+
+def write_chatting(folder, seed=0):
+    """A tiny model with one token for each byte, a ChatML template, and a context that no test outlasts."""
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], 256, show_progress=False)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    write_tiny(folder, seed=seed, vocab_size=258, max_position_embeddings=2**17, eos_token_id=257)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    wrapped = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", eos_token="<|im_end|>")
+    wrapped.chat_template = _CHATML
+    wrapped.save_pretrained(folder)
     return folder
 
 

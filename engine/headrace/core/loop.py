@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,12 +13,13 @@ from headrace.core.calls import Call
 from headrace.core.engine import ABORTED, Engine
 from headrace.core.preparing import Preparation
 from headrace.core.protocol import Delta, Ending, Job, Summary
-from headrace.errors import RequestError, UnavailableError, first_line, queue_is_full
+from headrace.errors import RequestError, UnavailableError, first_line
 from headrace.guides.guides import Guides
 from headrace.observing.journal import Journal
 from headrace.result import OPERATOR, TIMEOUT
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached
 from headrace.sessions.registry import SessionLimits, Sessions
+from headrace.tenants import ANONYMOUS, OpenRequests
 from headrace.timers import Timers
 
 logger = logging.getLogger(__name__)
@@ -65,12 +66,15 @@ class EngineLoop:
         self._lanes = {lane: ThreadPoolExecutor(size, f"headrace-{lane}") for lane, size in _PREPARING_THREADS.items()}
         self._cancellations: dict[int, Ending] = {}
         self._open: dict[int, Job] = {}
+        self._open_by_tenant = OpenRequests()
         self.closed_because: str | None = None
 
     @property
     def has_room(self) -> bool:
-        limit = self.engine.scheduler.max_batch_size + self.max_queue_size
-        return self.closed_because is None and len(self._open) < limit
+        max_batch_size = self.engine.scheduler.max_batch_size
+        with self._changed:
+            has_room = self._open_by_tenant.has_room(ANONYMOUS, max_batch_size, self.max_queue_size)
+        return has_room and self.closed_because is None
 
     def submit(self, jobs: Sequence[Job]) -> dict[int, UnavailableError]:
         """Takes the jobs into the same step, and returns the refusals by id. Never waits for a step."""
@@ -85,14 +89,16 @@ class EngineLoop:
         return refusals
 
     def _accept(self, job: Job, now: float) -> None:
-        if not self.has_room:
-            raise UnavailableError(self.closed_because or self._queue_is_full())
+        if self.closed_because is not None:
+            raise UnavailableError(self.closed_because)
+        self._open_by_tenant.check_room(job.tenant, self.engine.scheduler.max_batch_size, self.max_queue_size)
         if job.session is None:
             self._arrive(job, now)
         else:
             self.sessions.add(job, job.session, now)
             self._take_from_sessions()
         self._open[job.id] = job
+        self._open_by_tenant.add(job.tenant)
         if job.timeout is not None:
             self._deadlines.set(job.id, now + job.timeout)
 
@@ -127,9 +133,6 @@ class EngineLoop:
                 self._arrivals.append(arrival)
                 self._changed.notify()
 
-    def _queue_is_full(self) -> str:
-        return queue_is_full(len(self._open), self.engine.scheduler.max_batch_size, self.max_queue_size)
-
     @property
     def num_open(self) -> int:
         return len(self._open)
@@ -147,11 +150,11 @@ class EngineLoop:
                 raise UnavailableError(self.closed_because)
             self._calls.append(call := Call(function, after_running, is_slow))
             self._changed.notify()
-        try:
-            result: _Result = call.result.result(timeout)
-        except TimeoutError:
+        # The function may raise a TimeoutError of its own, so the wait is kept apart from the result.
+        if not wait([call.result], timeout).done:
             call.result.cancel()
-            raise UnavailableError(f"the engine did not answer within {timeout:g} s") from None
+            raise UnavailableError(f"the engine did not answer within {timeout:g} s")
+        result: _Result = call.result.result()
         return result
 
     def abort(self, is_meant: Callable[[Job], bool]) -> int:
@@ -287,6 +290,7 @@ class EngineLoop:
             ended = [(self._open.pop(delta.job_id), delta) for delta in deltas if delta.summary is not None]
             for job, _ in ended:
                 self._deadlines.cancel(job.id)
+                self._open_by_tenant.remove(job.tenant)
         if self.journal.follows_tokens:
             self.journal.follow(deltas)
             for job, last in ended:

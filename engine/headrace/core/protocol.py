@@ -7,6 +7,7 @@ import numpy as np
 from headrace.core.embedding_head import HeadLayer
 from headrace.core.model_info import Lookahead, Script
 from headrace.result import FinishReason, RequestMetrics, TokenScores
+from headrace.tenants import ANONYMOUS, Tenant
 from headrace.text.formats import ReasoningFormat
 from headrace.text.reasoning import Phase
 
@@ -170,6 +171,8 @@ class AdapterUse:
     task_id: int | None = None
     weights: np.ndarray | None = None
     rows: tuple[tuple[int, ...], ...] = ()
+    tenant: str = ""
+    """The name of the tenant whose `task_id` it is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,6 +270,9 @@ class Job:
     ticket: Ticket | None = None
     answered: tuple[tuple[int, ...] | None, ...] = ()
     """By sequence, what another replica has generated. None for one that has ended there."""
+    tenant: Tenant = ANONYMOUS
+    cancel_handle: str | None = None
+    """A random name by which any front end of the engine can cancel the job."""
 
     @property
     def num_input_tokens(self) -> int:

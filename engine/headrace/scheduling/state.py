@@ -59,6 +59,8 @@ class RequestState:
     fork_at: int | None = None
     """While set, only the first unfinished sequence runs. The others will share this many of its tokens."""
     ticket: Ticket | None = None
+    is_blocked: bool = False
+    """While this is set, the request keeps its rows and blocks but sits out of steps, as it waits for a mask."""
 
     @classmethod
     def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks], attached: Attached) -> Self:
@@ -136,6 +138,8 @@ class Sequence:
         """Tokens to compute before the next one can be sampled: a prompt, part of one, or the last token."""
         request = self.request
         if self.ending is not None or self.num_generated + self.num_pending >= (request.job.stopping.max_tokens or 1):
+            return 0
+        if request.is_blocked:
             return 0
         if self.num_pending and (request.needs_last_token or self.is_verifying):
             return 0

@@ -101,6 +101,11 @@ class EngineClient:
             if self.ready:
                 self._channel.send(encode(messages.Cancel(job_id)))
 
+    def cancel_by_handle(self, handle: str) -> None:
+        with self._lock:
+            if self.ready:
+                self._channel.send(encode(messages.CancelByHandle(handle)))
+
     def wake(self) -> None:
         """Makes `receive` return."""
         with self._lock:

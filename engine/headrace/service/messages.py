@@ -26,6 +26,12 @@ class Cancel(Message):
     job_id: int
 
 
+class CancelByHandle(Message):
+    """Cancels the job with this `cancel_handle`, whichever front end has submitted it."""
+
+    handle: str
+
+
 class Control(Message):
     id: int
     op: str
@@ -87,6 +93,6 @@ class Beat(Message):
     """A replica makes progress."""
 
 
-ToEngine = Hello | Submit | Cancel | Control | Goodbye
+ToEngine = Hello | Submit | Cancel | CancelByHandle | Control | Goodbye
 FromEngine = Welcome | Report | LoadReport | Refusal | Reply | Ping | Beat
 decode_to_engine, decode_from_engine = decoder(ToEngine), decoder(FromEngine)
