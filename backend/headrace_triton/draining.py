@@ -1,6 +1,7 @@
 """Notices that Triton is unloading this model or stopping, of which it tells a model only once it is idle."""
 
 import math
+import time
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -12,9 +13,17 @@ class Draining:
     def __init__(self, name: str, version: str, seconds: float) -> None:
         self._name, self._version, self.seconds = name, int(version), seconds
         self._asked_at, self._since = 0.0, math.inf
+        self._stopping_since: float | None = None
+
+    def begin(self) -> None:
+        """Starts the clock for good, because the server is stopping. Any thread may call it."""
+        if self._stopping_since is None:
+            self._stopping_since = time.monotonic()
 
     def is_over(self, now: float) -> bool:
         """Called while requests are open."""
+        if self._stopping_since is not None:
+            return now - min(self._since, self._stopping_since) >= self.seconds
         if now - self._asked_at >= _POLL_SECONDS:
             self._asked_at, self._since = now, math.inf if self._is_ready() else min(self._since, now)
         return now - self._since >= self.seconds
