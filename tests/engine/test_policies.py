@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from headrace.core.protocol import Job, Keep, Stopping
+from headrace.core.protocol import Job, Keep, Scoring, Stopping
 from headrace.kv.layout import group_layers
 from headrace.kv.tiers import HostTier
 from headrace.scheduling.waiting import MOST_OVERTAKES
@@ -215,3 +215,20 @@ def test_layers_form_few_groups():
     assert group_layers([None] * 30) == [list(range(30))]
     assert group_layers([8, None] * 2) == [[0, 2], [1, 3]]
     assert list(map(len, group_layers([8, 8, 8, 8, 8, None] * 4 + [8, 8]))) == [4, 4, 4, 4, 4, 2, 4]
+
+
+def test_blocked_requests_are_not_preempted_and_hold_nobody_up():
+    engine = make_engine()
+    scheduler = engine.scheduler
+    add(engine, 0, FIRST, 4, scoring=Scoring(top=0))
+    engine.step()
+    add(engine, 1, SECOND)
+    scheduler.find(0).is_blocked = True
+    scheduler.find(1).is_blocked = True
+    assert scheduler.plan() is None
+    add(engine, 2, THIRD)
+    assert [[delta.job_id for delta in engine.step()] for _ in range(2)] == [[2], []]
+    scheduler.find(0).is_blocked = False
+    scheduler.find(1).is_blocked = False
+    assert list(finish(engine)) == [1, 0]
+    assert scheduler.num_preempted == 0

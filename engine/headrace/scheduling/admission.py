@@ -33,7 +33,7 @@ class Admission:
             ready = [one for one in self._waiting if one.num_preemptions]
         else:
             ready = self._waiting.first(_PREFETCHED) if storage is None else self._prefetch(storage)
-        return next((one for one in ready if not attachments.is_loading(one)), None)
+        return next((one for one in ready if not (one.is_blocked or attachments.is_loading(one))), None)
 
     def _prefetch(self, storage: Storage) -> list[RequestState]:
         kv = self._kv

@@ -164,6 +164,8 @@ class Scheduler:
                 self._add_prompts(plan, prompts, admits=not lacks_blocks)
                 if coasting or plan.shares or self._plans_in_flight or not self.running or self.kv.tiers.has_work:
                     return True
+                if any(request.is_blocked for request in self.running.values()):
+                    return True  # A blocked request will go on, and free its blocks when it ends.
             victims, lacks_blocks = [max(self.running.values(), key=attrgetter("rank"))], True
 
     def _gaps(self, coasts: bool) -> tuple[list[Sequence], list[Sequence], list[Sequence]]:

@@ -1,6 +1,7 @@
 """The queue: by priority and then by arrival, with a way past for whoever has waited longest."""
 
 import bisect
+import itertools
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -30,7 +31,8 @@ class WaitingQueue:
         return next(iter(self._by_age[:1]), None)
 
     def first(self, count: int) -> list[RequestState]:
-        return self._by_rank[:count]
+        """The next requests to start. Blocked ones keep their places, and let the others pass."""
+        return list(itertools.islice((one for one in self._by_rank if not one.is_blocked), count))
 
     def add(self, request: RequestState) -> None:
         self._by_id[request.job.id] = request
