@@ -4,12 +4,16 @@ import contextlib
 import ctypes
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 from numba.core import codegen, config
+from numba.core.ccallback import CFunc
+
+from headrace_kernels.cpu.disk_cache import DiskCache
 
 FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 
@@ -42,30 +46,19 @@ def _l2_bytes() -> int:
 L2_BYTES = _l2_bytes()
 
 
-def _cache_folder() -> Path | None:
-    """Numba notices a change only in a function's own file, so the folder's name covers all of them."""
-    digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {FEATURES}".encode())
+def _cache_folder() -> Path:
+    """The name covers the processor and every source file, since a kernel includes code from other files."""
+    processor = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+    digest = hashlib.sha256(f"{numba.__version__} {llvmlite.__version__} {processor} {FEATURES}".encode())
     package = Path(__file__).parent
     for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py")]):
         digest.update(source.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = root / "headrace" / "kernels" / digest.hexdigest()[:16]
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else None
+    return root / "headrace" / "kernels" / digest.hexdigest()[:16]
 
 
 _CACHE = _cache_folder()
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
-
-
-@contextlib.contextmanager
-def _own_cache() -> Iterator[bool]:
-    previous, config.CACHE_DIR = config.CACHE_DIR, str(_CACHE or "")
-    try:
-        yield _CACHE is not None
-    finally:
-        config.CACHE_DIR = previous
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -75,11 +68,15 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def entry(function: Callable[..., Any]) -> Any:
     """Called from Python, and runs without the GIL."""
-    with _own_cache() as cache:
-        return numba.njit(nogil=True, cache=cache, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher._cache = DiskCache(_CACHE, function)
+    return dispatcher
 
 
 def by_address(function: Callable[..., Any], *argument_types: Any) -> Any:
     """Called from compiled code through its `address`."""
-    with _own_cache() as cache:
-        return numba.cfunc(numba.void(*argument_types), cache=cache, **_OPTIONS)(function)
+    # `numba.cfunc` would compile at once, before the cache can be replaced.
+    callback = CFunc(function, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
+    callback._cache = DiskCache(_CACHE, function)
+    callback.compile()
+    return callback

@@ -9,7 +9,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from headrace_kernels.cuda import disk_cache
 from headrace_kernels.cuda.batch import CudaBatch
+
+disk_cache.install()
 
 Action = Callable[[], None]
 
