@@ -97,6 +97,27 @@ def test_a_transfer_that_fails_is_recomputed_and_an_abandoned_one_is_freed(tiny,
     assert "prompts are computed again" in caplog.text
 
 
+@pytest.mark.parametrize("op", ["flush_cache", "pause", "release_memory", "update_weights_from_disk", "failure"])
+def test_a_peer_never_waits_for_blocks_that_no_step_will_copy(tiny, roles, op):
+    with open_executor(tiny, **roles[0]) as prefill, open_executor(tiny, **roles[1], transfer_timeout=600) as decode:
+        wanted = decode.generate(PROMPT, cache_salt="anew", **BRIEF).token_ids
+        loop, step = prefill._loop, prefill._loop.step
+
+        def step_and_pause():
+            deltas = step()
+            loop.is_paused = any(delta.summary for delta in deltas)
+            return deltas
+
+        loop.step = step_and_pause
+        params = handed_over(prefill)
+        if op == "failure":
+            loop.call(lambda: loop.engine.scheduler.abandon([loop.engine.scheduler.plan()]))
+        else:
+            prefill.control(op, **({"path": tiny} if "disk" in op else {}))
+        result = decode.generate(PROMPT, kv_transfer_params=params, timeout=20, **BRIEF)
+        assert (result.token_ids, result.num_cached_tokens) == (wanted, 0 if op == "failure" else 69)
+
+
 def test_a_peer_with_another_secret_gets_nothing(tiny, roles, monkeypatch):
     monkeypatch.setenv("HEADRACE_CLUSTER_SECRET", "a" * 16)
     with open_executor(tiny, **roles[0]) as prefill, open_executor(tiny, **roles[1]) as decode:
@@ -145,8 +166,11 @@ def test_the_dialects_carry_the_ticket(speaking, single):
                 options = json.dumps(greedy | wrap(kv_transfer_params=params))
                 return server.generate(model, text_input=text, sampling_parameters=options)
 
+            # The delay holds back the step that would copy the blocks out, so that the flush comes before it.
+            server.operate("slow_down", seconds=0.5)
             params = json.loads(ask(PREFILL)["kv_transfer_params"])
             server.operate("flush_cache")
+            server.operate("slow_down", seconds=0)
             assert ask(params)["text_output"].removeprefix(text) == wanted.text
 
         core = rows(input_ids=PROMPT, input_lengths=70, request_output_len=5, streaming=True)

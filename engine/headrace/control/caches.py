@@ -16,6 +16,7 @@ from headrace.kinds import show
 from headrace.models.weights import MemoryWeights
 from headrace.storage.opening import is_url, open_store
 from headrace.storage.storage import Storage
+from headrace.transfer.copying import copy_out_blocks
 
 _DRAINING_SECONDS = 10
 
@@ -27,7 +28,11 @@ class CacheControl:
         self._scheduler, self._tiers = loop.engine.scheduler, loop.engine.scheduler.kv.tiers
 
     def flush_cache(self, _: ops.FlushCache) -> Report:
-        return {"blocks": self._loop.call(self._scheduler.flush)}
+        def flush() -> int:
+            copy_out_blocks(self._loop.engine)
+            return self._scheduler.flush()
+
+        return {"blocks": self._loop.call(flush)}
 
     def attach_storage(self, operation: ops.AttachStorage) -> None:
         config, device = self._loop.config, self._loop.engine.device

@@ -6,6 +6,7 @@ from headrace.control import operations as ops
 from headrace.control.methods import Report
 from headrace.core.loop import EngineLoop
 from headrace.errors import RequestError
+from headrace.transfer.copying import copy_out_blocks
 
 
 class FlowControl:
@@ -15,6 +16,7 @@ class FlowControl:
 
     def pause(self, operation: ops.Pause) -> Report:
         def pause() -> int:
+            copy_out_blocks(self._loop.engine)
             self._loop.is_paused = True
             if operation.mode == "in_place":
                 return len(self._scheduler.running)

@@ -18,6 +18,7 @@ from headrace.core.loop import EngineLoop
 from headrace.errors import HeadraceError, RequestError, first_line
 from headrace.kinds import show
 from headrace.models.loading import open_model
+from headrace.transfer.copying import copy_out_blocks
 
 _MOST_GROUPS = 16
 
@@ -67,6 +68,7 @@ class WeightControl:
             version = operation.weight_version or str(self._num_updates + 1)
 
             def swap() -> None:
+                copy_out_blocks(self._engine)
                 if operation.running == "abort":
                     loop.abort(
                         lambda job: (request := scheduler.find(job.id)) is not None and request.started_at is not None
@@ -135,6 +137,7 @@ class WeightControl:
             self._device.source.check_restorable()
 
         def release() -> None:
+            copy_out_blocks(self._engine)
             self._engine.scheduler.retract()
             if "kv_cache" in operation.tags:
                 self._engine.scheduler.flush()

@@ -33,6 +33,8 @@ class Tiers:
         self._page_order = EvictionOrder[bytes]()
         self.received = weakref.WeakValueDictionary[bytes, Page]()
         """From peers, for requests that have yet to start."""
+        self.dropped = weakref.WeakSet[Page]()
+        """Pages whose copy from the device was called off, so that nobody should wait for them."""
         self._offloads = [False] * num_blocks
         self._unsaved: list[bytes] = []
         self._transfers = Transfers()
@@ -54,6 +56,12 @@ class Tiers:
     def take_transfers(self) -> Transfers:
         transfers, self._transfers = self._transfers, Transfers()
         return transfers
+
+    def take_reads(self) -> Transfers:
+        """Takes only the copies from the device, which may be made at any time between two steps."""
+        reads = self._transfers.reads
+        self._transfers.reads = []
+        return Transfers(reads=reads)
 
     def find(self, name: bytes) -> tuple[int, int | Page] | None:
         """The nearest tier that has it at hand, and its block or page there. May be called from another thread."""
@@ -158,12 +166,17 @@ class Tiers:
         return count
 
     def drop_saves(self, transfers: Transfers) -> None:
+        """Calls off the copies that would leave the device, for storage or for a peer."""
+        self.dropped.update(page for _, page in transfers.reads)
+        self._release_reservations(transfers)
+
+    def _release_reservations(self, transfers: Transfers) -> None:
         while transfers.saves and self.storage:
             self.storage.settle(transfers.saves.pop()[0], is_stored=False)
 
     def replace_storage(self, storage: Storage | None) -> Storage | None:
         """Returns the old one."""
-        self.drop_saves(self._transfers)
+        self._release_reservations(self._transfers)
         if storage:
             storage.tally = self.storage_tally
         old, self.storage, self._unsaved = self.storage, storage, []

@@ -28,7 +28,7 @@ class Handover:
             cluster_secret(peer.rpartition(":")[0])
         self.entries, self._config, self._kv = entries, config, kv
         self._most_pages, self._num_coming = config.transfer_bytes // entries.block_bytes, 0
-        self._outbox = Outbox(config) if config.transfer_port else None
+        self._outbox = Outbox(config, kv.tiers.dropped) if config.transfer_port else None
         self._lock, self._is_closed, self._waiting = threading.Lock(), False, weakref.WeakSet[object]()
         self._health = Health("blocks cannot be fetched from a peer, so prompts are computed again")
         self._totals = {"transfers": 0, "transfer_failures": 0, "transfer_bytes": 0, "transfer_seconds": 0.0}

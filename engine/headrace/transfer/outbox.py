@@ -9,6 +9,7 @@ import secrets
 import threading
 import time
 from collections import OrderedDict, deque
+from collections.abc import Container
 from dataclasses import dataclass
 
 import zmq
@@ -31,7 +32,9 @@ class _Parcel:
 
 
 class Outbox:
-    def __init__(self, config: ExecutorConfig) -> None:
+    def __init__(self, config: ExecutorConfig, dropped: Container[Page]) -> None:
+        """The pages in `dropped` will never be filled."""
+        self._dropped = dropped
         self._config, self._lock, self._is_closed = config, threading.Lock(), False
         self._parcels: OrderedDict[str, _Parcel] = OrderedDict()
         self._channel = Channel(zmq.ROUTER, secret=cluster_secret(config.cluster_address))
@@ -68,7 +71,9 @@ class Outbox:
         with contextlib.suppress(zmq.ZMQError):  # the peer has given up
             while keys and parcel and (page := parcel.pages.get(keys[0])):
                 if page.data is None:
-                    return parcel.expires_at < time.monotonic()
+                    if page in self._dropped or parcel.expires_at < time.monotonic():
+                        break
+                    return False
                 page.wait()
                 self._channel.send(peer, parcel.entries.pack(keys.popleft(), page.data))
             self._channel.send(peer, b"")
