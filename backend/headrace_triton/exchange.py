@@ -1,5 +1,6 @@
 """One Triton request, from its tensors to its final response."""
 
+import threading
 import time
 from typing import Any
 
@@ -7,9 +8,15 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
+from headrace.tenants import ANONYMOUS
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.dialects.dialect import Outputs
 from headrace_triton.dialects.tensors import stack_padded
+from headrace_triton.shared_memory import room_for
+
+MAX_ID_BYTES = 1024
+MAX_PADDED_BYTES = 2**30
+"""The largest output of a request whose rows share one response, each padded to the longest."""
 
 
 class CancelledError(HeadraceError):
@@ -21,39 +28,72 @@ _CODES: dict[type, str] = {RequestError: "INVALID_ARG", UnavailableError: "UNAVA
 
 
 class Exchange:
-    """Used by one thread at a time: Triton frees the request at the final response, even during a cancel check.
+    """Any thread may call it. Triton frees the request at the final response, so a lock keeps other calls apart.
 
     Rows answer separately. A model that is not decoupled may respond only once, so there they wait for each other.
     """
 
     def __init__(self, request: Any, config: ModelConfig) -> None:
         self.arrived_at = time.monotonic()
-        self.id: str = request.request_id()
+        self.id = ""
+        self.tenant = ANONYMOUS
+        self.client: str | None = None
+        """The token by which `headrace serve` reports that the HTTP client has left."""
+        self.is_stopped = False
+        """A `stop` request has named it."""
+        self.has_large_responses = False
+        self.closed = False
         self._sender = request.get_response_sender()
         self._config = config
-        # Triton 2.51 drops the other outputs without holding the GIL, which corrupts the heap.
-        self._requested = set(request.requested_output_names())
-        self._num_rows = self._num_open = 1
+        self._requested: set[str] = set()
+        self._num_rows = 1
+        self._num_open = 1
         self._held: dict[int, list[Outputs]] = {}
-        self.closed = False
+        self._lock = threading.RLock()
+
+    def read_envelope(self, request: Any) -> None:
+        """Reads the id and the names of the requested outputs. Raises `RequestError` if they cannot be used."""
+        try:
+            request_id = request.request_id()
+            # Triton 2.51 drops the other outputs without holding the GIL, which corrupts the heap.
+            self._requested = set(request.requested_output_names())
+        except UnicodeDecodeError:
+            raise RequestError("the request's id is not valid UTF-8") from None
+        size = len(request_id.encode())
+        if size > MAX_ID_BYTES:
+            raise RequestError(f"the request's id has {size} bytes; the limit is {MAX_ID_BYTES}")
+        self.id = request_id
 
     def expect_rows(self, count: int) -> None:
-        self._num_rows = self._num_open = count
+        self._num_rows = count
+        self._num_open = count
 
     def is_cancelled(self) -> bool:
-        """Also true once one row's error has ended the request for the others."""
-        return self.closed or bool(self._sender.is_cancelled())
+        """Also true once one row's error has ended the request for the others. It never waits for a large send."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self.closed or bool(self._sender.is_cancelled())
+        finally:
+            self._lock.release()
 
     def send(self, row: int, responses: list[Outputs], ends_row: bool) -> None:
-        self._num_open -= ends_row
-        if not self._config.decoupled:
-            self._held[row] = responses
-            if self._num_open or self.closed:
+        """If this raises, the request is still open, and the caller must `abandon` it."""
+        with self._lock:
+            self._num_open -= ends_row
+            if self.closed:
                 return
-            responses = [self._merge([outputs for index in sorted(self._held) for outputs in self._held[index]])]
-        for outputs in responses:
-            tensors = [pb_utils.Tensor(name, self._array(name, outputs)) for name in outputs.keys() & self._requested]
-            self._respond(pb_utils.InferenceResponse(tensors), final=not self._num_open and outputs is responses[-1])
+            if not self._config.decoupled:
+                self._held[row] = responses
+                if self._num_open:
+                    return
+                responses = [self._merge([outputs for index in sorted(self._held) for outputs in self._held[index]])]
+            for outputs in responses:
+                arrays = {name: self._array(name, outputs) for name in outputs.keys() & self._requested}
+                with room_for(arrays.values()):
+                    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+                    is_final = not self._num_open and outputs is responses[-1]
+                    self._respond(pb_utils.InferenceResponse(tensors), is_final)
 
     def _array(self, name: str, outputs: Outputs) -> Any:
         return np.ascontiguousarray(outputs[name], self._config.output_types[name])
@@ -67,27 +107,31 @@ class Exchange:
             some = next(iter(arrays.values()))
             nothing = np.empty((1, *[0] * (some.ndim - 1)), some.dtype)  # for a row that did not ask for it
             rows = [arrays.get(index, nothing) for index in range(len(parts))]
-            merged[name] = stack_padded(rows, self._config.dialect.padding(name, parts[0]))
+            padding = self._config.dialect.padding(name, parts[0])
+            merged[name] = stack_padded(rows, padding, MAX_PADDED_BYTES)
         return merged
 
     def fail(self, row: int, error: Exception) -> None:
         message = (str(error) or first_line(error)).encode(errors="backslashreplace").decode()
-        if self._num_rows > 1:
-            message = f"row {row}: {message}"
-        if isinstance(error, UnavailableError):
-            # A gRPC stream drops the code, and so does HTTP's generate in Triton 2.51. Clients must know to retry.
-            message = f"UNAVAILABLE: {message}"
-        self._num_open -= 1
-        code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
-        response = pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
-        self._respond(response, final=not (self._num_open and self._config.decoupled))
+        code = next((name for kind, name in _CODES.items() if isinstance(error, kind)), "INTERNAL")
+        with self._lock:
+            if self._num_rows > 1:
+                message = f"row {row}: {message}"
+            if isinstance(error, UnavailableError):
+                # A gRPC stream drops the code, and so does HTTP's generate in Triton 2.51. Clients must know to retry.
+                message = f"UNAVAILABLE: {message}"
+            self._num_open -= 1
+            triton_error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+            is_final = not (self._num_open and self._config.decoupled)
+            self._respond(pb_utils.InferenceResponse(error=triton_error), is_final)
 
     def abandon(self, error: Exception) -> None:
         """Ends all rows. The next cancel check then stops them."""
-        self._num_rows = self._num_open = 1
-        self.fail(0, error)
+        with self._lock:
+            self.expect_rows(1)
+            self.fail(0, error)
 
-    def _respond(self, response: Any, final: bool) -> None:
+    def _respond(self, response: Any, is_final: bool) -> None:
         if not self.closed:
-            self.closed = final
-            self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)
+            self.closed = is_final
+            self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)

@@ -1,24 +1,25 @@
-"""The one thread that turns the engine's news into Triton responses."""
+"""The thread that turns the engine's news into Triton responses. It leaves large responses to workers."""
 
 import itertools
 import logging
 import os
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from headrace.answer import Answer
+from headrace.config import ExecutorConfig
 from headrace.core.protocol import Delta
 from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.service.client import EngineClient, EngineLost
 from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report
-from headrace_triton.dialects.dialect import Row, Times
+from headrace.tenants import Tenant
 from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
 from headrace_triton.metrics.families import LABELLED
 from headrace_triton.metrics.reporter import Reporter
+from headrace_triton.open_rows import Accepted, OpenRows
+from headrace_triton.workers import FairWorkers
 
 logger = logging.getLogger(__name__)
 
@@ -26,53 +27,59 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 # Up to this many requests are checked every tick. More take turns, so that each is checked within `_MOST_TICKS`.
 _FEWEST_CHECKS, _MOST_CHECKS, _MOST_TICKS = 8, 256, 5
+_NUM_WORKERS = 2
+# These two are in the unit of `Answer.pending_cost`.
+_INLINE_COST = 4096
+_COST_PER_SECOND = 2_000_000
 
 
 def _unnoted(event: str, value: float = 1) -> None:
     pass
 
 
-@dataclass(slots=True)
-class Accepted:
-    """One row of a request, while the engine has it."""
-
-    exchange: Exchange
-    index: int
-    row: Row
-    answer: Answer
-    times: Times = field(init=False)
-    first_sequence_at: float = 0.0
-    checked_at: float = 0.0
-    cancelled: bool = False
-
-    def __post_init__(self) -> None:
-        self.times, self.first_sequence_at = Times(self.exchange.arrived_at), self.exchange.arrived_at
-
-
 class Responder:
     """Takes all waiting news before it sends. So when it is behind, a request's tokens merge into one response."""
 
-    def __init__(self, client: EngineClient, metrics: Reporter, draining: Draining) -> None:
-        self._draining, self._controls = draining, dict[int, Exchange]()
+    def __init__(self, client: EngineClient, config: ExecutorConfig, metrics: Reporter, draining: Draining) -> None:
         self._client = client
+        self._config = config
         self._metrics = metrics
+        self._draining = draining
         self.next_id = itertools.count().__next__
-        self._open: dict[int, Accepted] = {}
-        self._closing = self._idle = False
-        self.num_replicas = 0
-        """As last reported."""
+        self._rows = OpenRows()
+        self._open = self._rows.by_job_id
+        self.begin_preparing = self._rows.begin_preparing
+        self.end_preparing = self._rows.end_preparing
+        self._controls: dict[int, Exchange] = {}
+        self._workers = FairWorkers(_NUM_WORKERS, "headrace-responses")
+        self._rendered: deque[Accepted] = deque()
+        """Streams that workers have handed back."""
+        self._closing = False
+        self._idle = False
+        self._num_replicas = config.num_replicas
         self._thread = threading.Thread(target=self._run, name="headrace-responder", daemon=True)
         self._thread.start()
 
-    def submit(self, rows: list[Accepted]) -> None:
-        """From here on, this thread alone answers their exchange."""
-        self._open |= {row.answer.job.id: row for row in rows}
-        self._client.submit([row.answer.job for row in rows])
-        self._rouse()
+    def check_room(self, tenant: Tenant) -> None:
+        """The engine would refuse a request for a full queue too, but only after the work of tokenising."""
+        max_batch_size = self._client.frontend.model.max_batch_size * self._num_replicas
+        self._rows.check_room(tenant, max_batch_size, self._config.max_queue_size * self._num_replicas)
 
-    @property
-    def num_open(self) -> int:
-        return len(self._open)
+    def submit(self, rows: list[Accepted]) -> None:
+        """Takes the rows of one request, and answers them from here on."""
+        if not rows:
+            return
+        self._rows.add(rows)
+        try:
+            self._client.submit([row.answer.job for row in rows])
+        except Exception:
+            for row in rows:
+                self._rows.remove(row.answer.job.id)
+            raise
+        exchange = rows[0].exchange
+        if exchange.is_stopped or self._rows.has_departed(exchange):
+            self._cancel(rows)
+        self._rouse()
 
     def control(self, exchange: Exchange, message: Control) -> None:
         self._controls[message.id] = exchange
@@ -80,20 +87,33 @@ class Responder:
         self._rouse()
 
     def refuse(self, exchange: Exchange, index: int, error: Exception) -> None:
-        self._fail(exchange, index, error)
+        self._note_failure(error, None)
+        exchange.fail(index, error)
         self._rouse()
 
-    def cancel(self, request_id: str) -> None:
-        """All rows of the newest open request with this id."""
-        rows = [row for row in list(self._open.values()) if row.exchange.id == request_id]
-        for row in rows:
-            if row.exchange is rows[-1].exchange:
-                self._cancel(row)
+    def refuse_whole(self, exchange: Exchange, error: Exception) -> None:
+        self._note_failure(error, None)
+        exchange.abandon(error)
+        self._rouse()
+
+    def is_abandoned(self, exchange: Exchange) -> bool:
+        return self._rows.has_departed(exchange) or exchange.is_cancelled()
+
+    def stop(self, tenant: Tenant, request_id: str) -> None:
+        """Cancels all rows of the tenant's open request with this id. Raises `RequestError` if there are several."""
+        self._cancel(self._rows.stop(tenant, request_id))
+
+    def note_disconnect(self, client: str) -> None:
+        self._cancel(self._rows.depart(client))
+
+    def cancel_by_handle(self, handle: str) -> None:
+        self._client.cancel_by_handle(handle)
 
     def close(self) -> None:
         self._closing = True
         self._client.wake()
         self._thread.join()
+        self._workers.close()
 
     def _rouse(self) -> None:
         if self._idle:
@@ -122,16 +142,16 @@ class Responder:
                 next_tick = time.monotonic() + _TICK_SECONDS
 
     def _give_up(self) -> None:
-        for job_id in list(self._open):
-            self._client.cancel(job_id)
+        self._cancel(self._rows.rows())
         seconds = self._draining.seconds
         self._fail_all(
             UnavailableError(f"the model is stopping, and the request outlasted {seconds:g} s (drain_timeout)")
         )
 
     def _handle(self, timeout: float | None) -> None:
-        news: dict[int, Accepted] = {}
-        bare, lost = defaultdict[int, list[int]](list), None
+        news: set[Accepted] = set()
+        bare = defaultdict[int, list[int]](list)
+        lost = None
         for event in self._client.receive(timeout):
             match event:
                 case Report(deltas, tokens):
@@ -140,36 +160,45 @@ class Responder:
                     for delta in (delta for delta in deltas if delta.job_id in self._open):
                         if delta.job_id in bare:
                             self._add(Delta(delta.job_id, 0, bare.pop(delta.job_id)))
-                        news[delta.job_id] = self._add(delta)
+                        news.add(self._add(delta))
                 case LoadReport(load, growth):
                     self._metrics.note_load(load, growth)
-                    self.num_replicas = len(load.replicas)
+                    self._num_replicas = max(self._config.num_replicas, len(load.replicas))
                 case Refusal(job_id, reason) if job_id in self._open:
-                    refused = self._open.pop(job_id)
-                    self._fail(refused.exchange, refused.index, UnavailableError(reason), refused)
-                case Reply(control_id, text, error) if control_id in self._controls:
-                    if error is None:
-                        self._controls.pop(control_id).send(0, [{"response": [text]}], ends_row=True)
-                    else:
-                        self._controls.pop(control_id).fail(0, ERRORS[error](text))
+                    self._fail(self._rows.remove(job_id), UnavailableError(reason))
+                case Reply() if event.control_id in self._controls:
+                    self._reply(self._controls.pop(event.control_id), event)
                 case EngineLost():
                     lost = event
-        news |= {
-            job_id: self._add(Delta(job_id, 0, token_ids)) for job_id, token_ids in bare.items() if job_id in self._open
-        }
+        news.update(self._add(Delta(job_id, 0, ids)) for job_id, ids in bare.items() if job_id in self._open)
+        if self._rendered:
+            news.update(self._take_back())
         # First tokens go first. A fixed order of the rest keeps each stream's gaps even.
-        for row in sorted(news.values(), key=lambda row: (row.answer.has_results, row.answer.job.id)):
-            self._respond(row)
+        for row in sorted(news, key=lambda row: (row.answer.has_results, row.answer.job.id)):
+            if row.backlog is None:
+                self._respond(row)
         if lost is not None:
             self._metrics.note_engine_lost()
             self._fail_all(UnavailableError(lost.reason))
+
+    def _reply(self, exchange: Exchange, reply: Reply) -> None:
+        if reply.error is not None:
+            exchange.fail(0, ERRORS[reply.error](reply.text))
+            return
+        try:
+            exchange.send(0, [{"response": [reply.text]}], ends_row=True)
+        except Exception as error:
+            exchange.abandon(error)
 
     def _note_for(self, row: Accepted | None) -> Callable[..., None]:
         return _unnoted if row and row.row.request.sampling_config.no_metrics else self._metrics.note
 
     def _add(self, delta: Delta) -> Accepted:
-        row, now = self._open[delta.job_id], time.monotonic()
-        answer, times, note = row.answer, row.times, self._note_for(row)
+        row = self._open[delta.job_id]
+        if row.backlog is not None:
+            row.backlog.append(delta)
+            return row
+        answer, times, note, now = row.answer, row.times, self._note_for(row), time.monotonic()
         answer.add(delta)
         if delta.verified is not None:
             note("drafted", delta.verified[0])
@@ -188,36 +217,85 @@ class Responder:
         return row
 
     def _respond(self, row: Accepted) -> None:
-        answer, exchange, note = row.answer, row.exchange, self._note_for(row)
-        if answer.summary is not None:
-            del self._open[answer.job.id]
-            if answer.error is not None:
-                return self._fail(exchange, row.index, answer.error, row)
-            note("timeout" if answer.timed_out else "cancelled" if row.cancelled or answer.was_cut else "success")
-            for name, value in (row.row.request.sampling_config.labels or {}).items():
-                counts = 1, answer.facts.num_input_tokens or 0, answer.num_output_tokens
-                for what, count in zip(LABELLED, counts, strict=True):
-                    note(f"{what} {name}={value}", count)
-            note("answer length", answer.num_output_tokens)
-            note("sequences", answer.job.num_sequences)
-            if answer.timed_out and not row.row.reports_timeout:
-                return exchange.fail(row.index, CancelledError(f"the request timed out after {answer.job.timeout:g} s"))
-            if answer.was_cut and not row.row.reports_timeout:
-                return exchange.fail(row.index, CancelledError("the server's operator aborted the request"))
-            if not (row.cancelled or answer.timed_out or answer.was_cut):
-                note("duration", time.monotonic() - exchange.arrived_at)
-        if result := answer.take():
-            if row.row.cancel_is_error and any(one.finish_reason == "abort" for one in result.completions):
-                return exchange.fail(row.index, CancelledError("the request was cancelled"))
-            try:
-                exchange.send(row.index, row.row.render(result, row.times), result.is_final)
-            except Exception as error:  # one request's outputs must not end this thread
-                logger.error("cannot send a response: %s", first_line(error))
-                exchange.abandon(error)
+        answer = row.answer
+        exchange = row.exchange
+        is_final = answer.summary is not None
+        if is_final:
+            self._rows.remove(answer.job.id)
+            if error := self._conclude(row):
+                self._send_error(row, error)
+                return
+        elif not row.row.request.streaming:
+            return
+        if answer.pending_cost <= _INLINE_COST and not exchange.has_large_responses:
+            self._send(row)
+            return
+        # From now on, a worker may hold the request's lock, so its other rows must not be sent from this thread.
+        exchange.has_large_responses = True
+        row.backlog = []
+        self._workers.submit(exchange.tenant, answer.pending_cost / _COST_PER_SECOND, lambda: self._send_aside(row))
+
+    def _conclude(self, row: Accepted) -> HeadraceError | None:
+        """Counts a row that has ended. Returns the error that it gets in place of a last response, if there is one."""
+        answer = row.answer
+        note = self._note_for(row)
+        if answer.error is not None:
+            self._note_failure(answer.error, row)
+            return answer.error
+        note("timeout" if answer.timed_out else "cancelled" if row.cancelled or answer.was_aborted else "success")
+        for name, value in (row.row.request.sampling_config.labels or {}).items():
+            counts = 1, answer.facts.num_input_tokens or 0, answer.num_output_tokens
+            for what, count in zip(LABELLED, counts, strict=True):
+                note(f"{what} {name}={value}", count)
+        note("answer length", answer.num_output_tokens)
+        note("sequences", answer.job.num_sequences)
+        if answer.timed_out and not row.row.reports_timeout:
+            return CancelledError(f"the request timed out after {answer.job.timeout:g} s")
+        if answer.was_cut and not row.row.reports_timeout:
+            return CancelledError("the server's operator aborted the request")
+        if answer.was_aborted and row.row.cancel_is_error:
+            return CancelledError("the request was cancelled")
+        if not (row.cancelled or answer.was_aborted):
+            note("duration", time.monotonic() - row.exchange.arrived_at)
+        return None
+
+    def _send(self, row: Accepted) -> None:
+        try:
+            if result := row.answer.take():
+                row.exchange.send(row.index, row.row.render(result, row.times), result.is_final)
+        except Exception as error:  # one request's outputs must not end this thread
+            logger.error("cannot send a response: %s", first_line(error))
+            row.exchange.abandon(error)
+
+    def _send_aside(self, row: Accepted) -> None:
+        """Runs on a worker. A stream then rests for as long as this took, while its next tokens merge."""
+        began = time.monotonic()
+        self._send(row)
+        ended = time.monotonic()
+        if row.answer.summary is None:
+            row.rests_until = ended + min(ended - began, _TICK_SECONDS)
+            self._rendered.append(row)
+            if row.backlog:
+                self._client.wake()
+
+    def _take_back(self) -> list[Accepted]:
+        """Returns the streams that have rested and have news. Each tick and each step of the engine looks for them."""
+        now = time.monotonic()
+        resumed = []
+        for _ in range(len(self._rendered)):
+            row = self._rendered.popleft()
+            has_ended = bool(row.backlog and row.backlog[-1].summary)
+            if row.rests_until > now and not has_ended:
+                self._rendered.append(row)
+            elif row.answer.job.id in self._open:
+                backlog = row.backlog or []
+                row.backlog = None
+                resumed += [self._add(delta) for delta in backlog]
+        return resumed
 
     def _check_cancellations(self) -> None:
         now = time.monotonic()
-        candidates = [row for row in list(self._open.values()) if not row.cancelled]
+        candidates = [row for row in self._rows.rows() if not row.cancelled]
         # Running requests cost the most, so a long queue must not take their turns.
         running = [row for row in candidates if row.times.last_token is not None]
         queued = [row for row in candidates if row.times.last_token is None]
@@ -226,21 +304,31 @@ class Responder:
             for row in sorted(group, key=lambda row: row.checked_at)[:count]:
                 row.checked_at = now
                 if row.exchange.is_cancelled():
-                    self._cancel(row)
+                    self._cancel([row])
 
-    def _cancel(self, row: Accepted) -> None:
-        row.cancelled = True
-        self._client.cancel(row.answer.job.id)
+    def _cancel(self, rows: list[Accepted]) -> None:
+        for row in rows:
+            row.cancelled = True
+            self._client.cancel(row.answer.job.id)
 
     def _fail_all(self, error: HeadraceError) -> None:
         for job_id in list(self._open):
-            row = self._open.pop(job_id)
-            self._fail(row.exchange, row.index, error, row)
+            self._fail(self._rows.remove(job_id), error)
         for control_id in list(self._controls):
             self._controls.pop(control_id).fail(0, error)
 
-    def _fail(self, exchange: Exchange, index: int, error: Exception, row: Accepted | None = None) -> None:
+    def _fail(self, row: Accepted, error: HeadraceError) -> None:
+        self._note_failure(error, row)
+        self._send_error(row, error)
+
+    def _send_error(self, row: Accepted, error: HeadraceError) -> None:
+        exchange = row.exchange
+        if exchange.has_large_responses:
+            self._workers.submit(exchange.tenant, 0.0, lambda: exchange.fail(row.index, error))
+        else:
+            exchange.fail(row.index, error)
+
+    def _note_failure(self, error: Exception, row: Accepted | None) -> None:
         if not isinstance(error, RequestError | UnavailableError):
             logger.error("a request failed: %s", error, exc_info=None if isinstance(error, HeadraceError) else error)
         self._note_for(row)("unavailable" if isinstance(error, UnavailableError) else "error")
-        exchange.fail(index, error)

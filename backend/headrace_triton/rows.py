@@ -5,12 +5,24 @@ from typing import Any
 
 from headrace.errors import RequestError
 from headrace_triton.configs.reading import ModelConfig
+from headrace_triton.dialects.tensors import MAX_STRINGS, size_in_bytes
+
+
+def checked_size(config: ModelConfig, arrays: dict[str, Any], parameter_bytes: int) -> int:
+    """Returns the request's size in bytes. Raises `RequestError` if it is past a limit."""
+    for name, array in arrays.items():
+        if array.dtype == object and array.size > MAX_STRINGS:
+            raise RequestError(f"{name} has {array.size} strings; the limit is {MAX_STRINGS}")
+    size = parameter_bytes + sum(map(size_in_bytes, arrays.values()))
+    limit = config.deployment.config.max_request_bytes
+    if size > limit:
+        raise RequestError(
+            f"the request's tensors and parameters have {size} bytes; the limit is {limit} (max_request_bytes)"
+        )
+    return size
 
 
 def split_rows(config: ModelConfig, arrays: dict[str, Any]) -> list[dict[str, Any]]:
-    size = sum(array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0) for array in arrays.values())
-    if size > (limit := config.deployment.config.max_request_bytes):
-        raise RequestError(f"the request's tensors have {size} bytes; the limit is {limit} (max_request_bytes)")
     if not config.dialect.batched:
         return [arrays]
     count = max(map(len, arrays.values()), default=0)

@@ -19,6 +19,10 @@ from headrace.text.token_texts import TokenTexts
 from headrace.transfer.options import as_params
 
 _LONGEST_CHARACTER = 4
+# These say how many tokens could be rendered and sent in the same time.
+_LOGPROB_COST = 16
+_SEQUENCE_COST = 256
+_ARRAY_VALUES_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,10 @@ class Answer:
         """Known from the first delta on."""
         self.error: HeadraceError | None = None
         self.has_results = self.timed_out = self.was_cut = False
+        self.was_aborted = False
+        self.pending_cost = len(delivery.echo.token_ids) * delivery.num_returned if delivery.echo else 0
+        """An estimate of the work of rendering and sending the next result, in which one plain token counts 1."""
+        self._repeats_tokens = delivery.cumulative or job.scoring.top is not None
         self._pieces = pieces
         self._tracks = defaultdict[int, _Track](lambda: _new_track(job, delivery.reply, pieces))
         self._changed: set[int] = set()
@@ -75,6 +83,9 @@ class Answer:
     def add(self, delta: Delta) -> None:
         self.summary, self.facts = delta.summary, delta.summary or delta.opening or self.facts
         self._arrays = delta.arrays
+        self.pending_cost += len(delta.token_ids)
+        if delta.scores or delta.prompt_scores or delta.arrays or delta.context_logits is not None:
+            self.pending_cost += _cost_of_scores(delta)
         if delta.prompt_scores is not None or delta.context_logits is not None:
             self._prompt_scores += delta.prompt_scores or []
             self._context_logits += [] if delta.context_logits is None else [delta.context_logits]
@@ -83,6 +94,8 @@ class Answer:
             self._tracks.clear()
             self._changed.clear()
         track = self._tracks[delta.index]
+        if delta.index and delta.index not in self._changed:
+            self.pending_cost += _SEQUENCE_COST
         self._changed.add(delta.index)
         track.token_ids += delta.token_ids
         if delta.scores:
@@ -94,6 +107,7 @@ class Answer:
             self._drafts = self._drafts.plus(*delta.verified)
         track.ending = delta.ending
         if (ending := delta.ending) is not None:
+            self.was_aborted |= ending.reason == "abort"
             self.timed_out |= (ending.reason, ending.stop_reason) == ("abort", TIMEOUT)
             self.was_cut |= (ending.reason, ending.stop_reason) == ("abort", OPERATOR)
             if ending.error is not None:
@@ -131,6 +145,12 @@ class Answer:
             **self._arrays or {},
         )
         self._prompt_scores, self._context_logits, self.has_results = [], [], True
+        # Some dialects send all the log-probs so far with each response.
+        self.pending_cost = result.num_output_tokens if self._repeats_tokens else 0
+        if delivery.cumulative and delivery.echo:
+            self.pending_cost += len(delivery.echo.token_ids)
+        if delivery.cumulative and self.job.scoring.top is not None:
+            self.pending_cost *= _LOGPROB_COST * (1 + self.job.scoring.top)
         return result
 
     def _complete(self, number: int, track: _Track) -> Completion:
@@ -180,6 +200,14 @@ class Answer:
         start = self.job.scoring.prompt_start
         earlier = self.job.prompt[max(start - _LONGEST_CHARACTER, 0) : start]
         return TokenTexts(self._pieces, earlier=earlier).describe(self._prompt_scores, final=True)
+
+
+def _cost_of_scores(delta: Delta) -> int:
+    places = [*(delta.scores or ()), *(delta.prompt_scores or ())]
+    arrays = [delta.context_logits, *(delta.arrays or {}).values()]
+    arrays += [array for place in delta.scores or () for array in (place.logits, place.hidden_state)]
+    num_values = sum(array.size for array in arrays if array is not None)
+    return _LOGPROB_COST * sum(1 + len(place.others) for place in places) + num_values // _ARRAY_VALUES_PER_TOKEN
 
 
 def _new_track(job: Job, reply: ReplyPlan | None, pieces: Pieces | None) -> _Track:

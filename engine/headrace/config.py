@@ -73,7 +73,9 @@ class ExecutorConfig(Options):
     max_num_tokens: int | None = option(
         None, Integer(1), "Token budget of a step. Default: 512 on a CPU, 8192 on a GPU; without chunking, the context"
     )
-    max_queue_size: int = option(4096, Integer(0), "Requests that may be open beyond max_batch_size")
+    max_queue_size: int = option(
+        4096, Integer(0), "Requests that may be open beyond max_batch_size. Each API key has an equal share"
+    )
     prefix_caching: bool = option(True, Flag(), "Reuse the KV blocks of a prefix that was seen before")
     chunked_prefill: bool = option(True, Flag(), "Spread a prompt over steps. Without it, a prompt must fit in one")
     overlap: bool | None = option(None, Flag(), "Plan a step while the last one runs. Default: on a GPU")
@@ -92,7 +94,9 @@ class ExecutorConfig(Options):
     logits_processors: str | None = option(
         None, Text(), "Processors that requests may name, as NAME=MODULE:OBJECT with commas between"
     )
-    max_logits_bytes: int = option(2**28, Integer(0, 2**40), "Most bytes of logits and hidden states in one answer")
+    max_logits_bytes: int = option(
+        2**28, Integer(0, 2**40), "The most bytes of logits, hidden states and log-probs in one answer"
+    )
     iter_stats_max_iterations: int = option(1000, Integer(0), "Steps of history for get_latest_iteration_stats")
     request_stats_max_iterations: int = option(100, Integer(0), "Steps of history for get_latest_request_stats")
 
@@ -172,7 +176,9 @@ class ExecutorConfig(Options):
     control_folders: Sequence[str] = option((), Names(), "The only folders that its operations may name paths in")
     watchdog_timeout: float = option(120.0, Number(1, 1e9), "Seconds without progress after which the engine is killed")
     drain_timeout: float = option(25.0, Number(0, 1e6), "Seconds that open requests get at a stop or an unload")
-    max_request_bytes: int = option(2**30, Bytes(1024), "Of all tensors of one request, the control model's aside")
+    max_request_bytes: int = option(
+        2**30, Bytes(1024), "The largest request that is accepted, with its parameters. Control requests are exempt"
+    )
     log_requests: bool = option(False, Flag(), "Log a line for each request as it ends")
     log_prompts: bool = option(False, Flag(), "Put the start of its prompt in that line")
     request_dump_folder: str | None = option(None, Text(), "Gets each request as it ends, with its ids in and out")
@@ -182,7 +188,7 @@ class ExecutorConfig(Options):
     )
     metric_labels: Mapping[str, Sequence[str]] | None = option(None, LabelValues(), "What requests may set as `labels`")
 
-    max_sessions: int = option(1024, Integer(0), "Sessions that may be open at once")
+    max_sessions: int = option(1024, Integer(0), "Sessions that may be open at once. Each API key has an equal share")
     max_session_tokens: int | None = option(
         None, Integer(1), "Tokens that a session may hold in all its branches. Default: twice max_model_len"
     )

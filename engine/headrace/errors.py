@@ -17,10 +17,3 @@ class StartupError(HeadraceError):
 def first_line(error: BaseException) -> str:
     """Quotes another library's error inside one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
-
-
-def queue_is_full(num_open: int, max_batch_size: int, max_queue_size: int) -> str:
-    return (
-        f"the queue is full: {num_open} requests are open, the limit for max_batch_size {max_batch_size} "
-        f"and max_queue_size {max_queue_size}"
-    )

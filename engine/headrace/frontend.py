@@ -13,6 +13,7 @@ from headrace.observing.options import resolve_observing
 from headrace.request import Request, SamplingConfig
 from headrace.result import Completion
 from headrace.sampling import features
+from headrace.sampling.answer_size import fitting_max_tokens
 from headrace.sampling.defaults import resolve_sampling, resolve_stopping
 from headrace.sampling.retention import resolve_retention
 from headrace.tenants import ANONYMOUS, Tenant
@@ -58,7 +59,7 @@ class Frontend:
             "timeout": config.timeout or model.request_timeout,
             "tenant": tenant,
             "salt": tenant.salted(config.cache_salt),
-            "adapter": resolve_adapter(config, model),
+            "adapter": resolve_adapter(config, model, tenant),
             "table": inputs.table,
             "images": inputs.images,
             "observing": resolve_observing(str(job_id) if label is None else label, config, model),
@@ -73,6 +74,9 @@ class Frontend:
         reply = self._plan_reply(given, prompt, config)
         pool_room = features.room_for_sequences(config, model, len(prompt))
         stopping = resolve_stopping(config, model, len(prompt), pool_room, inputs.script)
+        max_tokens = fitting_max_tokens(config, model, len(prompt), stopping.max_tokens)
+        if max_tokens < stopping.max_tokens:
+            stopping = dataclasses.replace(stopping, max_tokens=max_tokens)
         if reply and reply.tools and reply.tools.is_forced:
             # Such a reply has no text for a stop string to end, and a match inside the call would break it.
             stopping = dataclasses.replace(stopping, strings=())
@@ -84,7 +88,7 @@ class Frontend:
             resolve_sampling(config, model),
             self._rendering(config, prompt, stopping, reply),
             features.resolve_guidance(config, model, reply, inputs.script),
-            features.resolve_scoring(config, model, len(prompt), stopping.max_tokens),
+            features.resolve_scoring(config, model, len(prompt)),
             features.num_sequences(config),
             features.resolve_beams(config, request.streaming),
             features.resolve_draft(config, model),

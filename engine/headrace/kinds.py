@@ -1,6 +1,5 @@
 """The kinds of value that an option takes. Each converts what a client gives, and describes itself for errors."""
 
-import contextlib
 import difflib
 import inspect
 import ipaddress
@@ -19,16 +18,38 @@ from headrace.errors import RequestError, first_line
 
 MOST_TEXT_BYTES = 2**26
 MOST_JSON_DEPTH = 100
+MAX_JSON_BRACKETS = 2**18
+MAX_JSON_COMMAS = 2**21
+_SHOWN_CHARACTERS = 60
 
 
 def show(value: object) -> str:
     """A client's value, short and printable enough for a message."""
-    text = repr(value).encode(errors="backslashreplace").decode()
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    text = repr(_beginning(value, _SHOWN_CHARACTERS)).encode(errors="backslashreplace").decode()
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."
+
+
+def _beginning(value: Any, length: int) -> Any:
+    """Returns a small value whose repr begins with the same `length` characters."""
+    if isinstance(value, str | bytes):
+        return value[: _SHOWN_CHARACTERS + 1]
+    if type(value) not in (list, tuple, dict):
+        return value
+    members = []
+    for member in value.items() if isinstance(value, dict) else value:
+        if length <= 0:
+            break
+        if isinstance(value, dict):
+            members.append((_beginning(member[0], length), _beginning(member[1], length - 1)))
+        else:
+            members.append(_beginning(member, length - 1))
+        length -= len(repr(members[-1])) // 2  # Half of it stays below what a member really adds.
+        length -= 1
+    return type(value)(members)
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def parse_json(name: str, text: str) -> Any:
@@ -41,11 +62,17 @@ def parse_json(name: str, text: str) -> Any:
 
     if len(text) > MOST_TEXT_BYTES:
         raise RequestError(f"{name} has {len(text)} characters; the limit is {MOST_TEXT_BYTES}")
+    # Parsing holds the GIL, and takes far more memory than the text, so the number of values is bounded first.
+    num_brackets = text.count("[") + text.count("{")
+    if num_brackets > MAX_JSON_BRACKETS:
+        raise RequestError(f"{name} has {num_brackets} opening brackets; the limit is {MAX_JSON_BRACKETS}")
+    if (num_commas := text.count(",")) > MAX_JSON_COMMAS:
+        raise RequestError(f"{name} has {num_commas} commas; the limit is {MAX_JSON_COMMAS}")
     try:
         value = json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
-    level = [value] if text.count("[") + text.count("{") > MOST_JSON_DEPTH else []
+    level = [value] if num_brackets > MOST_JSON_DEPTH else []
     for _ in range(MOST_JSON_DEPTH):
         members = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
         level = [member for own in members for member in own if isinstance(member, dict | list)]
@@ -84,11 +111,13 @@ class Integer(Kind):
 
     def convert(self, value: Any) -> int:
         if isinstance(value, str):
-            with contextlib.suppress(ValueError):
+            try:
                 value = int(value)
-        if isinstance(value, str | float):
-            _require(float(value).is_integer())
-            value = int(float(value))
+            except ValueError:
+                value = float(value)
+        if isinstance(value, float):
+            _require(value.is_integer())
+            value = int(value)
         _require(is_integer(value) and self.lowest <= value <= self.highest)
         return int(value)
 
@@ -117,7 +146,7 @@ class Number(Kind):
 
     def convert(self, value: Any) -> float:
         value = float(value) if isinstance(value, str) else value
-        _require(isinstance(value, numbers.Real) and not isinstance(value, bool))
+        _require(type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)))
         _require(self.lowest <= value <= self.highest and not (self.above_lowest and value == self.lowest))
         return float(value)
 
@@ -188,6 +217,10 @@ class Several(Kind):
         value = value.tolist() if isinstance(value, np.ndarray) else value
         values = value if isinstance(value, list | tuple) else [value]
         _require(len(values) <= self.most)
+        if isinstance(self.item, Integer) and set(map(type, values)) == {int}:
+            # A million ids are checked this way in a few hundredths of a second.
+            _require(self.item.lowest <= min(values) and max(values) <= self.item.highest)
+            return tuple(values)
         # Stock clients send "" for "none".
         return tuple(self.item.convert(one) for one in values if one not in ("", b"", [], ()))
 
@@ -265,12 +298,16 @@ class ToolChoice(Text):
 @dataclass(frozen=True)
 class ByTokenId(Kind):
     item: Kind
+    most: int
 
     def convert(self, value: Any) -> dict[int, Any]:
-        return {Integer(0).convert(key): self.item.convert(one) for key, one in JsonObject().convert(value).items()}
+        given = JsonObject().convert(value)
+        _require(len(given) <= self.most)
+        token_id = Integer(0)
+        return {token_id.convert(key): self.item.convert(one) for key, one in given.items()}
 
     def __str__(self) -> str:
-        return f"a JSON object from token ids to {self.item}"
+        return f"a JSON object from up to {self.most} token ids to {self.item}"
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,9 @@ class SamplingConfig(Options):
     no_repeat_ngram_size: int | None = option(
         None, Integer(0), "No run of this many tokens may occur twice, prompt included"
     )
-    logit_bias: Mapping[int, float] | None = option(None, ByTokenId(Number(-math.inf, 1e30)), "Added to the logits")
+    logit_bias: Mapping[int, float] | None = option(
+        None, ByTokenId(Number(-math.inf, 1e30), 2**19), "Added to the logits"
+    )
     allowed_token_ids: Sequence[int] = option((), Several(Integer(0), 2**20), "If given, the only ids that may come")
     logits_processors: Sequence[str] = option((), Several(Text(256), 16), "Names of the engine's processors to run")
     structured_outputs: Mapping[str, Any] | None = option(

@@ -153,14 +153,14 @@ def test_genai_perfs_requests(gpt2, model):
     assert joined(gpt2.events(model, text_input=[COUNTING], max_tokens=2)) == " 5,"
 
 
-def test_whether_a_cancel_reaches_the_engine(gpt2, model):
+def test_a_cancel_reaches_the_engine(gpt2, model):
     gpt2.await_idle()
     before = gpt2.metric("generation_tokens_total")
     call = gpt2.call(model, **rows(text_input=COUNTING, max_tokens=300, stream=True))
     call.next()
     call.cancel()
     gpt2.await_idle()
-    assert (gpt2.metric("generation_tokens_total") - before < 300) == (model != "ensemble")
+    assert gpt2.metric("generation_tokens_total") - before < 300
 
 
 def test_stop_cancels_an_ensembles_request_by_its_id(gpt2):

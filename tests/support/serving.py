@@ -1,6 +1,7 @@
 """Clients of a real server."""
 
 import contextlib
+import copy
 import http.client
 import json
 import queue
@@ -105,11 +106,22 @@ class Call:
 class Served:
     """The clients. They need `http`, `grpc` and `metrics` addresses."""
 
+    key = None
+
+    def with_key(self, key):
+        """The same clients, sending this API key."""
+        client = copy.copy(self)
+        client.key = key
+        return client
+
+    @property
+    def headers(self):
+        return {} if self.key is None else {"authorization": f"Bearer {self.key}"}
+
     def send(self, path, body=None, address=None):
         connection = http.client.HTTPConnection(address or self.http, timeout=TIMEOUT)
-        connection.request(
-            "GET" if body is None else "POST", path, json.dumps(body) if isinstance(body, dict) else body
-        )
+        content = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, content, self.headers)
         return connection
 
     def fetch(self, path, body=None, address=None):
@@ -134,12 +146,13 @@ class Served:
             yield from (json.loads(line.removeprefix(b"data:")) for line in connection.getresponse() if line.strip())
 
     def call(self, model="headrace", /, parameters=None, outputs=None, request_id="", headers=None, **inputs):
-        return Call(self.grpc, model, inputs, parameters, outputs, request_id, headers)
+        return Call(self.grpc, model, inputs, parameters, outputs, request_id, self.headers | (headers or {}))
 
     def infer(self, model, /, **inputs):
         """Over unary gRPC."""
         with triton.InferenceServerClient(self.grpc) as client:
-            return _outputs(client.infer(model, [_input(name, value) for name, value in inputs.items()]))
+            tensors = [_input(name, value) for name, value in inputs.items()]
+            return _outputs(client.infer(model, tensors, headers=self.headers))
 
     def control(self, action, model):
         assert self.fetch(f"/v2/repository/models/{model}/{action}", {}) == (200, "")

@@ -46,7 +46,7 @@ def ensemble_config() -> str:
         _step("preprocessing", text.TO_PREPROCESSING, produced(text.PREPROCESSING_TO_CORE)),
         _step(
             "tensorrt_llm",
-            inner(text.PREPROCESSING_TO_CORE) | text.TO_CORE,
+            inner(text.PREPROCESSING_TO_CORE | {"return_cancel_handle": "RETURN_TEXT"}) | text.TO_CORE,
             produced(text.CORE_TO_POSTPROCESSING) | relayed,
         ),
         _step("postprocessing", inner(text.CORE_TO_POSTPROCESSING), {"OUTPUT": "text_output"}),

@@ -55,6 +55,8 @@ class Row:
     cancel_is_error: bool = False
     reports_timeout: bool = False
     """Whether its responses say that an answer was cut short. If not, a deadline or an abort is an error."""
+    cancel_handle: str | None = None
+    """Its responses carry this name, by which a later step of an ensemble can cancel it."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class Dialect:
     stop_input: str | None = None
     """When true, the request is a message that cancels the open one with the same id."""
     stop_is_error: bool = False
+    cancel_handle_input: str | None = None
+    """If a request with this input is cancelled, so is the job that the input names."""
+    inline_bytes: int = 2**14
+    """A larger request is prepared by a worker, so that it holds up no other."""
     padding: Callable[[str, Outputs], Any] = lambda name, first: -1
     """Where rows share one response: what pads an output, given the first row's."""
 

@@ -11,9 +11,9 @@ _LOWEST = -9999.0  # JSON has no infinity
 
 def logprobs_json(places: Iterable[TokenScores], *, with_bytes: bool = False) -> str:
     """An object for each place, by token id, with the chosen token first."""
-    return json.dumps(
-        [{one.token_id: _described(one, with_bytes) for one in (place.chosen, *place.others)} for place in places]
-    )
+    # One call for all places would hold the GIL for seconds, and with it every stream of this model.
+    objects = ({one.token_id: _described(one, with_bytes) for one in (place.chosen, *place.others)} for place in places)
+    return f"[{', '.join(map(json.dumps, objects))}]"
 
 
 def _described(candidate: Candidate, with_bytes: bool) -> dict[str, Any]:

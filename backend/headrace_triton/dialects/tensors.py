@@ -1,5 +1,6 @@
 """A tensor is declared once. Configs, the reading of requests and the docs' tables derive from that."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,10 @@ from headrace.kinds import MOST_TEXT_BYTES, show
 ONE, ANY = (1,), (-1,)
 MOST_ELEMENTS = 2**22
 """Of a tensor that becomes a Python list."""
+MAX_ROWS = 2**16
+"""The most rows of a matrix that becomes a list of lists."""
+MAX_STRINGS = 2**15
+"""The most elements of a STRING tensor, over all of a request's rows."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,12 @@ class Tensor:
         """Python values: one if the tensor has room for only one, else lists."""
         if self.needs is not None:
             return self._refuse_unless_harmless(array)
+        if len(self.dims) > 1 and not array.size and array.shape[0] > MAX_ROWS:
+            raise RequestError(f"{self.name} has {array.shape[0]} empty rows; the limit is {MAX_ROWS}")
         if len(self.dims) > 1 and (array.dtype.kind == "f" or self.binary):
             return array.copy()  # a view would end with the request
+        if len(self.dims) > 1 and array.shape[0] > MAX_ROWS:
+            raise RequestError(f"{self.name} has {array.shape[0]} rows; the limit is {MAX_ROWS}")
         if array.size > MOST_ELEMENTS:
             raise RequestError(f"{self.name} has {array.size} elements; the limit is {MOST_ELEMENTS}")
         if len(self.dims) > 1:
@@ -55,7 +64,9 @@ class Tensor:
         return values[0]
 
     def _refuse_unless_harmless(self, array: NDArray[Any]) -> None:
-        others = array[~np.isin(array, np.array(list(self.harmless), array.dtype))]
+        others = array.ravel()
+        if self.harmless:
+            others = others[~np.isin(others, np.array(list(self.harmless), array.dtype))]
         if others.size:
             raise RequestError(unsupported(self.name, others[:1].tolist()[0], str(self.needs)))
 
@@ -88,11 +99,20 @@ def direct_options(tensors: Iterable[Tensor], inputs: Mapping[str, Any]) -> tupl
     return options, names
 
 
-def stack_padded(arrays: Iterable[Any], padding: Any) -> NDArray[Any]:
+def size_in_bytes(array: NDArray[Any]) -> int:
+    return array.nbytes + sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+
+
+def stack_padded(arrays: Iterable[Any], padding: Any, max_bytes: float = math.inf) -> NDArray[Any]:
     """Joins along the first axis, and pads the others to their longest."""
     parts = [np.asarray(array) for array in arrays]
     shape = np.max([part.shape for part in parts], axis=0)
-    joined = np.full((sum(map(len, parts)), *shape[1:]), padding, np.result_type(*parts))
+    shape[0] = sum(map(len, parts))
+    dtype = np.result_type(*parts)
+    size = math.prod(shape.tolist()) * dtype.itemsize
+    if size > max_bytes:
+        raise RequestError(f"an output has {size} bytes with its rows padded to one length; the limit is {max_bytes}")
+    joined = np.full(shape, padding, dtype)
     start = 0
     for part in parts:
         joined[start : start + len(part), *map(slice, part.shape[1:])] = part

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from headrace.adapters.adapter import Adapter, Pairs
 from headrace.adapters.bank import Bank
@@ -14,6 +16,15 @@ from headrace.adapters.tensors import read_tensors
 from headrace.core.protocol import AdapterUse
 from headrace.errors import HeadraceError, RequestError
 from headrace.kinds import show, unknown_name
+
+
+class _ClientId(NamedTuple):
+    tenant: str
+    task_id: int
+
+
+_Key = str | _ClientId
+"""The operator's adapters go by their names, and each tenant's by numbers of its own."""
 
 
 @dataclass(eq=False)
@@ -37,7 +48,7 @@ class AdapterStore:
         self._folders: dict[str, Path | None] = {}
         """None for a name whose adapter came as tensors, and so cannot be evicted."""
         self._pinned: set[str] = set()
-        self._entries: dict[str | int, _Entry] = {}
+        self._entries: dict[_Key, _Entry] = {}
         self._lock = threading.RLock()
 
     def add_folder(self, name: str, folder: Path, pinned: bool) -> None:
@@ -67,7 +78,8 @@ class AdapterStore:
         with self._lock:
             held = {key: entry.adapter for key, entry in self._entries.items()}
             return [
-                {"name" if isinstance(key, str) else "task_id": key, "pinned": key in self._pinned}
+                ({"name": key} if isinstance(key, str) else {"task_id": key.task_id})
+                | {"pinned": key in self._pinned}
                 | {"on_host": adapter is not None, "on_device": adapter is not None and adapter.digest in on_device}
                 for key, adapter in (dict.fromkeys(self._folders) | held).items()
             ]
@@ -77,7 +89,7 @@ class AdapterStore:
             lambda: read_folder(folder, self.bank.info, self.prefixes, self._allow_pickle), folder_stamp(folder)
         )
 
-    def _stays(self, key: str | int) -> bool:
+    def _stays(self, key: _Key) -> bool:
         return key in self._pinned or (isinstance(key, str) and self._folders.get(key, True) is None)
 
     def claim(self, use: AdapterUse) -> tuple[bool, Callable[[], Adapter]]:
@@ -89,13 +101,20 @@ class AdapterStore:
             self._evict()
         return entry.adapter is not None, lambda: self._get(key, entry, key in self._pinned)
 
-    def _find(self, use: AdapterUse) -> tuple[str | int, _Entry]:
-        if (task_id := use.task_id) is not None:
+    def _find(self, use: AdapterUse) -> tuple[_Key, _Entry]:
+        task_id = use.task_id
+        if task_id is not None and str(task_id) not in self._folders:
+            key = _ClientId(use.tenant, task_id)
             if use.weights is not None:
                 pairs = read_tensors(use.weights, use.rows, self.bank.info)
-                return task_id, _Entry(lambda: pairs, size=self._checked_size(task_id, pairs))
-            if task_id in self._entries:
-                return task_id, self._entries[task_id]
+                return key, _Entry(lambda: pairs, size=self._checked_size(key, pairs))
+            if key in self._entries:
+                return key, self._entries[key]
+        elif use.weights is not None and not use.is_resent:
+            raise RequestError(
+                f"lora_task_id {task_id} is an adapter of the server's operator, which a request cannot replace; "
+                "send the id without lora_weights, or choose another id"
+            )
         if (name := use.name or str(task_id)) not in self._folders:
             if os.path.isabs(name):
                 return self._find_by_path(name)
@@ -124,7 +143,7 @@ class AdapterStore:
         fresh = self._entry_for(folder)
         return known if known and known.stamp == fresh.stamp else fresh
 
-    def _checked_size(self, key: str | int, pairs: Pairs) -> int:
+    def _checked_size(self, key: _Key, pairs: Pairs) -> int:
         with self._lock:
             pinned = sum(entry.size for name, entry in self._entries.items() if self._stays(name) and name != key)
         if (size := self.bank.bytes_for(pairs)) > self._capacity - pinned:
@@ -133,25 +152,34 @@ class AdapterStore:
             )
         return size
 
-    def _get(self, key: str | int, entry: _Entry, pinned: bool) -> Adapter:
+    def _get(self, key: _Key, entry: _Entry, pinned: bool) -> Adapter:
         with entry.lock:
             if entry.read is not None:
                 try:
                     pairs = entry.read()
                     entry.size = self._checked_size(key, pairs)
                 except HeadraceError as error:
-                    raise RequestError(f"the adapter {key!r} cannot be used: {error}") from None
+                    name = key if isinstance(key, str) else key.task_id
+                    raise RequestError(f"the adapter {name!r} cannot be used: {error}") from None
                 entry.adapter, entry.read = self.bank.pack(pairs, str(key) if pinned else None), None
                 self._evict()
         assert entry.adapter is not None
         return entry.adapter
 
     def _evict(self) -> None:
+        """Evicts the least recently used adapter, but of the tenants' only one of the tenant that holds the most."""
         with self._lock:
-            excess = sum(entry.size for entry in self._entries.values()) - self._capacity
-            for key in list(self._entries) if excess > 0 else ():
-                if excess > 0 and not self._stays(key):
-                    excess -= self._entries.pop(key).size
+            while sum(entry.size for entry in self._entries.values()) > self._capacity:
+                held = Counter[str]()
+                for key, entry in self._entries.items():
+                    if isinstance(key, _ClientId):
+                        held[key.tenant] += entry.size
+                most = max(held.values(), default=0)
+                candidates = (key for key in self._entries if isinstance(key, str) or held[key.tenant] == most)
+                victim = next((key for key in candidates if not self._stays(key)), None)
+                if victim is None:
+                    return
+                del self._entries[victim]
 
     def close(self) -> None:
         self._entries.clear()

@@ -9,6 +9,7 @@ from headrace.core.model_info import AdapterInfo, ModelInfo, Site
 from headrace.core.protocol import AdapterUse
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
+from headrace.tenants import Tenant
 
 # By module id, a site's role and parts. As in NVIDIA's converter, unlike its comments, 5 is the gate and 7 is `up`.
 _MODULES = {
@@ -25,7 +26,7 @@ _MODULES = {
 _FUSED_MLP = 5
 
 
-def resolve_adapter(config: SamplingConfig, model: ModelInfo) -> AdapterUse | None:
+def resolve_adapter(config: SamplingConfig, model: ModelInfo, tenant: Tenant) -> AdapterUse | None:
     if config.lora_name is None and config.lora_task_id is None:
         return None
     name = "lora_task_id" if config.lora_name is None else "lora_name"
@@ -36,10 +37,11 @@ def resolve_adapter(config: SamplingConfig, model: ModelInfo) -> AdapterUse | No
             raise RequestError("lora_name cannot be combined with lora_task_id")
         return AdapterUse(config.lora_name)
     if config.lora_weights is None:
-        return AdapterUse(task_id=config.lora_task_id)
+        return AdapterUse(task_id=config.lora_task_id, tenant=tenant.name)
     rows = tuple(map(tuple, config.lora_config))
     width = check_tensors(config.lora_weights, rows, model.adapters)
-    return AdapterUse(None, config.lora_task_id, np.ascontiguousarray(config.lora_weights[:, :width]), rows)
+    weights = np.ascontiguousarray(config.lora_weights[:, :width])
+    return AdapterUse(None, config.lora_task_id, weights, rows, tenant.name)
 
 
 def check_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> int:

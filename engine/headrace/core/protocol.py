@@ -173,6 +173,8 @@ class AdapterUse:
     rows: tuple[tuple[int, ...], ...] = ()
     tenant: str = ""
     """The name of the tenant whose `task_id` it is."""
+    is_resent: bool = False
+    """The router has added the weights, which an earlier request brought."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -149,32 +149,14 @@ def _grammar(described: Mapping[str, Any]) -> Grammar | None:
     return Grammar(kind, layout.applied_to(text) if kind == "json" else text)
 
 
-def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int, max_tokens: int) -> Scoring:
-    per_token = config.return_generation_logits * model.vocab_size + config.return_hidden_states * model.hidden_size
-    values = config.return_context_logits * prompt_length * model.vocab_size + per_token * max_tokens * num_sequences(
-        config
-    )
-    if 4 * values > model.max_logits_bytes:
-        names = [
-            name
-            for name in ("context_logits", "generation_logits", "hidden_states")
-            if getattr(config, f"return_{name}")
-        ]
-        raise RequestError(
-            f"return_{names[0]} could give {4 * values} bytes; the limit is {model.max_logits_bytes} "
-            "(max_logits_bytes), so shorten the prompt or lower max_tokens"
-        )
+def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> Scoring:
     if config.return_routed_experts and not model.routes_per_token:
         raise RequestError("return_routed_experts needs a mixture of experts on Headrace's own layers")
-    if (
-        4 * config.return_routed_experts * (prompt_length + max_tokens) * model.routes_per_token
-        > model.max_logits_bytes
-    ):
-        raise RequestError(f"return_routed_experts could exceed {model.max_logits_bytes} bytes (max_logits_bytes)")
     details = (
         config.logprob_token_ids or config.return_entropy or config.return_num_nans or config.logprobs_mode != "raw"
     )
-    implied = per_token or details or (config.best_of or 0) > (config.n or 1)
+    has_rows = config.return_generation_logits or config.return_hidden_states
+    implied = has_rows or details or (config.best_of or 0) > (config.n or 1)
     start = max(config.prompt_logprobs_start, 1)
     return Scoring(
         top=0 if config.logprobs is None and implied else config.logprobs,

@@ -58,6 +58,8 @@ class Switchboard:
         # Front ends number their jobs independently, so the engine has numbers of its own.
         self._front_ends: dict[bytes, dict[int, int]] = {}
         self._origins: dict[int, tuple[bytes, int]] = {}
+        self._by_handle: dict[str, int] = {}
+        self._handles: dict[int, str] = {}
         self._ranks: dict[bytes, int] = {}
         self._counted = Load()
         self._announced: tuple[Load, list[bytes]] = Load(), []
@@ -111,6 +113,8 @@ class Switchboard:
                 self._submit(front_end, jobs)
             case messages.Cancel(job_id) if job_id in self._front_ends.get(front_end, {}):
                 self.service.cancel(self._front_ends[front_end][job_id])
+            case messages.CancelByHandle(handle) if handle in self._by_handle:
+                self.service.cancel(self._by_handle[handle])
             case messages.Control():
                 self._desk.take(front_end, message)
             case messages.Goodbye():
@@ -123,6 +127,9 @@ class Switchboard:
             if own.id not in refusals:
                 self._front_ends[front_end][job.id] = own.id
                 self._origins[own.id] = front_end, job.id
+                if job.cancel_handle is not None:
+                    self._by_handle[job.cancel_handle] = own.id
+                    self._handles[own.id] = job.cancel_handle
         for job, own in zip(jobs, renumbered, strict=True):
             if own.id in refusals:
                 self._send(front_end, messages.Refusal(job.id, str(refusals[own.id])))
@@ -132,6 +139,8 @@ class Switchboard:
         with self._lock:
             for delta in deltas:
                 origin = self._origins.pop(delta.job_id) if delta.summary else self._origins[delta.job_id]
+                if delta.summary and delta.job_id in self._handles:
+                    self._by_handle.pop(self._handles.pop(delta.job_id), None)
                 front_end, delta.job_id = origin
                 if front_end in self._front_ends:
                     news[front_end].add(delta)

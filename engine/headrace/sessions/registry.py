@@ -3,6 +3,7 @@
 import secrets
 import time
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from headrace.answer import Answer, Delivery
@@ -10,6 +11,7 @@ from headrace.core.model_info import ModelInfo
 from headrace.core.protocol import Delta, Ending, Job, Keep, SessionFacts, SessionUse, Summary
 from headrace.errors import RequestError, UnavailableError
 from headrace.sessions.turns import Turn, continued
+from headrace.tenants import Tenant
 from headrace.timers import Timers
 
 _RETENTION = 50
@@ -26,6 +28,7 @@ class SessionLimits:
 @dataclass(eq=False)
 class _Session:
     id: str
+    tenant: Tenant
     turns: dict[int, Turn] = field(default_factory=lambda: {0: Turn(0)})
     """In the order of their numbers. Turn 0 is the empty root."""
     num_turns: int = 0
@@ -51,6 +54,7 @@ class Sessions:
     def __init__(self, model: ModelInfo, limits: SessionLimits) -> None:
         self._model, self._limits = model, limits
         self.open: dict[str, _Session] = {}
+        self._counts = Counter[Tenant]()
         self._turns: dict[int, _OpenTurn] = {}
         self._idle = Timers[str]()
         self.ready: list[tuple[Job, float]] = []
@@ -66,7 +70,7 @@ class Sessions:
         for session_id in self._idle.take_due(time.monotonic()):
             self._close(self.open[session_id])
         try:
-            session = self._find(use)
+            session = self._find(use, job.tenant)
             if is_bare := not job.prompt and (use.id is None or use.closes):
                 self.ended.append(Delta(job.id, 0, [], Ending("stop"), Summary(session=SessionFacts(session.id))))
             else:
@@ -76,15 +80,23 @@ class Sessions:
         except RequestError as error:
             self.ended.append(Delta(job.id, 0, [], _refusal(error), Summary()))
 
-    def _find(self, use: SessionUse) -> _Session:
+    def _check_room(self, tenant: Tenant) -> None:
+        count = self._counts[tenant]
+        if count < tenant.share_of(self._limits.count):
+            return
+        if tenant.num_tenants == 1:
+            raise UnavailableError(f"{count} sessions are open, which is the limit (max_sessions)")
+        raise UnavailableError(f"{count} sessions of this API key are open, which is its share of max_sessions")
+
+    def _find(self, use: SessionUse, tenant: Tenant) -> _Session:
         if use.id is None:
-            if len(self.open) >= self._limits.count:
-                raise UnavailableError(f"{len(self.open)} sessions are open, which is the limit (max_sessions)")
-            session = _Session(secrets.token_hex(16))
+            self._check_room(tenant)
+            session = _Session(secrets.token_hex(16), tenant)
             self.open[session.id] = session
+            self._counts[tenant] += 1
             self._idle.set(session.id, time.monotonic() + self._limits.idle_seconds)
             return session
-        if use.id not in self.open:
+        if use.id not in self.open or self.open[use.id].tenant != tenant:
             raise RequestError(
                 f"session_id is unknown: it was closed, it was idle for {self._limits.idle_seconds:g} s "
                 "(session_timeout), or the engine has restarted"
@@ -93,7 +105,8 @@ class Sessions:
 
     def _close(self, session: _Session) -> None:
         """Its open turns still run."""
-        self.open.pop(session.id, None)
+        if self.open.pop(session.id, None):
+            self._counts[session.tenant] -= 1
         self._idle.cancel(session.id)
         if not session.num_open:
             self.closed.append(session.id)

@@ -52,7 +52,8 @@ def parse_core(incoming: Incoming, renamed: Mapping[str, str] | None = None) -> 
     has_audio = config.encoder_input_features is not None
     prompt = [] if has_audio and (config.decoder_prompt or not inputs.get("input_ids")) else _trimmed(inputs, "input")
     request = Request(prompt, config, bool(inputs.get("streaming")))
-    return Row(request, CoreRenderer(request, inputs, incoming.batch_index), names)
+    render = CoreRenderer(request, inputs, incoming.batch_index)
+    return Row(request, render, names, cancel_handle=render.cancel_handle)
 
 
 def check_parameters(parameters: Mapping[str, Any], other_names: Collection[str] = ()) -> None:

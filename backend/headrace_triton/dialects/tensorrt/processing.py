@@ -56,6 +56,7 @@ _POST_INPUTS = (
     Tensor("TOKENS_BATCH", "INT32", (-1, -1), required=True),
     Tensor("SEQUENCE_LENGTH", "INT32", ANY, required=True),
     Tensor("TEXT", "STRING", ANY),
+    Tensor("CANCEL_HANDLE", "STRING", ONE),
 )
 
 
@@ -168,4 +169,6 @@ POSTPROCESSING = Dialect(
     transform=_postprocess,
     settings=PostSettings,
     batched=True,
+    cancel_handle_input="CANCEL_HANDLE",
+    inline_bytes=2**18,  # The pieces of a stream are smaller than this, and so stay in their order.
 )

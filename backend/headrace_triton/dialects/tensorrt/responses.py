@@ -1,5 +1,7 @@
 """What the `tensorrt_llm` model answers."""
 
+import secrets
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +15,8 @@ from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.phases import packed
 from headrace_triton.dialects.tensors import stack_padded
 
+_HANDLE_SECONDS = 0.1  # Each handle costs `postprocessing` a round trip to Triton.
+
 
 class CoreRenderer:
     """Beams share a response. Sampled sequences each have their own."""
@@ -21,8 +25,17 @@ class CoreRenderer:
         self._config, self._batch_index = request.sampling_config, batch_index
         self._wanted = {name.removeprefix("return_") for name in inputs if name.startswith("return_") and inputs[name]}
         self._logprobs: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        self.cancel_handle = secrets.token_hex(16) if request.streaming and "cancel_handle" in self._wanted else None
+        self._handle_due = 0.0
 
     def __call__(self, result: Result, times: Times) -> list[Outputs]:
+        responses = self._responses(result, times)
+        if self.cancel_handle is not None and time.monotonic() >= self._handle_due:
+            self._handle_due = time.monotonic() + _HANDLE_SECONDS
+            responses[0]["cancel_handle"] = [[self.cancel_handle]]
+        return responses
+
+    def _responses(self, result: Result, times: Times) -> list[Outputs]:
         if self._config.beam_width > 1:
             self._logprobs.clear()
             return [self._respond(result.completions, result, times)]

@@ -76,6 +76,7 @@ OURS = [
     Tensor("return_encoder_output", "BOOL", ONE, "Switches on `encoder_output`, FP32", option="return_encoder_output"),
     Tensor("return_weight_version", "BOOL", ONE, "Switches on `weight_version`, STRING [1, 1]"),
     Tensor("return_text", "BOOL", ONE, "Switches on the output `text_output`, STRING [1, beams]"),
+    Tensor("return_cancel_handle", "BOOL", ONE, "Switches on `cancel_handle` in a stream, for `postprocessing`"),
 ]
 
 # The tensors themselves tell these sizes, and a block's name covers the table's content.
@@ -119,4 +120,5 @@ OUTPUTS = (
     TEXT_OUTPUT,
     *RELAYED_OUTPUTS,
     Tensor("context_phase_params", "UINT8", ANY),
+    Tensor("cancel_handle", "STRING", ONE),
 )

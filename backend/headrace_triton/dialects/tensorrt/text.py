@@ -44,6 +44,7 @@ PREPROCESSING_TO_CORE = {
     "embedding_bias": "EMBEDDING_BIAS",
     "return_text": "RETURN_TEXT",
 }
+_BETWEEN_STEPS = ("return_text", "return_cancel_handle")
 
 _SAME_NAME = (
     *("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_length", "min_tokens"),
@@ -59,9 +60,16 @@ TO_CORE = {
     "len_penalty": "length_penalty",
     "stop_words_text": "stop_words",
     "bad_words_text": "bad_words",
-} | {name: name for name in _CORE if (name in _SAME_NAME or name.startswith(_SAME_PREFIX)) and name != "return_text"}
+} | {
+    name: name for name in _CORE if (name in _SAME_NAME or name.startswith(_SAME_PREFIX)) and name not in _BETWEEN_STEPS
+}
 
-CORE_TO_POSTPROCESSING = {"TOKENS_BATCH": "output_ids", "SEQUENCE_LENGTH": "sequence_length", "TEXT": "text_output"}
+CORE_TO_POSTPROCESSING = {
+    "TOKENS_BATCH": "output_ids",
+    "SEQUENCE_LENGTH": "sequence_length",
+    "TEXT": "text_output",
+    "CANCEL_HANDLE": "cancel_handle",
+}
 
 
 def _outer_inputs() -> tuple[Tensor, ...]:
