@@ -67,21 +67,23 @@ def test_the_turns_of_a_session_keep_their_order_however_large_they_are(crowded)
 
 
 def test_other_requests_are_answered_while_a_large_answer_is_being_written(crowded):
-    large = native_request(random_ids(3000, seed=3), 1, stream=False)
+    large = native_request(random_ids(5000, seed=3), 1, stream=False)
     large.parameters["prompt_logprobs"].int64_param = 100
-    with grpc.insecure_channel(crowded.grpc, [("grpc.max_receive_message_length", -1)]) as channel:
-        crowded.await_idle()
-        before = crowded.metric("requests_total", model="headrace")
-        stream = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([large]))
-        # The request is counted when the engine has ended it, and the thread that reports that also sends all streams.
+    large.id = "large"
+    crowded.await_idle()
+    before = crowded.metric("requests_total", model="headrace")
+
+    def requests():
+        yield large
+        # A request is counted when the engine has ended it, which is before its answer is written.
         eventually(lambda: crowded.metric("requests_total", model="headrace") > before, seconds=120)
-        assert crowded.generate(input_ids=[5], max_tokens=2, ignore_eos=True)["num_output_tokens"] == 2
-        is_unanswered = not stream.done()
-        (response,) = stream
-    assert is_unanswered
+        yield native_request([5], 1, stream=False)
+
+    first, response = on_one_stream(crowded, requests())
+    assert (first.infer_response.id, response.infer_response.id) == ("", "large")
     names = [output.name for output in response.infer_response.outputs]
     scores = json.loads(response.infer_response.raw_output_contents[names.index("prompt_logprobs")][4:])
-    assert len(scores) == 2999
+    assert len(scores) == 4999
     assert {len(place) for place in scores} <= {100, 101}
 
 

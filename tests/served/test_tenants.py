@@ -1,6 +1,7 @@
 """One server with two API keys and tight limits. Each key is a tenant that can neither see nor crowd out the other."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ KEYS = ("key-of-the-miller", "key-of-the-weaver")
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 # The server gets a /dev/shm of 20 MB in a mount namespace of its own.
 SMALL_SHM = ("unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=20m tmpfs /dev/shm && exec "$@"', "sh", *HEADRACE)
+HAS_NAMESPACES = subprocess.run([*SMALL_SHM[:6], "true"], capture_output=True).returncode == 0
 REQUESTS = {
     "headrace": {"text_input": "a", "parameters": {"max_tokens": 1}},
     "headrace_unary": {"text_input": "a", "parameters": {"max_tokens": 1}},
@@ -42,7 +44,8 @@ def keyed(chatting, folder):
     caches = f"--storage={folder / 'store'}", "--storage-prefetch-policy=wait", f"--lora=7={folder / 'adapter0'}"
     records = "--log-requests", "--log-prompts", f"--request-dump-folder={folder / 'dumps'}"
     flags = *limits, *caches, *records, "--max-logits-bytes=30000000", "--enable-control", "--threads=1"
-    with Server(chatting, *flags, *(f"--api-key={key}" for key in KEYS), program=SMALL_SHM) as server:
+    program = SMALL_SHM if HAS_NAMESPACES else HEADRACE
+    with Server(chatting, *flags, *(f"--api-key={key}" for key in KEYS), program=program) as server:
         yield server
 
 
@@ -200,6 +203,7 @@ def test_the_size_of_an_answer_counts_its_log_probs(miller):
     assert "the logits and log-probs of all rows could give" in response["error"]
 
 
+@pytest.mark.skipif(not HAS_NAMESPACES, reason="it needs a mount namespace")
 @pytest.mark.parametrize("model", ["headrace", "headrace_unary"])
 def test_an_answer_that_shared_memory_cannot_hold_is_an_error(miller, model):
     def logits(count):
