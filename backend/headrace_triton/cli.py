@@ -20,11 +20,14 @@ from headrace.logs import log_to_stderr
 from headrace.models.files import find_supported_config
 from headrace.options import Option
 from headrace.request import SamplingConfig
+from headrace_triton.api_keys import KEY_VARIABLE, ApiKeys
 from headrace_triton.client import send_operation, stream_text
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment
-from headrace_triton.control import TOKEN_VARIABLE
-from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints
+from headrace_triton.control import TOKEN_VARIABLE, addresses_of, check_exposure
+from headrace_triton.launch.access import check_anonymous
+from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints, triton_option
 from headrace_triton.launch.installation import find_installation
+from headrace_triton.launch.keys import KEY_FILE_FLAG, KEY_FLAG, hide_keys, read_keys
 from headrace_triton.launch.serve import Launcher
 from headrace_triton.repository import BACKEND, GROUPS, Layout, Offer, is_repository, write_backends, write_models
 
@@ -66,6 +69,19 @@ def _add_deployment(parser: argparse.ArgumentParser) -> None:
     _add_options(parser, "engine options", SERVED_OPTIONS)
 
 
+def _add_keys(parser: argparse.ArgumentParser, key_help: str) -> None:
+    group = parser.add_argument_group("API keys", f"The variable {KEY_VARIABLE} gives keys too.")
+    group.add_argument(KEY_FLAG, action="append", default=[], metavar="KEY", help=key_help)
+    group.add_argument(
+        KEY_FILE_FLAG, action="append", default=[], metavar="FILE", help="A file with a key on each line"
+    )
+
+
+def _add_remote(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default="127.0.0.1:8000", help="The server's HTTP address. Default: %(default)s")
+    _add_keys(parser, "The key to send. Of several, the first is sent")
+
+
 def _add_options(parser: argparse.ArgumentParser, title: str, options: Sequence[Option]) -> None:
     group = parser.add_argument_group(title)
     for option in options:
@@ -97,6 +113,10 @@ def _build_parser() -> argparse.ArgumentParser:
     for service, port in DEFAULT_PORTS.items():
         serving.add_argument(f"--{service}-port", type=_port, default=port, metavar="PORT", help="Default: %(default)s")
     serving.add_argument("--verbose", action="store_true", help="Show Triton's own log")
+    serving.add_argument(
+        "--allow-anonymous", action="store_true", help="Serve without API keys on an address other than loopback"
+    )
+    _add_keys(serving, "A key that inference requests must send. Repeat it for more; each key is a tenant")
     _add_deployment(serving)
 
     init = add_command("init", _init, "Write a model repository and a backend directory for your own Triton")
@@ -110,7 +130,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
     generate = add_command("generate", _generate, "Stream an answer from a running server")
     generate.add_argument("text", metavar="TEXT", help="The prompt, or - to read it from standard input")
-    generate.add_argument("--url", default="127.0.0.1:8000", help="The server's HTTP address. Default: %(default)s")
+    _add_remote(generate)
     generate.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
@@ -134,7 +154,7 @@ def _build_parser() -> argparse.ArgumentParser:
         command = operations.add_parser(
             op, aliases={op.replace("_", "-")} - {op}, help=kind.__doc__, allow_abbrev=False
         )
-        command.add_argument("--url", default="127.0.0.1:8000", help="The server's HTTP address. Default: %(default)s")
+        _add_remote(command)
         command.add_argument("--model", default=f"{BACKEND}_control", help="The control model. Default: %(default)s")
         _add_options(command, "arguments", kind.declared())
         command.set_defaults(run=_control, parser=command, op=op)
@@ -145,14 +165,27 @@ def _deployment(args: argparse.Namespace) -> Deployment:
     return Deployment.of({name: getattr(args, name) for name in DEPLOYMENT_NAMES}, Path.cwd())
 
 
+def _key_to_send(args: argparse.Namespace) -> str | None:
+    keys = read_keys(args.api_key, args.api_key_file)
+    return keys[0] if keys else None
+
+
 def _serve(args: argparse.Namespace) -> None:
+    for flag in (KEY_FLAG, KEY_FILE_FLAG):
+        if triton_option(args.triton_arguments, flag) is not None:
+            raise StartupError(f"{flag} cannot follow `--`; put it before")
+    keys = ApiKeys.of(read_keys(args.api_key, args.api_key_file))
     deployment, offer = _deployment(args), Offer(args.name, args.dialects, args.decoupled, replace_backends=True)
     is_written = is_repository(Path(deployment.model))
     if (launch := Launch.of_any_size() if is_written else Launch.of(deployment.config)).rank != 0:
         return keep_following(launch, deployment.config.drain_timeout)
     ports = {service: getattr(args, f"{service}_port") for service in DEFAULT_PORTS}
     endpoints = Endpoints.choose(args.host, ports, args.triton_arguments)
-    launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose)
+    if deployment.config.enable_control:
+        check_exposure([endpoints.address])
+    if not keys and not args.allow_anonymous:
+        check_anonymous([endpoints.address, *addresses_of([*endpoints.arguments(), *args.triton_arguments])])
+    launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose, keys)
     endpoints.check_free()
     if not is_written:
         return launcher.serve_model(deployment, offer)
@@ -190,7 +223,7 @@ def _generate(args: argparse.Namespace) -> None:
         raise RequestError("generate prints text; for an embedding, use curl")
     if max(options.get("n", 1), options.get("beam_width", 1)) > 1 or options.get("return_all_generated_tokens"):
         raise RequestError("generate prints one answer as it grows; for several, or for beams, use curl")
-    for piece in stream_text(args.url, args.name, text, args.chat, options):
+    for piece in stream_text(args.url, args.name, text, args.chat, options, _key_to_send(args)):
         print(piece, end="", flush=True)
     print()
 
@@ -215,7 +248,7 @@ def _control(args: argparse.Namespace) -> None:
     tensors = Path(file).read_bytes() if (file := given.pop("tensors", None)) else None
     request = {name: value for name, value in given.items() if value is not None}
     request |= {"op": args.op, "token": os.environ.get(TOKEN_VARIABLE, "")}
-    print(send_operation(args.url, args.model, request, tensors))
+    print(send_operation(args.url, args.model, request, tensors, _key_to_send(args)))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -224,6 +257,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if unknown:
         flags = [flag for action in args.parser._actions for flag in action.option_strings]
         first = next((argument for argument in unknown if argument.startswith("-")), unknown[0])
+        if not first.startswith("--") and (getattr(args, "api_key", None) or getattr(args, "api_key_file", None)):
+            # It may be a second key, so it is not quoted.
+            args.parser.error(f"there is an argument too many; each key needs a {KEY_FLAG} of its own")
         args.parser.error(unknown_name("argument", first.partition("=")[0], flags))
     args.triton_arguments = arguments[cut + 1 :]
     return args
@@ -231,8 +267,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     log_to_stderr()
-    args = _parse(list(sys.argv[1:] if arguments is None else arguments))
     try:
+        if arguments is None:
+            hide_keys()
+        args = _parse(list(sys.argv[1:] if arguments is None else arguments))
         status = args.run(args)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,37 +13,44 @@ from headrace.errors import HeadraceError, first_line
 from headrace.text.prompts import NO_CHAT_TEMPLATE
 
 
-def stream_text(url: str, name: str, text: str, chat: bool | None, options: Mapping[str, Any]) -> Iterator[str]:
+def stream_text(
+    url: str, name: str, text: str, chat: bool | None, options: Mapping[str, Any], api_key: str | None = None
+) -> Iterator[str]:
     """If `chat` is None, the text goes as a user's message unless the model has no chat template."""
     if chat is not False:
         try:
-            yield from _stream(url, name, {"messages": json.dumps([{"role": "user", "content": text}])}, options)
+            messages = json.dumps([{"role": "user", "content": text}])
+            yield from _stream(url, name, {"messages": messages}, options, api_key)
             return
         except HeadraceError as error:
             if chat or NO_CHAT_TEMPLATE not in str(error):
                 raise
-    yield from _stream(url, name, {"text_input": text}, options)
+    yield from _stream(url, name, {"text_input": text}, options, api_key)
 
 
-def _stream(url: str, name: str, prompt: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[str]:
+def _stream(
+    url: str, name: str, prompt: Mapping[str, Any], options: Mapping[str, Any], api_key: str | None
+) -> Iterator[str]:
     body, finished = {**prompt, "stream": True, "sampling_parameters": json.dumps(options)}, False
-    for event in _answers(url, name, "generate_stream", body):
+    for event in _answers(url, name, "generate_stream", body, api_key):
         finished = "finish_reason" in event
         yield event.get("text_output", "")
     if not finished:
         raise HeadraceError(f"{url} closed the stream before the answer's end")
 
 
-def send_operation(url: str, name: str, request: Mapping[str, Any], tensors: bytes | None) -> str:
+def send_operation(
+    url: str, name: str, request: Mapping[str, Any], tensors: bytes | None, api_key: str | None = None
+) -> str:
     body = {"request": json.dumps(request)} | ({"tensors": base64.b64encode(tensors).decode()} if tensors else {})
-    return "".join(answer["response"] for answer in _answers(url, name, "generate", body))
+    return "".join(answer["response"] for answer in _answers(url, name, "generate", body, api_key))
 
 
-def _answers(url: str, name: str, route: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _answers(url: str, name: str, route: str, body: Mapping[str, Any], api_key: str | None) -> Iterator[dict[str, Any]]:
     base = url if "://" in url else f"http://{url}"
     try:
         for event in _events(
-            f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/{route}", json.dumps(body).encode()
+            f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/{route}", json.dumps(body).encode(), api_key
         ):
             if "error" in event:
                 raise HeadraceError(event["error"])
@@ -53,11 +60,14 @@ def _answers(url: str, name: str, route: str, body: Mapping[str, Any]) -> Iterat
         raise HeadraceError(f"no answer from {base} ({cause}); is `headrace serve` running there?") from None
 
 
-def _events(url: str, body: bytes) -> Iterator[dict[str, Any]]:
+def _events(url: str, body: bytes, api_key: str | None) -> Iterator[dict[str, Any]]:
     local = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+    if api_key is not None:
+        request.add_unredirected_header("Authorization", f"Bearer {api_key}")
     try:
-        response = opener.open(url, body)
+        response = opener.open(request)
     except urllib.error.HTTPError as refusal:
         response = refusal
     with response:

@@ -13,6 +13,8 @@ from headrace.service.messages import Control
 from headrace_triton.launch.endpoints import triton_option
 
 TOKEN_VARIABLE = "HEADRACE_CONTROL_TOKEN"
+PUBLIC_ADDRESS_VARIABLE = "HEADRACE_PUBLIC_ADDRESS"
+"""Under `headrace serve`, it holds the address of the proxy that stands before Triton's Unix socket."""
 
 
 def check_exposure(addresses: Sequence[str]) -> None:
@@ -28,7 +30,8 @@ def addresses_of(triton_arguments: Sequence[str]) -> list[str]:
 
     services = [service for service in ("http", "grpc") if is_on(service, "true")]
     services += [service for service in ("sagemaker", "vertex-ai") if is_on(service, "false")]
-    return [triton_option(triton_arguments, f"--{service}-address") or "0.0.0.0" for service in services]
+    addresses = [triton_option(triton_arguments, f"--{service}-address") or "0.0.0.0" for service in services]
+    return [os.environ.get(PUBLIC_ADDRESS_VARIABLE, one) if one.startswith("unix:") else one for one in addresses]
 
 
 def read_control(control_id: int, text: str, tensors: Any) -> Control:

@@ -160,9 +160,8 @@ def test_the_requests_of_a_dead_model_process_are_cancelled(long_winded):
         try:
             server.children("headrace_0_0")[0].kill()
             eventually(lambda: server.operate("loads")["tokens_used"] == 0)
-            assert_greedy(
-                long_winded, [5], server.generate("headrace_unary", input_ids=[5], max_tokens=4)["output_ids"]
-            )
+            (answer,) = server.call("headrace_unary", input_ids=[5], parameters={"max_tokens": 4}).rest()
+            assert_greedy(long_winded, [5], answer["output_ids"])
         finally:
             launcher.send_signal(signal.SIGCONT)
         assert "error" in call.rest()[-1]

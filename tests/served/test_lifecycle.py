@@ -1,9 +1,11 @@
 """Starting, stopping, unloading, and the death of Triton's processes."""
 
+import asyncio
 import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from headrace_triton.launch.links import ModelLinks
 from support.checkpoints import edit_json
 from support.serving import ENDLESS, ENGINE, STUB, Server, eventually, is_alive, joined, refusal
 
@@ -72,9 +75,13 @@ def test_a_dead_model_process_ends_the_server_rather_than_leave_it_green(long_wi
     with Server(long_winded, NATIVE) as server:
         processes, call = server.children(), server.call(input_ids=[5], parameters={"ignore_eos": True})
         eventually(lambda: server.metric("requests_running") == 1)
+        events = server.events(**ENDLESS)
+        next(events)
         server.children("headrace_0_0")[0].kill()
         assert "error" in call.rest()[-1]
+        assert "UNAVAILABLE" in list(events)[-1]["error"]
         assert server.process.wait(30) == 1
+        assert "a model's process has died" in server.log
     assert not any(map(is_alive, processes))
 
 
@@ -83,7 +90,13 @@ def test_a_killed_triton_closes_its_streams_and_orphans_nothing(long_winded, scr
         assert "| headrace " in server.log  # Triton's table of models
         processes, regions, call = server.children(), shared_memory(server), server.call(**ENDLESS)
         call.next()
+        events = server.events(**ENDLESS)
+        next(events)
+        unstreamed = server.send("/v2/models/headrace/generate", ENDLESS | {"stream": False})
+        eventually(lambda: server.metric("requests_running") == 3)
         psutil.Process(server.process.pid).children()[0].kill()
+        assert "UNAVAILABLE" in list(events)[-1]["error"]
+        assert unstreamed.getresponse().status == 503
         assert "error" in call.rest()[-1]
         assert server.process.wait(60) == 1
     assert not any(map(is_alive, processes))
@@ -92,20 +105,30 @@ def test_a_killed_triton_closes_its_streams_and_orphans_nothing(long_winded, scr
 
 
 def test_a_stop_drains_for_a_set_time_and_then_fails_the_rest(long_winded):
-    with Server(long_winded, NATIVE, "--drain-timeout=1") as server:
+    with Server(long_winded, NATIVE, "--drain-timeout=1", "--verbose") as server:
         processes, call = server.children(), server.call(**ENDLESS)
         unary = server.call("headrace_unary", **ENDLESS | {"stream": False})
         eventually(lambda: server.metric("requests_running") == 2)
         time.sleep(2)  # a model that is not stopping neither drains nor counts its probes
         assert (server.metric("requests_running"), server.metric("request_failure", "nv_inference_")) == (2, 0)
+        idle = server.send("/v2/health/ready")
+        assert idle.getresponse().read() == b""
+        events = server.events(**ENDLESS)
+        next(events)
         server.process.terminate()
+        assert idle.sock.recv(1) == b""
+        assert server.fetch("/v2/health/ready")[0] == server.post(input_ids=[5])[0] == 503
+        assert list(events)[-1]["error"].startswith("UNAVAILABLE: the model is stopping")
         assert all("outlasted 1 s (drain_timeout)" in one.rest()[-1]["error"] for one in (call, unary))
         assert server.process.wait(60) == 0
+        assert "successfully unloaded 'headrace'" in server.log
+        assert "Signal (11)" not in server.log
     assert not any(map(is_alive, processes))
 
 
-def test_an_unload_drains_too_and_loads_again_without_growth(long_winded):
-    with Server(long_winded, NATIVE, "--drain-timeout=1", "--", "--model-control-mode=explicit") as server:
+def test_an_unload_drains_too_and_loads_again_without_growth(long_winded, scratch):
+    arguments = NATIVE, "--drain-timeout=1", "--", "--model-control-mode=explicit"
+    with Server(long_winded, *arguments, environment={"TMPDIR": str(scratch)}) as server:
         (triton,), (engine,), sizes = psutil.Process(server.process.pid).children(), server.children(ENGINE), []
         for _ in range(3):
             call, (stub,) = server.call(**ENDLESS), server.children("headrace_0_0")
@@ -113,11 +136,34 @@ def test_an_unload_drains_too_and_loads_again_without_growth(long_winded):
             server.control("unload", "headrace")
             assert "outlasted 1 s (drain_timeout)" in call.rest()[-1]["error"]
             eventually(lambda stub=stub: not is_alive(stub))
+            (folder,) = scratch.glob("headrace-serve-*")
+            shutil.rmtree(folder)  # as a cleaner of temporary files would
             server.control("load", "headrace")
             server.await_idle()
             sizes.append((len(server.children()), len(shared_memory(server)), engine.num_threads(), engine.num_fds()))
             sizes[-1] += (triton.num_threads(),)
         assert sizes[0] == sizes[-1]
+        shutil.rmtree(folder)
+        assert server.stop() == 0
+    assert "Traceback" not in server.log
+    assert not folder.exists()
+
+
+def test_a_link_that_breaks_without_a_goodbye_is_a_dead_model():
+    """This needs no zombie, which a newer Triton collects."""
+
+    async def loses_a_model(ending):
+        links = ModelLinks()
+        links.start()
+        source = f"import os, headrace_triton.launcher_link as l; link = l.connect_to_launcher(int, int); {ending}"
+        model = await asyncio.create_subprocess_exec(sys.executable, "-c", source, env=os.environ | links.environment)
+        assert await model.wait() == 0
+        await asyncio.sleep(0.1)
+        links.close()
+        return links.has_lost_a_model
+
+    assert not asyncio.run(loses_a_model("link.close()"))
+    assert asyncio.run(loses_a_model("os._exit(0)"))
 
 
 def test_the_triton_processes_hold_no_torch(gpt2):
@@ -187,7 +233,6 @@ def test_numpy_2_gets_one_message(tiny, tmp_path):
 
 
 def test_the_server_listens_on_loopback_only(gpt2):
-    sockets = [
-        one for process in gpt2.children() for one in process.net_connections() if one.status == psutil.CONN_LISTEN
-    ]
+    processes = [psutil.Process(gpt2.process.pid), *gpt2.children()]
+    sockets = [one for process in processes for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
     assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} == {"127.0.0.1"}

@@ -10,15 +10,25 @@ from typing import Self
 from headrace.errors import StartupError
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+PROXIED = ("http", "metrics")
+"""The services whose public ports belong to the proxy of `serve`."""
+
+_TRUE = ("true", "on", "1")
+
+
+def triton_options(arguments: Sequence[str], name: str) -> list[str]:
+    """Every value that tritonserver's arguments give an option."""
+    return [
+        argument.partition("=")[2] or following
+        for argument, following in zip(arguments, [*arguments[1:], ""], strict=False)
+        if argument == name or argument.startswith(f"{name}=")
+    ]
 
 
 def triton_option(arguments: Sequence[str], name: str) -> str | None:
     """The last value that tritonserver's arguments give an option."""
-    value = None
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if argument == name or argument.startswith(f"{name}="):
-            value = argument.partition("=")[2] or following
-    return value
+    values = triton_options(arguments, name)
+    return values[-1] if values else None
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Endpoints:
     address: str
     ports: Mapping[str, int]
     """Of the services that are switched on."""
+    shares_http_port: bool = False
 
     @classmethod
     def choose(cls, host: str, ports: Mapping[str, int], triton_arguments: Sequence[str]) -> Self:
@@ -38,35 +49,41 @@ class Endpoints:
         except (OSError, UnicodeError):
             raise StartupError(f"--host is {host!r}, which is no IPv4 address and resolves to none") from None
         allowed = {service: triton_option(triton_arguments, f"--allow-{service}") or "true" for service in ports}
-        return cls(
-            address, {name: port for name, port in ports.items() if allowed[name].lower() in ("true", "on", "1")}
-        )
+        served = {name: port for name, port in ports.items() if allowed[name].lower() in _TRUE}
+        shares_http_port = (triton_option(triton_arguments, "--reuse-http-port") or "").lower() in _TRUE
+        return cls(address, served, shares_http_port)
+
+    def listen(self, service: str) -> socket.socket:
+        port = self.ports[service]
+        try:
+            return socket.create_server((self.address, port), reuse_port=service == "http" and self.shares_http_port)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise StartupError(f"port {port} is taken; choose another with --{service}-port") from None
+            raise StartupError(f"cannot listen: {error.strerror}") from None
 
     def check_free(self) -> None:
-        """Triton would find out only after loading the model, and gRPC may even share a taken port."""
+        """The ports open only after the model has loaded, and gRPC may even share a taken port."""
         with contextlib.ExitStack() as listeners:
-            for service, port in self.ports.items():
-                try:
-                    listeners.enter_context(socket.create_server((self.address, port)))
-                except OSError as error:
-                    if error.errno == errno.EADDRINUSE:
-                        raise StartupError(f"port {port} is taken; choose another with --{service}-port") from None
-                    raise StartupError(f"cannot listen: {error.strerror}") from None
+            for service in self.ports:
+                listeners.enter_context(self.listen(service))
 
-    def arguments(self) -> list[str]:
+    def arguments(self, private_addresses: Mapping[str, str] | None = None) -> list[str]:
+        """Triton listens on a service's private address, if it has one, in place of the public one."""
+        private = private_addresses or {}
         settings = {f"{service}-port": port for service, port in self.ports.items()}
-        addresses = {f"{service}-address": self.address for service in self.ports}
+        addresses = {f"{service}-address": private.get(service, self.address) for service in self.ports}
         return [f"--{name}={value}" for name, value in (settings | addresses).items()]
 
     @property
     def reachable_at(self) -> str:
         return "127.0.0.1" if self.address == "0.0.0.0" else self.address
 
-    def are_listening(self) -> bool:
-        """Triton opens its ports once the models have loaded."""
+    def is_grpc_listening(self) -> bool:
+        """Triton opens its ports once the models have loaded. It is also true if gRPC is switched off."""
         try:
-            for port in self.ports.values():
-                socket.create_connection((self.reachable_at, port), timeout=1).close()
+            if "grpc" in self.ports:
+                socket.create_connection((self.reachable_at, self.ports["grpc"]), timeout=1).close()
         except OSError:
             return False
         return True

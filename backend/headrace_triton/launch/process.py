@@ -4,16 +4,17 @@ import contextlib
 import ctypes
 import logging
 import os
+import resource
 import signal
 import subprocess
 import time
 import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
 
 from headrace.errors import HeadraceError, StartupError
-from headrace_triton.launch.endpoints import Endpoints
 from headrace_triton.launch.output import ServerOutput
 
 logger = logging.getLogger(__name__)
@@ -21,14 +22,29 @@ logger = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.05
 _DEAD_MODEL_SECONDS = 2
+_HOUSEKEEPING_SECONDS = 0.5
 _EXIT_SECONDS = 3
 _ORPHAN_SECONDS = 20  # for the processes that Triton started to notice that it has gone
 _SECOND_SIGNAL_SECONDS = 0.5  # make and the terminal may both pass on one Ctrl-C
 _PR_SET_PDEATHSIG = 1
+_STACK_BYTES = 2**24
+_DEAD_MODEL = "a model's process has died, and Triton would go on reporting it as ready"
+
+
+def _make_room_on_stacks() -> None:
+    """Triton takes 16 bytes of a thread's stack for each 4 KiB of an HTTP body. Without a limit, a thread has 2 MiB."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft == resource.RLIM_INFINITY or soft < _STACK_BYTES:
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
 
 
 class ServerProcess:
-    def __init__(self, command: list[str], environment: dict[str, str], verbose: bool) -> None:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], verbose: bool, inherited: Sequence[int]
+    ) -> None:
+        """`inherited` has the descriptors that Triton keeps."""
+        _make_room_on_stacks()
         self._signals: list[float] = []
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
@@ -42,6 +58,7 @@ class ServerProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            pass_fds=inherited,
             # If this process is killed, the server still shuts down in order, though nobody reads its output.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             restore_signals=False,
@@ -57,31 +74,44 @@ class ServerProcess:
         # Leaves it a zombie, so that its id still names its process group and no other.
         return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
-    def await_ready(self, endpoints: Endpoints) -> bool:
+    def await_ready(self, is_listening: Callable[[], bool]) -> bool:
         while self._carries_on():
-            if endpoints.are_listening():
+            if is_listening():
                 self._output.serving = True
                 break
         return self._output.serving
 
-    def await_stop(self, patience: float) -> None:
+    def await_signal(self, has_lost_a_model: Callable[[], bool], keep_house: Callable[[], None]) -> bool:
+        """Returns False if Triton ends first, and raises if a model's process does."""
         dead: set[int] = set()
         checked_at = time.monotonic()
+        kept_at = checked_at
         while self._carries_on():
-            if time.monotonic() - checked_at > _DEAD_MODEL_SECONDS:
-                earlier, dead, checked_at = dead, self._uncollected_children(), time.monotonic()
+            # When Triton itself ends, its models go a moment earlier or later.
+            if has_lost_a_model() and self._carries_on():
+                raise HeadraceError(_DEAD_MODEL)
+            now = time.monotonic()
+            if now - kept_at > _HOUSEKEEPING_SECONDS:
+                kept_at = now
+                keep_house()
+            if now - checked_at > _DEAD_MODEL_SECONDS:
+                checked_at = now
+                earlier = dead
+                dead = self._uncollected_children()
                 if earlier & dead:
-                    raise HeadraceError("a model's process has died, and Triton would go on reporting it as ready")
-        if self._signals:
-            logger.info("stopping once open requests and gRPC streams have ended; press Ctrl-C again to stop at once")
-            os.kill(self._process.pid, signal.SIGTERM)
-            # Past its own timeout, Triton may still wait for a client to close an idle gRPC stream.
-            deadline = time.monotonic() + patience + _EXIT_SECONDS
-            while self._is_running() and time.monotonic() < deadline and not self._is_hurried():
-                time.sleep(_POLL_SECONDS)
+                    raise HeadraceError(_DEAD_MODEL)
+        return bool(self._signals)
+
+    def stop(self, patience: float) -> None:
+        logger.info("stopping once open requests and gRPC streams have ended; press Ctrl-C again to stop at once")
+        os.kill(self._process.pid, signal.SIGTERM)
+        # Past its own timeout, Triton may still wait for a client to close an idle gRPC stream.
+        deadline = time.monotonic() + patience + _EXIT_SECONDS
+        while self._is_running() and time.monotonic() < deadline and not self._is_hurried():
+            time.sleep(_POLL_SECONDS)
 
     def _uncollected_children(self) -> set[int]:
-        """Triton collects a model's process at once when it unloads the model, and never when it crashes."""
+        """Finds dead models that are not Headrace's, and so have no link. Triton collects only those it unloads."""
         dead = set()
         with contextlib.suppress(psutil.Error):
             dead = {

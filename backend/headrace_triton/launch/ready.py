@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headrace.models.files import has_chat_template, has_tokenizer, read_json
 from headrace.models.support import only_encodes
+from headrace_triton.api_keys import KEY_VARIABLE
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.launch.endpoints import Endpoints
 from headrace_triton.repository import Offer
@@ -15,14 +16,17 @@ _LABELS = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
 _TEXT = {"text_input": "Once upon a time"}
 
 
-def ready_message(subject: str, models: Iterable[str], endpoints: Endpoints, sample: tuple[str, str] | None) -> str:
+def ready_message(
+    subject: str, models: Iterable[str], endpoints: Endpoints, sample: tuple[str, str] | None, needs_key: bool
+) -> str:
     where = ", ".join(f"{_LABELS[service]} {endpoints.address}:{port}" for service, port in endpoints.ports.items())
     message = f"Headrace is ready: {subject} ({where})\n  models: {', '.join(sorted(models))}"
     if sample is None or "http" not in endpoints.ports:
         return message
     route, body = sample
     url = f"{endpoints.reachable_at}:{endpoints.ports['http']}/v2/models/{route}"
-    return f"{message}\n\n  curl -N {url} -d {shlex.quote(body)}\n"
+    header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if needs_key else ""
+    return f"{message}\n\n  curl -N {url}{header} -d {shlex.quote(body)}\n"
 
 
 def sample_request(resolved: Deployment, offer: Offer) -> tuple[str, str] | None:

@@ -1,0 +1,49 @@
+"""The arguments that make Triton pass headers to the models, and keep tenants out of its administration."""
+
+import secrets
+from collections.abc import Sequence
+
+from headrace.cluster.trust import is_loopback
+from headrace.errors import StartupError
+from headrace_triton.api_keys import AUTHORIZATION, KEY_VARIABLE
+from headrace_triton.launch.endpoints import triton_option, triton_options
+from headrace_triton.launcher_link import CLIENT_PARAMETER
+
+_ADMINISTRATION = ("shared-memory", "trace", "logging", "model-repository")
+_RESTRICTING_FLAGS = {"http": "--http-restricted-api", "grpc": "--grpc-restricted-protocol"}
+# A header's name cannot have spaces, so it does no harm that the process list shows the value.
+_IMPOSSIBLE_HEADER = "closed while the server has API keys"
+
+
+def check_anonymous(addresses: Sequence[str]) -> None:
+    """It applies to a server without keys."""
+    exposed = [address for address in addresses if not is_loopback(address)]
+    if exposed:
+        raise StartupError(
+            f"anyone who can reach {exposed[0]} could use this server; give it keys with --api-key, --api-key-file or "
+            f"{KEY_VARIABLE}, or add --allow-anonymous"
+        )
+
+
+def forwarding_arguments(service: str, given: Sequence[str], has_keys: bool, traces: bool) -> list[str]:
+    """They must follow the operator's arguments, whose pattern they include."""
+    names = [CLIENT_PARAMETER] if service == "http" else []
+    if has_keys:
+        names.append(AUTHORIZATION)
+    if traces:
+        names += ["traceparent", "tracestate"]
+    if not names:
+        return []
+    flag = f"--{service}-header-forward-pattern"
+    pattern = f"(?i:^({'|'.join(names)})$)"
+    if operators := triton_option(given, flag):
+        pattern += f"|(?:{operators})"
+    return [f"{flag}={pattern}"]
+
+
+def restricting_arguments(service: str, given: Sequence[str]) -> list[str]:
+    """They close each administrative API that the operator has not put behind a header of his own."""
+    flag = _RESTRICTING_FLAGS[service]
+    restricted = {api for value in triton_options(given, flag) for api in value.partition(":")[0].split(",")}
+    closed = [api for api in _ADMINISTRATION if api not in restricted]
+    return [f"{flag}={','.join(closed)}:{_IMPOSSIBLE_HEADER}={secrets.token_hex(16)}"] if closed else []

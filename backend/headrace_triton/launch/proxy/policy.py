@@ -1,0 +1,148 @@
+"""Decides which requests reach Triton, and in what form."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from headrace_triton.api_keys import AUTHORIZATION, ApiKeys, AuthenticationError
+from headrace_triton.launch.proxy.bodies import SMALL_BODY_BYTES, BodyLimit
+from headrace_triton.launch.proxy.contents import check_inference, check_tensors
+from headrace_triton.launch.proxy.errors import HttpError, bad_request
+from headrace_triton.launch.proxy.heads import Head
+from headrace_triton.launch.proxy.outline import Outline
+from headrace_triton.launcher_link import CLIENT_PARAMETER
+
+MAX_BODY_BYTES = 2**31 - 2**16
+"""Triton keeps a body's length in 32 bits, and the proxy may add to a body."""
+
+_MIN_BODY_MEMORY = 2**30
+_INFERENCE = re.compile(rb"/v2/models/([^/]+)(?:/versions/[0-9]+)?/(infer|generate|generate_stream)")
+_LOAD = re.compile(rb"/v2/repository/models/[^/]+/load")
+_PLAIN_PATH = re.compile(rb"(?:/[\w.~%:@+=,!$&'()*\x80-\xff-]+)+/?")
+# Triton aborts on a weight that no double can hold.
+_PLAIN_ACCEPT_ENCODING = re.compile(rb"(?:[\w*, -]|; ?q=[01](?:\.\d{0,3})?(?= *(?:,|$)))*+")
+_JSON_LENGTH = b"inference-header-content-length"
+_NOT_FORWARDED = frozenset(
+    b"connection content-encoding content-length content-type expect http2-settings keep-alive te trailer "
+    b"transfer-encoding upgrade".split()
+) | {_JSON_LENGTH, CLIENT_PARAMETER.encode()}
+_SMALL = BodyLimit(SMALL_BODY_BYTES, "on this route")
+_LARGEST = BodyLimit(MAX_BODY_BYTES, "over HTTP")
+
+
+@dataclass(frozen=True, slots=True)
+class Forwarded:
+    """A request as Triton gets it."""
+
+    pieces: list[bytes | memoryview]
+    token: str | None
+    """An inference request has one, by which the models know its client."""
+
+
+class Policy:
+    def __init__(
+        self,
+        keys: ApiKeys,
+        max_request_bytes: int,
+        control_models: Collection[str],
+        before_repository_request: Callable[[], None],
+    ) -> None:
+        self._keys = keys
+        self._control_models = {name.encode() for name in control_models}
+        self._before_repository_request = before_repository_request
+        # A float of 4 bytes can take 26 in JSON. The model makes the exact check.
+        slack = min(7 * max_request_bytes, 2**27) + 2**16
+        self._inference_limit = BodyLimit(
+            min(max_request_bytes + slack, MAX_BODY_BYTES),
+            f"over HTTP, which is the {max_request_bytes} of max_request_bytes with room for JSON's spelling",
+        )
+        self.body_memory = max(2 * self._inference_limit.size, MAX_BODY_BYTES if control_models else _MIN_BODY_MEMORY)
+
+    def admit(self, head: Head) -> BodyLimit:
+        """Refuses what it can before the body is read."""
+        if head.method not in (b"GET", b"POST"):
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
+        # Triton must not be able to read another route into a path than this class does.
+        if not _PLAIN_PATH.fullmatch(head.path):
+            raise HttpError(HTTPStatus.NOT_FOUND, "Not Found")
+        if inference := _INFERENCE.fullmatch(head.path):
+            self._authenticate(head)
+            return _LARGEST if inference[1] in self._control_models else self._inference_limit
+        if _LOAD.fullmatch(head.path) and int(head.get(b"content-length") or 0) > _SMALL.size:
+            self._authenticate(head)
+            return _LARGEST  # the body holds a model's files
+        return _SMALL
+
+    async def rewrite(self, head: Head, content: bytearray) -> Forwarded:
+        """Refuses a body that would harm Triton, and adds the client's token and key to an inference request."""
+        inference = _INFERENCE.fullmatch(head.path)
+        is_infer = inference is not None and inference[2] == b"infer"
+        body = memoryview(content)
+        json_length = _json_length(head, len(body)) if is_infer else len(body)
+        outline = Outline(body[:json_length])
+        await outline.scan()
+        headers = [header for header in head.headers if _is_forwarded(*header)]
+        if inference is None:
+            if head.path.startswith(b"/v2/repository/"):
+                self._before_repository_request()
+            return Forwarded(_request(head, headers, [body]), None)
+        token = secrets.token_hex(12)
+        parameters = {CLIENT_PARAMETER: token}
+        if self._keys:
+            parameters[AUTHORIZATION] = _authorization(head) or ""
+        check_inference(outline, reserved=parameters)
+        if not is_infer:
+            return Forwarded(_request(head, headers, _with_members(outline, parameters)), token)
+        check_tensors(outline)
+        # On this route Triton makes parameters of headers, and `Authorization` is among them already.
+        headers += [(CLIENT_PARAMETER.encode(), token.encode()), (_JSON_LENGTH, b"%d" % json_length)]
+        return Forwarded(_request(head, headers, [body]), token)
+
+    def _authenticate(self, head: Head) -> None:
+        try:
+            self._keys.tenant_of(_authorization(head))
+        except AuthenticationError as error:
+            raise HttpError(HTTPStatus.UNAUTHORIZED, str(error)) from None
+
+
+def _authorization(head: Head) -> str | None:
+    value = head.get(AUTHORIZATION.encode())
+    return None if value is None else value.decode("latin-1")
+
+
+def _is_forwarded(name: bytes, value: bytes) -> bool:
+    if name.lower() == b"accept-encoding":
+        return _PLAIN_ACCEPT_ENCODING.fullmatch(value) is not None
+    return bool(value) and name.lower() not in _NOT_FORWARDED
+
+
+def _json_length(head: Head, body_length: int) -> int:
+    """Under the binary tensor extension, a header says where the JSON ends."""
+    value = head.get(_JSON_LENGTH)
+    if value is None:
+        return body_length
+    if not re.fullmatch(rb"\d{1,10}", value) or int(value) > body_length:
+        raise bad_request(f"Inference-Header-Content-Length must be a number from 0 to the body's {body_length} bytes")
+    return int(value)
+
+
+def _with_members(outline: Outline, members: dict[str, str]) -> list[bytes | memoryview]:
+    """They go last, so that the offsets in Triton's messages about wrong JSON stay true."""
+    end = outline.closing_offset
+    if end is None or outline.text[end] != ord("}"):
+        return [outline.text]
+    added = json.dumps(members).encode()[1:-1]
+    separator = b"," if outline.members else b""
+    return [outline.text[:end], separator + added, outline.text[end:]]
+
+
+def _request(
+    head: Head, headers: list[tuple[bytes, bytes]], body: list[bytes | memoryview]
+) -> list[bytes | memoryview]:
+    """It has no content type. Triton reads none, but its HTTP library overflows the stack on a large form."""
+    lines = [b"%s %s HTTP/1.1" % (head.method, head.path), b"Content-Length: %d" % sum(map(len, body))]
+    lines += [b"%s: %s" % header for header in headers]
+    return [b"\r\n".join(lines) + b"\r\n\r\n", *body]
