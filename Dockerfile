@@ -16,5 +16,6 @@ COPY model_repository /models
 EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --start-period=15m \
     CMD ["python3", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/v2/health/ready')"]
+# It starts only with API keys (HEADRACE_API_KEY or --api-key-file), or with --allow-anonymous.
 ENTRYPOINT ["headrace", "serve", "--host=0.0.0.0"]
 CMD ["HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -1,5 +1,5 @@
-# docker compose --profile cpu up, or gpu, or openai. Add --profile monitoring for dashboards.
-# MODEL picks another model.
+# HEADRACE_API_KEY=KEY docker compose --profile cpu up, or gpu. Add --profile monitoring for dashboards.
+# MODEL picks another model. The profile openai takes no key, so keep its port on loopback.
 name: headrace
 
 x-server: &server
@@ -10,6 +10,7 @@ x-server: &server
     - 127.0.0.1:8002:8002
   environment:
     - HF_TOKEN
+    - HEADRACE_API_KEY # other containers can reach the server, so it does not start without a key
   volumes:
     - cache:/root/.cache # checkpoints and compiled kernels
   shm_size: 1gb # every tensor passes through shared memory, and Docker's default is 64 MB

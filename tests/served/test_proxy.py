@@ -17,6 +17,7 @@ GENERATE = "/v2/models/headrace/generate"
 INFER = "/v2/models/headrace_unary/infer"
 SHORT = json.dumps({"input_ids": [5], "max_tokens": 3, "ignore_eos": True}).encode()
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+CLASSIFIED = {"name": "text_output", "parameters": {"classification": 1}}
 DEEP = b"[" * 1_000_000
 
 
@@ -90,7 +91,7 @@ HARMFUL = [
     (INFER, b"not gzip", {"Content-Encoding": "gzip"}, 400, "cannot be decompressed"),
     (GENERATE, json.dumps(dict.fromkeys(range(100_000), 0)), {}, 400, "more keys than the limit of 1024"),
     (GENERATE, b'{"seed": 1, "s\\u0065ed": 2}', {}, 400, "the key 'seed' twice"),
-    (GENERATE, b'{"input_ids": [' + b"5," * 6_000_000 + b"5]}", {}, 400, "more values than the limit"),
+    (GENERATE, b'{"input_ids": [' + b"5," * 3_000_000 + b"5]}", {}, 400, "more values than the limit"),
     (GENERATE, b'{"input_ids": [5], "id": "\\udc00"}', {}, 400, "the request id is not valid UTF-8"),
     (GENERATE, b'{"input_ids": [5], "headrace_client": "a"}', {}, 400, "the server sets it"),
     (GENERATE, b'{"input_ids": [5],}', {}, 500, "failed to parse the request JSON"),
@@ -98,7 +99,9 @@ HARMFUL = [
     (INFER, infer_body([2**62]), {}, 400, "the limit is 2147483647 elements"),
     (INFER, infer_body([2**30]), {}, 400, "its data has fewer elements"),
     (INFER, infer_body([-1]), {}, 400, "a list of up to 32 integers from 0"),
-    (INFER, infer_body(), {"Inference-Header-Content-Length": "9999"}, 400, "must be a number from 0 to"),
+    (INFER, infer_body(), {"Inference-Header-Content-Length": "9999"}, 400, "is 9999, but the body has"),
+    (INFER, b"{}", {"Inference-Header-Content-Length": 2**27}, 413, "the limit is 67108864 for JSON"),
+    (INFER, infer_body(outputs=[CLASSIFIED]), {}, 400, "classification is not supported"),
     (GENERATE + "?" + "a" * 50_000, SHORT, {}, 431, "longer than the limit of 8000 bytes"),
     (GENERATE, SHORT, {"Cookie": "a" * 1_000_000}, 431, "longer than the limit of 8000 bytes"),
     (GENERATE, SHORT, {f"Header-{index}": "a" for index in range(200)}, 431, "more headers than the limit of 128"),

@@ -39,6 +39,7 @@ class _Plan:
     max_request_bytes: int
     drain_timeout: float
     control_models: Collection[str]
+    textless_models: Collection[str] = ()
     traces: bool = False
     arguments: Sequence[str] = ()
     configs: dict[str, str] = field(default_factory=dict)
@@ -91,6 +92,7 @@ class Launcher:
             max_request_bytes=int(_largest_setting(texts.values(), "max_request_bytes")),
             drain_timeout=_largest_setting(texts.values(), "drain_timeout"),
             control_models=[name for name, text in texts.items() if _parameter(text, "dialect") == "control"],
+            textless_models=[name for name, text in texts.items() if _has_no_text(text)],
             repository=models,
         )
         self._run(plan)
@@ -128,7 +130,9 @@ class Launcher:
             scratch.fill()
             upstreams = {name: Upstream(scratch.descriptor, name) for name in PROXIED if name in self.endpoints.ports}
             links = ModelLinks()
-            policy = Policy(self.keys, plan.max_request_bytes, plan.control_models, scratch.repair)
+            policy = Policy(
+                self.keys, plan.max_request_bytes, plan.control_models, plan.textless_models, scratch.repair
+            )
             proxy = Proxy(upstreams, policy, links)
             command = self._command(plan, scratch.path, upstreams)
             environment = os.environ | self.installation.environment() | self.keys.environment() | links.environment
@@ -156,6 +160,11 @@ def _parameter(config_text: str, name: str) -> str | None:
     pattern = rf"""key\s*:\s*["']{name}["'][\s,;]*value\s*:?\s*{{\s*string_value\s*:\s*["']([^"']*)"""
     match = re.search(pattern, config_text)
     return match[1] if match else None
+
+
+def _has_no_text(config_text: str) -> bool:
+    """A config that leaves its outputs out may get some of text when the model loads."""
+    return bool(re.search(r"^\s*output\b", config_text, re.MULTILINE)) and "TYPE_STRING" not in config_text
 
 
 def _largest_setting(config_texts: Collection[str], name: str) -> float:

@@ -28,11 +28,14 @@ def check_inference(outline: Outline, reserved: Collection[str]) -> None:
                 raise bad_request("the request id is not valid UTF-8")
 
 
-def check_tensors(outline: Outline) -> None:
+def check_tensors(outline: Outline, can_classify: bool) -> None:
     """It applies to the body of `/infer`."""
     for member in outline.members.values():
         if member.depth == _TENSOR_DEPTH and member.key == "shape":
             _check_shape(outline, member)
+        # Triton divides by zero when it classifies an output of text.
+        if member.depth == _TENSOR_DEPTH + 1 and member.key == "classification" and not can_classify:
+            raise bad_request("classification is not supported for a model that may have outputs of text")
 
 
 def _check_shape(outline: Outline, member: Member) -> None:

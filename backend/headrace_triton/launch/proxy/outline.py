@@ -16,7 +16,7 @@ from headrace_triton.launch.proxy.errors import bad_request
 MAX_DEPTH = 64
 MAX_KEYS = 1024
 MAX_KEY_BYTES = 1024
-MAX_VALUES = 5_000_000
+MAX_VALUES = 2**21
 
 _SLICE_BYTES = 2**16
 _IS_MARK = bytes(code in b'"[]{}:' for code in range(256))

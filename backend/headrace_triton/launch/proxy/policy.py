@@ -13,10 +13,13 @@ from headrace_triton.launch.proxy.contents import check_inference, check_tensors
 from headrace_triton.launch.proxy.errors import HttpError, bad_request
 from headrace_triton.launch.proxy.heads import Head
 from headrace_triton.launch.proxy.outline import Outline
+from headrace_triton.launch.proxy.pacing import Pacer
 from headrace_triton.launcher_link import CLIENT_PARAMETER
 
 MAX_BODY_BYTES = 2**31 - 2**16
 """Triton keeps a body's length in 32 bits, and the proxy may add to a body."""
+MAX_JSON_BYTES = 2**26
+"""Other clients' streams stand still while Triton parses, for about 0.3 s at this size."""
 
 _MIN_BODY_MEMORY = 2**30
 _INFERENCE = re.compile(rb"/v2/models/([^/]+)(?:/versions/[0-9]+)?/(infer|generate|generate_stream)")
@@ -48,8 +51,12 @@ class Policy:
         keys: ApiKeys,
         max_request_bytes: int,
         control_models: Collection[str],
+        textless_models: Collection[str],
         before_repository_request: Callable[[], None],
     ) -> None:
+        """`textless_models` are known to have no output of text."""
+        self._pacer = Pacer()
+        self._textless_models = {name.encode() for name in textless_models}
         self._keys = keys
         self._control_models = {name.encode() for name in control_models}
         self._before_repository_request = before_repository_request
@@ -59,6 +66,11 @@ class Policy:
             min(max_request_bytes + slack, MAX_BODY_BYTES),
             f"over HTTP, which is the {max_request_bytes} of max_request_bytes with room for JSON's spelling",
         )
+        self._json_limit = self._inference_limit
+        if self._inference_limit.size > MAX_JSON_BYTES:
+            self._json_limit = BodyLimit(
+                MAX_JSON_BYTES, f"for JSON; gRPC and binary tensors may have {max_request_bytes} (max_request_bytes)"
+            )
         self.body_memory = max(2 * self._inference_limit.size, MAX_BODY_BYTES if control_models else _MIN_BODY_MEMORY)
 
     def admit(self, head: Head) -> BodyLimit:
@@ -70,7 +82,13 @@ class Policy:
             raise HttpError(HTTPStatus.NOT_FOUND, "Not Found")
         if inference := _INFERENCE.fullmatch(head.path):
             self._authenticate(head)
-            return _LARGEST if inference[1] in self._control_models else self._inference_limit
+            if inference[1] in self._control_models:
+                return _LARGEST
+            json_length = _declared_json_length(head) if inference[2] == b"infer" else None
+            if json_length is None:
+                return self._json_limit
+            self._json_limit.check(json_length)
+            return self._inference_limit
         if _LOAD.fullmatch(head.path) and int(head.get(b"content-length") or 0) > _SMALL.size:
             self._authenticate(head)
             return _LARGEST  # the body holds a model's files
@@ -94,9 +112,11 @@ class Policy:
         if self._keys:
             parameters[AUTHORIZATION] = _authorization(head) or ""
         check_inference(outline, reserved=parameters)
+        if is_infer:
+            check_tensors(outline, can_classify=inference[1] in self._textless_models)
+        await self._pacer.wait_for_turn(outline)
         if not is_infer:
             return Forwarded(_request(head, headers, _with_members(outline, parameters)), token)
-        check_tensors(outline)
         # On this route Triton makes parameters of headers, and `Authorization` is among them already.
         headers += [(CLIENT_PARAMETER.encode(), token.encode()), (_JSON_LENGTH, b"%d" % json_length)]
         return Forwarded(_request(head, headers, [body]), token)
@@ -119,14 +139,23 @@ def _is_forwarded(name: bytes, value: bytes) -> bool:
     return bool(value) and name.lower() not in _NOT_FORWARDED
 
 
-def _json_length(head: Head, body_length: int) -> int:
+def _declared_json_length(head: Head) -> int | None:
     """Under the binary tensor extension, a header says where the JSON ends."""
     value = head.get(_JSON_LENGTH)
     if value is None:
-        return body_length
-    if not re.fullmatch(rb"\d{1,10}", value) or int(value) > body_length:
-        raise bad_request(f"Inference-Header-Content-Length must be a number from 0 to the body's {body_length} bytes")
+        return None
+    if not re.fullmatch(rb"\d{1,19}", value):
+        raise bad_request("Inference-Header-Content-Length must be a number of bytes")
     return int(value)
+
+
+def _json_length(head: Head, body_length: int) -> int:
+    declared = _declared_json_length(head)
+    if declared is None:
+        return body_length
+    if declared > body_length:
+        raise bad_request(f"Inference-Header-Content-Length is {declared}, but the body has {body_length} bytes")
+    return declared
 
 
 def _with_members(outline: Outline, members: dict[str, str]) -> list[bytes | memoryview]:
