@@ -159,12 +159,11 @@ def test_a_call_as_openai_dumps_it_gives_the_prompt_of_an_object(server, tokeniz
         {"continue_final_message": True},
         {"add_generation_prompt": False, "tokenize": True, "padding": False},
         {"truncation": True, "max_length": 9},
-        {"sanitize_control_tokens": True},
     ],
     ids=lambda arguments: next(iter(arguments)),
 )
 def test_the_arguments_of_apply_chat_template_apply(server, tokenizer, arguments):
-    messages = [{"role": "user", "content": "<|im_start|>Hi"}, {"role": "assistant", "content": "High water is "}]
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "High water is "}]
     wanted = reference_prompt(tokenizer, "qwen3", messages, **arguments)
     assert served_prompt(server, "qwen3", messages, arguments) == wanted
     assert wanted != reference_prompt(tokenizer, "qwen3", messages)

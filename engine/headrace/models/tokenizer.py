@@ -59,7 +59,6 @@ def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[Tok
         processor_templates,
         response_template=_response_template(tokenizer),
         split_special_tokens=bool(tokenizer.split_special_tokens),
-        sanitize_control_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
         chat_control_tokens=getattr(tokenizer, "chat_control_tokens", None),
         truncation_side=tokenizer.truncation_side,
         gives_token_types="token_type_ids" in tokenizer.model_input_names,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jinja2 import TemplateSyntaxError
 from headrace.errors import RequestError, first_line
 from headrace.kinds import show
 from headrace.text.messages import Message, is_image_part, is_text_part, normalize_message, repairs
+from headrace.text.metering import Meter, RenderLimitError, render_metered
 
 _PROBE = "PROBE7291"
 _PRINTED_PART = re.compile(rf"""text\\?['"]: ?\\?['"]{_PROBE}""")
@@ -45,29 +47,26 @@ class ChatTemplate:
 
     def render_normalized(self, messages: list[Message], variables: Mapping[str, Any], given: Sequence[Any]) -> str:
         """`given` has each of the messages as the client sent it."""
-        try:
-            return self._render(list(map(self._fitted, messages)), variables)
-        except TemplateSyntaxError as error:
-            raise RequestError(f"the model's chat template is not valid Jinja: {first_line(error)}") from None
-        except Exception as error:  # A template is a program, and the client chose its input.
-            cause = first_line(error)
-        for repaired in repairs(messages, given):
-            if repaired != messages:
-                with contextlib.suppress(Exception):
-                    return self._render(list(map(self._fitted, repaired)), variables)
+        meter = Meter()
+        cause = None
+        for attempt in itertools.chain([messages], (one for one in repairs(messages, given) if one != messages)):
+            try:
+                return self._render(list(map(self._fitted, attempt)), variables, meter)
+            except RenderLimitError:
+                raise
+            except TemplateSyntaxError as error:
+                raise RequestError(f"the model's chat template is not valid Jinja: {first_line(error)}") from None
+            except Exception as error:  # A template is a program, and the client chose its input.
+                cause = cause or first_line(error)
         raise RequestError(f"the chat template refused the messages: {cause}")
 
-    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        # The import takes a second, so models that never see a chat do without it.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
+    def _render(self, messages: list[Message], variables: Mapping[str, Any], meter: Meter) -> str:
         arguments: dict[str, Any] = {
             **self._special_tokens,
             "add_generation_prompt": not variables.get("continue_final_message"),
             **variables,
         }
-        rendered = render_jinja_template([messages], chat_template=self.source, **arguments)
-        return rendered[0][0]  # The first element has a text for each conversation.
+        return render_metered(self.source, messages, arguments, meter)
 
     def _fitted(self, message: Message) -> Message:
         """Gives a message the role and the form of content with which the template shows its text."""
@@ -95,6 +94,6 @@ class ChatTemplate:
         messages = [*map(self._fitted, before), probe, *map(self._fitted, after)]
         for attempt in repairs(messages, messages):
             with contextlib.suppress(Exception):
-                text = self._render(attempt, {})
+                text = self._render(attempt, {}, Meter())
                 return _PROBE in text and not _PRINTED_PART.search(text)
         return False

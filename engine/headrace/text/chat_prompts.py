@@ -1,25 +1,30 @@
 """Does what transformers' `apply_chat_template` does around a template: chooses it, and applies the arguments."""
 
 import functools
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from headrace.errors import RequestError, first_line
+from headrace.errors import RequestError
 from headrace.kinds import is_integer, show
 from headrace.request import SamplingConfig
 from headrace.text.chat import ChatTemplate
+from headrace.text.chat_encoding import Chat, client_variables, encode_chat
+from headrace.text.chat_limits import check_chat_size
+from headrace.text.control_tokens import ControlTokens
 from headrace.text.conventions import Conventions
+from headrace.text.escaping import Escaper, Spellings, reply_markers
+from headrace.text.messages import Message, is_image_part
 from headrace.text.response_template import ResponseTemplate
 from headrace.text.tokenizer_info import TokenizerInfo
+from headrace.text.tokenizing import TokenLimit
 from headrace.text.tools import ToolUse, resolve_tools, show_tools
 
 NO_CHAT_TEMPLATE = "messages needs a chat template, and this model has none; set the chat_template option"
 
-_ARGUMENTS_APPLIED_HERE = {"chat_template", "sanitize_control_tokens", "truncation", "max_length"}
+_ARGUMENTS_APPLIED_HERE = {"chat_template", "truncation", "max_length"}
 _ARGUMENTS_WITHOUT_EFFECT = {"tokenize", "return_dict", "return_tensors"}
 # These arguments are accepted only with the values that leave a single prompt as it is.
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
@@ -31,7 +36,10 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 class ChatPrompts:
-    def __init__(self, info: TokenizerInfo, tokenizer: Tokenizer, has_vision: bool) -> None:
+    def __init__(self, info: TokenizerInfo, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+        """`image_token_id` is None for a model without a vision tower."""
+        has_vision = image_token_id is not None
+        self._placeholder = None if image_token_id is None else tokenizer.id_to_token(image_token_id)
         self._info = info
         self._tokenizer = tokenizer
         self._has_vision = has_vision
@@ -43,6 +51,12 @@ class ChatPrompts:
             for name, source in sources.items()
         }
         self.response_template = ResponseTemplate(info.response_template) if info.response_template else None
+        self._spellings = functools.cache(self._spellings_under)
+        self._reply_markers = functools.cache(self._reply_markers_of)
+
+    @functools.cached_property
+    def controls(self) -> ControlTokens:
+        return ControlTokens(self._info, self._tokenizer)
 
     def conventions(self, config: SamplingConfig) -> Conventions:
         """Returns the conventions of the template that transformers would choose for this request."""
@@ -64,22 +78,38 @@ class ChatPrompts:
         has_own_parser = self.response_template is not None and self.response_template.reads_calls
         return resolve_tools(config, self.conventions(config), has_own_parser)
 
-    def render(self, given: Sequence[Any], config: SamplingConfig, continues: bool = False) -> str:
-        """If the messages continue a session, the text begins where the assistant's last words ended."""
+    def encode(
+        self, given: Sequence[Any], config: SamplingConfig, limit: TokenLimit, name: str, continues: bool
+    ) -> list[int]:
+        """If the messages continue a session, the ids begin where the assistant's last words ended."""
         conventions = self.conventions(config)
-        template = conventions.template
-        variables = _variables(config)
-        messages = template.normalize(given)
+        check_chat_size(given, config, limit.max_tokens)
+        variables = client_variables(_variables(config), self._info.special_tokens)
+        chat = Chat(conventions.template.normalize(given), given, variables)
+        max_length = self._max_length(config)
+        side = self._info.truncation_side
+        if max_length is not None and max_length <= limit.max_tokens:
+            limit = TokenLimit(limit.max_tokens, truncation_side=side)
+        render = functools.partial(self._render, config=config, use=self.tool_use(config), continues=continues)
+        token_ids, text = encode_chat(chat, render, self.controls, self._escaper(chat.messages, config), limit, name)
+        asked = config.add_special_tokens
+        if not continues and (self._adds_special_tokens(text) if asked is None else asked):
+            token_ids = self.controls.with_special_tokens(token_ids)
+        if max_length is None:
+            return token_ids
+        return token_ids[-max_length:] if side == "left" else token_ids[:max_length]
+
+    def _render(self, chat: Chat, config: SamplingConfig, use: ToolUse | None, continues: bool) -> str:
+        conventions = self.conventions(config)
+        messages = chat.messages
         marker = secrets.token_hex()
         if continues:
             messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker}, *messages]
-        if use := self.tool_use(config):
-            messages = show_tools(messages, config, use, conventions)
+        if use:
+            messages = show_tools(messages, chat.variables["tools"], config, use, conventions)
         # Messages are only ever added at the start.
-        given = [*messages[: len(messages) - len(given)], *given]
-        if self.sanitizes(config):
-            messages, variables, given = self._mark_control_tokens([messages, variables, given], template.source)
-        text = template.render_normalized(messages, variables, given)
+        given = [*messages[: len(messages) - len(chat.given)], *chat.given]
+        text = conventions.template.render_normalized(messages, chat.variables, given)
         if not continues:
             return text
         _, found, text = text.partition(marker)
@@ -87,53 +117,39 @@ class ChatPrompts:
             raise RequestError("messages cannot continue a session, since the chat template leaves out earlier answers")
         return text
 
-    def adds_special_tokens(self, text: str) -> bool:
+    def _escaper(self, messages: list[Message], config: SamplingConfig) -> Escaper:
+        """The image placeholder is a control token only in a request that has images without a part for them."""
+        conventions = self.conventions(config)
+        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        num_image_parts = sum(is_image_part(part) for content in contents for part in content)
+        placeholder = self._placeholder if len(config.images) > num_image_parts else None
+        in_replies: set[str] = set()
+        if any(message["role"] == "assistant" for message in messages):
+            in_replies = self._reply_markers(conventions)
+        return Escaper(self._spellings(conventions), in_replies, placeholder)
+
+    def _spellings_under(self, conventions: Conventions) -> Spellings:
+        return Spellings(self.controls.ids, conventions.template.source)
+
+    def _reply_markers_of(self, conventions: Conventions) -> set[str]:
+        return reply_markers(self.controls.ids, conventions.reasoning_format)
+
+    def _adds_special_tokens(self, text: str) -> bool:
         """A processor lets the tokenizer add BOS unless the template has written it. A tokenizer alone never does."""
         bos_token = self._info.special_tokens.get("bos_token")
         return self._has_vision and not (bos_token and text.startswith(bos_token))
 
-    def truncate(self, token_ids: Sequence[int], config: SamplingConfig) -> Sequence[int]:
+    def _max_length(self, config: SamplingConfig) -> int | None:
+        """Returns the number of tokens to which the request truncates its prompt, if it does."""
         arguments = config.chat_template_kwargs or {}
         if arguments.get("truncation") in (None, False, "do_not_truncate"):
-            return token_ids
+            return None
         length = arguments.get("max_length")
-        length = self._info.model_max_length or len(token_ids) if length is None else length
+        if length is None:
+            return self._info.model_max_length
         if not is_integer(length) or length < 1:
             raise RequestError(f"max_length in chat_template_kwargs must be a positive integer, not {show(length)}")
-        return token_ids[-length:] if self._info.truncation_side == "left" else token_ids[:length]
-
-    def sanitizes(self, config: SamplingConfig) -> bool:
-        """Whether control tokens in the client's texts stay text. `encode_sanitized` must then encode the prompt."""
-        asked = (config.chat_template_kwargs or {}).get("sanitize_control_tokens")
-        return self._info.sanitize_control_tokens if asked is None else bool(asked)
-
-    def encode_sanitized(self, text: str, add_special_tokens: bool) -> list[int]:
-        from transformers.utils.chat_template_utils import encode_marked_chat
-
-        try:
-            token_ids = encode_marked_chat(self._wrapped_tokenizer, text)
-        except ValueError as error:
-            raise RequestError(f"sanitize_control_tokens failed: {first_line(error)}") from None
-        if not add_special_tokens:
-            return token_ids
-        # What the tokenizer puts around one word, it puts around any text.
-        sample = self._tokenizer.encode("a")
-        places = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return [*sample.ids[: places[0]], *token_ids, *sample.ids[places[-1] + 1 :]]
-
-    def _mark_control_tokens(self, values: list[Any], source: str) -> Any:
-        try:
-            from transformers.utils.chat_template_utils import mark_control_tokens
-        except ImportError:
-            raise RequestError("sanitize_control_tokens needs a newer version of transformers") from None
-        longest_first = sorted(self._wrapped_tokenizer._get_control_tokens(source), key=len, reverse=True)
-        return mark_control_tokens(values, re.compile("|".join(map(re.escape, longest_first)) or "(?!)"))
-
-    @functools.cached_property
-    def _wrapped_tokenizer(self) -> Any:
-        from transformers.tokenization_utils_tokenizers import TokenizersBackend
-
-        return TokenizersBackend(tokenizer_object=self._tokenizer, chat_control_tokens=self._info.chat_control_tokens)
+        return int(length)
 
 
 def _variables(config: SamplingConfig) -> dict[str, Any]:

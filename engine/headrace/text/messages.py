@@ -11,20 +11,20 @@ from headrace.kinds import parse_json, show
 
 Message = dict[str, Any]
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MISTRAL_ID_LENGTH = 9
 
 
 def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(_plain(prompt[0]), Mapping)
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(as_plain(prompt[0]), Mapping)
 
 
 def as_mappings(prompt: Any) -> Any:
     """Turns messages that are dataclasses or pydantic models into mappings. Other prompts stay as they are."""
-    return [_plain(message) for message in prompt] if is_chat(prompt) else prompt
+    return [as_plain(message) for message in prompt] if is_chat(prompt) else prompt
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.model_dump() if hasattr(value, "model_dump") else value
@@ -44,7 +44,7 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def normalize_message(name: str, given: Any, takes_images: bool) -> Message:
     """`name` is what an error calls the message."""
-    given = _plain(given)
+    given = as_plain(given)
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise RequestError(f"{name} must be an object with a role and content, not {show(given)}")
     message = _without_nulls(given)
@@ -66,7 +66,7 @@ def _normalize_content(name: str, message: Message, takes_images: bool) -> Any:
     content = message["content"]
     if isinstance(content, str):
         return content
-    parts = [_plain(part) for part in content] if isinstance(content, list | tuple) else None
+    parts = [as_plain(part) for part in content] if isinstance(content, list | tuple) else None
     if message["role"] in ("tool", "ipython") and not any(map(_is_media_or_text, parts or ())):
         return content  # A tool's result may be any JSON value.
     if parts is None:
@@ -92,15 +92,15 @@ def _normalize_part(name: str, part: Any, takes_images: bool) -> dict[str, Any]:
 
 def _normalize_calls(name: str, calls: Any) -> list[dict[str, Any]]:
     """The native dialect returns calls as JSON text, and OpenAI's older `function_call` is a single object."""
-    calls = parse_json(name, calls) if isinstance(calls, str) else _plain(calls)
+    calls = parse_json(name, calls) if isinstance(calls, str) else as_plain(calls)
     calls = [calls] if isinstance(calls, Mapping) else calls
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{name} must be a list of calls, not {show(calls)}")
-    return [_normalize_call(f"{name}[{index}]", _plain(call)) for index, call in enumerate(calls)]
+    return [_normalize_call(f"{name}[{index}]", as_plain(call)) for index, call in enumerate(calls)]
 
 
 def _normalize_call(name: str, given: Any) -> dict[str, Any]:
-    function = _plain(given.get("function", given)) if isinstance(given, Mapping) else None
+    function = as_plain(given.get("function", given)) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"{name} must be a call of a function with a name, not {show(given)}")
     arguments = function.get("arguments")
@@ -122,7 +122,7 @@ def repairs(messages: list[Message], given: Sequence[Any]) -> Iterator[list[Mess
     filled = [{"content": "", **message} for message in messages]
     yield filled
     if any("tool_calls" in message for message in messages):
-        yield [_with_text_arguments(message, _plain(own)) for message, own in zip(filled, given, strict=True)]
+        yield [_with_text_arguments(message, as_plain(own)) for message, own in zip(filled, given, strict=True)]
         yield _with_short_ids(filled)
         yield [_without_reasoning(message) if _has_text_and_calls(message) else message for message in filled]
 
@@ -134,8 +134,8 @@ def _with_text_arguments(message: Message, given: Mapping[str, Any]) -> Message:
     sent = given.get("tool_calls")
     calls = []
     for index, call in enumerate(message["tool_calls"]):
-        own = _plain(sent[index]) if isinstance(sent, list | tuple) and sent else {}
-        text = _plain(own.get("function", own)).get("arguments")
+        own = as_plain(sent[index]) if isinstance(sent, list | tuple) and sent else {}
+        text = as_plain(own.get("function", own)).get("arguments")
         if not isinstance(text, str):
             text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         calls.append(call | {"function": call["function"] | {"arguments": text}})
@@ -171,4 +171,4 @@ def _has_text_and_calls(message: Message) -> bool:
 
 def _without_reasoning(message: Message) -> Message:
     """gpt-oss's template takes either text or reasoning beside a call, though the model may write both."""
-    return {key: value for key, value in message.items() if key not in _REASONING_KEYS}
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}

@@ -13,7 +13,12 @@ from headrace.errors import RequestError
 from headrace.kinds import unknown_name
 from headrace.request import Prompt, SamplingConfig
 from headrace.text.chat import ChatTemplate
-from headrace.text.prompts import MOST_CHARACTERS_PER_TOKEN, PromptEncoder, require_utf8
+from headrace.text.chat_encoding import Chat, client_variables, encode_chat
+from headrace.text.chat_limits import check_chat_size
+from headrace.text.control_tokens import ControlTokens
+from headrace.text.escaping import Escaper, Spellings, reply_markers
+from headrace.text.prompts import PromptEncoder
+from headrace.text.tokenizing import TokenLimit, sharing_model
 
 # sentence-transformers gives typed parts to a template that has any of these in its source.
 _SIGNS_OF_PARTS = (".type", "'type'", '"type"', "content[0]", "message.content[")
@@ -32,8 +37,12 @@ class _TextEncoder:
         self._text = model.pooling.text
         self._sees_images = model.vision is not None
         self._limit = min(model.max_prompt_len, self._text.max_length or model.max_prompt_len)
-        self._limit_name = "max_model_len" if self._limit == model.max_prompt_len else "the checkpoint's max_seq_length"
+        limit_name = "max_model_len" if self._limit == model.max_prompt_len else "the checkpoint's max_seq_length"
+        self._refusing = TokenLimit(self._limit, f"{limit_name}; truncate cuts a text")
+        self._cutting = TokenLimit(self._limit, truncation_side=self._info.truncation_side)
+        self._shared_tokenizer = tokenizer
         self._tokenizer = self._new_tokenizer() if self._text.lowercases else tokenizer
+        self._placeholder = tokenizer.id_to_token(model.vision.token_id) if model.vision else None
 
     def encode(self, given: str | Messages, config: SamplingConfig, name: str) -> tuple[list[int], list[int]]:
         """Returns the ids and their types."""
@@ -54,10 +63,7 @@ class _TextEncoder:
         if not token_ids:
             raise RequestError(f"{name} gives no tokens; it needs at least 1")
         if len(token_ids) > self._limit:
-            raise RequestError(
-                f"{name} has {len(token_ids)} tokens; the limit is {self._limit} "
-                f"({self._limit_name}; truncate cuts a text)"
-            )
+            raise self._refusing.refusal(name, len(token_ids))
         return token_ids, types
 
     def _named_prompt(self, config: SamplingConfig) -> str:
@@ -76,20 +82,36 @@ class _TextEncoder:
     def _encode_chat(
         self, chat: ChatWrapping, given: str | Messages, prompt: str, config: SamplingConfig, name: str
     ) -> list[int]:
-        variables = {"add_generation_prompt": False, **chat.variables, **(config.chat_template_kwargs or {})}
+        arguments = client_variables(config.chat_template_kwargs or {}, self._info.special_tokens)
+        defaults = {"add_generation_prompt": False, **chat.variables}
+        # The checkpoint's own prompt and variables are not the client's text, so they are added after the escaping.
         system = [{"role": "system", "content": prompt}] if prompt else []
         if not isinstance(given, str):
-            messages = [*system, *given]
+            messages = given
         elif config.text_pair is None:
-            messages = [*system, {"role": "user", "content": given}]
+            messages = [{"role": "user", "content": given}]
         else:
-            self._check_pair_roles(variables)
-            messages = [*system, *_pair_as_messages(given, config.text_pair)]
+            messages = _pair_as_messages(given, config.text_pair)
+        if isinstance(given, str) and config.truncate:
+            messages = [{**one, "content": self._cutting.within_characters(one["content"])} for one in messages]
+        check_chat_size(messages, config, self._limit)
+        if config.text_pair is not None:
+            self._check_pair_roles(defaults | arguments)
+
+        def render(own: Chat) -> str:
+            variables = {**defaults, **own.variables}
+            return self._template.render_normalized([*system, *own.messages], variables, [*system, *own.given])
 
         def ids_of(conversation: Messages, truncates: bool) -> list[int]:
-            text = self._template.render(conversation, variables)
-            token_ids: list[int] = self._tokenise(text, None, bool(config.add_special_tokens), truncates, name).ids
-            return token_ids
+            own = Chat(self._template.normalize(conversation), conversation, arguments)
+            escaper = Escaper(self._spellings, self._reply_markers, self._placeholder if config.images else None)
+            limit = self._cutting if truncates else self._refusing
+            token_ids, _ = encode_chat(own, render, self._controls, escaper, limit, name)
+            if truncates:
+                num_added = self._tokenizer.num_special_tokens_to_add(False) if config.add_special_tokens else 0
+                room = max(self._limit - num_added, 1)
+                token_ids = token_ids[-room:] if self._info.truncation_side == "left" else token_ids[:room]
+            return self._controls.with_special_tokens(token_ids) if config.add_special_tokens else token_ids
 
         token_ids = ids_of(messages, config.truncate)
         if config.truncate and chat.restores_suffix and len(token_ids) == self._limit:
@@ -103,25 +125,21 @@ class _TextEncoder:
             raise RequestError("text_pair needs a chat template that shows both the query and the document role")
 
     def _tokenise(self, text: str, pair: str | None, add_special_tokens: bool, truncates: bool, name: str) -> Encoding:
-        text = self._checked(text, truncates, name)
-        given = text if pair is None else (text, self._checked(pair, truncates, "text_pair"))
+        limit = self._cutting if truncates else self._refusing
+        text = limit.bounded(self._tokenizer, text, name)
+        given = text if pair is None else (text, limit.bounded(self._tokenizer, pair, "text_pair"))
         tokenizer = self._truncating_tokenizer if truncates else self._tokenizer
         # The batch call releases the GIL, so answers keep streaming meanwhile.
         return tokenizer.encode_batch_fast([given], add_special_tokens=add_special_tokens)[0]
 
-    def _checked(self, text: str, truncates: bool, name: str) -> str:
-        most = MOST_CHARACTERS_PER_TOKEN * self._limit
-        if len(text) > most and not truncates:
-            raise RequestError(f"{name} has {len(text)} characters; the limit is {self._limit} tokens")
-        text = text[-most:] if self._info.truncation_side == "left" else text[:most]
-        require_utf8(text, name)
-        return text
-
     def _new_tokenizer(self) -> Tokenizer:
-        tokenizer: Tokenizer = Tokenizer.from_str(self._info.serialised)
+        tokenizer = sharing_model(self._shared_tokenizer)
         if self._text.lowercases:
             own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        added = self._shared_tokenizer.get_added_tokens_decoder()
+        tokenizer.add_tokens([added[token_id] for token_id in sorted(added)])
+        tokenizer.encode_special_tokens = self._info.split_special_tokens
         return tokenizer
 
     @functools.cached_property
@@ -129,6 +147,18 @@ class _TextEncoder:
         tokenizer = self._new_tokenizer()
         tokenizer.enable_truncation(self._limit, direction=self._info.truncation_side)
         return tokenizer
+
+    @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self._info, self._tokenizer)
+
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self._controls.ids, self._template.source)
+
+    @functools.cached_property
+    def _reply_markers(self) -> set[str]:
+        return reply_markers(self._controls.ids, None)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

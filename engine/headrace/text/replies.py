@@ -54,13 +54,15 @@ def plan_reply(
         reasoning = without_framing(reasoning)
         own = own.for_answers_after(reasoning)
     prefill = _prefill(messages, config)
-    phase = Phase.ANSWER if reasoning is None else _phase(reasoning, pieces.text(prompt[-_PROMPT_END:]), prefill)
+    phase = Phase.ANSWER
+    if reasoning is not None:
+        phase = _phase(reasoning, chats.controls.text_for_parsers(prompt[-_PROMPT_END:], pieces), prefill)
     markers = [*(reasoning.markers if reasoning else ()), *(format.markers if format else ())]
     if own is None:
         return ReplyPlan(reasoning, phase, bool(prefill), tools, pieces.special_ids_in(*markers), new_call_parser)
 
     # The parser never sees reasoning that the prompt has opened, since that is taken out before it.
-    prefix = pieces.text(prompt)
+    prefix = chats.controls.text_for_parsers(prompt, pieces)
     if reasoning and phase is Phase.REASONING and own.reads_reasoning:
         prefix += reasoning.close
 
@@ -97,6 +99,8 @@ def _prefill(messages: Sequence[Mapping[str, Any]], config: SamplingConfig) -> t
     value = messages[-1].get(field) or ""
     if isinstance(value, list | tuple):
         value = "".join(part.get("text", "") for part in value if isinstance(part, Mapping))
+    if value and messages[-1].get("role") != "assistant":
+        return "content", ""  # Only an assistant's turn can have opened the reasoning.
     return (field, str(value)) if value else None
 
 

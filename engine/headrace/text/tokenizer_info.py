@@ -17,7 +17,6 @@ class TokenizerInfo:
     """A model with a vision tower uses these instead, as its processor does."""
     response_template: dict[str, Any] | None = None
     split_special_tokens: bool = False
-    sanitize_control_tokens: bool = False
     chat_control_tokens: list[str] | None = None
     truncation_side: str = "right"
     gives_token_types: bool = True

@@ -82,18 +82,26 @@ def _check_names(names: Iterable[str], format: str) -> None:
 
 
 def show_tools(
-    messages: list[Message], config: SamplingConfig, use: ToolUse, conventions: Conventions
+    messages: list[Message],
+    tools: Sequence[Mapping[str, Any]],
+    config: SamplingConfig,
+    use: ToolUse,
+    conventions: Conventions,
 ) -> list[Message]:
-    """Writes into the messages what the template would drop: the tools' descriptions, and earlier calls."""
+    """Writes into the messages what the template would drop: the tools' descriptions, and earlier calls.
+
+    `tools` are those of `config`, with any marks that keep their texts from becoming control tokens.
+    """
     if use.format is None or (conventions.shows_tools and config.tool_format is None):
         return messages
     if not conventions.shows_calls:
         messages = [_with_calls_as_text(message, use.format) for message in messages]
     if conventions.shows_tools or any("tools" in message for message in messages):
         return messages
-    functions = [tool.get("function", tool) for tool in config.tools]
+    names = [tool.get("function", tool)["name"] for tool in config.tools]
+    functions = [tool.get("function", tool) for tool, name in zip(tools, names, strict=True) if name in use.schemas]
     try:
-        described = json.dumps([one for one in functions if one["name"] in use.schemas], ensure_ascii=False)
+        described = json.dumps(functions, ensure_ascii=False)
     except (TypeError, ValueError):
         raise RequestError(f"tools is not JSON: {show(config.tools)}") from None
     if conventions.shows_tools_of_system_message:
