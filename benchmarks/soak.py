@@ -1,11 +1,12 @@
-"""Soaks a server with mixed requests, cancels, disconnects, bad input, overload and engine kills.
+"""Soaks a server that three tenants share, with mixed, bad and costly requests, cancels, disconnects and overload.
 
-It fails if a request is lost or gets other tokens than it gets alone, if a block stays held, or if a resource grows.
+Meanwhile its operator runs operations, changes the weights, and kills the engine. The soak fails if a request is lost
+or gets other tokens than it gets alone from the weights that were set last, if a block stays held, or if a resource
+grows.
 """
 
 import argparse
 import asyncio
-import json
 import random
 import tempfile
 import time
@@ -17,91 +18,140 @@ import grpc
 import psutil
 from tritonclient.grpc import service_pb2_grpc
 
-from headrace_triton.client import send_operation
 from server import Server
-from soaking.clients import ENDLESS, VOCABULARY, Answer, Case, ask, bad_case, good_case, hang_up
+from soaking import clients
+from soaking.clients import Answer, Case, ask
+from soaking.operator import Operator
 from tiny import write_tiny_model
 
-_BATCH, _QUEUE, _CASES, _ROUNDS = 16, 32, 300, 12
+_KEYS = ("first-tenant", "second-tenant", "third-tenant")
+_BATCH, _QUEUE, _CASES, _ROUNDS = 16, 48, 300, 12
 _KILLED_ROUNDS, _OVERLOADED_ROUNDS = (2, 3, 4), (1, 3, 5, 8, 11)
 _FIRST_STEADY = 6  # its engine is the last, and has met an overload
+_OPERATION_SECONDS = 2.0
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SLACK = {"Memory, MiB": 0.03, "Threads": 0.03, "Descriptors": 0.0, "Shared memory, MiB": 0.0, "Processes": 0.0}
 _UNAVAILABLE = {"queue is full": "refused, the queue being full", "engine": "failed by a kill, or before the restart"}
-_FAULTS = ("lost", "with other tokens than alone", "with another error")
+_LOST, _WRONG, _FAILED = "lost", "with other tokens than alone", "with another error"
+_LEAKED = "with another tenant's blocks, or without a key"
+_FAULTS = (_LOST, _WRONG, _FAILED, _LEAKED)
+
+
+def _outcome_of_error(error: str) -> str:
+    for words, outcome in _UNAVAILABLE.items():
+        if "UNAVAILABLE" in error and words in error:
+            return outcome
+    print(error)
+    return _FAILED
 
 
 class Soak:
-    def __init__(self, server: Server, stub: Any) -> None:
-        self._server, self._stub, self._draw = server, stub, random.Random(0)
-        self._solo: list[tuple[Case, Answer | str]] = []
+    def __init__(self, server: Server, stub: Any, operator: Operator) -> None:
+        self._server = server
+        self._stub = stub
+        self.operator = operator
+        self._draw = random.Random(0)
+        self._cases = [clients.good_case(self._draw) for _ in range(_CASES)]
+        self._costly = clients.costly_cases()
+        self._solo: list[list[Answer | str]] = []
+        """For each checkpoint, the answer of each case."""
+        self._serving = asyncio.Event()
+        self._operating = asyncio.Lock()
         self.outcomes = Counter[str]()
         self.restarts: list[float] = []
 
     async def learn_solo_answers(self) -> None:
-        for case in (good_case(self._draw) for _ in range(_CASES)):
-            self._solo.append((case, answer := await ask(self._stub, case)))
-            if isinstance(answer, str):
-                raise SystemExit(f"a request failed alone: {answer}")
+        self.operator.load_adapter()
+        for weights in range(2):
+            self.operator.set_weights(weights, from_disk=True)
+            self._solo.append([await ask(self._stub, case, _KEYS[0]) for case in self._cases])
+            if errors := [answer for answer in self._solo[-1] if isinstance(answer, str)]:
+                raise SystemExit(f"a request failed alone: {errors[0]}")
 
-    def operate(self, op: str) -> Any:
-        return json.loads(send_operation(self._server.http, "headrace_control", {"op": op}, None))
-
-    async def _one(self) -> str:
-        chance, (case, solo) = self._draw.random(), self._draw.choice(self._solo)
+    async def _one(self, key: str) -> str:
+        chance = self._draw.random()
         if chance < 0.04:
-            got, wanted = await ask(self._stub, ENDLESS, cancels=True), "cancelled"
-        elif chance < 0.08:
-            got, wanted = await hang_up(self._server.http), "disconnected"
-        elif chance < 0.16:
-            got, wanted = await ask(self._stub, bad_case(self._draw)), "refused as bad input"
-            got = wanted if isinstance(got, str) and "UNAVAILABLE" not in got else got
-        else:
-            got, wanted = await ask(self._stub, case), "finished with its solo tokens"
-            got = wanted if got == solo else got
-        if got == wanted or not isinstance(got, str):
-            return wanted if got == wanted else _FAULTS[1]
-        causes = (outcome for words, outcome in _UNAVAILABLE.items() if "UNAVAILABLE" in got and words in got)
-        if (outcome := next(causes, _FAULTS[2])) in _FAULTS:
-            print(got)
-        return outcome
+            got = await ask(self._stub, clients.ENDLESS, key, cancels=True)
+            return "cancelled" if got == "cancelled" else _outcome_of_error(str(got))
+        if chance < 0.08:
+            got = await clients.hang_up(self._server.http, key)
+            return got if got == "disconnected" else _outcome_of_error(got)
+        if chance < 0.14:
+            return await self._refused(clients.bad_case(self._draw), key, "refused as bad input", _WRONG)
+        if chance < 0.15:
+            return await self._refused(self._cases[0], "no-tenant", "refused for a wrong key", _LEAKED)
+        if chance < 0.155:
+            got = await ask(self._stub, self._draw.choice(self._costly), key)
+            is_unavailable = isinstance(got, str) and "UNAVAILABLE" in got
+            return _outcome_of_error(str(got)) if is_unavailable else "costly, and answered or refused"
+        if chance < 0.165:
+            return await self._probe_cache(key)
+        index = self._draw.randrange(_CASES)
+        got = await ask(self._stub, self._cases[index], key)
+        if isinstance(got, str):
+            return _outcome_of_error(got)
+        return "finished with its solo tokens" if got == self._solo[self.operator.weights][index] else _WRONG
 
-    async def run_round(self, count: int, clients: int, kills: bool) -> None:
+    async def _refused(self, case: Case, key: str, outcome: str, fault: str) -> str:
+        got = await ask(self._stub, case, key)
+        if not isinstance(got, str):
+            return fault
+        return _outcome_of_error(got) if "UNAVAILABLE" in got else outcome
+
+    async def _probe_cache(self, key: str) -> str:
+        case = clients.cache_probe(self._draw)
+        await ask(self._stub, case, key)
+        got = await ask(self._stub, case, _KEYS[_KEYS.index(key) - 1])
+        if isinstance(got, str):
+            return _outcome_of_error(got)
+        return "found none of another tenant's blocks" if got == {0: [0]} else _LEAKED
+
+    async def run_round(self, count: int, num_clients: int, kills: bool) -> None:
         turns = iter(range(count))
 
-        async def client() -> None:
+        async def client(key: str) -> None:
             for turn in turns:
                 if kills and turn == count // 2:
                     await self._kill_the_engine()
                 try:
-                    outcome = await self._one()
-                except (OSError, EOFError, grpc.RpcError):
-                    outcome = _FAULTS[0]
+                    outcome = await self._one(key)
+                except (OSError, EOFError, grpc.RpcError) as error:
+                    print(repr(error))
+                    outcome = _LOST
                 self.outcomes[outcome] += 1
                 await self._serving.wait()
 
-        self._serving = asyncio.Event()
         self._serving.set()
-        await asyncio.gather(*(client() for _ in range(clients)))
+        working = asyncio.gather(*(client(_KEYS[index % len(_KEYS)]) for index in range(num_clients)))
+        while not (await asyncio.wait([working], timeout=_OPERATION_SECONDS))[0]:
+            async with self._operating:
+                await asyncio.to_thread(self.operator.meddle)
+        await working
 
     async def _kill_the_engine(self) -> None:
         """Clients wait for the restart, or most of the round would be refusals."""
-        psutil.Process((await asyncio.to_thread(self.operate, "loads"))["engine_pid"]).kill()
-        killed_at = time.monotonic()
-        self._serving.clear()
-        await asyncio.sleep(0.5)
-        while isinstance(await ask(self._stub, self._solo[0][0]), str):
-            await asyncio.sleep(0.1)
-        self.restarts.append(time.monotonic() - killed_at)
-        self._serving.set()
+        async with self._operating:
+            await asyncio.to_thread(self.operator.kill_engine)
+            killed_at = time.monotonic()
+            self._serving.clear()
+            await asyncio.sleep(0.5)
+            while isinstance(await ask(self._stub, self._cases[0], _KEYS[0]), str):
+                await asyncio.sleep(0.1)
+            self.restarts.append(time.monotonic() - killed_at)
+            self._serving.set()
+            while (version := await asyncio.to_thread(self.operator.served_version)) is None:
+                await asyncio.sleep(0.1)
+        if version != self.operator.version:
+            raise SystemExit(f"after a restart, the version is {version} and not {self.operator.version}")
 
     def resources(self) -> dict[str, float]:
         """Of all the server's processes, once it is idle."""
         deadline = time.monotonic() + 30
-        while (loads := self.operate("loads"))["queue"]["open"] and time.monotonic() < deadline:
+        while (loads := self.operator.operate("loads"))["queue"]["open"] and time.monotonic() < deadline:
             time.sleep(0.1)
         time.sleep(1)
-        processes = psutil.Process(self._server.process.pid).children(recursive=True)
+        launcher = psutil.Process(self._server.process.pid)
+        processes = [launcher, *launcher.children(recursive=True)]
         mapped = {Path(region.path) for process in processes for region in process.memory_maps()}
         return {
             "Blocks held": loads["memory"]["kv_blocks_used"],
@@ -113,18 +163,22 @@ class Soak:
         }
 
 
-async def _soak(server: Server, requests: int) -> list[str]:
-    async with grpc.aio.insecure_channel(server.grpc) as channel:
-        soak, history = Soak(server, service_pb2_grpc.GRPCInferenceServiceStub(channel)), []
+async def _soak(server: Server, operator: Operator, requests: int) -> list[str]:
+    async with grpc.aio.insecure_channel(server.grpc, [("grpc.max_receive_message_length", -1)]) as channel:
+        soak = Soak(server, service_pb2_grpc.GRPCInferenceServiceStub(channel), operator)
+        history = []
         await soak.learn_solo_answers()
         began = time.monotonic()
         print("| Round | " + " | ".join(soak.resources()) + " |\n" + "|---" * 7 + "|")
         for number in range(1, _ROUNDS + 1):
-            clients = (_BATCH + _QUEUE) * 10 if number in _OVERLOADED_ROUNDS else 2 * _BATCH
-            await soak.run_round(-(-requests // _ROUNDS), clients, kills=number in _KILLED_ROUNDS)
+            # Rounds 2 and 4 kill an engine whose weights are not the checkpoint's that it started with.
+            operator.set_weights((number + 1) % 2, from_disk=number % 4 == 0)
+            num_clients = (_BATCH + _QUEUE) * 5 if number in _OVERLOADED_ROUNDS else 2 * _BATCH
+            await soak.run_round(-(-requests // _ROUNDS), num_clients, kills=number in _KILLED_ROUNDS)
             history.append(soak.resources())
             print(f"| {number} | " + " | ".join(f"{value:.0f}" for value in history[-1].values()) + " |", flush=True)
-    print(f"\n{soak.outcomes.total():,} requests in {time.monotonic() - began:.0f} s:")
+    seconds = time.monotonic() - began
+    print(f"\n{soak.outcomes.total():,} requests and {operator.num_operations:,} operations in {seconds:.0f} s:")
     for outcome, count in (dict(soak.outcomes.most_common()) | {one: soak.outcomes[one] for one in _FAULTS}).items():
         print(f"{count:8,} {outcome}")
     print("Seconds from a kill to the next answer:", ", ".join(f"{seconds:.1f}" for seconds in soak.restarts))
@@ -145,9 +199,13 @@ def main() -> None:
     limits = f"--max-batch-size={_BATCH}", f"--max-queue-size={_QUEUE}", "--kv-cache-tokens=2048"
     options = "--device=cpu", "--threads=1", "--overlap", "--host-cache-bytes=1MiB", "--enable-control", *limits
     with tempfile.TemporaryDirectory() as folder:
-        write_tiny_model(folder, VOCABULARY, initializer_range=0.3, **_SIZES)
-        with Server(folder, *options) as server:
-            faults = asyncio.run(_soak(server, args.requests))
+        checkpoints = [Path(folder, f"seed{seed}") for seed in range(2)]
+        for seed, checkpoint in enumerate(checkpoints):
+            write_tiny_model(str(checkpoint), clients.VOCABULARY, seed=seed, initializer_range=0.3, **_SIZES)
+        keys = [f"--api-key={key}" for key in _KEYS]
+        with Server(checkpoints[0], *options, *keys, f"--control-folders={folder}") as server:
+            operator = Operator(server.http, _KEYS[0], checkpoints, _SIZES["hidden_size"])
+            faults = asyncio.run(_soak(server, operator, args.requests))
     raise SystemExit("; ".join(faults) or None)
 
 

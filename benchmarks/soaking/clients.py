@@ -13,6 +13,7 @@ import tritonclient.grpc as triton
 from traces import raw_request
 
 VOCABULARY = 320
+ADAPTER = "tuned"
 _PATIENCE = 60
 _OPTIONS: tuple[dict[str, Any], ...] = (
     {},
@@ -21,6 +22,7 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     {"logprobs": 2, "repetition_penalty": 1.3, "priority": -1},
     {"structured_outputs": {"regex": "[a-z ]+"}},
     {"stop": ["e"], "cache_salt": "apart"},
+    {"lora_name": ADAPTER},
 )
 _BAD = ("{", '{"max_tokens": -1}', '{"temperture": 1}', '{"stop_token_ids": [9999]}', "[" * 500)
 
@@ -71,15 +73,39 @@ def bad_case(draw: random.Random) -> Case:
     return _native([5], draw.choice(_BAD), stream=False)
 
 
+def costly_cases() -> list[Case]:
+    """Each may be answered or refused, but must end."""
+    draw = random.Random(0)
+    chain = {f"d{index}": {"items": {"$ref": f"#/$defs/d{index + 1}"}} for index in range(1500)} | {"d1500": {}}
+    words = ["".join(draw.choices("abcdefgh", k=1024 if index == 0 else 8)) for index in range(1024)]
+    options: list[dict[str, Any]] = [
+        {"structured_outputs": {"json": {"$defs": chain, "$ref": "#/$defs/d0"}}},
+        {"structured_outputs": {"grammar": "start: s\ns: s s | s s s | /[a-z ]/"}},
+        {"bad_words": words},
+        {"prompt_logprobs": 100},
+        {"n": 8, "logprobs": 100, "temperature": 1},
+    ]
+    prompt = draw.choices(range(VOCABULARY), k=300)
+    cases = [_native(prompt, json.dumps({"max_tokens": 16} | one), stream=False) for one in options]
+    return [*cases, Case(raw_request("headrace", text_input=_text("word " * 200_000)), "output_ids")]
+
+
+def cache_probe(draw: random.Random) -> Case:
+    """Its prompt is new, and its answer is the number of tokens that came from the cache."""
+    request = _native(draw.choices(range(VOCABULARY), k=70), '{"max_tokens": 1}', stream=False).request
+    return Case(request, "num_cached_tokens")
+
+
 ENDLESS = _native([5], '{"ignore_eos": true}', stream=True)
 
 
-async def ask(stub: Any, case: Case, cancels: bool = False) -> Answer | str:
+async def ask(stub: Any, case: Case, api_key: str, cancels: bool = False) -> Answer | str:
     """Its answer, or else its error. Raises if the stream ends in neither, or not at all."""
     request = type(case.request)()
     request.CopyFrom(case.request)
     request.parameters["triton_enable_empty_final_response"].bool_param = True
-    call, answer = stub.ModelStreamInfer(iter([request])), defaultdict[int, list[Any]](list)
+    call = stub.ModelStreamInfer(iter([request]), metadata=[("authorization", f"Bearer {api_key}")])
+    answer = defaultdict[int, list[Any]](list)
     async with asyncio.timeout(_PATIENCE):
         responses = []
         async for response in call:
@@ -98,14 +124,14 @@ async def ask(stub: Any, case: Case, cancels: bool = False) -> Answer | str:
     return answer
 
 
-async def hang_up(address: str) -> str:
+async def hang_up(address: str, api_key: str) -> str:
     """Drops an HTTP connection in the middle of its answer."""
     host, port = address.split(":")
     body = json.dumps({"input_ids": [5], "ignore_eos": True, "stream": True})
     async with asyncio.timeout(_PATIENCE):
         reader, writer = await asyncio.open_connection(host, port)
         head = f"POST /v2/models/headrace/generate_stream HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(body)}"
-        writer.write(f"{head}\r\n\r\n{body}".encode())
+        writer.write(f"{head}\r\nAuthorization: Bearer {api_key}\r\n\r\n{body}".encode())
         event = (await reader.readuntil(b"}")).decode(errors="replace")
     writer.transport.abort()
     return event if "UNAVAILABLE" in event else "disconnected"
