@@ -190,9 +190,9 @@ INPUTS = (
     CostlyInput(
         "`logit_bias`",
         30,
-        2**19,
+        300_000,
         lambda count: _native(_ANSWER | {"logit_bias": dict.fromkeys(range(count), 0.5)}),
-        "up to 524288",
+        "up to 300000",
         is_served=False,
     ),
     CostlyInput(

@@ -140,11 +140,15 @@ class Frontend:
 
     def _check_words(self, config: SamplingConfig) -> None:
         for name in _ID_OPTIONS:
-            self.encoder.check_ids(list(getattr(config, name) or ()), name)
+            token_ids = getattr(config, name)
+            if token_ids and max(token_ids) >= self.model.vocab_size:
+                self.encoder.check_ids(list(token_ids), name)
         if (config.end_id or 0) >= self.model.vocab_size:
             raise RequestError(f"end_id is {config.end_id}; it must be from -1 to {self.model.vocab_size - 1}")
         for name in ("stop_token_sequences", "bad_token_sequences"):
-            self.encoder.check_ids([token_id for run in getattr(config, name) for token_id in run], name)
+            runs = getattr(config, name)
+            if any(max(run, default=0) >= self.model.vocab_size for run in runs):
+                self.encoder.check_ids([token_id for run in runs for token_id in run], name)
         for name in ("stop", "bad_words", "structured_outputs"):
             if getattr(config, name) and self._pieces is None:
                 raise RequestError(f"{name} needs a tokenizer, and this model has none; use token ids")

@@ -7,7 +7,7 @@ import json
 import numbers
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,10 +54,11 @@ def is_integer(value: object) -> bool:
 
 def parse_json(name: str, text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if result.setdefault(key, value) is not value and result[key] != value:
-                raise ValueError(f"{show(key)} appears twice")
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            for key, value in pairs:
+                if result[key] is not value and result[key] != value:
+                    raise ValueError(f"{show(key)} appears twice")
         return result
 
     if len(text) > MOST_TEXT_BYTES:
@@ -73,9 +74,10 @@ def parse_json(name: str, text: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
     level = [value] if num_brackets > MOST_JSON_DEPTH else []
+    containers = (dict, list)
     for _ in range(MOST_JSON_DEPTH):
-        members = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        level = [member for own in members for member in own if isinstance(member, dict | list)]
+        members = (one.values() if type(one) is dict else one for one in level if type(one) in containers)
+        level = [member for own in members for member in own if type(member) in containers]
     if level:
         raise RequestError(f"{name} is nested more than {MOST_JSON_DEPTH} deep, which is the limit")
     return value
@@ -94,6 +96,10 @@ class Kind(ABC):
     @abstractmethod
     def convert(self, value: Any) -> Any:
         """Returns the value in its one normal form, or raises ValueError."""
+
+    def convert_all(self, values: Collection[Any]) -> list[Any]:
+        """Kinds that come by the hundred thousand do this without a call for each value."""
+        return [self.convert(value) for value in values]
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -120,6 +126,14 @@ class Integer(Kind):
             value = int(value)
         _require(is_integer(value) and self.lowest <= value <= self.highest)
         return int(value)
+
+    def convert_all(self, values: Collection[Any]) -> list[int]:
+        types = set(map(type, values))
+        if types != {int} and not (types == {str} and all(map(str.isdecimal, values))):
+            return super().convert_all(values)
+        integers = list(map(int, values))
+        _require(self.lowest <= min(integers) and max(integers) <= self.highest)
+        return integers
 
     def __str__(self) -> str:
         return f"an integer from {self.lowest} to {self.highest}"
@@ -149,6 +163,14 @@ class Number(Kind):
         _require(type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)))
         _require(self.lowest <= value <= self.highest and not (self.above_lowest and value == self.lowest))
         return float(value)
+
+    def convert_all(self, values: Collection[Any]) -> list[float]:
+        if not values or not set(map(type, values)) <= {int, float}:
+            return super().convert_all(values)
+        array = np.fromiter(values, np.float64)
+        self.convert(array.min())  # A NaN makes the minimum NaN too.
+        self.convert(array.max())
+        return list(array.tolist())
 
     def __str__(self) -> str:
         if self.above_lowest:
@@ -217,12 +239,9 @@ class Several(Kind):
         value = value.tolist() if isinstance(value, np.ndarray) else value
         values = value if isinstance(value, list | tuple) else [value]
         _require(len(values) <= self.most)
-        if isinstance(self.item, Integer) and set(map(type, values)) == {int}:
-            # A million ids are checked this way in a few hundredths of a second.
-            _require(self.item.lowest <= min(values) and max(values) <= self.item.highest)
-            return tuple(values)
-        # Stock clients send "" for "none".
-        return tuple(self.item.convert(one) for one in values if one not in ("", b"", [], ()))
+        if set(map(type, values)) != {int}:
+            values = [one for one in values if one not in ("", b"", [], ())]  # Stock clients send "" for "none".
+        return tuple(self.item.convert_all(values))
 
     def __str__(self) -> str:
         return f"up to {self.most} values, each {self.item}"
@@ -303,8 +322,7 @@ class ByTokenId(Kind):
     def convert(self, value: Any) -> dict[int, Any]:
         given = JsonObject().convert(value)
         _require(len(given) <= self.most)
-        token_id = Integer(0)
-        return {token_id.convert(key): self.item.convert(one) for key, one in given.items()}
+        return dict(zip(Integer(0).convert_all(given), self.item.convert_all(given.values()), strict=True))
 
     def __str__(self) -> str:
         return f"a JSON object from up to {self.most} token ids to {self.item}"

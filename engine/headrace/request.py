@@ -121,7 +121,7 @@ class SamplingConfig(Options):
         None, Integer(0), "No run of this many tokens may occur twice, prompt included"
     )
     logit_bias: Mapping[int, float] | None = option(
-        None, ByTokenId(Number(-math.inf, 1e30), 2**19), "Added to the logits"
+        None, ByTokenId(Number(-math.inf, 1e30), 300_000), "Added to the logits"
     )
     allowed_token_ids: Sequence[int] = option((), Several(Integer(0), 2**20), "If given, the only ids that may come")
     logits_processors: Sequence[str] = option((), Several(Text(256), 16), "Names of the engine's processors to run")

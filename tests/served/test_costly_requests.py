@@ -43,7 +43,7 @@ def on_one_stream(server, requests):
 
 def slow_to_read(request):
     """Gives a request half a million options to check, none of which changes its answer."""
-    options = json.dumps({"bad_token_sequences": [["200"] * 500] * 1000}).encode()
+    options = json.dumps({"bad_token_sequences": [[200.0] * 500] * 1000}).encode()
     request.inputs.add(name="sampling_parameters", datatype="BYTES", shape=[1])
     request.raw_input_contents.append(np.uint32(len(options)).tobytes() + options)
     return request

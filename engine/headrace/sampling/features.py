@@ -99,7 +99,7 @@ def resolve_guidance(
         tuple(map(tuple, config.bad_token_sequences)),
         config.no_repeat_ngram_size or 0,
         dict(config.logit_bias or {}),
-        tuple(config.allowed_token_ids),
+        tuple(set(config.allowed_token_ids)),
         tuple(config.logits_processors),
         grammar,
         script,
