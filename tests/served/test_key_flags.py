@@ -15,6 +15,7 @@ from server import HEADRACE
 from support.serving import TIMEOUT, Server, refusal
 
 KEYS = {"flag": "#sesame-flag", "joined": "sesame-joined", "file": "sesame-file", "variable": "sesame-variable"}
+NO_PORTS = ["--allow-http=false", "--allow-grpc=false", "--allow-metrics=false"]
 SHORT = {"input_ids": [5], "max_tokens": 2}
 
 
@@ -106,7 +107,7 @@ def test_no_key_is_in_a_log_a_command_line_or_a_childs_environment(server):
     ("arguments", "message"),
     [
         (["--host=0.0.0.0"], "or add --allow-anonymous"),
-        (["--host=0.0.0.0", "--allow-anonymous", "--enable-control"], "needs a token"),
+        (["--host=0.0.0.0", "--allow-anonymous", "--", *NO_PORTS], "there is no folder ./nowhere"),
         (["--api-key="], "--api-key needs a key"),
         (["--api-key", "sesame", "sesame-2"], "each key needs a --api-key of its own"),
         (["--api-key", "open sesame"], "no space or comma"),

@@ -1,5 +1,6 @@
 """Decides which requests reach Triton, and in what form."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -33,6 +34,7 @@ _NOT_FORWARDED = frozenset(
     b"transfer-encoding upgrade".split()
 ) | {_JSON_LENGTH, CLIENT_PARAMETER.encode()}
 _SMALL = BodyLimit(SMALL_BODY_BYTES, "on this route")
+_MODEL_FILES = BodyLimit(MAX_JSON_BYTES, "for JSON; send a model's files over gRPC")
 _LARGEST = BodyLimit(MAX_BODY_BYTES, "over HTTP")
 
 
@@ -89,9 +91,11 @@ class Policy:
                 return self._json_limit
             self._json_limit.check(json_length)
             return self._inference_limit
-        if _LOAD.fullmatch(head.path) and int(head.get(b"content-length") or 0) > _SMALL.size:
-            self._authenticate(head)
-            return _LARGEST  # the body holds a model's files
+        if _LOAD.fullmatch(head.path):
+            # A caller without a key is left to Triton, which may want the operator's own header instead.
+            with contextlib.suppress(HttpError):
+                self._authenticate(head)
+                return _MODEL_FILES
         return _SMALL
 
     async def rewrite(self, head: Head, content: bytearray) -> Forwarded:
