@@ -9,11 +9,11 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save
 
-from headrace.training import WeightsGroup
+from headrace.training import WeightsGroup, share_weights
 from server import free_ports
 from support.adapters import as_tensors, write_adapter
 from support.checkpoints import assert_greedy, random_ids, write_speaking
-from support.serving import ENDLESS, REPLICA, Server, eventually, is_alive, joined, rows
+from support.serving import ENDLESS, ENGINE, REPLICA, Server, eventually, is_alive, joined, rows
 
 PROMPT = random_ids(70, seed=0)
 BRIEF = {"max_tokens": 6, "ignore_eos": True}
@@ -185,3 +185,29 @@ def test_a_cancel_and_a_deadline_reach_the_replica(server):
         == "abort"
     )
     server.await_idle()
+
+
+def test_the_operators_state_outlives_the_router_and_all_replicas(server, speaking, tmp_path):
+    def answers():
+        replies = [
+            server.post(input_ids=PROMPT, data_parallel_rank=rank, lora_name="own", **BRIEF)[1] for rank in (0, 1)
+        ]
+        return [(one.get("output_ids"), one.get("weight_version")) for one in replies]
+
+    adapter = write_adapter(tmp_path, speaking, seed=5)
+    settings = (adapter / "adapter_config.json").read_text()
+    server.operate("load_adapter", (adapter / "adapter_model.safetensors").read_bytes(), name="own", config=settings)
+    untrained = answers()
+    norm = -load_file(speaking / "model.safetensors")["model.norm.weight"]
+    with share_weights({"model.norm.weight": norm}) as handles:
+        server.operate("update_weights_from_handles", handles=handles, weight_version="kept")
+    before = answers()
+    assert before[0] == before[1]
+    assert before[0][0] not in (None, untrained[0][0])
+
+    processes = server.children(REPLICA)
+    server.children(ENGINE)[0].kill()
+    eventually(lambda: not any(map(is_alive, processes)))
+    assert eventually(lambda: (None, None) not in (found := answers()) and found, seconds=120) == before
+    eventually(lambda: "error" not in server.operate("loads"))
+    assert "unknown op" in server.operate("restore_weights")["error"]

@@ -2,17 +2,23 @@
 
 import contextlib
 import json
+import os
+import shutil
 import signal
 import time
 
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
+from headrace_kernels.cpu import jit
 from support import faults
+from support.adapters import write_adapter
 from support.checkpoints import assert_greedy, random_ids, write_speaking
-from support.serving import ENDLESS, ENGINE, Server, eventually, joined, rows
+from support.serving import ENDLESS, ENGINE, Server, eventually, is_alive, joined, rows
 
 GIVES_NAN = 104
+NORM = "model.norm.weight"
+SUPERVISOR = "headrace.service.supervisor"
 OPTIONS = {"max_tokens": 40, "ignore_eos": True, "allowed_token_ids": list(range(3, 100))}
 
 
@@ -31,9 +37,22 @@ def dumps(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared(model, dumps):
+def folder(tmp_path_factory, model):
+    """Holds the server's adapters, its temporary folder and its copy of the kernel cache."""
+    folder = tmp_path_factory.mktemp("operator")
+    write_adapter(folder / "startup", model)
+    (folder / "tmp").mkdir()
+    if jit._CACHE.exists():
+        shutil.copytree(jit._CACHE, folder / "headrace/kernels" / jit._CACHE.name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def shared(model, dumps, folder):
     flags = "--enable-control", "--overlap", "--watchdog-timeout=3", f"--crash-dump-folder={dumps}", *faults.FLAGS
-    with Server(model, *flags, environment=faults.ENVIRONMENT) as server:
+    adapters = [f"--lora={name}={folder / 'startup'}" for name in ("kept", "unloaded")]
+    environment = faults.ENVIRONMENT | {"TMPDIR": str(folder / "tmp"), "XDG_CACHE_HOME": str(folder)}
+    with Server(model, *flags, *adapters, f"--control-folders={folder}", environment=environment) as server:
         yield server
 
 
@@ -106,7 +125,8 @@ def test_a_lack_of_memory_preempts_and_retries(server):
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "stalled", "device"])
-def test_a_lost_engine_fails_every_open_request_and_serves_all_dialects_again(server, fault):
+def test_a_lost_engine_fails_every_open_request_and_serves_all_dialects_again(server, folder, fault):
+    shutil.rmtree(folder / "tmp", ignore_errors=True)  # A cleaner of temporary files does this.
     before, calls, (engine,) = (
         answers_in_every_dialect(server),
         endless_in_every_dialect(server),
@@ -150,6 +170,119 @@ def test_clients_that_stop_reading_hold_up_no_other(server, model):
         assert len(joined(server.events(input_ids=[5], max_tokens=3), "output_ids")) == 3
         events = [json.loads(line.removeprefix(b"data:")) for line in deaf[0].getresponse() if line.strip()]
     assert len(joined(events, "output_ids")) == 2000
+
+
+def restart(server, marker):
+    """Kills the engine or its supervisor, and returns the first answer of the engine that follows."""
+    (engine,) = server.children(ENGINE)
+    server.children(marker)[0].kill()
+    eventually(lambda: not is_alive(engine))
+
+    def answer():
+        reply = greedy(server)
+        return not reply.get("error", "").endswith(("is restarting", "try again shortly")) and reply
+
+    first = eventually(answer, seconds=120)
+    eventually(lambda: "error" not in server.operate("loads"))
+    return first
+
+
+def greedy(server, **options):
+    answer = server.post(input_ids=[5, 6], sampling_parameters=json.dumps(OPTIONS), **options)[1]
+    return {key: answer[key] for key in ("output_ids", "weight_version", "error") if key in answer}
+
+
+def test_a_restart_keeps_what_the_operator_has_set(server, model, folder):
+    def state():
+        adapters = {one["name"]: one["pinned"] for one in server.operate("list_adapters")["adapters"]}
+        answers = [greedy(server, lora_name=name) for name in ("kept", "read", "sent")]
+        return server.operate("checksum_weights"), server.operate("get_state"), adapters, answers
+
+    first = greedy(server)
+    weights = load_file(write_speaking(folder / "trained", seed=1, max_position_embeddings=2**17) / "model.safetensors")
+    sent = write_adapter(folder / "sent", model, seed=1)
+    write_adapter(folder / "read", model, seed=2)
+    tensors = (sent / "adapter_model.safetensors").read_bytes()
+    reports = [
+        server.operate("update_weights_from_disk", path="trained"),
+        server.operate("update_weights_from_tensors", save({NORM: -weights[NORM]})),
+        server.operate("set_weight_version", weight_version="3"),
+        server.operate("load_adapter", tensors, name="sent", config=(sent / "adapter_config.json").read_text()),
+        server.operate("load_adapter", name="read", path="read", pinned=True),
+        server.operate("unload_adapter", name="unloaded"),
+        server.operate("set_state", max_queue_size=77),
+        server.operate("attach_storage", storage="blocks"),
+    ]
+    assert [report.get("error") for report in reports] == [None] * len(reports)
+    before = greedy(server)
+    state_before = state()
+    assert before["output_ids"] != first["output_ids"]
+    (folder / "trained/model.safetensors").touch()
+    damaged = next(folder.glob("headrace/kernels/*/_dismiss-*"))
+    damaged.write_bytes(b"")
+
+    assert restart(server, SUPERVISOR) == before
+    assert state() == state_before
+    assert state_before[2] == {"kept": False, "sent": False, "read": True}
+    assert "restored the weights of version '3'" in server.log
+    assert damaged.stat().st_size
+    assert server.operate("update_weights_from_tensors", save({NORM: weights[NORM]}))["weight_version"] == "4"
+
+    shutil.rmtree(folder / "trained")
+    shutil.rmtree(folder / "startup")
+    write_adapter(folder / "read", model, seed=3)
+    assert restart(server, ENGINE)["error"].startswith("UNAVAILABLE: the weights of version '4' cannot be restored")
+    server.operate("update_weights_from_tensors", save(weights))
+    assert_greedy(
+        write_speaking(folder / "again", seed=1), [5], server.generate(input_ids=[5], max_tokens=2)["output_ids"]
+    )
+    for name in ("kept", "read"):
+        assert greedy(server, lora_name=name)["error"].startswith(f"UNAVAILABLE: the adapter '{name}' cannot be")
+    assert len(server.operate("health")["lost"]) == 2
+    assert "error" not in greedy(server, lora_name="sent")
+    server.operate("load_adapter", name="read", path="read")
+    server.operate("unload_adapter", name="kept")
+    assert "error" not in greedy(server, lora_name="read")
+    assert server.operate("health")["lost"] == []
+
+
+def test_a_replaced_checkpoint_is_never_served_under_the_old_version(tmp_path):
+    model = write_speaking(tmp_path / "model")
+    other = write_speaking(tmp_path / "other", seed=1)
+    file = model / "model.safetensors"
+    original = file.read_bytes()
+
+    def overwrite(content):
+        status = file.stat()
+        assert len(content) == status.st_size
+        with file.open("r+b") as opened:
+            opened.write(content)
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    with Server(model, "--dialects=native", "--enable-control", f"--control-folders={tmp_path}") as server:
+        first = greedy(server)
+        server.operate("release_memory")
+        queued = ask(server, [5])
+        eventually(lambda: server.operate("loads")["waiting"])
+        overwrite((other / "model.safetensors").read_bytes())
+        assert "files have changed" in server.operate("resume_memory")["error"]
+        assert queued.rest()[0]["error"].startswith("UNAVAILABLE: the weights of version '0' cannot be restored")
+        overwrite(original)
+        assert server.operate("resume_memory")["released"] == []
+        overwrite((other / "model.safetensors").read_bytes())
+        assert greedy(server) == first
+
+        reason = restart(server, ENGINE)["error"]
+        assert reason.startswith("UNAVAILABLE: the weights of version '0' cannot be restored: the files of the first")
+        assert (
+            server.operate("health")["error"]
+            == server.operate("set_weight_version", weight_version="a")["error"]
+            == reason
+        )
+        server.operate("update_weights_from_tensors", save({NORM: load_file(file)[NORM]}))
+        assert "cannot be restored" in greedy(server)["error"]
+        assert server.operate("update_weights_from_disk", path="model")["weight_version"] == "2"
+        assert_greedy(other, [5, 6], server.generate(input_ids=[5, 6], max_tokens=8)["output_ids"])
 
 
 def test_the_requests_of_a_dead_model_process_are_cancelled(long_winded):

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,13 +29,20 @@ def module_command(module: str, arguments: Sequence[str]) -> list[str]:
 
 
 class Child:
-    def __init__(self, module: str, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 (outlives the process)
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        # It is in memory, so that a child can start when the temporary folder is gone or full.
+        self._last_words = os.fdopen(os.memfd_create("headrace-last-words"), "rb")
         descriptor = self._last_words.fileno()
         self._process = subprocess.Popen(
             module_command(module, arguments),
             stdin=subprocess.PIPE,  # it exits when this closes
-            pass_fds=[descriptor],
+            pass_fds=[descriptor, *descriptors],
             env={**os.environ, **(environment or {}), _LAST_WORDS_VARIABLE: str(descriptor)},
             start_new_session=True,  # Ctrl-C must leave it running while the server drains
         )

@@ -20,7 +20,8 @@ class Controller:
         """Each operation is the method of that name in one of the parts."""
         paths, changing = Paths(folders), threading.Lock()
         caches = CacheControl(loop, paths, changing)
-        parts = FlowControl(loop), caches, WeightControl(loop, paths, changing, caches), Insight(loop, paths)
+        self.weights = WeightControl(loop, paths, changing, caches)
+        parts = FlowControl(loop), caches, self.weights, Insight(loop, paths)
         self._handlers: dict[str, Callable[[Any], Report | None]] = {
             op: getattr(part, op) for op in OPERATIONS for part in parts if hasattr(part, op)
         }

@@ -27,6 +27,7 @@ MEMORY_TAGS = ("weights", "kv_cache", "graphs")
 LOAD_SECTIONS = ("memory", "speculation", "adapters", "queue", "transfers")
 
 OPERATIONS: dict[str, type["Operation"]] = {}
+INTERNAL_OPERATIONS: dict[str, type["Operation"]] = {}
 _NAME, _PATH = Text(256), Text(4096)
 
 
@@ -36,10 +37,11 @@ class Operation(Options):
     op: ClassVar[str]
     required: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, is_internal: bool = False) -> None:
         if not cls.__name__.startswith("_"):
             cls.op = re.sub("(?<=.)([A-Z])", r"_\1", cls.__name__).lower()
-            OPERATIONS[cls.op] = cls
+            registry = INTERNAL_OPERATIONS if is_internal else OPERATIONS
+            registry[cls.op] = cls
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +135,9 @@ class ListAdapters(Operation):
 
 @dataclass(frozen=True, kw_only=True)
 class _Update(Operation):
-    weight_version: str | None = option(None, _NAME, "Default: the count of updates")
+    weight_version: str | None = option(
+        None, _NAME, "Default: the count of updates, passing over numbers that were versions before"
+    )
     running: str = option(
         "wait",
         Choice("wait", "abort", "retract"),
@@ -194,6 +198,9 @@ class UpdateWeightsFromGroup(_Update, _OfGroup):
     manifest: Sequence[Mapping[str, Any]] | None = option(
         None, InJson(Several(JsonObject(), 2**17)), "Each broadcast's name, dtype and shape, unless the sender says"
     )
+
+
+WEIGHT_UPDATES = (UpdateWeightsFromDisk, UpdateWeightsFromTensors, UpdateWeightsFromHandles, UpdateWeightsFromGroup)
 
 
 class SendWeights(_OfGroup):

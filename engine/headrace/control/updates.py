@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,24 @@ from headrace.control.groups import WeightsGroup
 from headrace.control.methods import Report
 from headrace.control.paths import Paths
 from headrace.control.transport import as_tensors, described, read_handle
+from headrace.control.versions import VersionCounter
 from headrace.core.loop import EngineLoop
 from headrace.errors import HeadraceError, RequestError, first_line
 from headrace.kinds import show
+from headrace.models.fingerprint import Digests
 from headrace.models.loading import open_model
 from headrace.transfer.copying import copy_out_blocks
 
 _MOST_GROUPS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """The tensors that an update replaced, and the checkpoint that they came from, if they came from one."""
+
+    names: frozenset[str] = frozenset()
+    folder: Path | None = None
+    digests: Digests = dataclasses.field(default_factory=dict)
 
 
 class WeightControl:
@@ -29,22 +41,35 @@ class WeightControl:
         self._loop, self._engine, self._device = loop, loop.engine, loop.engine.device
         self._paths, self._changing, self._caches = paths, changing, caches
         self._groups: dict[str, WeightsGroup] = {}
-        self._num_updates = 0
+        self._versions = VersionCounter()
+        self.last_update = Update()
 
     def update_weights_from_disk(self, operation: ops.UpdateWeightsFromDisk) -> Report:
         if not (folder := self._paths.allowed(operation.path)).is_dir():
             raise RequestError(f"there is no folder {show(operation.path)}")
-        untrusting = ExecutorConfig(allow_pickle=False, trust_remote_code=False)
-        return self._update(operation, self._device.source.stage_model(open_model(str(folder), untrusting)))
+        staged, digests = self.stage_folder(folder)
+        report = self.install(operation, staged)
+        self.last_update = Update(frozenset(staged), folder, digests)
+        return report
+
+    def stage_folder(self, folder: Path) -> tuple[dict[str, torch.Tensor], Digests]:
+        """Returns a checkpoint's tensors, and the digests of the files that held them."""
+        model = open_model(str(folder), ExecutorConfig(allow_pickle=False, trust_remote_code=False))
+        staged = self._device.source.stage_model(model)
+        assert model.fingerprint is not None
+        digests = model.fingerprint.digests()
+        if None in digests.values() or model.fingerprint.has_changed():
+            raise RequestError("the checkpoint's files changed while they were read")
+        return staged, digests
 
     def update_weights_from_tensors(self, operation: ops.UpdateWeightsFromTensors) -> Report:
-        return self._update(operation, self._device.source.stage(as_tensors(operation.tensors)))
+        return self.install(operation, self._device.source.stage(as_tensors(operation.tensors)))
 
     def update_weights_from_handles(self, operation: ops.UpdateWeightsFromHandles) -> Report:
         source, handles = self._device.source, {described(handle): handle for handle in operation.handles or ()}
         for name, _, shape in handles:
             source.check(name, shape)
-        return self._update(operation, source.stage({entry[0]: read_handle(one) for entry, one in handles.items()}))
+        return self.install(operation, source.stage({entry[0]: read_handle(one) for entry, one in handles.items()}))
 
     def update_weights_from_group(self, operation: ops.UpdateWeightsFromGroup) -> Report:
         source, group = self._device.source, self._group(operation.group)
@@ -57,15 +82,16 @@ class WeightControl:
             raise RequestError(f"{first_line(error)}; the engine has left the group") from None
         finally:
             del group
-        return self._update(operation, source.stage(tensors))
+        return self.install(operation, source.stage(tensors))
 
-    def _update(self, operation: Any, staged: Mapping[str, torch.Tensor]) -> Report:
+    def install(self, operation: Any, staged: Mapping[str, torch.Tensor]) -> Report:
+        """Makes the engine serve tensors that have been checked."""
         loop, device, scheduler = self._loop, self._device, self._engine.scheduler
         with self._changing:
             source, old = device.source.updated(staged), scheduler.kv.tiers.storage
             handover = self._engine.preparer.handover
             digest = source.digest() if old or handover else ""
-            version = operation.weight_version or str(self._num_updates + 1)
+            version = operation.weight_version or self._versions.next_default()
 
             def swap() -> None:
                 copy_out_blocks(self._engine)
@@ -84,7 +110,8 @@ class WeightControl:
                 loop.is_paused |= operation.stay_paused
 
             loop.call(swap, after_running=operation.running == "wait", is_slow=True)
-            self._num_updates += 1
+            self._versions = self._versions.after_update(operation.weight_version)
+            self.last_update = Update(frozenset(staged))
         return {"weight_version": version, "tensors": len(staged)}
 
     def _group(self, name: str) -> WeightsGroup:
@@ -130,7 +157,10 @@ class WeightControl:
             return {"checksum": self._device.source.checksum(), "device_checksum": self._device.checksum()}
 
     def set_weight_version(self, operation: ops.SetWeightVersion) -> None:
-        self._loop.call(lambda: self._engine.set_weight_version(str(operation.weight_version)))
+        version = str(operation.weight_version)
+        with self._changing:
+            self._loop.call(lambda: self._engine.set_weight_version(version))
+            self._versions = self._versions.after_naming(version)
 
     def release_memory(self, operation: ops.ReleaseMemory) -> Report:
         if "weights" in operation.tags:
@@ -149,5 +179,7 @@ class WeightControl:
 
     def resume_memory(self, operation: ops.ResumeMemory) -> Report:
         with self._changing:
+            if "weights" in self._device.released.intersection(operation.tags):
+                self._device.source.check_restorable()  # A failure between steps would take the other ranks down.
             self._loop.call(lambda: self._engine.resume_memory(operation.tags), is_slow=True)
         return {"released": sorted(self._device.released)}

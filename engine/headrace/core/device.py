@@ -85,6 +85,7 @@ class Device:
     def _load(self, source: WeightSource) -> None:
         model = dataclasses.replace(source.model, weights=source.open())
         loaded = load_network(model, self._config, self.kernels, self.shard, hashes=False)
+        source.check_restorable()  # The files may have been rewritten while they were read.
         self._network, self.tower, self.source = loaded.network, loaded.tower, source
 
     def load_weights(self, source: WeightSource) -> None:

@@ -16,7 +16,8 @@ from headrace.errors import StartupError
 from headrace.models.configs import describe_decoder as describe_decoder
 from headrace.models.configs import read_config_file
 from headrace.models.families import FAMILIES
-from headrace.models.files import find_checkpoint, stamp_of, weight_files
+from headrace.models.files import find_checkpoint, weight_files
+from headrace.models.fingerprint import Fingerprint
 from headrace.models.generation import Generation, read_generation
 from headrace.models.loader import stored_name
 from headrace.models.pooling import read_pooling, trained_length
@@ -45,6 +46,8 @@ class Model:
     module: Any = None
     """transformers' own, if ours cannot run it."""
     reopen: Callable[[], Checkpoint] | None = None
+    fingerprint: Fingerprint | None = None
+    """It covers the weight files as they were when the model was opened."""
 
 
 def open_model(model: str, config: ExecutorConfig) -> Model:
@@ -56,16 +59,17 @@ def open_model(model: str, config: ExecutorConfig) -> Model:
         )
     is_pickled = not all(map(Path.exists, weight_files(folder)))
     paths = weight_files(folder, is_pickled)
-    stamp = stamp_of(paths)
+    # Every rank would hash the whole checkpoint, which is of use only if operations can make it read the files again.
+    fingerprint = Fingerprint(paths, hashes=config.num_ranks == 1 or config.enable_control)
 
     def open_weights() -> Checkpoint:
-        if stamp_of(paths) != stamp:
+        if fingerprint.has_changed():
             raise StartupError(
                 "the checkpoint's files have changed since they were loaded; update the weights from them"
             )
         return unpickled(paths) if is_pickled else SafetensorsWeights(paths)
 
-    return _open(read_config_file(folder), open_weights, folder, config)
+    return replace(_open(read_config_file(folder), open_weights, folder, config), fingerprint=fingerprint)
 
 
 def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: ExecutorConfig) -> Model:

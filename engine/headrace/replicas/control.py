@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import secrets
-import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from headrace.control import operations as ops
+from headrace.control.internal import InspectWeights
+from headrace.control.keeper import Ask, is_lasting
 from headrace.control.methods import Report
 from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.replicas.fleet import Fleet
@@ -16,47 +17,38 @@ from headrace.replicas.reports import merged
 
 logger = logging.getLogger(__name__)
 
-_UPDATES = (ops.UpdateWeightsFromDisk, ops.UpdateWeightsFromTensors, ops.UpdateWeightsFromHandles)
 _OF_GROUPS = (ops.InitWeightsGroup, ops.UpdateWeightsFromGroup, ops.SendWeights, ops.DestroyWeightsGroup)
-_UNDOING = (ops.DetachStorage, ops.UnloadAdapter)
-_LASTING = (
-    *(ops.Pause, ops.Resume, ops.AttachStorage, ops.LoadAdapter, ops.ReleaseMemory, ops.ResumeMemory, *_UNDOING),
-    *(ops.SetState, ops.ConfigureLogging, ops.SlowDown, ops.SetWeightVersion),
-)
-_REBUILDING = (*_UPDATES, ops.UpdateWeightsFromGroup, ops.ReleaseMemory, ops.Scale)
+_REBUILDING = (*ops.WEIGHT_UPDATES, ops.ReleaseMemory, ops.Scale)
 _COPYING_SECONDS = 600
 
 
 class FleetControl:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, fleet.admit = fleet, self._admit
-        self._of_weights, self._of_settings = threading.Lock(), threading.Lock()
-        self._lasting: dict[Hashable, ops.Operation] = {}
-        self._version: str | None = None
-        """Of the last update, while a replica has its weights."""
-        self._num_updates, self._members = 0, dict[str, Link]()
+        self._keeper = fleet.keeper
+        self._members: dict[str, Link] = {}
 
     def perform(self, operation: ops.Operation) -> Report:
         if self._fleet.config.expert_parallel and isinstance(operation, _REBUILDING):
             raise RequestError(f"{operation.op} cannot be applied to replicas that share experts")
-        if isinstance(operation, ops.Scale):
-            return self._scale(operation)
-        if isinstance(operation, (*_UPDATES, ops.UpdateWeightsFromGroup)):
-            with self._of_weights:
+        with self._keeper.performing(operation):
+            if isinstance(operation, ops.Scale):
+                return self._scale(operation)
+            if isinstance(operation, ops.WEIGHT_UPDATES):
                 return self._update(operation)
-        if isinstance(operation, (*_OF_GROUPS, ops.GetWeights)):
-            return self._one(operation).ask(operation.op, **operation.changed()).result()
-        with self._of_settings if isinstance(operation, _LASTING) else contextlib.nullcontext():
+            if isinstance(operation, (*_OF_GROUPS, ops.GetWeights)):
+                return self._one(operation).perform(operation)
             return self._tell_all(operation)
 
     def _links(self) -> Sequence[Link]:
         if not (links := self._fleet.links):
-            raise UnavailableError("no replica is ready; try again")
+            raise UnavailableError(self._fleet.why_unready())
         return links
 
     def _one(self, operation: ops.Operation) -> Link:
         """To a trainer's group, the deployment is one rank."""
-        name, first = getattr(operation, "group", ""), self._links()[0]
+        name = getattr(operation, "group", "")
+        first = min(self._links(), key=lambda link: link.lost_weights is not None)
         self._members = {group: link for group, link in self._members.items() if not link.is_closed}
         if isinstance(operation, ops.DestroyWeightsGroup):
             return self._members.pop(name, first)
@@ -76,13 +68,29 @@ class FleetControl:
     def _merged(self, reports: dict[Link, Report]) -> Report:
         return merged({link.name: one for link, one in reports.items()}, [one.name for one in self._fleet.replicas])
 
+    @contextlib.contextmanager
+    def _recording(self, links: Collection[Link]) -> Iterator[Ask]:
+        """Gives the keeper a way to ask any of the replicas that have applied an operation."""
+
+        def ask(operation: ops.Operation) -> Report:
+            for link in links:
+                with contextlib.suppress(UnavailableError):
+                    return link.perform(operation)
+            raise UnavailableError("the replicas stopped during the operation; send it again")
+
+        try:
+            yield ask
+        except HeadraceError as error:
+            for link in links:
+                link.verdict = f"an operation on replica {link.name} could not be recorded: {error}"
+            raise
+
     def _tell_all(self, operation: ops.Operation) -> Report:
         reports, errors = self._ask(self._links(), operation.op, **operation.changed())
-        if isinstance(operation, _LASTING):
-            self._lasting.pop(subject := _subject(operation), None)
-            self._lasting[subject] = operation
+        with self._recording(reports) as ask:
+            self._keeper.record(operation, ask)
         for link, error in errors.items():
-            if isinstance(operation, _LASTING):
+            if is_lasting(operation):
                 link.verdict = f"{operation.op} failed on replica {link.name} alone: {error}"
         for link, error in errors.items():
             if not link.is_closed:
@@ -91,31 +99,33 @@ class FleetControl:
 
     def _update(self, operation: Any) -> Report:
         """Those that cannot get the weights as the operation says get them from one that could."""
-        links, version = self._links(), operation.weight_version or str(self._num_updates + 1)
+        links = self._links()
         takers = [self._one(operation)] if isinstance(operation, _OF_GROUPS) else links
-        reports, _ = self._ask(takers, operation.op, **operation.changed() | {"weight_version": version})
-        self._num_updates, self._version = self._num_updates + 1, version
-        with self._of_settings:
-            self._lasting.pop(_subject(ops.SetWeightVersion(weight_version=version)), None)
-            if operation.stay_paused:
-                self._lasting.pop(subject := _subject(pause := ops.Pause(mode="in_place")), None)
-                self._lasting[subject] = pause
+        with self._keeper.versioning(operation) as update:
+            reports, _ = self._ask(takers, update.op, **update.changed())
+        with self._recording(reports) as ask:
+            self._keeper.record_update(update, ask)
         if behind := [link for link in links if link not in reports and not link.is_closed]:
             manner = {"running": operation.running, "stay_paused": operation.stay_paused}
             reports |= self._copy_weights(next(iter(reports)), behind, **manner)
+        for link in reports:
+            if link.lost_weights:
+                link.lost_weights = _inspect(link)["lost"]
         return self._merged(reports)
 
     def _copy_weights(self, source: Link, targets: Sequence[Link], **manner: Any) -> dict[Link, Report]:
         """A target that does not get them is restarted."""
         members, group, reports = [source, *targets], {"group": secrets.token_hex(8)}, dict[Link, Report]()
         try:
+            if not source.perform(InspectWeights())["can_send"]:
+                raise UnavailableError("it does not have them whole")
             meeting = {"address": source.place.address(), "port": source.place.free_ports(1)[0]}
             meeting |= {"world_size": len(members), "timeout": _COPYING_SECONDS, **group}
             for joining in [link.ask("init_weights_group", rank=rank, **meeting) for rank, link in enumerate(members)]:
                 joining.result()
             source.ask("send_weights", **group)
             reports, errors = self._ask(
-                targets, "update_weights_from_group", weight_version=self._version, **group, **manner
+                targets, "update_weights_from_group", weight_version=self._keeper.weight_version, **group, **manner
             )
         except HeadraceError as error:
             errors = dict.fromkeys(targets, error)
@@ -126,18 +136,22 @@ class FleetControl:
         return reports
 
     def _admit(self, link: Link) -> None:
-        with self._of_weights:
-            if self._version is not None and not self._fleet.links:
-                logger.warning("no replica has the weights of version %s any more", self._version)
-                self._version = None
-                self._lasting.pop(_subject(ops.SetWeightVersion(weight_version="any")), None)
-            if self._version is not None and not self._copy_weights(self._fleet.links[0], [link]):
-                raise UnavailableError(link.verdict)
-            with self._of_settings:
-                for operation in self._lasting.values():
-                    with contextlib.suppress(*[RequestError] * isinstance(operation, _UNDOING)):
-                        link.ask(operation.op, **operation.changed()).result()
+        """A replica that cannot restore the weights by itself gets them from one that still has them."""
+        with self._keeper.restoring_weights(link.perform):
+            link.lost_weights = _inspect(link)["lost"]
+            if link.lost_weights and not self._fleet.config.expert_parallel:
+                self._copy_from_peer(link)
+            with self._keeper.restoring_settings(link.perform):
                 self._fleet.enlist(link)
+
+    def _copy_from_peer(self, link: Link) -> None:
+        source = next((peer for peer in self._fleet.links if _inspect(peer)["can_send"]), None)
+        if source is None:
+            return
+        if not self._copy_weights(source, [link]):
+            raise UnavailableError(link.verdict)
+        link.lost_weights = None
+        logger.info("restored the weights of replica %s from replica %s", link.name, source.name)
 
     def _scale(self, operation: ops.Scale) -> Report:
         if operation.prefill_replicas and not self._fleet.config.prefill_replicas:
@@ -146,14 +160,13 @@ class FleetControl:
             self._fleet.scale(operation.data_parallel, operation.prefill_replicas)
         except StartupError as error:
             raise HeadraceError(f"a new replica did not start, so none was added: {error}") from None
+        self._keeper.record(operation, lambda _: {})
         counts = {"data_parallel": self._fleet.count(False), "prefill_replicas": self._fleet.count(True)}
         return {"op": operation.op} | counts
 
 
-def _subject(operation: ops.Operation) -> Hashable:
-    """A later operation on the same one replaces an earlier."""
-    if isinstance(operation, ops.LoadAdapter | ops.UnloadAdapter):
-        return "adapter", operation.name
-    if isinstance(operation, ops.SetState | ops.ConfigureLogging):
-        return operation.op, *operation.changed()
-    return "pause" if isinstance(operation, ops.Pause | ops.Resume) else (operation.op, getattr(operation, "tags", ()))
+def _inspect(link: Link) -> Report:
+    try:
+        return link.perform(InspectWeights())
+    except UnavailableError as error:
+        return {"lost": str(error), "can_send": False}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 
 from headrace.config import ExecutorConfig
+from headrace.control.keeper import Keeper
 from headrace.errors import RequestError
 from headrace.replicas.link import Link
 from headrace.replicas.places import Placer
@@ -20,9 +21,10 @@ Hear = Callable[[Link, messages.FromEngine | None], None]
 
 
 class Fleet:
-    def __init__(self, checkpoint: str, config: ExecutorConfig, hear: Hear) -> None:
+    def __init__(self, checkpoint: str, config: ExecutorConfig, keeper: Keeper, hear: Hear) -> None:
         self.checkpoint, self.config, self._hear = checkpoint, config, hear
-        self.placer = _open_placer(config)
+        self.keeper = keeper
+        self.placer = _open_placer(config, keeper.spool)
         self.admit: Callable[[Link], None] = self.enlist
         self.replicas: tuple[Replica, ...] = ()
         self.links: tuple[Link, ...] = ()
@@ -48,6 +50,16 @@ class Fleet:
         with self._lock:
             self.links = tuple(one for one in self.links if one is not link)
         self._hear(link, None)
+
+    def why_unready(self) -> str:
+        """Says why no replica takes requests."""
+        for link in self.links:
+            if link.lost_weights:
+                return link.lost_weights
+        for replica in self.replicas:
+            if replica.failure:
+                return f"no replica is ready, and the last start of replica {replica.name} failed: {replica.failure}"
+        return "no replica is ready; try again"
 
     def count(self, is_prefill: bool) -> int:
         return sum(replica.is_prefill == is_prefill for replica in self.replicas)
@@ -92,9 +104,9 @@ class Fleet:
             self.replicas = tuple(replica for replica in self.replicas if replica not in leaving)
 
 
-def _open_placer(config: ExecutorConfig) -> Placer:
+def _open_placer(config: ExecutorConfig, spool: int) -> Placer:
     if config.workers == "local":
-        return Placer()
+        return Placer(spool)
     from headrace.replicas.on_ray import RayPlacer
 
     return RayPlacer(config)

@@ -6,9 +6,11 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import zmq
 
 from headrace.control.methods import Report
+from headrace.control.operations import Operation
 from headrace.core.load import Load
 from headrace.core.model_info import ModelInfo
 from headrace.errors import UnavailableError
@@ -29,6 +31,8 @@ class Link:
         """It gets no new requests, but for its sessions'."""
         self.verdict: str | None = None
         """Why it must end."""
+        self.lost_weights: str | None = None
+        """Why it takes operations but no requests, until the weights are set again."""
         self.open_jobs, self.load = set[int](), Load()
         """The router's thread keeps these."""
         self._lock, self._ids, self._replies = threading.Lock(), itertools.count(), dict[int, Future[Report]]()
@@ -43,7 +47,9 @@ class Link:
                 self.channel.send(encode(message))
 
     def ask(self, op: str, **arguments: Any) -> Future[Report]:
-        tensors, reply = arguments.pop("tensors", None), Future[Report]()
+        # Tensors that came inside the request's JSON stay among the arguments.
+        tensors = arguments.pop("tensors") if isinstance(arguments.get("tensors"), np.ndarray) else None
+        reply = Future[Report]()
         with self._lock:
             if self.is_closed:
                 reply.set_exception(self._lost())
@@ -51,6 +57,9 @@ class Link:
                 self._replies[control_id := next(self._ids)] = reply
                 self.channel.send(encode(messages.Control(control_id, op, json.dumps(arguments), tensors)))
         return reply
+
+    def perform(self, operation: Operation) -> Report:
+        return self.ask(operation.op, **operation.changed()).result()
 
     def note_reply(self, reply: messages.Reply) -> None:
         if reply.error is None:

@@ -11,8 +11,11 @@ from headrace.cluster.trust import LOOPBACK, new_family
 class Place:
     """Room for one process."""
 
-    def __init__(self, address: str, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, address: str, environment: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
+    ) -> None:
         self._address, self._environment = address, environment
+        self._descriptors = descriptors
         self._child: Child | None = None
 
     def address(self) -> str:
@@ -25,7 +28,7 @@ class Place:
         return list(ports)
 
     def start(self, module: str, arguments: Sequence[str]) -> None:
-        self._child = Child(module, arguments, self._environment)
+        self._child = Child(module, arguments, self._environment, self._descriptors)
 
     def ending(self, name: str) -> str | None:
         return self._child.ending(name) if self._child else None
@@ -36,7 +39,11 @@ class Place:
 
 
 class Placer:
-    def __init__(self) -> None:
+    spool: int | None = None
+    """The descriptor of the file for updated tensors, if the processes inherit it."""
+
+    def __init__(self, spool: int) -> None:
+        self.spool = spool
         self._secret, self._environment = new_family()
 
     def secret(self, address: str) -> str:
@@ -45,4 +52,4 @@ class Placer:
     @contextlib.contextmanager
     def places(self, is_wanted: Callable[[], bool]) -> Iterator[Sequence[Place]]:
         """For one replica. If there is only one, the process there starts any other ranks itself."""
-        yield [Place(LOOPBACK, self._environment)]
+        yield [Place(LOOPBACK, self._environment, () if self.spool is None else [self.spool])]

@@ -14,6 +14,7 @@ from headrace.cluster.child import STOPPING_SECONDS, Backoff
 from headrace.cluster.following import FOLLOWER
 from headrace.cluster.launch import Launch
 from headrace.config import ExecutorConfig
+from headrace.control.keeper import Keeper
 from headrace.errors import HeadraceError, StartupError, first_line
 from headrace.replicas.link import Link
 from headrace.replicas.places import Place, Placer
@@ -35,6 +36,7 @@ class Meeting:
 class Owner(Protocol):
     checkpoint: str
     config: ExecutorConfig
+    keeper: Keeper
     placer: Placer
 
     def meeting(self) -> Meeting: ...
@@ -57,10 +59,13 @@ class Replica:
     link: Link | None = None
     started: Future[None] = field(default_factory=Future)
     """If its first start fails, there is no second."""
+    failure: str | None = None
+    """Why its last start failed, unless it has served since."""
 
     def __post_init__(self) -> None:
         self.name = "prefill-" * self.is_prefill + str(self.index)
         self._retired = threading.Event()
+        self._has_joined = False
         self._thread = threading.Thread(target=self._keep, name=f"headrace-replica-{self.name}", daemon=True)
         self._thread.start()
 
@@ -74,10 +79,12 @@ class Replica:
         backoff = Backoff()
         while not self._retired.is_set():
             meeting = self.owner.meeting()
+            self._has_joined = False
             try:
                 cause = self._live(meeting)
             except Exception as error:  # of the system or of Ray
                 cause = str(error) if isinstance(error, HeadraceError) else first_line(error)
+            self.failure = None if self._has_joined else cause
             if not self.started.done():
                 self.started.set_exception(StartupError(cause))
                 self.retire()
@@ -113,7 +120,8 @@ class Replica:
         own |= {"transfer_port": config.transfer_port + self.index} if config.transfer_port else {}
         own |= {"transfer_port": transfer_port} if self.is_prefill else {}
         arguments = address, str(port), self.owner.checkpoint, json.dumps(own), launch.spelt()
-        first.start("headrace.replicas.worker", arguments)
+        restoring = json.dumps(self.owner.placer.spool), json.dumps(self.owner.keeper.has_served)
+        first.start("headrace.replicas.worker", (*arguments, *restoring))
         return Link(self.name, self.is_prefill, first, f"tcp://{address}:{port}", secret)
 
     def _meet(self, meeting: Meeting, own: tuple[str, int]) -> tuple[str, int]:
@@ -160,5 +168,7 @@ class Replica:
         except HeadraceError as error:
             link.verdict = f"replica {self.name} could not be brought up to date: {error}"
         else:
+            self._has_joined = True
+            self.failure = None
             with contextlib.suppress(InvalidStateError):
                 self.started.set_result(None)

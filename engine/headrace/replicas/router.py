@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
+from headrace.control.keeper import Keeper
 from headrace.control.methods import Report
 from headrace.control.operations import Operation
 from headrace.core.load import Load
@@ -30,7 +31,7 @@ def _unavailable(reason: str) -> Ending:
 
 
 class Router:
-    def __init__(self, checkpoint: str, config: ExecutorConfig, deliver: Deliver) -> None:
+    def __init__(self, checkpoint: str, config: ExecutorConfig, keeper: Keeper, deliver: Deliver) -> None:
         if config.prefill_replicas and config.transfer_port:
             raise StartupError("transfer_port cannot go with prefill_replicas, which the router pairs by itself")
         if config.workers == "ray" and "cluster_address" in config.changed():
@@ -40,9 +41,9 @@ class Router:
         self._chooser, self._adapters = Chooser(config), ClientAdapters(config.lora_cache_bytes or LORA_CACHE_BYTES)
         self._loads, self._load = Loads(), Load()
         self.working_since: float | None = None
-        self._fleet = Fleet(checkpoint, config, lambda link, message: self._post(self._hear, link, message))
+        self._fleet = Fleet(checkpoint, config, keeper, lambda link, message: self._post(self._hear, link, message))
         self._control = FleetControl(self._fleet)
-        self._fleet.scale(config.data_parallel, config.prefill_replicas)
+        self._fleet.scale(*keeper.replica_counts())
         if not (links := self._fleet.links):
             raise StartupError("every replica ended just after its start")
         smallest = min((link.model for link in links), key=lambda model: model.num_blocks)
@@ -89,6 +90,7 @@ class Router:
 
     def _candidates(self, job: Job, is_prefill: bool) -> list[Link]:
         links = [link for link in self._fleet.links if link.is_prefill == is_prefill and not link.is_leaving]
+        links = [link for link in links if not link.lost_weights]
         return [link for link in links if link.model.num_blocks >= self.model.num_blocks or _fits(job, link)]
 
     def _answer(self, trip: Trip, ticket: Ticket | None = None, has_moved: bool = False) -> None:
@@ -111,8 +113,14 @@ class Router:
                 raise RequestError(f"data_parallel_rank is {rank}, but the session is on replica {home}")
             return link
         if not (links := [link for link in links if rank is None or link.name == str(rank)]):
-            raise UnavailableError(f"{'no replica is' if rank is None else f'replica {rank} is not'} ready; try again")
+            raise UnavailableError(self._why_unready(rank))
         return self._chooser.choose(job, links)
+
+    def _why_unready(self, rank: int | None) -> str:
+        if rank is None:
+            return self._fleet.why_unready()
+        reasons = (link.lost_weights for link in self._fleet.links if link.name == str(rank))
+        return next(reasons, None) or f"replica {rank} is not ready; try again"
 
     def _send(self, trip: Trip, link: Link, job: Job) -> None:
         trip.link = link

@@ -14,11 +14,12 @@ from headrace.service.hosting import Host
 from headrace.service.switchboard import Switchboard
 
 
-def main(address: str, port: str, checkpoint: str, options: str, launch: str) -> None:
+def main(address: str, port: str, checkpoint: str, options: str, launch: str, spool: str, is_restart: str) -> None:
     end_with_parent(closers := list[Callable[[], None]]())
     config = ExecutorConfig(**json.loads(options))
-    start = functools.partial(Host, checkpoint, config, Launch.read(launch))
-    switchboard = Switchboard(start, config.enable_control, inherited_secret(address))
+    start = functools.partial(Host, checkpoint, config, Launch.read(launch), json.loads(spool), json.loads(is_restart))
+    # The router needs operations to restore a replica, and itself refuses those of clients unless they are enabled.
+    switchboard = Switchboard(start, True, inherited_secret(address))
     switchboard.channel.listen(address, int(port))
     start_vital_thread(lambda: switchboard.listen(switchboard.beat))
     closers.append(switchboard.service.close)

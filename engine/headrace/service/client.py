@@ -16,7 +16,7 @@ from headrace.models.files import find_checkpoint
 from headrace.service import messages
 from headrace.service.channel import Channel
 from headrace.service.codec import encode
-from headrace.service.rendezvous import Rendezvous
+from headrace.service.rendezvous import Membership, engine_address, lobby_name
 from headrace.service.supervisor import start_supervisor
 
 _ATTACH_POLL_SECONDS = 0.1
@@ -51,8 +51,7 @@ class EngineClient:
         self._hello = messages.Hello(rank)
         self._checkpoint = find_checkpoint(model, config.revision, config)
         self._config = dataclasses.replace(config, revision=None)
-        self._rendezvous = Rendezvous.of(owner, self._checkpoint, self._config)
-        self._membership = self._rendezvous.join()
+        self._membership = Membership(lobby_name(owner, self._checkpoint, self._config))
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._backlog: list[Event] = []
@@ -67,16 +66,21 @@ class EngineClient:
     def _await_engine(self) -> None:
         while not self.ready:
             self._backlog = self.receive(_ATTACH_POLL_SECONDS)
-            if failure := self._rendezvous.failure():
+            if failure := self._membership.failure:
                 raise StartupError(failure)
             if self._supervisor is not None and self._supervisor.poll() is not None:
                 raise StartupError(f"the engine's supervisor exited with status {self._supervisor.returncode}")
 
     def _greet(self) -> Channel:
         channel = Channel(zmq.DEALER)
-        channel.connect(self._rendezvous.address)
+        channel.socket.handshake_ivl = 0  # The connection waits in the socket's backlog while the engine starts.
+        channel.connect(engine_address(self._membership.descriptors.engine))
         channel.send(encode(self._hello))
         return channel
+
+    def _why_unready(self) -> str:
+        failure = self._membership.failure
+        return f"the engine is restarting, and its last start failed: {failure}" if failure else _RESTARTING
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Each job ends in one of three events: a report with its summary, a refusal, or the engine's loss."""
@@ -84,7 +88,7 @@ class EngineClient:
             if self.ready:
                 self._channel.send(encode(messages.Submit(list(jobs))))
             else:
-                self._backlog += [messages.Refusal(job.id, _RESTARTING) for job in jobs]
+                self._backlog += [messages.Refusal(job.id, self._why_unready()) for job in jobs]
                 self._channel.wake()
 
     def control(self, message: messages.Control) -> None:
@@ -93,7 +97,7 @@ class EngineClient:
             if self.ready:
                 self._channel.send(encode(message))
             else:
-                self._backlog.append(messages.Reply(message.id, _RESTARTING, "unavailable"))
+                self._backlog.append(messages.Reply(message.id, self._why_unready(), "unavailable"))
                 self._channel.wake()
 
     def cancel(self, job_id: int) -> None:
@@ -121,6 +125,8 @@ class EngineClient:
             message = messages.decode_from_engine(payload)
             if isinstance(message, messages.Welcome):
                 self.frontend, self.ready = Frontend(message.model), True
+                self._membership.poll()
+                self._membership.failure = None
             else:
                 events.append(message)
         with self._lock:
@@ -133,9 +139,10 @@ class EngineClient:
         return events
 
     def _ensure_supervisor(self) -> None:
-        if lock := self._rendezvous.claim_supervision():
+        self._membership.poll()
+        if lock := self._membership.claim_supervision():
             with lock:
-                self._supervisor = start_supervisor(self._rendezvous, lock, self._checkpoint, self._config)
+                self._supervisor = start_supervisor(self._membership.descriptors, lock, self._checkpoint, self._config)
 
     def close(self) -> None:
         """Cancels this front end's jobs. The engine ends if no other is attached."""

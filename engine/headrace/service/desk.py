@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from headrace.control.methods import Report
-from headrace.control.operations import Operation, parse_operation
+from headrace.control.operations import INTERNAL_OPERATIONS, Operation, parse_operation
 from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.service.messages import Control, Reply
 
@@ -51,4 +51,7 @@ class Desk:
         if self._perform is None:
             raise RequestError("this engine takes no operations; see enable_control")
         tensors = {} if message.tensors is None else {"tensors": message.tensors}
-        return json.dumps(self._perform(parse_operation(message.op, json.loads(message.arguments) | tensors)))
+        arguments = json.loads(message.arguments) | tensors
+        if message.op in INTERNAL_OPERATIONS:
+            return json.dumps(self._perform(INTERNAL_OPERATIONS[message.op](**arguments)))
+        return json.dumps(self._perform(parse_operation(message.op, arguments)))

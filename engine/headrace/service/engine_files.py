@@ -24,6 +24,19 @@ def files_read(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
     return paths
 
 
+def defining_files(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
+    """The files that decide what a checkpoint's weights compute: its configs, its code and its embedding head."""
+    paths = checkpoint_files(checkpoint, config.trust_remote_code)
+    head = [path for path in paths if path.parent.name.endswith(("_Dense", "_LayerNorm")) and path.parent != checkpoint]
+    return sorted({*head, *(path for path in paths if path.name == "config.json" or path.suffix == ".py")})
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """The files that an adapter may be read from, in PEFT's layout or in that of NVIDIA's converter."""
+    of_peft = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+    return [folder / name for name in (*of_peft, "model.lora_weights.npy", "model.lora_config.npy")]
+
+
 def _source_files(module: str) -> list[Path]:
     """The files of a module and of its packages. Nothing is imported, since the module may import torch."""
     paths = []

@@ -2,32 +2,60 @@
 
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from headrace.cluster.child import die
 from headrace.cluster.launch import Launch
-from headrace.config import ExecutorConfig
+from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
+from headrace.control.keeper import Keeper
 from headrace.control.methods import Report
-from headrace.control.operations import Operation
+from headrace.control.operations import WEIGHT_UPDATES, Operation
 from headrace.core.load import Load
 from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Job
-from headrace.errors import UnavailableError
+from headrace.core.protocol import Delta, Ending, Job
+from headrace.errors import StartupError, UnavailableError
 from headrace.host import release_freed_memory
+from headrace.models.files import find_supported_config
+from headrace.models.fingerprint import Fingerprint
 from headrace.observing.endpoint import traces_url
+from headrace.result import OPERATOR
+from headrace.service.engine_files import defining_files
 from headrace.service.switchboard import Deliver
 
 
 class Host:
-    def __init__(self, checkpoint: str, config: ExecutorConfig, launch: Launch, deliver: Deliver) -> None:
+    def __init__(
+        self,
+        checkpoint: str,
+        config: ExecutorConfig,
+        launch: Launch,
+        spool: int | None,
+        is_restart: bool,
+        deliver: Deliver,
+    ) -> None:
+        """`spool` is the descriptor of the file for updated tensors. A replica on Ray has none."""
         gc.disable()  # importing torch makes many objects and no garbage
-        from headrace.control.controller import Controller
+        from headrace.control.restorer import Restorer
         from headrace.core.startup import start_engine
         from headrace.models.loading import open_model
 
         gc.enable()
-        engine = start_engine(open_model(checkpoint, config), config, launch, die)
-        self.model, self._recorder, self._loop = engine.model, engine.recorder, EngineLoop(engine, config, deliver)
-        self._controller = Controller(self._loop, config.control_folders)
+        definition = Fingerprint(defining_files(find_supported_config(checkpoint), config))
+        model = open_model(checkpoint, config)
+        assert model.fingerprint is not None
+        model.fingerprint.start_hashing()
+        engine = start_engine(model, _without_adapters(config) if is_restart else config, launch, die)
+        if None in model.fingerprint.digests().values() or model.fingerprint.has_changed() or definition.has_changed():
+            raise StartupError("the checkpoint's files changed while they were loaded")
+        self.model = engine.model
+        self._recorder = engine.recorder
+        self._deliver = deliver
+        self._loop = EngineLoop(engine, config, self._explain_and_deliver)
+        self._restorer = Restorer(self._loop, Path(checkpoint), definition, spool)
+        if is_restart:
+            self._restorer.add_startup_adapters()
+        del model
         self._has_errands = config.storage or traces_url(config) or config.enable_control or config.num_ranks > 1
         release_freed_memory()
         gc.freeze()  # a full collection would otherwise walk all of torch between two steps
@@ -38,7 +66,16 @@ class Host:
         return self._loop.working_since
 
     def submit(self, jobs: Sequence[Job]) -> dict[int, UnavailableError]:
-        return self._loop.submit(jobs)
+        refusals = {job.id: UnavailableError(reason) for job in jobs if (reason := self._restorer.refusal(job))}
+        return refusals | self._loop.submit([job for job in jobs if job.id not in refusals])
+
+    def _explain_and_deliver(self, deltas: list[Delta]) -> None:
+        """The requests that waited for released weights are aborted if those are lost. Their clients learn why."""
+        if self._restorer.unreadable_because:
+            for delta in deltas:
+                if delta.ending is not None and delta.ending.stop_reason == OPERATOR:
+                    delta.ending = Ending("error", error=self._restorer.lost_weights, unavailable=True)
+        self._deliver(deltas)
 
     def cancel(self, job_id: int) -> None:
         self._loop.cancel(job_id)
@@ -47,7 +84,7 @@ class Host:
         return self._recorder.load()
 
     def perform(self, operation: Operation) -> Report:
-        return self._controller.perform(operation)
+        return self._restorer.perform(operation)
 
     def run(self) -> None:
         if not self._loop.run():
@@ -57,3 +94,37 @@ class Host:
         if not self._has_errands:
             die("the engine was dismissed")
         self._loop.close()
+
+
+class SoleHost(Host):
+    """An engine without a router, which therefore keeps the record of operations itself."""
+
+    def __init__(
+        self, checkpoint: str, config: ExecutorConfig, launch: Launch, keeper: Keeper, deliver: Deliver
+    ) -> None:
+        super().__init__(checkpoint, config, launch, keeper.spool, keeper.has_served, deliver)
+        self._keeper = keeper
+
+    def restore(self) -> None:
+        """Call it while the loop runs, and before any front end can attach."""
+        with self._keeper.restoring_weights(super().perform), self._keeper.restoring_settings(super().perform):
+            release_freed_memory()
+
+    def perform(self, operation: Operation) -> Report:
+        ask = super().perform
+        with self._keeper.performing(operation):
+            if isinstance(operation, WEIGHT_UPDATES):
+                with self._keeper.versioning(operation) as update:
+                    report = ask(update)
+                self._keeper.record_update(update, ask)
+            else:
+                report = ask(operation)
+                self._keeper.record(operation, ask)
+        return report
+
+
+def _without_adapters(config: ExecutorConfig) -> ExecutorConfig:
+    if not config.lora:
+        return config
+    # A GPU has slots only if some option asks for adapters, so the cache's size is stated.
+    return replace(config, lora=None, pinned_loras=(), lora_cache_bytes=config.lora_cache_bytes or LORA_CACHE_BYTES)

@@ -1,68 +1,134 @@
-"""The private folder where front ends, a supervisor and its engine find each other.
+"""How front ends, a supervisor and its engine find each other, with no file that a cleaner could delete.
 
-Liveness rests on file locks, which the system releases however a process ends: each front end shares one,
-and the supervisor holds another.
+The first front end opens the lobby, a Unix socket whose abstract name follows from the engine's key. Each front end
+stays connected to it, and the supervisor ends the engine when the last has hung up. All of them hold the same few
+descriptors, so the sockets' names and the operator's settings outlive any one process.
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
 import os
-import shutil
-import stat
+import secrets
+import socket
+import struct
 import tempfile
+import time
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple
 
 from headrace.config import ExecutorConfig
+from headrace.control.ledger import Manifest
 from headrace.errors import StartupError
 from headrace.models.files import stamp_of
 from headrace.service.engine_files import files_read
 
-_LONGEST_BASE = 60  # the whole path of a Unix socket may have 107 bytes
+MAX_MESSAGE_BYTES = 2**14
+GREETING = b"\0"
+"""The supervisor's first message, which carries the descriptors. Any other says why the engine did not start."""
+
+_BACKLOG = 1024
+_RETRY_SECONDS = 0.02
+_MAX_REFUSALS = 500
+_CREDENTIALS = struct.Struct("iII")
 
 
-class Rendezvous:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.socket = folder / "engine.sock"
-        self.address = f"ipc://{self.socket}"
-        self._failure = folder / "failure"
-        self._pulse = folder / "pulse"
-        self._front_ends = folder / "front-ends.lock"
+class Descriptors(NamedTuple):
+    lobby: int
+    engine: int
+    """The socket on which each life of the engine accepts the front ends."""
+    manifest: int
+    spool: int
 
-    @classmethod
-    def of(cls, owner: int, checkpoint: Path, config: ExecutorConfig) -> Self:
-        """The same owner, files, options and devices lead to the same folder, and so to one engine."""
-        identity = stamp_of(files_read(checkpoint, config))
-        # Containers that share a temporary folder may use the same process ids.
-        namespace = os.stat("/proc/self/ns/pid").st_ino
-        key = namespace, owner, str(checkpoint), identity, config.changed(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        base = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_BASE else "/tmp"
-        return cls(Path(base, f"headrace-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]}"))
 
-    def join(self) -> BinaryIO:
-        """Keeps the engine running until the result is closed."""
+def lobby_name(owner: int, checkpoint: Path, config: ExecutorConfig) -> str:
+    """The same owner, files, options and devices lead to the same name, and so to one engine."""
+    identity = stamp_of(files_read(checkpoint, config))
+    # Containers that share a network may use the same process ids.
+    namespace = os.stat("/proc/self/ns/pid").st_ino
+    key = namespace, owner, str(checkpoint), identity, config.changed(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"\0headrace-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
+
+
+def engine_address(descriptor: int) -> str:
+    """The name of a listening socket, as ZeroMQ spells it."""
+    with socket.socket(fileno=os.dup(descriptor)) as listener:
+        return f"ipc://@{listener.getsockname()[1:].decode()}"
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    """An abstract name has no file mode, so each side checks who is at the other end."""
+    _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return bool(uid == os.geteuid())
+
+
+class Membership:
+    """A front end's place in the lobby. It keeps the engine running until it is closed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.failure: str | None = None
+        """Why the engine's last start failed."""
+        refusals = 0
         while True:
-            with contextlib.suppress(FileNotFoundError):  # the last supervisor is removing the folder
-                self._make_folder()
-                lock = self._front_ends.open("ab")
-                fcntl.flock(lock, fcntl.LOCK_SH)
-                if self._front_ends.exists() and os.path.samestat(self._front_ends.stat(), os.fstat(lock.fileno())):
-                    return lock
-                lock.close()
+            try:
+                self._join()
+                return
+            except ConnectionResetError:
+                pass  # The last supervisor has just ended its engine.
+            except ConnectionRefusedError:
+                refusals += 1
+            if refusals > _MAX_REFUSALS:
+                raise StartupError(f"another program holds the socket @{name[1:]}")
+            time.sleep(_RETRY_SECONDS)
 
-    def _make_folder(self) -> None:
-        with contextlib.suppress(FileExistsError):
-            self.folder.mkdir(mode=0o700)
-        status = self.folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
-            raise StartupError(f"{self.folder} is not a folder of this user alone; remove it, or set TMPDIR")
+    def _join(self) -> None:
+        founded = _found(self._name)
+        self._connection = self._connect()
+        if founded is not None:
+            self.descriptors = founded
+            return
+        try:
+            _, received, _, _ = socket.recv_fds(self._connection, len(GREETING), len(Descriptors._fields))
+            if not received:
+                raise ConnectionResetError
+        except BaseException:
+            self._connection.close()
+            raise
+        for descriptor in received:
+            os.set_inheritable(descriptor, False)
+        self.descriptors = Descriptors(*received)
+
+    def _connect(self) -> socket.socket:
+        with contextlib.ExitStack() as undoing:
+            connection = undoing.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            connection.connect(self._name)
+            if not is_own_user(connection):
+                raise StartupError(f"another user holds the socket @{self._name[1:]}")
+            undoing.pop_all()
+        return connection
+
+    def poll(self) -> None:
+        """Reads what the supervisor has sent. If it has died, this queues up for the next one."""
+        while True:
+            try:
+                message = self._connection.recv(MAX_MESSAGE_BYTES, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                message = b""
+            if not message:
+                self._connection.close()
+                self._connection = self._connect()
+            elif message != GREETING:
+                self.failure = message.decode(errors="replace")
 
     def claim_supervision(self) -> BinaryIO | None:
-        """None if there is a supervisor. Otherwise, the lock that a new one must keep open."""
-        lock = (self.folder / "supervisor.lock").open("ab")
+        """Returns None if there is a supervisor. Otherwise it returns the lock that a new one must keep open."""
+        # A lock belongs to an open file, which all holders of a descriptor share. So the file is opened anew.
+        lock = Path(f"/proc/self/fd/{self.descriptors.manifest}").open("rb")  # noqa: SIM115 (the caller closes it)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -70,40 +136,31 @@ class Rendezvous:
             return None
         return lock
 
-    def await_desertion(self) -> BinaryIO:
-        """Waits until the last front end has gone. New ones then wait until the result is closed."""
-        lock = self._front_ends.open("ab")
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return lock
+    def close(self) -> None:
+        # The descriptors go first, so that nothing holds the lobby's name once the supervisor has left.
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+        self._connection.close()
 
-    def remove(self) -> None:
-        # In one step, so that a new front end never joins half a folder.
-        shutil.rmtree(self.folder.rename(self.folder.with_suffix(f".{os.getpid()}")))
 
-    def clear(self) -> None:
-        """Forgets the last engine."""
-        self.socket.unlink(missing_ok=True)
-        self._failure.unlink(missing_ok=True)
-        self._pulse.unlink(missing_ok=True)
+def _found(name: str) -> Descriptors | None:
+    """Opens the lobby and all else that is shared, unless another front end has done so."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as lobby, socket.socket(socket.AF_UNIX) as engine:
+        try:
+            lobby.bind(name)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return None
+        lobby.listen(_BACKLOG)
+        engine.bind(f"\0headrace-engine-{secrets.token_hex(16)}")
+        engine.listen(_BACKLOG)
+        return Descriptors(lobby.detach(), engine.detach(), Manifest.create(), _create_spool())
 
-    def beat(self) -> None:
-        """Tells the supervisor that the engine makes progress."""
-        with contextlib.suppress(OSError):
-            self._pulse.touch()
 
-    def last_beat(self) -> int | None:
-        """None while the engine is starting."""
-        with contextlib.suppress(OSError):
-            return self._pulse.stat().st_mtime_ns
-        return None
-
-    def report_failure(self, message: str) -> None:
-        draft = self._failure.with_suffix(".draft")
-        draft.write_bytes(message.encode(errors="backslashreplace"))
-        draft.replace(self._failure)
-
-    def failure(self) -> str | None:
-        """Why the engine could not start."""
-        with contextlib.suppress(FileNotFoundError):
-            return self._failure.read_bytes().decode()
-        return None
+def _create_spool() -> int:
+    try:
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    except OSError:
+        return os.memfd_create("headrace-spool")

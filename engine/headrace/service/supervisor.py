@@ -1,7 +1,9 @@
 """A small process that belongs to no front end. It restarts the engine, and ends it when the last one has gone."""
 
+import contextlib
 import json
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -13,7 +15,8 @@ from typing import BinaryIO
 from headrace.cluster.child import Backoff, Child, module_command
 from headrace.config import ExecutorConfig
 from headrace.logs import log_to_stderr
-from headrace.service.rendezvous import Rendezvous
+from headrace.service.lobby import Lobby
+from headrace.service.rendezvous import Descriptors
 
 logger = logging.getLogger("headrace.supervisor")
 
@@ -21,18 +24,23 @@ _WATCH_SECONDS = 0.25
 
 
 def start_supervisor(
-    rendezvous: Rendezvous, lock: BinaryIO, checkpoint: Path, config: ExecutorConfig
+    descriptors: Descriptors, lock: BinaryIO, checkpoint: Path, config: ExecutorConfig
 ) -> subprocess.Popen[bytes]:
-    command = module_command(__name__, [str(rendezvous.folder), str(checkpoint), json.dumps(config.changed())])
+    command = module_command(__name__, [str(checkpoint), json.dumps(config.changed()), *map(str, descriptors)])
+    inherited = [lock.fileno(), *descriptors]
     # In its own session, so that Ctrl-C leaves the engine running while the server drains.
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[lock.fileno()], start_new_session=True)
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited, start_new_session=True)
 
 
 class _Supervisor:
-    def __init__(self, rendezvous: Rendezvous, arguments: list[str], patience: float) -> None:
+    def __init__(self, descriptors: Descriptors, arguments: list[str], patience: float) -> None:
         self._patience = patience
-        self._rendezvous = rendezvous
-        self._arguments = arguments
+        self._lobby = Lobby(descriptors)
+        self._pulse = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._inherited = [descriptors.engine, descriptors.manifest, descriptors.spool, self._pulse]
+        self._arguments = [*arguments, *map(str, self._inherited)]
+        self._has_started = False
+        """Whether the present engine has begun to serve."""
         self._deserted = threading.Event()
         self._starting = threading.Lock()
         self._engine: Child | None = None
@@ -40,13 +48,14 @@ class _Supervisor:
     def run(self) -> None:
         keeper = threading.Thread(target=self._keep_engine)
         keeper.start()
-        with self._rendezvous.await_desertion():
+        try:
+            self._lobby.await_desertion()
+        finally:
             with self._starting:
                 self._deserted.set()
                 if self._engine is not None:
                     self._engine.dismiss()
             keeper.join()
-            self._rendezvous.remove()
 
     def _keep_engine(self) -> None:
         backoff, has_served = Backoff(), False
@@ -54,10 +63,10 @@ class _Supervisor:
             cause = self._run_engine()
             if self._deserted.is_set():
                 return
-            if self._rendezvous.socket.exists():
+            if self._has_started:
                 has_served = True
             else:
-                self._rendezvous.report_failure(cause)  # for the front ends that wait for their first engine
+                self._lobby.report_failure(cause)
             pause = backoff.next_pause()
             if has_served:
                 logger.warning("%s; restarting it in %.1f s", cause, pause)
@@ -67,27 +76,35 @@ class _Supervisor:
         with self._starting:
             if self._deserted.is_set():
                 return "the engine was not started"
-            self._rendezvous.clear()
-            self._engine = engine = Child("headrace.service.server", self._arguments)
+            self._has_started = False
+            self._engine = engine = Child("headrace.service.server", self._arguments, descriptors=self._inherited)
         if self._watch(engine):
             return f"the engine made no progress for {self._patience:g} s (watchdog_timeout), and was killed"
         return str(engine.ending("the engine"))
 
     def _watch(self, engine: Child) -> bool:
         """Waits for its end, and says whether it had to be killed."""
-        seen, missed = None, 0
+        missed = 0
         # Counts its own rounds rather than seconds, so that a machine that was frozen as a whole kills nothing.
         while missed * _WATCH_SECONDS <= self._patience and engine.status is None:
             time.sleep(_WATCH_SECONDS)
-            earlier, seen = seen, self._rendezvous.last_beat()
-            missed = missed + 1 if seen is not None and seen == earlier else 0
+            missed = 0 if self._take_beats() or not self._has_started else missed + 1
         engine.dismiss(0)
+        self._take_beats()
         return missed * _WATCH_SECONDS > self._patience
+
+    def _take_beats(self) -> bool:
+        """Says whether the engine has made progress since the last call."""
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._pulse)
+            self._has_started = True
+            return True
+        return False
 
 
 if __name__ == "__main__":
     log_to_stderr()
     # A service manager signals every process at once. Open requests need the engine until the server has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    patience = ExecutorConfig(**json.loads(sys.argv[3])).watchdog_timeout
-    _Supervisor(Rendezvous(Path(sys.argv[1])), sys.argv[1:], patience).run()
+    patience = ExecutorConfig(**json.loads(sys.argv[2])).watchdog_timeout
+    _Supervisor(Descriptors(*map(int, sys.argv[3:])), sys.argv[1:3], patience).run()

@@ -1,0 +1,225 @@
+"""A served engine's part in surviving a restart: it spools and reloads tensors, and knows what has been lost."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from headrace.adapters.store import AdapterStore
+from headrace.control import internal
+from headrace.control import operations as ops
+from headrace.control.controller import Controller
+from headrace.control.ledger import Extent, Spool, SpooledTensor, WeightRecord
+from headrace.control.methods import Report
+from headrace.control.paths import Paths
+from headrace.core.loop import EngineLoop
+from headrace.core.protocol import Job
+from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
+from headrace.models.fingerprint import Digests, Fingerprint
+from headrace.service.engine_files import adapter_files, defining_files
+
+logger = logging.getLogger(__name__)
+
+_NEEDING_WEIGHTS = (ops.Health, ops.SetWeightVersion, ops.GetWeights, ops.ChecksumWeights, ops.SendWeights)
+_NO_SPOOL = "replicas on Ray keep none"
+
+
+class Restorer:
+    """Wraps the controller. While weights are lost, the engine holds others in their place and takes no request."""
+
+    def __init__(self, loop: EngineLoop, checkpoint: Path, definition: Fingerprint, spool: int | None) -> None:
+        assert loop.engine.device is not None
+        self._loop = loop
+        self._device = loop.engine.device
+        self._controller = Controller(loop, loop.config.control_folders)
+        self._checkpoint = checkpoint
+        self._definition = definition
+        self._spool = spool
+        self._missing: frozenset[str] = frozenset()
+        """The tensors that the operator has to set again."""
+        self._missing_because = ""
+        self.unreadable_because: str | None = None
+        """Why the weights that were released could not be loaded again."""
+        self._lost_adapters: dict[str, str] = {}
+
+    @property
+    def lost_weights(self) -> str | None:
+        """Why no request can be served, if none can."""
+        cause = self._missing_because if self._missing else self.unreadable_because
+        if cause is None:
+            return None
+        version = self._loop.engine.weight_version
+        return f"the weights of version {version!r} cannot be restored: {cause}; update the weights to serve again"
+
+    def refusal(self, job: Job) -> str | None:
+        if reason := self.lost_weights:
+            return reason
+        return self._lost_adapters.get(job.adapter.name or str(job.adapter.task_id)) if job.adapter else None
+
+    def perform(self, operation: ops.Operation) -> Report:
+        match operation:
+            case internal.RestoreWeights(record=None):
+                return {"record": msgspec.to_builtins(WeightRecord(self._definition.digests(), self._own_digests()))}
+            case internal.RestoreWeights(record=record):
+                self._restore(msgspec.convert(record, WeightRecord))
+                return {}
+            case internal.SaveWeights(record=record, in_use=in_use):
+                saved = self._save(msgspec.convert(record, WeightRecord), msgspec.convert(in_use, list[Extent]))
+                return {"record": msgspec.to_builtins(saved)}
+            case internal.InspectWeights():
+                return {"lost": self.lost_weights, "can_send": not self.lost_weights and self._is_readable()}
+            case internal.DigestAdapter(path=path):
+                folder = Paths(self._loop.config.control_folders).allowed(path)
+                return {"digests": Fingerprint(adapter_files(folder)).digests()}
+            case internal.LoseAdapter(name=name, reason=reason):
+                self._lose_adapter(str(name), str(reason))
+                return {}
+            case ops.UnloadAdapter(name=name) if name in self._lost_adapters:
+                del self._lost_adapters[str(name)]
+                return {"op": operation.op}
+            case ops.ResumeMemory():
+                return self._resume_memory(operation)
+        return self._pass_on(operation)
+
+    def _pass_on(self, operation: ops.Operation) -> Report:
+        if isinstance(operation, _NEEDING_WEIGHTS) and (reason := self.lost_weights):
+            raise UnavailableError(reason)
+        report = self._controller.perform(operation)
+        if isinstance(operation, ops.WEIGHT_UPDATES):
+            self._missing -= self._controller.weights.last_update.names
+            self.unreadable_because = None
+        elif isinstance(operation, ops.LoadAdapter):
+            self._lost_adapters.pop(str(operation.name), None)
+        elif isinstance(operation, ops.GetState | ops.Health):
+            report["lost"] = [reason for reason in (self.lost_weights, *self._lost_adapters.values()) if reason]
+        return report
+
+    def _is_readable(self) -> bool:
+        with contextlib.suppress(StartupError):
+            self._device.source.check_restorable()
+            return True
+        return False
+
+    def _resume_memory(self, operation: ops.ResumeMemory) -> Report:
+        try:
+            report = self._controller.perform(operation)
+        except RequestError:
+            if "weights" in self._device.released and not self._is_readable():
+                self.unreadable_because = "the checkpoint's files changed while the memory was released"
+                logger.error("%s", self.lost_weights)
+                self._loop.call(lambda: self._loop.abort(lambda job: True))
+            raise
+        if "weights" not in self._device.released:
+            self.unreadable_because = None
+        return report
+
+    def add_startup_adapters(self) -> None:
+        """For an engine that restarted without them, so that one whose folder is gone stops no other request."""
+        config = self._loop.config
+        store: AdapterStore | None = self._device.adapters
+        folders = config.lora or {}
+        for name in sorted(folders, key=lambda name: name not in config.pinned_loras):
+            assert store is not None
+            try:
+                store.add_folder(name, Path(folders[name]).expanduser().absolute(), name in config.pinned_loras)
+            except HeadraceError as error:
+                self._lose_adapter(name, str(error))
+
+    def _lose_adapter(self, name: str, cause: str) -> None:
+        self._lost_adapters[name] = f"the adapter {name!r} cannot be restored: {cause}; load it again"
+        logger.error("%s", self._lost_adapters[name])
+
+    def _own_digests(self) -> Digests:
+        fingerprint = self._device.source.model.fingerprint
+        assert fingerprint is not None
+        return fingerprint.digests()
+
+    def _restore(self, record: WeightRecord) -> None:
+        source = self._device.source
+        names = frozenset(source.shapes.keys() - source.twins.keys())
+        staged: dict[str, torch.Tensor] = {}
+        if record.definition != self._definition.digests():
+            self._lose(names, "the first checkpoint's config or code has changed")
+        else:
+            if names - record.tensors.keys():
+                staged = self._read_checkpoint(record, names - record.tensors.keys())
+            staged |= self._read_spool(record)
+        if staged:
+            update = ops.UpdateWeightsFromTensors(tensors=staged, weight_version=record.version)
+            self._controller.weights.install(update, staged)
+        else:
+            self._controller.perform(ops.SetWeightVersion(weight_version=record.version))
+        if self._missing:
+            logger.error("%s", self.lost_weights)
+        elif staged or record.version != WeightRecord.version:
+            logger.info("restored the weights of version %r", record.version)
+
+    def _lose(self, names: frozenset[str], cause: str) -> None:
+        self._missing_because = cause
+        self._missing |= names
+
+    def _read_checkpoint(self, record: WeightRecord, names: frozenset[str]) -> dict[str, torch.Tensor]:
+        """Returns those of the tensors that the engine has not loaded already."""
+        if record.folder is None:
+            if record.digests != self._own_digests():
+                self._lose(names, "the files of the first checkpoint are gone or have changed")
+            return {}
+        with contextlib.suppress(HeadraceError):
+            staged, digests = self._controller.weights.stage_folder(Path(record.folder))
+            if digests == record.digests:
+                return {name: staged[name] for name in names}
+        self._lose(names, "the files of the checkpoint that they were updated from are gone or have changed")
+        return {}
+
+    def _read_spool(self, record: WeightRecord) -> dict[str, torch.Tensor]:
+        tensors = {}
+        for name, spooled in record.tensors.items():
+            if spooled is None or self._spool is None:
+                self._lose(frozenset([name]), f"no copy of the updated tensors was written ({record.spool_error})")
+                continue
+            try:
+                content = Spool(self._spool).read(spooled.extent)
+            except OSError as error:
+                self._lose(frozenset([name]), f"the copy of the updated tensors cannot be read ({error.strerror})")
+                continue
+            tensors[name] = torch.frombuffer(content, dtype=getattr(torch, spooled.dtype)).view(spooled.shape)
+        return tensors
+
+    def _save(self, record: WeightRecord, in_use: list[Extent]) -> WeightRecord:
+        update = self._controller.weights.last_update
+        if update.folder == self._checkpoint:
+            # The update has checked that this config describes the model that is running.
+            self._definition = Fingerprint(defining_files(self._checkpoint, self._loop.config))
+        definition = record.definition if self._missing else self._definition.digests()
+        version = self._loop.engine.weight_version
+        if update.folder is not None:
+            return WeightRecord(definition, update.digests, str(update.folder), version)
+
+        replaced = self._device.source.replaced
+        unwritten = {name for name, spooled in record.tensors.items() if spooled is None and name in replaced}
+        tensors = {name: replaced[name] for name in sorted(update.names | (unwritten - self._missing))}
+        spooled, error = self._write_spool(tensors, in_use)
+        record = replace(record, definition=definition, version=version, tensors=record.tensors | spooled)
+        return replace(record, spool_error=error) if error else record
+
+    def _write_spool(
+        self, tensors: Mapping[str, torch.Tensor], in_use: list[Extent]
+    ) -> tuple[dict[str, Any], str | None]:
+        """Returns where each tensor lies, or None for each and the cause."""
+        if self._spool is None:
+            return dict.fromkeys(tensors), _NO_SPOOL
+        spool = Spool(self._spool, in_use)
+        spooled = {}
+        try:
+            for name, tensor in tensors.items():
+                extent = spool.write(tensor.flatten().view(torch.uint8).numpy().data)
+                spooled[name] = SpooledTensor(extent, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        except OSError as error:
+            logger.warning("the new weights would be lost in a restart, since no copy was written: %s", error.strerror)
+            return dict.fromkeys(tensors), error.strerror
+        return spooled, None
