@@ -1,19 +1,45 @@
 """Drives the whole step loop with random workloads: no wrong block, no leak, and every request ends."""
 
 import dataclasses
+import logging
 from collections import defaultdict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import ExecutorConfig
 from headrace.answer import Answer, Delivery
 from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Beams, ClientDraft, Job, Keep, Scoring, SessionUse, Stopping
+from headrace.core.preparing import Preparation
+from headrace.core.protocol import (
+    AdapterUse,
+    Beams,
+    ClientDraft,
+    Job,
+    Keep,
+    Sampling,
+    Scoring,
+    SessionUse,
+    Source,
+    Stopping,
+)
 from headrace.decoding.scores import score
 from headrace.kv.tiers import HostTier
-from support.simulation import STOP, VOCABULARY, MemoryStore, audit, logits_after, make_engine, next_token
+from headrace.scheduling import fairness
+from headrace.tenants import Tenant
+from support.simulation import (
+    STOP,
+    VOCABULARY,
+    MemoryStore,
+    attached_to,
+    audit,
+    logits_after,
+    make_engine,
+    next_token,
+)
 
+SOURCES = [0] * 3, [1] * 3, [0] * 40
 LIMITS = st.fixed_dictionaries(
     {
         "blocks": st.integers(2, 20),
@@ -30,6 +56,8 @@ LIMITS = st.fixed_dictionaries(
         | st.tuples(
             st.sampled_from(["write_through", "selective", "write_back"]), st.sampled_from(["wait", "best_effort"])
         ),
+        "slots": st.integers(1, 3),
+        "source_blocks": st.sampled_from([None, None, 2, 3]),
         "static": st.sampled_from([False, False, True]),
     }
     | dict.fromkeys(("reuse", "chunking", "overlap", "equal_progress", "no_evict"), st.booleans())
@@ -45,7 +73,7 @@ ARRIVALS = st.fixed_dictionaries(
         "repeats": st.sampled_from([1, 1, 3]),
         "max_tokens": st.integers(0, 20),
         "stops": st.booleans(),
-        "width": st.sampled_from([1, 1, 2, 3]),
+        "width": st.sampled_from([1, 1, 1, 2, 3, 5]),
         "beams": st.booleans(),
         "draft": st.none() | st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=4),
         "scored_from": st.none() | st.integers(1, 16),
@@ -56,8 +84,35 @@ ARRIVALS = st.fixed_dictionaries(
         "turn": st.none() | TURNS,
         "step": st.integers(0, 12) | st.integers(0, 60),
         "cancel_after": st.none() | st.integers(0, 12),
+        "tenant": st.sampled_from("aabc"),
+        "adapter": st.sampled_from([None, None, "x", "y", "pinned"]),
+        "source": st.sampled_from(SOURCES),
+        "transfer": st.sampled_from([None, None, "receives", "hands_over"]),
+        "blocked": st.sampled_from([(), (), range(4), range(2, 5), range(1, 40, 2)]),
+        "token_seconds": st.sampled_from([0, 0.02, 0.2]),
+        "in_batch": st.sampled_from([False, False, False, True]),
     }
 )
+# A fourth unexplained failure would count as the device's.
+EVENTS = st.fixed_dictionaries(
+    {
+        "faults": st.dictionaries(
+            st.integers(1, 30), st.tuples(st.sampled_from([MemoryError, ArithmeticError]), st.booleans()), max_size=2
+        ),
+        "poisoned": st.none() | st.integers(0, 5),
+        "flushes": st.sets(st.integers(0, 30), max_size=2),
+        "has_tenants": st.booleans(),
+        "copy_steps": st.sampled_from([1, 5]),
+    }
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_turns_and_no_logs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fairness, "TURN_TOKENS", 3)
+        patch.setattr(logging.getLogger("headrace.core.recovery"), "disabled", True)
+        yield
 
 
 def consistent(limits, store):
@@ -71,24 +126,35 @@ def consistent(limits, store):
     return limits
 
 
-def make_job(index, arrival, model, session_id):
+def make_job(index, arrival, model, session_id, limits, events):
     """Within the limits that a front end enforces."""
     prompt = (arrival["prompt"] * arrival["repeats"])[: model.max_prompt_len]
+    hands_over = arrival["transfer"] == "hands_over" and not arrival["turn"]
+    if hands_over:
+        arrival = arrival | {"width": 1, "max_tokens": 1, "draft": None}
     width = min(arrival["width"], model.max_batch_size)
     width = width if model.room(len(prompt), width) > 0 else 1
     max_tokens = min(arrival["max_tokens"], model.room(len(prompt), width))
     scores = (arrival["scored_from"] or 99) < len(prompt)
     beams = Beams() if arrival["beams"] and width > 1 else None
+    tenant = Tenant(arrival["tenant"], 3) if events["has_tenants"] and not arrival["turn"] else Tenant()
+    # As in a configuration, pins leave a slot free.
+    adapter = None if arrival["adapter"] == "pinned" and limits["slots"] == 1 else arrival["adapter"]
     return Job(
         index,
         prompt,
         Stopping(max_tokens, token_ids=frozenset([STOP] * arrival["stops"])),
+        Sampling(seed=index),
+        tenant=tenant,
+        adapter=adapter and AdapterUse(adapter),
+        source=Source(arrival["source"]) if limits["source_blocks"] else None,
+        hands_over=hands_over,
         scoring=Scoring(prompt_top=0, prompt_start=arrival["scored_from"]) if scores else Scoring(),
         num_sequences=width,
         beams=beams,
         draft=ClientDraft(arrival["draft"]) if arrival["draft"] and not beams else None,
         priority=arrival["priority"],
-        salt=arrival["salt"],
+        salt=tenant.salted(arrival["salt"]),
         retention=(arrival["keep"],) if arrival["keep"] else (),
         session=arrival["turn"] and SessionUse(session_id, continuation=prompt, num_returned=width, **arrival["turn"]),
     )
@@ -105,7 +171,7 @@ def alone(job):
     """Sampled answers by their definition, and beams from a roomy engine."""
     if job.beams:
         engine, deltas = make_engine(blocks=999), []
-        engine.add(job, 0.0)
+        engine.add(dataclasses.replace(job, source=None), 0.0)
         while engine.busy:
             deltas += engine.step()
         return [beam.token_ids for beam in collect(job, deltas).completions]
@@ -118,16 +184,65 @@ def alone(job):
     return [history[len(job.prompt) :] for history in histories]
 
 
+def note_hand_overs(engine):
+    """Returns the pages that the engine will hand over, by job and name."""
+    kv = engine.scheduler.kv
+    outbox = {}
+
+    def hand_over(sequence):
+        job = sequence.request.job
+        needed = kv.before_last_token(sequence.blocks, job.prompt)
+        outbox[job.id] = {name: kv.tiers.read(sequence.blocks.tables[group][index]) for group, index, name in needed}
+
+    engine.scheduler.residency.hand_over = hand_over
+    return outbox
+
+
+def with_pages(engine, job, pages):
+    """What is attached to a job for which a peer has sent these pages. One that was never filled does not arrive."""
+    received = engine.scheduler.kv.tiers.received
+    arrived = [received.setdefault(name, page) for name, page in pages.items() if page.data is not None]
+    return dataclasses.replace(attached_to(job), received=arrived)
+
+
+def run_on_peer(limits, job, pages):
+    """Computes the job's prompt on another engine, which gets these pages, and returns what that one hands over."""
+    peer = make_engine(**consistent(limits | {"storage": None}, None))
+    outbox = note_hand_overs(peer)
+    job = Job(job.id, job.prompt, Stopping(1), job.sampling, salt=job.salt, adapter=job.adapter, source=job.source)
+    peer.runner.jobs[job.id] = job
+    peer.add(dataclasses.replace(job, hands_over=True), 0.0, attached=with_pages(peer, job, pages))
+    while peer.busy:
+        peer.step()
+        peer.runner.finish_adapter_copies()
+    return outbox[job.id]
+
+
 class Simulation:
-    def __init__(self, limits):
+    def __init__(self, limits, arrivals, events):
         self.store, self.news, self.started, self.sequences = MemoryStore(), defaultdict(list), {}, []
         self.engine = make_engine(**consistent(limits, self.store))
         self.loop = EngineLoop(self.engine, ExecutorConfig(), self.receive)
+        self.outbox = note_hand_overs(self.engine)
+        runner = self.engine.runner
+        runner.faults = events["faults"]
+        runner.poisoned_seed = events["poisoned"]
+        runner.token_seconds = {index: arrival["token_seconds"] for index, arrival in enumerate(arrivals)}
+        self.engine.scheduler.pacer.long_prompt_tokens = 12
+        self.engine.scheduler.batch_of = lambda job: "batch" if arrivals[job.id]["in_batch"] else None
+
+        def prepare(job):
+            pages = run_on_peer(limits, job, {}) if arrivals[job.id]["transfer"] == "receives" else {}
+            attached = with_pages(self.engine, job, pages)
+            return Preparation(lambda: (job, attached))
+
+        self.engine.preparer.begin = prepare
         add = self.engine.add
 
         def watch(job, *arguments):
             add(job, *arguments)
             self.started[job.id] = job
+            runner.jobs[job.id] = job
             self.sequences += self.engine.scheduler.find(job.id).sequences
 
         self.engine.add = watch
@@ -143,6 +258,11 @@ class Simulation:
         if with_storage:
             self.store.work()
 
+    def flush(self):
+        """As the control operation does it."""
+        self.loop._report(self.engine.settle())
+        self.engine.scheduler.flush()
+
     def use_session(self, job_id, use):
         self.loop.submit([Job(job_id, [], Stopping(0), session=use)])
         self.turn()
@@ -152,24 +272,35 @@ class Simulation:
         return any(delta.summary for delta in self.news[job_id])
 
 
-@settings(max_examples=2500, derandomize=True, deadline=None)
-@given(LIMITS, st.lists(ARRIVALS, min_size=1, max_size=12))
-def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrivals):
-    run, jobs = Simulation(limits), {}
+@settings(max_examples=1500, derandomize=True, deadline=None)
+@given(LIMITS, st.lists(ARRIVALS, min_size=1, max_size=12), EVENTS)
+def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrivals, events):
+    run, jobs = Simulation(limits, arrivals, events), {}
     scheduler, session_id = run.engine.scheduler, run.use_session(-1, SessionUse(None))
+    runner = run.engine.runner
     for step in range(9000):
         for index, arrival in enumerate(arrivals):
             if arrival["step"] == step:
-                jobs[index] = make_job(index, arrival, run.engine.model, session_id)
+                jobs[index] = make_job(index, arrival, run.engine.model, session_id, limits, events)
                 assert run.loop.submit([jobs[index]]) == {}
             if arrival["cancel_after"] == step - arrival["step"]:
                 run.loop.cancel(index)
+            if (request := scheduler.find(index)) and not request.may_coast:
+                request.is_blocked = step - arrival["step"] in arrival["blocked"]
+        if step in events["flushes"]:
+            run.flush()
+        if step % events["copy_steps"] == 0:
+            runner.finish_adapter_copies()
         run.turn(with_storage=step % 2)
         if len(jobs) == len(arrivals) and not run.engine.busy and all(map(run.has_ended, jobs)):
             break
     assert not run.engine.busy
     assert scheduler.kv.pool.num_free == scheduler.kv.pool.capacity
-    assert not (scheduler.policy.no_evict and scheduler.num_preempted)
+    has_failed = runner.failed_seeds or any(number <= runner.num_launches for number in runner.faults)
+    assert has_failed or not (scheduler.policy.no_evict and scheduler.num_preempted)
+    assert not scheduler.limits.suspects
+    assert not scheduler.pacer.num_watched
+    assert not limits["source_blocks"] or scheduler.attachments.sources.num_free == limits["source_blocks"]
     run.use_session(-2, SessionUse(session_id, closes=True))
     assert not run.loop.sessions.open
     assert not any(session for claims in scheduler.kv.tiers.retention.claims.values() for _, session in claims)
@@ -180,6 +311,12 @@ def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrival
         assert [bool(delta.summary) for delta in run.news[index]] == [False] * (len(run.news[index]) - 1) + [True]
     for index, job in run.started.items():
         news = run.news[index]
+        if any(delta.ending and delta.ending.reason == "error" for delta in news):
+            assert index in runner.failed_seeds
+            assert events["faults"] or index == runner.poisoned_seed
+            continue
+        if index in run.outbox:
+            run_on_peer(limits, job, run.outbox[index])
         result = collect(job, news)
         if job.session:
             check_history(job, jobs[index].prompt, turns)

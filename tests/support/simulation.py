@@ -4,24 +4,32 @@ import itertools
 import json
 import zlib
 from collections import Counter, defaultdict, deque
+from concurrent.futures import Future
 
 import numpy as np
 
+from headrace.adapters.adapter import Adapter
+from headrace.adapters.slots import SlotCache
 from headrace.core.engine import Engine
 from headrace.core.model_info import Lookahead, ModelInfo
 from headrace.core.recorder import Recorder
 from headrace.kv.layout import KvLayout
 from headrace.kv.manager import PASSED, KvManager
+from headrace.kv.sources import SourcePool
 from headrace.kv.tiers import HostTier, Tiers
+from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
+from headrace.scheduling.state import Attached
 from headrace.scheduling.step import Outcome
 from headrace.speculation.drafting import Drafting
 from headrace.speculation.lookahead import LookaheadProposer
 from headrace.storage.entries import EntryFormat
 from headrace.storage.storage import Storage
+from headrace_kernels import BLOCK_TOKENS
 
 VOCABULARY, STOP = 5, 4
+STEP_SECONDS = 0.001
 _PAGE_BYTES = 2048
 _LENGTH_LIMIT = 100
 
@@ -34,14 +42,80 @@ def logits_after(history):
     return np.random.default_rng(zlib.crc32(bytes(history))).standard_normal(VOCABULARY, np.float32)
 
 
+class WrongStep(BaseException):
+    pass
+
+
 class CheckingRunner:
-    """A KV slot holds its group and the tokens up to its position, so a wrong or stale block is seen at once."""
+    """A KV slot holds its group, its request's salt, adapter and source, and the tokens up to its position.
+
+    So a wrong or stale block is seen at once. A row is known by its seed, under which `jobs` may hold its job.
+    """
 
     def __init__(self, layout, budget, most_outputs):
         self.layout, self.budget, self.most_outputs = layout, budget, most_outputs
         self.histories, self.indices, self.tables = defaultdict(dict), {}, {}
         self.blocks = defaultdict(lambda: [None] * layout.block_tokens)
         self.num_computed = 0
+        self.jobs = {}
+        self.seeds = {}
+        self.links = {}
+        self.source_blocks = {}
+        self.adapter_slots = {}
+        self.adapter_copies = []
+        self.now = 0.0
+        self.token_seconds = {}
+        """By seed, how far each token moves the clock."""
+        self.faults = {}
+        """By the number of a launch, the error to raise and whether it comes only on the wait."""
+        self.poisoned_seed = None
+        self.failed_seeds = set()
+        self.seeds_in_flight = deque()
+        self.num_launches = 0
+
+    def probe(self):
+        pass
+
+    def load_adapter(self, slot, adapter):
+        self.adapter_slots[slot] = None
+        self.adapter_copies.append((slot, adapter, copy := Future()))
+        return copy
+
+    def finish_adapter_copies(self):
+        for slot, adapter, copy in self.adapter_copies:
+            self.adapter_slots[slot] = adapter.digest.decode()
+            copy.set_result(None)
+        self.adapter_copies.clear()
+
+    def context(self, row, step):
+        """What the row's KV depends on besides its tokens. The device must hold the job's own adapter and source."""
+        job = self.jobs.get(self.seeds[row])
+        if job is None:
+            return None
+        slot, _, source_blocks = self.links[row]
+        adapter = self.adapter_slots[slot] if slot and step.has_adapters else None
+        assert adapter == (job.adapter and job.adapter.name)
+        source = job.source and job.source.token_ids
+        if source:
+            assert source == [token for block in source_blocks for token in self.source_blocks[block]]
+        return f"{job.salt} {adapter} {source and zlib.crc32(bytes(source))}"
+
+    def encode(self, step):
+        written = [block for _, (_, _, blocks) in step.sources for block in blocks]
+        assert len(set(written)) == len(written)
+        for job, (_, _, blocks) in step.sources:
+            for index, block in enumerate(blocks):
+                self.source_blocks[block] = job.source.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
+
+    def spoil(self, step):
+        """Nothing that a failed step wrote may be used."""
+        self.failed_seeds.update(*self.seeds_in_flight)
+        self.seeds_in_flight.clear()
+        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
+            for place in range(start, start + count):
+                self.block(0, row, place)[place % self.layout.block_tokens] = "spoiled"
+        for _, (_, _, blocks) in step.sources:
+            self.source_blocks |= dict.fromkeys(blocks, ())
 
     def block(self, group, row, position):
         return self.blocks[self.tables[group, row, position // self.layout.block_tokens]]
@@ -59,17 +133,44 @@ class CheckingRunner:
                 skips = step.skips.get(next(tokens), 0) << 1
                 path = [earlier for earlier in range(place + 1) if not skips >> (place - earlier) & 1]
                 seen[row, place] = path, [self.histories[row][earlier] for earlier in path]
+        contexts = {row: self.context(row, step) for row in step.rows}
         for group, window in enumerate(self.layout.windows):
             for (row, place), (_, history) in seen.items():
-                self.block(group, row, place)[place % size] = [group, *history]
+                self.block(group, row, place)[place % size] = [group, contexts[row], *history]
             for (row, _), (path, history) in seen.items():
                 first_recent = len(path) - window + self.layout.sinks if window else 0
                 for index, earlier in enumerate(path):
                     if index < self.layout.sinks or index >= first_recent:
-                        assert self.block(group, row, earlier)[earlier % size] == [group, *history[: index + 1]]
+                        held = self.block(group, row, earlier)[earlier % size]
+                        assert held == [group, contexts[row], *history[: index + 1]]
         return {where: history for where, (_, history) in seen.items()}
 
     def launch(self, step):
+        """A failed check must end the test, whereas the engine would recover from an `AssertionError`."""
+        try:
+            outcome = self.run(step)
+        except Exception as error:
+            raise WrongStep from error
+        seeds = [self.seeds[row] for row in step.rows]
+        costs = (count * self.token_seconds.get(seed, 0) for seed, count in zip(seeds, step.counts, strict=True))
+        self.now += STEP_SECONDS + sum(costs)
+        self.num_launches += 1
+        error, comes_late = self.faults.get(self.num_launches, (None, False))
+        if error is None and self.poisoned_seed in seeds:
+            error = ArithmeticError
+            comes_late = self.num_launches % 2
+        self.seeds_in_flight.append(seeds)
+
+        def wait():
+            if error is not None:
+                self.spoil(step)
+                raise error("a fault in the step")
+            self.seeds_in_flight.popleft()
+            return outcome()
+
+        return wait() if error and not comes_late else wait
+
+    def run(self, step):
         assert step.rows or step.transfers
         assert sum(step.counts) <= self.budget
         assert all(0 < count <= self.layout.chunk for count in step.counts)
@@ -77,6 +178,9 @@ class CheckingRunner:
         assert len(set(step.rows)) == len(step.rows)
         self.num_computed += sum(step.counts)
         self.indices |= {settings.row: settings.sequence_index for settings in step.settings}
+        self.seeds |= {settings.row: settings.sampling.seed for settings in step.settings}
+        self.links |= dict(step.links)
+        self.encode(step)
         for row, position, token_ids in step.token_writes:
             self.histories[row] |= dict(enumerate(token_ids, position))
         self.move(step)
@@ -132,10 +236,14 @@ def make_engine(
     chunk=None,
     host=None,
     storage=None,
+    slots=2,
+    source_blocks=None,
     **policy,
 ):
     layout = KvLayout(windows, sinks, chunk or budget, block_tokens)
     blocks *= len(windows)
+    runner = CheckingRunner(layout, budget, rows + extra)
+    sources = SourcePool(source_blocks) if source_blocks else None
     scheduler = Scheduler(
         KvManager(Tiers(blocks, host or HostTier(), storage), layout, reuse),
         rows,
@@ -143,12 +251,20 @@ def make_engine(
         Policy(**policy),
         extra,
         Drafting(LookaheadProposer(Lookahead(2, 3, 2)), 8, room),
+        Attachments(SlotCache(slots, runner.load_adapter), sources, 2 * BLOCK_TOKENS),
+        clock=lambda: runner.now,
     )
     length = layout.longest(blocks, _LENGTH_LIMIT)
     longest_prompt = length - 1 if scheduler.policy.chunking else min(length - 1, budget)
     model = ModelInfo(VOCABULARY, length, longest_prompt, max_batch_size=rows, num_blocks=blocks, layout=layout)
-    runner = CheckingRunner(layout, budget, rows + extra)
     return Engine(model, scheduler, runner, Recorder(scheduler, 999, 4, int), None, overlap)
+
+
+def attached_to(job):
+    """An adapter's digest is its name, and the one named "pinned" is."""
+    name = job.adapter and job.adapter.name
+    adapter = name and Adapter(name.encode(), None, None, pinned_as=name if name == "pinned" else None)
+    return Attached(adapter, bytes(job.source.token_ids) if job.source else b"")
 
 
 def audit(scheduler, sequences):
@@ -164,5 +280,11 @@ def audit(scheduler, sequences):
     assert len(tiers.pages) <= tiers.host.capacity
     assert tiers.retention.claims.keys() <= pool.by_name.keys() | tiers.pages.keys()
     rows = [sequence.row for sequence in sequences if sequence.row is not None]
-    assert sorted(rows + scheduler.residency.free_rows) == list(range(scheduler.max_batch_size))
+    assert sorted(rows + scheduler.residency.rows.free) == list(range(scheduler.max_batch_size))
     assert not any(len(one.blocks) for request in scheduler.waiting for one in request.sequences)
+    assert all(one.is_resident for one in sequences if one.row is not None)
+    for request in scheduler.running.values():
+        num_rows = sum(one.row is not None for one in request.sequences)
+        assert num_rows >= scheduler.residency.rows.num_owned(request)
+    with_adapters = [one for one in sequences if one.is_resident and one.request.attached.adapter]
+    assert scheduler.attachments.slots.num_holds == len(with_adapters)

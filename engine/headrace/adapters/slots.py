@@ -28,6 +28,16 @@ class SlotCache:
         for digest in [digest for digest, copy in self.loading.items() if copy.done()]:
             self.loading.pop(digest).result()
 
+    @property
+    def num_spare(self) -> int:
+        """How many slots are neither held nor pinned."""
+        return self.count - sum(1 for slot in self.resident.values() if slot.holders or slot.pinned_as)
+
+    def needs_spare(self, adapter: Adapter) -> bool:
+        """Whether a request with this adapter would take one of the spare slots."""
+        slot = self.resident.get(adapter.digest)
+        return slot is None or not (slot.holders or slot.pinned_as)
+
     def fetch(self, adapter: Adapter) -> bool:
         """Says whether it is ready. If not, starts its copy as soon as a slot can be had."""
         if adapter.digest in self.resident:

@@ -24,8 +24,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Recovery:
     """Nothing that a failed step wrote is trusted, so all requests start again from their tokens.
 
-    For lack of memory they do so in smaller steps. Otherwise the step's requests are suspects, and each runs alone
-    until it has a new token.
+    For lack of memory they do so in smaller steps. Otherwise the step's requests are suspects, and each gets steps
+    of its own until it has a new token.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -35,7 +35,7 @@ class Recovery:
 
     @property
     def is_active(self) -> bool:
-        return bool(self._scheduler.limits.suspects or self._scheduler.limits.are_lowered)
+        return self._scheduler.limits.are_lowered
 
     def recover(self, error: Exception, plans: list[Plan]) -> RequestState | None:
         """Returns the request at fault, if that is known now. Raises the error if it never will be."""
@@ -50,25 +50,20 @@ class Recovery:
             logger.warning("a step ran out of memory, so its requests go on in smaller ones: %s", first_line(error))
             return None
         logger.error("a step of %d requests failed", len(involved), exc_info=error)
-        if len(involved) == 1:
+        # A request that was cancelled while the step ran may have been at fault, too.
+        if len(involved) == 1 and all(one.request is involved[0] for plan in plans for one in plan.sequences):
             self._unexplained.clear()
             return involved[0]
         now = time.monotonic()
         self._unexplained = [moment for moment in self._unexplained if moment > now - _REMEMBERED_SECONDS] + [now]
         if len(self._unexplained) > _MOST_UNEXPLAINED:
             raise error
-        limits.suspects += involved
+        limits.suspects |= dict.fromkeys(involved, 0)
         return None
 
     def observe(self, deltas: list[Delta]) -> None:
-        """After a step that went well. While there are suspects, no other is in flight."""
-        scheduler = self._scheduler
-        if scheduler.limits.suspects and any(
-            one.token_ids and one.job_id == scheduler.limits.suspects[0].job.id for one in deltas
-        ):
-            scheduler.retract()
-            del scheduler.limits.suspects[0]
+        """Called after a step that went well."""
         self._calm_steps += 1
         if self._calm_steps >= _CALM_STEPS:
             self._calm_steps = 0
-            scheduler.limits.double()
+            self._scheduler.limits.double()

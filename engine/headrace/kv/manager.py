@@ -2,15 +2,17 @@
 
 import hashlib
 from array import array
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.core.protocol import Keep
+from headrace.core.protocol import DEFAULT_RETENTION, Keep
 from headrace.kv.layout import KvLayout
 from headrace.kv.pages import Page
 from headrace.kv.retention import keeps_by_block
 from headrace.kv.tiers import DEVICE, Tiers
 from headrace.storage.storage import Fetch
+from headrace.tenants import Tenant
 
 PASSED = -1
 """In a table, stands for a block that the window has left behind. So indices never move."""
@@ -51,6 +53,7 @@ class KvManager:
         self.has_windows = any(layout.windows)
         self._most_held = [layout.most_held(group) for group in range(self.layer_groups)]
         self.num_allocated = self.num_reused = self.num_missed = 0
+        self._raised = defaultdict[str, OrderedDict[bytes, None]](OrderedDict)
         self.version = b""
         """Of the weights, unless it is the first."""
 
@@ -207,14 +210,27 @@ class KvManager:
                     self.tiers.publish(table[index], self._name(blocks, token_ids, group, index))
             blocks.num_published = index + 1
 
-    def retain(self, blocks: SequenceBlocks, ranges: Sequence[Keep]) -> None:
+    def retain(self, blocks: SequenceBlocks, ranges: Sequence[Keep], tenant: Tenant) -> None:
         keeps = keeps_by_block(ranges, min(blocks.num_published, len(blocks.digests)), self.block_tokens)
         for index in reversed(range(len(keeps))):
             for group in range(self.layer_groups if keeps[index] else 0):
                 # A session needs only what its last tokens attend to.
                 is_passed = blocks.tables[group][index] == PASSED
                 claims = [keep for keep in keeps[index] if not (is_passed and keep.session)]
-                self.tiers.claim(blocks.digests[index] + bytes([group]) + self.version, claims)
+                name = blocks.digests[index] + bytes([group]) + self.version
+                self.tiers.claim(name, claims)
+                if tenant.num_tenants > 1 and any(keep.priority > DEFAULT_RETENTION for keep in claims):
+                    self._limit_claims(tenant, name)
+
+    def _limit_claims(self, tenant: Tenant, name: bytes) -> None:
+        """Only a tenant's share of the cache can have a raised priority. Its oldest claims beyond that lapse."""
+        raised = self._raised[tenant.name]
+        raised[name] = None
+        raised.move_to_end(name)
+        if len(raised) > tenant.share_of(self.pool.capacity + self.tiers.host.capacity):
+            oldest, _ = raised.popitem(last=False)
+            self.tiers.retention.forget(oldest)
+            self.tiers.claim(oldest, ())  # This gives the block its new place in the order of eviction.
 
     def release(self, blocks: SequenceBlocks, preempted: bool = False, keep: bool = True) -> None:
         # Tails first: they are evicted first, and are of no use without their heads.

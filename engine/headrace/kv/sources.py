@@ -21,6 +21,9 @@ class SourcePool:
     def __contains__(self, name: bytes) -> bool:
         return name in self._entries
 
+    def is_held(self, name: bytes) -> bool:
+        return name in self._entries and name not in self._unheld
+
     def has_room(self, length: int) -> bool:
         return length <= self.num_free * BLOCK_TOKENS
 

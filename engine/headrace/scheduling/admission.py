@@ -1,6 +1,7 @@
 """Decides which waiting request may start, and who must make way for it."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 
 from headrace.kv.manager import KvManager, Prefix
 from headrace.scheduling.limits import Limits
@@ -10,7 +11,7 @@ from headrace.scheduling.state import RequestState
 from headrace.scheduling.waiting import WaitingQueue
 from headrace.storage.storage import Storage
 
-_PREFETCHED = 16  # requests at the queue's head, which bounds the memory that their pages take
+_LOOKAHEAD = 16  # Requests at the head of a lane that may start. This also bounds the memory of prefetched pages.
 _COPIES = 2  # a fork's own partial block, and one more while it is being copied
 
 
@@ -20,35 +21,46 @@ class Admission:
     ) -> None:
         self._limits = limits
         self._kv, self._residency, self._waiting, self._policy = kv, residency, waiting, policy
-        self._prefetching: list[RequestState] = []
+        self._prefetching: dict[str, list[RequestState]] = {}
         # A shared block that one window leaves may stay in another, so a guarantee cannot count on sharing.
         self._counts_on_sharing = not (policy.no_evict and kv.has_windows)
 
-    def next_in_line(self) -> RequestState | None:
-        """Those that wait for storage, or for their adapter's copy, let the others pass."""
-        attachments, storage = self._residency.attachments, self._kv.tiers.storage
-        if suspects := self._limits.suspects:
-            ready = [one for one in suspects[:1] if self._waiting.get(one.job.id)]
-        elif self._limits.is_draining:
-            ready = [one for one in self._waiting if one.num_preemptions]
+    def ready(self, lane: str) -> list[RequestState]:
+        """A lane's next requests. Those that wait for a mask, for storage or for their adapter's copy are left out."""
+        limits = self._limits
+        storage = self._kv.tiers.storage
+        if suspect := limits.on_trial:
+            waits_here = suspect.lane == lane and self._waiting.get(suspect.job.id) and not suspect.is_blocked
+            ready = [suspect] if waits_here else []
         else:
-            ready = self._waiting.first(_PREFETCHED) if storage is None else self._prefetch(storage)
-        return next((one for one in ready if not (one.is_blocked or attachments.is_loading(one))), None)
+            queued = (one for one in self._waiting.in_lane(lane) if not (one.is_blocked or one in limits.suspects))
+            if limits.is_draining:
+                ready = [one for one in queued if one.num_preemptions]
+            else:
+                ready = list(itertools.islice(queued, _LOOKAHEAD))
+                ready = ready if storage is None else self._prefetch(storage, lane, ready)
+        return [one for one in ready if not self._residency.attachments.is_loading(one)]
 
-    def _prefetch(self, storage: Storage) -> list[RequestState]:
+    def heads(self) -> list[RequestState]:
+        """The next request of each lane that has one."""
+        return [head for lane in self._waiting.lanes for head in self.ready(lane)[:1]]
+
+    def _prefetch(self, storage: Storage, lane: str, requests: list[RequestState]) -> list[RequestState]:
         kv = self._kv
-        earlier, self._prefetching = self._prefetching, self._waiting.first(_PREFETCHED)
-        for request in earlier:
-            if request not in self._prefetching and self._waiting.get(request.job.id):
+        requests = requests[: max(_LOOKAHEAD // max(len(self._waiting.lanes), 1), 1)]
+        for request in self._prefetching.get(lane, ()):
+            if request not in requests and self._waiting.get(request.job.id):
                 request.fetch = None
-        for request in self._prefetching:
+        self._prefetching[lane] = requests
+        for request in requests:
             if request.fetch is None:
                 first = request.unfinished[0]
                 request.fetch = kv.prefetch(first.blocks, first.token_ids, self._residency.reusable(request))
-        return [one for one in self._prefetching if not (one.fetch and storage.holds_back(one.fetch))]
+        return [one for one in requests if not (one.fetch and storage.holds_back(one.fetch))]
 
     def has_rows(self, request: RequestState) -> bool:
-        return len(request.unfinished) <= len(self._residency.free_rows)
+        rows = self._residency.rows
+        return rows.num_owned(request) <= len(rows.free)
 
     def spare_blocks(self, running: Collection[RequestState]) -> int:
         """Free, and not promised to a running request."""
@@ -71,23 +83,43 @@ class Admission:
             total += _COPIES * job.num_sequences * self._kv.layer_groups
         return total
 
-    def victims(self, running: Collection[RequestState]) -> list[RequestState]:
-        """Requests of a lower priority whose places would let the next in line start. None if they would not do."""
-        if self._policy.no_evict or (request := self.next_in_line()) is None or request.is_promoted:
+    def may_be_passed(self, request: RequestState, prefix: Prefix, running: Collection[RequestState]) -> bool:
+        """A costly request that lacks blocks lets others pass, until only those that passed it are in its way."""
+        if request.pace is None:
+            return False
+        passers = [one for one in running if one.lane == request.lane and one.serial > request.serial]
+        room = self.spare_blocks(running) + sum(self.blocks_freed(passers, prefix))
+        return room < self.blocks_needed(request, prefix)
+
+    def blocks_freed(self, victims: Iterable[RequestState], prefix: Prefix) -> Iterator[int]:
+        """How many blocks each further victim's preemption would add to the spare ones of a request with `prefix`."""
+        holders = self._kv.pool.holders
+        let_go = {place: -1 for *_, place in prefix.found}  # the newcomer would hold these
+        for victim in victims:
+            count = self._outstanding(victim)
+            for block in (block for one in victim.unfinished for table in one.blocks.tables for block in table):
+                let_go[block] = let_go.get(block, 0) + 1
+                count += block >= 0 and let_go[block] == holders[block]
+            yield count
+
+    def victims(self, request: RequestState, running: Collection[RequestState]) -> list[RequestState]:
+        """Requests of its lane and a lower priority whose places would let it start. Empty if they would not do."""
+        if self._policy.no_evict or request.is_promoted:
             return []
         lower = [one for one in running if one.job.priority > request.job.priority and not one.is_promoted]
+        lower = sorted((one for one in lower if one.lane == request.lane), key=lambda one: one.rank, reverse=True)
         if not lower:
             return []
-        prefix, pool = self._residency.find_prefix(request), self._kv.pool
-        rows = len(request.unfinished) - len(self._residency.free_rows)
-        blocks, victims = self.blocks_needed(request, prefix) - self.spare_blocks(running), []
-        let_go = {place: -1 for *_, place in prefix.found}  # the newcomer would hold these
-        for victim in sorted(lower, key=lambda one: one.rank, reverse=True):
+        prefix = self._residency.find_prefix(request)
+        row_pool = self._residency.rows
+        rows = row_pool.num_owned(request) - len(row_pool.free) - len(row_pool.borrowers(running))
+        blocks = self.blocks_needed(request, prefix) - self.spare_blocks(running)
+        freed = self.blocks_freed(lower, prefix)
+        victims = []
+        for victim in lower:
             if rows <= 0 and blocks <= 0:
                 break
             victims.append(victim)
-            rows, blocks = rows - len(victim.unfinished), blocks - self._outstanding(victim)
-            for block in (block for one in victim.unfinished for table in one.blocks.tables for block in table):
-                let_go[block] = let_go.get(block, 0) + 1
-                blocks -= block >= 0 and let_go[block] == pool.holders[block]
+            rows -= row_pool.num_owned(victim)
+            blocks -= next(freed)
         return victims if rows <= 0 and blocks <= 0 else []

@@ -5,10 +5,11 @@ from headrace.core.protocol import Job
 from headrace.kv.sources import SourcePool
 from headrace.scheduling.state import RequestState
 from headrace.scheduling.step import Step
+from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.links import RowLinks
 
 
-def _source_name(request: RequestState) -> bytes:
+def source_name(request: RequestState) -> bytes:
     """The root of its blocks' names covers the salt, the adapter and the source."""
     wants_output = request.job.source is not None and request.job.source.returns_output  # which the pool does not keep
     return request.sequences[0].blocks.root + b"%d" % request.serial * wants_output
@@ -28,12 +29,25 @@ class Attachments:
         adapter = request.attached.adapter
         return adapter is not None and self.slots is not None and adapter.digest in self.slots.loading
 
+    def needs_slot(self, request: RequestState) -> bool:
+        adapter = request.attached.adapter
+        return adapter is not None and self.slots is not None and self.slots.needs_spare(adapter)
+
+    def source_blocks(self, request: RequestState) -> int:
+        source = request.job.source
+        return -(-len(source.token_ids) // BLOCK_TOKENS) if source is not None else 0
+
+    def source_blocks_needed(self, request: RequestState) -> int:
+        if self.sources is None or self.sources.is_held(source_name(request)):
+            return 0
+        return self.source_blocks(request)
+
     def make_room(self, request: RequestState) -> bool:
         """Says whether the request could start in this step."""
         adapter, source = request.attached.adapter, request.job.source
         if adapter is not None and self.slots is not None and not self.slots.fetch(adapter):
             return False
-        if source is None or self.sources is None or _source_name(request) in self.sources:
+        if source is None or self.sources is None or source_name(request) in self.sources:
             return True
         spent, length = sum(links.length for _, links in self._unencoded), len(source.token_ids)
         return spent + length <= self._budget and self.sources.has_room(length)
@@ -43,7 +57,7 @@ class Attachments:
         slot = self.slots.hold(adapter) if adapter is not None and self.slots is not None else 0
         if job.source is None or self.sources is None:
             return RowLinks(slot, len(job.prompt) if job.pooling else 0)
-        name, length = _source_name(request), len(job.source.token_ids)
+        name, length = source_name(request), len(job.source.token_ids)
         is_new, links = name not in self.sources, RowLinks(slot, length, self.sources.hold(name, length))
         self._unencoded += [(job, links)] * is_new
         return links
@@ -52,7 +66,7 @@ class Attachments:
         if request.attached.adapter is not None and self.slots is not None:
             self.slots.release(request.attached.adapter)
         if self.sources is not None:
-            self.sources.release(_source_name(request))
+            self.sources.release(source_name(request))
 
     def describe(self, step: Step) -> None:
         if step.rows:

@@ -15,8 +15,13 @@ class Limits:
     spared_tokens: int | None = None
     is_draining: bool = False
     """Only requests that have started may go on."""
-    suspects: list[RequestState] = field(default_factory=list)
-    """Of a step that failed. While there are any, only the first may run."""
+    suspects: dict[RequestState, int] = field(default_factory=dict)
+    """The requests of a step that failed, with the tokens that each has sampled since. Each has steps to itself."""
+    on_trial: RequestState | None = None
+    """The suspect whose step is being planned."""
+
+    def sits_out(self, request: RequestState) -> bool:
+        return request in self.suspects if self.on_trial is None else request is not self.on_trial
 
     @property
     def are_lowered(self) -> bool:

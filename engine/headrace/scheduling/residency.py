@@ -10,20 +10,23 @@ from headrace.kv.manager import KvManager, Prefix, SequenceBlocks
 from headrace.kv.tiers import PEER
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.plan import Plan, Share
+from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import Attached, RequestState, Sequence
 
 
 class Residency:
-    def __init__(self, kv: KvManager, num_rows: int, attachments: Attachments) -> None:
+    def __init__(self, kv: KvManager, rows: RowPool, attachments: Attachments) -> None:
         self._kv, self.attachments = kv, attachments
-        self.free_rows = list(reversed(range(num_rows)))
+        self.rows = rows
         self.cached_tokens = [0] * len(TIERS)
         """Totals by tier."""
         self.hand_over: Callable[[Sequence], Ticket | None] = lambda sequence: None
 
     def no_blocks(self, job: Job, attached: Attached) -> list[SequenceBlocks]:
         """Without reuse, blocks still have names, which only this request or its session can arrive at."""
-        salt = job.salt if self._kv.reuse else job.session.id if job.session else secrets.token_hex()
+        salt = job.salt
+        if not self._kv.reuse:
+            salt = f"{job.session.id}{salt or ''}" if job.session else secrets.token_hex()
         return [self._kv.no_blocks(salt, attached.context, attached.marks) for _ in range(job.num_sequences)]
 
     def reusable(self, request: RequestState) -> int:
@@ -40,13 +43,15 @@ class Residency:
 
     def find_prefix(self, request: RequestState) -> Prefix:
         first, *others = sequences = request.unfinished
-        if others and first.row is None and request.fork_at is None:
+        if others and not first.is_resident and request.fork_at is None:
             request.fork_at = _shared_length(sequences)
         return self._kv.find_prefix(first.blocks, first.token_ids, self.reusable(request))
 
     def seat(self, request: RequestState, prefix: Prefix) -> None:
+        self.rows.assign(request)
+        request.generated_at_start = request.num_generated
         for sequence in request.unfinished:
-            sequence.row, sequence.row_is_stale = self.free_rows.pop(), True
+            sequence.is_resident = True
             sequence.links = self.attachments.hold(request)
         self._adopt(request, prefix)
         if request.attached.received:
@@ -144,7 +149,7 @@ class Residency:
 
     def vacate(self, sequence: Sequence) -> None:
         """A preempted sequence swaps by this alone: its blocks stay named, and move to the host if they are evicted."""
-        if sequence.row is None:
+        if not sequence.is_resident:
             return
         kv, job, preempted = self._kv, sequence.request.job, sequence.ending is None
         keep = kv.reuse or job.session is not None or (preempted and kv.tiers.host.capacity > 0)
@@ -153,14 +158,17 @@ class Residency:
         if keep:
             kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
         if keep and job.retention:
-            kv.retain(sequence.blocks, job.retention)
+            kv.retain(sequence.blocks, job.retention, job.tenant)
         kv.release(sequence.blocks, preempted, keep)
         self.attachments.release(sequence.request)
-        self.free_rows.append(sequence.row)
-        sequence.row, sequence.num_computed, sequence.coasts_until = None, 0, 0
+        self.rows.release(sequence)
+        sequence.is_resident = False
+        sequence.num_computed = 0
+        sequence.coasts_until = 0
 
 
 def _shared_length(sequences: list[Sequence]) -> int:
     """Short of each one's last token, which it computes itself to get logits."""
-    columns = zip(*(sequence.token_ids[:-1] for sequence in sequences), strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+    start = len(sequences[0].request.job.prompt) - 1
+    columns = zip(*(sequence.token_ids[start:-1] for sequence in sequences), strict=False)
+    return start + sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

@@ -1,20 +1,29 @@
 """Spends one token budget a step on the gaps of sequences: first single tokens, then prompts and new requests."""
 
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
 
 from headrace.core.protocol import Ending, Job
-from headrace.kv.manager import KvManager
+from headrace.kv.manager import KvManager, Prefix
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import Attachments
+from headrace.scheduling.fairness import Fairness
 from headrace.scheduling.limits import Limits
+from headrace.scheduling.pacing import Pacer
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
-from headrace.scheduling.state import NOTHING_ATTACHED, Attached, RequestState, Sequence
+from headrace.scheduling.rows import RowPool
+from headrace.scheduling.state import NOTHING_ATTACHED, Attached, Pace, RequestState, Sequence
 from headrace.scheduling.tree import Tree
+from headrace.scheduling.trials import Trials
 from headrace.scheduling.waiting import WaitingQueue
 
+_SEQUENCES = attrgetter("sequences")
 _FAIR_PERIOD = 8  # in one step of so many, prompts go by age, so that urgent ones cannot starve one that has started
 
 
@@ -42,6 +51,7 @@ class Scheduler:
         extra_outputs: int = 0,
         drafter: Drafter | None = None,
         attachments: Attachments | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.kv, self.policy, self.drafter = kv, policy, drafter
         self.max_batch_size, self.max_num_tokens = max_batch_size, max_num_tokens
@@ -49,8 +59,20 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: dict[int, RequestState] = {}
         self.attachments = attachments or Attachments()
-        self.residency = Residency(kv, max_batch_size, self.attachments)
+        self._rows = RowPool(max_batch_size, lends=not policy.static)
+        self.residency = Residency(kv, self._rows, self.attachments)
         self._admission = Admission(kv, self.residency, self.waiting, policy, self.limits)
+        self._fairness = Fairness(
+            kv, self.residency, self._admission, self.waiting, self.running.values(), policy, self.limits
+        )
+        self.pacer = Pacer(max_num_tokens, kv.block_tokens, clock)
+        self._trials = Trials(self.limits, self.running)
+        self.batch_of: Callable[[Job], str | None] = lambda job: None
+        """Names the client's request that a job is a row of, if that has very many rows."""
+        self._batch_paces = weakref.WeakValueDictionary[str, Pace]()
+        self._open_by_lane = Counter[str]()
+        self._turns = Counter[str]()
+        self._num_wanted_rows = 0
         self._plans_in_flight = self._num_plans = self._num_arrived = 0
         self.num_preempted = 0
         self.static_batch_size, self._batch_is_closed = 0, False
@@ -58,8 +80,22 @@ class Scheduler:
     def add(self, job: Job, arrived_at: float, attached: Attached = NOTHING_ATTACHED) -> RequestState:
         self._num_arrived += 1
         request = RequestState.of(job, arrived_at, self._num_arrived, self.residency.no_blocks(job, attached), attached)
+        request.lane = job.tenant.name
+        if (batch := self.batch_of(job)) is not None:
+            request.lane += " batches"
+            request.pace = self._batch_paces.setdefault(batch, self.pacer.new_pace())
+        elif self.pacer.may_be_costly(job) or self._rows.is_wide(request):
+            request.pace = self.pacer.new_pace()
+        self._count_open(request, 1)
         self.waiting.add(request)
         return request
+
+    def _count_open(self, request: RequestState, change: int) -> None:
+        if request.pace is not None:
+            self.pacer.num_watched += change
+        self._open_by_lane[request.lane] += change
+        if not self._open_by_lane[request.lane]:
+            del self._open_by_lane[request.lane]
 
     def find(self, job_id: int) -> RequestState | None:
         return self.running.get(job_id) or self.waiting.get(job_id)
@@ -68,16 +104,17 @@ class Scheduler:
         request, sequence.ending = sequence.request, ending
         if not sequence.steps_in_flight:
             self.residency.vacate(sequence)
-        if not request.unfinished:
+        if not request.unfinished and self.find(request.job.id) is request:
+            self._count_open(request, -1)
             request.fetch = None
             request.attached.received.clear()
             self.running.pop(request.job.id, None)
             self.waiting.discard(request)
-            if request in self.limits.suspects:
-                self.limits.suspects.remove(request)
+            self.limits.suspects.pop(request, None)
 
     def plan(self) -> Plan | None:
         """None if nothing can run before the step in flight is retired, or before storage has answered."""
+        self.pacer.begin_step()
         room = self.drafter.room(len(self.running)) if self.drafter else 0
         if room and self._plans_in_flight:
             return None  # a draft continues from the last token
@@ -96,11 +133,20 @@ class Scheduler:
         self.attachments.describe(plan.step)
         self._plans_in_flight += 1
         self._num_plans += 1
+        if plan.step.rows:
+            self.pacer.note_launch(plan)
         return plan
 
     def retire(self, plan: Plan) -> None:
         """Called once the step has run, before its tokens are appended."""
+        self._land(plan)
+        if self.limits.suspects:
+            self._trials.note_success(plan)
+
+    def _land(self, plan: Plan) -> None:
         self._plans_in_flight -= 1
+        if plan.step.rows:
+            self.pacer.note_retirement()
         if storage := self.kv.tiers.storage:
             for name, page in plan.step.transfers.saves:
                 storage.save(name, page)
@@ -130,7 +176,7 @@ class Scheduler:
         """In place of `retire`, for all steps in flight, if what they wrote cannot be trusted."""
         for plan in reversed(plans):
             self.kv.tiers.drop_saves(plan.step.transfers)
-            self.retire(plan)
+            self._land(plan)
             for share in (share for share in plan.shares if share.num_scored):
                 share.sequence.request.next_scored = share.first_scored
         self.retract()
@@ -150,43 +196,127 @@ class Scheduler:
 
     def _fill(self, plan: Plan, coasts: bool) -> bool:
         """False if it would have to preempt. A step in flight holds its blocks, and may yet free some."""
-        victims, lacks_blocks = self._admission.victims(self.running.values()), False
+        self.limits.on_trial = None
+        self._num_wanted_rows = 0
+        if self.waiting and not self._make_way():
+            return False
+        lacks_blocks = False
         while True:
-            if victims and self._plans_in_flight:
-                return False
-            for victim in victims:
-                self._preempt(victim)
-            coasting, singles, prompts = self._gaps(coasts)
-            if sum(map(self.residency.blocks_needed, singles)) <= self.kv.pool.num_free:
-                plan.coast(coasting)
-                for sequence in singles:
-                    self.residency.take(plan, sequence, 1)
-                self._add_prompts(plan, prompts, admits=not lacks_blocks)
-                if coasting or plan.shares or self._plans_in_flight or not self.running or self.kv.tiers.has_work:
+            if self._try_fill(plan, coasts, admits=not lacks_blocks):
+                if plan.coasting or plan.shares or self._plans_in_flight:
                     return True
-                if any(request.is_blocked for request in self.running.values()):
-                    return True  # A blocked request will go on, and free its blocks when it ends.
-            victims, lacks_blocks = [max(self.running.values(), key=attrgetter("rank"))], True
+                if self.pacer.wake_all():
+                    continue
+                # A blocked request will go on, and free its blocks when it ends.
+                if not self.running or self.kv.tiers.has_work or any(one.is_blocked for one in self.running.values()):
+                    return True
+            if self._plans_in_flight:
+                return False
+            holders = self._fairness.richest_lane() if len(self._open_by_lane) > 1 else self.running.values()
+            self._preempt(max(holders, key=attrgetter("rank")))
+            lacks_blocks = True
+
+    def _make_way(self) -> bool:
+        """Preempts and takes borrowed rows back for the next requests. False if that must wait for a step in flight."""
+        heads = self._admission.heads()
+        victims = next(filter(None, (self._admission.victims(head, self.running.values()) for head in heads)), [])
+        if len(self._open_by_lane) > 1 and (claim := self._fairness.find_victims(heads)):
+            claimant, victims = claim
+            self._fairness.reserve_for(claimant)
+        if victims and self._plans_in_flight:
+            return False
+        for victim in victims:
+            self._preempt(victim)
+        if self.pacer.num_watched:
+            self._num_wanted_rows = sum(map(self._rows.num_owned, heads))
+            if (missing := self._num_wanted_rows - len(self._rows.free)) > 0:
+                for sequence in self._rows.borrowers(self.running.values())[-missing:]:
+                    if self._plans_in_flight:
+                        return False
+                    self._rows.release(sequence)
+        return True
+
+    def _try_fill(self, plan: Plan, coasts: bool, admits: bool) -> bool:
+        """False if the sequences that lack one token need more blocks than are free."""
+        for party in self._trials.parties():
+            self.limits.on_trial = party
+            coasting, singles, prompts = self._gaps(coasts)
+            if sum(map(self.residency.blocks_needed, singles)) > self.kv.pool.num_free:
+                return False
+            plan.coast(coasting)
+            for sequence in singles:
+                self.residency.take(plan, sequence, 1)
+            if prompts or self.waiting:
+                self._share_budget(plan, prompts, admits)
+            if plan.coasting or plan.shares:
+                break
+        return True
 
     def _gaps(self, coasts: bool) -> tuple[list[Sequence], list[Sequence], list[Sequence]]:
         """As far as the budget goes, those that coast and the others that lack one token. Then those that lack more."""
         coasting, singles, prompts, kv = list[Sequence](), list[Sequence](), list[Sequence](), self.kv
-        for request in self.running.values():
-            for sequence in request.sequences:
+        is_restricted = self.pacer.num_watched or self.limits.suspects
+        groups = self._allowed_sequences() if is_restricted else map(_SEQUENCES, self.running.values())
+        for sequences in groups:
+            for sequence in sequences:
                 if coasts and sequence.num_computed < sequence.coasts_until:
                     coasting.append(sequence)
                 elif gap := sequence.gap:
                     (singles if gap == 1 else prompts).append(sequence)
                     if kv.has_windows:
-                        kv.slide(sequence.blocks, sequence.num_computed, len(request.job.prompt))
+                        kv.slide(sequence.blocks, sequence.num_computed, len(sequence.request.job.prompt))
         del singles[(budget := self.limits.step_tokens) :]
         return coasting[: budget - len(singles)], singles, prompts
 
-    def _add_prompts(self, plan: Plan, prompts: list[Sequence], admits: bool) -> None:
-        newcomer = self._admission.next_in_line() if admits else None
+    def _allowed_sequences(self) -> list[list[Sequence]]:
+        """Of each running request, the sequences that neither a trial nor their pace keeps out of this step."""
+        self.pacer.forget_grants()
+        requests = list(self.running.values())
+        if self.limits.suspects:
+            requests = [request for request in requests if not self.limits.sits_out(request)]
+        return [one.sequences if one.pace is None else self._paced_sequences(one, one.pace) for one in requests]
+
+    def _paced_sequences(self, request: RequestState, pace: Pace) -> list[Sequence]:
+        if self.pacer.is_resting(pace):
+            return []
+        if self._rows.is_wide(request):
+            self._rows.lend(request, self._num_wanted_rows)
+        gaps = [(sequence, sequence.gap) for sequence in request.sequences if sequence.row is not None]
+        singles = [sequence for sequence, gap in gaps if gap == 1]
+        if (count := self.pacer.grant(pace, len(singles))) < len(singles):
+            singles = sorted(singles, key=attrgetter("num_computed"))[:count]
+        return singles + [sequence for sequence, gap in gaps if gap > 1]
+
+    def _share_budget(self, plan: Plan, prompts: list[Sequence], admits: bool) -> None:
+        """Lanes take turns at going first, and each leaves to the next what it cannot use."""
+        if self.policy.static and not (self.running or self._plans_in_flight):
+            self.static_batch_size = 0
+            self._batch_is_closed = False
+        by_lane = {lane: list[Sequence]() for lane in self.waiting.lanes}
+        for sequence in prompts:
+            by_lane.setdefault(sequence.request.lane, []).append(sequence)
+        budget = plan.tokens_left
+        is_full = False
+        for lane in sorted(by_lane, key=self._turns.__getitem__):
+            is_first = plan.tokens_left == budget
+            is_full |= self._add_prompts(plan, lane, by_lane[lane], admits)
+            if is_first and plan.tokens_left < budget:
+                self._turns[lane] = self._num_plans + 1
+        # After a failed step, the batch starts again one suspect at a time.
+        if self.policy.static and is_full and not self.limits.suspects:
+            self._batch_is_closed = True
+
+    def _add_prompts(self, plan: Plan, lane: str, prompts: list[Sequence], admits: bool) -> bool:
+        """Returns what `_admit` does, or False if no request was there to start."""
+        ready = self._admission.ready(lane) if admits else []
+        newcomer = ready[0] if ready else None
         quota, kept = self.max_num_tokens, 0
+        yielding = []
+        if self.pacer.num_watched and not self.policy.equal_progress:
+            yielding = self._yielding_prompts(prompts, ready)
+            prompts = [sequence for sequence in prompts if sequence not in yielding]
         if self.policy.equal_progress:
-            newcomers = min(len(self.waiting), len(self.residency.free_rows)) if newcomer else 0
+            newcomers = min(len(self.waiting), len(self._rows.free)) if newcomer else 0
             quota = self._even_share(plan, len(prompts) + newcomers)
             ahead, behind = [], sorted(prompts, key=attrgetter("gap"))
             kept = sum(min(sequence.gap, quota) for sequence in prompts)
@@ -196,13 +326,26 @@ class Scheduler:
             prompts.sort(key=attrgetter("request.rank"))
             ahead = [one for one in prompts if newcomer is None or one.request.rank < newcomer.rank]
             behind = prompts[len(ahead) :]
+        budget = plan.tokens_left
         for sequence in ahead:
             self._add_chunk(plan, sequence, quota)
-        if newcomer:
-            self._admit(plan, quota, kept)
+        is_full = newcomer is not None and self._admit(plan, lane, quota, kept)
         for index, sequence in enumerate(behind):
             later = len(behind) - index if self.policy.equal_progress else 1
             self._add_chunk(plan, sequence, self._even_share(plan, later))
+        is_crowded = 2 * plan.tokens_left < budget
+        for sequence in yielding:
+            self._add_chunk(plan, sequence, quota)
+            sequence.request.was_crowded_out = is_crowded
+        return is_full
+
+    def _yielding_prompts(self, prompts: list[Sequence], ready: list[RequestState]) -> list[Sequence]:
+        """Long prompts let shorter ones go first, but not in two steps running if those take most of the budget."""
+        is_long = self.pacer.is_long
+        if all(is_long(request.job) for request in (*ready, *(one.request for one in prompts))):
+            return []
+        yielding = [one for one in prompts if is_long(one.request.job) and not one.request.was_crowded_out]
+        return sorted(yielding, key=attrgetter("request.rank"))
 
     def _even_share(self, plan: Plan, contenders: int) -> int:
         """In whole blocks, so that each can use what the others have computed."""
@@ -215,24 +358,48 @@ class Scheduler:
             if not is_new:
                 self.residency.catch_up(sequence)
             room = min(most, plan.tokens_left, self.kv.layout.chunk, self.residency.slots(sequence))
-            self.residency.take(plan, sequence, min(sequence.gap, room))
+            count = min(sequence.gap, room)
+            request = sequence.request
+            request.was_crowded_out = False
+            if request.pace is not None and self.policy.chunking:
+                # A request that starts needs a place in the step, whose encoder reads its source.
+                count = max(self.pacer.grant(request.pace, count), min(count, 1) if is_new else 0)
+            self.residency.take(plan, sequence, count)
             if sequence.gap <= self.kv.block_tokens:
                 sequence.request.fetch = None
 
-    def _admit(self, plan: Plan, quota: int, kept: int) -> None:
-        """Starts requests in their order, while `kept` tokens stay unspent."""
+    def _admit(self, plan: Plan, lane: str, quota: int, kept: int) -> bool:
+        """Starts a lane's requests in their order, while `kept` tokens stay unspent.
+
+        Returns False if it stopped for want of tokens or attachments, which leaves a static batch open.
+        """
         admission, spare = self._admission, None
-        if self.policy.static and not (self.running or self._plans_in_flight):
-            self.static_batch_size, self._batch_is_closed = 0, False
-        while not self._batch_is_closed and (request := admission.next_in_line()):
+        running = self.running.values()
+        passed: set[RequestState] = set()
+        waits_for_slot = False
+        while not self._batch_is_closed:
+            ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attached.adapter))
+            if (request := next((one for one in ready if one not in passed), None)) is None:
+                return not waits_for_slot
             if plan.tokens_left <= kept:
-                return
+                return False
             if len(self.running) >= self.limits.running:
                 break
+            if request.pace is not None and not self.pacer.tokens_left(request.pace):
+                passed.add(request)
+                continue
+            if len(self._open_by_lane) > 1 and not self.limits.on_trial:
+                spare = admission.spare_blocks(running) if spare is None else spare
+                if self._fairness.must_yield(request, spare):
+                    break
             if not self.attachments.make_room(request):
                 if self.attachments.is_loading(request):
                     continue
-                return
+                if not self.attachments.needs_slot(request):
+                    return False
+                # Only requests without an adapter may pass one that waits for a slot, or no slot might ever be free.
+                waits_for_slot = True
+                continue
             sequences = request.unfinished
             if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self.max_batch_size:
                 break
@@ -240,18 +407,28 @@ class Scheduler:
             gap = sequences[0].length - prefix.num_full * self.kv.block_tokens
             # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
             if gap > plan.tokens_left and not self.policy.chunking and not request.num_preemptions:
-                return
-            spare = admission.spare_blocks(self.running.values()) if spare is None else spare
-            if (spare := spare - admission.blocks_needed(request, prefix)) < 0:
-                break
-            self.waiting.serve(request)
-            self.running[request.job.id] = request
-            self.static_batch_size += self.policy.static * len(sequences)
-            plan.started += [request] * (request.started_at is None)
-            request.note("scheduled")
-            self.residency.seat(request, prefix)
+                return False
+            spare = admission.spare_blocks(running) if spare is None else spare
+            if (needed := admission.blocks_needed(request, prefix)) > spare:
+                if not admission.may_be_passed(request, prefix, running):
+                    break
+                passed.add(request)
+                continue
+            spare -= needed
+            self._start(plan, request, prefix)
             self._add_chunk(plan, sequences[0], min(quota, plan.tokens_left - kept), is_new=True)
-        self._batch_is_closed = self.policy.static
+        return True
+
+    def _start(self, plan: Plan, request: RequestState, prefix: Prefix) -> None:
+        self.waiting.serve(request)
+        self.running[request.job.id] = request
+        if self.policy.static:
+            self.static_batch_size += len(request.unfinished)
+        if request.started_at is None:
+            plan.started.append(request)
+        request.note("scheduled")
+        self._fairness.note_start(request)
+        self.residency.seat(request, prefix)
 
     def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
         """Drafts take only what the step and the pool have to spare."""
@@ -262,10 +439,15 @@ class Scheduler:
         share.reads_hidden_states = self.drafter.reads_hidden_states
         slots = (len(sequence.blocks) + kv.pool.num_free // kv.layer_groups) * kv.block_tokens - sequence.num_computed
         wanted = sequence.request.job.stopping.max_tokens - sequence.num_generated - 1
-        if (most := min(plan.tokens_left, plan.outputs_left, slots, wanted, kv.layout.chunk - share.count)) > 0:
+        most = min(plan.tokens_left, plan.outputs_left, slots, wanted, kv.layout.chunk - share.count)
+        if (pace := sequence.request.pace) is not None:
+            most = min(most, self.pacer.tokens_left(pace))
+        if most > 0:
             plan.add_draft(share, self.drafter.propose(sequence, most, room))
             sequence.num_computed += len(share.draft)
             sequence.is_verifying = bool(share.draft)
+            if pace is not None:
+                self.pacer.grant(pace, len(share.draft))
             kv.grow(sequence.blocks, sequence.num_computed)
         return len(share.draft)
 

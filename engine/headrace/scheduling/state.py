@@ -35,6 +35,15 @@ class Attached:
 NOTHING_ATTACHED = Attached()
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class Pace:
+    """What the pacer has measured of a request that may be costly, or of all the rows of one large batch."""
+
+    max_tokens: int
+    """The most tokens in its next step, however cheap they seem."""
+    token_seconds: float = 0.0
+
+
 @dataclass(slots=True, eq=False)
 class RequestState:
     """Its sequences are admitted and preempted together."""
@@ -61,6 +70,14 @@ class RequestState:
     ticket: Ticket | None = None
     is_blocked: bool = False
     """While this is set, the request keeps its rows and blocks but sits out of steps, as it waits for a mask."""
+    lane: str = ""
+    """Lanes take turns, and priorities count only within one. Each tenant has one, and another for large batches."""
+    pace: Pace | None = None
+    """An ordinary request has none."""
+    was_crowded_out: bool = False
+    """Its long prompt let shorter ones go first in the last step, and they took most of the budget."""
+    generated_at_start: int = 0
+    """What `num_generated` was when it last started."""
 
     @classmethod
     def of(cls, job: Job, arrived_at: float, serial: int, blocks: list[SequenceBlocks], attached: Attached) -> Self:
@@ -88,6 +105,10 @@ class RequestState:
         return not self.is_promoted, 0 if self.is_promoted else self.job.priority, self.serial
 
     @property
+    def num_generated(self) -> int:
+        return max(sequence.num_generated for sequence in self.sequences)
+
+    @property
     def unfinished(self) -> list["Sequence"]:
         return [sequence for sequence in self.sequences if sequence.ending is None]
 
@@ -109,6 +130,8 @@ class Sequence:
     token_ids: list[int]
     blocks: SequenceBlocks
     row: int | None = None
+    is_resident: bool = False
+    """It holds its blocks and attachments. It also has a row, unless its request is wide."""
     links: RowLinks = field(default_factory=RowLinks)
     num_computed: int = 0
     """Tokens whose KV is in the pool, or will be once the steps in flight have run."""
@@ -143,6 +166,6 @@ class Sequence:
             return 0
         if self.num_pending and (request.needs_last_token or self.is_verifying):
             return 0
-        if request.fork_at is not None and self is not request.unfinished[0]:
+        if request.fork_at is not None and self is not next(one for one in request.sequences if not one.ending):
             return 0
         return self.length - self.num_computed

@@ -1,4 +1,4 @@
-"""The queue: by priority and then by arrival, with a way past for whoever has waited longest."""
+"""The queue. Each lane goes by priority and then by arrival, with a way past for whoever has waited longest."""
 
 import bisect
 import itertools
@@ -11,42 +11,60 @@ MOST_OVERTAKES = 16
 _RANK, _SERIAL = attrgetter("rank"), attrgetter("serial")
 
 
+class _Lane:
+    def __init__(self) -> None:
+        self.by_rank: list[RequestState] = []
+        self.by_age: list[RequestState] = []
+
+
 class WaitingQueue:
     def __init__(self) -> None:
         self._by_id: dict[int, RequestState] = {}
-        self._by_rank: list[RequestState] = []
-        self._by_age: list[RequestState] = []
+        self.lanes: dict[str, _Lane] = {}
+        """By `RequestState.lane`. None of them is empty."""
 
     def __len__(self) -> int:
         return len(self._by_id)
 
     def __iter__(self) -> Iterator[RequestState]:
-        return iter(self._by_rank)
+        return itertools.chain.from_iterable(lane.by_rank for lane in self.lanes.values())
 
     def get(self, job_id: int) -> RequestState | None:
         return self._by_id.get(job_id)
 
     def oldest(self) -> RequestState | None:
         """May be called from another thread."""
-        return next(iter(self._by_age[:1]), None)
+        heads = [request for lane in list(self.lanes.values()) for request in lane.by_age[:1]]
+        return min(heads, key=_SERIAL, default=None)
 
     def first(self, count: int) -> list[RequestState]:
-        """The next requests to start. Blocked ones keep their places, and let the others pass."""
-        return list(itertools.islice((one for one in self._by_rank if not one.is_blocked), count))
+        """The heads of all lanes, then their second requests, and so on."""
+        ranks = itertools.zip_longest(*(lane.by_rank for lane in self.lanes.values()))
+        return list(itertools.islice(filter(None, itertools.chain.from_iterable(ranks)), count))
+
+    def count(self, lane: str) -> int:
+        return len(self.lanes[lane].by_rank)
+
+    def in_lane(self, name: str) -> Iterator[RequestState]:
+        return iter(self.lanes[name].by_rank if name in self.lanes else ())
 
     def add(self, request: RequestState) -> None:
         self._by_id[request.job.id] = request
-        bisect.insort(self._by_rank, request, key=_RANK)
-        bisect.insort(self._by_age, request, key=_SERIAL)
+        lane = self.lanes.setdefault(request.lane, _Lane())
+        bisect.insort(lane.by_rank, request, key=_RANK)
+        bisect.insort(lane.by_age, request, key=_SERIAL)
 
     def discard(self, request: RequestState) -> None:
         if self._by_id.pop(request.job.id, None):
-            del self._by_rank[bisect.bisect_left(self._by_rank, request.rank, key=_RANK)]
-            del self._by_age[bisect.bisect_left(self._by_age, request.serial, key=_SERIAL)]
+            lane = self.lanes[request.lane]
+            del lane.by_rank[bisect.bisect_left(lane.by_rank, request.rank, key=_RANK)]
+            del lane.by_age[bisect.bisect_left(lane.by_age, request.serial, key=_SERIAL)]
+            if not lane.by_rank:
+                del self.lanes[request.lane]
 
     def serve(self, request: RequestState) -> None:
-        """Removes a request that starts. If too many have passed the oldest, that one outranks all from now on."""
-        oldest = self._by_age[0]
+        """Removes a request that starts. If too many have passed its lane's oldest, that one outranks all the lane."""
+        oldest = self.lanes[request.lane].by_age[0]
         self.discard(request)
         oldest.num_overtakes += request.job.priority < oldest.job.priority
         if oldest.num_overtakes >= MOST_OVERTAKES and oldest is not request:

@@ -1,0 +1,214 @@
+"""Shares the running places, rows, blocks, adapter slots and encoder blocks between the lanes of tenants.
+
+One rule covers them all. A lane gives way to another's next request if it holds at least as much of what that request
+lacks as the other lane would hold with it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from operator import attrgetter
+
+from headrace.kv.manager import KvManager
+from headrace.scheduling.admission import Admission
+from headrace.scheduling.attachments import source_name
+from headrace.scheduling.limits import Limits
+from headrace.scheduling.policy import Policy
+from headrace.scheduling.residency import Residency
+from headrace.scheduling.state import RequestState
+from headrace.scheduling.waiting import WaitingQueue
+
+TURN_TOKENS = 256
+"""Between equals, and for a request that was preempted itself, a request gives way only after so many new tokens."""
+
+_RETRY_STEPS = 8  # A search for victims looks at all running requests, so a fruitless one is not repeated at once.
+_PLACES = "places"
+_ROWS = "rows"
+_BLOCKS = "blocks"
+_SLOTS = "adapter slots"
+_SOURCE_BLOCKS = "source blocks"
+
+
+class Fairness:
+    """The scheduler consults this only while requests of several lanes are open."""
+
+    def __init__(
+        self,
+        kv: KvManager,
+        residency: Residency,
+        admission: Admission,
+        waiting: WaitingQueue,
+        running: Collection[RequestState],
+        policy: Policy,
+        limits: Limits,
+    ) -> None:
+        """`running` is a live view."""
+        self._kv = kv
+        self._residency = residency
+        self._attachments = residency.attachments
+        self._admission = admission
+        self._waiting = waiting
+        self._running = running
+        self._policy = policy
+        self._limits = limits
+        self._claimant_id: int | None = None
+        self._retry_steps: dict[int, int] = {}
+
+    def richest_lane(self) -> list[RequestState]:
+        """The running requests of the lane that holds the most blocks."""
+        blocks = self._holdings(_BLOCKS, self._running)
+        lane = max(blocks, key=blocks.__getitem__)
+        return [request for request in self._running if request.lane == lane]
+
+    def note_start(self, request: RequestState) -> None:
+        if request.job.id == self._claimant_id:
+            self._claimant_id = None
+
+    def must_yield(self, request: RequestState, spare_blocks: int) -> bool:
+        """Whether its start would take what the waiting requests of other lanes are entitled to."""
+        needs = self._needs(request)
+        if needs[_BLOCKS] > spare_blocks and not needs[_SLOTS]:
+            return False  # It can take nothing anyway.
+        rivals = {head: self._needs(head) for head in self._admission.heads() if head.lane != request.lane}
+        if not rivals:
+            return False
+        free = self._free(spare_blocks)
+        for resource, need in needs.items():
+            # A request whose adapter is in use needs no slot, but would keep that one from becoming free.
+            if self._size(resource, request):
+                reserved = self._reserved(resource, request.lane, rivals, free)
+                if reserved and need + reserved > free[resource]:
+                    return True
+        return False
+
+    def _reserved(
+        self, resource: str, lane: str, rivals: dict[RequestState, dict[str, int]], free: Counter[str]
+    ) -> int:
+        """How much the lane must leave to its rivals, which are given with their needs."""
+        held = self._holdings(resource, self._running)
+        reserved = 0
+        for rival, needs in rivals.items():
+            lead = max(held[lane] - held[rival.lane], 0)
+            count = min(lead // max(self._size(resource, rival), 1), self._waiting.count(rival.lane))
+            # The requests behind the rival count only if it could start, and may well share its adapter.
+            if resource == _SLOTS or any(need > free[other] for other, need in needs.items()):
+                count = min(count, 1)
+            if rival.job.id == self._claimant_id:
+                count = max(count, 1)
+            reserved += count * needs[resource]
+        return reserved
+
+    def find_victims(self, heads: list[RequestState]) -> tuple[RequestState, list[RequestState]] | None:
+        """One of the lanes' next requests, and the requests of other lanes that must be preempted for it."""
+        self._retry_steps = {job_id: steps - 1 for job_id, steps in self._retry_steps.items() if steps > 1}
+        heads = [head for head in heads if head.job.id not in self._retry_steps]
+        if self._policy.no_evict or not self._running or not heads:
+            return None
+        free = self._free(self._admission.spare_blocks(self._running))
+        for head in sorted(heads, key=attrgetter("serial")):
+            victims = self._victims_for(head, free)
+            if victims:
+                return head, victims
+            if victims is None:
+                self._retry_steps[head.job.id] = _RETRY_STEPS
+        return None
+
+    def reserve_for(self, request: RequestState) -> None:
+        """Keeps the room that preemption has made for this request, until it starts."""
+        self._claimant_id = request.job.id
+
+    def _victims_for(self, head: RequestState, free: Counter[str]) -> list[RequestState] | None:
+        """None if those that must give way to the request would not make enough room."""
+        victims: list[RequestState] = []
+        for resource, need in self._needs(head).items():
+            while free[resource] + self._freed(resource, head, victims) < need:
+                staying = [request for request in self._running if request not in victims]
+                if not (more := self._next_victims(resource, head, staying)):
+                    return None
+                victims += more
+        return victims
+
+    def _next_victims(self, resource: str, head: RequestState, staying: list[RequestState]) -> list[RequestState]:
+        held = self._holdings(resource, staying)
+        entitled = self._held_with(resource, head, held)
+
+        def gives_way(request: RequestState) -> bool:
+            if request.lane == head.lane or held[request.lane] < entitled:
+                return False
+            if held[request.lane] > entitled and not head.num_preemptions:
+                return True
+            return request.num_generated - request.generated_at_start >= TURN_TOKENS
+
+        # An adapter's slot and an encoded source become free only when all who share them have gone.
+        sharers = defaultdict[object, list[RequestState]](list)
+        for request in staying:
+            if self._size(resource, request):
+                sharers[self._shared_as(resource, request)].append(request)
+        willing = [group for group in sharers.values() if all(map(gives_way, group))]
+        return max(willing, key=lambda group: (held[group[0].lane], -len(group), group[0].rank), default=[])
+
+    def _size(self, resource: str, request: RequestState) -> int:
+        """What the request counts for, whether it runs or waits. Blocks count in full, even if they are shared."""
+        job = request.job
+        if resource == _PLACES:
+            return 1
+        if resource == _ROWS:
+            return self._residency.rows.num_owned(request)
+        if resource == _SLOTS:
+            adapter = request.attached.adapter
+            return int(adapter is not None and adapter.pinned_as is None)
+        if resource == _SOURCE_BLOCKS:
+            return self._attachments.source_blocks(request)
+        layout = self._kv.layout
+        answers = [
+            job.stopping.max_tokens if self._policy.no_evict else one.num_generated for one in request.unfinished
+        ]
+        return layout.peak(len(job.prompt) + answers[0]) + sum(map(layout.peak, answers[1:]))
+
+    def _shared_as(self, resource: str, request: RequestState) -> object:
+        if resource == _SLOTS and request.attached.adapter is not None:
+            return request.attached.adapter.digest
+        return source_name(request) if resource == _SOURCE_BLOCKS else request
+
+    def _holdings(self, resource: str, requests: Iterable[RequestState]) -> Counter[str]:
+        """By lane."""
+        sizes = {(one.lane, self._shared_as(resource, one)): self._size(resource, one) for one in requests}
+        held = Counter[str]()
+        for (lane, _), size in sizes.items():
+            held[lane] += size
+        return held
+
+    def _held_with(self, resource: str, request: RequestState, held: Counter[str]) -> int:
+        return held[request.lane] + max(self._size(resource, request), 1)
+
+    def _needs(self, request: RequestState) -> dict[str, int]:
+        """What its start would take from that which is free."""
+        return {
+            _SLOTS: int(self._attachments.needs_slot(request)),
+            _SOURCE_BLOCKS: self._attachments.source_blocks_needed(request),
+            _BLOCKS: self._admission.blocks_needed(request, self._residency.find_prefix(request)),
+            _ROWS: self._residency.rows.num_owned(request),
+            _PLACES: 1,
+        }
+
+    def _free(self, spare_blocks: int) -> Counter[str]:
+        slots = self._attachments.slots
+        sources = self._attachments.sources
+        rows = self._residency.rows
+        return Counter(
+            {
+                _SLOTS: slots.num_spare if slots else 0,
+                _SOURCE_BLOCKS: sources.num_free if sources else 0,
+                _BLOCKS: spare_blocks,
+                _ROWS: len(rows.free) + len(rows.borrowers(self._running)),
+                _PLACES: self._limits.running - len(self._running),
+            }
+        )
+
+    def _freed(self, resource: str, head: RequestState, victims: list[RequestState]) -> int:
+        if not victims:
+            return 0
+        if resource == _BLOCKS:
+            return sum(self._admission.blocks_freed(victims, self._residency.find_prefix(head)))
+        sizes = {self._shared_as(resource, victim): self._size(resource, victim) for victim in victims}
+        kept = {self._shared_as(resource, request) for request in self._running if request not in victims}
+        return sum(size for key, size in sizes.items() if key not in kept)
