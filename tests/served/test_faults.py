@@ -113,6 +113,23 @@ def test_an_exception_fails_the_request_at_fault_and_is_dumped(server, dumps):
     assert faults.RAISES in [one["input_ids"] for one in requests]
 
 
+def test_others_go_on_while_an_unstreamed_beam_request_outlasts_a_failed_step(server):
+    endless = {"max_tokens": 10**5, "ignore_eos": True, "allowed_token_ids": [5, 6], "beam_width": 2, "n": 1}
+    server.operate("pause")
+    calls = []
+    for prompt, options in (([5], endless), (faults.RAISES, OPTIONS), ([6], OPTIONS)):
+        calls.append(server.call(input_ids=prompt, sampling_parameters=json.dumps(options)))
+        eventually(lambda: server.operate("loads")["waiting"] == len(calls))
+    server.operate("resume")
+    beams, culprit, other = calls
+    try:
+        assert "a fault in the step" in culprit.rest()[0]["error"]
+        assert other.rest()[0]["finish_reason"] == ["length"]
+        assert server.operate("loads")["running"] == 1
+    finally:
+        beams.cancel()
+
+
 def test_nan_fails_its_own_request_and_spoils_no_block(server):
     for _ in range(2):
         assert "NaN" in beside_others(server, [5, GIVES_NAN] * 40)["error"]

@@ -80,12 +80,15 @@ class KvManager:
             for group, most in enumerate(self._most_held)
         )
 
-    def fork(self, blocks: SequenceBlocks, num_tokens: int) -> SequenceBlocks:
-        """Shares the blocks of the first tokens. Whoever writes into a shared one must `unshare` it first."""
+    def fork(self, blocks: SequenceBlocks, num_tokens: int, num_inherited: int = 0) -> SequenceBlocks:
+        """Shares the blocks of the first tokens. Whoever writes into a shared one must `unshare` it first.
+
+        The caller passes on its own holds for the first `num_inherited` blocks of each table.
+        """
         num_full = num_tokens // self.block_tokens
         tables = [table[: self.layout.blocks_for(num_tokens)] for table in blocks.tables]
         for table in tables:
-            for block in table:
+            for block in table[num_inherited:]:
                 if block != PASSED:
                     self.pool.hold(block)
         published = min(blocks.num_published, num_full)

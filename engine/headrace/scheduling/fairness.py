@@ -29,8 +29,6 @@ _SOURCE_BLOCKS = "source blocks"
 
 
 class Fairness:
-    """The scheduler consults this only while requests of several lanes are open."""
-
     def __init__(
         self,
         kv: KvManager,
@@ -50,8 +48,19 @@ class Fairness:
         self._running = running
         self._policy = policy
         self._limits = limits
+        self._open_by_lane = Counter[str]()
         self._claimant_id: int | None = None
         self._retry_steps: dict[int, int] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        """The scheduler consults the other methods only while requests of several lanes are open."""
+        return len(self._open_by_lane) > 1
+
+    def count_open(self, lane: str, change: int) -> None:
+        self._open_by_lane[lane] += change
+        if not self._open_by_lane[lane]:
+            del self._open_by_lane[lane]
 
     def richest_lane(self) -> list[RequestState]:
         """The running requests of the lane that holds the most blocks."""

@@ -64,6 +64,8 @@ class Pacer:
             return True
         if job.draft is not None and len(job.draft.token_ids) > _ORDINARY_EXTRA_OUTPUTS:
             return True
+        if job.num_sequences * len(job.prompt) > 2 * self.long_prompt_tokens:
+            return True
         has_host_work = scoring != Scoring() or job.guidance is not None
         return job.num_sequences > (1 if has_host_work else _ORDINARY_SEQUENCES)
 

@@ -139,13 +139,25 @@ class Residency:
 
     def branch(self, parents: dict[Sequence, Sequence]) -> None:
         """Each sequence becomes a copy of its parent. None of either may be in a step."""
-        copies = {
-            child: (list(parent.token_ids), self._kv.fork(parent.blocks, parent.num_computed), parent.num_computed)
-            for child, parent in parents.items()
-        }
-        for child, copy in copies.items():
-            self._kv.release(child.blocks)
-            (child.token_ids, child.blocks, child.num_computed), child.row_is_stale = copy, True
+        kv = self._kv
+        copies = []
+        for child, parent in parents.items():
+            # What both have of the prompt stays in place, so that the cost does not grow with its length.
+            prompt_length = len(child.request.job.prompt)
+            num_same = (prompt_length - 1) // kv.block_tokens
+            tables = zip(child.blocks.tables, parent.blocks.tables, strict=True)
+            if any(own[:num_same] != other[:num_same] for own, other in tables):
+                num_same = 0
+            blocks = kv.fork(parent.blocks, parent.num_computed, num_inherited=num_same)
+            copies.append((child, parent.token_ids[prompt_length:], blocks, parent.num_computed, num_same))
+        for child, answer, blocks, num_computed, num_same in copies:
+            for table in child.blocks.tables:
+                del table[:num_same]
+            kv.release(child.blocks)
+            child.token_ids[len(child.request.job.prompt) :] = answer
+            child.blocks = blocks
+            child.num_computed = num_computed
+            child.row_is_stale = True
 
     def vacate(self, sequence: Sequence) -> None:
         """A preempted sequence swaps by this alone: its blocks stay named, and move to the host if they are evicted."""

@@ -2,13 +2,12 @@
 
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
 
 from headrace.core.protocol import Ending, Job
-from headrace.kv.manager import KvManager, Prefix
+from headrace.kv.manager import KvManager
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.fairness import Fairness
@@ -16,6 +15,7 @@ from headrace.scheduling.limits import Limits
 from headrace.scheduling.pacing import Pacer
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.policy import Policy
+from headrace.scheduling.prefill import PrefillPlanner
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached, Pace, RequestState, Sequence
@@ -24,7 +24,6 @@ from headrace.scheduling.trials import Trials
 from headrace.scheduling.waiting import WaitingQueue
 
 _SEQUENCES = attrgetter("sequences")
-_FAIR_PERIOD = 8  # in one step of so many, prompts go by age, so that urgent ones cannot starve one that has started
 
 
 class Drafter(Protocol):
@@ -66,16 +65,28 @@ class Scheduler:
             kv, self.residency, self._admission, self.waiting, self.running.values(), policy, self.limits
         )
         self.pacer = Pacer(max_num_tokens, kv.block_tokens, clock)
+        self._prefill = PrefillPlanner(
+            kv,
+            self.residency,
+            self._admission,
+            self._fairness,
+            self.pacer,
+            self.waiting,
+            self.running,
+            policy,
+            self.limits,
+        )
         self._trials = Trials(self.limits, self.running)
         self.batch_of: Callable[[Job], str | None] = lambda job: None
         """Names the client's request that a job is a row of, if that has very many rows."""
         self._batch_paces = weakref.WeakValueDictionary[str, Pace]()
-        self._open_by_lane = Counter[str]()
-        self._turns = Counter[str]()
         self._num_wanted_rows = 0
         self._plans_in_flight = self._num_plans = self._num_arrived = 0
         self.num_preempted = 0
-        self.static_batch_size, self._batch_is_closed = 0, False
+
+    @property
+    def static_batch_size(self) -> int:
+        return self._prefill.static_batch_size
 
     def add(self, job: Job, arrived_at: float, attached: Attached = NOTHING_ATTACHED) -> RequestState:
         self._num_arrived += 1
@@ -93,9 +104,7 @@ class Scheduler:
     def _count_open(self, request: RequestState, change: int) -> None:
         if request.pace is not None:
             self.pacer.num_watched += change
-        self._open_by_lane[request.lane] += change
-        if not self._open_by_lane[request.lane]:
-            del self._open_by_lane[request.lane]
+        self._fairness.count_open(request.lane, change)
 
     def find(self, job_id: int) -> RequestState | None:
         return self.running.get(job_id) or self.waiting.get(job_id)
@@ -212,7 +221,7 @@ class Scheduler:
                     return True
             if self._plans_in_flight:
                 return False
-            holders = self._fairness.richest_lane() if len(self._open_by_lane) > 1 else self.running.values()
+            holders = self._fairness.richest_lane() if self._fairness.is_needed else self.running.values()
             self._preempt(max(holders, key=attrgetter("rank")))
             lacks_blocks = True
 
@@ -220,7 +229,7 @@ class Scheduler:
         """Preempts and takes borrowed rows back for the next requests. False if that must wait for a step in flight."""
         heads = self._admission.heads()
         victims = next(filter(None, (self._admission.victims(head, self.running.values()) for head in heads)), [])
-        if len(self._open_by_lane) > 1 and (claim := self._fairness.find_victims(heads)):
+        if self._fairness.is_needed and (claim := self._fairness.find_victims(heads)):
             claimant, victims = claim
             self._fairness.reserve_for(claimant)
         if victims and self._plans_in_flight:
@@ -247,7 +256,9 @@ class Scheduler:
             for sequence in singles:
                 self.residency.take(plan, sequence, 1)
             if prompts or self.waiting:
-                self._share_budget(plan, prompts, admits)
+                if self.policy.static and not (self.running or self._plans_in_flight):
+                    self._prefill.open_static_batch()
+                self._prefill.fill(plan, prompts, admits, self._num_plans)
             if plan.coasting or plan.shares:
                 break
         return True
@@ -286,149 +297,6 @@ class Scheduler:
         if (count := self.pacer.grant(pace, len(singles))) < len(singles):
             singles = sorted(singles, key=attrgetter("num_computed"))[:count]
         return singles + [sequence for sequence, gap in gaps if gap > 1]
-
-    def _share_budget(self, plan: Plan, prompts: list[Sequence], admits: bool) -> None:
-        """Lanes take turns at going first, and each leaves to the next what it cannot use."""
-        if self.policy.static and not (self.running or self._plans_in_flight):
-            self.static_batch_size = 0
-            self._batch_is_closed = False
-        by_lane = {lane: list[Sequence]() for lane in self.waiting.lanes}
-        for sequence in prompts:
-            by_lane.setdefault(sequence.request.lane, []).append(sequence)
-        budget = plan.tokens_left
-        is_full = False
-        for lane in sorted(by_lane, key=self._turns.__getitem__):
-            is_first = plan.tokens_left == budget
-            is_full |= self._add_prompts(plan, lane, by_lane[lane], admits)
-            if is_first and plan.tokens_left < budget:
-                self._turns[lane] = self._num_plans + 1
-        # After a failed step, the batch starts again one suspect at a time.
-        if self.policy.static and is_full and not self.limits.suspects:
-            self._batch_is_closed = True
-
-    def _add_prompts(self, plan: Plan, lane: str, prompts: list[Sequence], admits: bool) -> bool:
-        """Returns what `_admit` does, or False if no request was there to start."""
-        ready = self._admission.ready(lane) if admits else []
-        newcomer = ready[0] if ready else None
-        quota, kept = self.max_num_tokens, 0
-        yielding = []
-        if self.pacer.num_watched and not self.policy.equal_progress:
-            yielding = self._yielding_prompts(prompts, ready)
-            prompts = [sequence for sequence in prompts if sequence not in yielding]
-        if self.policy.equal_progress:
-            newcomers = min(len(self.waiting), len(self._rows.free)) if newcomer else 0
-            quota = self._even_share(plan, len(prompts) + newcomers)
-            ahead, behind = [], sorted(prompts, key=attrgetter("gap"))
-            kept = sum(min(sequence.gap, quota) for sequence in prompts)
-        elif self._num_plans % _FAIR_PERIOD == _FAIR_PERIOD - 1:
-            ahead, behind = sorted(prompts, key=attrgetter("request.serial")), []
-        else:
-            prompts.sort(key=attrgetter("request.rank"))
-            ahead = [one for one in prompts if newcomer is None or one.request.rank < newcomer.rank]
-            behind = prompts[len(ahead) :]
-        budget = plan.tokens_left
-        for sequence in ahead:
-            self._add_chunk(plan, sequence, quota)
-        is_full = newcomer is not None and self._admit(plan, lane, quota, kept)
-        for index, sequence in enumerate(behind):
-            later = len(behind) - index if self.policy.equal_progress else 1
-            self._add_chunk(plan, sequence, self._even_share(plan, later))
-        is_crowded = 2 * plan.tokens_left < budget
-        for sequence in yielding:
-            self._add_chunk(plan, sequence, quota)
-            sequence.request.was_crowded_out = is_crowded
-        return is_full
-
-    def _yielding_prompts(self, prompts: list[Sequence], ready: list[RequestState]) -> list[Sequence]:
-        """Long prompts let shorter ones go first, but not in two steps running if those take most of the budget."""
-        is_long = self.pacer.is_long
-        if all(is_long(request.job) for request in (*ready, *(one.request for one in prompts))):
-            return []
-        yielding = [one for one in prompts if is_long(one.request.job) and not one.request.was_crowded_out]
-        return sorted(yielding, key=attrgetter("request.rank"))
-
-    def _even_share(self, plan: Plan, contenders: int) -> int:
-        """In whole blocks, so that each can use what the others have computed."""
-        size = self.kv.block_tokens
-        return plan.tokens_left if contenders <= 1 else max(plan.tokens_left // contenders // size, 1) * size
-
-    def _add_chunk(self, plan: Plan, sequence: Sequence, most: int, is_new: bool = False) -> None:
-        """Takes only the blocks that are free, so a prompt never preempts."""
-        if plan.tokens_left:
-            if not is_new:
-                self.residency.catch_up(sequence)
-            room = min(most, plan.tokens_left, self.kv.layout.chunk, self.residency.slots(sequence))
-            count = min(sequence.gap, room)
-            request = sequence.request
-            request.was_crowded_out = False
-            if request.pace is not None and self.policy.chunking:
-                # A request that starts needs a place in the step, whose encoder reads its source.
-                count = max(self.pacer.grant(request.pace, count), min(count, 1) if is_new else 0)
-            self.residency.take(plan, sequence, count)
-            if sequence.gap <= self.kv.block_tokens:
-                sequence.request.fetch = None
-
-    def _admit(self, plan: Plan, lane: str, quota: int, kept: int) -> bool:
-        """Starts a lane's requests in their order, while `kept` tokens stay unspent.
-
-        Returns False if it stopped for want of tokens or attachments, which leaves a static batch open.
-        """
-        admission, spare = self._admission, None
-        running = self.running.values()
-        passed: set[RequestState] = set()
-        waits_for_slot = False
-        while not self._batch_is_closed:
-            ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attached.adapter))
-            if (request := next((one for one in ready if one not in passed), None)) is None:
-                return not waits_for_slot
-            if plan.tokens_left <= kept:
-                return False
-            if len(self.running) >= self.limits.running:
-                break
-            if request.pace is not None and not self.pacer.tokens_left(request.pace):
-                passed.add(request)
-                continue
-            if len(self._open_by_lane) > 1 and not self.limits.on_trial:
-                spare = admission.spare_blocks(running) if spare is None else spare
-                if self._fairness.must_yield(request, spare):
-                    break
-            if not self.attachments.make_room(request):
-                if self.attachments.is_loading(request):
-                    continue
-                if not self.attachments.needs_slot(request):
-                    return False
-                # Only requests without an adapter may pass one that waits for a slot, or no slot might ever be free.
-                waits_for_slot = True
-                continue
-            sequences = request.unfinished
-            if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self.max_batch_size:
-                break
-            prefix = self.residency.find_prefix(request)
-            gap = sequences[0].length - prefix.num_full * self.kv.block_tokens
-            # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
-            if gap > plan.tokens_left and not self.policy.chunking and not request.num_preemptions:
-                return False
-            spare = admission.spare_blocks(running) if spare is None else spare
-            if (needed := admission.blocks_needed(request, prefix)) > spare:
-                if not admission.may_be_passed(request, prefix, running):
-                    break
-                passed.add(request)
-                continue
-            spare -= needed
-            self._start(plan, request, prefix)
-            self._add_chunk(plan, sequences[0], min(quota, plan.tokens_left - kept), is_new=True)
-        return True
-
-    def _start(self, plan: Plan, request: RequestState, prefix: Prefix) -> None:
-        self.waiting.serve(request)
-        self.running[request.job.id] = request
-        if self.policy.static:
-            self.static_batch_size += len(request.unfinished)
-        if request.started_at is None:
-            plan.started.append(request)
-        request.note("scheduled")
-        self._fairness.note_start(request)
-        self.residency.seat(request, prefix)
 
     def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
         """Drafts take only what the step and the pool have to spare."""

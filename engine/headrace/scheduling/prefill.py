@@ -1,0 +1,193 @@
+"""Spends what is left of a step's token budget on prompts, and starts waiting requests."""
+
+from collections import Counter
+from operator import attrgetter
+
+from headrace.kv.manager import KvManager, Prefix
+from headrace.scheduling.admission import Admission
+from headrace.scheduling.fairness import Fairness
+from headrace.scheduling.limits import Limits
+from headrace.scheduling.pacing import Pacer
+from headrace.scheduling.plan import Plan
+from headrace.scheduling.policy import Policy
+from headrace.scheduling.residency import Residency
+from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.waiting import WaitingQueue
+
+_FAIR_PERIOD = 8  # in one step of so many, prompts go by age, so that urgent ones cannot starve one that has started
+
+
+class PrefillPlanner:
+    def __init__(
+        self,
+        kv: KvManager,
+        residency: Residency,
+        admission: Admission,
+        fairness: Fairness,
+        pacer: Pacer,
+        waiting: WaitingQueue,
+        running: dict[int, RequestState],
+        policy: Policy,
+        limits: Limits,
+    ) -> None:
+        self._kv = kv
+        self._residency = residency
+        self._admission = admission
+        self._fairness = fairness
+        self._pacer = pacer
+        self._waiting = waiting
+        self._running = running
+        self._policy = policy
+        self._limits = limits
+        self._max_batch_size = limits.requests
+        self._max_num_tokens = limits.tokens
+        self._step_number = 0
+        self._turns = Counter[str]()
+        """For each lane, the number of the step after the last one in which it went first."""
+        self.static_batch_size = 0
+        self._batch_is_closed = False
+
+    def open_static_batch(self) -> None:
+        self.static_batch_size = 0
+        self._batch_is_closed = False
+
+    def fill(self, plan: Plan, prompts: list[Sequence], admits: bool, step_number: int) -> None:
+        """Lanes take turns at going first, and each leaves to the next what it cannot use."""
+        self._step_number = step_number
+        by_lane = {lane: list[Sequence]() for lane in self._waiting.lanes}
+        for sequence in prompts:
+            by_lane.setdefault(sequence.request.lane, []).append(sequence)
+        budget = plan.tokens_left
+        is_full = False
+        for lane in sorted(by_lane, key=self._turns.__getitem__):
+            is_first = plan.tokens_left == budget
+            is_full |= self._add_prompts(plan, lane, by_lane[lane], admits)
+            if is_first and plan.tokens_left < budget:
+                self._turns[lane] = self._step_number + 1
+        # After a failed step, the batch starts again one suspect at a time.
+        if self._policy.static and is_full and not self._limits.suspects:
+            self._batch_is_closed = True
+
+    def _add_prompts(self, plan: Plan, lane: str, prompts: list[Sequence], admits: bool) -> bool:
+        """Returns what `_admit` does, or False if no request was there to start."""
+        ready = self._admission.ready(lane) if admits else []
+        newcomer = ready[0] if ready else None
+        quota, kept = self._max_num_tokens, 0
+        yielding = []
+        if self._pacer.num_watched and not self._policy.equal_progress:
+            yielding = self._yielding_prompts(prompts, ready)
+            prompts = [sequence for sequence in prompts if sequence not in yielding]
+        if self._policy.equal_progress:
+            newcomers = min(len(self._waiting), len(self._residency.rows.free)) if newcomer else 0
+            quota = self._even_share(plan, len(prompts) + newcomers)
+            ahead, behind = [], sorted(prompts, key=attrgetter("gap"))
+            kept = sum(min(sequence.gap, quota) for sequence in prompts)
+        elif self._step_number % _FAIR_PERIOD == _FAIR_PERIOD - 1:
+            ahead, behind = sorted(prompts, key=attrgetter("request.serial")), []
+        else:
+            prompts.sort(key=attrgetter("request.rank"))
+            ahead = [one for one in prompts if newcomer is None or one.request.rank < newcomer.rank]
+            behind = prompts[len(ahead) :]
+        budget = plan.tokens_left
+        for sequence in ahead:
+            self._add_chunk(plan, sequence, quota)
+        is_full = newcomer is not None and self._admit(plan, lane, quota, kept)
+        for index, sequence in enumerate(behind):
+            later = len(behind) - index if self._policy.equal_progress else 1
+            self._add_chunk(plan, sequence, self._even_share(plan, later))
+        is_crowded = 2 * plan.tokens_left < budget
+        for sequence in yielding:
+            self._add_chunk(plan, sequence, quota)
+            sequence.request.was_crowded_out = is_crowded
+        return is_full
+
+    def _yielding_prompts(self, prompts: list[Sequence], ready: list[RequestState]) -> list[Sequence]:
+        """Long prompts let shorter ones go first, but not in two steps running if those take most of the budget."""
+        is_long = self._pacer.is_long
+        if all(is_long(request.job) for request in (*ready, *(one.request for one in prompts))):
+            return []
+        yielding = [one for one in prompts if is_long(one.request.job) and not one.request.was_crowded_out]
+        return sorted(yielding, key=attrgetter("request.rank"))
+
+    def _even_share(self, plan: Plan, contenders: int) -> int:
+        """In whole blocks, so that each can use what the others have computed."""
+        size = self._kv.block_tokens
+        return plan.tokens_left if contenders <= 1 else max(plan.tokens_left // contenders // size, 1) * size
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, most: int, is_new: bool = False) -> None:
+        """Takes only the blocks that are free, so a prompt never preempts."""
+        if plan.tokens_left:
+            if not is_new:
+                self._residency.catch_up(sequence)
+            room = min(most, plan.tokens_left, self._kv.layout.chunk, self._residency.slots(sequence))
+            count = min(sequence.gap, room)
+            request = sequence.request
+            request.was_crowded_out = False
+            if request.pace is not None and self._policy.chunking:
+                # A request that starts needs a place in the step, whose encoder reads its source.
+                count = max(self._pacer.grant(request.pace, count), min(count, 1) if is_new else 0)
+            self._residency.take(plan, sequence, count)
+            if sequence.gap <= self._kv.block_tokens:
+                sequence.request.fetch = None
+
+    def _admit(self, plan: Plan, lane: str, quota: int, kept: int) -> bool:
+        """Starts a lane's requests in their order, while `kept` tokens stay unspent.
+
+        Returns False if it stopped for want of tokens or attachments, which leaves a static batch open.
+        """
+        admission, spare = self._admission, None
+        running = self._running.values()
+        passed: set[RequestState] = set()
+        waits_for_slot = False
+        while not self._batch_is_closed:
+            ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attached.adapter))
+            if (request := next((one for one in ready if one not in passed), None)) is None:
+                return not waits_for_slot
+            if plan.tokens_left <= kept:
+                return False
+            if len(self._running) >= self._limits.running:
+                break
+            if request.pace is not None and not self._pacer.tokens_left(request.pace):
+                passed.add(request)
+                continue
+            if self._fairness.is_needed and not self._limits.on_trial:
+                spare = admission.spare_blocks(running) if spare is None else spare
+                if self._fairness.must_yield(request, spare):
+                    break
+            if not self._residency.attachments.make_room(request):
+                if self._residency.attachments.is_loading(request):
+                    continue
+                if not self._residency.attachments.needs_slot(request):
+                    return False
+                # Only requests without an adapter may pass one that waits for a slot, or no slot might ever be free.
+                waits_for_slot = True
+                continue
+            sequences = request.unfinished
+            if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self._max_batch_size:
+                break
+            prefix = self._residency.find_prefix(request)
+            gap = sequences[0].length - prefix.num_full * self._kv.block_tokens
+            # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
+            if gap > plan.tokens_left and not self._policy.chunking and not request.num_preemptions:
+                return False
+            spare = admission.spare_blocks(running) if spare is None else spare
+            if (needed := admission.blocks_needed(request, prefix)) > spare:
+                if not admission.may_be_passed(request, prefix, running):
+                    break
+                passed.add(request)
+                continue
+            spare -= needed
+            self._start(plan, request, prefix)
+            self._add_chunk(plan, sequences[0], min(quota, plan.tokens_left - kept), is_new=True)
+        return True
+
+    def _start(self, plan: Plan, request: RequestState, prefix: Prefix) -> None:
+        self._waiting.serve(request)
+        self._running[request.job.id] = request
+        if self._policy.static:
+            self.static_batch_size += len(request.unfinished)
+        if request.started_at is None:
+            plan.started.append(request)
+        request.note("scheduled")
+        self._fairness.note_start(request)
+        self._residency.seat(request, prefix)
