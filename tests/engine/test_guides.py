@@ -153,3 +153,12 @@ def test_a_request_can_be_cancelled_while_its_grammar_compiles(chat):
     request_id = chat.enqueue_request(request(ASK, structured_outputs={"regex": "[a-z ]{900}"}))
     chat.cancel_request(request_id)
     assert chat.await_responses(request_id)[0].result.finish_reason == "abort"
+
+
+def test_a_call_that_raises_timeout_error_gets_its_own_error(executor):
+    def time_out():
+        raise TimeoutError("the store did not answer")
+
+    for timeout in (None, 60):
+        with pytest.raises(TimeoutError, match="the store did not answer"):
+            executor._loop.call(time_out, timeout=timeout)

@@ -92,8 +92,10 @@ def test_the_first_stop_string_to_end_cuts_the_text(text, strings, keep):
 @given(st.text(LETTERS, max_size=8), st.lists(st.text(LETTERS, min_size=1, max_size=4), min_size=1, max_size=3))
 def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(text, words):
     tokenizer, pieces = open_tokenizer(GPT2)
-    edits = BadWords(Job(0, [0], Stopping(99)), words, pieces).edits([0, *tokenizer.encode(text).ids])
-    banned = {token_id for edit in edits for token_id in edit.token_ids}
+    guide = BadWords(Job(0, [0], Stopping(99)), words, pieces)
+    answer = tokenizer.encode(text).ids
+    edits = guide.edits(functools.reduce(guide.advance, answer, guide.start), [0, *answer])
+    banned = {int(token_id) for edit in edits for token_id in edit.token_ids}
     for token_id in [*range(300), *range(300, 50256, 97), *banned]:
         joined, known = text.encode() + pieces.of(token_id, False), len(text.encode())
         completes = any(word in joined[max(known - len(word) + 1, 0) :] for word in map(str.encode, words))

@@ -26,7 +26,7 @@ class Editor:
         """Returns the errors of processors, by output. Those run first, so that none can undo a ban."""
         calls = [(output, edit) for output, edit in edits if isinstance(edit, Process)]
         errors = self._process(calls) if calls else {}
-        bans = []
+        bans: list[tuple[int, Sequence[int]]] = []
         for output, edit in edits:
             match edit:
                 case Ban(token_ids):
@@ -47,7 +47,13 @@ class Editor:
         return errors
 
     def _add(self, output: int, token_ids: np.ndarray, values: np.ndarray) -> None:
-        if self._on_host is not None:
+        # A bias that names every id has them in order.
+        is_whole_row = len(token_ids) == self._logits.shape[1]
+        if is_whole_row and self._on_host is not None:
+            self._on_host[output] += values
+        elif is_whole_row:
+            self._logits[output] += self._batch.upload(values, np.float32)
+        elif self._on_host is not None:
             self._on_host[output, token_ids] += values
         else:
             self._logits[output].index_add_(0, self._batch.upload(token_ids), self._batch.upload(values, np.float32))
@@ -59,6 +65,11 @@ class Editor:
             self._logits[output].masked_fill_(self._batch.upload(banned, np.bool_), -np.inf)
 
     def _ban(self, bans: list[tuple[int, Sequence[int]]]) -> None:
+        if self._on_host is not None:
+            for output, banned in bans:
+                own = np.asarray(banned, np.int64)
+                self._on_host[output][own[own < self._logits.shape[1]]] = -np.inf
+            return
         outputs, token_ids = zip(*bans, strict=True)
         places = np.stack([np.repeat(outputs, list(map(len, token_ids))), np.concatenate(token_ids)])
         places = places[:, places[1] < self._logits.shape[1]]  # a tokenizer may know more ids than its model

@@ -1,5 +1,6 @@
 """The step loop's body: plan a step, launch it, and commit the tokens of one that has run."""
 
+import itertools
 import logging
 import time
 from collections import deque
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from headrace.core.model_info import ModelInfo
 from headrace.core.preparing import Preparer
-from headrace.core.protocol import FIRST_VERSION, Delta, Ending, Job
+from headrace.core.protocol import FIRST_VERSION, Delta, Ending, Job, Summary
 from headrace.core.recorder import Recorder
 from headrace.core.recovery import Recovery
 from headrace.core.summary import summarise
@@ -17,7 +18,7 @@ from headrace.decoding.beams import BeamSearch
 from headrace.decoding.decoding import Decoding
 from headrace.decoding.pooled import Pooled
 from headrace.decoding.sampled import SampledDecoding
-from headrace.errors import RequestError, first_line
+from headrace.errors import RequestError, UnavailableError, first_line
 from headrace.guides.guides import GuideMaker, Guides
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.scheduler import Scheduler
@@ -33,6 +34,10 @@ logger = logging.getLogger(__name__)
 
 ABORTED = Ending("abort")
 _SAVING_SECONDS = 10
+# While other requests could run, a step waits for masks for this share of a step's time, within these bounds.
+_MASK_WAIT_SHARE = 0.3
+_MIN_MASK_WAIT_SECONDS = 0.0003
+_MAX_MASK_WAIT_SECONDS = 0.02
 
 
 class StepRunner(Protocol):
@@ -52,6 +57,17 @@ class _StepError(Exception):
 class _Flight:
     plan: Plan
     outcome: Callable[[], Outcome]
+    launched_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Compiling:
+    """A job that gets no place in the scheduler until its grammar has compiled."""
+
+    job: Job
+    arrived_at: float
+    guides: Guides
+    attached: Attached
 
 
 class Engine:
@@ -76,6 +92,9 @@ class Engine:
         self.runner = runner
         self.recorder = recorder
         self.guides = GuideMaker(model, pieces)
+        self.workers = self.guides.workers
+        self._compiling: dict[int, _Compiling] = {}
+        self._step_seconds = 0.0
         self.preparer = preparer or Preparer(model)
         self._most_ahead = max(int(overlap), scheduler.stages - 1)
         self._flights: deque[_Flight] = deque()
@@ -83,12 +102,21 @@ class Engine:
         self._unannounced: set[RequestState] = set()
         self._unanswered: set[RequestState] = set()
         self.is_stalled = False
-        """The last call of `step` could do nothing, since all wait for storage or for adapters."""
+        """The last call of `step` could do nothing, since all wait for storage, adapters or masks."""
 
     @property
     def busy(self) -> bool:
         scheduler = self.scheduler
-        return bool(self._flights or scheduler.running or scheduler.waiting or scheduler.kv.tiers.has_work)
+        has_requests = scheduler.running or scheduler.waiting or self._compiling
+        return bool(self._flights or has_requests or scheduler.kv.tiers.has_work)
+
+    @property
+    def awaits_only_masks(self) -> bool:
+        """Whether no step can run until a grammar worker answers or a request arrives."""
+        scheduler = self.scheduler
+        if self._flights or scheduler.kv.tiers.has_work:
+            return False
+        return all(request.is_blocked for request in itertools.chain(scheduler.running.values(), scheduler.waiting))
 
     @property
     def has_memory(self) -> bool:
@@ -111,10 +139,17 @@ class Engine:
             self.runner, self.preparer.tower = self.device.runner or self.runner, self.device.tower
 
     def add(
-        self, job: Job, arrived_at: float, guides: list[Guides] | None = None, attached: Attached = NOTHING_ATTACHED
+        self, job: Job, arrived_at: float, guides: Guides | None = None, attached: Attached = NOTHING_ATTACHED
     ) -> None:
         """The caller may have made the guides beforehand."""
         guides = guides or self.guides.make(job)
+        if guides.session is None:
+            self._schedule(job, arrived_at, guides, attached)
+        else:
+            guides.ask_first_masks()
+            self._compiling[job.id] = _Compiling(job, arrived_at, guides, attached)
+
+    def _schedule(self, job: Job, arrived_at: float, guides: Guides, attached: Attached) -> None:
         request = self.scheduler.add(job, arrived_at, attached)
         parts = request, self.scheduler, guides, self.guides.pieces
         kind = Pooled if job.pooling else SampledDecoding
@@ -123,10 +158,20 @@ class Engine:
         self._unanswered.add(request)
 
     def cancel(self, job_id: int, ending: Ending = ABORTED) -> list[Delta]:
+        if (compiling := self._compiling.pop(job_id, None)) is not None:
+            compiling.guides.close()
+            return [Delta(job_id, 0, [], ending, Summary())]
         request = self.scheduler.find(job_id)
         return self._conclude(request, self._decodings[request].end(ending)) if request else []
 
     def step(self) -> list[Delta]:
+        if self.workers.is_busy and (late := self._take_masks(0.0)):
+            # These are due now, so they do not wait for another step.
+            self.is_stalled = False
+            self.recorder.count_tokens(late)
+            if self._recovery.is_active:
+                self._recovery.observe(late)
+            return late
         self.recorder.begin_step()
         deltas: list[Delta] = []
         try:
@@ -151,6 +196,42 @@ class Engine:
             deltas += self._recover(failure.args[0])
         return deltas
 
+    def _mask_patience(self) -> float:
+        """How long to wait for the masks that have just been asked for."""
+        return min(max(_MASK_WAIT_SHARE * self._step_seconds, _MIN_MASK_WAIT_SECONDS), _MAX_MASK_WAIT_SECONDS)
+
+    def _take_masks(self, patience: float) -> list[Delta]:
+        """Lets the requests go on for which the grammar workers have answers."""
+        self.workers.exchange(patience)
+        deltas: list[Delta] = []
+        for session in self.workers.take_news():
+            if session.failure is not None:
+                deltas += self.cancel(session.job_id, _ending_of(session.failure))
+            elif (compiling := self._compiling.get(session.job_id)) is not None:
+                if compiling.guides.has_first_masks:
+                    del self._compiling[session.job_id]
+                    self._schedule(compiling.job, compiling.arrived_at, compiling.guides, compiling.attached)
+            elif (request := self.scheduler.find(session.job_id)) is not None:
+                deltas += self._resume(self._decodings[request])
+        return deltas
+
+    def _resume(self, decoding: Decoding) -> list[Delta]:
+        try:
+            deltas = decoding.resume()
+        except Exception as error:
+            return self._blame(decoding.request, error)
+        decoding.request.is_blocked = decoding.is_waiting
+        return self._conclude(decoding.request, deltas)
+
+    def _ask_for_drafts(self, plan: Plan) -> None:
+        has_asked = False
+        for share in plan.shares:
+            if share.draft and (decoding := self._decodings.get(share.sequence.request)):
+                has_asked |= decoding.ask_for_draft(share)
+        if has_asked:
+            is_alone = len(self.scheduler.running) == 1
+            self.workers.exchange(_MAX_MASK_WAIT_SECONDS if is_alone else self._mask_patience())
+
     def _recover(self, error: Exception) -> list[Delta]:
         """Raises if the device is at fault, and not a request."""
         plans, self._launched, self._flights = self._launched, [], deque()
@@ -163,9 +244,7 @@ class Engine:
         return self._fail(culprit, error) if culprit else []
 
     def _fail(self, request: RequestState, error: Exception) -> list[Delta]:
-        is_refusal = isinstance(error, RequestError)
-        message = str(error) if is_refusal else f"the engine failed on this request: {first_line(error)}"
-        ending = Ending("error", error=message, refused=is_refusal)
+        ending = _ending_of(error)
         return self._conclude(request, self._decodings[request].end(ending) or [Delta(request.job.id, 0, [], ending)])
 
     def _blame(self, request: RequestState, error: Exception) -> list[Delta]:
@@ -191,6 +270,7 @@ class Engine:
         if storage := self.scheduler.kv.tiers.storage:
             storage.close()
         self.scheduler.kv.tiers.pages.clear()
+        self.workers.close()
         self.preparer.close()
         if self.device is not None:
             self.device.close()
@@ -202,6 +282,8 @@ class Engine:
         plan = self.scheduler.plan()
         if plan is None:
             return None
+        if self.scheduler.drafter is not None:
+            self._ask_for_drafts(plan)
         for share in plan.shares:
             if decoding := self._decodings.get(share.sequence.request):
                 try:
@@ -209,8 +291,9 @@ class Engine:
                 except Exception as error:
                     refusals += self._blame(decoding.request, error)
         self._launched.append(plan)
+        launched_at = time.monotonic()
         try:
-            return _Flight(plan, self.runner.launch(plan.step))
+            return _Flight(plan, self.runner.launch(plan.step), launched_at)
         except Exception as error:
             raise _StepError(error) from None
 
@@ -219,6 +302,7 @@ class Engine:
             outcome, deltas = flight.outcome(), list[Delta]()
         except Exception as error:
             raise _StepError(error) from None
+        self._step_seconds = time.monotonic() - flight.launched_at
         del self._launched[0]
         self.scheduler.retire(flight.plan)
         for job_id, output in outcome.encoded.items():
@@ -241,13 +325,19 @@ class Engine:
                     self._unanswered.remove(request)
                     request.note("first_token")
                 try:
-                    own = self._decodings[request].commit(share, outcome)
+                    decoding = self._decodings[request]
+                    own = decoding.commit(share, outcome)
                 except Exception as error:
                     deltas += self._blame(request, error)
                     continue
+                request.is_blocked = decoding.is_waiting
                 deltas += self._conclude(request, own)
+        if self.workers.is_busy:
+            deltas += self._take_masks(self._mask_patience())
         if flight.plan.step.rows:
             self.recorder.end_step(flight.plan, deltas)
+        else:
+            self.recorder.count_tokens(deltas)
         return deltas
 
     def _conclude(self, request: RequestState, deltas: list[Delta]) -> list[Delta]:
@@ -256,10 +346,17 @@ class Engine:
             deltas[0].opening = summarise(request, self.weight_version)
         if deltas and deltas[-1].ending is not None and not request.unfinished:
             request.note("finished")
-            deltas[-1].summary, deltas[-1].arrays = (
-                summarise(request, self.weight_version),
-                self._decodings.pop(request).final_arrays(),
-            )
+            decoding = self._decodings.pop(request)
+            decoding.guides.close()
+            deltas[-1].summary = summarise(request, self.weight_version)
+            deltas[-1].arrays = decoding.final_arrays()
             self._unanswered.discard(request)
             self.recorder.note_finished(request)
         return deltas
+
+
+def _ending_of(error: Exception) -> Ending:
+    if isinstance(error, RequestError):
+        return Ending("error", error=str(error), refused=True)
+    message = f"the engine failed on this request: {first_line(error)}"
+    return Ending("error", error=message, unavailable=isinstance(error, UnavailableError))

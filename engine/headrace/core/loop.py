@@ -24,8 +24,8 @@ from headrace.timers import Timers
 
 logger = logging.getLogger(__name__)
 
-# Two for guides, so that one slow grammar does not hold up all others. A tower takes all the cores by itself.
-_PREPARING_THREADS = {"guides": 2, "tensors": 2, "tower": 1, "transfers": 4}
+# Large word lists have a lane of their own, so that they hold up no ordinary ones. A tower takes all the cores.
+_PREPARING_THREADS = {"guides": 2, "large-guides": 1, "tensors": 2, "tower": 1, "transfers": 4}
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
 _TIMED_OUT, _CUT = Ending("abort", TIMEOUT), Ending("abort", OPERATOR)
@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 class _Arrival:
     job: Job
     at: float
-    guides: list[Guides] | None = None
+    guides: Guides | None = None
     ending: Ending | None = None
     attached: Attached = NOTHING_ATTACHED
 
@@ -61,6 +61,8 @@ class EngineLoop:
         self._deadlines = Timers[int]()
         self._deliver = deliver
         self._changed = threading.Condition()
+        self._is_polling = False
+        """The loop's thread waits on the grammar workers' sockets rather than on the condition."""
         self._arrivals: list[_Arrival] = []
         self._preparing: set[int] = set()
         self._lanes = {lane: ThreadPoolExecutor(size, f"headrace-{lane}") for lane, size in _PREPARING_THREADS.items()}
@@ -85,8 +87,14 @@ class EngineLoop:
                     self._accept(job, time.monotonic())
                 except UnavailableError as error:
                     refusals[job.id] = error
-            self._changed.notify()
+            self._notify()
         return refusals
+
+    def _notify(self) -> None:
+        self._changed.notify()
+        if self._is_polling:
+            self._is_polling = False
+            self.engine.workers.wake()
 
     def _accept(self, job: Job, now: float) -> None:
         if self.closed_because is not None:
@@ -109,7 +117,7 @@ class EngineLoop:
 
     def _arrive(self, job: Job, arrived_at: float) -> None:
         preparation = self.engine.preparer.begin(job)
-        if lane := preparation.lane or ("guides" if self.engine.guides.is_slow(job) else None):
+        if lane := preparation.lane or self.engine.guides.lane(job):
             self._preparing.add(job.id)
             self._lanes[lane].submit(self._prepare_aside, job, arrived_at, preparation)
         else:
@@ -131,7 +139,7 @@ class EngineLoop:
             if job.id in self._preparing:
                 self._preparing.remove(job.id)
                 self._arrivals.append(arrival)
-                self._changed.notify()
+                self._notify()
 
     @property
     def num_open(self) -> int:
@@ -149,7 +157,7 @@ class EngineLoop:
             if self.closed_because:
                 raise UnavailableError(self.closed_because)
             self._calls.append(call := Call(function, after_running, is_slow))
-            self._changed.notify()
+            self._notify()
         # The function may raise a TimeoutError of its own, so the wait is kept apart from the result.
         if not wait([call.result], timeout).done:
             call.result.cancel()
@@ -168,14 +176,14 @@ class EngineLoop:
     def cancel(self, job_id: int) -> None:
         with self._changed:
             self._cancellations[job_id] = ABORTED
-            self._changed.notify()
+            self._notify()
 
     def close(self) -> None:
         """Aborts what is open, and makes `run` return."""
         with self._changed:
             self.closed_because = self.closed_because or "the engine has been shut down"
             self._cancellations |= dict.fromkeys(sorted(self._open), ABORTED)
-            self._changed.notify()
+            self._notify()
 
     def run(self) -> bool:
         """Returns False if a step failed. The engine's state is then unknown, and open jobs get no more deltas."""
@@ -196,7 +204,8 @@ class EngineLoop:
             if handover := self.engine.preparer.handover:
                 handover.close()
             for name, lane in self._lanes.items():
-                lane.shutdown(wait=name != "guides", cancel_futures=True)  # torch must not run while Python exits
+                # Torch must not run while Python exits.
+                lane.shutdown(wait=not name.endswith("guides"), cancel_futures=True)
             self.engine.close()
         return True
 
@@ -215,9 +224,14 @@ class EngineLoop:
         with self._changed:
             if not (self._has_steps or self._after_running):
                 self._changed.wait_for(self._has_news, _DEADLINE_POLL_SECONDS if self._open else None)
+            elif self.engine.is_stalled and self.engine.workers.is_busy and not self.delay:
+                self._is_polling = not self._has_news()
             elif self.engine.is_stalled or self.delay:
                 rest = min(self._stepped_at + self.delay - time.monotonic(), _DEADLINE_POLL_SECONDS)
                 self._changed.wait_for(self._has_news, max(rest, _STORAGE_POLL_SECONDS))
+        if self._is_polling:
+            self.engine.workers.wait(_DEADLINE_POLL_SECONDS if self.engine.awaits_only_masks else _STORAGE_POLL_SECONDS)
+            self._is_polling = False
         self.working_since = time.monotonic()
         self._handle_news()
         if self._calls or self._after_running:

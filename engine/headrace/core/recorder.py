@@ -111,14 +111,19 @@ class Recorder:
         self._finished.append(request)
         self._num_finished += 1
 
+    def count_tokens(self, deltas: list[Delta], may_have_drafts: bool = True) -> None:
+        """`end_step` does this for a step's own deltas. Those that have waited for a mask come later."""
+        for drafted, accepted in (one.verified for one in deltas if one.verified) if may_have_drafts else ():
+            self.num_drafted += drafted
+            self.num_accepted += accepted
+        self._generation_tokens += sum([len(one.token_ids) for one in deltas if one.beam is None or one.ending])
+
     def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
         scheduler = self._scheduler
         if self._step_began - self._progress[-1][0] > _MEMORY_PERIOD:
             self._progress.append((self._step_began, self._generation_tokens))
-        for drafted, accepted in (one.verified for one in deltas if one.verified) if plan.shares else ():
-            self.num_drafted, self.num_accepted = self.num_drafted + drafted, self.num_accepted + accepted
+        self.count_tokens(deltas, may_have_drafts=bool(plan.shares) or len(deltas) != len(plan.coasting))
         self._prompt_tokens += sum(request.job.num_input_tokens for request in plan.started)
-        self._generation_tokens += sum([len(one.token_ids) for one in deltas if one.beam is None or one.ending])
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
         self._preemptions = scheduler.num_preempted
         if scheduler.policy.static:

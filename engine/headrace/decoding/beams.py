@@ -2,14 +2,14 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from headrace.core.protocol import Beams, Delta, Ending
 from headrace.decoding import scores
-from headrace.decoding.decoding import NOT_FINITE, Decoding
-from headrace.guides.guides import Guides
+from headrace.decoding.decoding import NOT_FINITE, Decoding, is_open, with_grammar
+from headrace.guides.guides import Guides, GuideState
 from headrace.result import TokenScores
 from headrace.sampling.stops import StopWatcher
 from headrace.scheduling.plan import Share
@@ -19,40 +19,93 @@ from headrace.scheduling.step import Outcome
 from headrace.text.pieces import Pieces
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class _Answer:
+    """A beam's last token, and a link to those before it, so that a beam branches without copying them."""
+
+    earlier: "_Answer | None"
+    token_id: int
+    length: int
+    scores: TokenScores | None = None
+    unrolled: tuple[list[int], list[TokenScores]] | None = None
+    """All its tokens and scores, if it has been reported in the last step."""
+
+    def unroll(self) -> tuple[list[int], list[TokenScores]]:
+        links = []
+        link: _Answer | None = self
+        while link is not None and link.unrolled is None:
+            links.append(link)
+            link = link.earlier
+        links.reverse()
+        token_ids, scored = link.unrolled if link and link.unrolled else ([], [])
+        return token_ids + [one.token_id for one in links], scored + [one.scores for one in links if one.scores]
+
+
 @dataclass(slots=True)
 class _Beam:
     watcher: StopWatcher
+    state: GuideState
     logprob: float
-    answer: list[int] = field(default_factory=list)
-    scores: list[TokenScores] = field(default_factory=list)
+    answer: _Answer | None = None
     parent: int = 0
     """The index of the sequence that it continues, and later of the one that it lives in."""
     ending: Ending | None = None
 
+    @property
+    def length(self) -> int:
+        return self.answer.length if self.answer else 0
+
 
 class BeamSearch(Decoding):
     def __init__(
-        self, request: RequestState, scheduler: Scheduler, guides: list[Guides], pieces: Pieces | None, search: Beams
+        self, request: RequestState, scheduler: Scheduler, guides: Guides, pieces: Pieces | None, search: Beams
     ) -> None:
         super().__init__(request, scheduler, guides, pieces)
         self._search, self._width = search, self.job.num_sequences
         self.reads_raw = self.reads_processed = True
         # Best first. At the start all are the same, so only one counts.
-        self._live = [_Beam(self.watchers[0], 0.0)]
+        self._live = [_Beam(self.watchers[0], guides.states[0], 0.0)]
         self._finished: list[_Beam] = []
         self._reports: dict[int, tuple[Outcome, int]] = {}
         self._preemptions = 0
-        self._script = guides[0].script
+        self._script = guides.script
+        self._ranked: list[tuple[float, _Beam, int]] = []
+        """The candidates of this step, from when all beams have been computed until the choice is made."""
+        self._tried: list[_Beam] = []
+        """The first of those candidates, as beams."""
+        self._reported: list[_Answer] = []
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._tried)
+
+    def resume(self) -> list[Delta]:
+        self._forget_if_preempted()
+        return self._go_on() if self._tried else []
+
+    def _forget_if_preempted(self) -> None:
+        """A preempted request computes its beams again, and they then lead to the same candidates."""
+        if self._preemptions != self.request.num_preemptions:
+            self._preemptions = self.request.num_preemptions
+            self._reports = {}
+            self._tried = []
 
     def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
         """A step's budget may split the beams, so the choice waits for the last of them."""
-        if self._preemptions != self.request.num_preemptions:
-            self._reports, self._preemptions = {}, self.request.num_preemptions
+        self._forget_if_preempted()
         self._reports[share.sequence.index] = outcome, share.sampled_output
         if len(self._reports) < self._width:
             return []
-        self._live = self._choose()
+        self._ranked = self._candidates()
+        return self._go_on()
+
+    def _go_on(self) -> list[Delta]:
+        if (chosen := self._choose()) is None:
+            return []
+        self._take(chosen)
         self._reports = {}
+        self._ranked = []
+        self._tried = []
         if not self._live and not self._finished:
             return self.end(Ending("error", error=NOT_FINITE))
         if not self._live or self._is_settled():
@@ -68,7 +121,7 @@ class BeamSearch(Decoding):
         return self._report(sorted(beams, key=self._score, reverse=True)[: self._width], ending)
 
     def _score(self, beam: _Beam) -> float:
-        length = len(beam.answer) + (self._script.length_offset if self._script else 0)
+        length = beam.length + (self._script.length_offset if self._script else 0)
         return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(max(length, 1))))
 
     def _candidates(self) -> list[tuple[float, _Beam, int]]:
@@ -81,7 +134,7 @@ class BeamSearch(Decoding):
             )
             total = scores.log_total(raw)  # so a ban does not make the other tokens look likelier
             token_ids = scores.likeliest(processed, count).tolist()
-            if self._script is not None and self._script.is_forced(len(beam.answer)):
+            if self._script is not None and self._script.is_forced(beam.length):
                 # As in transformers, a forced token costs a beam nothing, and no beam branches there.
                 token_ids = token_ids[:1]
                 total = float(processed.max())
@@ -91,21 +144,44 @@ class BeamSearch(Decoding):
         ranked.sort(key=lambda candidate: -candidate[0])
         return [candidate[1:] for candidate in ranked[:count]]
 
-    def _choose(self) -> list[_Beam]:
-        live: list[_Beam] = []
-        for rank, (logprob, parent, token_id) in enumerate(self._candidates()):
-            if len(live) == self._width:
+    def _choose(self) -> list[_Beam] | None:
+        """The candidates that live on or finish, or None while the grammar has yet to say which are complete."""
+        chosen = []
+        num_live = 0
+        is_decided = True
+        for rank, candidate in enumerate(self._ranked):
+            if num_live == self._width:
                 break
-            earlier = self.request.sequences[parent.parent].token_ids
-            beam = _Beam(copy.copy(parent.watcher), logprob, [*parent.answer, token_id], parent=parent.parent)
-            beam.ending = self.ending_of(parent.parent, beam.watcher, [*earlier, token_id])
-            if beam.ending is not None and rank >= self._width:
-                continue
-            if self.scores_tokens:
-                beam.scores = [*parent.scores, self.score(*self._reports[parent.parent], earlier, token_id)]
-            (live if beam.ending is None else self._finished).append(beam)
+            if rank == len(self._tried):
+                self._tried.append(self._extend(*candidate))
+            beam = self._tried[rank]
+            is_decided &= not is_open(beam.ending, beam.state)
+            beam.ending = with_grammar(beam.ending, beam.state)
+            num_live += beam.ending is None
+            if beam.ending is None or rank < self._width:
+                chosen.append(beam)
+        return chosen if is_decided else None
+
+    def _extend(self, logprob: float, parent: _Beam, token_id: int) -> _Beam:
+        answer = _Answer(parent.answer, token_id, parent.length + 1)
+        state = self.guides.after(parent.state, token_id)
+        beam = _Beam(copy.copy(parent.watcher), state, logprob, answer, parent.parent)
+        token_ids = self.request.sequences[parent.parent].token_ids
+        token_ids.append(token_id)  # Lending the sequence's own list saves a copy of it for each candidate.
+        try:
+            beam.ending = self.ending_of(parent.parent, state, beam.watcher, token_ids)
+        finally:
+            token_ids.pop()
+        return beam
+
+    def _take(self, chosen: list[_Beam]) -> None:
+        for beam in chosen:
+            if self.scores_tokens and beam.answer:
+                sequence = self.request.sequences[beam.parent]
+                beam.answer.scores = self.score(*self._reports[beam.parent], sequence, beam.answer.token_id)
+        self._finished += [beam for beam in chosen if beam.ending is not None]
         self._finished = sorted(self._finished, key=self._score, reverse=True)[: self._width]
-        return sorted(live, key=lambda beam: -beam.logprob)
+        self._live = sorted((beam for beam in chosen if beam.ending is None), key=lambda beam: -beam.logprob)
 
     def _is_settled(self) -> bool:
         if len(self._finished) < self._width:
@@ -120,20 +196,25 @@ class BeamSearch(Decoding):
         movers = dict(zip(free, [*homeless, *[self._live[0]] * self._width], strict=False))
         self.scheduler.residency.branch({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
         for index, beam in (homes | movers).items():
-            sequences[index].token_ids.append(beam.answer[-1])
+            assert beam.answer is not None
+            sequences[index].token_ids.append(beam.answer.token_id)
+            self.guides.states[index] = beam.state
             sequences[index].last_token_is_stale = True
         for index, beam in zip(free, homeless, strict=False):
             beam.parent = index
 
     def _report(self, beams: list[_Beam], ending: Ending | None) -> list[Delta]:
-        return [
-            Delta(
-                self.job.id,
-                index,
-                beam.answer,
-                beam.ending or ending,
-                scores=beam.scores or None,
-                beam=(beam.logprob, self._score(beam)),
+        unrolled = [beam.answer.unroll() if beam.answer else ([], []) for beam in beams]
+        for answer in self._reported:
+            answer.unrolled = None
+        self._reported = []
+        deltas = []
+        for index, (beam, (token_ids, scored)) in enumerate(zip(beams, unrolled, strict=True)):
+            if beam.answer is not None:
+                beam.answer.unrolled = (token_ids, scored)
+                self._reported.append(beam.answer)
+            figures = (beam.logprob, self._score(beam))
+            deltas.append(
+                Delta(self.job.id, index, token_ids, beam.ending or ending, scores=scored or None, beam=figures)
             )
-            for index, beam in enumerate(beams)
-        ]
+        return deltas

@@ -5,15 +5,17 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from headrace.core.protocol import Delta, Ending
+from headrace.core.protocol import Delta, Ending, Sampling
 from headrace.decoding import scores
-from headrace.guides.guides import Guides
+from headrace.decoding.decay import TopPDecay
+from headrace.guides.guides import Guides, GuideState
 from headrace.result import TokenScores
 from headrace.sampling.stops import StopWatcher
 from headrace.scheduling.plan import Share
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import Outcome, RowSettings, Step
+from headrace.scheduling.tree import Path
 from headrace.text.pieces import Pieces
 from headrace_kernels import NO_TOKEN
 
@@ -23,12 +25,11 @@ NOT_FINITE = "every token is banned, or the model gave NaN or infinite logits; i
 class Decoding(ABC):
     """Of one request, from its arrival until all its sequences have finished."""
 
-    def __init__(
-        self, request: RequestState, scheduler: Scheduler, guides: list[Guides], pieces: Pieces | None
-    ) -> None:
+    def __init__(self, request: RequestState, scheduler: Scheduler, guides: Guides, pieces: Pieces | None) -> None:
         self.request, self.job, self.scheduler = request, request.job, scheduler
         self.guides = guides
-        self.watchers = [StopWatcher(request.job, pieces) for _ in guides]
+        self.watchers = [StopWatcher(request.job, pieces) for _ in request.sequences]
+        self._decays = [TopPDecay(self.job) for _ in request.sequences] if self.job.sampling.top_p_decay < 1 else []
         for watcher, answer in zip(self.watchers, request.job.answered, strict=False):
             watcher.skip(answer or ())
         scoring = request.job.scoring
@@ -40,7 +41,27 @@ class Decoding(ABC):
         """For the last delta."""
         self._routes: dict[int, np.ndarray] = {}
         self._owes_last_logits = scoring.context_logits
+        self.unmasked: dict[Sequence, set[Path]] = {}
+        """The nodes of each draft in flight whose masks came too late, so that what is sampled there means nothing."""
         self._is_plain = request.job.is_plain and not request.job.stopping.min_tokens
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it needs a grammar worker's answer before it can go on. `resume` is then called as answers come."""
+        return False
+
+    def resume(self) -> list[Delta]:
+        return []
+
+    def ask_for_draft(self, share: Share) -> bool:
+        """Asks for the grammar's mask after each token of the draft, and returns whether it has done so."""
+        if self.guides.session is None or self.guides.session.is_slow:
+            return False
+        states: dict[Path, GuideState] = {(): self.guides.states[share.sequence.index]}
+        for path in share.draft.nodes:
+            states[path] = self.guides.after(states[path[:-1]], path[-1])
+            self.guides.ask(share.sequence.index, states[path])
+        return True
 
     def prepare(self, share: Share, step: Step) -> None:
         """Adds what the step must do for this share's outputs. May raise `RequestError`."""
@@ -60,12 +81,35 @@ class Decoding(ABC):
             step.hidden += outputs
         if job.sampling.top_p_decay < 1:
             assert sequence.row is not None
-            sampling = scores.sampling_after(job.sampling, sequence.token_ids[len(job.prompt) :])
+            sampling = self.sampling_of(sequence)
             step.settings.append(RowSettings(sequence.row, sampling, len(job.prompt), sequence.index))
-        guides, num_generated = self.guides[sequence.index], sequence.num_generated + sequence.num_pending - 1
-        for output, path in zip(outputs, ((), *share.draft.nodes), strict=True):
-            token_ids = [*sequence.token_ids, *path] if path else sequence.token_ids
-            step.edits += [(output, edit) for edit in guides.edits(token_ids, num_generated + len(path))]
+        state = self.guides.states[sequence.index]
+        num_generated = sequence.num_generated + sequence.num_pending - 1
+        step.edits += [(outputs[0], edit) for edit in self.guides.edits(state, sequence.token_ids, num_generated)]
+        if share.draft:
+            self._guide_draft(share, step, num_generated)
+
+    def _guide_draft(self, share: Share, step: Step, num_generated: int) -> None:
+        sequence = share.sequence
+        token_ids = sequence.token_ids
+        length = len(token_ids)
+        states: dict[Path, GuideState] = {(): self.guides.states[sequence.index]}
+        self.unmasked[sequence] = set()
+        try:
+            for output, path in enumerate(share.draft.nodes, share.sampled_output + 1):
+                states[path] = self.guides.after(states[path[:-1]], path[-1])
+                if not states[path].is_known:
+                    self.unmasked[sequence].add(path)
+                    continue
+                token_ids[length:] = path  # Lending the sequence's own list saves a copy of it for each node.
+                edits = self.guides.edits(states[path], token_ids, num_generated + len(path))
+                step.edits += [(output, edit) for edit in edits]
+        finally:
+            del token_ids[length:]
+
+    def sampling_of(self, sequence: Sequence) -> Sampling:
+        """The settings for the sequence's next token, with top-p as it has decayed."""
+        return self._decays[sequence.index].sampling_after(sequence.token_ids) if self._decays else self.job.sampling
 
     def commit(self, share: Share, outcome: Outcome) -> list[Delta]:
         if outcome.routes is not None and self.job.scoring.routed_experts:
@@ -104,23 +148,27 @@ class Decoding(ABC):
             self.scheduler.finish(sequence, ending)
         return [Delta(self.job.id, sequence.index, [], ending) for sequence in unfinished]
 
-    def ending_of(self, index: int, watcher: StopWatcher, token_ids: list[int]) -> Ending | None:
-        """`token_ids` has grown by one since the watcher last saw it."""
+    def ending_of(self, index: int, state: GuideState, watcher: StopWatcher, token_ids: list[int]) -> Ending | None:
+        """`token_ids` has grown by one since the watcher last saw it, and has led to the state.
+
+        If `is_open` holds for the result, the grammar has been asked, and `with_grammar` gives the final word.
+        """
         num_generated = len(token_ids) - len(self.job.prompt)
         ending = watcher.see(token_ids, num_generated)
-        if ending is not None and isinstance(ending.stop_reason, int) and self.guides[index].owes_answer(token_ids):
-            return Ending("length") if num_generated >= self.job.stopping.max_tokens else None
-        if (ending is None or ending.reason == "length") and self.guides[index].is_complete(token_ids):
-            return Ending("stop")
+        if ending is not None and isinstance(ending.stop_reason, int) and self.guides.owes_answer(state):
+            ending = Ending("length") if num_generated >= self.job.stopping.max_tokens else None
+        if state.position is not None and _grammar_decides(ending):
+            self.guides.ask(index, state)
         return ending
 
-    def score(self, outcome: Outcome, output: int, earlier: list[int], token_id: int) -> TokenScores:
-        """`earlier` is the sequence before this token."""
+    def score(self, outcome: Outcome, output: int, sequence: Sequence, token_id: int) -> TokenScores:
+        """The token has not been appended to the sequence yet."""
         scoring, sampling = self.job.scoring, self.job.sampling
         values = outcome.raw[output] if scoring.mode == "raw" else scores.tempered(outcome.processed[output], sampling)
         log_kept = None
         if scoring.mode == "normalized":
-            sampling, whole = scores.sampling_after(sampling, earlier[len(self.job.prompt) :]), values
+            sampling = self.sampling_of(sequence)
+            whole = values
             values = scores.truncated(outcome.processed[output], sampling)
             log_kept = scores.log_total(values) - scores.log_total(whole)
         return dataclasses.replace(
@@ -147,3 +195,16 @@ class Decoding(ABC):
         if scoring.context_logits and rows:
             delta.context_logits = np.stack(rows)
         return [delta] if rows else []
+
+
+def _grammar_decides(ending: Ending | None) -> bool:
+    return ending is None or ending.reason == "length"
+
+
+def is_open(ending: Ending | None, state: GuideState) -> bool:
+    """Whether a grammar worker has yet to say if the answer is complete."""
+    return not state.is_known and _grammar_decides(ending)
+
+
+def with_grammar(ending: Ending | None, state: GuideState) -> Ending | None:
+    return Ending("stop") if state.is_complete and _grammar_decides(ending) else ending

@@ -1,12 +1,12 @@
 """Figures from one row of logits. Each is computed from that row alone, so the batch cannot change it."""
 
-import dataclasses
-from collections.abc import Sequence
-
 import numpy as np
 
 from headrace.core.protocol import Sampling, Scoring
 from headrace.result import Candidate, TokenScores
+
+_MAX_COUNTED_RANKS = 32
+"""For more ids than this, one sort is faster than a count for each."""
 
 
 def log_total(logits: np.ndarray) -> float:
@@ -24,15 +24,6 @@ def likeliest(values: np.ndarray, count: int) -> np.ndarray:
     floor = values[: len(values) // count * count].reshape(count, -1).max(axis=1).min()
     reaching = np.flatnonzero(values >= floor)
     return reaching[np.argsort(-values[reaching], kind="stable")[:count]]
-
-
-def sampling_after(sampling: Sampling, answer: Sequence[int]) -> Sampling:
-    """With top-p as it has decayed."""
-    if sampling.top_p_decay == 1:
-        return sampling
-    since = next((age for age, one in enumerate(reversed(answer)) if one in sampling.top_p_reset_ids), len(answer))
-    decayed = max(sampling.top_p * sampling.top_p_decay**since, sampling.top_p_min, 1e-30) if since else sampling.top_p
-    return dataclasses.replace(sampling, top_p=decayed)
 
 
 def tempered(logits: np.ndarray, sampling: Sampling) -> np.ndarray:
@@ -54,18 +45,29 @@ def truncated(logits: np.ndarray, sampling: Sampling) -> np.ndarray:
     return np.where(values >= floor, values, np.float32(-np.inf))
 
 
+def _ranks(values: np.ndarray, token_ids: list[int]) -> list[int]:
+    """One more than the number of values above that of each id."""
+    if len(token_ids) <= _MAX_COUNTED_RANKS:
+        return [int(np.count_nonzero(values > values[one])) + 1 for one in token_ids]
+    own = values[token_ids]
+    higher = np.sort(values[values > np.fmin.reduce(own)])
+    ranks: list[int] = (len(higher) - higher.searchsorted(own, side="right") + 1).tolist()
+    return ranks
+
+
 def score(values: np.ndarray, token_id: int, top: int, scoring: Scoring) -> TokenScores:
     total = log_total(values)
-
-    def candidate(one: int, rank: int | None = None) -> Candidate:
-        return Candidate(one, float(values[one]) - total, rank or int(np.count_nonzero(values > values[one])) + 1)
-
-    best = {one: candidate(one, rank) for rank, one in enumerate(likeliest(values, top).tolist(), 1)}
-    best |= {one: candidate(one) for one in scoring.token_ids if one not in best}
+    token_ids = likeliest(values, top).tolist()
+    ranks = list(range(1, len(token_ids) + 1))
+    others = list(dict.fromkeys([*token_ids, *scoring.token_ids, token_id]))[len(token_ids) :]
+    token_ids += others
+    ranks += _ranks(values, others)
+    logits = values[token_ids].tolist()
+    best = {one: Candidate(one, logit - total, rank) for one, logit, rank in zip(token_ids, logits, ranks, strict=True)}
     entropy = None
     if scoring.entropy:
         logprobs = values[values != -np.inf] - np.float32(total)
         entropy = -float((np.exp(logprobs) * logprobs).sum())
     num_nans = int(np.isnan(values).sum()) if scoring.num_nans else None
-    chosen = best.pop(token_id) if token_id in best else candidate(token_id)
+    chosen = best.pop(token_id)
     return TokenScores(chosen, list(best.values()), entropy, num_nans)

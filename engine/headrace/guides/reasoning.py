@@ -7,11 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headrace.core.protocol import Job
-from headrace.guides.grammar import GrammarCompiler, Matcher, common_length
-from headrace.guides.simple import Guide, allow_only
+from headrace.guides.grammar import GrammarMasks, ReplyGuide
+from headrace.guides.simple import allow_only
+from headrace.guides.workers.session import Position
+from headrace.guides.workers.wire import Variant
 from headrace.scheduling.step import Ban, BanUnlessLikeliest, Edit, Mask, Redirect
 from headrace.text.pieces import ByteStream, Pieces
 from headrace.text.reasoning import Phase, ReasoningSplitter
+
+_DIRECT = 0
+_AFTER_REASONING = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,82 +24,62 @@ class _State:
     """Where a reply stands after some of its tokens."""
 
     splitter: ReasoningSplitter
+    position: Position | None
+    """Its place in the grammar, if there is one."""
+    openings: tuple[tuple[int, ...], ...] = ()
+    """The remaining ids of each way to open the reasoning that the tokens so far have followed."""
     num_thought: int = 0
     has_tried_to_stop: bool = False
     """The model has written a stop token inside its reasoning."""
-    closed_at: int | None = None
-    """The number of tokens up to the end of the reasoning."""
 
 
-class ReasoningGuide(Guide):
-    """Keeps a state for each token, so it can be shown a draft or another beam."""
-
-    def __init__(self, job: Job, pieces: Pieces, compiler: GrammarCompiler) -> None:
+class ReasoningGuide(ReplyGuide[_State]):
+    def __init__(self, job: Job, pieces: Pieces, vocab_size: int) -> None:
         format = job.rendering.reasoning
         assert format is not None
         assert job.guidance is not None
         phase = job.rendering.phase
-        self._prompt_length = len(job.prompt)
         self._budget = job.guidance.thinking_budget
-        self._vocab_size = compiler.vocab_size
+        self._vocab_size = vocab_size
         self._pieces = pieces
         self._stream = ByteStream(pieces, replace(job.rendering, starts_text=False))
         self._close = format.close.encode()
         self._close_ids = pieces.encode(format.close)
         self._next_close_ids = _next_ids(self._close_ids, pieces)
         self._stop_ids = sorted(job.stopping.token_ids - {self._close_ids[-1]})
-        self._seen: list[int] = []
-        self._states = [_State(ReasoningSplitter(format, phase), closed_at=0 if phase is Phase.CLOSED else None)]
+        self.start = _State(ReasoningSplitter(format, phase), None)
 
-        self._openings: list[list[int]] = []
-        self._direct: Matcher | None = None
-        self._after_reasoning: Matcher | None = None
         grammar = job.guidance.grammar
         if grammar is None:
             return
         self._index = pieces.index
-        self._after_reasoning = Matcher(job, grammar, compiler, format.resume, format.header, may_pad=True)
-        self._direct = Matcher(job, grammar, compiler, header=format.header if phase is Phase.START else "")
-        if phase is Phase.START:
-            self._openings = [pieces.encode(text) for text in {format.open, format.lead + format.open}]
+        direct = Variant(header=format.header if phase is Phase.START else "")
+        after_reasoning = Variant(format.resume, format.header, may_pad=True)
+        self.masks = GrammarMasks(job, grammar, (direct, after_reasoning), vocab_size)
+        position = self.masks.starts[_AFTER_REASONING if phase is Phase.CLOSED else _DIRECT]
+        texts = {format.open, format.lead + format.open} if phase is Phase.START else set()
+        openings = tuple(tuple(pieces.encode(text)) for text in texts)
+        self.start = replace(self.start, position=position, openings=tuple(filter(None, openings)))
 
-    def edits(self, token_ids: list[int]) -> Iterator[Edit]:
-        answer = token_ids[self._prompt_length :]
-        state = self._state_after(answer)
+    def position(self, state: _State) -> Position | None:
+        return None if state.splitter.phase is Phase.REASONING else state.position
+
+    def owes_answer(self, state: _State) -> bool:
+        return self.masks is not None and state.splitter.phase is Phase.REASONING
+
+    def edits(self, state: _State, token_ids: list[int]) -> Iterator[Edit]:
         if state.splitter.phase is Phase.REASONING:
             yield from self._edits_in_reasoning(state)
-        elif self._after_reasoning is not None and state.closed_at is not None:
-            if self._after_reasoning.follow(answer[state.closed_at :]):
-                yield Mask(self._after_reasoning.banned())
-        elif self._direct is not None:
-            yield from self._edits_before_reasoning(self._direct, answer)
+        elif self.masks is not None and state.position is not None:
+            yield from self._edits_in_answer(self.masks.banned(state.position), [one[0] for one in state.openings])
 
-    def is_complete(self, token_ids: list[int]) -> bool:
-        if self._direct is None or self._after_reasoning is None:
-            return False
-        answer = token_ids[self._prompt_length :]
-        state = self._state_after(answer)
-        if state.splitter.phase is Phase.REASONING:
-            return False
-        if state.closed_at is None:
-            return self._direct.is_complete(answer)
-        return self._after_reasoning.is_complete(answer[state.closed_at :])
-
-    def owes_answer(self, token_ids: list[int]) -> bool:
-        """Whether the grammar has yet to be met because the model is still reasoning."""
-        if self._after_reasoning is None:
-            return False
-        return self._state_after(token_ids[self._prompt_length :]).splitter.phase is Phase.REASONING
-
-    def _edits_before_reasoning(self, matcher: Matcher, answer: list[int]) -> Iterator[Edit]:
+    def _edits_in_answer(self, banned: np.ndarray | None, opening_ids: list[int]) -> Iterator[Edit]:
         """The model may begin to reason, but only of its own accord. Once it has left the grammar, it must."""
-        count = len(answer)
-        next_ids = [opening[count] for opening in self._openings if len(opening) > count and opening[:count] == answer]
-        if not matcher.follow(answer):
-            yield from allow_only(next_ids, self._vocab_size).edits(answer) if next_ids else ()
+        if banned is None:
+            if opening_ids:
+                yield allow_only(opening_ids, self._vocab_size)
             return
-        banned = matcher.banned()
-        for token_id in next_ids:
+        for token_id in opening_ids:
             if banned[token_id]:
                 banned[token_id] = False
                 yield BanUnlessLikeliest(token_id)
@@ -106,7 +91,7 @@ class ReasoningGuide(Guide):
             banned[self._next_close_ids.get(state.splitter.held, self._close_ids[0])] = False
             yield Mask(banned)
             return
-        if self._after_reasoning is None:
+        if self.masks is None:
             return
         if self._stop_ids and len(self._close_ids) == 1:
             # A model that wants to stop has not answered yet, so it ends its reasoning instead. The first token of a
@@ -120,23 +105,18 @@ class ReasoningGuide(Guide):
             if overshooting:
                 yield Ban(overshooting)
 
-    def _state_after(self, answer: list[int]) -> _State:
-        kept = common_length(answer, self._seen)
-        del self._seen[kept:]
-        del self._states[kept + 1 :]
-        for token_id in answer[kept:]:
-            self._seen.append(token_id)
-            self._states.append(self._next_state(self._states[-1], token_id))
-        return self._states[-1]
-
-    def _next_state(self, state: _State, token_id: int) -> _State:
+    def advance(self, state: _State, token_id: int) -> _State:
         splitter = copy.copy(state.splitter)
         splitter.feed(self._stream.step(token_id))
         if state.splitter.phase is not Phase.REASONING:
-            return replace(state, splitter=splitter)
+            position = state.position.after(token_id) if state.position else None
+            openings = tuple(one[1:] for one in state.openings if one[0] == token_id and len(one) > 1)
+            return _State(splitter, position, openings, state.num_thought, state.has_tried_to_stop)
         if splitter.num_closed > state.splitter.num_closed:
-            return _State(splitter, state.num_thought, closed_at=len(self._seen))
-        return _State(splitter, state.num_thought + 1, state.has_tried_to_stop or token_id in self._stop_ids)
+            position = self.masks.starts[_AFTER_REASONING] if self.masks else None
+            return _State(splitter, position, num_thought=state.num_thought)
+        has_tried_to_stop = state.has_tried_to_stop or token_id in self._stop_ids
+        return _State(splitter, None, (), state.num_thought + 1, has_tried_to_stop)
 
 
 def _next_ids(marker_ids: list[int], pieces: Pieces) -> dict[bytes, int]:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from headrace.core.model_info import ModelInfo, Script
 from headrace.core.protocol import Job
 from headrace.guides import simple
+from headrace.guides.runs import BadSequences, NoRepeats
 from headrace.scheduling.step import Ban, Bias, Edit
 
 
@@ -19,7 +21,7 @@ def forced_eos_id(job: Job) -> int | None:
     return guidance.script.forced_eos_id
 
 
-class SequenceBias(simple.Guide):
+class SequenceBias(simple.Guide[None]):
     """Adds a bias to the last id of each sequence whose other ids have just come."""
 
     def __init__(self, biases: Iterable[tuple[tuple[int, ...], float]]) -> None:
@@ -32,7 +34,7 @@ class SequenceBias(simple.Guide):
             for prefix, values in by_prefix.items()
         }
 
-    def edits(self, token_ids: list[int]) -> Iterator[Edit]:
+    def edits(self, state: None, token_ids: list[int]) -> Iterator[Edit]:
         for length in self._prefix_lengths:
             if length > len(token_ids):
                 return
@@ -42,12 +44,12 @@ class SequenceBias(simple.Guide):
 
 
 class Scripted:
-    """Holds no state, so all the sequences of a job share one."""
+    """The rules that depend only on a token's place. Those that read the tokens before it are in `guides`."""
 
     def __init__(self, job: Job, script: Script, model: ModelInfo) -> None:
         self.length_offset = script.length_offset
         self._script = script
-        self._guides = _guides(job, script)
+        self.guides = _guides(job, script)
         self._eos_ids = sorted(job.stopping.token_ids & {*model.eos_token_ids, job.stopping.end_id})
         self._min_new_tokens = max(script.min_new_tokens - script.length_offset, script.min_length - len(job.prompt))
         forced = dict(enumerate(script.opening))
@@ -59,10 +61,9 @@ class Scripted:
         """Whether the checkpoint alone decides the next token, so that no other guide may ban it."""
         return num_generated in self._forced
 
-    def edits(self, token_ids: list[int], num_generated: int) -> Iterator[Edit]:
-        """Only a script that `reads_history` needs the last token, so other steps need not wait for it."""
+    def edits(self, num_generated: int) -> Iterator[Edit]:
         if self.is_forced(num_generated):
-            yield from self._forced[num_generated].edits(token_ids)
+            yield self._forced[num_generated]
             return
         banned = list(self._script.suppressed)
         if num_generated == len(self._script.opening):
@@ -71,22 +72,20 @@ class Scripted:
             banned += self._eos_ids
         if banned:
             yield Ban(banned)
-        for guide in self._guides:
-            yield from guide.edits(token_ids)
 
 
-def _guides(job: Job, script: Script) -> list[simple.Guide]:
-    guides: list[simple.Guide] = []
+def _guides(job: Job, script: Script) -> list[simple.Guide[Any]]:
+    guides: list[simple.Guide[Any]] = []
     if script.sequence_bias:
         guides.append(SequenceBias(script.sequence_bias))
     if script.bad_sequences:
-        guides.append(simple.BadSequences(script.bad_sequences))
+        guides.append(BadSequences(script.bad_sequences))
     if job.guidance is not None and job.guidance.grammar:
         return guides  # A grammar repeats its punctuation, so a ban on repeats would leave it no token.
     if script.no_repeat_ngram_size:
-        guides.append(simple.NoRepeats(script.no_repeat_ngram_size))
+        guides.append(NoRepeats(script.no_repeat_ngram_size, job.prompt))
     if size := script.encoder_no_repeat_ngram_size:
         source = job.source.token_ids if job.source else job.prompt
         ngrams = {tuple(source[start : start + size]) for start in range(len(source) - size + 1)}
-        guides.append(simple.BadSequences(ngrams))
+        guides.append(BadSequences(ngrams))
     return guides

@@ -1,67 +1,76 @@
-"""Guides that need only token ids."""
+"""The guide's interface, and the guides that need no state."""
 
-from collections import defaultdict
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
+from headrace.guides.pacing import paced
 from headrace.scheduling.step import Ban, Bias, Edit, Mask, Process
 
+State = TypeVar("State")
 
-class Guide:
-    def edits(self, token_ids: list[int]) -> Iterable[Edit]:
-        """For the token after these, which begin with the prompt."""
+_CHUNK = 4096
+_DENSE_SHARE = 16
+
+
+class Guide(Generic[State]):
+    """A state is never changed, so the sequences, drafts and beams of a request share one guide."""
+
+    start: Any = None
+    """The state before the answer's first token."""
+
+    def advance(self, state: State, token_id: int) -> State:
+        return state
+
+    def edits(self, state: State, token_ids: list[int]) -> Iterable[Edit]:
+        """The edits for the token after `token_ids`, which begin with the prompt and have led to the state."""
         raise NotImplementedError
 
 
-class Constant(Guide):
+class Constant(Guide[None]):
     def __init__(self, edit: Edit) -> None:
         self._edits = [edit]
 
-    def edits(self, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: None, token_ids: list[int]) -> Iterable[Edit]:
         return self._edits
 
 
-def bias(values: Mapping[int, float]) -> Guide:
-    return Constant(Bias(np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)))
+def to_array(values: Iterable[float], count: int, dtype: type[np.generic]) -> np.ndarray:
+    """Converts in chunks, between which the step loop can run."""
+    array = np.empty(count, dtype)
+    rest = iter(values)
+    for start in paced(range(0, count, _CHUNK)):
+        array[start : start + _CHUNK] = np.fromiter(itertools.islice(rest, _CHUNK), dtype)
+    return array
 
 
-def allow_only(token_ids: Sequence[int], vocab_size: int) -> Guide:
+def bans(*arrays: np.ndarray) -> list[Edit]:
+    """A ban for each array of ids that is not empty."""
+    return [Ban(cast("Sequence[int]", token_ids)) for token_ids in arrays if len(token_ids)]
+
+
+def bias(values: Mapping[int, float], vocab_size: int) -> Constant:
+    token_ids = to_array(values, len(values), np.int64)
+    biases = to_array(values.values(), len(values), np.float32)
+    if len(values) * _DENSE_SHARE < vocab_size:
+        return Constant(Bias(token_ids, biases))
+    # Adding a whole row is faster than adding at many scattered places.
+    row = np.zeros(vocab_size, np.float32)
+    row[token_ids] = biases
+    return Constant(Bias(np.arange(vocab_size), row))
+
+
+def allow_only(token_ids: Sequence[int], vocab_size: int) -> Mask:
     banned = np.ones(vocab_size, np.bool_)
-    banned[list(token_ids)] = False
-    return Constant(Mask(banned))
+    banned[to_array(token_ids, len(token_ids), np.int64)] = False
+    return Mask(banned)
 
 
-class BadSequences(Guide):
-    def __init__(self, runs: Iterable[tuple[int, ...]]) -> None:
-        # The last ids of runs, by the length and the ids of what precedes them.
-        self._endings: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
-        for run in runs:
-            self._endings[len(run) - 1].setdefault(run[:-1], []).append(run[-1])
-
-    def edits(self, token_ids: list[int]) -> Iterable[Edit]:
-        for length, endings in self._endings.items():
-            if banned := endings.get(tuple(token_ids[-length:] if length else ())):
-                yield Ban(banned)
-
-
-class NoRepeats(Guide):
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def edits(self, token_ids: list[int]) -> Iterable[Edit]:
-        history = np.array(token_ids)
-        ends = np.arange(self._size - 1, len(history))
-        for back in range(1, self._size):
-            if not len(ends):
-                break
-            ends = ends[history[ends - back] == history[-back]]
-        return [Ban(history[ends].tolist())] if len(ends) else []
-
-
-class Processors(Guide):
+class Processors(Guide[None]):
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
 
-    def edits(self, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: None, token_ids: list[int]) -> Iterable[Edit]:
         return [Process(name, list(token_ids)) for name in self._names]

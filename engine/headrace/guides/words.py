@@ -1,42 +1,69 @@
 """Bans each token whose bytes would complete a bad word, however that word began."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
+
 from headrace.core.protocol import Job
-from headrace.guides.simple import Guide
-from headrace.scheduling.step import Ban, Edit
+from headrace.guides.pacing import paced
+from headrace.guides.simple import Guide, bans
+from headrace.guides.suffixes import SuffixHasher, SuffixTable, spans, symbols
+from headrace.scheduling.step import Edit
+from headrace.text.index import PieceIndex
 from headrace.text.pieces import Pieces
 
 
-class BadWords(Guide):
+class BadWords(Guide[bytes]):
+    """Its state is the answer's last bytes, backward."""
+
+    start = b""
+
     def __init__(self, job: Job, words: Iterable[str], pieces: Pieces) -> None:
-        self._pieces, self._prompt_length = pieces, len(job.prompt)
+        self._pieces = pieces
         self._skipped = pieces.special_ids if job.rendering.skip_special_tokens else set()
-        self._words = tuple(word.encode() for word in words)
-        self._by_first_byte: dict[int, list[bytes]] = defaultdict(list)
-        for word in self._words:
-            self._by_first_byte[word[0]].append(word)
-        self._longest = max(map(len, self._words))
-        self._always = _holders(pieces, self._words)
+        self._table = _word_table(pieces.index, tuple(words))
 
-    def edits(self, token_ids: list[int]) -> Iterable[Edit]:
-        tail, index = b"", len(token_ids)
-        while len(tail) < self._longest and index > self._prompt_length:
-            index -= 1
-            if token_ids[index] not in self._skipped:
-                tail = self._pieces.of(token_ids[index], False) + tail
-        rests = {
-            word[len(tail) - start :]
-            for start, byte in enumerate(tail)
-            for word in self._by_first_byte.get(byte, ())
-            if word.startswith(tail[start:])
-        }
-        lists = [self._always, *map(self._pieces.index.starting_with, rests - {b""})]
-        return [Ban(banned) for banned in lists if banned]
+    def advance(self, state: bytes, token_id: int) -> bytes:
+        if token_id in self._skipped:
+            return state
+        return (self._pieces.of(token_id, False)[::-1] + state)[: self._table.hasher.longest]
+
+    def edits(self, state: bytes, token_ids: list[int]) -> Iterable[Edit]:
+        return bans(self._table.always, self._table.completing(state))
 
 
-@functools.lru_cache(maxsize=16)  # an application sends the same list every time
-def _holders(pieces: Pieces, words: tuple[bytes, ...]) -> list[int]:
-    return pieces.index.holding_any(words)
+class _WordTable:
+    """Splits each word, in every way, into a head that the answer may end with and a rest that begins some tokens."""
+
+    def __init__(self, index: PieceIndex, words: Iterable[str]) -> None:
+        encoded = {word.encode() for word in paced(words)}
+        self._index = index
+        self.always = index.holding_any(paced(encoded))
+        self.hasher = SuffixHasher(max(map(len, encoded)) - 1)
+        self._last_bytes: set[int] = set()
+        hashes = [np.empty(0, np.uint64)]
+        rest_numbers = [np.empty(0, np.int32)]
+        numbers: dict[tuple[int, int], int] = {}
+        for word in paced(encoded):
+            backward = symbols(np.frombuffer(word[::-1], np.uint8))
+            splits = list(index.splits(word))
+            self._last_bytes.update(word[length - 1] for length, _ in splits)
+            hashes.append(np.array([self.hasher.of(backward[-length:]) for length, _ in splits], np.uint64))
+            rest_numbers.append(np.array([numbers.setdefault(span, len(numbers)) for _, span in splits], np.int32))
+        self._heads = SuffixTable(np.concatenate(hashes), np.concatenate(rest_numbers))
+        self._spans = np.array(list(numbers), np.int64).reshape(-1, 2)
+
+    def completing(self, backward: bytes) -> np.ndarray:
+        """The tokens that would complete a word that has begun in these bytes. Some may be listed more than once."""
+        if not backward or backward[0] not in self._last_bytes:
+            return self.always[:0]
+        found = self._heads.find(self.hasher.of_suffixes(symbols(np.frombuffer(backward, np.uint8))))
+        if not len(found):
+            return self.always[:0]
+        starts, ends = self._spans[np.flatnonzero(np.bincount(found))].T
+        token_ids: np.ndarray = self._index.token_ids[spans(starts, ends)]
+        return token_ids
+
+
+_word_table = functools.lru_cache(maxsize=16)(_WordTable)  # An application sends the same list every time.

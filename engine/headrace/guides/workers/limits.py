@@ -1,0 +1,14 @@
+"""What one grammar may cost. Times are CPU time, so a busy machine refuses nothing that an idle one accepts."""
+
+COMPILE_SECONDS = 10
+MASK_SECONDS = 2
+MEMORY_BYTES = 2**30
+"""The memory that one worker may allocate."""
+TOTAL_MEMORY_BYTES = 4 * 2**30
+"""The memory that all workers of an engine may hold together."""
+STACK_BYTES = 2**28
+"""llguidance recurses once for each level of a grammar. Only the part of a stack that is used takes memory."""
+
+QUICK_COMPILE_SECONDS = 0.1
+"""A compile that takes longer is slow. It goes on at low priority, and makes way for the others."""
+SLOW_NICENESS = 10
