@@ -112,6 +112,7 @@ def test_a_request_goes_on_when_another_with_its_grammar_ends_their_worker(execu
 
 def test_grammars_together_have_a_memory_limit(executor, monkeypatch):
     monkeypatch.setattr(limits, "TOTAL_MEMORY_BYTES", 0)
+    monkeypatch.setattr(limits, "UNCOUNTED_BYTES", 0)
     with pytest.raises(RequestError, match="all grammars together may have"):
         executor.generate("Hi", structured_outputs={"json": reference_chain(200)})
 

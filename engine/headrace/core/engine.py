@@ -169,8 +169,6 @@ class Engine:
             # These are due now, so they do not wait for another step.
             self.is_stalled = False
             self.recorder.count_tokens(late)
-            if self._recovery.is_active:
-                self._recovery.observe(late)
             return late
         self.recorder.begin_step()
         deltas: list[Delta] = []

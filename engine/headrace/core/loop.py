@@ -24,8 +24,15 @@ from headrace.timers import Timers
 
 logger = logging.getLogger(__name__)
 
-# Large word lists have a lane of their own, so that they hold up no ordinary ones. A tower takes all the cores.
-_PREPARING_THREADS = {"guides": 2, "large-guides": 1, "tensors": 2, "tower": 1, "transfers": 4}
+# Guides have lanes by their size, so that large word lists hold up no small ones. A tower takes all the cores.
+_PREPARING_THREADS = {
+    "small-guides": 1,
+    "medium-guides": 1,
+    "large-guides": 1,
+    "tensors": 2,
+    "tower": 1,
+    "transfers": 4,
+}
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
 _TIMED_OUT, _CUT = Ending("abort", TIMEOUT), Ending("abort", OPERATOR)

@@ -1,5 +1,6 @@
 """What every way of decoding does: guiding logits, scoring the prompt, and scoring new tokens."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 
@@ -28,7 +29,8 @@ class Decoding(ABC):
     def __init__(self, request: RequestState, scheduler: Scheduler, guides: Guides, pieces: Pieces | None) -> None:
         self.request, self.job, self.scheduler = request, request.job, scheduler
         self.guides = guides
-        self.watchers = [StopWatcher(request.job, pieces) for _ in request.sequences]
+        self.watchers = [StopWatcher(request.job, pieces)]
+        self.watchers += [copy.copy(self.watchers[0]) for _ in request.sequences[1:]]
         self._decays = [TopPDecay(self.job) for _ in request.sequences] if self.job.sampling.top_p_decay < 1 else []
         for watcher, answer in zip(self.watchers, request.job.answered, strict=False):
             watcher.skip(answer or ())
@@ -151,7 +153,7 @@ class Decoding(ABC):
     def ending_of(self, index: int, state: GuideState, watcher: StopWatcher, token_ids: list[int]) -> Ending | None:
         """`token_ids` has grown by one since the watcher last saw it, and has led to the state.
 
-        If `is_open` holds for the result, the grammar has been asked, and `with_grammar` gives the final word.
+        A grammar may yet end the answer here. It is asked, and `with_grammar` adds its word once `is_open` is false.
         """
         num_generated = len(token_ids) - len(self.job.prompt)
         ending = watcher.see(token_ids, num_generated)

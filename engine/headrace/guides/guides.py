@@ -21,7 +21,8 @@ from headrace.text.pieces import Pieces
 
 # Sizes are counted in ids, of which about 20 are converted in a microsecond.
 _MAX_INLINE_SIZE = 2_000
-_MAX_SMALL_SIZE = 200_000
+_MAX_SMALL_SIZE = 100_000
+_MAX_MEDIUM_SIZE = 2_000_000
 _SIZE_OF_A_RUN = 100
 _SIZE_OF_A_CHARACTER = 100
 
@@ -43,10 +44,12 @@ class GuideMaker:
         size += _SIZE_OF_A_RUN * sum(len(answer or ()) for answer in job.answered)
         if wanted.no_repeat_ngram_size or (wanted.script and wanted.script.reads_history):
             size += 4 * job.num_input_tokens
-        if size > _MAX_SMALL_SIZE:
+        if size > _MAX_MEDIUM_SIZE:
             return "large-guides"
+        if size > _MAX_SMALL_SIZE:
+            return "medium-guides"
         needs_index = bool(wanted.bad_strings or (wanted.grammar and job.rendering.reasoning))
-        return "guides" if needs_index or size > _MAX_INLINE_SIZE else None
+        return "small-guides" if needs_index or size > _MAX_INLINE_SIZE else None
 
     def make(self, job: Job) -> "Guides":
         """May be called from any thread."""

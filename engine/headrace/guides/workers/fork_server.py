@@ -89,6 +89,7 @@ def main(tokenizer_descriptor: int, vocab_size: int, eos_ids: list[int]) -> None
     # A service manager signals every process at once. Open requests need their masks until the server has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF, signal.SIGCHLD])
     with open(tokenizer_descriptor, "rb") as file:
         compiler = GrammarCompiler(file.read().decode(), vocab_size, eos_ids)
     with contextlib.suppress(ValueError):  # Each worker then fails likewise, and refuses its grammar with the cause.

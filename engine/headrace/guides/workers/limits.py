@@ -6,6 +6,8 @@ MEMORY_BYTES = 2**30
 """The memory that one worker may allocate."""
 TOTAL_MEMORY_BYTES = 4 * 2**30
 """The memory that all workers of an engine may hold together."""
+UNCOUNTED_BYTES = 2**24
+"""Each worker has this much outside that total, since it maps about as many pages of shared libraries."""
 STACK_BYTES = 2**28
 """llguidance recurses once for each level of a grammar. Only the part of a stack that is used takes memory."""
 

@@ -275,7 +275,7 @@ class WorkerPool:
                 self._fail(session, session.refusal(cause))
             else:
                 # In a worker of its own, each suspect either goes on or is proved to be at fault.
-                session.is_alone |= cause is not None and session in suspects
+                session.is_alone |= session in suspects and (cause is not None or session.num_losses > 1)
                 if session.unsent:
                     self._queue(session)
 
@@ -293,7 +293,9 @@ class WorkerPool:
 
     def _limit_memory(self) -> None:
         """Ends the workers of requests that are not running, and then refuses the grammar that holds the most."""
-        while sum(worker.memory for worker in self._live.values()) > limits.TOTAL_MEMORY_BYTES:
+        while (
+            sum(max(one.memory - limits.UNCOUNTED_BYTES, 0) for one in self._live.values()) > limits.TOTAL_MEMORY_BYTES
+        ):
             spare = [one for one in self._live.values() if not (one.asking or one in self._working)]
             spare = [one for one in spare if not any(session.has_matchers for session in one.sessions)]
             worker = max(spare or self._live.values(), key=attrgetter("memory"))

@@ -6,6 +6,7 @@ recursion with SIGSEGV. The engine reads the cause from that signal.
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import socket
@@ -26,7 +27,8 @@ from headrace.guides.workers.wire import Spec, Status
 _RECURSION_LIMIT = 20_000
 _TOKENS_PER_MASK_TIME = 64
 _WATCH_SECONDS = 0.02
-_LONGEST_ERROR = 300
+_ERROR_HEAD = 200
+_ERROR_TAIL = 100
 
 
 def serve(connection: socket.socket, compiler: GrammarCompiler, is_slow: bool) -> None:
@@ -64,7 +66,10 @@ def _peak_memory() -> int:
 
 
 def _shortened(error: str) -> str:
-    return " ".join(error[: 10 * _LONGEST_ERROR].split())[:_LONGEST_ERROR]
+    """llguidance quotes the grammar, and may name the fault before or after the quotation."""
+    text = " ".join(error.replace("<non-verbose/>", "").split())
+    text = re.sub(r"(.)\1{20,}", r"\1\1\1...", text)
+    return text if len(text) <= _ERROR_HEAD + _ERROR_TAIL else f"{text[:_ERROR_HEAD]} ... {text[-_ERROR_TAIL:]}"
 
 
 class _Matcher:
