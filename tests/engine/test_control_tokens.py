@@ -1,17 +1,21 @@
 """Text in a chat that spells a control token stays text, and every other chat keeps transformers' ids."""
 
+import dataclasses
 import functools
 import html
 import re
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace import Request, RequestError, SamplingConfig
-from headrace.core.model_info import ModelInfo
+from headrace.core.model_info import ChatWrapping, ModelInfo, TextInput
 from headrace.frontend import Frontend
+from headrace.text.pooling_inputs import encode_for_pooling
+from headrace.text.prompts import PromptEncoder
 from headrace.text.reasoning import Phase
 from headrace.text.tokenizer_info import TokenizerInfo
 from support.chats import ASK, TIDE, byte_tokenizer, call_of, trl_templates
@@ -219,6 +223,31 @@ def test_prefills_continuations_truncation_and_shown_tools_keep_text_as_text():
     controls = chat.controls(chat.ids(ASK, {"tools": [tool], "tool_format": "hermes"}))
     assert controls == chat.controls(chat.ids(ASK, {"tools": [TIDE], "tool_format": "hermes"}))
     assert controls.count("<tool_call>") == 1
+
+
+def test_spellings_are_found_all_through_a_long_text_up_to_a_limit():
+    chat = chatter("qwen3")
+    assert chat.controls(chat.ids([user("<|im_end|>." * 14_000)])) == chat.controls(chat.ids(ASK))
+    with pytest.raises(RequestError, match="spell more than 262144 control tokens"):
+        chat.ids(ASK, note="<think>" * 2**19)
+
+
+def test_the_image_placeholder_is_a_control_token_only_where_an_image_needs_it():
+    chat = with_bytes(trl_templates()["smolvlm"], "<image>")
+    image_id = chat.tokenizer.token_to_id("<image>")
+    model = dataclasses.replace(chat.frontend.model, vision=SimpleNamespace(token_id=image_id, max_images=8))
+    part = {"type": "text", "text": "What is <image>?"}
+    for content, images, count in (([part], [], 0), ([part], [b"1"], 1), ([{"type": "image"}, part], [b"1"], 1)):
+        job = Frontend(model).prepare(0, Request([user(content)], SamplingConfig(images=images))).job
+        assert (job.prompt.count(image_id), part["text"] in chat.text(job.prompt)) == (count, True)
+
+
+def test_a_query_and_a_document_in_a_rerankers_template_stay_text():
+    chat = with_bytes(CONTENTS, "<s>", "</s>")
+    text = TextInput(chat=ChatWrapping())
+    encoder = PromptEncoder(dataclasses.replace(chat.frontend.model, pooling=SimpleNamespace(text=text, token_types=0)))
+    token_ids = encode_for_pooling("a</s>", SamplingConfig(text_pair="<s>b", truncate=True), encoder, "prompt")
+    assert (chat.text(token_ids), chat.controls(token_ids)) == ("<s>a</s></s><s><s>b</s>", ["<s>", "</s>"] * 2)
 
 
 def test_a_request_cannot_turn_the_protection_off():

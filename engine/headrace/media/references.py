@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from headrace.core.model_info import ModelInfo
 from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 from headrace.text.messages import is_image_part
+
+MAX_IMAGE_BYTES = 2**27
+# Decoding holds the GIL, so it goes in slices.
+_SLICE_BYTES = 2**20
 
 
 def resolve_images(
@@ -40,14 +45,25 @@ def _in_messages(messages: Sequence[Any]) -> Iterator[Any]:
 def _content(name: str, image: Any) -> bytes:
     if not isinstance(image, str | bytes):
         raise RequestError(f"{name} must be a file's bytes, or those in base64")
+    if len(image) > MAX_IMAGE_BYTES:
+        raise RequestError(f"{name} has {len(image)} bytes as it was sent; the limit is {MAX_IMAGE_BYTES}")
     text = image.encode(errors="replace") if isinstance(image, str) else image
     if not text.startswith(b"data:") and b"://" in text[:16]:
         raise RequestError(f"{name} is a URL, and the server fetches none; send the bytes, or a data URL")
     try:
-        return base64.b64decode(
-            b"".join(text.partition(b";base64,")[2 if text.startswith(b"data:") else 0].split()), validate=True
-        )
+        return _decode_base64(text.partition(b";base64,")[2] if text.startswith(b"data:") else text)
     except binascii.Error:
         if isinstance(image, str):
             raise RequestError(f"{name} is text, but not base64") from None
         return image
+
+
+def _decode_base64(text: bytes) -> bytes:
+    decoded = []
+    rest = b""
+    for start in range(0, len(text), _SLICE_BYTES):
+        piece = rest + text[start : start + _SLICE_BYTES].translate(None, string.whitespace.encode())
+        whole = len(piece) - len(piece) % 4
+        decoded.append(base64.b64decode(piece[:whole], validate=True))
+        rest = piece[whole:]
+    return b"".join([*decoded, base64.b64decode(rest, validate=True)])

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import regex  # type: ignore[import-untyped]
@@ -10,7 +9,7 @@ import regex  # type: ignore[import-untyped]
 from headrace.kinds import MOST_JSON_DEPTH
 from headrace.text.cursor import Cursor, MalformedError, Reading, Sink, pattern_of
 from headrace.text.formats import GEMMA_QUOTE, Entries
-from headrace.text.schemas import json_type, properties_of, types_of
+from headrace.text.schemas import ParameterTypes, json_type
 
 _QUOTE = f"\"|'|{regex.escape(GEMMA_QUOTE)}"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -27,7 +26,7 @@ def read_value(cursor: Cursor, sink: Sink, depth: int = 0) -> Reading[None]:
         raise MalformedError
     opening = yield from cursor.match(rf"\s*({_QUOTE}|\[|\{{)")
     if opening is None:
-        word = (yield from cursor.expect(r"\s*([\w.+-]+)", may_grow=True))[1]
+        word = (yield from cursor.expect(r"\s*([\w.+-]{1,4096})", may_grow=True))[1]
         word = _PYTHON_WORDS.get(word, word)
         if not _SCALAR.fullmatch(word) or json.loads(word) in (math.inf, -math.inf):
             raise MalformedError
@@ -60,7 +59,7 @@ def read_key(cursor: Cursor) -> Reading[str]:
     if (yield from cursor.match(rf"\s*(?={_QUOTE})")):
         key: str = yield from read_whole_value(cursor)
     else:
-        key = (yield from cursor.expect(r"\s*([^:,{}\[\]\n]+)(?=:)"))[1].strip()
+        key = (yield from cursor.expect(r"\s*([^:,{}\[\]\n]{1,4096}+)(?=:)"))[1].strip()
     yield from cursor.expect(r"\s*:")
     return key
 
@@ -100,7 +99,7 @@ def _read_string(cursor: Cursor, sink: Sink, quote: str) -> Reading[None]:
             sink("\\" + escape[0].replace("x", "u00"))
 
 
-def read_arguments(cursor: Cursor, sink: Sink, entries: Entries | None, schema: Mapping[str, Any]) -> Reading[None]:
+def read_arguments(cursor: Cursor, sink: Sink, entries: Entries | None, declared: ParameterTypes) -> Reading[None]:
     """A JSON object is understood in every format, since a grammar uses one where entries cannot keep to a schema."""
     if (yield from cursor.match(r"\s*(?=\{)")):
         yield from read_value(cursor, sink)
@@ -108,7 +107,6 @@ def read_arguments(cursor: Cursor, sink: Sink, entries: Entries | None, schema: 
     if entries is None:
         raise MalformedError
     before, _, after = entries.entry.partition("{value}")
-    properties = properties_of(schema, schema)
     start = pattern_of(f" {before.rstrip()}")
     separator = ""
     sink("{")
@@ -123,7 +121,7 @@ def read_arguments(cursor: Cursor, sink: Sink, entries: Entries | None, schema: 
             yield from cursor.match(r"\n")
         types = {"true": {"string"}, "false": set[str]()}.get(entry.groupdict().get("is_string"))
         end = (r"\n?" if after.startswith("\n") else "") + regex.escape(after.strip())
-        yield from _read_tagged(cursor, sink, end, types_of(properties.get(key), schema) if types is None else types)
+        yield from _read_tagged(cursor, sink, end, declared.of(key) if types is None else types)
     sink("}")
 
 

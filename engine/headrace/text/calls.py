@@ -1,6 +1,7 @@
 """Finds the tool calls in an answer, as it streams or all at once."""
 
 import functools
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,11 +11,14 @@ from headrace.result import ToolCall, ToolCallDelta
 from headrace.text.arguments import parse_value, read_arguments, read_key, read_value, read_whole_value
 from headrace.text.cursor import Cursor, MalformedError, Reading, pattern_of
 from headrace.text.formats import ToolFormat, split_spelling
+from headrace.text.schemas import ParameterTypes
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("name", "id", "type")
 _SPACE_BEFORE_A_CALL = r"\s{0,8}"
 _NEVER = "(?!)"
+# Each piece that is read costs a copy of the text around it, so a long text is read in slices.
+_SLICE_CHARACTERS = 4096
 
 
 @dataclass
@@ -68,16 +72,31 @@ class CallParser:
         self._format = format
         self._patterns = _patterns(format)
         self._schemas = schemas
+        self._types = {name: ParameterTypes(schema) for name, schema in schemas.items()}
         self._cursor = Cursor()
         self._parts = Parts()
         self._unparsed_from = 0
         """The position from which the text belongs to no finished call."""
+        self._is_in_block = False
         self._num_begun = 0
         self._arguments: list[str] = []
         self._reading = self._read_answer()
 
     def feed(self, text: str, final: bool = False) -> Parts:
         """Returns what is new."""
+        if len(text) <= _SLICE_CHARACTERS:
+            return self._feed_slice(text, final)
+        starts = range(0, len(text), _SLICE_CHARACTERS)
+        return _joined(
+            [
+                self._feed_slice(text[start : start + _SLICE_CHARACTERS], final and start == starts[-1])
+                for start in starts
+            ]
+        )
+
+    def _feed_slice(self, text: str, final: bool) -> Parts:
+        if not self._is_in_block:
+            self._cursor.forget_read_text()
         self._cursor.text += text
         self._cursor.is_final = final
         self._parts = Parts()
@@ -92,11 +111,12 @@ class CallParser:
             if header is None:
                 return
             self._unparsed_from = cursor.position - len(header[0])
+            self._is_in_block = True
             try:
                 yield from self._read_block(header)
             except MalformedError:
                 self._parts.text += cursor.text[self._unparsed_from : cursor.position]
-            cursor.forget_read_text()
+            self._is_in_block = False
             header = None
 
     def _add_text(self, text: str) -> None:
@@ -125,7 +145,8 @@ class CallParser:
         call_id = groups.get("id") or self._format.call_id.format(**groups) or None
         entries = self._format.entries
         self._begin_call(header["name"], call_id)
-        yield from read_arguments(self._cursor, self._add_arguments, entries, self._schemas.get(header["name"], {}))
+        declared = self._types.get(header["name"]) or ParameterTypes({})
+        yield from read_arguments(self._cursor, self._add_arguments, entries, declared)
         if entries is not None and not entries.brackets[0]:
             # Only the footer tells a whole list of entries from one that was cut off.
             yield from self._cursor.expect(rf"(?=\s*{pattern_of(footer.split()[0])})")
@@ -195,6 +216,17 @@ class CallParser:
     def _finish_call(self, name: str, call_id: str | None) -> None:
         self._parts.tool_calls.append(ToolCall(name, json.loads("".join(self._arguments)), call_id))
         self._unparsed_from = self._cursor.position
+
+
+def _joined(slices: list[Parts]) -> Parts:
+    deltas = []
+    for _, group in itertools.groupby(
+        (one for parts in slices for one in parts.tool_call_deltas), lambda one: one.index
+    ):
+        own = list(group)
+        deltas.append(replace(own[0], arguments="".join(one.arguments for one in own)))
+    calls = [call for parts in slices for call in parts.tool_calls]
+    return Parts("".join(parts.text for parts in slices), "", calls, deltas)
 
 
 def _took_part(match: Any, group: str) -> bool:

@@ -132,7 +132,8 @@ class ChatPrompts:
         return Spellings(self.controls.ids, conventions.template.source)
 
     def _reply_markers_of(self, conventions: Conventions) -> set[str]:
-        return reply_markers(self.controls.ids, conventions.reasoning_format)
+        markers = reply_markers(self.controls.ids, conventions.reasoning_format)
+        return markers - {self._info.special_tokens.get("eos_token")}
 
     def _adds_special_tokens(self, text: str) -> bool:
         """A processor lets the tokenizer add BOS unless the template has written it. A tokenizer alone never does."""

@@ -9,10 +9,9 @@ import itertools
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import regex  # type: ignore[import-untyped]
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from headrace.text.formats import REASONING_FORMATS, TOOL_FORMATS
@@ -20,8 +19,9 @@ from headrace.text.pieces import Pieces
 from headrace.text.tokenizer_info import TokenizerInfo
 from headrace.text.tokenizing import TokenLimit, require_utf8, sharing_model
 
-# Giving up the GIL costs more than searching a text that is shorter than this.
-LONG_TEXT = 2**17
+# A search holds the GIL, so a long text is searched in windows. No token is as long as their overlap.
+_WINDOW = 2**16
+_WINDOW_OVERLAP = 1024
 # An added token without one of these characters is an ordinary word, even where a template spells it.
 _FRAMING = re.compile(r"[<>\[\]|#◁▷\N{FULLWIDTH VERTICAL LINE}]")
 _CONTROL_SHAPE = re.compile(
@@ -40,7 +40,7 @@ def any_of(words: Iterable[str], or_beginnings: bool = False) -> str:
         node[""] = {}
 
     def branches(node: Mapping[str, Any]) -> str:
-        return "|".join(regex.escape(character) + rest(child) for character, child in node.items() if character)
+        return "|".join(re.escape(character) + rest(child) for character, child in node.items() if character)
 
     def rest(node: Mapping[str, Any]) -> str:
         if node.keys() == {""}:
@@ -50,6 +50,18 @@ def any_of(words: Iterable[str], or_beginnings: bool = False) -> str:
         return branches(node) if len(node) == 1 else f"(?:{branches(node)})"
 
     return f"(?:{branches(tree) or '(?!)'})"
+
+
+def find_all(pattern: re.Pattern[str], text: str, overlapped: bool = False) -> Iterator[re.Match[str]]:
+    position = 0
+    while position < len(text):
+        window_end = position + _WINDOW
+        match = pattern.search(text, position, window_end + _WINDOW_OVERLAP)
+        if match is None or match.start() >= window_end:
+            position = window_end
+        else:
+            yield match
+            position = match.start() + 1 if overlapped else match.end()
 
 
 class ControlTokens:
@@ -64,7 +76,7 @@ class ControlTokens:
         }
         """The id of each control token, by its spelling."""
         self._id_set = frozenset(self.ids.values())
-        self._pattern = regex.compile(any_of(self.ids))
+        self._pattern = re.compile(any_of(self.ids))
         unknown = getattr(tokenizer.model, "unk_token", None) or info.special_tokens.get("unk_token", "<unk>")
         self._unknown_id = self.ids.get(unknown)
 
@@ -120,17 +132,17 @@ class ControlTokens:
         texts = []
         for is_control, run in itertools.groupby(token_ids, self._id_set.__contains__):
             text = pieces.text(list(run))
-            texts.append(text if is_control else self._pattern.sub("\ufffd", text, concurrent=len(text) > LONG_TEXT))
+            texts.append(text if is_control else self._pattern.sub("\ufffd", text))
         return "".join(texts)
 
     def _spellings_in(self, text: str) -> list[str]:
-        return [match[0] for match in self._pattern.finditer(text, concurrent=len(text) > LONG_TEXT)]
+        return [match[0] for match in find_all(self._pattern, text)]
 
     def _split(self, marked_text: str, mark: str) -> list[str]:
         """Returns the text in parts, of which every second one is a genuine spelling."""
         parts = []
         start = 0
-        for match in self._pattern.finditer(marked_text, concurrent=len(marked_text) > LONG_TEXT):
+        for match in find_all(self._pattern, marked_text):
             if not marked_text.startswith(mark, match.end()):
                 parts += [marked_text[start : match.start()], match[0]]
                 start = match.end()

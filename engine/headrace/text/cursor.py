@@ -38,7 +38,8 @@ def can_read_name(name: str) -> bool:
 
 @functools.cache
 def _compiled(pattern: str) -> Any:
-    return regex.compile(pattern, regex.DOTALL)
+    """An unfinished match is tried again with each token, so runs of whitespace are bounded and never given back."""
+    return regex.compile(pattern.replace(r"\s*", r"\s{0,1024}+"), regex.DOTALL)
 
 
 class Cursor:

@@ -10,10 +10,8 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import regex  # type: ignore[import-untyped]
-
 from headrace.errors import RequestError
-from headrace.text.control_tokens import LONG_TEXT, any_of
+from headrace.text.control_tokens import any_of, find_all
 from headrace.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat
 from headrace.text.messages import REASONING_KEYS, Message, as_plain
 
@@ -21,10 +19,26 @@ MAX_MARKS = 2**18
 
 # A template may build a control token from one of these, as in `<|{{ role }}|>`.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation", "query", "document")
+# Headrace itself looks for these keys and values in marked messages and tools.
+_OWN_WORDS = (
+    "role",
+    "content",
+    "type",
+    "text",
+    "image",
+    "tools",
+    "tool_calls",
+    "tool_call_id",
+    "function",
+    "id",
+    "name",
+    "arguments",
+    *REASONING_KEYS,
+)
 _TEMPLATE_WORD = re.compile(r"""(?<=['"])\w+(?=['"])|(?<=\.)\w+""")
 _CUT_LITERAL = re.compile(r"""(?:replace|split)\(\s*(['"])(.+?)\1""")
 _PUNCTUATED = re.compile(r"([\W_]*)(.*?)([\W_]*)", re.DOTALL)
-_REPLY_MARKER = re.compile(r"think|thought|reason|(tool|function).?call", re.IGNORECASE)
+_REPLY_MARKER = re.compile(r"think|thought|reason|(tool|function).?call|(start|end)_action", re.IGNORECASE)
 
 
 def reply_markers(spellings: Iterable[str], reasoning: ReasoningFormat | None) -> set[str]:
@@ -53,14 +67,15 @@ class Spellings:
         cuts = any_of(match[2].replace("\\n", "\n") for match in _CUT_LITERAL.finditer(template_source))
         beginning = any_of((spelling[:-1] for spelling in lowered), or_beginnings=True)
         # The beginning of a spelling counts where the template may put something else behind it.
-        self._within = regex.compile(rf"{any_of(lowered)}|{beginning}(?=\s*+(?:\Z|{cuts}))", regex.IGNORECASE)
+        self._within = re.compile(rf"{any_of(lowered)}|{beginning}(?=\s*(?:\Z|{cuts}))", re.IGNORECASE)
         self._first_characters = {case(one[0]) for one in lowered for case in (str.lower, str.upper)}
         self._endings = {spelling[start:] for spelling in lowered for start in range(1, len(spelling))}
         self._ending_lengths = sorted(set(map(len, self._endings)))
         self._ending_starts = {ending[0] for ending in self._endings}
         self._middles = {middle for spelling in lowered for middle in _middles(spelling)}
         # A mark would hide these keys and values from the template, which looks for them.
-        self._template_words = {word for word in _TEMPLATE_WORD.findall(template_source) if word.lower() not in lowered}
+        words = [*_TEMPLATE_WORD.findall(template_source), *_OWN_WORDS]
+        self._template_words = {word for word in words if word.lower() not in lowered}
 
     def places(self, text: str) -> Iterator[int]:
         """Yields the index of a character of each spelling, whole or partial."""
@@ -75,7 +90,7 @@ class Spellings:
         elif head.rstrip() in self._middles and not stripped[longest:].strip():
             yield len(text.rstrip()) - 1
         if any(character in text for character in self._first_characters):
-            for match in self._within.finditer(text, overlapped=True, concurrent=len(text) > LONG_TEXT):
+            for match in find_all(self._within, text, overlapped=True):
                 yield match.start()
 
 
@@ -130,8 +145,8 @@ class Escaper:
         if not present:
             return self._stretch(text)
         # A template may take a marker out and join its neighbors, so each stretch counts as a text of its own.
-        pattern = f"({'|'.join(map(regex.escape, present))})"
-        parts = regex.split(pattern, text, maxsplit=MAX_MARKS, concurrent=len(text) > LONG_TEXT)
+        pattern = f"({'|'.join(map(re.escape, present))})"
+        parts = re.split(pattern, text, maxsplit=MAX_MARKS)
         parts[::2] = map(self._stretch, parts[::2])
         return "".join(parts)
 

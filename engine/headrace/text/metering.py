@@ -1,23 +1,26 @@
 """Bounds the time and the output of a chat template, which is a program whose input the client chooses."""
 
+import functools
 import threading
 import time
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.utils import Namespace
 
 from headrace.errors import RequestError
 
-MAX_RENDER_SECONDS = 2
+MAX_RENDER_SECONDS = 3
 MAX_RENDERED_CHARACTERS = 2**26
 _MAX_REPEATED_LENGTH = 2**20
 _MAX_EXPONENT = 1024
 _STEPS_PER_CLOCK_READING = 32
 _STEP_FILTER = "headrace_step"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class RenderLimitError(RequestError):
@@ -59,6 +62,7 @@ def _add_metering(template: Any, source: str) -> None:
     environment.filters[_STEP_FILTER] = _step
     environment.intercepted_binops = frozenset(("*", "**"))
     environment.binop_table |= {"*": _multiply, "**": _power}
+    environment.getattr = functools.partial(_get_attribute, environment.getattr)
     tree = environment.parse(source)
     for block in list(tree.find_all((nodes.For, nodes.Macro))):
         step = nodes.ExprStmt(nodes.Filter(nodes.Const(None), _STEP_FILTER, [], [], None, None))
@@ -83,6 +87,19 @@ def _step(context: Any, value: None) -> None:
     meter.num_steps += 1
     if meter.num_steps % _STEPS_PER_CLOCK_READING == 0:
         _require(time.thread_time() <= meter.deadline, f"takes more than {MAX_RENDER_SECONDS} s of processor time")
+
+
+def _get_attribute(sandboxed: Callable[[Any, str], Any], owner: Any, name: str) -> Any:
+    """Reads a field of a message or a namespace, which the sandbox always allows, without its slow checks."""
+    if type(owner) is dict:
+        if name in owner and name not in _DICT_ATTRIBUTES:
+            return owner[name]
+    elif issubclass(type(owner), Namespace) and not name.startswith("_"):
+        try:
+            return getattr(owner, name)
+        except AttributeError:
+            return sandboxed(owner, name)
+    return sandboxed(owner, name)
 
 
 def _multiply(left: Any, right: Any) -> Any:

@@ -10,6 +10,10 @@ from collections.abc import Iterable
 
 from headrace.text.formats import ReasoningFormat
 
+# Each marker costs a pass over the text that is held, so a long text is read in slices.
+_SLICE_BYTES = 4096
+_MAX_LEADING_SPACES = 4096
+
 
 class Phase(enum.Enum):
     START = "start"
@@ -49,6 +53,15 @@ class ReasoningSplitter:
 
     def feed(self, data: bytes, final: bool = False) -> tuple[bytes, bytes]:
         """Returns the new bytes of the reasoning and of the answer."""
+        if len(data) <= _SLICE_BYTES:
+            return self._feed_slice(data, final)
+        starts = range(0, len(data), _SLICE_BYTES)
+        parts = [
+            self._feed_slice(data[start : start + _SLICE_BYTES], final and start == starts[-1]) for start in starts
+        ]
+        return b"".join(part[0] for part in parts), b"".join(part[1] for part in parts)
+
+    def _feed_slice(self, data: bytes, final: bool) -> tuple[bytes, bytes]:
         self.held += data
         reasoning = b""
         answer = b""
@@ -73,6 +86,11 @@ class ReasoningSplitter:
     def _decide(self, final: bool) -> bool:
         """Reads what comes before the answer. Returns False if more bytes are needed."""
         begun = self.held.lstrip()
+        if len(self.held) - len(begun) > _MAX_LEADING_SPACES:
+            if self.phase is Phase.START:
+                self.phase = Phase.ANSWER
+                return True
+            self.held = begun
         marker = next((marker for marker in self._before_answer if begun.startswith(marker)), None)
         if marker is not None:
             self.held = begun.removeprefix(marker)
@@ -102,11 +120,15 @@ class Trimmer:
 
     def __init__(self, has_begun: bool = False) -> None:
         self._has_begun = has_begun
-        self._held = ""
+        self._held: list[str] = []
 
     def feed(self, text: str) -> str:
-        text = self._held + text if self._has_begun else text.lstrip()
+        text = text if self._has_begun else text.lstrip()
         kept = text.rstrip()
-        self._held = text[len(kept) :]
-        self._has_begun = self._has_begun or bool(kept)
-        return kept
+        if not kept:
+            self._held.append(text)
+            return ""
+        released = "".join(self._held) + kept
+        self._held = [text[len(kept) :]]
+        self._has_begun = True
+        return released

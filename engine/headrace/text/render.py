@@ -1,10 +1,11 @@
 """Turns a sequence's token ids into its text."""
 
+import bisect
 import codecs
 
 from headrace.core.protocol import Ending, Job
 from headrace.text.pieces import ByteStream, Pieces
-from headrace.text.reasoning import ReasoningSplitter, partial_match
+from headrace.text.reasoning import ReasoningSplitter
 
 _NEVER_IN_TEXT = b"\xff"
 
@@ -21,7 +22,9 @@ class TextRenderer:
         self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
         self._keep_stop_text = job.stopping.keep_stop_text
         self._end_id = job.stopping.end_id
-        self._cut_strings = [] if self._keep_stop_text else _cut_strings(job, pieces)
+        self._cut_strings = [] if self._keep_stop_text else sorted(_cut_strings(job, pieces))
+        self._longest_cut = max(map(len, self._cut_strings), default=0)
+        self._first_bytes = {string[0] for string in self._cut_strings}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = b""
@@ -40,12 +43,24 @@ class TextRenderer:
             self.reasoning = self._reasoning_decoder.decode(reasoning, final)
         text = self._held + data
         if ending is None:
-            safe = min((partial_match(text, string) for string in self._cut_strings), default=len(text))
+            safe = self._start_of_partial_match(text) if self._cut_strings else len(text)
         else:
             safe = len(text) if ending.text_bytes is None else ending.text_bytes - self._num_released
         self._held = text[safe:]
         self._num_released += safe
         return self._decoder.decode(text[:safe], final)
+
+    def _start_of_partial_match(self, text: bytes) -> int:
+        """Finds the longest end of the text that begins a stop string. Each byte that fails is released for good."""
+        strings = self._cut_strings
+        for start in range(max(0, len(text) - self._longest_cut + 1), len(text)):
+            if text[start] in self._first_bytes:
+                end = text[start:]
+                # In sorted order, the strings that begin with a text come right after it.
+                index = bisect.bisect_right(strings, end)
+                if index < len(strings) and strings[index].startswith(end):
+                    return start
+        return len(text)
 
 
 def _cut_strings(job: Job, pieces: Pieces) -> list[bytes]:

@@ -1,10 +1,14 @@
 """What the parsers and the grammars need to know of a JSON schema."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from headrace.errors import RequestError
+
 _MOST_BRANCHES = 1000
+MAX_CLOSING_STEPS = 2**19
 _JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -32,8 +36,12 @@ def resolve(reference: Any, root: Any) -> Any:
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
         if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(key) if isinstance(target, Mapping) else None
+            is_index = key.isascii() and key.isdecimal() and len(key) < 10 and key == str(int(key))
+            target = target[int(key)] if is_index and int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, Mapping) else None
+        if target is None:
+            break
     return target
 
 
@@ -72,9 +80,29 @@ def properties_of(schema: Any, root: Any) -> dict[str, Any]:
     return properties
 
 
+class ParameterTypes:
+    """Looks up the types of each of a tool's parameters once, however often the model writes it."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._schema = schema
+        self._known: dict[str, set[str]] = {}
+
+    @functools.cached_property
+    def _properties(self) -> dict[str, Any]:
+        return properties_of(self._schema, self._schema)
+
+    def of(self, key: str) -> set[str]:
+        if key not in self._known:
+            self._known[key] = types_of(self._properties.get(key), self._schema)
+        return self._known[key]
+
+
 def closed(schema: Any) -> Any:
     """Returns the schema with unnamed keys forbidden in each object that lists properties and asks for no others."""
-    return _Closer(schema).close(schema)
+    try:
+        return _Closer(schema).close(schema)
+    except RecursionError:
+        raise RequestError("the schema is nested too deeply, counting the $refs that it combines") from None
 
 
 class _Closer:
@@ -82,6 +110,15 @@ class _Closer:
         self._root = root
         self._inlining: list[int] = []
         self._num_inlined = 0
+        self._num_steps = 0
+
+    def _count_steps(self, schema: Mapping[str, Any]) -> None:
+        """A part is read or copied for each `$ref` that reaches it, so the work can grow faster than the schema."""
+        self._num_steps += len(schema) + sum(len(one) for one in schema.values() if isinstance(one, list | dict))
+        if self._num_steps > MAX_CLOSING_STEPS:
+            raise RequestError(
+                f"the schema has more than {MAX_CLOSING_STEPS} entries once its $refs are combined, which is the limit"
+            )
 
     def close(self, schema: Any) -> Any:
         if isinstance(schema, list):
@@ -94,7 +131,10 @@ class _Closer:
                 result[name] = self.close(schema[name])
             return self._forbid_other_keys(result, [schema])
         # Closing each part would forbid the keys of the others, so the whole is closed over all their keys.
-        return self._forbid_other_keys(self._left_open(schema), list(parts_of(schema, self._root)))
+        parts = list(parts_of(schema, self._root))
+        for part in parts:
+            self._count_steps(part)
+        return self._forbid_other_keys(self._left_open(schema), parts)
 
     def _shares_its_keys(self, schema: Mapping[str, Any]) -> bool:
         """Whether several schemas together give one object its keys."""
@@ -103,6 +143,7 @@ class _Closer:
         return len(sources) + has_own_keys > 1
 
     def _close_members(self, schema: Mapping[str, Any]) -> dict[str, Any]:
+        self._count_steps(schema)
         result = dict(schema)
         for name in schema.keys() & _HOLD_SCHEMAS:
             result[name] = self.close(schema[name])
