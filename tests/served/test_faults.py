@@ -276,7 +276,13 @@ def test_a_replaced_checkpoint_is_never_served_under_the_old_version(tmp_path):
             opened.write(content)
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    with Server(model, "--dialects=native", "--enable-control", f"--control-folders={tmp_path}") as server:
+    with Server(
+        model,
+        "--dialects=native",
+        "--enable-control",
+        f"--control-folders={tmp_path}",
+        environment={"TMPDIR": str(tmp_path)},
+    ) as server:
         first = greedy(server)
         server.operate("release_memory")
         queued = ask(server, [5])
@@ -298,8 +304,12 @@ def test_a_replaced_checkpoint_is_never_served_under_the_old_version(tmp_path):
         )
         server.operate("update_weights_from_tensors", save({NORM: load_file(file)[NORM]}))
         assert "cannot be restored" in greedy(server)["error"]
-        assert server.operate("update_weights_from_disk", path="model")["weight_version"] == "2"
+        assert server.operate("update_weights_from_disk", path="other")["weight_version"] == "2"
+        updated = greedy(server)
+        shutil.rmtree(model)
+        assert restart(server, ENGINE) == updated
         assert_greedy(other, [5, 6], server.generate(input_ids=[5, 6], max_tokens=8)["output_ids"])
+    assert not list(tmp_path.glob("headrace*"))
 
 
 def test_the_requests_of_a_dead_model_process_are_cancelled(long_winded):

@@ -3,12 +3,15 @@
 import contextlib
 import logging
 import os
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from headrace.errors import HeadraceError
@@ -19,6 +22,7 @@ STOPPING_SECONDS = 15
 """For an engine to save its cache."""
 
 _LAST_WORDS_VARIABLE = "HEADRACE_LAST_WORDS"
+_SCRATCH_VARIABLE = "HEADRACE_SCRATCH_FOLDER"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _HEALTHY_SECONDS = 60  # a process that lasted this long starts the back-off anew
 
@@ -26,6 +30,19 @@ _HEALTHY_SECONDS = 60  # a process that lasted this long starts the back-off ane
 def module_command(module: str, arguments: Sequence[str]) -> list[str]:
     # -P keeps the working directory off the import path.
     return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def _new_scratch_path() -> Path:
+    """Its name starts with that of this process's own, so whoever removes one can remove those of its children."""
+    own = os.environ.get(_SCRATCH_VARIABLE) or os.path.abspath(Path(os.environ.get("TMPDIR") or "/tmp", "headrace"))
+    return Path(f"{own}-{secrets.token_hex(8)}")
+
+
+def make_scratch_folder() -> Path:
+    """Makes a private folder, which the parent removes however this process ends."""
+    folder = _new_scratch_path()
+    folder.mkdir(mode=0o700, parents=True)
+    return folder
 
 
 class Child:
@@ -39,11 +56,13 @@ class Child:
         # It is in memory, so that a child can start when the temporary folder is gone or full.
         self._last_words = os.fdopen(os.memfd_create("headrace-last-words"), "rb")
         descriptor = self._last_words.fileno()
+        self._scratch = _new_scratch_path()
+        own_variables = {_LAST_WORDS_VARIABLE: str(descriptor), _SCRATCH_VARIABLE: str(self._scratch)}
         self._process = subprocess.Popen(
             module_command(module, arguments),
             stdin=subprocess.PIPE,  # it exits when this closes
             pass_fds=[descriptor, *descriptors],
-            env={**os.environ, **(environment or {}), _LAST_WORDS_VARIABLE: str(descriptor)},
+            env={**os.environ, **(environment or {}), **own_variables},
             start_new_session=True,  # Ctrl-C must leave it running while the server drains
         )
 
@@ -69,6 +88,9 @@ class Child:
             self._process.wait(seconds)
         self._process.kill()
         self._process.wait()
+        with contextlib.suppress(OSError):
+            for folder in self._scratch.parent.glob(f"{self._scratch.name}-*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 class Backoff:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,8 +15,9 @@ import numpy as np
 from headrace.config import ExecutorConfig
 from headrace.control import internal
 from headrace.control import operations as ops
-from headrace.control.ledger import Manifest, Setting, Spool, WeightRecord
+from headrace.control.ledger import Inheritance, Manifest, Setting, Spool, WeightRecord
 from headrace.control.methods import Report
+from headrace.control.outline import spool_outline
 from headrace.errors import HeadraceError, RequestError, UnavailableError
 from headrace.kinds import unknown_name
 
@@ -44,7 +46,8 @@ def is_lasting(operation: ops.Operation) -> bool:
 class Keeper:
     """An operation is recorded before its caller gets the reply, so one that was answered survives any kill."""
 
-    def __init__(self, config: ExecutorConfig, manifest: int, spool: int) -> None:
+    def __init__(self, checkpoint: str, config: ExecutorConfig, manifest: int, spool: int) -> None:
+        self._checkpoint = Path(checkpoint)
         self._config = config
         self._manifest = Manifest(manifest)
         self.spool = spool
@@ -55,9 +58,10 @@ class Keeper:
         self._unspooled: dict[str, Any] = {}
         """The tensors of adapters that the spool did not take. A new replica can still get them."""
 
-    @property
-    def has_served(self) -> bool:
-        return self._state.weights is not None
+    def inheritance(self) -> Inheritance:
+        """Returns what an engine that starts now needs."""
+        state = self._state
+        return Inheritance(self.spool, state.weights is not None, state.outline)
 
     @property
     def weight_version(self) -> str:
@@ -157,8 +161,9 @@ class Keeper:
         """Restores them on a new engine. No update is performed until the block ends."""
         with self._locks["weights"]:
             report = ask(internal.RestoreWeights(record=msgspec.to_builtins(self._state.weights)))
-            if not self.has_served:
-                self._commit(weights=msgspec.convert(report["record"], WeightRecord))
+            if self._state.weights is None:
+                outline = spool_outline(self._checkpoint, self._config, Spool(self.spool))
+                self._commit(weights=msgspec.convert(report["record"], WeightRecord), outline=outline)
             yield
 
     @contextlib.contextmanager

@@ -72,6 +72,8 @@ class Setting:
 class State:
     weights: WeightRecord | None = None
     """It is None until an engine has started."""
+    outline: Extent | None = None
+    """The first checkpoint's `Outline`."""
     versions: VersionCounter = field(default_factory=VersionCounter)
     settings: dict[str, Setting] = field(default_factory=dict)
     """The latest operation on each subject, in the order in which they were performed."""
@@ -79,7 +81,17 @@ class State:
     def extents(self) -> list[Extent]:
         tensors = self.weights.tensors.values() if self.weights else ()
         of_settings = [setting.tensors for setting in self.settings.values() if setting.tensors]
-        return [tensor.extent for tensor in tensors if tensor] + of_settings
+        return [tensor.extent for tensor in tensors if tensor] + of_settings + ([self.outline] if self.outline else [])
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What an engine needs to know of earlier ones before it loads its checkpoint."""
+
+    spool: int | None
+    """The spool's descriptor, which a replica on Ray does not have."""
+    is_restart: bool
+    outline: Extent | None
 
 
 class Manifest:

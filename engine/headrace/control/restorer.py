@@ -32,7 +32,11 @@ _NO_SPOOL = "replicas on Ray keep none"
 class Restorer:
     """Wraps the controller. While weights are lost, the engine holds others in their place and takes no request."""
 
-    def __init__(self, loop: EngineLoop, checkpoint: Path, definition: Fingerprint, spool: int | None) -> None:
+    def __init__(
+        self, loop: EngineLoop, checkpoint: Path, definition: Fingerprint, spool: int | None, has_first_configs: bool
+    ) -> None:
+        """`has_first_configs` says that the engine is known to have started with the configs of the first start."""
+        self._has_first_configs = has_first_configs
         assert loop.engine.device is not None
         self._loop = loop
         self._device = loop.engine.device
@@ -54,7 +58,10 @@ class Restorer:
         if cause is None:
             return None
         version = self._loop.engine.weight_version
-        return f"the weights of version {version!r} cannot be restored: {cause}; update the weights to serve again"
+        remedy = (
+            "update the weights" if self._loop.config.enable_control else "put the files back or restart the server"
+        )
+        return f"the weights of version {version!r} cannot be restored: {cause}; {remedy}"
 
     def refusal(self, job: Job) -> str | None:
         if reason := self.lost_weights:
@@ -143,7 +150,7 @@ class Restorer:
         source = self._device.source
         names = frozenset(source.shapes.keys() - source.twins.keys())
         staged: dict[str, torch.Tensor] = {}
-        if record.definition != self._definition.digests():
+        if not self._has_first_configs and record.definition != self._definition.digests():
             self._lose(names, "the first checkpoint's config or code has changed")
         else:
             if names - record.tensors.keys():

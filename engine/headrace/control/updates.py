@@ -32,7 +32,7 @@ class Update:
 
     names: frozenset[str] = frozenset()
     folder: Path | None = None
-    digests: Digests = dataclasses.field(default_factory=dict)
+    digests: Digests = dataclasses.field(default_factory=list)
 
 
 class WeightControl:
@@ -58,7 +58,7 @@ class WeightControl:
         staged = self._device.source.stage_model(model)
         assert model.fingerprint is not None
         digests = model.fingerprint.digests()
-        if None in digests.values() or model.fingerprint.has_changed():
+        if None in digests or model.fingerprint.has_changed():
             raise RequestError("the checkpoint's files changed while they were read")
         return staged, digests
 

@@ -10,8 +10,8 @@ from pathlib import Path
 _READ_BYTES = 2**22
 _hashing_threads = threading.Semaphore(8)
 
-Digests = dict[str, str | None]
-"""The SHA-256 of each file, by its path. It is None for a file that is absent, or that changed while it was read."""
+Digests = list[str | None]
+"""The SHA-256 of each file, in their order. It is None for a file that is absent, or that changed while it was read."""
 
 _Stamp = tuple[int, ...] | None
 
@@ -29,7 +29,7 @@ class Fingerprint:
     def digests(self) -> Digests:
         """Waits until the files are hashed."""
         self.start_hashing()
-        return {str(path): digest.result() for path, digest in self._digests.items()}
+        return [digest.result() for digest in self._digests.values()]
 
     def start_hashing(self) -> None:
         """Starts the hashing, if it has not started yet."""

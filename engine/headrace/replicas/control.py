@@ -141,6 +141,9 @@ class FleetControl:
             link.lost_weights = _inspect(link)["lost"]
             if link.lost_weights and not self._fleet.config.expert_parallel:
                 self._copy_from_peer(link)
+            if link.lost_weights and not self._fleet.config.enable_control:
+                # Nobody can set the weights, but a later start may find the files again.
+                raise UnavailableError(link.lost_weights)
             with self._keeper.restoring_settings(link.perform):
                 self._fleet.enlist(link)
 

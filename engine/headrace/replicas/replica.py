@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Protocol
 
 from headrace.cluster.child import STOPPING_SECONDS, Backoff
@@ -120,8 +120,8 @@ class Replica:
         own |= {"transfer_port": config.transfer_port + self.index} if config.transfer_port else {}
         own |= {"transfer_port": transfer_port} if self.is_prefill else {}
         arguments = address, str(port), self.owner.checkpoint, json.dumps(own), launch.spelt()
-        restoring = json.dumps(self.owner.placer.spool), json.dumps(self.owner.keeper.has_served)
-        first.start("headrace.replicas.worker", (*arguments, *restoring))
+        inheritance = replace(self.owner.keeper.inheritance(), spool=self.owner.placer.spool)
+        first.start("headrace.replicas.worker", (*arguments, json.dumps(asdict(inheritance))))
         return Link(self.name, self.is_prefill, first, f"tcp://{address}:{port}", secret)
 
     def _meet(self, meeting: Meeting, own: tuple[str, int]) -> tuple[str, int]:

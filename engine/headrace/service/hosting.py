@@ -7,10 +7,13 @@ from pathlib import Path
 
 from headrace.cluster.child import die
 from headrace.cluster.launch import Launch
+from headrace.cluster.trust import is_loopback
 from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.control.keeper import Keeper
+from headrace.control.ledger import Inheritance, Spool
 from headrace.control.methods import Report
 from headrace.control.operations import WEIGHT_UPDATES, Operation
+from headrace.control.outline import folder_for_restart
 from headrace.core.load import Load
 from headrace.core.loop import EngineLoop
 from headrace.core.protocol import Delta, Ending, Job
@@ -26,34 +29,29 @@ from headrace.service.switchboard import Deliver
 
 class Host:
     def __init__(
-        self,
-        checkpoint: str,
-        config: ExecutorConfig,
-        launch: Launch,
-        spool: int | None,
-        is_restart: bool,
-        deliver: Deliver,
+        self, checkpoint: str, config: ExecutorConfig, launch: Launch, inheritance: Inheritance, deliver: Deliver
     ) -> None:
-        """`spool` is the descriptor of the file for updated tensors. A replica on Ray has none."""
         gc.disable()  # importing torch makes many objects and no garbage
         from headrace.control.restorer import Restorer
         from headrace.core.startup import start_engine
         from headrace.models.loading import open_model
 
         gc.enable()
-        definition = Fingerprint(defining_files(find_supported_config(checkpoint), config))
-        model = open_model(checkpoint, config)
+        outlined = _outlined_folder(Path(checkpoint), config, launch, inheritance)
+        folder = str(outlined or checkpoint)
+        definition = Fingerprint(defining_files(find_supported_config(folder), config))
+        model = open_model(folder, config)
         assert model.fingerprint is not None
         model.fingerprint.start_hashing()
-        engine = start_engine(model, _without_adapters(config) if is_restart else config, launch, die)
-        if None in model.fingerprint.digests().values() or model.fingerprint.has_changed() or definition.has_changed():
+        engine = start_engine(model, _without_adapters(config) if inheritance.is_restart else config, launch, die)
+        if None in model.fingerprint.digests() or model.fingerprint.has_changed() or definition.has_changed():
             raise StartupError("the checkpoint's files changed while they were loaded")
         self.model = engine.model
         self._recorder = engine.recorder
         self._deliver = deliver
         self._loop = EngineLoop(engine, config, self._explain_and_deliver)
-        self._restorer = Restorer(self._loop, Path(checkpoint), definition, spool)
-        if is_restart:
+        self._restorer = Restorer(self._loop, Path(checkpoint), definition, inheritance.spool, outlined is not None)
+        if inheritance.is_restart:
             self._restorer.add_startup_adapters()
         del model
         self._has_errands = config.storage or traces_url(config) or config.enable_control or config.num_ranks > 1
@@ -102,13 +100,15 @@ class SoleHost(Host):
     def __init__(
         self, checkpoint: str, config: ExecutorConfig, launch: Launch, keeper: Keeper, deliver: Deliver
     ) -> None:
-        super().__init__(checkpoint, config, launch, keeper.spool, keeper.has_served, deliver)
+        super().__init__(checkpoint, config, launch, keeper.inheritance(), deliver)
         self._keeper = keeper
 
     def restore(self) -> None:
         """Call it while the loop runs, and before any front end can attach."""
         with self._keeper.restoring_weights(super().perform), self._keeper.restoring_settings(super().perform):
             release_freed_memory()
+        if (reason := self._restorer.lost_weights) and not self._loop.config.enable_control:
+            raise StartupError(reason)  # Nobody can set the weights, but a later start may find the files again.
 
     def perform(self, operation: Operation) -> Report:
         ask = super().perform
@@ -121,6 +121,13 @@ class SoleHost(Host):
                 report = ask(operation)
                 self._keeper.record(operation, ask)
         return report
+
+
+def _outlined_folder(checkpoint: Path, config: ExecutorConfig, launch: Launch, inheritance: Inheritance) -> Path | None:
+    """Returns a folder with the configs of the first start, if there can be one that every rank sees."""
+    if inheritance.spool is None or inheritance.outline is None or not is_loopback(launch.address):
+        return None
+    return folder_for_restart(checkpoint, config, Spool(inheritance.spool), inheritance.outline)
 
 
 def _without_adapters(config: ExecutorConfig) -> ExecutorConfig:

@@ -26,7 +26,7 @@ def main(checkpoint: str, options: str, listener: int, manifest: int, spool: int
     fcntl.lockf(manifest, fcntl.LOCK_EX)
     config = ExecutorConfig(**json.loads(options) | dict.fromkeys(LIBRARY_ONLY, 0))
     launch = Launch.of(config)
-    keeper = Keeper(config, manifest, spool)
+    keeper = Keeper(checkpoint, config, manifest, spool)
     start = (
         functools.partial(Router, checkpoint, config, keeper)
         if config.is_routed
