@@ -235,7 +235,7 @@ def test_a_restart_keeps_what_the_operator_has_set(server, model, folder):
     state_before = state()
     assert before["output_ids"] != first["output_ids"]
     (folder / "trained/model.safetensors").touch()
-    damaged = next(folder.glob("headrace/kernels/*/_dismiss-*"))
+    damaged = next(folder.glob("headrace/kernels/*/_lead-*"))
     damaged.write_bytes(b"")
 
     assert restart(server, SUPERVISOR) == before

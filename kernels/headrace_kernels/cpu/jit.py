@@ -76,7 +76,7 @@ def entry(function: Callable[..., Any]) -> Any:
 def by_address(function: Callable[..., Any], *argument_types: Any) -> Any:
     """Called from compiled code through its `address`."""
     # `numba.cfunc` would compile at once, before the cache can be replaced.
-    callback = CFunc(function, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
+    callback: Any = CFunc(function, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
     callback._cache = DiskCache(_CACHE, function)
     callback.compile()
     return callback
