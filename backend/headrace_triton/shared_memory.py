@@ -18,7 +18,7 @@ _FOLDER = "/dev/shm"
 _SMALL_BYTES = 2**16  # A response of this size fits into the pool that a model starts with.
 _SLACK_BYTES = 2**16  # The names and shapes of a response's tensors take less than this.
 _PLENTY_BYTES = 2**28  # This much is left for what other models and requests take meanwhile.
-_NO_MODEL = "headrace/reserves shared memory"
+_NO_MODEL = "headrace-no-such-model"
 _LENGTH = struct.Struct("<I")
 _large_send = threading.Lock()
 
@@ -44,13 +44,12 @@ def _reserved(size: int) -> Iterator[None]:
 def _grow_pool(size: int) -> None:
     """A request to a model that does not exist is copied into the pool, which grows for it and never shrinks."""
     filler = pb_utils.Tensor("filler", np.zeros(size + _SLACK_BYTES, np.uint8))
-    try:
-        pb_utils.InferenceRequest(model_name=_NO_MODEL, inputs=[filler], requested_output_names=[]).exec()
-    except pb_utils.TritonModelException:
+    probe = pb_utils.InferenceRequest(model_name=_NO_MODEL, inputs=[filler], requested_output_names=[])
+    if "shared memory" in probe.exec().error().message():
         raise UnavailableError(
             f"the response has {size} bytes, and {_FOLDER} has no room for it; ask for less, or give the server more "
             "shared memory, as with Docker's --shm-size"
-        ) from None
+        )
 
 
 def bound_string_tensors() -> None:

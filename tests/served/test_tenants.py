@@ -173,7 +173,7 @@ def test_each_tenant_has_its_own_share_of_the_sessions(miller, weaver):
 
 
 def test_a_flood_fills_only_its_own_share_of_the_queue_and_gives_way(miller, weaver):
-    urgent = ENDLESS | {"parameters": {"ignore_eos": True, "priority": -100}}
+    urgent = ENDLESS | {"sampling_parameters": json.dumps({"priority": -100})}
     flood = [miller.call(**urgent) for _ in range(4)]
     eventually(lambda: miller.operate("loads")["queue"]["open"] == 4)
     assert "UNAVAILABLE: the queue is full: 4 requests of this API key" in miller.call(**urgent).rest()[0]["error"]
