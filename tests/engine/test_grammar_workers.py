@@ -1,5 +1,6 @@
 """Whatever a client's grammar does to its worker, only that request can fail."""
 
+import dataclasses
 import json
 import re
 import signal
@@ -172,7 +173,9 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
         return [[(one.token_ids, one.finish_reason) for one in result.completions] for result in results]
 
     wanted = answers(executor)
-    with open_executor(chatting, threads=1, kv_cache_tokens=320, overlap=True, speculation="lookahead") as cramped:
+    with open_executor(
+        chatting, threads=1, kv_cache_tokens=320, overlap=True, max_batch_size=5, speculation="lookahead"
+    ) as cramped:
         assert answers(cramped) == wanted
         monkeypatch.setattr(engine, "_MAX_MASK_WAIT_SECONDS", 0)
         assert answers(cramped) == wanted
@@ -180,6 +183,18 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
         server = fork_server_of(cramped)
         started = [server, *server.children()]
     eventually(lambda: not any(map(is_alive, started)))
+
+
+def test_guides_go_on_from_what_another_replica_has_answered(executor, monkeypatch):
+    options = {"structured_outputs": {"regex": "([a-z][0-9]){60}"}, "no_repeat_ngram_size": 3, "max_tokens": 200}
+    whole = executor.generate("Hi", **options).token_ids
+    submit = executor._loop.submit
+
+    def submit_resumed(jobs):
+        return submit([dataclasses.replace(job, answered=(tuple(whole[:81]),)) for job in jobs])
+
+    monkeypatch.setattr(executor._loop, "submit", submit_resumed)
+    assert executor.generate("Hi", **options).token_ids == whole[81:]
 
 
 def test_workers_need_no_torch_and_die_with_a_killed_engine():

@@ -11,6 +11,6 @@ UNCOUNTED_BYTES = 2**24
 STACK_BYTES = 2**28
 """llguidance recurses once for each level of a grammar. Only the part of a stack that is used takes memory."""
 
-QUICK_COMPILE_SECONDS = 0.1
-"""A compile that takes longer is slow. It goes on at low priority, and makes way for the others."""
+COMPILE_TURN_SECONDS = (0.1, 1.0)
+"""Each time that a compile passes one of these, it makes way for quicker ones. After the first, its priority is low."""
 SLOW_NICENESS = 10

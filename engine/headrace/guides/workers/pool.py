@@ -232,7 +232,7 @@ class WorkerPool:
                 self._limit_memory()
             case [wire.REFUSED, cause]:
                 self._refuse_all(worker, cause)
-            case [wire.SLOW] if not self._compiles.demote(worker):
+            case [wire.SLOW, num_turns] if not self._compiles.demote(worker, num_turns):
                 self._stop(worker)
                 worker.id = next(self._ids)
                 self._compiles.add(worker)

@@ -130,12 +130,14 @@ class _Worker:
         """A thread's priority cannot be raised again, so the compile has a thread of its own, and masks stay quick."""
         _allow_cpu_time(limits.COMPILE_SECONDS)
         thread = _start_thread(lambda: self._compile(spec))
-        while thread.is_alive() and time.process_time() < limits.QUICK_COMPILE_SECONDS:
-            thread.join(_WATCH_SECONDS)
-        if thread.is_alive():
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread.native_id or 0, os.nice(0) + limits.SLOW_NICENESS)
-            self._send([wire.SLOW])
+        niceness = os.nice(0) + limits.SLOW_NICENESS
+        for num_turns, seconds in enumerate(limits.COMPILE_TURN_SECONDS, 1):
+            while thread.is_alive() and time.process_time() < seconds:
+                thread.join(max(seconds - time.process_time(), _WATCH_SECONDS))
+            if thread.is_alive():
+                with contextlib.suppress(OSError):
+                    os.setpriority(os.PRIO_PROCESS, thread.native_id or 0, niceness)
+                self._send([wire.SLOW, num_turns])
         thread.join()
 
     def _compile(self, spec: Spec) -> None:

@@ -27,7 +27,8 @@ class Worker:
         self.key = key
         self.is_slow = is_slow
         """Its masks have proved slow, so it runs at low priority and no step waits for it."""
-        self.compiles_slowly = False
+        self.num_turns = 0
+        """How many of the turns in `COMPILE_TURN_SECONDS` its compile is known to outlast."""
         self.stage = Stage.QUEUED
         self.connection: Connection | None = None
         self.sessions: set[Session] = set()
