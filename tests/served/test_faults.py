@@ -130,6 +130,14 @@ def test_others_go_on_while_an_unstreamed_beam_request_outlasts_a_failed_step(se
         beams.cancel()
 
 
+def test_a_control_call_that_raises_timeout_error_reports_it(server, folder):
+    switch = folder / "tmp" / faults.TIMING_OUT
+    switch.touch()
+    report = server.operate("flush_cache")
+    switch.unlink()
+    assert "the store did not answer" in report["error"]
+
+
 def test_nan_fails_its_own_request_and_spoils_no_block(server):
     for _ in range(2):
         assert "NaN" in beside_others(server, [5, GIVES_NAN] * 40)["error"]

@@ -3,17 +3,22 @@
 A served engine gets them by `FLAGS`, which make it import this module.
 """
 
+import os
 import threading
 from pathlib import Path
 
 import torch
 
 from headrace.core.runner import Runner
+from headrace.scheduling.scheduler import Scheduler
 
 RAISES, NEEDS_MEMORY, BREAKS_THE_DEVICE, STALLS = ([token_id] * 2 for token_id in range(100, 104))
 FLAGS = ("--logits-processors=faults=support.faults:install",)
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
+TIMING_OUT = "timing-out"
+"""While a file of this name is in the engine's TMPDIR, a flush of the cache raises `TimeoutError`."""
 _launch = Runner.launch
+_flush = Scheduler.flush
 
 
 def faulty_launch(runner, step):
@@ -33,8 +38,15 @@ def faulty_launch(runner, step):
     return outcome
 
 
+def flush_that_times_out(scheduler):
+    if Path(os.environ["TMPDIR"], TIMING_OUT).exists():
+        raise TimeoutError("the store did not answer")
+    return _flush(scheduler)
+
+
 def __getattr__(name):
     if name != "install":
         raise AttributeError(name)
     Runner.launch = faulty_launch
+    Scheduler.flush = flush_that_times_out
     return print

@@ -42,7 +42,7 @@ def forwarding_arguments(service: str, given: Sequence[str], has_keys: bool, tra
 
 
 def restricting_arguments(service: str, given: Sequence[str]) -> list[str]:
-    """They close each administrative API that the operator has not put behind a header of his own."""
+    """They close each administrative API that the operator has not put behind a header of their own."""
     flag = _RESTRICTING_FLAGS[service]
     restricted = {api for value in triton_options(given, flag) for api in value.partition(":")[0].split(",")}
     closed = [api for api in _ADMINISTRATION if api not in restricted]

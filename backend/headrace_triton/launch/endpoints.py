@@ -3,15 +3,13 @@
 import contextlib
 import errno
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from headrace.errors import StartupError
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
-PROXIED = ("http", "metrics")
-"""The services whose public ports belong to the proxy of `serve`."""
 
 _TRUE = ("true", "on", "1")
 
@@ -31,12 +29,18 @@ def triton_option(arguments: Sequence[str], name: str) -> str | None:
     return values[-1] if values else None
 
 
+def _is_on(arguments: Sequence[str], name: str) -> bool:
+    return (triton_option(arguments, name) or "").lower() in _TRUE
+
+
 @dataclass(frozen=True)
 class Endpoints:
     address: str
     ports: Mapping[str, int]
     """Of the services that are switched on."""
-    shares_http_port: bool = False
+    shared: Collection[str] = ()
+    """The services whose ports other servers may listen on too."""
+    has_grpc_tls: bool = False
 
     @classmethod
     def choose(cls, host: str, ports: Mapping[str, int], triton_arguments: Sequence[str]) -> Self:
@@ -50,13 +54,20 @@ class Endpoints:
             raise StartupError(f"--host is {host!r}, which is no IPv4 address and resolves to none") from None
         allowed = {service: triton_option(triton_arguments, f"--allow-{service}") or "true" for service in ports}
         served = {name: port for name, port in ports.items() if allowed[name].lower() in _TRUE}
-        shares_http_port = (triton_option(triton_arguments, "--reuse-http-port") or "").lower() in _TRUE
-        return cls(address, served, shares_http_port)
+        shared = [service for service in served if _is_on(triton_arguments, f"--reuse-{service}-port")]
+        # Triton switches TLS on for any value of this option.
+        is_mutual = triton_option(triton_arguments, "--grpc-use-ssl-mutual") is not None
+        return cls(address, served, shared, is_mutual or _is_on(triton_arguments, "--grpc-use-ssl"))
+
+    @property
+    def proxied(self) -> dict[str, int]:
+        """The public ports that belong to `serve` and not to Triton. Encrypted frames cannot be checked."""
+        return {service: port for service, port in self.ports.items() if service != "grpc" or not self.has_grpc_tls}
 
     def listen(self, service: str) -> socket.socket:
         port = self.ports[service]
         try:
-            return socket.create_server((self.address, port), reuse_port=service == "http" and self.shares_http_port)
+            return socket.create_server((self.address, port), reuse_port=service in self.shared)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise StartupError(f"port {port} is taken; choose another with --{service}-port") from None
@@ -79,10 +90,10 @@ class Endpoints:
     def reachable_at(self) -> str:
         return "127.0.0.1" if self.address == "0.0.0.0" else self.address
 
-    def is_grpc_listening(self) -> bool:
-        """Triton opens its ports once the models have loaded. It is also true if gRPC is switched off."""
+    def is_direct_grpc_listening(self) -> bool:
+        """Triton opens its ports once the models have loaded. It is also true if gRPC is off or proxied."""
         try:
-            if "grpc" in self.ports:
+            if "grpc" in self.ports and self.has_grpc_tls:
                 socket.create_connection((self.reachable_at, self.ports["grpc"]), timeout=1).close()
         except OSError:
             return False

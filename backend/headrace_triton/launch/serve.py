@@ -17,7 +17,7 @@ from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.control import PUBLIC_ADDRESS_VARIABLE
 from headrace_triton.launch.access import forwarding_arguments, restricting_arguments
-from headrace_triton.launch.endpoints import PROXIED, Endpoints, triton_option
+from headrace_triton.launch.endpoints import Endpoints, triton_option
 from headrace_triton.launch.installation import Installation
 from headrace_triton.launch.links import ModelLinks
 from headrace_triton.launch.process import ServerProcess
@@ -114,8 +114,8 @@ class Launcher:
             f"--exit-timeout-secs={math.ceil(plan.drain_timeout) + _AFTER_DRAINING_SECONDS}",
             *self.triton_arguments,
         ]
-        if self.endpoints.shares_http_port:
-            command.append("--reuse-http-port=false")  # it applies to the proxy's port instead
+        # The option applies to the public port instead.
+        command += [f"--reuse-{service}-port=false" for service in self.endpoints.shared if service in upstreams]
         for service in ("http", "grpc"):
             if service in self.endpoints.ports:
                 command += forwarding_arguments(service, self.triton_arguments, bool(self.keys), plan.traces)
@@ -128,7 +128,9 @@ class Launcher:
             scratch = Scratch(lambda folder: self._write(plan, folder))
             cleanup.callback(scratch.close)
             scratch.fill()
-            upstreams = {name: Upstream(scratch.descriptor, name) for name in PROXIED if name in self.endpoints.ports}
+            upstreams = {
+                service: Upstream(scratch.descriptor, service, port) for service, port in self.endpoints.proxied.items()
+            }
             links = ModelLinks()
             policy = Policy(
                 self.keys, plan.max_request_bytes, plan.control_models, plan.textless_models, scratch.repair
@@ -144,7 +146,8 @@ class Launcher:
             cleanup.callback(server.clean_up)
 
             def is_listening() -> bool:
-                return all(one.is_listening() for one in upstreams.values()) and self.endpoints.is_grpc_listening()
+                are_private_open = all(one.is_listening() for one in upstreams.values())
+                return are_private_open and self.endpoints.is_direct_grpc_listening()
 
             if server.await_ready(is_listening):
                 for service in upstreams:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from headrace.core.protocol import Delta, Ending, Job, Stopping, Summary, Ticket
 from headrace.replicas.link import Link
 
+_KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "salt", "adapter", "table", "images")
+
 
 @dataclass(eq=False)
 class Trip:
@@ -38,7 +40,7 @@ class Trip:
     def for_prefill(self) -> Job:
         job = self._timely()
         bare = Job(job.id, job.prompt, Stopping(0), hands_over=True)
-        kept = {name: getattr(job, name) for name in ("priority", "timeout", "salt", "adapter", "table", "images")}
+        kept = {name: getattr(job, name) for name in _KEPT_FOR_PREFILL}
         return replace(bare, **kept, observing=replace(job.observing, no_logs=True))
 
     def for_answering(self, ticket: Ticket | None) -> Job:

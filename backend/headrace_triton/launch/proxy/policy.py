@@ -48,6 +48,8 @@ class Forwarded:
 
 
 class Policy:
+    """The gRPC guard goes by its public attributes too."""
+
     def __init__(
         self,
         keys: ApiKeys,
@@ -58,22 +60,23 @@ class Policy:
     ) -> None:
         """`textless_models` are known to have no output of text."""
         self._pacer = Pacer()
-        self._textless_models = {name.encode() for name in textless_models}
-        self._keys = keys
-        self._control_models = {name.encode() for name in control_models}
+        self.textless_models = {name.encode() for name in textless_models}
+        self.keys = keys
+        self.max_request_bytes = max_request_bytes
+        self.control_models = {name.encode() for name in control_models}
         self._before_repository_request = before_repository_request
         # A float of 4 bytes can take 26 in JSON. The model makes the exact check.
         slack = min(7 * max_request_bytes, 2**27) + 2**16
-        self._inference_limit = BodyLimit(
+        self.inference_limit = BodyLimit(
             min(max_request_bytes + slack, MAX_BODY_BYTES),
             f"over HTTP, which is the {max_request_bytes} of max_request_bytes with room for JSON's spelling",
         )
-        self._json_limit = self._inference_limit
-        if self._inference_limit.size > MAX_JSON_BYTES:
+        self._json_limit = self.inference_limit
+        if self.inference_limit.size > MAX_JSON_BYTES:
             self._json_limit = BodyLimit(
                 MAX_JSON_BYTES, f"for JSON; gRPC and binary tensors may have {max_request_bytes} (max_request_bytes)"
             )
-        self.body_memory = max(2 * self._inference_limit.size, MAX_BODY_BYTES if control_models else _MIN_BODY_MEMORY)
+        self.body_memory = max(2 * self.inference_limit.size, MAX_BODY_BYTES if control_models else _MIN_BODY_MEMORY)
 
     def admit(self, head: Head) -> BodyLimit:
         """Refuses what it can before the body is read."""
@@ -84,13 +87,13 @@ class Policy:
             raise HttpError(HTTPStatus.NOT_FOUND, "Not Found")
         if inference := _INFERENCE.fullmatch(head.path):
             self._authenticate(head)
-            if inference[1] in self._control_models:
+            if inference[1] in self.control_models:
                 return _LARGEST
             json_length = _declared_json_length(head) if inference[2] == b"infer" else None
             if json_length is None:
                 return self._json_limit
             self._json_limit.check(json_length)
-            return self._inference_limit
+            return self.inference_limit
         if _LOAD.fullmatch(head.path):
             # A caller without a key is left to Triton, which may want the operator's own header instead.
             with contextlib.suppress(HttpError):
@@ -113,11 +116,11 @@ class Policy:
             return Forwarded(_request(head, headers, [body]), None)
         token = secrets.token_hex(12)
         parameters = {CLIENT_PARAMETER: token}
-        if self._keys:
+        if self.keys:
             parameters[AUTHORIZATION] = _authorization(head) or ""
         check_inference(outline, reserved=parameters)
         if is_infer:
-            check_tensors(outline, can_classify=inference[1] in self._textless_models)
+            check_tensors(outline, can_classify=inference[1] in self.textless_models)
         await self._pacer.wait_for_turn(outline)
         if not is_infer:
             return Forwarded(_request(head, headers, _with_members(outline, parameters)), token)
@@ -127,7 +130,7 @@ class Policy:
 
     def _authenticate(self, head: Head) -> None:
         try:
-            self._keys.tenant_of(_authorization(head))
+            self.keys.tenant_of(_authorization(head))
         except AuthenticationError as error:
             raise HttpError(HTTPStatus.UNAUTHORIZED, str(error)) from None
 

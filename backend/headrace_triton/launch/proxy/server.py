@@ -1,4 +1,4 @@
-"""The thread that runs the proxy and the links to the models."""
+"""The thread that runs the HTTP proxy, the gRPC guard and the links to the models."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any
 
 import uvloop
 
+from headrace_triton.launch.guard.connection import GrpcConnection, GrpcPort, MessageMemory
 from headrace_triton.launch.links import ModelLinks
 from headrace_triton.launch.proxy.bodies import BodyMemory
 from headrace_triton.launch.proxy.connection import Connection, Port
@@ -17,6 +18,7 @@ from headrace_triton.launch.proxy.policy import Policy
 from headrace_triton.launch.proxy.upstream import Upstream
 
 MAX_CONNECTIONS = 16384
+MAX_GRPC_CONNECTIONS = 8192
 MAX_METRICS_CONNECTIONS = 64
 
 _OTHER_DESCRIPTORS = 2 * MAX_METRICS_CONNECTIONS + 256
@@ -25,12 +27,13 @@ _FLUSH_SECONDS = 2
 _POLL_SECONDS = 0.01
 
 
-def _make_room_for_connections() -> int:
-    """Raises the limit on open files, which Triton inherits, and returns how many connections it allows."""
+def _make_room_for_connections() -> float:
+    """Raises the limit on open files, which Triton inherits, and returns the share of connections that it allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(2 * MAX_CONNECTIONS + _OTHER_DESCRIPTORS, hard))
+    wanted = 2 * (MAX_CONNECTIONS + MAX_GRPC_CONNECTIONS)
+    soft = max(soft, min(wanted + _OTHER_DESCRIPTORS, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return max(min((soft - _OTHER_DESCRIPTORS) // 2, MAX_CONNECTIONS), 1)
+    return min((soft - _OTHER_DESCRIPTORS) / wanted, 1)
 
 
 class Proxy:
@@ -38,12 +41,19 @@ class Proxy:
 
     def __init__(self, upstreams: Mapping[str, Upstream], policy: Policy, links: ModelLinks) -> None:
         self._links = links
-        limits = {"http": _make_room_for_connections(), "metrics": MAX_METRICS_CONNECTIONS}
+        self._upstreams = upstreams
+        share = _make_room_for_connections()
+        limits = {"http": max(int(share * MAX_CONNECTIONS), 1), "metrics": MAX_METRICS_CONNECTIONS}
         memory = BodyMemory(policy.body_memory)
         self._ports = {
             service: Port(upstream, policy, memory, limits[service], links.report_disconnect)
             for service, upstream in upstreams.items()
+            if service != "grpc"
         }
+        self._grpc_port: GrpcPort | None = None
+        if "grpc" in upstreams:
+            limit = max(int(share * MAX_GRPC_CONNECTIONS), 1)
+            self._grpc_port = GrpcPort(upstreams["grpc"], policy, MessageMemory(policy.body_memory), limit)
         self._servers: list[asyncio.Server] = []
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="headrace-proxy", daemon=True)
@@ -54,9 +64,8 @@ class Proxy:
 
     def open(self, service: str, listener: socket.socket) -> None:
         """Triton must be listening for this service already."""
-        port = self._ports[service]
-        port.upstream.hold()
-        opening = self._loop.create_server(lambda: Connection(port), sock=listener, backlog=_BACKLOG)
+        self._upstreams[service].hold()
+        opening = self._loop.create_server(lambda: self._new_connection(service), sock=listener, backlog=_BACKLOG)
         self._servers.append(self._run(opening))
 
     def drain(self) -> None:
@@ -69,6 +78,16 @@ class Proxy:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def _new_connection(self, service: str) -> asyncio.Protocol:
+        if service == "grpc" and self._grpc_port is not None:
+            return GrpcConnection(self._grpc_port)
+        return Connection(self._ports[service])
+
+    def _owes_response(self) -> bool:
+        if self._grpc_port is not None and any(one.owes_response for one in self._grpc_port.connections):
+            return True
+        return any(one.owes_response for port in self._ports.values() for one in port.connections)
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         async def await_it() -> Any:
@@ -89,7 +108,7 @@ class Proxy:
         self._links.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_SECONDS):
-                while any(one.owes_response for port in self._ports.values() for one in port.connections):
+                while self._owes_response():
                     await asyncio.sleep(_POLL_SECONDS)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:

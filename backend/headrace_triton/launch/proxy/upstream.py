@@ -1,11 +1,11 @@
-"""The private sockets on which Triton serves HTTP."""
+"""The private sockets on which Triton serves."""
 
 import asyncio
 import os
 import socket
 
 from headrace_triton.launch.proxy.errors import unavailable
-from headrace_triton.launch.proxy.relay import TRITON_LOST, Relay
+from headrace_triton.launch.proxy.relay import TRITON_LOST
 
 _BACKLOG_SECONDS = 0.01
 
@@ -16,9 +16,11 @@ class Upstream:
     It is reached through descriptors, so that the folder's path may be of any length, and may be deleted.
     """
 
-    def __init__(self, folder_descriptor: int, name: str) -> None:
-        self._path = f"/proc/self/fd/{folder_descriptor}/{name}"
-        self.address = f"unix:{self._path}"
+    def __init__(self, folder_descriptor: int, service: str, port: int) -> None:
+        path = f"/proc/self/fd/{folder_descriptor}/{service}"
+        # Triton adds the port to gRPC's address, even if that is a path.
+        self._path = f"{path}:{port}" if service == "grpc" else path
+        self.address = f"unix:{path}"
         """It holds for a Triton that has inherited the folder's descriptor."""
 
     def is_listening(self) -> bool:
@@ -29,7 +31,7 @@ class Upstream:
         """Keeps the socket reachable for the rest of this process's life, even if its file is deleted."""
         self._path = f"/proc/self/fd/{os.open(self._path, os.O_PATH)}"
 
-    async def connect(self, relay: Relay) -> None:
+    async def connect(self, relay: asyncio.Protocol) -> None:
         try:
             while (connection := self._try_to_connect()) is None:
                 await asyncio.sleep(_BACKLOG_SECONDS)

@@ -1,0 +1,145 @@
+"""No gRPC request can crash or stall Triton, and a refusal ends only its own stream."""
+
+import asyncio
+import queue
+import socket
+
+import grpc
+import hpack
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+import tritonclient.grpc.aio as triton_aio
+from tritonclient.grpc import service_pb2
+
+from headrace_triton.launch.guard import frames
+from support.http2 import OPENING, SERVICE, header_block, padded, prefixed, request, split_frames
+from support.serving import TIMEOUT
+
+CLASSIFIED = [{"name": "text_output", "parameters": {"classification": {"int64_param": 1}}}]
+MANY = [f"name{index}" for index in range(100_000)]
+SHORT = {"max_tokens": 3, "ignore_eos": True}
+REFUSED = {
+    "classification": lambda: request(outputs=CLASSIFIED),
+    "more inputs than the limit of 1024": lambda: request(inputs=[{"name": name} for name in MANY]),
+    "more raw inputs than the limit of 1024": lambda: request(raw_input_contents=[b""] * 100_000),
+    "more outputs than the limit of 1024": lambda: request(outputs=[{"name": name} for name in MANY]),
+    "more parameters than the limit of 1024": lambda: request(parameters={name: {} for name in MANY}),
+    "more unknown fields than the limit of 1024": lambda: request() + b"\x78\x00" * 100_000,
+    "more fields than the limit of 65536": lambda: request(inputs=[{"contents": {"bytes_contents": [b""] * 100_000}}]),
+    "up to 32 integers": lambda: request(shape=[1] * 100_000),
+    "integers from 0": lambda: request(shape=[-1]),
+    "the limit is 2147483647 elements": lambda: request(shape=[2**62]),
+    "has 100000 bytes; the limit is 65536": lambda: request(id="a" * 100_000),
+}
+
+
+@pytest.fixture
+def channel(crowded):
+    """A stream that was open on the connection before the test must still answer after it."""
+    with grpc.insecure_channel(crowded.grpc) as channel:
+        requests = queue.SimpleQueue()
+        neighbor = channel.stream_stream(SERVICE + "ModelStreamInfer")(iter(requests.get, None), timeout=TIMEOUT)
+
+        def check():
+            requests.put(request())
+            response = service_pb2.ModelStreamInferResponse.FromString(next(neighbor))
+            assert num_tokens(response.infer_response) == 3
+
+        check()
+        yield channel
+        check()
+        requests.put(None)
+        assert list(neighbor) == []
+
+
+def num_tokens(response):
+    return triton.InferResult(response).as_numpy("output_ids").size
+
+
+def infer(channel, message, **options):
+    return channel.unary_unary(SERVICE + "ModelInfer")(message, timeout=TIMEOUT, **options)
+
+
+def exchange(server, data):
+    """Returns the trailers and the data of stream 1."""
+    host, port = server.grpc.split(":")
+    received = b""
+    with socket.create_connection((host, int(port)), TIMEOUT) as connection:
+        connection.sendall(
+            OPENING + frames.frame(frames.HEADERS, frames.END_HEADERS, 1, header_block(hpack.Encoder(), "ModelInfer"))
+        )
+        connection.sendall(data)
+        while not any(one[0] == frames.HEADERS and one[1] & frames.END_STREAM for one in split_frames(received)):
+            piece = connection.recv(2**16)
+            assert piece
+            received += piece
+    decoder = hpack.Decoder()
+    blocks = [decoder.decode(one[3]) for one in split_frames(received) if one[0] == frames.HEADERS]
+    return dict(blocks[-1]), b"".join(one[3] for one in split_frames(received) if one[0] == frames.DATA)
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_harmful_request_is_refused_by_name(channel, cause, compression):
+    with pytest.raises(grpc.RpcError) as raised:
+        infer(channel, REFUSED[cause](), compression=compression)
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert cause in raised.value.details()
+
+
+def test_a_refusal_ends_a_stream_in_mid_answer_and_frees_its_request(crowded, channel):
+    requests = queue.SimpleQueue()
+    responses = channel.stream_stream(SERVICE + "ModelStreamInfer")(iter(requests.get, None), timeout=TIMEOUT)
+    endless = {"stream": {"bool_param": True}, "ignore_eos": {"bool_param": True}, "max_tokens": {"int64_param": 10**5}}
+    requests.put(request("headrace", parameters=endless))
+    assert not service_pb2.ModelStreamInferResponse.FromString(next(responses)).error_message
+    requests.put(request("headrace", outputs=CLASSIFIED))
+    with pytest.raises(grpc.RpcError, match="classification"):
+        list(responses)
+    requests.put(None)
+    crowded.await_idle()
+
+
+def test_refused_bytes_do_not_use_up_the_connections_window(channel):
+    message = request(shape=[-1], raw_input_contents=[bytes(2**22)])
+    for _ in range(30):
+        with pytest.raises(grpc.RpcError, match="shape"):
+            infer(channel, message)
+
+
+def test_large_metadata_ends_only_its_own_stream(channel):
+    with pytest.raises(grpc.RpcError, match="metadata size exceeds"):
+        infer(channel, request(), metadata=[("note", "a" * 1_000_000)])
+
+
+def test_a_huge_message_is_refused_from_its_first_bytes(crowded):
+    trailers, _ = exchange(crowded, frames.frame(frames.DATA, 0, 1, prefixed(request(), length=2 * 10**9)))
+    assert trailers["grpc-status"] == "8"
+    assert "max_request_bytes" in trailers["grpc-message"]
+
+
+def test_a_message_may_come_byte_by_byte_with_padding(crowded):
+    data = b"".join(padded(frames.DATA, 0, 1, bytes([byte]), 2) for byte in prefixed(request()))
+    trailers, answer = exchange(crowded, data + frames.frame(frames.DATA, frames.END_STREAM, 1, b""))
+    assert trailers["grpc-status"] == "0"
+    assert num_tokens(service_pb2.ModelInferResponse.FromString(answer[5:])) == 3
+
+
+@pytest.mark.parametrize("algorithm", [None, "gzip", "deflate"])
+def test_tritonclient_works_with_and_without_compression(crowded, algorithm):
+    inputs = [triton.InferInput("input_ids", [500], "INT32").set_data_from_numpy(np.full(500, 5, np.int32))]
+    options = {"parameters": SHORT, "compression_algorithm": algorithm}
+
+    async def with_aio():
+        async with triton_aio.InferenceServerClient(crowded.grpc) as client:
+            return await client.infer("headrace_unary", inputs, **options)
+
+    with triton.InferenceServerClient(crowded.grpc) as client:
+        assert client.is_server_ready()
+        assert client.infer("headrace_unary", inputs, **options).as_numpy("output_ids").size == 3
+    assert asyncio.run(with_aio()).as_numpy("output_ids").size == 3
+
+
+def test_the_standard_health_check_answers(channel):
+    assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=TIMEOUT) == b"\x08\x01"
