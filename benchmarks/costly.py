@@ -48,24 +48,22 @@ class MemoryWatch:
         self._root = psutil.Process(server.process.pid)
         self.growth = 0
 
-    @staticmethod
-    def _resident(processes: list[psutil.Process]) -> int:
+    def _resident(self) -> int:
         total = 0
-        for process in processes:
+        for process in [self._root, *self._root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        processes = [self._root, *self._root.children(recursive=True)]
-        before = self._resident(processes)
+        before = self._resident()
         done = threading.Event()
         self.growth = 0
 
         def sample() -> None:
-            while not done.wait(0.05):
-                self.growth = max(self.growth, self._resident(processes) - before)
+            while not done.wait(0.1):
+                self.growth = max(self.growth, self._resident() - before)
 
         thread = threading.Thread(target=sample)
         thread.start()

@@ -5,6 +5,7 @@ the others.
 """
 
 import dataclasses
+import secrets
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,7 @@ _BYTES_PER_SECOND = 2**22  # This is a rough speed of tokenising, by which tenan
 # A row, and a parameter, cost as much to read as this many bytes of text.
 _ROW_BYTES = 4096
 _PARAMETER_BYTES = 256
+_MAX_ORDINARY_SEQUENCES = 16
 _MAX_PENDING_REQUESTS = 4
 """The requests that wait for a worker may together be as large as this many of the largest that is accepted."""
 
@@ -170,6 +172,8 @@ class Intake:
                 self._responder.refuse(exchange, index, error)
         if len(accepted) > 1:
             self._check_answers(accepted)
+        if sum(row.answer.job.num_sequences for row in accepted) > _MAX_ORDINARY_SEQUENCES and len(accepted) > 1:
+            _mark_as_batch(accepted)
         return [] if exchange.closed else accepted
 
     def _check_answers(self, accepted: list[Accepted]) -> None:
@@ -222,3 +226,9 @@ def _builds_on_earlier(accepted: list[Accepted]) -> bool:
     """A session's turns and the uses of an adapter's id must reach the engine in the order in which they were sent."""
     jobs = (row.answer.job for row in accepted)
     return any(job.session is not None or (job.adapter is not None and job.adapter.name is None) for job in jobs)
+
+
+def _mark_as_batch(accepted: list[Accepted]) -> None:
+    batch_id = secrets.token_hex(8)
+    for row in accepted:
+        row.answer.job = dataclasses.replace(row.answer.job, batch_id=batch_id)

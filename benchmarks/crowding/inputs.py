@@ -14,6 +14,7 @@ from traces import raw_request
 CONTEXT = 2**17
 VOCABULARY = 4096
 _ANSWER_BYTES = 2**28
+_SCORED_TOKENS = _ANSWER_BYTES // (128 * 101)
 _GRAMMAR_BYTES = 2**18
 _ANSWER = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 0}
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -219,7 +220,7 @@ INPUTS = (
     CostlyInput(
         "`logprobs` of 100, tokens",
         200,
-        _ANSWER_BYTES // 10100,
+        _SCORED_TOKENS,
         lambda count: _native(_ANSWER | {"logprobs": 100, "max_tokens": count}),
         "max_logits_bytes",
         patience=240,
@@ -227,7 +228,7 @@ INPUTS = (
     CostlyInput(
         "`prompt_logprobs` of 100, tokens",
         500,
-        _ANSWER_BYTES // 10100 + 1,
+        _SCORED_TOKENS + 1,
         lambda count: _scored_prompt(count, prompt_logprobs=100),
         "max_logits_bytes",
         patience=240,

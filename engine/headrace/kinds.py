@@ -3,11 +3,12 @@
 import difflib
 import inspect
 import ipaddress
+import itertools
 import json
 import numbers
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ MOST_TEXT_BYTES = 2**26
 MOST_JSON_DEPTH = 100
 MAX_JSON_BRACKETS = 2**18
 MAX_JSON_COMMAS = 2**21
+_CHUNK_VALUES = 4096
 _SHOWN_CHARACTERS = 60
 
 
@@ -54,11 +56,11 @@ def is_integer(value: object) -> bool:
 
 def parse_json(name: str, text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result = dict(pairs)
-        if len(result) < len(pairs):
-            for key, value in pairs:
-                if result[key] is not value and result[key] != value:
-                    raise ValueError(f"{show(key)} appears twice")
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            earlier = result.setdefault(key, value)
+            if earlier is not value and earlier != value:
+                raise ValueError(f"{show(key)} appears twice")
         return result
 
     if len(text) > MOST_TEXT_BYTES:
@@ -97,7 +99,15 @@ class Kind(ABC):
     def convert(self, value: Any) -> Any:
         """Returns the value in its one normal form, or raises ValueError."""
 
-    def convert_all(self, values: Collection[Any]) -> list[Any]:
+    def convert_all(self, values: Iterable[Any]) -> list[Any]:
+        """Works in chunks, because one call on a million values would hold the GIL, and with it every stream."""
+        converted = []
+        rest = iter(values)
+        while chunk := list(itertools.islice(rest, _CHUNK_VALUES)):
+            converted += self._convert_chunk(chunk)
+        return converted
+
+    def _convert_chunk(self, values: list[Any]) -> list[Any]:
         """Kinds that come by the hundred thousand do this without a call for each value."""
         return [self.convert(value) for value in values]
 
@@ -127,10 +137,10 @@ class Integer(Kind):
         _require(is_integer(value) and self.lowest <= value <= self.highest)
         return int(value)
 
-    def convert_all(self, values: Collection[Any]) -> list[int]:
+    def _convert_chunk(self, values: list[Any]) -> list[int]:
         types = set(map(type, values))
         if types != {int} and not (types == {str} and all(map(str.isdecimal, values))):
-            return super().convert_all(values)
+            return super()._convert_chunk(values)
         integers = list(map(int, values))
         _require(self.lowest <= min(integers) and max(integers) <= self.highest)
         return integers
@@ -164,9 +174,9 @@ class Number(Kind):
         _require(self.lowest <= value <= self.highest and not (self.above_lowest and value == self.lowest))
         return float(value)
 
-    def convert_all(self, values: Collection[Any]) -> list[float]:
-        if not values or not set(map(type, values)) <= {int, float}:
-            return super().convert_all(values)
+    def _convert_chunk(self, values: list[Any]) -> list[float]:
+        if not set(map(type, values)) <= {int, float}:
+            return super()._convert_chunk(values)
         array = np.fromiter(values, np.float64)
         self.convert(array.min())  # A NaN makes the minimum NaN too.
         self.convert(array.max())
@@ -239,9 +249,9 @@ class Several(Kind):
         value = value.tolist() if isinstance(value, np.ndarray) else value
         values = value if isinstance(value, list | tuple) else [value]
         _require(len(values) <= self.most)
-        if set(map(type, values)) != {int}:
-            values = [one for one in values if one not in ("", b"", [], ())]  # Stock clients send "" for "none".
-        return tuple(self.item.convert_all(values))
+        # Stock clients send "" for "none".
+        given = (one for one in values if type(one) is int or one not in ("", b"", [], ()))
+        return tuple(self.item.convert_all(given))
 
     def __str__(self) -> str:
         return f"up to {self.most} values, each {self.item}"

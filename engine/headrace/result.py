@@ -1,5 +1,7 @@
 """What a caller gets back."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -29,11 +31,41 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
+class Candidates:
+    """A sequence of `Candidate`, kept as columns.
+
+    A long answer can have millions. As objects, they would make each garbage collection stop all streams for a second.
+    """
+
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    ranks: tuple[int, ...] = ()
+    texts: tuple[str, ...] = field(default=(), compare=False)
+    """Like `token_bytes`, it is empty if the model has no tokenizer."""
+    token_bytes: tuple[bytes, ...] = field(default=(), compare=False)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return itertools.starmap(Candidate, self.rows())
+
+    def __getitem__(self, index: int | slice) -> Candidate | list[Candidate]:
+        return list(self)[index]
+
+    def rows(self) -> Iterator[tuple[int, float, int, str, bytes]]:
+        """Yields the fields of each candidate, which is faster than making the objects."""
+        texts = self.texts or itertools.repeat("")
+        token_bytes = self.token_bytes or itertools.repeat(b"")
+        return zip(self.token_ids, self.logprobs, self.ranks, texts, token_bytes, strict=False)
+
+
+@dataclass(frozen=True, slots=True)
 class TokenScores:
     """One place of a sequence. What the request did not ask for is None."""
 
     chosen: Candidate
-    others: list[Candidate] = field(default_factory=list)
+    others: Candidates = Candidates()
     """The likeliest in order, and then `logprob_token_ids`, without the chosen one."""
     entropy: float | None = None
     num_nans: int | None = None

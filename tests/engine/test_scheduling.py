@@ -149,6 +149,7 @@ def make_job(index, arrival, model, session_id, limits, events):
         adapter=adapter and AdapterUse(adapter),
         source=Source(arrival["source"]) if limits["source_blocks"] else None,
         hands_over=hands_over,
+        batch_id="batch" if arrival["in_batch"] else None,
         scoring=Scoring(prompt_top=0, prompt_start=arrival["scored_from"]) if scores else Scoring(),
         num_sequences=width,
         beams=beams,
@@ -229,7 +230,6 @@ class Simulation:
         runner.poisoned_seed = events["poisoned"]
         runner.token_seconds = {index: arrival["token_seconds"] for index, arrival in enumerate(arrivals)}
         self.engine.scheduler.pacer.long_prompt_tokens = 12
-        self.engine.scheduler.batch_of = lambda job: "batch" if arrivals[job.id]["in_batch"] else None
 
         def prepare(job):
             pages = run_on_peer(limits, job, {}) if arrivals[job.id]["transfer"] == "receives" else {}

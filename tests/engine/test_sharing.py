@@ -211,8 +211,7 @@ def test_short_requests_keep_half_their_rate_beside_a_costly_one(kind, overlap):
 
 def test_the_rows_of_a_large_batch_count_as_one_costly_request():
     bench = Bench(rows=16)
-    bench.scheduler.batch_of = lambda job: "batch" if job.id <= 32 else None
-    rows = [bench.add(max_tokens=12, token_seconds=0.002) for _ in range(32)]
+    rows = [bench.add(max_tokens=12, token_seconds=0.002, batch_id="batch") for _ in range(32)]
     bench.step(4)
     rate, longest_gap = stream_beside(bench, rows)
     assert rate > 0.5

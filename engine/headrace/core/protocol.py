@@ -275,6 +275,8 @@ class Job:
     tenant: Tenant = ANONYMOUS
     cancel_handle: str | None = None
     """A random name by which any front end of the engine can cancel the job."""
+    batch_id: str | None = None
+    """The rows of one large request share a random name, and are paced together as one costly request."""
 
     @property
     def num_input_tokens(self) -> int:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.core.protocol import Sampling, Scoring
-from headrace.result import Candidate, TokenScores
+from headrace.result import Candidate, Candidates, TokenScores
 
 _MAX_COUNTED_RANKS = 32
 """For more ids than this, one sort is faster than a count for each."""
@@ -62,12 +62,12 @@ def score(values: np.ndarray, token_id: int, top: int, scoring: Scoring) -> Toke
     others = list(dict.fromkeys([*token_ids, *scoring.token_ids, token_id]))[len(token_ids) :]
     token_ids += others
     ranks += _ranks(values, others)
-    logits = values[token_ids].tolist()
-    best = {one: Candidate(one, logit - total, rank) for one, logit, rank in zip(token_ids, logits, ranks, strict=True)}
+    logprobs = [logit - total for logit in values[token_ids].tolist()]
+    index = token_ids.index(token_id)
+    chosen = Candidate(token_ids.pop(index), logprobs.pop(index), ranks.pop(index))
     entropy = None
     if scoring.entropy:
-        logprobs = values[values != -np.inf] - np.float32(total)
-        entropy = -float((np.exp(logprobs) * logprobs).sum())
+        possible = values[values != -np.inf] - np.float32(total)
+        entropy = -float((np.exp(possible) * possible).sum())
     num_nans = int(np.isnan(values).sum()) if scoring.num_nans else None
-    chosen = best.pop(token_id)
-    return TokenScores(chosen, list(best.values()), entropy, num_nans)
+    return TokenScores(chosen, Candidates(tuple(token_ids), tuple(logprobs), tuple(ranks)), entropy, num_nans)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from headrace.core.protocol import Delta, Ending, Job, Stopping, Summary, Ticket
 from headrace.replicas.link import Link
 
-_KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "salt", "adapter", "table", "images")
+_KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "batch_id", "salt", "adapter", "table", "images")
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from headrace.errors import RequestError
 from headrace.request import SamplingConfig
 from headrace.sampling.features import num_sequences
 
-LOGPROB_BYTES = 100
+LOGPROB_BYTES = 128
 """About what one scored token takes as JSON."""
 _VALUE_BYTES = 4
 

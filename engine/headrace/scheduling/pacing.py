@@ -5,14 +5,14 @@ slice. While ordinary requests run beside it, it sits out steps once it has take
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from headrace.core.protocol import Job, Scoring
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.state import Pace
 
-_TIME_SHARE = 0.35
+_TIME_SHARE = 0.3
 _SLICE_SECONDS_IN_COMPANY = 0.03
 _SLICE_SECONDS_ALONE = 0.1
 _SLICE_STEPS = 16  # On a slow model, a slice lasts this many of the fastest steps, so that chunks stay efficient.
@@ -72,8 +72,10 @@ class Pacer:
     def new_pace(self) -> Pace:
         return Pace(max_tokens=self._first_chunk)
 
-    def is_resting(self, pace: Pace) -> bool:
-        return pace in self._rests
+    @property
+    def resting(self) -> Container[Pace | None]:
+        """The paces whose requests sit out the step that is being planned."""
+        return self._rests
 
     def tokens_left(self, pace: Pace) -> int:
         """How many more tokens may go into the step that is being planned."""

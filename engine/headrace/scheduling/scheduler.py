@@ -77,8 +77,6 @@ class Scheduler:
             self.limits,
         )
         self._trials = Trials(self.limits, self.running)
-        self.batch_of: Callable[[Job], str | None] = lambda job: None
-        """Names the client's request that a job is a row of, if that has very many rows."""
         self._batch_paces = weakref.WeakValueDictionary[str, Pace]()
         self._num_wanted_rows = 0
         self._plans_in_flight = self._num_plans = self._num_arrived = 0
@@ -92,9 +90,9 @@ class Scheduler:
         self._num_arrived += 1
         request = RequestState.of(job, arrived_at, self._num_arrived, self.residency.no_blocks(job, attached), attached)
         request.lane = job.tenant.name
-        if (batch := self.batch_of(job)) is not None:
+        if job.batch_id is not None:
             request.lane += " batches"
-            request.pace = self._batch_paces.setdefault(batch, self.pacer.new_pace())
+            request.pace = self._batch_paces.setdefault(job.batch_id, self.pacer.new_pace())
         elif self.pacer.may_be_costly(job) or self._rows.is_wide(request):
             request.pace = self.pacer.new_pace()
         self._count_open(request, 1)
@@ -227,7 +225,9 @@ class Scheduler:
 
     def _make_way(self) -> bool:
         """Preempts and takes borrowed rows back for the next requests. False if that must wait for a step in flight."""
-        heads = self._admission.heads()
+        heads = [head for head in self._admission.heads() if head.pace not in self.pacer.resting]
+        if not heads:
+            return True
         victims = next(filter(None, (self._admission.victims(head, self.running.values()) for head in heads)), [])
         if self._fairness.is_needed and (claim := self._fairness.find_victims(heads)):
             claimant, victims = claim
@@ -282,14 +282,13 @@ class Scheduler:
     def _allowed_sequences(self) -> list[list[Sequence]]:
         """Of each running request, the sequences that neither a trial nor their pace keeps out of this step."""
         self.pacer.forget_grants()
-        requests = list(self.running.values())
+        resting = self.pacer.resting
+        requests = [request for request in self.running.values() if request.pace not in resting]
         if self.limits.suspects:
             requests = [request for request in requests if not self.limits.sits_out(request)]
         return [one.sequences if one.pace is None else self._paced_sequences(one, one.pace) for one in requests]
 
     def _paced_sequences(self, request: RequestState, pace: Pace) -> list[Sequence]:
-        if self.pacer.is_resting(pace):
-            return []
         if self._rows.is_wide(request):
             self._rows.lend(request, self._num_wanted_rows)
         gaps = [(sequence, sequence.gap) for sequence in request.sequences if sequence.row is not None]

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable
 from dataclasses import replace
 
-from headrace.result import Candidate, TokenScores
+from headrace.result import Candidate, Candidates, TokenScores
 from headrace.text.pieces import Pieces
 
 
@@ -23,11 +23,16 @@ class TokenTexts:
         """If the places are the `final` ones, an unfinished character at their end is replaced, as in the text."""
         described = []
         for index, place in enumerate(places, 1):
-            others = [self._describe(other, final=False)[0] for other in place.others]
+            others = self._describe_others(place.others)
             chosen, self._unfinished = self._describe(place.chosen, final and index == len(places))
             self._starts_text = self._starts_text and chosen.token_id in self._pieces.special_ids
             described.append(replace(place, chosen=chosen, others=others))
         return described
+
+    def _describe_others(self, others: Candidates) -> Candidates:
+        token_bytes = tuple(self._pieces.of(token_id, self._starts_text) for token_id in others.token_ids)
+        texts = tuple(self._decode(data, final=False)[0] for data in token_bytes)
+        return replace(others, texts=texts, token_bytes=token_bytes)
 
     def _describe(self, candidate: Candidate, final: bool) -> tuple[Candidate, bytes]:
         data = self._pieces.of(candidate.token_id, self._starts_text)

@@ -1,7 +1,7 @@
 """What the engine and a grammar worker say to each other: frames of a JSON header and raw bytes. Nothing is pickled.
 
-The engine first sends a `Spec`. The worker reports `SLOW` after each turn of its compile, and then `COMPILED` or `REFUSED`.
-From then on, it gives one `ANSWERS` frame for each frame of questions.
+The engine first sends a `Spec`. The worker reports `SLOW` after each turn of its compile, and then `COMPILED` or
+`REFUSED`. From then on, it gives one `ANSWERS` frame for each frame of questions.
 
 A question is `[session, matcher, variant, kept, token_ids]`. It moves a matcher back to its first `kept` tokens and on
 through `token_ids`. Its answer is `[status, seconds, error]`, and a bitmask in the payload if the status has one.
