@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from headrace.models.spec import DecoderSpec
+from headrace.models.families.spec import DecoderSpec
 from workloads import Workload
 
 _REPEATS = 20

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import cpu_ceilings
 from contenders import Contender, in_process, peer, primed, served
-from headrace.models.files import find_checkpoint, read_json
+from headrace.models.checkpoint.files import find_checkpoint, read_json
 from headrace.models.loading import describe_decoder
 from server import Server
 from workloads import CPU_WORKLOADS, MODEL, Requests, Workload

@@ -6,7 +6,7 @@ import time
 import psutil
 
 from contenders import served
-from headrace.models.files import find_checkpoint, read_json
+from headrace.models.checkpoint.files import find_checkpoint, read_json
 from headrace.models.loading import describe_decoder
 from server import Server
 from workloads import CPU_WORKLOADS, MODEL

@@ -20,12 +20,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gpu.shapes import CONFIGS, kernel_sizes
-from headrace.host import usable_cores
+from headrace.base.host import usable_cores
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.form import CudaKernels
+from headrace_kernels.cuda.backend import CudaKernels
 from headrace_kernels.cuda.gpu import Gpu
 from headrace_kernels.cuda.launch import Launch
-from headrace_kernels.quantisation import FP8
+from headrace_kernels.quantization import FP8
 from headrace_kernels.verify import CHECKS, Trial, checks_for
 
 _MOST_SHARED_BYTES = 99 * 1024  # of compute capabilities 8.6 and 8.9, which have the least

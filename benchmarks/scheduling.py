@@ -15,14 +15,15 @@ import torch
 from gpu.shapes import CONFIGS
 from gpu.speed import RandomWeights
 from headrace import ExecutorConfig
-from headrace.config import LIBRARY_ONLY
-from headrace.core.loop import EngineLoop
-from headrace.core.partners import Partners
-from headrace.core.protocol import Delta, Job, Stopping
-from headrace.core.startup import assemble
+from headrace.api.config import LIBRARY_ONLY
+from headrace.engine.loop import EngineLoop
+from headrace.ipc.codec import encode
 from headrace.models.loading import Model, describe_decoder
+from headrace.protocol.output import Delta
+from headrace.protocol.request import Job, Stopping
+from headrace.runner.topology import Partners
 from headrace.service import messages
-from headrace.service.codec import encode
+from headrace.startup.engine import assemble
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from headrace import ExecutorConfig, SamplingConfig
-from headrace.control.operations import OPERATIONS
-from headrace.options import Option, Options
+from headrace.api.operations import OPERATIONS
+from headrace.base.options import Option, Options
 from headrace_triton.configs import foreign
 from headrace_triton.dialects import vllm
 from headrace_triton.dialects.catalog import DIALECTS

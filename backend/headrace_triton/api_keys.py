@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from headrace.errors import RequestError, StartupError
-from headrace.tenants import ANONYMOUS, Tenant
+from headrace.base.errors import RequestError, StartupError
+from headrace.base.tenants import ANONYMOUS, Tenant
 
 KEY_VARIABLE = "HEADRACE_API_KEY"
 DIGESTS_VARIABLE = "HEADRACE_API_KEY_DIGESTS"

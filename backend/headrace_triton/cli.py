@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from headrace.cluster.following import keep_following
-from headrace.cluster.launch import Launch
-from headrace.control.operations import OPERATIONS
-from headrace.errors import HeadraceError, RequestError, StartupError
-from headrace.kinds import Flag, NamedPaths, Names, Several, unknown_name
-from headrace.logs import log_to_stderr
-from headrace.models.files import find_supported_config
-from headrace.options import Option
-from headrace.request import SamplingConfig
+from headrace.api.operations import OPERATIONS
+from headrace.api.request import SamplingConfig
+from headrace.base.errors import HeadraceError, RequestError, StartupError
+from headrace.base.logs import log_to_stderr
+from headrace.base.option_types import Flag, NamedPaths, Names, Several, unknown_name
+from headrace.base.options import Option
+from headrace.ipc.followers import keep_following
+from headrace.ipc.launch import Launch
+from headrace.models.checkpoint.files import find_supported_config
 from headrace_triton.api_keys import KEY_VARIABLE, ApiKeys
 from headrace_triton.client import send_operation, stream_text
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment

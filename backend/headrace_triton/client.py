@@ -9,8 +9,8 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from headrace.errors import HeadraceError, first_line
-from headrace.text.prompts import NO_CHAT_TEMPLATE
+from headrace.base.errors import HeadraceError, first_line
+from headrace.frontend.prompts import NO_CHAT_TEMPLATE
 
 
 def stream_text(

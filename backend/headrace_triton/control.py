@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.cluster.trust import is_loopback
-from headrace.control.operations import parse_operation
-from headrace.errors import RequestError, StartupError
-from headrace.kinds import parse_json
+from headrace.api.operations import parse_operation
+from headrace.base.errors import RequestError, StartupError
+from headrace.base.option_types import parse_json
+from headrace.ipc.auth import is_loopback
 from headrace.service.messages import Control
 from headrace_triton.launch.endpoints import triton_option
 

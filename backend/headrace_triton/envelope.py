@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from headrace.errors import RequestError, first_line
+from headrace.base.errors import RequestError, first_line
 from headrace_triton.api_keys import AUTHORIZATION
 
 MAX_PARAMETERS = 256

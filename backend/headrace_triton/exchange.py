@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
-from headrace.tenants import ANONYMOUS
+from headrace.base.errors import HeadraceError, RequestError, UnavailableError, first_line
+from headrace.base.tenants import ANONYMOUS
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.dialects.dialect import Outputs
 from headrace_triton.dialects.tensors import stack_padded

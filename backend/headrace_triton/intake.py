@@ -10,11 +10,11 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.errors import RequestError, UnavailableError
-from headrace.frontend import Frontend
-from headrace.observing.endpoint import traces_url
-from headrace.request import Request
-from headrace.sampling.answer_size import answer_bytes
+from headrace.api.request import Request
+from headrace.base.errors import RequestError, UnavailableError
+from headrace.engine.tracing_endpoint import traces_url
+from headrace.frontend.input_processor import Frontend
+from headrace.frontend.output_size import answer_bytes
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import HeadraceError, StartupError
-from headrace.logs import log_to_stderr
+from headrace.base.errors import HeadraceError, StartupError
+from headrace.base.logs import log_to_stderr
 from headrace.service.client import EngineClient
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.completion import complete_config

@@ -3,11 +3,11 @@
 import threading
 from dataclasses import dataclass, field
 
-from headrace.answer import Answer
-from headrace.core.protocol import Delta
-from headrace.errors import RequestError
-from headrace.kinds import show
-from headrace.tenants import OpenRequests, Tenant
+from headrace.base.errors import RequestError
+from headrace.base.option_types import show
+from headrace.base.tenants import OpenRequests, Tenant
+from headrace.frontend.output_collector import Answer
+from headrace.protocol.output import Delta
 from headrace_triton.dialects.dialect import Row, Times
 from headrace_triton.exchange import Exchange
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.errors import StartupError
+from headrace.base.errors import StartupError
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.configs.writing import ensemble_config, model_config
 from headrace_triton.dialects.catalog import DIALECTS

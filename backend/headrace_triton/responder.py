@@ -8,12 +8,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from headrace.config import ExecutorConfig
-from headrace.core.protocol import Delta
-from headrace.errors import HeadraceError, RequestError, UnavailableError, first_line
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import HeadraceError, RequestError, UnavailableError, first_line
+from headrace.base.tenants import Tenant
+from headrace.protocol.output import Delta
 from headrace.service.client import EngineClient, EngineLost
 from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report
-from headrace.tenants import Tenant
 from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
 from headrace_triton.metrics.families import LABELLED

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.errors import RequestError
+from headrace.base.errors import RequestError
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.dialects.tensors import MAX_STRINGS, size_in_bytes
 

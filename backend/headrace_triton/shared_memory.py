@@ -11,7 +11,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from headrace.errors import UnavailableError
+from headrace.base.errors import UnavailableError
 from headrace_triton.dialects.tensors import MAX_STRINGS, size_in_bytes
 
 _FOLDER = "/dev/shm"

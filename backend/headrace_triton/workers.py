@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from headrace.tenants import Tenant
+from headrace.base.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 

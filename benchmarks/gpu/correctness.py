@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from gpu.models import OF_SOME_MODELS
 from gpu.shapes import CONFIGS, kernel_sizes
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
-from headrace_kernels.forms import open_kernels
+from headrace_kernels.backends import open_kernels
 from headrace_kernels.verify import mismatches
 from workloads import Workload
 

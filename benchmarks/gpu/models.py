@@ -8,7 +8,7 @@ import transformers
 
 from gpu.shapes import CONFIGS, kernel_sizes
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
-from headrace_kernels.forms import open_kernels
+from headrace_kernels.backends import open_kernels
 from headrace_kernels.verify import CHECKS, mismatch
 
 OF_SOME_MODELS = ("adapters", "experts", "cap", "biases", "all", "pooling", "types")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headrace.core.opening import sizes_of
 from headrace.models.loading import describe_decoder
+from headrace.runner.device import sizes_of
 from headrace_kernels.verify import Sizes
 from workloads import Workload
 

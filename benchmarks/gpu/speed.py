@@ -12,12 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from ceilings import Ceilings, least_seconds
 from gpu.shapes import CONFIGS, WORKLOADS, kernel_sizes
 from headrace import ExecutorConfig
-from headrace.core.protocol import Job, Sampling, Stopping
-from headrace.core.startup import start_engine
 from headrace.models.loading import Model, describe_decoder
+from headrace.protocol.request import Job, Sampling, Stopping
+from headrace.startup.engine import start_engine
 from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels.backends import open_kernels
 from headrace_kernels.batch import BatchLimits
-from headrace_kernels.forms import open_kernels
 from workloads import Requests, Workload
 
 Figures = Iterator[tuple[str, str, float]]

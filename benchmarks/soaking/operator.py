@@ -10,7 +10,7 @@ import psutil
 import safetensors.torch
 import torch
 
-from headrace.errors import HeadraceError
+from headrace.base.errors import HeadraceError
 from headrace_triton.client import send_operation
 from soaking.clients import ADAPTER
 

@@ -1,10 +1,8 @@
 """Headrace's engine as a library. Importing it does not import torch; starting an `Executor` does."""
 
-from headrace.config import ExecutorConfig
-from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
-from headrace.executor import Executor
-from headrace.request import Request, SamplingConfig
-from headrace.result import (
+from headrace.api.config import ExecutorConfig
+from headrace.api.request import Request, SamplingConfig
+from headrace.api.result import (
     Candidate,
     Completion,
     DraftStats,
@@ -16,8 +14,10 @@ from headrace.result import (
     ToolCall,
     ToolCallDelta,
 )
-from headrace.stats import IterationStats, RequestStats, RequestStatsPerIteration
-from headrace.text.structure import OutputParser, parse_output
+from headrace.api.stats import IterationStats, RequestStats, RequestStatsPerIteration
+from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
+from headrace.executor import Executor
+from headrace.text.parsers.output_parser import OutputParser, parse_output
 
 __all__ = [
     "Candidate",

@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import numpy as np
 
-from headrace.answer import Answer
-from headrace.config import ExecutorConfig
-from headrace.control.methods import Controls, Report
-from headrace.control.operations import Operation
-from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Delta
-from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
-from headrace.frontend import Frontend
-from headrace.request import Prompt, Request, SamplingConfig
-from headrace.result import Response, Result
-from headrace.stats import IterationStats, RequestStatsPerIteration
+from headrace.api.config import ExecutorConfig
+from headrace.api.control_methods import Controls, Report
+from headrace.api.operations import Operation
+from headrace.api.request import Prompt, Request, SamplingConfig
+from headrace.api.result import Response, Result
+from headrace.api.stats import IterationStats, RequestStatsPerIteration
+from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
+from headrace.engine.loop import EngineLoop
+from headrace.frontend.input_processor import Frontend
+from headrace.frontend.output_collector import Answer
+from headrace.protocol.output import Delta
 
 if TYPE_CHECKING:
     from headrace.models.loading import Model
@@ -63,7 +63,7 @@ class Executor(Controls):
 
     def _start(self, model: "Model", config: ExecutorConfig) -> None:
         from headrace.control.controller import Controller
-        from headrace.core.startup import start_engine
+        from headrace.startup.engine import start_engine
 
         if config.is_routed or config.participant_ids:
             raise StartupError("an Executor is one engine; replicas, Ray and participant_ids need `headrace serve`")

@@ -10,7 +10,7 @@ import torch
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
 from headrace_kernels.ops import AdapterSlots, Op, Weight
-from headrace_kernels.quantisation import quantise
+from headrace_kernels.quantization import quantise
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from headrace_kernels.quantisation import FP8
+from headrace_kernels.quantization import FP8
 
 
 class Rows(IntEnum):

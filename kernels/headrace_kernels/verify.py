@@ -12,7 +12,7 @@ from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits
 from headrace_kernels.interface import Kernels
 from headrace_kernels.links import RowLinks
-from headrace_kernels.reference.form import ReferenceKernels
+from headrace_kernels.reference.backend import ReferenceKernels
 from headrace_kernels.sampling import SETTINGS, seed_keys
 
 # The largest error allowed, as a share of a result's largest value.

@@ -11,9 +11,9 @@ from hypothesis.extra.numpy import arrays
 from tritonclient.utils import triton_to_np_dtype
 
 from headrace import RequestError, SamplingConfig
-from headrace.control.operations import OPERATIONS
+from headrace.api.operations import OPERATIONS
+from headrace.ipc.codec import encode
 from headrace.service import messages
-from headrace.service.codec import encode
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.errors import StartupError
+from headrace.base.errors import StartupError
 from headrace_triton.api_keys import KEY_VARIABLE
 from headrace_triton.launch.access import forwarding_arguments
 from headrace_triton.launch.keys import read_keys

@@ -11,7 +11,7 @@ from headrace_triton.cli import main
 from support.checkpoints import COUNTING, COUNTING_IDS, GPT2, assert_greedy, random_ids, write_tiny
 from support.serving import Server, eventually, is_alive, joined, rows
 
-ENGINE = "headrace.service.server"
+ENGINE = "headrace.service.main"
 EXAMPLE = Path(__file__).parents[2] / "client_examples/own_tokenizer"
 
 # In the manner of NVIDIA's: reshaped scalars, dynamic batching, an old type, and parameters left unfilled.

@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.core.protocol import Scoring
-from headrace.decoding.scores import score
-from headrace.guides.runs import BadSequences, NoRepeats
+from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeats
+from headrace.decoding.logprobs import score
+from headrace.protocol.request import Scoring
 
 IDS = st.lists(st.integers(0, 2), min_size=1, max_size=24)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

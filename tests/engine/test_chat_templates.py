@@ -9,12 +9,12 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from headrace import Request, RequestError, SamplingConfig, ToolCall
-from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Delta, Ending, Summary
-from headrace.frontend import Frontend
-from headrace.text.chat import ChatTemplate
-from headrace.text.conventions import Conventions
-from headrace.text.tokenizer_info import TokenizerInfo
+from headrace.frontend.input_processor import Frontend
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.output import Delta, Ending, Summary
+from headrace.protocol.tokenizer_info import TokenizerInfo
+from headrace.text.chat.conventions import Conventions
+from headrace.text.chat.template import ChatTemplate
 from support.chats import ASK, CLOCK, TIDE, byte_tokenizer, call_of, trl_templates
 
 SPECIAL_TOKENS = {"bos_token": "<bos>", "eos_token": "<eos>"}

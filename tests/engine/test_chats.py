@@ -10,8 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from headrace import RequestError, ToolCall
-from headrace.text.calls import write_calls
-from headrace.text.formats import TOOL_FORMATS
+from headrace.api.chat_formats import TOOL_FORMATS
+from headrace.text.parsers.tool_calls import write_calls
 from support.chats import ASK, CLOCK, EOS_ID, RECITE, SCRIPT_FOLDER, TIDE, call_of, set_script, trl_templates
 from support.checkpoints import GPT2, edit_json, write_tiny
 from support.library import open_executor, request

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from headrace import ExecutorConfig, RequestError, StartupError
-from headrace.models.files import checkpoint_files
+from headrace.models.checkpoint.files import checkpoint_files
+from headrace.models.checkpoint.quantization_config import check_quantisation
 from headrace.models.loading import open_model
-from headrace.models.quantisation_config import check_quantisation
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, reference_logits, write_tiny
 from support.encoders import write_encoder
 from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together

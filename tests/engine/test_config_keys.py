@@ -11,13 +11,13 @@ import transformers
 from transformers import AutoConfig
 
 from headrace import ExecutorConfig, StartupError
-from headrace.models import config_keys
-from headrace.models.configs import describe_decoder
-from headrace.models.encoder_families import ENCODER_DECODERS, ENCODERS
-from headrace.models.families import WITH_VISION
+from headrace.models.checkpoint.support import NATIVE
+from headrace.models.families import config_keys
+from headrace.models.families.configs import describe_decoder
+from headrace.models.families.decoders import WITH_VISION
+from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
+from headrace.models.families.spec import NotNativeError
 from headrace.models.loading import open_model
-from headrace.models.spec import NotNativeError
-from headrace.models.support import NATIVE
 from support.checkpoints import assert_close, logits_of, random_ids
 from support.encoders import random_rows
 from support.library import open_executor

@@ -8,8 +8,8 @@ import pytest
 from safetensors.torch import load_file
 
 from headrace import RequestError, UnavailableError
-from headrace.control.operations import OPERATIONS
-from headrace.core.runner import Runner
+from headrace.api.operations import OPERATIONS
+from headrace.runner.model_runner import Runner
 from support import faults
 from support.adapters import adapted_logits, write_adapter
 from support.checkpoints import assert_close, logits_of, random_ids, write_tiny

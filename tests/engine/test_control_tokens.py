@@ -12,12 +12,12 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace import Request, RequestError, SamplingConfig
-from headrace.core.model_info import ChatWrapping, ModelInfo, TextPreparation
-from headrace.frontend import Frontend
-from headrace.text.pooling_inputs import encode_for_pooling
-from headrace.text.prompts import PromptEncoder
-from headrace.text.reasoning import Phase
-from headrace.text.tokenizer_info import TokenizerInfo
+from headrace.api.chat_formats import Phase
+from headrace.frontend.input_processor import Frontend
+from headrace.frontend.pooling_inputs import encode_for_pooling
+from headrace.frontend.prompts import PromptEncoder
+from headrace.protocol.model_info import ChatWrapping, ModelInfo, TextPreparation
+from headrace.protocol.tokenizer_info import TokenizerInfo
 from support.chats import ASK, TIDE, byte_tokenizer, call_of, trl_templates
 from support.checkpoints import SMOLLM
 

@@ -13,7 +13,7 @@ import threading
 
 import pytest
 
-from headrace.models.files import find_checkpoint
+from headrace.models.checkpoint.files import find_checkpoint
 from support.checkpoints import GPT2, assert_greedy
 from support.serving import Server
 

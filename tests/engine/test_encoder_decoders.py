@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoProcessor, WhisperForConditionalGeneration
 
 from headrace import RequestError, StartupError
-from headrace.core.encoding import SourceEncoder
+from headrace.runner.encoder_runner import SourceEncoder
 from headrace_kernels import FORMS
 from support.checkpoints import T5, WHISPER, assert_close, logits_of, random_ids, tokenizer_of
 from support.encoders import ENCODER_DECODERS, humming, random_rows, write_encoder_decoder

@@ -12,7 +12,7 @@ from datetime import timedelta
 import pytest
 
 from headrace import RequestError, UnavailableError
-from headrace.core.runner import Runner
+from headrace.runner.model_runner import Runner
 from support.checkpoints import random_ids
 from support.library import open_executor, request, run_together
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from headrace import Executor, ExecutorConfig, StartupError
 from headrace_kernels import ops
-from headrace_kernels.quantisation import to_fp8
-from headrace_kernels.reference.form import ReferenceKernels
+from headrace_kernels.quantization import to_fp8
+from headrace_kernels.reference.backend import ReferenceKernels
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, randomised, reference_of, write_tiny
 from support.formats import SIZES, linears, write_quantised
 from support.library import open_executor
@@ -132,7 +132,7 @@ def test_streamed_weights_leave_the_device_and_change_nothing(tmp_path, monkeypa
     fetched, fetch = [], ops.Fetch
     model = reference_of(write_tiny(tmp_path, "mixtral", num_hidden_layers=4, num_local_experts=3))
     monkeypatch.setattr(
-        "headrace.models.streaming.ops",
+        "headrace.models.layers.offloading.ops",
         type("Ops", (), {"Fetch": lambda *args: fetched.append(fetch(*args)) or fetched[-1]}),
     )
     assert_serves(open_executor(tmp_path, kernels=form, gpu_weights_percent=0.25, max_batch_size=1), model)

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from headrace import ExecutorConfig, RequestError, StartupError
-from headrace.models.generation_keys import unsupported_keys
+from headrace.models.checkpoint.generation_keys import unsupported_keys
 from headrace.models.loading import open_model
 from support.checkpoints import WHISPER, assert_close, edit_json, random_ids, write_speaking
 from support.encoders import humming, linked_copy, random_rows, write_encoder_decoder

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from headrace import RequestError, UnavailableError
-from headrace.core import engine
-from headrace.guides.workers import limits, pool, processes
+from headrace.decoding.grammar_workers import limits, pool, processes
+from headrace.engine import core
 from support.grammars import LONG_WORD, doubling, grammar_processes, reference_chain
 from support.library import open_executor, preemptions, request, run_together
 from support.serving import eventually, is_alive
@@ -177,7 +177,7 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
         chatting, threads=1, kv_cache_tokens=320, overlap=True, max_batch_size=5, speculation="lookahead"
     ) as cramped:
         assert answers(cramped) == wanted
-        monkeypatch.setattr(engine, "_MAX_MASK_WAIT_SECONDS", 0)
+        monkeypatch.setattr(core, "_MAX_MASK_WAIT_SECONDS", 0)
         assert answers(cramped) == wanted
         assert preemptions(cramped)
         server = fork_server_of(cramped)

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from headrace import ExecutorConfig, StartupError
-from headrace.control import operations as ops
+from headrace.api import operations as ops
 from headrace.control.keeper import Keeper
 from headrace.control.ledger import Manifest, Setting, Spool, State
 from headrace.control.versions import VersionCounter
-from headrace.models.fingerprint import Fingerprint
+from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.service.lobby import Lobby
 from headrace.service.rendezvous import Descriptors, Membership
 

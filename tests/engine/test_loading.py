@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from headrace import ExecutorConfig, StartupError
-from headrace.core import sizing
-from headrace.host import available_memory, usable_cores
+from headrace.base.host import available_memory, usable_cores
+from headrace.runner import sizing
 from support.checkpoints import edit_json, random_ids
 from support.library import open_executor
 

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from headrace.core.protocol import Job, Keep, Scoring, Stopping
-from headrace.kv.layout import group_layers
 from headrace.kv.tiers import HostTier
+from headrace.protocol.kv_layout import group_layers
+from headrace.protocol.request import Job, Keep, Scoring, Stopping
 from headrace.scheduling.waiting import MOST_OVERTAKES
 from support.simulation import MemoryStore, make_engine
 

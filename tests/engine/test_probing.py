@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, masking_utils
 from transformers.models.starcoder2 import modeling_starcoder2
 
-from headrace.models.probing import describe_module
-from headrace.models.spec import NotNativeError
+from headrace.models.families.spec import NotNativeError
+from headrace.models.transformers_backend.probing import describe_module
 from support.shrinking import scramble, tiny_config
 
 

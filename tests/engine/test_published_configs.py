@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoConfig
 
 from headrace import StartupError
-from headrace.models.configs import describe_decoder
-from headrace.models.files import find_small_files, read_json
-from headrace.models.quantisation_config import check_quantisation
+from headrace.models.checkpoint.files import find_small_files, read_json
+from headrace.models.checkpoint.quantization_config import check_quantisation
+from headrace.models.families.configs import describe_decoder
 
 # transformers 4 wrote all of these into the parts of a composite config, and its first versions into any config.
 OLD_DEFAULTS = {

@@ -7,10 +7,10 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_parsing import parse_response
 
 from headrace import Request, SamplingConfig, ToolCall
-from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Delta, Ending, Summary
-from headrace.frontend import Frontend
-from headrace.text.tokenizer_info import TokenizerInfo
+from headrace.frontend.input_processor import Frontend
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.output import Delta, Ending, Summary
+from headrace.protocol.tokenizer_info import TokenizerInfo
 from support.chats import ASK, CLOCK, TIDE, byte_tokenizer, trl_response_template, trl_templates
 
 TOOLS = [TIDE, CLOCK]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.engine import Engine
+from headrace.engine.core import Engine
 from headrace.scheduling.plan import Plan
 from support.checkpoints import SMOLLM, random_ids
 from support.library import open_executor, preemptions, request, run_together

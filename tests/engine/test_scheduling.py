@@ -9,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import ExecutorConfig
-from headrace.answer import Answer, Delivery
-from headrace.core.loop import EngineLoop
-from headrace.core.preparing import Preparation
-from headrace.core.protocol import (
+from headrace.base.tenants import Tenant
+from headrace.decoding.logprobs import score
+from headrace.engine.loop import EngineLoop
+from headrace.engine.preparation import Preparation
+from headrace.frontend.output_collector import Answer, Delivery
+from headrace.kv.tiers import HostTier
+from headrace.protocol.request import (
     AdapterUse,
     Beams,
     ClientDraft,
@@ -24,10 +27,7 @@ from headrace.core.protocol import (
     Source,
     Stopping,
 )
-from headrace.decoding.scores import score
-from headrace.kv.tiers import HostTier
 from headrace.scheduling import fairness
-from headrace.tenants import Tenant
 from support.simulation import (
     STOP,
     VOCABULARY,
@@ -111,7 +111,7 @@ EVENTS = st.fixed_dictionaries(
 def short_turns_and_no_logs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fairness, "TURN_TOKENS", 3)
-        patch.setattr(logging.getLogger("headrace.core.recovery"), "disabled", True)
+        patch.setattr(logging.getLogger("headrace.engine.recovery"), "disabled", True)
         yield
 
 

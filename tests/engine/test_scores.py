@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from headrace import RequestError
-from headrace.core.runner import Runner
+from headrace.runner.model_runner import Runner
 from headrace_kernels import FORMS
 from support.checkpoints import random_ids, reference_logits, reference_of
 from support.library import open_executor, request, run_together

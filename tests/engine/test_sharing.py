@@ -6,19 +6,9 @@ from collections import Counter
 
 import pytest
 
-from headrace.core.protocol import (
-    AdapterUse,
-    Beams,
-    ClientDraft,
-    Job,
-    Keep,
-    Sampling,
-    Scoring,
-    Source,
-    Stopping,
-)
+from headrace.base.tenants import ANONYMOUS, Tenant
+from headrace.protocol.request import AdapterUse, Beams, ClientDraft, Job, Keep, Sampling, Scoring, Source, Stopping
 from headrace.scheduling import fairness
-from headrace.tenants import ANONYMOUS, Tenant
 from support.simulation import STEP_SECONDS, attached_to, make_engine, next_token
 
 ALICE = Tenant("alice", 2)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from headrace_kernels.cpu import form
-from headrace_kernels.cpu.form import CpuKernels
+from headrace_kernels.cpu import backend
+from headrace_kernels.cpu.backend import CpuKernels
 from support.checkpoints import random_ids
 from support.library import open_executor
 
@@ -15,7 +15,7 @@ RELEASED_INTEL_LAYOUT = "cpu, 16 lanes, VNNI"
 def pretend(monkeypatch, lanes=16, pairs=False, vnni=True, amx=False):
     """Changes what the backend says of its processor. The compiled kernels stay this machine's."""
     for name, value in {"LANES": lanes, "MULTIPLIES_PAIRS": pairs, "HAS_VNNI": vnni, "HAS_AMX": amx}.items():
-        monkeypatch.setattr(form, name, value)
+        monkeypatch.setattr(backend, name, value)
 
 
 def cached_tokens(model, store, dtype="bfloat16"):
@@ -36,7 +36,7 @@ def test_hosts_with_and_without_amx_share_blocks_only_where_amx_is_not_used(tiny
 def test_the_releases_blocks_are_found_and_none_is_added_to_them(tiny, tmp_path, monkeypatch, amx):
     def as_released(store):
         with monkeypatch.context() as patch:
-            patch.setattr(form, "_kv_layouts", lambda dtype: (RELEASED_INTEL_LAYOUT, None))
+            patch.setattr(backend, "_kv_layouts", lambda dtype: (RELEASED_INTEL_LAYOUT, None))
             return cached_tokens(tiny, store)
 
     pretend(monkeypatch, amx=amx)

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from headrace import RequestError
-from headrace.core.protocol import Ending, Job, Rendering, Stopping
-from headrace.guides.words import BadWords
-from headrace.sampling.stops import StopWatcher
-from headrace.text.chat import ChatTemplate
-from headrace.text.pieces import Pieces
-from headrace.text.render import TextRenderer
+from headrace.decoding.logits_processors.bad_words import BadWords
+from headrace.decoding.stop_checker import StopWatcher
+from headrace.protocol.output import Ending
+from headrace.protocol.request import Job, Rendering, Stopping
+from headrace.text.chat.template import ChatTemplate
+from headrace.text.detokenizer import TextRenderer
+from headrace.text.vocabulary import Pieces
 from support.checkpoints import GPT2, SMOLLM, tokenizer_of
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)

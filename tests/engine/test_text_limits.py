@@ -11,17 +11,19 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from headrace import OutputParser, Request, RequestError, SamplingConfig, parse_output
-from headrace.core.model_info import ModelInfo
-from headrace.frontend import Frontend
-from headrace.media import pictures, references
-from headrace.sampling.stops import StopWatcher
-from headrace.text import metering, tokenizing
-from headrace.text.chat import ChatTemplate
-from headrace.text.pieces import Pieces
-from headrace.text.render import TextRenderer
-from headrace.text.schemas import closed
-from headrace.text.tokenizer_info import TokenizerInfo
-from headrace.text.tokenizing import TokenLimit
+from headrace.decoding.stop_checker import StopWatcher
+from headrace.frontend import images
+from headrace.frontend.input_processor import Frontend
+from headrace.media import pictures
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.tokenizer_info import TokenizerInfo
+from headrace.text import tokenization
+from headrace.text.chat import metering
+from headrace.text.chat.template import ChatTemplate
+from headrace.text.detokenizer import TextRenderer
+from headrace.text.parsers.schemas import closed
+from headrace.text.tokenization import TokenLimit
+from headrace.text.vocabulary import Pieces
 from support.chats import ASK, byte_tokenizer, call_of, trl_templates
 from support.checkpoints import GPT2
 
@@ -48,8 +50,8 @@ def test_a_text_that_just_fits_is_kept_and_a_long_one_is_read_only_in_part(gpt2,
     assert gpt2.encode(cut).ids[:1000] == token_ids[:1000]
 
     lengths = []
-    encode = tokenizing.encode
-    monkeypatch.setattr(tokenizing, "encode", lambda own, piece: lengths.append(len(piece)) or encode(own, piece))
+    encode = tokenization.encode
+    monkeypatch.setattr(tokenization, "encode", lambda own, piece: lengths.append(len(piece)) or encode(own, piece))
     with pytest.raises(RequestError, match=f"the limit is {len(token_ids)}"):
         TokenLimit(len(token_ids)).bounded(gpt2, text * 5, "prompt")
     assert sum(lengths) < 2 * len(text)
@@ -172,7 +174,7 @@ def test_base64_is_decoded_across_slices_and_up_to_a_size(monkeypatch):
     model = SimpleNamespace(vision=SimpleNamespace(max_images=1, token_id=7))
     content = random.Random(0).randbytes(2**21)
     config = SamplingConfig(images=["data:image/png;base64," + base64.encodebytes(content).decode()])
-    assert references.resolve_images("", [7], config, model) == (content,)
-    monkeypatch.setattr(references, "MAX_IMAGE_BYTES", 2**21)
+    assert images.resolve_images("", [7], config, model) == (content,)
+    monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 2**21)
     with pytest.raises(RequestError, match="the limit is 2097152"):
-        references.resolve_images("", [7], config, model)
+        images.resolve_images("", [7], config, model)

@@ -12,18 +12,18 @@ import pytest
 import torch
 
 from headrace import ExecutorConfig, StartupError
-from headrace.core import mover
-from headrace.core.tiering import kv_identity
-from headrace.kv.layout import KvLayout
+from headrace.base import io_threads
 from headrace.kv.manager import KvManager
+from headrace.kv.storage.directory import DirectoryStore
+from headrace.kv.storage.entries import EntryFormat
+from headrace.kv.storage.remote import RemoteStore
 from headrace.kv.tiers import Tiers
-from headrace.models.attention import AttentionPlan
+from headrace.models.layers.kv_cache_spec import AttentionPlan
 from headrace.models.loading import describe_decoder
-from headrace.storage import workers
-from headrace.storage.directory import DirectoryStore
-from headrace.storage.entries import EntryFormat
-from headrace.storage.remote import RemoteStore
-from headrace_kernels.forms import open_kernels
+from headrace.protocol.kv_layout import KvLayout
+from headrace.runner import block_copier
+from headrace.runner.kv_identity import kv_identity
+from headrace_kernels.backends import open_kernels
 from support.checkpoints import assert_greedy, random_ids, write_tiny
 from support.library import FORMS_SLOW_ON_CUDA, open_executor, preemptions, request, run_together
 from support.serving import eventually
@@ -44,7 +44,7 @@ def ask_once(model, storage, **options):
 
 
 def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == workers.logger.name]
+    return [record.getMessage() for record in caplog.records if record.name == io_threads.logger.name]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def remote():
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
 @pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
 def test_blocks_return_from_the_host_and_after_a_restart(tiny, tmp_path, monkeypatch, form, kv_cache_dtype):
-    monkeypatch.setattr(mover, "_STAGING_BYTES", 1)
+    monkeypatch.setattr(block_copier, "_STAGING_BYTES", 1)
     options = {"kernels": form, "kv_cache_dtype": kv_cache_dtype, "kv_cache_tokens": 128, "max_batch_size": 1}
     with open_executor(tiny, host_cache_bytes="1MiB", storage=tmp_path, overlap=True, **options) as executor:
         (cold, nothing), _, (warm, from_host) = (ask(executor, prompt) for prompt in (PROMPT, OTHER, PROMPT))
@@ -174,7 +174,7 @@ def test_a_full_server_still_gives_what_it_has(tiny, remote, wanted, caplog):
 
 
 def test_a_server_that_is_down_is_a_miss_until_it_is_back(tiny, wanted, caplog, monkeypatch):
-    monkeypatch.setattr(workers, "_REST_SECONDS", 0)
+    monkeypatch.setattr(io_threads, "_REST_SECONDS", 0)
     server = RemoteServer()
     with open_executor(tiny, storage=server.url, storage_prefetch_policy="wait") as executor:
         assert [ask(executor, cache_salt=salt) for salt in "abc"] == [(wanted, {})] * 3

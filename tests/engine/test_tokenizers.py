@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer, ByT5Tokenizer, CTRLTokenizer, PreTrainedTokenizerFast
 
 from headrace import ExecutorConfig, RequestError, SamplingConfig, StartupError
-from headrace.core.model_info import ModelInfo
-from headrace.frontend import Frontend
-from headrace.models.tokenizer import open_tokenizer
+from headrace.frontend.input_processor import Frontend
+from headrace.models.checkpoint.tokenizer import open_tokenizer
+from headrace.protocol.model_info import ModelInfo
 from support.chats import ASK, TIDE, byte_tokenizer
 from support.checkpoints import edit_json
 

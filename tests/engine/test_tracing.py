@@ -5,8 +5,8 @@ import os
 import pytest
 
 from headrace import ExecutorConfig, StartupError
-from headrace.observing.endpoint import traces_url
-from headrace.observing.spans import open_tracer
+from headrace.engine.tracing import open_tracer
+from headrace.engine.tracing_endpoint import traces_url
 
 BASE = "http://127.0.0.1:4318"
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from headrace import StartupError
-from headrace.core.opening import check_kernels
 from headrace.models.loading import describe_decoder
+from headrace.runner.device import check_kernels
 from headrace_kernels import ops
+from headrace_kernels.backends import open_kernels
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cpu.jit import FEATURES
-from headrace_kernels.forms import open_kernels
 from headrace_kernels.verify import CHECKS, Sizes, Trial, checks_for, mismatch
 
 CPU = torch.device("cpu")

@@ -6,9 +6,9 @@ import torch
 
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits, StepShape
-from headrace_kernels.cuda.form import CudaKernels
+from headrace_kernels.cuda.backend import CudaKernels
 from headrace_kernels.cuda.gpu import Gpu
-from headrace_kernels.reference.form import ReferenceKernels
+from headrace_kernels.reference.backend import ReferenceKernels
 
 CPU = torch.device("cpu")
 ON_GPU = torch.cuda.is_available()

@@ -7,11 +7,11 @@ import pytest
 from torch.overrides import TorchFunctionMode
 
 from headrace import ExecutorConfig
-from headrace.core.protocol import Job, Sampling, Stopping
-from headrace.core.runner import Runner
-from headrace.core.startup import start_engine
 from headrace.models.loading import open_model
-from headrace_kernels.cuda.form import CudaProgram
+from headrace.protocol.request import Job, Sampling, Stopping
+from headrace.runner.model_runner import Runner
+from headrace.startup.engine import start_engine
+from headrace_kernels.cuda.backend import CudaProgram
 from headrace_kernels.cuda.launch import Launch
 
 WAITS = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "__bool__", "__int__", "__float__", "__index__"}

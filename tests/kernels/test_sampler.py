@@ -6,8 +6,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from headrace_kernels import NO_TOKEN, ops
+from headrace_kernels.backends import open_kernels
 from headrace_kernels.batch import BatchLimits
-from headrace_kernels.forms import open_kernels
 from headrace_kernels.sampling import SETTINGS, seed_keys
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2

@@ -9,7 +9,8 @@ import pytest
 import tables
 
 from headrace import ExecutorConfig
-from headrace.models import families, support
+from headrace.models.checkpoint import support
+from headrace.models.families import decoders
 from headrace.models.loading import open_model
 from headrace_triton.cli import main
 from support.checkpoints import SMOLLM, assert_greedy, random_ids, write_tiny
@@ -56,7 +57,7 @@ def test_the_python_example_runs():
 
 def test_the_example_family_runs_on_our_own_layers(tmp_path, monkeypatch):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)
-    exec(program, vars(families) | {"FAMILIES": (added := {})})
+    exec(program, vars(decoders) | {"FAMILIES": (added := {})})
     monkeypatch.setitem(support.NATIVE, *added.popitem())
     prompt, model = random_ids(40, seed=0), write_tiny(tmp_path, "arcee", hidden_act="relu")
     assert open_model(str(model), ExecutorConfig()).module is None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from headrace.core.runner import Runner
+from headrace.runner.model_runner import Runner
 from headrace.scheduling.scheduler import Scheduler
 
 RAISES, NEEDS_MEMORY, BREAKS_THE_DEVICE, STALLS = ([token_id] * 2 for token_id in range(100, 104))

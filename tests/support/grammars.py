@@ -4,7 +4,7 @@ import contextlib
 
 import psutil
 
-from headrace.guides.workers.processes import FORK_SERVER
+from headrace.decoding.grammar_workers.processes import FORK_SERVER
 
 AMBIGUOUS = {"grammar": "start: s\ns: s s | s s s | /[a-z ]/"}
 LONG_WORD = {"regex": "[a-z]{400}"}

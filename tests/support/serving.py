@@ -16,8 +16,8 @@ from tritonclient.utils import np_to_triton_dtype
 import server
 
 TIMEOUT = 120
-ENGINE, STUB = "headrace.service.server", "triton_python_backend_stub"
-FOLLOWER, REPLICA = "headrace.sharding.follower", "headrace.replicas.worker"
+ENGINE, STUB = "headrace.service.main", "triton_python_backend_stub"
+FOLLOWER, REPLICA = "headrace.parallel.follower", "headrace.service.replicas.main"
 ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
 _GAUGES = ("requests_running", "requests_waiting", "kv_blocks_used")
 

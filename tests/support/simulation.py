@@ -10,13 +10,15 @@ import numpy as np
 
 from headrace.adapters.adapter import Adapter
 from headrace.adapters.slots import SlotCache
-from headrace.core.engine import Engine
-from headrace.core.model_info import Lookahead, ModelInfo
-from headrace.core.recorder import Recorder
-from headrace.kv.layout import KvLayout
+from headrace.engine.core import Engine
+from headrace.engine.stats_recorder import Recorder
+from headrace.kv.cross_attention import SourcePool
 from headrace.kv.manager import PASSED, KvManager
-from headrace.kv.sources import SourcePool
+from headrace.kv.storage.entries import EntryFormat
+from headrace.kv.storage.tier import Storage
 from headrace.kv.tiers import HostTier, Tiers
+from headrace.protocol.kv_layout import KvLayout
+from headrace.protocol.model_info import Lookahead, ModelInfo
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
@@ -24,8 +26,6 @@ from headrace.scheduling.state import Attached
 from headrace.scheduling.step import Outcome
 from headrace.speculation.drafting import Drafting
 from headrace.speculation.lookahead import LookaheadProposer
-from headrace.storage.entries import EntryFormat
-from headrace.storage.storage import Storage
 from headrace_kernels import BLOCK_TOKENS
 
 VOCABULARY, STOP = 5, 4

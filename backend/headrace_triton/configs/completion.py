@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import StartupError
-from headrace.kinds import Flag, show, unknown_name
+from headrace.base.errors import StartupError
+from headrace.base.option_types import Flag, show, unknown_name
 from headrace_triton.configs.files import LLM_API_FILE, VLLM_FILE, read_settings_file
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.dialect import Dialect

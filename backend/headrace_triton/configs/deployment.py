@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.config import LIBRARY_ONLY, ExecutorConfig
-from headrace.storage.opening import is_url
+from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
+from headrace.kv.storage.opening import is_url
 
 SERVED_OPTIONS = [option for option in ExecutorConfig.declared() if option.name not in LIBRARY_ONLY]
 DEPLOYMENT_NAMES = ("model", *(option.name for option in SERVED_OPTIONS))

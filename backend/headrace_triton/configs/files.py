@@ -4,8 +4,8 @@ import codecs
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import RequestError, StartupError
-from headrace.kinds import parse_json
+from headrace.base.errors import RequestError, StartupError
+from headrace.base.option_types import parse_json
 
 VLLM_FILE, LLM_API_FILE = "model.json", "model.yaml"
 ADAPTERS_FILE = "multi_lora.json"

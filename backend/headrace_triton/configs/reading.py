@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.config import ExecutorConfig
-from headrace.errors import StartupError
-from headrace.kinds import show, unknown_name
-from headrace.models.files import find_small_files, have_same_tokenizer
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError
+from headrace.base.option_types import show, unknown_name
+from headrace.models.checkpoint.files import find_small_files, have_same_tokenizer
 from headrace_triton.configs import foreign
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment

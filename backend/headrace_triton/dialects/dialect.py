@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.errors import RequestError, StartupError
-from headrace.frontend import Frontend
-from headrace.options import Options
-from headrace.request import Request
-from headrace.result import Result
+from headrace.api.request import Request
+from headrace.api.result import Result
+from headrace.base.errors import RequestError, StartupError
+from headrace.base.options import Options
+from headrace.frontend.input_processor import Frontend
 from headrace_triton.dialects.tensors import Tensor
 
 Outputs = dict[str, Any]

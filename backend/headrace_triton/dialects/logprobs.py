@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from headrace.result import TokenScores
+from headrace.api.result import TokenScores
 
 _LOWEST = -9999.0  # JSON has no infinity
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import RequestError
-from headrace.kinds import Flag, parse_json, show, unknown_name
-from headrace.request import Prompt, Request, SamplingConfig
+from headrace.api.request import Prompt, Request, SamplingConfig
+from headrace.base.errors import RequestError
+from headrace.base.option_types import Flag, parse_json, show, unknown_name
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, client_parameters
 from headrace_triton.dialects.native_outputs import OUTPUTS, Renderer
 from headrace_triton.dialects.tensors import Tensor, direct_options

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.request import Request
-from headrace.result import Completion, Result, ToolCall, ToolCallDelta
+from headrace.api.request import Request
+from headrace.api.result import Completion, Result, ToolCall, ToolCallDelta
 from headrace_triton.dialects.dialect import Outputs, Times
 from headrace_triton.dialects.logprobs import logprobs_json
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, stack_padded

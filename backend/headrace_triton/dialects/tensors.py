@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import RequestError
-from headrace.kinds import MOST_TEXT_BYTES, show
+from headrace.base.errors import RequestError
+from headrace.base.option_types import MOST_TEXT_BYTES, show
 
 ONE, ANY = (1,), (-1,)
 MOST_ELEMENTS = 2**22

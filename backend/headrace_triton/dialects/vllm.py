@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.errors import RequestError
-from headrace.kinds import Flag, Integer, show, unknown_name
-from headrace.options import option
-from headrace.request import Request, SamplingConfig
-from headrace.result import Completion, Result
+from headrace.api.request import Request, SamplingConfig
+from headrace.api.result import Completion, Result
+from headrace.base.errors import RequestError
+from headrace.base.option_types import Flag, Integer, show, unknown_name
+from headrace.base.options import option
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Settings, Times, client_parameters
 from headrace_triton.dialects.logprobs import logprobs_json
 from headrace_triton.dialects.native import json_options

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.errors import StartupError
+from headrace.base.errors import StartupError
 from headrace_triton.repository import Layout
 
 _CONTAINER_BINARIES = "/opt/tritonserver/bin"

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from headrace.errors import StartupError
+from headrace.base.errors import StartupError
 from headrace_triton.api_keys import KEY_VARIABLE, check_key, split_keys
 
 KEY_FLAG = "--api-key"

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from typing import IO
 
-from headrace.logs import PREFIX
+from headrace.base.logs import PREFIX
 
 _TRITON_RECORD = re.compile(r"(?:([IWEF])\d{4} [\d:.]+|[\d:T-]+Z ([IWEF])) \d+ [^\]]+\] ")
 _SIGNAL_NOTICE = re.compile(r"Signal \((2|15)\) received\.")

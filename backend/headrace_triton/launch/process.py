@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from headrace.errors import HeadraceError, StartupError
+from headrace.base.errors import HeadraceError, StartupError
 from headrace_triton.launch.output import ServerOutput
 
 logger = logging.getLogger(__name__)

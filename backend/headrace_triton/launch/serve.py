@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.config import ExecutorConfig
-from headrace.errors import HeadraceError
-from headrace.models.files import find_checkpoint
-from headrace.observing.endpoint import traces_url
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import HeadraceError
+from headrace.engine.tracing_endpoint import traces_url
+from headrace.models.checkpoint.files import find_checkpoint
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.control import PUBLIC_ADDRESS_VARIABLE

@@ -4,8 +4,8 @@ import time
 from operator import attrgetter
 from typing import Any
 
-from headrace.core.load import Load
-from headrace.core.model_info import ModelInfo
+from headrace.protocol.load import Load
+from headrace.protocol.model_info import ModelInfo
 from headrace_kernels import BLOCK_TOKENS
 from headrace_triton.metrics.families import Family, Source, counter, histogram
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
 
-from headrace.core.load import TIERS, Load
+from headrace.protocol.load import TIERS, Load
 
 Source = str | Callable[[Load], float]
 """An event that the responder notes, or a function of the engine's load."""
@@ -94,7 +94,7 @@ OF_THE_ENGINE = (
     counter("headrace_transfers_total", "Prompts whose blocks were fetched", "transfers"),
     counter("headrace_transfer_failures_total", "Those for which that failed", "transfer_failures"),
     counter("headrace_transfer_bytes_total", "Bytes fetched", "transfer_bytes"),
-    counter("headrace_transfer_seconds_total", "Time spent on that, summed over both kinds", "transfer_seconds"),
+    counter("headrace_transfer_seconds_total", "Time spent on that, over both kinds", "transfer_seconds"),
 )
 
 _OF_A_REPLICA: dict[str, tuple[str, Literal["COUNTER", "GAUGE"], str]] = {

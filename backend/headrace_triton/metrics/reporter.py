@@ -10,8 +10,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.core.load import LOAD_TOTALS, Load
-from headrace.errors import first_line
+from headrace.base.errors import first_line
+from headrace.protocol.load import LOAD_TOTALS, Load
 from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source, of_experts, of_replica
 
 logger = logging.getLogger(__name__)

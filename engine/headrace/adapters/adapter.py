@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.model_info import Site
+from headrace.protocol.model_info import Site
 
 Pairs = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
 """By site and part: A as [rank, inputs], and B as [outputs, rank] with the scale multiplied in."""

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from headrace.adapters.adapter import Adapter, Pairs
-from headrace.core.model_info import AdapterInfo
+from headrace.protocol.model_info import AdapterInfo
 from headrace_kernels.interface import Kernels
 from headrace_kernels.streams import on_side_stream
 

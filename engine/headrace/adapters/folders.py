@@ -12,11 +12,11 @@ import numpy as np
 from headrace.adapters.adapter import Pairs, split_pair
 from headrace.adapters.peft_config import PeftConfig
 from headrace.adapters.tensors import check_tensors, read_tensors
-from headrace.core.model_info import AdapterInfo
-from headrace.errors import HeadraceError, first_line
-from headrace.kinds import FiniteMatrix
-from headrace.models.files import read_json, stamp_of
-from headrace.models.weights import Checkpoint, SafetensorsWeights, unpickled
+from headrace.base.errors import HeadraceError, first_line
+from headrace.base.option_types import FiniteMatrix
+from headrace.models.checkpoint.files import read_json, stamp_of
+from headrace.models.checkpoint.weights import Checkpoint, SafetensorsWeights, unpickled
+from headrace.protocol.model_info import AdapterInfo
 
 _CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _CONVERTED = "model.lora_weights.npy", "model.lora_config.npy"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.errors import HeadraceError
-from headrace.kinds import Integer, Number, show
+from headrace.base.errors import HeadraceError
+from headrace.base.option_types import Integer, Number, show
 
 APPLIED_KEYS = frozenset(
     {

@@ -7,10 +7,10 @@ import torch
 
 from headrace.adapters.bank import Bank
 from headrace.adapters.store import AdapterStore
-from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
-from headrace.core.model_info import AdapterInfo, Site
-from headrace.errors import HeadraceError, StartupError
-from headrace.kinds import unknown_name
+from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
+from headrace.base.errors import HeadraceError, StartupError
+from headrace.base.option_types import unknown_name
+from headrace.protocol.model_info import AdapterInfo, Site
 from headrace_kernels.interface import Kernels
 
 _SETTINGS = {"lora", "lora_folders", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}

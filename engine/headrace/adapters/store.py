@@ -13,9 +13,9 @@ from headrace.adapters.adapter import Adapter, Pairs
 from headrace.adapters.bank import Bank
 from headrace.adapters.folders import folder_stamp, holds_adapter, read_folder
 from headrace.adapters.tensors import read_tensors
-from headrace.core.protocol import AdapterUse
-from headrace.errors import HeadraceError, RequestError
-from headrace.kinds import show, unknown_name
+from headrace.base.errors import HeadraceError, RequestError
+from headrace.base.option_types import show, unknown_name
+from headrace.protocol.request import AdapterUse
 
 
 class _ClientId(NamedTuple):

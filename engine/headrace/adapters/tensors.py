@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from headrace.adapters.adapter import Pairs, split_pair
-from headrace.core.model_info import AdapterInfo, ModelInfo, Site
-from headrace.core.protocol import AdapterUse
-from headrace.errors import RequestError
-from headrace.request import SamplingConfig
-from headrace.tenants import Tenant
+from headrace.api.request import SamplingConfig
+from headrace.base.errors import RequestError
+from headrace.base.tenants import Tenant
+from headrace.protocol.model_info import AdapterInfo, ModelInfo, Site
+from headrace.protocol.request import AdapterUse
 
 # By module id, a site's role and parts. As in NVIDIA's converter, unlike its comments, 5 is the gate and 7 is `up`.
 _MODULES = {

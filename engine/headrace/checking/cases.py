@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.request import Prompt
-from headrace.result import Result
+from headrace.api.request import Prompt
+from headrace.api.result import Result
 
 NEW_TOKENS = 12
 """How many tokens a generating case decodes."""

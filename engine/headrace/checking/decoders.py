@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from headrace.api.result import Result
 from headrace.checking import samples
 from headrace.checking.cases import (
     GREEDY,
@@ -24,7 +25,6 @@ from headrace.checking.cases import (
     require_same_ids,
 )
 from headrace.checking.subject import Subject
-from headrace.result import Result
 
 _DEFAULT_LENGTH = 1024
 _PAST_WINDOW = 96

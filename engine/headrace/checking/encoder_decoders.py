@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import transformers
 
+from headrace.api.result import Result
 from headrace.checking import samples
 from headrace.checking.cases import GREEDY, SCORED, Case, Difference, Suite, greedy_difference, logits_difference
 from headrace.checking.subject import Subject
-from headrace.result import Result
 
 _DEFAULT_LENGTH = 400
 

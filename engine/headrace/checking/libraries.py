@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from headrace.errors import HeadraceError, StartupError, first_line
+from headrace.base.errors import HeadraceError, StartupError, first_line
 
 _VERBOSITY_VARIABLE = "TRANSFORMERS_VERBOSITY"
 

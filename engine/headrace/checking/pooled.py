@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import transformers
 
+from headrace.api.result import Result
+from headrace.base.errors import StartupError
 from headrace.checking import samples
 from headrace.checking.cases import Case, Difference, Suite
 from headrace.checking.libraries import import_library
 from headrace.checking.subject import Subject
-from headrace.errors import StartupError
-from headrace.result import Result
 
 _DEFAULT_LENGTH = 1024
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
+from headrace.api.config import STORED_FORMATS, ExecutorConfig
 from headrace.checking.decoders import long_prompt_length
 from headrace.checking.report import Precision
 from headrace.checking.subject import Subject
-from headrace.config import STORED_FORMATS, ExecutorConfig
 
 _FLOAT32 = Precision("float32", 2e-4, is_exact=True)
 _LIMIT_IN_16_BITS = 0.05

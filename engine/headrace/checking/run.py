@@ -10,6 +10,11 @@ from typing import Any
 import torch
 import transformers
 
+from headrace.api.config import ExecutorConfig
+from headrace.api.request import Request, SamplingConfig
+from headrace.api.result import Response
+from headrace.base.errors import RequestError, StartupError, first_line
+from headrace.base.host import available_memory
 from headrace.checking.cases import NEW_TOKENS, Case, MismatchError, Suite
 from headrace.checking.decoders import decoder_suite
 from headrace.checking.encoder_decoders import encoder_decoder_suite
@@ -18,13 +23,8 @@ from headrace.checking.pooled import pooled_suite
 from headrace.checking.precisions import plan_runs
 from headrace.checking.report import Finding, Precision, Report, Verdict
 from headrace.checking.subject import Subject
-from headrace.config import ExecutorConfig
-from headrace.core.sizing import ShortageError, require_memory
-from headrace.errors import RequestError, StartupError, first_line
 from headrace.executor import Executor
-from headrace.host import available_memory
-from headrace.request import Request, SamplingConfig
-from headrace.result import Response
+from headrace.runner.sizing import ShortageError, require_memory
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from headrace.api.config import ExecutorConfig
+from headrace.base.option_types import is_integer
 from headrace.checking import samples
-from headrace.config import ExecutorConfig
-from headrace.core.model_info import PoolingInfo
-from headrace.kinds import is_integer
-from headrace.models.files import find_small_files, read_json
+from headrace.models.checkpoint.files import find_small_files, read_json
+from headrace.models.checkpoint.quantization_config import quantisation_of
+from headrace.models.families.spec import DecoderSpec
 from headrace.models.loading import open_model
-from headrace.models.quantisation_config import quantisation_of
-from headrace.models.spec import DecoderSpec
+from headrace.protocol.model_info import PoolingInfo
 
 
 @dataclass(frozen=True)

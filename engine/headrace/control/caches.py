@@ -6,17 +6,17 @@ import time
 
 from headrace.adapters.folders import read_peft
 from headrace.adapters.store import AdapterStore
-from headrace.control import operations as ops
-from headrace.control.methods import Report
+from headrace.api import operations as ops
+from headrace.api.control_methods import Report
+from headrace.base.errors import HeadraceError, RequestError, first_line
+from headrace.base.option_types import show
 from headrace.control.paths import Paths
+from headrace.control.transfer_flush import copy_out_blocks
 from headrace.control.transport import as_tensors
-from headrace.core.loop import EngineLoop
-from headrace.errors import HeadraceError, RequestError, first_line
-from headrace.kinds import show
-from headrace.models.weights import MemoryWeights
-from headrace.storage.opening import is_url, open_store
-from headrace.storage.storage import Storage
-from headrace.transfer.copying import copy_out_blocks
+from headrace.engine.loop import EngineLoop
+from headrace.kv.storage.opening import is_url, open_store
+from headrace.kv.storage.tier import Storage
+from headrace.models.checkpoint.weights import MemoryWeights
 
 _DRAINING_SECONDS = 10
 

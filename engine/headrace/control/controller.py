@@ -4,15 +4,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from headrace.api.control_methods import Report
+from headrace.api.operations import OPERATIONS, Operation
+from headrace.base.errors import RequestError, StartupError
 from headrace.control.caches import CacheControl
 from headrace.control.flow import FlowControl
-from headrace.control.insight import Insight
-from headrace.control.methods import Report
-from headrace.control.operations import OPERATIONS, Operation
+from headrace.control.inspection import Insight
 from headrace.control.paths import Paths
 from headrace.control.updates import WeightControl
-from headrace.core.loop import EngineLoop
-from headrace.errors import RequestError, StartupError
+from headrace.engine.loop import EngineLoop
 
 
 class Controller:

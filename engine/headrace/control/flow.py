@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from headrace.control import operations as ops
-from headrace.control.methods import Report
-from headrace.core.loop import EngineLoop
-from headrace.errors import RequestError
-from headrace.transfer.copying import copy_out_blocks
+from headrace.api import operations as ops
+from headrace.api.control_methods import Report
+from headrace.base.errors import RequestError
+from headrace.control.transfer_flush import copy_out_blocks
+from headrace.engine.loop import EngineLoop
 
 
 class FlowControl:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from headrace.base.errors import RequestError
+from headrace.base.option_types import parse_json
 from headrace.control.transport import Described, describe, described
-from headrace.errors import RequestError
-from headrace.kinds import parse_json
-from headrace.sharding.groups import open_group, open_store
+from headrace.parallel.groups import open_group, open_store
 
 _MOST_MANIFEST_BYTES = 2**25
 

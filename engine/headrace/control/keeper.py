@@ -12,14 +12,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from headrace.config import ExecutorConfig
-from headrace.control import internal
-from headrace.control import operations as ops
+from headrace.api import operations as ops
+from headrace.api.config import ExecutorConfig
+from headrace.api.control_methods import Report
+from headrace.base.errors import HeadraceError, RequestError, UnavailableError
+from headrace.base.option_types import unknown_name
 from headrace.control.ledger import Inheritance, Manifest, Setting, Spool, WeightRecord
-from headrace.control.methods import Report
 from headrace.control.outline import spool_outline
-from headrace.errors import HeadraceError, RequestError, UnavailableError
-from headrace.kinds import unknown_name
+from headrace.protocol import internal_operations
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Keeper:
                     self.record(ops.Pause(mode="in_place"), ask)
         with self._spooling:
             in_use = msgspec.to_builtins(self._state.extents())
-            report = ask(internal.SaveWeights(record=msgspec.to_builtins(self._weights()), in_use=in_use))
+            report = ask(internal_operations.SaveWeights(record=msgspec.to_builtins(self._weights()), in_use=in_use))
             self._commit(weights=msgspec.convert(report["record"], WeightRecord))
             Spool(self.spool, self._state.extents()).trim()
 
@@ -134,7 +134,9 @@ class Keeper:
             tensors = np.frombuffer(tensors.encode(), np.uint8)
         setting = Setting(operation.op, json.dumps(arguments))
         if "path" in arguments:
-            setting = replace(setting, digests=ask(internal.DigestAdapter(path=arguments["path"]))["digests"])
+            setting = replace(
+                setting, digests=ask(internal_operations.DigestAdapter(path=arguments["path"]))["digests"]
+            )
         self._unspooled.pop(name, None)
         with self._spooling:
             if tensors is not None:
@@ -160,7 +162,7 @@ class Keeper:
     def restoring_weights(self, ask: Ask) -> Iterator[None]:
         """Restores them on a new engine. No update is performed until the block ends."""
         with self._locks["weights"]:
-            report = ask(internal.RestoreWeights(record=msgspec.to_builtins(self._state.weights)))
+            report = ask(internal_operations.RestoreWeights(record=msgspec.to_builtins(self._state.weights)))
             if self._state.weights is None:
                 outline = spool_outline(self._checkpoint, self._config, Spool(self.spool))
                 self._commit(weights=msgspec.convert(report["record"], WeightRecord), outline=outline)
@@ -198,7 +200,11 @@ class Keeper:
             raise
         except HeadraceError as error:
             if setting.op == ops.LoadAdapter.op:
-                ask(internal.LoseAdapter(name=arguments["name"], reason=str(error).encode(errors="replace").decode()))
+                ask(
+                    internal_operations.LoseAdapter(
+                        name=arguments["name"], reason=str(error).encode(errors="replace").decode()
+                    )
+                )
             else:
                 logger.error("%s cannot be repeated after the restart: %s", setting.op, error)
             return False
@@ -213,7 +219,10 @@ class Keeper:
                 tensors = np.frombuffer(Spool(self.spool).read(setting.tensors), np.uint8)
             except OSError as error:
                 raise HeadraceError(f"the copy of its tensors cannot be read ({error.strerror})") from None
-        if setting.digests and ask(internal.DigestAdapter(path=arguments["path"]))["digests"] != setting.digests:
+        if (
+            setting.digests
+            and ask(internal_operations.DigestAdapter(path=arguments["path"]))["digests"] != setting.digests
+        ):
             raise HeadraceError("its files are gone, or have changed since it was loaded")
         ask(ops.LoadAdapter(**{"tensors": tensors, **arguments}))
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from headrace.base.errors import HeadraceError, StartupError
 from headrace.control.versions import VersionCounter
-from headrace.core.protocol import FIRST_VERSION
-from headrace.errors import HeadraceError, StartupError
-from headrace.models.fingerprint import Digests
+from headrace.models.checkpoint.fingerprint import Digests
+from headrace.protocol.output import FIRST_VERSION
 
 _HEADER = struct.Struct("<QQ")
 """The offset and the size of the manifest's current text."""

@@ -14,11 +14,11 @@ from typing import Self
 
 import msgspec
 
-from headrace.cluster.child import make_scratch_folder
-from headrace.config import ExecutorConfig
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError
 from headrace.control.ledger import Extent, Spool
-from headrace.errors import StartupError
-from headrace.models.files import checkpoint_files, weight_files
+from headrace.ipc.processes import make_scratch_folder
+from headrace.models.checkpoint.files import checkpoint_files, weight_files
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from headrace.errors import RequestError
-from headrace.kinds import show
+from headrace.base.errors import RequestError
+from headrace.base.option_types import show
 
 
 class Paths:

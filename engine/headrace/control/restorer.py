@@ -11,17 +11,17 @@ import msgspec
 import torch
 
 from headrace.adapters.store import AdapterStore
-from headrace.control import internal
-from headrace.control import operations as ops
+from headrace.api import operations as ops
+from headrace.api.control_methods import Report
+from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.control.controller import Controller
 from headrace.control.ledger import Extent, Spool, SpooledTensor, WeightRecord
-from headrace.control.methods import Report
 from headrace.control.paths import Paths
-from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Job
-from headrace.errors import HeadraceError, RequestError, StartupError, UnavailableError
-from headrace.models.fingerprint import Digests, Fingerprint
-from headrace.service.engine_files import adapter_files, defining_files
+from headrace.engine.loop import EngineLoop
+from headrace.models.checkpoint.engine_files import adapter_files, defining_files
+from headrace.models.checkpoint.fingerprint import Digests, Fingerprint
+from headrace.protocol import internal_operations
+from headrace.protocol.request import Job
 
 logger = logging.getLogger(__name__)
 
@@ -70,20 +70,20 @@ class Restorer:
 
     def perform(self, operation: ops.Operation) -> Report:
         match operation:
-            case internal.RestoreWeights(record=None):
+            case internal_operations.RestoreWeights(record=None):
                 return {"record": msgspec.to_builtins(WeightRecord(self._definition.digests(), self._own_digests()))}
-            case internal.RestoreWeights(record=record):
+            case internal_operations.RestoreWeights(record=record):
                 self._restore(msgspec.convert(record, WeightRecord))
                 return {}
-            case internal.SaveWeights(record=record, in_use=in_use):
+            case internal_operations.SaveWeights(record=record, in_use=in_use):
                 saved = self._save(msgspec.convert(record, WeightRecord), msgspec.convert(in_use, list[Extent]))
                 return {"record": msgspec.to_builtins(saved)}
-            case internal.InspectWeights():
+            case internal_operations.InspectWeights():
                 return {"lost": self.lost_weights, "can_send": not self.lost_weights and self._is_readable()}
-            case internal.DigestAdapter(path=path):
+            case internal_operations.DigestAdapter(path=path):
                 folder = Paths(self._loop.config.control_folders).allowed(path)
                 return {"digests": Fingerprint(adapter_files(folder)).digests()}
-            case internal.LoseAdapter(name=name, reason=reason):
+            case internal_operations.LoseAdapter(name=name, reason=reason):
                 self._lose_adapter(str(name), str(reason))
                 return {}
             case ops.UnloadAdapter(name=name) if name in self._lost_adapters:

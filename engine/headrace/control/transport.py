@@ -14,8 +14,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from headrace.errors import RequestError, first_line
-from headrace.kinds import Integer, Several, Text, show
+from headrace.base.errors import RequestError, first_line
+from headrace.base.option_types import Integer, Several, Text, show
 
 _DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
 _SEGMENTS, _SEGMENT_NAME = Path("/dev/shm"), re.compile(r"headrace-weights-[0-9a-f]{32}")

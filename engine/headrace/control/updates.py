@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from headrace.config import ExecutorConfig
-from headrace.control import operations as ops
+from headrace.api import operations as ops
+from headrace.api.config import ExecutorConfig
+from headrace.api.control_methods import Report
+from headrace.base.errors import HeadraceError, RequestError, first_line
+from headrace.base.option_types import show
 from headrace.control.caches import CacheControl
 from headrace.control.groups import WeightsGroup
-from headrace.control.methods import Report
 from headrace.control.paths import Paths
+from headrace.control.transfer_flush import copy_out_blocks
 from headrace.control.transport import as_tensors, described, read_handle
 from headrace.control.versions import VersionCounter
-from headrace.core.loop import EngineLoop
-from headrace.errors import HeadraceError, RequestError, first_line
-from headrace.kinds import show
-from headrace.models.fingerprint import Digests
+from headrace.engine.loop import EngineLoop
+from headrace.models.checkpoint.fingerprint import Digests
 from headrace.models.loading import open_model
-from headrace.transfer.copying import copy_out_blocks
 
 _MOST_GROUPS = 16
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from headrace.core.embedding_head import normalised, run_head, sigmoid
-from headrace.core.protocol import Delta, Ending
-from headrace.decoding.decoding import Decoding
+from headrace.decoding.base import Decoding
+from headrace.protocol.output import Delta, Ending
+from headrace.protocol.pooling_head import normalised, run_head, sigmoid
 from headrace.scheduling.plan import Share
 from headrace.scheduling.step import Outcome, Step
 

@@ -6,15 +6,16 @@ token is accepted when it is what was sampled, so drafts never change an answer.
 
 import numpy as np
 
-from headrace.core.protocol import ClientDraft, Delta, Ending, Sampling
-from headrace.decoding import scores
-from headrace.decoding.decoding import NOT_FINITE, Decoding, is_open, with_grammar
-from headrace.guides.guides import Guides
+from headrace.decoding import logprobs
+from headrace.decoding.base import NOT_FINITE, Decoding, is_open, with_grammar
+from headrace.decoding.logits_processors.chain import Guides
+from headrace.protocol.output import Delta, Ending
+from headrace.protocol.request import ClientDraft, Sampling
 from headrace.scheduling.plan import Share
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState, Sequence, Verdict
 from headrace.scheduling.step import Outcome
-from headrace.text.pieces import Pieces
+from headrace.text.vocabulary import Pieces
 from headrace_kernels import NO_TOKEN
 
 
@@ -112,5 +113,5 @@ def follows_draft(sequence: Sequence, draft: ClientDraft) -> bool:
 
 def _probabilities(logits: np.ndarray, sampling: Sampling) -> np.ndarray:
     with np.errstate(over="ignore"):  # with the largest at 0, a client's huge logits can only overflow to -inf
-        weights = np.exp(scores.truncated(logits - logits.max(), sampling), dtype=np.float64)
+        weights = np.exp(logprobs.truncated(logits - logits.max(), sampling), dtype=np.float64)
     return weights / weights.sum()

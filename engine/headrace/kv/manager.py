@@ -6,13 +6,13 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.core.protocol import DEFAULT_RETENTION, Keep
-from headrace.kv.layout import KvLayout
+from headrace.base.tenants import Tenant
 from headrace.kv.pages import Page
 from headrace.kv.retention import keeps_by_block
+from headrace.kv.storage.tier import Fetch
 from headrace.kv.tiers import DEVICE, Tiers
-from headrace.storage.storage import Fetch
-from headrace.tenants import Tenant
+from headrace.protocol.kv_layout import KvLayout
+from headrace.protocol.request import DEFAULT_RETENTION, Keep
 
 PASSED = -1
 """In a table, stands for a block that the window has left behind. So indices never move."""

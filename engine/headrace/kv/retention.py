@@ -5,8 +5,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from headrace.core.protocol import DEFAULT_RETENTION, Keep
-from headrace.timers import Timers
+from headrace.base.timers import Timers
+from headrace.protocol.request import DEFAULT_RETENTION, Keep
 
 _Key = TypeVar("_Key", bound=Hashable)
 

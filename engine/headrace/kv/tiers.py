@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headrace.core.protocol import DEFAULT_RETENTION, Keep
 from headrace.kv.pages import Page, Transfers
 from headrace.kv.pool import BlockPool
 from headrace.kv.retention import EvictionOrder, Retention
-from headrace.storage.storage import Storage, Tally
+from headrace.kv.storage.tier import Storage, Tally
+from headrace.protocol.request import DEFAULT_RETENTION, Keep
 
 DEVICE, HOST, STORAGE, PEER = range(4)
 _LOWEST_OFFLOADED = 30  # blocks of a lower priority are dropped, as in TensorRT-LLM

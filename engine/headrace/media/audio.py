@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Job, Table
-from headrace.media.aside import Aside
-from headrace.models.loader import Loader
-from headrace.models.spec import DecoderSpec
+from headrace.media.tower import Aside
+from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.loader import Loader
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.request import Job, Table
 
 
 class AudioTower:

@@ -11,16 +11,16 @@ import torch
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
 from transformers.image_utils import load_image
 
-from headrace.config import ExecutorConfig
-from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Job
-from headrace.errors import RequestError, StartupError, first_line
-from headrace.media.aside import Aside
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import RequestError, StartupError, first_line
 from headrace.media.pictures import open_picture
 from headrace.media.splicing import check_length, spliced
+from headrace.media.tower import Aside
+from headrace.models.checkpoint.weights import Checkpoint
 from headrace.models.loading import Model
-from headrace.models.modules import build_module, move_module
-from headrace.models.weights import Checkpoint
+from headrace.models.transformers_backend.modules import build_module, move_module
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.request import Job
 from headrace_kernels.interface import Kernels
 
 _OF_THE_TEXT = ("text_model.", "language_model.", "lm_head.")

@@ -5,7 +5,7 @@ import time
 
 from PIL import Image, ImageOps
 
-from headrace.errors import RequestError, first_line
+from headrace.base.errors import RequestError, first_line
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "PPM")  # some of Pillow's others start programs
 _MOST_ASPECT = 200  # a processor scales the short side up, and the long one with it

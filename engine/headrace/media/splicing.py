@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Job, Table
-from headrace.errors import HeadraceError, RequestError
+from headrace.base.errors import HeadraceError, RequestError
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.request import Job, Table
 
 
 def check_length(job: Job, expansions: Sequence[list[int]], model: ModelInfo) -> int:

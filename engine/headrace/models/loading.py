@@ -10,24 +10,24 @@ from typing import Any
 
 import torch
 
-from headrace.config import STORED_FORMATS, ExecutorConfig
-from headrace.core.model_info import PoolingInfo
-from headrace.errors import StartupError
-from headrace.models.configs import describe_decoder as describe_decoder
-from headrace.models.configs import read_config_file
-from headrace.models.families import FAMILIES
-from headrace.models.files import find_checkpoint, weight_files
-from headrace.models.fingerprint import Fingerprint
-from headrace.models.generation import Generation, read_generation
-from headrace.models.loader import stored_name
-from headrace.models.pooling import read_pooling, trained_length
-from headrace.models.quantisation_config import quantisation_of
-from headrace.models.quantised import Dequantised
-from headrace.models.spec import DecoderSpec, NotNativeError
-from headrace.models.support import NATIVE, check_supported, own_classes, unsupported
-from headrace.models.tokenizer import open_tokenizer
-from headrace.models.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
-from headrace.text.tokenizer_info import TokenizerInfo
+from headrace.api.config import STORED_FORMATS, ExecutorConfig
+from headrace.base.errors import StartupError
+from headrace.models.checkpoint.files import find_checkpoint, weight_files
+from headrace.models.checkpoint.fingerprint import Fingerprint
+from headrace.models.checkpoint.generation import Generation, read_generation
+from headrace.models.checkpoint.pooling import read_pooling, trained_length
+from headrace.models.checkpoint.quantization_config import quantisation_of
+from headrace.models.checkpoint.quantized import Dequantised
+from headrace.models.checkpoint.support import NATIVE, check_supported, own_classes, unsupported
+from headrace.models.checkpoint.tokenizer import open_tokenizer
+from headrace.models.checkpoint.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
+from headrace.models.families.configs import describe_decoder as describe_decoder
+from headrace.models.families.configs import read_config_file
+from headrace.models.families.decoders import FAMILIES
+from headrace.models.families.spec import DecoderSpec, NotNativeError
+from headrace.models.layers.loader import stored_name
+from headrace.protocol.model_info import PoolingInfo
+from headrace.protocol.tokenizer_info import TokenizerInfo
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +143,9 @@ def _choose_layers(
                 raise
             reason = str(error)
 
-    from headrace.models.adoption import adopt  # This imports transformers' modelling code, which is slow.
+    from headrace.models.transformers_backend.loading import (
+        adopt,  # This imports transformers' modelling code, which is slow.
+    )
 
     try:
         spec, module = adopt(described, weights, folder, config)

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 
 from headrace.kv.manager import KvManager, Prefix
+from headrace.kv.storage.tier import Storage
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState
 from headrace.scheduling.waiting import WaitingQueue
-from headrace.storage.storage import Storage
 
 _LOOKAHEAD = 16  # Requests at the head of a lane that may start. This also bounds the memory of prefetched pages.
 _COPIES = 2  # a fork's own partial block, and one more while it is being copied

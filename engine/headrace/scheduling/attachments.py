@@ -1,8 +1,8 @@
 """What a running sequence holds besides its row and blocks: its adapter's slot, and its encoded source."""
 
 from headrace.adapters.slots import SlotCache
-from headrace.core.protocol import Job
-from headrace.kv.sources import SourcePool
+from headrace.kv.cross_attention import SourcePool
+from headrace.protocol.request import Job
 from headrace.scheduling.state import RequestState
 from headrace.scheduling.step import Step
 from headrace_kernels import BLOCK_TOKENS

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from headrace.core.protocol import Job, Scoring
+from headrace.protocol.request import Job, Scoring
 from headrace.scheduling.plan import Plan
 from headrace.scheduling.state import Pace
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Self, cast
 
+from headrace.scheduling.draft_tree import NO_DRAFT, Tree
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import RowSettings, Step
-from headrace.scheduling.tree import NO_DRAFT, Tree
 
 
 @dataclass(slots=True, eq=False)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from headrace.config import ExecutorConfig
+from headrace.api.config import ExecutorConfig
 
 
 @dataclass(frozen=True)

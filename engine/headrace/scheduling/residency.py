@@ -4,10 +4,10 @@ import itertools
 import secrets
 from collections.abc import Callable
 
-from headrace.core.load import TIERS
-from headrace.core.protocol import Job, Ticket
 from headrace.kv.manager import KvManager, Prefix, SequenceBlocks
 from headrace.kv.tiers import PEER
+from headrace.protocol.load import TIERS
+from headrace.protocol.request import Job, Ticket
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.plan import Plan, Share
 from headrace.scheduling.rows import RowPool

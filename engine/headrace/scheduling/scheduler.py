@@ -6,10 +6,12 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
 
-from headrace.core.protocol import Ending, Job
 from headrace.kv.manager import KvManager
+from headrace.protocol.output import Ending
+from headrace.protocol.request import Job
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import Attachments
+from headrace.scheduling.draft_tree import Tree
 from headrace.scheduling.fairness import Fairness
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.pacing import Pacer
@@ -19,7 +21,6 @@ from headrace.scheduling.prefill import PrefillPlanner
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import NOTHING_ATTACHED, Attached, Pace, RequestState, Sequence
-from headrace.scheduling.tree import Tree
 from headrace.scheduling.trials import Trials
 from headrace.scheduling.waiting import WaitingQueue
 

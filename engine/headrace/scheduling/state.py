@@ -8,12 +8,13 @@ from typing import Self
 import numpy as np
 
 from headrace.adapters.adapter import Adapter
-from headrace.core.load import TIERS
-from headrace.core.protocol import Ending, Job, Ticket
+from headrace.api.result import EventKind
 from headrace.kv.manager import SequenceBlocks
 from headrace.kv.pages import Page
-from headrace.result import EventKind
-from headrace.storage.storage import Fetch
+from headrace.kv.storage.tier import Fetch
+from headrace.protocol.load import TIERS
+from headrace.protocol.output import Ending
+from headrace.protocol.request import Job, Ticket
 from headrace_kernels.links import RowLinks
 
 

@@ -1,13 +1,14 @@
 """A step as plain data: all that a runner is told, and all that it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
-from headrace.core.protocol import Job, Sampling
 from headrace.kv.manager import PASSED, SequenceBlocks
 from headrace.kv.pages import Transfers
+from headrace.protocol.request import Job, Sampling
 from headrace_kernels.links import RowLinks
 
 
@@ -121,3 +122,12 @@ class Outcome:
     """[layers, tokens of the step, choices]"""
     encoded: dict[int, np.ndarray] = field(default_factory=dict)
     """By job."""
+
+
+class StepRunner(Protocol):
+    def launch(self, step: Step) -> Callable[[], Outcome]:
+        """Starts a step. Calling the result waits for it."""
+
+    def probe(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import zmq
 
-from headrace.config import ExecutorConfig
-from headrace.core.protocol import Job
-from headrace.errors import StartupError
-from headrace.frontend import Frontend
-from headrace.models.files import find_checkpoint
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError
+from headrace.frontend.input_processor import Frontend
+from headrace.ipc.channel import Channel
+from headrace.ipc.codec import encode
+from headrace.models.checkpoint.files import find_checkpoint
+from headrace.protocol.request import Job
 from headrace.service import messages
-from headrace.service.channel import Channel
-from headrace.service.codec import encode
 from headrace.service.rendezvous import Membership, engine_address, lobby_name
 from headrace.service.supervisor import start_supervisor
 

@@ -5,26 +5,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.cluster.child import die
-from headrace.cluster.launch import Launch
-from headrace.cluster.trust import is_loopback
-from headrace.config import LORA_CACHE_BYTES, ExecutorConfig
+from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
+from headrace.api.control_methods import Report
+from headrace.api.operations import WEIGHT_UPDATES, Operation
+from headrace.api.result import OPERATOR
+from headrace.base.errors import StartupError, UnavailableError
+from headrace.base.host import release_freed_memory
 from headrace.control.keeper import Keeper
 from headrace.control.ledger import Inheritance, Spool
-from headrace.control.methods import Report
-from headrace.control.operations import WEIGHT_UPDATES, Operation
 from headrace.control.outline import folder_for_restart
-from headrace.core.load import Load
-from headrace.core.loop import EngineLoop
-from headrace.core.protocol import Delta, Ending, Job
-from headrace.errors import StartupError, UnavailableError
-from headrace.host import release_freed_memory
-from headrace.models.files import find_supported_config
-from headrace.models.fingerprint import Fingerprint
-from headrace.observing.endpoint import traces_url
-from headrace.result import OPERATOR
-from headrace.service.engine_files import defining_files
-from headrace.service.switchboard import Deliver
+from headrace.engine.loop import EngineLoop
+from headrace.engine.tracing_endpoint import traces_url
+from headrace.ipc.auth import is_loopback
+from headrace.ipc.launch import Launch
+from headrace.ipc.processes import die
+from headrace.models.checkpoint.engine_files import defining_files
+from headrace.models.checkpoint.files import find_supported_config
+from headrace.models.checkpoint.fingerprint import Fingerprint
+from headrace.protocol.load import Load
+from headrace.protocol.output import Delta, Ending
+from headrace.protocol.request import Job
+from headrace.service.engine_server import Deliver
 
 
 class Host:
@@ -33,8 +34,8 @@ class Host:
     ) -> None:
         gc.disable()  # importing torch makes many objects and no garbage
         from headrace.control.restorer import Restorer
-        from headrace.core.startup import start_engine
         from headrace.models.loading import open_model
+        from headrace.startup.engine import start_engine
 
         gc.enable()
         outlined = _outlined_folder(Path(checkpoint), config, launch, inheritance)

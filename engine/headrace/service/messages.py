@@ -6,11 +6,12 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from headrace.core.load import Load
-from headrace.core.model_info import ModelInfo
-from headrace.core.protocol import Delta, Job
-from headrace.errors import HeadraceError, RequestError, UnavailableError
-from headrace.service.codec import Message, decoder
+from headrace.base.errors import HeadraceError, RequestError, UnavailableError
+from headrace.ipc.codec import Message, decoder
+from headrace.protocol.load import Load
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.output import Delta
+from headrace.protocol.request import Job
 
 
 class Hello(Message):

@@ -19,11 +19,11 @@ import time
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from headrace.config import ExecutorConfig
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError
 from headrace.control.ledger import Manifest
-from headrace.errors import StartupError
-from headrace.models.files import stamp_of
-from headrace.service.engine_files import files_read
+from headrace.models.checkpoint.engine_files import files_read
+from headrace.models.checkpoint.files import stamp_of
 
 MAX_MESSAGE_BYTES = 2**14
 GREETING = b"\0"

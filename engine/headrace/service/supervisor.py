@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from headrace.cluster.child import Backoff, Child, module_command
-from headrace.config import ExecutorConfig
-from headrace.logs import log_to_stderr
+from headrace.api.config import ExecutorConfig
+from headrace.base.logs import log_to_stderr
+from headrace.ipc.processes import Backoff, Child, module_command
 from headrace.service.lobby import Lobby
 from headrace.service.rendezvous import Descriptors
 
@@ -77,7 +77,7 @@ class _Supervisor:
             if self._deserted.is_set():
                 return "the engine was not started"
             self._has_started = False
-            self._engine = engine = Child("headrace.service.server", self._arguments, descriptors=self._inherited)
+            self._engine = engine = Child("headrace.service.main", self._arguments, descriptors=self._inherited)
         if self._watch(engine):
             return f"the engine made no progress for {self._patience:g} s (watchdog_timeout), and was killed"
         return str(engine.ending("the engine"))

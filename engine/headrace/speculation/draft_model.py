@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headrace.core.engine import Engine
-from headrace.kv.manager import SequenceBlocks
+from headrace.kv.manager import KvManager, SequenceBlocks
+from headrace.protocol.model_info import ModelInfo
 from headrace.scheduling.state import Sequence
-from headrace.scheduling.step import Outcome, RowSettings, Step
+from headrace.scheduling.step import Outcome, RowSettings, Step, StepRunner
 from headrace.speculation.proposer import Branches, Proposer
 
 _FEWEST = 2
@@ -20,10 +20,12 @@ class _Row:
 
 
 class DraftModelProposer(Proposer):
-    def __init__(self, engine: Engine, target_vocabulary: int) -> None:
-        """Drives the engine's runner itself, since a sequence must be rolled back after every rejection."""
-        self._runner, self._kv, self._model = engine.runner, engine.scheduler.kv, engine.model
-        self._budget, self._target_vocabulary = engine.scheduler.max_num_tokens, target_vocabulary
+    def __init__(
+        self, runner: StepRunner, kv: KvManager, model: ModelInfo, max_num_tokens: int, target_vocabulary: int
+    ) -> None:
+        """Drives the draft model's runner itself, since a sequence must be rolled back after every rejection."""
+        self._runner, self._kv, self._model = runner, kv, model
+        self._budget, self._target_vocabulary = max_num_tokens, target_vocabulary
         self._rows: dict[int, _Row] = {}
 
     def propose(self, sequence: Sequence, most: int) -> Branches:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from headrace.decoding.sampled import follows_draft
+from headrace.scheduling.draft_tree import NO_DRAFT, Tree
 from headrace.scheduling.state import Sequence
-from headrace.scheduling.tree import NO_DRAFT, Tree
 from headrace.speculation.proposer import Proposer
 
 logger = logging.getLogger(__name__)

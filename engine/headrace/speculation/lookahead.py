@@ -6,7 +6,7 @@ The window's oldest level is a chain, and each column hangs from its token there
 import weakref
 from collections import defaultdict
 
-from headrace.core.model_info import Lookahead
+from headrace.protocol.model_info import Lookahead
 from headrace.scheduling.state import Sequence
 from headrace.speculation.proposer import Branches, Proposer
 

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from headrace.errors import StartupError, first_line
-from headrace.models.spec import DecoderSpec
+from headrace.base.errors import StartupError, first_line
+from headrace.models.families.spec import DecoderSpec
 from headrace.scheduling.state import Sequence
 from headrace.speculation.proposer import Branches, Proposer
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import zmq
 
-from headrace.cluster.trust import cluster_secret
-from headrace.core.protocol import Ticket
-from headrace.errors import HeadraceError
+from headrace.base.errors import HeadraceError
+from headrace.ipc.auth import cluster_secret
+from headrace.ipc.channel import Channel
 from headrace.kv.pages import Page
-from headrace.service.channel import Channel
-from headrace.storage.entries import EntryFormat
+from headrace.kv.storage.entries import EntryFormat
+from headrace.protocol.request import Ticket
 
 _POLL_SECONDS = 0.1
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import zmq
 
-from headrace.cluster.trust import cluster_secret
-from headrace.config import ExecutorConfig
-from headrace.core.protocol import Ticket
+from headrace.api.config import ExecutorConfig
+from headrace.ipc.auth import cluster_secret
+from headrace.ipc.channel import Channel
 from headrace.kv.pages import Page
-from headrace.service.channel import Channel
-from headrace.storage.entries import EntryFormat
+from headrace.kv.storage.entries import EntryFormat
+from headrace.protocol.request import Ticket
 
 _IDLE_SECONDS, _FILLING_SECONDS = 0.25, 0.001
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from headrace_kernels import SMALLEST_PEAK
 from headrace_kernels.cuda.launch import Workspace
-from headrace_kernels.quantisation import FP8, FP8_PEAK
+from headrace_kernels.quantization import FP8, FP8_PEAK
 
 _SMALLEST_PEAK, _FP8_PEAK = tl.constexpr(SMALLEST_PEAK), tl.constexpr(FP8_PEAK)
 _EXPONENT, _SMALLEST_NORMAL = tl.constexpr(0x7F800000), tl.constexpr(2.0**-6)

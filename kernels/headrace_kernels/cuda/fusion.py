@@ -9,7 +9,7 @@ from headrace_kernels.cuda.fp8 import Rounded
 from headrace_kernels.cuda.launch import Action, Workspace
 from headrace_kernels.cuda.linear import plan_product
 from headrace_kernels.cuda.rowwise import plan_activation, plan_norm
-from headrace_kernels.quantisation import FP8
+from headrace_kernels.quantization import FP8
 
 _MAX_WIDTH = 16384  # A wider row would not fit in the registers of one program.
 

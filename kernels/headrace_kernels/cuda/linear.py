@@ -17,7 +17,7 @@ from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_step
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
-from headrace_kernels.quantisation import FP8
+from headrace_kernels.quantization import FP8
 
 _FEW_ROWS = 64
 _ROUNDED_COLUMNS = 4096

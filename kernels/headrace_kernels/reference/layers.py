@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.quantisation import FP8, to_fp8
+from headrace_kernels.quantization import FP8, to_fp8
 
 
 def _values(weight: ops.Weight, outputs: torch.Tensor | slice = slice(None)) -> torch.Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.errors import RequestError
-from headrace.kinds import Flag, show
-from headrace.options import option
-from headrace.request import Request, SamplingConfig
-from headrace.result import Result
+from headrace.api.request import Request, SamplingConfig
+from headrace.api.result import Result
+from headrace.base.errors import RequestError
+from headrace.base.option_types import Flag, show
+from headrace.base.options import option
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Settings, Times, client_names
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.core import check_parameters

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import RequestError
-from headrace.kinds import show
-from headrace.request import SamplingConfig
+from headrace.api.request import SamplingConfig
+from headrace.base.errors import RequestError
+from headrace.base.option_types import show
 from headrace_triton.dialects.tensorrt.words import unpack_words
 
 INDIRECT_NAMES = {

@@ -2,7 +2,7 @@
 
 import time
 
-from headrace.result import Result
+from headrace.api.result import Result
 from headrace_kernels import BLOCK_TOKENS
 from headrace_triton.dialects.dialect import Times
 

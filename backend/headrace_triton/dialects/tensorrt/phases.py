@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.errors import RequestError
-from headrace.kinds import show
+from headrace.base.errors import RequestError
+from headrace.base.option_types import show
 
 _WHOLE = "context_and_generation"
 _KINDS = (_WHOLE, "context_only", "generation_only")

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import RequestError
-from headrace.frontend import Frontend
-from headrace.kinds import Flag, show
-from headrace.options import option
-from headrace.request import SamplingConfig
+from headrace.api.request import SamplingConfig
+from headrace.base.errors import RequestError
+from headrace.base.option_types import Flag, show
+from headrace.base.options import option
+from headrace.frontend.input_processor import Frontend
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Settings
 from headrace_triton.dialects.tensorrt.tensors import lacking
 from headrace_triton.dialects.tensorrt.words import pack_words

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.request import Request
-from headrace.result import Completion, Result, TokenScores
+from headrace.api.request import Request
+from headrace.api.result import Completion, Result, TokenScores
 from headrace_triton.dialects.dialect import Outputs, Times
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.phases import packed

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import RequestError
-from headrace.kinds import Flag
-from headrace.options import option
-from headrace.result import Result
+from headrace.api.result import Result
+from headrace.base.errors import RequestError
+from headrace.base.option_types import Flag
+from headrace.base.options import option
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times
 from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM, CoreSettings, parse_core
 from headrace_triton.dialects.tensorrt.processing import PREPROCESSING, PreSettings, preprocess

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import RequestError
-from headrace.kinds import is_integer, show
+from headrace.base.errors import RequestError
+from headrace.base.option_types import is_integer, show
 
 
 def pack_words(words: Sequence[Sequence[int]]) -> list[list[int]]:

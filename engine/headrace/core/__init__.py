@@ -1,1 +1,0 @@
-"""The step loop, and what crosses its boundary."""

@@ -1,0 +1,221 @@
+"""Beam search on forked block tables. Without a diversity rate, it chooses and stops as transformers does."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.api.result import TokenScores
+from headrace.decoding import logprobs
+from headrace.decoding.base import NOT_FINITE, Decoding, is_open, with_grammar
+from headrace.decoding.logits_processors.chain import Guides, GuideState
+from headrace.decoding.stop_checker import StopWatcher
+from headrace.protocol.output import Delta, Ending
+from headrace.protocol.request import Beams
+from headrace.scheduling.plan import Share
+from headrace.scheduling.scheduler import Scheduler
+from headrace.scheduling.state import RequestState
+from headrace.scheduling.step import Outcome
+from headrace.text.vocabulary import Pieces
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Answer:
+    """A beam's last token, and a link to those before it, so that a beam branches without copying them."""
+
+    earlier: "_Answer | None"
+    token_id: int
+    length: int
+    scores: TokenScores | None = None
+    unrolled: tuple[list[int], list[TokenScores]] | None = None
+    """All its tokens and scores, if it has been reported in the last step."""
+
+    def unroll(self) -> tuple[list[int], list[TokenScores]]:
+        links = []
+        link: _Answer | None = self
+        while link is not None and link.unrolled is None:
+            links.append(link)
+            link = link.earlier
+        links.reverse()
+        token_ids, scored = link.unrolled if link and link.unrolled else ([], [])
+        return token_ids + [one.token_id for one in links], scored + [one.scores for one in links if one.scores]
+
+
+@dataclass(slots=True)
+class _Beam:
+    watcher: StopWatcher
+    state: GuideState
+    logprob: float
+    answer: _Answer | None = None
+    parent: int = 0
+    """The index of the sequence that it continues, and later of the one that it lives in."""
+    ending: Ending | None = None
+
+    @property
+    def length(self) -> int:
+        return self.answer.length if self.answer else 0
+
+
+class BeamSearch(Decoding):
+    def __init__(
+        self, request: RequestState, scheduler: Scheduler, guides: Guides, pieces: Pieces | None, search: Beams
+    ) -> None:
+        super().__init__(request, scheduler, guides, pieces)
+        self._search, self._width = search, self.job.num_sequences
+        self.reads_raw = self.reads_processed = True
+        # Best first. At the start all are the same, so only one counts.
+        self._live = [_Beam(self.watchers[0], guides.states[0], 0.0)]
+        self._finished: list[_Beam] = []
+        self._reports: dict[int, tuple[Outcome, int]] = {}
+        self._preemptions = 0
+        self._script = guides.script
+        self._ranked: list[tuple[float, _Beam, int]] = []
+        """The candidates of this step, from when all beams have been computed until the choice is made."""
+        self._tried: list[_Beam] = []
+        """The first of those candidates, as beams."""
+        self._reported: list[_Answer] = []
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._tried)
+
+    def resume(self) -> list[Delta]:
+        self._forget_if_preempted()
+        return self._go_on() if self._tried else []
+
+    def _forget_if_preempted(self) -> None:
+        """A preempted request computes its beams again, and they then lead to the same candidates."""
+        if self._preemptions != self.request.num_preemptions:
+            self._preemptions = self.request.num_preemptions
+            self._reports = {}
+            self._tried = []
+
+    def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
+        """A step's budget may split the beams, so the choice waits for the last of them."""
+        self._forget_if_preempted()
+        self._reports[share.sequence.index] = outcome, share.sampled_output
+        if len(self._reports) < self._width:
+            return []
+        self._ranked = self._candidates()
+        return self._go_on()
+
+    def _go_on(self) -> list[Delta]:
+        if (chosen := self._choose()) is None:
+            return []
+        self._take(chosen)
+        self._reports = {}
+        self._ranked = []
+        self._tried = []
+        if not self._live and not self._finished:
+            return self.end(Ending("error", error=NOT_FINITE))
+        if not self._live or self._is_settled():
+            return self.end(Ending("length"))
+        self._move_in()
+        return self._report(self._live, None) if self._search.report_every_step else []
+
+    def end(self, ending: Ending) -> list[Delta]:
+        if ending.reason == "error" or not self.job.stopping.max_tokens:
+            return super().end(ending)
+        super().end(ending)
+        beams = self._finished + self._live if ending.reason == "abort" else self._finished
+        return self._report(sorted(beams, key=self._score, reverse=True)[: self._width], ending)
+
+    def _score(self, beam: _Beam) -> float:
+        length = beam.length + (self._script.length_offset if self._script else 0)
+        return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(max(length, 1))))
+
+    def _candidates(self) -> list[tuple[float, _Beam, int]]:
+        count = self._width * max(2, 1 + min(len(self.job.stopping.token_ids), 8))
+        ranked = []
+        for rank, beam in enumerate(self._live):
+            outcome, output = self._reports[beam.parent]
+            raw, processed = (
+                logprobs.tempered(rows[output], self.job.sampling) for rows in (outcome.raw, outcome.processed)
+            )
+            total = logprobs.log_total(raw)  # so a ban does not make the other tokens look likelier
+            token_ids = logprobs.likeliest(processed, count).tolist()
+            if self._script is not None and self._script.is_forced(beam.length):
+                # As in transformers, a forced token costs a beam nothing, and no beam branches there.
+                token_ids = token_ids[:1]
+                total = float(processed.max())
+            for token_id in token_ids:
+                if np.isfinite(logprob := beam.logprob + float(processed[token_id]) - total):
+                    ranked.append((logprob + rank * self._search.diversity_rate, logprob, beam, token_id))
+        ranked.sort(key=lambda candidate: -candidate[0])
+        return [candidate[1:] for candidate in ranked[:count]]
+
+    def _choose(self) -> list[_Beam] | None:
+        """The candidates that live on or finish, or None while the grammar has yet to say which are complete."""
+        chosen = []
+        num_live = 0
+        is_decided = True
+        for rank, candidate in enumerate(self._ranked):
+            if num_live == self._width:
+                break
+            if rank == len(self._tried):
+                self._tried.append(self._extend(*candidate))
+            beam = self._tried[rank]
+            is_decided &= not is_open(beam.ending, beam.state)
+            beam.ending = with_grammar(beam.ending, beam.state)
+            num_live += beam.ending is None
+            if beam.ending is None or rank < self._width:
+                chosen.append(beam)
+        return chosen if is_decided else None
+
+    def _extend(self, logprob: float, parent: _Beam, token_id: int) -> _Beam:
+        answer = _Answer(parent.answer, token_id, parent.length + 1)
+        state = self.guides.after(parent.state, token_id)
+        beam = _Beam(copy.copy(parent.watcher), state, logprob, answer, parent.parent)
+        token_ids = self.request.sequences[parent.parent].token_ids
+        token_ids.append(token_id)  # Lending the sequence's own list saves a copy of it for each candidate.
+        try:
+            beam.ending = self.ending_of(parent.parent, state, beam.watcher, token_ids)
+        finally:
+            token_ids.pop()
+        return beam
+
+    def _take(self, chosen: list[_Beam]) -> None:
+        for beam in chosen:
+            if self.scores_tokens and beam.answer:
+                sequence = self.request.sequences[beam.parent]
+                beam.answer.scores = self.score(*self._reports[beam.parent], sequence, beam.answer.token_id)
+        self._finished += [beam for beam in chosen if beam.ending is not None]
+        self._finished = sorted(self._finished, key=self._score, reverse=True)[: self._width]
+        self._live = sorted((beam for beam in chosen if beam.ending is None), key=lambda beam: -beam.logprob)
+
+    def _is_settled(self) -> bool:
+        if len(self._finished) < self._width:
+            return False
+        return self._search.early_stopping or self._score(self._live[0]) <= self._score(self._finished[-1])
+
+    def _move_in(self) -> None:
+        """A beam stays in its parent's sequence if it can. The others fork, and spare sequences follow the best."""
+        sequences, homes = self.request.sequences, dict[int, _Beam]()
+        homeless = [beam for beam in self._live if homes.setdefault(beam.parent, beam) is not beam]
+        free = [index for index in range(self._width) if index not in homes]
+        movers = dict(zip(free, [*homeless, *[self._live[0]] * self._width], strict=False))
+        self.scheduler.residency.branch({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
+        for index, beam in (homes | movers).items():
+            assert beam.answer is not None
+            sequences[index].token_ids.append(beam.answer.token_id)
+            self.guides.states[index] = beam.state
+            sequences[index].last_token_is_stale = True
+        for index, beam in zip(free, homeless, strict=False):
+            beam.parent = index
+
+    def _report(self, beams: list[_Beam], ending: Ending | None) -> list[Delta]:
+        unrolled = [beam.answer.unroll() if beam.answer else ([], []) for beam in beams]
+        for answer in self._reported:
+            answer.unrolled = None
+        self._reported = []
+        deltas = []
+        for index, (beam, (token_ids, scored)) in enumerate(zip(beams, unrolled, strict=True)):
+            if beam.answer is not None:
+                beam.answer.unrolled = (token_ids, scored)
+                self._reported.append(beam.answer)
+            figures = (beam.logprob, self._score(beam))
+            deltas.append(
+                Delta(self.job.id, index, token_ids, beam.ending or ending, scores=scored or None, beam=figures)
+            )
+        return deltas

@@ -1,0 +1,87 @@
+"""Decides which grammars compile, so that slow ones cannot hold up ordinary ones.
+
+Each grammar first gets a short turn. One that needs longer moves to a lane for slower compiles. If the few places there
+are taken, it is stopped, and starts again when one is free.
+"""
+
+from collections import Counter
+
+from headrace.decoding.grammar_workers.worker import Worker
+
+_LANE_SIZES = (4, 2, 2)
+"""How many grammars may compile at once, by the number of turns that they have outlasted."""
+
+
+class _Lane:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.running: set[Worker] = set()
+        self._waiting: dict[str, dict[Worker, None]] = {}
+        """By tenant, in the order in which the tenants get their turns."""
+        self._num_started = 0
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self._size
+
+    def add(self, worker: Worker) -> None:
+        self._waiting.setdefault(worker.tenant, {})[worker] = None
+
+    def discard(self, worker: Worker) -> None:
+        self.running.discard(worker)
+        if worker.tenant in self._waiting:
+            self._waiting[worker.tenant].pop(worker, None)
+            if not self._waiting[worker.tenant]:
+                del self._waiting[worker.tenant]
+
+    def take(self) -> Worker | None:
+        if not (self._waiting and self.has_room):
+            return None
+        num_running = Counter(worker.tenant for worker in self.running)
+        tenant = min(self._waiting, key=num_running.__getitem__)
+        waiting = self._waiting.pop(tenant)
+        # The newest and the oldest go by turns, so that nobody waits for all of an earlier burst, and nobody starves.
+        self._num_started += 1
+        worker = next(iter(waiting) if self._num_started % 2 else reversed(waiting))
+        del waiting[worker]
+        if waiting:
+            self._waiting[tenant] = waiting
+        self.running.add(worker)
+        return worker
+
+
+class CompileQueue:
+    def __init__(self) -> None:
+        self._lanes = [_Lane(size) for size in _LANE_SIZES]
+        self._waiting: set[Worker] = set()
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, worker: Worker) -> None:
+        self._lanes[worker.num_turns].add(worker)
+        self._waiting.add(worker)
+
+    def take(self) -> Worker | None:
+        """A worker that may start now. It holds its place until it is discarded."""
+        for lane in self._lanes if self._waiting else ():
+            if (worker := lane.take()) is not None:
+                self._waiting.remove(worker)
+                return worker
+        return None
+
+    def demote(self, worker: Worker, num_turns: int) -> bool:
+        """Notes that a running compile has outlasted so many turns, and returns whether it may go on."""
+        if num_turns <= worker.num_turns:
+            return True
+        self.discard(worker)
+        worker.num_turns = num_turns
+        if not self._lanes[num_turns].has_room:
+            return False
+        self._lanes[num_turns].running.add(worker)
+        return True
+
+    def discard(self, worker: Worker) -> None:
+        self._lanes[worker.num_turns].discard(worker)
+        self._waiting.discard(worker)

@@ -1,0 +1,69 @@
+"""Bans each token whose bytes would complete a bad word, however that word began."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from headrace.base.gil import paced
+from headrace.decoding.logits_processors.base import Guide, bans
+from headrace.decoding.logits_processors.suffixes import SuffixHasher, SuffixTable, spans, symbols
+from headrace.protocol.request import Job
+from headrace.scheduling.step import Edit
+from headrace.text.vocabulary import Pieces
+from headrace.text.vocabulary_index import PieceIndex
+
+
+class BadWords(Guide[bytes]):
+    """Its state is the answer's last bytes, backward."""
+
+    start = b""
+
+    def __init__(self, job: Job, words: Iterable[str], pieces: Pieces) -> None:
+        self._pieces = pieces
+        self._skipped = pieces.special_ids if job.rendering.skip_special_tokens else set()
+        self._table = _word_table(pieces.index, tuple(words))
+
+    def advance(self, state: bytes, token_id: int) -> bytes:
+        if token_id in self._skipped:
+            return state
+        return (self._pieces.of(token_id, False)[::-1] + state)[: self._table.hasher.longest]
+
+    def edits(self, state: bytes, token_ids: list[int]) -> Iterable[Edit]:
+        return bans(self._table.always, self._table.completing(state))
+
+
+class _WordTable:
+    """Splits each word, in every way, into a head that the answer may end with and a rest that begins some tokens."""
+
+    def __init__(self, index: PieceIndex, words: Iterable[str]) -> None:
+        encoded = {word.encode() for word in paced(words)}
+        self._index = index
+        self.always = index.holding_any(paced(encoded))
+        self.hasher = SuffixHasher(max(map(len, encoded)) - 1)
+        self._last_bytes: set[int] = set()
+        hashes = [np.empty(0, np.uint64)]
+        rest_numbers = [np.empty(0, np.int32)]
+        numbers: dict[tuple[int, int], int] = {}
+        for word in paced(encoded):
+            backward = symbols(np.frombuffer(word[::-1], np.uint8))
+            splits = list(index.splits(word))
+            self._last_bytes.update(word[length - 1] for length, _ in splits)
+            hashes.append(np.array([self.hasher.of(backward[-length:]) for length, _ in splits], np.uint64))
+            rest_numbers.append(np.array([numbers.setdefault(span, len(numbers)) for _, span in splits], np.int32))
+        self._heads = SuffixTable(np.concatenate(hashes), np.concatenate(rest_numbers))
+        self._spans = np.array(list(numbers), np.int64).reshape(-1, 2)
+
+    def completing(self, backward: bytes) -> np.ndarray:
+        """The tokens that would complete a word that has begun in these bytes. Some may be listed more than once."""
+        if not backward or backward[0] not in self._last_bytes:
+            return self.always[:0]
+        found = self._heads.find(self.hasher.of_suffixes(symbols(np.frombuffer(backward, np.uint8))))
+        if not len(found):
+            return self.always[:0]
+        starts, ends = self._spans[np.flatnonzero(np.bincount(found))].T
+        token_ids: np.ndarray = self._index.token_ids[spans(starts, ends)]
+        return token_ids
+
+
+_word_table = functools.lru_cache(maxsize=16)(_WordTable)  # An application sends the same list every time.

@@ -1,0 +1,74 @@
+"""Structured output. Grammar workers compute the masks, and these guides say where in its grammar a reply is."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from headrace.decoding.grammar_workers.session import Position, Session
+from headrace.decoding.grammar_workers.wire import Spec, Status, Variant
+from headrace.decoding.logits_processors.base import Guide, State
+from headrace.decoding.logits_processors.trail import Trail
+from headrace.protocol.request import Grammar, Job
+from headrace.scheduling.step import Edit, Mask
+
+
+class GrammarMasks:
+    """Turns the workers' answers about one request's grammar into masks."""
+
+    def __init__(self, job: Job, grammar: Grammar, variants: tuple[Variant, ...], vocab_size: int) -> None:
+        self.session = Session(job, Spec(grammar, job.rendering.starts_text, variants))
+        self.starts = [Position(variant, Trail()) for variant in range(len(variants))]
+        """The position before any token, for each variant."""
+        self._vocab_size = vocab_size
+        self._stop_ids = np.fromiter(job.stopping.token_ids, np.int64)
+
+    def banned(self, position: Position) -> np.ndarray | None:
+        """A flag for each id that cannot come next, or None if the tokens so far do not fit, as a draft's may not."""
+        assert position.status is not None
+        if position.status is Status.ERROR:
+            raise self.session.refusal(position.error)
+        if position.bitmask is None:
+            return None
+        allowed = np.frombuffer(position.bitmask, np.uint8)
+        banned = np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
+        for token_id in self.session.eos_ids:
+            banned[token_id] = True
+        banned[self._stop_ids] = position.status is Status.OPEN
+        return banned
+
+
+class ReplyGuide(Guide[State]):
+    """A guide that may hold a reply to a grammar."""
+
+    masks: GrammarMasks | None = None
+
+    def position(self, state: State) -> Position | None:
+        """The position whose mask `edits` needs, or None while no grammar applies."""
+        raise NotImplementedError
+
+    def owes_answer(self, state: State) -> bool:
+        """Whether the grammar has yet to be met because the model is still reasoning."""
+        return False
+
+
+class GrammarGuide(ReplyGuide[Position | None]):
+    """Holds a grammar for a model that does not reason. Its state is None until the grammar starts."""
+
+    masks: GrammarMasks
+
+    def __init__(self, job: Job, grammar: Grammar, vocab_size: int) -> None:
+        self.masks = GrammarMasks(job, grammar, (Variant(),), vocab_size)
+        self._starts_after = grammar.starts_after
+        self.start = self.masks.starts[0] if grammar.starts_after is None else None
+
+    def advance(self, state: Position | None, token_id: int) -> Position | None:
+        if state is not None:
+            return state.after(token_id)
+        return self.masks.starts[0] if token_id == self._starts_after else None
+
+    def position(self, state: Position | None) -> Position | None:
+        return state
+
+    def edits(self, state: Position | None, token_ids: list[int]) -> Iterable[Edit]:
+        banned = None if state is None else self.masks.banned(state)
+        return [] if banned is None else [Mask(banned)]

@@ -1,0 +1,130 @@
+"""Holds a grammar and a budget of thinking tokens for a model that may reason before it answers."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace.api.chat_formats import Phase
+from headrace.decoding.grammar_workers.session import Position
+from headrace.decoding.grammar_workers.wire import Variant
+from headrace.decoding.logits_processors.base import allow_only
+from headrace.decoding.logits_processors.grammar import GrammarMasks, ReplyGuide
+from headrace.protocol.request import Job
+from headrace.scheduling.step import Ban, BanUnlessLikeliest, Edit, Mask, Redirect
+from headrace.text.parsers.reasoning import ReasoningSplitter
+from headrace.text.vocabulary import ByteStream, Pieces
+
+_DIRECT = 0
+_AFTER_REASONING = 1
+
+
+@dataclass(frozen=True, slots=True)
+class _State:
+    """Where a reply stands after some of its tokens."""
+
+    splitter: ReasoningSplitter
+    position: Position | None
+    """Its place in the grammar, if there is one."""
+    openings: tuple[tuple[int, ...], ...] = ()
+    """The remaining ids of each way to open the reasoning that the tokens so far have followed."""
+    num_thought: int = 0
+    has_tried_to_stop: bool = False
+    """The model has written a stop token inside its reasoning."""
+
+
+class ReasoningGuide(ReplyGuide[_State]):
+    def __init__(self, job: Job, pieces: Pieces, vocab_size: int) -> None:
+        format = job.rendering.reasoning
+        assert format is not None
+        assert job.guidance is not None
+        phase = job.rendering.phase
+        self._budget = job.guidance.thinking_budget
+        self._vocab_size = vocab_size
+        self._pieces = pieces
+        self._stream = ByteStream(pieces, replace(job.rendering, starts_text=False))
+        self._close = format.close.encode()
+        self._close_ids = pieces.encode(format.close)
+        self._next_close_ids = _next_ids(self._close_ids, pieces)
+        self._stop_ids = sorted(job.stopping.token_ids - {self._close_ids[-1]})
+        self.start = _State(ReasoningSplitter(format, phase), None)
+
+        grammar = job.guidance.grammar
+        if grammar is None:
+            return
+        self._index = pieces.index
+        direct = Variant(header=format.header if phase is Phase.START else "")
+        after_reasoning = Variant(format.resume, format.header, may_pad=True)
+        self.masks = GrammarMasks(job, grammar, (direct, after_reasoning), vocab_size)
+        position = self.masks.starts[_AFTER_REASONING if phase is Phase.CLOSED else _DIRECT]
+        texts = {format.open, format.lead + format.open} if phase is Phase.START else set()
+        openings = tuple(tuple(pieces.encode(text)) for text in texts)
+        self.start = replace(self.start, position=position, openings=tuple(filter(None, openings)))
+
+    def position(self, state: _State) -> Position | None:
+        return None if state.splitter.phase is Phase.REASONING else state.position
+
+    def owes_answer(self, state: _State) -> bool:
+        return self.masks is not None and state.splitter.phase is Phase.REASONING
+
+    def edits(self, state: _State, token_ids: list[int]) -> Iterator[Edit]:
+        if state.splitter.phase is Phase.REASONING:
+            yield from self._edits_in_reasoning(state)
+        elif self.masks is not None and state.position is not None:
+            yield from self._edits_in_answer(self.masks.banned(state.position), [one[0] for one in state.openings])
+
+    def _edits_in_answer(self, banned: np.ndarray | None, opening_ids: list[int]) -> Iterator[Edit]:
+        """The model may begin to reason, but only of its own accord. Once it has left the grammar, it must."""
+        if banned is None:
+            if opening_ids:
+                yield allow_only(opening_ids, self._vocab_size)
+            return
+        for token_id in opening_ids:
+            if banned[token_id]:
+                banned[token_id] = False
+                yield BanUnlessLikeliest(token_id)
+        yield Mask(banned)
+
+    def _edits_in_reasoning(self, state: _State) -> Iterator[Edit]:
+        if state.has_tried_to_stop or (self._budget is not None and state.num_thought >= self._budget):
+            banned = np.ones(self._vocab_size, np.bool_)
+            banned[self._next_close_ids.get(state.splitter.held, self._close_ids[0])] = False
+            yield Mask(banned)
+            return
+        if self.masks is None:
+            return
+        if self._stop_ids and len(self._close_ids) == 1:
+            # A model that wants to stop has not answered yet, so it ends its reasoning instead. The first token of a
+            # longer marker would not show that wish, so there the stop token is kept and the marker is forced after it.
+            yield Redirect(self._stop_ids, self._close_ids[0])
+        if state.splitter.held:
+            # A token that ends the marker must not go on into the answer, where the grammar has not seen it.
+            rest = self._close.removeprefix(state.splitter.held)
+            ending = self._index.starting_with(rest)
+            overshooting = [one for one in ending if self._pieces.of(one, False).rstrip() != rest]
+            if overshooting:
+                yield Ban(overshooting)
+
+    def advance(self, state: _State, token_id: int) -> _State:
+        splitter = copy.copy(state.splitter)
+        splitter.feed(self._stream.step(token_id))
+        if state.splitter.phase is not Phase.REASONING:
+            position = state.position.after(token_id) if state.position else None
+            openings = tuple(one[1:] for one in state.openings if one[0] == token_id and len(one) > 1)
+            return _State(splitter, position, openings, state.num_thought, state.has_tried_to_stop)
+        if splitter.num_closed > state.splitter.num_closed:
+            position = self.masks.starts[_AFTER_REASONING] if self.masks else None
+            return _State(splitter, position, num_thought=state.num_thought)
+        has_tried_to_stop = state.has_tried_to_stop or token_id in self._stop_ids
+        return _State(splitter, None, (), state.num_thought + 1, has_tried_to_stop)
+
+
+def _next_ids(marker_ids: list[int], pieces: Pieces) -> dict[bytes, int]:
+    """The token that continues a marker, by the bytes of the marker that have been written."""
+    next_ids = {}
+    written = b""
+    for token_id in marker_ids:
+        next_ids[written.lstrip()] = token_id
+        written += pieces.of(token_id, False)
+    return next_ids

@@ -1,0 +1,135 @@
+"""Where an answer ends. The engine decides this token by token, so counts never depend on timing."""
+
+import bisect
+import copy
+from collections.abc import Iterable, Sequence
+
+from headrace.api.chat_formats import Phase
+from headrace.decoding.logits_processors.generation_config import forced_eos_id
+from headrace.protocol.output import Ending
+from headrace.protocol.request import Job
+from headrace.text.parsers.reasoning import ReasoningSplitter
+from headrace.text.vocabulary import ByteStream, Pieces
+
+
+class StopWatcher:
+    """Follows one sequence."""
+
+    def __init__(self, job: Job, pieces: Pieces | None) -> None:
+        self._stopping = job.stopping
+        self._forces_eos = forced_eos_id(job) is not None
+        self._strings = _StopStrings(job, pieces) if pieces and job.stopping.strings else None
+        self._sequences = _StopSequences(job.stopping.sequences)
+
+    def __copy__(self) -> "StopWatcher":
+        """For a beam that branches."""
+        twin = object.__new__(StopWatcher)
+        twin.__dict__ = self.__dict__ | {"_strings": copy.copy(self._strings)}
+        return twin
+
+    def skip(self, answer: Iterable[int]) -> None:
+        """Tokens that are known not to end it."""
+        if self._strings is not None:
+            for token_id in answer:
+                self._strings.see(token_id, may_match=False)
+
+    def see(self, token_ids: list[int], num_generated: int) -> Ending | None:
+        """`token_ids` is the whole sequence, which has grown by one."""
+        stopping, token_id = self._stopping, token_ids[-1]
+        may_match = num_generated > stopping.words_after
+        if token_id in stopping.token_ids:
+            was_cut = self._forces_eos and num_generated >= stopping.max_tokens
+            return Ending("length" if was_cut else "stop", token_id)
+        if self._strings is not None and (ending := self._strings.see(token_id, may_match)):
+            return ending
+        if may_match and token_id in self._sequences.last_ids and self._sequences.match(token_ids):
+            return Ending("stop")
+        return Ending("length") if num_generated >= stopping.max_tokens else None
+
+
+class _StopSequences:
+    """Keeps the runs of ids reversed and sorted, so that a single one has to be compared with a sequence's end."""
+
+    def __init__(self, runs: Sequence[Sequence[int]]) -> None:
+        self.last_ids = {run[-1] for run in runs}
+        self._longest = max(map(len, runs), default=0)
+        self._reversed: list[list[int]] = []
+        for run in sorted(list(run[::-1]) for run in runs):
+            # A run that ends with a shorter one never matches alone, and would hide that one from the search.
+            if not self._reversed or not _starts_with(run, self._reversed[-1]):
+                self._reversed.append(run)
+
+    def match(self, token_ids: list[int]) -> bool:
+        end = token_ids[: -self._longest - 1 : -1]
+        index = bisect.bisect_right(self._reversed, end)
+        return index > 0 and _starts_with(end, self._reversed[index - 1])
+
+
+def _starts_with(token_ids: list[int], start: list[int]) -> bool:
+    return token_ids[: len(start)] == start
+
+
+class _StopStrings:
+    """Matches on the answer's bytes, so neither the reasoning nor the way the text was tokenised matters."""
+
+    def __init__(self, job: Job, pieces: Pieces) -> None:
+        rendering = job.rendering
+        self._pieces = pieces
+        self._stream = ByteStream(pieces, rendering)
+        self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
+        strings = sorted((string.encode() for string in job.stopping.strings), key=len, reverse=True)
+        self._longest = len(strings[0])
+        self._by_last_byte: dict[int, tuple[bytes, ...]] = {}
+        for string in strings:
+            self._by_last_byte[string[-1]] = (*self._by_last_byte.get(string[-1], ()), string)
+        self._keeps_stop_text = job.stopping.keep_stop_text
+        self._hidden_ids = rendering.stop_string_ids
+        close = rendering.reasoning.close if rendering.reasoning else None
+        self._reasoning_stop = close if close in job.stopping.strings else None
+        self._text = bytearray()
+        self._hidden: tuple[tuple[int, int], ...] = ()
+        """The start and the length of each special token in `_text` that the returned text leaves out."""
+        self._num_hidden_earlier = 0
+        """The bytes of the hidden tokens that lie too far back for a match to begin before their end."""
+
+    def __copy__(self) -> "_StopStrings":
+        twin = object.__new__(_StopStrings)
+        twin.__dict__ = self.__dict__ | {
+            name: copy.copy(self.__dict__[name]) for name in ("_stream", "_splitter", "_text")
+        }
+        return twin
+
+    def see(self, token_id: int, may_match: bool) -> Ending | None:
+        known = len(self._text)
+        data = self._stream.step(token_id)
+        splitter = self._splitter
+        if splitter is not None:
+            num_closed = splitter.num_closed
+            _, data = splitter.feed(data)
+            if may_match and self._reasoning_stop and splitter.num_closed > num_closed:
+                return Ending("stop", self._reasoning_stop, self._shown(known))
+        if token_id in self._hidden_ids and (splitter is None or splitter.phase is not Phase.REASONING):
+            data = self._pieces.of(token_id, False)
+            self._hidden += ((known, len(data)),)
+            start, length = self._hidden[0]
+            if start + length + self._longest < known:
+                self._num_hidden_earlier += length
+                self._hidden = self._hidden[1:]
+        self._text += data
+        return self._match(known) if may_match else None
+
+    def _match(self, known: int) -> Ending | None:
+        """Of the strings that end in the new bytes, the one that ends first."""
+        text = self._text
+        for end, byte in enumerate(text[known:], known + 1):
+            strings = self._by_last_byte.get(byte)
+            if strings and text.endswith(strings, 0, end):
+                longest = next(string for string in strings if text.endswith(string, 0, end))
+                cut = end if self._keeps_stop_text else end - len(longest)
+                return Ending("stop", longest.decode(), self._shown(cut))
+        return None
+
+    def _shown(self, position: int) -> int:
+        """How many of the bytes before this position the returned text has."""
+        num_hidden = sum(min(length, position - start) for start, length in self._hidden if start < position)
+        return position - self._num_hidden_earlier - num_hidden

@@ -1,0 +1,27 @@
+"""Top-p decay: each token lowers top-p, until a reset id restores it."""
+
+import dataclasses
+
+from headrace.protocol.request import Job, Sampling
+
+
+class TopPDecay:
+    """Follows one sequence, and looks at each of its tokens once."""
+
+    def __init__(self, job: Job) -> None:
+        self._sampling = job.sampling
+        self._num_seen = len(job.prompt)
+        self._reset_at = len(job.prompt)
+
+    def sampling_after(self, token_ids: list[int]) -> Sampling:
+        """`token_ids` is the whole sequence, which may only have grown since the last call."""
+        sampling = self._sampling
+        for place in range(self._num_seen, len(token_ids)):
+            if token_ids[place] in sampling.top_p_reset_ids:
+                self._reset_at = place + 1
+        self._num_seen = len(token_ids)
+        age = len(token_ids) - self._reset_at
+        if not age:
+            return sampling
+        top_p = max(sampling.top_p * sampling.top_p_decay**age, sampling.top_p_min, 1e-30)
+        return dataclasses.replace(sampling, top_p=top_p)

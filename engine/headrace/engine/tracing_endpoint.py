@@ -1,0 +1,41 @@
+"""Where spans go: to `otlp_endpoint`, or else where OpenTelemetry's environment variables say."""
+
+import os
+from urllib.parse import urlsplit
+
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError
+from headrace.base.option_types import show
+
+_TRACES_PATH = "/v1/traces"
+
+
+def traces_url(config: ExecutorConfig) -> str | None:
+    """None if tracing is off."""
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return None
+    if "otlp" not in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower():
+        return None
+    if config.otlp_endpoint:
+        return _completed(config.otlp_endpoint)
+    if url := os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
+        return url
+    if base := os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
+        return base.rstrip("/") + _TRACES_PATH
+    return None
+
+
+def environment_protocol() -> str:
+    names = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    return next(filter(None, map(os.environ.get, names)), "http/protobuf")
+
+
+def _completed(endpoint: str) -> str:
+    """A URL without a path names a collector, which takes spans at the standard path."""
+    try:
+        url = urlsplit(endpoint)
+    except ValueError:
+        url = urlsplit("")
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise StartupError(f"otlp_endpoint must be a URL like http://127.0.0.1:4318, not {show(endpoint)}")
+    return endpoint if url.path.strip("/") else url._replace(path=_TRACES_PATH).geturl()

@@ -1,0 +1,222 @@
+"""Turns what is to be embedded or scored into token ids, as sentence-transformers does."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer, normalizers
+
+from headrace.api.request import Prompt, SamplingConfig
+from headrace.base.errors import RequestError
+from headrace.base.option_types import unknown_name
+from headrace.frontend.prompts import PromptEncoder
+from headrace.protocol.model_info import ChatWrapping, ModelInfo
+from headrace.text.chat.control_tokens import ControlTokens
+from headrace.text.chat.encoding import Chat, client_variables, encode_chat
+from headrace.text.chat.escaping import Escaper, Spellings, reply_markers
+from headrace.text.chat.limits import check_chat_size
+from headrace.text.chat.template import ChatTemplate
+from headrace.text.tokenization import TokenLimit, sharing_model
+
+# sentence-transformers gives typed parts to a template that has any of these in its source.
+_SIGNS_OF_PARTS = (".type", "'type'", '"type"', "content[0]", "message.content[")
+# What the chats with these two texts have in common at their ends is the template's own.
+_FILLERS = ("0", "1 2 3 4")
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class _TextEncoder:
+    def __init__(self, model: ModelInfo, tokenizer: Tokenizer) -> None:
+        """`tokenizer` is shared with the rest of the front end, so this class changes only copies of it."""
+        assert model.pooling is not None
+        assert model.tokenizer is not None
+        self._info = model.tokenizer
+        self._text = model.pooling.text
+        self._sees_images = model.vision is not None
+        self._limit = min(model.max_prompt_len, self._text.max_length or model.max_prompt_len)
+        limit_name = "max_model_len" if self._limit == model.max_prompt_len else "the checkpoint's max_seq_length"
+        self._refusing = TokenLimit(self._limit, f"{limit_name}; truncate cuts a text")
+        self._cutting = TokenLimit(self._limit, truncation_side=self._info.truncation_side)
+        self._shared_tokenizer = tokenizer
+        self._tokenizer = self._new_tokenizer() if self._text.lowercases else tokenizer
+        self._placeholder = tokenizer.id_to_token(model.vision.token_id) if model.vision else None
+
+    def encode(self, given: str | Messages, config: SamplingConfig, name: str) -> tuple[list[int], list[int]]:
+        """Returns the ids and their types."""
+        prompt = self._named_prompt(config)
+        if self._text.chat is not None:
+            token_ids = self._encode_chat(self._text.chat, given, prompt, config, name)
+            types = []
+        else:
+            assert isinstance(given, str)
+            if config.chat_template_kwargs:
+                raise RequestError(f"chat_template_kwargs applies to messages, and this request has {name}")
+            add_special_tokens = config.add_special_tokens
+            if add_special_tokens is None:
+                add_special_tokens = self._text.add_special_tokens
+            encoding = self._tokenise(prompt + given, config.text_pair, add_special_tokens, config.truncate, name)
+            token_ids = encoding.ids
+            types = encoding.type_ids if self._info.gives_token_types else []
+        if not token_ids:
+            raise RequestError(f"{name} gives no tokens; it needs at least 1")
+        if len(token_ids) > self._limit:
+            raise self._refusing.refusal(name, len(token_ids))
+        return token_ids, types
+
+    def _named_prompt(self, config: SamplingConfig) -> str:
+        name = config.prompt_name or self._text.default_prompt_name
+        if name is None:
+            return ""
+        if name not in self._text.prompts:
+            raise RequestError(f"prompt_name has an {unknown_name('name', name, self._text.prompts or ['none'])}")
+        if self._text.prompts[name] and not self._text.pools_prompt:
+            raise RequestError(
+                f"the prompt {name!r} cannot be used, since the checkpoint's pooling has include_prompt false, "
+                "which is not supported"
+            )
+        return self._text.prompts[name]
+
+    def _encode_chat(
+        self, chat: ChatWrapping, given: str | Messages, prompt: str, config: SamplingConfig, name: str
+    ) -> list[int]:
+        arguments = client_variables(config.chat_template_kwargs or {}, self._info.special_tokens)
+        defaults = {"add_generation_prompt": False, **chat.variables}
+        # The checkpoint's own prompt and variables are not the client's text, so they are added after the escaping.
+        system = [{"role": "system", "content": prompt}] if prompt else []
+        if not isinstance(given, str):
+            messages = given
+        elif config.text_pair is None:
+            messages = [{"role": "user", "content": given}]
+        else:
+            messages = _pair_as_messages(given, config.text_pair)
+        if isinstance(given, str) and config.truncate:
+            messages = [{**one, "content": self._cutting.within_characters(one["content"])} for one in messages]
+        check_chat_size(messages, config, self._limit)
+        if config.text_pair is not None:
+            self._check_pair_roles(defaults | arguments)
+
+        def render(own: Chat) -> str:
+            variables = {**defaults, **own.variables}
+            return self._template.render_normalized([*system, *own.messages], variables, [*system, *own.given])
+
+        def ids_of(conversation: Messages, truncates: bool) -> list[int]:
+            own = Chat(self._template.normalize(conversation), conversation, arguments)
+            escaper = Escaper(self._spellings, self._reply_markers, self._placeholder if config.images else None)
+            limit = self._cutting if truncates else self._refusing
+            token_ids, _ = encode_chat(own, render, self._controls, escaper, limit, name)
+            if truncates:
+                num_added = self._tokenizer.num_special_tokens_to_add(False) if config.add_special_tokens else 0
+                room = max(self._limit - num_added, 1)
+                token_ids = token_ids[-room:] if self._info.truncation_side == "left" else token_ids[:room]
+            return self._controls.with_special_tokens(token_ids) if config.add_special_tokens else token_ids
+
+        token_ids = ids_of(messages, config.truncate)
+        if config.truncate and chat.restores_suffix and len(token_ids) == self._limit:
+            suffix = _common_suffix(*(ids_of(_filled(messages, filler), False) for filler in _FILLERS))[-self._limit :]
+            token_ids[self._limit - len(suffix) :] = suffix
+        return token_ids
+
+    def _check_pair_roles(self, variables: Mapping[str, Any]) -> None:
+        pairs = (("a", "b"), ("cc", "b"), ("a", "dd"))
+        if len({self._template.render(_pair_as_messages(*pair), variables) for pair in pairs}) < len(pairs):
+            raise RequestError("text_pair needs a chat template that shows both the query and the document role")
+
+    def _tokenise(self, text: str, pair: str | None, add_special_tokens: bool, truncates: bool, name: str) -> Encoding:
+        limit = self._cutting if truncates else self._refusing
+        text = limit.bounded(self._tokenizer, text, name)
+        given = text if pair is None else (text, limit.bounded(self._tokenizer, pair, "text_pair"))
+        tokenizer = self._truncating_tokenizer if truncates else self._tokenizer
+        # The batch call releases the GIL, so answers keep streaming meanwhile.
+        return tokenizer.encode_batch_fast([given], add_special_tokens=add_special_tokens)[0]
+
+    def _new_tokenizer(self) -> Tokenizer:
+        tokenizer = sharing_model(self._shared_tokenizer)
+        if self._text.lowercases:
+            own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        added = self._shared_tokenizer.get_added_tokens_decoder()
+        tokenizer.add_tokens([added[token_id] for token_id in sorted(added)])
+        tokenizer.encode_special_tokens = self._info.split_special_tokens
+        return tokenizer
+
+    @functools.cached_property
+    def _truncating_tokenizer(self) -> Tokenizer:
+        tokenizer = self._new_tokenizer()
+        tokenizer.enable_truncation(self._limit, direction=self._info.truncation_side)
+        return tokenizer
+
+    @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self._info, self._tokenizer)
+
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self._controls.ids, self._template.source)
+
+    @functools.cached_property
+    def _reply_markers(self) -> set[str]:
+        return reply_markers(self._controls.ids, None)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        assert self._text.chat is not None
+        source = self._info.chat_template
+        if not source:
+            raise RequestError("the checkpoint's modality_config has message, but it has no chat template")
+        takes_parts = self._text.chat.format == "structured" or self._sees_images
+        if self._text.chat.format == "auto":
+            takes_parts |= any(sign in source for sign in _SIGNS_OF_PARTS)
+        return ChatTemplate(source, self._info.special_tokens, takes_parts)
+
+
+_text_encoders: WeakKeyDictionary[PromptEncoder, _TextEncoder] = WeakKeyDictionary()
+
+
+def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str) -> list[int]:
+    """The ids of each token type after the first are raised by another vocabulary."""
+    model = encoder.model
+    assert model.pooling is not None
+    given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    is_chat = isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], Mapping)
+    is_prepared = isinstance(given, str) or (is_chat and model.pooling.text.chat is not None)
+
+    inapplicable = ["token_type_ids"] if is_prepared else ["truncate", "prompt_name"]
+    if not isinstance(given, str):
+        inapplicable.append("text_pair")
+    changed = config.changed()
+    if option := next((option for option in inapplicable if option in changed), None):
+        raise RequestError(f"{option} does not apply to what {name} holds")
+
+    if is_prepared and encoder.tokenizer is not None:
+        if encoder not in _text_encoders:
+            _text_encoders[encoder] = _TextEncoder(model, encoder.tokenizer)
+        token_ids, types = _text_encoders[encoder].encode(given, config, name)
+        token_ids = encoder.check_ids(token_ids, name)
+        types = types if model.pooling.token_types > 1 else []
+    else:
+        token_ids = encoder.encode(given, config, name)
+        types = list(config.token_type_ids)
+    if not types:
+        return token_ids
+    if len(types) != len(token_ids) or max(types) >= model.pooling.token_types:
+        raise RequestError(f"token_type_ids must have {len(token_ids)} values, each below {model.pooling.token_types}")
+    return [token_id + kind * model.vocab_size for token_id, kind in zip(token_ids, types, strict=True)]
+
+
+def _pair_as_messages(query: str, document: str) -> Messages:
+    return [{"role": "query", "content": query}, {"role": "document", "content": document}]
+
+
+def _filled(messages: Messages, filler: str) -> Messages:
+    return [message if message["role"] == "system" else {**message, "content": filler} for message in messages]
+
+
+def _common_suffix(first: list[int], second: list[int]) -> list[int]:
+    """Empty if one is the end of the other, since the template then does not show the text at all."""
+    for count, (one, other) in enumerate(zip(reversed(first), reversed(second), strict=False)):
+        if one != other:
+            return first[len(first) - count :]
+    return []

@@ -1,0 +1,29 @@
+"""What towers share."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from headrace.protocol.model_info import ModelInfo
+from headrace.protocol.request import Job
+from headrace_kernels.interface import Kernels
+from headrace_kernels.streams import on_side_stream
+
+
+class Aside:
+    """Where a tower computes. On a GPU it has its own stream, so that steps need not queue behind it."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        on_gpu, self.device = kernels.device.type == "cuda", kernels.device
+        self.dtype = kernels.activation_dtype if on_gpu else torch.float32
+        self._stream = torch.cuda.Stream(kernels.device) if on_gpu else None
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        with torch.no_grad(), on_side_stream(self._stream):
+            yield
+
+
+Tower = Callable[[Job, ModelInfo], Job]
+"""Replaces a job's images or spectrogram by ids past the vocabulary, and a table of their embeddings."""

@@ -1,0 +1,182 @@
+"""Finds a checkpoint's files, on disk or on the Hugging Face hub. No torch."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError, first_line
+from headrace.models.checkpoint.support import check_supported
+
+logger = logging.getLogger(__name__)
+
+_INDEX_ENDING = ".safetensors.index.json"
+_INDEX = f"model{_INDEX_ENDING}"
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
+_HEADS = ["medusa_lm_head.safetensors", "model.safetensors"]
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_TOKENIZER_FILES = (
+    *_VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "tekken.json"),
+    *("*.model", "*.tiktoken", "*.spm", "bpe.codes"),
+)
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+# All that is read besides weights and code. It decides both what is downloaded and whose change starts a new engine.
+_SMALL_FILES = [
+    *_TOKENIZER_FILES,
+    *_TEMPLATE_FILES,
+    *("config.json", "config.[0-9]*.json", "generation_config.json", "adapter_config.json", _INDEX, _PICKLE_INDEX),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *(f"*_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
+    *(f"*_{module}/model.safetensors" for module in ("Dense", "LayerNorm")),
+]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are detected
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
+    path = _weights_or_index(folder, pickled)
+    if path.suffix != ".json" or not path.exists():
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise StartupError(f"{path} must have a weight_map from the names of tensors to the names of files")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _weights_or_index(folder: Path, pickled: bool) -> Path:
+    """Returns the file that transformers would open first."""
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        path = Path(str(named))
+        if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX_ENDING)):
+            raise StartupError(f"transformers_weights must name safetensors or their index in {folder}, not {named!r}")
+        return folder / path
+    single = folder / ("pytorch_model.bin" if pickled else "model.safetensors")
+    index = folder / (_PICKLE_INDEX if pickled else _INDEX)
+    return index if index.exists() and not single.exists() else single
+
+
+def stamp_of(paths: Iterable[Path]) -> object:
+    """Changes when one of the files does."""
+    stamp = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            stamp.append((path.name, status.st_ino, status.st_size, status.st_mtime_ns))
+    return stamp
+
+
+def checkpoint_files(folder: Path, with_code: bool) -> list[Path]:
+    """The files of a checkpoint's folder that an engine reads."""
+    is_pickled = not all(map(Path.exists, weight_files(folder)))
+    weights = [_weights_or_index(folder, is_pickled), *weight_files(folder, is_pickled)]
+    return list(dict.fromkeys(_matching(folder, _SMALL_FILES, with_code) + weights))
+
+
+def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
+    """The files that an engine reads from a folder that only provides the tokenizer and its chat templates."""
+    return _matching(folder, (*_TOKENIZER_FILES, *_TEMPLATE_FILES, "config.json"), with_code)
+
+
+def have_same_tokenizer(first: Path, second: Path) -> bool:
+    def contents(folder: Path) -> dict[str, bytes]:
+        return {path.name: path.read_bytes() for path in _matching(folder, _TOKENIZER_FILES, with_code=False)}
+
+    return first.samefile(second) or contents(first) == contents(second)
+
+
+def _matching(folder: Path, patterns: Iterable[str], with_code: bool) -> list[Path]:
+    wanted = [*patterns, "*.py"] if with_code else patterns
+    return sorted({path for pattern in wanted for path in folder.glob(pattern)})
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+def has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    has_file = bool(_matching(folder, _TEMPLATE_FILES, with_code=False))
+    return has_file or (config.exists() and bool(read_json(config).get("chat_template")))
+
+
+def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConfig | None = None) -> Path:
+    """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
+    trust = trust or ExecutorConfig()
+    folder = find_supported_config(model, revision, with_code=trust.trust_remote_code)
+    if _absent_weights(folder, pickled=False) and not _local(model).is_dir():
+        _download_weights(model, folder, trust.allow_pickle)
+    absent = _absent_weights(folder, pickled=False)
+    if absent and (not trust.allow_pickle or _absent_weights(folder, pickled=True)):
+        raise StartupError(f"{model} has no {absent[0]}; weights must be in safetensors unless allow_pickle is set")
+    return folder
+
+
+def _absent_weights(folder: Path, pickled: bool) -> list[str]:
+    return [os.path.relpath(path, folder) for path in weight_files(folder, pickled) if not path.exists()]
+
+
+def _download_weights(model: str, snapshot: Path, allow_pickle: bool) -> None:
+    from headrace.models.checkpoint.hub import download_if_present, hub_answers
+
+    if allow_pickle and not _absent_weights(snapshot, pickled=True) and not hub_answers(model):
+        return  # The cached pickles serve, since the hub cannot say whether it has safetensors.
+    logger.info("downloading %s", model)
+    # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
+    if named_index := [name for name in _absent_weights(snapshot, pickled=False) if name.endswith(_INDEX_ENDING)]:
+        download_if_present(model, snapshot.name, named_index)
+    download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=False))
+    if allow_pickle and _absent_weights(snapshot, pickled=False):
+        download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=True))
+
+
+def find_supported_config(model: str, revision: str | None = None, with_code: bool = False) -> Path:
+    """A folder with a supported model's files, perhaps without the weights."""
+    folder = find_small_files(model, revision, with_code)
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+    check_supported(read_json(folder / "config.json"))
+    return folder
+
+
+def find_small_files(model: str, revision: str | None = None, with_code: bool = False) -> Path:
+    """A folder with the configs and the tokenizer."""
+    if _local(model).is_dir():
+        if revision:
+            raise StartupError(f"revision {revision!r} applies to hub models, and {model} is a folder")
+        return _local(model).resolve()
+    if model.startswith(("/", ".", "~")):
+        raise StartupError(f"there is no folder {model}")
+    from headrace.models.checkpoint.hub import download_matching
+
+    return download_matching(model, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
+
+
+def find_heads(model: str) -> Path:
+    """The file with Medusa's heads."""
+    folder = _local(model)
+    if not folder.is_dir() and not model.startswith(("/", ".", "~")):
+        from headrace.models.checkpoint.hub import download_matching
+
+        folder = download_matching(model, None, _HEADS, quiet=False)
+    for name in _HEADS:
+        if (folder / name).exists():
+            return folder / name
+    raise StartupError(f"{model} has no {_HEADS[0]}; Medusa's heads must be in safetensors")
+
+
+def _local(model: str) -> Path:
+    return Path(model).expanduser()

@@ -1,0 +1,57 @@
+"""Which checkpoints may be served, as far as a bare `config.json` tells. No torch, so it precedes any download."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.base.errors import StartupError
+from headrace.models.checkpoint.quantization_config import check_quantisation, quantisation_of
+from headrace.models.families.decoders import FAMILIES, WITH_VISION
+from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
+
+NATIVE = FAMILIES | WITH_VISION | ENCODER_DECODERS | ENCODERS
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+
+_ENDINGS = (
+    dict.fromkeys(FAMILIES, (*_CAUSAL_ENDINGS, "Model"))
+    | dict.fromkeys(WITH_VISION | ENCODER_DECODERS, ("ForConditionalGeneration", "WithLMHeadModel"))
+    | dict.fromkeys(ENCODERS, ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"))
+)
+
+
+def architectures_of(config: Mapping[str, Any]) -> list[str]:
+    named = config.get("architectures") or []
+    return [str(name) for name in (named if isinstance(named, list) else [named])]
+
+
+def only_encodes(config: Mapping[str, Any]) -> bool:
+    """An encoder, or a decoder that was saved without its head or that attends in both directions."""
+    family, architectures = config.get("model_type"), architectures_of(config)
+    has_head = not architectures or any(name.endswith(_CAUSAL_ENDINGS) for name in architectures)
+    return family in ENCODERS or (family in FAMILIES and (not has_head or config.get("is_causal") is False))
+
+
+def own_classes(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the entries of `auto_map` that replace the config's class or the model's by the checkpoint's code."""
+    named = config.get("auto_map")
+    if not isinstance(named, Mapping):
+        return {}
+    return {name: str(code) for name, code in named.items() if name.startswith(("AutoConfig", "AutoModel"))}
+
+
+def unsupported(config: Mapping[str, Any], cause: str = "") -> StartupError:
+    family = config.get("model_type")
+    return StartupError(
+        f"the architecture {', '.join(architectures_of(config)) or family} (model_type {family!r}) is not supported"
+        f"{cause and f', since {cause}'}; Headrace serves causal language models with standard attention, "
+        f"and these types: {', '.join(sorted(NATIVE))}"
+    )
+
+
+def check_supported(config: Mapping[str, Any]) -> None:
+    family, architectures = config.get("model_type"), architectures_of(config)
+    if not isinstance(family, str):
+        raise unsupported(config)
+    if architectures and not any(name.endswith(_ENDINGS.get(family, _CAUSAL_ENDINGS)) for name in architectures):
+        raise unsupported(config)
+    if quantisation := quantisation_of(config):
+        check_quantisation(quantisation)

@@ -1,0 +1,128 @@
+"""Sources of weights."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from headrace.base.errors import StartupError, first_line
+from headrace.base.option_types import show
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_dtype(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in _DTYPES:
+        raise StartupError(f"the tensor {name} is stored as {tensor.dtype}, which config.json does not explain")
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor: ...
+
+    def close(self) -> None: ...
+
+
+class Checkpoint(ABC):
+    """Weights whose names can be listed."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    @abstractmethod
+    def _load(self, name: str) -> torch.Tensor: ...
+
+    def stored(self, name: str) -> torch.Tensor:
+        """Returns a tensor of any type and shape. No kernel takes float64, so that is narrowed."""
+        if name not in self._entries:
+            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+        tensor = self._load(name)
+        return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        check_dtype(name, tensor := self.stored(name))
+        if tensor.shape != shape:
+            raise StartupError(
+                f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        return tensor
+
+    def close(self) -> None:
+        """Unmaps the files, so that only the kernels' copy stays resident."""
+        self._entries.clear()
+
+
+class SafetensorsWeights(Checkpoint):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__()
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+            self._entries |= dict.fromkeys(file.keys(), file)
+
+    def _load(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._entries[name].get_tensor(name)
+        return tensor
+
+
+class MemoryWeights(Checkpoint):
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        super().__init__()
+        if not isinstance(tensors, Mapping):
+            raise StartupError(f"weights must map names to tensors, not be {show(tensors)}")
+        self._entries |= tensors
+
+    def _load(self, name: str) -> torch.Tensor:
+        try:
+            return torch.as_tensor(self._entries[name]).detach().cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise StartupError(f"the weight {name} is no tensor with data: {first_line(error)}") from None
+
+
+def unpickled(paths: Sequence[Path]) -> MemoryWeights:
+    tensors: dict[str, Any] = {}
+    for path in paths:
+        try:
+            tensors |= torch.load(path, "cpu", weights_only=True)
+        except Exception as error:  # the unpickler's are of many types
+            raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+    return MemoryWeights(tensors)
+
+
+class DigestedWeights:
+    """Notes what is read, and may hash it, since two fine-tunes of one model differ in nothing else."""
+
+    def __init__(self, source: Weights, hashes: bool = True) -> None:
+        self._source, self._hashes = source, hashes
+        self._digests: set[bytes] = set()
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor, self.shapes[name] = self._source.read(name, shape), shape
+        if self._hashes:
+            digest = hashlib.sha256(f"{name} {tensor.dtype} {list(shape)}".encode())
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+            self._digests.add(digest.digest())
+        return tensor
+
+    def close(self) -> None:
+        self._source.close()
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(sorted(self._digests))).hexdigest()

@@ -1,0 +1,78 @@
+"""The tokens that open a Whisper transcript, by the checkpoint's `language`, `task` and `forced_decoder_ids`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.base.option_types import is_integer, show
+
+APPLIED = {"language", "task", "lang_to_id", "task_to_id", "forced_decoder_ids", "no_timestamps_token_id"}
+# These keys matter only with timestamps, with several segments or with several temperatures.
+HARMLESS = {
+    *("is_multilingual", "alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id", "num_frames"),
+    *("condition_on_prev_tokens", "prompt_condition_type", "force_unique_generate_call", "return_token_timestamps"),
+    *("compression_ratio_threshold", "logprob_threshold"),
+}
+UNSUPPORTED = {"return_timestamps", "no_speech_threshold"}
+
+
+def transcript_opening(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> list[list[Any]]:
+    """For each place after the start token, the ids that may stand there. Raises ValueError for a bad setting."""
+    language = settings.get("language")
+    task = settings.get("task")
+    languages = _ids_by_name(settings, "lang_to_id")
+    tasks = _ids_by_name(settings, "task_to_id")
+
+    forced: list[int | None] = []
+    if language is None and task is None:
+        pairs = settings.get("forced_decoder_ids")
+        forced = _forced_ids(model_config.get("forced_decoder_ids") if pairs is None else pairs)
+    opening = [[token_id] for token_id in forced if token_id is not None]
+    if language is not None:
+        opening.append([_language_id(language, languages)])
+    elif languages and (not forced or forced[0] is None):
+        opening.insert(0, list(languages.values()))  # The model detects the language.
+
+    if task is None and language is not None and tasks:
+        task = "transcribe"
+    if task is not None:
+        if not isinstance(task, str) or task not in tasks:
+            raise ValueError(f"task is {show(task)}, but task_to_id has {', '.join(tasks) or 'no tasks'}")
+        opening.append([tasks[task]])
+
+    no_timestamps = settings.get("no_timestamps_token_id")
+    if no_timestamps is not None and opening[-1:] != [[no_timestamps]]:
+        opening.append([no_timestamps])
+    return opening
+
+
+def _ids_by_name(settings: Mapping[str, Any], key: str) -> Mapping[str, int]:
+    ids = settings.get(key) or {}
+    if not isinstance(ids, Mapping):
+        raise ValueError(f"{key} must map names to token ids, not {show(ids)}")
+    return ids
+
+
+def _forced_ids(pairs: Any) -> list[int | None]:
+    if not pairs:
+        return []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f"forced_decoder_ids must hold pairs of a place and a token id, not {show(pairs)}")
+    places = [place for place, _ in pairs]
+    if is_integer(places[0]) and places[0] != 1:
+        return []  # transformers passes over such a list too.
+    if places != list(range(1, len(pairs) + 1)):
+        raise ValueError(f"forced_decoder_ids must name each place from 1 on, not {show(places)}")
+    return [token_id for _, token_id in pairs]
+
+
+def _language_id(language: Any, languages: Mapping[str, int]) -> int:
+    """A language is given as its token, its code or its English name."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    if isinstance(language, list) and len(language) == 1:
+        (language,) = language
+    name = str(language).lower()
+    token = name if name in languages else f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"
+    if token not in languages:
+        raise ValueError(f"language is {show(language)}, which is not in lang_to_id")
+    return languages[token]

@@ -1,0 +1,106 @@
+"""Reads a model config with transformers' own reader, and translates it for Headrace's layers."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.configuration_utils import get_configuration_file
+
+from headrace.base.errors import StartupError
+from headrace.models.checkpoint.files import read_json
+from headrace.models.checkpoint.support import NATIVE, only_encodes
+from headrace.models.families.config_keys import RecordingConfig, check_keys
+from headrace.models.families.spec import DecoderSpec, NotNativeError
+from headrace.models.layers import positions
+
+logger = logging.getLogger(__name__)
+
+
+def read_config_file(folder: Path) -> dict[str, Any]:
+    """Returns `config.json`, or the file that it names for the installed version of transformers."""
+    described = read_json(folder / "config.json")
+    if names := described.get("configuration_files"):
+        try:
+            name = get_configuration_file(names)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise StartupError(f"cannot use configuration_files in {folder / 'config.json'}: {error}") from None
+        return read_json(folder / Path(name).name)
+    return described
+
+
+def build_config(described: Mapping[str, Any], source: object = "the config") -> Any:
+    """Returns the config that transformers makes of these keys, without running any code of the checkpoint.
+
+    Only `from_pretrained` decodes infinite floats and redirects model types, and it takes nothing but a file.
+    """
+    keys = {key: value for key, value in described.items() if key != "configuration_files"}
+    try:
+        with tempfile.TemporaryDirectory(prefix="headrace-config-") as folder:
+            Path(folder, "config.json").write_text(json.dumps(keys, default=_as_json))
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers checks a config with errors of many types.
+        raise _unusable(source, error) from None
+
+
+def _as_json(value: Any) -> Any:
+    """A config in memory may hold other configs, arrays and torch's types."""
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value).removeprefix("torch.")
+
+
+def _unusable(source: object, cause: object) -> StartupError:
+    return StartupError(f"cannot use {source}: {' '.join(str(cause).split())}")
+
+
+def describe_decoder(described: dict[str, Any], source: object = "the config") -> DecoderSpec:
+    """Raises `NotNativeError` if Headrace's layers would not compute what transformers does with this config."""
+    if described["model_type"] not in NATIVE:
+        raise NotNativeError(f"Headrace has no layers of its own for {described['model_type']}")
+    config = build_config(described, source)
+    if config.model_type not in NATIVE:
+        raise NotNativeError(f"Headrace has no layers of its own for {config.model_type}")
+    try:
+        recording = RecordingConfig(config)
+        spec = NATIVE[config.model_type](recording)
+        ignored = check_keys(recording)
+        if spec.rope_config is not None:
+            spec = replace(spec, rope_config=spec.rope_config.wrapped)
+            for kind in set(spec.rope_kinds):
+                positions.frequencies(spec, spec.positions, kind)
+    except StartupError:
+        raise
+    except Exception as error:  # A value of the wrong type or size fails in many ways.
+        raise _unusable(source, error) from None
+    _check_sizes(spec, source)
+    if ignored:
+        logger.info("transformers' layers do not read these keys of %s, nor do ours: %s", source, ", ".join(ignored))
+    return replace(_with_either_table(spec), generates=spec.causal and not only_encodes(described))
+
+
+def _with_either_table(spec: DecoderSpec) -> DecoderSpec:
+    """A checkpoint with tied embeddings may store them only under the head's name."""
+    if not spec.tied_embeddings:
+        return spec
+    names = replace(spec.names, embedding=(*spec.names.embedding, *spec.names.head))
+    return replace(spec, names=names, encoder=spec.encoder and _with_either_table(spec.encoder))
+
+
+def _check_sizes(spec: DecoderSpec, source: object) -> None:
+    if spec.kv_heads < 1 or spec.query_heads % spec.kv_heads or spec.head_dim % 2:
+        raise _unusable(source, "KV heads must divide the query heads, and head_dim must be even")
+    if spec.layers < 1:
+        raise _unusable(source, "the model has no layers")
+    if any(window is not None and window < 1 for window in spec.sliding_windows):
+        raise _unusable(source, "sliding_window must be at least 1")
+    if spec.mixture and not 0 < spec.mixture.choices <= spec.mixture.experts:
+        raise _unusable(source, f"num_experts_per_tok must be from 1 to {spec.mixture.experts}")
+    if spec.encoder:
+        _check_sizes(spec.encoder, source)

@@ -1,0 +1,130 @@
+"""Opens a checkpoint with transformers' class or its own, for the slower path."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from headrace.api.config import ExecutorConfig
+from headrace.base.errors import StartupError, first_line
+from headrace.models.checkpoint.support import own_classes
+from headrace.models.checkpoint.weights import Checkpoint
+from headrace.models.families.configs import build_config
+from headrace.models.families.decoders import longrope_threshold
+from headrace.models.families.spec import DecoderSpec, NotNativeError
+from headrace.models.transformers_backend.modules import build_module
+from headrace.models.transformers_backend.probing import describe_module
+
+_CAUSAL_CLASS = "AutoModelForCausalLM"
+
+
+def adopt(
+    described: dict[str, Any], weights: Checkpoint, folder: Path | None, options: ExecutorConfig
+) -> tuple[DecoderSpec, Any]:
+    """Returns the description and the module, or raises `NotNativeError` with the reason why it cannot be served."""
+    try:
+        runs_own_code = options.trust_remote_code and bool(own_classes(described))
+        config, model_class = _own_code(described, folder) if runs_own_code else _built_in(described)
+        if not model_class.is_backend_compatible():
+            raise NotNativeError("it does not use transformers' attention interface")
+        _reset_run_options(config)
+        tensors = {name: weights.stored(name) for name in weights}
+        dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
+        dtype = min(dtypes, key=lambda one: one.itemsize, default=torch.float32)
+        module = build_module(model_class, config, tensors, dtype)
+    finally:
+        weights.close()
+
+    spec = describe_module(module)
+    # Stored KV blocks are found by these facts, so a new one may join only where the arithmetic differs.
+    facts = dict(described)
+    if runs_own_code and described["model_type"] in CONFIG_MAPPING:
+        facts["own code"] = _digest_of_code(model_class)
+    if short_context := longrope_threshold(config.get_text_config()):
+        if (options.max_model_len or 0) > short_context and _pin_long_factors(module, short_context):
+            facts["long factors"] = True
+        else:
+            spec = replace(spec, positions=min(short_context, spec.positions))
+    return replace(spec, foreign_config=json.dumps(facts, sort_keys=True, default=str)), module
+
+
+def _built_in(described: Mapping[str, Any]) -> tuple[Any, Any]:
+    if described["model_type"] not in CONFIG_MAPPING:
+        has_code = bool(own_classes(described))
+        raise NotNativeError("its own code runs only with trust_remote_code" if has_code else "transformers lacks it")
+    config = build_config(described, f"the checkpoint's {described['model_type']} config")
+    return config, _causal_class(config)
+
+
+def _causal_class(config: Any) -> Any:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise NotNativeError("it is no causal language model")
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _own_code(described: Mapping[str, Any], folder: Path | None) -> tuple[Any, Any]:
+    classes = own_classes(described)
+    if folder is None:
+        raise NotNativeError("the code that auto_map names cannot be found for a model in memory")
+    if _CAUSAL_CLASS not in classes and classes.keys() != {"AutoConfig"}:
+        raise NotNativeError(f"its auto_map names no {_CAUSAL_CLASS}")
+    try:
+        config = AutoConfig.from_pretrained(str(folder), trust_remote_code=True)
+        reference = classes.get(_CAUSAL_CLASS)
+        model_class = get_class_from_dynamic_module(reference, str(folder)) if reference else None
+    except Exception as error:  # The checkpoint's code may fail in any way.
+        raise NotNativeError(f"the code that its auto_map names does not load ({first_line(error)})") from None
+    model_class = model_class or _causal_class(config)
+    if not hasattr(model_class, "is_backend_compatible"):
+        raise StartupError(f"auto_map names {reference}, which is no transformers model")
+    return config, model_class
+
+
+def _digest_of_code(model_class: Any) -> str:
+    """transformers copies a checkpoint's Python files into a folder of their own."""
+    paths = sorted(Path(inspect.getfile(model_class)).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _reset_run_options(config: Any) -> None:
+    """A saved config may choose kernels and extra outputs, which change no logits. The weights come dequantised."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        part.return_dict = True
+        part.output_attentions = False
+        part.output_hidden_states = False
+        if getattr(part, "output_router_logits", False):
+            part.output_router_logits = False
+    config._attn_implementation = "eager"
+    config._experts_implementation = None
+
+
+def _pin_long_factors(module: Any, threshold: int) -> bool:
+    """Makes every step use LongRoPE's long factors. Returns false if the model has no rotary module to do that with.
+
+    transformers chooses by the largest position in a call, which would let one request change another's answer. So
+    each call gets one more position, past the threshold, whose result is dropped.
+    """
+
+    def add_position(rotary: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        call = inspect.signature(rotary.forward).bind(*args, **kwargs)
+        call.arguments["position_ids"] = torch.nn.functional.pad(
+            call.arguments["position_ids"], (0, 1), value=threshold
+        )
+        return call.args, call.kwargs
+
+    def drop_position(_: Any, __: Any, tables: Any) -> Any:
+        return tables[:, :-1] if isinstance(tables, torch.Tensor) else tuple(table[:, :-1] for table in tables)
+
+    rotaries = [part for part in module.modules() if "longrope" in str(getattr(part, "rope_type", ""))]
+    for rotary in rotaries:
+        rotary.register_forward_pre_hook(add_position, with_kwargs=True)
+        rotary.register_forward_hook(drop_position)
+    return bool(rotaries)

@@ -1,0 +1,51 @@
+"""Builds transformers' own modules from weights that we have opened."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from headrace.base.errors import StartupError, first_line
+from headrace.models.checkpoint.weights import check_dtype
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if shows_bars:
+            logging.enable_progress_bar()
+
+
+def build_module(
+    kind: Any, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, unused: tuple[str, ...] = ()
+) -> Any:
+    """Only a weight with one of `unused` in its name may be missing. transformers would make up the others."""
+    for name, tensor in tensors.items():
+        if name.endswith("weight") or tensor.is_floating_point():
+            check_dtype(name, tensor)
+    try:
+        with _quietly():
+            module, report = kind.from_pretrained(
+                None, config=config, state_dict=dict(tensors), dtype=dtype, output_loading_info=True
+            )
+    except Exception as error:  # of many types
+        raise StartupError(f"transformers cannot load the checkpoint: {first_line(error)}") from None
+    for name in sorted(report["missing_keys"]):
+        if not any(part in name for part in unused):
+            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+    return module.eval().requires_grad_(False)
+
+
+def move_module(module: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Buffers keep their precision, since RoPE's frequencies are among them."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(device, dtype)
+    module.to(device)

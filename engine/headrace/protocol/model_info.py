@@ -1,0 +1,203 @@
+"""What an engine tells its front ends of the model. Plain data only."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from headrace.protocol.kv_layout import KvLayout
+from headrace.protocol.tokenizer_info import TokenizerInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    window: int
+    ngram: int
+    verified: int
+
+    @property
+    def num_tokens(self) -> int:
+        return (self.window + self.verified) * (self.ngram - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A product that adapters may change."""
+
+    role: str
+    layer: int
+    modules: tuple[str, ...]
+    """By their names in the checkpoint: one for each part, or one for all."""
+    widths: tuple[int, ...]
+    inputs: int
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    sites: list[Site]
+    most_rank: int
+    largest: float
+    """Of the dtype that slots have."""
+
+    def can_hold(self, values: np.ndarray) -> bool:
+        return bool(-self.largest <= values.min() and values.max() <= self.largest)
+
+
+@dataclass(frozen=True)
+class ChatWrapping:
+    """How sentence-transformers turns a text into chat messages before it tokenises it."""
+
+    format: str
+    """A message's content is a string if this is `flat`, and typed parts if `structured`. `auto` asks the template."""
+    variables: dict[str, Any]
+    """The chat template gets these."""
+    restores_suffix: bool = True
+    """Whether a text that was cut still ends with the tokens that the template puts last."""
+
+
+@dataclass(frozen=True)
+class TextPreparation:
+    """What sentence-transformers does to a text before the model reads it."""
+
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    lowercases: bool = False
+    add_special_tokens: bool = True
+    chat: ChatWrapping | None = None
+    max_length: int | None = None
+    """The most tokens of a decoder's text. An encoder has its `max_model_len` for this."""
+    pools_prompt: bool = True
+    """False if the checkpoint wants a prompt's tokens left out of the pooling, which Headrace cannot do."""
+
+
+@dataclass(frozen=True)
+class HeadModule:
+    """One of sentence-transformers' modules after the pooling: `Dense`, `LayerNorm` or `Normalize`."""
+
+    kind: str
+    path: str
+    inputs: int
+    outputs: int
+    has_bias: bool = True
+    activation: str = "Identity"
+    has_residual: bool = False
+
+
+@dataclass(frozen=True)
+class PoolingInfo:
+    mode: str
+    normalises: bool
+    """Whether, by default, an embedding is scaled to length 1, or a classifier's logits go through a sigmoid."""
+    width: int
+    classifies: bool = False
+    token_types: int = 0
+    """A type's tokens have their ids raised by so many vocabularies."""
+    text: TextPreparation = TextPreparation()
+    head: tuple[HeadModule, ...] = ()
+    """The modules between the pooling and the last normalisation."""
+    truncate_dim: int | None = None
+    refusal: str | None = None
+    """Why this model cannot embed, though it can generate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """What a checkpoint's generation config does to the logits of an answer."""
+
+    start_ids: tuple[int, ...] = ()
+    """An encoder-decoder's answer follows these ids."""
+    opening: tuple[tuple[int, ...], ...] = ()
+    """For each of the first new tokens, the ids that it may be."""
+    suppressed: tuple[int, ...] = ()
+    """These ids never come after the opening."""
+    suppressed_first: tuple[int, ...] = ()
+    """These ids cannot be the first after the opening."""
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    min_new_tokens: int = 0
+    min_length: int = 0
+    """As in transformers, this counts the decoder's prompt too."""
+    forced_eos_id: int | None = None
+    """An answer that reaches its length limit ends with this id."""
+    length_offset: int = 0
+    """transformers counts this many more new tokens than Headrace, since it ends the decoder's prompt elsewhere."""
+
+    @property
+    def reads_history(self) -> bool:
+        if self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size or self.bad_sequences:
+            return True
+        return any(len(token_ids) > 1 for token_ids, _ in self.sequence_bias)
+
+
+@dataclass(frozen=True)
+class GenerationRules:
+    """The part of a generation config that a request gets unless it sets `ignore_generation_config`."""
+
+    script: Script = Script()
+    forced_bos_id: int | None = None
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    stop_strings: tuple[str, ...] = ()
+    unsupported: dict[str, list[str]] = field(default_factory=dict)
+    """The keys that Headrace cannot apply, under each of `greedy`, `sampling` and `beams` whose answers they change."""
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    script: Script
+    max_length: int
+    max_decoder_prompt: int
+    mel_bins: int = 0
+
+
+@dataclass(frozen=True)
+class VisionInfo:
+    token_id: int
+    max_images: int
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a front end needs to check and prepare requests."""
+
+    vocab_size: int
+    max_model_len: int
+    max_prompt_len: int
+    eos_token_ids: list[int] = field(default_factory=list)
+    samples_by_default: bool = False
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    generation_rules: GenerationRules = GenerationRules()
+    tokenizer: TokenizerInfo | None = None
+    hidden_size: int = 0
+    max_batch_size: int = 1
+    num_blocks: int = 0
+    max_logits_bytes: int = 0
+    logits_processors: list[str] = field(default_factory=list)
+    max_draft_tokens: int = 0
+    """0 without speculation."""
+    lookahead: Lookahead | None = None
+    layout: KvLayout = field(default_factory=KvLayout)
+    prefix_caching: bool = True
+    request_timeout: float | None = None
+    batching_type: str = "inflight"
+    generates: bool = True
+    pooling: PoolingInfo | None = None
+    encoder: EncoderInfo | None = None
+    """Of an encoder-decoder."""
+    vision: VisionInfo | None = None
+    adapters: AdapterInfo | None = None
+    routes_per_token: int = 0
+    """Layers with experts, times the experts of a token."""
+    metric_labels: dict[str, list[str]] = field(default_factory=dict)
+    is_routed: bool = False
+    hands_over: bool = False
+    peers: list[str] = field(default_factory=list)
+
+    def room(self, prompt_length: int, num_sequences: int) -> int:
+        """The most new tokens that a request can be given."""
+        return self.layout.room(self.num_blocks, self.max_model_len, prompt_length, num_sequences)
+
+
+CHECKPOINT_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

@@ -1,0 +1,81 @@
+"""What follows the pooling, on the host: sentence-transformers' last modules, such as `Dense`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.protocol.model_info import HeadModule
+
+_SHORTEST = 1e-12
+_LAYER_NORM_EPS = 1e-5
+
+
+def sigmoid(values: np.ndarray) -> np.ndarray:
+    result: np.ndarray = np.exp(-np.logaddexp(0, -values))
+    return result
+
+
+def _gelu(values: np.ndarray) -> np.ndarray:
+    erf = np.array([math.erf(value / math.sqrt(2)) for value in values.tolist()], np.float32)
+    result: np.ndarray = values * (1 + erf) / 2
+    return result
+
+
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "Identity": lambda values: values,
+    "Tanh": np.tanh,
+    "ReLU": lambda values: np.maximum(values, 0),
+    "GELU": _gelu,
+    "Sigmoid": sigmoid,
+    "SiLU": lambda values: values * sigmoid(values),
+}
+"""The activations that a `Dense` module may have, by their class names in `torch.nn`."""
+
+
+@dataclass(frozen=True)
+class HeadLayer:
+    module: HeadModule
+    weights: dict[str, np.ndarray]
+    """The module's tensors, by their names in its file."""
+
+
+def normalised(values: np.ndarray) -> np.ndarray:
+    length = math.sqrt(np.square(values, dtype=np.float64).sum())
+    return values / max(length, _SHORTEST)
+
+
+def run_head(layers: Sequence[HeadLayer], values: np.ndarray) -> np.ndarray:
+    for layer in layers:
+        values = _MODULES[layer.module.kind](layer, values)
+    return values
+
+
+def _product(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+    # Unlike matmul, einsum starts no BLAS threads, which would fight the kernels' threads for the cores.
+    result: np.ndarray = np.einsum("oi,i->o", matrix, values)
+    return result
+
+
+def _dense(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
+    linear = _product(layer.weights["linear.weight"], values) + layer.weights.get("linear.bias", 0)
+    result = ACTIVATIONS[layer.module.activation](linear)
+    if "residual.weight" in layer.weights:
+        result = result + _product(layer.weights["residual.weight"], values)
+    elif layer.module.has_residual:
+        result = result + values
+    return result
+
+
+def _layer_norm(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
+    standardised = (values - values.mean()) / math.sqrt(values.var() + _LAYER_NORM_EPS)
+    result: np.ndarray = standardised * layer.weights["norm.weight"] + layer.weights["norm.bias"]
+    return result
+
+
+_MODULES: dict[str, Callable[[HeadLayer, np.ndarray], np.ndarray]] = {
+    "Dense": _dense,
+    "LayerNorm": _layer_norm,
+    "Normalize": lambda layer, values: normalised(values),
+}

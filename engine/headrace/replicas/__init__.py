@@ -1,1 +1,0 @@
-"""Several engines behind one socket. The router imports no torch."""

@@ -1,0 +1,117 @@
+"""Chooses an engine's device and kernels, and checks them."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Collection
+
+import torch
+
+from headrace.adapters.setup import count_slots
+from headrace.api.config import STORED_FORMATS, ExecutorConfig
+from headrace.base.errors import StartupError
+from headrace.base.host import usable_cores
+from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.shard import Shard
+from headrace.models.loading import Model
+from headrace.runner.checks import check_options, check_precision
+from headrace.runner.model_loader import keeps_fp8
+from headrace.runner.sizing import drafts_trees
+from headrace_kernels.backends import open_kernels
+from headrace_kernels.interface import Kernels
+from headrace_kernels.verify import Sizes, mismatches
+
+logger = logging.getLogger(__name__)
+
+
+def settled(config: ExecutorConfig, model: Model, position: int = 0) -> ExecutorConfig:
+    """Checked against the model, and with the device and threads of the process at this position."""
+    if config.quantization in STORED_FORMATS:
+        config = dataclasses.replace(config, quantization="none")
+    check_options(config, model)
+    if not model.spec.causal:  # each token attends to all of its input
+        config = dataclasses.replace(config, chunked_prefill=False, prefix_caching=False, host_cache_bytes=0)
+    threads = config.threads or max(usable_cores() // config.local_processes, 1)
+    return dataclasses.replace(config, device=_choose_device(config, position), device_ids=(), threads=threads)
+
+
+def open_device(model: Model, config: ExecutorConfig) -> Kernels:
+    """Takes a config that is `settled`."""
+    device = torch.device(config.device)
+    dtype = _choose_dtype(config, model, device)
+    form = _choose_form(config, device, dtype)
+    if device.type == "cpu":
+        for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
+            logger.warning("%s has no effect on a CPU; kv_cache_tokens sizes the pool there", name)
+    if form == "cpu" and config.gpu_weights_percent < 1:
+        logger.warning("gpu_weights_percent has no effect on a CPU, where all weights are in host memory")
+    kernels = open_kernels(form, device, dtype, config.threads or 1, config.deterministic)
+    try:
+        check_precision(config, kernels)
+        if device.type == "cuda" and form == "cuda":
+            schemes = {config.quantization, config.kv_cache_dtype, "fp8" * keeps_fp8(model, config, kernels)}
+            spec = Shard(pieces=config.tensor_parallel).own(model.spec)
+            with torch.cuda.device(device):
+                check_kernels(kernels, spec, drafts_trees(config), schemes, count_slots(config, kernels) > 0)
+    except BaseException:
+        kernels.close()
+        raise
+    return kernels
+
+
+def sizes_of(spec: DecoderSpec) -> Sizes:
+    return Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
+
+
+def check_kernels(
+    kernels: Kernels, spec: DecoderSpec, trees: bool = False, schemes: Collection[str] = (), adapters: bool = False
+) -> None:
+    logger.info("checking the kernels against the reference")
+    uses = {
+        "adapters": adapters,
+        "experts": spec.mixture,
+        "cap": spec.attention_cap or spec.logit_cap or spec.num_labels,
+        "biases": spec.relative_buckets,
+        "all": spec.encoder or not spec.causal,
+        **dict.fromkeys(("pooling", "types"), not spec.causal),
+    }
+    if found := mismatches(kernels, sizes_of(spec), trees, schemes, [word for word, used in uses.items() if not used]):
+        raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
+
+
+def _choose_device(config: ExecutorConfig, position: int) -> str:
+    has_one = torch.cuda.is_available() and config.kernels != "cpu"
+    if not (config.device_ids or (has_one if config.device == "auto" else config.device != "cpu")):
+        return "cpu"
+    index = config.device_ids[position] if config.device_ids else int(config.device.partition(":")[2] or 0) + position
+    if index >= torch.cuda.device_count():
+        asked = f"device_ids has {index}" if config.device_ids else f"device is {config.device}"
+        asked = f"a rank needs GPU {index}" if position and not config.device_ids else asked
+        raise StartupError(f"{asked}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartupError(f"{torch.cuda.get_device_name(index)} is below compute capability 8.0; set device to cpu")
+    return f"cuda:{index}"
+
+
+def _choose_dtype(config: ExecutorConfig, model: Model, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    # T5, the only family with relative position biases, overflows float16 activations. A CPU's are float32 anyway.
+    overflows = model.dtype == torch.float16 and bool(model.spec.relative_buckets) and device.type == "cuda"
+    return torch.float32 if overflows else model.dtype
+
+
+def _choose_form(config: ExecutorConfig, device: torch.device, dtype: torch.dtype) -> str:
+    form = device.type if config.kernels == "auto" else config.kernels
+    if form == "cpu" and device.type != "cpu":
+        raise StartupError(f"kernels is cpu, but device is {config.device}")
+    if config.deterministic and form == "reference":
+        raise StartupError("the reference kernels cannot be deterministic; set kernels to auto")
+    if config.deterministic and form == "cuda" and drafts_trees(config):
+        raise StartupError(f"deterministic cannot go with {config.speculation} on a GPU; ngram and draft can")
+    if form == "cuda" and device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise StartupError("kernels is cuda, which needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")
+        if dtype == torch.bfloat16:
+            raise StartupError("the interpreter's bfloat16 products are wrong; set dtype to float32 or float16")
+    return form

@@ -1,1 +1,0 @@
-"""What the host decides about sampling: defaults, and where an answer ends."""

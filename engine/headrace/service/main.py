@@ -1,0 +1,53 @@
+"""The engine's own process, which the supervisor starts. With replicas, it is their router."""
+
+import fcntl
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable
+
+import zmq
+
+from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
+from headrace.base.logs import log_to_stderr
+from headrace.control.keeper import Keeper
+from headrace.ipc.launch import Launch
+from headrace.ipc.processes import end_with_parent, run_or_exit, start_vital_thread
+from headrace.service.engine_server import Switchboard
+from headrace.service.hosting import SoleHost
+from headrace.service.rendezvous import engine_address
+from headrace.service.replicas.router import Router
+
+
+def main(checkpoint: str, options: str, listener: int, manifest: int, spool: int, pulse: int) -> None:
+    end_with_parent(closers := list[Callable[[], None]]())
+    # The engine of a supervisor that was killed may still be stopping, and may still record an operation.
+    fcntl.lockf(manifest, fcntl.LOCK_EX)
+    config = ExecutorConfig(**json.loads(options) | dict.fromkeys(LIBRARY_ONLY, 0))
+    launch = Launch.of(config)
+    keeper = Keeper(checkpoint, config, manifest, spool)
+    start = (
+        functools.partial(Router, checkpoint, config, keeper)
+        if config.is_routed
+        else functools.partial(SoleHost, checkpoint, config, launch, keeper)
+    )
+    switchboard = Switchboard(start, config.enable_control)
+
+    def listen() -> None:
+        if isinstance(switchboard.service, SoleHost):
+            switchboard.service.restore()
+        socket = switchboard.channel.socket
+        socket.setsockopt(zmq.USE_FD, listener)
+        socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+        socket.bind(engine_address(listener))
+        switchboard.listen(lambda: os.eventfd_write(pulse, 1))
+
+    start_vital_thread(listen)
+    closers.append(switchboard.service.close)
+    switchboard.service.run()
+
+
+if __name__ == "__main__":
+    log_to_stderr()
+    run_or_exit(lambda: main(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])))

@@ -1,0 +1,55 @@
+"""Where a replica's processes run. By default, on this machine."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from headrace.ipc.auth import LOOPBACK, new_family
+from headrace.ipc.launch import free_port
+from headrace.ipc.processes import Child
+
+
+class Place:
+    """Room for one process."""
+
+    def __init__(
+        self, address: str, environment: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
+    ) -> None:
+        self._address, self._environment = address, environment
+        self._descriptors = descriptors
+        self._child: Child | None = None
+
+    def address(self) -> str:
+        return self._address
+
+    def free_ports(self, count: int) -> list[int]:
+        ports: set[int] = set()
+        while len(ports) < count:
+            ports.add(free_port(self._address))
+        return list(ports)
+
+    def start(self, module: str, arguments: Sequence[str]) -> None:
+        self._child = Child(module, arguments, self._environment, self._descriptors)
+
+    def ending(self, name: str) -> str | None:
+        return self._child.ending(name) if self._child else None
+
+    def dismiss(self, seconds: float) -> None:
+        if self._child:
+            self._child.dismiss(seconds)
+
+
+class Placer:
+    spool: int | None = None
+    """The descriptor of the file for updated tensors, if the processes inherit it."""
+
+    def __init__(self, spool: int) -> None:
+        self.spool = spool
+        self._secret, self._environment = new_family()
+
+    def secret(self, address: str) -> str:
+        return self._secret
+
+    @contextlib.contextmanager
+    def places(self, is_wanted: Callable[[], bool]) -> Iterator[Sequence[Place]]:
+        """For one replica. If there is only one, the process there starts any other ranks itself."""
+        yield [Place(LOOPBACK, self._environment, () if self.spool is None else [self.spool])]

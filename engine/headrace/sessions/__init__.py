@@ -1,1 +1,0 @@
-"""Conversations that the engine remembers. No torch."""

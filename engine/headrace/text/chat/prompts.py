@@ -1,0 +1,168 @@
+"""Does what transformers' `apply_chat_template` does around a template: chooses it, and applies the arguments."""
+
+import functools
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from headrace.api.request import SamplingConfig
+from headrace.base.errors import RequestError
+from headrace.base.option_types import is_integer, show
+from headrace.protocol.tokenizer_info import TokenizerInfo
+from headrace.text.chat.control_tokens import ControlTokens
+from headrace.text.chat.conventions import Conventions
+from headrace.text.chat.encoding import Chat, client_variables, encode_chat
+from headrace.text.chat.escaping import Escaper, Spellings, reply_markers
+from headrace.text.chat.limits import check_chat_size
+from headrace.text.chat.messages import Message, is_image_part
+from headrace.text.chat.template import ChatTemplate
+from headrace.text.chat.tools import ToolUse, resolve_tools, show_tools
+from headrace.text.parsers.response_template import ResponseTemplate
+from headrace.text.tokenization import TokenLimit
+
+NO_CHAT_TEMPLATE = "messages needs a chat template, and this model has none; set the chat_template option"
+
+_ARGUMENTS_APPLIED_HERE = {"chat_template", "truncation", "max_length"}
+_ARGUMENTS_WITHOUT_EFFECT = {"tokenize", "return_dict", "return_tensors"}
+# These arguments are accepted only with the values that leave a single prompt as it is.
+_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+    "padding": (None, False, True, "longest", "do_not_pad"),
+    "return_assistant_tokens_mask": (None, False),
+    "tokenizer_kwargs": (None, {}),
+    **dict.fromkeys(("messages", "conversation", "conversations"), ()),
+}
+
+
+class ChatPrompts:
+    def __init__(self, info: TokenizerInfo, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+        """`image_token_id` is None for a model without a vision tower."""
+        has_vision = image_token_id is not None
+        self._placeholder = None if image_token_id is None else tokenizer.id_to_token(image_token_id)
+        self._info = info
+        self._tokenizer = tokenizer
+        self._has_vision = has_vision
+        preferred = info.processor_templates if has_vision else info.chat_templates
+        sources = preferred or info.chat_templates or info.processor_templates
+        added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        self._by_name = {
+            name: Conventions(ChatTemplate(source, info.special_tokens, has_vision), added_tokens)
+            for name, source in sources.items()
+        }
+        self.response_template = ResponseTemplate(info.response_template) if info.response_template else None
+        self._spellings = functools.cache(self._spellings_under)
+        self._reply_markers = functools.cache(self._reply_markers_of)
+
+    @functools.cached_property
+    def controls(self) -> ControlTokens:
+        return ControlTokens(self._info, self._tokenizer)
+
+    def conventions(self, config: SamplingConfig) -> Conventions:
+        """Returns the conventions of the template that transformers would choose for this request."""
+        if not self._by_name:
+            raise RequestError(NO_CHAT_TEMPLATE)
+        arguments = config.chat_template_kwargs or {}
+        has_tools = bool(config.tools) or arguments.get("tools") is not None
+        name = arguments.get("chat_template") or (
+            "tool_use" if has_tools and "tool_use" in self._by_name else "default"
+        )
+        if not isinstance(name, str) or name not in self._by_name:
+            raise RequestError(
+                f"chat_template in chat_template_kwargs must name one of the model's templates, which are "
+                f"{', '.join(self._by_name)}, not {show(name)}"
+            )
+        return self._by_name[name]
+
+    def tool_use(self, config: SamplingConfig) -> ToolUse | None:
+        has_own_parser = self.response_template is not None and self.response_template.reads_calls
+        return resolve_tools(config, self.conventions(config), has_own_parser)
+
+    def encode(
+        self, given: Sequence[Any], config: SamplingConfig, limit: TokenLimit, name: str, continues: bool
+    ) -> list[int]:
+        """If the messages continue a session, the ids begin where the assistant's last words ended."""
+        conventions = self.conventions(config)
+        check_chat_size(given, config, limit.max_tokens)
+        variables = client_variables(_variables(config), self._info.special_tokens)
+        chat = Chat(conventions.template.normalize(given), given, variables)
+        max_length = self._max_length(config)
+        side = self._info.truncation_side
+        if max_length is not None and max_length <= limit.max_tokens:
+            limit = TokenLimit(limit.max_tokens, truncation_side=side)
+        render = functools.partial(self._render, config=config, use=self.tool_use(config), continues=continues)
+        token_ids, text = encode_chat(chat, render, self.controls, self._escaper(chat.messages, config), limit, name)
+        asked = config.add_special_tokens
+        if not continues and (self._adds_special_tokens(text) if asked is None else asked):
+            token_ids = self.controls.with_special_tokens(token_ids)
+        if max_length is None:
+            return token_ids
+        return token_ids[-max_length:] if side == "left" else token_ids[:max_length]
+
+    def _render(self, chat: Chat, config: SamplingConfig, use: ToolUse | None, continues: bool) -> str:
+        conventions = self.conventions(config)
+        messages = chat.messages
+        marker = secrets.token_hex()
+        if continues:
+            messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker}, *messages]
+        if use:
+            messages = show_tools(messages, chat.variables["tools"], config, use, conventions)
+        # Messages are only ever added at the start.
+        given = [*messages[: len(messages) - len(chat.given)], *chat.given]
+        text = conventions.template.render_normalized(messages, chat.variables, given)
+        if not continues:
+            return text
+        _, found, text = text.partition(marker)
+        if not found:
+            raise RequestError("messages cannot continue a session, since the chat template leaves out earlier answers")
+        return text
+
+    def _escaper(self, messages: list[Message], config: SamplingConfig) -> Escaper:
+        """The image placeholder is a control token only in a request that has images without a part for them."""
+        conventions = self.conventions(config)
+        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        num_image_parts = sum(is_image_part(part) for content in contents for part in content)
+        placeholder = self._placeholder if len(config.images) > num_image_parts else None
+        in_replies: set[str] = set()
+        if any(message["role"] == "assistant" for message in messages):
+            in_replies = self._reply_markers(conventions)
+        return Escaper(self._spellings(conventions), in_replies, placeholder)
+
+    def _spellings_under(self, conventions: Conventions) -> Spellings:
+        return Spellings(self.controls.ids, conventions.template.source)
+
+    def _reply_markers_of(self, conventions: Conventions) -> set[str]:
+        markers = reply_markers(self.controls.ids, conventions.reasoning_format)
+        return markers - {self._info.special_tokens.get("eos_token")}
+
+    def _adds_special_tokens(self, text: str) -> bool:
+        """A processor lets the tokenizer add BOS unless the template has written it. A tokenizer alone never does."""
+        bos_token = self._info.special_tokens.get("bos_token")
+        return self._has_vision and not (bos_token and text.startswith(bos_token))
+
+    def _max_length(self, config: SamplingConfig) -> int | None:
+        """Returns the number of tokens to which the request truncates its prompt, if it does."""
+        arguments = config.chat_template_kwargs or {}
+        if arguments.get("truncation") in (None, False, "do_not_truncate"):
+            return None
+        length = arguments.get("max_length")
+        if length is None:
+            return self._info.model_max_length
+        if not is_integer(length) or length < 1:
+            raise RequestError(f"max_length in chat_template_kwargs must be a positive integer, not {show(length)}")
+        return int(length)
+
+
+def _variables(config: SamplingConfig) -> dict[str, Any]:
+    """What goes on to the renderer and the template."""
+    arguments: Mapping[str, Any] = config.chat_template_kwargs or {}
+    for name in sorted(arguments.keys() & _IDLE_VALUES.keys()):
+        if arguments[name] not in _IDLE_VALUES[name]:
+            raise RequestError(f"chat_template_kwargs cannot set {name} to {show(arguments[name])}")
+    if arguments.get("continue_final_message") and arguments.get("add_generation_prompt"):
+        raise RequestError("continue_final_message cannot be combined with add_generation_prompt")
+    if config.tools and arguments.get("tools") is not None:
+        raise RequestError("tools cannot be given both as an option and in chat_template_kwargs")
+    handled = _ARGUMENTS_APPLIED_HERE | _ARGUMENTS_WITHOUT_EFFECT | _IDLE_VALUES.keys()
+    variables = {name: value for name, value in arguments.items() if name not in handled}
+    return variables | {"tools": list(config.tools)} if config.tools else variables

@@ -1,0 +1,77 @@
+"""Turns a sequence's token ids into its text."""
+
+import bisect
+import codecs
+
+from headrace.protocol.output import Ending
+from headrace.protocol.request import Job
+from headrace.text.parsers.reasoning import ReasoningSplitter
+from headrace.text.vocabulary import ByteStream, Pieces
+
+_NEVER_IN_TEXT = b"\xff"
+
+
+class TextRenderer:
+    """Turns one sequence's ids into pieces of valid text that are never taken back.
+
+    It holds back only an unfinished character, and text that may yet turn out to begin a stop string or a marker.
+    """
+
+    def __init__(self, job: Job, pieces: Pieces) -> None:
+        rendering = job.rendering
+        self._stream = ByteStream(pieces, rendering)
+        self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
+        self._keep_stop_text = job.stopping.keep_stop_text
+        self._end_id = job.stopping.end_id
+        self._cut_strings = [] if self._keep_stop_text else sorted(_cut_strings(job, pieces))
+        self._longest_cut = max(map(len, self._cut_strings), default=0)
+        self._first_bytes = {string[0] for string in self._cut_strings}
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""
+        self._num_released = 0
+        self.reasoning = ""
+        """What the last call of `render` left out of the text, because it is reasoning."""
+
+    def render(self, token_ids: list[int], ending: Ending | None) -> str:
+        stop_id = ending and ending.stop_reason
+        if isinstance(stop_id, int) and (stop_id == self._end_id or not self._keep_stop_text):
+            token_ids = token_ids[:-1]
+        final = ending is not None
+        data = b"".join(map(self._stream.step, token_ids))
+        if self._splitter is not None:
+            reasoning, data = self._splitter.feed(data, final)
+            self.reasoning = self._reasoning_decoder.decode(reasoning, final)
+        text = self._held + data
+        if ending is None:
+            safe = self._start_of_partial_match(text) if self._cut_strings else len(text)
+        else:
+            safe = len(text) if ending.text_bytes is None else ending.text_bytes - self._num_released
+        self._held = text[safe:]
+        self._num_released += safe
+        return self._decoder.decode(text[:safe], final)
+
+    def _start_of_partial_match(self, text: bytes) -> int:
+        """Finds the longest end of the text that begins a stop string. Each byte that fails is released for good."""
+        strings = self._cut_strings
+        for start in range(max(0, len(text) - self._longest_cut + 1), len(text)):
+            if text[start] in self._first_bytes:
+                end = text[start:]
+                # In sorted order, the strings that begin with a text come right after it.
+                index = bisect.bisect_right(strings, end)
+                if index < len(strings) and strings[index].startswith(end):
+                    return start
+        return len(text)
+
+
+def _cut_strings(job: Job, pieces: Pieces) -> list[bytes]:
+    """The stop strings, and each one as the text shows it when its special tokens are skipped."""
+    strings = [string.encode() for string in job.stopping.strings]
+    for string in list(strings) if job.rendering.stop_string_ids else ():
+        shown = string
+        for token_id in job.rendering.stop_string_ids:
+            shown = shown.replace(pieces.of(token_id, False), b"")
+        if shown != string:
+            # All of the shown text may have come while a special token is still missing.
+            strings.append(shown + _NEVER_IN_TEXT)
+    return strings

@@ -1,0 +1,45 @@
+"""Gives scored tokens their bytes and their text."""
+
+import codecs
+from collections.abc import Iterable
+from dataclasses import replace
+
+from headrace.api.result import Candidate, Candidates, TokenScores
+from headrace.text.vocabulary import Pieces
+
+
+class TokenTexts:
+    """Follows one sequence. A character goes to the token that completes it, so the tokens' texts join to the text."""
+
+    def __init__(self, pieces: Pieces, starts_text: bool = False, earlier: Iterable[int] = ()) -> None:
+        """The `earlier` tokens precede the first scored one, and may have begun a character."""
+        self._pieces = pieces
+        self._starts_text = starts_text
+        self._unfinished = b""
+        for token_id in earlier:
+            _, self._unfinished = self._decode(pieces.of(token_id, False), final=False)
+
+    def describe(self, places: list[TokenScores], final: bool = False) -> list[TokenScores]:
+        """If the places are the `final` ones, an unfinished character at their end is replaced, as in the text."""
+        described = []
+        for index, place in enumerate(places, 1):
+            others = self._describe_others(place.others)
+            chosen, self._unfinished = self._describe(place.chosen, final and index == len(places))
+            self._starts_text = self._starts_text and chosen.token_id in self._pieces.special_ids
+            described.append(replace(place, chosen=chosen, others=others))
+        return described
+
+    def _describe_others(self, others: Candidates) -> Candidates:
+        token_bytes = tuple(self._pieces.of(token_id, self._starts_text) for token_id in others.token_ids)
+        texts = tuple(self._decode(data, final=False)[0] for data in token_bytes)
+        return replace(others, texts=texts, token_bytes=token_bytes)
+
+    def _describe(self, candidate: Candidate, final: bool) -> tuple[Candidate, bytes]:
+        data = self._pieces.of(candidate.token_id, self._starts_text)
+        text, unfinished = self._decode(data, final)
+        return Candidate(candidate.token_id, candidate.logprob, candidate.rank, text, data), unfinished
+
+    def _decode(self, data: bytes, final: bool) -> tuple[str, bytes]:
+        data = self._unfinished + data
+        text, num_decoded = codecs.utf_8_decode(data, "replace", final)
+        return text, data[num_decoded:]

@@ -1,0 +1,56 @@
+"""Splits a chat model's output, given as plain text, into its reasoning, its text and its tool calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from headrace.api.chat_formats import REASONING_FORMATS, TOOL_FORMATS, Phase
+from headrace.text.chat.tools import parameter_schemas
+from headrace.text.parsers.reasoning import ReasoningSplitter, Trimmer
+from headrace.text.parsers.tool_calls import CallParser, Parts
+
+_Format = TypeVar("_Format")
+
+
+class OutputParser:
+    """Holds back only what may be a marker. A call that cannot be parsed stays text."""
+
+    def __init__(
+        self,
+        tool_format: str | None = None,
+        in_reasoning: bool = False,
+        *,
+        reasoning_format: str | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """`in_reasoning` says that the prompt has already opened it. `tools` gives untyped arguments their types."""
+        calls = None if tool_format is None else _look_up("tool_format", tool_format, TOOL_FORMATS)
+        reasoning_format = reasoning_format or (calls.reasoning if calls else "think")
+        reasoning = _look_up("reasoning_format", reasoning_format, REASONING_FORMATS)
+        self._splitter = ReasoningSplitter(reasoning, Phase.REASONING if in_reasoning else Phase.START)
+        self._trimmer = Trimmer()
+        self._calls = CallParser(calls, parameter_schemas(tools)) if calls else None
+
+    def feed(self, text: str, final: bool = False) -> Parts:
+        """Returns what is new."""
+        reasoning, answer = self._splitter.feed(text.encode(), final)
+        parts = self._calls.feed(answer.decode(), final) if self._calls else Parts(answer.decode())
+        parts.reasoning = self._trimmer.feed(reasoning.decode())
+        return parts
+
+
+def parse_output(
+    text: str,
+    tool_format: str | None = None,
+    in_reasoning: bool = False,
+    *,
+    reasoning_format: str | None = None,
+    tools: Sequence[Mapping[str, Any]] = (),
+) -> Parts:
+    parser = OutputParser(tool_format, in_reasoning, reasoning_format=reasoning_format, tools=tools)
+    return parser.feed(text, final=True)
+
+
+def _look_up(option: str, name: str, formats: Mapping[str, _Format]) -> _Format:
+    if name not in formats:
+        raise ValueError(f"{option} must be one of {', '.join(formats)}, not {name!r}")
+    return formats[name]

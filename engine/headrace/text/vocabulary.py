@@ -1,0 +1,92 @@
+"""The bytes that each token stands for.
+
+A tokenizer's own `decode` may rewrite earlier text when a token is added, which a stream cannot do. Bytes only
+ever grow, so streamed and whole answers agree, and the engine and a front end count the same offsets.
+"""
+
+import functools
+import json
+import re
+
+from tokenizers import Tokenizer
+
+from headrace.protocol.request import Rendering
+from headrace.text.vocabulary_index import PieceIndex
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level tokenizers spell visible Latin-1 bytes as themselves, and number the others from U+0100."""
+    hidden = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+    visible = {chr(byte): byte for byte in range(256) if byte not in hidden}
+    return visible | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Pieces:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
+        self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        added = tokenizer.get_added_tokens_decoder()
+        self._special_texts = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.special_ids = set(self._special_texts)
+        self._known: dict[tuple[int, bool], bytes] = {}
+
+    def of(self, token_id: int, starts_text: bool) -> bytes:
+        key = token_id, starts_text
+        if key not in self._known:
+            self._known[key] = self._spell(token_id, starts_text)
+        return self._known[key]
+
+    def text(self, token_ids: list[int]) -> str:
+        """With the special tokens."""
+        return b"".join(self.of(token_id, False) for token_id in token_ids).decode(errors="replace")
+
+    def encode(self, marker: str) -> list[int]:
+        token_ids: list[int] = self._tokenizer.encode(marker, add_special_tokens=False).ids
+        return token_ids
+
+    def special_ids_in(self, *texts: str) -> frozenset[int]:
+        """The special tokens that these texts spell out."""
+        joined = "\0".join(texts)
+        return frozenset(token_id for token_id, text in self._special_texts.items() if text in joined)
+
+    @functools.cached_property
+    def index(self) -> PieceIndex:
+        """Of the tokens that are not special."""
+        token_ids = set(range(self._tokenizer.get_vocab_size())) - self.special_ids
+        return PieceIndex({token_id: self._spell(token_id, False) for token_id in token_ids})
+
+    def _spell(self, token_id: int, starts_text: bool) -> bytes:
+        token: str | None = self._tokenizer.id_to_token(token_id)
+        if token is None:  # a model's vocabulary is often padded past its tokenizer's
+            return b""
+        if self._byte_level:
+            spelled = all(letter in _ALPHABET for letter in token)
+            return bytes(_ALPHABET[letter] for letter in token) if spelled else token.encode()
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        decode = self._tokenizer.decoder.decode if self._tokenizer.decoder else " ".join
+        # Decoders drop the space before a text's first word, so any other token is decoded after a word.
+        text: str = decode([token]) if starts_text else decode(["a", token]).removeprefix(decode(["a"]))
+        return text.encode()
+
+
+class ByteStream:
+    """The bytes of one sequence, token by token."""
+
+    def __init__(self, pieces: Pieces, rendering: Rendering) -> None:
+        self._pieces = pieces
+        self._skipped = pieces.special_ids - rendering.kept_ids if rendering.skip_special_tokens else set()
+        self.starts_text = rendering.starts_text
+
+    def step(self, token_id: int) -> bytes:
+        if token_id in self._skipped:
+            return b""
+        piece, self.starts_text = self._pieces.of(token_id, self.starts_text), False
+        return piece

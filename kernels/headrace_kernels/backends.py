@@ -1,0 +1,23 @@
+"""Opens a form by name. Each imports its compiler only when it is chosen."""
+
+import torch
+
+from headrace_kernels.interface import Kernels
+
+
+def open_kernels(
+    form: str, device: torch.device, dtype: torch.dtype, threads: int = 1, deterministic: bool = False
+) -> Kernels:
+    if form == "cpu":
+        from headrace_kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(dtype, threads)
+    if form == "cuda":
+        from headrace_kernels.cuda.backend import CudaKernels
+
+        return CudaKernels(device, dtype, deterministic)
+    if form == "reference":
+        from headrace_kernels.reference.backend import ReferenceKernels
+
+        return ReferenceKernels(device, dtype)
+    raise ValueError(f"unknown kernel form {form!r}")

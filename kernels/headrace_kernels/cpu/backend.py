@@ -1,0 +1,134 @@
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import torch
+
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, rowwise, sampler
+from headrace_kernels.cpu.allocation import Arena, lazy_zeros
+from headrace_kernels.cpu.calls import Call
+from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
+from headrace_kernels.cpu.jit import HAS_AMX, HAS_VNNI, LANES, MULTIPLIES_PAIRS
+from headrace_kernels.cpu.panels import ROUNDING_COMPACT, as_pairs, as_panels, padded
+from headrace_kernels.cpu.quads import as_quads
+from headrace_kernels.cpu.team import Team, TeamProgram
+from headrace_kernels.interface import BlockFormat, Kernels, Program
+from headrace_kernels.quantization import quantise
+
+_RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
+    ops.Embed: rowwise.record_embed,
+    ops.Gather: rowwise.record_gather,
+    ops.Norm: rowwise.record_norm,
+    ops.Pool: rowwise.record_pool,
+    ops.Adapt: adapters.record_adapt,
+    ops.Route: experts.record_route,
+    ops.RopeWrite: kv_write.record_rope_write,
+    ops.Attention: attention.record_attention,
+    ops.Activation: rowwise.record_activation,
+    ops.Sample: sampler.record_sample,
+}
+
+
+class _Stretches(Program):
+    def __init__(self, stretches: Sequence[Program | ops.Exchange]) -> None:
+        self._stretches = stretches
+
+    def run(self, shape: StepShape) -> None:
+        for stretch in self._stretches:
+            stretch.run(shape)
+
+
+def _kv_layouts(dtype: torch.dtype) -> tuple[str, str | None]:
+    """The name of this processor's arithmetic, and the name that release 0.1.0 gave it, if that was another.
+
+    That release gave one name to processors with AMX and to the like of them without, though they round bfloat16
+    differently. Its blocks do not say which kind wrote them, so both kinds read that name and neither writes it.
+    """
+    layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS + ", VNNI" * HAS_VNNI
+    amx_would_apply = dtype == torch.bfloat16 and LANES == 16 and HAS_VNNI and not MULTIPLIES_PAIRS
+    if not amx_would_apply:
+        return layout, None
+    return layout + (", AMX" if HAS_AMX else ", no AMX"), layout
+
+
+class CpuKernels(Kernels):
+    """Activations and sums are float32, whatever the weights and the KV pool are. In pairs or on AMX, a product
+    first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
+    """
+
+    has_own_threads = True
+    span_rows = 48
+    has_fp8 = False
+
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.activation_dtype = torch.float32
+        self.kv_layout, self.earlier_kv_layout = _kv_layouts(dtype)
+        self._team = Team(threads)
+        self._arena = Arena()
+
+    def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
+        rounded = functools.cache(self.buffer)
+        mixtures, stretches = experts.ExpertsRecorder(batch, rounded), list[Program | ops.Exchange]()
+
+        def record(call: ops.Op) -> list[Call]:
+            if isinstance(call, ops.Linear):
+                return linear.record_linear(call, rounded)
+            return mixtures.record(call) if isinstance(call, ops.Experts) else [_RECORDERS[type(call)](call, batch)]
+
+        for is_break, run in itertools.groupby(calls, lambda call: isinstance(call, ops.Exchange)):
+            if is_break:
+                stretches += cast("Iterable[ops.Exchange]", run)
+            else:
+                recorded = [one for call in run for one in record(call)]
+                stretches.append(TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded, mixtures)))
+        return stretches[0] if len(stretches) == 1 and isinstance(stretches[0], Program) else _Stretches(stretches)
+
+    def close(self) -> None:
+        self._team.close()
+
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        # Widening in registers is exact, so 16-bit weights can stay small under float32.
+        return stored if self.dtype == torch.float32 else self.dtype
+
+    def pack(self, matrix: torch.Tensor) -> ops.Weight:
+        stored = matrix.to(self.weight_dtype(matrix.dtype))
+        if MULTIPLIES_PAIRS and self.dtype == torch.bfloat16:
+            return self._keep(as_panels(as_pairs(stored)), matrix)
+        if stored.dtype == torch.bfloat16 and matrix.shape[1] % ROUND_ROWS == 0:
+            mark = ROUNDING_COMPACT if self.dtype == torch.bfloat16 else torch.int16
+            return self._keep(compacted(as_panels(stored)).view(mark), matrix)
+        return self._keep(as_panels(stored), matrix)
+
+    def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:
+        return self._keep(as_panels(as_quads(*quantise(matrix, scheme))).view(torch.uint32), matrix)
+
+    def _keep(self, packed: torch.Tensor, matrix: torch.Tensor) -> ops.Weight:
+        return ops.Weight(self._arena.zeros(packed.shape, packed.dtype).copy_(packed), *matrix.shape)
+
+    def stack(self, weights: Sequence[ops.Weight]) -> Sequence[ops.Weight]:
+        return weights
+
+    def pack_adapter(self, down: torch.Tensor, ups: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([as_panels(matrix.to(self.dtype)).flatten() for matrix in (down, *ups)])
+
+    def adapter_size(self, inputs: int, widths: Sequence[int], rank: int) -> int:
+        return padded(len(widths) * rank) * inputs + sum(map(padded, widths)) * rank
+
+    def vector(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        # A product reads its bias a whole panel at a time.
+        room = torch.zeros(padded(values.numel()), dtype=torch.float32)
+        return room[: values.numel()].view(values.shape).copy_(values)
+
+    def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        # A product writes whole panels. One more cache line keeps a tile's rows out of each other's cache sets.
+        return lazy_zeros([rows, padded(width) + 16], torch.float32)[:, :width]
+
+    def block_format(self, layers: int, kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
+        return super().block_format(layers, kv_heads, padded(head_dim), int8)
+
+    def kv_pool(self, num_blocks: int, block: BlockFormat) -> torch.Tensor:
+        return lazy_zeros([num_blocks, *block.shape], block.dtype)
