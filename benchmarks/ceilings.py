@@ -48,12 +48,12 @@ class Ceilings:
 
     def tokens_per_second(self, spec: DecoderSpec, workload: Workload, weight_bytes: int = 2) -> float:
         """With 16-bit KV, all requests in one batch, a shared prefix done once, and reads and arithmetic at once."""
-        head, requests = spec.vocab_size * spec.hidden, workload.draw(spec.vocab_size, seed=0)
+        head, requests = spec.vocab_size * spec.hidden_size, workload.draw(spec.vocab_size, seed=0)
         layers = spec.num_parameters - head * (2 - spec.tied_embeddings)
         lengths = [(len(prompt) - workload.shared, count) for prompt, count in requests]
         prompts, outputs = zip(*lengths, strict=True)
         attended = sum((count - 1) * (own + count / 2) for own, count in lengths) + max(outputs) * workload.shared
-        read = weight_bytes * max(outputs) * (layers + head) + 2 * attended * spec.layers * sum(spec.qkv_widths[1:])
+        read = weight_bytes * max(outputs) * (layers + head) + 2 * attended * spec.num_layers * sum(spec.qkv_widths[1:])
         computed = workload.shared + sum(prompts) + sum(outputs) - len(outputs)
         operations = 2 * (layers * computed + head * sum(outputs))
         return float(sum(outputs) / max(read / self.bytes_per_second, operations / self.flops))

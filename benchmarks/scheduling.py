@@ -19,9 +19,9 @@ from headrace.api.config import LIBRARY_ONLY
 from headrace.engine.loop import EngineLoop
 from headrace.ipc.codec import encode
 from headrace.models.loading import Model, describe_decoder
-from headrace.protocol.output import Delta
-from headrace.protocol.request import Job, Stopping
-from headrace.runner.topology import Partners
+from headrace.protocol.output import EngineOutput
+from headrace.protocol.request import EngineRequest, StopParams
+from headrace.runner.topology import Topology
 from headrace.service import messages
 from headrace.startup.engine import assemble
 from headrace_kernels import BLOCK_TOKENS
@@ -47,10 +47,10 @@ class _NoDevice(Kernels):
         return _Nothing()
 
 
-def _encode(deltas: list[Delta]) -> None:
+def _encode(outputs: list[EngineOutput]) -> None:
     report = messages.Report()
-    for delta in deltas:
-        report.add(delta)
+    for output in outputs:
+        report.add(output)
     encode(report)
 
 
@@ -61,13 +61,13 @@ def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     options = {"capacity_policy": policy, "overlap": True, "kv_cache_tokens": running * _LENGTH}
     config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
     engine = assemble(
-        Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Partners()
+        Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Topology()
     )
     loop = EngineLoop(engine, config, _encode)
-    for job_id in range(running + waiting):
-        prompt = chance.choices(range(spec.vocab_size), k=_PROMPT_TOKENS + job_id % BLOCK_TOKENS)
-        priority = 0 if job_id < running else chance.randrange(4)
-        loop.submit([Job(job_id, prompt, Stopping(_LENGTH - len(prompt)), priority=priority)])
+    for request_id in range(running + waiting):
+        prompt = chance.choices(range(spec.vocab_size), k=_PROMPT_TOKENS + request_id % BLOCK_TOKENS)
+        priority = 0 if request_id < running else chance.randrange(4)
+        loop.submit([EngineRequest(request_id, prompt, StopParams(_LENGTH - len(prompt)), priority=priority)])
     while len(engine.scheduler.running) < running:
         loop.turn()
     return loop

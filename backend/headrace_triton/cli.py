@@ -218,7 +218,7 @@ def _init(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> None:
     text = sys.stdin.read() if args.text == "-" else args.text
     given = {option.name: getattr(args, option.name) for option in SamplingConfig.declared()}
-    options = SamplingConfig.normalise(given)
+    options = SamplingConfig.check_all(given)
     if options.get("embed"):
         raise RequestError("generate prints text; for an embedding, use curl")
     if max(options.get("n", 1), options.get("beam_width", 1)) > 1 or options.get("return_all_generated_tokens"):

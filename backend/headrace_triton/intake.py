@@ -13,7 +13,7 @@ from typing import Any
 from headrace.api.request import Request
 from headrace.base.errors import RequestError, UnavailableError
 from headrace.engine.tracing_endpoint import traces_url
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.output_size import answer_bytes
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.reading import ModelConfig
@@ -61,12 +61,17 @@ class _Arrival:
 
 class Intake:
     def __init__(
-        self, config: ModelConfig, frontend: Frontend, responder: Responder, keys: ApiKeys, is_watched: bool
+        self,
+        config: ModelConfig,
+        input_processor: InputProcessor,
+        responder: Responder,
+        keys: ApiKeys,
+        is_watched: bool,
     ) -> None:
         """If the model `is_watched`, `headrace serve` tells it of each HTTP client that leaves."""
         self._config = config
         self._dialect = config.dialect
-        self._frontend = frontend
+        self._frontend = input_processor
         self._responder = responder
         self._is_watched = is_watched
         self._traces = traces_url(config.deployment.config) is not None
@@ -172,13 +177,13 @@ class Intake:
                 self._responder.refuse(exchange, index, error)
         if len(accepted) > 1:
             self._check_answers(accepted)
-        if sum(row.answer.job.num_sequences for row in accepted) > _MAX_ORDINARY_SEQUENCES and len(accepted) > 1:
+        if sum(row.answer.request.num_sequences for row in accepted) > _MAX_ORDINARY_SEQUENCES and len(accepted) > 1:
             _mark_as_batch(accepted)
         return [] if exchange.closed else accepted
 
     def _check_answers(self, accepted: list[Accepted]) -> None:
         model = self._frontend.model
-        size = sum(answer_bytes(row.answer.job, row.row.request.sampling_config, model) for row in accepted)
+        size = sum(answer_bytes(row.answer.request, row.row.request.sampling_config, model) for row in accepted)
         if size > model.max_logits_bytes:
             raise RequestError(
                 f"the logits and log-probs of all rows could give {size} bytes; the limit is {model.max_logits_bytes} "
@@ -193,11 +198,11 @@ class Intake:
             row = dataclasses.replace(row, request=dataclasses.replace(row.request, sampling_config=config))
         if row.request.streaming and not self._config.decoupled:
             raise RequestError("streaming needs a decoupled model, and this one is not")
-        job_id = self._responder.next_id()
+        request_id = self._responder.next_id()
         with client_names(row.names):
-            answer = self._frontend.prepare(job_id, row.request, row.names["prompt"], exchange.id, exchange.tenant)
+            answer = self._frontend.prepare(request_id, row.request, row.names["prompt"], exchange.id, exchange.tenant)
         if row.cancel_handle is not None:
-            answer.job = dataclasses.replace(answer.job, cancel_handle=row.cancel_handle)
+            answer.request = dataclasses.replace(answer.request, cancel_handle=row.cancel_handle)
         return Accepted(exchange, index, row, answer)
 
     def _default_deadline(self, request: Request) -> dict[str, Any]:
@@ -224,11 +229,13 @@ class Intake:
 
 def _builds_on_earlier(accepted: list[Accepted]) -> bool:
     """A session's turns and the uses of an adapter's id must reach the engine in the order in which they were sent."""
-    jobs = (row.answer.job for row in accepted)
-    return any(job.session is not None or (job.adapter is not None and job.adapter.name is None) for job in jobs)
+    requests = (row.answer.request for row in accepted)
+    return any(
+        request.session is not None or (request.lora is not None and request.lora.name is None) for request in requests
+    )
 
 
 def _mark_as_batch(accepted: list[Accepted]) -> None:
     batch_id = secrets.token_hex(8)
     for row in accepted:
-        row.answer.job = dataclasses.replace(row.answer.job, batch_id=batch_id)
+        row.answer.request = dataclasses.replace(row.answer.request, batch_id=batch_id)

@@ -69,7 +69,7 @@ class TritonPythonModel:
             rank = 2 * list(DIALECTS).index(dialect.name) + (not config.decoupled) if dialect.parse else None
             # The parent is the tritonserver, whose models share an engine.
             self._client = EngineClient(deployment.model, deployment.config, os.getppid(), rank)
-        frontend = self._client.frontend
+        frontend = self._client.input_processor
         borrowed = borrowed_families(dialect.name, config.settings, frontend.model)
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = Reporter(

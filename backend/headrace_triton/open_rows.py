@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from headrace.base.errors import RequestError
 from headrace.base.option_types import show
 from headrace.base.tenants import OpenRequests, Tenant
-from headrace.frontend.output_collector import Answer
-from headrace.protocol.output import Delta
+from headrace.frontend.output_collector import OutputCollector
+from headrace.protocol.output import EngineOutput
 from headrace_triton.dialects.dialect import Row, Times
 from headrace_triton.exchange import Exchange
 
@@ -21,12 +21,12 @@ class Accepted:
     exchange: Exchange
     index: int
     row: Row
-    answer: Answer
+    answer: OutputCollector
     times: Times = field(init=False)
     first_sequence_at: float = 0.0
     checked_at: float = 0.0
     cancelled: bool = False
-    backlog: list[Delta] | None = None
+    backlog: list[EngineOutput] | None = None
     """While a worker renders a response from the answer, new deltas wait here."""
     rests_until: float = 0.0
 
@@ -63,12 +63,12 @@ class OpenRows:
     def add(self, rows: list[Accepted]) -> None:
         with self._lock:
             for row in rows:
-                self.by_job_id[row.answer.job.id] = row
+                self.by_job_id[row.answer.request.id] = row
                 self._counts.add(row.exchange.tenant)
 
-    def remove(self, job_id: int) -> Accepted:
+    def remove(self, request_id: int) -> Accepted:
         with self._lock:
-            row = self.by_job_id.pop(job_id)
+            row = self.by_job_id.pop(request_id)
             self._counts.remove(row.exchange.tenant)
         return row
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.base.tenants import Tenant
-from headrace.protocol.output import Delta
+from headrace.protocol.output import EngineOutput
 from headrace.service.client import EngineClient, EngineLost
 from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report
 from headrace_triton.draining import Draining
@@ -62,7 +62,7 @@ class Responder:
 
     def check_room(self, tenant: Tenant) -> None:
         """The engine would refuse a request for a full queue too, but only after the work of tokenising."""
-        max_batch_size = self._client.frontend.model.max_batch_size * self._num_replicas
+        max_batch_size = self._client.input_processor.model.max_batch_size * self._num_replicas
         self._rows.check_room(tenant, max_batch_size, self._config.max_queue_size * self._num_replicas)
 
     def submit(self, rows: list[Accepted]) -> None:
@@ -71,10 +71,10 @@ class Responder:
             return
         self._rows.add(rows)
         try:
-            self._client.submit([row.answer.job for row in rows])
+            self._client.submit([row.answer.request for row in rows])
         except Exception:
             for row in rows:
-                self._rows.remove(row.answer.job.id)
+                self._rows.remove(row.answer.request.id)
             raise
         exchange = rows[0].exchange
         if exchange.is_stopped or self._rows.has_departed(exchange):
@@ -154,27 +154,29 @@ class Responder:
         lost = None
         for event in self._client.receive(timeout):
             match event:
-                case Report(deltas, tokens):
-                    for job_id, token_id in tokens.items():
-                        bare[job_id].append(token_id)
-                    for delta in (delta for delta in deltas if delta.job_id in self._open):
-                        if delta.job_id in bare:
-                            self._add(Delta(delta.job_id, 0, bare.pop(delta.job_id)))
-                        news.add(self._add(delta))
+                case Report(outputs, tokens):
+                    for request_id, token_id in tokens.items():
+                        bare[request_id].append(token_id)
+                    for output in (output for output in outputs if output.request_id in self._open):
+                        if output.request_id in bare:
+                            self._add(EngineOutput(output.request_id, 0, bare.pop(output.request_id)))
+                        news.add(self._add(output))
                 case LoadReport(load, growth):
                     self._metrics.note_load(load, growth)
                     self._num_replicas = max(self._config.num_replicas, len(load.replicas))
-                case Refusal(job_id, reason) if job_id in self._open:
-                    self._fail(self._rows.remove(job_id), UnavailableError(reason))
+                case Refusal(request_id, reason) if request_id in self._open:
+                    self._fail(self._rows.remove(request_id), UnavailableError(reason))
                 case Reply() if event.control_id in self._controls:
                     self._reply(self._controls.pop(event.control_id), event)
                 case EngineLost():
                     lost = event
-        news.update(self._add(Delta(job_id, 0, ids)) for job_id, ids in bare.items() if job_id in self._open)
+        news.update(
+            self._add(EngineOutput(request_id, 0, ids)) for request_id, ids in bare.items() if request_id in self._open
+        )
         if self._rendered:
             news.update(self._take_back())
         # First tokens go first. A fixed order of the rest keeps each stream's gaps even.
-        for row in sorted(news, key=lambda row: (row.answer.has_results, row.answer.job.id)):
+        for row in sorted(news, key=lambda row: (row.answer.has_results, row.answer.request.id)):
             if row.backlog is None:
                 self._respond(row)
         if lost is not None:
@@ -193,27 +195,27 @@ class Responder:
     def _note_for(self, row: Accepted | None) -> Callable[..., None]:
         return _unnoted if row and row.row.request.sampling_config.no_metrics else self._metrics.note
 
-    def _add(self, delta: Delta) -> Accepted:
-        row = self._open[delta.job_id]
+    def _add(self, output: EngineOutput) -> Accepted:
+        row = self._open[output.request_id]
         if row.backlog is not None:
-            row.backlog.append(delta)
+            row.backlog.append(output)
             return row
         answer, times, note, now = row.answer, row.times, self._note_for(row), time.monotonic()
-        answer.add(delta)
-        if delta.verified is not None:
-            note("drafted", delta.verified[0])
-            note("accepted", delta.verified[1])
-        if delta.token_ids:
-            note("tokens", len(delta.token_ids) if delta.beam is None or delta.ending else 0)
+        answer.add(output)
+        if output.verified is not None:
+            note("drafted", output.verified[0])
+            note("accepted", output.verified[1])
+        if output.token_ids:
+            note("tokens", len(output.token_ids) if output.beam is None or output.finish else 0)
             if times.last_token is None:
                 times.first_token, times.queue_seconds = now, answer.facts.queue_seconds or 0.0
                 note("first token", now - times.arrived)
                 note("queue time", times.queue_seconds)
-                note("prompt length", answer.facts.num_input_tokens or answer.job.num_input_tokens)
-            elif delta.index == 0:
-                note("token gap", (now - row.first_sequence_at) / (1 if delta.beam else len(delta.token_ids)))
+                note("prompt length", answer.facts.num_input_tokens or answer.request.num_input_tokens)
+            elif output.index == 0:
+                note("token gap", (now - row.first_sequence_at) / (1 if output.beam else len(output.token_ids)))
             times.last_token = now
-            row.first_sequence_at = now if delta.index == 0 else row.first_sequence_at
+            row.first_sequence_at = now if output.index == 0 else row.first_sequence_at
         return row
 
     def _respond(self, row: Accepted) -> None:
@@ -221,7 +223,7 @@ class Responder:
         exchange = row.exchange
         is_final = answer.summary is not None
         if is_final:
-            self._rows.remove(answer.job.id)
+            self._rows.remove(answer.request.id)
             if error := self._conclude(row):
                 self._send_error(row, error)
                 return
@@ -248,9 +250,9 @@ class Responder:
             for what, count in zip(LABELLED, counts, strict=True):
                 note(f"{what} {name}={value}", count)
         note("answer length", answer.num_output_tokens)
-        note("sequences", answer.job.num_sequences)
+        note("sequences", answer.request.num_sequences)
         if answer.timed_out and not row.row.reports_timeout:
-            return CancelledError(f"the request timed out after {answer.job.timeout:g} s")
+            return CancelledError(f"the request timed out after {answer.request.timeout:g} s")
         if answer.was_cut and not row.row.reports_timeout:
             return CancelledError("the server's operator aborted the request")
         if answer.was_aborted and row.row.cancel_is_error:
@@ -287,10 +289,10 @@ class Responder:
             has_ended = bool(row.backlog and row.backlog[-1].summary)
             if row.rests_until > now and not has_ended:
                 self._rendered.append(row)
-            elif row.answer.job.id in self._open:
+            elif row.answer.request.id in self._open:
                 backlog = row.backlog or []
                 row.backlog = None
-                resumed += [self._add(delta) for delta in backlog]
+                resumed += [self._add(output) for output in backlog]
         return resumed
 
     def _check_cancellations(self) -> None:
@@ -309,11 +311,11 @@ class Responder:
     def _cancel(self, rows: list[Accepted]) -> None:
         for row in rows:
             row.cancelled = True
-            self._client.cancel(row.answer.job.id)
+            self._client.cancel(row.answer.request.id)
 
     def _fail_all(self, error: HeadraceError) -> None:
-        for job_id in list(self._open):
-            self._fail(self._rows.remove(job_id), error)
+        for request_id in list(self._open):
+            self._fail(self._rows.remove(request_id), error)
         for control_id in list(self._controls):
             self._controls.pop(control_id).fail(0, error)
 

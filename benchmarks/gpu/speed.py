@@ -13,7 +13,7 @@ from ceilings import Ceilings, least_seconds
 from gpu.shapes import CONFIGS, WORKLOADS, kernel_sizes
 from headrace import ExecutorConfig
 from headrace.models.loading import Model, describe_decoder
-from headrace.protocol.request import Job, Sampling, Stopping
+from headrace.protocol.request import EngineRequest, SamplingParams, StopParams
 from headrace.startup.engine import start_engine
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.backends import open_kernels
@@ -71,7 +71,10 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
 
     def run(temperature: float, requests: Requests) -> int:
         for index, (prompt, count) in enumerate(requests):
-            engine.add(Job(index, prompt, Stopping(count), Sampling(temperature, seed=index)), time.monotonic())
+            engine.add(
+                EngineRequest(index, prompt, StopParams(count), SamplingParams(temperature, seed=index)),
+                time.monotonic(),
+            )
         generated = 0
         while engine.busy:
             generated += sum(len(delta.token_ids) for delta in engine.step())
@@ -90,12 +93,12 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
 def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:
     rows, length = (256, 2048) if device.type == "cuda" else (2, BLOCK_TOKENS)
     kernels, sizes, indices = open_kernels("cuda", device, dtype), kernel_sizes(model), np.arange(rows, dtype=np.int32)
-    batch = kernels.batch(BatchLimits(rows, rows, length), sizes.query_heads // sizes.kv_heads, sizes.kv_heads)
+    batch = kernels.batch(BatchLimits(rows, rows, length), sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
     table = batch.block_tables[0]
     table.copy_(torch.randperm(table.numel()).view(table.shape))
-    pool = kernels.kv_pool(table.numel(), kernels.block_format(1, sizes.kv_heads, sizes.head_dim)).normal_()
-    qkv, out = (kernels.buffer(rows, (sizes.query_heads + more) * sizes.head_dim) for more in (2 * sizes.kv_heads, 0))
-    attention = ops.Attention(qkv, out, ops.PagedKV(pool[:, 0], table, sizes.query_heads, sizes.head_dim), 1.0)
+    pool = kernels.kv_pool(table.numel(), kernels.block_format(1, sizes.num_kv_heads, sizes.head_dim)).normal_()
+    qkv, out = (kernels.buffer(rows, (sizes.num_heads + more) * sizes.head_dim) for more in (2 * sizes.num_kv_heads, 0))
+    attention = ops.Attention(qkv, out, ops.PagedKV(pool[:, 0], table, sizes.num_heads, sizes.head_dim), 1.0)
     program, ones = kernels.build([attention], batch), np.ones_like(indices)
     shape = batch.describe_step(indices, ones * (length - 1), ones, ones > 0)
     program.capture(shape)

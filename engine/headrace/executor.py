@@ -23,9 +23,9 @@ from headrace.api.result import Response, Result
 from headrace.api.stats import IterationStats, RequestStatsPerIteration
 from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.engine.loop import EngineLoop
-from headrace.frontend.input_processor import Frontend
-from headrace.frontend.output_collector import Answer
-from headrace.protocol.output import Delta
+from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.output_collector import OutputCollector
+from headrace.protocol.output import EngineOutput
 
 if TYPE_CHECKING:
     from headrace.models.loading import Model
@@ -37,7 +37,7 @@ _Timeout = float | timedelta | None
 
 @dataclass(frozen=True)
 class _OpenRequest:
-    answer: Answer
+    answer: OutputCollector
     client_id: Any
     sink: _Sink
 
@@ -68,7 +68,7 @@ class Executor(Controls):
         if config.is_routed or config.participant_ids:
             raise StartupError("an Executor is one engine; replicas, Ray and participant_ids need `headrace serve`")
         engine = start_engine(model, config)
-        self._frontend = Frontend(engine.model)
+        self._frontend = InputProcessor(engine.model)
         self._recorder = engine.recorder
         self._loop = EngineLoop(engine, config, self._deliver)
         self._controller = Controller(self._loop)
@@ -229,7 +229,7 @@ class Executor(Controls):
                 sink(Response(request_id, request.client_id, error=error))
         with self._changed:
             self._open |= accepted
-            for request_id, refusal in self._loop.submit([one.answer.job for one in accepted.values()]).items():
+            for request_id, refusal in self._loop.submit([one.answer.request for one in accepted.values()]).items():
                 self._fail(request_id, refusal)
         return ids
 
@@ -238,11 +238,11 @@ class Executor(Controls):
             self._ready.setdefault(response.request_id, []).append(response)
             self._changed.notify_all()
 
-    def _deliver(self, deltas: list[Delta]) -> None:
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
         with self._changed:
-            for delta in deltas:
-                self._open[delta.job_id].answer.add(delta)
-            for request_id in dict.fromkeys(delta.job_id for delta in deltas):
+            for output in outputs:
+                self._open[output.request_id].answer.add(output)
+            for request_id in dict.fromkeys(output.request_id for output in outputs):
                 request = self._open[request_id]
                 if request.answer.summary and request.answer.error:
                     self._fail(request_id, request.answer.error)

@@ -6,8 +6,8 @@ This module imports no torch, so that schedulers and front ends can read the con
 BLOCK_TOKENS = 32
 """Positions in one KV block."""
 
-MOST_TREE_NODES = 31
-"""What the bits of `Batch.skips` cover."""
+MAX_TREE_NODES = 31
+"""What the bits of `Batch.tree_mask` cover."""
 
 SMALLEST_PEAK = 1e-6
 """An int8 head is scaled as if it reached at least this, so that one of zeros divides by no zero."""
@@ -15,4 +15,4 @@ SMALLEST_PEAK = 1e-6
 NO_TOKEN = -1
 """What the sampler reports for logits that hold a NaN or have no finite maximum."""
 
-FORMS = ("cpu", "cuda", "reference")
+BACKENDS = ("cpu", "cuda", "reference")

@@ -24,12 +24,12 @@ class BatchLimits:
     rows: int
     tokens: int
     length: int
-    layer_groups: int = 1
+    num_layer_groups: int = 1
     extra_outputs: int = 0
     """Rows of logits beyond one for each sequence, for drafts and for scoring prompts."""
     trees: bool = False
     """Whether a step may hold a draft with several branches."""
-    source_length: int = 0
+    max_encoder_len: int = 0
     """The most positions of an encoder's output that a row attends to."""
 
     @property
@@ -37,9 +37,9 @@ class BatchLimits:
         return self.rows + self.extra_outputs
 
     @property
-    def source_tokens(self) -> int:
+    def encoder_tokens(self) -> int:
         """Of one pass of the encoder."""
-        return max(self.tokens, self.source_length)
+        return max(self.tokens, self.max_encoder_len)
 
 
 class Batch:
@@ -49,7 +49,7 @@ class Batch:
     sampled id never has to visit the host before the next step. A span is a run of one sequence's tokens that
     attention handles as a unit.
 
-    The nodes of a draft tree follow each other like any tokens. Bit i of a node's `skips` hides the token i + 1 before
+    The nodes of a draft tree follow each other like any tokens. Bit i of a node's `tree_mask` hides the token i + 1 before
     it, which is no ancestor. Its `places` entry leaves those out, and is what RoPE and the sampler's noise go by.
     """
 
@@ -58,17 +58,17 @@ class Batch:
         self.device = device
         self.span_tokens = span_tokens
         self.tokens = self._zeros(limits.rows, limits.length + 1)
-        self.block_tables = self._zeros(limits.layer_groups, limits.rows, -(-limits.length // BLOCK_TOKENS))
+        self.block_tables = self._zeros(limits.num_layer_groups, limits.rows, -(-limits.length // BLOCK_TOKENS))
         self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
         self.sampled = self._zeros(limits.tokens)
-        self.source_table = self._zeros(limits.rows, max(-(-limits.source_length // BLOCK_TOKENS), 1))
+        self.cross_block_table = self._zeros(limits.rows, max(-(-limits.max_encoder_len // BLOCK_TOKENS), 1))
         self.lengths, self.adapter_slots = self._zeros(limits.rows), self._zeros(limits.rows)
         self._links: list[RowLinks] = [RowLinks()] * limits.rows
         self._host_lengths = np.zeros(limits.rows, np.int32)
         # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
         self._step = self._zeros(7, (limits.tokens + 4) // 4 * 4)
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step[:5]
-        self.skips, self.places = self._step[5:]
+        self.tree_mask, self.rope_positions = self._step[5:]
         # After a step has flushed the caches, each call into torch takes tens of microseconds. NumPy's take fewer.
         self._on_host = (self._step.numpy(), self.sampled.numpy()) if device.type == "cpu" else None
         self._decodes = np.zeros(self._step.shape, np.int32)
@@ -113,7 +113,7 @@ class Batch:
             self._links[row] = links
             self._host_lengths[row] = links.length
             self.adapter_slots[row], self.lengths[row] = self.upload(links[:2])
-            self.source_table[row, : len(links.source_blocks)] = self.upload(links.source_blocks)
+            self.cross_block_table[row, : len(links.source_blocks)] = self.upload(links.source_blocks)
 
     def assign_blocks(self, entries: ArrayLike) -> None:
         """Each entry is (layer group, row, index in the table, block)."""
@@ -127,13 +127,13 @@ class Batch:
         counts: NDArray[np.int32],
         samples: NDArray[np.bool_],
         num_outputs: NDArray[np.int32] | None = None,
-        skips: Mapping[int, int] | None = None,
+        tree_mask: Mapping[int, int] | None = None,
         padded: StepShape | None = None,
     ) -> StepShape:
         """Sequence i computes `counts[i]` tokens from position `starts[i]`, and its last `num_outputs[i]` get logits.
 
         If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
-        `skips` is by token of the step. With `padded`, the step is filled up to that shape, which is returned.
+        `tree_mask` is by token of the step. With `padded`, the step is filled up to that shape, which is returned.
         """
         ends = np.cumsum(counts)
         num_tokens = int(ends[-1])
@@ -151,7 +151,7 @@ class Batch:
         step[3, : len(outputs)] = outputs
         step[4, : len(outputs)] = (left <= np.repeat(samples, counts))[outputs]
         step[6] = step[1]
-        for token, hidden in (skips or {}).items():
+        for token, hidden in (tree_mask or {}).items():
             step[5, token], step[6, token] = hidden, step[1, token] - hidden.bit_count()
         self._write_step(step, shape, len(span_starts))
         return shape

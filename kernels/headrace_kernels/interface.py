@@ -10,7 +10,7 @@ import torch
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
 from headrace_kernels.ops import AdapterSlots, Op, Weight
-from headrace_kernels.quantization import quantise
+from headrace_kernels.quantization import quantize
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Kernels(ABC):
     def close(self) -> None:  # noqa: B027 (most forms hold nothing but tensors)
         """Ends the form's threads. Its programs must not run afterwards."""
 
-    def batch(self, limits: BatchLimits, group: int, kv_heads: int = 1) -> Batch:
-        """`group` is the number of query heads that share one of the `kv_heads`."""
+    def batch(self, limits: BatchLimits, group: int, num_kv_heads: int = 1) -> Batch:
+        """`group` is the number of query heads that share one of the `num_kv_heads`."""
         return Batch(limits, self.device, span_tokens=max(1, self.span_rows // group))
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
@@ -81,8 +81,8 @@ class Kernels(ABC):
         """Takes [outputs, inputs]."""
         return Weight(matrix.to(self.device, self.dtype, copy=True).contiguous(), *matrix.shape)
 
-    def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> Weight:
-        codes, scales = quantise(matrix.to(self.device), scheme)
+    def pack_quantized(self, matrix: torch.Tensor, scheme: str) -> Weight:
+        codes, scales = quantize(matrix.to(self.device), scheme)
         return Weight(codes.contiguous(), len(matrix), matrix.shape[1], scales)
 
     def pack_fp8(self, codes: torch.Tensor, steps: torch.Tensor) -> Weight:
@@ -105,9 +105,9 @@ class Kernels(ABC):
         """The length of what `pack_adapter` gives."""
         return rank * (len(widths) * inputs + sum(widths))
 
-    def adapter_slots(self, slots: int, room: int, sites: int, most_rank: int) -> AdapterSlots:
+    def adapter_slots(self, slots: int, room: int, sites: int, max_rank: int) -> AdapterSlots:
         values = self.kv_pool(slots, BlockFormat((-(-room // 64) * 64,), self.dtype))
-        return AdapterSlots(values, torch.zeros(slots, sites, 2, dtype=torch.int32, device=self.device), most_rank)
+        return AdapterSlots(values, torch.zeros(slots, sites, 2, dtype=torch.int32, device=self.device), max_rank)
 
     def vector(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A bias or a norm's scale."""
@@ -116,10 +116,10 @@ class Kernels(ABC):
     def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(rows, width, dtype=dtype or self.activation_dtype, device=self.device)
 
-    def block_format(self, layers: int, kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
+    def block_format(self, layers: int, num_kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
         # All layers of a block lie together, so that one copy moves it.
         width = head_dim + int8 * torch.float32.itemsize
-        return BlockFormat((layers, 2, kv_heads, BLOCK_TOKENS, width), torch.int8 if int8 else self.dtype)
+        return BlockFormat((layers, 2, num_kv_heads, BLOCK_TOKENS, width), torch.int8 if int8 else self.dtype)
 
     def kv_pool(self, num_blocks: int, block: BlockFormat) -> torch.Tensor:
         """Not cleared: no kernel lets a slot that was not written reach a result."""

@@ -28,7 +28,7 @@ class Weight:
     data: Tensor
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # of 8-bit codes, as `quantise` gives them, unless they lie in `data`
+    scales: Tensor | None = None  # of 8-bit codes, as `quantize` gives them, unless they lie in `data`
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class PagedKV:
 
     blocks: Tensor  # [blocks, 2, KV heads, BLOCK_TOKENS, width]; the order inside a head is the form's own
     block_table: Tensor  # [batch rows, blocks of a sequence]
-    query_heads: int
+    num_heads: int
     head_dim: int
     fp8: bool = False  # how to read the bytes of int8 `blocks`
 
     @property
-    def kv_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.blocks.shape[2]
 
     @property
     def group(self) -> int:
-        return self.query_heads // self.kv_heads
+        return self.num_heads // self.num_kv_heads
 
     @property
     def is_scaled(self) -> bool:
@@ -144,7 +144,7 @@ class AdapterSlots:
 
     values: Tensor  # [slots, room]: site after site, as `Kernels.pack_adapter` gives them
     directory: Tensor  # int32 [slots, sites, 2]: where a site starts, and its rank, which is 0 if it is left alone
-    most_rank: int
+    max_rank: int
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Route:
     logits: Tensor
     chosen: Tensor  # int32 [tokens, experts of a token]
     shares: Tensor  # float32, likewise
-    normalise: bool  # whether a token's shares add up to 1
+    normalize: bool  # whether a token's shares add up to 1
     load: Tensor  # int64 [experts]; the batch's last row pads steps, and does not count
 
 

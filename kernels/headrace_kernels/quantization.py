@@ -10,7 +10,7 @@ FP8_PEAK = 448.0
 _VALUES_AT_ONCE = 2**22  # bounds the float32 copies of a large matrix
 
 
-def quantise(matrix: torch.Tensor, scheme: str) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(matrix: torch.Tensor, scheme: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Gives codes, and float32 [2, outputs]: a value is its code times its output's step, plus its output's offset."""
     convert = {"int8": _to_int8, "fp8": to_fp8}[scheme]
     parts = [convert(part.float()) for part in matrix.split(max(_VALUES_AT_ONCE // matrix.shape[1], 1))]

@@ -37,8 +37,8 @@ _SKIPS = {33: 0b110, 64: 2**31 - 1, 65: 0b1, 69: 0b10101}
 @dataclass(frozen=True)
 class Sizes:
     hidden: int
-    query_heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     vocabulary: int
 
@@ -49,7 +49,7 @@ class Trial:
     def __init__(self, kernels: Kernels, sizes: Sizes, trees: bool = False) -> None:
         self.kernels, self.sizes = kernels, sizes
         limits = dataclasses.replace(_LIMITS, trees=trees)
-        self.batch = kernels.batch(limits, sizes.query_heads // sizes.kv_heads, sizes.kv_heads)
+        self.batch = kernels.batch(limits, sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
         self._generator = torch.Generator().manual_seed(0)
         self._inputs: list[tuple[torch.Tensor, float]] = []
         blocks_per_row = _LIMITS.length // BLOCK_TOKENS
@@ -72,7 +72,7 @@ class Trial:
 
     def weight(self, outputs: int, inputs: int, scheme: str | None = None) -> ops.Weight:
         matrix = self.random(outputs, inputs, scale=inputs**-0.5)
-        return self.kernels.pack_quantised(matrix, scheme) if scheme else self.kernels.pack(matrix)
+        return self.kernels.pack_quantized(matrix, scheme) if scheme else self.kernels.pack(matrix)
 
     def buffer(self, width: int, rows: int = _LIMITS.tokens, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Filled anew for every step."""
@@ -81,10 +81,10 @@ class Trial:
         return buffer
 
     def paged_kv(self, scheme: str | None) -> ops.PagedKV:
-        block = self.kernels.block_format(2, self.sizes.kv_heads, self.sizes.head_dim, scheme is not None)
+        block = self.kernels.block_format(2, self.sizes.num_kv_heads, self.sizes.head_dim, scheme is not None)
         pool = self.kernels.kv_pool(self.batch.block_tables.numel(), block)
         pool.view(torch.int8).fill_(-1)  # NaN, in every type
-        heads = self.sizes.query_heads, self.sizes.head_dim
+        heads = self.sizes.num_heads, self.sizes.head_dim
         return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], *heads, fp8=scheme == "fp8")
 
     def results(self, calls: list[ops.Op]) -> list[torch.Tensor]:
@@ -94,8 +94,8 @@ class Trial:
             for buffer, scale in self._inputs:
                 buffer.copy_(self.random(*buffer.shape, scale=scale))
             rows, counts = np.arange(len(step), dtype=np.int32), np.array(step, np.int32)
-            skips = _SKIPS if self.batch.limits.trees and step[0] > max(_SKIPS) else None
-            shape = self.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts), skips)
+            tree_mask = _SKIPS if self.batch.limits.trees and step[0] > max(_SKIPS) else None
+            shape = self.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts), tree_mask)
             program.run(shape)
             starts[rows] += counts
             if isinstance(last, ops.Sample):
@@ -139,12 +139,12 @@ def _adapt(trial: Trial, widths: tuple[int, ...], rows: ops.Rows) -> list[ops.Op
     return [ops.Adapt(trial.buffer(hidden), trial.buffer(sum(widths)), slots, 1, widths, rows)]
 
 
-def _experts(trial: Trial, normalise: bool, scheme: str | None = None, held: slice = slice(0, 5)) -> list[ops.Op]:
+def _experts(trial: Trial, normalize: bool, scheme: str | None = None, held: slice = slice(0, 5)) -> list[ops.Op]:
     kernels, hidden, inner, count, choices = trial.kernels, min(trial.sizes.hidden, 256), 40, 5, 2
     zeros = functools.partial(torch.zeros, device=kernels.device)
     chosen, shares = (zeros(_LIMITS.tokens, choices, dtype=dtype) for dtype in (torch.int32, torch.float32))
     logits = trial.buffer(count, dtype=torch.float32)
-    route = ops.Route(logits, chosen, shares, normalise, zeros(count, dtype=torch.int64))
+    route = ops.Route(logits, chosen, shares, normalize, zeros(count, dtype=torch.int64))
     ups = kernels.stack([trial.weight(2 * inner, hidden, scheme) for _ in range(count)[held]])
     downs = kernels.stack([trial.weight(hidden, inner, scheme) for _ in range(count)[held]])
     wide, active, results = (kernels.buffer(_LIMITS.tokens * choices, width) for width in (2 * inner, inner, hidden))
@@ -171,21 +171,21 @@ def _attention(
 ) -> list[ops.Op]:
     """The pool's layout is the form's own, so the KV write is checked by attending to it."""
     sizes, kv = trial.sizes, trial.paged_kv(scheme)
-    qkv = trial.buffer((sizes.query_heads + 2 * sizes.kv_heads) * sizes.head_dim)
+    qkv = trial.buffer((sizes.num_heads + 2 * sizes.num_kv_heads) * sizes.head_dim)
     angles = trial.random(_LIMITS.length, sizes.head_dim // 2).float()
     angles[0] = 0
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(trial.kernels.device) if rope else None
     write = ops.RopeWrite(qkv, kv, rotation, trial.vector(2, sizes.head_dim) if head_norm else None, 1e-6)
     if window is not None and window.sinks:
         window = dataclasses.replace(window, rotation=rotation)
-    attended = trial.buffer(sizes.query_heads * sizes.head_dim)
+    attended = trial.buffer(sizes.num_heads * sizes.head_dim)
     return [write, ops.Attention(qkv, attended, kv, sizes.head_dim**-0.5, window)]
 
 
 def _varied_attention(trial: Trial, whole: bool = False, bias: bool = False, cap: float = 0.0) -> list[ops.Op]:
     write, attention = _attention(trial, rope=False)
     assert isinstance(attention, ops.Attention)
-    biases = trial.random(trial.sizes.query_heads, 2 * _LIMITS.length - 1).float().to(trial.kernels.device)
+    biases = trial.random(trial.sizes.num_heads, 2 * _LIMITS.length - 1).float().to(trial.kernels.device)
     return [write, dataclasses.replace(attention, whole=whole, bias=biases if bias else None, cap=cap)]
 
 
@@ -198,7 +198,7 @@ def _in_8_bits(scheme: str) -> dict[str, Check]:
         "linear": lambda trial: _linear(trial, bias=False, accumulate=False, scheme=scheme),
         "linear with residual": lambda trial: _linear(trial, bias=True, accumulate=True, scheme=scheme),
         "linear to logits": lambda trial: _linear(trial, False, False, ops.Rows.OUTPUTS, scheme),
-        "experts": lambda trial: _experts(trial, normalise=True, scheme=scheme),
+        "experts": lambda trial: _experts(trial, normalize=True, scheme=scheme),
         "attention": lambda trial: _attention(trial, rope=True, scheme=scheme),
         "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4), scheme=scheme),
     }
@@ -240,8 +240,8 @@ CHECKS: dict[str, Check] = {
     "attention to all with biases": lambda trial: _varied_attention(trial, whole=True, bias=True),
     "adapters": lambda trial: _adapt(trial, (150, 40, 64), ops.Rows.TOKENS),
     "adapters of outputs": lambda trial: _adapt(trial, (104,), ops.Rows.OUTPUTS),
-    "experts": lambda trial: _experts(trial, normalise=False),
-    "some experts": lambda trial: _experts(trial, normalise=True, held=slice(2, 4)),
+    "experts": lambda trial: _experts(trial, normalize=False),
+    "some experts": lambda trial: _experts(trial, normalize=True, held=slice(2, 4)),
     **_in_8_bits("int8"),
     **_in_8_bits("fp8"),
 }

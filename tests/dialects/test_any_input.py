@@ -80,9 +80,9 @@ def take(config, frontend, tensors, parameters):
         if config.dialect.transform:
             config.dialect.transform(incoming)
         else:
-            job = frontend.prepare(1, config.dialect.parse(incoming).request).job
+            request = frontend.prepare(1, config.dialect.parse(incoming).request).request
             # A job that the engine could not read would end its process.
-            messages.decode_to_engine(encode(messages.Submit([job])))
+            messages.decode_to_engine(encode(messages.Submit([request])))
 
 
 @pytest.mark.parametrize("name", [name for name in DIALECTS if name != "control"])

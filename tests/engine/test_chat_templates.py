@@ -9,9 +9,9 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from headrace import Request, RequestError, SamplingConfig, ToolCall
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import Delta, Ending, Summary
+from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from headrace.text.chat.conventions import Conventions
 from headrace.text.chat.template import ChatTemplate
@@ -77,7 +77,7 @@ def reference():
 
 def frontend_of(name):
     info = TokenizerInfo(reference().backend_tokenizer.to_str(), {"default": trl_templates()[name]}, SPECIAL_TOKENS)
-    return Frontend(ModelInfo(len(reference()), 10**6, 10**6, tokenizer=info))
+    return InputProcessor(ModelInfo(len(reference()), 10**6, 10**6, tokenizer=info))
 
 
 def rendered(name, messages, **arguments):
@@ -125,13 +125,13 @@ def parsed(frontend, text, size, **options):
     token_ids = reference().encode(text, add_special_tokens=False)
     completions = []
     for start in range(0, len(token_ids), size):
-        answer.add(Delta(0, 0, token_ids[start : start + size]))
+        answer.add(EngineOutput(0, 0, token_ids[start : start + size]))
         completions += answer.take().completions
-    answer.add(Delta(0, 0, [], Ending("stop"), Summary()))
+    answer.add(EngineOutput(0, 0, [], Finish("stop"), RequestSummary()))
     completions += answer.take().completions
     calls = [call for one in completions for call in one.tool_calls]
-    deltas = [delta for one in completions for delta in one.tool_call_deltas]
-    groups = [list(group) for _, group in itertools.groupby(deltas, lambda delta: delta.index)]
+    outputs = [output for one in completions for output in one.tool_call_deltas]
+    groups = [list(group) for _, group in itertools.groupby(outputs, lambda output: output.index)]
     assert [ToolCall(own[0].name, json.loads("".join(one.arguments for one in own))) for own in groups] == calls
     return "".join(one.reasoning for one in completions), "".join(one.text for one in completions), calls
 
@@ -255,7 +255,7 @@ def test_messages_may_be_objects_and_tools_functions():
 
     message = dataclasses.make_dataclass("Message", ["role", "content"])(**ASK[0])
     answer = frontend_of("qwen2_5").prepare(0, Request([message], SamplingConfig(tools=[tide])))
-    assert reference().decode(answer.job.prompt) == rendered("qwen2_5", ASK, tools=[tide])
+    assert reference().decode(answer.request.prompt_token_ids) == rendered("qwen2_5", ASK, tools=[tide])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "smolvlm", "gemma3"])

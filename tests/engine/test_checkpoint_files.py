@@ -60,7 +60,7 @@ def test_phi4_minis_shape_serves_a_long_context(tmp_path):
     assert_serves_like(tmp_path, tmp_path)
 
     short, long = (open_model(str(tmp_path), ExecutorConfig(max_model_len=length)).spec for length in (None, 8192))
-    assert (short.positions, long.positions) == (SHORT_CONTEXT, 2**17)
+    assert (short.max_positions, long.max_positions) == (SHORT_CONTEXT, 2**17)
     assert long.foreign_config != short.foreign_config
     # This is what identifies the stored KV blocks of every earlier version.
     assert short.foreign_config == json.dumps(json.loads((tmp_path / "config.json").read_text()), sort_keys=True)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from headrace import Request, RequestError, SamplingConfig
 from headrace.api.chat_formats import Phase
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.pooling_inputs import encode_for_pooling
 from headrace.frontend.prompts import PromptEncoder
 from headrace.protocol.model_info import ChatWrapping, ModelInfo, TextPreparation
@@ -40,7 +40,7 @@ class Chatter:
         self.tokenizer = tokenizer
         self.reference = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=source)
         info = TokenizerInfo(tokenizer.to_str(), {"default": source}, SPECIAL_TOKENS)
-        self.frontend = Frontend(ModelInfo(tokenizer.get_vocab_size(), 10**6, 10**6, tokenizer=info))
+        self.frontend = InputProcessor(ModelInfo(tokenizer.get_vocab_size(), 10**6, 10**6, tokenizer=info))
 
     def ids(self, messages, options=None, continues=False, **variables):
         config = SamplingConfig(chat_template_kwargs=variables, **(options or {}))
@@ -238,8 +238,11 @@ def test_the_image_placeholder_is_a_control_token_only_where_an_image_needs_it()
     model = dataclasses.replace(chat.frontend.model, vision=SimpleNamespace(token_id=image_id, max_images=8))
     part = {"type": "text", "text": "What is <image>?"}
     for content, images, count in (([part], [], 0), ([part], [b"1"], 1), ([{"type": "image"}, part], [b"1"], 1)):
-        job = Frontend(model).prepare(0, Request([user(content)], SamplingConfig(images=images))).job
-        assert (job.prompt.count(image_id), part["text"] in chat.text(job.prompt)) == (count, True)
+        request = InputProcessor(model).prepare(0, Request([user(content)], SamplingConfig(images=images))).request
+        assert (request.prompt_token_ids.count(image_id), part["text"] in chat.text(request.prompt_token_ids)) == (
+            count,
+            True,
+        )
 
 
 def test_a_query_and_a_document_in_a_rerankers_template_stay_text():
@@ -262,4 +265,4 @@ def test_a_users_text_does_not_open_the_reasoning():
     frontend = with_bytes("<|user|>{{ messages[0].content }}{{ '<think>' if opens }}").frontend
     for opens, phase in ((False, Phase.START), (True, Phase.REASONING)):
         config = SamplingConfig(chat_template_kwargs={"opens": opens})
-        assert frontend.prepare(0, Request([user("<think>")], config)).job.rendering.phase is phase
+        assert frontend.prepare(0, Request([user("<think>")], config)).request.detokenizer.phase is phase

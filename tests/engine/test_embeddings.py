@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from headrace import RequestError
 from headrace.media.images import ImageTower
-from headrace_kernels import FORMS
+from headrace_kernels import BACKENDS
 from support.checkpoints import TINY_VOCABULARY, assert_close, logits_of, random_ids, reference_of, write_tiny
 from support.encoders import as_file, picture, random_rows, vision_logits, write_vision_model
 from support.library import open_executor, request, run_together
@@ -27,7 +27,7 @@ FAMILIES = {
 
 
 def on_forms(names):
-    cases = [(name, form) for name in names for form in FORMS if form == "cpu" or name == next(iter(names))]
+    cases = [(name, form) for name in names for form in BACKENDS if form == "cpu" or name == next(iter(names))]
     return [pytest.param(*case, marks=[pytest.mark.slow] * (case[1] == "cuda")) for case in cases]
 
 
@@ -43,8 +43,8 @@ def test_tables_and_whole_prompts_give_transformers_logits(tmp_path, family, for
         results = [run_together(executor, [one])[0] for one in requests]
     for one, result in zip(requests, results, strict=True):
         config = one.sampling_config
-        rows = torch.tensor((config.prompt_embedding_table if one.prompt else config.prompt_embeds).copy())
-        ids = [*(one.prompt or range(TINY_VOCABULARY, TINY_VOCABULARY + 50)), *result.token_ids[:-1]]
+        rows = torch.tensor((config.prompt_embedding_table if one.prompt_token_ids else config.prompt_embeds).copy())
+        ids = [*(one.prompt_token_ids or range(TINY_VOCABULARY, TINY_VOCABULARY + 50)), *result.token_ids[:-1]]
         inputs = torch.cat([look_up(torch.arange(TINY_VOCABULARY)), rows])[ids]
         assert_close(logits_of(result), model(inputs_embeds=inputs[None]).logits[0, -4:])
     assert [result.num_cached_tokens for result in results] == [0, 32, 64, 0, 0, 32]

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoProcessor, WhisperForConditionalGeneration
 
 from headrace import RequestError, StartupError
-from headrace.runner.encoder_runner import SourceEncoder
-from headrace_kernels import FORMS
+from headrace.runner.encoder_runner import EncoderRunner
+from headrace_kernels import BACKENDS
 from support.checkpoints import T5, WHISPER, assert_close, logits_of, random_ids, tokenizer_of
 from support.encoders import ENCODER_DECODERS, humming, random_rows, write_encoder_decoder
 from support.library import open_executor, preemptions, request, run_together
@@ -20,7 +20,7 @@ ARTICLE = (
 CASES = [
     pytest.param(name, form, marks=[pytest.mark.slow] * (form == "cuda"))
     for name in ENCODER_DECODERS
-    for form in FORMS
+    for form in BACKENDS
     if form != "cuda" or name == "t5"
 ]
 
@@ -95,15 +95,15 @@ def test_whisper_transcribes_as_transformers_does():
 
 
 def test_a_source_is_encoded_once_and_names_the_decoders_blocks(tmp_path, monkeypatch):
-    encoded, run = [], SourceEncoder.run
+    encoded, run = [], EncoderRunner.run
     write_encoder_decoder(tmp_path, "t5")
     start, (one, other) = random_ids(40, 9), (random_ids(50, seed) for seed in range(2))
     with open_executor(tmp_path) as executor:
-        monkeypatch.setattr(SourceEncoder, "run", lambda *args: encoded.extend(args[1]) or run(*args))
+        monkeypatch.setattr(EncoderRunner, "run", lambda *args: encoded.extend(args[1]) or run(*args))
         asked = [(one, {"n": 3}), (other, {}), (one, {}), (one, {"cache_salt": "apart"})]
         results = [executor.generate(source, decoder_prompt=start, max_tokens=2, **own) for source, own in asked]
     assert [result.num_cached_tokens for result in results] == [0, 0, 32, 0]
-    assert [job.source.token_ids for job, _ in encoded] == [one, other, one]
+    assert [engine_request.encoder_input.token_ids for engine_request, _ in encoded] == [one, other, one]
 
 
 def test_small_pools_change_no_answer(tmp_path):

@@ -12,7 +12,7 @@ from datetime import timedelta
 import pytest
 
 from headrace import RequestError, UnavailableError
-from headrace.runner.model_runner import Runner
+from headrace.runner.model_runner import ModelRunner
 from support.checkpoints import random_ids
 from support.library import open_executor, request, run_together
 
@@ -28,8 +28,8 @@ def executor(tiny):
 @pytest.fixture
 def steps(executor, monkeypatch):
     """Each step waits for a release of this semaphore."""
-    permits, launch = threading.Semaphore(0), Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda runner, step: permits.acquire() and launch(runner, step))
+    permits, launch = threading.Semaphore(0), ModelRunner.launch
+    monkeypatch.setattr(ModelRunner, "launch", lambda runner, step: permits.acquire() and launch(runner, step))
     yield permits
     permits.release(1000)
 
@@ -90,7 +90,7 @@ def test_shutdown_aborts_open_requests_and_refuses_new_ones(executor):
 
 
 def test_a_failed_step_fails_open_requests(executor, monkeypatch):
-    monkeypatch.setattr(Runner, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "launch", lambda *_: 1 / 0)
     with pytest.raises(UnavailableError, match="the engine failed: division by zero"):
         executor.generate(PROMPT)
 

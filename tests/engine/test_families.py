@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace_kernels import FORMS
+from headrace_kernels import BACKENDS
 from support.checkpoints import (
     assert_close,
     assert_greedy,
@@ -58,7 +58,7 @@ FAMILIES = {
 CASES = [
     pytest.param(name, form, marks=[pytest.mark.slow] * (form == "cuda" and index >= 2))
     for index, name in enumerate(FAMILIES)
-    for form in FORMS
+    for form in BACKENDS
     if form != "cuda" or index < 5
 ]
 

@@ -51,7 +51,7 @@ def neighbors_alone(executor):
 
 
 def workers_of(executor):
-    return executor._loop.engine.workers
+    return executor._loop.engine.grammar_workers
 
 
 def fork_server_of(executor):
@@ -190,8 +190,10 @@ def test_guides_go_on_from_what_another_replica_has_answered(executor, monkeypat
     whole = executor.generate("Hi", **options).token_ids
     submit = executor._loop.submit
 
-    def submit_resumed(jobs):
-        return submit([dataclasses.replace(job, answered=(tuple(whole[:81]),)) for job in jobs])
+    def submit_resumed(requests):
+        return submit(
+            [dataclasses.replace(engine_request, answered=(tuple(whole[:81]),)) for engine_request in requests]
+        )
 
     monkeypatch.setattr(executor._loop, "submit", submit_resumed)
     assert executor.generate("Hi", **options).token_ids == whole[81:]
@@ -206,7 +208,7 @@ from headrace.guides.workers.processes import ForkServer
 assert "torch" not in sys.modules
 tokenizer = ByteLevelBPETokenizer()
 tokenizer.train_from_iterator([], 256, show_progress=False)
-tokenizer = types.SimpleNamespace(serialised=tokenizer.to_str())
+tokenizer = types.SimpleNamespace(serialized=tokenizer.to_str())
 server = ForkServer(types.SimpleNamespace(tokenizer=tokenizer, vocab_size=256, eos_token_ids=[0]))
 connection = server.start(0, False)
 time.sleep(120)

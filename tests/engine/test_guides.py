@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace import HeadraceError, RequestError, StartupError
-from headrace_kernels import FORMS
+from headrace_kernels import BACKENDS
 from support import processors
 from support.checkpoints import SMOLLM, random_ids, reference_of
 from support.library import open_executor, request, run_together
@@ -22,7 +22,7 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(scope="module", params=FORMS)
+@pytest.fixture(scope="module", params=BACKENDS)
 def executor(request, tiny):
     options = {"max_batch_size": 4, "overlap": True, "logits_processors": processors.REGISTERED}
     with open_executor(tiny, kernels=request.param, **options) as opened:

@@ -5,14 +5,14 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from headrace import HeadraceError
-from headrace_kernels import FORMS
+from headrace_kernels import BACKENDS
 from support.checkpoints import assert_greedy, random_ids, reference_logits, write_tiny
 from support.library import open_executor, request, run_together
 
 PROMPT = random_ids(20, seed=0)
 
 
-@pytest.fixture(scope="module", params=FORMS)
+@pytest.fixture(scope="module", params=BACKENDS)
 def executor(request, tiny):
     with open_executor(tiny, kernels=request.param, max_batch_size=8, overlap=request.param != "reference") as opened:
         yield opened
@@ -77,7 +77,7 @@ def test_echo_puts_the_prompt_first(executor):
     assert echoed.num_output_tokens == 2
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", BACKENDS)
 def test_logits_that_are_not_finite_fail_their_request_alone(tmp_path, form):
     from safetensors.torch import load_file, save_file
 

@@ -6,23 +6,23 @@ import pytest
 
 from headrace.kv.tiers import HostTier
 from headrace.protocol.kv_layout import group_layers
-from headrace.protocol.request import Job, Keep, Scoring, Stopping
-from headrace.scheduling.waiting import MOST_OVERTAKES
+from headrace.protocol.request import EngineRequest, LogprobsParams, Retention, StopParams
+from headrace.scheduling.waiting import MAX_OVERTAKES
 from support.simulation import MemoryStore, make_engine
 
 _ids = itertools.count(1000)
 FIRST, SECOND, THIRD = ([token] * 9 for token in range(3))
 
 
-def add(engine, job_id, prompt, max_tokens=1, **options):
-    engine.add(Job(job_id, prompt, Stopping(max_tokens), **options), 0.0)
+def add(engine, request_id, prompt, max_tokens=1, **options):
+    engine.add(EngineRequest(request_id, prompt, StopParams(max_tokens), **options), 0.0)
 
 
 def finish(engine, store=None):
     """The summaries, in the order in which their requests end."""
     summaries = {}
     while engine.busy:
-        summaries |= {delta.job_id: delta.summary for delta in engine.step() if delta.summary}
+        summaries |= {output.request_id: output.summary for output in engine.step() if output.summary}
         if store is not None:
             store.work()
     return summaries
@@ -59,10 +59,10 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
 def test_a_long_prompt_does_not_stall_a_running_answer():
     engine = make_engine(budget=8)
-    engine.add(Job(0, [0], Stopping(20)), 0.0)
+    engine.add(EngineRequest(0, [0], StopParams(20)), 0.0)
     engine.step()
-    engine.add(Job(1, [1] * 60, Stopping(1)), 0.0)
-    assert [[delta.job_id for delta in engine.step()] for _ in range(9)] == [[0]] * 8 + [[0, 1]]
+    engine.add(EngineRequest(1, [1] * 60, StopParams(1)), 0.0)
+    assert [[output.request_id for output in engine.step()] for _ in range(9)] == [[0]] * 8 + [[0, 1]]
 
 
 def test_equal_progress_shares_the_budget_and_still_computes_a_prefix_once():
@@ -85,8 +85,8 @@ def test_capacity_policies(no_evict, most_running, preempts):
 
 def test_a_static_batch_takes_nobody_in_until_it_has_ended():
     engine = make_engine(rows=3, static=True, no_evict=True)
-    for job_id, max_tokens in enumerate([1, 2, 4, 1]):
-        add(engine, job_id, [job_id] * 2, max_tokens)
+    for request_id, max_tokens in enumerate([1, 2, 4, 1]):
+        add(engine, request_id, [request_id] * 2, max_tokens)
     assert list(finish(engine)) == [0, 1, 2, 3]
     steps = [step.static_batching_stats for step in engine.recorder.iterations]
     counts = [(step.num_ctx_tokens, step.num_gen_tokens, step.empty_gen_slots) for step in steps]
@@ -114,17 +114,17 @@ def test_an_urgent_prompt_passes_one_that_has_started():
     add(engine, 0, [0] * 80, priority=1)
     engine.step()
     add(engine, 1, [1] * 16)
-    assert [[delta.job_id for delta in engine.step()] for _ in range(2)] == [[], [1]]
+    assert [[output.request_id for output in engine.step()] for _ in range(2)] == [[], [1]]
 
 
-@pytest.mark.parametrize(("rows", "most_steps"), [(1, 2 * MOST_OVERTAKES + 12), (8, 48)])
+@pytest.mark.parametrize(("rows", "most_steps"), [(1, 2 * MAX_OVERTAKES + 12), (8, 48)])
 def test_an_endless_stream_of_urgent_requests_starves_nobody(rows, most_steps):
     engine, ended = make_engine(rows=rows, budget=8, reuse=False), []
     add(engine, 0, [0] * 32, 4, priority=1000)
     engine.step()
-    for job_id in range(1, most_steps):
-        add(engine, job_id, [1] * 8)
-        ended += [delta.job_id for delta in engine.step() if delta.summary]
+    for request_id in range(1, most_steps):
+        add(engine, request_id, [1] * 8)
+        ended += [output.request_id for output in engine.step() if output.summary]
     assert ended.index(0) > 8
 
 
@@ -136,13 +136,13 @@ def test_retention_priorities_and_durations():
         drain(engine, [THIRD])
         return cached(engine, FIRST)
 
-    assert after_pressure(Keep(0, None, 90)) == after_pressure(Keep(4, 8, 90, 3600)) == {"device": 8}
-    assert after_pressure(Keep(0, 4, 90)) == {"device": 4}
-    assert after_pressure(Keep(0, None, 90, seconds=0)) == after_pressure(Keep(0, None, 35)) == {}
+    assert after_pressure(Retention(0, None, 90)) == after_pressure(Retention(4, 8, 90, 3600)) == {"device": 8}
+    assert after_pressure(Retention(0, 4, 90)) == {"device": 4}
+    assert after_pressure(Retention(0, None, 90, seconds=0)) == after_pressure(Retention(0, None, 35)) == {}
 
     engine = make_engine(blocks=5, host=HostTier(9))
     drain(engine, [FIRST])
-    drain(engine, [SECOND], retention=(Keep(0, 4, 10),))
+    drain(engine, [SECOND], retention=(Retention(0, 4, 10),))
     drain(engine, [THIRD])
     assert [cached(engine, FIRST), cached(engine, SECOND)] == [{"device": 8}, {}]
 
@@ -183,7 +183,7 @@ def test_a_request_that_waits_for_storage_blocks_nobody_and_best_effort_does_not
     engine = make_engine(storage=store.open(prefetch_policy="wait"))
     add(engine, 0, [0] * 41)
     add(engine, 1, [1])
-    assert [[delta.job_id for delta in engine.step()] for _ in range(3)] == [[1], [], []]
+    assert [[output.request_id for output in engine.step()] for _ in range(3)] == [[1], [], []]
     assert finish(engine, store)[0].num_cached_tokens == 40
 
     engine = make_engine(budget=8, storage=store.open(prefetch_policy="best_effort"))
@@ -220,14 +220,14 @@ def test_layers_form_few_groups():
 def test_blocked_requests_are_not_preempted_and_hold_nobody_up():
     engine = make_engine()
     scheduler = engine.scheduler
-    add(engine, 0, FIRST, 4, scoring=Scoring(top=0))
+    add(engine, 0, FIRST, 4, scoring=LogprobsParams(top=0))
     engine.step()
     add(engine, 1, SECOND)
     scheduler.find(0).is_blocked = True
     scheduler.find(1).is_blocked = True
     assert scheduler.plan() is None
     add(engine, 2, THIRD)
-    assert [[delta.job_id for delta in engine.step()] for _ in range(2)] == [[2], []]
+    assert [[output.request_id for output in engine.step()] for _ in range(2)] == [[2], []]
     scheduler.find(0).is_blocked = False
     scheduler.find(1).is_blocked = False
     assert list(finish(engine)) == [1, 0]

@@ -9,7 +9,7 @@ import torch
 from headrace import StartupError
 from headrace_kernels import ops
 from headrace_kernels.backends import open_kernels
-from headrace_kernels.quantization import quantise
+from headrace_kernels.quantization import quantize
 from headrace_kernels.verify import Sizes, Trial
 from support.checkpoints import SMOLLM, random_ids, reference_logits, reference_of, tokenizer_of, write_tiny
 from support.library import open_executor
@@ -41,7 +41,7 @@ def test_logits_are_those_of_transformers_with_the_same_rounded_weights(tmp_path
         for name, weight in reference_of(model).named_parameters():
             if weight.ndim == 2 and "wpe" not in name:
                 matrix = weight.T if ".h." in name else weight
-                codes, (steps, offsets) = quantise(matrix, scheme)
+                codes, (steps, offsets) = quantize(matrix, scheme)
                 matrix.copy_(codes.float() * steps[:, None] + offsets[:, None])
     wanted = reference_logits(model, prompt[:1], prompt[1:])
     assert (got - wanted).norm() / wanted.norm() < allowed
@@ -69,7 +69,7 @@ def test_a_huge_activation_spoils_only_its_group_and_a_nan_is_kept():
     matrix[:, :32], matrix[:, 32:34] = 0, torch.tensor([-5.0, 5.0 * 127 / 128])  # so that 0 has a code
     x.copy_(trial.random(*x.shape))
     x[1], x[1, 0], x[2, 70] = x[0], 1000, torch.nan
-    program = kernels.build([ops.Linear(x, out, kernels.pack_quantised(matrix, "int8"))], trial.batch)
+    program = kernels.build([ops.Linear(x, out, kernels.pack_quantized(matrix, "int8"))], trial.batch)
     program.run((3, 3, 3))
     kernels.close()
     assert (out[:2] - x[:2] @ matrix.T).abs().max() < 0.02 * out[0].abs().max()

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_parsing import parse_response
 
 from headrace import Request, SamplingConfig, ToolCall
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import Delta, Ending, Summary
+from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from support.chats import ASK, CLOCK, TIDE, byte_tokenizer, trl_response_template, trl_templates
 
@@ -56,18 +56,18 @@ def streamed(name, text, is_cut=False, **options):
     tokenizer.add_special_tokens([eos])
     templates = {"default": trl_templates()[name]}
     info = TokenizerInfo(tokenizer.to_str(), templates, {}, response_template=trl_response_template(response_template))
-    frontend = Frontend(ModelInfo(tokenizer.get_vocab_size(), 10**6, 10**6, tokenizer=info))
+    frontend = InputProcessor(ModelInfo(tokenizer.get_vocab_size(), 10**6, 10**6, tokenizer=info))
     config = SamplingConfig(chat_template_kwargs={"enable_thinking": True}, **options)
     answer = frontend.prepare(0, Request(ASK, config, streaming=True))
     eos_id = tokenizer.token_to_id(eos)
-    last = Delta(0, 0, [], Ending("length"), Summary())
+    last = EngineOutput(0, 0, [], Finish("length"), RequestSummary())
     if not is_cut:
-        last = Delta(0, 0, [eos_id], Ending("stop", eos_id), Summary())
+        last = EngineOutput(0, 0, [eos_id], Finish("stop", eos_id), RequestSummary())
     completions = []
-    for delta in [*(Delta(0, 0, [token_id]) for token_id in tokenizer.encode(text).ids), last]:
-        answer.add(delta)
+    for output in [*(EngineOutput(0, 0, [token_id]) for token_id in tokenizer.encode(text).ids), last]:
+        answer.add(output)
         completions += answer.take().completions
-    return tokenizer.decode(answer.job.prompt, skip_special_tokens=False), completions
+    return tokenizer.decode(answer.request.prompt_token_ids, skip_special_tokens=False), completions
 
 
 def parts_of(completions):
@@ -84,7 +84,7 @@ def test_a_call_is_the_one_that_transformers_parses(name):
     )
     assert [ToolCall(**one["function"]) for one in wanted["tool_calls"]] == [CORK]
     assert parts_of(completions) == ("Hm." if reasoning else "", "", [CORK])
-    pieces = [delta.arguments for one in completions for delta in one.tool_call_deltas]
+    pieces = [output.arguments for one in completions for output in one.tool_call_deltas]
     assert (json.loads("".join(pieces)), len(pieces) > 3) == (CORK.arguments, True)
 
 

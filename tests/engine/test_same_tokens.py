@@ -2,8 +2,8 @@
 
 import pytest
 
-from headrace.engine.core import Engine
-from headrace.scheduling.plan import Plan
+from headrace.engine.core import EngineCore
+from headrace.scheduling.plan import StepPlan
 from support.checkpoints import SMOLLM, random_ids
 from support.library import open_executor, preemptions, request, run_together
 
@@ -26,18 +26,18 @@ REQUESTS = [
 @pytest.fixture
 def logits_seen(monkeypatch):
     """Every row of logits that was sampled from, by prompt and position."""
-    seen, launch = {}, Engine._launch
+    seen, launch = {}, EngineCore._launch
 
     def record(engine, refusals):
         flight = launch(engine, refusals)
-        plan = flight.plan if flight else Plan(0, 0)
-        sampling = [(share.sampled_output, share.sequence) for share in plan.shares if share.samples]
+        plan = flight.plan if flight else StepPlan(0, 0)
+        sampling = [(scheduled.sampled_output, scheduled.sequence) for scheduled in plan.scheduled if scheduled.samples]
         for output, sequence in [*enumerate(plan.coasting), *sampling]:
-            key = tuple(sequence.request.job.prompt), sequence.length
+            key = tuple(sequence.request.params.prompt_token_ids), sequence.length
             seen.setdefault(key, set()).add(engine.runner._logits[output].numpy().tobytes())
         return flight
 
-    monkeypatch.setattr(Engine, "_launch", record)
+    monkeypatch.setattr(EngineCore, "_launch", record)
     return seen
 
 

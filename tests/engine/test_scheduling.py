@@ -13,19 +13,19 @@ from headrace.base.tenants import Tenant
 from headrace.decoding.logprobs import score
 from headrace.engine.loop import EngineLoop
 from headrace.engine.preparation import Preparation
-from headrace.frontend.output_collector import Answer, Delivery
+from headrace.frontend.output_collector import OutputCollector, OutputOptions
 from headrace.kv.tiers import HostTier
 from headrace.protocol.request import (
-    AdapterUse,
-    Beams,
+    BeamSearchParams,
     ClientDraft,
-    Job,
-    Keep,
-    Sampling,
-    Scoring,
-    SessionUse,
-    Source,
-    Stopping,
+    EncoderInput,
+    EngineRequest,
+    LogprobsParams,
+    LoraRequest,
+    Retention,
+    SamplingParams,
+    SessionParams,
+    StopParams,
 )
 from headrace.scheduling import fairness
 from support.simulation import (
@@ -80,14 +80,14 @@ ARRIVALS = st.fixed_dictionaries(
         "priority": st.integers(0, 2),
         "salt": st.sampled_from([None, None, "a"]),
         "keep": st.none()
-        | st.builds(Keep, st.integers(0, 9), st.none(), st.sampled_from([0, 90]), st.sampled_from([None, 0.0])),
+        | st.builds(Retention, st.integers(0, 9), st.none(), st.sampled_from([0, 90]), st.sampled_from([None, 0.0])),
         "turn": st.none() | TURNS,
         "step": st.integers(0, 12) | st.integers(0, 60),
         "cancel_after": st.none() | st.integers(0, 12),
         "tenant": st.sampled_from("aabc"),
         "adapter": st.sampled_from([None, None, "x", "y", "pinned"]),
         "source": st.sampled_from(SOURCES),
-        "transfer": st.sampled_from([None, None, "receives", "hands_over"]),
+        "transfer": st.sampled_from([None, None, "receives", "exports_kv"]),
         "blocked": st.sampled_from([(), (), range(4), range(2, 5), range(1, 40, 2)]),
         "token_seconds": st.sampled_from([0, 0.02, 0.2]),
         "in_batch": st.sampled_from([False, False, False, True]),
@@ -129,60 +129,61 @@ def consistent(limits, store):
 def make_job(index, arrival, model, session_id, limits, events):
     """Within the limits that a front end enforces."""
     prompt = (arrival["prompt"] * arrival["repeats"])[: model.max_prompt_len]
-    hands_over = arrival["transfer"] == "hands_over" and not arrival["turn"]
-    if hands_over:
+    exports_kv = arrival["transfer"] == "exports_kv" and not arrival["turn"]
+    if exports_kv:
         arrival = arrival | {"width": 1, "max_tokens": 1, "draft": None}
     width = min(arrival["width"], model.max_batch_size)
     width = width if model.room(len(prompt), width) > 0 else 1
     max_tokens = min(arrival["max_tokens"], model.room(len(prompt), width))
     scores = (arrival["scored_from"] or 99) < len(prompt)
-    beams = Beams() if arrival["beams"] and width > 1 else None
+    beams = BeamSearchParams() if arrival["beams"] and width > 1 else None
     tenant = Tenant(arrival["tenant"], 3) if events["has_tenants"] and not arrival["turn"] else Tenant()
     # As in a configuration, pins leave a slot free.
     adapter = None if arrival["adapter"] == "pinned" and limits["slots"] == 1 else arrival["adapter"]
-    return Job(
+    return EngineRequest(
         index,
         prompt,
-        Stopping(max_tokens, token_ids=frozenset([STOP] * arrival["stops"])),
-        Sampling(seed=index),
+        StopParams(max_tokens, token_ids=frozenset([STOP] * arrival["stops"])),
+        SamplingParams(seed=index),
         tenant=tenant,
-        adapter=adapter and AdapterUse(adapter),
-        source=Source(arrival["source"]) if limits["source_blocks"] else None,
-        hands_over=hands_over,
+        lora=adapter and LoraRequest(adapter),
+        encoder_input=EncoderInput(arrival["source"]) if limits["source_blocks"] else None,
+        exports_kv=exports_kv,
         batch_id="batch" if arrival["in_batch"] else None,
-        scoring=Scoring(prompt_top=0, prompt_start=arrival["scored_from"]) if scores else Scoring(),
+        logprobs=LogprobsParams(prompt_top=0, prompt_start=arrival["scored_from"]) if scores else LogprobsParams(),
         num_sequences=width,
-        beams=beams,
+        beam_search=beams,
         draft=ClientDraft(arrival["draft"]) if arrival["draft"] and not beams else None,
         priority=arrival["priority"],
-        salt=tenant.salted(arrival["salt"]),
+        cache_salt=tenant.salted(arrival["salt"]),
         retention=(arrival["keep"],) if arrival["keep"] else (),
-        session=arrival["turn"] and SessionUse(session_id, continuation=prompt, num_returned=width, **arrival["turn"]),
+        session=arrival["turn"]
+        and SessionParams(session_id, continuation=prompt, num_returned=width, **arrival["turn"]),
     )
 
 
-def collect(job, deltas):
-    answer = Answer(job, Delivery(num_returned=job.num_sequences), None)
-    for delta in deltas:
-        answer.add(delta)
+def collect(request, outputs):
+    answer = OutputCollector(request, OutputOptions(num_returned=request.num_sequences), None)
+    for output in outputs:
+        answer.add(output)
     return answer.take()
 
 
-def alone(job):
+def alone(request):
     """Sampled answers by their definition, and beams from a roomy engine."""
-    if job.beams:
-        engine, deltas = make_engine(blocks=999), []
-        engine.add(dataclasses.replace(job, source=None), 0.0)
+    if request.beam_search:
+        engine, outputs = make_engine(blocks=999), []
+        engine.add(dataclasses.replace(request, source=None), 0.0)
         while engine.busy:
-            deltas += engine.step()
-        return [beam.token_ids for beam in collect(job, deltas).completions]
-    histories = [list(job.prompt) for _ in range(job.num_sequences)]
+            outputs += engine.step()
+        return [beam.token_ids for beam in collect(request, outputs).completions]
+    histories = [list(request.prompt_token_ids) for _ in range(request.num_sequences)]
     for index, history in enumerate(histories):
-        for _ in range(job.stopping.max_tokens):
+        for _ in range(request.stopping.max_tokens):
             history.append(next_token(history, index))
-            if history[-1] in job.stopping.token_ids:
+            if history[-1] in request.stopping.token_ids:
                 break
-    return [history[len(job.prompt) :] for history in histories]
+    return [history[len(request.prompt_token_ids) :] for history in histories]
 
 
 def note_hand_overs(engine):
@@ -190,33 +191,43 @@ def note_hand_overs(engine):
     kv = engine.scheduler.kv
     outbox = {}
 
-    def hand_over(sequence):
-        job = sequence.request.job
-        needed = kv.before_last_token(sequence.blocks, job.prompt)
-        outbox[job.id] = {name: kv.tiers.read(sequence.blocks.tables[group][index]) for group, index, name in needed}
+    def export_kv(sequence):
+        request = sequence.request.params
+        needed = kv.before_last_token(sequence.blocks, request.prompt_token_ids)
+        outbox[request.id] = {
+            name: kv.tiers.read(sequence.blocks.tables[group][index]) for group, index, name in needed
+        }
 
-    engine.scheduler.residency.hand_over = hand_over
+    engine.scheduler.residency.export_kv = export_kv
     return outbox
 
 
-def with_pages(engine, job, pages):
+def with_pages(engine, request, pages):
     """What is attached to a job for which a peer has sent these pages. One that was never filled does not arrive."""
     received = engine.scheduler.kv.tiers.received
     arrived = [received.setdefault(name, page) for name, page in pages.items() if page.data is not None]
-    return dataclasses.replace(attached_to(job), received=arrived)
+    return dataclasses.replace(attached_to(request), received=arrived)
 
 
-def run_on_peer(limits, job, pages):
+def run_on_peer(limits, request, pages):
     """Computes the job's prompt on another engine, which gets these pages, and returns what that one hands over."""
     peer = make_engine(**consistent(limits | {"storage": None}, None))
     outbox = note_hand_overs(peer)
-    job = Job(job.id, job.prompt, Stopping(1), job.sampling, salt=job.salt, adapter=job.adapter, source=job.source)
-    peer.runner.jobs[job.id] = job
-    peer.add(dataclasses.replace(job, hands_over=True), 0.0, attached=with_pages(peer, job, pages))
+    request = EngineRequest(
+        request.id,
+        request.prompt_token_ids,
+        StopParams(1),
+        request.sampling,
+        cache_salt=request.cache_salt,
+        lora=request.lora,
+        encoder_input=request.encoder_input,
+    )
+    peer.runner.jobs[request.id] = request
+    peer.add(dataclasses.replace(request, exports_kv=True), 0.0, attached=with_pages(peer, request, pages))
     while peer.busy:
         peer.step()
         peer.runner.finish_adapter_copies()
-    return outbox[job.id]
+    return outbox[request.id]
 
 
 class Simulation:
@@ -231,25 +242,25 @@ class Simulation:
         runner.token_seconds = {index: arrival["token_seconds"] for index, arrival in enumerate(arrivals)}
         self.engine.scheduler.pacer.long_prompt_tokens = 12
 
-        def prepare(job):
-            pages = run_on_peer(limits, job, {}) if arrivals[job.id]["transfer"] == "receives" else {}
-            attached = with_pages(self.engine, job, pages)
-            return Preparation(lambda: (job, attached))
+        def prepare(request):
+            pages = run_on_peer(limits, request, {}) if arrivals[request.id]["transfer"] == "receives" else {}
+            attached = with_pages(self.engine, request, pages)
+            return Preparation(lambda: (request, attached))
 
         self.engine.preparer.begin = prepare
         add = self.engine.add
 
-        def watch(job, *arguments):
-            add(job, *arguments)
-            self.started[job.id] = job
-            runner.jobs[job.id] = job
-            self.sequences += self.engine.scheduler.find(job.id).sequences
+        def watch(request, *arguments):
+            add(request, *arguments)
+            self.started[request.id] = request
+            runner.jobs[request.id] = request
+            self.sequences += self.engine.scheduler.find(request.id).sequences
 
         self.engine.add = watch
 
-    def receive(self, deltas):
-        for delta in deltas:
-            self.news[delta.job_id].append(delta)
+    def receive(self, outputs):
+        for output in outputs:
+            self.news[output.request_id].append(output)
 
     def turn(self, with_storage=True):
         self.loop.cancel(-9)  # so that the turn does not wait for work
@@ -263,26 +274,26 @@ class Simulation:
         self.loop._report(self.engine.settle())
         self.engine.scheduler.flush()
 
-    def use_session(self, job_id, use):
-        self.loop.submit([Job(job_id, [], Stopping(0), session=use)])
+    def use_session(self, request_id, use):
+        self.loop.submit([EngineRequest(request_id, [], StopParams(0), session=use)])
         self.turn()
-        return self.news[job_id][0].summary.session.id
+        return self.news[request_id][0].summary.session.id
 
-    def has_ended(self, job_id):
-        return any(delta.summary for delta in self.news[job_id])
+    def has_ended(self, request_id):
+        return any(output.summary for output in self.news[request_id])
 
 
 @settings(max_examples=1500, derandomize=True, deadline=None)
 @given(LIMITS, st.lists(ARRIVALS, min_size=1, max_size=12), EVENTS)
 def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrivals, events):
-    run, jobs = Simulation(limits, arrivals, events), {}
-    scheduler, session_id = run.engine.scheduler, run.use_session(-1, SessionUse(None))
+    run, requests = Simulation(limits, arrivals, events), {}
+    scheduler, session_id = run.engine.scheduler, run.use_session(-1, SessionParams(None))
     runner = run.engine.runner
     for step in range(9000):
         for index, arrival in enumerate(arrivals):
             if arrival["step"] == step:
-                jobs[index] = make_job(index, arrival, run.engine.model, session_id, limits, events)
-                assert run.loop.submit([jobs[index]]) == {}
+                requests[index] = make_job(index, arrival, run.engine.model, session_id, limits, events)
+                assert run.loop.submit([requests[index]]) == {}
             if arrival["cancel_after"] == step - arrival["step"]:
                 run.loop.cancel(index)
             if (request := scheduler.find(index)) and not request.may_coast:
@@ -292,7 +303,7 @@ def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrival
         if step % events["copy_steps"] == 0:
             runner.finish_adapter_copies()
         run.turn(with_storage=step % 2)
-        if len(jobs) == len(arrivals) and not run.engine.busy and all(map(run.has_ended, jobs)):
+        if len(requests) == len(arrivals) and not run.engine.busy and all(map(run.has_ended, requests)):
             break
     assert not run.engine.busy
     assert scheduler.kv.pool.num_free == scheduler.kv.pool.capacity
@@ -301,42 +312,55 @@ def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrival
     assert not scheduler.limits.suspects
     assert not scheduler.pacer.num_watched
     assert not limits["source_blocks"] or scheduler.attachments.sources.num_free == limits["source_blocks"]
-    run.use_session(-2, SessionUse(session_id, closes=True))
+    run.use_session(-2, SessionParams(session_id, closes=True))
     assert not run.loop.sessions.open
     assert not any(session for claims in scheduler.kv.tiers.retention.claims.values() for _, session in claims)
     assert not (scheduler.kv.tiers.storage and scheduler.kv.tiers.storage.fetched)
 
     turns = {0: ([], [])}
-    for index in jobs:
-        assert [bool(delta.summary) for delta in run.news[index]] == [False] * (len(run.news[index]) - 1) + [True]
-    for index, job in run.started.items():
+    for index in requests:
+        assert [bool(output.summary) for output in run.news[index]] == [False] * (len(run.news[index]) - 1) + [True]
+    for index, engine_request in run.started.items():
         news = run.news[index]
-        if any(delta.ending and delta.ending.reason == "error" for delta in news):
+        if any(output.finish and output.finish.reason == "error" for output in news):
             assert index in runner.failed_seeds
             assert events["faults"] or index == runner.poisoned_seed
             continue
         if index in run.outbox:
-            run_on_peer(limits, job, run.outbox[index])
-        result = collect(job, news)
-        if job.session:
-            check_history(job, jobs[index].prompt, turns)
-            turns[result.session_turn] = job.prompt, result.token_ids
+            run_on_peer(limits, engine_request, run.outbox[index])
+        result = collect(engine_request, news)
+        if engine_request.session:
+            check_history(engine_request, requests[index].prompt_token_ids, turns)
+            turns[result.session_turn] = engine_request.prompt_token_ids, result.token_ids
         answers = [completion.token_ids for completion in result.completions]
-        if any(delta.ending and delta.ending.reason == "abort" for delta in news) or (
-            job.beams and (job.session or arrivals[index]["cancel_after"] is not None)
+        if any(output.finish and output.finish.reason == "abort" for output in news) or (
+            engine_request.beam_search and (engine_request.session or arrivals[index]["cancel_after"] is not None)
         ):
-            assert job.beams or answers == [whole[: len(part)] for whole, part in zip(alone(job), answers, strict=True)]
+            assert engine_request.beam_search or answers == [
+                whole[: len(part)] for whole, part in zip(alone(engine_request), answers, strict=True)
+            ]
             continue
-        assert answers == alone(dataclasses.replace(job, session=None))
-        places = range(job.scoring.prompt_start, len(job.prompt) if job.scoring.prompt_top is not None else 0)
-        wanted = [score(logits_after(job.prompt[:place]), job.prompt[place], 0, job.scoring) for place in places]
+        assert answers == alone(dataclasses.replace(engine_request, session=None))
+        places = range(
+            engine_request.logprobs.prompt_start,
+            len(engine_request.prompt_token_ids) if engine_request.logprobs.prompt_top is not None else 0,
+        )
+        wanted = [
+            score(
+                logits_after(engine_request.prompt_token_ids[:place]),
+                engine_request.prompt_token_ids[place],
+                0,
+                engine_request.logprobs,
+            )
+            for place in places
+        ]
         assert result.prompt_scores == wanted
 
 
-def check_history(job, own, turns):
-    use = job.session
+def check_history(request, own, turns):
+    use = request.session
     histories = [
         (prompt + answer)[: use.offset] if use.offset is not None or not use.drops_output else prompt
         for prompt, answer in (turns.values() if use.parent is None else [turns[use.parent]])
     ]
-    assert job.prompt in [history + own for history in histories]
+    assert request.prompt_token_ids in [history + own for history in histories]

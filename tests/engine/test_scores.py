@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from headrace import RequestError
-from headrace.runner.model_runner import Runner
-from headrace_kernels import FORMS
+from headrace.runner.model_runner import ModelRunner
+from headrace_kernels import BACKENDS
 from support.checkpoints import random_ids, reference_logits, reference_of
 from support.library import open_executor, request, run_together
 
 PROMPT = random_ids(40, seed=0)
 
 
-@pytest.fixture(scope="module", params=FORMS)
+@pytest.fixture(scope="module", params=BACKENDS)
 def executor(request, tiny):
     with open_executor(tiny, kernels=request.param, max_batch_size=4, max_num_tokens=24, overlap=True) as opened:
         yield opened
@@ -82,9 +82,9 @@ def test_the_modes_of_logprobs(executor, tiny):
 
 
 def test_a_long_prompt_is_scored_a_part_at_a_time(tiny, monkeypatch):
-    outputs, launch, prompt = [], Runner.launch, random_ids(500, seed=1)
+    outputs, launch, prompt = [], ModelRunner.launch, random_ids(500, seed=1)
     monkeypatch.setattr(
-        Runner, "launch", lambda runner, step: outputs.append(sum(step.outputs)) or launch(runner, step)
+        ModelRunner, "launch", lambda runner, step: outputs.append(sum(step.outputs)) or launch(runner, step)
     )
     with open_executor(tiny) as executor:
         result = executor.generate(prompt, max_tokens=0, prompt_logprobs=0)

@@ -7,7 +7,17 @@ from collections import Counter
 import pytest
 
 from headrace.base.tenants import ANONYMOUS, Tenant
-from headrace.protocol.request import AdapterUse, Beams, ClientDraft, Job, Keep, Sampling, Scoring, Source, Stopping
+from headrace.protocol.request import (
+    BeamSearchParams,
+    ClientDraft,
+    EncoderInput,
+    EngineRequest,
+    LogprobsParams,
+    LoraRequest,
+    Retention,
+    SamplingParams,
+    StopParams,
+)
 from headrace.scheduling import fairness
 from support.simulation import STEP_SECONDS, attached_to, make_engine, next_token
 
@@ -28,31 +38,37 @@ class Bench:
 
     def add(self, length=2, max_tokens=1, tenant=ANONYMOUS, token_seconds=0, **options):
         """No two prompts share a block."""
-        job_id = next(self._ids)
-        options = {"prompt": [0] * length, "salt": str(job_id)} | options
-        job = Job(job_id, stopping=Stopping(max_tokens), sampling=Sampling(seed=job_id), tenant=tenant, **options)
-        self.runner.jobs[job_id] = job
-        self.runner.token_seconds[job_id] = token_seconds
-        self.engine.add(job, 0.0, attached=attached_to(job))
-        return job_id
+        request_id = next(self._ids)
+        options = {"prompt": [0] * length, "salt": str(request_id)} | options
+        request = EngineRequest(
+            request_id,
+            stopping=StopParams(max_tokens),
+            sampling=SamplingParams(seed=request_id),
+            tenant=tenant,
+            **options,
+        )
+        self.runner.jobs[request_id] = request
+        self.runner.token_seconds[request_id] = token_seconds
+        self.engine.add(request, 0.0, attached=attached_to(request))
+        return request_id
 
     def step(self, count=1):
         for _ in range(count):
-            for delta in self.engine.step():
-                self.tokens[delta.job_id] += len(delta.token_ids)
-                if delta.summary:
-                    self.ended.append(delta.job_id)
+            for output in self.engine.step():
+                self.tokens[output.request_id] += len(output.token_ids)
+                if output.summary:
+                    self.ended.append(output.request_id)
             self.runner.finish_adapter_copies()
 
-    def steps_until_end(self, job_id, limit=60):
+    def steps_until_end(self, request_id, limit=60):
         for count in range(1, limit):
             self.step()
-            if job_id in self.ended:
+            if request_id in self.ended:
                 return count
         return None
 
     def running(self, tenant):
-        return sum(request.job.tenant == tenant for request in self.scheduler.running.values())
+        return sum(request.params.tenant == tenant for request in self.scheduler.running.values())
 
 
 def test_a_flood_of_urgent_requests_neither_delays_nor_preempts_another_tenant():
@@ -86,8 +102,8 @@ def test_a_tenant_that_holds_everything_gives_way(resource, overlap):
 
     def needs(index):
         if resource == "source_blocks":
-            return {"source": Source([index])}
-        return {"adapter": AdapterUse(str(index))} if resource == "slots" else {}
+            return {"source": EncoderInput([index])}
+        return {"adapter": LoraRequest(str(index))} if resource == "slots" else {}
 
     for index in range(6):
         bench.add(30, ENDLESS, ALICE, **needs(index))
@@ -101,9 +117,9 @@ def test_a_tenant_that_holds_everything_gives_way(resource, overlap):
 def test_equal_tenants_take_long_turns_with_what_only_one_can_have(limit, monkeypatch):
     monkeypatch.setattr(fairness, "TURN_TOKENS", 20)
     bench = Bench(**limit)
-    jobs = [bench.add(2, ENDLESS, tenant, adapter=AdapterUse(tenant.name)) for tenant in (ALICE, BOB)]
+    requests = [bench.add(2, ENDLESS, tenant, adapter=LoraRequest(tenant.name)) for tenant in (ALICE, BOB)]
     bench.step(90)
-    assert min(bench.tokens[job_id] for job_id in jobs) >= 30
+    assert min(bench.tokens[request_id] for request_id in requests) >= 30
     assert bench.scheduler.num_preempted <= 4
 
 
@@ -123,10 +139,10 @@ def test_tenants_share_the_budget_for_prompts():
     assert bench.steps_until_end(bench.add(40, tenant=BOB)) == 9
 
 
-@pytest.mark.parametrize("lacks", [{"adapter": AdapterUse("other")}, {"num_sequences": 2}])
+@pytest.mark.parametrize("lacks", [{"adapter": LoraRequest("other")}, {"num_sequences": 2}])
 def test_a_request_that_cannot_start_holds_up_no_other_tenant(lacks):
     bench = Bench(rows=2, slots=1, no_evict=True)
-    bench.add(2, 90, ALICE, adapter=AdapterUse("first"))
+    bench.add(2, 90, ALICE, adapter=LoraRequest("first"))
     bench.step(2)
     stuck = bench.add(tenant=ALICE, **lacks)
     assert bench.steps_until_end(bench.add(tenant=BOB)) == 1
@@ -135,9 +151,9 @@ def test_a_request_that_cannot_start_holds_up_no_other_tenant(lacks):
 
 def test_a_request_without_an_adapter_passes_one_that_waits_for_a_slot():
     bench = Bench(slots=1)
-    first = bench.add(2, 9, adapter=AdapterUse("first"))
+    first = bench.add(2, 9, adapter=LoraRequest("first"))
     bench.step(2)
-    later = [bench.add(adapter=AdapterUse(name)) for name in ("other", "first")]
+    later = [bench.add(adapter=LoraRequest(name)) for name in ("other", "first")]
     plain = bench.add()
     bench.step(20)
     assert bench.ended == [plain, first, *later]
@@ -146,7 +162,7 @@ def test_a_request_without_an_adapter_passes_one_that_waits_for_a_slot():
 def test_only_a_share_of_the_cache_keeps_a_tenants_raised_priority():
     bench = Bench(blocks=12)
     for _ in range(8):
-        bench.steps_until_end(bench.add(9, tenant=ALICE, retention=(Keep(0, None, 100),)))
+        bench.steps_until_end(bench.add(9, tenant=ALICE, retention=(Retention(0, None, 100),)))
     for salt in "xyxy":
         bench.steps_until_end(bench.add(9, tenant=BOB, salt=salt))
     assert sum(bench.scheduler.residency.cached_tokens) == 16
@@ -154,11 +170,11 @@ def test_only_a_share_of_the_cache_keeps_a_tenants_raised_priority():
 
 COSTLY = {
     "long prompt": {"length": 250, "token_seconds": 0.004},
-    "scored prompt": {"length": 90, "token_seconds": 0.01, "scoring": Scoring(prompt_top=1)},
+    "scored prompt": {"length": 90, "token_seconds": 0.01, "scoring": LogprobsParams(prompt_top=1)},
     "long context": {"length": 100, "max_tokens": 60, "token_seconds": 0.005},
     "samples": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004},
-    "beams": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004, "beams": Beams()},
-    "scored samples": {"num_sequences": 3, "max_tokens": 60, "token_seconds": 0.002, "scoring": Scoring(top=1)},
+    "beams": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004, "beams": BeamSearchParams()},
+    "scored samples": {"num_sequences": 3, "max_tokens": 60, "token_seconds": 0.002, "scoring": LogprobsParams(top=1)},
 }
 
 
@@ -218,7 +234,9 @@ def test_a_costly_request_alone_never_rests_and_keeps_its_steps_short():
     assert bench.runner.num_launches <= 8
 
 
-@pytest.mark.parametrize("options", [{"length": 96}, {"num_sequences": 4, "beams": Beams(), "max_tokens": 9}])
+@pytest.mark.parametrize(
+    "options", [{"length": 96}, {"num_sequences": 4, "beams": BeamSearchParams(), "max_tokens": 9}]
+)
 def test_ordinary_requests_are_not_paced_however_slow(options):
     def num_steps(token_seconds):
         bench = Bench(budget=16)
@@ -261,7 +279,7 @@ def test_a_costly_request_that_lacks_blocks_is_passed_only_while_older_ones_are_
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("beams", [None, Beams()])
+@pytest.mark.parametrize("beams", [None, BeamSearchParams()])
 def test_a_request_for_all_rows_leaves_one_to_a_newcomer(beams, overlap):
     bench = Bench(overlap=overlap)
     wide = bench.add(max_tokens=30, num_sequences=8, beams=beams)
@@ -277,9 +295,9 @@ def test_after_a_failed_step_no_suspect_holds_up_the_others(kind, caplog):
     caplog.set_level(logging.CRITICAL)
     bench = Bench(budget=8)
     options = {
-        "beams": {"num_sequences": 2, "beams": Beams(), "max_tokens": ENDLESS},
+        "beams": {"num_sequences": 2, "beams": BeamSearchParams(), "max_tokens": ENDLESS},
         "long prompt": {"length": 250},
-        "blocked": {"max_tokens": 9, "scoring": Scoring(top=0)},
+        "blocked": {"max_tokens": 9, "scoring": LogprobsParams(top=0)},
         "no tokens": {"length": 90, "max_tokens": 0},
     }
     other = bench.add(max_tokens=4, priority=-1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from headrace import RequestError
-from headrace_kernels import FORMS
+from headrace_kernels import BACKENDS
 from support.checkpoints import TINY_VOCABULARY, random_ids, reference_logits
 from support.library import open_executor, request, run_together
 
@@ -19,7 +19,7 @@ def plain(tiny):
         yield opened
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", BACKENDS)
 def test_drafts_of_the_client_and_of_the_engine_change_nothing(tiny, plain, form):
     options = {"max_tokens": 16, "allowed_token_ids": [5, 6]}  # so few that the answer repeats itself
     wanted = [plain.generate(PROMPT, **options, **way).token_ids for way in WAYS]

@@ -9,12 +9,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from headrace import RequestError
 from headrace.decoding.logits_processors.bad_words import BadWords
-from headrace.decoding.stop_checker import StopWatcher
-from headrace.protocol.output import Ending
-from headrace.protocol.request import Job, Rendering, Stopping
+from headrace.decoding.stop_checker import StopChecker
+from headrace.protocol.output import Finish
+from headrace.protocol.request import DetokenizerParams, EngineRequest, StopParams
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.detokenizer import TextRenderer
-from headrace.text.vocabulary import Pieces
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.vocabulary import Vocabulary
 from support.checkpoints import GPT2, SMOLLM, tokenizer_of
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
@@ -35,18 +35,20 @@ def byte_fallback_tokenizer():
 @functools.cache
 def open_tokenizer(name):
     tokenizer = byte_fallback_tokenizer() if name == "byte fallback" else tokenizer_of(name).backend_tokenizer
-    return tokenizer, Pieces(tokenizer)
+    return tokenizer, Vocabulary(tokenizer)
 
 
-def stream(pieces, token_ids, starts_text=True, **stopping):
+def stream(vocabulary, token_ids, starts_text=True, **stopping):
     """What the engine and a front end make of these tokens, one at a time."""
-    job = Job(0, [0], Stopping(len(token_ids), **stopping), rendering=Rendering(starts_text=starts_text))
-    watcher, renderer, texts = StopWatcher(job, pieces), TextRenderer(job, pieces), []
+    request = EngineRequest(
+        0, [0], StopParams(len(token_ids), **stopping), detokenizer=DetokenizerParams(starts_text=starts_text)
+    )
+    watcher, renderer, texts = StopChecker(request, vocabulary), Detokenizer(request, vocabulary), []
     for count, token_id in enumerate(token_ids, 1):
         ending = watcher.see(token_ids[:count], count)
         texts.append(renderer.render([token_id], ending))
         if ending:
-            assert "".join(texts) == TextRenderer(job, pieces).render(token_ids[:count], ending)
+            assert "".join(texts) == Detokenizer(request, vocabulary).render(token_ids[:count], ending)
             return texts, ending
 
 
@@ -55,21 +57,21 @@ def stream(pieces, token_ids, starts_text=True, **stopping):
     st.sampled_from([GPT2, SMOLLM, "byte fallback", "google-t5/t5-small"]), st.text(LETTERS, min_size=1, max_size=30)
 )
 def test_a_stream_joins_to_the_tokenizers_text(name, text):
-    tokenizer, pieces = open_tokenizer(name)
+    tokenizer, vocabulary = open_tokenizer(name)
     token_ids = tokenizer.encode("a" + text, add_special_tokens=False).ids
-    assert "".join(stream(pieces, token_ids)[0]) == tokenizer.decode(token_ids)
+    assert "".join(stream(vocabulary, token_ids)[0]) == tokenizer.decode(token_ids)
 
 
 @seeded
 @given(st.lists(st.integers(94, 255) | st.integers(0, 50256), min_size=1, max_size=20))
 def test_broken_characters_are_replaced_as_the_tokenizer_does(token_ids):
-    tokenizer, pieces = open_tokenizer(GPT2)
-    assert "".join(stream(pieces, token_ids)[0]) == tokenizer.decode(token_ids)
+    tokenizer, vocabulary = open_tokenizer(GPT2)
+    assert "".join(stream(vocabulary, token_ids)[0]) == tokenizer.decode(token_ids)
 
 
 def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt():
-    tokenizer, pieces = open_tokenizer("byte fallback")
-    assert stream(pieces, [tokenizer.token_to_id("▁a")], starts_text=False)[0] == [" a"]
+    tokenizer, vocabulary = open_tokenizer("byte fallback")
+    assert stream(vocabulary, [tokenizer.token_to_id("▁a")], starts_text=False)[0] == [" a"]
 
 
 @seeded
@@ -79,26 +81,26 @@ def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt():
     st.booleans(),
 )
 def test_the_first_stop_string_to_end_cuts_the_text(text, strings, keep):
-    tokenizer, pieces = open_tokenizer(GPT2)
-    texts, ending = stream(pieces, tokenizer.encode(text).ids, strings=tuple(strings), keep_stop_text=keep)
+    tokenizer, vocabulary = open_tokenizer(GPT2)
+    texts, ending = stream(vocabulary, tokenizer.encode(text).ids, strings=tuple(strings), keep_stop_text=keep)
     matches = [(text.find(string) + len(string), text.find(string), string) for string in strings if string in text]
     if matches:
         end, start, string = min(matches)
         assert ("".join(texts), ending.stop_reason) == (text[: end if keep else start], string)
     else:
-        assert ("".join(texts), ending) == (text, Ending("length"))
+        assert ("".join(texts), ending) == (text, Finish("length"))
 
 
 @seeded
 @given(st.text(LETTERS, max_size=8), st.lists(st.text(LETTERS, min_size=1, max_size=4), min_size=1, max_size=3))
 def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(text, words):
-    tokenizer, pieces = open_tokenizer(GPT2)
-    guide = BadWords(Job(0, [0], Stopping(99)), words, pieces)
+    tokenizer, vocabulary = open_tokenizer(GPT2)
+    guide = BadWords(EngineRequest(0, [0], StopParams(99)), words, vocabulary)
     answer = tokenizer.encode(text).ids
     edits = guide.edits(functools.reduce(guide.advance, answer, guide.start), [0, *answer])
     banned = {int(token_id) for edit in edits for token_id in edit.token_ids}
     for token_id in [*range(300), *range(300, 50256, 97), *banned]:
-        joined, known = text.encode() + pieces.of(token_id, False), len(text.encode())
+        joined, known = text.encode() + vocabulary.of(token_id, False), len(text.encode())
         completes = any(word in joined[max(known - len(word) + 1, 0) :] for word in map(str.encode, words))
         assert completes == (token_id in banned)
 

@@ -11,19 +11,19 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from headrace import OutputParser, Request, RequestError, SamplingConfig, parse_output
-from headrace.decoding.stop_checker import StopWatcher
+from headrace.decoding.stop_checker import StopChecker
 from headrace.frontend import images
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.media import pictures
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from headrace.text import tokenization
 from headrace.text.chat import metering
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.detokenizer import TextRenderer
+from headrace.text.detokenizer import Detokenizer
 from headrace.text.parsers.schemas import closed
 from headrace.text.tokenization import TokenLimit
-from headrace.text.vocabulary import Pieces
+from headrace.text.vocabulary import Vocabulary
 from support.chats import ASK, byte_tokenizer, call_of, trl_templates
 from support.checkpoints import GPT2
 
@@ -38,7 +38,7 @@ def gpt2():
 @pytest.fixture(scope="module")
 def frontend():
     info = TokenizerInfo(byte_tokenizer().to_str(), {"default": trl_templates()["qwen3"]}, {})
-    return Frontend(ModelInfo(256, 4096, 4095, tokenizer=info))
+    return InputProcessor(ModelInfo(256, 4096, 4095, tokenizer=info))
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
@@ -107,7 +107,7 @@ def test_a_variable_cannot_make_a_template_run_or_write_without_end(monkeypatch,
 
 def test_many_stops_that_overlap_end_an_answer_where_a_plain_search_does(frontend):
     tokenizer = frontend.encoder.tokenizer
-    pieces = Pieces(tokenizer)
+    vocabulary = Vocabulary(tokenizer)
     draw = random.Random(0)
     for _ in range(150):
         stops = ["".join(draw.choices("ab", k=draw.randint(4, 9))) for _ in range(12)]
@@ -115,12 +115,12 @@ def test_many_stops_that_overlap_end_an_answer_where_a_plain_search_does(fronten
         end = next((end for end in range(61) if text[:end].endswith(tuple(stops))), None)
         token_ids = tokenizer.encode(text).ids
         for options in ({"stop": stops}, {"stop_token_sequences": [tokenizer.encode(stop).ids for stop in stops]}):
-            job = frontend.prepare(0, Request("x", SamplingConfig(max_tokens=60, **options))).job
-            watcher = StopWatcher(job, pieces)
-            renderer = TextRenderer(job, pieces)
+            request = frontend.prepare(0, Request("x", SamplingConfig(max_tokens=60, **options))).request
+            watcher = StopChecker(request, vocabulary)
+            renderer = Detokenizer(request, vocabulary)
             shown = ""
             for count in range(1, 61):
-                ending = watcher.see(job.prompt + token_ids[:count], count)
+                ending = watcher.see(request.prompt_token_ids + token_ids[:count], count)
                 shown += renderer.render(token_ids[count - 1 : count], ending)
                 if ending:
                     break

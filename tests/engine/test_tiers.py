@@ -13,12 +13,12 @@ import torch
 
 from headrace import ExecutorConfig, StartupError
 from headrace.base import io_threads
-from headrace.kv.manager import KvManager
+from headrace.kv.manager import KvCacheManager
 from headrace.kv.storage.directory import DirectoryStore
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.remote import RemoteStore
 from headrace.kv.tiers import Tiers
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import describe_decoder
 from headrace.protocol.kv_layout import KvLayout
 from headrace.runner import block_copier
@@ -235,12 +235,12 @@ def test_the_stored_format_is_version_1():
     described = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
     spec = describe_decoder(described | {"rope_parameters": {"rope_type": "default", "rope_theta": 256.0}})
     kernels = open_kernels("reference", torch.device("cpu"), torch.bfloat16)
-    identity = kv_identity("weights", spec, AttentionPlan.of(spec, ExecutorConfig(), kernels, False), kernels)
-    kv = KvManager(Tiers(2), KvLayout(), reuse=True)
-    kv.grow(blocks := kv.no_blocks("salt"), 64)
-    kv.publish(blocks, list(range(64)), 64)
+    identity = kv_identity("weights", spec, KvCacheSpec.of(spec, ExecutorConfig(), kernels, False), kernels)
+    kv = KvCacheManager(Tiers(2), KvLayout(), reuse=True)
+    kv.allocate_slots(blocks := kv.empty_blocks("salt"), 64)
+    kv.cache_blocks(blocks, list(range(64)), 64)
     entries = EntryFormat(identity, 3)
-    key = entries.key(kv.pool.names[blocks.tables[0][1]])
+    key = entries.key(kv.pool.block_hashes[blocks.tables[0][1]])
     assert identity.hex() == "3307c31a9cd90b75ed7d7c0497c5cd122849444693cc9c801ca99e9df6bdc3ca"
     assert key == "e3579234fe61505f9e5f3cb55dd374eda4f6efe959d66ca67409b72cdeafa8f8"
     entry = b"HEADRACE\1\0\0\0" + identity + bytes.fromhex(key + "c2412435") + b"abc"

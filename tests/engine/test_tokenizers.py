@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer, ByT5Tokenizer, CTRLTokenizer, PreTrainedTokenizerFast
 
 from headrace import ExecutorConfig, RequestError, SamplingConfig, StartupError
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.models.checkpoint.tokenizer import open_tokenizer
 from headrace.protocol.model_info import ModelInfo
 from support.chats import ASK, TIDE, byte_tokenizer
@@ -17,7 +17,7 @@ ECHO = "{{ messages[0].content }}"
 
 def frontend_of(folder, **options):
     info, _ = open_tokenizer(folder, ExecutorConfig(**options))
-    return Frontend(ModelInfo(1000, 1000, 1000, tokenizer=info))
+    return InputProcessor(ModelInfo(1000, 1000, 1000, tokenizer=info))
 
 
 def ids_of(frontend, prompt, **options):

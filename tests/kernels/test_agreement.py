@@ -17,8 +17,8 @@ from headrace_kernels.cpu.jit import FEATURES
 from headrace_kernels.verify import CHECKS, Sizes, Trial, checks_for, mismatch
 
 CPU = torch.device("cpu")
-RAGGED = Sizes(hidden=75, query_heads=6, kv_heads=2, head_dim=20, vocabulary=4201)  # no multiple of any tile
-UNGROUPED = Sizes(hidden=128, query_heads=2, kv_heads=2, head_dim=64, vocabulary=512)
+RAGGED = Sizes(hidden=75, num_heads=6, num_kv_heads=2, head_dim=20, vocabulary=4201)  # no multiple of any tile
+UNGROUPED = Sizes(hidden=128, num_heads=2, num_kv_heads=2, head_dim=64, vocabulary=512)
 
 
 @pytest.mark.parametrize("check", checks_for(["int8"]))

@@ -73,7 +73,7 @@ def test_attention_over_split_contexts_agrees_with_the_reference(contexts, count
 
 
 def test_the_work_list_starts_with_the_longest_context_and_splits_only_what_would_outlast_the_rest():
-    batch = CudaKernels(CPU, DTYPE, gpu=Gpu(132, 90)).batch(BatchLimits(101, 128, 40000), group=4, kv_heads=8)
+    batch = CudaKernels(CPU, DTYPE, gpu=Gpu(132, 90)).batch(BatchLimits(101, 128, 40000), group=4, num_kv_heads=8)
     batch.describe_decodes(range(100), [500] * 60 + [30000] + [900] * 39)
     count, *items = batch.decodes.items.tolist()
     rows = [row for _, _, row, *_ in items[: count[0]]]
@@ -87,7 +87,7 @@ def test_the_work_list_starts_with_the_longest_context_and_splits_only_what_woul
 def multiply(kernels, rows, scheme, accumulate, dtype):
     inputs, outputs = (4608, 1040) if ON_GPU else (2100, 16)
     matrix = random(outputs, inputs, seed=0, scale=inputs**-0.5)
-    weight = kernels.pack_quantised(matrix, scheme) if scheme else kernels.pack(matrix)
+    weight = kernels.pack_quantized(matrix, scheme) if scheme else kernels.pack(matrix)
     x = kernels.buffer(rows, inputs).copy_(random(rows, inputs, seed=1))
     out = kernels.buffer(rows, outputs, dtype).copy_(random(rows, outputs, seed=2))
     bias = kernels.vector(random(outputs, seed=3)) if accumulate else None
@@ -111,7 +111,7 @@ def test_rounding_to_fp8_inside_a_norm_or_an_activation_changes_nothing(rows):
     batch = kernels.batch(BatchLimits(1, rows, 1), GROUP)
     x, gated = (kernels.buffer(rows, one).copy_(random(rows, one, seed=0)) for one in (width, 2 * width))
     between, out = kernels.buffer(rows, width), kernels.buffer(rows, 32)
-    linear = ops.Linear(between, out, kernels.pack_quantised(random(32, width, seed=1), "fp8"))
+    linear = ops.Linear(between, out, kernels.pack_quantized(random(32, width, seed=1), "fp8"))
     producers = [
         ops.Norm(x, between, kernels.vector(random(width, seed=2)), None, 1e-5),
         ops.Activation(gated, between, "silu", gated=True),

@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from headrace import ExecutorConfig
 from headrace.models.loading import open_model
-from headrace.protocol.request import Job, Sampling, Stopping
-from headrace.runner.model_runner import Runner
+from headrace.protocol.request import EngineRequest, SamplingParams, StopParams
+from headrace.runner.model_runner import ModelRunner
 from headrace.startup.engine import start_engine
 from headrace_kernels.cuda.backend import CudaProgram
 from headrace_kernels.cuda.launch import Launch
@@ -39,19 +39,21 @@ class Counting(TorchFunctionMode):
     ],
 )
 def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, products):
-    mode, launch, plan = Counting(), Runner.launch, CudaProgram.plan
+    mode, launch, plan = Counting(), ModelRunner.launch, CudaProgram.plan
     monkeypatch.setattr(Launch, "__call__", lambda self: mode.counts.update([self.kernel.fn.__name__]))
     config = ExecutorConfig(kernels="cuda", device="cpu", max_batch_size=16, overlap=True, **options)
     engine = start_engine(open_model(str(tiny), config), config)
     for index in range(13):
-        engine.add(Job(index, [5] * (20 + index), Stopping(40), Sampling(0.6, top_p=0.9, seed=index)), 0.0)
+        engine.add(
+            EngineRequest(index, [5] * (20 + index), StopParams(40), SamplingParams(0.6, top_p=0.9, seed=index)), 0.0
+        )
     engine.step()
 
     def counted(runner, step):
         with mode:
             return launch(runner, step)
 
-    monkeypatch.setattr(Runner, "launch", counted)
+    monkeypatch.setattr(ModelRunner, "launch", counted)
     monkeypatch.setattr(CudaProgram, "plan", lambda *args: mode.counts.update(["not a graph"]) or plan(*args))
     per_layer = {"_norm": 2 * LAYERS + 1} | dict.fromkeys(("_rope_write", "_attention", "_activation"), LAYERS)
     for _ in range(3):
@@ -74,11 +76,11 @@ def test_a_step_with_a_prefill_is_replayed_from_a_graph_unless_it_is_large(tiny,
         return actions
 
     monkeypatch.setattr(CudaProgram, "plan", count_forward_passes)
-    jobs = itertools.count()
+    requests = itertools.count()
     for lengths in ([3], [17], [300, 2], [5] * 40, [500] * 9):
         for length in lengths:
-            index = next(jobs)
-            engine.add(Job(index, [5 + index] * length, Stopping(10), Sampling()), 0.0)
+            index = next(requests)
+            engine.add(EngineRequest(index, [5 + index] * length, StopParams(10), SamplingParams()), 0.0)
         engine.step()
     engine.close()
     assert planned == [44 + 9 * 500]

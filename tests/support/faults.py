@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from headrace.runner.model_runner import Runner
+from headrace.runner.model_runner import ModelRunner
 from headrace.scheduling.scheduler import Scheduler
 
 RAISES, NEEDS_MEMORY, BREAKS_THE_DEVICE, STALLS = ([token_id] * 2 for token_id in range(100, 104))
@@ -17,7 +17,7 @@ FLAGS = ("--logits-processors=faults=support.faults:install",)
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 TIMING_OUT = "timing-out"
 """While a file of this name is in the engine's TMPDIR, a flush of the cache raises `TimeoutError`."""
-_launch = Runner.launch
+_launch = ModelRunner.launch
 _flush = Scheduler.flush
 
 
@@ -47,6 +47,6 @@ def flush_that_times_out(scheduler):
 def __getattr__(name):
     if name != "install":
         raise AttributeError(name)
-    Runner.launch = faulty_launch
+    ModelRunner.launch = faulty_launch
     Scheduler.flush = flush_that_times_out
     return print

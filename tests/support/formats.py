@@ -53,9 +53,9 @@ def in_fp8(settings, outputs, inputs):
 
 def write_quantised(folder, settings, family="llama"):
     model = copy.deepcopy(reference_of(write_tiny(folder, family, **SIZES)))
-    tensors, quantise = model.state_dict(), in_fp8 if settings["quant_method"] == "fp8" else grouped
+    tensors, quantize = model.state_dict(), in_fp8 if settings["quant_method"] == "fp8" else grouped
     for name, module in linears(model).items():
-        stored, module.weight.data = quantise(settings, *tensors.pop(f"{name}.weight").shape)
+        stored, module.weight.data = quantize(settings, *tensors.pop(f"{name}.weight").shape)
         tensors |= {f"{name}.{part}": tensor.contiguous() for part, tensor in stored.items()}
     save_file(tensors, folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config=settings)

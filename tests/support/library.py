@@ -3,9 +3,9 @@
 import pytest
 
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
-from headrace_kernels import FORMS
+from headrace_kernels import BACKENDS
 
-FORMS_SLOW_ON_CUDA = [pytest.param(form, marks=[pytest.mark.slow] * (form == "cuda")) for form in FORMS]
+FORMS_SLOW_ON_CUDA = [pytest.param(form, marks=[pytest.mark.slow] * (form == "cuda")) for form in BACKENDS]
 
 
 def open_executor(model, **options):

@@ -10,20 +10,20 @@ import numpy as np
 
 from headrace.adapters.adapter import Adapter
 from headrace.adapters.slots import SlotCache
-from headrace.engine.core import Engine
-from headrace.engine.stats_recorder import Recorder
-from headrace.kv.cross_attention import SourcePool
-from headrace.kv.manager import PASSED, KvManager
+from headrace.engine.core import EngineCore
+from headrace.engine.stats_recorder import StatsRecorder
+from headrace.kv.cross_attention import CrossAttentionPool
+from headrace.kv.manager import NULL_BLOCK, KvCacheManager
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import Storage
 from headrace.kv.tiers import HostTier, Tiers
 from headrace.protocol.kv_layout import KvLayout
-from headrace.protocol.model_info import Lookahead, ModelInfo
+from headrace.protocol.model_info import LookaheadConfig, ModelInfo
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
-from headrace.scheduling.state import Attached
-from headrace.scheduling.step import Outcome
+from headrace.scheduling.state import RequestAttachments
+from headrace.scheduling.step import StepOutput
 from headrace.speculation.drafting import Drafting
 from headrace.speculation.lookahead import LookaheadProposer
 from headrace_kernels import BLOCK_TOKENS
@@ -89,23 +89,25 @@ class CheckingRunner:
 
     def context(self, row, step):
         """What the row's KV depends on besides its tokens. The device must hold the job's own adapter and source."""
-        job = self.jobs.get(self.seeds[row])
-        if job is None:
+        request = self.jobs.get(self.seeds[row])
+        if request is None:
             return None
         slot, _, source_blocks = self.links[row]
         adapter = self.adapter_slots[slot] if slot and step.has_adapters else None
-        assert adapter == (job.adapter and job.adapter.name)
-        source = job.source and job.source.token_ids
+        assert adapter == (request.lora and request.lora.name)
+        source = request.encoder_input and request.encoder_input.token_ids
         if source:
             assert source == [token for block in source_blocks for token in self.source_blocks[block]]
-        return f"{job.salt} {adapter} {source and zlib.crc32(bytes(source))}"
+        return f"{request.cache_salt} {adapter} {source and zlib.crc32(bytes(source))}"
 
     def encode(self, step):
-        written = [block for _, (_, _, blocks) in step.sources for block in blocks]
+        written = [block for _, (_, _, blocks) in step.encoder_inputs for block in blocks]
         assert len(set(written)) == len(written)
-        for job, (_, _, blocks) in step.sources:
+        for request, (_, _, blocks) in step.encoder_inputs:
             for index, block in enumerate(blocks):
-                self.source_blocks[block] = job.source.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
+                self.source_blocks[block] = request.encoder_input.token_ids[
+                    index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS
+                ]
 
     def spoil(self, step):
         """Nothing that a failed step wrote may be used."""
@@ -114,7 +116,7 @@ class CheckingRunner:
         for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
             for place in range(start, start + count):
                 self.block(0, row, place)[place % self.layout.block_tokens] = "spoiled"
-        for _, (_, _, blocks) in step.sources:
+        for _, (_, _, blocks) in step.encoder_inputs:
             self.source_blocks |= dict.fromkeys(blocks, ())
 
     def block(self, group, row, position):
@@ -130,8 +132,8 @@ class CheckingRunner:
         seen, tokens, size = {}, itertools.count(), self.layout.block_tokens
         for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
             for place in range(start, start + count):
-                skips = step.skips.get(next(tokens), 0) << 1
-                path = [earlier for earlier in range(place + 1) if not skips >> (place - earlier) & 1]
+                tree_mask = step.tree_mask.get(next(tokens), 0) << 1
+                path = [earlier for earlier in range(place + 1) if not tree_mask >> (place - earlier) & 1]
                 seen[row, place] = path, [self.histories[row][earlier] for earlier in path]
         contexts = {row: self.context(row, step) for row in step.rows}
         for group, window in enumerate(self.layout.windows):
@@ -148,7 +150,7 @@ class CheckingRunner:
     def launch(self, step):
         """A failed check must end the test, whereas the engine would recover from an `AssertionError`."""
         try:
-            outcome = self.run(step)
+            step_output = self.run(step)
         except Exception as error:
             raise WrongStep from error
         seeds = [self.seeds[row] for row in step.rows]
@@ -166,7 +168,7 @@ class CheckingRunner:
                 self.spoil(step)
                 raise error("a fault in the step")
             self.seeds_in_flight.popleft()
-            return outcome()
+            return step_output()
 
         return wait() if error and not comes_late else wait
 
@@ -194,7 +196,7 @@ class CheckingRunner:
                 logits.append(logits_after(history) if step.raw else None)
             if samples:
                 self.histories[row][end] = sampled[-1]
-        return lambda: Outcome(
+        return lambda: StepOutput(
             sampled, *({one: logits[one] for one in wanted} for wanted in (step.raw, step.processed))
         )
 
@@ -210,7 +212,7 @@ class MemoryStore(dict):
     def has(self, keys):
         return [key in self for key in keys]
 
-    def get(self, key, most_bytes):
+    def get(self, key, max_bytes):
         return super().get(key)
 
     def work(self):
@@ -243,42 +245,42 @@ def make_engine(
     layout = KvLayout(windows, sinks, chunk or budget, block_tokens)
     blocks *= len(windows)
     runner = CheckingRunner(layout, budget, rows + extra)
-    sources = SourcePool(source_blocks) if source_blocks else None
+    sources = CrossAttentionPool(source_blocks) if source_blocks else None
     scheduler = Scheduler(
-        KvManager(Tiers(blocks, host or HostTier(), storage), layout, reuse),
+        KvCacheManager(Tiers(blocks, host or HostTier(), storage), layout, reuse),
         rows,
         budget,
         Policy(**policy),
         extra,
-        Drafting(LookaheadProposer(Lookahead(2, 3, 2)), 8, room),
+        Drafting(LookaheadProposer(LookaheadConfig(2, 3, 2)), 8, room),
         Attachments(SlotCache(slots, runner.load_adapter), sources, 2 * BLOCK_TOKENS),
         clock=lambda: runner.now,
     )
     length = layout.longest(blocks, _LENGTH_LIMIT)
     longest_prompt = length - 1 if scheduler.policy.chunking else min(length - 1, budget)
     model = ModelInfo(VOCABULARY, length, longest_prompt, max_batch_size=rows, num_blocks=blocks, layout=layout)
-    return Engine(model, scheduler, runner, Recorder(scheduler, 999, 4, int), None, overlap)
+    return EngineCore(model, scheduler, runner, StatsRecorder(scheduler, 999, 4, int), None, overlap)
 
 
-def attached_to(job):
+def attached_to(request):
     """An adapter's digest is its name, and the one named "pinned" is."""
-    name = job.adapter and job.adapter.name
+    name = request.lora and request.lora.name
     adapter = name and Adapter(name.encode(), None, None, pinned_as=name if name == "pinned" else None)
-    return Attached(adapter, bytes(job.source.token_ids) if job.source else b"")
+    return RequestAttachments(adapter, bytes(request.encoder_input.token_ids) if request.encoder_input else b"")
 
 
 def audit(scheduler, sequences):
     tiers, pool = scheduler.kv.tiers, scheduler.kv.pool
     holders = Counter(block for sequence in sequences for table in sequence.blocks.tables for block in table)
-    del holders[PASSED]
-    assert pool.holders == [holders[block] for block in range(pool.capacity)]
-    assert pool.num_holds == holders.total()
-    assert sorted([*holders, *pool.cached, *pool.blank]) == list(range(pool.capacity))
-    assert pool.by_name == {name: block for block, name in enumerate(pool.names) if name}
-    assert all(pool.names[block] for block in pool.cached)
-    assert not any(pool.names[block] for block in pool.blank)
+    del holders[NULL_BLOCK]
+    assert pool.ref_counts == [holders[block] for block in range(pool.capacity)]
+    assert pool.num_refs == holders.total()
+    assert sorted([*holders, *pool.cached, *pool.free_blocks]) == list(range(pool.capacity))
+    assert pool.blocks_by_hash == {name: block for block, name in enumerate(pool.block_hashes) if name}
+    assert all(pool.block_hashes[block] for block in pool.cached)
+    assert not any(pool.block_hashes[block] for block in pool.free_blocks)
     assert len(tiers.pages) <= tiers.host.capacity
-    assert tiers.retention.claims.keys() <= pool.by_name.keys() | tiers.pages.keys()
+    assert tiers.retention.claims.keys() <= pool.blocks_by_hash.keys() | tiers.pages.keys()
     rows = [sequence.row for sequence in sequences if sequence.row is not None]
     assert sorted(rows + scheduler.residency.rows.free) == list(range(scheduler.max_batch_size))
     assert not any(len(one.blocks) for request in scheduler.waiting for one in request.sequences)
@@ -286,5 +288,5 @@ def audit(scheduler, sequences):
     for request in scheduler.running.values():
         num_rows = sum(one.row is not None for one in request.sequences)
         assert num_rows >= scheduler.residency.rows.num_owned(request)
-    with_adapters = [one for one in sequences if one.is_resident and one.request.attached.adapter]
-    assert scheduler.attachments.slots.num_holds == len(with_adapters)
+    with_adapters = [one for one in sequences if one.is_resident and one.request.attachments.adapter]
+    assert scheduler.attachments.slots.num_refs == len(with_adapters)

@@ -25,14 +25,14 @@ class Deployment:
         for name in ("model", "tokenizer", "chat_template", "draft_model"):
             if values.get(name):
                 located[name] = _located(values[name], folders)
-        if adapters := ExecutorConfig.normalise({"lora": values.get("lora")}).get("lora"):
+        if adapters := ExecutorConfig.check_all({"lora": values.get("lora")}).get("lora"):
             located["lora"] = {name: _located(path, folders) for name, path in adapters.items()}
         if values.get("storage") and not is_url(storage := os.path.expanduser(str(values["storage"]))):
             located["storage"] = os.path.abspath(storage)  # it need not exist yet
         for name in ("request_dump_folder", "crash_dump_folder"):
             located[name] = values.get(name) and _absolute(values[name])
         for name in ("control_folders", "lora_folders"):
-            checked = ExecutorConfig.normalise({name: values.get(name)})
+            checked = ExecutorConfig.check_all({name: values.get(name)})
             located[name] = [*map(_absolute, checked.get(name, ()))]
         return cls(str(located.pop("model")), ExecutorConfig.from_mapping(located))
 

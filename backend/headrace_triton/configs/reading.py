@@ -123,7 +123,7 @@ def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[s
             try:
                 values[ours] = convert(value)
                 if ours != "model":
-                    (dialect.settings if ours in own_names else ExecutorConfig).normalise({ours: values[ours]})
+                    (dialect.settings if ours in own_names else ExecutorConfig).check_all({ours: values[ours]})
             except (ValueError, TypeError, StartupError) as error:
                 cause = f": {error}" if isinstance(error, StartupError) else ""
                 raise StartupError(f"{name} is {show(value)}, which cannot be applied{cause}") from None
@@ -136,7 +136,7 @@ def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[s
 
 def _settle_ranks(values: dict[str, Any]) -> None:
     """Where other backends mean something else by the same settings."""
-    layout = ExecutorConfig.normalise({name: values.get(name) for name in _LAYOUT})
+    layout = ExecutorConfig.check_all({name: values.get(name) for name in _LAYOUT})
     ranks = len(layout.get("participant_ids") or layout.get("device_ids") or ())
     if ranks > 1 and layout.keys() <= {"participant_ids", "device_ids"}:
         values["tensor_parallel"] = ranks  # which a compiled engine would have told

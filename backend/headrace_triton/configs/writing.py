@@ -75,6 +75,6 @@ def _tensors(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> list[str]:
 
 
 def _quoted(value: object) -> str:
-    spelt = value if isinstance(value, str) else json.dumps(value)
-    escaped = re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%03o" % match[0][0], spelt.encode())
+    spelled = value if isinstance(value, str) else json.dumps(value)
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%03o" % match[0][0], spelled.encode())
     return f'"{escaped.decode()}"'

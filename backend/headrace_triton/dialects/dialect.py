@@ -9,7 +9,7 @@ from headrace.api.request import Request
 from headrace.api.result import Result
 from headrace.base.errors import RequestError, StartupError
 from headrace.base.options import Options
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace_triton.dialects.tensors import Tensor
 
 Outputs = dict[str, Any]
@@ -30,7 +30,7 @@ class Incoming:
     inputs: Mapping[str, Any]
     parameters: Mapping[str, Any]
     settings: Any
-    frontend: Frontend
+    input_processor: InputProcessor
     batch_index: int | None = None
     """None if there is no other row."""
 

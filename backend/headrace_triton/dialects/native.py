@@ -84,7 +84,7 @@ def _checked(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
         if name in input_names:
             raise RequestError(f"{name} is an input tensor, and cannot be given in {source}")
         raise RequestError(unknown_name("option", name, _OPTION_NAMES | input_names))
-    options = SamplingConfig.normalise({name: value for name, value in values.items() if name != "stream"})
+    options = SamplingConfig.check_all({name: value for name, value in values.items() if name != "stream"})
     if values.get("stream") is not None:
         try:
             options["stream"] = Flag().convert(values["stream"])

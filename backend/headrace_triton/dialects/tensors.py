@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import MOST_TEXT_BYTES, show
+from headrace.base.option_types import MAX_TEXT_BYTES, show
 
 ONE, ANY = (1,), (-1,)
-MOST_ELEMENTS = 2**22
+MAX_ELEMENTS = 2**22
 """Of a tensor that becomes a Python list."""
 MAX_ROWS = 2**16
 """The most rows of a matrix that becomes a list of lists."""
@@ -50,8 +50,8 @@ class Tensor:
             return array.copy()  # a view would end with the request
         if len(self.dims) > 1 and array.shape[0] > MAX_ROWS:
             raise RequestError(f"{self.name} has {array.shape[0]} rows; the limit is {MAX_ROWS}")
-        if array.size > MOST_ELEMENTS:
-            raise RequestError(f"{self.name} has {array.size} elements; the limit is {MOST_ELEMENTS}")
+        if array.size > MAX_ELEMENTS:
+            raise RequestError(f"{self.name} has {array.size} elements; the limit is {MAX_ELEMENTS}")
         if len(self.dims) > 1:
             return array.tolist()
         values = array.ravel().tolist()
@@ -71,8 +71,8 @@ class Tensor:
             raise RequestError(unsupported(self.name, others[:1].tolist()[0], str(self.needs)))
 
     def _decode(self, value: bytes) -> str:
-        if len(value) > MOST_TEXT_BYTES:
-            raise RequestError(f"{self.name} has {len(value)} bytes; the limit is {MOST_TEXT_BYTES}")
+        if len(value) > MAX_TEXT_BYTES:
+            raise RequestError(f"{self.name} has {len(value)} bytes; the limit is {MAX_TEXT_BYTES}")
         try:
             return value.decode()
         except UnicodeDecodeError as error:

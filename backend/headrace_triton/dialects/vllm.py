@@ -78,7 +78,7 @@ def _parse(incoming: Incoming) -> Row:
     inputs = incoming.inputs
     if inputs.get("embedding_request"):
         return _parse_embedding(incoming)
-    if not incoming.frontend.model.generates:
+    if not incoming.input_processor.model.generates:
         raise RequestError("embedding_request is required, since this model only encodes")
     if "text_input" not in inputs:
         raise RequestError("text_input is required, unless there is an embedding_request")
@@ -163,7 +163,7 @@ def _options(keys: Mapping[str, Any]) -> dict[str, Any]:
     given["max_tokens"] = keys.get("max_tokens", _DEFAULT_MAX_TOKENS)
     if str(given.pop("use_beam_search", False)).lower() in ("true", "1"):
         given |= {"beam_width": given.pop("best_of", given.get("n")), "n": given.get("n", 1)}
-    return given if SamplingConfig.normalise(given).get("beam_width", 1) > 1 else _DEFAULTS | given
+    return given if SamplingConfig.check_all(given).get("beam_width", 1) > 1 else _DEFAULTS | given
 
 
 class _Renderer:

@@ -177,5 +177,5 @@ def _largest_setting(config_texts: Collection[str], name: str) -> float:
     for text in config_texts:
         # The model reports a wrong value when it loads.
         with contextlib.suppress(HeadraceError):
-            values.append(ExecutorConfig.normalise({name: _parameter(text, name)}).get(name, default))
+            values.append(ExecutorConfig.check_all({name: _parameter(text, name)}).get(name, default))
     return float(max(values, default=default))

@@ -4,7 +4,7 @@ import time
 from operator import attrgetter
 from typing import Any
 
-from headrace.protocol.load import Load
+from headrace.protocol.load import EngineLoad
 from headrace.protocol.model_info import ModelInfo
 from headrace_kernels import BLOCK_TOKENS
 from headrace_triton.metrics.families import Family, Source, counter, histogram
@@ -21,11 +21,11 @@ def _gauges(topic: str, label: str, help: str, **series: Source) -> Family:
     return Family(f"nv_trt_llm_{topic}_metrics", "GAUGE", help, sources, label)
 
 
-def _active(load: Load) -> int:
+def _active(load: EngineLoad) -> int:
     return load.requests_running + load.requests_waiting
 
 
-def _generating(load: Load) -> int:
+def _generating(load: EngineLoad) -> int:
     return load.requests_scheduled - load.context_requests
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
 
-from headrace.protocol.load import TIERS, Load
+from headrace.protocol.load import TIERS, EngineLoad
 
-Source = str | Callable[[Load], float]
+Source = str | Callable[[EngineLoad], float]
 """An event that the responder notes, or a function of the engine's load."""
 
 _REQUEST_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
@@ -72,7 +72,7 @@ OF_THE_ENGINE = (
     _gauge("host_blocks_used", "KV blocks in host memory"),
     _gauge("host_blocks_capacity", "KV blocks that it has room for"),
     _gauge("adapters_on_device", "Slots that hold an adapter"),
-    # These events are the growth of the fields of `Load` with the same names.
+    # These events are the growth of the fields of `EngineLoad` with the same names.
     counter("headrace_prompt_tokens_total", "Prompt tokens of the requests that started", "prompt_tokens"),
     counter("headrace_cached_prompt_tokens_total", "Prompt tokens that came from the cache", "cached_tokens"),
     counter("headrace_generation_tokens_total", "Tokens generated", "generation_tokens"),

@@ -11,7 +11,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from headrace.base.errors import first_line
-from headrace.protocol.load import LOAD_TOTALS, Load
+from headrace.protocol.load import LOAD_TOTALS, EngineLoad
 from headrace_triton.metrics.families import OF_THE_ENGINE, Family, Source, of_experts, of_replica
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class _Series:
     value: float | None = None
     samples_paid_until: float = 0.0
 
-    def update(self, events: Mapping[str, list[float]], load: Load | None) -> None:
+    def update(self, events: Mapping[str, list[float]], load: EngineLoad | None) -> None:
         if not isinstance(self.source, str):
             if load is not None and (value := self.source(load)) != self.value:
                 if self.kind == "GAUGE":
@@ -58,7 +58,7 @@ class Reporter:
         self._labels = labels
         self._families: dict[str, Any] = {}
         self._events: deque[tuple[str, float]] = deque()
-        self._load: Load | None = None
+        self._load: EngineLoad | None = None
         self._enabled = True
         self._own = self._open(families)
         self._of_the_engine: list[_Series] = []
@@ -87,7 +87,7 @@ class Reporter:
     def note(self, event: str, value: float = 1) -> None:
         self._events.append((event, value))
 
-    def note_load(self, load: Load, growth: Load | None) -> None:
+    def note_load(self, load: EngineLoad, growth: EngineLoad | None) -> None:
         """Of the models that share an engine, only the one that is told the growth reports the engine's metrics."""
         self._load = load
         families = *OF_THE_ENGINE, of_experts(len(load.expert_tokens))
@@ -100,7 +100,7 @@ class Reporter:
             self.note(name, getattr(growth, name))
 
     def note_engine_lost(self) -> None:
-        self._load = Load()
+        self._load = EngineLoad()
 
     def flush(self) -> None:
         events: dict[str, list[float]] = defaultdict(list)

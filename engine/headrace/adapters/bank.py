@@ -27,7 +27,7 @@ def _ranks(pairs: Pairs) -> dict[int, int]:
 
 class Bank:
     def __init__(self, kernels: Kernels, info: AdapterInfo, num_slots: int) -> None:
-        self._kernels, self.info, self._sites, rank = kernels, info, info.sites, _padded(info.most_rank)
+        self._kernels, self.info, self._sites, rank = kernels, info, info.sites, _padded(info.max_rank)
         self.slots = kernels.adapter_slots(
             num_slots, self._size(enumerate([rank] * len(info.sites))), len(info.sites), rank
         )

@@ -78,8 +78,8 @@ def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInf
         index, parts = unused.pop(module)
         site = info.sites[index]
         rank = config.rank(path)
-        if rank > info.most_rank:
-            raise HeadraceError(f"it has the rank {rank}; the limit is {info.most_rank} (max_lora_rank)")
+        if rank > info.max_rank:
+            raise HeadraceError(f"it has the rank {rank}; the limit is {info.max_rank} (max_lora_rank)")
         down = _matrix(weights, f"base_model.model.{path}.lora_A.weight", rank, site.inputs)
         up = _matrix(weights, f"base_model.model.{path}.lora_B.weight", sum(site.widths[part] for part in parts), rank)
         pairs |= split_pair(index, site, parts, down, up * config.scale(path))

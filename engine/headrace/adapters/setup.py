@@ -10,7 +10,7 @@ from headrace.adapters.store import AdapterStore
 from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.base.errors import HeadraceError, StartupError
 from headrace.base.option_types import unknown_name
-from headrace.protocol.model_info import AdapterInfo, Site
+from headrace.protocol.model_info import AdapterInfo, LoraSite
 from headrace_kernels.interface import Kernels
 
 _SETTINGS = {"lora", "lora_folders", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}
@@ -26,7 +26,7 @@ def count_slots(config: ExecutorConfig, kernels: Kernels) -> int:
 
 
 def open_adapters(
-    config: ExecutorConfig, kernels: Kernels, sites: Sequence[Site], prefixes: Sequence[str], make_bank: MakeBank
+    config: ExecutorConfig, kernels: Kernels, sites: Sequence[LoraSite], prefixes: Sequence[str], make_bank: MakeBank
 ) -> AdapterStore | None:
     """Reads every named adapter once, so that a bad one stops the start."""
     asked, folders = sorted(config.changed().keys() & _SETTINGS), config.lora or {}

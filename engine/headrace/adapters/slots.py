@@ -21,7 +21,7 @@ class SlotCache:
         self.count, self._load = count, load
         self.resident: dict[bytes, _Slot] = {}
         self.loading: dict[bytes, Future[None]] = {}
-        self.num_holds = self.num_loads = 0
+        self.num_refs = self.num_loads = 0
 
     def begin_step(self) -> None:
         """Copies count as done only here, so that none is evicted before its request has had its turn."""
@@ -64,7 +64,7 @@ class SlotCache:
             self.unpin(adapter.pinned_as)  # the pin passes from the name's earlier content
             slot.pinned_as = adapter.pinned_as
         slot.holders += 1
-        self.num_holds += 1
+        self.num_refs += 1
         return slot.number
 
     def unpin(self, name: str | None) -> None:
@@ -73,4 +73,4 @@ class SlotCache:
 
     def release(self, adapter: Adapter) -> None:
         self.resident[adapter.digest].holders -= 1
-        self.num_holds -= 1
+        self.num_refs -= 1

@@ -15,7 +15,7 @@ from headrace.adapters.folders import folder_stamp, holds_adapter, read_folder
 from headrace.adapters.tensors import read_tensors
 from headrace.base.errors import HeadraceError, RequestError
 from headrace.base.option_types import show, unknown_name
-from headrace.protocol.request import AdapterUse
+from headrace.protocol.request import LoraRequest
 
 
 class _ClientId(NamedTuple):
@@ -92,7 +92,7 @@ class AdapterStore:
     def _stays(self, key: _Key) -> bool:
         return key in self._pinned or (isinstance(key, str) and self._folders.get(key, True) is None)
 
-    def claim(self, use: AdapterUse) -> tuple[bool, Callable[[], Adapter]]:
+    def claim(self, use: LoraRequest) -> tuple[bool, Callable[[], Adapter]]:
         """Quick, and called in the order of arrival. Says whether the adapter is at hand, and gives what gets it."""
         with self._lock:
             key, entry = self._find(use)
@@ -101,7 +101,7 @@ class AdapterStore:
             self._evict()
         return entry.adapter is not None, lambda: self._get(key, entry, key in self._pinned)
 
-    def _find(self, use: AdapterUse) -> tuple[_Key, _Entry]:
+    def _find(self, use: LoraRequest) -> tuple[_Key, _Entry]:
         task_id = use.task_id
         if task_id is not None and str(task_id) not in self._folders:
             key = _ClientId(use.tenant, task_id)

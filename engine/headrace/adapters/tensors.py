@@ -8,8 +8,8 @@ from headrace.adapters.adapter import Pairs, split_pair
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.tenants import Tenant
-from headrace.protocol.model_info import AdapterInfo, ModelInfo, Site
-from headrace.protocol.request import AdapterUse
+from headrace.protocol.model_info import AdapterInfo, LoraSite, ModelInfo
+from headrace.protocol.request import LoraRequest
 
 # By module id, a site's role and parts. As in NVIDIA's converter, unlike its comments, 5 is the gate and 7 is `up`.
 _MODULES = {
@@ -26,7 +26,7 @@ _MODULES = {
 _FUSED_MLP = 5
 
 
-def resolve_adapter(config: SamplingConfig, model: ModelInfo, tenant: Tenant) -> AdapterUse | None:
+def resolve_adapter(config: SamplingConfig, model: ModelInfo, tenant: Tenant) -> LoraRequest | None:
     if config.lora_name is None and config.lora_task_id is None:
         return None
     name = "lora_task_id" if config.lora_name is None else "lora_name"
@@ -35,13 +35,13 @@ def resolve_adapter(config: SamplingConfig, model: ModelInfo, tenant: Tenant) ->
     if config.lora_name is not None:
         if config.lora_task_id is not None:
             raise RequestError("lora_name cannot be combined with lora_task_id")
-        return AdapterUse(config.lora_name)
+        return LoraRequest(config.lora_name)
     if config.lora_weights is None:
-        return AdapterUse(task_id=config.lora_task_id, tenant=tenant.name)
+        return LoraRequest(task_id=config.lora_task_id, tenant=tenant.name)
     rows = tuple(map(tuple, config.lora_config))
     width = check_tensors(config.lora_weights, rows, model.adapters)
     weights = np.ascontiguousarray(config.lora_weights[:, :width])
-    return AdapterUse(None, config.lora_task_id, weights, rows, tenant.name)
+    return LoraRequest(None, config.lora_task_id, weights, rows, tenant.name)
 
 
 def check_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> int:
@@ -80,10 +80,8 @@ def _placed(
             raise RequestError(
                 f"lora_config has the module id {module} in layer {layer}, which this model cannot adapt"
             )
-        if not 0 < rank <= info.most_rank:
-            raise RequestError(
-                f"lora_config has the rank {rank}; it must be from 1 to {info.most_rank} (max_lora_rank)"
-            )
+        if not 0 < rank <= info.max_rank:
+            raise RequestError(f"lora_config has the rank {rank}; it must be from 1 to {info.max_rank} (max_lora_rank)")
         site = info.sites[index]
         parts = [1, 0] if module == _FUSED_MLP and _is_fused(site) else parts  # the converter swaps the halves
         if not taken.isdisjoint(own := {(index, part) for part in parts}):
@@ -92,5 +90,5 @@ def _placed(
         yield index, parts, rank, rank * (site.inputs + sum(site.widths[part] for part in parts))
 
 
-def _is_fused(site: Site) -> bool:
+def _is_fused(site: LoraSite) -> bool:
     return len(site.modules) < len(site.widths)

@@ -19,10 +19,10 @@ from headrace.base.option_types import (
     Text,
 )
 from headrace.base.options import Options, option
-from headrace_kernels import FORMS, MOST_TREE_NODES
+from headrace_kernels import BACKENDS, MAX_TREE_NODES
 
 SECONDS = Number(0, 1e9, above_lowest=True)
-MOST_REPLICAS = 1024
+MAX_REPLICAS = 1024
 LORA_CACHE_BYTES = 2**30
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors")
 
@@ -49,7 +49,7 @@ class ExecutorConfig(Options):
     deterministic: bool = option(
         False, Flag(), "On a GPU, make an answer independent of its batch, as it always is on a CPU"
     )
-    kernels: str = option("auto", Choice("auto", *FORMS), "Which kernels run. auto follows the device")
+    kernels: str = option("auto", Choice("auto", *BACKENDS), "Which kernels run. auto follows the device")
     revision: str | None = option(None, Text(), "A branch, tag or commit of a hub model")
     tokenizer: str | None = option(None, Text(), "A hub name or folder to take the tokenizer from")
     chat_template: str | None = option(None, Text(), "A Jinja chat template, or a file that holds one")
@@ -90,7 +90,7 @@ class ExecutorConfig(Options):
     lookahead_window_size: int = option(2, Integer(1, 31), "Places that lookahead guesses at")
     lookahead_ngram_size: int = option(3, Integer(2, 31), "Length of the n-grams that it collects")
     lookahead_verification_set_size: int = option(3, Integer(1, 31), "N-grams that it checks in a step")
-    max_draft_tokens: int = option(11, Integer(1, MOST_TREE_NODES), "The most tokens of one draft")
+    max_draft_tokens: int = option(11, Integer(1, MAX_TREE_NODES), "The most tokens of one draft")
     logits_processors: str | None = option(
         None, Text(), "Processors that requests may name, as NAME=MODULE:OBJECT with commas between"
     )
@@ -196,7 +196,7 @@ class ExecutorConfig(Options):
 
     tensor_parallel: int = option(1, Integer(1, 1024), "Ranks that split each layer, and its experts")
     pipeline_parallel: int = option(1, Integer(1, 1024), "Stages that split the layers")
-    data_parallel: int = option(1, Integer(1, MOST_REPLICAS), "Replicas of the engine, each with all its ranks")
+    data_parallel: int = option(1, Integer(1, MAX_REPLICAS), "Replicas of the engine, each with all its ranks")
     expert_parallel: bool = option(False, Flag(), "The replicas split the experts, and so step together")
     routing: str | None = option(
         None,
@@ -211,7 +211,7 @@ class ExecutorConfig(Options):
         (), Distinct(Integer(0)), "Under torchrun or mpirun, the ranks that form the engine. The first serves"
     )
 
-    prefill_replicas: int = option(0, Integer(0, MOST_REPLICAS), "Further replicas, which compute the others' prompts")
+    prefill_replicas: int = option(0, Integer(0, MAX_REPLICAS), "Further replicas, which compute the others' prompts")
     transfer_port: int | None = option(
         None, Integer(1, 64511), "Where peers fetch the blocks of prompts. Each further replica takes the next port"
     )

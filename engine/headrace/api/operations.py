@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from headrace.api.config import MOST_REPLICAS, SECONDS
+from headrace.api.config import MAX_REPLICAS, SECONDS
 from headrace.base.errors import RequestError
 from headrace.base.option_types import (
     Choice,
@@ -53,7 +53,7 @@ class Operation(Options):
 def parse_operation(op: object, arguments: Mapping[str, Any]) -> Operation:
     if not isinstance(op, str) or op not in OPERATIONS:
         raise RequestError(unknown_name("op", str(op), OPERATIONS))
-    OPERATIONS[op].normalise(dict.fromkeys(arguments))  # names an unknown argument
+    OPERATIONS[op].check_all(dict.fromkeys(arguments))  # names an unknown argument
     return OPERATIONS[op](**arguments)
 
 
@@ -318,5 +318,5 @@ class FreezeGc(Operation):
 class Scale(Operation):
     """Adds or removes replicas, and returns when that is done"""
 
-    data_parallel: int | None = option(None, Integer(1, MOST_REPLICAS), "How many there shall be")
-    prefill_replicas: int | None = option(None, Integer(0, MOST_REPLICAS), "The same for those that compute prompts")
+    data_parallel: int | None = option(None, Integer(1, MAX_REPLICAS), "How many there shall be")
+    prefill_replicas: int | None = option(None, Integer(0, MAX_REPLICAS), "The same for those that compute prompts")

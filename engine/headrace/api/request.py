@@ -144,7 +144,7 @@ class SamplingConfig(Options):
     return_num_nans: bool = option(False, Flag(), "Add each scored place's count of NaN logits")
     return_context_logits: bool = option(False, Flag(), "Return the logits after each of the prompt's tokens")
     return_generation_logits: bool = option(False, Flag(), "Return the model's logits before each new token")
-    return_hidden_states: bool = option(False, Flag(), "Return the last layer's normalised state before each new token")
+    return_hidden_states: bool = option(False, Flag(), "Return the last layer's normalized state before each new token")
 
     draft_token_ids: Sequence[int] = option((), _IDS, "A guess at the answer's start, which is checked in one step")
     draft_logits: Any = option(None, Matrix(), "The logits that each draft token was sampled from, with these options")

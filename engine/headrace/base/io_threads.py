@@ -13,7 +13,7 @@ _REST_SECONDS = 5.0
 Task = Callable[[], None]
 
 
-class Workers:
+class IoThreads:
     """Daemons, unlike those of a ThreadPoolExecutor: a disk that hangs must not keep the process from exiting."""
 
     def __init__(self, count: int, name: str) -> None:

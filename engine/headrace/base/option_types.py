@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from headrace.base.errors import RequestError, first_line
 
-MOST_TEXT_BYTES = 2**26
-MOST_JSON_DEPTH = 100
+MAX_TEXT_BYTES = 2**26
+MAX_JSON_DEPTH = 100
 MAX_JSON_BRACKETS = 2**18
 MAX_JSON_COMMAS = 2**21
 _CHUNK_VALUES = 4096
@@ -63,8 +63,8 @@ def parse_json(name: str, text: str) -> Any:
                 raise ValueError(f"{show(key)} appears twice")
         return result
 
-    if len(text) > MOST_TEXT_BYTES:
-        raise RequestError(f"{name} has {len(text)} characters; the limit is {MOST_TEXT_BYTES}")
+    if len(text) > MAX_TEXT_BYTES:
+        raise RequestError(f"{name} has {len(text)} characters; the limit is {MAX_TEXT_BYTES}")
     # Parsing holds the GIL, and takes far more memory than the text, so the number of values is bounded first.
     num_brackets = text.count("[") + text.count("{")
     if num_brackets > MAX_JSON_BRACKETS:
@@ -75,13 +75,13 @@ def parse_json(name: str, text: str) -> Any:
         value = json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
-    level = [value] if num_brackets > MOST_JSON_DEPTH else []
+    level = [value] if num_brackets > MAX_JSON_DEPTH else []
     containers = (dict, list)
-    for _ in range(MOST_JSON_DEPTH):
+    for _ in range(MAX_JSON_DEPTH):
         members = (one.values() if type(one) is dict else one for one in level if type(one) in containers)
         level = [member for own in members for member in own if type(member) in containers]
     if level:
-        raise RequestError(f"{name} is nested more than {MOST_JSON_DEPTH} deep, which is the limit")
+        raise RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
     return value
 
 
@@ -200,17 +200,17 @@ class Flag(Kind):
 
 @dataclass(frozen=True)
 class Text(Kind):
-    most_bytes: int | None = None
+    max_bytes: int | None = None
     may_be_empty: bool = False
 
     def convert(self, value: Any) -> str:
         value = value.__fspath__() if hasattr(value, "__fspath__") else value
-        _require(isinstance(value, str) and len(value.encode()) <= (self.most_bytes or float("inf")))
+        _require(isinstance(value, str) and len(value.encode()) <= (self.max_bytes or float("inf")))
         _require(bool(value) or self.may_be_empty)
         return str(value)
 
     def __str__(self) -> str:
-        return f"UTF-8 text of 1 to {self.most_bytes} bytes" if self.most_bytes else "text"
+        return f"UTF-8 text of 1 to {self.max_bytes} bytes" if self.max_bytes else "text"
 
 
 @dataclass(frozen=True)

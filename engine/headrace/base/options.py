@@ -47,7 +47,7 @@ class Options:
             raise cls.error(f"{declared.name} must be {declared.kind}, not {show(value)}") from None
 
     @classmethod
-    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+    def check_all(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Checks values that came by name, and leaves out those that are None."""
         known = {declared.name: declared for declared in cls.declared()}
         for name in values:
@@ -57,7 +57,7 @@ class Options:
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        return cls(**cls.normalise(values))
+        return cls(**cls.check_all(values))
 
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

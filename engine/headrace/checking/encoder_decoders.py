@@ -20,7 +20,7 @@ def encoder_decoder_suite(subject: Subject, asked_length: int | None) -> Suite:
     sources: dict[str, Any]
     if encoder.mel_bins:
         auto_class: Any = transformers.AutoModelForSpeechSeq2Seq
-        sources = {"audio": samples.spectrogram(encoder.mel_bins, 2 * encoder.positions)}
+        sources = {"audio": samples.spectrogram(encoder.mel_bins, 2 * encoder.max_positions)}
     else:
         auto_class = transformers.AutoModelForSeq2SeqLM
         length = min(asked_length or _DEFAULT_LENGTH, subject.context_length - 1)

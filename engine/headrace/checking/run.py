@@ -24,7 +24,7 @@ from headrace.checking.precisions import plan_runs
 from headrace.checking.report import Finding, Precision, Report, Verdict
 from headrace.checking.subject import Subject
 from headrace.executor import Executor
-from headrace.runner.sizing import ShortageError, require_memory
+from headrace.runner.sizing import NotEnoughMemoryError, require_memory
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def check(model: str, config: ExecutorConfig, prompt_tokens: int | None = None) 
             logger.info("running Headrace in %s", precision.name)
             try:
                 answers += _answer(subject, own_config, precision, suites, list(adapters))
-            except ShortageError as error:
+            except NotEnoughMemoryError as error:
                 if precision == list(runs)[-1]:
                     raise
                 report.notes.append(f"Headrace could not run in float32, so only large faults show: {error}.")

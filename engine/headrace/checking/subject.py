@@ -15,7 +15,7 @@ from headrace.api.config import ExecutorConfig
 from headrace.base.option_types import is_integer
 from headrace.checking import samples
 from headrace.models.checkpoint.files import find_small_files, read_json
-from headrace.models.checkpoint.quantization_config import quantisation_of
+from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.loading import open_model
 from headrace.protocol.model_info import PoolingInfo
@@ -35,7 +35,7 @@ class Subject:
     def open(cls, model: str, config: ExecutorConfig) -> Self:
         opened = open_model(model, config)
         assert opened.folder is not None
-        tokenizer = opened.tokenizer.serialised if opened.tokenizer else None
+        tokenizer = opened.tokenizer.serialized if opened.tokenizer else None
         return cls(opened.folder, config, opened.spec, opened.dtype, opened.pooling, tokenizer)
 
     @property
@@ -50,7 +50,7 @@ class Subject:
     @property
     def quantization(self) -> Mapping[str, Any]:
         """The `quantization_config` of a checkpoint that is stored quantized. For any other, it is empty."""
-        return quantisation_of(read_json(self.folder / "config.json")) or {}
+        return quantization_of(read_json(self.folder / "config.json")) or {}
 
     @property
     def library_rounds_activations(self) -> bool:
@@ -61,7 +61,7 @@ class Subject:
 
     @property
     def context_length(self) -> int:
-        length = self.config.max_model_len or self.spec.default_length or self.spec.positions
+        length = self.config.max_model_len or self.spec.default_length or self.spec.max_positions
         if self.config.disable_sliding_window:
             return min([length, *filter(None, self.spec.sliding_windows)])
         return length

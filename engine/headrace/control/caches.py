@@ -35,9 +35,9 @@ class CacheControl:
         return {"blocks": self._loop.call(flush)}
 
     def attach_storage(self, operation: ops.AttachStorage) -> None:
-        config, device = self._loop.config, self._loop.engine.device
+        config, device = self._loop.config, self._loop.engine.worker
         assert device is not None
-        if not self._scheduler.kv.reuse:
+        if not self._scheduler.kv.prefix_caching:
             raise RequestError("storage would have no effect without prefix_caching")
         if operation.storage not in (None, config.storage):
             if is_url(str(operation.storage)):
@@ -77,7 +77,7 @@ class CacheControl:
             raise HeadraceError(f"storage cannot be cleared: {first_line(error)}") from None
 
     def _adapters(self) -> AdapterStore:
-        device = self._loop.engine.device
+        device = self._loop.engine.worker
         if device is None or device.adapters is None:
             raise RequestError("this engine has no slots for adapters; see max_loras")
         return device.adapters

@@ -20,7 +20,7 @@ class FlowControl:
             self._loop.is_paused = True
             if operation.mode == "in_place":
                 return len(self._scheduler.running)
-            return self._scheduler.retract() if operation.mode == "retract" else self._loop.abort(lambda job: True)
+            return self._scheduler.retract() if operation.mode == "retract" else self._loop.abort(lambda request: True)
 
         return {"requests": self._loop.call(pause)}
 
@@ -30,7 +30,9 @@ class FlowControl:
     def abort(self, operation: ops.Abort) -> Report:
         wanted = operation.request_id
         return {
-            "requests": self._loop.call(lambda: self._loop.abort(lambda job: wanted in (None, job.observing.label)))
+            "requests": self._loop.call(
+                lambda: self._loop.abort(lambda request: wanted in (None, request.observability.label))
+            )
         }
 
     def _limits(self) -> dict[str, int]:
@@ -41,7 +43,7 @@ class FlowControl:
         }
 
     def get_state(self, _: ops.GetState) -> Report:
-        loop, device = self._loop, self._loop.engine.device
+        loop, device = self._loop, self._loop.engine.worker
         options = dataclasses.asdict(loop.config)
         options["storage"] = loop.config.storage and loop.config.storage.rpartition("@")[2]  # without a password
         return self._limits() | {

@@ -41,7 +41,7 @@ class Insight:
                 "oldest_seconds": time.monotonic() - head.arrived_at if head else 0.0,
             },
         }
-        groups = scheduler.kv.layer_groups
+        groups = scheduler.kv.num_layer_groups
         return {
             "engine_pid": os.getpid(),
             "running": load.requests_running,
@@ -83,11 +83,11 @@ class Insight:
 
     def _profiled_step(self) -> Any:
         with torch.profiler.record_function("headrace step"):
-            deltas = self._engine.step()
+            outputs = self._engine.step()
         self._steps_left -= 1
         if not self._steps_left:
             self._stop_profiler()
-        return deltas
+        return outputs
 
     def _stop_profiler(self) -> None:
         profiler, self._profiler, self._loop.step = self._profiler, None, self._engine.step
@@ -120,7 +120,7 @@ class Insight:
         changes = operation.changed()
         for name in changes.keys() & {"request_dump_folder", "crash_dump_folder"}:
             changes[name] = None if changes[name] == "none" else str(self._paths.writable(changes[name]))
-        return self._loop.call(lambda: self._loop.journal.configure(changes))
+        return self._loop.call(lambda: self._loop.request_logger.configure(changes))
 
     def freeze_gc(self, _: ops.FreezeGc) -> Report:
         def freeze() -> int:

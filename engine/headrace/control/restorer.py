@@ -21,7 +21,7 @@ from headrace.engine.loop import EngineLoop
 from headrace.models.checkpoint.engine_files import adapter_files, defining_files
 from headrace.models.checkpoint.fingerprint import Digests, Fingerprint
 from headrace.protocol import internal_operations
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ class Restorer:
     ) -> None:
         """`has_first_configs` says that the engine is known to have started with the configs of the first start."""
         self._has_first_configs = has_first_configs
-        assert loop.engine.device is not None
+        assert loop.engine.worker is not None
         self._loop = loop
-        self._device = loop.engine.device
+        self._device = loop.engine.worker
         self._controller = Controller(loop, loop.config.control_folders)
         self._checkpoint = checkpoint
         self._definition = definition
@@ -63,10 +63,10 @@ class Restorer:
         )
         return f"the weights of version {version!r} cannot be restored: {cause}; {remedy}"
 
-    def refusal(self, job: Job) -> str | None:
+    def refusal(self, request: EngineRequest) -> str | None:
         if reason := self.lost_weights:
             return reason
-        return self._lost_adapters.get(job.adapter.name or str(job.adapter.task_id)) if job.adapter else None
+        return self._lost_adapters.get(request.lora.name or str(request.lora.task_id)) if request.lora else None
 
     def perform(self, operation: ops.Operation) -> Report:
         match operation:
@@ -119,7 +119,7 @@ class Restorer:
             if "weights" in self._device.released and not self._is_readable():
                 self.unreadable_because = "the checkpoint's files changed while the memory was released"
                 logger.error("%s", self.lost_weights)
-                self._loop.call(lambda: self._loop.abort(lambda job: True))
+                self._loop.call(lambda: self._loop.abort(lambda request: True))
             raise
         if "weights" not in self._device.released:
             self.unreadable_because = None

@@ -1,19 +1,19 @@
 """Finishes the copies that peers wait for, when the step that would make them is not going to run."""
 
-from headrace.engine.core import Engine
-from headrace.scheduling.step import Step
+from headrace.engine.core import EngineCore
+from headrace.scheduling.step import StepInput
 
 
-def copy_out_blocks(engine: Engine) -> None:
+def copy_out_blocks(engine: EngineCore) -> None:
     """Call it between steps, before a pause or before the blocks on the device are given up."""
-    if engine.preparer.handover is None or not engine.has_memory:
+    if engine.preparer.kv_connector is None or not engine.has_memory:
         return
     tiers = engine.scheduler.kv.tiers
     transfers = tiers.take_reads()
     if not transfers:
         return
     try:
-        engine.runner.launch(Step(transfers=transfers))()
+        engine.runner.launch(StepInput(transfers=transfers))()
     except Exception:
         tiers.drop_saves(transfers)
         tiers.flush()  # The host tier may refer to pages that were not filled.

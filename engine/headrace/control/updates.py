@@ -37,8 +37,8 @@ class Update:
 
 class WeightControl:
     def __init__(self, loop: EngineLoop, paths: Paths, changing: threading.Lock, caches: CacheControl) -> None:
-        assert loop.engine.device is not None
-        self._loop, self._engine, self._device = loop, loop.engine, loop.engine.device
+        assert loop.engine.worker is not None
+        self._loop, self._engine, self._device = loop, loop.engine, loop.engine.worker
         self._paths, self._changing, self._caches = paths, changing, caches
         self._groups: dict[str, WeightsGroup] = {}
         self._versions = VersionCounter()
@@ -89,21 +89,24 @@ class WeightControl:
         loop, device, scheduler = self._loop, self._device, self._engine.scheduler
         with self._changing:
             source, old = device.source.updated(staged), scheduler.kv.tiers.storage
-            handover = self._engine.preparer.handover
-            digest = source.digest() if old or handover else ""
+            kv_connector = self._engine.preparer.kv_connector
+            digest = source.digest() if old or kv_connector else ""
             version = operation.weight_version or self._versions.next_default()
 
             def swap() -> None:
                 copy_out_blocks(self._engine)
                 if operation.running == "abort":
                     loop.abort(
-                        lambda job: (request := scheduler.find(job.id)) is not None and request.started_at is not None
+                        lambda engine_request: (
+                            (request := scheduler.find(engine_request.id)) is not None
+                            and request.started_at is not None
+                        )
                     )
                 scheduler.retract()
                 scheduler.flush()
                 self._engine.load_weights(source)
-                if handover:
-                    handover.entries = device.entry_format(digest)
+                if kv_connector:
+                    kv_connector.entries = device.entry_format(digest)
                     scheduler.flush()  # of what a peer has sent meanwhile
                 self._caches.replace_storage(old and device.open_storage(old.store, digest))
                 self._engine.set_weight_version(version)

@@ -9,15 +9,15 @@ import numpy as np
 from headrace.api.result import TokenScores
 from headrace.decoding import logprobs
 from headrace.decoding.base import NOT_FINITE, Decoding, is_open, with_grammar
-from headrace.decoding.logits_processors.chain import Guides, GuideState
-from headrace.decoding.stop_checker import StopWatcher
-from headrace.protocol.output import Delta, Ending
-from headrace.protocol.request import Beams
-from headrace.scheduling.plan import Share
+from headrace.decoding.logits_processors.chain import ChainState, ProcessorChain
+from headrace.decoding.stop_checker import StopChecker
+from headrace.protocol.output import EngineOutput, Finish
+from headrace.protocol.request import BeamSearchParams
+from headrace.scheduling.plan import ScheduledSequence
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
-from headrace.scheduling.step import Outcome
-from headrace.text.vocabulary import Pieces
+from headrace.scheduling.step import StepOutput
+from headrace.text.vocabulary import Vocabulary
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -44,13 +44,13 @@ class _Answer:
 
 @dataclass(slots=True)
 class _Beam:
-    watcher: StopWatcher
-    state: GuideState
+    watcher: StopChecker
+    state: ChainState
     logprob: float
     answer: _Answer | None = None
     parent: int = 0
     """The index of the sequence that it continues, and later of the one that it lives in."""
-    ending: Ending | None = None
+    ending: Finish | None = None
 
     @property
     def length(self) -> int:
@@ -59,17 +59,22 @@ class _Beam:
 
 class BeamSearch(Decoding):
     def __init__(
-        self, request: RequestState, scheduler: Scheduler, guides: Guides, pieces: Pieces | None, search: Beams
+        self,
+        request: RequestState,
+        scheduler: Scheduler,
+        processors: ProcessorChain,
+        vocabulary: Vocabulary | None,
+        search: BeamSearchParams,
     ) -> None:
-        super().__init__(request, scheduler, guides, pieces)
+        super().__init__(request, scheduler, processors, vocabulary)
         self._search, self._width = search, self.job.num_sequences
         self.reads_raw = self.reads_processed = True
         # Best first. At the start all are the same, so only one counts.
-        self._live = [_Beam(self.watchers[0], guides.states[0], 0.0)]
+        self._live = [_Beam(self.watchers[0], processors.states[0], 0.0)]
         self._finished: list[_Beam] = []
-        self._reports: dict[int, tuple[Outcome, int]] = {}
+        self._reports: dict[int, tuple[StepOutput, int]] = {}
         self._preemptions = 0
-        self._script = guides.script
+        self._script = processors.script
         self._ranked: list[tuple[float, _Beam, int]] = []
         """The candidates of this step, from when all beams have been computed until the choice is made."""
         self._tried: list[_Beam] = []
@@ -80,7 +85,7 @@ class BeamSearch(Decoding):
     def is_waiting(self) -> bool:
         return bool(self._tried)
 
-    def resume(self) -> list[Delta]:
+    def resume(self) -> list[EngineOutput]:
         self._forget_if_preempted()
         return self._go_on() if self._tried else []
 
@@ -91,16 +96,16 @@ class BeamSearch(Decoding):
             self._reports = {}
             self._tried = []
 
-    def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
+    def advance(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
         """A step's budget may split the beams, so the choice waits for the last of them."""
         self._forget_if_preempted()
-        self._reports[share.sequence.index] = outcome, share.sampled_output
+        self._reports[scheduled.sequence.index] = step_output, scheduled.sampled_output
         if len(self._reports) < self._width:
             return []
         self._ranked = self._candidates()
         return self._go_on()
 
-    def _go_on(self) -> list[Delta]:
+    def _go_on(self) -> list[EngineOutput]:
         if (chosen := self._choose()) is None:
             return []
         self._take(chosen)
@@ -108,18 +113,18 @@ class BeamSearch(Decoding):
         self._ranked = []
         self._tried = []
         if not self._live and not self._finished:
-            return self.end(Ending("error", error=NOT_FINITE))
+            return self.end(Finish("error", error=NOT_FINITE))
         if not self._live or self._is_settled():
-            return self.end(Ending("length"))
+            return self.end(Finish("length"))
         self._move_in()
         return self._report(self._live, None) if self._search.report_every_step else []
 
-    def end(self, ending: Ending) -> list[Delta]:
-        if ending.reason == "error" or not self.job.stopping.max_tokens:
-            return super().end(ending)
-        super().end(ending)
-        beams = self._finished + self._live if ending.reason == "abort" else self._finished
-        return self._report(sorted(beams, key=self._score, reverse=True)[: self._width], ending)
+    def end(self, finish: Finish) -> list[EngineOutput]:
+        if finish.reason == "error" or not self.job.stopping.max_tokens:
+            return super().end(finish)
+        super().end(finish)
+        beams = self._finished + self._live if finish.reason == "abort" else self._finished
+        return self._report(sorted(beams, key=self._score, reverse=True)[: self._width], finish)
 
     def _score(self, beam: _Beam) -> float:
         length = beam.length + (self._script.length_offset if self._script else 0)
@@ -129,9 +134,9 @@ class BeamSearch(Decoding):
         count = self._width * max(2, 1 + min(len(self.job.stopping.token_ids), 8))
         ranked = []
         for rank, beam in enumerate(self._live):
-            outcome, output = self._reports[beam.parent]
+            step_output, output = self._reports[beam.parent]
             raw, processed = (
-                logprobs.tempered(rows[output], self.job.sampling) for rows in (outcome.raw, outcome.processed)
+                logprobs.tempered(rows[output], self.job.sampling) for rows in (step_output.raw, step_output.processed)
             )
             total = logprobs.log_total(raw)  # so a ban does not make the other tokens look likelier
             token_ids = logprobs.likeliest(processed, count).tolist()
@@ -165,7 +170,7 @@ class BeamSearch(Decoding):
 
     def _extend(self, logprob: float, parent: _Beam, token_id: int) -> _Beam:
         answer = _Answer(parent.answer, token_id, parent.length + 1)
-        state = self.guides.after(parent.state, token_id)
+        state = self.processors.after(parent.state, token_id)
         beam = _Beam(copy.copy(parent.watcher), state, logprob, answer, parent.parent)
         token_ids = self.request.sequences[parent.parent].token_ids
         token_ids.append(token_id)  # Lending the sequence's own list saves a copy of it for each candidate.
@@ -199,23 +204,23 @@ class BeamSearch(Decoding):
         for index, beam in (homes | movers).items():
             assert beam.answer is not None
             sequences[index].token_ids.append(beam.answer.token_id)
-            self.guides.states[index] = beam.state
+            self.processors.states[index] = beam.state
             sequences[index].last_token_is_stale = True
         for index, beam in zip(free, homeless, strict=False):
             beam.parent = index
 
-    def _report(self, beams: list[_Beam], ending: Ending | None) -> list[Delta]:
+    def _report(self, beams: list[_Beam], finish: Finish | None) -> list[EngineOutput]:
         unrolled = [beam.answer.unroll() if beam.answer else ([], []) for beam in beams]
         for answer in self._reported:
             answer.unrolled = None
         self._reported = []
-        deltas = []
+        outputs = []
         for index, (beam, (token_ids, scored)) in enumerate(zip(beams, unrolled, strict=True)):
             if beam.answer is not None:
                 beam.answer.unrolled = (token_ids, scored)
                 self._reported.append(beam.answer)
             figures = (beam.logprob, self._score(beam))
-            deltas.append(
-                Delta(self.job.id, index, token_ids, beam.ending or ending, scores=scored or None, beam=figures)
+            outputs.append(
+                EngineOutput(self.job.id, index, token_ids, beam.ending or finish, scores=scored or None, beam=figures)
             )
-        return deltas
+        return outputs

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.api.result import Candidate, Candidates, TokenScores
-from headrace.protocol.request import Sampling, Scoring
+from headrace.protocol.request import LogprobsParams, SamplingParams
 
 _MAX_COUNTED_RANKS = 32
 """For more ids than this, one sort is faster than a count for each."""
@@ -26,11 +26,11 @@ def likeliest(values: np.ndarray, count: int) -> np.ndarray:
     return reaching[np.argsort(-values[reaching], kind="stable")[:count]]
 
 
-def tempered(logits: np.ndarray, sampling: Sampling) -> np.ndarray:
+def tempered(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
     return logits / np.float32(sampling.temperature or 1)
 
 
-def truncated(logits: np.ndarray, sampling: Sampling) -> np.ndarray:
+def truncated(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
     """Tempered, and -inf where the sampler never goes. A greedy request keeps all, or its log-probs would all be 0."""
     values = tempered(logits, sampling)
     if not sampling.temperature or sampling.top_k == 1:
@@ -55,7 +55,7 @@ def _ranks(values: np.ndarray, token_ids: list[int]) -> list[int]:
     return ranks
 
 
-def score(values: np.ndarray, token_id: int, top: int, scoring: Scoring) -> TokenScores:
+def score(values: np.ndarray, token_id: int, top: int, scoring: LogprobsParams) -> TokenScores:
     total = log_total(values)
     token_ids = likeliest(values, top).tolist()
     ranks = list(range(1, len(token_ids) + 1))

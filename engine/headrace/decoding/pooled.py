@@ -3,28 +3,28 @@
 import numpy as np
 
 from headrace.decoding.base import Decoding
-from headrace.protocol.output import Delta, Ending
-from headrace.protocol.pooling_head import normalised, run_head, sigmoid
-from headrace.scheduling.plan import Share
-from headrace.scheduling.step import Outcome, Step
+from headrace.protocol.output import EngineOutput, Finish
+from headrace.protocol.pooling_head import normalized, run_head, sigmoid
+from headrace.scheduling.plan import ScheduledSequence
+from headrace.scheduling.step import StepInput, StepOutput
 
 
 class Pooled(Decoding):
-    def prepare(self, share: Share, step: Step) -> None:
-        step.hidden += [share.sampled_output] * share.samples
+    def prepare(self, scheduled: ScheduledSequence, step: StepInput) -> None:
+        step.hidden += [scheduled.sampled_output] * scheduled.samples
 
-    def commit(self, share: Share, outcome: Outcome) -> list[Delta]:
-        return self.advance(share, outcome) if share.samples else []
+    def commit(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
+        return self.advance(scheduled, step_output) if scheduled.samples else []
 
-    def advance(self, share: Share, outcome: Outcome) -> list[Delta]:
+    def advance(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
         pooling = self.job.pooling
         assert pooling is not None
-        values = run_head(pooling.head, outcome.hidden[share.sampled_output])[: pooling.dimensions].copy()
+        values = run_head(pooling.head, step_output.hidden[scheduled.sampled_output])[: pooling.dimensions].copy()
         if not np.isfinite(values).all():
-            return self.end(Ending("error", error="the model gave NaN or infinite values; in float16, try bfloat16"))
-        if pooling.normalises and pooling.classifies:
+            return self.end(Finish("error", error="the model gave NaN or infinite values; in float16, try bfloat16"))
+        if pooling.normalizes and pooling.classifies:
             values = sigmoid(values)
-        elif pooling.normalises:
-            values = normalised(values)
+        elif pooling.normalizes:
+            values = normalized(values)
         self.arrays["class_scores" if pooling.classifies else "embedding"] = values[: pooling.truncate_dim]
-        return self.end(Ending("stop"))
+        return self.end(Finish("stop"))

@@ -6,24 +6,24 @@ from collections.abc import Iterable, Sequence
 
 from headrace.api.chat_formats import Phase
 from headrace.decoding.logits_processors.generation_config import forced_eos_id
-from headrace.protocol.output import Ending
-from headrace.protocol.request import Job
+from headrace.protocol.output import Finish
+from headrace.protocol.request import EngineRequest
 from headrace.text.parsers.reasoning import ReasoningSplitter
-from headrace.text.vocabulary import ByteStream, Pieces
+from headrace.text.vocabulary import ByteStream, Vocabulary
 
 
-class StopWatcher:
+class StopChecker:
     """Follows one sequence."""
 
-    def __init__(self, job: Job, pieces: Pieces | None) -> None:
-        self._stopping = job.stopping
-        self._forces_eos = forced_eos_id(job) is not None
-        self._strings = _StopStrings(job, pieces) if pieces and job.stopping.strings else None
-        self._sequences = _StopSequences(job.stopping.sequences)
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary | None) -> None:
+        self._stopping = request.stopping
+        self._forces_eos = forced_eos_id(request) is not None
+        self._strings = _StopStrings(request, vocabulary) if vocabulary and request.stopping.strings else None
+        self._sequences = _StopSequences(request.stopping.sequences)
 
-    def __copy__(self) -> "StopWatcher":
+    def __copy__(self) -> "StopChecker":
         """For a beam that branches."""
-        twin = object.__new__(StopWatcher)
+        twin = object.__new__(StopChecker)
         twin.__dict__ = self.__dict__ | {"_strings": copy.copy(self._strings)}
         return twin
 
@@ -33,18 +33,18 @@ class StopWatcher:
             for token_id in answer:
                 self._strings.see(token_id, may_match=False)
 
-    def see(self, token_ids: list[int], num_generated: int) -> Ending | None:
+    def see(self, token_ids: list[int], num_generated: int) -> Finish | None:
         """`token_ids` is the whole sequence, which has grown by one."""
         stopping, token_id = self._stopping, token_ids[-1]
         may_match = num_generated > stopping.words_after
         if token_id in stopping.token_ids:
             was_cut = self._forces_eos and num_generated >= stopping.max_tokens
-            return Ending("length" if was_cut else "stop", token_id)
-        if self._strings is not None and (ending := self._strings.see(token_id, may_match)):
-            return ending
+            return Finish("length" if was_cut else "stop", token_id)
+        if self._strings is not None and (finish := self._strings.see(token_id, may_match)):
+            return finish
         if may_match and token_id in self._sequences.last_ids and self._sequences.match(token_ids):
-            return Ending("stop")
-        return Ending("length") if num_generated >= stopping.max_tokens else None
+            return Finish("stop")
+        return Finish("length") if num_generated >= stopping.max_tokens else None
 
 
 class _StopSequences:
@@ -72,20 +72,20 @@ def _starts_with(token_ids: list[int], start: list[int]) -> bool:
 class _StopStrings:
     """Matches on the answer's bytes, so neither the reasoning nor the way the text was tokenised matters."""
 
-    def __init__(self, job: Job, pieces: Pieces) -> None:
-        rendering = job.rendering
-        self._pieces = pieces
-        self._stream = ByteStream(pieces, rendering)
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary) -> None:
+        rendering = request.detokenizer
+        self._pieces = vocabulary
+        self._stream = ByteStream(vocabulary, rendering)
         self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
-        strings = sorted((string.encode() for string in job.stopping.strings), key=len, reverse=True)
+        strings = sorted((string.encode() for string in request.stopping.strings), key=len, reverse=True)
         self._longest = len(strings[0])
         self._by_last_byte: dict[int, tuple[bytes, ...]] = {}
         for string in strings:
             self._by_last_byte[string[-1]] = (*self._by_last_byte.get(string[-1], ()), string)
-        self._keeps_stop_text = job.stopping.keep_stop_text
+        self._keeps_stop_text = request.stopping.keep_stop_text
         self._hidden_ids = rendering.stop_string_ids
         close = rendering.reasoning.close if rendering.reasoning else None
-        self._reasoning_stop = close if close in job.stopping.strings else None
+        self._reasoning_stop = close if close in request.stopping.strings else None
         self._text = bytearray()
         self._hidden: tuple[tuple[int, int], ...] = ()
         """The start and the length of each special token in `_text` that the returned text leaves out."""
@@ -99,7 +99,7 @@ class _StopStrings:
         }
         return twin
 
-    def see(self, token_id: int, may_match: bool) -> Ending | None:
+    def see(self, token_id: int, may_match: bool) -> Finish | None:
         known = len(self._text)
         data = self._stream.step(token_id)
         splitter = self._splitter
@@ -107,7 +107,7 @@ class _StopStrings:
             num_closed = splitter.num_closed
             _, data = splitter.feed(data)
             if may_match and self._reasoning_stop and splitter.num_closed > num_closed:
-                return Ending("stop", self._reasoning_stop, self._shown(known))
+                return Finish("stop", self._reasoning_stop, self._shown(known))
         if token_id in self._hidden_ids and (splitter is None or splitter.phase is not Phase.REASONING):
             data = self._pieces.of(token_id, False)
             self._hidden += ((known, len(data)),)
@@ -118,7 +118,7 @@ class _StopStrings:
         self._text += data
         return self._match(known) if may_match else None
 
-    def _match(self, known: int) -> Ending | None:
+    def _match(self, known: int) -> Finish | None:
         """Of the strings that end in the new bytes, the one that ends first."""
         text = self._text
         for end, byte in enumerate(text[known:], known + 1):
@@ -126,7 +126,7 @@ class _StopStrings:
             if strings and text.endswith(strings, 0, end):
                 longest = next(string for string in strings if text.endswith(string, 0, end))
                 cut = end if self._keeps_stop_text else end - len(longest)
-                return Ending("stop", longest.decode(), self._shown(cut))
+                return Finish("stop", longest.decode(), self._shown(cut))
         return None
 
     def _shown(self, position: int) -> int:

@@ -2,18 +2,18 @@
 
 import dataclasses
 
-from headrace.protocol.request import Job, Sampling
+from headrace.protocol.request import EngineRequest, SamplingParams
 
 
 class TopPDecay:
     """Follows one sequence, and looks at each of its tokens once."""
 
-    def __init__(self, job: Job) -> None:
-        self._sampling = job.sampling
-        self._num_seen = len(job.prompt)
-        self._reset_at = len(job.prompt)
+    def __init__(self, request: EngineRequest) -> None:
+        self._sampling = request.sampling
+        self._num_seen = len(request.prompt_token_ids)
+        self._reset_at = len(request.prompt_token_ids)
 
-    def sampling_after(self, token_ids: list[int]) -> Sampling:
+    def sampling_after(self, token_ids: list[int]) -> SamplingParams:
         """`token_ids` is the whole sequence, which may only have grown since the last call."""
         sampling = self._sampling
         for place in range(self._num_seen, len(token_ids)):

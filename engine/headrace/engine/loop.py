@@ -13,15 +13,15 @@ from headrace.api.result import OPERATOR, TIMEOUT
 from headrace.base.errors import RequestError, UnavailableError, first_line
 from headrace.base.tenants import ANONYMOUS, OpenRequests
 from headrace.base.timers import Timers
-from headrace.decoding.logits_processors.chain import Guides
+from headrace.decoding.logits_processors.chain import ProcessorChain
 from headrace.engine.calls import Call
-from headrace.engine.core import ABORTED, Engine
+from headrace.engine.core import ABORTED, EngineCore
 from headrace.engine.preparation import Preparation
-from headrace.engine.request_logger import Journal
+from headrace.engine.request_logger import RequestLogger
 from headrace.engine.sessions import SessionLimits, Sessions
-from headrace.protocol.output import Delta, Ending, Summary
-from headrace.protocol.request import Job
-from headrace.scheduling.state import NOTHING_ATTACHED, Attached
+from headrace.protocol.output import EngineOutput, Finish, RequestSummary
+from headrace.protocol.request import EngineRequest
+from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 
 logger = logging.getLogger(__name__)
 
@@ -36,25 +36,29 @@ _PREPARING_THREADS = {
 }
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
-_TIMED_OUT, _CUT = Ending("abort", TIMEOUT), Ending("abort", OPERATOR)
+_TIMED_OUT, _CUT = Finish("abort", TIMEOUT), Finish("abort", OPERATOR)
 _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class _Arrival:
-    job: Job
+    job: EngineRequest
     at: float
-    guides: Guides | None = None
-    ending: Ending | None = None
-    attached: Attached = NOTHING_ATTACHED
+    guides: ProcessorChain | None = None
+    ending: Finish | None = None
+    attached: RequestAttachments = NO_ATTACHMENTS
 
 
 class EngineLoop:
     """Bounds the open requests in number and time, and hands jobs and cancellations to the engine between steps."""
 
-    def __init__(self, engine: Engine, config: ExecutorConfig, deliver: Callable[[list[Delta]], None]) -> None:
+    def __init__(
+        self, engine: EngineCore, config: ExecutorConfig, deliver: Callable[[list[EngineOutput]], None]
+    ) -> None:
         self.engine, self.config, self.step = engine, config, engine.step
-        self.journal = Journal(config, engine.guides.pieces.text if engine.guides.pieces else lambda _: "")
+        self.request_logger = RequestLogger(
+            config, engine.processor_factory.vocabulary.text if engine.processor_factory.vocabulary else lambda _: ""
+        )
         engine.on_failure = self._dump_crash
         self.is_paused, self.delay, self._stepped_at = False, 0.0, 0.0
         self.working_since: float | None = None
@@ -74,8 +78,8 @@ class EngineLoop:
         self._arrivals: list[_Arrival] = []
         self._preparing: set[int] = set()
         self._lanes = {lane: ThreadPoolExecutor(size, f"headrace-{lane}") for lane, size in _PREPARING_THREADS.items()}
-        self._cancellations: dict[int, Ending] = {}
-        self._open: dict[int, Job] = {}
+        self._cancellations: dict[int, Finish] = {}
+        self._open: dict[int, EngineRequest] = {}
         self._open_by_tenant = OpenRequests()
         self.closed_because: str | None = None
 
@@ -86,15 +90,15 @@ class EngineLoop:
             has_room = self._open_by_tenant.has_room(ANONYMOUS, max_batch_size, self.max_queue_size)
         return has_room and self.closed_because is None
 
-    def submit(self, jobs: Sequence[Job]) -> dict[int, UnavailableError]:
+    def submit(self, requests: Sequence[EngineRequest]) -> dict[int, UnavailableError]:
         """Takes the jobs into the same step, and returns the refusals by id. Never waits for a step."""
         refusals = {}
         with self._changed:
-            for job in jobs:
+            for request in requests:
                 try:
-                    self._accept(job, time.monotonic())
+                    self._accept(request, time.monotonic())
                 except UnavailableError as error:
-                    refusals[job.id] = error
+                    refusals[request.id] = error
             self._notify()
         return refusals
 
@@ -102,50 +106,50 @@ class EngineLoop:
         self._changed.notify()
         if self._is_polling:
             self._is_polling = False
-            self.engine.workers.wake()
+            self.engine.grammar_workers.wake()
 
-    def _accept(self, job: Job, now: float) -> None:
+    def _accept(self, request: EngineRequest, now: float) -> None:
         if self.closed_because is not None:
             raise UnavailableError(self.closed_because)
-        self._open_by_tenant.check_room(job.tenant, self.engine.scheduler.max_batch_size, self.max_queue_size)
-        if job.session is None:
-            self._arrive(job, now)
+        self._open_by_tenant.check_room(request.tenant, self.engine.scheduler.max_batch_size, self.max_queue_size)
+        if request.session is None:
+            self._arrive(request, now)
         else:
-            self.sessions.add(job, job.session, now)
+            self.sessions.add(request, request.session, now)
             self._take_from_sessions()
-        self._open[job.id] = job
-        self._open_by_tenant.add(job.tenant)
-        if job.timeout is not None:
-            self._deadlines.set(job.id, now + job.timeout)
+        self._open[request.id] = request
+        self._open_by_tenant.add(request.tenant)
+        if request.timeout is not None:
+            self._deadlines.set(request.id, now + request.timeout)
 
     def _take_from_sessions(self) -> None:
-        for job, arrived_at in self.sessions.ready:
-            self._arrive(job, arrived_at)
+        for request, arrived_at in self.sessions.ready:
+            self._arrive(request, arrived_at)
         self.sessions.ready.clear()
 
-    def _arrive(self, job: Job, arrived_at: float) -> None:
-        preparation = self.engine.preparer.begin(job)
-        if lane := preparation.lane or self.engine.guides.lane(job):
-            self._preparing.add(job.id)
-            self._lanes[lane].submit(self._prepare_aside, job, arrived_at, preparation)
+    def _arrive(self, request: EngineRequest, arrived_at: float) -> None:
+        preparation = self.engine.preparer.begin(request)
+        if lane := preparation.lane or self.engine.processor_factory.lane(request):
+            self._preparing.add(request.id)
+            self._lanes[lane].submit(self._prepare_aside, request, arrived_at, preparation)
         else:
-            self._arrivals.append(self._prepare(job, arrived_at, preparation))
+            self._arrivals.append(self._prepare(request, arrived_at, preparation))
 
-    def _prepare(self, job: Job, arrived_at: float, preparation: Preparation) -> _Arrival:
+    def _prepare(self, request: EngineRequest, arrived_at: float, preparation: Preparation) -> _Arrival:
         try:
-            job, attached = preparation.finish()
-            return _Arrival(job, arrived_at, self.engine.guides.make(job), attached=attached)
+            request, attached = preparation.finish()
+            return _Arrival(request, arrived_at, self.engine.processor_factory.make(request), attached=attached)
         except BaseException as error:  # a panic in a Rust library is no Exception, and must fail only this request
-            ending = Ending("error", error=first_line(error), refused=isinstance(error, RequestError))
-            return _Arrival(job, arrived_at, ending=ending)
+            finish = Finish("error", error=first_line(error), refused=isinstance(error, RequestError))
+            return _Arrival(request, arrived_at, ending=finish)
 
-    def _prepare_aside(self, job: Job, arrived_at: float, preparation: Preparation) -> None:
-        if job.id not in self._preparing:
+    def _prepare_aside(self, request: EngineRequest, arrived_at: float, preparation: Preparation) -> None:
+        if request.id not in self._preparing:
             return
-        arrival = self._prepare(job, arrived_at, preparation)
+        arrival = self._prepare(request, arrived_at, preparation)
         with self._changed:
-            if job.id in self._preparing:
-                self._preparing.remove(job.id)
+            if request.id in self._preparing:
+                self._preparing.remove(request.id)
                 self._arrivals.append(arrival)
                 self._notify()
 
@@ -173,17 +177,17 @@ class EngineLoop:
         result: _Result = call.result.result()
         return result
 
-    def abort(self, is_meant: Callable[[Job], bool]) -> int:
+    def abort(self, is_meant: Callable[[EngineRequest], bool]) -> int:
         """Inside `call`. Says how many open jobs it ended."""
         with self._changed:
-            meant = [job_id for job_id, job in self._open.items() if is_meant(job)]
+            meant = [request_id for request_id, request in self._open.items() if is_meant(request)]
             self._cancellations |= dict.fromkeys(meant, _CUT)
         self._handle_news()
         return len(meant)
 
-    def cancel(self, job_id: int) -> None:
+    def cancel(self, request_id: int) -> None:
         with self._changed:
-            self._cancellations[job_id] = ABORTED
+            self._cancellations[request_id] = ABORTED
             self._notify()
 
     def close(self) -> None:
@@ -208,9 +212,9 @@ class EngineLoop:
         finally:
             for call in self._calls + self._after_running:
                 call.refuse(UnavailableError(self.closed_because))
-            self.journal.close()
-            if handover := self.engine.preparer.handover:
-                handover.close()
+            self.request_logger.close()
+            if kv_connector := self.engine.preparer.kv_connector:
+                kv_connector.close()
             for name, lane in self._lanes.items():
                 # Torch must not run while Python exits.
                 lane.shutdown(wait=not name.endswith("guides"), cancel_futures=True)
@@ -219,8 +223,8 @@ class EngineLoop:
 
     def _dump_crash(self, error: Exception) -> None:
         with self._changed:
-            jobs = list(self._open.values())
-        self.journal.dump_crash(error, jobs)
+            requests = list(self._open.values())
+        self.request_logger.dump_crash(error, requests)
 
     @property
     def _has_steps(self) -> bool:
@@ -232,13 +236,15 @@ class EngineLoop:
         with self._changed:
             if not (self._has_steps or self._after_running):
                 self._changed.wait_for(self._has_news, _DEADLINE_POLL_SECONDS if self._open else None)
-            elif self.engine.is_stalled and self.engine.workers.is_busy and not self.delay:
+            elif self.engine.is_stalled and self.engine.grammar_workers.is_busy and not self.delay:
                 self._is_polling = not self._has_news()
             elif self.engine.is_stalled or self.delay:
                 rest = min(self._stepped_at + self.delay - time.monotonic(), _DEADLINE_POLL_SECONDS)
                 self._changed.wait_for(self._has_news, max(rest, _STORAGE_POLL_SECONDS))
         if self._is_polling:
-            self.engine.workers.wait(_DEADLINE_POLL_SECONDS if self.engine.awaits_only_masks else _STORAGE_POLL_SECONDS)
+            self.engine.grammar_workers.wait(
+                _DEADLINE_POLL_SECONDS if self.engine.awaits_only_masks else _STORAGE_POLL_SECONDS
+            )
             self._is_polling = False
         self.working_since = time.monotonic()
         self._handle_news()
@@ -282,39 +288,43 @@ class EngineLoop:
             if arrival.ending is None:
                 engine.add(arrival.job, arrival.at, arrival.guides, arrival.attached)
             else:
-                ended.append(Delta(arrival.job.id, 0, [], arrival.ending, Summary()))
-        if ended := ended + [delta for job_id, ending in endings.items() for delta in engine.cancel(job_id, ending)]:
+                ended.append(EngineOutput(arrival.job.id, 0, [], arrival.ending, RequestSummary()))
+        if ended := ended + [
+            output for request_id, finish in endings.items() for output in engine.cancel(request_id, finish)
+        ]:
             self._report(ended)
 
     def _has_news(self) -> bool:
         of_sessions = self.sessions.ready or self.sessions.ended or self.sessions.replaced or self.sessions.closed
         return bool(self._arrivals or self._cancellations or self._calls or self.closed_because or of_sessions)
 
-    def _take_news(self) -> tuple[list[_Arrival], dict[int, Ending], list[Delta]]:
+    def _take_news(self) -> tuple[list[_Arrival], dict[int, Finish], list[EngineOutput]]:
         """The jobs to add, those to end in the engine, and the last deltas of those that never reached it."""
         sessions = self.sessions
         endings = dict.fromkeys(self._deadlines.take_due(time.monotonic()), _TIMED_OUT)
         endings |= self._cancellations | dict.fromkeys(sessions.replaced, ABORTED)
         self._cancellations, sessions.replaced = {}, []
         # The latest first, so that a turn is aborted rather than failed by the one that it waits for.
-        for job_id in reversed(list(endings)):
-            sessions.cancel(job_id, endings[job_id])
+        for request_id in reversed(list(endings)):
+            sessions.cancel(request_id, endings[request_id])
         self._take_from_sessions()
         unstarted = self._preparing.intersection(endings)
         self._preparing -= unstarted
-        ended = sessions.ended + [Delta(job_id, 0, [], endings[job_id], Summary()) for job_id in unstarted]
+        ended = sessions.ended + [
+            EngineOutput(request_id, 0, [], endings[request_id], RequestSummary()) for request_id in unstarted
+        ]
         arrivals, self._arrivals, sessions.ended = self._arrivals, [], []
         return arrivals, endings, ended
 
-    def _report(self, deltas: list[Delta]) -> None:
+    def _report(self, outputs: list[EngineOutput]) -> None:
         with self._changed:
-            self.sessions.observe(deltas)
-            ended = [(self._open.pop(delta.job_id), delta) for delta in deltas if delta.summary is not None]
-            for job, _ in ended:
-                self._deadlines.cancel(job.id)
-                self._open_by_tenant.remove(job.tenant)
-        if self.journal.follows_tokens:
-            self.journal.follow(deltas)
-            for job, last in ended:
-                self.journal.close_entry(job, last)
-        self._deliver(deltas)
+            self.sessions.observe(outputs)
+            ended = [(self._open.pop(output.request_id), output) for output in outputs if output.summary is not None]
+            for request, _ in ended:
+                self._deadlines.cancel(request.id)
+                self._open_by_tenant.remove(request.tenant)
+        if self.request_logger.follows_tokens:
+            self.request_logger.follow(outputs)
+            for request, last in ended:
+                self.request_logger.close_entry(request, last)
+        self._deliver(outputs)

@@ -11,23 +11,23 @@ from headrace.base.errors import RequestError
 from headrace.media.tower import Tower
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.pooling_head import HeadLayer
-from headrace.protocol.request import AdapterUse, Job, Table
-from headrace.scheduling.state import NOTHING_ATTACHED, Attached
+from headrace.protocol.request import EngineRequest, LoraRequest, PromptEmbeddings
+from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 from headrace_kernels import BLOCK_TOKENS
 
 if TYPE_CHECKING:
-    from headrace.transfer.connector import Handover
+    from headrace.transfer.connector import KvConnector
 
 
 class Adapters(Protocol):
-    def claim(self, use: AdapterUse) -> tuple[bool, Callable[[], Adapter]]: ...
+    def claim(self, use: LoraRequest) -> tuple[bool, Callable[[], Adapter]]: ...
 
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Preparation:
-    finish: Callable[[], tuple[Job, Attached]]
+    finish: Callable[[], tuple[EngineRequest, RequestAttachments]]
     """May raise `RequestError`."""
     lane: str | None = None
     """Which threads should call it, if it is slow."""
@@ -39,29 +39,33 @@ class Preparer:
         model: ModelInfo,
         adapters: Adapters | None = None,
         tower: Tower | None = None,
-        handover: "Handover | None" = None,
+        kv_connector: "KvConnector | None" = None,
         embedding_head: tuple[HeadLayer, ...] = (),
     ) -> None:
         self._embedding_head = embedding_head
-        self._model, self._adapters, self.tower, self.handover = model, adapters, tower, handover
+        self._model, self._adapters, self.tower, self.kv_connector = model, adapters, tower, kv_connector
 
-    def begin(self, job: Job) -> Preparation:
+    def begin(self, request: EngineRequest) -> Preparation:
         """Called in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
-        if job.pooling is not None and self._embedding_head:
-            job = replace(job, pooling=replace(job.pooling, head=self._embedding_head))
+        if request.pooling is not None and self._embedding_head:
+            request = replace(request, pooling=replace(request.pooling, head=self._embedding_head))
         try:
-            is_ready, adapter = self._adapters.claim(job.adapter) if job.adapter and self._adapters else (True, None)
+            is_ready, adapter = self._adapters.claim(request.lora) if request.lora and self._adapters else (True, None)
         except RequestError as error:
             return Preparation(_refusing(error))
-        tower = self.tower if job.images or (job.source and job.source.features is not None) else None
-        receive = self.handover.expect() if job.ticket and self.handover else None
+        tower = (
+            self.tower
+            if request.images or (request.encoder_input and request.encoder_input.features is not None)
+            else None
+        )
+        receive = self.kv_connector.expect() if request.ticket and self.kv_connector else None
 
-        def finish() -> tuple[Job, Attached]:
-            loaded, encoded = adapter() if adapter else None, tower(job, self._model) if tower else job
+        def finish() -> tuple[EngineRequest, RequestAttachments]:
+            loaded, encoded = adapter() if adapter else None, tower(request, self._model) if tower else request
             attached = _attached(encoded, loaded)
             return encoded, receive(encoded, attached) if receive else attached
 
-        slow = {"tower": tower, "transfers": receive, "tensors": not is_ready or job.table is not None}
+        slow = {"tower": tower, "transfers": receive, "tensors": not is_ready or request.prompt_embeddings is not None}
         return Preparation(finish, next(filter(slow.get, slow), None))
 
     def close(self) -> None:
@@ -70,26 +74,30 @@ class Preparer:
         self._adapters = self.tower = None
 
 
-def _refusing(error: RequestError) -> Callable[[], tuple[Job, Attached]]:
-    def refuse() -> tuple[Job, Attached]:
+def _refusing(error: RequestError) -> Callable[[], tuple[EngineRequest, RequestAttachments]]:
+    def refuse() -> tuple[EngineRequest, RequestAttachments]:
         raise error
 
     return refuse
 
 
-def _attached(job: Job, adapter: Adapter | None) -> Attached:
-    if job.source is not None:
-        token_ids = job.source.token_ids
-        content = array("i", token_ids).tobytes() + (_digest(job.table, token_ids) if job.table else b"")
-        return Attached(adapter, hashlib.sha256(array("i", [len(token_ids)]).tobytes() + content).digest())
-    if job.table is None:
-        return Attached(adapter) if adapter else NOTHING_ATTACHED
-    starts = range(0, len(job.prompt), BLOCK_TOKENS)
-    marks = (_digest(job.table, job.prompt[start : start + BLOCK_TOKENS]) for start in starts)
-    return Attached(adapter, marks=dict(enumerate(marks)))
+def _attached(request: EngineRequest, adapter: Adapter | None) -> RequestAttachments:
+    if request.encoder_input is not None:
+        token_ids = request.encoder_input.token_ids
+        content = array("i", token_ids).tobytes() + (
+            _digest(request.prompt_embeddings, token_ids) if request.prompt_embeddings else b""
+        )
+        return RequestAttachments(adapter, hashlib.sha256(array("i", [len(token_ids)]).tobytes() + content).digest())
+    if request.prompt_embeddings is None:
+        return RequestAttachments(adapter) if adapter else NO_ATTACHMENTS
+    starts = range(0, len(request.prompt_token_ids), BLOCK_TOKENS)
+    marks = (
+        _digest(request.prompt_embeddings, request.prompt_token_ids[start : start + BLOCK_TOKENS]) for start in starts
+    )
+    return RequestAttachments(adapter, marks=dict(enumerate(marks)))
 
 
-def _digest(table: Table, token_ids: list[int]) -> bytes:
+def _digest(table: PromptEmbeddings, token_ids: list[int]) -> bytes:
     """Empty if all ids are plain, so that those blocks keep the names that they have without a table."""
     places, rows = table.used_by(token_ids)
     return hashlib.sha256(rows.data).digest() if len(places) else b""

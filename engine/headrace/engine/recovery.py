@@ -4,8 +4,8 @@ import logging
 import time
 
 from headrace.base.errors import first_line
-from headrace.protocol.output import Delta
-from headrace.scheduling.plan import Plan
+from headrace.protocol.output import EngineOutput
+from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
 
@@ -37,10 +37,10 @@ class Recovery:
     def is_active(self) -> bool:
         return self._scheduler.limits.are_lowered
 
-    def recover(self, error: Exception, plans: list[Plan]) -> RequestState | None:
+    def recover(self, error: Exception, plans: list[StepPlan]) -> RequestState | None:
         """Returns the request at fault, if that is known now. Raises the error if it never will be."""
         scheduler, limits = self._scheduler, self._scheduler.limits
-        involved = list(dict.fromkeys(one.request for plan in plans for one in plan.sequences if one.ending is None))
+        involved = list(dict.fromkeys(one.request for plan in plans for one in plan.sequences if one.finish is None))
         num_tokens = max(sum(plan.step.counts) for plan in plans)
         scheduler.abandon(plans)
         is_divisible = len(involved) > 1 or (scheduler.policy.chunking and min(num_tokens, limits.step_tokens) > 1)
@@ -61,7 +61,7 @@ class Recovery:
         limits.suspects |= dict.fromkeys(involved, 0)
         return None
 
-    def observe(self, deltas: list[Delta]) -> None:
+    def observe(self, outputs: list[EngineOutput]) -> None:
         """Called after a step that went well."""
         self._calm_steps += 1
         if self._calm_steps >= _CALM_STEPS:

@@ -11,10 +11,10 @@ from typing import Any
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import first_line
-from headrace.base.io_threads import Health, Workers
+from headrace.base.io_threads import Health, IoThreads
 from headrace.engine.tracing import open_tracer
-from headrace.protocol.output import Delta
-from headrace.protocol.request import Job
+from headrace.protocol.output import EngineOutput
+from headrace.protocol.request import EngineRequest
 
 logger = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ _LOGGED_CHARACTERS = 2048
 _MOST_UNWRITTEN = 4096
 
 
-class Journal:
+class RequestLogger:
     def __init__(self, config: ExecutorConfig, decode: Callable[[list[int]], str]) -> None:
         self._settings: dict[str, Any] = {name: getattr(config, name) for name in _SETTINGS}
         self._decode, self._tracer = decode, open_tracer(config)
         self._answers: dict[int, dict[int, list[int]]] = {}
-        self._writer: Workers | None = None
+        self._writer: IoThreads | None = None
         self._health = Health("requests cannot be dumped")
         self._num_submitted = self._num_written = 0
 
@@ -41,31 +41,33 @@ class Journal:
     def follows_tokens(self) -> bool:
         return bool(self._settings["log_requests"] or self._settings["request_dump_folder"] or self._tracer)
 
-    def follow(self, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            answer = self._answers.setdefault(delta.job_id, {})
-            if delta.beam is not None:
-                answer.pop(delta.index, None)
-            answer.setdefault(delta.index, []).extend(delta.token_ids)
+    def follow(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            answer = self._answers.setdefault(output.request_id, {})
+            if output.beam is not None:
+                answer.pop(output.index, None)
+            answer.setdefault(output.index, []).extend(output.token_ids)
 
-    def close_entry(self, job: Job, last: Delta) -> None:
+    def close_entry(self, request: EngineRequest, last: EngineOutput) -> None:
         assert last.summary is not None
-        assert last.ending is not None
-        answers, metrics = [*self._answers.pop(job.id, {}).values()], last.summary.metrics
+        assert last.finish is not None
+        answers, metrics = [*self._answers.pop(request.id, {}).values()], last.summary.metrics
         facts = {
-            "id": job.observing.label,
-            "input_tokens": last.summary.num_input_tokens or job.num_input_tokens,
+            "id": request.observability.label,
+            "input_tokens": last.summary.num_input_tokens or request.num_input_tokens,
             "cached_tokens": last.summary.num_cached_tokens,
             "output_tokens": sum(map(len, answers)),
-            "finish_reason": last.ending.reason,
+            "finish_reason": last.finish.reason,
             "seconds": round(metrics.events[-1].timestamp - metrics.events[0].timestamp, 4) if metrics else 0.0,
         }
-        if self._tracer and job.observing.traceparent and metrics:
-            self._tracer.record(job.observing, metrics, facts)
-        if job.observing.no_logs:
+        if self._tracer and request.observability.traceparent and metrics:
+            self._tracer.record(request.observability, metrics, facts)
+        if request.observability.no_logs:
             return
         if self._settings["log_requests"]:
-            token_ids = (job.source.token_ids if job.source else job.prompt)[:_LOGGED_CHARACTERS]
+            token_ids = (request.encoder_input.token_ids if request.encoder_input else request.prompt_token_ids)[
+                :_LOGGED_CHARACTERS
+            ]
             shown = (
                 {"prompt": self._decode(token_ids)[:_LOGGED_CHARACTERS] or token_ids}
                 if self._settings["log_prompts"]
@@ -75,17 +77,17 @@ class Journal:
         if (
             folder := self._settings["request_dump_folder"]
         ) and self._num_submitted - self._num_written < _MOST_UNWRITTEN:
-            self._writer, self._num_submitted = self._writer or Workers(1, "headrace-dumps"), self._num_submitted + 1
-            self._writer.submit(lambda: self._dump(folder, facts | _described(job) | {"output_ids": answers}))
+            self._writer, self._num_submitted = self._writer or IoThreads(1, "headrace-dumps"), self._num_submitted + 1
+            self._writer.submit(lambda: self._dump(folder, facts | _described(request) | {"output_ids": answers}))
 
     def _dump(self, folder: str, entry: dict[str, Any]) -> None:
         self._write(folder, f"requests-{os.getpid()}.jsonl", [entry])
         self._num_written += 1
 
-    def dump_crash(self, error: BaseException, jobs: Iterable[Job]) -> None:
+    def dump_crash(self, error: BaseException, requests: Iterable[EngineRequest]) -> None:
         """At once, since the process may end."""
         if folder := self._settings["crash_dump_folder"]:
-            entries = [_described(job) for job in jobs if not job.observing.no_logs]
+            entries = [_described(request) for request in requests if not request.observability.no_logs]
             self._write(folder, f"crash-{time.time_ns()}.jsonl", [{"error": first_line(error)}, *entries])
 
     def _write(self, folder: str, name: str, entries: list[dict[str, Any]]) -> None:
@@ -104,11 +106,17 @@ class Journal:
             self._tracer.close()
 
 
-def _described(job: Job) -> dict[str, Any]:
+def _described(request: EngineRequest) -> dict[str, Any]:
     """Enough to send it again, but for tensors and images."""
     parts = {
-        name: dataclasses.asdict(part) for name in ("sampling", "stopping", "beams") if (part := getattr(job, name))
+        name: dataclasses.asdict(part) for name in ("sampling", "stopping", "beams") if (part := getattr(request, name))
     }
-    source = {"source_ids": job.source.token_ids} if job.source else {}
-    adapter = job.adapter and (job.adapter.name or job.adapter.task_id)
-    return {"id": job.observing.label, "input_ids": job.prompt, **source, "adapter": adapter, **parts}
+    source = {"source_ids": request.encoder_input.token_ids} if request.encoder_input else {}
+    adapter = request.lora and (request.lora.name or request.lora.task_id)
+    return {
+        "id": request.observability.label,
+        "input_ids": request.prompt_token_ids,
+        **source,
+        "adapter": adapter,
+        **parts,
+    }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from headrace.base.errors import RequestError
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import Job, Keep, SessionUse
+from headrace.protocol.request import EngineRequest, Retention, SessionParams
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,7 @@ class Turn:
         return token_ids
 
 
-def continued(job: Job, use: SessionUse, parent: Turn, model: ModelInfo) -> Job:
+def continued(request: EngineRequest, use: SessionParams, parent: Turn, model: ModelInfo) -> EngineRequest:
     """The job with the history before its prompt. What it says of places in the prompt moves along."""
     if (use.offset or 0) > parent.length:
         raise RequestError(f"session_offset is {use.offset}, but turn {parent.number} ends at token {parent.length}")
@@ -44,31 +44,31 @@ def continued(job: Job, use: SessionUse, parent: Turn, model: ModelInfo) -> Job:
     )
     if history and use.refusal:
         raise RequestError(use.refusal)
-    own = use.continuation if history else job.prompt
+    own = use.continuation if history else request.prompt_token_ids
     if use.is_chat and history[-1:] == own[:1]:
         history.pop()  # the answer has closed its message itself
     prompt, shift = history + own, len(history)
     if not prompt:
         raise RequestError("the prompt is empty, and the session has no tokens to go on from")
-    room = model.room(len(prompt), job.num_sequences)
-    if len(prompt) > model.max_prompt_len or room < max(job.stopping.words_after, 1):
+    room = model.room(len(prompt), request.num_sequences)
+    if len(prompt) > model.max_prompt_len or room < max(request.stopping.words_after, 1):
         raise RequestError(
             f"with its session, the prompt has {len(prompt)} tokens, which leaves room for {max(room, 0)} new ones; "
             f"the limit is {model.max_prompt_len}, and session_offset keeps fewer"
         )
 
     def moved(place: int) -> int:
-        return len(prompt) if place >= len(job.prompt) else min(shift + place, len(prompt))
+        return len(prompt) if place >= len(request.prompt_token_ids) else min(shift + place, len(prompt))
 
-    scoring = replace(job.scoring, prompt_start=shift + job.scoring.prompt_start)
+    scoring = replace(request.logprobs, prompt_start=shift + request.logprobs.prompt_start)
     return replace(
-        job,
-        prompt=prompt,
+        request,
+        prompt_token_ids=prompt,
         history_length=shift,
-        stopping=replace(job.stopping, max_tokens=min(job.stopping.max_tokens, room)),
-        scoring=scoring if scoring.prompt_start < len(prompt) else replace(scoring, prompt_top=None),
+        stopping=replace(request.stopping, max_tokens=min(request.stopping.max_tokens, room)),
+        logprobs=scoring if scoring.prompt_start < len(prompt) else replace(scoring, prompt_top=None),
         retention=tuple(
-            Keep(moved(one.start), None if one.end is None else moved(one.end), one.priority, one.seconds)
-            for one in job.retention
+            Retention(moved(one.start), None if one.end is None else moved(one.end), one.priority, one.seconds)
+            for one in request.retention
         ),
     )

@@ -10,10 +10,10 @@ from headrace.base.errors import RequestError, UnavailableError
 from headrace.base.tenants import Tenant
 from headrace.base.timers import Timers
 from headrace.engine.session_turns import Turn, continued
-from headrace.frontend.output_collector import Answer, Delivery
+from headrace.frontend.output_collector import OutputCollector, OutputOptions
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import Delta, Ending, SessionFacts, Summary
-from headrace.protocol.request import Job, Keep, SessionUse
+from headrace.protocol.output import EngineOutput, Finish, RequestSummary, SessionInfo
+from headrace.protocol.request import EngineRequest, Retention, SessionParams
 
 _RETENTION = 50
 _MOST_TURNS = 4096
@@ -41,10 +41,10 @@ class _Session:
 class _OpenTurn:
     session: _Session
     turn: Turn
-    job: Job
-    use: SessionUse
+    job: EngineRequest
+    use: SessionParams
     arrived_at: float
-    answer: Answer | None = None
+    answer: OutputCollector | None = None
     """Once it has been let through."""
     followers: list["_OpenTurn"] = field(default_factory=list)
 
@@ -58,28 +58,30 @@ class Sessions:
         self._counts = Counter[Tenant]()
         self._turns: dict[int, _OpenTurn] = {}
         self._idle = Timers[str]()
-        self.ready: list[tuple[Job, float]] = []
+        self.ready: list[tuple[EngineRequest, float]] = []
         """With the moment of their arrival."""
-        self.ended: list[Delta] = []
+        self.ended: list[EngineOutput] = []
         self.replaced: list[int] = []
         """Jobs to cancel."""
         self.closed: list[str] = []
         """Sessions whose blocks need not be kept any more."""
 
-    def add(self, job: Job, use: SessionUse, arrived_at: float) -> None:
+    def add(self, request: EngineRequest, use: SessionParams, arrived_at: float) -> None:
         """Raises `UnavailableError` if there is no room for another session."""
         for session_id in self._idle.take_due(time.monotonic()):
             self._close(self.open[session_id])
         try:
-            session = self._find(use, job.tenant)
-            if is_bare := not job.prompt and (use.id is None or use.closes):
-                self.ended.append(Delta(job.id, 0, [], Ending("stop"), Summary(session=SessionFacts(session.id))))
+            session = self._find(use, request.tenant)
+            if is_bare := not request.prompt_token_ids and (use.id is None or use.closes):
+                self.ended.append(
+                    EngineOutput(request.id, 0, [], Finish("stop"), RequestSummary(session=SessionInfo(session.id)))
+                )
             else:
-                self._add_turn(session, job, use, arrived_at)
-            if use.closes and (is_bare or job.id in self._turns):
+                self._add_turn(session, request, use, arrived_at)
+            if use.closes and (is_bare or request.id in self._turns):
                 self._close(session)
         except RequestError as error:
-            self.ended.append(Delta(job.id, 0, [], _refusal(error), Summary()))
+            self.ended.append(EngineOutput(request.id, 0, [], _refusal(error), RequestSummary()))
 
     def _check_room(self, tenant: Tenant) -> None:
         count = self._counts[tenant]
@@ -89,7 +91,7 @@ class Sessions:
             raise UnavailableError(f"{count} sessions are open, which is the limit (max_sessions)")
         raise UnavailableError(f"{count} sessions of this API key are open, which is its share of max_sessions")
 
-    def _find(self, use: SessionUse, tenant: Tenant) -> _Session:
+    def _find(self, use: SessionParams, tenant: Tenant) -> _Session:
         if use.id is None:
             self._check_room(tenant)
             session = _Session(secrets.token_hex(16), tenant)
@@ -112,7 +114,7 @@ class Sessions:
         if not session.num_open:
             self.closed.append(session.id)
 
-    def _add_turn(self, session: _Session, job: Job, use: SessionUse, arrived_at: float) -> None:
+    def _add_turn(self, session: _Session, request: EngineRequest, use: SessionParams, arrived_at: float) -> None:
         latest = next(reversed(session.turns.values()))
         parent = session.turns.get(use.parent) if use.parent is not None else latest.parent if use.replaces else latest
         if parent is None and use.parent is not None:
@@ -120,9 +122,9 @@ class Sessions:
         if len(session.turns) > _MOST_TURNS and not use.replaces:
             raise RequestError(f"the session has {_MOST_TURNS} turns, which is the limit")
         session.num_turns, session.num_open = session.num_turns + 1, session.num_open + 1
-        turn = Turn(session.num_turns, parent := parent or latest, job_id=job.id)
+        turn = Turn(session.num_turns, parent := parent or latest, job_id=request.id)
         session.turns[turn.number] = turn
-        self._turns[job.id] = entry = _OpenTurn(session, turn, job, use, arrived_at)
+        self._turns[request.id] = entry = _OpenTurn(session, turn, request, use, arrived_at)
         self._idle.cancel(session.id)
         if parent.job_id is None:
             self._let_through([entry])
@@ -143,12 +145,12 @@ class Sessions:
         assert turn.parent is not None
         if turn.parent.number not in session.turns:
             raise RequestError(f"this request continues turn {turn.parent.number}, which has failed or was replaced")
-        job = continued(entry.job, use, turn.parent, self._model)
+        request = continued(entry.job, use, turn.parent, self._model)
         losers = self._replaced_by(session, turn, use) if use.replaces else []
-        own = job.prompt[job.history_length :]
+        own = request.prompt_token_ids[request.history_length :]
         held = session.num_tokens - sum(len(one.own) for one in losers)
         if (room := self._limits.tokens - held - len(own)) < min(
-            job.stopping.max_tokens, max(job.stopping.words_after, 1)
+            request.stopping.max_tokens, max(request.stopping.words_after, 1)
         ):
             raise RequestError(
                 f"the session holds {held} tokens, and this request adds {len(own)} and its answer; "
@@ -157,19 +159,19 @@ class Sessions:
         for loser in losers:
             self._forget(session, loser)
         self.replaced += [loser.job_id for loser in losers if loser.job_id is not None]
-        turn.num_inherited, turn.own = job.history_length, array("i", own)
+        turn.num_inherited, turn.own = request.history_length, array("i", own)
         session.num_tokens += len(own)
-        keep = Keep(0, None, _RETENTION, self._limits.idle_seconds, session.id)
-        job = replace(
-            job,
-            stopping=replace(job.stopping, max_tokens=min(job.stopping.max_tokens, room)),
+        keep = Retention(0, None, _RETENTION, self._limits.idle_seconds, session.id)
+        request = replace(
+            request,
+            stopping=replace(request.stopping, max_tokens=min(request.stopping.max_tokens, room)),
             session=replace(use, id=session.id),
-            retention=job.retention if use.closes else (*job.retention, keep),
+            retention=request.retention if use.closes else (*request.retention, keep),
         )
-        entry.answer = Answer(job, Delivery(num_returned=use.num_returned), None)
-        self.ready.append((job, entry.arrived_at))
+        entry.answer = OutputCollector(request, OutputOptions(num_returned=use.num_returned), None)
+        self.ready.append((request, entry.arrived_at))
 
-    def _replaced_by(self, session: _Session, turn: Turn, use: SessionUse) -> list[Turn]:
+    def _replaced_by(self, session: _Session, turn: Turn, use: SessionParams) -> list[Turn]:
         rivals = [one for one in session.turns.values() if one.parent is turn.parent and one.number < turn.number]
         losers = dict.fromkeys(rivals if use.parent is not None else rivals[-1:])
         for one in session.turns.values():
@@ -181,25 +183,25 @@ class Sessions:
         if session.turns.pop(turn.number, None):
             session.num_tokens -= len(turn.own)
 
-    def cancel(self, job_id: int, ending: Ending) -> None:
+    def cancel(self, request_id: int, finish: Finish) -> None:
         """Does nothing unless the job is waiting here."""
-        if (entry := self._turns.get(job_id)) is not None and entry.answer is None:
-            self._let_through(self._drop(entry, ending))
+        if (entry := self._turns.get(request_id)) is not None and entry.answer is None:
+            self._let_through(self._drop(entry, finish))
 
-    def _drop(self, entry: _OpenTurn, ending: Ending) -> list[_OpenTurn]:
-        self.ended.append(Delta(entry.job.id, 0, [], ending, Summary()))
+    def _drop(self, entry: _OpenTurn, finish: Finish) -> list[_OpenTurn]:
+        self.ended.append(EngineOutput(entry.job.id, 0, [], finish, RequestSummary()))
         return self._conclude(entry, None)
 
-    def observe(self, deltas: list[Delta]) -> None:
+    def observe(self, outputs: list[EngineOutput]) -> None:
         """Learns the turns' answers, and adds what the session knows to their summaries."""
-        for delta in deltas if self._turns else ():
-            if (entry := self._turns.get(delta.job_id)) is None or entry.answer is None:
+        for output in outputs if self._turns else ():
+            if (entry := self._turns.get(output.request_id)) is None or entry.answer is None:
                 continue
-            entry.answer.add(delta)
-            facts = SessionFacts(entry.session.id, entry.turn.number, len(entry.answer.job.prompt))
-            delta.opening = delta.opening and replace(delta.opening, session=facts)
-            if delta.summary is not None:
-                delta.summary, result = replace(delta.summary, session=facts), entry.answer.take()
+            entry.answer.add(output)
+            facts = SessionInfo(entry.session.id, entry.turn.number, len(entry.answer.request.prompt_token_ids))
+            output.first_summary = output.first_summary and replace(output.first_summary, session=facts)
+            if output.summary is not None:
+                output.summary, result = replace(output.summary, session=facts), entry.answer.take()
                 self._let_through(self._conclude(entry, result.token_ids if result else None))
 
     def _conclude(self, entry: _OpenTurn, answer: list[int] | None) -> list[_OpenTurn]:
@@ -220,5 +222,5 @@ class Sessions:
         return entry.followers
 
 
-def _refusal(error: RequestError) -> Ending:
-    return Ending("error", error=str(error), refused=True)
+def _refusal(error: RequestError) -> Finish:
+    return Finish("error", error=str(error), refused=True)

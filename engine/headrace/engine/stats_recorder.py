@@ -18,9 +18,9 @@ from headrace.api.stats import (
     StaticBatchingStats,
 )
 from headrace.engine.summary import stage_of
-from headrace.protocol.load import TIERS, Load
-from headrace.protocol.output import Delta
-from headrace.scheduling.plan import Plan
+from headrace.protocol.load import TIERS, EngineLoad
+from headrace.protocol.output import EngineOutput
+from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
 
@@ -29,7 +29,7 @@ _RATE_SECONDS = 5.0
 _MEMORY_PERIOD = 0.5  # asking the system every step would cost more than the rest of the statistics
 
 
-class Recorder:
+class StatsRecorder:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -58,7 +58,7 @@ class Recorder:
         since, earlier = next((one for one in list(self._progress) if one[0] > now - _RATE_SECONDS), (0.0, total))
         return (total - earlier) / (now - since)
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         """May be called from another thread, during a step."""
         tiers, cached = self._scheduler.kv.tiers, list(self._scheduler.residency.cached_tokens)
         pool = tiers.pool
@@ -66,7 +66,7 @@ class Recorder:
         cpu_memory, gpu_memory = self._read_memory()
         slots, experts = self._scheduler.attachments.slots, self.expert_load()
         by_tier: dict[str, Any] = {f"cached_from_{tier}": count for tier, count in zip(TIERS, cached, strict=True)}
-        return Load(
+        return EngineLoad(
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
             kv_blocks_used=pool.capacity - pool.num_free,
@@ -111,19 +111,19 @@ class Recorder:
         self._finished.append(request)
         self._num_finished += 1
 
-    def count_tokens(self, deltas: list[Delta], may_have_drafts: bool = True) -> None:
+    def count_tokens(self, outputs: list[EngineOutput], may_have_drafts: bool = True) -> None:
         """`end_step` does this for a step's own deltas. Those that have waited for a mask come later."""
-        for drafted, accepted in (one.verified for one in deltas if one.verified) if may_have_drafts else ():
+        for drafted, accepted in (one.verified for one in outputs if one.verified) if may_have_drafts else ():
             self.num_drafted += drafted
             self.num_accepted += accepted
-        self._generation_tokens += sum([len(one.token_ids) for one in deltas if one.beam is None or one.ending])
+        self._generation_tokens += sum([len(one.token_ids) for one in outputs if one.beam is None or one.finish])
 
-    def end_step(self, plan: Plan, deltas: list[Delta]) -> None:
+    def end_step(self, plan: StepPlan, outputs: list[EngineOutput]) -> None:
         scheduler = self._scheduler
         if self._step_began - self._progress[-1][0] > _MEMORY_PERIOD:
             self._progress.append((self._step_began, self._generation_tokens))
-        self.count_tokens(deltas, may_have_drafts=bool(plan.shares) or len(deltas) != len(plan.coasting))
-        self._prompt_tokens += sum(request.job.num_input_tokens for request in plan.started)
+        self.count_tokens(outputs, may_have_drafts=bool(plan.scheduled) or len(outputs) != len(plan.coasting))
+        self._prompt_tokens += sum(request.params.num_input_tokens for request in plan.started)
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
         self._preemptions = scheduler.num_preempted
         if scheduler.policy.static:
@@ -137,7 +137,7 @@ class Recorder:
         self._num_finished = 0
         self._num_steps += 1
 
-    def _iteration_stats(self, plan: Plan) -> IterationStats:
+    def _iteration_stats(self, plan: StepPlan) -> IterationStats:
         now, scheduler = time.monotonic(), self._scheduler
         cpu_memory, gpu_memory = self._read_memory()
         queue_seconds = sum((request.started_at or now) - request.arrived_at for request in plan.started)
@@ -182,7 +182,7 @@ class Recorder:
             saved_blocks=kv.tiers.storage_tally.saved,
         )
 
-    def _request_stats(self, plan: Plan) -> RequestStatsPerIteration:
+    def _request_stats(self, plan: StepPlan) -> RequestStatsPerIteration:
         scheduler, scheduled = self._scheduler, {sequence.request for sequence in plan.sequences}
         # Only the head of the queue, so that a step's cost does not grow with the backlog.
         queued = scheduler.waiting.first(scheduler.max_batch_size)
@@ -190,8 +190,12 @@ class Recorder:
         return RequestStatsPerIteration(self._num_steps, [_describe(one, one in scheduled) for one in requests])
 
 
-def _batching_of(plan: Plan, num_preempted: int) -> InflightBatchingStats:
-    context = [one.count for one in plan.shares if one.count > 1 or one.start < len(one.sequence.request.job.prompt)]
+def _batching_of(plan: StepPlan, num_preempted: int) -> InflightBatchingStats:
+    context = [
+        one.num_tokens
+        for one in plan.scheduled
+        if one.num_tokens > 1 or one.start < len(one.sequence.request.params.prompt_token_ids)
+    ]
     return InflightBatchingStats(
         num_scheduled_requests=len(plan.step.rows),
         num_context_requests=len(context),
@@ -202,14 +206,16 @@ def _batching_of(plan: Plan, num_preempted: int) -> InflightBatchingStats:
 
 
 def _describe(request: RequestState, scheduled: bool) -> RequestStats:
-    first, prompt_length = request.sequences[0], len(request.job.prompt)
+    first, prompt_length = request.sequences[0], len(request.params.prompt_token_ids)
     stage = stage_of(request)
-    prefilled = prompt_length if stage == "generation_complete" and first.num_generated else first.num_computed
+    prefilled = (
+        prompt_length if stage == "generation_complete" and first.num_output_tokens else first.num_computed_tokens
+    )
     return RequestStats(
-        id=request.job.id,
+        id=request.params.id,
         stage=stage,
         context_prefill_position=min(prefilled, prompt_length),
-        num_generated_tokens=sum(sequence.num_generated for sequence in request.sequences),
+        num_generated_tokens=sum(sequence.num_output_tokens for sequence in request.sequences),
         num_cached_tokens=sum(request.cached_tokens),
         num_preemptions=request.num_preemptions,
         scheduled=scheduled,

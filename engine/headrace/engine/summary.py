@@ -6,7 +6,7 @@ from itertools import pairwise
 from headrace.api.result import RequestEvent, RequestMetrics
 from headrace.api.stats import Stage
 from headrace.protocol.load import TIERS
-from headrace.protocol.output import Summary
+from headrace.protocol.output import RequestSummary
 from headrace.scheduling.state import RequestState
 
 
@@ -15,10 +15,10 @@ def stage_of(request: RequestState) -> Stage:
         return "generation_complete"
     if unfinished[0].row is None:
         return "queued"
-    return "generation_in_progress" if unfinished[0].num_generated else "context_in_progress"
+    return "generation_in_progress" if unfinished[0].num_output_tokens else "context_in_progress"
 
 
-def summarise(request: RequestState, weight_version: str) -> Summary:
+def summarize(request: RequestState, weight_version: str) -> RequestSummary:
     seconds, phase = dict.fromkeys(("queue", "prefill", "decode"), 0.0), "prefill"
     for (kind, began), (_, ended) in pairwise(request.events):
         phase = "decode" if kind == "first_token" else phase
@@ -34,5 +34,5 @@ def summarise(request: RequestState, weight_version: str) -> Summary:
         dict(zip(TIERS, request.cached_tokens, strict=True)),
     )
     first_wait = None if request.started_at is None else request.started_at - request.arrived_at
-    cached, inputs = sum(request.cached_tokens), request.job.num_input_tokens
-    return Summary(cached, first_wait, metrics, None, inputs, weight_version, request.ticket)
+    cached, inputs = sum(request.cached_tokens), request.params.num_input_tokens
+    return RequestSummary(cached, first_wait, metrics, None, inputs, weight_version, request.ticket)

@@ -10,7 +10,7 @@ from headrace.api.config import ExecutorConfig
 from headrace.api.result import RequestMetrics
 from headrace.base.errors import StartupError
 from headrace.engine.tracing_endpoint import environment_protocol, traces_url
-from headrace.protocol.request import Observing
+from headrace.protocol.request import ObservabilityParams
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), schedule_delay_millis=delay))
         self._tracer = self._provider.get_tracer("headrace")
 
-    def record(self, observing: Observing, metrics: RequestMetrics, facts: Mapping[str, Any]) -> None:
+    def record(self, observing: ObservabilityParams, metrics: RequestMetrics, facts: Mapping[str, Any]) -> None:
         """A span for the request, and under it one for each stretch in the queue, of prefill and of decode."""
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator

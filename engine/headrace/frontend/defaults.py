@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationRules, ModelInfo, Script
-from headrace.protocol.request import Sampling, Stopping
+from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstraints, GenerationRules, ModelInfo
+from headrace.protocol.request import SamplingParams, StopParams
 
 _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 _LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy in all but rounding
 _NO_RULES = GenerationRules()
 
 
-def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
+def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> SamplingParams:
     given = {name: value for name in (*CHECKPOINT_OPTIONS, "seed") if (value := getattr(config, name)) is not None}
     # Beams take nothing from the checkpoint's settings for sampling.
     defaults = {} if config.beam_width > 1 else model.sampling_defaults
@@ -21,7 +21,7 @@ def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> Sampling:
     samples = model.samples_by_default or config.top_p_decay < 1 or any(name in given for name in _ASK_FOR_SAMPLING)
     temperature = values["temperature"] if samples and values["temperature"] >= _LOWEST_TEMPERATURE else 0.0
     _refuse_unsupported_keys(config, model, temperature)
-    return Sampling(
+    return SamplingParams(
         temperature=temperature,
         top_k=max(int(values.get("top_k", 0)), 0),
         top_p=max(values.get("top_p", 1.0), 1e-30),  # must not round to 0 in float32
@@ -51,8 +51,8 @@ def _refuse_unsupported_keys(config: SamplingConfig, model: ModelInfo, temperatu
 
 
 def resolve_script(
-    config: SamplingConfig, model: ModelInfo, prompt: list[int], beginning: Script = _NO_RULES.script
-) -> Script | None:
+    config: SamplingConfig, model: ModelInfo, prompt: list[int], beginning: GenerationConstraints = _NO_RULES.script
+) -> GenerationConstraints | None:
     """The checkpoint's rules for this request's logits, if it has any. An encoder-decoder passes its `beginning`."""
     rules = _rules_for(config, model)
     script = rules.script
@@ -75,7 +75,9 @@ def resolve_script(
     return None if script == _NO_RULES.script else script
 
 
-def _default_max_tokens(rules: GenerationRules, script: Script | None, prompt_length: int, room: int) -> int:
+def _default_max_tokens(
+    rules: GenerationRules, script: GenerationConstraints | None, prompt_length: int, room: int
+) -> int:
     if rules.max_new_tokens is not None:
         return max(rules.max_new_tokens - (script.length_offset if script else 0), 1)
     if rules.max_length is not None and rules.max_length > prompt_length:
@@ -84,8 +86,12 @@ def _default_max_tokens(rules: GenerationRules, script: Script | None, prompt_le
 
 
 def resolve_stopping(
-    config: SamplingConfig, model: ModelInfo, prompt_length: int, pool_room: int, script: Script | None = None
-) -> Stopping:
+    config: SamplingConfig,
+    model: ModelInfo,
+    prompt_length: int,
+    pool_room: int,
+    script: GenerationConstraints | None = None,
+) -> StopParams:
     room = model.max_model_len - prompt_length
     min_tokens = config.min_tokens or 0
     if config.max_tokens is not None and min_tokens > config.max_tokens:
@@ -109,7 +115,7 @@ def resolve_stopping(
     max_tokens = config.max_tokens
     if max_tokens is None:
         max_tokens = max(_default_max_tokens(rules, script, prompt_length, room), min_length)
-    return Stopping(
+    return StopParams(
         max_tokens=min(max_tokens, room, pool_room),
         min_tokens=min_length,
         token_ids=token_ids,

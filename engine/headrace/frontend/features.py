@@ -9,8 +9,8 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import show, unknown_name
 from headrace.frontend.json_layout import LAYOUT_KEYS, split_layout
-from headrace.protocol.model_info import Lookahead, ModelInfo, Script
-from headrace.protocol.request import Beams, CallGrammar, ClientDraft, Grammar, Guidance, Scoring
+from headrace.protocol.model_info import GenerationConstraints, LookaheadConfig, ModelInfo
+from headrace.protocol.request import BeamSearchParams, CallGrammar, ClientDraft, Grammar, LogitsParams, LogprobsParams
 from headrace.text.chat.replies import ReplyPlan
 from headrace.text.chat.tools import ToolUse
 
@@ -72,15 +72,15 @@ def room_for_sequences(config: SamplingConfig, model: ModelInfo, prompt_length: 
     return room
 
 
-def resolve_beams(config: SamplingConfig, streaming: bool) -> Beams | None:
+def resolve_beams(config: SamplingConfig, streaming: bool) -> BeamSearchParams | None:
     if config.beam_width == 1:
         return None
-    return Beams(config.length_penalty, config.early_stopping, config.beam_search_diversity_rate, streaming)
+    return BeamSearchParams(config.length_penalty, config.early_stopping, config.beam_search_diversity_rate, streaming)
 
 
 def resolve_guidance(
-    config: SamplingConfig, model: ModelInfo, reply: ReplyPlan | None, script: Script | None = None
-) -> Guidance | None:
+    config: SamplingConfig, model: ModelInfo, reply: ReplyPlan | None, script: GenerationConstraints | None = None
+) -> LogitsParams | None:
     for name in config.logits_processors:
         if name not in model.logits_processors:
             raise RequestError(
@@ -94,7 +94,7 @@ def resolve_guidance(
     grammar = _with_calls(_grammar(config.structured_outputs or {}), reply.tools if reply else None)
     if grammar and script and script.opening:
         grammar = dataclasses.replace(grammar, starts_after=script.opening[-1][0])
-    guidance = Guidance(
+    guidance = LogitsParams(
         tuple(config.bad_words),
         tuple(map(tuple, config.bad_token_sequences)),
         config.no_repeat_ngram_size or 0,
@@ -105,7 +105,7 @@ def resolve_guidance(
         script,
         config.thinking_token_budget,
     )
-    return guidance if guidance != Guidance() else None
+    return guidance if guidance != LogitsParams() else None
 
 
 def _with_calls(answer: Grammar | None, tools: ToolUse | None) -> Grammar | None:
@@ -149,7 +149,7 @@ def _grammar(described: Mapping[str, Any]) -> Grammar | None:
     return Grammar(kind, layout.applied_to(text) if kind == "json" else text)
 
 
-def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> Scoring:
+def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> LogprobsParams:
     if config.return_routed_experts and not model.routes_per_token:
         raise RequestError("return_routed_experts needs a mixture of experts on Headrace's own layers")
     details = (
@@ -158,7 +158,7 @@ def resolve_scoring(config: SamplingConfig, model: ModelInfo, prompt_length: int
     has_rows = config.return_generation_logits or config.return_hidden_states
     implied = has_rows or details or (config.best_of or 0) > (config.n or 1)
     start = max(config.prompt_logprobs_start, 1)
-    return Scoring(
+    return LogprobsParams(
         top=0 if config.logprobs is None and implied else config.logprobs,
         prompt_top=config.prompt_logprobs if start < prompt_length else None,
         prompt_start=start,
@@ -183,7 +183,7 @@ def resolve_draft(config: SamplingConfig, model: ModelInfo) -> ClientDraft | Non
     return ClientDraft(token_ids, config.draft_logits, config.draft_acceptance_threshold, config.stop_after_draft)
 
 
-def resolve_speculation(config: SamplingConfig, model: ModelInfo) -> tuple[int | None, Lookahead | None]:
+def resolve_speculation(config: SamplingConfig, model: ModelInfo) -> tuple[int | None, LookaheadConfig | None]:
     """The most tokens of a draft, and the sizes of lookahead, where the request has its own."""
     if config.num_draft_tokens and not model.max_draft_tokens:
         raise RequestError("num_draft_tokens needs an engine with speculation, and this one has none")
@@ -193,7 +193,9 @@ def resolve_speculation(config: SamplingConfig, model: ModelInfo) -> tuple[int |
     name = next(name for name in config.changed() if name.startswith("lookahead_"))
     if model.lookahead is None:
         raise RequestError(f"{name} needs an engine whose speculation is lookahead")
-    own = Lookahead(*(size or usual for size, usual in zip(sizes, dataclasses.astuple(model.lookahead), strict=True)))
+    own = LookaheadConfig(
+        *(size or usual for size, usual in zip(sizes, dataclasses.astuple(model.lookahead), strict=True))
+    )
     if own.num_tokens > model.max_draft_tokens:
         raise RequestError(
             f"{name} makes {own.num_tokens} tokens; the limit is {model.max_draft_tokens} (max_draft_tokens)"

@@ -14,15 +14,15 @@ from headrace.frontend.defaults import resolve_sampling, resolve_stopping
 from headrace.frontend.inputs import resolve_inputs
 from headrace.frontend.kv_transfer import resolve_transfer
 from headrace.frontend.observability import resolve_observing
-from headrace.frontend.output_collector import Answer, Delivery
+from headrace.frontend.output_collector import OutputCollector, OutputOptions
 from headrace.frontend.output_size import fitting_max_tokens
 from headrace.frontend.prompts import PromptEncoder
 from headrace.frontend.retention import resolve_retention
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import Job, Placing, Rendering, Stopping
+from headrace.protocol.request import DetokenizerParams, EngineRequest, RoutingParams, StopParams
 from headrace.text.chat.messages import as_mappings, is_chat
 from headrace.text.chat.replies import ReplyPlan, plan_reply
-from headrace.text.vocabulary import ByteStream, Pieces
+from headrace.text.vocabulary import ByteStream, Vocabulary
 
 _ID_OPTIONS = (
     "stop_token_ids",
@@ -34,22 +34,22 @@ _ID_OPTIONS = (
 )
 
 
-class Frontend:
+class InputProcessor:
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self.encoder = PromptEncoder(model)
-        self._pieces = Pieces(self.encoder.tokenizer) if self.encoder.tokenizer else None
+        self._pieces = Vocabulary(self.encoder.tokenizer) if self.encoder.tokenizer else None
 
     def prepare(
         self,
-        job_id: int,
+        request_id: int,
         request: Request,
         prompt_name: str = "prompt",
         label: str | None = None,
         tenant: Tenant = ANONYMOUS,
-    ) -> Answer:
+    ) -> OutputCollector:
         """Raises `RequestError` for anything that the engine could not serve. `label` is the client's own id."""
-        config, model, pieces = request.sampling_config, self.model, self._pieces
+        config, model, vocabulary = request.sampling_config, self.model, self._pieces
         features.check_combinations(config, request.streaming)
         given = as_mappings(request.prompt)
         inputs = resolve_inputs(given, config, self.encoder, prompt_name)
@@ -62,13 +62,17 @@ class Frontend:
             "adapter": resolve_adapter(config, model, tenant),
             "table": inputs.table,
             "images": inputs.images,
-            "observing": resolve_observing(str(job_id) if label is None else label, config, model),
-            "placing": Placing(config.data_parallel_rank, config.routing_key),
+            "observing": resolve_observing(str(request_id) if label is None else label, config, model),
+            "placing": RoutingParams(config.data_parallel_rank, config.routing_key),
         }
         if config.data_parallel_rank and not model.is_routed:
             raise RequestError(f"data_parallel_rank is {config.data_parallel_rank}, but the only replica is 0")
         if inputs.pooling is not None:
-            return Answer(Job(job_id, prompt, Stopping(0), pooling=inputs.pooling, **shared), Delivery(), None)
+            return OutputCollector(
+                EngineRequest(request_id, prompt, StopParams(0), pooling=inputs.pooling, **shared),
+                OutputOptions(),
+                None,
+            )
         self._check_words(config)
 
         reply = self._plan_reply(given, prompt, config)
@@ -80,11 +84,11 @@ class Frontend:
         if reply and reply.tools and reply.tools.is_forced:
             # Such a reply has no text for a stop string to end, and a match inside the call would break it.
             stopping = dataclasses.replace(stopping, strings=())
-        hands_over, ticket = resolve_transfer(config, model)
-        job = Job(
-            job_id,
+        exports_kv, ticket = resolve_transfer(config, model)
+        engine_request = EngineRequest(
+            request_id,
             prompt,
-            dataclasses.replace(stopping, max_tokens=min(stopping.max_tokens, 1)) if hands_over else stopping,
+            dataclasses.replace(stopping, max_tokens=min(stopping.max_tokens, 1)) if exports_kv else stopping,
             resolve_sampling(config, model),
             self._rendering(config, prompt, stopping, reply),
             features.resolve_guidance(config, model, reply, inputs.script),
@@ -95,19 +99,21 @@ class Frontend:
             *features.resolve_speculation(config, model),
             retention=resolve_retention(config, model, len(prompt)),
             session=inputs.session,
-            source=inputs.source,
-            hands_over=hands_over,
+            encoder_input=inputs.source,
+            exports_kv=exports_kv,
             ticket=ticket,
             **shared,
         )
         echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
-        delivery = Delivery(request.streaming, config.return_all_generated_tokens, config.num_returned, echo, reply)
-        return Answer(job, delivery, pieces)
+        delivery = OutputOptions(
+            request.streaming, config.return_all_generated_tokens, config.num_returned, echo, reply
+        )
+        return OutputCollector(engine_request, delivery, vocabulary)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         if self._pieces is None:
             return ""
-        stream = ByteStream(self._pieces, Rendering(skip_special_tokens, starts_text=True))
+        stream = ByteStream(self._pieces, DetokenizerParams(skip_special_tokens, starts_text=True))
         return b"".join(map(stream.step, token_ids)).decode(errors="replace")
 
     def _plan_reply(self, given: Any, prompt: list[int], config: SamplingConfig) -> ReplyPlan | None:
@@ -119,17 +125,17 @@ class Frontend:
         return None
 
     def _rendering(
-        self, config: SamplingConfig, prompt: list[int], stopping: Stopping, reply: ReplyPlan | None
-    ) -> Rendering:
-        pieces = self._pieces
+        self, config: SamplingConfig, prompt: list[int], stopping: StopParams, reply: ReplyPlan | None
+    ) -> DetokenizerParams:
+        vocabulary = self._pieces
         kept_ids = reply.marker_ids if reply else frozenset()
         starts_text = False
         stop_string_ids: frozenset[int] = frozenset()
-        if pieces is not None and config.skip_special_tokens:
-            starts_text = pieces.special_ids.issuperset(prompt) and not config.session_id
+        if vocabulary is not None and config.skip_special_tokens:
+            starts_text = vocabulary.special_ids.issuperset(prompt) and not config.session_id
             if stopping.strings:
-                stop_string_ids = pieces.special_ids_in(*stopping.strings) - kept_ids
-        return Rendering(
+                stop_string_ids = vocabulary.special_ids_in(*stopping.strings) - kept_ids
+        return DetokenizerParams(
             config.skip_special_tokens,
             starts_text,
             kept_ids,

@@ -13,8 +13,8 @@ from headrace.frontend.pooling_inputs import encode_for_pooling
 from headrace.frontend.prompts import PromptEncoder
 from headrace.frontend.sessions import check_session_options, resolve_session
 from headrace.frontend.spectrogram import padded_frames
-from headrace.protocol.model_info import EncoderInfo, ModelInfo, Script
-from headrace.protocol.request import Pooling, SessionUse, Source, Table
+from headrace.protocol.model_info import EncoderInfo, GenerationConstraints, ModelInfo
+from headrace.protocol.request import EncoderInput, PoolingParams, PromptEmbeddings, SessionParams
 
 _OF_ENCODER_DECODERS = {"decoder_prompt", "encoder_input_features", "return_encoder_output"}
 _OF_ENCODERS = {"text_pair", "token_type_ids"}
@@ -33,12 +33,12 @@ _BESIDE_POOLING = {
 @dataclass(frozen=True)
 class Inputs:
     prompt: list[int]
-    session: SessionUse | None = None
-    table: Table | None = None
+    session: SessionParams | None = None
+    table: PromptEmbeddings | None = None
     images: tuple[bytes, ...] = ()
-    source: Source | None = None
-    script: Script | None = None
-    pooling: Pooling | None = None
+    source: EncoderInput | None = None
+    script: GenerationConstraints | None = None
+    pooling: PoolingParams | None = None
 
 
 def resolve_inputs(prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str) -> Inputs:
@@ -65,7 +65,7 @@ def resolve_inputs(prompt: Prompt, config: SamplingConfig, encoder: PromptEncode
         token_ids = encoder.encode(prompt, config, name)
     images = resolve_images(prompt, token_ids, config, model)
     if model.encoder:
-        source = Source(token_ids, None, config.return_encoder_output)
+        source = EncoderInput(token_ids, None, config.return_encoder_output)
         return _with_source(source, table, config.decoder_prompt, "decoder_prompt", config, encoder)
     if table or images:
         _check_unscored(token_ids, config, model)
@@ -77,7 +77,7 @@ def _is_empty(prompt: object) -> bool:
     return isinstance(prompt, str | list | tuple) and not prompt
 
 
-def _pooling(config: SamplingConfig, given: set[str], model: ModelInfo) -> Pooling | None:
+def _pooling(config: SamplingConfig, given: set[str], model: ModelInfo) -> PoolingParams | None:
     if model.generates and not config.embed:
         for option in sorted(given & _OF_POOLING):
             raise RequestError(f"{option} would have no effect without embed")
@@ -98,12 +98,12 @@ def _pooling(config: SamplingConfig, given: set[str], model: ModelInfo) -> Pooli
     if (config.dimensions or 0) > info.width:
         raise RequestError(f"dimensions is {config.dimensions}, but an embedding has {info.width}")
     if config.normalize is None and config.dimensions is None:
-        return Pooling(info.normalises, None, info.classifies, info.truncate_dim)
-    normalises = info.normalises if config.normalize is None else config.normalize
-    return Pooling(normalises, config.dimensions or info.truncate_dim, info.classifies)
+        return PoolingParams(info.normalizes, None, info.classifies, info.truncate_dim)
+    normalizes = info.normalizes if config.normalize is None else config.normalize
+    return PoolingParams(normalizes, config.dimensions or info.truncate_dim, info.classifies)
 
 
-def _table(config: SamplingConfig, model: ModelInfo) -> Table | None:
+def _table(config: SamplingConfig, model: ModelInfo) -> PromptEmbeddings | None:
     given = [name for name in ("prompt_embeds", "prompt_embedding_table") if getattr(config, name) is not None]
     if not given:
         return None
@@ -114,7 +114,7 @@ def _table(config: SamplingConfig, model: ModelInfo) -> Table | None:
         raise RequestError(f"{given[0]} has rows of {rows.shape[1]} values, but the model's have {model.hidden_size}")
     if len(rows) > model.max_prompt_len:
         raise RequestError(f"{given[0]} has {len(rows)} rows; the limit is {model.max_prompt_len}, as for a prompt")
-    return Table(rows.copy(), model.vocab_size)  # the caller may reuse its array
+    return PromptEmbeddings(rows.copy(), model.vocab_size)  # the caller may reuse its array
 
 
 def _embedded(prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str) -> list[int]:
@@ -142,7 +142,7 @@ def _transcription(
         raise RequestError("encoder_input_features is required, since this model reads audio")
     for option in sorted(config.changed().keys() & (_EMBEDDINGS | _OF_TEXT)):
         raise RequestError(f"{option} does not apply to a model that reads audio")
-    source = Source([], padded_frames(features, info), config.return_encoder_output)
+    source = EncoderInput([], padded_frames(features, info), config.return_encoder_output)
     if _is_empty(prompt):
         return _with_source(source, None, config.decoder_prompt, "decoder_prompt", config, encoder)
     if config.decoder_prompt:
@@ -151,7 +151,12 @@ def _transcription(
 
 
 def _with_source(
-    source: Source, table: Table | None, given: Prompt | None, name: str, config: SamplingConfig, encoder: PromptEncoder
+    source: EncoderInput,
+    table: PromptEmbeddings | None,
+    given: Prompt | None,
+    name: str,
+    config: SamplingConfig,
+    encoder: PromptEncoder,
 ) -> Inputs:
     """As in transformers, a decoder's prompt that begins with the first start id replaces them all."""
     model, info = encoder.model, encoder.model.encoder

@@ -4,10 +4,10 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import show, unknown_name
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import Observing
+from headrace.protocol.request import ObservabilityParams
 
 
-def resolve_observing(label: str, config: SamplingConfig, model: ModelInfo) -> Observing:
+def resolve_observing(label: str, config: SamplingConfig, model: ModelInfo) -> ObservabilityParams:
     """Only the operator's names and values become labels, so no client can add series or text to the metrics."""
     for name, value in (config.labels or {}).items():
         if name not in model.metric_labels:
@@ -16,4 +16,4 @@ def resolve_observing(label: str, config: SamplingConfig, model: ModelInfo) -> O
             raise RequestError(
                 f"labels has {show(value)} as {name}; these are known: {', '.join(model.metric_labels[name])}"
             )
-    return Observing(label[:256], config.no_logs, config.traceparent, config.tracestate)
+    return ObservabilityParams(label[:256], config.no_logs, config.traceparent, config.tracestate)

@@ -4,7 +4,7 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.frontend.features import num_sequences
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 
 LOGPROB_BYTES = 128
 """About what one scored token takes as JSON."""
@@ -43,10 +43,10 @@ def _logprobs_bytes(top: int, config: SamplingConfig) -> int:
     return LOGPROB_BYTES * (1 + top + len(config.logprob_token_ids))
 
 
-def answer_bytes(job: Job, config: SamplingConfig, model: ModelInfo) -> int:
+def answer_bytes(request: EngineRequest, config: SamplingConfig, model: ModelInfo) -> int:
     """The most that a job which has been accepted can return."""
-    for_prompt = sum(_prompt_bytes(config, model, len(job.prompt)).values())
-    return for_prompt + job.stopping.max_tokens * sum(_token_bytes(config, model).values())
+    for_prompt = sum(_prompt_bytes(config, model, len(request.prompt_token_ids)).values())
+    return for_prompt + request.stopping.max_tokens * sum(_token_bytes(config, model).values())
 
 
 def fitting_max_tokens(config: SamplingConfig, model: ModelInfo, prompt_length: int, max_tokens: int) -> int:

@@ -7,7 +7,7 @@ from headrace.base.errors import RequestError
 from headrace.base.option_types import Integer
 from headrace.base.options import Options, option
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import DEFAULT_RETENTION, Keep
+from headrace.protocol.request import DEFAULT_RETENTION, Retention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class _Range(Options):
     duration_ms: int | None = option(None, Integer(0), "From the request's end. Default: for good")
 
 
-def resolve_retention(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> tuple[Keep, ...]:
+def resolve_retention(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> tuple[Retention, ...]:
     keeps = []
     for index, described in enumerate(config.retention_ranges):
         try:
@@ -31,9 +31,9 @@ def resolve_retention(config: SamplingConfig, model: ModelInfo, prompt_length: i
             raise RequestError(f"retention_ranges has a bad range at index {index}: {error}") from None
         if one.start < prompt_length:
             end = min(one.end or prompt_length, prompt_length)
-            keeps.append(Keep(one.start, end, one.priority, _seconds(one.duration_ms)))
+            keeps.append(Retention(one.start, end, one.priority, _seconds(one.duration_ms)))
     if (priority := config.decode_retention_priority) is not None:
-        keeps.append(Keep(prompt_length, None, priority, _seconds(config.decode_retention_duration_ms)))
+        keeps.append(Retention(prompt_length, None, priority, _seconds(config.decode_retention_duration_ms)))
     if keeps and not model.prefix_caching:
         name = "retention_ranges" if config.retention_ranges else "decode_retention_priority"
         raise RequestError(f"{name} would have no effect, since the engine's prefix_caching is off")

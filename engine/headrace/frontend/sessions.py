@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from headrace.api.request import Prompt, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.frontend.prompts import PromptEncoder
-from headrace.protocol.request import SessionUse
+from headrace.protocol.request import SessionParams
 
 
 def check_session_options(config: SamplingConfig) -> bool:
@@ -24,7 +24,7 @@ def check_session_options(config: SamplingConfig) -> bool:
 
 def resolve_session(
     prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str
-) -> tuple[list[int], SessionUse]:
+) -> tuple[list[int], SessionParams]:
     """Also gives the prompt's ids as a beginning. They may be none."""
     is_empty = isinstance(prompt, str | list | tuple) and not prompt
     if is_empty and config.return_context_logits:
@@ -34,7 +34,7 @@ def resolve_session(
         continuation = encoder.encode(prompt, config, name, continues=True) if beginning and config.session_id else []
     except RequestError as error:
         refusal = str(error)
-    return beginning, SessionUse(
+    return beginning, SessionParams(
         config.session_id,
         config.close_session,
         config.continue_from,

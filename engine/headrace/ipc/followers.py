@@ -7,7 +7,7 @@ import time
 
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.launch import Launch
-from headrace.ipc.processes import STOPPING_SECONDS, Backoff, Child
+from headrace.ipc.processes import STOPPING_SECONDS, Backoff, ChildProcess
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def keep_following(launch: Launch, drain_timeout: float) -> None:
         signal.signal(number, lambda *_: deadlines.append(time.monotonic() + drain_timeout + STOPPING_SECONDS))
     logger.info("rank %d follows rank 0 at %s:%d", launch.rank, launch.address, launch.port)
     while len(deadlines) == 1:
-        child = Child(FOLLOWER, [launch.spelt()])
+        child = ChildProcess(FOLLOWER, [launch.spelled()])
         while child.status is None and time.monotonic() < min(deadlines):
             time.sleep(_POLL_SECONDS)
         child.dismiss(0)

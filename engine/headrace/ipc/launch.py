@@ -30,12 +30,12 @@ class Launch:
     port: int | None = None
     """Where rank 0 listens for ranks that were started for it. Without one, it starts them itself."""
 
-    def spelt(self) -> str:
+    def spelled(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
     @classmethod
-    def read(cls, spelt: str) -> Self:
-        return cls(**json.loads(spelt))
+    def read(cls, spelled: str) -> Self:
+        return cls(**json.loads(spelled))
 
     @classmethod
     def of(cls, config: ExecutorConfig) -> Self:

@@ -45,7 +45,7 @@ def make_scratch_folder() -> Path:
     return folder
 
 
-class Child:
+class ChildProcess:
     def __init__(
         self,
         module: str,

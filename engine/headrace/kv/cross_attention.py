@@ -11,7 +11,7 @@ class _Entry:
     holders: int = 0
 
 
-class SourcePool:
+class CrossAttentionPool:
     def __init__(self, capacity: int) -> None:
         self._blank = list(reversed(range(capacity)))
         self._entries: dict[bytes, _Entry] = {}

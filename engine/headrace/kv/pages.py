@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class Page:
+class HostBlock:
     """A block's bytes in host memory. It is filled once, so whoever refers to it may rely on it."""
 
     data: np.ndarray | None = None
@@ -16,12 +16,12 @@ class Page:
 
 
 @dataclass(slots=True)
-class Transfers:
-    reads: list[tuple[int, Page]] = field(default_factory=list)
+class BlockTransfers:
+    reads: list[tuple[int, HostBlock]] = field(default_factory=list)
     """Blocks to copy out, before anything in the step overwrites them."""
-    writes: list[tuple[int, Page]] = field(default_factory=list)
+    writes: list[tuple[int, HostBlock]] = field(default_factory=list)
     """Blocks to fill, just before the forward pass."""
-    saves: list[tuple[bytes, Page]] = field(default_factory=list)
+    saves: list[tuple[bytes, HostBlock]] = field(default_factory=list)
     """For storage, by name, once the step has been launched."""
 
     def __bool__(self) -> bool:

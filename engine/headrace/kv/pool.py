@@ -9,49 +9,49 @@ class BlockPool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.holders = [0] * capacity
-        self.num_holds = 0
-        self.names: list[bytes | None] = [None] * capacity
-        self.by_name: dict[bytes, int] = {}
+        self.ref_counts = [0] * capacity
+        self.num_refs = 0
+        self.block_hashes: list[bytes | None] = [None] * capacity
+        self.blocks_by_hash: dict[bytes, int] = {}
         self.cached = EvictionOrder[int]()
         # A stack, so that memory which was touched before is used again first.
-        self.blank = list(reversed(range(capacity)))
+        self.free_blocks = list(reversed(range(capacity)))
 
     @property
     def num_free(self) -> int:
-        return len(self.blank) + len(self.cached)
+        return len(self.free_blocks) + len(self.cached)
 
     def allocate(self) -> tuple[int, bytes | None]:
         """Also returns the name that the block loses."""
-        block = self.blank.pop() if self.blank else self.cached.pop()
-        self.hold(block)
-        return block, self.unname(block)
+        block = self.free_blocks.pop() if self.free_blocks else self.cached.pop()
+        self.touch(block)
+        return block, self.remove_hash(block)
 
-    def hold(self, block: int) -> None:
+    def touch(self, block: int) -> None:
         self.cached.discard(block)
-        self.holders[block] += 1
-        self.num_holds += 1
+        self.ref_counts[block] += 1
+        self.num_refs += 1
 
     def release(self, block: int, priority: int) -> None:
-        self.holders[block] -= 1
-        self.num_holds -= 1
-        if self.holders[block]:
+        self.ref_counts[block] -= 1
+        self.num_refs -= 1
+        if self.ref_counts[block]:
             return
-        if self.names[block] is None:
-            self.blank.append(block)
+        if self.block_hashes[block] is None:
+            self.free_blocks.append(block)
         else:
             self.cached.put(block, priority)
 
     def publish(self, block: int, name: bytes) -> bool:
         """If two sequences filled blocks with the same content, the first keeps the name."""
-        if name in self.by_name:
+        if name in self.blocks_by_hash:
             return False
-        self.by_name[name], self.names[block] = block, name
+        self.blocks_by_hash[name], self.block_hashes[block] = block, name
         return True
 
-    def unname(self, block: int) -> bytes | None:
+    def remove_hash(self, block: int) -> bytes | None:
         """Of a block that is held."""
-        name, self.names[block] = self.names[block], None
+        name, self.block_hashes[block] = self.block_hashes[block], None
         if name is not None:
-            del self.by_name[name]
+            del self.blocks_by_hash[name]
         return name

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from headrace.base.timers import Timers
-from headrace.protocol.request import DEFAULT_RETENTION, Keep
+from headrace.protocol.request import DEFAULT_RETENTION, Retention
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -42,7 +42,7 @@ class EvictionOrder(Generic[_Key]):
         return key
 
 
-class Retention:
+class RetentionClaims:
     """Requests and sessions lay claims on names. The highest that has not lapsed counts."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Retention:
     def priority(self, name: bytes) -> int:
         return max(priority for priority, _ in self.claims[name]) if name in self.claims else DEFAULT_RETENTION
 
-    def claim(self, name: bytes, keep: Keep, now: float) -> None:
+    def claim(self, name: bytes, keep: Retention, now: float) -> None:
         claims, key = self.claims.get(name, {}), (keep.priority, keep.session)
         until = math.inf if keep.seconds is None else now + keep.seconds
         if keep.session is not None:
@@ -91,9 +91,9 @@ class Retention:
                 self._timers.set(name, soonest)
 
 
-def keeps_by_block(ranges: Sequence[Keep], num_blocks: int, block_tokens: int) -> list[list[Keep]]:
+def keeps_by_block(ranges: Sequence[Retention], num_blocks: int, block_tokens: int) -> list[list[Retention]]:
     """A block is of no use without those before it. So a high priority spreads back, and a low one forward."""
-    keeps: list[list[Keep]] = [[] for _ in range(num_blocks)]
+    keeps: list[list[Retention]] = [[] for _ in range(num_blocks)]
     for keep in ranges:
         first = 0 if keep.priority > DEFAULT_RETENTION else keep.start // block_tokens
         end = num_blocks if keep.end is None else min(-(-keep.end // block_tokens), num_blocks)

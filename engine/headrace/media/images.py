@@ -15,12 +15,12 @@ from headrace.api.config import ExecutorConfig
 from headrace.base.errors import RequestError, StartupError, first_line
 from headrace.media.pictures import open_picture
 from headrace.media.splicing import check_length, spliced
-from headrace.media.tower import Aside
+from headrace.media.tower import TowerStream
 from headrace.models.checkpoint.weights import Checkpoint
 from headrace.models.loading import Model
 from headrace.models.transformers_backend.modules import build_module, move_module
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 from headrace_kernels.interface import Kernels
 
 _OF_THE_TEXT = ("text_model.", "language_model.", "lm_head.")
@@ -42,7 +42,7 @@ class ImageTower:
 
     def __init__(self, model: Model, config: ExecutorConfig, kernels: Kernels) -> None:
         self._aside, self._most_pixels, self._capacity = (
-            Aside(kernels),
+            TowerStream(kernels),
             config.max_image_pixels,
             config.encoder_cache_bytes,
         )
@@ -67,10 +67,10 @@ class ImageTower:
         self._module = build_module(kind, described, tensors, self._aside.dtype, _OF_THE_TEXT).model
         move_module(self._module, self._aside.device, self._aside.dtype)
 
-    def __call__(self, job: Job, model: ModelInfo) -> Job:
-        keys = [(job.salt, hashlib.sha256(content).digest()) for content in job.images]
-        seen = dict(self._look(job, keys))
-        check_length(job, [seen[key].token_ids for key in keys], model)
+    def __call__(self, request: EngineRequest, model: ModelInfo) -> EngineRequest:
+        keys = [(request.cache_salt, hashlib.sha256(content).digest()) for content in request.images]
+        seen = dict(self._look(request, keys))
+        check_length(request, [seen[key].token_ids for key in keys], model)
         for key, one in seen.items():
             if one.rows is None:
                 one.rows, one.inputs = self._encode(one.inputs), {}
@@ -79,15 +79,17 @@ class ImageTower:
         while sum(one.rows.nbytes for one in self._cache.values() if one.rows is not None) > self._capacity:
             del self._cache[next(iter(self._cache))]
         rows = np.concatenate([own for key in keys if (own := seen[key].rows) is not None])
-        return spliced(job, [seen[key].token_ids for key in keys], rows, model)
+        return spliced(request, [seen[key].token_ids for key in keys], rows, model)
 
-    def _look(self, job: Job, keys: list[tuple[str | None, bytes]]) -> Iterator[tuple[tuple[str | None, bytes], _Seen]]:
+    def _look(
+        self, request: EngineRequest, keys: list[tuple[str | None, bytes]]
+    ) -> Iterator[tuple[tuple[str | None, bytes], _Seen]]:
         for key in dict.fromkeys(keys):
             if key in self._cache:
                 yield key, self._cache[key]
                 continue
             index = keys.index(key)
-            inputs = self._process(f"images[{index}]", job.images[index])
+            inputs = self._process(f"images[{index}]", request.images[index])
             pixels = {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_"))}
             yield key, _Seen(inputs["input_ids"][0].tolist(), pixels)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 from headrace_kernels.interface import Kernels
 from headrace_kernels.streams import on_side_stream
 
 
-class Aside:
+class TowerStream:
     """Where a tower computes. On a GPU it has its own stream, so that steps need not queue behind it."""
 
     def __init__(self, kernels: Kernels) -> None:
@@ -25,5 +25,5 @@ class Aside:
             yield
 
 
-Tower = Callable[[Job, ModelInfo], Job]
+Tower = Callable[[EngineRequest, ModelInfo], EngineRequest]
 """Replaces a job's images or spectrogram by ids past the vocabulary, and a table of their embeddings."""

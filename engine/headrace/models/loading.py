@@ -16,8 +16,8 @@ from headrace.models.checkpoint.files import find_checkpoint, weight_files
 from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.models.checkpoint.generation import Generation, read_generation
 from headrace.models.checkpoint.pooling import read_pooling, trained_length
-from headrace.models.checkpoint.quantization_config import quantisation_of
-from headrace.models.checkpoint.quantized import Dequantised
+from headrace.models.checkpoint.quantization_config import quantization_of
+from headrace.models.checkpoint.quantized import DequantizedWeights
 from headrace.models.checkpoint.support import NATIVE, check_supported, own_classes, unsupported
 from headrace.models.checkpoint.tokenizer import open_tokenizer
 from headrace.models.checkpoint.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
@@ -85,11 +85,11 @@ def _open(
     described: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: ExecutorConfig
 ) -> Model:
     check_supported(described)
-    quantisation = quantisation_of(described)
+    quantisation = quantization_of(described)
     described.pop("quantization_config", None)
 
     def reopen() -> Checkpoint:
-        return Dequantised(open_stored(), quantisation) if quantisation else open_stored()
+        return DequantizedWeights(open_stored(), quantisation) if quantisation else open_stored()
 
     weights = reopen()
     if config.quantization in STORED_FORMATS and config.quantization != getattr(weights, "method", None):
@@ -97,12 +97,14 @@ def _open(
     spec, module = _choose_layers(described, weights, folder, config)
     if module is None:
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
-        dtype = weights.read(embedding, (spec.vocab_size, spec.hidden)).dtype
+        dtype = weights.read(embedding, (spec.vocab_size, spec.hidden_size)).dtype
     else:
         weights = MemoryWeights(module.state_dict())
         dtype = module.dtype
     if not spec.causal:
-        spec = replace(spec, default_length=min(trained_length(folder, spec), spec.default_length or spec.positions))
+        spec = replace(
+            spec, default_length=min(trained_length(folder, spec), spec.default_length or spec.max_positions)
+        )
 
     tokenizer, tokenizer_eos = open_tokenizer(folder, config)
     return Model(

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from headrace.ipc.codec import Message, decoder
-from headrace.kv.pages import Page, Transfers
-from headrace.protocol.request import Job
+from headrace.kv.pages import BlockTransfers, HostBlock
+from headrace.protocol.request import EngineRequest
 from headrace.runner.sizing import Capacity
-from headrace.scheduling.step import Step
+from headrace.scheduling.step import StepInput
 from headrace_kernels.links import RowLinks
 
 
@@ -40,25 +40,29 @@ class Run(Message):
     counts: list[int]
     outputs: list[int]
     samples: list[bool]
-    skips: dict[int, int]
+    tree_mask: dict[int, int]
     links: list[tuple[int, RowLinks]]
     has_adapters: bool
     given: list[tuple[np.ndarray, np.ndarray]]
-    sources: list[tuple[Job, RowLinks]]
+    sources: list[tuple[EngineRequest, RowLinks]]
     sampled: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
     """(row, position, id), from earlier steps."""
     writes: list[tuple[int, np.ndarray]] = msgspec.field(default_factory=list)
 
     @classmethod
-    def of(cls, step: Step) -> Self:
+    def of(cls, step: StepInput) -> Self:
         return cls(*(getattr(step, name) for name in _OF_THE_STEP))
 
-    def step(self) -> Step:
-        writes = [(block, Page(content)) for block, content in self.writes]
-        return Step(**{name: getattr(self, name) for name in _OF_THE_STEP}, transfers=Transfers(writes=writes))
+    def step(self) -> StepInput:
+        writes = [(block, HostBlock(content)) for block, content in self.writes]
+        return StepInput(
+            **{name: getattr(self, name) for name in _OF_THE_STEP}, transfers=BlockTransfers(writes=writes)
+        )
 
 
-_OF_THE_STEP = [name for name in Run.__struct_fields__ if name in {field.name for field in dataclasses.fields(Step)}]
+_OF_THE_STEP = [
+    name for name in Run.__struct_fields__ if name in {field.name for field in dataclasses.fields(StepInput)}
+]
 
 
 class Read(Message):

@@ -16,13 +16,13 @@ import torch
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import first_line
 from headrace.ipc.launch import Launch
-from headrace.models.families.spec import Mixture
+from headrace.models.families.spec import MoeSpec
 from headrace.models.layers import parts
-from headrace.models.layers.moe import Mixer
+from headrace.models.layers.moe import MoeLayer
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
 from headrace.parallel.groups import add_up, flat, open_group, open_store
-from headrace.runner.topology import Partners
+from headrace.runner.topology import Topology
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits, StepShape
 from headrace_kernels.interface import Kernels, Program
@@ -43,12 +43,12 @@ class _Rounds:
         self._counts, self._is_inside = [0] * self.size, False
         self._programs: list[Program] = []
 
-    def record(self, own: Mixer, layer: int, experts: parts.Experts) -> Program:
+    def record(self, own: MoeLayer, layer: int, experts: parts.Experts) -> Program:
         kernels, tokens = self._kernels, own.tokens * self.size
         if not self._programs:
-            self._mixer = Mixer(own.spec, kernels, tokens)
+            self._mixer = MoeLayer(own.spec, kernels, tokens)
             self._batch = kernels.batch(BatchLimits(2, tokens, BLOCK_TOKENS), group=1)
-            self._inputs, self._results = (kernels.buffer(tokens, own.spec.hidden) for _ in range(2))
+            self._inputs, self._results = (kernels.buffer(tokens, own.spec.hidden_size) for _ in range(2))
         calls = self._mixer.calls(layer, experts, self._inputs, self._results, accumulate=False)
         self._programs.append(kernels.build(calls, self._batch))
         return self._programs[-1]
@@ -111,22 +111,22 @@ class _Rounds:
 class _SharingShard(Shard):
     rounds: _Rounds
 
-    def experts(self, mixture: Mixture) -> slice:
+    def experts(self, mixture: MoeSpec) -> slice:
         return Shard(self.rounds.rank, self.rounds.size).experts(mixture)
 
-    def mixed(
-        self, mixer: Mixer, layer: int, experts: parts.Experts, x: torch.Tensor, residual: torch.Tensor
+    def moe_calls(
+        self, mixer: MoeLayer, layer: int, experts: parts.Experts, x: torch.Tensor, residual: torch.Tensor
     ) -> list[ops.Op]:
         program = self.rounds.record(mixer, layer, experts)
         # It also routes by itself, for the requests that ask for their routes.
         return [*mixer.routing(layer, experts, x), ops.Exchange(lambda _: self.rounds.mix(program, x, residual))]
 
-    def around(self, calls: list[ops.Op], residual: torch.Tensor, mixer: Mixer | None) -> list[ops.Op]:
+    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, mixer: MoeLayer | None) -> list[ops.Op]:
         self.rounds.start()
         return [ops.Exchange(self.rounds.begin), *calls, ops.Exchange(self.rounds.end)]
 
 
-class SharedExperts(Partners):
+class SharedExperts(Topology):
     def __init__(self, config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> None:
         self._config, self._launch, self._on_loss = config, launch, on_loss
 

@@ -28,16 +28,16 @@ from headrace.ipc.channel import Channel
 from headrace.ipc.codec import encode
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import die, end_with_parent, run_or_exit, start_vital_thread
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import open_model
 from headrace.parallel import commands
 from headrace.parallel.adapter_bank import ShardBank
 from headrace.parallel.collectives import LinkedShard
 from headrace.parallel.groups import open_store
-from headrace.runner.device import open_device, settled
+from headrace.runner.device import open_device, resolve_config
 from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import drafts_trees, usable_memory
-from headrace.runner.worker import Device
+from headrace.runner.worker import Worker
 
 logger = logging.getLogger("headrace.follower")
 
@@ -66,7 +66,7 @@ class _Updated(Mapping[str, torch.Tensor]):
 class _Follower:
     """A thread of its own listens, so that it ends with rank 0 even while a collective waits."""
 
-    _device: Device
+    _device: Worker
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._rank = launch, launch.rank or 0
@@ -145,7 +145,7 @@ class _Follower:
 
     def _open(self, checkpoint: str, config: ExecutorConfig) -> None:
         self._model = open_model(checkpoint, replace(config, revision=None, tokenizer=None, chat_template=None))
-        self._config = replace(settled(config, self._model, self._launch.position), storage=None)
+        self._config = replace(resolve_config(config, self._model, self._launch.position), storage=None)
         self._kernels = open_device(self._model, self._config)
         torch.set_num_threads(self._config.threads or 1)
         torch.cuda.set_device(self._kernels.device.index if self._kernels.device.type == "cuda" else -1)
@@ -154,12 +154,12 @@ class _Follower:
         config, kernels, spec = self._config, self._kernels, self._model.spec
         store = open_store(self._launch.address, store_port, hosts=False)
         shard = LinkedShard.join(store, self._rank, config, kernels.device)
-        attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config), shard)
+        attention = KvCacheSpec.of(spec, config, kernels, drafts_trees(config), shard)
         loaded = load_network(self._model, config, kernels, shard, hashes=False)
         unnamed = replace(config, lora=None, pinned_loras=(), max_loras=count_slots(config, kernels))
         bank = functools.partial(ShardBank, loaded.cuts)
         adapters = open_adapters(unnamed, kernels, loaded.sites, spec.names.prefixes, bank)
-        self._make_device = lambda capacity: Device(capacity, config, kernels, loaded, adapters, attention, {})
+        self._make_device = lambda capacity: Worker(capacity, config, kernels, loaded, adapters, attention, {})
         return usable_memory(kernels.device, config)
 
 

@@ -13,17 +13,17 @@ from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
 from headrace.parallel import commands
 from headrace.parallel.adapter_bank import LeadingBank
-from headrace.parallel.model_runner import LeadingRunner
+from headrace.parallel.model_runner import LeaderModelRunner
 from headrace.parallel.ranks import Ranks
-from headrace.runner.model_loader import Loaded
-from headrace.runner.model_runner import Runner
+from headrace.runner.model_loader import LoadedModel
+from headrace.runner.model_runner import ModelRunner
 from headrace.runner.sizing import Capacity
-from headrace.runner.topology import Partners
-from headrace.runner.worker import Device
+from headrace.runner.topology import Topology
+from headrace.runner.worker import Worker
 from headrace_kernels.interface import Kernels
 
 
-class Sharded(Partners):
+class Sharded(Topology):
     def __init__(self, config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> None:
         self._ranks = Ranks(config, launch, on_loss)
 
@@ -32,13 +32,13 @@ class Sharded(Partners):
         shard, self._least_memory = self._ranks.join(kernels.device)
         return shard
 
-    def bank(self, loaded: Loaded) -> MakeBank:
+    def bank(self, loaded: LoadedModel) -> MakeBank:
         return functools.partial(LeadingBank, self._ranks, loaded.cuts)
 
     def memory_elsewhere(self) -> float:
         return self._least_memory()
 
-    def device(self, capacity: Capacity, *parts: Any) -> Device:
+    def device(self, capacity: Capacity, *parts: Any) -> Worker:
         with self._ranks.together(commands.Build(capacity)):
             return _LeadingDevice(self._ranks, capacity, *parts)
 
@@ -46,13 +46,13 @@ class Sharded(Partners):
         self._ranks.close()
 
 
-class _LeadingDevice(Device):
+class _LeadingDevice(Worker):
     def __init__(self, ranks: Ranks, *parts: Any) -> None:
         self._ranks = ranks
         super().__init__(*parts)
 
-    def _make_runner(self, *parts: Any) -> Runner:
-        return LeadingRunner(self._ranks, self.shard.stages > 1, *parts)
+    def _make_runner(self, *parts: Any) -> ModelRunner:
+        return LeaderModelRunner(self._ranks, self.shard.pp_size > 1, *parts)
 
     def release(self, tags: Collection[str]) -> None:
         with self._ranks.together(commands.Release(list(tags))):

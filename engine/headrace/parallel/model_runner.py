@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from headrace.kv.pages import Page, Transfers
+from headrace.kv.pages import BlockTransfers, HostBlock
 from headrace.parallel import commands
 from headrace.parallel.ranks import Ranks
-from headrace.runner.model_runner import Runner
-from headrace.scheduling.step import Outcome, Step
+from headrace.runner.model_runner import ModelRunner
+from headrace.scheduling.step import StepInput, StepOutput
 
 
 @dataclass(eq=False)
 class _Launch:
-    step: Step
-    outcome: Callable[[], Outcome] | None = None
+    step: StepInput
+    outcome: Callable[[], StepOutput] | None = None
 
 
-class LeadingRunner(Runner):
+class LeaderModelRunner(ModelRunner):
     """A page holds every rank's part of a block, so the tiers know nothing of ranks."""
 
     def __init__(self, ranks: Ranks, is_pipeline: bool, *parts: Any) -> None:
@@ -35,7 +35,7 @@ class LeadingRunner(Runner):
         super().warm_up()  # every rank does so by itself
         self._is_warm = True
 
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: StepInput) -> Callable[[], StepOutput]:
         if not self._is_warm:
             return super().launch(step)
         with self._ranks.in_step():
@@ -53,31 +53,31 @@ class LeadingRunner(Runner):
             launch = self._deferred.popleft()
             launch.outcome = super().launch(launch.step)
 
-    def _finish(self, launch: _Launch) -> Outcome:
+    def _finish(self, launch: _Launch) -> StepOutput:
         with self._ranks.in_step():
             self._catch_up(launch)
             assert launch.outcome is not None
-            outcome, step = launch.outcome(), launch.step
+            step_output, step = launch.outcome(), launch.step
         if self._is_pipeline:
             sequences = zip(step.rows, step.starts, step.counts, accumulate(step.outputs), step.samples, strict=True)
             self._sampled += [
-                (row, start + count, max(outcome.sampled[end - 1], 0))
+                (row, start + count, max(step_output.sampled[end - 1], 0))
                 for row, start, count, end, samples in sequences
                 if samples
             ]
-        return outcome
+        return step_output
 
-    def _read_pages(self, reads: Sequence[tuple[int, Page]]) -> None:
+    def _read_pages(self, reads: Sequence[tuple[int, HostBlock]]) -> None:
         answers = self._ranks.ask(commands.Read(blocks := [block for block, _ in reads]))
         parts = [self.read_blocks(blocks), *(answer.array for answer in answers() if answer.array is not None)]
         for index, (_, page) in enumerate(reads):
             page.data = np.concatenate([part[index] for part in parts])
 
-    def _order(self, step: Step) -> Step:
+    def _order(self, step: StepInput) -> StepInput:
         """Returns this rank's own part of it."""
         order, count = commands.Run.of(step), len(self._ranks.others) + 1
         order.sampled, self._sampled = self._sampled, []
         writes = [(block, np.split(np.asarray(page.data), count)) for block, page in step.transfers.writes]
         for rank in self._ranks.others:
             self._ranks.tell(rank, structs.replace(order, writes=[(block, parts[rank]) for block, parts in writes]))
-        return replace(step, transfers=Transfers(writes=[(block, Page(parts[0])) for block, parts in writes]))
+        return replace(step, transfers=BlockTransfers(writes=[(block, HostBlock(parts[0])) for block, parts in writes]))

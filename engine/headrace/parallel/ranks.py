@@ -20,7 +20,7 @@ from headrace.ipc.channel import Channel
 from headrace.ipc.codec import encode
 from headrace.ipc.followers import FOLLOWER
 from headrace.ipc.launch import Launch
-from headrace.ipc.processes import Child
+from headrace.ipc.processes import ChildProcess
 from headrace.models.loading import Model
 from headrace.parallel import commands
 from headrace.parallel.collectives import LinkedShard
@@ -51,7 +51,7 @@ class Ranks:
         port = self._channel.listen(launch.address, launch.port)
         launches = (replace(launch, rank=rank, position=launch.position + rank, port=port) for rank in self.others)
         self._children = (
-            {} if launch.port else {one.rank: Child(FOLLOWER, [one.spelt()], environment) for one in launches}
+            {} if launch.port else {one.rank: ChildProcess(FOLLOWER, [one.spelled()], environment) for one in launches}
         )
         self._watcher = threading.Thread(target=self._watch, name="headrace-ranks", daemon=True)
         self._watcher.start()
@@ -132,8 +132,8 @@ class Ranks:
                 for identity, payload in self._channel.receive(_WATCH_SECONDS):
                     self._handle(identity.bytes, commands.decode_answer(payload.buffer))
                 for rank, child in self._children.items():
-                    if ending := child.ending(f"rank {rank}"):
-                        self._lose(ending)
+                    if finish := child.ending(f"rank {rank}"):
+                        self._lose(finish)
                 for rank in list(self._identities):
                     self.tell(rank, commands.Ping())
         except Exception as error:

@@ -46,14 +46,14 @@ class KvLayout:
         first = self.blocks_for(self.sinks)
         return range(first, max(first, num_full - self.blocks_for(window - self.sinks - 1)))
 
-    def most_held(self, group: int) -> int:
+    def max_held(self, group: int) -> int:
         if (window := self.windows[group]) is None:
             return _UNBOUNDED
         return sum(map(self.blocks_for, (self.sinks, window - self.sinks - 1, self.block_tokens - 1 + self.chunk)))
 
     def peak(self, num_tokens: int) -> int:
         """The most blocks that a sequence of this length holds at once."""
-        return sum(min(self.blocks_for(num_tokens), self.most_held(group)) for group in range(len(self.windows)))
+        return sum(min(self.blocks_for(num_tokens), self.max_held(group)) for group in range(len(self.windows)))
 
     def longest(self, num_blocks: int, limit: int) -> int:
         """The longest sequence, up to `limit`, that so many blocks can serve."""

@@ -7,7 +7,7 @@ TIERS = ("device", "host", "storage", "peer")
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class EngineLoad:
     """The engine's state after a step. Counts of tokens and preemptions are totals since it started."""
 
     requests_running: int = 0
@@ -52,10 +52,10 @@ class Load:
     transfer_bytes: int = 0
     transfer_seconds: float = 0.0
     replicas_ready: int = 0
-    replicas: dict[str, "Load"] = field(default_factory=dict)
+    replicas: dict[str, "EngineLoad"] = field(default_factory=dict)
     """Behind a router, each by its name."""
 
-    def since(self, earlier: "Load") -> "Load":
+    def since(self, earlier: "EngineLoad") -> "EngineLoad":
         """The same state, with each total replaced by its growth."""
         experts = tuple(now - then for now, then in zip_longest(self.expert_tokens, earlier.expert_tokens, fillvalue=0))
         totals = {name: getattr(self, name) - getattr(earlier, name) for name in LOAD_TOTALS}

@@ -10,7 +10,7 @@ from headrace.protocol.tokenizer_info import TokenizerInfo
 
 
 @dataclass(frozen=True, slots=True)
-class Lookahead:
+class LookaheadConfig:
     window: int
     ngram: int
     verified: int
@@ -21,7 +21,7 @@ class Lookahead:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class LoraSite:
     """A product that adapters may change."""
 
     role: str
@@ -34,8 +34,8 @@ class Site:
 
 @dataclass(frozen=True)
 class AdapterInfo:
-    sites: list[Site]
-    most_rank: int
+    sites: list[LoraSite]
+    max_rank: int
     largest: float
     """Of the dtype that slots have."""
 
@@ -86,7 +86,7 @@ class HeadModule:
 @dataclass(frozen=True)
 class PoolingInfo:
     mode: str
-    normalises: bool
+    normalizes: bool
     """Whether, by default, an embedding is scaled to length 1, or a classifier's logits go through a sigmoid."""
     width: int
     classifies: bool = False
@@ -101,7 +101,7 @@ class PoolingInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class Script:
+class GenerationConstraints:
     """What a checkpoint's generation config does to the logits of an answer."""
 
     start_ids: tuple[int, ...] = ()
@@ -135,7 +135,7 @@ class Script:
 class GenerationRules:
     """The part of a generation config that a request gets unless it sets `ignore_generation_config`."""
 
-    script: Script = Script()
+    script: GenerationConstraints = GenerationConstraints()
     forced_bos_id: int | None = None
     max_new_tokens: int | None = None
     max_length: int | None = None
@@ -146,7 +146,7 @@ class GenerationRules:
 
 @dataclass(frozen=True)
 class EncoderInfo:
-    script: Script
+    script: GenerationConstraints
     max_length: int
     max_decoder_prompt: int
     mel_bins: int = 0
@@ -177,7 +177,7 @@ class ModelInfo:
     logits_processors: list[str] = field(default_factory=list)
     max_draft_tokens: int = 0
     """0 without speculation."""
-    lookahead: Lookahead | None = None
+    lookahead: LookaheadConfig | None = None
     layout: KvLayout = field(default_factory=KvLayout)
     prefix_caching: bool = True
     request_timeout: float | None = None
@@ -192,7 +192,7 @@ class ModelInfo:
     """Layers with experts, times the experts of a token."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
     is_routed: bool = False
-    hands_over: bool = False
+    exports_kv: bool = False
     peers: list[str] = field(default_factory=list)
 
     def room(self, prompt_length: int, num_sequences: int) -> int:

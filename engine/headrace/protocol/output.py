@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.api.result import FinishReason, RequestMetrics, TokenScores
-from headrace.protocol.request import Ticket
+from headrace.protocol.request import KvTransferTicket
 
 FIRST_VERSION = "0"
 """Of the weights that an engine starts with."""
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class Finish:
     reason: FinishReason
     stop_reason: str | int | None = None
     text_bytes: int | None = None
@@ -25,36 +25,36 @@ class Ending:
 
 
 @dataclass(frozen=True, slots=True)
-class SessionFacts:
+class SessionInfo:
     id: str
     turn: int | None = None
     num_input_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class RequestSummary:
     num_cached_tokens: int = 0
     queue_seconds: float | None = None
     """None if the request never ran."""
     metrics: RequestMetrics | None = None
-    session: SessionFacts | None = None
+    session: SessionInfo | None = None
     num_input_tokens: int | None = None
     """With images and audio as the engine has encoded them."""
     weight_version: str | None = None
-    ticket: Ticket | None = None
+    ticket: KvTransferTicket | None = None
     replica: int | None = None
 
 
 @dataclass(slots=True)
-class Delta:
+class EngineOutput:
     """News of one sequence. The last of a request carries its summary."""
 
-    job_id: int
+    request_id: int
     index: int
     token_ids: list[int]
-    ending: Ending | None = None
-    summary: Summary | None = None
-    opening: Summary | None = None
+    finish: Finish | None = None
+    summary: RequestSummary | None = None
+    first_summary: RequestSummary | None = None
     """The same facts, with a request's first delta."""
     scores: list[TokenScores] | None = None
     prompt_scores: list[TokenScores] | None = None

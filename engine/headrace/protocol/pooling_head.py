@@ -41,7 +41,7 @@ class HeadLayer:
     """The module's tensors, by their names in its file."""
 
 
-def normalised(values: np.ndarray) -> np.ndarray:
+def normalized(values: np.ndarray) -> np.ndarray:
     length = math.sqrt(np.square(values, dtype=np.float64).sum())
     return values / max(length, _SHORTEST)
 
@@ -77,5 +77,5 @@ def _layer_norm(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
 _MODULES: dict[str, Callable[[HeadLayer, np.ndarray], np.ndarray]] = {
     "Dense": _dense,
     "LayerNorm": _layer_norm,
-    "Normalize": lambda layer, values: normalised(values),
+    "Normalize": lambda layer, values: normalized(values),
 }

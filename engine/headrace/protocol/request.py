@@ -6,14 +6,14 @@ import numpy as np
 
 from headrace.api.chat_formats import Phase, ReasoningFormat
 from headrace.base.tenants import ANONYMOUS, Tenant
-from headrace.protocol.model_info import Lookahead, Script
+from headrace.protocol.model_info import GenerationConstraints, LookaheadConfig
 from headrace.protocol.pooling_head import HeadLayer
 
 DEFAULT_RETENTION = 35
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -29,7 +29,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Stopping:
+class StopParams:
     max_tokens: int
     min_tokens: int = 0
     token_ids: frozenset[int] = frozenset()
@@ -61,7 +61,7 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
-class Guidance:
+class LogitsParams:
     """What changes the logits before the sampler sees them."""
 
     bad_strings: tuple[str, ...] = ()
@@ -71,7 +71,7 @@ class Guidance:
     allowed_ids: tuple[int, ...] = ()
     processors: tuple[str, ...] = ()
     grammar: Grammar | None = None
-    script: Script | None = None
+    script: GenerationConstraints | None = None
     thinking_budget: int | None = None
 
     @property
@@ -82,7 +82,7 @@ class Guidance:
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class LogprobsParams:
     top: int | None = None
     """Of new tokens. None scores none."""
     prompt_top: int | None = None
@@ -98,7 +98,7 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
-class Beams:
+class BeamSearchParams:
     length_penalty: float = 1.0
     early_stopping: bool = False
     diversity_rate: float = 0.0
@@ -114,7 +114,7 @@ class ClientDraft:
 
 
 @dataclass(frozen=True, slots=True)
-class Rendering:
+class DetokenizerParams:
     """How ids become bytes. The engine and the front end must agree on it, since cut points count bytes."""
 
     skip_special_tokens: bool = True
@@ -131,7 +131,7 @@ class Rendering:
 
 
 @dataclass(frozen=True, slots=True)
-class Keep:
+class Retention:
     """How much the blocks of some tokens are worth, once their request has let go of them."""
 
     start: int
@@ -142,7 +142,7 @@ class Keep:
 
 
 @dataclass(frozen=True, slots=True)
-class SessionUse:
+class SessionParams:
     id: str | None
     """None opens a session."""
     closes: bool = False
@@ -160,7 +160,7 @@ class SessionUse:
 
 
 @dataclass(frozen=True, slots=True)
-class AdapterUse:
+class LoraRequest:
     """By the operator's name for it, or by a client's id, perhaps with TensorRT-LLM's tensors."""
 
     name: str | None = None
@@ -174,7 +174,7 @@ class AdapterUse:
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class PromptEmbeddings:
     """Embeddings that ids from `first_id` on stand for: in the job's source if it has one, and else in its prompt."""
 
     rows: np.ndarray
@@ -188,7 +188,7 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class EncoderInput:
     """What an encoder-decoder's encoder reads. The job's prompt is then the decoder's."""
 
     token_ids: list[int]
@@ -198,8 +198,8 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
-class Pooling:
-    normalises: bool
+class PoolingParams:
+    normalizes: bool
     dimensions: int | None = None
     classifies: bool = False
     truncate_dim: int | None = None
@@ -209,7 +209,7 @@ class Pooling:
 
 
 @dataclass(frozen=True, slots=True)
-class Observing:
+class ObservabilityParams:
     label: str = ""
     """The id that its client knows it by."""
     no_logs: bool = False
@@ -218,13 +218,13 @@ class Observing:
 
 
 @dataclass(frozen=True, slots=True)
-class Placing:
+class RoutingParams:
     replica: int | None = None
     key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Ticket:
+class KvTransferTicket:
     """For the blocks of a prompt, which the engine at this address has computed."""
 
     host: str
@@ -233,40 +233,40 @@ class Ticket:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class EngineRequest:
     """A request that has been checked and tokenised, with every default filled in."""
 
     id: int
-    prompt: list[int]
-    stopping: Stopping
-    sampling: Sampling = Sampling()
-    rendering: Rendering = Rendering()
-    guidance: Guidance | None = None
-    scoring: Scoring = Scoring()
+    prompt_token_ids: list[int]
+    stopping: StopParams
+    sampling: SamplingParams = SamplingParams()
+    detokenizer: DetokenizerParams = DetokenizerParams()
+    logits_params: LogitsParams | None = None
+    logprobs: LogprobsParams = LogprobsParams()
     num_sequences: int = 1
-    beams: Beams | None = None
+    beam_search: BeamSearchParams | None = None
     draft: ClientDraft | None = None
-    most_drafted: int | None = None
-    lookahead: Lookahead | None = None
+    max_draft_tokens: int | None = None
+    lookahead: LookaheadConfig | None = None
     priority: int = 0
     timeout: float | None = None
-    salt: str | None = None
-    retention: tuple[Keep, ...] = ()
-    session: SessionUse | None = None
+    cache_salt: str | None = None
+    retention: tuple[Retention, ...] = ()
+    session: SessionParams | None = None
     history_length: int = 0
     """Tokens at the prompt's start that come from its session."""
-    adapter: AdapterUse | None = None
-    table: Table | None = None
+    lora: LoraRequest | None = None
+    prompt_embeddings: PromptEmbeddings | None = None
     images: tuple[bytes, ...] = ()
     """Each has one token in the prompt, which the engine replaces."""
-    source: Source | None = None
-    pooling: Pooling | None = None
-    observing: Observing = Observing()
-    placing: Placing = Placing()
-    hands_over: bool = False
+    encoder_input: EncoderInput | None = None
+    pooling: PoolingParams | None = None
+    observability: ObservabilityParams = ObservabilityParams()
+    routing: RoutingParams = RoutingParams()
+    exports_kv: bool = False
     """Its summary gets a ticket."""
-    ticket: Ticket | None = None
-    answered: tuple[tuple[int, ...] | None, ...] = ()
+    ticket: KvTransferTicket | None = None
+    resumed_token_ids: tuple[tuple[int, ...] | None, ...] = ()
     """By sequence, what another replica has generated. None for one that has ended there."""
     tenant: Tenant = ANONYMOUS
     cancel_handle: str | None = None
@@ -276,15 +276,15 @@ class Job:
 
     @property
     def num_input_tokens(self) -> int:
-        return len(self.source.token_ids if self.source else self.prompt)
+        return len(self.encoder_input.token_ids if self.encoder_input else self.prompt_token_ids)
 
     @property
     def needs_last_token(self) -> bool:
         """Whether the host must see each token before it plans the next."""
-        guided = self.guidance is not None and self.guidance.reads_history
-        return guided or self.sampling.top_p_decay < 1 or self.beams is not None or self.draft is not None
+        guided = self.logits_params is not None and self.logits_params.reads_history
+        return guided or self.sampling.top_p_decay < 1 or self.beam_search is not None or self.draft is not None
 
     @property
     def is_plain(self) -> bool:
         """Past its `min_tokens`, the host has nothing to do for a token but to see whether it stops the answer."""
-        return self.scoring == Scoring() and not (self.needs_last_token or self.guidance)
+        return self.logprobs == LogprobsParams() and not (self.needs_last_token or self.logits_params)

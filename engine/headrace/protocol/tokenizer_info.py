@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 @dataclass(frozen=True)
 class TokenizerInfo:
-    serialised: str
+    serialized: str
     """The tokenizer as transformers resolved it, in the `tokenizers` format."""
     chat_templates: dict[str, str]
     """The chat templates by name. A checkpoint with only one calls it "default"."""
@@ -28,6 +28,6 @@ class TokenizerInfo:
         return (self.chat_templates or self.processor_templates).get("default")
 
     def load(self) -> Tokenizer:
-        tokenizer: Tokenizer = Tokenizer.from_str(self.serialised)
-        tokenizer.encode_special_tokens = self.split_special_tokens  # The serialised form leaves this out.
+        tokenizer: Tokenizer = Tokenizer.from_str(self.serialized)
+        tokenizer.encode_special_tokens = self.split_special_tokens  # The serialized form leaves this out.
         return tokenizer

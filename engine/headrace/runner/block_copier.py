@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from headrace.kv.pages import Page
+from headrace.kv.pages import HostBlock
 from headrace_kernels.batch import Batch
 
 _STAGING_BYTES = 2**27
@@ -25,7 +25,7 @@ def reserve_pinned(num_pages: int, page_bytes: int) -> None:
     del pages
 
 
-class Mover:
+class BlockCopier:
     """On a GPU, pages are pinned, and cross the bus on a stream of their own while steps run.
 
     The steps' stream only moves blocks between the pool and two staging buffers.
@@ -57,7 +57,7 @@ class Mover:
         else:
             self._blocks[self._batch.upload(targets, np.int64)] = self._blocks[self._batch.upload(sources, np.int64)]
 
-    def read(self, reads: Sequence[tuple[int, Page]]) -> None:
+    def read(self, reads: Sequence[tuple[int, HostBlock]]) -> None:
         if self._on_host is not None:
             for block, page in reads:
                 page.data = self._on_host[block].copy()
@@ -72,7 +72,7 @@ class Mover:
                     if self._stream:
                         page.wait = self._stream.record_event().synchronize
 
-    def write(self, writes: Sequence[tuple[int, Page]]) -> None:
+    def write(self, writes: Sequence[tuple[int, HostBlock]]) -> None:
         """The pages must live until the step has ended."""
         if self._on_host is not None:
             for block, page in writes:
@@ -87,7 +87,7 @@ class Mover:
             self._blocks.index_copy_(0, indices, self._incoming[: len(pages)])
             self._unloaded = torch.cuda.current_stream().record_event() if self._stream else None
 
-    def _in_parts(self, pairs: Sequence[tuple[int, Page]]) -> Iterator[tuple[torch.Tensor, Sequence[Page]]]:
+    def _in_parts(self, pairs: Sequence[tuple[int, HostBlock]]) -> Iterator[tuple[torch.Tensor, Sequence[HostBlock]]]:
         for start in range(0, len(pairs), len(self._outgoing)):
             blocks, pages = zip(*pairs[start : start + len(self._outgoing)], strict=True)
             yield self._batch.upload(blocks, np.int64), pages

@@ -26,7 +26,9 @@ class Buckets:
         # The batch's last row is kept for padding.
         for size in _sizes_up_to(_DECODE_SIZES, min(limits.rows - 1, limits.tokens)):
             self.decodes.append(StepShape(size, size, size))
-        gpu_bound_tokens = max(_GPU_BOUND_MULTIPLICATIONS * spec.layers / spec.num_parameters, _ALWAYS_CAPTURED_TOKENS)
+        gpu_bound_tokens = max(
+            _GPU_BOUND_MULTIPLICATIONS * spec.num_layers / spec.num_parameters, _ALWAYS_CAPTURED_TOKENS
+        )
         sizes = tuple(size for size in _MIXED_SIZES if size <= gpu_bound_tokens)
         for tokens in _sizes_up_to(sizes, limits.tokens):
             max_outputs = min(tokens, limits.outputs)

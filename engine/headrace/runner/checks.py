@@ -74,23 +74,23 @@ def check_precision(config: ExecutorConfig, kernels: Kernels) -> None:
 
 
 def check_sizes(config: ExecutorConfig, spec: DecoderSpec) -> None:
-    stacks, mixture = [spec, *filter(None, [spec.encoder])], spec.mixture
-    facts = f"{spec.query_heads} heads, {spec.kv_heads} KV heads and "
-    facts += f"{mixture.experts} experts" if mixture else f"an MLP of {spec.intermediate}"
-    _require("tensor_parallel", config, facts, spec.query_heads, lambda size: all(_splits(one, size) for one in stacks))
-    _require("pipeline_parallel", config, f"{spec.layers} layers", spec.layers, lambda size: True)
+    stacks, mixture = [spec, *filter(None, [spec.encoder])], spec.moe
+    facts = f"{spec.num_heads} heads, {spec.num_kv_heads} KV heads and "
+    facts += f"{mixture.num_experts} experts" if mixture else f"an MLP of {spec.intermediate_size}"
+    _require("tensor_parallel", config, facts, spec.num_heads, lambda size: all(_splits(one, size) for one in stacks))
+    _require("pipeline_parallel", config, f"{spec.num_layers} layers", spec.num_layers, lambda size: True)
     if config.expert_parallel:
         if mixture is None:
             raise StartupError("expert_parallel cannot be applied to a model without experts of Headrace's own")
-        count = mixture.experts
+        count = mixture.num_experts
         _require("data_parallel", config, f"{count} experts", count, lambda size: count % size == 0)
 
 
 def _splits(spec: DecoderSpec, size: int) -> bool:
-    mixture = spec.mixture
-    has_mlps = mixture is None or len(mixture.layers) < spec.layers
-    widths = spec.query_heads, spec.intermediate * has_mlps, mixture.experts if mixture else 0
-    return not any(width % size for width in widths) and not (spec.kv_heads % size and size % spec.kv_heads)
+    mixture = spec.moe
+    has_mlps = mixture is None or len(mixture.layers) < spec.num_layers
+    widths = spec.num_heads, spec.intermediate_size * has_mlps, mixture.num_experts if mixture else 0
+    return not any(width % size for width in widths) and not (spec.num_kv_heads % size and size % spec.num_kv_heads)
 
 
 def _require(name: str, config: ExecutorConfig, facts: str, most: int, divides: Callable[[int], bool]) -> None:

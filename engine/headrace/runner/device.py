@@ -24,7 +24,7 @@ from headrace_kernels.verify import Sizes, mismatches
 logger = logging.getLogger(__name__)
 
 
-def settled(config: ExecutorConfig, model: Model, position: int = 0) -> ExecutorConfig:
+def resolve_config(config: ExecutorConfig, model: Model, position: int = 0) -> ExecutorConfig:
     """Checked against the model, and with the device and threads of the process at this position."""
     if config.quantization in STORED_FORMATS:
         config = dataclasses.replace(config, quantization="none")
@@ -36,7 +36,7 @@ def settled(config: ExecutorConfig, model: Model, position: int = 0) -> Executor
 
 
 def open_device(model: Model, config: ExecutorConfig) -> Kernels:
-    """Takes a config that is `settled`."""
+    """Takes a config that is `resolve_config`."""
     device = torch.device(config.device)
     dtype = _choose_dtype(config, model, device)
     form = _choose_form(config, device, dtype)
@@ -50,7 +50,7 @@ def open_device(model: Model, config: ExecutorConfig) -> Kernels:
         check_precision(config, kernels)
         if device.type == "cuda" and form == "cuda":
             schemes = {config.quantization, config.kv_cache_dtype, "fp8" * keeps_fp8(model, config, kernels)}
-            spec = Shard(pieces=config.tensor_parallel).own(model.spec)
+            spec = Shard(tp_size=config.tensor_parallel).local_spec(model.spec)
             with torch.cuda.device(device):
                 check_kernels(kernels, spec, drafts_trees(config), schemes, count_slots(config, kernels) > 0)
     except BaseException:
@@ -60,7 +60,7 @@ def open_device(model: Model, config: ExecutorConfig) -> Kernels:
 
 
 def sizes_of(spec: DecoderSpec) -> Sizes:
-    return Sizes(spec.hidden, spec.query_heads, spec.kv_heads, spec.head_dim, spec.vocab_size)
+    return Sizes(spec.hidden_size, spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.vocab_size)
 
 
 def check_kernels(
@@ -69,7 +69,7 @@ def check_kernels(
     logger.info("checking the kernels against the reference")
     uses = {
         "adapters": adapters,
-        "experts": spec.mixture,
+        "experts": spec.moe,
         "cap": spec.attention_cap or spec.logit_cap or spec.num_labels,
         "biases": spec.relative_buckets,
         "all": spec.encoder or not spec.causal,

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from headrace.models.layers.decoder import Decoder
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.stack import Memory
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 from headrace.runner.buckets import warm_up_shapes
 from headrace.runner.rows import Rows
 from headrace_kernels import BLOCK_TOKENS
@@ -18,16 +18,18 @@ from headrace_kernels.interface import Kernels
 from headrace_kernels.links import RowLinks
 
 
-class SourceEncoder:
+class EncoderRunner:
     def __init__(self, kernels: Kernels, decoder: Decoder, memory: Memory) -> None:
         """`memory` is the decoder's. The encoder's own keys and values last one layer, in a small pool."""
         spec, outer = decoder.spec.encoder, memory.batch.limits
         assert spec is not None
-        limits = BatchLimits(outer.rows, outer.source_tokens, outer.source_length, source_length=outer.source_length)
-        self._batch = kernels.batch(limits, group=1, kv_heads=spec.kv_heads)
-        block = kernels.block_format(1, spec.kv_heads, spec.head_dim)
+        limits = BatchLimits(
+            outer.rows, outer.encoder_tokens, outer.max_encoder_len, max_encoder_len=outer.max_encoder_len
+        )
+        self._batch = kernels.batch(limits, group=1, num_kv_heads=spec.num_kv_heads)
+        block = kernels.block_format(1, spec.num_kv_heads, spec.head_dim)
         pool: torch.Tensor = kernels.kv_pool(limits.tokens // BLOCK_TOKENS + limits.rows, block)
-        plan = AttentionPlan((None,) * spec.layers, 0, [[0]], block, limits.length, memory.attention.fp8)
+        plan = KvCacheSpec((None,) * spec.num_layers, 0, [[0]], block, limits.length, memory.attention.fp8)
         self._forward = decoder.build_encoder(replace(memory, batch=self._batch, pool=pool, attention=plan))
         self._rows = Rows(self._batch, kernels.has_own_threads)
 
@@ -39,23 +41,23 @@ class SourceEncoder:
             for program in self._forward.programs:
                 program.run(shape)
 
-    def run(self, sources: Sequence[tuple[Job, RowLinks]], has_adapters: bool) -> dict[int, np.ndarray]:
+    def run(self, sources: Sequence[tuple[EngineRequest, RowLinks]], has_adapters: bool) -> dict[int, np.ndarray]:
         """Returns the outputs that were asked for, by job."""
         batch, forward, entries, first = self._batch, self._forward, list[tuple[int, int, int, int]](), 0
         wanted = {}
-        for row, (job, links) in enumerate(sources):
-            assert job.source is not None
-            batch.write_tokens(row, 0, job.source.token_ids)
+        for row, (request, links) in enumerate(sources):
+            assert request.encoder_input is not None
+            batch.write_tokens(row, 0, request.encoder_input.token_ids)
             batch.link(row, links)
             entries += [(0, row, index, len(entries) + index) for index in range(len(links.source_blocks))]
-            if job.table is not None:
-                places, values = job.table.used_by(job.source.token_ids)
+            if request.prompt_embeddings is not None:
+                places, values = request.prompt_embeddings.used_by(request.encoder_input.token_ids)
                 self._rows.write(forward.inputs, first + places, values)
-            if job.source.returns_output:
-                wanted[job.id] = np.arange(first, first + links.length)
+            if request.encoder_input.returns_output:
+                wanted[request.id] = np.arange(first, first + links.length)
             first += links.length
         batch.assign_blocks(entries)
         counts = np.array([links.length for _, links in sources], np.int32)
         shape = batch.describe_step(np.arange(len(counts), dtype=np.int32), 0 * counts, counts, counts < 0)
         forward.programs[has_adapters].run(shape)
-        return {job_id: self._rows.read(forward.states, tokens) for job_id, tokens in wanted.items()}
+        return {request_id: self._rows.read(forward.states, tokens) for request_id, tokens in wanted.items()}

@@ -11,13 +11,13 @@ from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import Storage, Store
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import positions
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.runner.block_copier import pinned_copy
 from headrace_kernels.interface import Kernels
 
 
 def entry_format(
-    weights_digest: str, spec: DecoderSpec, attention: AttentionPlan, kernels: Kernels, quantization: str
+    weights_digest: str, spec: DecoderSpec, attention: KvCacheSpec, kernels: Kernels, quantization: str
 ) -> EntryFormat:
     """The format of the blocks that leave the process, for a store or for a peer."""
     identity = functools.partial(kv_identity, weights_digest, spec, attention, kernels, quantization)
@@ -28,7 +28,7 @@ def entry_format(
 def kv_identity(
     weights_digest: str,
     spec: DecoderSpec,
-    attention: AttentionPlan,
+    attention: KvCacheSpec,
     kernels: Kernels,
     quantization: str = "none",
     kv_layout: str | None = None,
@@ -39,7 +39,7 @@ def kv_identity(
     frequencies, factor = ropes[0] if ropes else (np.empty(0), 1.0)
     facts = {
         "weights": weights_digest,
-        "heads": [spec.query_heads, spec.kv_heads, spec.head_dim],
+        "heads": [spec.num_heads, spec.num_kv_heads, spec.head_dim],
         "activation": spec.activation,
         "norm_eps": spec.norm_eps,
         "attention_scales": spec.attention_scales,
@@ -65,7 +65,7 @@ def _traits(spec: DecoderSpec) -> dict[str, object]:
         "norm_offset": (spec.norm_offset, 0.0),
         "position_offset": (spec.position_offset, 0),
         "embedding_scale": (spec.embedding_scale, 1.0),
-        "GIVEN_SCALE": (spec.given_scale, 1.0),
+        "given_scale": (spec.input_embedding_scale, 1.0),
         "attention_cap": (spec.attention_cap, 0.0),
         "relative_buckets": (spec.relative_buckets, None),
         "foreign_config": (spec.foreign_config, None),
@@ -73,11 +73,13 @@ def _traits(spec: DecoderSpec) -> dict[str, object]:
     traits: dict[str, object] = {
         key: repr(value) for key, (value, default) in values_and_defaults.items() if value != default
     }
-    if moe := spec.mixture:
-        template = "Mixture(experts={!r}, choices={!r}, intermediate={!r}, layers={!r}, NORMALISES={!r})"
-        traits["mixture"] = template.format(moe.experts, moe.choices, moe.intermediate, moe.layers, moe.normalises)
+    if moe := spec.moe:
+        template = "Mixture(experts={!r}, choices={!r}, intermediate={!r}, layers={!r}, normalises={!r})"
+        traits["mixture"] = template.format(
+            moe.num_experts, moe.top_k, moe.intermediate_size, moe.layers, moe.normalizes
+        )
     if encoder := spec.encoder:
-        traits["encoder"] = [encoder.query_heads, encoder.activation, encoder.norm_eps, _traits(encoder)]
+        traits["encoder"] = [encoder.num_heads, encoder.activation, encoder.norm_eps, _traits(encoder)]
     return traits
 
 

@@ -9,20 +9,20 @@ import torch
 
 from headrace.base.errors import first_line
 from headrace.runner.custom_processors import Processor
-from headrace.scheduling.step import Ban, BanUnlessLikeliest, Bias, Edit, Mask, Process, Redirect
+from headrace.scheduling.step import Ban, BanUnlessLikeliest, Bias, LogitsEdit, Mask, Process, Redirect
 from headrace_kernels.batch import Batch
 
 logger = logging.getLogger(__name__)
 
 
-class Editor:
+class LogitsEditor:
     def __init__(
         self, batch: Batch, logits: torch.Tensor, processors: Mapping[str, Processor], through_numpy: bool
     ) -> None:
         self._batch, self._logits, self._processors = batch, logits, processors
         self._on_host = logits.numpy() if through_numpy else None
 
-    def apply(self, edits: Sequence[tuple[int, Edit]]) -> dict[int, str]:
+    def apply(self, edits: Sequence[tuple[int, LogitsEdit]]) -> dict[int, str]:
         """Returns the errors of processors, by output. Those run first, so that none can undo a ban."""
         calls = [(output, edit) for output, edit in edits if isinstance(edit, Process)]
         errors = self._process(calls) if calls else {}

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from headrace.api.config import ExecutorConfig
 from headrace.media.audio import AudioTower
 from headrace.media.tower import Tower
-from headrace.models.checkpoint.quantized import Dequantised
+from headrace.models.checkpoint.quantized import DequantizedWeights
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, Weights
 from headrace.models.layers.decoder import Decoder
-from headrace.models.layers.loader import Loader
+from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import Network
 from headrace.models.layers.pooler import Pooler
 from headrace.models.layers.shard import Cut, Shard
 from headrace.models.loading import Model
-from headrace.protocol.model_info import Site, VisionInfo
+from headrace.protocol.model_info import LoraSite, VisionInfo
 from headrace.runner.sizing import require_memory, usable_memory
 from headrace_kernels.interface import Kernels
 
@@ -24,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     network: Network
     shard: Shard
-    sites: list[Site]
+    sites: list[LoraSite]
     cuts: list[Cut | None]
     tower: Tower | None
     vision: VisionInfo | None
@@ -38,13 +38,15 @@ class Loaded:
 def keeps_fp8(model: Model, config: ExecutorConfig, kernels: Kernels) -> bool:
     """A checkpoint's FP8 stays as it is stored, unless another precision is asked for."""
     is_wanted = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
-    return is_wanted and isinstance(model.weights, Dequantised) and model.weights.has_fp8_codes
+    return is_wanted and isinstance(model.weights, DequantizedWeights) and model.weights.has_fp8_codes
 
 
-def load_network(model: Model, config: ExecutorConfig, kernels: Kernels, shard: Shard, hashes: bool) -> Loaded:
+def load_network(model: Model, config: ExecutorConfig, kernels: Kernels, shard: Shard, hashes: bool) -> LoadedModel:
     spec, digested = model.spec, DigestedWeights(model.weights, hashes)
     weights = model.weights
-    fp8_codes = weights.fp8_codes if isinstance(weights, Dequantised) and keeps_fp8(model, config, kernels) else None
+    fp8_codes = (
+        weights.fp8_codes if isinstance(weights, DequantizedWeights) and keeps_fp8(model, config, kernels) else None
+    )
     resident = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
     itemsize = 1 if fp8_codes or config.quantization != "none" else kernels.weight_dtype(model.dtype).itemsize
     needed = shard.num_parameters(spec, resident) * itemsize
@@ -53,22 +55,22 @@ def load_network(model: Model, config: ExecutorConfig, kernels: Kernels, shard: 
     )
     logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", kernels.device)
 
-    load = Loader(digested, kernels, config.quantization, resident, fp8_codes, shard)
-    network, (tower, vision) = _network(model, load), _tower(model, config, load) if shard.leads else (None, None)
+    load = WeightLoader(digested, kernels, config.quantization, resident, fp8_codes, shard)
+    network, (tower, vision) = _network(model, load), _tower(model, config, load) if shard.is_leader else (None, None)
     model.weights.close()
     fixed_because = "they stay in FP8" if fp8_codes else None if model.reopen else "transformers' layers hold them"
     source = WeightSource(model, digested.shapes, load.twins, fixed_because, digested.digest() if hashes else None)
-    return Loaded(
+    return LoadedModel(
         network, shard, load.sites, load.cuts, tower, vision, source, "stored fp8" if fp8_codes else config.quantization
     )
 
 
-def _network(model: Model, load: Loader) -> Network:
+def _network(model: Model, load: WeightLoader) -> Network:
     if model.module is not None:
-        from headrace.models.transformers_backend.model import Fallback
+        from headrace.models.transformers_backend.model import TransformersModel
 
         _read_all(model.weights, load.weights, lambda name: True)
-        return Fallback(model.spec, model.module, load.kernels)
+        return TransformersModel(model.spec, model.module, load.kernels)
     if model.spec.causal:
         return Decoder(model.spec, load)
     assert model.pooling is not None
@@ -83,7 +85,7 @@ def _read_all(source: Weights, through: Weights, is_wanted: Callable[[str], bool
             through.read(name, tuple(tensor.shape))
 
 
-def _tower(model: Model, config: ExecutorConfig, load: Loader) -> tuple[Tower | None, VisionInfo | None]:
+def _tower(model: Model, config: ExecutorConfig, load: WeightLoader) -> tuple[Tower | None, VisionInfo | None]:
     if model.spec.encoder and model.spec.encoder.mel_bins:
         return AudioTower(model.spec.encoder, load), None
     if not (model.spec.sees_images and config.max_images):

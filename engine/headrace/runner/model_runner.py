@@ -8,20 +8,20 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.base.errors import HeadraceError
-from headrace.kv.pages import Page
+from headrace.kv.pages import HostBlock
 from headrace.models.layers.decoder import Decoder
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
 from headrace.models.layers.stack import Memory
-from headrace.protocol.request import Job, Sampling, Source, Stopping
-from headrace.runner.block_copier import Mover
+from headrace.protocol.request import EncoderInput, EngineRequest, SamplingParams, StopParams
+from headrace.runner.block_copier import BlockCopier
 from headrace.runner.buckets import Buckets, warm_up_shapes
 from headrace.runner.custom_processors import Processor
-from headrace.runner.encoder_runner import SourceEncoder
-from headrace.runner.logits_editor import Editor
+from headrace.runner.encoder_runner import EncoderRunner
+from headrace.runner.logits_editor import LogitsEditor
 from headrace.runner.rows import Rows
 from headrace.runner.sizing import Capacity
-from headrace.scheduling.step import Outcome, RowSettings, Step
+from headrace.scheduling.step import RowSettings, StepInput, StepOutput
 from headrace_kernels import BLOCK_TOKENS, NO_TOKEN, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels
@@ -36,12 +36,12 @@ Pools = tuple[torch.Tensor, torch.Tensor | None]
 """For self-attention and for cross-attention."""
 
 
-def make_pools(kernels: Kernels, capacity: Capacity, attention: AttentionPlan) -> Pools:
-    sources = kernels.kv_pool(capacity.num_source_blocks + 1, attention.block) if capacity.source_length else None
+def make_pools(kernels: Kernels, capacity: Capacity, attention: KvCacheSpec) -> Pools:
+    sources = kernels.kv_pool(capacity.num_source_blocks + 1, attention.block) if capacity.max_encoder_len else None
     return kernels.kv_pool(capacity.num_blocks + 1, attention.block), sources
 
 
-class Runner:
+class ModelRunner:
     """Owns one more row and one more block than the scheduler knows of. Padding and warm-up steps use those."""
 
     def __init__(
@@ -50,28 +50,28 @@ class Runner:
         network: Network,
         capacity: Capacity,
         processors: Mapping[str, Processor],
-        attention: AttentionPlan,
+        attention: KvCacheSpec,
         pools: Pools,
         slots: ops.AdapterSlots | None = None,
     ) -> None:
         spec, limits = network.spec, capacity.limits
         self._kernels, self._on_gpu, self._spec = kernels, kernels.device.type == "cuda", spec
-        self._batch = kernels.batch(limits, spec.query_heads // spec.kv_heads, spec.kv_heads)
+        self._batch = kernels.batch(limits, spec.num_heads // spec.num_kv_heads, spec.num_kv_heads)
         self._spare_row, self._spare_block = limits.rows - 1, capacity.num_blocks
         self._spare_source_block = capacity.num_source_blocks
-        self._pool, source_pool = pools
-        self._mover = Mover(self._pool, self._batch, kernels.has_own_threads)
+        self._pool, cross_pool = pools
+        self._mover = BlockCopier(self._pool, self._batch, kernels.has_own_threads)
         self._rows = Rows(self._batch, kernels.has_own_threads)
-        memory = Memory(self._batch, self._pool, attention, slots, source_pool)
+        memory = Memory(self._batch, self._pool, attention, slots, cross_pool)
         self._forward = network.build(memory)
         self._encoder = (
-            SourceEncoder(kernels, network, memory) if isinstance(network, Decoder) and spec.encoder else None
+            EncoderRunner(kernels, network, memory) if isinstance(network, Decoder) and spec.encoder else None
         )
         self._editor = self._sampler = None
         self._logits = self._forward.logits
         if (logits := self._logits) is not None:
-            self._editor = Editor(self._batch, logits, processors, kernels.has_own_threads)
-        if sampling := [*([] if logits is None else [ops.Sample(logits)]), *self._forward.after_sampling]:
+            self._editor = LogitsEditor(self._batch, logits, processors, kernels.has_own_threads)
+        if sampling := [*([] if logits is None else [ops.Sample(logits)]), *self._forward.broadcast_sampled]:
             self._sampler = kernels.build(sampling, self._batch)
         replays = kernels.replays_shapes and spec.generates and isinstance(network, Decoder)
         self._buckets = Buckets(limits, spec) if replays else Buckets()
@@ -98,13 +98,17 @@ class Runner:
         if NO_TOKEN in self._run_spare(1, has_adapters=False).sampled:
             raise HeadraceError("the model gives NaN for any input")
 
-    def _run_spare(self, most_tokens: int, has_adapters: bool) -> Outcome:
+    def _run_spare(self, most_tokens: int, has_adapters: bool) -> StepOutput:
         limits, row = self._batch.limits, self._spare_row
         count = min(most_tokens, limits.tokens, limits.length)
         links = RowLinks(0, count, (self._spare_source_block,))
-        step = Step([RowSettings(row, Sampling(), 1)], links=[(row, links)], has_adapters=has_adapters)
-        step.new_blocks = [(group, row, 0, self._spare_block) for group in range(limits.layer_groups)]
-        step.sources = [(Job(0, [], Stopping(0), source=Source([0] * count)), links)] if self._encoder else []
+        step = StepInput([RowSettings(row, SamplingParams(), 1)], links=[(row, links)], has_adapters=has_adapters)
+        step.new_blocks = [(group, row, 0, self._spare_block) for group in range(limits.num_layer_groups)]
+        step.encoder_inputs = (
+            [(EngineRequest(0, [], StopParams(0), encoder_input=EncoderInput([0] * count)), links)]
+            if self._encoder
+            else []
+        )
         step.add(row, 0, count, outputs=1, samples=True)
         return self.launch(step)()
 
@@ -115,15 +119,19 @@ class Runner:
         with on_side_stream(self._reading):
             return self._expert_load.cpu().numpy().copy()
 
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: StepInput) -> Callable[[], StepOutput]:
         with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
             self._move_blocks(step)
             if not step.rows:
                 if step.transfers.writes and self._on_gpu:
                     torch.cuda.current_stream().synchronize()  # no later event would keep their pages alive
-                return lambda: Outcome([])
+                return lambda: StepOutput([])
             forward, num_outputs = self._forward, sum(step.outputs)
-            encoded = self._encoder.run(step.sources, step.has_adapters) if self._encoder and step.sources else {}
+            encoded = (
+                self._encoder.run(step.encoder_inputs, step.has_adapters)
+                if self._encoder and step.encoder_inputs
+                else {}
+            )
             self._update_rows(step)
             shape = self._describe(step)
             forward.programs[step.has_adapters].run(shape)
@@ -137,10 +145,10 @@ class Runner:
             sampled = self._batch.read_sampled(num_outputs)
             copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
 
-        def outcome() -> Outcome:
+        def outcome() -> StepOutput:
             if copied is not None:
                 copied.synchronize()
-            return Outcome(sampled.tolist(), raw, processed, hidden, errors, routes, encoded)
+            return StepOutput(sampled.tolist(), raw, processed, hidden, errors, routes, encoded)
 
         return outcome
 
@@ -151,7 +159,7 @@ class Runner:
 
     def read_blocks(self, blocks: list[int]) -> np.ndarray:
         """Waits for them."""
-        pages = [Page() for _ in blocks]
+        pages = [HostBlock() for _ in blocks]
         with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
             self._mover.read(list(zip(blocks, pages, strict=True)))
         pages[-1].wait()
@@ -167,7 +175,7 @@ class Runner:
         self.free()
         torch.cuda.empty_cache()
 
-    def _move_blocks(self, step: Step) -> None:
+    def _move_blocks(self, step: StepInput) -> None:
         """In this order, since a block that is read or copied may already have its next owner."""
         if step.transfers.reads:
             self._mover.read(step.transfers.reads)
@@ -176,7 +184,7 @@ class Runner:
         if step.transfers.writes:
             self._mover.write(step.transfers.writes)
 
-    def _update_rows(self, step: Step) -> None:
+    def _update_rows(self, step: StepInput) -> None:
         for settings in step.settings:
             self._batch.write_settings(settings.row, _packed(settings))
         for write in step.token_writes:
@@ -185,8 +193,8 @@ class Runner:
             self._batch.assign_blocks(step.new_blocks)
         for link in step.links:
             self._batch.link(*link)
-        for tokens, values in step.given:
-            self._rows.write(self._forward.inputs, tokens, values * self._spec.given_scale)
+        for tokens, values in step.input_embeddings:
+            self._rows.write(self._forward.inputs, tokens, values * self._spec.input_embedding_scale)
 
     def _read(self, buffer: torch.Tensor | None, outputs: list[int]) -> dict[int, np.ndarray]:
         if buffer is None or not outputs:
@@ -198,14 +206,14 @@ class Runner:
         routes = self._forward.routes[:, :num_tokens]
         return routes.to("cpu", non_blocking=True).numpy() if self._on_gpu else routes.numpy().copy()
 
-    def _describe(self, step: Step) -> StepShape:
+    def _describe(self, step: StepInput) -> StepShape:
         count = len(step.rows)
         if sum(step.counts) == sum(step.samples) == count:
             padding = self._buckets.decode_size(count) - count
             return self._batch.describe_decodes(step.rows + [self._spare_row] * padding, step.starts + [0] * padding)
         rows, starts, counts, outputs = np.array([step.rows, step.starts, step.counts, step.outputs], np.int32)
         padded = self._buckets.mixed_shape(sum(step.counts), sum(step.outputs))
-        return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.skips, padded)
+        return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.tree_mask, padded)
 
 
 def _packed(row: RowSettings) -> NDArray[np.void]:

@@ -8,7 +8,7 @@ import torch
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.base.host import available_memory
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
 from headrace.protocol.kv_layout import KvLayout
 from headrace_kernels import BLOCK_TOKENS
@@ -25,7 +25,7 @@ _HOST_CACHE_SHARE = 0.7
 _CHUNK_SHARE = 1 / 8
 
 
-class ShortageError(StartupError):
+class NotEnoughMemoryError(StartupError):
     """Of memory."""
 
 
@@ -38,7 +38,7 @@ class Capacity:
     num_blocks: int = 0
     num_host_blocks: int = 0
     trees: bool = False
-    source_length: int = 0
+    max_encoder_len: int = 0
     num_source_blocks: int = 0
 
     @property
@@ -50,7 +50,7 @@ class Capacity:
             len(self.layout.windows),
             extra_outputs=_EXTRA_OUTPUTS,
             trees=self.trees,
-            source_length=self.source_length,
+            max_encoder_len=self.max_encoder_len,
         )
 
 
@@ -73,22 +73,22 @@ def usable_memory(device: torch.device, config: ExecutorConfig) -> int:
 
 def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
     if needed > usable:
-        raise ShortageError(
+        raise NotEnoughMemoryError(
             f"too little memory: {what} would take {size_text(needed)} of {size_text(usable)}; {advice}"
         )
 
 
 def plan_capacity(
-    config: ExecutorConfig, kernels: Kernels, network: Network, attention: AttentionPlan, elsewhere: float
+    config: ExecutorConfig, kernels: Kernels, network: Network, attention: KvCacheSpec, elsewhere: float
 ) -> Capacity:
     """Called with the weights in place. `elsewhere` is the least memory that another rank has."""
     on_gpu, length, spec = kernels.device.type == "cuda", attention.max_length, network.spec
     batch_size = config.max_batch_size or (256 if on_gpu else 128)
-    whole_prompt = 0 if config.chunked_prefill else min(length, spec.positions)
+    whole_prompt = 0 if config.chunked_prefill else min(length, spec.max_positions)
     budget = config.max_num_tokens or max(8192 if on_gpu else 512, batch_size, whole_prompt)
     wanted = Capacity(batch_size, budget, length, replace(attention.layout, chunk=budget), trees=drafts_trees(config))
     if spec.encoder:
-        wanted = replace(wanted, source_length=spec.encoder.positions if spec.encoder.mel_bins else length)
+        wanted = replace(wanted, max_encoder_len=spec.encoder.max_positions if spec.encoder.mel_bins else length)
 
     usable, buffers = int(min(elsewhere, usable_memory(kernels.device, config))), network.buffer_bytes(wanted.limits)
     require_memory("the buffers of a step", buffers, usable, "lower max_num_tokens or max_batch_size")
@@ -98,7 +98,7 @@ def plan_capacity(
     usable -= buffers + (0 if on_gpu else num_host_blocks * page_bytes)
     share, one_source = (
         config.cross_kv_cache_fraction * bool(spec.encoder),
-        wanted.layout.blocks_for(wanted.source_length),
+        wanted.layout.blocks_for(wanted.max_encoder_len),
     )
     usable = min(int(usable * (1 - share)), usable - one_source * block_bytes)
     num_blocks = _pool_blocks(config, wanted, usable, block_bytes, on_gpu)

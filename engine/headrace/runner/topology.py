@@ -5,27 +5,27 @@ from typing import Any
 
 from headrace.adapters.bank import Bank
 from headrace.adapters.setup import MakeBank
-from headrace.models.layers.shard import WHOLE, Shard
+from headrace.models.layers.shard import UNSHARDED, Shard
 from headrace.models.loading import Model
-from headrace.runner.model_loader import Loaded
+from headrace.runner.model_loader import LoadedModel
 from headrace.runner.sizing import Capacity
-from headrace.runner.worker import Device
+from headrace.runner.worker import Worker
 from headrace_kernels.interface import Kernels
 
 
-class Partners:
+class Topology:
     def join(self, model: Model, kernels: Kernels) -> Shard:
-        return WHOLE
+        return UNSHARDED
 
-    def bank(self, loaded: Loaded) -> MakeBank:
+    def bank(self, loaded: LoadedModel) -> MakeBank:
         return Bank
 
     def memory_elsewhere(self) -> float:
         """The least that another device has left for its pool."""
         return math.inf
 
-    def device(self, capacity: Capacity, *parts: Any) -> Device:
-        return Device(capacity, *parts)
+    def device(self, capacity: Capacity, *parts: Any) -> Worker:
+        return Worker(capacity, *parts)
 
     def close(self) -> None:
         """After a start that failed."""

@@ -15,17 +15,17 @@ from headrace.base.host import release_freed_memory
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import Storage, Store
 from headrace.models.checkpoint.weight_source import WeightSource
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
 from headrace.runner.custom_processors import Processor
 from headrace.runner.kv_identity import entry_format, open_storage
-from headrace.runner.model_loader import Loaded, load_network
-from headrace.runner.model_runner import Pools, Runner, make_pools
-from headrace.runner.sizing import Capacity, ShortageError
+from headrace.runner.model_loader import LoadedModel, load_network
+from headrace.runner.model_runner import ModelRunner, Pools, make_pools
+from headrace.runner.sizing import Capacity, NotEnoughMemoryError
 from headrace_kernels.interface import Kernels
 
 
-class Device:
+class Worker:
     """The runner holds the graphs and a step's buffers. They point into the weights and the pool, so go with either."""
 
     def __init__(
@@ -33,9 +33,9 @@ class Device:
         capacity: Capacity,
         config: ExecutorConfig,
         kernels: Kernels,
-        loaded: Loaded,
+        loaded: LoadedModel,
         adapters: AdapterStore | None,
-        attention: AttentionPlan,
+        attention: KvCacheSpec,
         processors: Mapping[str, Processor],
     ) -> None:
         self.kernels, self.adapters, self.source, self.tower = kernels, adapters, loaded.source, loaded.tower
@@ -44,7 +44,7 @@ class Device:
         self._network: Network | None = loaded.network
         self._pools: Pools | None = None
         self._earlier_load: np.ndarray | None = None
-        self.runner: Runner | None = None
+        self.runner: ModelRunner | None = None
         self.resume(["kv_cache", "graphs"])
 
     @property
@@ -79,8 +79,8 @@ class Device:
             runner.warm_up()
             self.runner = runner
 
-    def _make_runner(self, *parts: Any) -> Runner:
-        return Runner(*parts)
+    def _make_runner(self, *parts: Any) -> ModelRunner:
+        return ModelRunner(*parts)
 
     def _load(self, source: WeightSource) -> None:
         model = dataclasses.replace(source.model, weights=source.open())
@@ -106,7 +106,7 @@ class Device:
     def _try_load(self, source: WeightSource) -> bool:
         try:
             self._load(source)
-        except (torch.OutOfMemoryError, ShortageError):
+        except (torch.OutOfMemoryError, NotEnoughMemoryError):
             return False
         return True
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 
-from headrace.kv.manager import KvManager, Prefix
+from headrace.kv.manager import KvCacheManager, PrefixHit
 from headrace.kv.storage.tier import Storage
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.policy import Policy
@@ -17,7 +17,7 @@ _COPIES = 2  # a fork's own partial block, and one more while it is being copied
 
 class Admission:
     def __init__(
-        self, kv: KvManager, residency: Residency, waiting: WaitingQueue, policy: Policy, limits: Limits
+        self, kv: KvCacheManager, residency: Residency, waiting: WaitingQueue, policy: Policy, limits: Limits
     ) -> None:
         self._limits = limits
         self._kv, self._residency, self._waiting, self._policy = kv, residency, waiting, policy
@@ -30,7 +30,7 @@ class Admission:
         limits = self._limits
         storage = self._kv.tiers.storage
         if suspect := limits.on_trial:
-            waits_here = suspect.lane == lane and self._waiting.get(suspect.job.id) and not suspect.is_blocked
+            waits_here = suspect.lane == lane and self._waiting.get(suspect.params.id) and not suspect.is_blocked
             ready = [suspect] if waits_here else []
         else:
             queued = (one for one in self._waiting.in_lane(lane) if not (one.is_blocked or one in limits.suspects))
@@ -49,7 +49,7 @@ class Admission:
         kv = self._kv
         requests = requests[: max(_LOOKAHEAD // max(len(self._waiting.lanes), 1), 1)]
         for request in self._prefetching.get(lane, ()):
-            if request not in requests and self._waiting.get(request.job.id):
+            if request not in requests and self._waiting.get(request.params.id):
                 request.fetch = None
         self._prefetching[lane] = requests
         for request in requests:
@@ -65,35 +65,39 @@ class Admission:
     def spare_blocks(self, running: Collection[RequestState]) -> int:
         """Free, and not promised to a running request."""
         pool = self._kv.pool
-        free = pool.num_free if self._counts_on_sharing else pool.capacity - pool.num_holds
+        free = pool.num_free if self._counts_on_sharing else pool.capacity - pool.num_refs
         return free - sum(map(self._outstanding, running))
 
-    def blocks_needed(self, request: RequestState, prefix: Prefix) -> int:
+    def blocks_needed(self, request: RequestState, prefix: PrefixHit) -> int:
         # A request that runs alone always fits, though the estimate for forks may say otherwise.
         return min(self._outstanding(request) - prefix.num_held * self._counts_on_sharing, self._kv.pool.capacity)
 
     def _outstanding(self, request: RequestState) -> int:
-        job, total, num_shared = request.job, 0, 0
+        engine_request, total, num_shared = request.params, 0, 0
         for sequence in request.sequences:
-            if sequence.ending is None:
-                length = len(job.prompt) + job.stopping.max_tokens if self._policy.no_evict else sequence.length
+            if sequence.finish is None:
+                length = (
+                    len(engine_request.prompt_token_ids) + engine_request.stopping.max_tokens
+                    if self._policy.no_evict
+                    else sequence.length
+                )
                 total += self._kv.outstanding(sequence.blocks, length, num_shared)
                 num_shared = request.fork_at or 0
-        if self._policy.no_evict and job.num_sequences > 1:
-            total += _COPIES * job.num_sequences * self._kv.layer_groups
+        if self._policy.no_evict and engine_request.num_sequences > 1:
+            total += _COPIES * engine_request.num_sequences * self._kv.num_layer_groups
         return total
 
-    def may_be_passed(self, request: RequestState, prefix: Prefix, running: Collection[RequestState]) -> bool:
+    def may_be_passed(self, request: RequestState, prefix: PrefixHit, running: Collection[RequestState]) -> bool:
         """A costly request that lacks blocks lets others pass, until only those that passed it are in its way."""
         if request.pace is None:
             return False
-        passers = [one for one in running if one.lane == request.lane and one.serial > request.serial]
+        passers = [one for one in running if one.lane == request.lane and one.arrival_index > request.arrival_index]
         room = self.spare_blocks(running) + sum(self.blocks_freed(passers, prefix))
         return room < self.blocks_needed(request, prefix)
 
-    def blocks_freed(self, victims: Iterable[RequestState], prefix: Prefix) -> Iterator[int]:
+    def blocks_freed(self, victims: Iterable[RequestState], prefix: PrefixHit) -> Iterator[int]:
         """How many blocks each further victim's preemption would add to the spare ones of a request with `prefix`."""
-        holders = self._kv.pool.holders
+        holders = self._kv.pool.ref_counts
         let_go = {place: -1 for *_, place in prefix.found}  # the newcomer would hold these
         for victim in victims:
             count = self._outstanding(victim)
@@ -106,8 +110,8 @@ class Admission:
         """Requests of its lane and a lower priority whose places would let it start. Empty if they would not do."""
         if self._policy.no_evict or request.is_promoted:
             return []
-        lower = [one for one in running if one.job.priority > request.job.priority and not one.is_promoted]
-        lower = sorted((one for one in lower if one.lane == request.lane), key=lambda one: one.rank, reverse=True)
+        lower = [one for one in running if one.params.priority > request.params.priority and not one.is_promoted]
+        lower = sorted((one for one in lower if one.lane == request.lane), key=lambda one: one.sort_key, reverse=True)
         if not lower:
             return []
         prefix = self._residency.find_prefix(request)

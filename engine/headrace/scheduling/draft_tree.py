@@ -7,12 +7,12 @@ Path = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Tree:
+class DraftTree:
     nodes: dict[Path, int] = field(default_factory=dict)
     """Each node's index, by the tokens that lead to it. A node follows its parent."""
 
     @classmethod
-    def of(cls, branches: Iterable[Sequence[int]], most: int) -> "Tree":
+    def of(cls, branches: Iterable[Sequence[int]], most: int) -> "DraftTree":
         """Earlier branches go first. The first lies where plain decoding would put it."""
         nodes: dict[Path, int] = {}
         for branch in branches:
@@ -28,7 +28,7 @@ class Tree:
     def token_ids(self) -> list[int]:
         return [path[-1] for path in self.nodes]
 
-    def skips(self) -> list[int]:
+    def tree_mask(self) -> list[int]:
         """For each node, bit i says that the node i + 1 before it is no ancestor."""
         paths = list(self.nodes)
         if not paths or len(paths[-1]) == len(paths):
@@ -39,4 +39,4 @@ class Tree:
         ]
 
 
-NO_DRAFT = Tree()
+NO_DRAFT = DraftTree()

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from operator import attrgetter
 
-from headrace.kv.manager import KvManager
+from headrace.kv.manager import KvCacheManager
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import source_name
 from headrace.scheduling.limits import Limits
@@ -31,7 +31,7 @@ _SOURCE_BLOCKS = "source blocks"
 class Fairness:
     def __init__(
         self,
-        kv: KvManager,
+        kv: KvCacheManager,
         residency: Residency,
         admission: Admission,
         waiting: WaitingQueue,
@@ -69,7 +69,7 @@ class Fairness:
         return [request for request in self._running if request.lane == lane]
 
     def note_start(self, request: RequestState) -> None:
-        if request.job.id == self._claimant_id:
+        if request.params.id == self._claimant_id:
             self._claimant_id = None
 
     def must_yield(self, request: RequestState, spare_blocks: int) -> bool:
@@ -101,15 +101,15 @@ class Fairness:
             # The requests behind the rival count only if it could start, and may well share its adapter.
             if resource == _SLOTS or any(need > free[other] for other, need in needs.items()):
                 count = min(count, 1)
-            if rival.job.id == self._claimant_id:
+            if rival.params.id == self._claimant_id:
                 count = max(count, 1)
             reserved += count * needs[resource]
         return reserved
 
     def find_victims(self, heads: list[RequestState]) -> tuple[RequestState, list[RequestState]] | None:
         """One of the lanes' next requests, and the requests of other lanes that must be preempted for it."""
-        self._retry_steps = {job_id: steps - 1 for job_id, steps in self._retry_steps.items() if steps > 1}
-        heads = [head for head in heads if head.job.id not in self._retry_steps]
+        self._retry_steps = {request_id: steps - 1 for request_id, steps in self._retry_steps.items() if steps > 1}
+        heads = [head for head in heads if head.params.id not in self._retry_steps]
         if self._policy.no_evict or not self._running or not heads:
             return None
         free = self._free(self._admission.spare_blocks(self._running))
@@ -118,12 +118,12 @@ class Fairness:
             if victims:
                 return head, victims
             if victims is None:
-                self._retry_steps[head.job.id] = _RETRY_STEPS
+                self._retry_steps[head.params.id] = _RETRY_STEPS
         return None
 
     def reserve_for(self, request: RequestState) -> None:
         """Keeps the room that preemption has made for this request, until it starts."""
-        self._claimant_id = request.job.id
+        self._claimant_id = request.params.id
 
     def _victims_for(self, head: RequestState, free: Counter[str]) -> list[RequestState] | None:
         """None if those that must give way to the request would not make enough room."""
@@ -145,7 +145,7 @@ class Fairness:
                 return False
             if held[request.lane] > entitled and not head.num_preemptions:
                 return True
-            return request.num_generated - request.generated_at_start >= TURN_TOKENS
+            return request.num_output_tokens - request.generated_at_start >= TURN_TOKENS
 
         # An adapter's slot and an encoded source become free only when all who share them have gone.
         sharers = defaultdict[object, list[RequestState]](list)
@@ -153,29 +153,30 @@ class Fairness:
             if self._size(resource, request):
                 sharers[self._shared_as(resource, request)].append(request)
         willing = [group for group in sharers.values() if all(map(gives_way, group))]
-        return max(willing, key=lambda group: (held[group[0].lane], -len(group), group[0].rank), default=[])
+        return max(willing, key=lambda group: (held[group[0].lane], -len(group), group[0].sort_key), default=[])
 
     def _size(self, resource: str, request: RequestState) -> int:
         """What the request counts for, whether it runs or waits. Blocks count in full, even if they are shared."""
-        job = request.job
+        engine_request = request.params
         if resource == _PLACES:
             return 1
         if resource == _ROWS:
             return self._residency.rows.num_owned(request)
         if resource == _SLOTS:
-            adapter = request.attached.adapter
+            adapter = request.attachments.adapter
             return int(adapter is not None and adapter.pinned_as is None)
         if resource == _SOURCE_BLOCKS:
             return self._attachments.source_blocks(request)
         layout = self._kv.layout
         answers = [
-            job.stopping.max_tokens if self._policy.no_evict else one.num_generated for one in request.unfinished
+            engine_request.stopping.max_tokens if self._policy.no_evict else one.num_output_tokens
+            for one in request.unfinished
         ]
-        return layout.peak(len(job.prompt) + answers[0]) + sum(map(layout.peak, answers[1:]))
+        return layout.peak(len(engine_request.prompt_token_ids) + answers[0]) + sum(map(layout.peak, answers[1:]))
 
     def _shared_as(self, resource: str, request: RequestState) -> object:
-        if resource == _SLOTS and request.attached.adapter is not None:
-            return request.attached.adapter.digest
+        if resource == _SLOTS and request.attachments.adapter is not None:
+            return request.attachments.adapter.digest
         return source_name(request) if resource == _SOURCE_BLOCKS else request
 
     def _holdings(self, resource: str, requests: Iterable[RequestState]) -> Counter[str]:

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from headrace.protocol.request import Job, Scoring
-from headrace.scheduling.plan import Plan
+from headrace.protocol.request import EngineRequest, LogprobsParams
+from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.state import Pace
 
 _TIME_SHARE = 0.3
@@ -54,20 +54,20 @@ class Pacer:
         self._rests: dict[Pace, int] = {}
         self._granted = Counter[Pace]()
 
-    def is_long(self, job: Job) -> bool:
-        return len(job.prompt) > self.long_prompt_tokens
+    def is_long(self, request: EngineRequest) -> bool:
+        return len(request.prompt_token_ids) > self.long_prompt_tokens
 
-    def may_be_costly(self, job: Job) -> bool:
-        scoring = job.scoring
+    def may_be_costly(self, request: EngineRequest) -> bool:
+        scoring = request.logprobs
         scores_prompt = scoring.context_logits or scoring.prompt_top is not None
-        if self.is_long(job) or (scores_prompt and len(job.prompt) > _ORDINARY_EXTRA_OUTPUTS):
+        if self.is_long(request) or (scores_prompt and len(request.prompt_token_ids) > _ORDINARY_EXTRA_OUTPUTS):
             return True
-        if job.draft is not None and len(job.draft.token_ids) > _ORDINARY_EXTRA_OUTPUTS:
+        if request.draft is not None and len(request.draft.token_ids) > _ORDINARY_EXTRA_OUTPUTS:
             return True
-        if job.num_sequences * len(job.prompt) > 2 * self.long_prompt_tokens:
+        if request.num_sequences * len(request.prompt_token_ids) > 2 * self.long_prompt_tokens:
             return True
-        has_host_work = scoring != Scoring() or job.guidance is not None
-        return job.num_sequences > (1 if has_host_work else _ORDINARY_SEQUENCES)
+        has_host_work = scoring != LogprobsParams() or request.logits_params is not None
+        return request.num_sequences > (1 if has_host_work else _ORDINARY_SEQUENCES)
 
     def new_pace(self) -> Pace:
         return Pace(max_tokens=self._first_chunk)
@@ -104,18 +104,18 @@ class Pacer:
         self._debts.clear()
         return had_rests
 
-    def note_launch(self, plan: Plan) -> None:
+    def note_launch(self, plan: StepPlan) -> None:
         self._has_launched = True
-        ordinary = [share for share in plan.shares if share.sequence.request.pace is None]
-        prompt_tokens = sum(share.count for share in ordinary if share.count > 1)
+        ordinary = [scheduled for scheduled in plan.scheduled if scheduled.sequence.request.pace is None]
+        prompt_tokens = sum(scheduled.num_tokens for scheduled in ordinary if scheduled.num_tokens > 1)
         if not self.num_watched:
             self._steps.append(_TimedStep(None, True, prompt_tokens))
             return
         paces = [pace for one in plan.coasting if (pace := one.request.pace) is not None]
         watched_tokens = Counter(paces)
-        for share in plan.shares:
-            if (pace := share.sequence.request.pace) is not None:
-                watched_tokens[pace] += share.count + len(share.draft)
+        for scheduled in plan.scheduled:
+            if (pace := scheduled.sequence.request.pace) is not None:
+                watched_tokens[pace] += scheduled.num_tokens + len(scheduled.draft)
         has_ordinary = bool(ordinary) or len(paces) < len(plan.coasting)
         self._steps.append(_TimedStep(watched_tokens, has_ordinary, prompt_tokens))
 

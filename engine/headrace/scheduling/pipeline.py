@@ -14,7 +14,9 @@ class PipelineScheduler(Scheduler):
         self.stages = stages
 
     def _gaps(self, coasts: bool) -> tuple[list[Sequence], list[Sequence], list[Sequence]]:
-        coasting, singles, prompts = ([one for one in own if not one.num_pending] for own in super()._gaps(coasts))
+        coasting, singles, prompts = (
+            [one for one in own if not one.num_pending_tokens] for own in super()._gaps(coasts)
+        )
         if coasts:  # or else it drafts, and only one step is in flight
             most = -(-sum(len(request.sequences) for request in self.running.values()) // self.stages)
             coasting, singles = coasting[: max(most - len(singles), 0)], singles[:most]

@@ -3,12 +3,12 @@
 from collections import Counter
 from operator import attrgetter
 
-from headrace.kv.manager import KvManager, Prefix
+from headrace.kv.manager import KvCacheManager, PrefixHit
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.fairness import Fairness
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.pacing import Pacer
-from headrace.scheduling.plan import Plan
+from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState, Sequence
@@ -20,7 +20,7 @@ _FAIR_PERIOD = 8  # in one step of so many, prompts go by age, so that urgent on
 class PrefillPlanner:
     def __init__(
         self,
-        kv: KvManager,
+        kv: KvCacheManager,
         residency: Residency,
         admission: Admission,
         fairness: Fairness,
@@ -51,7 +51,7 @@ class PrefillPlanner:
         self.static_batch_size = 0
         self._batch_is_closed = False
 
-    def fill(self, plan: Plan, prompts: list[Sequence], admits: bool, step_number: int) -> None:
+    def fill(self, plan: StepPlan, prompts: list[Sequence], admits: bool, step_number: int) -> None:
         """Lanes take turns at going first, and each leaves to the next what it cannot use."""
         self._step_number = step_number
         by_lane = {lane: list[Sequence]() for lane in self._waiting.lanes}
@@ -68,7 +68,7 @@ class PrefillPlanner:
         if self._policy.static and is_full and not self._limits.suspects:
             self._batch_is_closed = True
 
-    def _add_prompts(self, plan: Plan, lane: str, prompts: list[Sequence], admits: bool) -> bool:
+    def _add_prompts(self, plan: StepPlan, lane: str, prompts: list[Sequence], admits: bool) -> bool:
         """Returns what `_admit` does, or False if no request was there to start."""
         ready = self._admission.ready(lane) if admits else []
         newcomer = ready[0] if ready else None
@@ -81,12 +81,12 @@ class PrefillPlanner:
             newcomers = min(len(self._waiting), len(self._residency.rows.free)) if newcomer else 0
             quota = self._even_share(plan, len(prompts) + newcomers)
             ahead, behind = [], sorted(prompts, key=attrgetter("gap"))
-            kept = sum(min(sequence.gap, quota) for sequence in prompts)
+            kept = sum(min(sequence.num_new_tokens, quota) for sequence in prompts)
         elif self._step_number % _FAIR_PERIOD == _FAIR_PERIOD - 1:
             ahead, behind = sorted(prompts, key=attrgetter("request.serial")), []
         else:
             prompts.sort(key=attrgetter("request.rank"))
-            ahead = [one for one in prompts if newcomer is None or one.request.rank < newcomer.rank]
+            ahead = [one for one in prompts if newcomer is None or one.request.sort_key < newcomer.sort_key]
             behind = prompts[len(ahead) :]
         budget = plan.tokens_left
         for sequence in ahead:
@@ -104,33 +104,33 @@ class PrefillPlanner:
     def _yielding_prompts(self, prompts: list[Sequence], ready: list[RequestState]) -> list[Sequence]:
         """Long prompts let shorter ones go first, but not in two steps running if those take most of the budget."""
         is_long = self._pacer.is_long
-        if all(is_long(request.job) for request in (*ready, *(one.request for one in prompts))):
+        if all(is_long(request.params) for request in (*ready, *(one.request for one in prompts))):
             return []
-        yielding = [one for one in prompts if is_long(one.request.job) and not one.request.was_crowded_out]
+        yielding = [one for one in prompts if is_long(one.request.params) and not one.request.was_crowded_out]
         return sorted(yielding, key=attrgetter("request.rank"))
 
-    def _even_share(self, plan: Plan, contenders: int) -> int:
+    def _even_share(self, plan: StepPlan, contenders: int) -> int:
         """In whole blocks, so that each can use what the others have computed."""
         size = self._kv.block_tokens
         return plan.tokens_left if contenders <= 1 else max(plan.tokens_left // contenders // size, 1) * size
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence, most: int, is_new: bool = False) -> None:
+    def _add_chunk(self, plan: StepPlan, sequence: Sequence, most: int, is_new: bool = False) -> None:
         """Takes only the blocks that are free, so a prompt never preempts."""
         if plan.tokens_left:
             if not is_new:
                 self._residency.catch_up(sequence)
             room = min(most, plan.tokens_left, self._kv.layout.chunk, self._residency.slots(sequence))
-            count = min(sequence.gap, room)
+            count = min(sequence.num_new_tokens, room)
             request = sequence.request
             request.was_crowded_out = False
             if request.pace is not None and self._policy.chunking:
                 # A request that starts needs a place in the step, whose encoder reads its source.
                 count = max(self._pacer.grant(request.pace, count), min(count, 1) if is_new else 0)
             self._residency.take(plan, sequence, count)
-            if sequence.gap <= self._kv.block_tokens:
+            if sequence.num_new_tokens <= self._kv.block_tokens:
                 sequence.request.fetch = None
 
-    def _admit(self, plan: Plan, lane: str, quota: int, kept: int) -> bool:
+    def _admit(self, plan: StepPlan, lane: str, quota: int, kept: int) -> bool:
         """Starts a lane's requests in their order, while `kept` tokens stay unspent.
 
         Returns False if it stopped for want of tokens or attachments, which leaves a static batch open.
@@ -140,7 +140,7 @@ class PrefillPlanner:
         passed: set[RequestState] = set()
         waits_for_slot = False
         while not self._batch_is_closed:
-            ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attached.adapter))
+            ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attachments.adapter))
             if (request := next((one for one in ready if one not in passed), None)) is None:
                 return not waits_for_slot
             if plan.tokens_left <= kept:
@@ -181,13 +181,13 @@ class PrefillPlanner:
             self._add_chunk(plan, sequences[0], min(quota, plan.tokens_left - kept), is_new=True)
         return True
 
-    def _start(self, plan: Plan, request: RequestState, prefix: Prefix) -> None:
+    def _start(self, plan: StepPlan, request: RequestState, prefix: PrefixHit) -> None:
         self._waiting.serve(request)
-        self._running[request.job.id] = request
+        self._running[request.params.id] = request
         if self._policy.static:
             self.static_batch_size += len(request.unfinished)
         if request.started_at is None:
             plan.started.append(request)
         request.note("scheduled")
         self._fairness.note_start(request)
-        self._residency.seat(request, prefix)
+        self._residency.admit(request, prefix)

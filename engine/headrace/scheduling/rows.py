@@ -15,7 +15,7 @@ class RowPool:
         self.max_owned = min(_MAX_OWNED_ROWS, max(num_rows // 2, 2)) if lends else num_rows
 
     def is_wide(self, request: RequestState) -> bool:
-        return request.job.num_sequences > self.max_owned
+        return request.params.num_sequences > self.max_owned
 
     def num_owned(self, request: RequestState) -> int:
         """How many rows the request needs to start, and keeps while it runs."""
@@ -31,9 +31,9 @@ class RowPool:
         if row is None:
             return
         sequence.row = None
-        if sequence.ending is not None and self.is_wide(sequence.request):
+        if sequence.finish is not None and self.is_wide(sequence.request):
             for sibling in sequence.request.sequences:
-                if sibling.row is None and sibling.is_resident and sibling.ending is None:
+                if sibling.row is None and sibling.is_resident and sibling.finish is None:
                     _move_in(sibling, row)
                     return
         self.free.append(row)
@@ -42,10 +42,10 @@ class RowPool:
         """Finds rows for the sequences of a wide request that have tokens to compute, and leaves some rows free."""
         # The first sequence keeps its row, since it stands for the request in reports.
         _, *others = unfinished = request.unfinished
-        rowless = [one for one in unfinished if one.row is None and one.gap]
+        rowless = [one for one in unfinished if one.row is None and one.num_new_tokens]
         if not rowless:
             return
-        idle = [one for one in others if one.row is not None and not one.steps_in_flight and not one.gap]
+        idle = [one for one in others if one.row is not None and not one.steps_in_flight and not one.num_new_tokens]
         for sequence in rowless:
             if len(self.free) <= num_reserved:
                 if not idle:

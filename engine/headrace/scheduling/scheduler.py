@@ -6,21 +6,21 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
 
-from headrace.kv.manager import KvManager
-from headrace.protocol.output import Ending
-from headrace.protocol.request import Job
+from headrace.kv.manager import KvCacheManager
+from headrace.protocol.output import Finish
+from headrace.protocol.request import EngineRequest
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import Attachments
-from headrace.scheduling.draft_tree import Tree
+from headrace.scheduling.draft_tree import DraftTree
 from headrace.scheduling.fairness import Fairness
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.pacing import Pacer
-from headrace.scheduling.plan import Plan, Share
+from headrace.scheduling.plan import ScheduledSequence, StepPlan
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.prefill import PrefillPlanner
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.rows import RowPool
-from headrace.scheduling.state import NOTHING_ATTACHED, Attached, Pace, RequestState, Sequence
+from headrace.scheduling.state import NO_ATTACHMENTS, Pace, RequestAttachments, RequestState, Sequence
 from headrace.scheduling.trials import Trials
 from headrace.scheduling.waiting import WaitingQueue
 
@@ -33,7 +33,7 @@ class Drafter(Protocol):
     def room(self, num_running: int) -> int:
         """How many tokens of its own it may add to a step with so many requests."""
 
-    def propose(self, sequence: Sequence, most: int, room: int) -> Tree: ...
+    def propose(self, sequence: Sequence, most: int, room: int) -> DraftTree: ...
 
     def close(self) -> None: ...
 
@@ -44,7 +44,7 @@ class Scheduler:
 
     def __init__(
         self,
-        kv: KvManager,
+        kv: KvCacheManager,
         max_batch_size: int,
         max_num_tokens: int,
         policy: Policy,
@@ -87,14 +87,18 @@ class Scheduler:
     def static_batch_size(self) -> int:
         return self._prefill.static_batch_size
 
-    def add(self, job: Job, arrived_at: float, attached: Attached = NOTHING_ATTACHED) -> RequestState:
+    def add(
+        self, engine_request: EngineRequest, arrived_at: float, attached: RequestAttachments = NO_ATTACHMENTS
+    ) -> RequestState:
         self._num_arrived += 1
-        request = RequestState.of(job, arrived_at, self._num_arrived, self.residency.no_blocks(job, attached), attached)
-        request.lane = job.tenant.name
-        if job.batch_id is not None:
+        request = RequestState.of(
+            engine_request, arrived_at, self._num_arrived, self.residency.no_blocks(engine_request, attached), attached
+        )
+        request.lane = engine_request.tenant.name
+        if engine_request.batch_id is not None:
             request.lane += " batches"
-            request.pace = self._batch_paces.setdefault(job.batch_id, self.pacer.new_pace())
-        elif self.pacer.may_be_costly(job) or self._rows.is_wide(request):
+            request.pace = self._batch_paces.setdefault(engine_request.batch_id, self.pacer.new_pace())
+        elif self.pacer.may_be_costly(engine_request) or self._rows.is_wide(request):
             request.pace = self.pacer.new_pace()
         self._count_open(request, 1)
         self.waiting.add(request)
@@ -105,22 +109,22 @@ class Scheduler:
             self.pacer.num_watched += change
         self._fairness.count_open(request.lane, change)
 
-    def find(self, job_id: int) -> RequestState | None:
-        return self.running.get(job_id) or self.waiting.get(job_id)
+    def find(self, request_id: int) -> RequestState | None:
+        return self.running.get(request_id) or self.waiting.get(request_id)
 
-    def finish(self, sequence: Sequence, ending: Ending) -> None:
-        request, sequence.ending = sequence.request, ending
+    def finish(self, sequence: Sequence, finish: Finish) -> None:
+        request, sequence.finish = sequence.request, finish
         if not sequence.steps_in_flight:
-            self.residency.vacate(sequence)
-        if not request.unfinished and self.find(request.job.id) is request:
+            self.residency.free(sequence)
+        if not request.unfinished and self.find(request.params.id) is request:
             self._count_open(request, -1)
             request.fetch = None
-            request.attached.received.clear()
-            self.running.pop(request.job.id, None)
+            request.attachments.received.clear()
+            self.running.pop(request.params.id, None)
             self.waiting.discard(request)
             self.limits.suspects.pop(request, None)
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> StepPlan | None:
         """None if nothing can run before the step in flight is retired, or before storage has answered."""
         self.pacer.begin_step()
         room = self.drafter.room(len(self.running)) if self.drafter else 0
@@ -128,14 +132,14 @@ class Scheduler:
             return None  # a draft continues from the last token
         self.kv.tiers.begin_step()
         self.attachments.begin_step()
-        plan = Plan(self.limits.step_tokens, self._extra_outputs)
+        plan = StepPlan(self.limits.step_tokens, self._extra_outputs)
         if not self._fill(plan, coasts=not room):
             return None
-        for share in plan.shares:
-            if share.samples and (room or share.sequence.request.job.draft):
-                room = max(room - self._add_draft(plan, share, room), 0)
+        for scheduled in plan.scheduled:
+            if scheduled.samples and (room or scheduled.sequence.request.params.draft):
+                room = max(room - self._add_draft(plan, scheduled, room), 0)
         plan.step.transfers = self.kv.tiers.take_transfers()
-        if not (plan.coasting or plan.shares or plan.step.transfers):
+        if not (plan.coasting or plan.scheduled or plan.step.transfers):
             return None
         plan.describe()
         self.attachments.describe(plan.step)
@@ -145,13 +149,13 @@ class Scheduler:
             self.pacer.note_launch(plan)
         return plan
 
-    def retire(self, plan: Plan) -> None:
+    def retire(self, plan: StepPlan) -> None:
         """Called once the step has run, before its tokens are appended."""
         self._land(plan)
         if self.limits.suspects:
             self._trials.note_success(plan)
 
-    def _land(self, plan: Plan) -> None:
+    def _land(self, plan: StepPlan) -> None:
         self._plans_in_flight -= 1
         if plan.step.rows:
             self.pacer.note_retirement()
@@ -159,19 +163,19 @@ class Scheduler:
             for name, page in plan.step.transfers.saves:
                 storage.save(name, page)
         for sequence in plan.coasting:
-            sequence.num_pending -= 1
+            sequence.num_pending_tokens -= 1
             sequence.steps_in_flight -= 1
-            if sequence.ending is not None and not sequence.steps_in_flight:
-                self.residency.vacate(sequence)
-        for share in plan.shares:
-            sequence = share.sequence
-            sequence.num_pending -= share.samples
+            if sequence.finish is not None and not sequence.steps_in_flight:
+                self.residency.free(sequence)
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            sequence.num_pending_tokens -= scheduled.samples
             sequence.steps_in_flight -= 1
-            if share.draft:
+            if scheduled.draft:
                 sequence.is_verifying = False
-                sequence.num_computed -= len(share.draft)  # each counts again once it is accepted
-            if sequence.ending is not None and not sequence.steps_in_flight:
-                self.residency.vacate(sequence)
+                sequence.num_computed_tokens -= len(scheduled.draft)  # each counts again once it is accepted
+            if sequence.finish is not None and not sequence.steps_in_flight:
+                self.residency.free(sequence)
 
     def retract(self) -> int:
         """Queues all running requests again, and says how many. No step may be in flight."""
@@ -180,13 +184,13 @@ class Scheduler:
             self._preempt(request)
         return len(running)
 
-    def abandon(self, plans: list[Plan]) -> None:
+    def abandon(self, plans: list[StepPlan]) -> None:
         """In place of `retire`, for all steps in flight, if what they wrote cannot be trusted."""
         for plan in reversed(plans):
             self.kv.tiers.drop_saves(plan.step.transfers)
             self._land(plan)
-            for share in (share for share in plan.shares if share.num_scored):
-                share.sequence.request.next_scored = share.first_scored
+            for scheduled in (scheduled for scheduled in plan.scheduled if scheduled.num_scored):
+                scheduled.sequence.request.next_scored = scheduled.first_scored
         self.retract()
         self.flush()
 
@@ -202,7 +206,7 @@ class Scheduler:
     def has_started_requests(self) -> bool:
         return bool(self.running) or any(request.num_preemptions for request in self.waiting)
 
-    def _fill(self, plan: Plan, coasts: bool) -> bool:
+    def _fill(self, plan: StepPlan, coasts: bool) -> bool:
         """False if it would have to preempt. A step in flight holds its blocks, and may yet free some."""
         self.limits.on_trial = None
         self._num_wanted_rows = 0
@@ -211,7 +215,7 @@ class Scheduler:
         lacks_blocks = False
         while True:
             if self._try_fill(plan, coasts, admits=not lacks_blocks):
-                if plan.coasting or plan.shares or self._plans_in_flight:
+                if plan.coasting or plan.scheduled or self._plans_in_flight:
                     return True
                 if self.pacer.wake_all():
                     continue
@@ -246,7 +250,7 @@ class Scheduler:
                     self._rows.release(sequence)
         return True
 
-    def _try_fill(self, plan: Plan, coasts: bool, admits: bool) -> bool:
+    def _try_fill(self, plan: StepPlan, coasts: bool, admits: bool) -> bool:
         """False if the sequences that lack one token need more blocks than are free."""
         for party in self._trials.parties():
             self.limits.on_trial = party
@@ -260,7 +264,7 @@ class Scheduler:
                 if self.policy.static and not (self.running or self._plans_in_flight):
                     self._prefill.open_static_batch()
                 self._prefill.fill(plan, prompts, admits, self._num_plans)
-            if plan.coasting or plan.shares:
+            if plan.coasting or plan.scheduled:
                 break
         return True
 
@@ -271,12 +275,14 @@ class Scheduler:
         groups = self._allowed_sequences() if is_restricted else map(_SEQUENCES, self.running.values())
         for sequences in groups:
             for sequence in sequences:
-                if coasts and sequence.num_computed < sequence.coasts_until:
+                if coasts and sequence.num_computed_tokens < sequence.coasts_until:
                     coasting.append(sequence)
-                elif gap := sequence.gap:
+                elif gap := sequence.num_new_tokens:
                     (singles if gap == 1 else prompts).append(sequence)
                     if kv.has_windows:
-                        kv.slide(sequence.blocks, sequence.num_computed, len(sequence.request.job.prompt))
+                        kv.remove_skipped_blocks(
+                            sequence.blocks, sequence.num_computed_tokens, len(sequence.request.params.prompt_token_ids)
+                        )
         del singles[(budget := self.limits.step_tokens) :]
         return coasting[: budget - len(singles)], singles, prompts
 
@@ -292,38 +298,40 @@ class Scheduler:
     def _paced_sequences(self, request: RequestState, pace: Pace) -> list[Sequence]:
         if self._rows.is_wide(request):
             self._rows.lend(request, self._num_wanted_rows)
-        gaps = [(sequence, sequence.gap) for sequence in request.sequences if sequence.row is not None]
+        gaps = [(sequence, sequence.num_new_tokens) for sequence in request.sequences if sequence.row is not None]
         singles = [sequence for sequence, gap in gaps if gap == 1]
         if (count := self.pacer.grant(pace, len(singles))) < len(singles):
             singles = sorted(singles, key=attrgetter("num_computed"))[:count]
         return singles + [sequence for sequence, gap in gaps if gap > 1]
 
-    def _add_draft(self, plan: Plan, share: Share, room: int) -> int:
+    def _add_draft(self, plan: StepPlan, scheduled: ScheduledSequence, room: int) -> int:
         """Drafts take only what the step and the pool have to spare."""
-        sequence, kv = share.sequence, self.kv
+        sequence, kv = scheduled.sequence, self.kv
         sequence.coasts_until = 0
-        if self.drafter is None or sequence.num_pending > 1:
+        if self.drafter is None or sequence.num_pending_tokens > 1:
             return 0
-        share.reads_hidden_states = self.drafter.reads_hidden_states
-        slots = (len(sequence.blocks) + kv.pool.num_free // kv.layer_groups) * kv.block_tokens - sequence.num_computed
-        wanted = sequence.request.job.stopping.max_tokens - sequence.num_generated - 1
-        most = min(plan.tokens_left, plan.outputs_left, slots, wanted, kv.layout.chunk - share.count)
+        scheduled.reads_hidden_states = self.drafter.reads_hidden_states
+        slots = (
+            len(sequence.blocks) + kv.pool.num_free // kv.num_layer_groups
+        ) * kv.block_tokens - sequence.num_computed_tokens
+        wanted = sequence.request.params.stopping.max_tokens - sequence.num_output_tokens - 1
+        most = min(plan.tokens_left, plan.outputs_left, slots, wanted, kv.layout.chunk - scheduled.num_tokens)
         if (pace := sequence.request.pace) is not None:
             most = min(most, self.pacer.tokens_left(pace))
         if most > 0:
-            plan.add_draft(share, self.drafter.propose(sequence, most, room))
-            sequence.num_computed += len(share.draft)
-            sequence.is_verifying = bool(share.draft)
+            plan.add_draft(scheduled, self.drafter.propose(sequence, most, room))
+            sequence.num_computed_tokens += len(scheduled.draft)
+            sequence.is_verifying = bool(scheduled.draft)
             if pace is not None:
-                self.pacer.grant(pace, len(share.draft))
-            kv.grow(sequence.blocks, sequence.num_computed)
-        return len(share.draft)
+                self.pacer.grant(pace, len(scheduled.draft))
+            kv.allocate_slots(sequence.blocks, sequence.num_computed_tokens)
+        return len(scheduled.draft)
 
     def _preempt(self, request: RequestState) -> None:
         for sequence in request.unfinished:
-            self.residency.vacate(sequence)
+            self.residency.free(sequence)
         request.note("preempted")
         request.num_preemptions += 1
         request.fork_at = request.fetch = None
         self.num_preempted += 1
-        self.waiting.add(self.running.pop(request.job.id))
+        self.waiting.add(self.running.pop(request.params.id))

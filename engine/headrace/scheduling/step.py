@@ -6,16 +6,16 @@ from typing import Protocol
 
 import numpy as np
 
-from headrace.kv.manager import PASSED, SequenceBlocks
-from headrace.kv.pages import Transfers
-from headrace.protocol.request import Job, Sampling
+from headrace.kv.manager import NULL_BLOCK, SequenceBlocks
+from headrace.kv.pages import BlockTransfers
+from headrace.protocol.request import EngineRequest, SamplingParams
 from headrace_kernels.links import RowLinks
 
 
 @dataclass(frozen=True, slots=True)
 class RowSettings:
     row: int
-    sampling: Sampling
+    sampling: SamplingParams
     prompt_length: int
     sequence_index: int = 0
 
@@ -58,11 +58,11 @@ class Redirect:
     target: int
 
 
-Edit = Ban | Mask | Bias | Process | BanUnlessLikeliest | Redirect
+LogitsEdit = Ban | Mask | Bias | Process | BanUnlessLikeliest | Redirect
 
 
 @dataclass(slots=True)
-class Step:
+class StepInput:
     """Outputs are numbered through the step, in the order of the sequences."""
 
     settings: list[RowSettings] = field(default_factory=list)
@@ -79,9 +79,9 @@ class Step:
     counts: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)
-    skips: dict[int, int] = field(default_factory=dict)
+    tree_mask: dict[int, int] = field(default_factory=dict)
     """For the tokens of the step that lie on a draft's later branches: which of those before them to hide."""
-    edits: list[tuple[int, Edit]] = field(default_factory=list)
+    edits: list[tuple[int, LogitsEdit]] = field(default_factory=list)
     # The outputs whose rows the host wants: as the model gave them, after edits and penalties, and before the head.
     raw: list[int] = field(default_factory=list)
     processed: list[int] = field(default_factory=list)
@@ -89,17 +89,17 @@ class Step:
     reads_routes: bool = False
     links: list[tuple[int, RowLinks]] = field(default_factory=list)
     has_adapters: bool = False
-    given: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    input_embeddings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     """Tokens of the step whose ids are past the vocabulary, and their embeddings."""
-    sources: list[tuple[Job, RowLinks]] = field(default_factory=list)
+    encoder_inputs: list[tuple[EngineRequest, RowLinks]] = field(default_factory=list)
     """For the encoder, before the forward pass."""
-    transfers: Transfers = field(default_factory=Transfers)
+    transfers: BlockTransfers = field(default_factory=BlockTransfers)
     """A step may consist of these alone."""
 
     def map_blocks(self, row: int, blocks: SequenceBlocks, first: int = 0) -> None:
         for index in range(first, len(blocks)):
             places = enumerate(table[index] for table in blocks.tables)
-            self.new_blocks += [(group, row, index, block) for group, block in places if block != PASSED]
+            self.new_blocks += [(group, row, index, block) for group, block in places if block != NULL_BLOCK]
 
     def add(self, row: int, start: int, count: int, outputs: int, samples: bool) -> None:
         self.rows.append(row)
@@ -110,7 +110,7 @@ class Step:
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepOutput:
     """By output, but for the last two."""
 
     sampled: list[int]
@@ -125,7 +125,7 @@ class Outcome:
 
 
 class StepRunner(Protocol):
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: StepInput) -> Callable[[], StepOutput]:
         """Starts a step. Calling the result waits for it."""
 
     def probe(self) -> None: ...

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.scheduling.limits import Limits
-from headrace.scheduling.plan import Plan
+from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.state import RequestState
 
 
@@ -24,11 +24,11 @@ class Trials:
         if not self._suspects:
             return [None]
         # Suspects get their room back before new requests can take it.
-        waiting = [one for one in self._suspects if one.job.id not in self._running]
-        running = [one for one in self._suspects if one.job.id in self._running]
+        waiting = [one for one in self._suspects if one.params.id not in self._running]
+        running = [one for one in self._suspects if one.params.id in self._running]
         return [*waiting, None, *running] if self._others_are_next else [*waiting, *running, None]
 
-    def note_success(self, plan: Plan) -> None:
+    def note_success(self, plan: StepPlan) -> None:
         sequences = plan.sequences
         self._others_are_next = bool(sequences) and sequences[0].request in self._suspects
         if self._others_are_next:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from headrace.scheduling.state import RequestState
 
-MOST_OVERTAKES = 16
+MAX_OVERTAKES = 16
 _RANK, _SERIAL = attrgetter("rank"), attrgetter("serial")
 
 
@@ -29,8 +29,8 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[RequestState]:
         return itertools.chain.from_iterable(lane.by_rank for lane in self.lanes.values())
 
-    def get(self, job_id: int) -> RequestState | None:
-        return self._by_id.get(job_id)
+    def get(self, request_id: int) -> RequestState | None:
+        return self._by_id.get(request_id)
 
     def oldest(self) -> RequestState | None:
         """May be called from another thread."""
@@ -49,16 +49,16 @@ class WaitingQueue:
         return iter(self.lanes[name].by_rank if name in self.lanes else ())
 
     def add(self, request: RequestState) -> None:
-        self._by_id[request.job.id] = request
+        self._by_id[request.params.id] = request
         lane = self.lanes.setdefault(request.lane, _Lane())
         bisect.insort(lane.by_rank, request, key=_RANK)
         bisect.insort(lane.by_age, request, key=_SERIAL)
 
     def discard(self, request: RequestState) -> None:
-        if self._by_id.pop(request.job.id, None):
+        if self._by_id.pop(request.params.id, None):
             lane = self.lanes[request.lane]
-            del lane.by_rank[bisect.bisect_left(lane.by_rank, request.rank, key=_RANK)]
-            del lane.by_age[bisect.bisect_left(lane.by_age, request.serial, key=_SERIAL)]
+            del lane.by_rank[bisect.bisect_left(lane.by_rank, request.sort_key, key=_RANK)]
+            del lane.by_age[bisect.bisect_left(lane.by_age, request.arrival_index, key=_SERIAL)]
             if not lane.by_rank:
                 del self.lanes[request.lane]
 
@@ -66,8 +66,8 @@ class WaitingQueue:
         """Removes a request that starts. If too many have passed its lane's oldest, that one outranks all the lane."""
         oldest = self.lanes[request.lane].by_age[0]
         self.discard(request)
-        oldest.num_overtakes += request.job.priority < oldest.job.priority
-        if oldest.num_overtakes >= MOST_OVERTAKES and oldest is not request:
+        oldest.num_overtakes += request.params.priority < oldest.params.priority
+        if oldest.num_overtakes >= MAX_OVERTAKES and oldest is not request:
             self.discard(oldest)
             oldest.is_promoted = True
             self.add(oldest)

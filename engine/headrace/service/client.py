@@ -10,11 +10,11 @@ import zmq
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace.ipc.channel import Channel
 from headrace.ipc.codec import encode
 from headrace.models.checkpoint.files import find_checkpoint
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 from headrace.service import messages
 from headrace.service.rendezvous import Membership, engine_address, lobby_name
 from headrace.service.supervisor import start_supervisor
@@ -44,7 +44,7 @@ Event = (
 class EngineClient:
     """One thread calls `receive`. Any may call `submit`, `control`, `cancel` and `wake`."""
 
-    frontend: Frontend
+    input_processor: InputProcessor
 
     def __init__(self, model: str, config: ExecutorConfig, owner: int, rank: int | None = None) -> None:
         """Starts an engine or attaches to one with the same `owner`, files and options. Waits until it serves."""
@@ -82,13 +82,13 @@ class EngineClient:
         failure = self._membership.failure
         return f"the engine is restarting, and its last start failed: {failure}" if failure else _RESTARTING
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, requests: Sequence[EngineRequest]) -> None:
         """Each job ends in one of three events: a report with its summary, a refusal, or the engine's loss."""
         with self._lock:
             if self.ready:
-                self._channel.send(encode(messages.Submit(list(jobs))))
+                self._channel.send(encode(messages.Submit(list(requests))))
             else:
-                self._backlog += [messages.Refusal(job.id, self._why_unready()) for job in jobs]
+                self._backlog += [messages.Refusal(request.id, self._why_unready()) for request in requests]
                 self._channel.wake()
 
     def control(self, message: messages.Control) -> None:
@@ -100,10 +100,10 @@ class EngineClient:
                 self._backlog.append(messages.Reply(message.id, self._why_unready(), "unavailable"))
                 self._channel.wake()
 
-    def cancel(self, job_id: int) -> None:
+    def cancel(self, request_id: int) -> None:
         with self._lock:
             if self.ready:
-                self._channel.send(encode(messages.Cancel(job_id)))
+                self._channel.send(encode(messages.Cancel(request_id)))
 
     def cancel_by_handle(self, handle: str) -> None:
         with self._lock:
@@ -124,7 +124,7 @@ class EngineClient:
         for (payload,) in self._channel.receive(0 if self._backlog else timeout):
             message = messages.decode_from_engine(payload)
             if isinstance(message, messages.Welcome):
-                self.frontend, self.ready = Frontend(message.model), True
+                self.input_processor, self.ready = InputProcessor(message.model), True
                 self._membership.poll()
                 self._membership.failure = None
             else:

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _MOST_OPEN = 64
 
 
-class Desk:
+class ControlDispatcher:
     def __init__(self, perform: Callable[[Operation], Report] | None, reply: Callable[[bytes, Reply], None]) -> None:
         self._perform, self._reply, self._room = perform, reply, threading.Semaphore(_MOST_OPEN)
 

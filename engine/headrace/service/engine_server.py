@@ -15,16 +15,16 @@ from headrace.api.operations import Operation
 from headrace.base.errors import UnavailableError
 from headrace.ipc.channel import Channel
 from headrace.ipc.codec import encode
-from headrace.protocol.load import Load
+from headrace.protocol.load import EngineLoad
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import Delta
-from headrace.protocol.request import Job
+from headrace.protocol.output import EngineOutput
+from headrace.protocol.request import EngineRequest
 from headrace.service import messages
-from headrace.service.control_dispatcher import Desk
+from headrace.service.control_dispatcher import ControlDispatcher
 
 _LOAD_SECONDS, _STEADY_LOAD_SECONDS, _PULSE_SECONDS = 0.1, 1.0, 0.5
 
-Deliver = Callable[[list[Delta]], None]
+Deliver = Callable[[list[EngineOutput]], None]
 
 
 class Service(Protocol):
@@ -36,11 +36,11 @@ class Service(Protocol):
     def working_since(self) -> float | None:
         """While it does something that should soon end."""
 
-    def submit(self, jobs: Sequence[Job]) -> Mapping[int, UnavailableError]: ...
+    def submit(self, requests: Sequence[EngineRequest]) -> Mapping[int, UnavailableError]: ...
 
-    def cancel(self, job_id: int) -> None: ...
+    def cancel(self, request_id: int) -> None: ...
 
-    def load(self) -> Load: ...
+    def load(self) -> EngineLoad: ...
 
     def perform(self, operation: Operation) -> Report: ...
 
@@ -50,7 +50,7 @@ class Service(Protocol):
         """Makes `run` return."""
 
 
-class Switchboard:
+class EngineServer:
     """The service runs on one thread. Another listens, so that a full queue is answered during a long step."""
 
     def __init__(self, start: Callable[[Deliver], Service], takes_operations: bool, secret: str | None = None) -> None:
@@ -62,12 +62,12 @@ class Switchboard:
         self._by_handle: dict[str, int] = {}
         self._handles: dict[int, str] = {}
         self._ranks: dict[bytes, int] = {}
-        self._counted = Load()
-        self._announced: tuple[Load, list[bytes]] = Load(), []
+        self._counted = EngineLoad()
+        self._announced: tuple[EngineLoad, list[bytes]] = EngineLoad(), []
         self._announced_at = 0.0
         self.channel = Channel(zmq.ROUTER, copies=False, secret=secret)
         self.service = start(self._deliver)
-        self._desk = Desk(self.service.perform if takes_operations else None, self._reply)
+        self._desk = ControlDispatcher(self.service.perform if takes_operations else None, self._reply)
 
     def listen(self, beat: Callable[[], object]) -> None:
         due, pulse_due = 0.0, 0.0
@@ -90,7 +90,7 @@ class Switchboard:
         # A front end whose jobs only wait or are paused is sent nothing else, so its death would go unseen.
         if self._announced[0].requests_waiting or self._announced_at < now - 2 * _STEADY_LOAD_SECONDS:
             with self._lock:
-                for front_end in [one for one, jobs in self._front_ends.items() if jobs]:
+                for front_end in [one for one, requests in self._front_ends.items() if requests]:
                     self._send(front_end, messages.Ping())
 
     def beat(self) -> None:
@@ -110,10 +110,10 @@ class Switchboard:
                 if rank is not None:
                     self._ranks[front_end] = rank
                 self._send(front_end, messages.Welcome(self.service.model))
-            case messages.Submit(jobs) if front_end in self._front_ends:
-                self._submit(front_end, jobs)
-            case messages.Cancel(job_id) if job_id in self._front_ends.get(front_end, {}):
-                self.service.cancel(self._front_ends[front_end][job_id])
+            case messages.Submit(requests) if front_end in self._front_ends:
+                self._submit(front_end, requests)
+            case messages.Cancel(request_id) if request_id in self._front_ends.get(front_end, {}):
+                self.service.cancel(self._front_ends[front_end][request_id])
             case messages.CancelByHandle(handle) if handle in self._by_handle:
                 self.service.cancel(self._by_handle[handle])
             case messages.Control():
@@ -121,36 +121,36 @@ class Switchboard:
             case messages.Goodbye():
                 self._drop(front_end)
 
-    def _submit(self, front_end: bytes, jobs: list[Job]) -> None:
-        renumbered = [dataclasses.replace(job, id=next(self._ids)) for job in jobs]
+    def _submit(self, front_end: bytes, requests: list[EngineRequest]) -> None:
+        renumbered = [dataclasses.replace(request, id=next(self._ids)) for request in requests]
         refusals = self.service.submit(renumbered)
-        for job, own in zip(jobs, renumbered, strict=True):
+        for request, own in zip(requests, renumbered, strict=True):
             if own.id not in refusals:
-                self._front_ends[front_end][job.id] = own.id
-                self._origins[own.id] = front_end, job.id
-                if job.cancel_handle is not None:
-                    self._by_handle[job.cancel_handle] = own.id
-                    self._handles[own.id] = job.cancel_handle
-        for job, own in zip(jobs, renumbered, strict=True):
+                self._front_ends[front_end][request.id] = own.id
+                self._origins[own.id] = front_end, request.id
+                if request.cancel_handle is not None:
+                    self._by_handle[request.cancel_handle] = own.id
+                    self._handles[own.id] = request.cancel_handle
+        for request, own in zip(requests, renumbered, strict=True):
             if own.id in refusals:
-                self._send(front_end, messages.Refusal(job.id, str(refusals[own.id])))
+                self._send(front_end, messages.Refusal(request.id, str(refusals[own.id])))
 
-    def _deliver(self, deltas: list[Delta]) -> None:
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
         news: dict[bytes, messages.Report] = defaultdict(messages.Report)
         with self._lock:
-            for delta in deltas:
-                origin = self._origins.pop(delta.job_id) if delta.summary else self._origins[delta.job_id]
-                if delta.summary and delta.job_id in self._handles:
-                    self._by_handle.pop(self._handles.pop(delta.job_id), None)
-                front_end, delta.job_id = origin
+            for output in outputs:
+                origin = self._origins.pop(output.request_id) if output.summary else self._origins[output.request_id]
+                if output.summary and output.request_id in self._handles:
+                    self._by_handle.pop(self._handles.pop(output.request_id), None)
+                front_end, output.request_id = origin
                 if front_end in self._front_ends:
-                    news[front_end].add(delta)
-                    if delta.summary:
-                        del self._front_ends[front_end][delta.job_id]
+                    news[front_end].add(output)
+                    if output.summary:
+                        del self._front_ends[front_end][output.request_id]
             for front_end, report in news.items():
                 self._send(front_end, report)
 
-    def _announce(self, load: Load) -> None:
+    def _announce(self, load: EngineLoad) -> None:
         """On a timer, since waking every front end at every step would take cores from the kernels."""
         audience = sorted(self._ranks, key=self._ranks.__getitem__)
         (earlier, told), now = self._announced, time.monotonic()
@@ -158,7 +158,7 @@ class Switchboard:
         if told == audience and (load == earlier or (is_steady and now < self._announced_at + _STEADY_LOAD_SECONDS)):
             return
         self._announced, self._announced_at = (load, audience), now
-        growth: Load | None = load.since(self._counted)
+        growth: EngineLoad | None = load.since(self._counted)
         for front_end in audience:
             if self._send(front_end, messages.LoadReport(load, growth)):
                 growth, self._counted = None, load
@@ -173,9 +173,9 @@ class Switchboard:
 
     def _drop(self, front_end: bytes) -> None:
         self._ranks.pop(front_end, None)
-        for job_id in self._front_ends.pop(front_end, {}).values():
-            self.service.cancel(job_id)
+        for request_id in self._front_ends.pop(front_end, {}).values():
+            self.service.cancel(request_id)
 
 
-def _requests_of(load: Load) -> tuple[int, ...]:
+def _requests_of(load: EngineLoad) -> tuple[int, ...]:
     return load.requests_running, load.requests_waiting, load.context_requests

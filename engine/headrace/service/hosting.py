@@ -22,13 +22,13 @@ from headrace.ipc.processes import die
 from headrace.models.checkpoint.engine_files import defining_files
 from headrace.models.checkpoint.files import find_supported_config
 from headrace.models.checkpoint.fingerprint import Fingerprint
-from headrace.protocol.load import Load
-from headrace.protocol.output import Delta, Ending
-from headrace.protocol.request import Job
+from headrace.protocol.load import EngineLoad
+from headrace.protocol.output import EngineOutput, Finish
+from headrace.protocol.request import EngineRequest
 from headrace.service.engine_server import Deliver
 
 
-class Host:
+class EngineService:
     def __init__(
         self, checkpoint: str, config: ExecutorConfig, launch: Launch, inheritance: Inheritance, deliver: Deliver
     ) -> None:
@@ -64,22 +64,24 @@ class Host:
     def working_since(self) -> float | None:
         return self._loop.working_since
 
-    def submit(self, jobs: Sequence[Job]) -> dict[int, UnavailableError]:
-        refusals = {job.id: UnavailableError(reason) for job in jobs if (reason := self._restorer.refusal(job))}
-        return refusals | self._loop.submit([job for job in jobs if job.id not in refusals])
+    def submit(self, requests: Sequence[EngineRequest]) -> dict[int, UnavailableError]:
+        refusals = {
+            request.id: UnavailableError(reason) for request in requests if (reason := self._restorer.refusal(request))
+        }
+        return refusals | self._loop.submit([request for request in requests if request.id not in refusals])
 
-    def _explain_and_deliver(self, deltas: list[Delta]) -> None:
+    def _explain_and_deliver(self, outputs: list[EngineOutput]) -> None:
         """The requests that waited for released weights are aborted if those are lost. Their clients learn why."""
         if self._restorer.unreadable_because:
-            for delta in deltas:
-                if delta.ending is not None and delta.ending.stop_reason == OPERATOR:
-                    delta.ending = Ending("error", error=self._restorer.lost_weights, unavailable=True)
-        self._deliver(deltas)
+            for output in outputs:
+                if output.finish is not None and output.finish.stop_reason == OPERATOR:
+                    output.finish = Finish("error", error=self._restorer.lost_weights, unavailable=True)
+        self._deliver(outputs)
 
-    def cancel(self, job_id: int) -> None:
-        self._loop.cancel(job_id)
+    def cancel(self, request_id: int) -> None:
+        self._loop.cancel(request_id)
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         return self._recorder.load()
 
     def perform(self, operation: Operation) -> Report:
@@ -95,7 +97,7 @@ class Host:
         self._loop.close()
 
 
-class SoleHost(Host):
+class SingleEngineService(EngineService):
     """An engine without a router, which therefore keeps the record of operations itself."""
 
     def __init__(

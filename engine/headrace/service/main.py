@@ -14,8 +14,8 @@ from headrace.base.logs import log_to_stderr
 from headrace.control.keeper import Keeper
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import end_with_parent, run_or_exit, start_vital_thread
-from headrace.service.engine_server import Switchboard
-from headrace.service.hosting import SoleHost
+from headrace.service.engine_server import EngineServer
+from headrace.service.hosting import SingleEngineService
 from headrace.service.rendezvous import engine_address
 from headrace.service.replicas.router import Router
 
@@ -30,12 +30,12 @@ def main(checkpoint: str, options: str, listener: int, manifest: int, spool: int
     start = (
         functools.partial(Router, checkpoint, config, keeper)
         if config.is_routed
-        else functools.partial(SoleHost, checkpoint, config, launch, keeper)
+        else functools.partial(SingleEngineService, checkpoint, config, launch, keeper)
     )
-    switchboard = Switchboard(start, config.enable_control)
+    switchboard = EngineServer(start, config.enable_control)
 
     def listen() -> None:
-        if isinstance(switchboard.service, SoleHost):
+        if isinstance(switchboard.service, SingleEngineService):
             switchboard.service.restore()
         socket = switchboard.channel.socket
         socket.setsockopt(zmq.USE_FD, listener)

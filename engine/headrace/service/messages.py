@@ -8,10 +8,10 @@ import numpy as np
 
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError
 from headrace.ipc.codec import Message, decoder
-from headrace.protocol.load import Load
+from headrace.protocol.load import EngineLoad
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import Delta
-from headrace.protocol.request import Job
+from headrace.protocol.output import EngineOutput
+from headrace.protocol.request import EngineRequest
 
 
 class Hello(Message):
@@ -20,11 +20,11 @@ class Hello(Message):
 
 
 class Submit(Message):
-    jobs: list[Job]
+    requests: list[EngineRequest]
 
 
 class Cancel(Message):
-    job_id: int
+    request_id: int
 
 
 class CancelByHandle(Message):
@@ -54,25 +54,25 @@ class Welcome(Message):
 
 
 class Report(Message):
-    deltas: list[Delta] = msgspec.field(default_factory=list)
+    outputs: list[EngineOutput] = msgspec.field(default_factory=list)
     bare: dict[int, int] = msgspec.field(default_factory=dict)
     """By job, the token of a delta that holds nothing else. Most do, and are far cheaper to read this way."""
 
-    def add(self, delta: Delta) -> None:
-        if delta.is_bare:
-            self.bare[delta.job_id] = delta.token_ids[0]
+    def add(self, output: EngineOutput) -> None:
+        if output.is_bare:
+            self.bare[output.request_id] = output.token_ids[0]
         else:
-            self.deltas.append(delta)
+            self.outputs.append(output)
 
 
 class LoadReport(Message):
-    load: Load
-    growth: Load | None
+    load: EngineLoad
+    growth: EngineLoad | None
     """With the counts since the last report. Only the front end that speaks for the engine gets it."""
 
 
 class Refusal(Message):
-    job_id: int
+    request_id: int
     reason: str
 
 

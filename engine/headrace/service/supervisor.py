@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.logs import log_to_stderr
-from headrace.ipc.processes import Backoff, Child, module_command
+from headrace.ipc.processes import Backoff, ChildProcess, module_command
 from headrace.service.lobby import Lobby
 from headrace.service.rendezvous import Descriptors
 
@@ -43,7 +43,7 @@ class _Supervisor:
         """Whether the present engine has begun to serve."""
         self._deserted = threading.Event()
         self._starting = threading.Lock()
-        self._engine: Child | None = None
+        self._engine: ChildProcess | None = None
 
     def run(self) -> None:
         keeper = threading.Thread(target=self._keep_engine)
@@ -77,12 +77,12 @@ class _Supervisor:
             if self._deserted.is_set():
                 return "the engine was not started"
             self._has_started = False
-            self._engine = engine = Child("headrace.service.main", self._arguments, descriptors=self._inherited)
+            self._engine = engine = ChildProcess("headrace.service.main", self._arguments, descriptors=self._inherited)
         if self._watch(engine):
             return f"the engine made no progress for {self._patience:g} s (watchdog_timeout), and was killed"
         return str(engine.ending("the engine"))
 
-    def _watch(self, engine: Child) -> bool:
+    def _watch(self, engine: ChildProcess) -> bool:
         """Waits for its end, and says whether it had to be killed."""
         missed = 0
         # Counts its own rounds rather than seconds, so that a machine that was frozen as a whole kills nothing.

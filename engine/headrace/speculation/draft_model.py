@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headrace.kv.manager import KvManager, SequenceBlocks
+from headrace.kv.manager import KvCacheManager, SequenceBlocks
 from headrace.protocol.model_info import ModelInfo
 from headrace.scheduling.state import Sequence
-from headrace.scheduling.step import Outcome, RowSettings, Step, StepRunner
+from headrace.scheduling.step import RowSettings, StepInput, StepOutput, StepRunner
 from headrace.speculation.proposer import Branches, Proposer
 
 _FEWEST = 2
@@ -21,7 +21,7 @@ class _Row:
 
 class DraftModelProposer(Proposer):
     def __init__(
-        self, runner: StepRunner, kv: KvManager, model: ModelInfo, max_num_tokens: int, target_vocabulary: int
+        self, runner: StepRunner, kv: KvCacheManager, model: ModelInfo, max_num_tokens: int, target_vocabulary: int
     ) -> None:
         """Drives the draft model's runner itself, since a sequence must be rolled back after every rejection."""
         self._runner, self._kv, self._model = runner, kv, model
@@ -29,38 +29,39 @@ class DraftModelProposer(Proposer):
         self._rows: dict[int, _Row] = {}
 
     def propose(self, sequence: Sequence, most: int) -> Branches:
-        token_ids, job, row = sequence.token_ids, sequence.request.job, sequence.row
+        token_ids, request, row = sequence.token_ids, sequence.request.params, sequence.row
         # Each token costs a step of the small model, so drafts grow only while they are accepted.
         count = min(
             most,
-            (sequence.verdict.accepted if sequence.verdict else 0) + _FEWEST,
+            (sequence.draft_result.accepted if sequence.draft_result else 0) + _FEWEST,
             self._model.max_model_len - len(token_ids),
         )
         if row is None or count < 1 or max(token_ids) >= self._model.vocab_size:
             return []
         state = self._claim(row, len(token_ids) + count)
         start = _common_length(state.computed, token_ids[:-1])
-        step = Step(
-            [RowSettings(row, job.sampling, len(job.prompt), sequence.index)], [(row, start, token_ids[start:])]
+        step = StepInput(
+            [RowSettings(row, request.sampling, len(request.prompt_token_ids), sequence.index)],
+            [(row, start, token_ids[start:])],
         )
         step.map_blocks(row, state.blocks)
-        outcomes: list[Callable[[], Outcome]] = []
+        outcomes: list[Callable[[], StepOutput]] = []
         while len(outcomes) < count:
             end = min(start + self._budget, len(token_ids)) if not outcomes else start + 1
             step.add(row, start, end - start, int(end >= len(token_ids)), end >= len(token_ids))
-            outcome = self._runner.launch(step)
-            outcomes += [outcome] * (end >= len(token_ids))
-            start, step = end, Step()
-        draft = [outcome().sampled[0] for outcome in outcomes]
+            step_output = self._runner.launch(step)
+            outcomes += [step_output] * (end >= len(token_ids))
+            start, step = end, StepInput()
+        draft = [step_output().sampled[0] for step_output in outcomes]
         valid = next((place for place, one in enumerate(draft) if not 0 <= one < self._target_vocabulary), count)
         state.computed = token_ids + draft[: min(valid, count - 1)]
         return [draft[:valid]]
 
     def _claim(self, row: int, num_tokens: int) -> _Row:
-        state = self._rows.pop(row, None) or _Row(self._kv.no_blocks())
-        while self._kv.shortfall(state.blocks, num_tokens) > self._kv.pool.num_free:
-            self._kv.release(self._rows.pop(next(iter(self._rows))).blocks)
-        self._kv.grow(state.blocks, num_tokens)
+        state = self._rows.pop(row, None) or _Row(self._kv.empty_blocks())
+        while self._kv.num_blocks_to_allocate(state.blocks, num_tokens) > self._kv.pool.num_free:
+            self._kv.free(self._rows.pop(next(iter(self._rows))).blocks)
+        self._kv.allocate_slots(state.blocks, num_tokens)
         self._rows[row] = state
         return state
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from headrace.decoding.sampled import follows_draft
-from headrace.scheduling.draft_tree import NO_DRAFT, Tree
+from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
 from headrace.scheduling.state import Sequence
 from headrace.speculation.proposer import Proposer
 
@@ -34,20 +34,30 @@ class Drafting:
     def room(self, num_running: int) -> int:
         return max(self._free_tokens - num_running, 0)
 
-    def propose(self, sequence: Sequence, most: int, room: int) -> Tree:
-        job, sampling = sequence.request.job, sequence.request.job.sampling
+    def propose(self, sequence: Sequence, most: int, room: int) -> DraftTree:
+        request, sampling = sequence.request.params, sequence.request.params.sampling
         # Beams have no one continuation, a step has one top-p for each row, and a processor may keep state.
-        if job.beams or sampling.top_p_decay < 1 or (job.guidance and job.guidance.processors):
+        if (
+            request.beam_search
+            or sampling.top_p_decay < 1
+            or (request.logits_params and request.logits_params.processors)
+        ):
             return NO_DRAFT
-        if job.scoring.routed_experts:  # they are kept for a step's own tokens only
+        if request.logprobs.routed_experts:  # they are kept for a step's own tokens only
             return NO_DRAFT
-        if job.draft and follows_draft(sequence, job.draft) and sequence.num_generated < len(job.draft.token_ids):
-            return Tree.of([job.draft.token_ids[sequence.num_generated :][:most]], most)
-        most = min(most, room, self._longest, self._longest if job.most_drafted is None else job.most_drafted)
-        if self._proposer is None or not most or (job.draft and job.draft.ends_answer):
+        if (
+            request.draft
+            and follows_draft(sequence, request.draft)
+            and sequence.num_output_tokens < len(request.draft.token_ids)
+        ):
+            return DraftTree.of([request.draft.token_ids[sequence.num_output_tokens :][:most]], most)
+        most = min(
+            most, room, self._longest, self._longest if request.max_draft_tokens is None else request.max_draft_tokens
+        )
+        if self._proposer is None or not most or (request.draft and request.draft.ends_answer):
             return NO_DRAFT
         patience = self._patience.setdefault(sequence, _Patience())
-        if patience.drafted and (verdict := sequence.verdict):
+        if patience.drafted and (verdict := sequence.draft_result):
             patience.pause = 0 if verdict.accepted else min(2 * patience.pause + 1, _LONGEST_PAUSE)
             patience.left = patience.pause
         if patience.left and not self._proposer.is_sure(sequence):
@@ -58,13 +68,13 @@ class Drafting:
             branches = self._proposer.propose(sequence, most)
         except Exception:  # a request needs no draft
             logger.exception("drafting failed, so a request goes on without")
-            patience.left, patience.drafted = job.stopping.max_tokens, False
+            patience.left, patience.drafted = request.stopping.max_tokens, False
             return NO_DRAFT
         # The sampler's penalties read the row's history, where only the first branch follows on.
         penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        if table := job.table:  # the model never says what only a prompt can hold
+        if table := request.prompt_embeddings:  # the model never says what only a prompt can hold
             branches = [list(takewhile(lambda token_id: token_id < table.first_id, one)) for one in branches]
-        tree = Tree.of(branches[:1] if penalises else branches, most)
+        tree = DraftTree.of(branches[:1] if penalises else branches, most)
         patience.drafted = bool(tree)
         return tree
 

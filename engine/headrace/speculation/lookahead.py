@@ -6,13 +6,13 @@ The window's oldest level is a chain, and each column hangs from its token there
 import weakref
 from collections import defaultdict
 
-from headrace.protocol.model_info import Lookahead
+from headrace.protocol.model_info import LookaheadConfig
 from headrace.scheduling.state import Sequence
 from headrace.speculation.proposer import Branches, Proposer
 
 
 class _Window:
-    def __init__(self, sequence: Sequence, sizes: Lookahead) -> None:
+    def __init__(self, sequence: Sequence, sizes: LookaheadConfig) -> None:
         self.sizes = sizes
         self.pool: dict[int, list[tuple[int, ...]]] = defaultdict(list)
         history = sequence.token_ids
@@ -40,14 +40,14 @@ class _Window:
 class LookaheadProposer(Proposer):
     is_cheap = True
 
-    def __init__(self, sizes: Lookahead) -> None:
+    def __init__(self, sizes: LookaheadConfig) -> None:
         self._sizes = sizes
         self._windows = weakref.WeakKeyDictionary[Sequence, _Window]()
 
     def propose(self, sequence: Sequence, most: int) -> Branches:
         if sequence not in self._windows:
-            self._windows[sequence] = _Window(sequence, sequence.request.job.lookahead or self._sizes)
-        window, sampled = self._windows[sequence], sequence.verdict.sampled if sequence.verdict else {}
+            self._windows[sequence] = _Window(sequence, sequence.request.params.lookahead or self._sizes)
+        window, sampled = self._windows[sequence], sequence.draft_result.sampled if sequence.draft_result else {}
         for column, branch in zip(window.columns, window.branches(), strict=True):
             if (guess := sampled.get(tuple(branch), -1)) >= 0:
                 window.remember([*column, guess])

@@ -38,9 +38,9 @@ class MedusaProposer(Proposer):
 
     @torch.no_grad()
     def propose(self, sequence: Sequence, most: int) -> Branches:
-        if sequence.verdict is None or sequence.verdict.hidden_state is None:
+        if sequence.draft_result is None or sequence.draft_result.hidden_state is None:
             return []
-        state, guesses = torch.from_numpy(sequence.verdict.hidden_state).to(self._device, self._dtype), []
+        state, guesses = torch.from_numpy(sequence.draft_result.hidden_state).to(self._device, self._dtype), []
         for *blocks, projection in self._heads:
             x = state
             for weight, bias in zip(blocks[::2], blocks[1::2], strict=True):
@@ -62,9 +62,9 @@ def _read_heads(path: Path, spec: DecoderSpec) -> list[list[torch.Tensor]]:
     heads: list[list[torch.Tensor]] = []
     for head in sorted({head for head, _, _ in named}):
         blocks = max(block for own, block, _ in named if own == head)
-        shapes = {"linear.weight": (spec.hidden, spec.hidden), "linear.bias": (spec.hidden,)}
+        shapes = {"linear.weight": (spec.hidden_size, spec.hidden_size), "linear.bias": (spec.hidden_size,)}
         wanted = {(head, block, part): shape for block in range(blocks) for part, shape in shapes.items()}
-        wanted[head, blocks, "weight"] = spec.vocab_size, spec.hidden
+        wanted[head, blocks, "weight"] = spec.vocab_size, spec.hidden_size
         for key, shape in wanted.items():
             if key not in named or named[key].shape != shape:
                 raise StartupError(f"{path} has no tensor {'.'.join(map(str, key))} of the shape {list(shape)}")

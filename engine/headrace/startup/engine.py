@@ -13,29 +13,29 @@ from headrace.adapters.setup import open_adapters
 from headrace.adapters.slots import SlotCache
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError, UnavailableError, first_line
-from headrace.engine.core import Engine
+from headrace.engine.core import EngineCore
 from headrace.engine.preparation import Preparer
-from headrace.engine.stats_recorder import Recorder
+from headrace.engine.stats_recorder import StatsRecorder
 from headrace.ipc.launch import Launch
-from headrace.kv.cross_attention import SourcePool
-from headrace.kv.manager import KvManager
+from headrace.kv.cross_attention import CrossAttentionPool
+from headrace.kv.manager import KvCacheManager
 from headrace.kv.storage.opening import open_store
 from headrace.models.checkpoint.pooling_head import load_head
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import Model
 from headrace.protocol.model_info import AdapterInfo, EncoderInfo, ModelInfo, VisionInfo
 from headrace.runner.custom_processors import load_processors
-from headrace.runner.device import open_device, settled
+from headrace.runner.device import open_device, resolve_config
 from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import Capacity, drafts_trees, plan_capacity
-from headrace.runner.topology import Partners
+from headrace.runner.topology import Topology
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.pipeline import PipelineScheduler
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
 from headrace.startup.speculation import lookahead_sizes, make_drafting
 from headrace.startup.tiers import build_tiers
-from headrace.text.vocabulary import Pieces
+from headrace.text.vocabulary import Vocabulary
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.interface import Kernels
 
@@ -44,10 +44,10 @@ logger = logging.getLogger(__name__)
 
 def start_engine(
     model: Model, config: ExecutorConfig, launch: Launch | None = None, on_loss: Callable[[str], object] = bool
-) -> Engine:
+) -> EngineCore:
     """`on_loss` is told, from any thread, why the ranks can no longer work together."""
     launch = launch or Launch()
-    own = settled(config, model, launch.position)
+    own = resolve_config(config, model, launch.position)
     with contextlib.ExitStack() as undoing:
         try:
             undoing.callback((partners := _partners(config, launch, on_loss)).close)
@@ -62,7 +62,7 @@ def start_engine(
     return engine
 
 
-def _partners(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> Partners:
+def _partners(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> Topology:
     """Imports ZeroMQ and torch.distributed only if there are any."""
     if config.num_ranks > 1:
         from headrace.parallel.leader import Sharded
@@ -72,15 +72,15 @@ def _partners(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], o
         from headrace.parallel.experts import SharedExperts
 
         return SharedExperts(config, launch, on_loss)
-    return Partners()
+    return Topology()
 
 
-def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: Partners) -> Engine:
+def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: Topology) -> EngineCore:
     device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
     processors, store = load_processors(config.logits_processors), open_store(config)
     embedding_head = load_head(model.folder, model.pooling.head) if model.folder and model.pooling else ()
     shard = partners.join(model, kernels)
-    attention = AttentionPlan.of(spec, config, kernels, drafts_trees(config), shard)
+    attention = KvCacheSpec.of(spec, config, kernels, drafts_trees(config), shard)
     loaded = load_network(model, config, kernels, shard, hashes=store is not None or config.transfers)
     adapters = open_adapters(config, kernels, loaded.sites, spec.names.prefixes, partners.bank(loaded))
     bank = adapters.bank if adapters else None
@@ -99,10 +99,10 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: P
 
     storage = parts.open_storage(store, loaded.source.digest()) if store is not None else None
     tiers = build_tiers(config, spec, attention, capacity, device.type, storage)
-    kv = KvManager(tiers, capacity.layout, config.prefix_caching)
+    kv = KvCacheManager(tiers, capacity.layout, config.prefix_caching)
     slots = SlotCache(len(bank.slots.values), bank.load) if bank else None
-    sources = SourcePool(capacity.num_source_blocks) if spec.encoder else None
-    make_scheduler = functools.partial(PipelineScheduler, shard.stages) if shard.stages > 1 else Scheduler
+    sources = CrossAttentionPool(capacity.num_source_blocks) if spec.encoder else None
+    make_scheduler = functools.partial(PipelineScheduler, shard.pp_size) if shard.pp_size > 1 else Scheduler
     scheduler = make_scheduler(
         kv,
         capacity.max_batch_size,
@@ -110,22 +110,24 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: P
         Policy.of(config),
         capacity.limits.extra_outputs,
         drafting,
-        Attachments(slots, sources, capacity.limits.source_tokens),
+        Attachments(slots, sources, capacity.limits.encoder_tokens),
     )
-    handover = None
+    kv_connector = None
     if config.transfers:
-        from headrace.transfer.connector import Handover  # imports ZeroMQ
+        from headrace.transfer.connector import KvConnector  # imports ZeroMQ
 
-        handover = Handover(config, kv, parts.entry_format(loaded.source.digest()))
-        scheduler.residency.hand_over = handover.hand_over
+        kv_connector = KvConnector(config, kv, parts.entry_format(loaded.source.digest()))
+        scheduler.residency.export_kv = kv_connector.export_kv
     gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
     histories = config.iter_stats_max_iterations, config.request_stats_max_iterations
-    recorder = Recorder(scheduler, *histories, gpu_memory, parts.expert_load, handover.figures if handover else dict)
-    pieces = Pieces(Tokenizer.from_str(model.tokenizer.serialised)) if model.tokenizer else None
+    recorder = StatsRecorder(
+        scheduler, *histories, gpu_memory, parts.expert_load, kv_connector.figures if kv_connector else dict
+    )
+    vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
     overlap = on_gpu if config.overlap is None else config.overlap
     info = _describe(model, config, capacity, loaded.vision, bank.info if bank else None, list(processors))
-    preparer = Preparer(info, adapters, parts.tower, handover, embedding_head)
-    return Engine(info, scheduler, parts.runner, recorder, pieces, overlap, preparer, parts)
+    preparer = Preparer(info, adapters, parts.tower, kv_connector, embedding_head)
+    return EngineCore(info, scheduler, parts.runner, recorder, vocabulary, overlap, preparer, parts)
 
 
 def _describe(
@@ -136,11 +138,11 @@ def _describe(
     adapters: AdapterInfo | None,
     processors: list[str],
 ) -> ModelInfo:
-    spec, mixture, encoder = model.spec, model.spec.mixture, None
+    spec, mixture, encoder = model.spec, model.spec.moe, None
     longest = capacity.max_model_len - spec.causal
     longest = longest if config.chunked_prefill else min(longest, capacity.max_num_tokens)
     if spec.encoder and model.generation.script:
-        encoder = EncoderInfo(model.generation.script, capacity.source_length, longest, spec.encoder.mel_bins)
+        encoder = EncoderInfo(model.generation.script, capacity.max_encoder_len, longest, spec.encoder.mel_bins)
     pooling = model.pooling
     if pooling is not None and not spec.generates and config.max_model_len is not None:
         pooling = replace(pooling, text=replace(pooling.text, max_length=None))  # The operator's limit comes first.
@@ -153,7 +155,7 @@ def _describe(
         sampling_defaults=model.generation.sampling_defaults,
         generation_rules=model.generation.rules,
         tokenizer=model.tokenizer,
-        hidden_size=model.spec.hidden,
+        hidden_size=model.spec.hidden_size,
         max_batch_size=capacity.max_batch_size,
         num_blocks=capacity.num_blocks,
         max_logits_bytes=config.max_logits_bytes,
@@ -169,8 +171,8 @@ def _describe(
         encoder=encoder,
         vision=vision,
         adapters=adapters,
-        routes_per_token=len(mixture.layers) * mixture.choices if mixture else 0,
+        routes_per_token=len(mixture.layers) * mixture.top_k if mixture else 0,
         metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
-        hands_over=config.transfer_port is not None,
+        exports_kv=config.transfer_port is not None,
         peers=list(config.peers),
     )

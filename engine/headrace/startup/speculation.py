@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
 from headrace.base.errors import StartupError
-from headrace.engine.core import Engine
+from headrace.engine.core import EngineCore
 from headrace.models.checkpoint.files import find_heads
 from headrace.models.loading import Model, open_model
-from headrace.protocol.model_info import Lookahead
+from headrace.protocol.model_info import LookaheadConfig
 from headrace.speculation.draft_model import DraftModelProposer
 from headrace.speculation.drafting import Drafting
 from headrace.speculation.lookahead import LookaheadProposer
@@ -25,7 +25,7 @@ _APPLIES_TO = {"draft_model": ("draft", "medusa"), "medusa_choices": ("medusa",)
     ("lookahead_window_size", "lookahead_ngram_size", "lookahead_verification_set_size"), ("lookahead",)
 )
 
-StartEngine = Callable[[Model, ExecutorConfig], Engine]
+StartEngine = Callable[[Model, ExecutorConfig], EngineCore]
 
 
 def make_drafting(model: Model, config: ExecutorConfig, kernels: Kernels, start_engine: StartEngine) -> Drafting:
@@ -39,8 +39,10 @@ def make_drafting(model: Model, config: ExecutorConfig, kernels: Kernels, start_
     return Drafting(proposer, config.max_draft_tokens, free_tokens)
 
 
-def lookahead_sizes(config: ExecutorConfig) -> Lookahead:
-    return Lookahead(config.lookahead_window_size, config.lookahead_ngram_size, config.lookahead_verification_set_size)
+def lookahead_sizes(config: ExecutorConfig) -> LookaheadConfig:
+    return LookaheadConfig(
+        config.lookahead_window_size, config.lookahead_ngram_size, config.lookahead_verification_set_size
+    )
 
 
 def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start_engine: StartEngine) -> Proposer:
@@ -66,7 +68,7 @@ def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start
     small = open_model(config.draft_model, own)
     if small.spec.encoder or not small.spec.generates:
         raise StartupError(f"draft_model must be a causal language model, which {config.draft_model} is not")
-    length = min(small.spec.default_length or small.spec.positions, _DRAFT_MODELS_TOKENS)
+    length = min(small.spec.default_length or small.spec.max_positions, _DRAFT_MODELS_TOKENS)
     own = dataclasses.replace(own, max_model_len=length, kv_cache_tokens=_DRAFT_MODELS_TOKENS)
     engine = start_engine(small, own)
     scheduler = engine.scheduler

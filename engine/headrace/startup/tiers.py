@@ -6,7 +6,7 @@ from headrace.api.config import ExecutorConfig
 from headrace.kv.storage.tier import Storage
 from headrace.kv.tiers import HostTier, Tiers
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.kv_cache_spec import AttentionPlan
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.runner.block_copier import reserve_pinned
 from headrace.runner.sizing import Capacity
 from headrace_kernels import BLOCK_TOKENS
@@ -19,7 +19,7 @@ _OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
 def build_tiers(
     config: ExecutorConfig,
     spec: DecoderSpec,
-    attention: AttentionPlan,
+    attention: KvCacheSpec,
     capacity: Capacity,
     device_type: str,
     storage: Storage | None,

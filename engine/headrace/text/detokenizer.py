@@ -3,27 +3,27 @@
 import bisect
 import codecs
 
-from headrace.protocol.output import Ending
-from headrace.protocol.request import Job
+from headrace.protocol.output import Finish
+from headrace.protocol.request import EngineRequest
 from headrace.text.parsers.reasoning import ReasoningSplitter
-from headrace.text.vocabulary import ByteStream, Pieces
+from headrace.text.vocabulary import ByteStream, Vocabulary
 
 _NEVER_IN_TEXT = b"\xff"
 
 
-class TextRenderer:
+class Detokenizer:
     """Turns one sequence's ids into pieces of valid text that are never taken back.
 
     It holds back only an unfinished character, and text that may yet turn out to begin a stop string or a marker.
     """
 
-    def __init__(self, job: Job, pieces: Pieces) -> None:
-        rendering = job.rendering
-        self._stream = ByteStream(pieces, rendering)
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary) -> None:
+        rendering = request.detokenizer
+        self._stream = ByteStream(vocabulary, rendering)
         self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
-        self._keep_stop_text = job.stopping.keep_stop_text
-        self._end_id = job.stopping.end_id
-        self._cut_strings = [] if self._keep_stop_text else sorted(_cut_strings(job, pieces))
+        self._keep_stop_text = request.stopping.keep_stop_text
+        self._end_id = request.stopping.end_id
+        self._cut_strings = [] if self._keep_stop_text else sorted(_cut_strings(request, vocabulary))
         self._longest_cut = max(map(len, self._cut_strings), default=0)
         self._first_bytes = {string[0] for string in self._cut_strings}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -33,7 +33,7 @@ class TextRenderer:
         self.reasoning = ""
         """What the last call of `render` left out of the text, because it is reasoning."""
 
-    def render(self, token_ids: list[int], ending: Ending | None) -> str:
+    def render(self, token_ids: list[int], ending: Finish | None) -> str:
         stop_id = ending and ending.stop_reason
         if isinstance(stop_id, int) and (stop_id == self._end_id or not self._keep_stop_text):
             token_ids = token_ids[:-1]
@@ -64,13 +64,13 @@ class TextRenderer:
         return len(text)
 
 
-def _cut_strings(job: Job, pieces: Pieces) -> list[bytes]:
+def _cut_strings(request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
     """The stop strings, and each one as the text shows it when its special tokens are skipped."""
-    strings = [string.encode() for string in job.stopping.strings]
-    for string in list(strings) if job.rendering.stop_string_ids else ():
+    strings = [string.encode() for string in request.stopping.strings]
+    for string in list(strings) if request.detokenizer.stop_string_ids else ():
         shown = string
-        for token_id in job.rendering.stop_string_ids:
-            shown = shown.replace(pieces.of(token_id, False), b"")
+        for token_id in request.detokenizer.stop_string_ids:
+            shown = shown.replace(vocabulary.of(token_id, False), b"")
         if shown != string:
             # All of the shown text may have come while a special token is still missing.
             strings.append(shown + _NEVER_IN_TEXT)

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from headrace.api.result import Candidate, Candidates, TokenScores
-from headrace.text.vocabulary import Pieces
+from headrace.text.vocabulary import Vocabulary
 
 
 class TokenTexts:
     """Follows one sequence. A character goes to the token that completes it, so the tokens' texts join to the text."""
 
-    def __init__(self, pieces: Pieces, starts_text: bool = False, earlier: Iterable[int] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, starts_text: bool = False, earlier: Iterable[int] = ()) -> None:
         """The `earlier` tokens precede the first scored one, and may have begun a character."""
-        self._pieces = pieces
+        self._pieces = vocabulary
         self._starts_text = starts_text
         self._unfinished = b""
         for token_id in earlier:
-            _, self._unfinished = self._decode(pieces.of(token_id, False), final=False)
+            _, self._unfinished = self._decode(vocabulary.of(token_id, False), final=False)
 
     def describe(self, places: list[TokenScores], final: bool = False) -> list[TokenScores]:
         """If the places are the `final` ones, an unfinished character at their end is replaced, as in the text."""

@@ -10,8 +10,8 @@ import re
 
 from tokenizers import Tokenizer
 
-from headrace.protocol.request import Rendering
-from headrace.text.vocabulary_index import PieceIndex
+from headrace.protocol.request import DetokenizerParams
+from headrace.text.vocabulary_index import VocabularyIndex
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -26,7 +26,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
-class Pieces:
+class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
@@ -57,10 +57,10 @@ class Pieces:
         return frozenset(token_id for token_id, text in self._special_texts.items() if text in joined)
 
     @functools.cached_property
-    def index(self) -> PieceIndex:
+    def index(self) -> VocabularyIndex:
         """Of the tokens that are not special."""
         token_ids = set(range(self._tokenizer.get_vocab_size())) - self.special_ids
-        return PieceIndex({token_id: self._spell(token_id, False) for token_id in token_ids})
+        return VocabularyIndex({token_id: self._spell(token_id, False) for token_id in token_ids})
 
     def _spell(self, token_id: int, starts_text: bool) -> bytes:
         token: str | None = self._tokenizer.id_to_token(token_id)
@@ -80,9 +80,9 @@ class Pieces:
 class ByteStream:
     """The bytes of one sequence, token by token."""
 
-    def __init__(self, pieces: Pieces, rendering: Rendering) -> None:
-        self._pieces = pieces
-        self._skipped = pieces.special_ids - rendering.kept_ids if rendering.skip_special_tokens else set()
+    def __init__(self, vocabulary: Vocabulary, rendering: DetokenizerParams) -> None:
+        self._pieces = vocabulary
+        self._skipped = vocabulary.special_ids - rendering.kept_ids if rendering.skip_special_tokens else set()
         self.starts_text = rendering.starts_text
 
     def step(self, token_id: int) -> bytes:

@@ -8,12 +8,12 @@ import numpy as np
 _SEPARATOR = b"\xff"  # in no UTF-8 text, and above every byte that is
 
 
-class PieceIndex:
-    def __init__(self, pieces: Mapping[int, bytes]) -> None:
-        self._ids = sorted(pieces, key=pieces.__getitem__)
+class VocabularyIndex:
+    def __init__(self, vocabulary: Mapping[int, bytes]) -> None:
+        self._ids = sorted(vocabulary, key=vocabulary.__getitem__)
         self.token_ids = np.array(self._ids, np.int64)
         """In the order of their bytes, so the tokens that begin alike form a span."""
-        self._pieces = [pieces[token_id] for token_id in self._ids]
+        self._pieces = [vocabulary[token_id] for token_id in self._ids]
         self._joined = np.frombuffer(_SEPARATOR.join([*self._pieces, b""]), np.uint8)
         self._places = [np.flatnonzero(self._joined == byte) for byte in range(256)]
         self._ends = np.cumsum([len(piece) + 1 for piece in self._pieces])

@@ -8,16 +8,16 @@ import zmq
 from headrace.base.errors import HeadraceError
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.channel import Channel
-from headrace.kv.pages import Page
+from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import EntryFormat
-from headrace.protocol.request import Ticket
+from headrace.protocol.request import KvTransferTicket
 
 _POLL_SECONDS = 0.1
 
 
 def fetch(
-    ticket: Ticket, entries: EntryFormat, keys: Sequence[str], timeout: float, is_wanted: Callable[[], bool]
-) -> Iterator[Page]:
+    ticket: KvTransferTicket, entries: EntryFormat, keys: Sequence[str], timeout: float, is_wanted: Callable[[], bool]
+) -> Iterator[HostBlock]:
     """In the order of the keys. Asking for none still frees the peer's."""
     channel, left = Channel(zmq.DEALER, secret=cluster_secret(ticket.host)), list(reversed(keys))
     try:
@@ -32,7 +32,7 @@ def fetch(
                     )
                 if not entry:
                     return
-                yield Page(entries.unpack(left.pop(), entry))
+                yield HostBlock(entries.unpack(left.pop(), entry))
                 deadline = time.monotonic() + timeout
             if channel.broken and not arrived:
                 raise HeadraceError("it cannot be reached, or has another secret")

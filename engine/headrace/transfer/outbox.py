@@ -17,9 +17,9 @@ import zmq
 from headrace.api.config import ExecutorConfig
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.channel import Channel
-from headrace.kv.pages import Page
+from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import EntryFormat
-from headrace.protocol.request import Ticket
+from headrace.protocol.request import KvTransferTicket
 
 _IDLE_SECONDS, _FILLING_SECONDS = 0.25, 0.001
 
@@ -27,12 +27,12 @@ _IDLE_SECONDS, _FILLING_SECONDS = 0.25, 0.001
 @dataclass(frozen=True)
 class _Parcel:
     entries: EntryFormat
-    pages: dict[str, Page]
+    pages: dict[str, HostBlock]
     expires_at: float
 
 
 class Outbox:
-    def __init__(self, config: ExecutorConfig, dropped: Container[Page]) -> None:
+    def __init__(self, config: ExecutorConfig, dropped: Container[HostBlock]) -> None:
         """The pages in `dropped` will never be filled."""
         self._dropped = dropped
         self._config, self._lock, self._is_closed = config, threading.Lock(), False
@@ -47,9 +47,9 @@ class Outbox:
         with self._lock:
             return sum(len(parcel.pages) for parcel in self._parcels.values())
 
-    def put(self, entries: EntryFormat, pages: dict[str, Page]) -> Ticket:
+    def put(self, entries: EntryFormat, pages: dict[str, HostBlock]) -> KvTransferTicket:
         """The pages may still be empty."""
-        ticket = Ticket(self._config.cluster_address, self._port, secrets.token_hex(16))
+        ticket = KvTransferTicket(self._config.cluster_address, self._port, secrets.token_hex(16))
         with self._lock:
             self._parcels[ticket.id] = _Parcel(entries, pages, time.monotonic() + self._config.transfer_expiry)
         return ticket

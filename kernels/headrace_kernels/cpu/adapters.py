@@ -67,7 +67,7 @@ def _adapt(args: Record, first: int, end: int, slot: int, scratch: int) -> None:
 
 def record_adapt(op: ops.Adapt, batch: Batch) -> Call:
     values, storage = op.slots.values, STORAGE[op.slots.values.dtype]
-    low_stride = 4 * padded(len(op.widths) * op.slots.most_rank)
+    low_stride = 4 * padded(len(op.widths) * op.slots.max_rank)
     arguments: dict[str, Argument] = {
         "x": op.x,
         "out": op.out,

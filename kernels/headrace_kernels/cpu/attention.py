@@ -8,7 +8,7 @@ every position in its lane.
 
 import numpy as np
 
-from headrace_kernels import BLOCK_TOKENS, MOST_TREE_NODES, ops
+from headrace_kernels import BLOCK_TOKENS, MAX_TREE_NODES, ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Call, record_call
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
@@ -22,7 +22,7 @@ from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or,
 
 @helper
 def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
-    """Turns a row of scores into softmax weights that are not yet normalised, and returns their sum."""
+    """Turns a row of scores into softmax weights that are not yet normalized, and returns their sum."""
     highest = splat(-np.inf)
     for index in range(0, visible, LANES):
         highest = maximum(highest, load_or(scores, index, visible, -np.inf))
@@ -35,15 +35,15 @@ def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
 
 
 @helper
-def _exponentiate_path(scores: Pointer, visible: int, context: int, skips: int) -> float:
-    """The same for a node of a draft tree. Its ancestors close up first, so that they are summed as a chain's are."""
-    first = length = max(visible - 1 - MOST_TREE_NODES, 0)
+def _exponentiate_path(scores: Pointer, visible: int, context: int, tree_mask: int) -> float:
+    """The same for a node of a draft tree. Its ancestors close up first, so that they are all_reduce as a chain's are."""
+    first = length = max(visible - 1 - MAX_TREE_NODES, 0)
     for position in range(first, visible):
         scores[length] = scores[position]
-        length += 1 - (skips << 1 >> (visible - 1 - position) & 1)
+        length += 1 - (tree_mask << 1 >> (visible - 1 - position) & 1)
     total = _exponentiate(scores, length, context)
     for position in range(visible - 1, first - 1, -1):
-        if skips << 1 >> (visible - 1 - position) & 1:
+        if tree_mask << 1 >> (visible - 1 - position) & 1:
             scores[position] = 0
         else:
             length -= 1
@@ -75,7 +75,7 @@ def _score(args: Record, table: Pointer, head: int, context: int, rows: int, que
         if following < context:
             ahead = _stored_head(args, table, following, head) + following % BLOCK_TOKENS // PANEL * panel_bytes
         else:
-            ahead = _stored_head(args, table, np.int64(0), args.kv_heads + head)
+            ahead = _stored_head(args, table, np.int64(0), args.num_kv_heads + head)
         out = scores + position * 4
         call(args.product, (out, stride, queries, args.row_bytes, rows, keys, args.head_dim, 0, 0, ahead, 0))
         keys = ahead
@@ -85,7 +85,7 @@ def _score(args: Record, table: Pointer, head: int, context: int, rows: int, que
 @helper
 def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int, weights: int, sums: int) -> None:
     panel_bytes, stride = BLOCK_TOKENS * args.panel_row_bytes, _score_stride(context)
-    _apply_scales(args, table, args.kv_heads + head, context, rows, weights)
+    _apply_scales(args, table, args.num_kv_heads + head, context, rows, weights)
     for position in range(0, context, BLOCK_TOKENS):
         # Slots past the context may hold anything, NaN included, so they are left out rather than weighted by 0.
         depth, x, accumulate = (
@@ -93,11 +93,11 @@ def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int
             weights + position * 4,
             CONTINUE if position else REPLACE,
         )
-        values = _stored_head(args, table, position, args.kv_heads + head)
+        values = _stored_head(args, table, position, args.num_kv_heads + head)
         if position + BLOCK_TOKENS < context:
-            ahead = _stored_head(args, table, position + BLOCK_TOKENS, args.kv_heads + head)
+            ahead = _stored_head(args, table, position + BLOCK_TOKENS, args.num_kv_heads + head)
         else:  # the thread's next task most likely starts here
-            ahead = _stored_head(args, table, np.int64(0), min(head + 1, args.kv_heads - 1))
+            ahead = _stored_head(args, table, np.int64(0), min(head + 1, args.num_kv_heads - 1))
         for column in range(0, args.head_dim, PANEL):
             call(
                 args.product,
@@ -131,7 +131,7 @@ def _score_sinks(
     args: Record, table: Pointer, head: int, first_token: int, rows: int, queries: int, scores: int, stride: int
 ) -> None:
     """Scores them again for the rows whose window has moved on. Spoils the queries."""
-    group, size = args.query_heads // args.kv_heads, args.sinks + args.recent
+    group, size = args.num_heads // args.num_kv_heads, args.sinks + args.recent
     factor, again = np.float32(1) / floats(args.rotation)[0], scores + rows * stride
     for row in range(rows):
         between = max(ints(args.places)[first_token + row // group] + 1 - size, 0)
@@ -149,7 +149,7 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
     if args.recent:
         left_out = _close_up(args, table, first_token, end_token, ints(scratch))
         table = ints(scratch)
-    group, dim = args.query_heads // args.kv_heads, args.head_dim
+    group, dim = args.num_heads // args.num_kv_heads, args.head_dim
     first_position = ints(args.positions)[first_token] - left_out
     rows, context = (end_token - first_token) * group, first_position + end_token - first_token
     if args.lengths:
@@ -173,11 +173,11 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
             add_into(scores + row * stride, centre - (first_position + row // group) * 4, context, np.float32(1))
         for position in range(args.sinks, ints(args.places)[token] + 1 - args.recent - left_out if args.recent else 0):
             own[position] = -np.inf
-        visible, skips = first_position + row // group + 1, np.int64(ints(args.skips)[token])
+        visible, tree_mask = first_position + row // group + 1, np.int64(ints(args.tree_mask)[token])
         if args.lengths:
-            visible, skips = context, np.int64(0)
+            visible, tree_mask = context, np.int64(0)
         floats(totals)[row] = (
-            _exponentiate_path(own, visible, context, skips) if skips else _exponentiate(own, visible, context)
+            _exponentiate_path(own, visible, context, tree_mask) if tree_mask else _exponentiate(own, visible, context)
         )
     _mix_values(args, table, head, context, rows, scores, vectors)
     for row in range(rows):
@@ -192,7 +192,7 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,
         "out": op.out,
-        "skips": batch.skips,
+        "tree_mask": batch.tree_mask,
         "span_starts": batch.span_starts,
         "scale": float(op.scale),
         "lengths": batch.lengths if op.whole else None,
@@ -209,4 +209,4 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
     }
     bytes_per_row = vector_bytes + 64 + _score_stride.py_func(length) + _score_stride.py_func(window.sinks)
     scratch_bytes = table_bytes + batch.span_tokens * op.kv.group * bytes_per_row
-    return record_call(_attention, arguments, ops.Rows.SPANS, 1, op.kv.kv_heads, scratch_bytes)
+    return record_call(_attention, arguments, ops.Rows.SPANS, 1, op.kv.num_kv_heads, scratch_bytes)

@@ -16,7 +16,7 @@ from headrace_kernels.cpu.panels import ROUNDING_COMPACT, as_pairs, as_panels, p
 from headrace_kernels.cpu.quads import as_quads
 from headrace_kernels.cpu.team import Team, TeamProgram
 from headrace_kernels.interface import BlockFormat, Kernels, Program
-from headrace_kernels.quantization import quantise
+from headrace_kernels.quantization import quantize
 
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: rowwise.record_embed,
@@ -103,8 +103,8 @@ class CpuKernels(Kernels):
             return self._keep(compacted(as_panels(stored)).view(mark), matrix)
         return self._keep(as_panels(stored), matrix)
 
-    def pack_quantised(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:
-        return self._keep(as_panels(as_quads(*quantise(matrix, scheme))).view(torch.uint32), matrix)
+    def pack_quantized(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:
+        return self._keep(as_panels(as_quads(*quantize(matrix, scheme))).view(torch.uint32), matrix)
 
     def _keep(self, packed: torch.Tensor, matrix: torch.Tensor) -> ops.Weight:
         return ops.Weight(self._arena.zeros(packed.shape, packed.dtype).copy_(packed), *matrix.shape)
@@ -127,8 +127,8 @@ class CpuKernels(Kernels):
         # A product writes whole panels. One more cache line keeps a tile's rows out of each other's cache sets.
         return lazy_zeros([rows, padded(width) + 16], torch.float32)[:, :width]
 
-    def block_format(self, layers: int, kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
-        return super().block_format(layers, kv_heads, padded(head_dim), int8)
+    def block_format(self, layers: int, num_kv_heads: int, head_dim: int, int8: bool = False) -> BlockFormat:
+        return super().block_format(layers, num_kv_heads, padded(head_dim), int8)
 
     def kv_pool(self, num_blocks: int, block: BlockFormat) -> torch.Tensor:
         return lazy_zeros([num_blocks, *block.shape], block.dtype)

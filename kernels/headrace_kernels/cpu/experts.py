@@ -36,7 +36,7 @@ def _route(args: Record, first: int, end: int, column: int, scratch: int) -> Non
             if ints(args.token_rows)[token] != args.padding_row:
                 atomic_add(args.load + best * 8, 1)
         for choice in range(args.choices):
-            shares[choice] /= kept if args.normalise else total
+            shares[choice] /= kept if args.normalize else total
 
 
 def record_route(op: ops.Route, batch: Batch) -> Call:
@@ -47,7 +47,7 @@ def record_route(op: ops.Route, batch: Batch) -> Call:
         "load": op.load,
         "experts": len(op.load),
         "choices": op.chosen.shape[1],
-        "normalise": op.normalise,
+        "normalize": op.normalize,
         "token_rows": batch.token_rows,
         "padding_row": batch.limits.rows - 1,
     }

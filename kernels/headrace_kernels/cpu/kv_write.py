@@ -8,7 +8,7 @@ from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import LANES, helper
 from headrace_kernels.cpu.panels import STORAGE, padded, write_column, write_row
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
-from headrace_kernels.cpu.rowwise import TASK_ROWS, normalise
+from headrace_kernels.cpu.rowwise import TASK_ROWS, normalize
 from headrace_kernels.cpu.vectors import lane_max, load, maximum, splat, store
 
 
@@ -39,21 +39,21 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
     dim, head_bytes, one = args.head_dim, args.head_dim * 4, np.float32(1)
     for token in range(first, end):
         position, heads = ints(args.positions)[token], row_address(args.qkv, token)
-        for index in range(args.query_heads + args.kv_heads):
+        for index in range(args.num_heads + args.num_kv_heads):
             head = heads + index * head_bytes
             if args.head_scales:
-                scale = args.head_scales + (index >= args.query_heads) * head_bytes
-                normalise(head, head, dim, scale, np.int64(0), args.eps)
+                scale = args.head_scales + (index >= args.num_heads) * head_bytes
+                normalize(head, head, dim, scale, np.int64(0), args.eps)
             if args.rotation:
                 rotate(head, dim, args.rotation + ints(args.places)[token] * head_bytes, one, one)
 
         table = ints(row_address(args.block_table, ints(args.token_rows)[token]))
         block, slot = row_address(args.blocks, table[position // BLOCK_TOKENS]), position % BLOCK_TOKENS
-        for index in range(2 * args.kv_heads):
-            head, stored = heads + (args.query_heads + index) * head_bytes, block + index * args.stored_head_bytes
+        for index in range(2 * args.num_kv_heads):
+            head, stored = heads + (args.num_heads + index) * head_bytes, block + index * args.stored_head_bytes
             if args.scales_offset:
                 floats(stored + args.scales_offset)[slot] = _fit_in_bytes(head, dim)
-            if index < args.kv_heads:
+            if index < args.num_kv_heads:
                 # Keys are stored transposed, so that both products of attention run across a panel's columns.
                 write_column(stored, args.storage, dim, slot, head)
             else:
@@ -65,13 +65,13 @@ def paged_arguments(kv: ops.PagedKV, batch: Batch) -> dict[str, Argument]:
     return {
         "token_rows": batch.token_rows,
         "positions": batch.positions,
-        "places": batch.places,
+        "places": batch.rope_positions,
         "blocks": kv.blocks,
         "block_table": kv.block_table,
         "stored_head_bytes": kv.blocks.stride(2) * kv.blocks.itemsize,
         "scales_offset": kv.is_scaled * BLOCK_TOKENS * padded(kv.head_dim),
-        "query_heads": kv.query_heads,
-        "kv_heads": kv.kv_heads,
+        "num_heads": kv.num_heads,
+        "num_kv_heads": kv.num_kv_heads,
         "head_dim": kv.head_dim,
     }
 

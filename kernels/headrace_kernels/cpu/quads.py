@@ -42,7 +42,7 @@ def num_groups(inputs: int) -> int:
 
 
 def as_quads(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Takes what `quantise` gives, and returns [outputs, words]."""
+    """Takes what `quantize` gives, and returns [outputs, words]."""
     codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % GROUP)).contiguous().view(torch.uint8) ^ _CODE_SHIFT
     ends = torch.stack([scales[0], scales[1] - _CODE_SHIFT * scales[0]], dim=1)
     return torch.cat([codes.view(torch.int32), ends.view(torch.int32)], dim=1)

@@ -66,7 +66,7 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
         "tokens": batch.tokens,
         "token_rows": batch.token_rows,
         "positions": batch.positions,
-        "places": batch.places,
+        "places": batch.rope_positions,
         "width": op.table.inputs,
         "vocabulary": op.table.outputs,
         "scale": float(op.scale),
@@ -115,7 +115,7 @@ def record_pool(op: ops.Pool, batch: Batch) -> Call:
 
 
 @helper
-def normalise(out: int, source: int, width: int, scale: int, bias: int, eps: float) -> None:
+def normalize(out: int, source: int, width: int, scale: int, bias: int, eps: float) -> None:
     x, mean = floats(source), np.float32(0)
     if bias:
         total = splat(0)
@@ -138,7 +138,7 @@ def _norm(args: Record, first: int, end: int, column: int, scratch: int) -> None
     for row in range(first, end):
         out = row_address(args.out, row)
         target = scratch if args.accumulate else out
-        normalise(target, row_address(args.x, row), args.width, args.scale, args.bias, args.eps)
+        normalize(target, row_address(args.x, row), args.width, args.scale, args.bias, args.eps)
         if args.accumulate:
             add_into(out, scratch, args.width, np.float32(1))
 

@@ -157,7 +157,7 @@ def record_sample(op: ops.Sample, batch: Batch) -> Call:
         "settings": batch.settings,
         "token_rows": batch.token_rows,
         "positions": batch.positions,
-        "places": batch.places,
+        "places": batch.rope_positions,
         "output_tokens": batch.output_tokens,
         "output_kept": batch.output_kept,
         "sampled": batch.sampled,

@@ -50,22 +50,22 @@ def _await_value(address: int, value: int) -> None:
 
 
 @helper
-def _row_blocks(job: Record, recorded: Record) -> int:
-    return (job.shape[recorded.rows] + recorded.task_rows - 1) // recorded.task_rows
+def _row_blocks(request: Record, recorded: Record) -> int:
+    return (request.shape[recorded.rows] + recorded.task_rows - 1) // recorded.task_rows
 
 
 @helper
-def _replay(job: Record, thread: int) -> None:
-    scratch = job.scratch + thread * job.scratch_stride
-    for index in range(job.num_calls):
-        recorded = _call_at(job.calls + index * _CALL_BYTES)
-        rows, row_blocks = job.shape[recorded.rows], _row_blocks(job, recorded)
+def _replay(request: Record, thread: int) -> None:
+    scratch = request.scratch + thread * request.scratch_stride
+    for index in range(request.num_calls):
+        recorded = _call_at(request.calls + index * _CALL_BYTES)
+        rows, row_blocks = request.shape[recorded.rows], _row_blocks(request, recorded)
         tasks = row_blocks * recorded.columns
-        finished = job.counters + index * (job.threads + 1) * _LINE
-        for turn in range(job.threads):
-            owner = (thread + turn) % job.threads
+        finished = request.counters + index * (request.threads + 1) * _LINE
+        for turn in range(request.threads):
+            owner = (thread + turn) % request.threads
             claimed = finished + (owner + 1) * _LINE
-            first, end = tasks * owner // job.threads, tasks * (owner + 1) // job.threads
+            first, end = tasks * owner // request.threads, tasks * (owner + 1) // request.threads
             done = 0
             while first + atomic_load(claimed) < end:
                 task = first + atomic_add(claimed, 1)
@@ -81,17 +81,17 @@ def _replay(job: Record, thread: int) -> None:
 
 @entry
 def _lead(shared: int, address: int, tokens: int, spans: int, outputs: int) -> None:
-    longs(shared + _CURRENT_JOB)[0], job, most_tasks = address, _job_at(address), 0
-    job.shape[0], job.shape[1], job.shape[2] = tokens, spans, outputs
-    for counter in range(job.num_calls * (job.threads + 1)):
-        longs(job.counters + counter * _LINE)[0] = 0
-    for index in range(job.num_calls):
-        recorded = _call_at(job.calls + index * _CALL_BYTES)
-        most_tasks = max(most_tasks, _row_blocks(job, recorded) * recorded.columns)
+    longs(shared + _CURRENT_JOB)[0], request, most_tasks = address, _job_at(address), 0
+    request.shape[0], request.shape[1], request.shape[2] = tokens, spans, outputs
+    for counter in range(request.num_calls * (request.threads + 1)):
+        longs(request.counters + counter * _LINE)[0] = 0
+    for index in range(request.num_calls):
+        recorded = _call_at(request.calls + index * _CALL_BYTES)
+        most_tasks = max(most_tasks, _row_blocks(request, recorded) * recorded.columns)
     atomic_add(shared + _OPEN, 1)
-    for _ in range(min(job.threads, most_tasks) - 1):
+    for _ in range(min(request.threads, most_tasks) - 1):
         _sem_post(shared + _SEMAPHORE)
-    _replay(job, np.int64(0))
+    _replay(request, np.int64(0))
     atomic_add(shared + _OPEN, -1)
     _await_value(shared + _INSIDE, np.int64(0))
 
@@ -138,8 +138,8 @@ class Team:
         # As a method, this keeps the shared memory alive for as long as the thread.
         _follow(self._address, thread)
 
-    def run(self, job: int, shape: StepShape) -> None:
-        _lead(self._address, job, *shape)
+    def run(self, request: int, shape: StepShape) -> None:
+        _lead(self._address, request, *shape)
 
     def close(self) -> None:
         _dismiss(self._address, len(self._followers))

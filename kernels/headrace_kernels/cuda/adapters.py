@@ -122,7 +122,7 @@ def plan_adapt(op: ops.Adapt, shape: StepShape, workspace: Workspace) -> list[La
     batch, slots, rows, parts = workspace.batch, op.slots, shape[op.rows], len(op.widths)
     # Few rows would leave a handful of programs to read all the inputs, so those are split among more.
     splits = _SPLITS if rows <= _MAX_SPLIT_ROWS and not workspace.deterministic else 1
-    lows_shape = max(len(op.x), _MAX_SPLIT_ROWS * _SPLITS), parts * slots.most_rank
+    lows_shape = max(len(op.x), _MAX_SPLIT_ROWS * _SPLITS), parts * slots.max_rank
     lows = workspace.scratch("lows", lows_shape, torch.float32)
     outputs = batch.output_tokens if op.rows is ops.Rows.OUTPUTS else None
     state = slots.values, slots.directory, batch.adapter_slots, batch.token_rows, outputs, op.site, rows

@@ -70,7 +70,7 @@ def _attend(
 
 @triton.jit
 def _turned_back(
-    query_heads: tl.tensor,
+    num_heads: tl.tensor,
     rotation: tl.tensor,
     turns: tl.tensor,
     live: tl.tensor,
@@ -79,7 +79,7 @@ def _turned_back(
 ) -> tl.tensor:
     HALF: tl.constexpr = HEAD_DIM // 2
     dims = tl.arange(0, DIMS)[None, :]
-    own, partner = tl.load(query_heads + dims, live, 0.0), tl.load(query_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
+    own, partner = tl.load(num_heads + dims, live, 0.0), tl.load(num_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
     angles = rotation + turns[:, None] * HEAD_DIM + dims % HALF
     cos, sin = tl.load(angles, live, 0.0), tl.load(angles + HALF, live, 0.0)
     return ((own * cos + partner * tl.where(dims < HALF, sin, -sin)) / tl.load(rotation)).to(own.dtype)
@@ -138,7 +138,7 @@ def _attention(
     qkv: tl.tensor,
     blocks: tl.tensor,
     block_table: tl.tensor,
-    skips: tl.tensor,
+    tree_mask: tl.tensor,
     places: tl.tensor,
     rotation: tl.tensor,
     lengths: tl.tensor,
@@ -186,10 +186,10 @@ def _attention(
         dims = tl.arange(0, DIMS)[None, :]
         live_rows = offsets < num_tokens
         live = live_rows[:, None] & (dims < HEAD_DIM)
-        query_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
+        num_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
         own_heads = blocks + kv_head * HEAD_STRIDE
         last = (first_position + offsets)[:, None]
-        hidden = None if skips is None else tl.load(skips + tokens, live_rows, 0)[:, None]
+        hidden = None if tree_mask is None else tl.load(tree_mask + tokens, live_rows, 0)[:, None]
 
         highest = tl.full([ROWS], -1e30, tl.float32)
         total = tl.zeros([ROWS], tl.float32)
@@ -210,9 +210,9 @@ def _attention(
                 begin = split * SINKS  # The first split takes all the sinks.
                 end = tl.minimum(context, SINKS)
             if part or rotation is None:
-                queries = tl.load(query_heads + dims, live, 0.0)
+                queries = tl.load(num_heads + dims, live, 0.0)
             else:
-                queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
+                queries = _turned_back(num_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
             for start in range(begin, end, KEYS):
                 keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
                 present = keys < end
@@ -287,8 +287,8 @@ def _launch(op: ops.Attention, workspace: Workspace, work: WorkList, spans: int,
     batch = workspace.batch
     dims = _padded(kv.head_dim)
     window = op.window or ops.Window(0)
-    skips = batch.skips if batch.limits.trees and not op.whole else None  # The mask of a tree costs registers.
-    slots = kv.kv_heads * work.max_split_items
+    tree_mask = batch.tree_mask if batch.limits.trees and not op.whole else None  # The mask of a tree costs registers.
+    slots = kv.num_kv_heads * work.max_split_items
     arguments = (
         op.out,
         workspace.scratch("partial sums", (slots, tile.rows, dims), torch.float32),
@@ -298,8 +298,8 @@ def _launch(op: ops.Attention, workspace: Workspace, work: WorkList, spans: int,
         op.qkv,
         kv.codes,
         kv.block_table,
-        skips,
-        batch.places,
+        tree_mask,
+        batch.rope_positions,
         window.rotation,
         batch.lengths if op.whole else None,
         op.bias,
@@ -315,9 +315,9 @@ def _launch(op: ops.Attention, workspace: Workspace, work: WorkList, spans: int,
         "ROWS": tile.rows,
         "KEYS": tile.keys,
         "DIMS": dims,
-        "SKIPS_MASKS": tile.skips_masks and op.window is None and skips is None,
+        "SKIPS_MASKS": tile.skips_masks and op.window is None and tree_mask is None,
     }
-    grid = ((spans + work.max_split_items) * kv.kv_heads,)
+    grid = ((spans + work.max_split_items) * kv.num_kv_heads,)
     return Launch(_attention, grid, arguments, constants, {"num_warps": tile.num_warps, "num_stages": tile.num_stages})
 
 

@@ -93,9 +93,9 @@ class CudaKernels(Kernels):
         if dtype == torch.float32:
             self.span_rows //= 4  # a higher tile would spill registers
 
-    def batch(self, limits: BatchLimits, group: int, kv_heads: int = 1) -> CudaBatch:
+    def batch(self, limits: BatchLimits, group: int, num_kv_heads: int = 1) -> CudaBatch:
         span_tokens = max(1, self.span_rows // group)
-        return CudaBatch(limits, self.device, span_tokens, group, kv_heads, self._gpu, self._deterministic)
+        return CudaBatch(limits, self.device, span_tokens, group, num_kv_heads, self._gpu, self._deterministic)
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
         assert isinstance(batch, CudaBatch)

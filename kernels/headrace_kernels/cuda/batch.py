@@ -59,7 +59,7 @@ class CudaBatch(Batch):
         device: torch.device,
         span_tokens: int,
         group: int,
-        kv_heads: int,
+        num_kv_heads: int,
         gpu: Gpu,
         deterministic: bool,
     ) -> None:
@@ -71,7 +71,7 @@ class CudaBatch(Batch):
         """The most tokens of a span that is listed with the decodes."""
 
         def work_list(programs_per_processor: int, min_split_keys: int) -> WorkList:
-            max_split_items = 1 if deterministic else max(gpu.processors * programs_per_processor // kv_heads, 1)
+            max_split_items = 1 if deterministic else max(gpu.processors * programs_per_processor // num_kv_heads, 1)
             return WorkList(device, limits.tokens, max_split_items, min_split_keys)
 
         self.decodes = work_list(_DECODE_PROGRAMS_PER_PROCESSOR, _MIN_DECODE_SPLIT)

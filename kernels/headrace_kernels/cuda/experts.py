@@ -51,7 +51,7 @@ def _route(
 def plan_route(op: ops.Route, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch, experts = workspace.batch, len(op.load)
     sizes = {"EXPERTS": experts, "CHOICES": op.chosen.shape[1], "WIDTH": triton.next_power_of_2(experts)}
-    constants = sizes | {"NORMALISE": op.normalise, "PADDING_ROW": batch.limits.rows - 1}
+    constants = sizes | {"NORMALISE": op.normalize, "PADDING_ROW": batch.limits.rows - 1}
     tensors = op.chosen, op.shares, op.load, op.logits, batch.token_rows
     return [Launch(_route, (shape.tokens,), tensors, constants, {"num_warps": 1})]
 

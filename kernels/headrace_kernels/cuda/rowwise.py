@@ -57,7 +57,7 @@ def _embed(
 def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[Launch]:
     batch, width = workspace.batch, op.table.inputs
     tables = (table.data if table else None for table in (op.position_table, op.type_table))
-    state = batch.tokens, batch.token_rows, batch.positions, batch.places
+    state = batch.tokens, batch.token_rows, batch.positions, batch.rope_positions
     tensors = op.out, op.table.data, op.table.scales, *tables, *state
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.table.outputs, "WIDTH": width, "COLUMNS": _COLUMNS}
     return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants | {"SCALE": op.scale})]
@@ -301,8 +301,8 @@ def _rope_write(
 def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
     """What a kernel needs to find a token's keys and values."""
     return {
-        "QUERY_HEADS": kv.query_heads,
-        "KV_HEADS": kv.kv_heads,
+        "QUERY_HEADS": kv.num_heads,
+        "KV_HEADS": kv.num_kv_heads,
         "HEAD_DIM": kv.head_dim,
         "BLOCK_TOKENS": BLOCK_TOKENS,
         "BLOCK_STRIDE": kv.blocks.stride(0),
@@ -314,8 +314,8 @@ def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
 
 def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -> list[Launch]:
     kv, batch = op.kv, workspace.batch
-    grid = shape.tokens, triton.cdiv(kv.query_heads + 2 * kv.kv_heads, _HEADS_AT_ONCE)
-    state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.places
+    grid = shape.tokens, triton.cdiv(kv.num_heads + 2 * kv.num_kv_heads, _HEADS_AT_ONCE)
+    state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.rope_positions
     tensors = op.qkv, op.rotation, op.head_scales, *state
     sizes = {"EPS": op.eps, "HEADS": _HEADS_AT_ONCE, "PAIRS": triton.next_power_of_2(kv.head_dim // 2)}
     return [Launch(_rope_write, grid, tensors, paged_constants(kv) | sizes, {"num_warps": 2})]

@@ -256,7 +256,7 @@ def plan_sample(op: ops.Sample, shape: StepShape, workspace: Workspace) -> list[
         batch.settings,
         batch.token_rows,
         batch.positions,
-        batch.places,
+        batch.rope_positions,
         batch.output_tokens,
         batch.output_kept,
     )

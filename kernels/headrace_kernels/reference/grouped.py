@@ -26,7 +26,7 @@ def route(op: ops.Route, batch: Batch, shape: StepShape) -> None:
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : op.chosen.shape[1]]
     shares = logits.softmax(1).gather(1, chosen)
     op.chosen[: shape.tokens] = chosen
-    op.shares[: shape.tokens] = shares / shares.sum(1, keepdim=True) if op.normalise else shares
+    op.shares[: shape.tokens] = shares / shares.sum(1, keepdim=True) if op.normalize else shares
     counted = chosen[batch.token_rows[: shape.tokens] != batch.limits.rows - 1]
     op.load.add_(counted.flatten().bincount(minlength=len(op.load)))
 

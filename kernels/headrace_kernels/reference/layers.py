@@ -25,7 +25,7 @@ def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
     else:
         result = torch.where(ids[:, None] < op.table.outputs, result, op.out[: shape.tokens])
     if op.position_table is not None:
-        result += op.position_table.data[batch.places[: shape.tokens]]
+        result += op.position_table.data[batch.rope_positions[: shape.tokens]]
     op.out[: shape.tokens] = result
 
 
@@ -83,12 +83,12 @@ def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
 def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
     kv, positions = op.kv, batch.positions[: shape.tokens]
     heads = op.qkv[: shape.tokens].unflatten(1, (-1, kv.head_dim))
-    queries, keys, values = heads.split([kv.query_heads, kv.kv_heads, kv.kv_heads], dim=1)
+    queries, keys, values = heads.split([kv.num_heads, kv.num_kv_heads, kv.num_kv_heads], dim=1)
     for index, part in enumerate((queries, keys)):
         if op.head_scales is not None:
             part.copy_(functional.rms_norm(part, (kv.head_dim,), op.head_scales[index], op.eps))
         if op.rotation is not None:
-            part.copy_(_rotated(part, *op.rotation[batch.places[: shape.tokens], None].chunk(2, dim=-1)))
+            part.copy_(_rotated(part, *op.rotation[batch.rope_positions[: shape.tokens], None].chunk(2, dim=-1)))
     blocks = kv.block_table[batch.token_rows[: shape.tokens], positions // BLOCK_TOKENS]
     kv.blocks[blocks, 0, :, positions % BLOCK_TOKENS] = _as_stored(keys, kv)
     kv.blocks[blocks, 1, :, positions % BLOCK_TOKENS] = _as_stored(values, kv)
@@ -118,14 +118,14 @@ def _widened(stored: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
 def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
     kv, window = op.kv, op.window or ops.Window(batch.limits.length)
     for start, end in pairwise(batch.span_starts[: shape.spans + 1].tolist()):
-        positions, places = batch.positions[start:end], batch.places[start:end]
+        positions, places = batch.positions[start:end], batch.rope_positions[start:end]
         row = batch.token_rows[start]
         context = torch.arange(int(batch.lengths[row] if op.whole else positions[-1] + 1), device=positions.device)
         context = context[(context < window.sinks) | (context > places.min() - window.recent)]
         blocks = kv.block_table[row, context // BLOCK_TOKENS]
         stored = _widened(kv.blocks[blocks, :, :, context % BLOCK_TOKENS], kv)
         keys, values = stored.repeat_interleave(kv.group, dim=2).unbind(1)
-        queries = op.qkv[start:end].unflatten(1, (-1, kv.head_dim))[:, : kv.query_heads]
+        queries = op.qkv[start:end].unflatten(1, (-1, kv.head_dim))[:, : kv.num_heads]
         scores = torch.einsum("qhd,khd->hqk", queries, keys)
         if window.rotation is not None:
             turns = window.rotation[(places + 1 - window.size).clamp(min=0), None] / window.rotation[0, 0]
@@ -134,7 +134,7 @@ def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
                 "qhd,khd->hqk", _rotated(queries, cos, -sin), keys[: window.sinks]
             )
         back = positions[:, None] - 1 - context
-        skipped = (back >= 0) & (batch.skips[start:end, None] >> back.clamp(0, 31) & 1).bool()
+        skipped = (back >= 0) & (batch.tree_mask[start:end, None] >> back.clamp(0, 31) & 1).bool()
         outside = (context >= window.sinks) & (context <= places[:, None] - window.recent)
         scores = (scores * op.scale / op.cap).tanh() * op.cap if op.cap else scores * op.scale
         if op.bias is not None:

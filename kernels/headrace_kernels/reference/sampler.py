@@ -16,7 +16,7 @@ def sample(op: ops.Sample, batch: Batch, shape: StepShape) -> None:
         history = batch.tokens[row, :position].cpu().numpy()
         logits = _penalise(op.logits[output].cpu().numpy(), history, settings)
         op.logits[output] = torch.from_numpy(logits)
-        batch.sampled[output] = choice = _choose(logits, int(batch.places[token]) + 1, settings)
+        batch.sampled[output] = choice = _choose(logits, int(batch.rope_positions[token]) + 1, settings)
         if batch.output_kept[output]:
             batch.tokens[row, position] = max(choice, 0)
 

@@ -9,7 +9,7 @@ from headrace.api.request import Request, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import Choice, Flag, Integer, is_integer, show
 from headrace.base.options import option
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, Settings, client_names
 from headrace_triton.dialects.tensorrt.options import INDIRECT_NAMES, sampling_config
 from headrace_triton.dialects.tensorrt.phases import refuse_phases, transfer_params
@@ -39,10 +39,10 @@ def parse_core(incoming: Incoming, renamed: Mapping[str, str] | None = None) -> 
     """`renamed` has the client's own names for inputs, where they differ."""
     inputs, settings = incoming.inputs, incoming.settings
     check_parameters(incoming.parameters, (renamed or {}).values())
-    if not incoming.frontend.model.generates:
+    if not incoming.input_processor.model.generates:
         raise RequestError("this model only encodes, and TensorRT-LLM's tensors have no place for its answer")
     options, sources = direct_options(INPUTS, inputs)
-    options |= {"decoder_prompt": _decoder_prompt(inputs, incoming.frontend), "images": inputs.get("images")}
+    options |= {"decoder_prompt": _decoder_prompt(inputs, incoming.input_processor), "images": inputs.get("images")}
     if renamed is not None:
         refuse_phases(incoming.parameters)
     options["kv_transfer_params"] = transfer_params(incoming.parameters, inputs.get("context_phase_params"))
@@ -74,13 +74,13 @@ def _trimmed(inputs: Mapping[str, Any], name: str) -> list[int]:
     return list(token_ids[:length])
 
 
-def _decoder_prompt(inputs: Mapping[str, Any], frontend: Frontend) -> list[int] | None:
+def _decoder_prompt(inputs: Mapping[str, Any], input_processor: InputProcessor) -> list[int] | None:
     """The stock ensemble always sends one pad id, which asks for nothing."""
     given = inputs.get("decoder_input_ids", ())
-    if not given or (frontend.model.encoder is None and len(given) == 1):
+    if not given or (input_processor.model.encoder is None and len(given) == 1):
         return None
     token_ids = _trimmed(inputs, "decoder_input")
-    return None if token_ids == [inputs.get("pad_id", pad_id_of(frontend))] else token_ids
+    return None if token_ids == [inputs.get("pad_id", pad_id_of(input_processor))] else token_ids
 
 
 TENSORRT_LLM = Dialect(

@@ -58,15 +58,15 @@ def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settin
     if "encoder_input_features" in given:
         # The engine takes a square spectrogram to have its mel bins first, and this tensor has its frames first.
         given["encoder_input_features"] = np.transpose(given["encoder_input_features"])
-    options = _DEFAULTS | SamplingConfig.normalise(given)
+    options = _DEFAULTS | SamplingConfig.check_all(given)
     options = (
         _for_beams(options, settings, streaming)
         if options.get("beam_width", 1) > 1
         else _for_sampling(options, settings)
     )
     if inputs.get("return_log_probs"):
-        normalises = settings.normalize_log_probs and options.get("top_k", 0) > 1
-        options |= {"logprobs": 0, "logprobs_mode": "normalized" if normalises else "processed"}
+        normalizes = settings.normalize_log_probs and options.get("top_k", 0) > 1
+        options |= {"logprobs": 0, "logprobs_mode": "normalized" if normalizes else "processed"}
     if options.get("draft_token_ids"):
         options["stop_after_draft"] = True
     if "draft_logits" not in options:

@@ -9,7 +9,7 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import Flag, show
 from headrace.base.options import option
-from headrace.frontend.input_processor import Frontend
+from headrace.frontend.input_processor import InputProcessor
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Settings
 from headrace_triton.dialects.tensorrt.tensors import lacking
 from headrace_triton.dialects.tensorrt.words import pack_words
@@ -72,14 +72,14 @@ class PostSettings(Settings):
 
 def preprocess(incoming: Incoming) -> dict[str, Any]:
     """One row's outputs, without the batch axis."""
-    inputs, frontend = incoming.inputs, incoming.frontend
-    encoder, config = frontend.encoder, SamplingConfig(add_special_tokens=incoming.settings.add_special_tokens)
+    inputs, input_processor = incoming.inputs, incoming.input_processor
+    encoder, config = input_processor.encoder, SamplingConfig(add_special_tokens=incoming.settings.add_special_tokens)
     token_ids = encoder.encode(inputs["QUERY"], config, "text_input")
-    end_id = _special_id(frontend, "eos_token", -1)
-    pad_id = inputs.get("PAD_ID", pad_id_of(frontend))
+    end_id = _special_id(input_processor, "eos_token", -1)
+    pad_id = inputs.get("PAD_ID", pad_id_of(input_processor))
     decoder_ids = [pad_id]
     if decoder_text := inputs.get("DECODER_QUERY"):
-        if frontend.model.encoder is None:
+        if input_processor.model.encoder is None:
             raise RequestError("decoder_text_input needs an encoder-decoder, and this model is none")
         decoder_ids = encoder.encode(decoder_text, SamplingConfig(), "decoder_text_input", continues=True)
     # Text has no ids past the vocabulary, which are the only ones that would get the table's id.
@@ -90,10 +90,10 @@ def preprocess(incoming: Incoming) -> dict[str, Any]:
         "REQUEST_OUTPUT_LEN": [inputs["REQUEST_OUTPUT_LEN"]],
         "DECODER_INPUT_ID": decoder_ids,
         "REQUEST_DECODER_INPUT_LEN": [len(decoder_ids)],
-        "STOP_WORDS_IDS": pack_words(_tokenise(frontend, "stop", inputs.get("STOP_WORDS_DICT", []))),
-        "BAD_WORDS_IDS": pack_words(_tokenise(frontend, "bad", inputs.get("BAD_WORDS_DICT", []))),
+        "STOP_WORDS_IDS": pack_words(_tokenise(input_processor, "stop", inputs.get("STOP_WORDS_DICT", []))),
+        "BAD_WORDS_IDS": pack_words(_tokenise(input_processor, "bad", inputs.get("BAD_WORDS_DICT", []))),
         "EMBEDDING_BIAS": _bias(
-            frontend, inputs.get("EMBEDDING_BIAS_WORDS", []), inputs.get("EMBEDDING_BIAS_WEIGHTS", [])
+            input_processor, inputs.get("EMBEDDING_BIAS_WORDS", []), inputs.get("EMBEDDING_BIAS_WEIGHTS", [])
         ),
         "OUT_END_ID": [inputs.get("END_ID", end_id)],
         "OUT_PAD_ID": [pad_id],
@@ -101,36 +101,36 @@ def preprocess(incoming: Incoming) -> dict[str, Any]:
     }
 
 
-def pad_id_of(frontend: Frontend) -> int:
-    return _special_id(frontend, "pad_token", _special_id(frontend, "eos_token", -1))
+def pad_id_of(input_processor: InputProcessor) -> int:
+    return _special_id(input_processor, "pad_token", _special_id(input_processor, "eos_token", -1))
 
 
-def _special_id(frontend: Frontend, role: str, otherwise: int) -> int:
-    described, tokenizer = frontend.model.tokenizer, frontend.encoder.tokenizer
+def _special_id(input_processor: InputProcessor, role: str, otherwise: int) -> int:
+    described, tokenizer = input_processor.model.tokenizer, input_processor.encoder.tokenizer
     token_id = tokenizer.token_to_id(described.special_tokens.get(role, "")) if described and tokenizer else None
     return otherwise if token_id is None else int(token_id)
 
 
-def _tokenise(frontend: Frontend, kind: str, words: list[str]) -> list[list[int]]:
+def _tokenise(input_processor: InputProcessor, kind: str, words: list[str]) -> list[list[int]]:
     (declared,) = (one for one in SamplingConfig.declared() if one.name == "bad_words")
     try:
         checked = declared.kind.convert(words)
     except ValueError:
         raise RequestError(f"{kind}_words must be {declared.kind}, not {show(words)}") from None
-    tokenizer = frontend.encoder.tokenizer
+    tokenizer = input_processor.encoder.tokenizer
     assert tokenizer is not None  # the prompt was tokenised first
     return [encoding.ids for encoding in tokenizer.encode_batch_fast(list(checked), add_special_tokens=False)]
 
 
-def _bias(frontend: Frontend, words: list[str], weights: list[float]) -> Any:
+def _bias(input_processor: InputProcessor, words: list[str], weights: list[float]) -> Any:
     if not any(words):
         return []
     if len(words) != len(weights):
         raise RequestError(f"embedding_bias_words has {len(words)} elements, but embedding_bias_weights {len(weights)}")
-    bias = np.zeros(frontend.model.vocab_size, np.float32)
+    bias = np.zeros(input_processor.model.vocab_size, np.float32)
     kept = [weight for word, weight in zip(words, weights, strict=True) if word]
-    for token_ids, weight in zip(_tokenise(frontend, "embedding_bias", words), kept, strict=True):
-        np.add.at(bias, frontend.encoder.check_ids(token_ids, "embedding_bias_words"), weight)
+    for token_ids, weight in zip(_tokenise(input_processor, "embedding_bias", words), kept, strict=True):
+        np.add.at(bias, input_processor.encoder.check_ids(token_ids, "embedding_bias_words"), weight)
     return bias
 
 
@@ -141,7 +141,7 @@ def _padding(name: str, first: Outputs) -> Any:
 
 
 def _postprocess(incoming: Incoming) -> Outputs:
-    inputs, frontend, skip = incoming.inputs, incoming.frontend, incoming.settings.skip_special_tokens
+    inputs, input_processor, skip = incoming.inputs, incoming.input_processor, incoming.settings.skip_special_tokens
     if "TEXT" in inputs:  # finished where the whole stream is known
         if not skip:
             raise RequestError("skip_special_tokens belongs in the config of tensorrt_llm, which makes this text")
@@ -149,8 +149,10 @@ def _postprocess(incoming: Incoming) -> Outputs:
     beams, lengths = inputs["TOKENS_BATCH"], inputs["SEQUENCE_LENGTH"]
     if len(beams) != len(lengths) or not all(0 <= length <= len(beams[0]) for length in lengths):
         raise RequestError(f"SEQUENCE_LENGTH is {show(lengths)}, but TOKENS_BATCH has the shape {np.shape(beams)}")
-    trimmed = (frontend.encoder.check_ids(beam[:end], "TOKENS_BATCH") for beam, end in zip(beams, lengths, strict=True))
-    return {"OUTPUT": [frontend.decode(token_ids, skip) for token_ids in trimmed]}
+    trimmed = (
+        input_processor.encoder.check_ids(beam[:end], "TOKENS_BATCH") for beam, end in zip(beams, lengths, strict=True)
+    )
+    return {"OUTPUT": [input_processor.decode(token_ids, skip) for token_ids in trimmed]}
 
 
 PREPROCESSING = Dialect(

@@ -77,7 +77,7 @@ class CoreRenderer:
         return outputs | {name: [[value]] for name, value in scalars.items()}
 
     def _log_probs(self, beams: list[Completion], places: list[list[TokenScores]]) -> Outputs:
-        """Of all tokens so far, also when streaming. The sums are never normalised."""
+        """Of all tokens so far, also when streaming. The sums are never normalized."""
         histories, sums = [], []
         for beam, new in zip(beams, places, strict=True):
             history = self._logprobs[beam.index]

@@ -6,7 +6,7 @@ are taken, it is stopped, and starts again when one is free.
 
 from collections import Counter
 
-from headrace.decoding.grammar_workers.worker import Worker
+from headrace.decoding.grammar_workers.worker import GrammarWorker
 
 _LANE_SIZES = (4, 2, 2)
 """How many grammars may compile at once, by the number of turns that they have outlasted."""
@@ -15,8 +15,8 @@ _LANE_SIZES = (4, 2, 2)
 class _Lane:
     def __init__(self, size: int) -> None:
         self._size = size
-        self.running: set[Worker] = set()
-        self._waiting: dict[str, dict[Worker, None]] = {}
+        self.running: set[GrammarWorker] = set()
+        self._waiting: dict[str, dict[GrammarWorker, None]] = {}
         """By tenant, in the order in which the tenants get their turns."""
         self._num_started = 0
 
@@ -24,17 +24,17 @@ class _Lane:
     def has_room(self) -> bool:
         return len(self.running) < self._size
 
-    def add(self, worker: Worker) -> None:
+    def add(self, worker: GrammarWorker) -> None:
         self._waiting.setdefault(worker.tenant, {})[worker] = None
 
-    def discard(self, worker: Worker) -> None:
+    def discard(self, worker: GrammarWorker) -> None:
         self.running.discard(worker)
         if worker.tenant in self._waiting:
             self._waiting[worker.tenant].pop(worker, None)
             if not self._waiting[worker.tenant]:
                 del self._waiting[worker.tenant]
 
-    def take(self) -> Worker | None:
+    def take(self) -> GrammarWorker | None:
         if not (self._waiting and self.has_room):
             return None
         num_running = Counter(worker.tenant for worker in self.running)
@@ -53,17 +53,17 @@ class _Lane:
 class CompileQueue:
     def __init__(self) -> None:
         self._lanes = [_Lane(size) for size in _LANE_SIZES]
-        self._waiting: set[Worker] = set()
+        self._waiting: set[GrammarWorker] = set()
 
     @property
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, worker: Worker) -> None:
+    def add(self, worker: GrammarWorker) -> None:
         self._lanes[worker.num_turns].add(worker)
         self._waiting.add(worker)
 
-    def take(self) -> Worker | None:
+    def take(self) -> GrammarWorker | None:
         """A worker that may start now. It holds its place until it is discarded."""
         for lane in self._lanes if self._waiting else ():
             if (worker := lane.take()) is not None:
@@ -71,7 +71,7 @@ class CompileQueue:
                 return worker
         return None
 
-    def demote(self, worker: Worker, num_turns: int) -> bool:
+    def demote(self, worker: GrammarWorker, num_turns: int) -> bool:
         """Notes that a running compile has outlasted so many turns, and returns whether it may go on."""
         if num_turns <= worker.num_turns:
             return True
@@ -82,6 +82,6 @@ class CompileQueue:
         self._lanes[num_turns].running.add(worker)
         return True
 
-    def discard(self, worker: Worker) -> None:
+    def discard(self, worker: GrammarWorker) -> None:
         self._lanes[worker.num_turns].discard(worker)
         self._waiting.discard(worker)

@@ -20,8 +20,8 @@ from headrace.base.errors import HeadraceError, UnavailableError, first_line
 from headrace.decoding.grammar_workers import limits, wire
 from headrace.decoding.grammar_workers.compile_queue import CompileQueue
 from headrace.decoding.grammar_workers.processes import ForkServer
-from headrace.decoding.grammar_workers.session import Position, Session
-from headrace.decoding.grammar_workers.worker import Stage, Worker, WorkerKey
+from headrace.decoding.grammar_workers.session import GrammarSession, Position
+from headrace.decoding.grammar_workers.worker import GrammarWorker, Stage, WorkerKey
 from headrace.protocol.model_info import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -34,22 +34,22 @@ _SILENT_SECONDS = 120
 """A worker that owes an answer for this long has been stopped, since it would else have run out of CPU time."""
 
 
-class WorkerPool:
+class GrammarWorkerPool:
     """Starts no process until it is asked something. Only `wake` may be called from another thread."""
 
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._fork_server: ForkServer | None = None
         self._ids = itertools.count()
-        self._workers: dict[WorkerKey, Worker] = {}
-        self._worker_of: dict[Session, Worker] = {}
-        self._live: dict[int, Worker] = {}
+        self._workers: dict[WorkerKey, GrammarWorker] = {}
+        self._worker_of: dict[GrammarSession, GrammarWorker] = {}
+        self._live: dict[int, GrammarWorker] = {}
         """The workers that have a process, by the descriptor of their connection."""
         self._compiles = CompileQueue()
-        self._asked: dict[Worker, None] = {}
+        self._asked: dict[GrammarWorker, None] = {}
         """The workers that have unsent questions, in order."""
-        self._working: set[Worker] = set()
-        self._news: set[Session] = set()
+        self._working: set[GrammarWorker] = set()
+        self._news: set[GrammarSession] = set()
         self._poller = select.poll()
         self._bell: int | None = None
         self._bell_lock = threading.Lock()
@@ -58,13 +58,13 @@ class WorkerPool:
     def is_busy(self) -> bool:
         return bool(self._working or self._asked or self._news or self._compiles.has_waiting)
 
-    def ask(self, session: Session, index: int, position: Position) -> None:
+    def ask(self, session: GrammarSession, index: int, position: Position) -> None:
         """Queues a question for the next `exchange`."""
         position.is_asked = True
         session.unsent.append((index, position))
         self._queue(session)
 
-    def release(self, session: Session) -> None:
+    def release(self, session: GrammarSession) -> None:
         """Forgets a request, and stops costly work that nobody else waits for."""
         self._news.discard(session)
         if (worker := self._detach(session)) is None or worker.sessions:
@@ -93,7 +93,7 @@ class WorkerPool:
             if self._bell is not None:
                 os.eventfd_write(self._bell, 1)
 
-    def take_news(self) -> list[Session]:
+    def take_news(self) -> list[GrammarSession]:
         """The sessions that have got answers, or have failed, since the last call."""
         news = sorted(self._news, key=attrgetter("id"))
         self._news.clear()
@@ -109,15 +109,15 @@ class WorkerPool:
             self._bell = None
 
     @staticmethod
-    def _is_quick(worker: Worker, patience: float) -> bool:
+    def _is_quick(worker: GrammarWorker, patience: float) -> bool:
         return worker.stage is Stage.READY and not worker.is_slow and worker.expected_seconds < patience
 
-    def _queue(self, session: Session) -> None:
+    def _queue(self, session: GrammarSession) -> None:
         worker = self._worker_of.get(session)
         if worker is None:
             key = (session.tenant, session.spec, session.id if session.is_alone else None)
             if key not in self._workers:
-                self._workers[key] = Worker(next(self._ids), key, session.is_slow)
+                self._workers[key] = GrammarWorker(next(self._ids), key, session.is_slow)
                 self._compiles.add(self._workers[key])
             worker = self._workers[key]
             worker.sessions.add(session)
@@ -173,7 +173,7 @@ class WorkerPool:
             self._fork_server.close()
             self._fork_server = None
 
-    def _watch_for_room(self, worker: Worker) -> None:
+    def _watch_for_room(self, worker: GrammarWorker) -> None:
         connection = worker.connection
         if connection is not None and connection.unsent:
             self._poller.register(connection.descriptor, select.POLLIN | select.POLLOUT)
@@ -195,7 +195,7 @@ class WorkerPool:
         self._dispatch()
         return bool(events)
 
-    def _serve(self, worker: Worker, flags: int) -> None:
+    def _serve(self, worker: GrammarWorker, flags: int) -> None:
         connection = worker.connection
         if connection is None:
             return
@@ -209,7 +209,7 @@ class WorkerPool:
         if worker.connection is connection and connection.has_ended:
             self._poller.unregister(connection.descriptor)  # The fork server is about to say why it has ended.
 
-    def _handle(self, worker: Worker, header: list[Any], payload: bytes) -> None:
+    def _handle(self, worker: GrammarWorker, header: list[Any], payload: bytes) -> None:
         match header:
             case [wire.ANSWERS, memory, answers]:
                 self._working.discard(worker)
@@ -237,7 +237,7 @@ class WorkerPool:
                 worker.id = next(self._ids)
                 self._compiles.add(worker)
 
-    def _isolate(self, session: Session, worker: Worker) -> None:
+    def _isolate(self, session: GrammarSession, worker: GrammarWorker) -> None:
         self._detach(session)
         if session.is_alone:
             self._remove(worker)
@@ -259,7 +259,7 @@ class WorkerPool:
             if worker_id in workers:
                 self._recover(workers[worker_id], _cause_of(status, workers[worker_id].stage))
 
-    def _recover(self, worker: Worker, cause: str | None) -> None:
+    def _recover(self, worker: GrammarWorker, cause: str | None) -> None:
         """Follows a worker's end. `cause` is the limit that it ran into, or None if no grammar is at fault."""
         if cause is not None and worker.stage is Stage.COMPILING:
             self._refuse_all(worker, cause)
@@ -305,19 +305,19 @@ class WorkerPool:
                 total = limits.TOTAL_MEMORY_BYTES >> 20
                 self._refuse_all(worker, f"it needs the most memory, and all grammars together may have {total} MiB")
 
-    def _refuse_all(self, worker: Worker, cause: str) -> None:
+    def _refuse_all(self, worker: GrammarWorker, cause: str) -> None:
         for session in self._remove(worker):
             self._fail(session, session.refusal(cause))
 
-    def _fail_all(self, worker: Worker, error: HeadraceError) -> None:
+    def _fail_all(self, worker: GrammarWorker, error: HeadraceError) -> None:
         for session in self._remove(worker):
             self._fail(session, error)
 
-    def _fail(self, session: Session, error: HeadraceError) -> None:
+    def _fail(self, session: GrammarSession, error: HeadraceError) -> None:
         session.failure = error
         self._news.add(session)
 
-    def _detach(self, session: Session) -> Worker | None:
+    def _detach(self, session: GrammarSession) -> GrammarWorker | None:
         if (worker := self._worker_of.pop(session, None)) is not None:
             worker.sessions.remove(session)
             worker.asking.pop(session, None)
@@ -326,7 +326,7 @@ class WorkerPool:
             session.forget_matchers()
         return worker
 
-    def _remove(self, worker: Worker) -> list[Session]:
+    def _remove(self, worker: GrammarWorker) -> list[GrammarSession]:
         """Ends a worker. Its sessions, which are returned, get back the questions that it has not answered."""
         for session, question, _ in reversed(worker.in_flight):
             session.unsent.insert(0, question)
@@ -340,7 +340,7 @@ class WorkerPool:
             del self._workers[worker.key]
         return sessions
 
-    def _stop(self, worker: Worker) -> None:
+    def _stop(self, worker: GrammarWorker) -> None:
         connection = worker.connection
         if connection is None:
             return

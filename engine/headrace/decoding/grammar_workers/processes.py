@@ -32,7 +32,7 @@ class ForkServer:
         assert model.tokenizer is not None
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, open(os.memfd_create("tokenizer"), "w+b") as file:
-            file.write(model.tokenizer.serialised.encode())
+            file.write(model.tokenizer.serialized.encode())
             file.seek(0)
             arguments = json.dumps([file.fileno(), model.vocab_size, list(model.eos_token_ids)])
             self._process = subprocess.Popen(

@@ -7,7 +7,7 @@ from typing import Any
 from headrace.base.errors import HeadraceError, RequestError
 from headrace.decoding.grammar_workers.wire import Spec, Status
 from headrace.decoding.logits_processors.trail import Trail
-from headrace.protocol.request import Job
+from headrace.protocol.request import EngineRequest
 
 # A request is slow once its masks have taken this much more than their allowance.
 _ALLOWANCE_SECONDS = 0.002
@@ -39,11 +39,11 @@ Question = tuple[int, Position]
 """The index of the sequence whose matcher is to go to a position, and that position."""
 
 
-class Session:
-    def __init__(self, job: Job, spec: Spec) -> None:
+class GrammarSession:
+    def __init__(self, request: EngineRequest, spec: Spec) -> None:
         self.id = next(_ids)
-        self.job_id = job.id
-        self.tenant = job.tenant.name
+        self.job_id = request.id
+        self.tenant = request.tenant.name
         self.spec = spec
         self.eos_ids: list[int] = []
         self.unsent: list[Question] = []

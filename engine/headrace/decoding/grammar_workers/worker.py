@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.decoding.grammar_workers import wire
 from headrace.decoding.grammar_workers.processes import Connection
-from headrace.decoding.grammar_workers.session import Question, Session
+from headrace.decoding.grammar_workers.session import GrammarSession, Question
 from headrace.decoding.grammar_workers.wire import Spec, Status
 
 WorkerKey = tuple[str, Spec, int | None]
@@ -21,7 +21,7 @@ class Stage(Enum):
     READY = auto()
 
 
-class Worker:
+class GrammarWorker:
     def __init__(self, worker_id: int, key: WorkerKey, is_slow: bool) -> None:
         self.id = worker_id
         self.key = key
@@ -31,8 +31,8 @@ class Worker:
         """How many of the turns in `COMPILE_TURN_SECONDS` its compile is known to outlast."""
         self.stage = Stage.QUEUED
         self.connection: Connection | None = None
-        self.sessions: set[Session] = set()
-        self.asking: dict[Session, None] = {}
+        self.sessions: set[GrammarSession] = set()
+        self.asking: dict[GrammarSession, None] = {}
         """The sessions that have unsent questions, in order."""
         self.closed_sessions: list[int] = []
         self.eos_ids: list[int] = []
@@ -41,7 +41,7 @@ class Worker:
         """When it was last given work."""
         self.expected_seconds = 0.0
         """How long it has lately needed for a batch of questions."""
-        self.in_flight: list[tuple[Session, Question, int]] = []
+        self.in_flight: list[tuple[GrammarSession, Question, int]] = []
         """Each question that it is working on, with the number of tokens that were sent for it."""
 
     @property
@@ -61,7 +61,7 @@ class Worker:
         self.closed_sessions.clear()
         self.used_at = time.monotonic()
 
-    def take_answers(self, answers: list[Any], payload: bytes) -> set[Session]:
+    def take_answers(self, answers: list[Any], payload: bytes) -> set[GrammarSession]:
         """Fills in the positions that were asked about, and returns their sessions."""
         num_bitmasks = sum(answer[0] <= Status.COMPLETE for answer in answers)
         size = len(payload) // max(num_bitmasks, 1)

@@ -6,37 +6,37 @@ from collections.abc import Iterable
 import numpy as np
 
 from headrace.base.gil import paced
-from headrace.decoding.logits_processors.base import Guide, bans
+from headrace.decoding.logits_processors.base import LogitsProcessor, bans
 from headrace.decoding.logits_processors.suffixes import SuffixHasher, SuffixTable, spans, symbols
-from headrace.protocol.request import Job
-from headrace.scheduling.step import Edit
-from headrace.text.vocabulary import Pieces
-from headrace.text.vocabulary_index import PieceIndex
+from headrace.protocol.request import EngineRequest
+from headrace.scheduling.step import LogitsEdit
+from headrace.text.vocabulary import Vocabulary
+from headrace.text.vocabulary_index import VocabularyIndex
 
 
-class BadWords(Guide[bytes]):
+class BadWords(LogitsProcessor[bytes]):
     """Its state is the answer's last bytes, backward."""
 
     start = b""
 
-    def __init__(self, job: Job, words: Iterable[str], pieces: Pieces) -> None:
-        self._pieces = pieces
-        self._skipped = pieces.special_ids if job.rendering.skip_special_tokens else set()
-        self._table = _word_table(pieces.index, tuple(words))
+    def __init__(self, request: EngineRequest, words: Iterable[str], vocabulary: Vocabulary) -> None:
+        self._pieces = vocabulary
+        self._skipped = vocabulary.special_ids if request.detokenizer.skip_special_tokens else set()
+        self._table = _word_table(vocabulary.index, tuple(words))
 
     def advance(self, state: bytes, token_id: int) -> bytes:
         if token_id in self._skipped:
             return state
         return (self._pieces.of(token_id, False)[::-1] + state)[: self._table.hasher.longest]
 
-    def edits(self, state: bytes, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: bytes, token_ids: list[int]) -> Iterable[LogitsEdit]:
         return bans(self._table.always, self._table.completing(state))
 
 
 class _WordTable:
     """Splits each word, in every way, into a head that the answer may end with and a rest that begins some tokens."""
 
-    def __init__(self, index: PieceIndex, words: Iterable[str]) -> None:
+    def __init__(self, index: VocabularyIndex, words: Iterable[str]) -> None:
         encoded = {word.encode() for word in paced(words)}
         self._index = index
         self.always = index.holding_any(paced(encoded))

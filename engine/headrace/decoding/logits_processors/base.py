@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from headrace.base.gil import paced
-from headrace.scheduling.step import Ban, Bias, Edit, Mask, Process
+from headrace.scheduling.step import Ban, Bias, LogitsEdit, Mask, Process
 
 State = TypeVar("State")
 
@@ -15,7 +15,7 @@ _CHUNK = 4096
 _DENSE_SHARE = 16
 
 
-class Guide(Generic[State]):
+class LogitsProcessor(Generic[State]):
     """A state is never changed, so the sequences, drafts and beams of a request share one guide."""
 
     start: Any = None
@@ -24,16 +24,16 @@ class Guide(Generic[State]):
     def advance(self, state: State, token_id: int) -> State:
         return state
 
-    def edits(self, state: State, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: State, token_ids: list[int]) -> Iterable[LogitsEdit]:
         """The edits for the token after `token_ids`, which begin with the prompt and have led to the state."""
         raise NotImplementedError
 
 
-class Constant(Guide[None]):
-    def __init__(self, edit: Edit) -> None:
+class Constant(LogitsProcessor[None]):
+    def __init__(self, edit: LogitsEdit) -> None:
         self._edits = [edit]
 
-    def edits(self, state: None, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: None, token_ids: list[int]) -> Iterable[LogitsEdit]:
         return self._edits
 
 
@@ -46,7 +46,7 @@ def to_array(values: Iterable[float], count: int, dtype: type[np.generic]) -> np
     return array
 
 
-def bans(*arrays: np.ndarray) -> list[Edit]:
+def bans(*arrays: np.ndarray) -> list[LogitsEdit]:
     """A ban for each array of ids that is not empty."""
     return [Ban(cast("Sequence[int]", token_ids)) for token_ids in arrays if len(token_ids)]
 
@@ -68,9 +68,9 @@ def allow_only(token_ids: Sequence[int], vocab_size: int) -> Mask:
     return Mask(banned)
 
 
-class Processors(Guide[None]):
+class Processors(LogitsProcessor[None]):
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
 
-    def edits(self, state: None, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: None, token_ids: list[int]) -> Iterable[LogitsEdit]:
         return [Process(name, list(token_ids)) for name in self._names]

@@ -4,23 +4,25 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from headrace.decoding.grammar_workers.session import Position, Session
+from headrace.decoding.grammar_workers.session import GrammarSession, Position
 from headrace.decoding.grammar_workers.wire import Spec, Status, Variant
-from headrace.decoding.logits_processors.base import Guide, State
+from headrace.decoding.logits_processors.base import LogitsProcessor, State
 from headrace.decoding.logits_processors.trail import Trail
-from headrace.protocol.request import Grammar, Job
-from headrace.scheduling.step import Edit, Mask
+from headrace.protocol.request import EngineRequest, Grammar
+from headrace.scheduling.step import LogitsEdit, Mask
 
 
 class GrammarMasks:
     """Turns the workers' answers about one request's grammar into masks."""
 
-    def __init__(self, job: Job, grammar: Grammar, variants: tuple[Variant, ...], vocab_size: int) -> None:
-        self.session = Session(job, Spec(grammar, job.rendering.starts_text, variants))
+    def __init__(
+        self, request: EngineRequest, grammar: Grammar, variants: tuple[Variant, ...], vocab_size: int
+    ) -> None:
+        self.session = GrammarSession(request, Spec(grammar, request.detokenizer.starts_text, variants))
         self.starts = [Position(variant, Trail()) for variant in range(len(variants))]
         """The position before any token, for each variant."""
         self._vocab_size = vocab_size
-        self._stop_ids = np.fromiter(job.stopping.token_ids, np.int64)
+        self._stop_ids = np.fromiter(request.stopping.token_ids, np.int64)
 
     def banned(self, position: Position) -> np.ndarray | None:
         """A flag for each id that cannot come next, or None if the tokens so far do not fit, as a draft's may not."""
@@ -37,7 +39,7 @@ class GrammarMasks:
         return banned
 
 
-class ReplyGuide(Guide[State]):
+class ReplyProcessor(LogitsProcessor[State]):
     """A guide that may hold a reply to a grammar."""
 
     masks: GrammarMasks | None = None
@@ -51,13 +53,13 @@ class ReplyGuide(Guide[State]):
         return False
 
 
-class GrammarGuide(ReplyGuide[Position | None]):
+class GrammarProcessor(ReplyProcessor[Position | None]):
     """Holds a grammar for a model that does not reason. Its state is None until the grammar starts."""
 
     masks: GrammarMasks
 
-    def __init__(self, job: Job, grammar: Grammar, vocab_size: int) -> None:
-        self.masks = GrammarMasks(job, grammar, (Variant(),), vocab_size)
+    def __init__(self, request: EngineRequest, grammar: Grammar, vocab_size: int) -> None:
+        self.masks = GrammarMasks(request, grammar, (Variant(),), vocab_size)
         self._starts_after = grammar.starts_after
         self.start = self.masks.starts[0] if grammar.starts_after is None else None
 
@@ -69,6 +71,6 @@ class GrammarGuide(ReplyGuide[Position | None]):
     def position(self, state: Position | None) -> Position | None:
         return state
 
-    def edits(self, state: Position | None, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: Position | None, token_ids: list[int]) -> Iterable[LogitsEdit]:
         banned = None if state is None else self.masks.banned(state)
         return [] if banned is None else [Mask(banned)]

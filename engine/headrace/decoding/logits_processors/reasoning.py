@@ -10,11 +10,11 @@ from headrace.api.chat_formats import Phase
 from headrace.decoding.grammar_workers.session import Position
 from headrace.decoding.grammar_workers.wire import Variant
 from headrace.decoding.logits_processors.base import allow_only
-from headrace.decoding.logits_processors.grammar import GrammarMasks, ReplyGuide
-from headrace.protocol.request import Job
-from headrace.scheduling.step import Ban, BanUnlessLikeliest, Edit, Mask, Redirect
+from headrace.decoding.logits_processors.grammar import GrammarMasks, ReplyProcessor
+from headrace.protocol.request import EngineRequest
+from headrace.scheduling.step import Ban, BanUnlessLikeliest, LogitsEdit, Mask, Redirect
 from headrace.text.parsers.reasoning import ReasoningSplitter
-from headrace.text.vocabulary import ByteStream, Pieces
+from headrace.text.vocabulary import ByteStream, Vocabulary
 
 _DIRECT = 0
 _AFTER_REASONING = 1
@@ -34,32 +34,32 @@ class _State:
     """The model has written a stop token inside its reasoning."""
 
 
-class ReasoningGuide(ReplyGuide[_State]):
-    def __init__(self, job: Job, pieces: Pieces, vocab_size: int) -> None:
-        format = job.rendering.reasoning
+class ReasoningProcessor(ReplyProcessor[_State]):
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary, vocab_size: int) -> None:
+        format = request.detokenizer.reasoning
         assert format is not None
-        assert job.guidance is not None
-        phase = job.rendering.phase
-        self._budget = job.guidance.thinking_budget
+        assert request.logits_params is not None
+        phase = request.detokenizer.phase
+        self._budget = request.logits_params.thinking_budget
         self._vocab_size = vocab_size
-        self._pieces = pieces
-        self._stream = ByteStream(pieces, replace(job.rendering, starts_text=False))
+        self._pieces = vocabulary
+        self._stream = ByteStream(vocabulary, replace(request.detokenizer, starts_text=False))
         self._close = format.close.encode()
-        self._close_ids = pieces.encode(format.close)
-        self._next_close_ids = _next_ids(self._close_ids, pieces)
-        self._stop_ids = sorted(job.stopping.token_ids - {self._close_ids[-1]})
+        self._close_ids = vocabulary.encode(format.close)
+        self._next_close_ids = _next_ids(self._close_ids, vocabulary)
+        self._stop_ids = sorted(request.stopping.token_ids - {self._close_ids[-1]})
         self.start = _State(ReasoningSplitter(format, phase), None)
 
-        grammar = job.guidance.grammar
+        grammar = request.logits_params.grammar
         if grammar is None:
             return
-        self._index = pieces.index
+        self._index = vocabulary.index
         direct = Variant(header=format.header if phase is Phase.START else "")
         after_reasoning = Variant(format.resume, format.header, may_pad=True)
-        self.masks = GrammarMasks(job, grammar, (direct, after_reasoning), vocab_size)
+        self.masks = GrammarMasks(request, grammar, (direct, after_reasoning), vocab_size)
         position = self.masks.starts[_AFTER_REASONING if phase is Phase.CLOSED else _DIRECT]
         texts = {format.open, format.lead + format.open} if phase is Phase.START else set()
-        openings = tuple(tuple(pieces.encode(text)) for text in texts)
+        openings = tuple(tuple(vocabulary.encode(text)) for text in texts)
         self.start = replace(self.start, position=position, openings=tuple(filter(None, openings)))
 
     def position(self, state: _State) -> Position | None:
@@ -68,13 +68,13 @@ class ReasoningGuide(ReplyGuide[_State]):
     def owes_answer(self, state: _State) -> bool:
         return self.masks is not None and state.splitter.phase is Phase.REASONING
 
-    def edits(self, state: _State, token_ids: list[int]) -> Iterator[Edit]:
+    def edits(self, state: _State, token_ids: list[int]) -> Iterator[LogitsEdit]:
         if state.splitter.phase is Phase.REASONING:
             yield from self._edits_in_reasoning(state)
         elif self.masks is not None and state.position is not None:
             yield from self._edits_in_answer(self.masks.banned(state.position), [one[0] for one in state.openings])
 
-    def _edits_in_answer(self, banned: np.ndarray | None, opening_ids: list[int]) -> Iterator[Edit]:
+    def _edits_in_answer(self, banned: np.ndarray | None, opening_ids: list[int]) -> Iterator[LogitsEdit]:
         """The model may begin to reason, but only of its own accord. Once it has left the grammar, it must."""
         if banned is None:
             if opening_ids:
@@ -86,7 +86,7 @@ class ReasoningGuide(ReplyGuide[_State]):
                 yield BanUnlessLikeliest(token_id)
         yield Mask(banned)
 
-    def _edits_in_reasoning(self, state: _State) -> Iterator[Edit]:
+    def _edits_in_reasoning(self, state: _State) -> Iterator[LogitsEdit]:
         if state.has_tried_to_stop or (self._budget is not None and state.num_thought >= self._budget):
             banned = np.ones(self._vocab_size, np.bool_)
             banned[self._next_close_ids.get(state.splitter.held, self._close_ids[0])] = False
@@ -101,8 +101,8 @@ class ReasoningGuide(ReplyGuide[_State]):
         if state.splitter.held:
             # A token that ends the marker must not go on into the answer, where the grammar has not seen it.
             rest = self._close.removeprefix(state.splitter.held)
-            ending = self._index.starting_with(rest)
-            overshooting = [one for one in ending if self._pieces.of(one, False).rstrip() != rest]
+            finish = self._index.starting_with(rest)
+            overshooting = [one for one in finish if self._pieces.of(one, False).rstrip() != rest]
             if overshooting:
                 yield Ban(overshooting)
 
@@ -120,11 +120,11 @@ class ReasoningGuide(ReplyGuide[_State]):
         return _State(splitter, None, (), state.num_thought + 1, has_tried_to_stop)
 
 
-def _next_ids(marker_ids: list[int], pieces: Pieces) -> dict[bytes, int]:
+def _next_ids(marker_ids: list[int], vocabulary: Vocabulary) -> dict[bytes, int]:
     """The token that continues a marker, by the bytes of the marker that have been written."""
     next_ids = {}
     written = b""
     for token_id in marker_ids:
         next_ids[written.lstrip()] = token_id
-        written += pieces.of(token_id, False)
+        written += vocabulary.of(token_id, False)
     return next_ids

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.base.gil import paced
-from headrace.decoding.logits_processors.base import Guide, bans, to_array
+from headrace.decoding.logits_processors.base import LogitsProcessor, bans, to_array
 from headrace.decoding.logits_processors.suffixes import SuffixHasher, SuffixTable, symbols
-from headrace.scheduling.step import Ban, Edit
+from headrace.scheduling.step import Ban, LogitsEdit
 
 _MODULUS = 2**64
 
 
-class BadSequences(Guide[None]):
+class BadSequences(LogitsProcessor[None]):
     def __init__(self, runs: Iterable[tuple[int, ...]]) -> None:
         runs = list(runs)
         self._always = [run[0] for run in runs if len(run) == 1]
@@ -24,7 +24,7 @@ class BadSequences(Guide[None]):
         hashes = [self._hasher.of(symbols(run[-2::-1])) for run in paced(longer)]
         self._table = SuffixTable(np.array(hashes, np.uint64), np.array([run[-1] for run in longer], np.int64))
 
-    def edits(self, state: None, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: None, token_ids: list[int]) -> Iterable[LogitsEdit]:
         if self._always:
             yield Ban(self._always)
         if token_ids[-1] in self._triggers:
@@ -63,7 +63,7 @@ class _History:
     """The hash of the last n - 1 tokens."""
 
 
-class NoRepeats(Guide[_History]):
+class NoRepeats(LogitsProcessor[_History]):
     """Keeps a rolling hash of the last n - 1 tokens, so a token's cost depends on neither n nor the prompt."""
 
     def __init__(self, size: int, prompt: Sequence[int]) -> None:
@@ -99,7 +99,7 @@ class NoRepeats(Guide[_History]):
             context -= (leaving + 1) * self._weight_of_leaving
         return _History(ngrams, state.length + 1, context % _MODULUS)
 
-    def edits(self, state: _History, token_ids: list[int]) -> Iterable[Edit]:
+    def edits(self, state: _History, token_ids: list[int]) -> Iterable[LogitsEdit]:
         context = np.array([state.context], np.uint64)
         in_answer = state.ngrams.token_ids[: state.length][state.ngrams.hashes[: state.length] == context]
         return bans(self._in_prompt.find(context), in_answer)

@@ -23,12 +23,12 @@ class DirectoryStore:
     def has(self, keys: Sequence[str]) -> list[bool]:
         return [self._path(key).is_file() for key in keys]
 
-    def get(self, key: str, most_bytes: int) -> bytes | None:
+    def get(self, key: str, max_bytes: int) -> bytes | None:
         try:
             with self._path(key).open("rb") as file:
                 with contextlib.suppress(OSError):  # the folder may be read-only
                     os.utime(file.fileno())
-                return file.read(most_bytes)
+                return file.read(max_bytes)
         except FileNotFoundError:
             return None
 

@@ -46,9 +46,9 @@ class RemoteStore:
             pipeline.exists(_PREFIX + key)
         return list(map(bool, pipeline.execute()))
 
-    def get(self, key: str, most_bytes: int) -> bytes | None:
+    def get(self, key: str, max_bytes: int) -> bytes | None:
         pipeline = self._client.pipeline(transaction=False)
-        pipeline.getrange(_PREFIX + key, 0, most_bytes - 1).zadd(_INDEX, {_PREFIX + key: time.time()}, xx=True)
+        pipeline.getrange(_PREFIX + key, 0, max_bytes - 1).zadd(_INDEX, {_PREFIX + key: time.time()}, xx=True)
         entry, _ = pipeline.execute(raise_on_error=False)  # a full or read-only server refuses only the second
         if isinstance(entry, Exception):
             raise entry

@@ -12,8 +12,8 @@ from typing import Protocol
 import numpy as np
 
 from headrace.base.errors import first_line
-from headrace.base.io_threads import Health, Workers
-from headrace.kv.pages import Page
+from headrace.base.io_threads import Health, IoThreads
+from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import BadEntryError, EntryFormat
 
 _BACKLOG_BYTES = 2**29  # beyond this, blocks go unsaved until the store has caught up
@@ -24,7 +24,7 @@ _REMEMBERED_SECONDS = 600  # after that, a block in use is written again, since 
 class Store(Protocol):
     def has(self, keys: Sequence[str]) -> list[bool]: ...
 
-    def get(self, key: str, most_bytes: int) -> bytes | None: ...
+    def get(self, key: str, max_bytes: int) -> bytes | None: ...
 
     def put(self, key: str, entry: bytes) -> None: ...
 
@@ -36,7 +36,7 @@ class Fetch:
     """Its pages can be found by name for as long as somebody refers to it. Dropping it also ends the reading."""
 
     started_at: float = field(default_factory=time.monotonic)
-    pages: list[Page] = field(default_factory=list)
+    pages: list[HostBlock] = field(default_factory=list)
     is_awaited: bool = False
 
 
@@ -55,17 +55,17 @@ class Storage:
         prefetch_policy: str,
         timeout: float,
         pin: Callable[[np.ndarray], np.ndarray] = np.asarray,
-        make_workers: Callable[[int, str], Workers] = Workers,
+        make_workers: Callable[[int, str], IoThreads] = IoThreads,
     ) -> None:
         self.store, self._entries, self._pin = store, entries, pin
         self.write_policy, self._prefetch_policy, self._timeout = write_policy, prefetch_policy, timeout
-        self.fetched = weakref.WeakValueDictionary[bytes, Page]()
+        self.fetched = weakref.WeakValueDictionary[bytes, HostBlock]()
         self._readers, self._writer = make_workers(2, "headrace-fetch"), make_workers(1, "headrace-save")
         self._reading = Health("storage cannot be read, so blocks are computed again", self._count_fault)
         self._writing = Health("storage cannot be written, so blocks are not saved", self._count_fault)
         self._changed = threading.Condition()
         self._stored: OrderedDict[bytes, float] = OrderedDict()
-        self._backlog, self.most_backlog = 0, max(_BACKLOG_BYTES // entries.block_bytes, 1)
+        self._backlog, self.max_backlog = 0, max(_BACKLOG_BYTES // entries.block_bytes, 1)
         self._progress_at = 0.0
         self.tally = Tally()
 
@@ -122,7 +122,7 @@ class Storage:
             self._note({name}, is_stored=False)
             if (entry := self.store.get(key, entries.entry_bytes + 1)) is None:
                 return False
-            page = self.fetched.setdefault(name, Page(self._pin(entries.unpack(key, entry))))
+            page = self.fetched.setdefault(name, HostBlock(self._pin(entries.unpack(key, entry))))
             self._note({name}, is_stored=True)
         self._progress_at = time.monotonic()
         if fetch := wanted():
@@ -142,16 +142,16 @@ class Storage:
         """Whether the block is worth copying. If so, `save` must follow."""
         with self._changed:
             is_stored = self._stored.get(name, 0) > time.monotonic()
-            if is_stored or self._backlog >= self.most_backlog or self._writing.is_resting:
+            if is_stored or self._backlog >= self.max_backlog or self._writing.is_resting:
                 return False
             self._backlog += 1
             self._note({name}, is_stored=True)
         return True
 
-    def save(self, name: bytes, page: Page) -> None:
+    def save(self, name: bytes, page: HostBlock) -> None:
         self._writer.submit(functools.partial(self._write, name, page))
 
-    def _write(self, name: bytes, page: Page) -> None:
+    def _write(self, name: bytes, page: HostBlock) -> None:
         is_stored = False
         try:
             if not self._writing.is_resting:

@@ -18,7 +18,7 @@ from headrace.models.checkpoint import whisper_prompt
 from headrace.models.checkpoint.files import read_json
 from headrace.models.checkpoint.generation_keys import LEFT_TO_THE_REQUEST, unsupported_keys
 from headrace.models.families.spec import DecoderSpec
-from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationRules, Script
+from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstraints, GenerationRules
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Generation:
     eos_token_ids: list[int] = field(default_factory=list)
     samples_by_default: bool = False
     sampling_defaults: dict[str, float] = field(default_factory=dict)
-    script: Script | None = None
+    script: GenerationConstraints | None = None
     """How an encoder-decoder's answer begins, in every dialect."""
     rules: GenerationRules = field(default_factory=GenerationRules)
 
@@ -54,7 +54,7 @@ def read_generation(
         generation = Generation(
             eos_token_ids=eos_token_ids,
             samples_by_default=bool(settings.get("do_sample")) and not _reads_audio(spec),
-            sampling_defaults=SamplingConfig.normalise({name: settings.get(name) for name in options}),
+            sampling_defaults=SamplingConfig.check_all({name: settings.get(name) for name in options}),
             script=_beginning(settings, described, spec) if spec.encoder else None,
             rules=_rules(settings, spec),
         )
@@ -86,7 +86,7 @@ def _keys_that_transformers_reads(spec: DecoderSpec) -> set[str]:
     return declared | whisper_prompt.UNSUPPORTED if _reads_audio(spec) else declared
 
 
-def _beginning(settings: Mapping[str, Any], described: Mapping[str, Any], spec: DecoderSpec) -> Script:
+def _beginning(settings: Mapping[str, Any], described: Mapping[str, Any], spec: DecoderSpec) -> GenerationConstraints:
     candidates = (
         settings.get("decoder_start_token_id"),
         settings.get("bos_token_id"),
@@ -98,7 +98,7 @@ def _beginning(settings: Mapping[str, Any], described: Mapping[str, Any], spec: 
         raise StartupError("the checkpoint names no decoder_start_token_id")
     if not _reads_audio(spec):
         forced = _ids_in_vocabulary(settings.get("forced_bos_token_id"), spec)
-        return Script(start_ids + forced, length_offset=len(forced))
+        return GenerationConstraints(start_ids + forced, length_offset=len(forced))
 
     places = whisper_prompt.transcript_opening(settings, described)
     opening = tuple(_checked("a token that opens a transcript", ids, _token_ids(spec)) for ids in places)
@@ -106,7 +106,7 @@ def _beginning(settings: Mapping[str, Any], described: Mapping[str, Any], spec: 
         # An English-only model has no language to report, so `<|notimestamps|>` joins its prompt.
         start_ids += opening[0]
         opening = ()
-    return Script(
+    return GenerationConstraints(
         start_ids,
         opening,
         suppressed=_ids_in_vocabulary(settings.get("suppress_tokens"), spec),
@@ -123,7 +123,7 @@ def _rules(settings: Mapping[str, Any], spec: DecoderSpec) -> GenerationRules:
     # transformers does not let `bad_words_ids` ban an EOS id.
     eos_alone = {(token_id,) for token_id in _ids_in_vocabulary(settings.get("eos_token_id"), spec)}
     bad_sequences = read("bad_words_ids", Several(_token_ids(spec), _MOST_VALUES), ())
-    script = Script(
+    script = GenerationConstraints(
         suppressed=_ids_in_vocabulary(read("suppress_tokens", Several(Integer(-1), _MOST_VALUES), ()), spec),
         suppressed_first=_ids_in_vocabulary(
             read("begin_suppress_tokens", Several(Integer(-1), _MOST_VALUES), ()), spec

@@ -49,23 +49,23 @@ def read_pooling(folder: Path | None, described: Mapping[str, Any], spec: Decode
         if not spec.generates:
             raise
         logger.warning("this model will generate, but not embed, since %s", error)
-        return PoolingInfo("lasttoken", False, spec.hidden, refusal=str(error))
+        return PoolingInfo("lasttoken", False, spec.hidden_size, refusal=str(error))
 
 
 def trained_length(folder: Path | None, spec: DecoderSpec) -> int:
     """Where sentence-transformers cuts a text."""
     named = text_length(folder) if folder else None
-    return min(named or spec.positions, spec.positions)
+    return min(named or spec.max_positions, spec.max_positions)
 
 
 def _without_modules(folder: Path | None, model_config: Settings, spec: DecoderSpec) -> PoolingInfo:
     if spec.causal:
-        return PoolingInfo("lasttoken", True, spec.hidden)
+        return PoolingInfo("lasttoken", True, spec.hidden_size)
     text = TextPreparation(chat=ChatWrapping("auto", {}) if folder and has_chat_template(folder) else None)
     if spec.num_labels:
         has_sigmoid = _has_sigmoid(Settings("", {}), model_config, spec.num_labels)
         return PoolingInfo("cls", has_sigmoid, spec.num_labels, True, spec.token_types, text)
-    return PoolingInfo("mean", False, spec.hidden, False, spec.token_types, text)
+    return PoolingInfo("mean", False, spec.hidden_size, False, spec.token_types, text)
 
 
 def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> PoolingInfo:
@@ -93,8 +93,8 @@ def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> Po
     # The library cannot tell where a prompt ends inside a chat, and the last token never belongs to the prompt.
     if mode != "lasttoken" and text.chat is None:
         text = replace(text, pools_prompt=modules[0].settings.get("include_prompt", Flag(), True))
-    head = read_head(modules[1:], spec.hidden, is_cross_encoder)
-    width = head[-1].outputs if head else spec.hidden
+    head = read_head(modules[1:], spec.hidden_size, is_cross_encoder)
+    width = head[-1].outputs if head else spec.hidden_size
 
     if is_cross_encoder:
         if modules[-1].settings.values.get("module_output_name") != "scores":
@@ -102,11 +102,11 @@ def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> Po
         has_sigmoid = _has_sigmoid(general, model_config, width)
         return PoolingInfo(mode, has_sigmoid, width, True, spec.token_types, text, tuple(head))
     # A request may switch the last normalisation off, so that one is no part of the head.
-    normalises = bool(head) and head[-1].kind == "Normalize"
-    if normalises:
+    normalizes = bool(head) and head[-1].kind == "Normalize"
+    if normalizes:
         head.pop()
     truncate_dim = general.get("truncate_dim", Integer(1))
-    return PoolingInfo(mode, normalises, width, False, spec.token_types, text, tuple(head), truncate_dim)
+    return PoolingInfo(mode, normalizes, width, False, spec.token_types, text, tuple(head), truncate_dim)
 
 
 def _mode(pooling: Module, supported: tuple[str, ...]) -> str:

@@ -73,7 +73,7 @@ _WEIGHTS: Table = {
 }
 
 
-def quantisation_of(config: Mapping[str, Any]) -> Any:
+def quantization_of(config: Mapping[str, Any]) -> Any:
     """transformers also looks for the settings in the config of a composite model's text part."""
     text_config = config.get("text_config")
     nested = text_config.get("quantization_config") if isinstance(text_config, Mapping) else None

@@ -32,7 +32,7 @@ def _the_one(candidates: set[int], what: str) -> int:
     return candidates.pop()
 
 
-class Dequantised(Checkpoint):
+class DequantizedWeights(Checkpoint):
     """A quantised `X.weight` comes as float32."""
 
     def __init__(self, source: Checkpoint, settings: Mapping[str, Any]) -> None:
@@ -75,7 +75,7 @@ class Dequantised(Checkpoint):
                 return self._scaled(module, codes, self._optional(f"{module}.weight_zero_point"))
         except (ValueError, RuntimeError, IndexError, KeyError, TypeError) as error:
             raise StartupError(f"cannot read the quantised tensor {stored}: {first_line(error)}") from None
-        if any(module + ending in self._source for ending in _SCALES):
+        if any(module + finish in self._source for finish in _SCALES):
             raise StartupError(f"the tensor {name} has scales, but is stored as {codes.dtype}, which is not supported")
         return codes
 
@@ -115,7 +115,7 @@ class Dequantised(Checkpoint):
 
     def _scaled(self, module: str, codes: torch.Tensor, zeros: torch.Tensor | None) -> torch.Tensor:
         """A scale covers the matrix, an output, a group of its inputs, or a block."""
-        name = next((module + ending for ending in _SCALES if module + ending in self._source), module + _SCALES[0])
+        name = next((module + finish for finish in _SCALES if module + finish in self._source), module + _SCALES[0])
         scales, order = self._source.stored(name), self._optional(f"{module}.weight_g_idx")
         if codes.ndim != 2 or not scales.is_floating_point():
             raise ValueError(f"it has {codes.ndim} dimensions and scales in {scales.dtype}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.models.checkpoint.quantization_config import check_quantisation, quantisation_of
+from headrace.models.checkpoint.quantization_config import check_quantisation, quantization_of
 from headrace.models.families.decoders import FAMILIES, WITH_VISION
 from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 
@@ -53,5 +53,5 @@ def check_supported(config: Mapping[str, Any]) -> None:
         raise unsupported(config)
     if architectures and not any(name.endswith(_ENDINGS.get(family, _CAUSAL_ENDINGS)) for name in architectures):
         raise unsupported(config)
-    if quantisation := quantisation_of(config):
+    if quantisation := quantization_of(config):
         check_quantisation(quantisation)

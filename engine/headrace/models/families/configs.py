@@ -74,7 +74,7 @@ def describe_decoder(described: dict[str, Any], source: object = "the config") -
         if spec.rope_config is not None:
             spec = replace(spec, rope_config=spec.rope_config.wrapped)
             for kind in set(spec.rope_kinds):
-                positions.frequencies(spec, spec.positions, kind)
+                positions.frequencies(spec, spec.max_positions, kind)
     except StartupError:
         raise
     except Exception as error:  # A value of the wrong type or size fails in many ways.
@@ -94,13 +94,13 @@ def _with_either_table(spec: DecoderSpec) -> DecoderSpec:
 
 
 def _check_sizes(spec: DecoderSpec, source: object) -> None:
-    if spec.kv_heads < 1 or spec.query_heads % spec.kv_heads or spec.head_dim % 2:
+    if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
         raise _unusable(source, "KV heads must divide the query heads, and head_dim must be even")
-    if spec.layers < 1:
+    if spec.num_layers < 1:
         raise _unusable(source, "the model has no layers")
     if any(window is not None and window < 1 for window in spec.sliding_windows):
         raise _unusable(source, "sliding_window must be at least 1")
-    if spec.mixture and not 0 < spec.mixture.choices <= spec.mixture.experts:
-        raise _unusable(source, f"num_experts_per_tok must be from 1 to {spec.mixture.experts}")
+    if spec.moe and not 0 < spec.moe.top_k <= spec.moe.num_experts:
+        raise _unusable(source, f"num_experts_per_tok must be from 1 to {spec.moe.num_experts}")
     if spec.encoder:
         _check_sizes(spec.encoder, source)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from headrace.models.families.spec import DecoderSpec, ExpertNames, Mixture, Names, NotNativeError, activation_of
+from headrace.models.families.spec import DecoderSpec, ExpertNames, MoeSpec, NotNativeError, WeightNames, activation_of
 
 _HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 _STACKED_EXPERTS = ExpertNames("mlp.gate.weight", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj")
@@ -44,13 +44,13 @@ def _llama(config: Any) -> DecoderSpec:
     attention_bias = bool(_declared(config, "attention_bias"))
     return DecoderSpec(
         vocab_size=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        query_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_layers=config.num_hidden_layers,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        positions=_rotary_positions(config),
+        max_positions=_rotary_positions(config),
         # LongRoPE turns all positions differently in a longer context, so that must be asked for.
         default_length=longrope_threshold(config),
         activation=activation_of(
@@ -90,7 +90,7 @@ def _qwen2(config: Any) -> DecoderSpec:
 
 
 def _qwen3(config: Any) -> DecoderSpec:
-    names = Names(head_norms=_HEAD_NORMS)
+    names = WeightNames(head_norms=_HEAD_NORMS)
     return replace(_llama(config), sliding_windows=_windows_by_type(config), names=names)
 
 
@@ -100,18 +100,18 @@ def _gpt2(config: Any) -> DecoderSpec:
     by_layer = config.scale_attn_by_inverse_layer_idx
     return DecoderSpec(
         vocab_size=config.vocab_size,
-        hidden=config.n_embd,
-        intermediate=config.n_inner or 4 * config.n_embd,
-        layers=config.n_layer,
-        query_heads=config.n_head,
-        kv_heads=config.n_head,
+        hidden_size=config.n_embd,
+        intermediate_size=config.n_inner or 4 * config.n_embd,
+        num_layers=config.n_layer,
+        num_heads=config.n_head,
+        num_kv_heads=config.n_head,
         head_dim=head_dim,
-        positions=config.n_positions,
+        max_positions=config.n_positions,
         activation=activation_of(config, "activation_function"),
         norm_eps=config.layer_norm_epsilon,
         tied_embeddings=config.tie_word_embeddings,
         attention_scales=tuple(scale / (layer + 1 if by_layer else 1) for layer in range(config.n_layer)),
-        names=Names(
+        names=WeightNames(
             prefixes=("transformer.",),
             embedding=("wte",),
             position_embedding="wpe",
@@ -135,7 +135,7 @@ def _gpt2(config: Any) -> DecoderSpec:
 
 
 def _phi3(config: Any) -> DecoderSpec:
-    names = Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
+    names = WeightNames(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
     return replace(_mistral(config), names=names)
 
 
@@ -145,7 +145,7 @@ def _gemma2(config: Any) -> DecoderSpec:
         raise NotNativeError("use_bidirectional_attention is not supported")
     return replace(
         _llama(config),
-        names=Names(mlp_norm="pre_feedforward_layernorm", output_norms=output_norms),
+        names=WeightNames(mlp_norm="pre_feedforward_layernorm", output_norms=output_norms),
         attention_scales=(config.query_pre_attn_scalar**-0.5,) * config.num_hidden_layers,
         sliding_windows=_windows_by_type(config),
         norm_offset=1.0,
@@ -166,17 +166,19 @@ def _granite(config: Any) -> DecoderSpec:
     spec, scale = _llama(config), config.embedding_multiplier / config.residual_multiplier
     return replace(
         spec,
-        attention_scales=(config.attention_multiplier,) * spec.layers,
+        attention_scales=(config.attention_multiplier,) * spec.num_layers,
         norm_eps=spec.norm_eps / config.residual_multiplier**2,
         embedding_scale=scale,
-        given_scale=scale,
+        input_embedding_scale=scale,
         logit_scale=1 / config.logits_scaling,
     )
 
 
 def _with_experts(spec: DecoderSpec, config: Any, *layouts: ExpertNames) -> DecoderSpec:
-    mixture = Mixture(config.num_local_experts, config.num_experts_per_tok, spec.intermediate, (*range(spec.layers),))
-    return replace(spec, mixture=mixture, names=replace(spec.names, experts=layouts))
+    mixture = MoeSpec(
+        config.num_local_experts, config.num_experts_per_tok, spec.intermediate_size, (*range(spec.num_layers),)
+    )
+    return replace(spec, moe=mixture, names=replace(spec.names, experts=layouts))
 
 
 def _separate_experts(block: str, *parts: str) -> ExpertNames:
@@ -203,8 +205,8 @@ def _qwen3_moe(config: Any) -> DecoderSpec:
     layers = tuple(one for one in range(step - 1, config.num_hidden_layers, step) if one not in config.mlp_only_layers)
     sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
     stored = _separate_experts("mlp", "gate_proj", "up_proj", "down_proj")
-    names = Names(head_norms=_HEAD_NORMS, experts=(stored, _STACKED_EXPERTS))
-    return replace(_mistral(config), names=names, mixture=Mixture(*sizes, layers, config.norm_topk_prob))
+    names = WeightNames(head_norms=_HEAD_NORMS, experts=(stored, _STACKED_EXPERTS))
+    return replace(_mistral(config), names=names, moe=MoeSpec(*sizes, layers, config.norm_topk_prob))
 
 
 def _language_model(config: Any, sees_images: bool = True) -> DecoderSpec:

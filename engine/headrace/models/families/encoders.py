@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.models.families.spec import DecoderSpec, Names, activation_of
+from headrace.models.families.spec import DecoderSpec, WeightNames, activation_of
 
 _BIASED: dict[str, Any] = dict.fromkeys(("norm_bias", "qkv_bias", "attention_out_bias", "mlp_bias"), True)
 _T5_LONGEST = 2**14  # its positions are relative, and set no limit
@@ -19,7 +19,7 @@ def _bert(config: Any, classifier: tuple[str, str] = ("pooler.dense", "classifie
             )
     head_dim = config.hidden_size // config.num_attention_heads
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    names = Names(
+    names = WeightNames(
         prefixes=("bert.", "roberta."),
         embedding=("embeddings.word_embeddings",),
         position_embedding="embeddings.position_embeddings",
@@ -37,13 +37,13 @@ def _bert(config: Any, classifier: tuple[str, str] = ("pooler.dense", "classifie
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        query_heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_layers=config.num_hidden_layers,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_attention_heads,
         head_dim=head_dim,
-        positions=config.max_position_embeddings - offset,
+        max_positions=config.max_position_embeddings - offset,
         activation=activation_of(config, "hidden_act"),
         norm_eps=config.layer_norm_eps,
         tied_embeddings=True,
@@ -72,7 +72,7 @@ def _embeddings(side: str) -> tuple[str, ...]:
 def _t5_side(config: Any, side: str, layers: int) -> DecoderSpec:
     is_decoder = side == "decoder"
     mlp, cross = f"layer.{1 + is_decoder}.", ("layer.1.layer_norm", *(f"layer.1.EncDecAttention.{x}" for x in "qkvo"))
-    names = Names(
+    names = WeightNames(
         prefixes=("",),
         embedding=_embeddings(side),
         relative_bias=f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
@@ -88,13 +88,13 @@ def _t5_side(config: Any, side: str, layers: int) -> DecoderSpec:
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
-        hidden=config.d_model,
-        intermediate=config.d_ff,
-        layers=layers,
-        query_heads=config.num_heads,
-        kv_heads=config.num_heads,
+        hidden_size=config.d_model,
+        intermediate_size=config.d_ff,
+        num_layers=layers,
+        num_heads=config.num_heads,
+        num_kv_heads=config.num_heads,
         head_dim=config.d_kv,
-        positions=_T5_LONGEST,
+        max_positions=_T5_LONGEST,
         activation=activation_of(config, "dense_act_fn"),
         norm_eps=config.layer_norm_epsilon,
         tied_embeddings=True,
@@ -118,7 +118,7 @@ def _t5(config: Any) -> DecoderSpec:
 def _bart_side(config: Any, side: str, positions: int, **norms: Any) -> DecoderSpec:
     layers, heads, inner = (getattr(config, f"{side}_{size}") for size in ("layers", "attention_heads", "ffn_dim"))
     cross = "encoder_attn_layer_norm", *(f"encoder_attn.{part}_proj" for part in ("q", "k", "v", "out"))
-    names = Names(
+    names = WeightNames(
         embedding=_embeddings(side),
         position_embedding=f"{side}.embed_positions",
         layer=side + ".layers.{}.",
@@ -133,13 +133,13 @@ def _bart_side(config: Any, side: str, positions: int, **norms: Any) -> DecoderS
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
-        hidden=config.d_model,
-        intermediate=inner,
-        layers=layers,
-        query_heads=heads,
-        kv_heads=heads,
+        hidden_size=config.d_model,
+        intermediate_size=inner,
+        num_layers=layers,
+        num_heads=heads,
+        num_kv_heads=heads,
         head_dim=config.d_model // heads,
-        positions=positions,
+        max_positions=positions,
         activation=activation_of(config, "activation_function"),
         norm_eps=1e-5,
         tied_embeddings=config.tie_word_embeddings,

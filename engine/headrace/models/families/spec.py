@@ -20,7 +20,7 @@ class ExpertNames:
 
 
 @dataclass(frozen=True)
-class Names:
+class WeightNames:
     """Where a checkpoint keeps each weight. Several names of a layer's matrix are stacked into one product."""
 
     prefixes: tuple[str, ...] = ("model.",)
@@ -52,12 +52,12 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Mixture:
-    experts: int
-    choices: int
-    intermediate: int
+class MoeSpec:
+    num_experts: int
+    top_k: int
+    intermediate_size: int
     layers: tuple[int, ...]
-    normalises: bool = True
+    normalizes: bool = True
 
 
 @dataclass(frozen=True)
@@ -65,18 +65,18 @@ class DecoderSpec:
     """An encoder is the same, but not `causal`."""
 
     vocab_size: int
-    hidden: int
-    intermediate: int
-    layers: int
-    query_heads: int
-    kv_heads: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    positions: int
+    max_positions: int
     activation: str
     norm_eps: float
     tied_embeddings: bool
     attention_scales: tuple[float, ...]
-    names: Names = Names()
+    names: WeightNames = WeightNames()
     rope_config: Any = None
     """The transformers config, if positions are rotary."""
     rope_kinds: tuple[str | None, ...] = (None,)
@@ -102,7 +102,7 @@ class DecoderSpec:
     """Rows at the start of the position table that are never used."""
     token_types: int = 0
     embedding_scale: float = 1.0
-    given_scale: float = 1.0
+    input_embedding_scale: float = 1.0
     """The same, for embeddings that a request brings."""
     attention_cap: float = 0.0
     logit_scale: float = 1.0
@@ -110,7 +110,7 @@ class DecoderSpec:
     relative_buckets: tuple[int, int] | None = None
     """Of T5's bias: how many, and the distance from which all share the last."""
     num_labels: int = 0
-    mixture: Mixture | None = None
+    moe: MoeSpec | None = None
     encoder: "DecoderSpec | None" = None
     mel_bins: int = 0
     """Of an encoder that reads a spectrogram."""
@@ -120,21 +120,23 @@ class DecoderSpec:
 
     @property
     def qkv_widths(self) -> list[int]:
-        return [heads * self.head_dim for heads in (self.query_heads, self.kv_heads, self.kv_heads)]
+        return [heads * self.head_dim for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
 
     @property
     def num_parameters(self) -> int:
         """Of the matrices."""
-        tables = self.vocab_size * (2 - self.tied_embeddings) + (self.positions if self.names.position_embedding else 0)
-        return self.hidden * tables + self.layer_parameters
+        tables = self.vocab_size * (2 - self.tied_embeddings) + (
+            self.max_positions if self.names.position_embedding else 0
+        )
+        return self.hidden_size * tables + self.layer_parameters
 
     @property
     def layer_parameters(self) -> int:
         attention = (sum(self.qkv_widths) + self.qkv_widths[0]) * (2 if self.encoder else 1)
-        inner = self.layers * self.intermediate
-        if mixture := self.mixture:
-            inner += len(mixture.layers) * (mixture.experts * mixture.intermediate - self.intermediate)
-        own = self.hidden * (self.layers * attention + inner * (2 + self.gated))
+        inner = self.num_layers * self.intermediate_size
+        if mixture := self.moe:
+            inner += len(mixture.layers) * (mixture.num_experts * mixture.intermediate_size - self.intermediate_size)
+        own = self.hidden_size * (self.num_layers * attention + inner * (2 + self.gated))
         return own + (self.encoder.layer_parameters if self.encoder else 0)
 
 

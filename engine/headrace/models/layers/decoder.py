@@ -3,7 +3,7 @@
 import torch
 
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.loader import Loader
+from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import Forward, build_programs, sampling_bytes
 from headrace.models.layers.parts import Linear
 from headrace.models.layers.stack import Memory, Pass, Stack
@@ -14,12 +14,12 @@ _OUTPUTS = ops.Rows.OUTPUTS
 
 
 class Decoder:
-    def __init__(self, spec: DecoderSpec, load: Loader) -> None:
-        self.spec, self._kernels, self._shard = load.shard.own(spec), load.kernels, load.shard
+    def __init__(self, spec: DecoderSpec, load: WeightLoader) -> None:
+        self.spec, self._kernels, self._shard = load.shard.local_spec(spec), load.kernels, load.shard
         self._stack, self._encoder = Stack(spec, load), Stack(spec.encoder, load) if spec.encoder else None
         self._head = self._load_head(load) if spec.generates and load.shard.is_last else None
 
-    def _load_head(self, load: Loader) -> Linear:
+    def _load_head(self, load: WeightLoader) -> Linear:
         spec, names, rows = self.spec, self.spec.names, load.shard.span(self.spec.vocab_size)
         is_stored = load.has(spec, *(f"{name}.weight" for name in names.head))
         table = load.table(spec, names.embedding if spec.tied_embeddings and not is_stored else names.head, rows)
@@ -30,25 +30,29 @@ class Decoder:
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         total = self._stack.buffer_bytes(limits.tokens) + sampling_bytes(self.spec, limits)
-        return total + (2 * self._encoder.buffer_bytes(limits.source_tokens) if self._encoder else 0)
+        return total + (2 * self._encoder.buffer_bytes(limits.encoder_tokens) if self._encoder else 0)
 
     def build(self, memory: Memory) -> Forward:
         shard, batch, logits = self._shard, memory.batch, None
         recorded = Pass(self._stack, memory, trims=shard.is_last)
         if self._head is not None:
             logits = part = self._kernels.buffer(batch.limits.outputs, self._head.weight.outputs, torch.float32)
-            if shard.pieces > 1:
-                logits = self._kernels.buffer(len(part), self.spec.vocab_size, torch.float32) if shard.leads else None
-            recorded.calls += self._head_calls(self._head, recorded, part) + shard.gathered(part, logits)
-        programs = build_programs(self._kernels, shard.around(recorded.calls, recorded.inputs, recorded.mixer), batch)
+            if shard.tp_size > 1:
+                logits = (
+                    self._kernels.buffer(len(part), self.spec.vocab_size, torch.float32) if shard.is_leader else None
+                )
+            recorded.calls += self._head_calls(self._head, recorded, part) + shard.gather_logits(part, logits)
+        programs = build_programs(
+            self._kernels, shard.with_pipeline_calls(recorded.calls, recorded.inputs, recorded.mixer), batch
+        )
         routes, load = (recorded.mixer.routes, recorded.mixer.load) if recorded.mixer else (None, None)
-        sharing = shard.after_sampling(batch) if self._head else []
+        sharing = shard.broadcast_sampled(batch) if self._head else []
         return Forward(programs, recorded.inputs, recorded.states, logits, routes, load, sharing)
 
     def _head_calls(self, head: Linear, recorded: Pass, logits: torch.Tensor) -> list[ops.Op]:
         spec, norm, states, calls = self.spec, self._stack.final_norm, recorded.states, list[ops.Op]()
         if norm is not None and spec.logit_scale != 1:  # scaling a norm again costs less than scaling the logits
-            states = self._kernels.buffer(len(logits), spec.hidden)
+            states = self._kernels.buffer(len(logits), spec.hidden_size)
             scale = self._kernels.vector(norm.scale.float() * spec.logit_scale, torch.float32)
             calls.append(ops.Norm(recorded.residual, states, scale, None, norm.eps, _OUTPUTS))
         calls += head(states, logits, _OUTPUTS)

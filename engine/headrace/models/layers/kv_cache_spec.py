@@ -8,16 +8,16 @@ from typing import Self
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.shard import WHOLE, Shard
+from headrace.models.layers.shard import UNSHARDED, Shard
 from headrace.protocol.kv_layout import KvLayout, group_layers
-from headrace_kernels import MOST_TREE_NODES
+from headrace_kernels import MAX_TREE_NODES
 from headrace_kernels.interface import BlockFormat, Kernels
 
 _ENDLESS_LENGTH = 2**17  # the default where positions set no limit; histories and the RoPE table grow with it
 
 
 @dataclass(frozen=True)
-class AttentionPlan:
+class KvCacheSpec:
     windows: tuple[int | None, ...]
     """By layer."""
     sinks: int
@@ -29,7 +29,9 @@ class AttentionPlan:
     """Pieces and stages. Each rank has its own part of a block, and `block` is such a part."""
 
     @classmethod
-    def of(cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool, shard: Shard = WHOLE) -> Self:
+    def of(
+        cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool, shard: Shard = UNSHARDED
+    ) -> Self:
         windows, sinks = _windows(spec, config), config.sink_token_length
         length = _length(spec, config, windows)
         if config.disable_sliding_window:
@@ -42,16 +44,16 @@ class AttentionPlan:
                 )
             if sinks >= smallest:
                 raise StartupError(f"sink_token_length is {sinks}; it must be below the window of {smallest} tokens")
-            if trees and smallest - sinks <= MOST_TREE_NODES:
-                raise StartupError(
-                    f"{config.speculation} needs a window of over {MOST_TREE_NODES} tokens besides sinks"
-                )
+            if trees and smallest - sinks <= MAX_TREE_NODES:
+                raise StartupError(f"{config.speculation} needs a window of over {MAX_TREE_NODES} tokens besides sinks")
         # An encoder keeps nothing from step to step, so its layers take turns in one place.
-        groups = group_layers(windows, deals=shard.stages > 1) if spec.causal else [[0]]
-        stages = [Shard(stage=stage, stages=shard.stages).layers(spec) for stage in range(shard.stages)]
+        groups = group_layers(windows, deals=shard.pp_size > 1) if spec.causal else [[0]]
+        stages = [Shard(pp_rank=stage, pp_size=shard.pp_size).layers(spec) for stage in range(shard.pp_size)]
         depth = max(sum(layer in stage for layer in layers) for layers in groups for stage in stages)
-        block = kernels.block_format(depth, shard.own(spec).kv_heads, spec.head_dim, config.kv_cache_dtype != "auto")
-        fp8, split = config.kv_cache_dtype == "fp8", (shard.pieces, shard.stages)
+        block = kernels.block_format(
+            depth, shard.local_spec(spec).num_kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"
+        )
+        fp8, split = config.kv_cache_dtype == "fp8", (shard.tp_size, shard.pp_size)
         return cls(windows, sinks if smallest else 0, groups, block, length, fp8, split)
 
     @property
@@ -72,11 +74,11 @@ class AttentionPlan:
 def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...]:
     given = config.max_attention_window
     wanted = (given or None,) if isinstance(given, int | None) else given
-    if len(wanted) > spec.layers:
-        raise StartupError(f"max_attention_window has {len(wanted)} values, but the model has {spec.layers} layers")
+    if len(wanted) > spec.num_layers:
+        raise StartupError(f"max_attention_window has {len(wanted)} values, but the model has {spec.num_layers} layers")
     # Sinks alone mean a window as long as the context.
-    widest = (spec.default_length or spec.positions) if config.sink_token_length else None
-    pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.layers)
+    widest = (spec.default_length or spec.max_positions) if config.sink_token_length else None
+    pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.num_layers)
     return tuple(min(filter(None, (*pair, widest)), default=None) for pair in pairs)
 
 
@@ -94,10 +96,10 @@ def _within_sliding_window(spec: DecoderSpec, config: ExecutorConfig, length: in
 def _length(spec: DecoderSpec, config: ExecutorConfig, windows: tuple[int | None, ...]) -> int:
     is_endless = spec.rope_config is not None and config.sink_token_length > 0 and all(windows)
     if config.max_model_len is None:
-        return max(spec.default_length or spec.positions, _ENDLESS_LENGTH * is_endless)
-    if config.max_model_len > spec.positions and not is_endless:
+        return max(spec.default_length or spec.max_positions, _ENDLESS_LENGTH * is_endless)
+    if config.max_model_len > spec.max_positions and not is_endless:
         advice = "; only sink_token_length lets it go on" if spec.rope_config is not None else ""
         raise StartupError(
-            f"max_model_len is {config.max_model_len}, above the model's context of {spec.positions}{advice}"
+            f"max_model_len is {config.max_model_len}, above the model's context of {spec.max_positions}{advice}"
         )
     return config.max_model_len

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from headrace.models.checkpoint.weights import Weights
-from headrace.models.families.spec import DecoderSpec, Mixture
+from headrace.models.families.spec import DecoderSpec, MoeSpec
 from headrace.models.layers import parts
 from headrace.models.layers.offloading import Streaming
-from headrace.models.layers.shard import WHOLE, Cut, Shard
-from headrace.protocol.model_info import Site
+from headrace.models.layers.shard import UNSHARDED, Cut, Shard
+from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.interface import Kernels
 
@@ -29,7 +29,7 @@ def stored_name(weights: Weights, spec: DecoderSpec, *names: str) -> str:
     return next((name for name in spellings if name in weights), spellings[1])
 
 
-class Loader:
+class WeightLoader:
     """Packs only its shard. Rank 0 still opens the rest, since it answers for all of the checkpoint."""
 
     def __init__(
@@ -39,13 +39,13 @@ class Loader:
         quantization: str = "none",
         resident_share: float = 1.0,
         fp8_codes: Fp8Codes | None = None,
-        shard: Shard = WHOLE,
+        shard: Shard = UNSHARDED,
     ) -> None:
         self.weights, self.kernels, self.shard = weights, kernels, shard
         self._quantization, self._fp8_codes, self._streaming = quantization, fp8_codes, Streaming(resident_share)
         self._stored_tables: dict[str, tuple[str, torch.Tensor]] = {}
         self._tables: dict[tuple[str, int, int], ops.Weight] = {}
-        self.sites: list[Site] = []
+        self.sites: list[LoraSite] = []
         self.cuts: list[Cut | None] = []
         self.twins: dict[str, str] = {}
         """Tied tables that are stored again, and the first of each."""
@@ -58,11 +58,11 @@ class Loader:
 
     def _pack(self, matrix: torch.Tensor) -> ops.Weight:
         scheme = self._quantization
-        return self.kernels.pack(matrix) if scheme == "none" else self.kernels.pack_quantised(matrix, scheme)
+        return self.kernels.pack(matrix) if scheme == "none" else self.kernels.pack_quantized(matrix, scheme)
 
     def table(self, spec: DecoderSpec, names: Sequence[str], rows: slice | None) -> ops.Weight:
         """Rows past its end are zeros."""
-        if rows is None and not self.shard.leads:
+        if rows is None and not self.shard.is_leader:
             return _ELSEWHERE
         first, stored = self._stored_table(spec, stored_name(self.weights, spec, *(f"{name}.weight" for name in names)))
         if rows is None:
@@ -75,7 +75,7 @@ class Loader:
     def _stored_table(self, spec: DecoderSpec, name: str) -> tuple[str, torch.Tensor]:
         """Tied tables may be stored twice. And some that are said to be tied differ, as they were trained."""
         if name not in self._stored_tables:
-            table = self.weights.read(name, (spec.vocab_size, spec.hidden))
+            table = self.weights.read(name, (spec.vocab_size, spec.hidden_size))
             same = (known for known in self._stored_tables.values() if torch.equal(known[1], table))
             first, _ = self._stored_tables[name] = next(same, (name, table))
             self.twins |= {name: first} if first != name and spec.tied_embeddings else {}
@@ -85,7 +85,7 @@ class Loader:
         """Of positions or types, which are never rounded to 8 bits."""
         if name is None:
             return None
-        return self.kernels.pack(self.read(spec, f"{name}.weight", skipped + rows, spec.hidden)[skipped:])
+        return self.kernels.pack(self.read(spec, f"{name}.weight", skipped + rows, spec.hidden_size)[skipped:])
 
     def _scale(self, spec: DecoderSpec, scale: torch.Tensor) -> torch.Tensor:
         if spec.norm_offset:  # the sum would lose most of its bits in 16
@@ -94,13 +94,13 @@ class Loader:
 
     def norm(self, spec: DecoderSpec, name: str) -> parts.Norm:
         scale, bias = ("gamma", "beta") if self.has(spec, f"{name}.gamma") else ("weight", "bias")
-        shift = self.kernels.vector(self.read(spec, f"{name}.{bias}", spec.hidden)) if spec.norm_bias else None
-        return parts.Norm(self._scale(spec, self.read(spec, f"{name}.{scale}", spec.hidden)), shift, spec.norm_eps)
+        shift = self.kernels.vector(self.read(spec, f"{name}.{bias}", spec.hidden_size)) if spec.norm_bias else None
+        return parts.Norm(self._scale(spec, self.read(spec, f"{name}.{scale}", spec.hidden_size)), shift, spec.norm_eps)
 
     def _matrix(
         self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], inputs: int, cut: Cut | None
     ) -> ops.Weight:
-        if cut is None and not self.shard.leads:
+        if cut is None and not self.shard.is_leader:
             return _ELSEWHERE
         if spec.names.transposed:
             matrices = [self.read(spec, name, inputs, width).T for name, width in zip(names, widths, strict=True)]
@@ -115,10 +115,10 @@ class Loader:
 
     def dense(self, spec: DecoderSpec, name: str, outputs: int) -> parts.Linear:
         """With a bias, outside the layers."""
-        weight = self.kernels.pack(self.read(spec, f"{name}.weight", outputs, spec.hidden))
+        weight = self.kernels.pack(self.read(spec, f"{name}.weight", outputs, spec.hidden_size))
         return parts.Linear(weight, self.kernels.vector(self.read(spec, f"{name}.bias", outputs)))
 
-    def _linear(self, spec: DecoderSpec, site: Site, biases: Sequence[bool]) -> parts.Linear:
+    def _linear(self, spec: DecoderSpec, site: LoraSite, biases: Sequence[bool]) -> parts.Linear:
         widths, cut = site.widths if len(site.modules) > 1 else [sum(site.widths)], self.shard.cut(spec, site)
         matrix = self._matrix(spec, [f"{module}.weight" for module in site.modules], widths, site.inputs, cut)
         shifts = [
@@ -134,15 +134,15 @@ class Loader:
         bias = self.kernels.vector(cut.rows(shifts)) if any(biases) and not cut.inputs.start else None
         return parts.Linear(weight, bias, fetches, len(self.sites) - 1, cut.of(site).widths)
 
-    def _experts(self, spec: DecoderSpec, mixture: Mixture, index: int) -> parts.Experts:
+    def _experts(self, spec: DecoderSpec, mixture: MoeSpec, index: int) -> parts.Experts:
         layouts, hidden, inner, layer = (
             spec.names.experts,
-            spec.hidden,
-            mixture.intermediate,
+            spec.hidden_size,
+            mixture.intermediate_size,
             spec.names.layer.format(index),
         )
         names = next((one for one in layouts if self.has(spec, layer + one.down.format(0))), layouts[0])
-        held = range(mixture.experts)[self.shard.experts(mixture) if index in self.shard.layers(spec) else slice(0)]
+        held = range(mixture.num_experts)[self.shard.experts(mixture) if index in self.shard.layers(spec) else slice(0)]
 
         def matrix(stored: Sequence[str], outputs: int, inputs: int, expert: int) -> ops.Weight:
             own, widths = [layer + name.format(expert) for name in stored], [outputs // len(stored)] * len(stored)
@@ -150,35 +150,35 @@ class Loader:
 
         def stack(stored: Sequence[str], outputs: int, inputs: int) -> tuple[Sequence[ops.Weight], list[ops.Fetch]]:
             if "{}" in stored[0]:
-                each = [matrix(stored, outputs, inputs, expert) for expert in range(mixture.experts)]
+                each = [matrix(stored, outputs, inputs, expert) for expert in range(mixture.num_experts)]
                 weights = each[held.start : held.stop]
             else:
-                stacked = self.read(spec, layer + stored[0], mixture.experts, outputs, inputs)
+                stacked = self.read(spec, layer + stored[0], mixture.num_experts, outputs, inputs)
                 weights = list(map(self._pack, stacked[held.start : held.stop]))
             return self._streaming.place(self.kernels.stack(weights)) if weights else ([], [])
 
-        router = self.kernels.pack(self.read(spec, layer + names.router, mixture.experts, hidden))
+        router = self.kernels.pack(self.read(spec, layer + names.router, mixture.num_experts, hidden))
         (ups, first), (downs, second) = stack(names.ups, 2 * inner, hidden), stack([names.down], hidden, inner)
         return parts.Experts(parts.Linear(router), ups, downs, first + second, held.start)
 
     def layers(self, spec: DecoderSpec) -> Iterator[parts.Layer]:
         """Those of its stage."""
         reported = time.monotonic()
-        for index in range(spec.layers):
+        for index in range(spec.num_layers):
             if time.monotonic() - reported > _PROGRESS_SECONDS:
-                logger.info("loaded %d of %d layers", index, spec.layers)
+                logger.info("loaded %d of %d layers", index, spec.num_layers)
                 reported = time.monotonic()
             layer = self._layer(spec, index)
             if index in self.shard.layers(spec):
                 yield layer
 
     def _layer(self, spec: DecoderSpec, index: int) -> parts.Layer:
-        names, hidden, inner, attended = spec.names, spec.hidden, spec.intermediate, spec.qkv_widths[0]
+        names, hidden, inner, attended = spec.names, spec.hidden_size, spec.intermediate_size, spec.qkv_widths[0]
         layer, qkv_biases = names.layer.format(index), (spec.qkv_bias, spec.qkv_bias and spec.key_bias, spec.qkv_bias)
 
         def linear(role: str, modules: Sequence[str], widths: list[int], inputs: int, *biases: bool) -> parts.Linear:
             own_role = role if spec.causal or not spec.generates else f"encoder {role}"
-            site = Site(own_role, index, tuple(layer + module for module in modules), tuple(widths), inputs)
+            site = LoraSite(own_role, index, tuple(layer + module for module in modules), tuple(widths), inputs)
             return self._linear(spec, site, biases)
 
         def cross(norm: str, query: str, key: str, value: str, out: str) -> parts.CrossAttention:
@@ -190,8 +190,8 @@ class Loader:
             )
 
         def mlp() -> parts.Mlp | parts.Experts:
-            if spec.mixture and index in spec.mixture.layers:
-                return self._experts(spec, spec.mixture, index)
+            if spec.moe and index in spec.moe.layers:
+                return self._experts(spec, spec.moe, index)
             up = linear("mlp in", names.mlp_in, [inner] * (1 + spec.gated), hidden, spec.mlp_bias, spec.mlp_bias)
             return parts.Mlp(up, linear("mlp out", [names.mlp_out], [hidden], inner, spec.mlp_bias))
 

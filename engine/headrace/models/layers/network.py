@@ -25,7 +25,7 @@ class Forward:
     routes: torch.Tensor | None = None
     """[layers, tokens, choices]"""
     expert_load: torch.Tensor | None = None
-    after_sampling: Sequence[ops.Op] = ()
+    broadcast_sampled: Sequence[ops.Op] = ()
 
 
 class Network(Protocol):

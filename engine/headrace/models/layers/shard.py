@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 
-from headrace.models.families.spec import DecoderSpec, Mixture
-from headrace.protocol.model_info import Site
+from headrace.models.families.spec import DecoderSpec, MoeSpec
+from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 
 if TYPE_CHECKING:
     from headrace.models.layers import parts
-    from headrace.models.layers.moe import Mixer
+    from headrace.models.layers.moe import MoeLayer
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Cut:
         owned = (part[own] for part, own in zip(parts, self.outputs, strict=True))
         return torch.cat([part[:, self.inputs] if part.ndim > 1 else part for part in owned])
 
-    def of(self, site: Site) -> Site:
+    def of(self, site: LoraSite) -> LoraSite:
         return replace(site, widths=tuple(map(_length, self.outputs)), inputs=_length(self.inputs))
 
 
@@ -46,90 +46,96 @@ def _length(span: slice) -> int:
 class Shard:
     """A stage is a run of layers, and its pieces split each of them. Rank 0 is the first piece of the last stage."""
 
-    piece: int = 0
-    pieces: int = 1
-    stage: int = 0
-    stages: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
 
     @property
     def is_first(self) -> bool:
-        return self.stage == 0
+        return self.pp_rank == 0
 
     @property
     def is_last(self) -> bool:
-        return self.stage == self.stages - 1
+        return self.pp_rank == self.pp_size - 1
 
     @property
-    def leads(self) -> bool:
-        return self.is_last and self.piece == 0
+    def is_leader(self) -> bool:
+        return self.is_last and self.tp_rank == 0
 
     @property
     def num_ranks(self) -> int:
-        return self.pieces * self.stages
+        return self.tp_size * self.pp_size
 
-    def own(self, spec: DecoderSpec) -> DecoderSpec:
+    def local_spec(self, spec: DecoderSpec) -> DecoderSpec:
         """The sizes that a piece computes with. Where KV heads are too few, several pieces hold the same one."""
         return replace(
             spec,
-            query_heads=spec.query_heads // self.pieces,
-            kv_heads=max(spec.kv_heads // self.pieces, 1),
-            intermediate=spec.intermediate // self.pieces,
-            encoder=spec.encoder and self.own(spec.encoder),
+            num_heads=spec.num_heads // self.tp_size,
+            num_kv_heads=max(spec.num_kv_heads // self.tp_size, 1),
+            intermediate_size=spec.intermediate_size // self.tp_size,
+            encoder=spec.encoder and self.local_spec(spec.encoder),
         )
 
     def layers(self, spec: DecoderSpec) -> range:
         """The last stages get the fewest, since the very last also has the head."""
-        return range(*(-(-spec.layers * stage // self.stages) for stage in (self.stage, self.stage + 1)))
+        return range(*(-(-spec.num_layers * stage // self.pp_size) for stage in (self.pp_rank, self.pp_rank + 1)))
 
     def span(self, width: int, most_pieces: int | None = None) -> slice:
         """Of the same length for every piece, so the last may reach past the end."""
-        count = min(self.pieces, most_pieces or self.pieces)
-        size, index = -(-width // count), self.piece * count // self.pieces
+        count = min(self.tp_size, most_pieces or self.tp_size)
+        size, index = -(-width // count), self.tp_rank * count // self.tp_size
         return slice(index * size, (index + 1) * size)
 
-    def experts(self, mixture: Mixture) -> slice:
-        return self.span(mixture.experts)
+    def experts(self, mixture: MoeSpec) -> slice:
+        return self.span(mixture.num_experts)
 
-    def cut(self, spec: DecoderSpec, site: Site) -> Cut | None:
+    def cut(self, spec: DecoderSpec, site: LoraSite) -> Cut | None:
         """A product that widens is split by its outputs, and the one that narrows again by its inputs."""
         whole = Cut.whole(site.widths, site.inputs)
         if site.layer not in self.layers(spec):
             return None
         if site.role.endswith("out"):
             return replace(whole, inputs=self.span(site.inputs))
-        limits = [None, spec.kv_heads, spec.kv_heads][-len(site.widths) :] if site.role.endswith("kv") else [None] * 2
+        limits = (
+            [None, spec.num_kv_heads, spec.num_kv_heads][-len(site.widths) :]
+            if site.role.endswith("kv")
+            else [None] * 2
+        )
         return replace(whole, outputs=tuple(map(self.span, site.widths, limits)))
 
     def num_parameters(self, spec: DecoderSpec, resident_share: float) -> int:
         """At most."""
         layers, experts = spec.layer_parameters, 0
-        if mixture := spec.mixture:
-            each = 3 * spec.hidden * mixture.intermediate * len(mixture.layers)
-            layers, experts = layers - each * mixture.experts, each * _length(self.experts(mixture))
-        share = resident_share * len(self.layers(spec)) / spec.layers
-        return int(share * (layers / self.pieces + experts)) + spec.num_parameters - spec.layer_parameters
+        if mixture := spec.moe:
+            each = 3 * spec.hidden_size * mixture.intermediate_size * len(mixture.layers)
+            layers, experts = layers - each * mixture.num_experts, each * _length(self.experts(mixture))
+        share = resident_share * len(self.layers(spec)) / spec.num_layers
+        return int(share * (layers / self.tp_size + experts)) + spec.num_parameters - spec.layer_parameters
 
-    def summed(self, x: torch.Tensor, rows: ops.Rows) -> list[ops.Op]:
+    def all_reduce(self, x: torch.Tensor, rows: ops.Rows) -> list[ops.Op]:
         """Over the pieces, in place."""
         return []
 
-    def mixed(
-        self, mixer: "Mixer", layer: int, experts: "parts.Experts", x: torch.Tensor, residual: torch.Tensor
+    def moe_calls(
+        self, mixer: "MoeLayer", layer: int, experts: "parts.Experts", x: torch.Tensor, residual: torch.Tensor
     ) -> list[ops.Op]:
         """Adds the experts' results to the residual."""
-        return mixer.calls(layer, experts, x, residual, self.piece == 0) + self.summed(residual, ops.Rows.TOKENS)
+        return mixer.calls(layer, experts, x, residual, self.tp_rank == 0) + self.all_reduce(residual, ops.Rows.TOKENS)
 
-    def around(self, calls: list[ops.Op], residual: torch.Tensor, mixer: "Mixer | None") -> list[ops.Op]:
+    def with_pipeline_calls(
+        self, calls: list[ops.Op], residual: torch.Tensor, mixer: "MoeLayer | None"
+    ) -> list[ops.Op]:
         """A stage's calls, with what must precede and follow them."""
         return calls
 
-    def gathered(self, part: torch.Tensor, logits: torch.Tensor | None) -> list[ops.Op]:
+    def gather_logits(self, part: torch.Tensor, logits: torch.Tensor | None) -> list[ops.Op]:
         """Brings each piece's logits to rank 0."""
         return []
 
-    def after_sampling(self, batch: Batch) -> list[ops.Op]:
+    def broadcast_sampled(self, batch: Batch) -> list[ops.Op]:
         """Tells the sampled ids to the other ranks that look them up."""
         return []
 
 
-WHOLE = Shard()
+UNSHARDED = Shard()

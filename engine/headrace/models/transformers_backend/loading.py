@@ -51,7 +51,7 @@ def adopt(
         if (options.max_model_len or 0) > short_context and _pin_long_factors(module, short_context):
             facts["long factors"] = True
         else:
-            spec = replace(spec, positions=min(short_context, spec.positions))
+            spec = replace(spec, max_positions=min(short_context, spec.max_positions))
     return replace(spec, foreign_config=json.dumps(facts, sort_keys=True, default=str)), module
 
 

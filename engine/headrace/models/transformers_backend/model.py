@@ -54,13 +54,13 @@ def packed_logits(
     return torch.as_tensor(result.logits[0])
 
 
-class Fallback:
+class TransformersModel:
     def __init__(self, spec: DecoderSpec, module: Any, kernels: Kernels) -> None:
         self.spec, self.module, self.kernels = spec, module, kernels
         move_module(module, kernels.device, kernels.activation_dtype)
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
-        activations = 4 * limits.tokens * (4 * sum(self.spec.qkv_widths) + 4 * self.spec.intermediate)
+        activations = 4 * limits.tokens * (4 * sum(self.spec.qkv_widths) + 4 * self.spec.intermediate_size)
         return activations + sampling_bytes(self.spec, limits)
 
     def build(self, memory: Memory) -> Forward:
@@ -71,11 +71,11 @@ class Fallback:
 class _ModuleProgram(Program):
     """A step's tokens pass as one packed sequence."""
 
-    def __init__(self, network: Fallback, memory: Memory) -> None:
+    def __init__(self, network: TransformersModel, memory: Memory) -> None:
         spec, kernels, plan, limits = network.spec, network.kernels, memory.attention, memory.batch.limits
         self._module, self._batch, self._vocabulary = network.module, memory.batch, spec.vocab_size
-        self.inputs = kernels.buffer(limits.tokens, spec.hidden)
-        self.states = kernels.buffer(limits.outputs, spec.hidden)
+        self.inputs = kernels.buffer(limits.tokens, spec.hidden_size)
+        self.states = kernels.buffer(limits.outputs, spec.hidden_size)
         self.logits = kernels.buffer(limits.outputs, spec.vocab_size, torch.float32)
         self._qkv = kernels.buffer(limits.tokens, sum(spec.qkv_widths))
         self._attended = kernels.buffer(limits.tokens, spec.qkv_widths[0])
@@ -83,7 +83,7 @@ class _ModuleProgram(Program):
         for index, (scale, size) in enumerate(zip(spec.attention_scales, plan.windows, strict=True)):
             group, place = plan.place_of(index)
             table, window = memory.batch.block_tables[group], ops.Window(size) if size else None
-            kv = ops.PagedKV(memory.pool[:, place], table, spec.query_heads, spec.head_dim, plan.fp8)
+            kv = ops.PagedKV(memory.pool[:, place], table, spec.num_heads, spec.head_dim, plan.fp8)
             attention = ops.Attention(self._qkv, self._attended, kv, scale, window, cap=spec.attention_cap)
             self._layers.append(kernels.build([ops.RopeWrite(self._qkv, kv), attention], memory.batch))
 
@@ -107,6 +107,6 @@ class _ModuleProgram(Program):
             self._module.get_input_embeddings().register_forward_hook(embed),
             self._module.get_output_embeddings().register_forward_pre_hook(keep_states),
         ):
-            places, outputs = batch.places[:count].long(), batch.output_tokens[: shape.outputs].long()
+            places, outputs = batch.rope_positions[:count].long(), batch.output_tokens[: shape.outputs].long()
             logits = packed_logits(self._module, ids % self._vocabulary, places, attend, outputs)
         self.logits[: shape.outputs] = logits[:, : self._vocabulary]

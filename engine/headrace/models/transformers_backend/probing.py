@@ -47,8 +47,8 @@ AttentionMaskInterface.register(_PROBE_NAME, _mask_with_rule)
 class _Layer:
     """What one call of attention asks for."""
 
-    query_heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     scale: float
     cap: float
@@ -58,7 +58,7 @@ class _Layer:
         """Computes what the paged kernel would. The queries are those of the last tokens."""
         # bfloat16 is rounded where eager attention rounds it, since a deep model would magnify the difference.
         dtype = torch.bfloat16 if queries.dtype == torch.bfloat16 else torch.float32
-        group = self.query_heads // self.kv_heads
+        group = self.num_heads // self.num_kv_heads
         keys = keys.to(dtype).repeat_interleave(group, 1)
         values = values.to(dtype).repeat_interleave(group, 1)
         scores = torch.einsum("qhd,khd->hqk", queries.to(dtype), keys) * self.scale
@@ -107,7 +107,7 @@ def _describe(module: Any) -> DecoderSpec:
     if not layers:
         raise NotNativeError("it does not use transformers' attention interface")
     first = layers[0]
-    shapes = {(layer.query_heads, layer.kv_heads, layer.head_dim, layer.cap) for layer in layers}
+    shapes = {(layer.num_heads, layer.num_kv_heads, layer.head_dim, layer.cap) for layer in layers}
     if len(shapes) > 1 or first.head_dim % 2:
         raise NotNativeError("its layers' heads differ, or have an odd size")
     if layer_types and len(layer_types) != len(layers):
@@ -121,13 +121,13 @@ def _describe(module: Any) -> DecoderSpec:
     intermediate = getattr(config, "intermediate_size", None)
     return DecoderSpec(
         vocab_size=min(len(table), wanted.shape[1]),
-        hidden=table.shape[1],
-        intermediate=intermediate if isinstance(intermediate, int) else 4 * table.shape[1],
-        layers=len(layers),
-        query_heads=first.query_heads,
-        kv_heads=first.kv_heads,
+        hidden_size=table.shape[1],
+        intermediate_size=intermediate if isinstance(intermediate, int) else 4 * table.shape[1],
+        num_layers=len(layers),
+        num_heads=first.num_heads,
+        num_kv_heads=first.num_kv_heads,
         head_dim=first.head_dim,
-        positions=context,
+        max_positions=context,
         activation="transformers'",
         norm_eps=0.0,
         tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),

@@ -12,7 +12,7 @@ from headrace.base.errors import HeadraceError, RequestError, StartupError, Unav
 from headrace.control.keeper import Ask, is_lasting
 from headrace.protocol.internal_operations import InspectWeights
 from headrace.service.replicas.fleet import Fleet
-from headrace.service.replicas.link import Link
+from headrace.service.replicas.link import ReplicaConnection
 from headrace.service.replicas.reports import merged
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class FleetControl:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, fleet.admit = fleet, self._admit
         self._keeper = fleet.keeper
-        self._members: dict[str, Link] = {}
+        self._members: dict[str, ReplicaConnection] = {}
 
     def perform(self, operation: ops.Operation) -> Report:
         if self._fleet.config.expert_parallel and isinstance(operation, _REBUILDING):
@@ -40,12 +40,12 @@ class FleetControl:
                 return self._one(operation).perform(operation)
             return self._tell_all(operation)
 
-    def _links(self) -> Sequence[Link]:
+    def _links(self) -> Sequence[ReplicaConnection]:
         if not (links := self._fleet.links):
             raise UnavailableError(self._fleet.why_unready())
         return links
 
-    def _one(self, operation: ops.Operation) -> Link:
+    def _one(self, operation: ops.Operation) -> ReplicaConnection:
         """To a trainer's group, the deployment is one rank."""
         name = getattr(operation, "group", "")
         first = min(self._links(), key=lambda link: link.lost_weights is not None)
@@ -56,8 +56,8 @@ class FleetControl:
         return self._members.setdefault(name, first) if is_new else self._members.get(name, first)
 
     def _ask(
-        self, links: Sequence[Link], op: str, **arguments: Any
-    ) -> tuple[dict[Link, Report], dict[Link, Exception]]:
+        self, links: Sequence[ReplicaConnection], op: str, **arguments: Any
+    ) -> tuple[dict[ReplicaConnection, Report], dict[ReplicaConnection, Exception]]:
         """Raises if all fail."""
         replies = {link: link.ask(op, **arguments) for link in links}
         errors = {link: error for link, reply in replies.items() if isinstance(error := reply.exception(), Exception)}
@@ -65,11 +65,11 @@ class FleetControl:
             raise errors[links[0]]
         return {link: reply.result() for link, reply in replies.items() if link not in errors}, errors
 
-    def _merged(self, reports: dict[Link, Report]) -> Report:
+    def _merged(self, reports: dict[ReplicaConnection, Report]) -> Report:
         return merged({link.name: one for link, one in reports.items()}, [one.name for one in self._fleet.replicas])
 
     @contextlib.contextmanager
-    def _recording(self, links: Collection[Link]) -> Iterator[Ask]:
+    def _recording(self, links: Collection[ReplicaConnection]) -> Iterator[Ask]:
         """Gives the keeper a way to ask any of the replicas that have applied an operation."""
 
         def ask(operation: ops.Operation) -> Report:
@@ -113,9 +113,11 @@ class FleetControl:
                 link.lost_weights = _inspect(link)["lost"]
         return self._merged(reports)
 
-    def _copy_weights(self, source: Link, targets: Sequence[Link], **manner: Any) -> dict[Link, Report]:
+    def _copy_weights(
+        self, source: ReplicaConnection, targets: Sequence[ReplicaConnection], **manner: Any
+    ) -> dict[ReplicaConnection, Report]:
         """A target that does not get them is restarted."""
-        members, group, reports = [source, *targets], {"group": secrets.token_hex(8)}, dict[Link, Report]()
+        members, group, reports = [source, *targets], {"group": secrets.token_hex(8)}, dict[ReplicaConnection, Report]()
         try:
             if not source.perform(InspectWeights())["can_send"]:
                 raise UnavailableError("it does not have them whole")
@@ -135,7 +137,7 @@ class FleetControl:
             link.verdict = f"replica {link.name} did not get the weights of replica {source.name}: {cause}"
         return reports
 
-    def _admit(self, link: Link) -> None:
+    def _admit(self, link: ReplicaConnection) -> None:
         """A replica that cannot restore the weights by itself gets them from one that still has them."""
         with self._keeper.restoring_weights(link.perform):
             link.lost_weights = _inspect(link)["lost"]
@@ -147,7 +149,7 @@ class FleetControl:
             with self._keeper.restoring_settings(link.perform):
                 self._fleet.enlist(link)
 
-    def _copy_from_peer(self, link: Link) -> None:
+    def _copy_from_peer(self, link: ReplicaConnection) -> None:
         source = next((peer for peer in self._fleet.links if _inspect(peer)["can_send"]), None)
         if source is None:
             return
@@ -168,7 +170,7 @@ class FleetControl:
         return {"op": operation.op} | counts
 
 
-def _inspect(link: Link) -> Report:
+def _inspect(link: ReplicaConnection) -> Report:
     try:
         return link.perform(InspectWeights())
     except UnavailableError as error:

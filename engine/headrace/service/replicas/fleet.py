@@ -10,13 +10,13 @@ from headrace.api.config import ExecutorConfig
 from headrace.base.errors import RequestError
 from headrace.control.keeper import Keeper
 from headrace.service import messages
-from headrace.service.replicas.link import Link
+from headrace.service.replicas.link import ReplicaConnection
 from headrace.service.replicas.placement import Placer
 from headrace.service.replicas.replica import Meeting, Replica
 
 _POLL_SECONDS = 0.05
 
-Hear = Callable[[Link, messages.FromEngine | None], None]
+Hear = Callable[[ReplicaConnection, messages.FromEngine | None], None]
 """None says that the replica has gone."""
 
 
@@ -25,9 +25,9 @@ class Fleet:
         self.checkpoint, self.config, self._hear = checkpoint, config, hear
         self.keeper = keeper
         self.placer = _open_placer(config, keeper.spool)
-        self.admit: Callable[[Link], None] = self.enlist
+        self.admit: Callable[[ReplicaConnection], None] = self.enlist
         self.replicas: tuple[Replica, ...] = ()
-        self.links: tuple[Link, ...] = ()
+        self.links: tuple[ReplicaConnection, ...] = ()
         """Of those that serve, in their order. Replaced whole, like `replicas`, so any thread may read it."""
         self._lock, self._scaling, self._meeting = threading.Lock(), threading.Lock(), Meeting()
 
@@ -37,16 +37,16 @@ class Fleet:
                 self._meeting = Meeting()
             return self._meeting
 
-    def enlist(self, link: Link) -> None:
+    def enlist(self, link: ReplicaConnection) -> None:
         with self._lock:
             if not link.is_closed:
                 order = [replica.name for replica in self.replicas]
                 self.links = tuple(sorted([*self.links, link], key=lambda one: order.index(one.name)))
 
-    def hear(self, link: Link, message: messages.FromEngine) -> None:
+    def hear(self, link: ReplicaConnection, message: messages.FromEngine) -> None:
         self._hear(link, message)
 
-    def lose(self, link: Link) -> None:
+    def lose(self, link: ReplicaConnection) -> None:
         with self._lock:
             self.links = tuple(one for one in self.links if one is not link)
         self._hear(link, None)

@@ -14,13 +14,13 @@ from headrace.api.operations import Operation
 from headrace.base.errors import UnavailableError
 from headrace.ipc.channel import Channel
 from headrace.ipc.codec import encode
-from headrace.protocol.load import Load
+from headrace.protocol.load import EngineLoad
 from headrace.protocol.model_info import ModelInfo
 from headrace.service import messages
 from headrace.service.replicas.placement import Place
 
 
-class Link:
+class ReplicaConnection:
     """One thread receives, and any may send."""
 
     model: ModelInfo
@@ -33,7 +33,7 @@ class Link:
         """Why it must end."""
         self.lost_weights: str | None = None
         """Why it takes operations but no requests, until the weights are set again."""
-        self.open_jobs, self.load = set[int](), Load()
+        self.open_jobs, self.load = set[int](), EngineLoad()
         """The router's thread keeps these."""
         self._lock, self._ids, self._replies = threading.Lock(), itertools.count(), dict[int, Future[Report]]()
         self.is_closed = False

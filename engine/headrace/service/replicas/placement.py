@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from headrace.ipc.auth import LOOPBACK, new_family
 from headrace.ipc.launch import free_port
-from headrace.ipc.processes import Child
+from headrace.ipc.processes import ChildProcess
 
 
 class Place:
@@ -16,7 +16,7 @@ class Place:
     ) -> None:
         self._address, self._environment = address, environment
         self._descriptors = descriptors
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
 
     def address(self) -> str:
         return self._address
@@ -28,7 +28,7 @@ class Place:
         return list(ports)
 
     def start(self, module: str, arguments: Sequence[str]) -> None:
-        self._child = Child(module, arguments, self._environment, self._descriptors)
+        self._child = ChildProcess(module, arguments, self._environment, self._descriptors)
 
     def ending(self, name: str) -> str | None:
         return self._child.ending(name) if self._child else None

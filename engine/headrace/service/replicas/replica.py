@@ -17,7 +17,7 @@ from headrace.ipc.followers import FOLLOWER
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import STOPPING_SECONDS, Backoff
 from headrace.service import messages
-from headrace.service.replicas.link import Link
+from headrace.service.replicas.link import ReplicaConnection
 from headrace.service.replicas.placement import Place, Placer
 
 logger = logging.getLogger(__name__)
@@ -41,12 +41,12 @@ class Owner(Protocol):
 
     def meeting(self) -> Meeting: ...
 
-    def admit(self, link: Link) -> None:
+    def admit(self, link: ReplicaConnection) -> None:
         """May take long, and may ask the replica."""
 
-    def hear(self, link: Link, message: messages.FromEngine) -> None: ...
+    def hear(self, link: ReplicaConnection, message: messages.FromEngine) -> None: ...
 
-    def lose(self, link: Link) -> None: ...
+    def lose(self, link: ReplicaConnection) -> None: ...
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class Replica:
     slot: int
     """Among those of both roles. It decides the GPUs."""
     owner: Owner
-    link: Link | None = None
+    link: ReplicaConnection | None = None
     started: Future[None] = field(default_factory=Future)
     """If its first start fails, there is no second."""
     failure: str | None = None
@@ -107,22 +107,22 @@ class Replica:
                     with contextlib.suppress(HeadraceError):
                         place.dismiss(STOPPING_SECONDS * (self._retired.is_set() and place is places[0]))
 
-    def _start(self, places: Sequence[Place], meeting: Meeting) -> Link:
+    def _start(self, places: Sequence[Place], meeting: Meeting) -> ReplicaConnection:
         config, (first, *others), address = self.owner.config, places, places[0].address()
         secret, (port, ranks_port, transfer_port) = self.owner.placer.secret(address), first.free_ports(3)
         is_local = config.workers == "local"
         launch = Launch(0, self.slot * config.num_ranks * is_local, address, ranks_port if others else None)
         for rank, place in enumerate(others, 1):
-            place.start(FOLLOWER, [replace(launch, rank=rank).spelt()])
+            place.start(FOLLOWER, [replace(launch, rank=rank).spelled()])
         if config.expert_parallel:
             launch = Launch(self.index, launch.position, *self._meet(meeting, (address, ranks_port)))
         own = config.changed() | ({} if is_local else {"threads": config.threads or 1, "cluster_address": address})
         own |= {"transfer_port": config.transfer_port + self.index} if config.transfer_port else {}
         own |= {"transfer_port": transfer_port} if self.is_prefill else {}
-        arguments = address, str(port), self.owner.checkpoint, json.dumps(own), launch.spelt()
+        arguments = address, str(port), self.owner.checkpoint, json.dumps(own), launch.spelled()
         inheritance = replace(self.owner.keeper.inheritance(), spool=self.owner.placer.spool)
         first.start("headrace.service.replicas.main", (*arguments, json.dumps(asdict(inheritance))))
-        return Link(self.name, self.is_prefill, first, f"tcp://{address}:{port}", secret)
+        return ReplicaConnection(self.name, self.is_prefill, first, f"tcp://{address}:{port}", secret)
 
     def _meet(self, meeting: Meeting, own: tuple[str, int]) -> tuple[str, int]:
         meeting.point = own if self.index == 0 else meeting.point
@@ -131,7 +131,7 @@ class Replica:
                 raise StartupError("the first of the replicas that share experts did not start")
         return meeting.point
 
-    def _listen(self, link: Link, places: Sequence[Place], meeting: Meeting) -> str:
+    def _listen(self, link: ReplicaConnection, places: Sequence[Place], meeting: Meeting) -> str:
         patience, name = self.owner.config.watchdog_timeout, f"replica {self.name}"
         # Counts its own rounds rather than seconds, so that a machine that was frozen as a whole kills nothing.
         missed, round_ends, is_serving = 0, 0.0, False
@@ -158,11 +158,11 @@ class Replica:
                 missed, round_ends = missed + is_serving, now + _WATCH_SECONDS
                 if missed * _WATCH_SECONDS > patience:
                     return f"{name} made no progress for {patience:g} s (watchdog_timeout), and was killed"
-                for ending in () if is_serving else filter(None, (place.ending(name) for place in places)):
-                    return ending
+                for finish in () if is_serving else filter(None, (place.ending(name) for place in places)):
+                    return finish
         return link.verdict or f"{name} was removed"
 
-    def _join(self, link: Link) -> None:
+    def _join(self, link: ReplicaConnection) -> None:
         try:
             self.owner.admit(link)
         except HeadraceError as error:

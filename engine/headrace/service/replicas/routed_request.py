@@ -3,18 +3,18 @@
 import time
 from dataclasses import dataclass, field, replace
 
-from headrace.protocol.output import Delta, Ending, Summary
-from headrace.protocol.request import Job, Stopping, Ticket
-from headrace.service.replicas.link import Link
+from headrace.protocol.output import EngineOutput, Finish, RequestSummary
+from headrace.protocol.request import EngineRequest, KvTransferTicket, StopParams
+from headrace.service.replicas.link import ReplicaConnection
 
 _KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "batch_id", "salt", "adapter", "table", "images")
 
 
 @dataclass(eq=False)
-class Trip:
-    job: Job
+class RoutedRequest:
+    job: EngineRequest
     arrived_at: float = field(default_factory=time.monotonic)
-    link: Link | None = None
+    link: ReplicaConnection | None = None
     num_losses: int = 0
     is_cancelled: bool = False
 
@@ -22,69 +22,73 @@ class Trip:
         self.answers: list[list[int] | None] = [[] for _ in range(self.job.num_sequences)]
         """None once a sequence has ended."""
         self.first_answer = self.answers[0]
-        self._held: list[Delta] = []
+        self._held: list[EngineOutput] = []
         self._has_answered, self._longest_beam = False, 0
-        self._opening: Summary | None = None
+        self._opening: RequestSummary | None = None
 
     @property
     def may_be_split(self) -> bool:
         """Not if what it returns needs the prompt's own forward pass, or its blocks are kept for it somewhere."""
-        job, scoring = self.job, self.job.scoring
+        request, scoring = self.job, self.job.logprobs
         scores_prompt = scoring.prompt_top is not None or scoring.context_logits or scoring.routed_experts
-        return not (scores_prompt or job.pooling or job.session or job.ticket or not job.stopping.max_tokens)
+        return not (
+            scores_prompt or request.pooling or request.session or request.ticket or not request.stopping.max_tokens
+        )
 
-    def _timely(self) -> Job:
+    def _timely(self) -> EngineRequest:
         if (timeout := self.job.timeout) is None:
             return self.job
         return replace(self.job, timeout=max(self.arrived_at + timeout - time.monotonic(), 1e-9))
 
-    def for_prefill(self) -> Job:
-        job = self._timely()
-        bare = Job(job.id, job.prompt, Stopping(0), hands_over=True)
-        kept = {name: getattr(job, name) for name in _KEPT_FOR_PREFILL}
-        return replace(bare, **kept, observing=replace(job.observing, no_logs=True))
+    def for_prefill(self) -> EngineRequest:
+        request = self._timely()
+        bare = EngineRequest(request.id, request.prompt_token_ids, StopParams(0), exports_kv=True)
+        kept = {name: getattr(request, name) for name in _KEPT_FOR_PREFILL}
+        return replace(bare, **kept, observability=replace(request.observability, no_logs=True))
 
-    def for_answering(self, ticket: Ticket | None) -> Job:
+    def for_answering(self, ticket: KvTransferTicket | None) -> EngineRequest:
         """Beams begin again, since only the engine knows those that have finished."""
-        job, self._held = replace(self._timely(), ticket=ticket or self.job.ticket), []
-        if job.session and job.session.id:
-            job = replace(job, session=replace(job.session, id=job.session.id.rpartition("-")[2]))
+        request, self._held = replace(self._timely(), ticket=ticket or self.job.ticket), []
+        if request.session and request.session.id:
+            request = replace(request, session=replace(request.session, id=request.session.id.rpartition("-")[2]))
         if not self._has_answered:
-            return job
-        job = replace(job, ticket=None, scoring=replace(job.scoring, prompt_top=None, context_logits=False))
+            return request
+        request = replace(
+            request, ticket=None, logprobs=replace(request.logprobs, prompt_top=None, context_logits=False)
+        )
         return (
-            job
-            if job.beams
-            else replace(job, answered=tuple(one if one is None else tuple(one) for one in self.answers))
+            request
+            if request.beam_search
+            else replace(request, resumed_token_ids=tuple(one if one is None else tuple(one) for one in self.answers))
         )
 
-    def follow(self, delta: Delta) -> list[Delta]:
+    def follow(self, output: EngineOutput) -> list[EngineOutput]:
         """What to pass on now. The prompt's scores wait for the first token, since a move would repeat them."""
-        if delta.opening or delta.summary:
-            delta.opening, delta.summary = map(self._stamped, (delta.opening, delta.summary))
-        if delta.prompt_scores is not None or delta.context_logits is not None:
-            self._held.append(delta)
+        if output.first_summary or output.summary:
+            output.first_summary, output.summary = map(self._stamped, (output.first_summary, output.summary))
+        if output.prompt_scores is not None or output.context_logits is not None:
+            self._held.append(output)
             return []
-        if delta.beam is not None:
-            if len(delta.token_ids) < self._longest_beam and delta.ending is None:
+        if output.beam is not None:
+            if len(output.token_ids) < self._longest_beam and output.finish is None:
                 return []
-            self._longest_beam = len(delta.token_ids)
-        elif (answer := self.answers[delta.index]) is not None:
-            answer += delta.token_ids
-            self.answers[delta.index] = None if delta.ending else answer
-        deltas, self._held, self._has_answered = [*self._held, delta], [], True
-        return deltas
+            self._longest_beam = len(output.token_ids)
+        elif (answer := self.answers[output.index]) is not None:
+            answer += output.token_ids
+            self.answers[output.index] = None if output.finish else answer
+        outputs, self._held, self._has_answered = [*self._held, output], [], True
+        return outputs
 
-    def _stamped(self, facts: Summary | None) -> Summary | None:
+    def _stamped(self, facts: RequestSummary | None) -> RequestSummary | None:
         if facts is None or self.link is None:
             return facts
         self._opening = first = self._opening if self._opening and self._has_answered else facts
         session = facts.session and replace(facts.session, id=f"{self.link.name}-{facts.session.id}")
         return replace(facts, num_cached_tokens=first.num_cached_tokens, session=session, replica=int(self.link.name))
 
-    def end(self, ending: Ending) -> list[Delta]:
+    def end(self, finish: Finish) -> list[EngineOutput]:
         """Without a replica."""
         unfinished = [index for index, answer in enumerate(self.answers) if answer is not None]
-        deltas = [Delta(self.job.id, index, [], ending) for index in unfinished or [0]]
-        deltas[-1].summary = self._opening or Summary()
-        return deltas
+        outputs = [EngineOutput(self.job.id, index, [], finish) for index in unfinished or [0]]
+        outputs[-1].summary = self._opening or RequestSummary()
+        return outputs

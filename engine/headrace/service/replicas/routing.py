@@ -7,32 +7,36 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from headrace.api.config import ExecutorConfig
-from headrace.protocol.request import Job
-from headrace.service.replicas.link import Link
+from headrace.protocol.request import EngineRequest
+from headrace.service.replicas.link import ReplicaConnection
 from headrace_kernels import BLOCK_TOKENS
 
 
-def block_hashes(job: Job, answer: Sequence[int] = ()) -> list[int]:
+def block_hashes(request: EngineRequest, answer: Sequence[int] = ()) -> list[int]:
     """A false match costs only time, so Python's own hash will do."""
     adapter, source = (
-        job.adapter and (job.adapter.name, job.adapter.task_id),
-        job.source and tuple(job.source.token_ids),
+        request.lora and (request.lora.name, request.lora.task_id),
+        request.encoder_input and tuple(request.encoder_input.token_ids),
     )
-    token_ids, last, hashes = [*job.prompt, *answer], hash((job.salt, adapter, source, job.images)), []
+    token_ids, last, hashes = (
+        [*request.prompt_token_ids, *answer],
+        hash((request.cache_salt, adapter, source, request.images)),
+        [],
+    )
     for end in range(BLOCK_TOKENS, len(token_ids), BLOCK_TOKENS):
         hashes.append(last := hash((last, *token_ids[end - BLOCK_TOKENS : end])))
     return hashes
 
 
-class Chooser:
+class ReplicaSelector:
     def __init__(self, config: ExecutorConfig) -> None:
         self._by_prefix, self._max_queue_size = config.routing != "round_robin", config.max_queue_size
-        self._cached = weakref.WeakKeyDictionary[Link, OrderedDict[int, None]]()
-        self._chosen_at, self._clock = weakref.WeakKeyDictionary[Link, int](), itertools.count(1)
+        self._cached = weakref.WeakKeyDictionary[ReplicaConnection, OrderedDict[int, None]]()
+        self._chosen_at, self._clock = weakref.WeakKeyDictionary[ReplicaConnection, int](), itertools.count(1)
 
-    def choose(self, job: Job, links: Sequence[Link]) -> Link:
-        hashes = block_hashes(job) if self._by_prefix else []
-        if (key := job.placing.key) is not None:
+    def choose(self, request: EngineRequest, links: Sequence[ReplicaConnection]) -> ReplicaConnection:
+        hashes = block_hashes(request) if self._by_prefix else []
+        if (key := request.routing.key) is not None:
             # A key's replica changes only if that one goes, or one comes that ranks higher for it.
             link = max(links, key=lambda one: hashlib.blake2s(f"{one.name} {key}".encode()).digest())
         else:
@@ -41,7 +45,7 @@ class Chooser:
         self._note(link, hashes)
         return link
 
-    def _cost(self, link: Link, hashes: list[int]) -> tuple[int, ...]:
+    def _cost(self, link: ReplicaConnection, hashes: list[int]) -> tuple[int, ...]:
         """Room comes first. Then each open request weighs as much as a block that would have to be computed."""
         if not self._by_prefix:
             return ()
@@ -53,11 +57,11 @@ class Chooser:
         hits = sum(1 for _ in itertools.takewhile(cached.__contains__, hashes))
         return num_open >= batch + self._max_queue_size, num_open >= batch, num_open - hits
 
-    def note_answer(self, link: Link, job: Job, answer: Sequence[int]) -> None:
+    def note_answer(self, link: ReplicaConnection, request: EngineRequest, answer: Sequence[int]) -> None:
         if self._by_prefix:
-            self._note(link, block_hashes(job, answer))
+            self._note(link, block_hashes(request, answer))
 
-    def _note(self, link: Link, hashes: list[int]) -> None:
+    def _note(self, link: ReplicaConnection, hashes: list[int]) -> None:
         cached, model = self._cached.setdefault(link, OrderedDict()), link.model
         for one in reversed(hashes) if model.prefix_caching else ():  # a replica also evicts tails first
             cached[one] = None

@@ -17,7 +17,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from headrace.api.chat_formats import REASONING_FORMATS, TOOL_FORMATS
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from headrace.text.tokenization import TokenLimit, require_utf8, sharing_model
-from headrace.text.vocabulary import Pieces
+from headrace.text.vocabulary import Vocabulary
 
 # A search holds the GIL, so a long text is searched in windows. No token is as long as their overlap.
 _WINDOW = 2**16
@@ -127,11 +127,11 @@ class ControlTokens:
         places = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         return [*sample.ids[: places[0]], *token_ids, *sample.ids[places[-1] + 1 :]]
 
-    def text_for_parsers(self, token_ids: list[int], pieces: Pieces) -> str:
+    def text_for_parsers(self, token_ids: list[int], vocabulary: Vocabulary) -> str:
         """Returns the text of the ids, in which only a control token's own id gives its spelling."""
         texts = []
         for is_control, run in itertools.groupby(token_ids, self._id_set.__contains__):
-            text = pieces.text(list(run))
+            text = vocabulary.text(list(run))
             texts.append(text if is_control else self._pattern.sub("\ufffd", text))
         return "".join(texts)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import MOST_JSON_DEPTH
+from headrace.base.option_types import MAX_JSON_DEPTH
 from headrace.text.chat.messages import as_plain, is_image_part
 from headrace.text.tokenization import max_characters
 
@@ -61,8 +61,8 @@ class _Size:
             return
         if value is None or isinstance(value, int | float):
             return
-        if depth > MOST_JSON_DEPTH:
-            raise RequestError(f"{_CHAT} are nested more than {MOST_JSON_DEPTH} deep, which is the limit")
+        if depth > MAX_JSON_DEPTH:
+            raise RequestError(f"{_CHAT} are nested more than {MAX_JSON_DEPTH} deep, which is the limit")
         if isinstance(value, list | tuple):
             self.count_values(0 if is_counted else len(value))
             for item in value:

@@ -12,7 +12,7 @@ from headrace.text.chat.prompts import ChatPrompts
 from headrace.text.chat.tools import ToolUse
 from headrace.text.parsers.response_template import TemplateParser, without_framing
 from headrace.text.parsers.tool_calls import CallParser
-from headrace.text.vocabulary import Pieces
+from headrace.text.vocabulary import Vocabulary
 
 # This many tokens at a prompt's end are enough to hold any marker and the whitespace after it.
 _PROMPT_END = 32
@@ -32,7 +32,7 @@ class ReplyPlan:
 
 
 def plan_reply(
-    messages: Sequence[Any], prompt: list[int], config: SamplingConfig, chats: ChatPrompts, pieces: Pieces
+    messages: Sequence[Any], prompt: list[int], config: SamplingConfig, chats: ChatPrompts, vocabulary: Vocabulary
 ) -> ReplyPlan | None:
     """Returns None if the reply is only text."""
     tools = chats.tool_use(config)
@@ -55,13 +55,13 @@ def plan_reply(
     prefill = _prefill(messages, config)
     phase = Phase.ANSWER
     if reasoning is not None:
-        phase = _phase(reasoning, chats.controls.text_for_parsers(prompt[-_PROMPT_END:], pieces), prefill)
+        phase = _phase(reasoning, chats.controls.text_for_parsers(prompt[-_PROMPT_END:], vocabulary), prefill)
     markers = [*(reasoning.markers if reasoning else ()), *(format.markers if format else ())]
     if own is None:
-        return ReplyPlan(reasoning, phase, bool(prefill), tools, pieces.special_ids_in(*markers), new_call_parser)
+        return ReplyPlan(reasoning, phase, bool(prefill), tools, vocabulary.special_ids_in(*markers), new_call_parser)
 
     # The parser never sees reasoning that the prompt has opened, since that is taken out before it.
-    prefix = chats.controls.text_for_parsers(prompt, pieces)
+    prefix = chats.controls.text_for_parsers(prompt, vocabulary)
     if reasoning and phase is Phase.REASONING and own.reads_reasoning:
         prefix += reasoning.close
 
@@ -69,7 +69,9 @@ def plan_reply(
         streamer = new_call_parser() if new_call_parser else None
         return TemplateParser(own, prefix, config.tools, tools is not None, streamer)
 
-    return ReplyPlan(reasoning, phase, bool(prefill), tools, pieces.special_ids_in(*markers, own.markers), new_parser)
+    return ReplyPlan(
+        reasoning, phase, bool(prefill), tools, vocabulary.special_ids_in(*markers, own.markers), new_parser
+    )
 
 
 def _reasoning_format(config: SamplingConfig, chats: ChatPrompts, tools: ToolUse | None) -> ReasoningFormat | None:

@@ -7,7 +7,7 @@ from typing import Any
 import regex  # type: ignore[import-untyped]
 
 from headrace.api.chat_formats import GEMMA_QUOTE, Entries
-from headrace.base.option_types import MOST_JSON_DEPTH
+from headrace.base.option_types import MAX_JSON_DEPTH
 from headrace.text.parsers.cursor import Cursor, MalformedError, Reading, Sink, pattern_of
 from headrace.text.parsers.schemas import ParameterTypes, json_type
 
@@ -22,7 +22,7 @@ def _escaped(text: str) -> str:
 
 def read_value(cursor: Cursor, sink: Sink, depth: int = 0) -> Reading[None]:
     """Reads JSON, a Python literal, or Gemma's variant with bare keys and a token for a quote."""
-    if depth > MOST_JSON_DEPTH:
+    if depth > MAX_JSON_DEPTH:
         raise MalformedError
     opening = yield from cursor.match(rf"\s*({_QUOTE}|\[|\{{)")
     if opening is None:
