@@ -63,7 +63,7 @@ def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     engine = assemble(
         Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Topology()
     )
-    loop = EngineLoop(engine, config, _encode)
+    loop = EngineLoop(engine, config.scheduler_config, config.session_config, config.observability_config, _encode)
     for request_id in range(running + waiting):
         prompt = chance.choices(range(spec.vocab_size), k=_PROMPT_TOKENS + request_id % BLOCK_TOKENS)
         priority = 0 if request_id < running else chance.randrange(4)

@@ -177,7 +177,7 @@ def _serve(args: argparse.Namespace) -> None:
     keys = ApiKeys.of(read_keys(args.api_key, args.api_key_file))
     deployment, offer = _deployment(args), Offer(args.name, args.dialects, args.decoupled, replace_backends=True)
     is_written = is_repository(Path(deployment.model))
-    if (launch := Launch.of_any_size() if is_written else Launch.of(deployment.config)).rank != 0:
+    if (launch := Launch.of_any_size() if is_written else Launch.of(deployment.config.parallel_config)).rank != 0:
         return keep_following(launch, deployment.config.drain_timeout)
     ports = {service: getattr(args, f"{service}_port") for service in DEFAULT_PORTS}
     endpoints = Endpoints.choose(args.host, ports, args.triton_arguments)

@@ -74,7 +74,7 @@ class Intake:
         self._frontend = input_processor
         self._responder = responder
         self._is_watched = is_watched
-        self._traces = traces_url(config.deployment.config) is not None
+        self._traces = traces_url(config.deployment.config.observability_config) is not None
         self._keys = keys
         self._workers = FairWorkers(_NUM_WORKERS, "headrace-intake")
         self._pending: dict[Exchange, _Arrival] = {}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.models.loading import describe_decoder
-from headrace.runner.device import sizes_of
+from headrace.startup.device import sizes_of
 from headrace_kernels.verify import Sizes
 from workloads import Workload
 

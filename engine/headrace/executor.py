@@ -50,7 +50,7 @@ class Executor(Controls):
         from headrace.models.loading import open_model
 
         config = config or ExecutorConfig()
-        self._start(open_model(os.fspath(model), config), config)
+        self._start(open_model(os.fspath(model), config.load_config), config)
 
     @classmethod
     def from_weights(cls, model_config: Any, weights: Mapping[str, Any], config: ExecutorConfig | None = None) -> Self:
@@ -58,7 +58,7 @@ class Executor(Controls):
         from headrace.models.loading import model_in_memory
 
         executor, config = cls.__new__(cls), config or ExecutorConfig()
-        executor._start(model_in_memory(model_config, weights, config), config)
+        executor._start(model_in_memory(model_config, weights, config.load_config), config)
         return executor
 
     def _start(self, model: "Model", config: ExecutorConfig) -> None:
@@ -70,8 +70,10 @@ class Executor(Controls):
         engine = start_engine(model, config)
         self._frontend = InputProcessor(engine.model)
         self._recorder = engine.recorder
-        self._loop = EngineLoop(engine, config, self._deliver)
-        self._controller = Controller(self._loop)
+        self._loop = EngineLoop(
+            engine, config.scheduler_config, config.session_config, config.observability_config, self._deliver
+        )
+        self._controller = Controller(self._loop, config)
         self._ids = itertools.count(1)
         self._changed = threading.Condition()
         self._open: dict[int, _OpenRequest] = {}

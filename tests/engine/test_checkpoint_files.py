@@ -59,7 +59,9 @@ def test_phi4_minis_shape_serves_a_long_context(tmp_path):
     assert_close(logits_of(result), reference_logits(tmp_path, prompt, result.token_ids))
     assert_serves_like(tmp_path, tmp_path)
 
-    short, long = (open_model(str(tmp_path), ExecutorConfig(max_model_len=length)).spec for length in (None, 8192))
+    short, long = (
+        open_model(str(tmp_path), ExecutorConfig(max_model_len=length).load_config).spec for length in (None, 8192)
+    )
     assert (short.max_positions, long.max_positions) == (SHORT_CONTEXT, 2**17)
     assert long.foreign_config != short.foreign_config
     # This is what identifies the stored KV blocks of every earlier version.
@@ -187,4 +189,4 @@ def test_a_quantisation_key_that_is_not_known_to_be_harmless_is_refused(settings
 def test_every_key_that_transformers_writes_for_a_format_is_known(tiny, copy, name, arguments):
     settings = getattr(transformers, name)(**arguments).to_dict()
     edit_json(copy / "config.json", quantization_config=settings)
-    assert open_model(str(copy), ExecutorConfig()).weights.method == settings["quant_method"]
+    assert open_model(str(copy), ExecutorConfig().load_config).weights.method == settings["quant_method"]

@@ -208,7 +208,7 @@ def fault_of(folder, key, described):
         wanted = None
     try:
         if wanted is None:
-            open_model(str(folder), ExecutorConfig())
+            open_model(str(folder), ExecutorConfig().load_config)
         else:
             assert_follows(folder, described, wanted)
     except StartupError as error:

@@ -24,7 +24,7 @@ time.sleep = lambda seconds: None  # The hub's client pauses between its retries
 from headrace.config import ExecutorConfig
 from headrace.models.files import find_checkpoint
 trust = ExecutorConfig(**dict.fromkeys(sys.argv[1:], True))
-print(*os.listdir(find_checkpoint("owner/model", None, trust)))
+print(*os.listdir(find_checkpoint("owner/model", None, trust.trust_remote_code, trust.allow_pickle)))
 """
 PRINT_TIMEOUTS = """
 import socket, sys

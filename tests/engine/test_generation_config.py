@@ -183,7 +183,7 @@ def test_every_key_of_the_library_is_known():
 )
 def test_a_bad_value_is_named(decoder, tmp_path, settings):
     with pytest.raises(StartupError, match=next(iter(settings))):
-        open_model(str(configured(decoder, tmp_path, **settings)), ExecutorConfig())
+        open_model(str(configured(decoder, tmp_path, **settings)), ExecutorConfig().load_config)
 
 
 LANGUAGES = {"lang_to_id": {"<|en|>": 200, "<|nl|>": 201, "<|de|>": 202}, "no_timestamps_token_id": 210}
@@ -225,7 +225,7 @@ def test_whisper_refuses_what_it_cannot_do(whisper, tmp_path):
     for settings in ({"language": "klingon"}, {"task": "sing"}, {"forced_decoder_ids": [[1, 200], [3, 210]]}):
         (key,) = settings
         with pytest.raises(StartupError, match=key):
-            open_model(str(configured(whisper, tmp_path / key, **settings)), ExecutorConfig())
+            open_model(str(configured(whisper, tmp_path / key, **settings)), ExecutorConfig().load_config)
     timed = configured(whisper, tmp_path / "timed", return_timestamps=True)
     with open_executor(timed) as executor, pytest.raises(RequestError, match="has return_timestamps"):
         executor.generate([], encoder_input_features=random_rows(8, 80))

@@ -54,7 +54,7 @@ def test_a_model_type_is_right_or_refused_by_name(tmp_path, model_type, record_p
 
     # Real checkpoints have 16 bits, whose rounding must neither hide a fault from the start-up check nor fail it.
     rounded = write_shrunk(tmp_path / "bfloat16", model_type, torch.bfloat16)
-    assert (refusal_by(lambda: open_model(str(rounded), ExecutorConfig())) is None) == (refusal is None)
+    assert (refusal_by(lambda: open_model(str(rounded), ExecutorConfig().load_config)) is None) == (refusal is None)
 
 
 @pytest.mark.sweep

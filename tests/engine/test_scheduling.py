@@ -234,7 +234,13 @@ class Simulation:
     def __init__(self, limits, arrivals, events):
         self.store, self.news, self.started, self.sequences = MemoryStore(), defaultdict(list), {}, []
         self.engine = make_engine(**consistent(limits, self.store))
-        self.loop = EngineLoop(self.engine, ExecutorConfig(), self.receive)
+        self.loop = EngineLoop(
+            self.engine,
+            ExecutorConfig().scheduler_config,
+            ExecutorConfig().session_config,
+            ExecutorConfig().observability_config,
+            self.receive,
+        )
         self.outbox = note_hand_overs(self.engine)
         runner = self.engine.runner
         runner.faults = events["faults"]

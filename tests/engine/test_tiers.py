@@ -235,7 +235,9 @@ def test_the_stored_format_is_version_1():
     described = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
     spec = describe_decoder(described | {"rope_parameters": {"rope_type": "default", "rope_theta": 256.0}})
     kernels = open_kernels("reference", torch.device("cpu"), torch.bfloat16)
-    identity = kv_identity("weights", spec, KvCacheSpec.of(spec, ExecutorConfig(), kernels, False), kernels)
+    identity = kv_identity(
+        "weights", spec, KvCacheSpec.of(spec, ExecutorConfig().cache_config, kernels, False), kernels
+    )
     kv = KvCacheManager(Tiers(2), KvLayout(), reuse=True)
     kv.allocate_slots(blocks := kv.empty_blocks("salt"), 64)
     kv.cache_blocks(blocks, list(range(64)), 64)

@@ -33,17 +33,17 @@ def no_variables(monkeypatch):
 def test_the_url_of_spans(monkeypatch, endpoint, variables, wanted):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert traces_url(ExecutorConfig(otlp_endpoint=endpoint)) == wanted
+    assert traces_url(ExecutorConfig(otlp_endpoint=endpoint).observability_config) == wanted
 
 
 @pytest.mark.parametrize("endpoint", ["127.0.0.1:4318", "grpc://127.0.0.1:4317", "http://["])
 def test_an_endpoint_that_is_no_http_url_is_refused(endpoint):
     with pytest.raises(StartupError, match="otlp_endpoint must be a URL like"):
-        traces_url(ExecutorConfig(otlp_endpoint=endpoint))
+        traces_url(ExecutorConfig(otlp_endpoint=endpoint).observability_config)
 
 
 def test_variables_that_ask_for_grpc_are_named_and_do_not_stop_the_start(monkeypatch, caplog):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", BASE)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
-    assert open_tracer(ExecutorConfig()) is None
+    assert open_tracer(ExecutorConfig().observability_config) is None
     assert "ask for gRPC" in caplog.text

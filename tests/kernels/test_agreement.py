@@ -9,7 +9,7 @@ import torch
 
 from headrace import StartupError
 from headrace.models.loading import describe_decoder
-from headrace.runner.device import check_kernels
+from headrace.startup.device import check_kernels
 from headrace_kernels import ops
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.batch import StepShape

@@ -42,7 +42,7 @@ def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, product
     mode, launch, plan = Counting(), ModelRunner.launch, CudaProgram.plan
     monkeypatch.setattr(Launch, "__call__", lambda self: mode.counts.update([self.kernel.fn.__name__]))
     config = ExecutorConfig(kernels="cuda", device="cpu", max_batch_size=16, overlap=True, **options)
-    engine = start_engine(open_model(str(tiny), config), config)
+    engine = start_engine(open_model(str(tiny), config.load_config), config)
     for index in range(13):
         engine.add(
             EngineRequest(index, [5] * (20 + index), StopParams(40), SamplingParams(0.6, top_p=0.9, seed=index)), 0.0
@@ -67,7 +67,7 @@ def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, product
 def test_a_step_with_a_prefill_is_replayed_from_a_graph_unless_it_is_large(tiny, monkeypatch):
     monkeypatch.setattr(Launch, "__call__", lambda self: None)
     config = ExecutorConfig(kernels="cuda", device="cpu", max_batch_size=64, max_num_tokens=8192, overlap=False)
-    engine = start_engine(open_model(str(tiny), config), config)
+    engine = start_engine(open_model(str(tiny), config.load_config), config)
     planned, plan = [], CudaProgram.plan
 
     def count_forward_passes(program, shape):

@@ -60,7 +60,7 @@ def test_the_example_family_runs_on_our_own_layers(tmp_path, monkeypatch):
     exec(program, vars(decoders) | {"FAMILIES": (added := {})})
     monkeypatch.setitem(support.NATIVE, *added.popitem())
     prompt, model = random_ids(40, seed=0), write_tiny(tmp_path, "arcee", hidden_act="relu")
-    assert open_model(str(model), ExecutorConfig()).module is None
+    assert open_model(str(model), ExecutorConfig().load_config).module is None
     with open_executor(model) as executor:
         assert_greedy(model, prompt, executor.generate(prompt, max_tokens=8).token_ids)
 

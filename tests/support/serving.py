@@ -17,7 +17,7 @@ import server
 
 TIMEOUT = 120
 ENGINE, STUB = "headrace.service.main", "triton_python_backend_stub"
-FOLLOWER, REPLICA = "headrace.parallel.follower", "headrace.service.replicas.main"
+FOLLOWER, REPLICA = "headrace.startup.follower", "headrace.service.replicas.main"
 ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
 _GAUGES = ("requests_running", "requests_waiting", "kv_blocks_used")
 

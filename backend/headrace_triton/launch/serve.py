@@ -61,7 +61,7 @@ class Launcher:
     def serve_model(self, deployment: Deployment, offer: Offer) -> None:
         config = deployment.config
         # Here, where a download's progress can be seen.
-        checkpoint = find_checkpoint(deployment.model, config.revision, config)
+        checkpoint = find_checkpoint(deployment.model, config.revision, config.trust_remote_code, config.allow_pickle)
         resolved = Deployment(str(checkpoint), dataclasses.replace(config, revision=None))
         configs = offer.configs(resolved)
         # All models wait for one engine, so all load at once.
@@ -79,7 +79,7 @@ class Launcher:
             max_request_bytes=config.max_request_bytes,
             drain_timeout=config.drain_timeout,
             control_models=[f"{offer.name}_control"] if config.enable_control else [],
-            traces=traces_url(config) is not None,
+            traces=traces_url(config.observability_config) is not None,
             arguments=arguments,
             configs=configs,
         )

@@ -1,7 +1,7 @@
 """The device's slots for adapters, and the layout that fills one with a single copy."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -77,3 +77,6 @@ class Bank:
     def close(self) -> None:
         self._copier.shutdown()
         del self.slots
+
+
+MakeBank = Callable[[Kernels, AdapterInfo, int], Bank]

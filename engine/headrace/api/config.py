@@ -1,6 +1,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+from headrace.api.layer_configs import (
+    STORED_FORMATS,
+    CacheConfig,
+    KvTransferConfig,
+    LoadConfig,
+    ObservabilityConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    SessionConfig,
+    SpeculativeConfig,
+    StorageConfig,
+)
 from headrace.base.errors import StartupError
 from headrace.base.option_types import (
     Address,
@@ -24,7 +37,7 @@ from headrace_kernels import BACKENDS, MAX_TREE_NODES
 SECONDS = Number(0, 1e9, above_lowest=True)
 MAX_REPLICAS = 1024
 LORA_CACHE_BYTES = 2**30
-STORED_FORMATS = ("awq", "gptq", "compressed-tensors")
+_LayerConfig = TypeVar("_LayerConfig")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,6 +273,50 @@ class ExecutorConfig(Options):
     def local_processes(self) -> int:
         """That share this machine's cores and memory."""
         return self.num_ranks * self.num_replicas if self.workers == "local" else 1
+
+    @property
+    def hashes_checkpoint(self) -> bool:
+        """Whether the checkpoint's files are hashed, so that a later reload can tell if they have changed."""
+        return self.num_ranks == 1 or self.enable_control
+
+    @property
+    def load_config(self) -> LoadConfig:
+        return self._view(LoadConfig)
+
+    @property
+    def cache_config(self) -> CacheConfig:
+        return self._view(CacheConfig)
+
+    @property
+    def storage_config(self) -> StorageConfig:
+        return self._view(StorageConfig)
+
+    @property
+    def scheduler_config(self) -> SchedulerConfig:
+        return self._view(SchedulerConfig)
+
+    @property
+    def session_config(self) -> SessionConfig:
+        return self._view(SessionConfig)
+
+    @property
+    def parallel_config(self) -> ParallelConfig:
+        return self._view(ParallelConfig)
+
+    @property
+    def speculative_config(self) -> SpeculativeConfig:
+        return self._view(SpeculativeConfig)
+
+    @property
+    def kv_transfer_config(self) -> KvTransferConfig:
+        return self._view(KvTransferConfig)
+
+    @property
+    def observability_config(self) -> ObservabilityConfig:
+        return self._view(ObservabilityConfig)
+
+    def _view(self, layer_config: type[_LayerConfig]) -> _LayerConfig:
+        return layer_config(**{name: getattr(self, name) for name in layer_config.__annotations__})
 
 
 LIBRARY_ONLY = ("iter_stats_max_iterations", "request_stats_max_iterations")

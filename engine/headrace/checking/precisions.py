@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from headrace.api.config import STORED_FORMATS, ExecutorConfig
+from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import STORED_FORMATS
 from headrace.checking.decoders import long_prompt_length
 from headrace.checking.report import Precision
 from headrace.checking.subject import Subject

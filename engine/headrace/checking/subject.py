@@ -33,7 +33,7 @@ class Subject:
 
     @classmethod
     def open(cls, model: str, config: ExecutorConfig) -> Self:
-        opened = open_model(model, config)
+        opened = open_model(model, config.load_config)
         assert opened.folder is not None
         tokenizer = opened.tokenizer.serialized if opened.tokenizer else None
         return cls(opened.folder, config, opened.spec, opened.dtype, opened.pooling, tokenizer)

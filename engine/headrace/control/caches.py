@@ -8,6 +8,7 @@ from headrace.adapters.folders import read_peft
 from headrace.adapters.store import AdapterStore
 from headrace.api import operations as ops
 from headrace.api.control_methods import Report
+from headrace.api.layer_configs import StorageConfig
 from headrace.base.errors import HeadraceError, RequestError, first_line
 from headrace.base.option_types import show
 from headrace.control.paths import Paths
@@ -22,7 +23,8 @@ _DRAINING_SECONDS = 10
 
 
 class CacheControl:
-    def __init__(self, loop: EngineLoop, paths: Paths, changing: threading.Lock) -> None:
+    def __init__(self, loop: EngineLoop, config: StorageConfig, paths: Paths, changing: threading.Lock) -> None:
+        self.storage_config = config
         """`changing` keeps the weights as they are, since stored blocks are found by their digest."""
         self._loop, self._paths, self._changing = loop, paths, changing
         self._scheduler, self._tiers = loop.engine.scheduler, loop.engine.scheduler.kv.tiers
@@ -35,7 +37,7 @@ class CacheControl:
         return {"blocks": self._loop.call(flush)}
 
     def attach_storage(self, operation: ops.AttachStorage) -> None:
-        config, device = self._loop.config, self._loop.engine.worker
+        config, device = self.storage_config, self._loop.engine.worker
         assert device is not None
         if not self._scheduler.kv.prefix_caching:
             raise RequestError("storage would have no effect without prefix_caching")
@@ -48,7 +50,7 @@ class CacheControl:
                 raise RequestError("storage is attached already; detach it first")
             if (store := open_store(config)) is None:
                 raise RequestError("attach_storage needs storage, since the engine started with none")
-            storage = device.open_storage(store, device.source.digest())
+            storage = device.open_storage(store, config, device.source.digest())
             self._loop.call(lambda: self.replace_storage(storage))
 
     def replace_storage(self, storage: Storage | None) -> None:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from headrace.api.config import ExecutorConfig
 from headrace.api.control_methods import Report
 from headrace.api.operations import OPERATIONS, Operation
 from headrace.base.errors import RequestError, StartupError
@@ -16,12 +17,12 @@ from headrace.engine.loop import EngineLoop
 
 
 class Controller:
-    def __init__(self, loop: EngineLoop, folders: Sequence[str] | None = None) -> None:
+    def __init__(self, loop: EngineLoop, config: ExecutorConfig, folders: Sequence[str] | None = None) -> None:
         """Each operation is the method of that name in one of the parts."""
         paths, changing = Paths(folders), threading.Lock()
-        caches = CacheControl(loop, paths, changing)
+        caches = CacheControl(loop, config.storage_config, paths, changing)
         self.weights = WeightControl(loop, paths, changing, caches)
-        parts = FlowControl(loop), caches, self.weights, Insight(loop, paths)
+        parts = FlowControl(loop, config), caches, self.weights, Insight(loop, paths)
         self._handlers: dict[str, Callable[[Any], Report | None]] = {
             op: getattr(part, op) for op in OPERATIONS for part in parts if hasattr(part, op)
         }

@@ -3,6 +3,7 @@
 import dataclasses
 
 from headrace.api import operations as ops
+from headrace.api.config import ExecutorConfig
 from headrace.api.control_methods import Report
 from headrace.base.errors import RequestError
 from headrace.control.transfer_flush import copy_out_blocks
@@ -10,7 +11,8 @@ from headrace.engine.loop import EngineLoop
 
 
 class FlowControl:
-    def __init__(self, loop: EngineLoop) -> None:
+    def __init__(self, loop: EngineLoop, config: ExecutorConfig) -> None:
+        self._config = config
         self._loop, self._scheduler = loop, loop.engine.scheduler
         self._largest = self._limits()
 
@@ -44,8 +46,8 @@ class FlowControl:
 
     def get_state(self, _: ops.GetState) -> Report:
         loop, device = self._loop, self._loop.engine.worker
-        options = dataclasses.asdict(loop.config)
-        options["storage"] = loop.config.storage and loop.config.storage.rpartition("@")[2]  # without a password
+        options = dataclasses.asdict(self._config)
+        options["storage"] = self._config.storage and self._config.storage.rpartition("@")[2]  # without a password
         return self._limits() | {
             "paused": loop.is_paused,
             "released": sorted(device.released) if device else [],

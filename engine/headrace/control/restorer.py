@@ -12,13 +12,14 @@ import torch
 
 from headrace.adapters.store import AdapterStore
 from headrace.api import operations as ops
+from headrace.api.config import ExecutorConfig
 from headrace.api.control_methods import Report
 from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.control.controller import Controller
+from headrace.control.engine_files import adapter_files, defining_files
 from headrace.control.ledger import Extent, Spool, SpooledTensor, WeightRecord
 from headrace.control.paths import Paths
 from headrace.engine.loop import EngineLoop
-from headrace.models.checkpoint.engine_files import adapter_files, defining_files
 from headrace.models.checkpoint.fingerprint import Digests, Fingerprint
 from headrace.protocol import internal_operations
 from headrace.protocol.request import EngineRequest
@@ -33,14 +34,21 @@ class Restorer:
     """Wraps the controller. While weights are lost, the engine holds others in their place and takes no request."""
 
     def __init__(
-        self, loop: EngineLoop, checkpoint: Path, definition: Fingerprint, spool: int | None, has_first_configs: bool
+        self,
+        loop: EngineLoop,
+        config: ExecutorConfig,
+        checkpoint: Path,
+        definition: Fingerprint,
+        spool: int | None,
+        has_first_configs: bool,
     ) -> None:
         """`has_first_configs` says that the engine is known to have started with the configs of the first start."""
         self._has_first_configs = has_first_configs
         assert loop.engine.worker is not None
         self._loop = loop
+        self._config = config
         self._device = loop.engine.worker
-        self._controller = Controller(loop, loop.config.control_folders)
+        self._controller = Controller(loop, config, config.control_folders)
         self._checkpoint = checkpoint
         self._definition = definition
         self._spool = spool
@@ -58,9 +66,7 @@ class Restorer:
         if cause is None:
             return None
         version = self._loop.engine.weight_version
-        remedy = (
-            "update the weights" if self._loop.config.enable_control else "put the files back or restart the server"
-        )
+        remedy = "update the weights" if self._config.enable_control else "put the files back or restart the server"
         return f"the weights of version {version!r} cannot be restored: {cause}; {remedy}"
 
     def refusal(self, request: EngineRequest) -> str | None:
@@ -81,7 +87,7 @@ class Restorer:
             case internal_operations.InspectWeights():
                 return {"lost": self.lost_weights, "can_send": not self.lost_weights and self._is_readable()}
             case internal_operations.DigestAdapter(path=path):
-                folder = Paths(self._loop.config.control_folders).allowed(path)
+                folder = Paths(self._config.control_folders).allowed(path)
                 return {"digests": Fingerprint(adapter_files(folder)).digests()}
             case internal_operations.LoseAdapter(name=name, reason=reason):
                 self._lose_adapter(str(name), str(reason))
@@ -127,7 +133,7 @@ class Restorer:
 
     def add_startup_adapters(self) -> None:
         """For an engine that restarted without them, so that one whose folder is gone stops no other request."""
-        config = self._loop.config
+        config = self._config
         store: AdapterStore | None = self._device.adapters
         folders = config.lora or {}
         for name in sorted(folders, key=lambda name: name not in config.pinned_loras):
@@ -201,7 +207,7 @@ class Restorer:
         update = self._controller.weights.last_update
         if update.folder == self._checkpoint:
             # The update has checked that this config describes the model that is running.
-            self._definition = Fingerprint(defining_files(self._checkpoint, self._loop.config))
+            self._definition = Fingerprint(defining_files(self._checkpoint, self._config))
         definition = record.definition if self._missing else self._definition.digests()
         version = self._loop.engine.weight_version
         if update.folder is not None:

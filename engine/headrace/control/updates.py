@@ -54,7 +54,7 @@ class WeightControl:
 
     def stage_folder(self, folder: Path) -> tuple[dict[str, torch.Tensor], Digests]:
         """Returns a checkpoint's tensors, and the digests of the files that held them."""
-        model = open_model(str(folder), ExecutorConfig(allow_pickle=False, trust_remote_code=False))
+        model = open_model(str(folder), ExecutorConfig(allow_pickle=False, trust_remote_code=False).load_config)
         staged = self._device.source.stage_model(model)
         assert model.fingerprint is not None
         digests = model.fingerprint.digests()
@@ -108,7 +108,9 @@ class WeightControl:
                 if kv_connector:
                     kv_connector.entries = device.entry_format(digest)
                     scheduler.flush()  # of what a peer has sent meanwhile
-                self._caches.replace_storage(old and device.open_storage(old.store, digest))
+                self._caches.replace_storage(
+                    old and device.open_storage(old.store, self._caches.storage_config, digest)
+                )
                 self._engine.set_weight_version(version)
                 loop.is_paused |= operation.stay_paused
 

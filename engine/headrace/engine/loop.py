@@ -8,7 +8,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ObservabilityConfig,
+    SchedulerConfig,
+    SessionConfig,
+)
 from headrace.api.result import OPERATOR, TIMEOUT
 from headrace.base.errors import RequestError, UnavailableError, first_line
 from headrace.base.tenants import ANONYMOUS, OpenRequests
@@ -53,11 +57,17 @@ class EngineLoop:
     """Bounds the open requests in number and time, and hands jobs and cancellations to the engine between steps."""
 
     def __init__(
-        self, engine: EngineCore, config: ExecutorConfig, deliver: Callable[[list[EngineOutput]], None]
+        self,
+        engine: EngineCore,
+        scheduler_config: SchedulerConfig,
+        session_config: SessionConfig,
+        observability_config: ObservabilityConfig,
+        deliver: Callable[[list[EngineOutput]], None],
     ) -> None:
-        self.engine, self.config, self.step = engine, config, engine.step
+        self.engine, self.step = engine, engine.step
         self.request_logger = RequestLogger(
-            config, engine.processor_factory.vocabulary.text if engine.processor_factory.vocabulary else lambda _: ""
+            observability_config,
+            engine.processor_factory.vocabulary.text if engine.processor_factory.vocabulary else lambda _: "",
         )
         engine.on_failure = self._dump_crash
         self.is_paused, self.delay, self._stepped_at = False, 0.0, 0.0
@@ -65,10 +75,10 @@ class EngineLoop:
         """While it does something that should soon end. A watchdog may read this."""
         self._calls: list[Call] = []
         self._after_running: list[Call] = []
-        self.max_queue_size = config.max_queue_size
-        session_tokens = config.max_session_tokens or 2 * engine.model.max_model_len
+        self.max_queue_size = scheduler_config.max_queue_size
+        session_tokens = session_config.max_session_tokens or 2 * engine.model.max_model_len
         self.sessions = Sessions(
-            engine.model, SessionLimits(config.max_sessions, session_tokens, config.session_timeout)
+            engine.model, SessionLimits(session_config.max_sessions, session_tokens, session_config.session_timeout)
         )
         self._deadlines = Timers[int]()
         self._deliver = deliver

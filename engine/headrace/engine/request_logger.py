@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ObservabilityConfig,
+)
 from headrace.base.errors import first_line
 from headrace.base.io_threads import Health, IoThreads
 from headrace.engine.tracing import open_tracer
@@ -24,7 +26,7 @@ _MOST_UNWRITTEN = 4096
 
 
 class RequestLogger:
-    def __init__(self, config: ExecutorConfig, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, config: ObservabilityConfig, decode: Callable[[list[int]], str]) -> None:
         self._settings: dict[str, Any] = {name: getattr(config, name) for name in _SETTINGS}
         self._decode, self._tracer = decode, open_tracer(config)
         self._answers: dict[int, dict[int, list[int]]] = {}

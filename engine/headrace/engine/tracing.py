@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ObservabilityConfig,
+)
 from headrace.api.result import RequestMetrics
 from headrace.base.errors import StartupError
 from headrace.engine.tracing_endpoint import environment_protocol, traces_url
@@ -55,7 +57,7 @@ class Tracer:
         self._provider.shutdown()
 
 
-def open_tracer(config: ExecutorConfig) -> Tracer | None:
+def open_tracer(config: ObservabilityConfig) -> Tracer | None:
     """A cluster may set the environment variables for all its programs, so they alone never stop the start."""
     url = traces_url(config)
     if url is None:

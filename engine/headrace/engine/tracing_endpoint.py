@@ -3,14 +3,16 @@
 import os
 from urllib.parse import urlsplit
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ObservabilityConfig,
+)
 from headrace.base.errors import StartupError
 from headrace.base.option_types import show
 
 _TRACES_PATH = "/v1/traces"
 
 
-def traces_url(config: ExecutorConfig) -> str | None:
+def traces_url(config: ObservabilityConfig) -> str | None:
     """None if tracing is off."""
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return None

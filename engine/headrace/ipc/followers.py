@@ -11,7 +11,7 @@ from headrace.ipc.processes import STOPPING_SECONDS, Backoff, ChildProcess
 
 logger = logging.getLogger(__name__)
 
-FOLLOWER = "headrace.parallel.follower"
+FOLLOWER = "headrace.startup.follower"
 _POLL_SECONDS = 0.05
 
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ParallelConfig,
+)
 from headrace.base.errors import StartupError
 from headrace.ipc.auth import LOOPBACK
 
@@ -38,7 +41,7 @@ class Launch:
         return cls(**json.loads(spelled))
 
     @classmethod
-    def of(cls, config: ExecutorConfig) -> Self:
+    def of(cls, config: ParallelConfig) -> Self:
         """By the environment."""
         rank, size, local_rank, local_size = _launcher_facts()
         participants = tuple(config.participant_ids or range(config.num_ranks))
@@ -62,7 +65,7 @@ class Launch:
     @classmethod
     def of_any_size(cls) -> Self:
         """For a model repository, whose configs only rank 0 reads."""
-        return cls.of(ExecutorConfig(tensor_parallel=_launcher_facts()[1]))
+        return cls.of(ExecutorConfig(tensor_parallel=_launcher_facts()[1]).parallel_config)
 
 
 def _launcher_facts() -> tuple[int, int, int, int]:

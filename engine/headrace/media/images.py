@@ -11,7 +11,9 @@ import torch
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
 from transformers.image_utils import load_image
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    LoadConfig,
+)
 from headrace.base.errors import RequestError, StartupError, first_line
 from headrace.media.pictures import open_picture
 from headrace.media.splicing import check_length, spliced
@@ -40,7 +42,7 @@ class _Seen:
 class ImageTower:
     """One thread at a time. Each image passes alone, so its embeddings depend on nothing else."""
 
-    def __init__(self, model: Model, config: ExecutorConfig, kernels: Kernels) -> None:
+    def __init__(self, model: Model, config: LoadConfig, kernels: Kernels) -> None:
         self._aside, self._most_pixels, self._capacity = (
             TowerStream(kernels),
             config.max_image_pixels,

@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 
-from headrace.api.config import STORED_FORMATS, ExecutorConfig
+from headrace.api.layer_configs import (
+    STORED_FORMATS,
+    LoadConfig,
+)
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.files import find_checkpoint, weight_files
 from headrace.models.checkpoint.fingerprint import Fingerprint
@@ -50,8 +53,8 @@ class Model:
     """It covers the weight files as they were when the model was opened."""
 
 
-def open_model(model: str, config: ExecutorConfig) -> Model:
-    folder = find_checkpoint(model, config.revision, config)
+def open_model(model: str, config: LoadConfig) -> Model:
+    folder = find_checkpoint(model, config.revision, config.trust_remote_code, config.allow_pickle)
     if (folder / "adapter_config.json").exists():
         raise StartupError(
             f"{folder} has an adapter_config.json beside its weights, which transformers would apply to every request; "
@@ -60,7 +63,7 @@ def open_model(model: str, config: ExecutorConfig) -> Model:
     is_pickled = not all(map(Path.exists, weight_files(folder)))
     paths = weight_files(folder, is_pickled)
     # Every rank would hash the whole checkpoint, which is of use only if operations can make it read the files again.
-    fingerprint = Fingerprint(paths, hashes=config.num_ranks == 1 or config.enable_control)
+    fingerprint = Fingerprint(paths, hashes=config.hashes_checkpoint)
 
     def open_weights() -> Checkpoint:
         if fingerprint.has_changed():
@@ -72,7 +75,7 @@ def open_model(model: str, config: ExecutorConfig) -> Model:
     return replace(_open(read_config_file(folder), open_weights, folder, config), fingerprint=fingerprint)
 
 
-def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: ExecutorConfig) -> Model:
+def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: LoadConfig) -> Model:
     described = model_config.to_dict() if hasattr(model_config, "to_dict") else model_config
     if not isinstance(described, Mapping):
         raise StartupError(f"the model's config must be a transformers config or a mapping, not {type(described)}")
@@ -82,7 +85,7 @@ def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: Execu
 
 
 def _open(
-    described: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: ExecutorConfig
+    described: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: LoadConfig
 ) -> Model:
     check_supported(described)
     quantisation = quantization_of(described)
@@ -122,7 +125,7 @@ def _open(
 
 
 def _choose_layers(
-    described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: ExecutorConfig
+    described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: LoadConfig
 ) -> tuple[DecoderSpec, Any]:
     """Returns the model's description, and transformers' module if Headrace's own layers cannot run it."""
     family = described["model_type"]

@@ -6,7 +6,9 @@ from typing import Any, Self
 
 import torch
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ParallelConfig,
+)
 from headrace.models.layers.moe import MoeLayer
 from headrace.models.layers.shard import Shard
 from headrace.parallel.groups import add_up, flat, open_group
@@ -25,7 +27,7 @@ class LinkedShard(Shard):
     adds_in_order: bool = True
 
     @classmethod
-    def join(cls, store: Any, rank: int, config: ExecutorConfig, device: torch.device) -> Self:
+    def join(cls, store: Any, rank: int, config: ParallelConfig, device: torch.device) -> Self:
         pieces, stages = config.tensor_parallel, config.pipeline_parallel
         piece, stage = rank % pieces, stages - 1 - rank // pieces
         of_stage = open_group(store, f"stage {stage}", piece, pieces, device) if pieces > 1 else None

@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    ParallelConfig,
+)
 from headrace.base.errors import first_line
 from headrace.ipc.launch import Launch
 from headrace.models.families.spec import MoeSpec
@@ -32,7 +34,7 @@ _GRACE_SECONDS = 0.01  # for a replica that was just busy to come with its next 
 
 
 class _Rounds:
-    def __init__(self, config: ExecutorConfig, launch: Launch, kernels: Kernels, on_loss: Callable[[str], Any]) -> None:
+    def __init__(self, config: ParallelConfig, launch: Launch, kernels: Kernels, on_loss: Callable[[str], Any]) -> None:
         self.rank, self.size, self._kernels, self._on_loss = launch.rank or 0, config.data_parallel, kernels, on_loss
         self._store = open_store(launch.address, launch.port or 0, hosts=self.rank == 0)
         self._bell = open_store(launch.address, launch.port or 0, hosts=False)
@@ -127,7 +129,7 @@ class _SharingShard(Shard):
 
 
 class SharedExperts(Topology):
-    def __init__(self, config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> None:
+    def __init__(self, config: ParallelConfig, launch: Launch, on_loss: Callable[[str], object]) -> None:
         self._config, self._launch, self._on_loss = config, launch, on_loss
 
     def join(self, model: Model, kernels: Kernels) -> Shard:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Collection
 from typing import Any
 
-from headrace.adapters.setup import MakeBank
+from headrace.adapters.bank import MakeBank
 from headrace.api.config import ExecutorConfig
 from headrace.ipc.launch import Launch
 from headrace.models.checkpoint.weight_source import WeightSource

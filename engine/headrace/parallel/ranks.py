@@ -69,7 +69,9 @@ class Ranks:
         """Also gives what waits until the others have loaded, and says the least memory that one has left."""
         self._store = open_store(self._launch.address, 0, hosts=True)
         answers = self.ask(commands.Join(self._store.port))
-        return LinkedShard.join(self._store, 0, self._config, device), lambda: min(one.value for one in answers())
+        return LinkedShard.join(self._store, 0, self._config.parallel_config, device), lambda: min(
+            one.value for one in answers()
+        )
 
     def tell(self, rank: int, order: commands.Order, number: int = 0) -> None:
         with self._lock:

@@ -6,7 +6,9 @@ import json
 
 import numpy as np
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    StorageConfig,
+)
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import Storage, Store
 from headrace.models.families.spec import DecoderSpec
@@ -83,7 +85,7 @@ def _traits(spec: DecoderSpec) -> dict[str, object]:
     return traits
 
 
-def open_storage(store: Store, entries: EntryFormat, config: ExecutorConfig, on_gpu: bool) -> Storage:
+def open_storage(store: Store, entries: EntryFormat, config: StorageConfig, on_gpu: bool) -> Storage:
     return Storage(
         store,
         entries,

@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    LoadConfig,
+)
 from headrace.media.audio import AudioTower
 from headrace.media.tower import Tower
 from headrace.models.checkpoint.quantized import DequantizedWeights
@@ -35,13 +37,13 @@ class LoadedModel:
     quantization: str
 
 
-def keeps_fp8(model: Model, config: ExecutorConfig, kernels: Kernels) -> bool:
+def keeps_fp8(model: Model, config: LoadConfig, kernels: Kernels) -> bool:
     """A checkpoint's FP8 stays as it is stored, unless another precision is asked for."""
     is_wanted = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
     return is_wanted and isinstance(model.weights, DequantizedWeights) and model.weights.has_fp8_codes
 
 
-def load_network(model: Model, config: ExecutorConfig, kernels: Kernels, shard: Shard, hashes: bool) -> LoadedModel:
+def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shard, hashes: bool) -> LoadedModel:
     spec, digested = model.spec, DigestedWeights(model.weights, hashes)
     weights = model.weights
     fp8_codes = (
@@ -51,7 +53,10 @@ def load_network(model: Model, config: ExecutorConfig, kernels: Kernels, shard: 
     itemsize = 1 if fp8_codes or config.quantization != "none" else kernels.weight_dtype(model.dtype).itemsize
     needed = shard.num_parameters(spec, resident) * itemsize
     require_memory(
-        "the weights", needed, usable_memory(kernels.device, config), "choose a smaller model or dtype, or more ranks"
+        "the weights",
+        needed,
+        usable_memory(kernels.device, config.gpu_memory_utilization),
+        "choose a smaller model or dtype, or more ranks",
     )
     logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", kernels.device)
 
@@ -85,7 +90,7 @@ def _read_all(source: Weights, through: Weights, is_wanted: Callable[[str], bool
             through.read(name, tuple(tensor.shape))
 
 
-def _tower(model: Model, config: ExecutorConfig, load: WeightLoader) -> tuple[Tower | None, VisionInfo | None]:
+def _tower(model: Model, config: LoadConfig, load: WeightLoader) -> tuple[Tower | None, VisionInfo | None]:
     if model.spec.encoder and model.spec.encoder.mel_bins:
         return AudioTower(model.spec.encoder, load), None
     if not (model.spec.sees_images and config.max_images):

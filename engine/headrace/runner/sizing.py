@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    CacheConfig,
+    SchedulerConfig,
+)
 from headrace.base.errors import StartupError
 from headrace.base.host import available_memory
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
@@ -54,21 +57,17 @@ class Capacity:
         )
 
 
-def drafts_trees(config: ExecutorConfig) -> bool:
-    return config.speculation in ("lookahead", "medusa")
-
-
 def size_text(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{max(num_bytes, 0) / 2**20:.1f} MiB"
 
 
-def usable_memory(device: torch.device, config: ExecutorConfig) -> int:
+def usable_memory(device: torch.device, gpu_memory_utilization: float) -> int:
     """What the engine may still take."""
     if device.type == "cpu":
         return available_memory()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)) - _GPU_RESERVE
+    return min(free, int(total * gpu_memory_utilization) - torch.cuda.memory_reserved(device)) - _GPU_RESERVE
 
 
 def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
@@ -79,18 +78,27 @@ def require_memory(what: str, needed: int, usable: int, advice: str) -> None:
 
 
 def plan_capacity(
-    config: ExecutorConfig, kernels: Kernels, network: Network, attention: KvCacheSpec, elsewhere: float
+    config: CacheConfig,
+    scheduler_config: SchedulerConfig,
+    kernels: Kernels,
+    network: Network,
+    attention: KvCacheSpec,
+    trees: bool,
+    elsewhere: float,
 ) -> Capacity:
     """Called with the weights in place. `elsewhere` is the least memory that another rank has."""
     on_gpu, length, spec = kernels.device.type == "cuda", attention.max_length, network.spec
-    batch_size = config.max_batch_size or (256 if on_gpu else 128)
-    whole_prompt = 0 if config.chunked_prefill else min(length, spec.max_positions)
-    budget = config.max_num_tokens or max(8192 if on_gpu else 512, batch_size, whole_prompt)
-    wanted = Capacity(batch_size, budget, length, replace(attention.layout, chunk=budget), trees=drafts_trees(config))
+    batch_size = scheduler_config.max_batch_size or (256 if on_gpu else 128)
+    whole_prompt = 0 if scheduler_config.chunked_prefill else min(length, spec.max_positions)
+    budget = scheduler_config.max_num_tokens or max(8192 if on_gpu else 512, batch_size, whole_prompt)
+    wanted = Capacity(batch_size, budget, length, replace(attention.layout, chunk=budget), trees=trees)
     if spec.encoder:
         wanted = replace(wanted, max_encoder_len=spec.encoder.max_positions if spec.encoder.mel_bins else length)
 
-    usable, buffers = int(min(elsewhere, usable_memory(kernels.device, config))), network.buffer_bytes(wanted.limits)
+    usable, buffers = (
+        int(min(elsewhere, usable_memory(kernels.device, config.gpu_memory_utilization))),
+        network.buffer_bytes(wanted.limits),
+    )
     require_memory("the buffers of a step", buffers, usable, "lower max_num_tokens or max_batch_size")
     block_bytes, page_bytes = attention.block.num_bytes, attention.page_bytes
     # torch rounds pinned memory up to a power of two.
@@ -104,7 +112,7 @@ def plan_capacity(
     num_blocks = _pool_blocks(config, wanted, usable, block_bytes, on_gpu)
     wanted = replace(wanted, num_source_blocks=max(int(num_blocks * share / (1 - share)), one_source))
 
-    layout, longest = _fit_layout(wanted, num_blocks, config.chunked_prefill)
+    layout, longest = _fit_layout(wanted, num_blocks, scheduler_config.chunked_prefill)
     pool_tokens = num_blocks // len(layout.windows) * BLOCK_TOKENS
     if longest < length and config.max_model_len:
         raise StartupError(
@@ -117,7 +125,7 @@ def plan_capacity(
     return replace(wanted, max_model_len=longest, layout=layout, num_blocks=num_blocks, num_host_blocks=num_host_blocks)
 
 
-def _host_blocks(config: ExecutorConfig, page_bytes: int) -> int:
+def _host_blocks(config: CacheConfig, page_bytes: int) -> int:
     size = min(config.host_cache_bytes, int(available_memory() * _HOST_CACHE_SHARE))
     if size < config.host_cache_bytes:
         logger.warning("host_cache_bytes is lowered to %s, since no more memory is free", size_text(size))
@@ -126,7 +134,7 @@ def _host_blocks(config: ExecutorConfig, page_bytes: int) -> int:
     return size // page_bytes
 
 
-def _pool_blocks(config: ExecutorConfig, wanted: Capacity, usable: int, block_bytes: int, on_gpu: bool) -> int:
+def _pool_blocks(config: CacheConfig, wanted: Capacity, usable: int, block_bytes: int, on_gpu: bool) -> int:
     groups = len(wanted.layout.windows)
     num_blocks = wanted.layout.blocks_for(config.kv_cache_tokens or 0) * groups
     if num_blocks and not config.free_gpu_memory_fraction:

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from headrace.adapters.bank import Bank
-from headrace.adapters.setup import MakeBank
+from headrace.adapters.bank import Bank, MakeBank
 from headrace.models.layers.shard import UNSHARDED, Shard
 from headrace.models.loading import Model
 from headrace.runner.model_loader import LoadedModel

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from headrace.adapters.store import AdapterStore
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    LoadConfig,
+    StorageConfig,
+)
 from headrace.base.host import release_freed_memory
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import Storage, Store
@@ -31,7 +34,7 @@ class Worker:
     def __init__(
         self,
         capacity: Capacity,
-        config: ExecutorConfig,
+        config: LoadConfig,
         kernels: Kernels,
         loaded: LoadedModel,
         adapters: AdapterStore | None,
@@ -115,8 +118,8 @@ class Worker:
         facts = self.source.model.spec, self._attention, self.kernels, self._quantization
         return entry_format(weights_digest, *facts)
 
-    def open_storage(self, store: Store, weights_digest: str) -> Storage:
-        return open_storage(store, self.entry_format(weights_digest), self._config, self.kernels.device.type == "cuda")
+    def open_storage(self, store: Store, config: StorageConfig, weights_digest: str) -> Storage:
+        return open_storage(store, self.entry_format(weights_digest), config, self.kernels.device.type == "cuda")
 
     def expert_load(self) -> np.ndarray | None:
         """May be called from another thread."""

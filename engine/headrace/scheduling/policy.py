@@ -1,7 +1,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    SchedulerConfig,
+)
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Policy:
     """A batch starts only when the last one has ended."""
 
     @classmethod
-    def of(cls, config: ExecutorConfig) -> Self:
+    def of(cls, config: SchedulerConfig) -> Self:
         static = config.batching_type == "static"
         no_evict = static or config.capacity_policy == "guaranteed_no_evict"
         return cls(config.chunked_prefill, config.chunking_policy == "equal_progress", no_evict, static)

@@ -49,7 +49,7 @@ class EngineClient:
     def __init__(self, model: str, config: ExecutorConfig, owner: int, rank: int | None = None) -> None:
         """Starts an engine or attaches to one with the same `owner`, files and options. Waits until it serves."""
         self._hello = messages.Hello(rank)
-        self._checkpoint = find_checkpoint(model, config.revision, config)
+        self._checkpoint = find_checkpoint(model, config.revision, config.trust_remote_code, config.allow_pickle)
         self._config = dataclasses.replace(config, revision=None)
         self._membership = Membership(lobby_name(owner, self._checkpoint, self._config))
         self._supervisor: subprocess.Popen[bytes] | None = None

@@ -11,6 +11,7 @@ from headrace.api.operations import WEIGHT_UPDATES, Operation
 from headrace.api.result import OPERATOR
 from headrace.base.errors import StartupError, UnavailableError
 from headrace.base.host import release_freed_memory
+from headrace.control.engine_files import defining_files
 from headrace.control.keeper import Keeper
 from headrace.control.ledger import Inheritance, Spool
 from headrace.control.outline import folder_for_restart
@@ -19,7 +20,6 @@ from headrace.engine.tracing_endpoint import traces_url
 from headrace.ipc.auth import is_loopback
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import die
-from headrace.models.checkpoint.engine_files import defining_files
 from headrace.models.checkpoint.files import find_supported_config
 from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.protocol.load import EngineLoad
@@ -41,7 +41,7 @@ class EngineService:
         outlined = _outlined_folder(Path(checkpoint), config, launch, inheritance)
         folder = str(outlined or checkpoint)
         definition = Fingerprint(defining_files(find_supported_config(folder), config))
-        model = open_model(folder, config)
+        model = open_model(folder, config.load_config)
         assert model.fingerprint is not None
         model.fingerprint.start_hashing()
         engine = start_engine(model, _without_adapters(config) if inheritance.is_restart else config, launch, die)
@@ -50,12 +50,23 @@ class EngineService:
         self.model = engine.model
         self._recorder = engine.recorder
         self._deliver = deliver
-        self._loop = EngineLoop(engine, config, self._explain_and_deliver)
-        self._restorer = Restorer(self._loop, Path(checkpoint), definition, inheritance.spool, outlined is not None)
+        self._loop = EngineLoop(
+            engine,
+            config.scheduler_config,
+            config.session_config,
+            config.observability_config,
+            self._explain_and_deliver,
+        )
+        self._has_control = config.enable_control
+        self._restorer = Restorer(
+            self._loop, config, Path(checkpoint), definition, inheritance.spool, outlined is not None
+        )
         if inheritance.is_restart:
             self._restorer.add_startup_adapters()
         del model
-        self._has_errands = config.storage or traces_url(config) or config.enable_control or config.num_ranks > 1
+        self._has_errands = (
+            config.storage or traces_url(config.observability_config) or config.enable_control or config.num_ranks > 1
+        )
         release_freed_memory()
         gc.freeze()  # a full collection would otherwise walk all of torch between two steps
         gc.collect()  # or the next would wait until the garbage is a quarter of all that
@@ -110,7 +121,7 @@ class SingleEngineService(EngineService):
         """Call it while the loop runs, and before any front end can attach."""
         with self._keeper.restoring_weights(super().perform), self._keeper.restoring_settings(super().perform):
             release_freed_memory()
-        if (reason := self._restorer.lost_weights) and not self._loop.config.enable_control:
+        if (reason := self._restorer.lost_weights) and not self._has_control:
             raise StartupError(reason)  # Nobody can set the weights, but a later start may find the files again.
 
     def perform(self, operation: Operation) -> Report:

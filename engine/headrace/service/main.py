@@ -25,7 +25,7 @@ def main(checkpoint: str, options: str, listener: int, manifest: int, spool: int
     # The engine of a supervisor that was killed may still be stopping, and may still record an operation.
     fcntl.lockf(manifest, fcntl.LOCK_EX)
     config = ExecutorConfig(**json.loads(options) | dict.fromkeys(LIBRARY_ONLY, 0))
-    launch = Launch.of(config)
+    launch = Launch.of(config.parallel_config)
     keeper = Keeper(checkpoint, config, manifest, spool)
     start = (
         functools.partial(Router, checkpoint, config, keeper)

@@ -21,8 +21,8 @@ from typing import BinaryIO, NamedTuple
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
+from headrace.control.engine_files import files_read
 from headrace.control.ledger import Manifest
-from headrace.models.checkpoint.engine_files import files_read
 from headrace.models.checkpoint.files import stamp_of
 
 MAX_MESSAGE_BYTES = 2**14

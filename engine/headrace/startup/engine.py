@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from tokenizers import Tokenizer
 
-from headrace.adapters.setup import open_adapters
 from headrace.adapters.slots import SlotCache
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError, UnavailableError, first_line
@@ -25,14 +24,15 @@ from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import Model
 from headrace.protocol.model_info import AdapterInfo, EncoderInfo, ModelInfo, VisionInfo
 from headrace.runner.custom_processors import load_processors
-from headrace.runner.device import open_device, resolve_config
 from headrace.runner.model_loader import load_network
-from headrace.runner.sizing import Capacity, drafts_trees, plan_capacity
+from headrace.runner.sizing import Capacity, plan_capacity
 from headrace.runner.topology import Topology
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.pipeline import PipelineScheduler
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
+from headrace.startup.adapters import open_adapters
+from headrace.startup.device import open_device, resolve_config
 from headrace.startup.speculation import lookahead_sizes, make_drafting
 from headrace.startup.tiers import build_tiers
 from headrace.text.vocabulary import Vocabulary
@@ -71,24 +71,32 @@ def _partners(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], o
     if config.expert_parallel:
         from headrace.parallel.experts import SharedExperts
 
-        return SharedExperts(config, launch, on_loss)
+        return SharedExperts(config.parallel_config, launch, on_loss)
     return Topology()
 
 
 def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: Topology) -> EngineCore:
     device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
-    processors, store = load_processors(config.logits_processors), open_store(config)
+    processors, store = load_processors(config.logits_processors), open_store(config.storage_config)
     embedding_head = load_head(model.folder, model.pooling.head) if model.folder and model.pooling else ()
     shard = partners.join(model, kernels)
-    attention = KvCacheSpec.of(spec, config, kernels, drafts_trees(config), shard)
-    loaded = load_network(model, config, kernels, shard, hashes=store is not None or config.transfers)
+    attention = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
+    loaded = load_network(model, config.load_config, kernels, shard, hashes=store is not None or config.transfers)
     adapters = open_adapters(config, kernels, loaded.sites, spec.names.prefixes, partners.bank(loaded))
     bank = adapters.bank if adapters else None
     drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
-    capacity = plan_capacity(config, kernels, loaded.network, attention, partners.memory_elsewhere())
+    capacity = plan_capacity(
+        config.cache_config,
+        config.scheduler_config,
+        kernels,
+        loaded.network,
+        attention,
+        config.speculative_config.drafts_trees,
+        partners.memory_elsewhere(),
+    )
 
     logger.info("warming up (the first start compiles the kernels)")
-    parts = partners.device(capacity, config, kernels, loaded, adapters, attention, processors)
+    parts = partners.device(capacity, config.load_config, kernels, loaded, adapters, attention, processors)
     assert parts.runner is not None
     logger.info(
         "%s, KV pool of %d tokens, length limit %d",
@@ -97,8 +105,8 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: T
         capacity.max_model_len,
     )
 
-    storage = parts.open_storage(store, loaded.source.digest()) if store is not None else None
-    tiers = build_tiers(config, spec, attention, capacity, device.type, storage)
+    storage = parts.open_storage(store, config.storage_config, loaded.source.digest()) if store is not None else None
+    tiers = build_tiers(config.cache_config, spec, attention, capacity, device.type, storage)
     kv = KvCacheManager(tiers, capacity.layout, config.prefix_caching)
     slots = SlotCache(len(bank.slots.values), bank.load) if bank else None
     sources = CrossAttentionPool(capacity.num_source_blocks) if spec.encoder else None
@@ -107,7 +115,7 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: T
         kv,
         capacity.max_batch_size,
         capacity.max_num_tokens,
-        Policy.of(config),
+        Policy.of(config.scheduler_config),
         capacity.limits.extra_outputs,
         drafting,
         Attachments(slots, sources, capacity.limits.encoder_tokens),
@@ -116,7 +124,7 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: T
     if config.transfers:
         from headrace.transfer.connector import KvConnector  # imports ZeroMQ
 
-        kv_connector = KvConnector(config, kv, parts.entry_format(loaded.source.digest()))
+        kv_connector = KvConnector(config.kv_transfer_config, kv, parts.entry_format(loaded.source.digest()))
         scheduler.residency.export_kv = kv_connector.export_kv
     gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
     histories = config.iter_stats_max_iterations, config.request_stats_max_iterations
@@ -161,7 +169,7 @@ def _describe(
         max_logits_bytes=config.max_logits_bytes,
         logits_processors=processors,
         max_draft_tokens=0 if config.speculation == "none" else config.max_draft_tokens,
-        lookahead=lookahead_sizes(config) if config.speculation == "lookahead" else None,
+        lookahead=lookahead_sizes(config.speculative_config) if config.speculation == "lookahead" else None,
         layout=capacity.layout,
         prefix_caching=config.prefix_caching,
         request_timeout=config.request_timeout,

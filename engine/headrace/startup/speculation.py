@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
+from headrace.api.layer_configs import SpeculativeConfig
 from headrace.base.errors import StartupError
 from headrace.engine.core import EngineCore
 from headrace.models.checkpoint.files import find_heads
@@ -39,7 +40,7 @@ def make_drafting(model: Model, config: ExecutorConfig, kernels: Kernels, start_
     return Drafting(proposer, config.max_draft_tokens, free_tokens)
 
 
-def lookahead_sizes(config: ExecutorConfig) -> LookaheadConfig:
+def lookahead_sizes(config: SpeculativeConfig) -> LookaheadConfig:
     return LookaheadConfig(
         config.lookahead_window_size, config.lookahead_ngram_size, config.lookahead_verification_set_size
     )
@@ -49,7 +50,7 @@ def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start
     if config.speculation == "ngram":
         return NgramProposer()
     if config.speculation == "lookahead":
-        if (sizes := lookahead_sizes(config)).num_tokens > config.max_draft_tokens:
+        if (sizes := lookahead_sizes(config.speculative_config)).num_tokens > config.max_draft_tokens:
             raise StartupError(f"the lookahead sizes make {sizes.num_tokens} tokens, above max_draft_tokens")
         return LookaheadProposer(sizes)
     if not config.draft_model:
@@ -65,7 +66,7 @@ def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start
     own = ExecutorConfig.from_mapping(
         shared | {"prefix_caching": False, "max_loras": 0} | dict.fromkeys(LIBRARY_ONLY, 0)
     )
-    small = open_model(config.draft_model, own)
+    small = open_model(config.draft_model, own.load_config)
     if small.spec.encoder or not small.spec.generates:
         raise StartupError(f"draft_model must be a causal language model, which {config.draft_model} is not")
     length = min(small.spec.default_length or small.spec.max_positions, _DRAFT_MODELS_TOKENS)

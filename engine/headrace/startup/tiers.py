@@ -2,7 +2,9 @@
 
 import logging
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    CacheConfig,
+)
 from headrace.kv.storage.tier import Storage
 from headrace.kv.tiers import HostTier, Tiers
 from headrace.models.families.spec import DecoderSpec
@@ -17,7 +19,7 @@ _OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
 
 
 def build_tiers(
-    config: ExecutorConfig,
+    config: CacheConfig,
     spec: DecoderSpec,
     attention: KvCacheSpec,
     capacity: Capacity,

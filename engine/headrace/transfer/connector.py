@@ -7,7 +7,9 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    KvTransferConfig,
+)
 from headrace.base.errors import HeadraceError, first_line
 from headrace.base.io_threads import Health
 from headrace.ipc.auth import cluster_secret
@@ -23,7 +25,7 @@ _POLL_SECONDS = 0.01
 
 
 class KvConnector:
-    def __init__(self, config: ExecutorConfig, kv: KvCacheManager, entries: EntryFormat) -> None:
+    def __init__(self, config: KvTransferConfig, kv: KvCacheManager, entries: EntryFormat) -> None:
         for peer in config.peers:
             cluster_secret(peer.rpartition(":")[0])
         self.entries, self._config, self._kv = entries, config, kv

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 
 import zmq
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    KvTransferConfig,
+)
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.channel import Channel
 from headrace.kv.pages import HostBlock
@@ -32,7 +34,7 @@ class _Parcel:
 
 
 class Outbox:
-    def __init__(self, config: ExecutorConfig, dropped: Container[HostBlock]) -> None:
+    def __init__(self, config: KvTransferConfig, dropped: Container[HostBlock]) -> None:
         """The pages in `dropped` will never be filled."""
         self._dropped = dropped
         self._config, self._lock, self._is_closed = config, threading.Lock(), False

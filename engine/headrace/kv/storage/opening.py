@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    StorageConfig,
+)
 from headrace.base.errors import StartupError, first_line
 from headrace.kv.storage.directory import DirectoryStore
 from headrace.kv.storage.tier import Store
@@ -13,7 +15,7 @@ def is_url(storage: str) -> bool:
     return "://" in storage
 
 
-def open_store(config: ExecutorConfig) -> Store | None:
+def open_store(config: StorageConfig) -> Store | None:
     """A server that is down is no error, since it may come back. Messages leave out a URL's password."""
     if config.storage is None:
         return None

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.support import check_supported
 
@@ -113,14 +112,15 @@ def has_chat_template(folder: Path) -> bool:
     return has_file or (config.exists() and bool(read_json(config).get("chat_template")))
 
 
-def find_checkpoint(model: str, revision: str | None = None, trust: ExecutorConfig | None = None) -> Path:
+def find_checkpoint(
+    model: str, revision: str | None = None, trust_remote_code: bool = False, allow_pickle: bool = False
+) -> Path:
     """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
-    trust = trust or ExecutorConfig()
-    folder = find_supported_config(model, revision, with_code=trust.trust_remote_code)
+    folder = find_supported_config(model, revision, with_code=trust_remote_code)
     if _absent_weights(folder, pickled=False) and not _local(model).is_dir():
-        _download_weights(model, folder, trust.allow_pickle)
+        _download_weights(model, folder, allow_pickle)
     absent = _absent_weights(folder, pickled=False)
-    if absent and (not trust.allow_pickle or _absent_weights(folder, pickled=True)):
+    if absent and (not allow_pickle or _absent_weights(folder, pickled=True)):
         raise StartupError(f"{model} has no {absent[0]}; weights must be in safetensors unless allow_pickle is set")
     return folder
 

@@ -10,7 +10,9 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    LoadConfig,
+)
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.files import find_small_files, has_tokenizer, read_json
 from headrace.protocol.tokenizer_info import TokenizerInfo
@@ -24,7 +26,7 @@ _BYTE_TOKENIZER = "ByT5Tokenizer"
 _UNLIMITED = 10**18
 
 
-def open_tokenizer(checkpoint: Path | None, config: ExecutorConfig) -> tuple[TokenizerInfo | None, int | None]:
+def open_tokenizer(checkpoint: Path | None, config: LoadConfig) -> tuple[TokenizerInfo | None, int | None]:
     folder = find_small_files(config.tokenizer) if config.tokenizer else checkpoint
     if folder is None or not _holds_tokenizer(folder):
         if config.tokenizer or config.chat_template:

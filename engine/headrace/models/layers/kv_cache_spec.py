@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Self
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    CacheConfig,
+)
 from headrace.base.errors import StartupError
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import UNSHARDED, Shard
@@ -30,7 +32,7 @@ class KvCacheSpec:
 
     @classmethod
     def of(
-        cls, spec: DecoderSpec, config: ExecutorConfig, kernels: Kernels, trees: bool, shard: Shard = UNSHARDED
+        cls, spec: DecoderSpec, config: CacheConfig, kernels: Kernels, trees: bool, shard: Shard = UNSHARDED
     ) -> Self:
         windows, sinks = _windows(spec, config), config.sink_token_length
         length = _length(spec, config, windows)
@@ -45,7 +47,7 @@ class KvCacheSpec:
             if sinks >= smallest:
                 raise StartupError(f"sink_token_length is {sinks}; it must be below the window of {smallest} tokens")
             if trees and smallest - sinks <= MAX_TREE_NODES:
-                raise StartupError(f"{config.speculation} needs a window of over {MAX_TREE_NODES} tokens besides sinks")
+                raise StartupError(f"lookahead and medusa need a window of over {MAX_TREE_NODES} tokens besides sinks")
         # An encoder keeps nothing from step to step, so its layers take turns in one place.
         groups = group_layers(windows, deals=shard.pp_size > 1) if spec.causal else [[0]]
         stages = [Shard(pp_rank=stage, pp_size=shard.pp_size).layers(spec) for stage in range(shard.pp_size)]
@@ -71,7 +73,7 @@ class KvCacheSpec:
         return next(places, (0, 0))
 
 
-def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...]:
+def _windows(spec: DecoderSpec, config: CacheConfig) -> tuple[int | None, ...]:
     given = config.max_attention_window
     wanted = (given or None,) if isinstance(given, int | None) else given
     if len(wanted) > spec.num_layers:
@@ -82,7 +84,7 @@ def _windows(spec: DecoderSpec, config: ExecutorConfig) -> tuple[int | None, ...
     return tuple(min(filter(None, (*pair, widest)), default=None) for pair in pairs)
 
 
-def _within_sliding_window(spec: DecoderSpec, config: ExecutorConfig, length: int) -> int:
+def _within_sliding_window(spec: DecoderSpec, config: CacheConfig, length: int) -> int:
     """The longest context in which the checkpoint's own window hides nothing."""
     window = min(filter(None, spec.sliding_windows), default=length)
     if (config.max_model_len or 0) > window:
@@ -93,7 +95,7 @@ def _within_sliding_window(spec: DecoderSpec, config: ExecutorConfig, length: in
     return min(length, window)
 
 
-def _length(spec: DecoderSpec, config: ExecutorConfig, windows: tuple[int | None, ...]) -> int:
+def _length(spec: DecoderSpec, config: CacheConfig, windows: tuple[int | None, ...]) -> int:
     is_endless = spec.rope_config is not None and config.sink_token_length > 0 and all(windows)
     if config.max_model_len is None:
         return max(spec.default_length or spec.max_positions, _ENDLESS_LENGTH * is_endless)

@@ -12,7 +12,9 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import (
+    LoadConfig,
+)
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.support import own_classes
 from headrace.models.checkpoint.weights import Checkpoint
@@ -26,7 +28,7 @@ _CAUSAL_CLASS = "AutoModelForCausalLM"
 
 
 def adopt(
-    described: dict[str, Any], weights: Checkpoint, folder: Path | None, options: ExecutorConfig
+    described: dict[str, Any], weights: Checkpoint, folder: Path | None, options: LoadConfig
 ) -> tuple[DecoderSpec, Any]:
     """Returns the description and the module, or raises `NotNativeError` with the reason why it cannot be served."""
     try:

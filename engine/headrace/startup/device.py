@@ -7,16 +7,16 @@ from collections.abc import Collection
 
 import torch
 
-from headrace.adapters.setup import count_slots
-from headrace.api.config import STORED_FORMATS, ExecutorConfig
+from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import STORED_FORMATS
 from headrace.base.errors import StartupError
 from headrace.base.host import usable_cores
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
-from headrace.runner.checks import check_options, check_precision
 from headrace.runner.model_loader import keeps_fp8
-from headrace.runner.sizing import drafts_trees
+from headrace.startup.adapters import count_slots
+from headrace.startup.checks import check_options, check_precision
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.interface import Kernels
 from headrace_kernels.verify import Sizes, mismatches
@@ -49,10 +49,16 @@ def open_device(model: Model, config: ExecutorConfig) -> Kernels:
     try:
         check_precision(config, kernels)
         if device.type == "cuda" and form == "cuda":
-            schemes = {config.quantization, config.kv_cache_dtype, "fp8" * keeps_fp8(model, config, kernels)}
+            schemes = {
+                config.quantization,
+                config.kv_cache_dtype,
+                "fp8" * keeps_fp8(model, config.load_config, kernels),
+            }
             spec = Shard(tp_size=config.tensor_parallel).local_spec(model.spec)
             with torch.cuda.device(device):
-                check_kernels(kernels, spec, drafts_trees(config), schemes, count_slots(config, kernels) > 0)
+                check_kernels(
+                    kernels, spec, config.speculative_config.drafts_trees, schemes, count_slots(config, kernels) > 0
+                )
     except BaseException:
         kernels.close()
         raise
@@ -107,7 +113,7 @@ def _choose_form(config: ExecutorConfig, device: torch.device, dtype: torch.dtyp
         raise StartupError(f"kernels is cpu, but device is {config.device}")
     if config.deterministic and form == "reference":
         raise StartupError("the reference kernels cannot be deterministic; set kernels to auto")
-    if config.deterministic and form == "cuda" and drafts_trees(config):
+    if config.deterministic and form == "cuda" and config.speculative_config.drafts_trees:
         raise StartupError(f"deterministic cannot go with {config.speculation} on a GPU; ngram and draft can")
     if form == "cuda" and device.type == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":

@@ -24,7 +24,10 @@ def files_read(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
     if config.draft_model and config.speculation == "medusa":
         paths.append(find_heads(config.draft_model))
     if config.draft_model and config.speculation == "draft":
-        paths += checkpoint_files(find_checkpoint(config.draft_model, None, config), config.trust_remote_code)
+        paths += checkpoint_files(
+            find_checkpoint(config.draft_model, None, config.trust_remote_code, config.allow_pickle),
+            config.trust_remote_code,
+        )
     for processor in (config.logits_processors or "").split(","):
         paths += _source_files(processor.partition("=")[2].partition(":")[0].strip())
     return paths

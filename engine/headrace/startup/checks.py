@@ -7,7 +7,6 @@ from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.loading import Model
-from headrace.runner.sizing import drafts_trees
 from headrace_kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ def check_options(config: ExecutorConfig, model: Model) -> None:
     idle += [] if spec.sees_images else ["max_images", "max_image_pixels", "encoder_cache_bytes"]
     for name in sorted(given & set(idle)):
         logger.warning("%s has no effect on this model", name)
-    if spec.relative_buckets and drafts_trees(config):
+    if spec.relative_buckets and config.speculative_config.drafts_trees:
         raise StartupError(f"{config.speculation} cannot go with T5's position biases; ngram and draft can")
 
 

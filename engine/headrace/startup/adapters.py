@@ -1,11 +1,11 @@
 """Builds the adapters' caches that a configuration asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from headrace.adapters.bank import Bank
+from headrace.adapters.bank import MakeBank
 from headrace.adapters.store import AdapterStore
 from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.base.errors import HeadraceError, StartupError
@@ -15,8 +15,6 @@ from headrace_kernels.interface import Kernels
 
 _SETTINGS = {"lora", "lora_folders", "max_lora_rank", "lora_cache_bytes", "pinned_loras"}
 _SLOTS, _RANK = 8, 64
-
-MakeBank = Callable[[Kernels, AdapterInfo, int], Bank]
 
 
 def count_slots(config: ExecutorConfig, kernels: Kernels) -> int:

@@ -18,7 +18,6 @@ import safetensors.torch
 import torch
 import zmq
 
-from headrace.adapters.setup import count_slots, open_adapters
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, first_line
 from headrace.base.host import release_freed_memory
@@ -34,10 +33,11 @@ from headrace.parallel import commands
 from headrace.parallel.adapter_bank import ShardBank
 from headrace.parallel.collectives import LinkedShard
 from headrace.parallel.groups import open_store
-from headrace.runner.device import open_device, resolve_config
 from headrace.runner.model_loader import load_network
-from headrace.runner.sizing import drafts_trees, usable_memory
+from headrace.runner.sizing import usable_memory
 from headrace.runner.worker import Worker
+from headrace.startup.adapters import count_slots, open_adapters
+from headrace.startup.device import open_device, resolve_config
 
 logger = logging.getLogger("headrace.follower")
 
@@ -144,7 +144,9 @@ class _Follower:
         return None
 
     def _open(self, checkpoint: str, config: ExecutorConfig) -> None:
-        self._model = open_model(checkpoint, replace(config, revision=None, tokenizer=None, chat_template=None))
+        self._model = open_model(
+            checkpoint, replace(config.load_config, revision=None, tokenizer=None, chat_template=None)
+        )
         self._config = replace(resolve_config(config, self._model, self._launch.position), storage=None)
         self._kernels = open_device(self._model, self._config)
         torch.set_num_threads(self._config.threads or 1)
@@ -153,14 +155,16 @@ class _Follower:
     def _join(self, store_port: int) -> int:
         config, kernels, spec = self._config, self._kernels, self._model.spec
         store = open_store(self._launch.address, store_port, hosts=False)
-        shard = LinkedShard.join(store, self._rank, config, kernels.device)
-        attention = KvCacheSpec.of(spec, config, kernels, drafts_trees(config), shard)
-        loaded = load_network(self._model, config, kernels, shard, hashes=False)
+        shard = LinkedShard.join(store, self._rank, config.parallel_config, kernels.device)
+        attention = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
+        loaded = load_network(self._model, config.load_config, kernels, shard, hashes=False)
         unnamed = replace(config, lora=None, pinned_loras=(), max_loras=count_slots(config, kernels))
         bank = functools.partial(ShardBank, loaded.cuts)
         adapters = open_adapters(unnamed, kernels, loaded.sites, spec.names.prefixes, bank)
-        self._make_device = lambda capacity: Worker(capacity, config, kernels, loaded, adapters, attention, {})
-        return usable_memory(kernels.device, config)
+        self._make_device = lambda capacity: Worker(
+            capacity, config.load_config, kernels, loaded, adapters, attention, {}
+        )
+        return usable_memory(kernels.device, config.gpu_memory_utilization)
 
 
 def main(launch: Launch) -> None:
