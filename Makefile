@@ -34,6 +34,7 @@ test-all: test test-slow
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy client_examples/own_tokenizer/own_tokenizer/1/model.py
 

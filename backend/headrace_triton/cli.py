@@ -17,9 +17,7 @@ from headrace.base.errors import HeadraceError, RequestError, StartupError
 from headrace.base.logs import log_to_stderr
 from headrace.base.option_types import Flag, NamedPaths, Names, Several, unknown_name
 from headrace.base.options import Option
-from headrace.ipc.followers import keep_following
-from headrace.ipc.launch import Launch
-from headrace.models.checkpoint.files import find_supported_config
+from headrace.integration import Launch, find_supported_config, keep_following
 from headrace_triton.api_keys import KEY_VARIABLE, ApiKeys
 from headrace_triton.client import send_operation, stream_text
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace.base.errors import HeadraceError, first_line
-from headrace.frontend.prompts import NO_CHAT_TEMPLATE
+from headrace.integration import NO_CHAT_TEMPLATE
 
 
 def stream_text(

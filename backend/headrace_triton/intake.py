@@ -12,9 +12,7 @@ from typing import Any
 
 from headrace.api.request import Request
 from headrace.base.errors import RequestError, UnavailableError
-from headrace.engine.tracing_endpoint import traces_url
-from headrace.frontend.input_processor import InputProcessor
-from headrace.frontend.output_size import answer_bytes
+from headrace.integration import InputProcessor, answer_bytes, traces_url
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control

@@ -15,7 +15,7 @@ import triton_python_backend_utils as pb_utils
 
 from headrace.base.errors import HeadraceError, StartupError
 from headrace.base.logs import log_to_stderr
-from headrace.service.client import EngineClient
+from headrace.integration import EngineClient
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.completion import complete_config
 from headrace_triton.configs.reading import read_config

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from headrace.base.errors import RequestError
 from headrace.base.option_types import show
 from headrace.base.tenants import OpenRequests, Tenant
-from headrace.frontend.output_collector import OutputCollector
+from headrace.integration import OutputCollector
 from headrace.protocol.output import EngineOutput
 from headrace_triton.dialects.dialect import Row, Times
 from headrace_triton.exchange import Exchange

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.base.tenants import Tenant
+from headrace.integration import ERRORS, Control, EngineClient, EngineLost, LoadReport, Refusal, Reply, Report
 from headrace.protocol.output import EngineOutput
-from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report
 from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
 from headrace_triton.metrics.families import LABELLED

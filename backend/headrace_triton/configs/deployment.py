@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
-from headrace.kv.storage.opening import is_url
+from headrace.integration import is_url
 
 SERVED_OPTIONS = [option for option in ExecutorConfig.declared() if option.name not in LIBRARY_ONLY]
 DEPLOYMENT_NAMES = ("model", *(option.name for option in SERVED_OPTIONS))

@@ -13,7 +13,7 @@ import numpy as np
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.base.option_types import show, unknown_name
-from headrace.models.checkpoint.files import find_small_files, have_same_tokenizer
+from headrace.integration import find_small_files, have_same_tokenizer
 from headrace_triton.configs import foreign
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, Deployment

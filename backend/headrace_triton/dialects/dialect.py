@@ -9,7 +9,7 @@ from headrace.api.request import Request
 from headrace.api.result import Result
 from headrace.base.errors import RequestError, StartupError
 from headrace.base.options import Options
-from headrace.frontend.input_processor import InputProcessor
+from headrace.integration import InputProcessor
 from headrace_triton.dialects.tensors import Tensor
 
 Outputs = dict[str, Any]

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 
 from headrace.base.errors import StartupError
-from headrace.ipc.auth import is_loopback
+from headrace.integration import is_loopback
 from headrace_triton.api_keys import AUTHORIZATION, KEY_VARIABLE
 from headrace_triton.launch.endpoints import triton_option, triton_options
 from headrace_triton.launcher_link import CLIENT_PARAMETER

@@ -5,8 +5,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from headrace.models.checkpoint.files import has_chat_template, has_tokenizer, read_json
-from headrace.models.checkpoint.support import only_encodes
+from headrace.integration import has_chat_template, has_tokenizer, only_encodes, read_json
 from headrace_triton.api_keys import KEY_VARIABLE
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.launch.endpoints import Endpoints

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError
-from headrace.engine.tracing_endpoint import traces_url
-from headrace.models.checkpoint.files import find_checkpoint
+from headrace.integration import find_checkpoint, traces_url
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.control import PUBLIC_ADDRESS_VARIABLE

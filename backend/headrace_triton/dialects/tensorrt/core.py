@@ -9,7 +9,7 @@ from headrace.api.request import Request, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import Choice, Flag, Integer, is_integer, show
 from headrace.base.options import option
-from headrace.frontend.input_processor import InputProcessor
+from headrace.integration import InputProcessor
 from headrace_triton.dialects.dialect import Dialect, Incoming, Row, Settings, client_names
 from headrace_triton.dialects.tensorrt.options import INDIRECT_NAMES, sampling_config
 from headrace_triton.dialects.tensorrt.phases import refuse_phases, transfer_params

@@ -9,7 +9,7 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import Flag, show
 from headrace.base.options import option
-from headrace.frontend.input_processor import InputProcessor
+from headrace.integration import InputProcessor
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Settings
 from headrace_triton.dialects.tensorrt.tensors import lacking
 from headrace_triton.dialects.tensorrt.words import pack_words

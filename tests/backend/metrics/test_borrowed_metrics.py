@@ -7,7 +7,7 @@ from pathlib import Path
 from support.checkpoints import COUNTING
 from support.serving import eventually, rows
 
-DASHBOARD = Path(__file__).parents[2] / "monitoring/grafana/headrace.json"
+DASHBOARD = Path(__file__).parents[3] / "monitoring/grafana/headrace.json"
 
 
 def test_tensorrt_llms_gauges_follow_the_engine(gpt2):

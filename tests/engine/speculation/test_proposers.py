@@ -133,7 +133,7 @@ def test_models_that_draft_and_processors_through_triton(tiny, tmp_path, specula
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options_for(speculation, tiny, tmp_path).items()]
     flags += [f"--speculation={speculation}", f"--logits-processors={processors.REGISTERED}", "--dialects=native"]
     options = json.dumps(SAME | ({"allowed_token_ids": []} if speculation == "draft" else {}))
-    with Server(tiny, *flags, environment={"PYTHONPATH": str(Path(__file__).parents[1])}) as server:
+    with Server(tiny, *flags, environment={"PYTHONPATH": str(Path(__file__).parents[2])}) as server:
         plain = server.generate(input_ids=PROMPT, sampling_parameters=options, num_draft_tokens=0)
         drafted = server.generate(input_ids=PROMPT, sampling_parameters=options)
         assert server.generate(input_ids=[10], max_tokens=2, logits_processors="count_up")["output_ids"] == [11, 12]

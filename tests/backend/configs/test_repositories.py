@@ -12,7 +12,7 @@ from support.checkpoints import COUNTING, COUNTING_IDS, GPT2, assert_greedy, ran
 from support.serving import Server, eventually, is_alive, joined, rows
 
 ENGINE = "headrace.service.main"
-EXAMPLE = Path(__file__).parents[2] / "client_examples/own_tokenizer"
+EXAMPLE = Path(__file__).parents[3] / "client_examples/own_tokenizer"
 
 # In the manner of NVIDIA's: reshaped scalars, dynamic batching, an old type, and parameters left unfilled.
 TENSORRT_CONFIG = f"""

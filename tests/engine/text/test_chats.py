@@ -103,7 +103,7 @@ def say(folder, executor):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    environment = {"PYTHONPATH": str(Path(__file__).parents[1]), SCRIPT_FOLDER: str(folder)}
+    environment = {"PYTHONPATH": str(Path(__file__).parents[2]), SCRIPT_FOLDER: str(folder)}
     with Server(folder, "--dialects=native", f"--logits-processors={RECITE}", environment=environment) as server:
         yield server
 
@@ -397,7 +397,7 @@ def test_a_byte_order_mark_and_the_checkpoints_own_response_template(own_folder,
     script = "<mull> Hm.\n\nSo. </mull>\n At six. [TOOL_CALLS]tide\nport: Cork\ndays: 2[ARGS]"
     wanted = tokenizer.parse_response(script, RESPONSE_TEMPLATE, prefix="", tools=TOOLS)
     assert wanted["tool_calls"][0]["function"] == {"name": "tide", "arguments": CORK.arguments}
-    environment = {"PYTHONPATH": str(Path(__file__).parents[1]), SCRIPT_FOLDER: str(own_folder)}
+    environment = {"PYTHONPATH": str(Path(__file__).parents[2]), SCRIPT_FOLDER: str(own_folder)}
     with Server(own_folder, "--dialects=native", f"--logits-processors={RECITE}", environment=environment) as server:
         assert served_prompt(server, None, ASK) == reference_prompt(tokenizer, "qwen2_5", ASK)
         for stream in (False, True):
