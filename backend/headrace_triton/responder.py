@@ -5,13 +5,23 @@ import logging
 import os
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError, first_line
 from headrace.base.tenants import Tenant
-from headrace.integration import ERRORS, Control, EngineClient, EngineLost, LoadReport, Refusal, Reply, Report
+from headrace.integration import (
+    ERRORS,
+    Control,
+    EngineClient,
+    EngineLost,
+    LoadReport,
+    Refusal,
+    Reply,
+    Report,
+    unpack_reports,
+)
 from headrace.protocol.output import EngineOutput
 from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
@@ -148,18 +158,12 @@ class Responder:
         )
 
     def _handle(self, timeout: float | None) -> None:
-        news: set[Accepted] = set()
-        bare = defaultdict[int, list[int]](list)
+        reports: list[Report] = []
         lost = None
         for event in self._client.receive(timeout):
             match event:
-                case Report(outputs, tokens):
-                    for request_id, token_id in tokens.items():
-                        bare[request_id].append(token_id)
-                    for output in (output for output in outputs if output.request_id in self._open):
-                        if output.request_id in bare:
-                            self._add(EngineOutput(output.request_id, 0, bare.pop(output.request_id)))
-                        news.add(self._add(output))
+                case Report():
+                    reports.append(event)
                 case LoadReport(load, growth):
                     self._metrics.note_load(load, growth)
                     self._num_replicas = max(self._config.num_replicas, len(load.replicas))
@@ -169,9 +173,7 @@ class Responder:
                     self._reply(self._controls.pop(event.control_id), event)
                 case EngineLost():
                     lost = event
-        news.update(
-            self._add(EngineOutput(request_id, 0, ids)) for request_id, ids in bare.items() if request_id in self._open
-        )
+        news = {self._add(output) for output in unpack_reports(reports) if output.request_id in self._open}
         if self._rendered:
             news.update(self._take_back())
         # First tokens go first. A fixed order of the rest keeps each stream's gaps even.

@@ -24,7 +24,7 @@ from headrace.models.checkpoint.files import (
 )
 from headrace.models.checkpoint.support import only_encodes
 from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report
+from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report, unpack_reports
 
 __all__ = [
     "ERRORS",
@@ -52,4 +52,5 @@ __all__ = [
     "only_encodes",
     "read_json",
     "traces_url",
+    "unpack_reports",
 ]

@@ -49,8 +49,9 @@ class Batch:
     sampled id never has to visit the host before the next step. A span is a run of one sequence's tokens that
     attention handles as a unit.
 
-    The nodes of a draft tree follow each other like any tokens. Bit i of a node's `tree_mask` hides the token i + 1 before
-    it, which is no ancestor. Its `places` entry leaves those out, and is what RoPE and the sampler's noise go by.
+    The nodes of a draft tree follow each other like any tokens. Bit i of a node's `tree_mask` hides the token i + 1
+    before it, which is no ancestor. Its entry in `rope_positions` leaves those out. RoPE and the sampler's noise go by
+    that entry.
     """
 
     def __init__(self, limits: BatchLimits, device: torch.device, span_tokens: int) -> None:

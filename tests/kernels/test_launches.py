@@ -49,9 +49,9 @@ def test_launches_and_waits_of_a_decode_step(tiny, monkeypatch, options, product
         )
     engine.step()
 
-    def counted(runner, step):
+    def counted(runner, step, *sampling):
         with mode:
-            return launch(runner, step)
+            return launch(runner, step, *sampling)
 
     monkeypatch.setattr(ModelRunner, "launch", counted)
     monkeypatch.setattr(CudaProgram, "plan", lambda *args: mode.counts.update(["not a graph"]) or plan(*args))

@@ -21,7 +21,7 @@ _launch = ModelRunner.launch
 _flush = Scheduler.flush
 
 
-def faulty_launch(runner, step):
+def faulty_launch(runner, step, *sampling):
     starts = vars(runner).setdefault("starts", {})
     starts |= {row: token_ids[:2] for row, position, token_ids in step.token_writes if position == 0}
     present = [starts.get(row) for row in step.rows]
@@ -32,7 +32,7 @@ def faulty_launch(runner, step):
         threading.Event().wait()
     if NEEDS_MEMORY in present and len(present) > 2:
         raise torch.OutOfMemoryError("CUDA out of memory")
-    outcome = _launch(runner, step)
+    outcome = _launch(runner, step, *sampling)
     if RAISES in present:
         raise ArithmeticError("a fault in the step")
     return outcome

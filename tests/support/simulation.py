@@ -23,7 +23,7 @@ from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestAttachments
-from headrace.scheduling.step import StepOutput
+from headrace.scheduling.step import PLAIN_SAMPLING, StepOutput
 from headrace.speculation.drafting import Drafting
 from headrace.speculation.lookahead import LookaheadProposer
 from headrace_kernels import BLOCK_TOKENS
@@ -147,10 +147,10 @@ class CheckingRunner:
                         assert held == [group, contexts[row], *history[: index + 1]]
         return {where: history for where, (_, history) in seen.items()}
 
-    def launch(self, step):
+    def launch(self, step, sampling=PLAIN_SAMPLING):
         """A failed check must end the test, whereas the engine would recover from an `AssertionError`."""
         try:
-            step_output = self.run(step)
+            step_output = self.run(step, sampling)
         except Exception as error:
             raise WrongStep from error
         seeds = [self.seeds[row] for row in step.rows]
@@ -172,7 +172,7 @@ class CheckingRunner:
 
         return wait() if error and not comes_late else wait
 
-    def run(self, step):
+    def run(self, step, sampling):
         assert step.rows or step.transfers
         assert sum(step.counts) <= self.budget
         assert all(0 < count <= self.layout.chunk for count in step.counts)
@@ -193,11 +193,11 @@ class CheckingRunner:
             end = start + count
             for history in (seen[row, place] for place in range(end - outputs, end)):
                 sampled.append(next_token(history, self.indices[row]))
-                logits.append(logits_after(history) if step.raw else None)
+                logits.append(logits_after(history) if sampling.raw else None)
             if samples:
                 self.histories[row][end] = sampled[-1]
         return lambda: StepOutput(
-            sampled, *({one: logits[one] for one in wanted} for wanted in (step.raw, step.processed))
+            sampled, *({one: logits[one] for one in wanted} for wanted in (sampling.raw, sampling.processed))
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.api.result import TokenScores
 from headrace.decoding import logprobs
-from headrace.decoding.base import NOT_FINITE, Decoding, is_open, with_grammar
+from headrace.decoding.base import Decoding, awaits_grammar, with_grammar
 from headrace.decoding.logits_processors.chain import ChainState, ProcessorChain
 from headrace.decoding.stop_checker import StopChecker
 from headrace.protocol.output import EngineOutput, Finish
@@ -16,7 +16,7 @@ from headrace.protocol.request import BeamSearchParams
 from headrace.scheduling.plan import ScheduledSequence
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
-from headrace.scheduling.step import StepOutput
+from headrace.scheduling.step import NOT_FINITE, StepOutput
 from headrace.text.vocabulary import Vocabulary
 
 
@@ -44,13 +44,13 @@ class _Answer:
 
 @dataclass(slots=True)
 class _Beam:
-    watcher: StopChecker
+    stop_checker: StopChecker
     state: ChainState
     logprob: float
     answer: _Answer | None = None
     parent: int = 0
     """The index of the sequence that it continues, and later of the one that it lives in."""
-    ending: Finish | None = None
+    finish: Finish | None = None
 
     @property
     def length(self) -> int:
@@ -67,10 +67,10 @@ class BeamSearch(Decoding):
         search: BeamSearchParams,
     ) -> None:
         super().__init__(request, scheduler, processors, vocabulary)
-        self._search, self._width = search, self.job.num_sequences
+        self._search, self._width = search, self.params.num_sequences
         self.reads_raw = self.reads_processed = True
         # Best first. At the start all are the same, so only one counts.
-        self._live = [_Beam(self.watchers[0], processors.states[0], 0.0)]
+        self._live = [_Beam(self.stop_checkers[0], processors.states[0], 0.0)]
         self._finished: list[_Beam] = []
         self._reports: dict[int, tuple[StepOutput, int]] = {}
         self._preemptions = 0
@@ -120,7 +120,7 @@ class BeamSearch(Decoding):
         return self._report(self._live, None) if self._search.report_every_step else []
 
     def end(self, finish: Finish) -> list[EngineOutput]:
-        if finish.reason == "error" or not self.job.stopping.max_tokens:
+        if finish.reason == "error" or not self.params.stopping.max_tokens:
             return super().end(finish)
         super().end(finish)
         beams = self._finished + self._live if finish.reason == "abort" else self._finished
@@ -131,14 +131,15 @@ class BeamSearch(Decoding):
         return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(max(length, 1))))
 
     def _candidates(self) -> list[tuple[float, _Beam, int]]:
-        count = self._width * max(2, 1 + min(len(self.job.stopping.token_ids), 8))
+        count = self._width * max(2, 1 + min(len(self.params.stopping.token_ids), 8))
         ranked = []
         for rank, beam in enumerate(self._live):
             step_output, output = self._reports[beam.parent]
             raw, processed = (
-                logprobs.tempered(rows[output], self.job.sampling) for rows in (step_output.raw, step_output.processed)
+                logprobs.apply_temperature(rows[output], self.params.sampling)
+                for rows in (step_output.raw, step_output.processed)
             )
-            total = logprobs.log_total(raw)  # so a ban does not make the other tokens look likelier
+            total = logprobs.logsumexp(raw)  # so a ban does not make the other tokens look likelier
             token_ids = logprobs.likeliest(processed, count).tolist()
             if self._script is not None and self._script.is_forced(beam.length):
                 # As in transformers, a forced token costs a beam nothing, and no beam branches there.
@@ -161,23 +162,19 @@ class BeamSearch(Decoding):
             if rank == len(self._tried):
                 self._tried.append(self._extend(*candidate))
             beam = self._tried[rank]
-            is_decided &= not is_open(beam.ending, beam.state)
-            beam.ending = with_grammar(beam.ending, beam.state)
-            num_live += beam.ending is None
-            if beam.ending is None or rank < self._width:
+            is_decided &= not awaits_grammar(beam.finish, beam.state)
+            beam.finish = with_grammar(beam.finish, beam.state)
+            num_live += beam.finish is None
+            if beam.finish is None or rank < self._width:
                 chosen.append(beam)
         return chosen if is_decided else None
 
     def _extend(self, logprob: float, parent: _Beam, token_id: int) -> _Beam:
         answer = _Answer(parent.answer, token_id, parent.length + 1)
         state = self.processors.after(parent.state, token_id)
-        beam = _Beam(copy.copy(parent.watcher), state, logprob, answer, parent.parent)
-        token_ids = self.request.sequences[parent.parent].token_ids
-        token_ids.append(token_id)  # Lending the sequence's own list saves a copy of it for each candidate.
-        try:
-            beam.ending = self.ending_of(parent.parent, state, beam.watcher, token_ids)
-        finally:
-            token_ids.pop()
+        beam = _Beam(copy.copy(parent.stop_checker), state, logprob, answer, parent.parent)
+        history = self.request.sequences[parent.parent].token_ids[-beam.stop_checker.history_length :]
+        beam.finish = self.check_finish(parent.parent, state, beam.stop_checker, [*history, token_id], answer.length)
         return beam
 
     def _take(self, chosen: list[_Beam]) -> None:
@@ -185,9 +182,9 @@ class BeamSearch(Decoding):
             if self.scores_tokens and beam.answer:
                 sequence = self.request.sequences[beam.parent]
                 beam.answer.scores = self.score(*self._reports[beam.parent], sequence, beam.answer.token_id)
-        self._finished += [beam for beam in chosen if beam.ending is not None]
+        self._finished += [beam for beam in chosen if beam.finish is not None]
         self._finished = sorted(self._finished, key=self._score, reverse=True)[: self._width]
-        self._live = sorted((beam for beam in chosen if beam.ending is None), key=lambda beam: -beam.logprob)
+        self._live = sorted((beam for beam in chosen if beam.finish is None), key=lambda beam: -beam.logprob)
 
     def _is_settled(self) -> bool:
         if len(self._finished) < self._width:
@@ -200,12 +197,11 @@ class BeamSearch(Decoding):
         homeless = [beam for beam in self._live if homes.setdefault(beam.parent, beam) is not beam]
         free = [index for index in range(self._width) if index not in homes]
         movers = dict(zip(free, [*homeless, *[self._live[0]] * self._width], strict=False))
-        self.scheduler.residency.branch({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
+        self.scheduler.fork({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
         for index, beam in (homes | movers).items():
             assert beam.answer is not None
-            sequences[index].token_ids.append(beam.answer.token_id)
+            self.scheduler.append_token(sequences[index], beam.answer.token_id, is_on_device=False)
             self.processors.states[index] = beam.state
-            sequences[index].last_token_is_stale = True
         for index, beam in zip(free, homeless, strict=False):
             beam.parent = index
 
@@ -221,6 +217,8 @@ class BeamSearch(Decoding):
                 self._reported.append(beam.answer)
             figures = (beam.logprob, self._score(beam))
             outputs.append(
-                EngineOutput(self.job.id, index, token_ids, beam.ending or finish, scores=scored or None, beam=figures)
+                EngineOutput(
+                    self.params.id, index, token_ids, beam.finish or finish, scores=scored or None, beam=figures
+                )
             )
         return outputs

@@ -9,7 +9,7 @@ _MAX_COUNTED_RANKS = 32
 """For more ids than this, one sort is faster than a count for each."""
 
 
-def log_total(logits: np.ndarray) -> float:
+def logsumexp(logits: np.ndarray) -> float:
     top = logits.max()
     with np.errstate(invalid="ignore"):
         return float(top + np.log(np.exp(logits - top).sum()))
@@ -26,13 +26,13 @@ def likeliest(values: np.ndarray, count: int) -> np.ndarray:
     return reaching[np.argsort(-values[reaching], kind="stable")[:count]]
 
 
-def tempered(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
+def apply_temperature(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
     return logits / np.float32(sampling.temperature or 1)
 
 
-def truncated(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
+def apply_truncation(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
     """Tempered, and -inf where the sampler never goes. A greedy request keeps all, or its log-probs would all be 0."""
-    values = tempered(logits, sampling)
+    values = apply_temperature(logits, sampling)
     if not sampling.temperature or sampling.top_k == 1:
         return values
     floor = values.max() + np.log(sampling.min_p) if sampling.min_p else -np.inf
@@ -56,7 +56,7 @@ def _ranks(values: np.ndarray, token_ids: list[int]) -> list[int]:
 
 
 def score(values: np.ndarray, token_id: int, top: int, scoring: LogprobsParams) -> TokenScores:
-    total = log_total(values)
+    total = logsumexp(values)
     token_ids = likeliest(values, top).tolist()
     ranks = list(range(1, len(token_ids) + 1))
     others = list(dict.fromkeys([*token_ids, *scoring.token_ids, token_id]))[len(token_ids) :]

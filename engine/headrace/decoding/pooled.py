@@ -6,18 +6,19 @@ from headrace.decoding.base import Decoding
 from headrace.protocol.output import EngineOutput, Finish
 from headrace.protocol.pooling_head import normalized, run_head, sigmoid
 from headrace.scheduling.plan import ScheduledSequence
-from headrace.scheduling.step import StepInput, StepOutput
+from headrace.scheduling.step import SamplingMetadata, StepOutput
 
 
-class Pooled(Decoding):
-    def prepare(self, scheduled: ScheduledSequence, step: StepInput) -> None:
-        step.hidden += [scheduled.sampled_output] * scheduled.samples
+class PoolingDecoding(Decoding):
+    def prepare(self, scheduled: ScheduledSequence, sampling: SamplingMetadata) -> None:
+        if scheduled.samples:
+            sampling.hidden.append(scheduled.sampled_output)
 
     def commit(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
         return self.advance(scheduled, step_output) if scheduled.samples else []
 
     def advance(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
-        pooling = self.job.pooling
+        pooling = self.params.pooling
         assert pooling is not None
         values = run_head(pooling.head, step_output.hidden[scheduled.sampled_output])[: pooling.dimensions].copy()
         if not np.isfinite(values).all():

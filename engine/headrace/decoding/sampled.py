@@ -1,20 +1,20 @@
-"""Sampling, with or without drafts: the one verifier.
+"""Sampling, with or without drafts. This is the one verifier of speculative decoding.
 
-The device samples after every drafted token, with noise that depends only on the seed, the place and the id. A draft
+The device samples after every draft token, with noise that depends only on the seed, the position and the id. A draft
 token is accepted when it is what was sampled, so drafts never change an answer. Plain decoding has an empty draft.
 """
 
 import numpy as np
 
 from headrace.decoding import logprobs
-from headrace.decoding.base import NOT_FINITE, Decoding, is_open, with_grammar
+from headrace.decoding.base import Decoding, awaits_grammar, with_grammar
 from headrace.decoding.logits_processors.chain import ProcessorChain
 from headrace.protocol.output import EngineOutput, Finish
 from headrace.protocol.request import ClientDraft, SamplingParams
 from headrace.scheduling.plan import ScheduledSequence
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import DraftResult, RequestState, Sequence
-from headrace.scheduling.step import StepOutput
+from headrace.scheduling.step import NOT_FINITE, StepOutput
 from headrace.text.vocabulary import Vocabulary
 from headrace_kernels import NO_TOKEN
 
@@ -33,7 +33,7 @@ class SampledDecoding(Decoding):
 
     def resume(self) -> list[EngineOutput]:
         known = [sequence for sequence in self._held if self.processors.states[sequence.index].is_known]
-        return [self._settle(sequence, self._held.pop(sequence)) for sequence in known]
+        return [self._release(sequence, self._held.pop(sequence)) for sequence in known]
 
     def end(self, finish: Finish) -> list[EngineOutput]:
         held = list(self._held.values())
@@ -43,87 +43,103 @@ class SampledDecoding(Decoding):
         return held + super().end(finish)
 
     def advance(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
-        sequence, client_draft = scheduled.sequence, self.job.draft
-        engine_output, accepted, output = EngineOutput(self.job.id, sequence.index, []), 0, scheduled.sampled_output
+        """Walks down the draft for as long as the sampled token is one of its nodes."""
+        sequence = scheduled.sequence
+        draft = scheduled.draft
         states = self.processors.states
-        unmasked = self.unmasked.pop(sequence, ()) if scheduled.draft else ()
+        output = EngineOutput(self.params.id, sequence.index, [])
+        output_index = scheduled.sampled_output
+        unmasked = self.unmasked.pop(sequence, ()) if draft else ()
+        num_accepted = 0
+        num_computed = 0
         while True:
-            if (token_id := step_output.sampled[output]) == NO_TOKEN:
+            if step_output.sampled[output_index] == NO_TOKEN:
                 return self.end(Finish("error", error=NOT_FINITE))
-            if client_draft is not None:
-                token_id = self._weigh_draft(client_draft, sequence, step_output, output, token_id)
-            if self.scores_tokens:
-                engine_output.scores = [
-                    *(engine_output.scores or ()),
-                    self.score(step_output, output, sequence, token_id),
-                ]
-            sequence.token_ids.append(token_id)
-            engine_output.token_ids.append(token_id)
-            state = self.processors.after(states[sequence.index], token_id)
-            states[sequence.index] = state
-            engine_output.finish = self.ending_of(
-                sequence.index, state, self.watchers[sequence.index], sequence.token_ids
-            )
-            if client_draft is not None and client_draft.ends_answer and not follows_draft(sequence, client_draft):
-                engine_output.finish = engine_output.finish or Finish("length")
-            path = tuple(engine_output.token_ids)
-            node = scheduled.draft.nodes.get(path)
-            accepted += node is not None
-            if engine_output.finish is not None or node is None or state.is_complete or path in unmasked:
+            self._take_token(scheduled, step_output, output_index, output)
+            path = tuple(output.token_ids)
+            node = draft.nodes.get(path)
+            if node is None:
                 break
-            output = scheduled.sampled_output + 1 + node
+            num_accepted += 1
+            if output.finish is not None or states[sequence.index].is_complete or path in unmasked:
+                break
+            output_index = scheduled.sampled_output + 1 + node
             # The KV of a later branch lies in the wrong slots. The next step computes it again, at little cost.
-            sequence.num_computed_tokens += node == accepted - 1
-        if scheduled.draft:
-            engine_output.verified = len(scheduled.draft), accepted
-        if scheduled.draft or scheduled.reads_hidden_states or sequence.draft_result:
-            sampled = {
-                path: step_output.sampled[scheduled.sampled_output + 1 + node]
-                for path, node in scheduled.draft.nodes.items()
-            }
-            sequence.draft_result = DraftResult(accepted, sampled, step_output.hidden.get(output))
-        sequence.last_token_is_stale = bool(scheduled.draft) or client_draft is not None
-        if is_open(engine_output.finish, state):
-            self._held[sequence] = engine_output
+            if node == num_accepted - 1:
+                num_computed += 1
+        if draft:
+            output.verified = (len(draft), num_accepted)
+        if draft or scheduled.reads_hidden_states or sequence.draft_result:
+            first_node = scheduled.sampled_output + 1
+            sampled = {path: step_output.sampled[first_node + node] for path, node in draft.nodes.items()}
+            result = DraftResult(num_accepted, sampled, step_output.hidden.get(output_index))
+            self.scheduler.accept_draft(sequence, result, num_computed)
+        if awaits_grammar(output.finish, states[sequence.index]):
+            self._held[sequence] = output
             return []
-        return [self._settle(sequence, engine_output)]
+        return [self._release(sequence, output)]
 
-    def _settle(self, sequence: Sequence, output: EngineOutput) -> EngineOutput:
+    def _take_token(
+        self, scheduled: ScheduledSequence, step_output: StepOutput, output_index: int, output: EngineOutput
+    ) -> None:
+        """Appends the token that was sampled at this index to the sequence and to the request's output."""
+        sequence = scheduled.sequence
+        index = sequence.index
+        client_draft = self.params.draft
+        token_id = step_output.sampled[output_index]
+        if client_draft is not None:
+            token_id = self._rejection_sample(client_draft, sequence, step_output, output_index, token_id)
+        if self.scores_tokens:
+            output.scores = [*(output.scores or ()), self.score(step_output, output_index, sequence, token_id)]
+        self.scheduler.append_token(sequence, token_id, is_on_device=not scheduled.draft and client_draft is None)
+        output.token_ids.append(token_id)
+        state = self.processors.after(self.processors.states[index], token_id)
+        self.processors.states[index] = state
+        output.finish = self.check_finish(
+            index, state, self.stop_checkers[index], sequence.token_ids, sequence.num_output_tokens
+        )
+        if client_draft is not None and client_draft.ends_answer and not follows_draft(sequence, client_draft):
+            output.finish = output.finish or Finish("length")
+
+    def _release(self, sequence: Sequence, output: EngineOutput) -> EngineOutput:
         output.finish = with_grammar(output.finish, self.processors.states[sequence.index])
         if output.finish is not None:
             self.scheduler.finish(sequence, output.finish)
         return output
 
-    def _weigh_draft(
-        self, draft: ClientDraft, sequence: Sequence, step_output: StepOutput, output: int, sampled: int
+    def _rejection_sample(
+        self, draft: ClientDraft, sequence: Sequence, step_output: StepOutput, output_index: int, sampled_id: int
     ) -> int:
-        """The ratio test, which accepts more than comparing ids does, and still gives the exact distribution."""
-        place = sequence.num_output_tokens
-        is_greedy = not self.job.sampling.temperature or self.job.sampling.top_k == 1
-        if draft.logits is None or is_greedy or place >= len(draft.token_ids) or not follows_draft(sequence, draft):
-            return sampled
+        """Verifies a client's draft by its logits. That accepts more than comparing ids, and is just as exact."""
+        offset = sequence.num_output_tokens
+        is_greedy = not self.params.sampling.temperature or self.params.sampling.top_k == 1
+        if draft.logits is None or is_greedy or offset >= len(draft.token_ids) or not follows_draft(sequence, draft):
+            return sampled_id
         sampling = self.sampling_of(sequence)
-        target, drafter = (
-            _probabilities(row, sampling) for row in (step_output.processed[output], draft.logits[place])
-        )
-        # Noise of its own, since the draft may have been sampled with this very seed.
+        target_probs = _probabilities(step_output.processed[output_index], sampling)
+        draft_probs = _probabilities(draft.logits[offset], sampling)
+        # This needs noise of its own, since the draft may have been sampled with the request's very seed.
         random = np.random.default_rng([(sampling.seed + sequence.index) % 2**64, len(sequence.token_ids)])
-        drafted = draft.token_ids[place]
-        if target[drafted] > 0 and target[drafted] >= (draft.threshold or random.random()) * drafter[drafted]:
-            return drafted
-        rest = np.maximum(target - drafter, 0)
-        return int(random.choice(len(rest), p=rest / rest.sum())) if rest.any() else sampled
+        draft_id = draft.token_ids[offset]
+        if target_probs[draft_id] > 0:
+            threshold = draft.threshold or random.random()
+            if target_probs[draft_id] >= threshold * draft_probs[draft_id]:
+                return draft_id
+        residual = np.maximum(target_probs - draft_probs, 0)
+        if not residual.any():
+            return sampled_id
+        return int(random.choice(len(residual), p=residual / residual.sum()))
 
 
 def follows_draft(sequence: Sequence, draft: ClientDraft) -> bool:
-    count = sequence.num_output_tokens
-    return (
-        count <= len(draft.token_ids)
-        and sequence.token_ids[len(sequence.request.params.prompt_token_ids) :] == draft.token_ids[:count]
-    )
+    """Whether the sequence's output so far is a prefix of the client's draft."""
+    num_output_tokens = sequence.num_output_tokens
+    if num_output_tokens > len(draft.token_ids):
+        return False
+    return sequence.token_ids[len(sequence.request.params.prompt_token_ids) :] == draft.token_ids[:num_output_tokens]
 
 
 def _probabilities(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
-    with np.errstate(over="ignore"):  # with the largest at 0, a client's huge logits can only overflow to -inf
-        weights = np.exp(logprobs.truncated(logits - logits.max(), sampling), dtype=np.float64)
+    with np.errstate(over="ignore"):  # With the largest at 0, a client's huge logits can only overflow to -inf.
+        weights = np.exp(logprobs.apply_truncation(logits - logits.max(), sampling), dtype=np.float64)
     return weights / weights.sum()

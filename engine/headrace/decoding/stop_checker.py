@@ -20,6 +20,7 @@ class StopChecker:
         self._forces_eos = forced_eos_id(request) is not None
         self._strings = _StopStrings(request, vocabulary) if vocabulary and request.stopping.strings else None
         self._sequences = _StopSequences(request.stopping.sequences)
+        self.history_length = max(map(len, request.stopping.sequences), default=1)
 
     def __copy__(self) -> "StopChecker":
         """For a beam that branches."""
@@ -33,18 +34,18 @@ class StopChecker:
             for token_id in answer:
                 self._strings.see(token_id, may_match=False)
 
-    def see(self, token_ids: list[int], num_generated: int) -> Finish | None:
-        """`token_ids` is the whole sequence, which has grown by one."""
+    def check(self, token_ids: list[int], num_output_tokens: int) -> Finish | None:
+        """Takes the sequence, which has grown by one token. Its last `history_length` tokens are enough."""
         stopping, token_id = self._stopping, token_ids[-1]
-        may_match = num_generated > stopping.words_after
+        may_match = num_output_tokens > stopping.words_after
         if token_id in stopping.token_ids:
-            was_cut = self._forces_eos and num_generated >= stopping.max_tokens
+            was_cut = self._forces_eos and num_output_tokens >= stopping.max_tokens
             return Finish("length" if was_cut else "stop", token_id)
         if self._strings is not None and (finish := self._strings.see(token_id, may_match)):
             return finish
         if may_match and token_id in self._sequences.last_ids and self._sequences.match(token_ids):
             return Finish("stop")
-        return Finish("length") if num_generated >= stopping.max_tokens else None
+        return Finish("length") if num_output_tokens >= stopping.max_tokens else None
 
 
 class _StopSequences:

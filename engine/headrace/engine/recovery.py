@@ -4,7 +4,6 @@ import logging
 import time
 
 from headrace.base.errors import first_line
-from headrace.protocol.output import EngineOutput
 from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
@@ -61,7 +60,7 @@ class Recovery:
         limits.suspects |= dict.fromkeys(involved, 0)
         return None
 
-    def observe(self, outputs: list[EngineOutput]) -> None:
+    def note_success(self) -> None:
         """Called after a step that went well."""
         self._calm_steps += 1
         if self._calm_steps >= _CALM_STEPS:

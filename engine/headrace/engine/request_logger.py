@@ -110,9 +110,9 @@ class RequestLogger:
 
 def _described(request: EngineRequest) -> dict[str, Any]:
     """Enough to send it again, but for tensors and images."""
-    parts = {
-        name: dataclasses.asdict(part) for name in ("sampling", "stopping", "beams") if (part := getattr(request, name))
-    }
+    parts = {"sampling": dataclasses.asdict(request.sampling), "stopping": dataclasses.asdict(request.stopping)}
+    if request.beam_search:
+        parts["beams"] = dataclasses.asdict(request.beam_search)
     source = {"source_ids": request.encoder_input.token_ids} if request.encoder_input else {}
     adapter = request.lora and (request.lora.name or request.lora.task_id)
     return {

@@ -3,23 +3,24 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import psutil
 
+from headrace.api.result import RequestEvent, RequestMetrics
 from headrace.api.stats import (
     InflightBatchingStats,
     IterationStats,
     KvCacheStats,
     RequestStats,
     RequestStatsPerIteration,
+    Stage,
     StaticBatchingStats,
 )
-from headrace.engine.summary import stage_of
 from headrace.protocol.load import TIERS, EngineLoad
-from headrace.protocol.output import EngineOutput
+from headrace.protocol.output import EngineOutput, RequestSummary
 from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
@@ -122,7 +123,7 @@ class StatsRecorder:
         scheduler = self._scheduler
         if self._step_began - self._progress[-1][0] > _MEMORY_PERIOD:
             self._progress.append((self._step_began, self._generation_tokens))
-        self.count_tokens(outputs, may_have_drafts=bool(plan.scheduled) or len(outputs) != len(plan.coasting))
+        self.count_tokens(outputs, may_have_drafts=bool(plan.scheduled) or len(outputs) != len(plan.step.rows))
         self._prompt_tokens += sum(request.params.num_input_tokens for request in plan.started)
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
         self._preemptions = scheduler.num_preempted
@@ -221,3 +222,31 @@ def _describe(request: RequestState, scheduled: bool) -> RequestStats:
         scheduled=scheduled,
         paused=stage == "queued" and request.num_preemptions > 0,
     )
+
+
+def stage_of(request: RequestState) -> Stage:
+    if not (unfinished := request.unfinished):
+        return "generation_complete"
+    if unfinished[0].row is None:
+        return "queued"
+    return "generation_in_progress" if unfinished[0].num_output_tokens else "context_in_progress"
+
+
+def summarize(request: RequestState, weight_version: str) -> RequestSummary:
+    seconds, phase = dict.fromkeys(("queue", "prefill", "decode"), 0.0), "prefill"
+    for (kind, began), (_, ended) in pairwise(request.events):
+        phase = "decode" if kind == "first_token" else phase
+        seconds["queue" if kind in ("queued", "preempted") else phase] += ended - began
+    epoch = time.time() - time.monotonic()
+    metrics = RequestMetrics(
+        stage_of(request),
+        [RequestEvent(kind, epoch + moment) for kind, moment in request.events],
+        request.num_preemptions,
+        seconds["queue"],
+        seconds["prefill"],
+        seconds["decode"],
+        dict(zip(TIERS, request.cached_tokens, strict=True)),
+    )
+    first_wait = None if request.started_at is None else request.started_at - request.arrived_at
+    cached, inputs = sum(request.cached_tokens), request.params.num_input_tokens
+    return RequestSummary(cached, first_wait, metrics, None, inputs, weight_version, request.ticket)

@@ -1,6 +1,5 @@
 """What rank 0 and the others say to each other."""
 
-import dataclasses
 from typing import Any, Self
 
 import msgspec
@@ -43,8 +42,8 @@ class Run(Message):
     tree_mask: dict[int, int]
     links: list[tuple[int, RowLinks]]
     has_adapters: bool
-    given: list[tuple[np.ndarray, np.ndarray]]
-    sources: list[tuple[EngineRequest, RowLinks]]
+    input_embeddings: list[tuple[np.ndarray, np.ndarray]]
+    encoder_inputs: list[tuple[EngineRequest, RowLinks]]
     sampled: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
     """(row, position, id), from earlier steps."""
     writes: list[tuple[int, np.ndarray]] = msgspec.field(default_factory=list)
@@ -60,9 +59,7 @@ class Run(Message):
         )
 
 
-_OF_THE_STEP = [
-    name for name in Run.__struct_fields__ if name in {field.name for field in dataclasses.fields(StepInput)}
-]
+_OF_THE_STEP = [name for name in Run.__struct_fields__ if name not in ("sampled", "writes")]
 
 
 class Read(Message):

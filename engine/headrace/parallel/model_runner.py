@@ -13,12 +13,13 @@ from headrace.kv.pages import BlockTransfers, HostBlock
 from headrace.parallel import commands
 from headrace.parallel.ranks import Ranks
 from headrace.runner.model_runner import ModelRunner
-from headrace.scheduling.step import StepInput, StepOutput
+from headrace.scheduling.step import PLAIN_SAMPLING, SamplingMetadata, StepInput, StepOutput
 
 
 @dataclass(eq=False)
 class _Launch:
     step: StepInput
+    sampling: SamplingMetadata
     outcome: Callable[[], StepOutput] | None = None
 
 
@@ -35,14 +36,14 @@ class LeaderModelRunner(ModelRunner):
         super().warm_up()  # every rank does so by itself
         self._is_warm = True
 
-    def launch(self, step: StepInput) -> Callable[[], StepOutput]:
+    def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
         if not self._is_warm:
-            return super().launch(step)
+            return super().launch(step, sampling)
         with self._ranks.in_step():
             if step.transfers.reads:
                 self._catch_up()
                 self._read_pages(step.transfers.reads)
-            self._deferred.append(launch := _Launch(self._order(step)))
+            self._deferred.append(launch := _Launch(self._order(step), sampling))
             # A CPU would wait here for the stage before, while the next micro-batch could be on its way.
             if self._on_gpu or not self._is_pipeline:
                 self._catch_up()
@@ -51,7 +52,7 @@ class LeaderModelRunner(ModelRunner):
     def _catch_up(self, until: _Launch | None = None) -> None:
         while self._deferred and not (until and until.outcome):
             launch = self._deferred.popleft()
-            launch.outcome = super().launch(launch.step)
+            launch.outcome = super().launch(launch.step, launch.sampling)
 
     def _finish(self, launch: _Launch) -> StepOutput:
         with self._ranks.in_step():

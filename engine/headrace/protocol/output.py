@@ -65,5 +65,5 @@ class EngineOutput:
     """Its cumulative log-prob and its score. A beam's delta holds all its tokens, and replaces the last one."""
     arrays: dict[str, np.ndarray] | None = None
     """With the summary, by the fields of `Result`."""
-    is_bare: bool = False
-    """It is one token of a request's only sequence, and no more."""
+    is_single_token: bool = False
+    """It promises that this output is one token of a request's only sequence, and holds nothing else."""

@@ -21,7 +21,7 @@ from headrace.runner.encoder_runner import EncoderRunner
 from headrace.runner.logits_editor import LogitsEditor
 from headrace.runner.rows import Rows
 from headrace.runner.sizing import Capacity
-from headrace.scheduling.step import RowSettings, StepInput, StepOutput
+from headrace.scheduling.step import PLAIN_SAMPLING, RowSettings, SamplingMetadata, StepInput, StepOutput
 from headrace_kernels import BLOCK_TOKENS, NO_TOKEN, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels
@@ -102,14 +102,19 @@ class ModelRunner:
         limits, row = self._batch.limits, self._spare_row
         count = min(most_tokens, limits.tokens, limits.length)
         links = RowLinks(0, count, (self._spare_source_block,))
-        step = StepInput([RowSettings(row, SamplingParams(), 1)], links=[(row, links)], has_adapters=has_adapters)
-        step.new_blocks = [(group, row, 0, self._spare_block) for group in range(limits.num_layer_groups)]
-        step.encoder_inputs = (
-            [(EngineRequest(0, [], StopParams(0), encoder_input=EncoderInput([0] * count)), links)]
-            if self._encoder
-            else []
+        request = EngineRequest(0, [], StopParams(0), encoder_input=EncoderInput([0] * count))
+        step = StepInput(
+            rows=[row],
+            starts=[0],
+            counts=[count],
+            outputs=[1],
+            samples=[True],
+            settings=[RowSettings(row, SamplingParams(), 1)],
+            new_blocks=[(group, row, 0, self._spare_block) for group in range(limits.num_layer_groups)],
+            links=[(row, links)],
+            has_adapters=has_adapters,
+            encoder_inputs=[(request, links)] if self._encoder else [],
         )
-        step.add(row, 0, count, outputs=1, samples=True)
         return self.launch(step)()
 
     def expert_load(self) -> np.ndarray | None:
@@ -119,7 +124,7 @@ class ModelRunner:
         with on_side_stream(self._reading):
             return self._expert_load.cpu().numpy().copy()
 
-    def launch(self, step: StepInput) -> Callable[[], StepOutput]:
+    def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
         with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
             self._move_blocks(step)
             if not step.rows:
@@ -132,15 +137,15 @@ class ModelRunner:
                 if self._encoder and step.encoder_inputs
                 else {}
             )
-            self._update_rows(step)
+            self._update_rows(step, sampling)
             shape = self._describe(step)
             forward.programs[step.has_adapters].run(shape)
-            raw, hidden = self._read(self._logits, step.raw), self._read(forward.states, step.hidden)
-            routes = self._read_routes(shape.tokens) if step.reads_routes else None
-            errors = self._editor.apply(step.edits) if self._editor and step.edits else {}
+            raw, hidden = self._read(self._logits, sampling.raw), self._read(forward.states, sampling.hidden)
+            routes = self._read_routes(shape.tokens) if sampling.reads_routes else None
+            errors = self._editor.apply(sampling.edits) if self._editor and sampling.edits else {}
             if self._sampler and num_outputs:
                 self._sampler.run(StepShape(shape.tokens, shape.spans, num_outputs))
-            processed = self._read(self._logits, step.processed)
+            processed = self._read(self._logits, sampling.processed)
             # Copies, since the next step overwrites the buffers. The caller waits for these alone.
             sampled = self._batch.read_sampled(num_outputs)
             copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
@@ -184,8 +189,8 @@ class ModelRunner:
         if step.transfers.writes:
             self._mover.write(step.transfers.writes)
 
-    def _update_rows(self, step: StepInput) -> None:
-        for settings in step.settings:
+    def _update_rows(self, step: StepInput, sampling: SamplingMetadata) -> None:
+        for settings in (*step.settings, *sampling.settings):
             self._batch.write_settings(settings.row, _packed(settings))
         for write in step.token_writes:
             self._batch.write_tokens(*write)
@@ -210,7 +215,9 @@ class ModelRunner:
         count = len(step.rows)
         if sum(step.counts) == sum(step.samples) == count:
             padding = self._buckets.decode_size(count) - count
-            return self._batch.describe_decodes(step.rows + [self._spare_row] * padding, step.starts + [0] * padding)
+            return self._batch.describe_decodes(
+                [*step.rows, *[self._spare_row] * padding], [*step.starts, *[0] * padding]
+            )
         rows, starts, counts, outputs = np.array([step.rows, step.starts, step.counts, step.outputs], np.int32)
         padded = self._buckets.mixed_shape(sum(step.counts), sum(step.outputs))
         return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.tree_mask, padded)

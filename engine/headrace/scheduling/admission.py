@@ -55,7 +55,7 @@ class Admission:
         for request in requests:
             if request.fetch is None:
                 first = request.unfinished[0]
-                request.fetch = kv.prefetch(first.blocks, first.token_ids, self._residency.reusable(request))
+                request.fetch = kv.prefetch(first.blocks, first.token_ids, self._residency.max_cached_tokens(request))
         return [one for one in requests if not (one.fetch and storage.holds_back(one.fetch))]
 
     def has_rows(self, request: RequestState) -> bool:

@@ -1,35 +1,46 @@
-"""What a running sequence holds besides its row and blocks: its adapter's slot, and its encoded source."""
+"""What a running sequence holds besides its row and its blocks: its adapter's slot, and its cross-attention blocks."""
+
+import math
 
 from headrace.adapters.slots import SlotCache
 from headrace.kv.cross_attention import CrossAttentionPool
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.state import RequestState
-from headrace.scheduling.step import StepInput
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.links import RowLinks
 
 
-def source_name(request: RequestState) -> bytes:
-    """The root of its blocks' names covers the salt, the adapter and the source."""
-    wants_output = (
-        request.params.encoder_input is not None and request.params.encoder_input.returns_output
-    )  # which the pool does not keep
-    return request.sequences[0].blocks.root + b"%d" % request.arrival_index * wants_output
+def encoder_input_key(request: RequestState) -> bytes:
+    """Requests with the same key share cross-attention blocks. It covers the salt, the adapter and the input."""
+    key = request.sequences[0].blocks.root
+    encoder_input = request.params.encoder_input
+    if encoder_input is not None and encoder_input.returns_output:
+        # The pool does not keep the encoder's output, so the encoder must run for this very request.
+        key += b"%d" % request.arrival_index
+    return key
 
 
 class Attachments:
     def __init__(
-        self, slots: SlotCache | None = None, sources: CrossAttentionPool | None = None, budget: int = 0
+        self, slots: SlotCache | None = None, cross_pool: CrossAttentionPool | None = None, encoder_budget: int = 0
     ) -> None:
-        """An encoder cannot take its input in chunks, so it has a `budget` of tokens a step to itself."""
-        self.slots, self.sources, self._budget = slots, sources, budget
-        self._unencoded: list[tuple[EngineRequest, RowLinks]] = []
+        """An encoder cannot take its input in chunks, so it has a budget of tokens for each step to itself."""
+        self.slots = slots
+        self.cross_pool = cross_pool
+        self._encoder_budget = encoder_budget
+        self._encoder_inputs: list[tuple[EngineRequest, RowLinks]] = []
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether any running sequence uses an adapter."""
+        return self.slots is not None and self.slots.num_refs > 0
 
     def begin_step(self) -> None:
         if self.slots is not None and self.slots.loading:
             self.slots.begin_step()
 
     def is_loading(self, request: RequestState) -> bool:
+        """Whether the request's adapter is still being copied to its slot."""
         adapter = request.attachments.adapter
         return adapter is not None and self.slots is not None and adapter.digest in self.slots.loading
 
@@ -37,46 +48,58 @@ class Attachments:
         adapter = request.attachments.adapter
         return adapter is not None and self.slots is not None and self.slots.needs_spare(adapter)
 
-    def source_blocks(self, request: RequestState) -> int:
-        source = request.params.encoder_input
-        return -(-len(source.token_ids) // BLOCK_TOKENS) if source is not None else 0
+    def cross_blocks(self, request: RequestState) -> int:
+        """Says how many cross-attention blocks the request's encoder input fills."""
+        encoder_input = request.params.encoder_input
+        return 0 if encoder_input is None else math.ceil(len(encoder_input.token_ids) / BLOCK_TOKENS)
 
-    def source_blocks_needed(self, request: RequestState) -> int:
-        if self.sources is None or self.sources.is_held(source_name(request)):
+    def cross_blocks_needed(self, request: RequestState) -> int:
+        """Says how many of those would come from the free ones."""
+        if self.cross_pool is None or self.cross_pool.is_held(encoder_input_key(request)):
             return 0
-        return self.source_blocks(request)
+        return self.cross_blocks(request)
 
     def make_room(self, request: RequestState) -> bool:
-        """Says whether the request could start in this step."""
-        adapter, source = request.attachments.adapter, request.params.encoder_input
+        """Starts to load the request's adapter if need be, and says whether the request could start in this step."""
+        adapter = request.attachments.adapter
         if adapter is not None and self.slots is not None and not self.slots.fetch(adapter):
             return False
-        if source is None or self.sources is None or source_name(request) in self.sources:
+        encoder_input = request.params.encoder_input
+        if encoder_input is None or self.cross_pool is None or encoder_input_key(request) in self.cross_pool:
             return True
-        spent, length = sum(links.length for _, links in self._unencoded), len(source.token_ids)
-        return spent + length <= self._budget and self.sources.has_room(length)
+        spent = sum(links.length for _, links in self._encoder_inputs)
+        length = len(encoder_input.token_ids)
+        return spent + length <= self._encoder_budget and self.cross_pool.has_room(length)
 
     def hold(self, request: RequestState) -> RowLinks:
-        engine_request, adapter = request.params, request.attachments.adapter
-        slot = self.slots.hold(adapter) if adapter is not None and self.slots is not None else 0
-        if engine_request.encoder_input is None or self.sources is None:
-            return RowLinks(slot, len(engine_request.prompt_token_ids) if engine_request.pooling else 0)
-        name, length = source_name(request), len(engine_request.encoder_input.token_ids)
-        is_new, links = name not in self.sources, RowLinks(slot, length, self.sources.hold(name, length))
-        self._unencoded += [(engine_request, links)] * is_new
+        """Takes a reference to the request's attachments for one of its sequences."""
+        params = request.params
+        adapter = request.attachments.adapter
+        slot = 0
+        if adapter is not None and self.slots is not None:
+            slot = self.slots.hold(adapter)
+        if params.encoder_input is None or self.cross_pool is None:
+            return RowLinks(slot, len(params.prompt_token_ids) if params.pooling else 0)
+        key = encoder_input_key(request)
+        length = len(params.encoder_input.token_ids)
+        is_encoded = key in self.cross_pool
+        links = RowLinks(slot, length, self.cross_pool.hold(key, length))
+        if not is_encoded:
+            self._encoder_inputs.append((params, links))
         return links
 
     def release(self, request: RequestState) -> None:
         if request.attachments.adapter is not None and self.slots is not None:
             self.slots.release(request.attachments.adapter)
-        if self.sources is not None:
-            self.sources.release(source_name(request))
+        if self.cross_pool is not None:
+            self.cross_pool.release(encoder_input_key(request))
 
-    def describe(self, step: StepInput) -> None:
-        if step.rows:
-            step.has_adapters = self.slots is not None and self.slots.num_refs > 0
-            step.encoder_inputs, self._unencoded = self._unencoded, []
+    def take_encoder_inputs(self) -> list[tuple[EngineRequest, RowLinks]]:
+        """Returns the requests that the encoder must read before the next forward pass."""
+        encoder_inputs = self._encoder_inputs
+        self._encoder_inputs = []
+        return encoder_inputs
 
     def flush(self) -> None:
-        if self.sources is not None:
-            self.sources.flush()
+        if self.cross_pool is not None:
+            self.cross_pool.flush()

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from headrace.kv.manager import KvCacheManager
 from headrace.scheduling.admission import Admission
-from headrace.scheduling.attachments import source_name
+from headrace.scheduling.attachments import encoder_input_key
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
@@ -113,7 +113,7 @@ class Fairness:
         if self._policy.no_evict or not self._running or not heads:
             return None
         free = self._free(self._admission.spare_blocks(self._running))
-        for head in sorted(heads, key=attrgetter("serial")):
+        for head in sorted(heads, key=attrgetter("arrival_index")):
             victims = self._victims_for(head, free)
             if victims:
                 return head, victims
@@ -145,7 +145,7 @@ class Fairness:
                 return False
             if held[request.lane] > entitled and not head.num_preemptions:
                 return True
-            return request.num_output_tokens - request.generated_at_start >= TURN_TOKENS
+            return request.num_output_tokens - request.output_tokens_at_start >= TURN_TOKENS
 
         # An adapter's slot and an encoded source become free only when all who share them have gone.
         sharers = defaultdict[object, list[RequestState]](list)
@@ -166,7 +166,7 @@ class Fairness:
             adapter = request.attachments.adapter
             return int(adapter is not None and adapter.pinned_as is None)
         if resource == _SOURCE_BLOCKS:
-            return self._attachments.source_blocks(request)
+            return self._attachments.cross_blocks(request)
         layout = self._kv.layout
         answers = [
             engine_request.stopping.max_tokens if self._policy.no_evict else one.num_output_tokens
@@ -177,7 +177,7 @@ class Fairness:
     def _shared_as(self, resource: str, request: RequestState) -> object:
         if resource == _SLOTS and request.attachments.adapter is not None:
             return request.attachments.adapter.digest
-        return source_name(request) if resource == _SOURCE_BLOCKS else request
+        return encoder_input_key(request) if resource == _SOURCE_BLOCKS else request
 
     def _holdings(self, resource: str, requests: Iterable[RequestState]) -> Counter[str]:
         """By lane."""
@@ -194,7 +194,7 @@ class Fairness:
         """What its start would take from that which is free."""
         return {
             _SLOTS: int(self._attachments.needs_slot(request)),
-            _SOURCE_BLOCKS: self._attachments.source_blocks_needed(request),
+            _SOURCE_BLOCKS: self._attachments.cross_blocks_needed(request),
             _BLOCKS: self._admission.blocks_needed(request, self._residency.find_prefix(request)),
             _ROWS: self._residency.rows.num_owned(request),
             _PLACES: 1,
@@ -202,7 +202,7 @@ class Fairness:
 
     def _free(self, spare_blocks: int) -> Counter[str]:
         slots = self._attachments.slots
-        sources = self._attachments.sources
+        sources = self._attachments.cross_pool
         rows = self._residency.rows
         return Counter(
             {

@@ -12,7 +12,7 @@ from headrace.protocol.request import EngineRequest, LogprobsParams
 from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.state import Pace
 
-_TIME_SHARE = 0.3
+_TIME_SHARE = 0.25
 _SLICE_SECONDS_IN_COMPANY = 0.03
 _SLICE_SECONDS_ALONE = 0.1
 _SLICE_STEPS = 16  # On a slow model, a slice lasts this many of the fastest steps, so that chunks stay efficient.
@@ -111,12 +111,12 @@ class Pacer:
         if not self.num_watched:
             self._steps.append(_TimedStep(None, True, prompt_tokens))
             return
-        paces = [pace for one in plan.coasting if (pace := one.request.pace) is not None]
+        paces = [pace for one in plan.fast_decodes.sequences if (pace := one.request.pace) is not None]
         watched_tokens = Counter(paces)
         for scheduled in plan.scheduled:
             if (pace := scheduled.sequence.request.pace) is not None:
                 watched_tokens[pace] += scheduled.num_tokens + len(scheduled.draft)
-        has_ordinary = bool(ordinary) or len(paces) < len(plan.coasting)
+        has_ordinary = bool(ordinary) or len(paces) < len(plan.fast_decodes.sequences)
         self._steps.append(_TimedStep(watched_tokens, has_ordinary, prompt_tokens))
 
     def note_retirement(self) -> None:

@@ -1,76 +1,108 @@
-"""A step while it is being put together, and the sequences behind its rows."""
+"""A step while the scheduler puts it together, and the plan that results."""
 
-from dataclasses import dataclass, field
-from typing import Self, cast
+from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
+
+from headrace.kv.pages import BlockTransfers
+from headrace.protocol.request import EngineRequest
 from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
+from headrace.scheduling.fast_decode import FastDecodes
 from headrace.scheduling.state import RequestState, Sequence
-from headrace.scheduling.step import RowSettings, StepInput
+from headrace.scheduling.step import RowSettings, StepInput, block_table_entries
+from headrace_kernels.links import RowLinks
 
 
 @dataclass(slots=True, eq=False)
 class ScheduledSequence:
-    """What one sequence does in a step. Its outputs are the scored places, the sampled one, and one a draft token."""
+    """What one sequence does in a step.
+
+    Its outputs are, in this order, the scored positions of its prompt, the position that it samples from, and one for
+    each draft token.
+    """
 
     sequence: Sequence
     start: int
     num_tokens: int
-    """Without the draft."""
+    """The tokens to compute from position `start`, without the draft."""
     num_scored: int
-    """Places of the prompt, short of its last, that get logits."""
+    """The positions of the prompt, short of its last, that get logits."""
     samples: bool
     draft: DraftTree = NO_DRAFT
     reads_hidden_states: bool = False
-    blocks_known: int = 0
+    """Whether the proposer of drafts needs the hidden states of its outputs."""
+    num_known_blocks: int = 0
+    """How many entries of its block tables the device has already."""
     first_token: int = 0
+    """The index of its first token among all tokens of the step."""
     first_output: int = 0
+    """The index of its first output among all outputs of the step."""
 
     @classmethod
-    def of(cls, sequence: Sequence, count: int, outputs_left: int) -> Self | None:
-        """Of up to `count` tokens."""
-        start, request, num_scored = sequence.num_computed_tokens, sequence.request, 0
-        if request.next_scored is not None:
-            last = len(request.params.prompt_token_ids) - 1
-            if min(start + count, last) - request.next_scored > outputs_left:
-                count = request.next_scored + outputs_left - start
-            num_scored = max(min(start + count, last) - request.next_scored, 0)
-        return cls(sequence, start, count, num_scored, start + count == sequence.length) if count else None
+    def of(cls, sequence: Sequence, max_tokens: int, outputs_left: int) -> Self | None:
+        """Takes as many of `max_tokens` as the step has outputs for. Returns None if that leaves no token."""
+        start = sequence.num_computed_tokens
+        next_scored = sequence.request.next_scored
+        num_tokens = max_tokens
+        num_scored = 0
+        if next_scored is not None:
+            last_position = len(sequence.request.params.prompt_token_ids) - 1
+            if min(start + num_tokens, last_position) - next_scored > outputs_left:
+                num_tokens = next_scored + outputs_left - start
+            num_scored = max(min(start + num_tokens, last_position) - next_scored, 0)
+        if not num_tokens:
+            return None
+        return cls(sequence, start, num_tokens, num_scored, samples=start + num_tokens == sequence.length)
 
     @property
     def first_scored(self) -> int:
+        """The first position of the prompt that gets logits."""
         return self.start + self.num_tokens - self.samples - self.num_scored
 
     @property
     def sampled_output(self) -> int:
+        """The index of the output from which the token after the last known one is sampled."""
         return self.first_output + self.num_scored
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class StepPlan:
-    """Its sequences keep their rows and blocks until it is retired."""
+    """A planned step, and the sequences behind its rows. They keep their rows and blocks until it is retired."""
 
-    tokens_left: int
-    outputs_left: int
-    step: StepInput = field(default_factory=StepInput)
-    coasting: list[Sequence] = field(default_factory=list)
-    """Most of a large batch. They come first in the step, and cost too little to be worth a share each."""
-    scheduled: list[ScheduledSequence] = field(default_factory=list)
-    started: list[RequestState] = field(default_factory=list)
+    step: StepInput
+    fast_decodes: FastDecodes
+    scheduled: list[ScheduledSequence]
+    """The sequences that take the general path."""
+    started: list[RequestState]
+    """The requests that run for the first time."""
 
     @property
     def sequences(self) -> list[Sequence]:
-        return self.coasting + [scheduled.sequence for scheduled in self.scheduled]
+        """All sequences, in the order of the step's rows."""
+        return self.fast_decodes.sequences + [scheduled.sequence for scheduled in self.scheduled]
 
-    def coast(self, sequences: list[Sequence]) -> None:
-        step, count = self.step, len(sequences)
-        self.coasting, self.tokens_left = sequences, self.tokens_left - count
-        step.rows = cast("list[int]", [sequence.row for sequence in sequences])
-        step.starts = [sequence.num_computed_tokens for sequence in sequences]
-        step.counts, step.outputs, step.samples = [1] * count, [1] * count, [True] * count
-        for sequence in sequences:
-            sequence.num_computed_tokens += 1
-            sequence.num_pending_tokens += 1
-            sequence.steps_in_flight += 1
+
+class StepBuilder:
+    """Collects a step's work within its budgets. Only the scheduler sees it."""
+
+    def __init__(self, max_tokens: int, max_extra_outputs: int) -> None:
+        self.tokens_left = max_tokens
+        self.outputs_left = max_extra_outputs
+        """The outputs that are left beyond the one of each sequence, for drafts and for scoring prompts."""
+        self.scheduled: list[ScheduledSequence] = []
+        self.started: list[RequestState] = []
+        self.block_copies: list[tuple[int, int]] = []
+        self._fast_decodes = _NO_FAST_DECODES
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._fast_decodes.sequences or self.scheduled)
+
+    def add_fast_decodes(self, sequences: list[Sequence]) -> None:
+        """It may be called only while the step is empty."""
+        self._fast_decodes = FastDecodes(sequences)
+        self.tokens_left -= len(sequences)
 
     def add(self, scheduled: ScheduledSequence) -> None:
         self.scheduled.append(scheduled)
@@ -82,36 +114,83 @@ class StepPlan:
         self.tokens_left -= len(draft)
         self.outputs_left -= len(draft)
 
-    def describe(self) -> None:
-        """Fills in the step, with only what the device does not know yet."""
-        step = self.step
-        next_token = next_output = len(self.coasting)
+    def build(
+        self, transfers: BlockTransfers, has_adapters: bool, encoder_inputs: list[tuple[EngineRequest, RowLinks]]
+    ) -> StepPlan:
+        fast_decodes = self._fast_decodes
+        next_token = next_output = len(fast_decodes.sequences)
+        rows = list(fast_decodes.rows)
+        starts = list(fast_decodes.starts)
+        counts = [1] * len(rows)
+        outputs = [1] * len(rows)
+        samples = [True] * len(rows)
+        updates = _RowUpdates()
         for scheduled in self.scheduled:
-            sequence, row, request = scheduled.sequence, scheduled.sequence.row, scheduled.sequence.request.params
+            row = scheduled.sequence.row
             assert row is not None
-            if sequence.row_is_stale:
-                step.settings.append(RowSettings(row, request.sampling, len(request.prompt_token_ids), sequence.index))
-                step.links.append((row, sequence.links))
-                step.token_writes.append((row, 0, sequence.token_ids + scheduled.draft.token_ids))
-            elif sequence.last_token_is_stale or scheduled.draft:
-                step.token_writes.append(
-                    (row, scheduled.start, sequence.token_ids[scheduled.start :] + scheduled.draft.token_ids)
-                )
-            step.map_blocks(row, sequence.blocks, 0 if sequence.row_is_stale else scheduled.blocks_known)
-            sequence.row_is_stale = sequence.last_token_is_stale = False
-            num_outputs = scheduled.num_scored + scheduled.samples + len(scheduled.draft)
-            if scheduled.draft:
-                nodes = enumerate(scheduled.draft.tree_mask(), next_token + scheduled.num_tokens)
-                step.tree_mask |= {token: hidden for token, hidden in nodes if hidden}
-            if (
-                request.prompt_embeddings is not None
-                and request.encoder_input is None
-                and scheduled.start < len(request.prompt_token_ids)
-            ):
-                places, rows = request.prompt_embeddings.used_by(
-                    request.prompt_token_ids[scheduled.start : scheduled.start + scheduled.num_tokens]
-                )
-                step.input_embeddings.append((next_token + places, rows))
-            scheduled.first_token, next_token = next_token, next_token + scheduled.num_tokens + len(scheduled.draft)
-            step.add(row, scheduled.start, scheduled.num_tokens + len(scheduled.draft), num_outputs, scheduled.samples)
-            scheduled.first_output, next_output = next_output, next_output + num_outputs
+            scheduled.first_token = next_token
+            scheduled.first_output = next_output
+            updates.add(row, scheduled)
+            rows.append(row)
+            starts.append(scheduled.start)
+            counts.append(scheduled.num_tokens + len(scheduled.draft))
+            outputs.append(scheduled.num_scored + scheduled.samples + len(scheduled.draft))
+            samples.append(scheduled.samples)
+            next_token += counts[-1]
+            next_output += outputs[-1]
+        step = StepInput(
+            rows=rows,
+            starts=starts,
+            counts=counts,
+            outputs=outputs,
+            samples=samples,
+            settings=updates.settings,
+            token_writes=updates.token_writes,
+            new_blocks=updates.new_blocks,
+            block_copies=self.block_copies,
+            tree_mask=updates.tree_mask,
+            links=updates.links,
+            has_adapters=has_adapters,
+            input_embeddings=updates.input_embeddings,
+            encoder_inputs=encoder_inputs,
+            transfers=transfers,
+        )
+        return StepPlan(step, fast_decodes, self.scheduled, self.started)
+
+
+_NO_FAST_DECODES = FastDecodes([])
+
+
+class _RowUpdates:
+    """Collects what the device does not know yet of the scheduled sequences. The fields are those of `StepInput`."""
+
+    def __init__(self) -> None:
+        self.settings: list[RowSettings] = []
+        self.links: list[tuple[int, RowLinks]] = []
+        self.token_writes: list[tuple[int, int, list[int]]] = []
+        self.new_blocks: list[tuple[int, int, int, int]] = []
+        self.tree_mask: dict[int, int] = {}
+        self.input_embeddings: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, row: int, scheduled: ScheduledSequence) -> None:
+        sequence = scheduled.sequence
+        params = sequence.request.params
+        prompt = params.prompt_token_ids
+        start = scheduled.start
+        draft = scheduled.draft
+        if sequence.row_is_stale:
+            self.settings.append(RowSettings(row, params.sampling, len(prompt), sequence.index))
+            self.links.append((row, sequence.links))
+            self.token_writes.append((row, 0, sequence.token_ids + draft.token_ids))
+        elif sequence.last_token_is_stale or draft:
+            self.token_writes.append((row, start, sequence.token_ids[start:] + draft.token_ids))
+        first_new_block = 0 if sequence.row_is_stale else scheduled.num_known_blocks
+        self.new_blocks += block_table_entries(row, sequence.blocks, first_new_block)
+        sequence.row_is_stale = False
+        sequence.last_token_is_stale = False
+        if draft:
+            nodes = enumerate(draft.tree_mask(), scheduled.first_token + scheduled.num_tokens)
+            self.tree_mask |= {token: hidden_bits for token, hidden_bits in nodes if hidden_bits}
+        if params.prompt_embeddings is not None and params.encoder_input is None and start < len(prompt):
+            offsets, embeddings = params.prompt_embeddings.used_by(prompt[start : start + scheduled.num_tokens])
+            self.input_embeddings.append((scheduled.first_token + offsets, embeddings))

@@ -8,7 +8,7 @@ from headrace.scheduling.admission import Admission
 from headrace.scheduling.fairness import Fairness
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.pacing import Pacer
-from headrace.scheduling.plan import StepPlan
+from headrace.scheduling.plan import StepBuilder
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState, Sequence
@@ -51,24 +51,24 @@ class PrefillPlanner:
         self.static_batch_size = 0
         self._batch_is_closed = False
 
-    def fill(self, plan: StepPlan, prompts: list[Sequence], admits: bool, step_number: int) -> None:
+    def fill(self, builder: StepBuilder, prompts: list[Sequence], admits: bool, step_number: int) -> None:
         """Lanes take turns at going first, and each leaves to the next what it cannot use."""
         self._step_number = step_number
         by_lane = {lane: list[Sequence]() for lane in self._waiting.lanes}
         for sequence in prompts:
             by_lane.setdefault(sequence.request.lane, []).append(sequence)
-        budget = plan.tokens_left
+        budget = builder.tokens_left
         is_full = False
         for lane in sorted(by_lane, key=self._turns.__getitem__):
-            is_first = plan.tokens_left == budget
-            is_full |= self._add_prompts(plan, lane, by_lane[lane], admits)
-            if is_first and plan.tokens_left < budget:
+            is_first = builder.tokens_left == budget
+            is_full |= self._add_prompts(builder, lane, by_lane[lane], admits)
+            if is_first and builder.tokens_left < budget:
                 self._turns[lane] = self._step_number + 1
         # After a failed step, the batch starts again one suspect at a time.
         if self._policy.static and is_full and not self._limits.suspects:
             self._batch_is_closed = True
 
-    def _add_prompts(self, plan: StepPlan, lane: str, prompts: list[Sequence], admits: bool) -> bool:
+    def _add_prompts(self, builder: StepBuilder, lane: str, prompts: list[Sequence], admits: bool) -> bool:
         """Returns what `_admit` does, or False if no request was there to start."""
         ready = self._admission.ready(lane) if admits else []
         newcomer = ready[0] if ready else None
@@ -79,25 +79,25 @@ class PrefillPlanner:
             prompts = [sequence for sequence in prompts if sequence not in yielding]
         if self._policy.equal_progress:
             newcomers = min(len(self._waiting), len(self._residency.rows.free)) if newcomer else 0
-            quota = self._even_share(plan, len(prompts) + newcomers)
-            ahead, behind = [], sorted(prompts, key=attrgetter("gap"))
+            quota = self._even_share(builder, len(prompts) + newcomers)
+            ahead, behind = [], sorted(prompts, key=attrgetter("num_new_tokens"))
             kept = sum(min(sequence.num_new_tokens, quota) for sequence in prompts)
         elif self._step_number % _FAIR_PERIOD == _FAIR_PERIOD - 1:
-            ahead, behind = sorted(prompts, key=attrgetter("request.serial")), []
+            ahead, behind = sorted(prompts, key=attrgetter("request.arrival_index")), []
         else:
-            prompts.sort(key=attrgetter("request.rank"))
+            prompts.sort(key=attrgetter("request.sort_key"))
             ahead = [one for one in prompts if newcomer is None or one.request.sort_key < newcomer.sort_key]
             behind = prompts[len(ahead) :]
-        budget = plan.tokens_left
+        budget = builder.tokens_left
         for sequence in ahead:
-            self._add_chunk(plan, sequence, quota)
-        is_full = newcomer is not None and self._admit(plan, lane, quota, kept)
+            self._add_chunk(builder, sequence, quota)
+        is_full = newcomer is not None and self._admit(builder, lane, quota, kept)
         for index, sequence in enumerate(behind):
             later = len(behind) - index if self._policy.equal_progress else 1
-            self._add_chunk(plan, sequence, self._even_share(plan, later))
-        is_crowded = 2 * plan.tokens_left < budget
+            self._add_chunk(builder, sequence, self._even_share(builder, later))
+        is_crowded = 2 * builder.tokens_left < budget
         for sequence in yielding:
-            self._add_chunk(plan, sequence, quota)
+            self._add_chunk(builder, sequence, quota)
             sequence.request.was_crowded_out = is_crowded
         return is_full
 
@@ -107,30 +107,30 @@ class PrefillPlanner:
         if all(is_long(request.params) for request in (*ready, *(one.request for one in prompts))):
             return []
         yielding = [one for one in prompts if is_long(one.request.params) and not one.request.was_crowded_out]
-        return sorted(yielding, key=attrgetter("request.rank"))
+        return sorted(yielding, key=attrgetter("request.sort_key"))
 
-    def _even_share(self, plan: StepPlan, contenders: int) -> int:
+    def _even_share(self, builder: StepBuilder, contenders: int) -> int:
         """In whole blocks, so that each can use what the others have computed."""
         size = self._kv.block_tokens
-        return plan.tokens_left if contenders <= 1 else max(plan.tokens_left // contenders // size, 1) * size
+        return builder.tokens_left if contenders <= 1 else max(builder.tokens_left // contenders // size, 1) * size
 
-    def _add_chunk(self, plan: StepPlan, sequence: Sequence, most: int, is_new: bool = False) -> None:
+    def _add_chunk(self, builder: StepBuilder, sequence: Sequence, most: int, is_new: bool = False) -> None:
         """Takes only the blocks that are free, so a prompt never preempts."""
-        if plan.tokens_left:
+        if builder.tokens_left:
             if not is_new:
                 self._residency.catch_up(sequence)
-            room = min(most, plan.tokens_left, self._kv.layout.chunk, self._residency.slots(sequence))
+            room = min(most, builder.tokens_left, self._kv.layout.chunk, self._residency.num_free_slots(sequence))
             count = min(sequence.num_new_tokens, room)
             request = sequence.request
             request.was_crowded_out = False
             if request.pace is not None and self._policy.chunking:
                 # A request that starts needs a place in the step, whose encoder reads its source.
                 count = max(self._pacer.grant(request.pace, count), min(count, 1) if is_new else 0)
-            self._residency.take(plan, sequence, count)
+            self._residency.schedule(builder, sequence, count)
             if sequence.num_new_tokens <= self._kv.block_tokens:
                 sequence.request.fetch = None
 
-    def _admit(self, plan: StepPlan, lane: str, quota: int, kept: int) -> bool:
+    def _admit(self, builder: StepBuilder, lane: str, quota: int, kept: int) -> bool:
         """Starts a lane's requests in their order, while `kept` tokens stay unspent.
 
         Returns False if it stopped for want of tokens or attachments, which leaves a static batch open.
@@ -143,7 +143,7 @@ class PrefillPlanner:
             ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attachments.adapter))
             if (request := next((one for one in ready if one not in passed), None)) is None:
                 return not waits_for_slot
-            if plan.tokens_left <= kept:
+            if builder.tokens_left <= kept:
                 return False
             if len(self._running) >= self._limits.running:
                 break
@@ -168,7 +168,7 @@ class PrefillPlanner:
             prefix = self._residency.find_prefix(request)
             gap = sequences[0].length - prefix.num_full * self._kv.block_tokens
             # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
-            if gap > plan.tokens_left and not self._policy.chunking and not request.num_preemptions:
+            if gap > builder.tokens_left and not self._policy.chunking and not request.num_preemptions:
                 return False
             spare = admission.spare_blocks(running) if spare is None else spare
             if (needed := admission.blocks_needed(request, prefix)) > spare:
@@ -177,17 +177,17 @@ class PrefillPlanner:
                 passed.add(request)
                 continue
             spare -= needed
-            self._start(plan, request, prefix)
-            self._add_chunk(plan, sequences[0], min(quota, plan.tokens_left - kept), is_new=True)
+            self._start(builder, request, prefix)
+            self._add_chunk(builder, sequences[0], min(quota, builder.tokens_left - kept), is_new=True)
         return True
 
-    def _start(self, plan: StepPlan, request: RequestState, prefix: PrefixHit) -> None:
+    def _start(self, builder: StepBuilder, request: RequestState, prefix: PrefixHit) -> None:
         self._waiting.serve(request)
         self._running[request.params.id] = request
         if self._policy.static:
             self.static_batch_size += len(request.unfinished)
         if request.started_at is None:
-            plan.started.append(request)
-        request.note("scheduled")
+            builder.started.append(request)
+        request.record_event("scheduled")
         self._fairness.note_start(request)
         self._residency.admit(request, prefix)

@@ -1,7 +1,7 @@
-"""Requests and their sequences, while the engine has them."""
+"""Requests and their sequences, while the engine has them. Only the scheduler changes their tokens and counters."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -17,20 +17,26 @@ from headrace.protocol.output import Finish
 from headrace.protocol.request import EngineRequest, KvTransferTicket
 from headrace_kernels.links import RowLinks
 
+StopCheck = Callable[[list[int], int], Finish | None]
+"""Takes a sequence's tokens, which have grown by one, and how many of them are output. Says if the sequence ends."""
+
 
 @dataclass(frozen=True, slots=True)
 class RequestAttachments:
-    """What was prepared for a job before it reached the scheduler."""
+    """What was prepared for a request before it reached the scheduler."""
 
     adapter: Adapter | None = None
     encoder_input_digest: bytes = b""
     marks: Mapping[int, bytes] | None = None
+    """By block index, a digest of the prompt embeddings in that block."""
     received: list[HostBlock] = field(default_factory=list)
-    """From a peer. They can be found by name until this is cleared."""
+    """The blocks that a peer has sent. They can be found by their hashes until this list is cleared."""
 
     @property
     def context(self) -> bytes:
-        return (b"adapter" + self.adapter.digest if self.adapter else b"") + self.encoder_input_digest
+        """Identifies what changes all of the request's KV blocks. It is a part of their hashes, which storage keeps."""
+        adapter_part = b"adapter" + self.adapter.digest if self.adapter else b""
+        return adapter_part + self.encoder_input_digest
 
 
 NO_ATTACHMENTS = RequestAttachments()
@@ -47,7 +53,7 @@ class Pace:
 
 @dataclass(slots=True, eq=False)
 class RequestState:
-    """Its sequences are admitted and preempted together."""
+    """A request in the scheduler. Its sequences are admitted and preempted together."""
 
     params: EngineRequest
     arrived_at: float
@@ -55,73 +61,87 @@ class RequestState:
     attachments: RequestAttachments = NO_ATTACHMENTS
     sequences: list["Sequence"] = field(default_factory=list)
     events: list[tuple[EventKind, float]] = field(default_factory=list)
-    """By the monotonic clock."""
+    """What has happened to the request, with the times of the monotonic clock."""
     cached_tokens: list[int] = field(default_factory=lambda: [0] * len(TIERS))
-    """By tier."""
+    """How many prompt tokens came from each tier of the cache."""
     num_preemptions: int = 0
     num_overtakes: int = 0
+    """How many later requests have started while this one was the oldest in the queue."""
     is_promoted: bool = False
+    """A request that has been overtaken too often goes before all others, whatever its priority."""
     fetch: Fetch | None = None
+    """The read of its prefix from storage, if one has begun."""
     needs_last_token: bool = False
-    may_coast: bool = False
+    """A copy of `params.needs_last_token`, which is too slow to compute in each step."""
+    is_plain: bool = False
+    """A copy of `params.is_plain`, for the same reason."""
+    check_stop: StopCheck = field(init=False)
+    """The fast path calls this for each new token. Whoever adds the request must set it before the next step."""
     next_scored: int | None = None
-    """The first place of the prompt whose logits are wanted, and that no step has yet been planned to give."""
+    """The first position of the prompt whose logits are wanted, and that no planned step gives yet."""
     fork_at: int | None = None
-    """While set, only the first unfinished sequence runs. The others will share this many of its tokens."""
+    """While this is set, only the first unfinished sequence runs. The others will share this many of its tokens."""
     ticket: KvTransferTicket | None = None
     is_blocked: bool = False
     """While this is set, the request keeps its rows and blocks but sits out of steps, as it waits for a mask."""
     lane: str = ""
     """Lanes take turns, and priorities count only within one. Each tenant has one, and another for large batches."""
     pace: Pace | None = None
-    """An ordinary request has none."""
+    """Only a request that may be costly has a pace."""
     was_crowded_out: bool = False
-    """Its long prompt let shorter ones go first in the last step, and they took most of the budget."""
-    generated_at_start: int = 0
-    """What `num_generated` was when it last started."""
+    """Whether its long prompt let shorter ones go first in the last step, and they took most of the budget."""
+    output_tokens_at_start: int = 0
+    """The value of `num_output_tokens` when the request was last admitted."""
 
     @classmethod
     def of(
         cls,
-        engine_request: EngineRequest,
+        params: EngineRequest,
         arrived_at: float,
-        serial: int,
+        arrival_index: int,
         blocks: list[SequenceBlocks],
-        attached: RequestAttachments,
+        attachments: RequestAttachments,
     ) -> Self:
-        request = cls(engine_request, arrived_at, serial, attached, events=[("queued", arrived_at)])
-        request.needs_last_token = engine_request.needs_last_token
-        request.may_coast = engine_request.is_plain and engine_request.num_sequences == 1
-        if engine_request.logprobs.context_logits or engine_request.logprobs.prompt_top is not None:
-            request.next_scored = (
-                engine_request.history_length
-                if engine_request.logprobs.context_logits
-                else engine_request.logprobs.prompt_start - 1
-            )
-        request.sequences = [
-            Sequence(request, index, list(engine_request.prompt_token_ids), own) for index, own in enumerate(blocks)
-        ]
-        for sequence, answer in zip(
-            request.sequences, engine_request.resumed_token_ids, strict=False
-        ):  # it goes on as if preempted
-            sequence.token_ids += answer or ()
-            sequence.finish, request.num_preemptions = Finish("stop") if answer is None else None, 1
+        """`blocks` has an empty entry for each sequence."""
+        request = cls(params, arrived_at, arrival_index, attachments, events=[("queued", arrived_at)])
+        request.needs_last_token = params.needs_last_token
+        request.is_plain = params.is_plain
+        if params.logprobs.context_logits:
+            request.next_scored = params.history_length
+        elif params.logprobs.prompt_top is not None:
+            request.next_scored = params.logprobs.prompt_start - 1
+        for index, own_blocks in enumerate(blocks):
+            request.sequences.append(Sequence(request, index, list(params.prompt_token_ids), own_blocks))
+        # A request that another replica has begun goes on as if it had been preempted.
+        for sequence, output_token_ids in zip(request.sequences, params.resumed_token_ids, strict=False):
+            request.num_preemptions = 1
+            if output_token_ids is None:
+                sequence.finish = Finish("stop")
+            else:
+                sequence.token_ids += output_token_ids
         return request
 
-    def note(self, kind: EventKind) -> None:
+    def record_event(self, kind: EventKind) -> None:
         self.events.append((kind, time.monotonic()))
 
     @property
     def started_at(self) -> float | None:
-        return self.events[1][1] if len(self.events) > 1 and self.events[1][0] == "scheduled" else None
+        """When the request was first admitted, or None if it has not been."""
+        if len(self.events) < 2:
+            return None
+        kind, moment = self.events[1]
+        return moment if kind == "scheduled" else None
 
     @property
     def sort_key(self) -> tuple[bool, int, int]:
-        """The lowest starts first, and is preempted last."""
-        return not self.is_promoted, 0 if self.is_promoted else self.params.priority, self.arrival_index
+        """The request with the lowest key starts first, and is preempted last."""
+        if self.is_promoted:
+            return False, 0, self.arrival_index
+        return True, self.params.priority, self.arrival_index
 
     @property
     def num_output_tokens(self) -> int:
+        """The length of the longest answer so far."""
         return max(sequence.num_output_tokens for sequence in self.sequences)
 
     @property
@@ -134,35 +154,40 @@ class DraftResult:
     """What a proposer may learn from a sequence's last step."""
 
     accepted: int
+    """How many draft tokens were accepted."""
     sampled: dict[tuple[int, ...], int]
-    """After each node of the draft."""
+    """The token that was sampled after each node of the draft, by the node's path."""
     hidden_state: np.ndarray | None
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
+    """One continuation of a request's prompt. A request has several with `n` or with beam search."""
+
     request: RequestState
     index: int
     token_ids: list[int]
+    """The prompt, and the output tokens that the host has seen."""
     blocks: SequenceBlocks
     row: int | None = None
     is_resident: bool = False
-    """It holds its blocks and attachments. It also has a row, unless its request is wide."""
+    """Whether it holds its blocks and attachments. It then also has a row, unless its request is wide."""
     links: RowLinks = field(default_factory=RowLinks)
     num_computed_tokens: int = 0
-    """Tokens whose KV is in the pool, or will be once the steps in flight have run."""
+    """The tokens whose KV is in the pool, or will be once the steps in flight have run."""
     num_pending_tokens: int = 0
-    """Tokens that steps in flight are sampling. Only the device knows them."""
+    """The tokens that steps in flight are sampling. Only the device knows them."""
     steps_in_flight: int = 0
     finish: Finish | None = None
     row_is_stale: bool = True
-    """The device has not been told this row's tokens, settings and blocks."""
+    """Whether the device has yet to be told this row's tokens, settings and blocks."""
     last_token_is_stale: bool = False
-    """The host chose it, or it is not the last that the device sampled."""
+    """Whether the last token is another than the one that the device appended to the row."""
     is_verifying: bool = False
+    """Whether a step with a draft of this sequence is in flight."""
     draft_result: DraftResult | None = None
-    coasts_until: int = 0
-    """While `num_computed` is below this, its gap is one token, for which the device needs no block and no word."""
+    fast_decode_until: int = 0
+    """While `num_computed_tokens` is below this, the sequence may take the fast path for plain decodes."""
 
     @property
     def num_output_tokens(self) -> int:
@@ -170,20 +195,20 @@ class Sequence:
 
     @property
     def length(self) -> int:
+        """The number of tokens, with those that steps in flight are sampling."""
         return len(self.token_ids) + self.num_pending_tokens
 
     @property
     def num_new_tokens(self) -> int:
-        """Tokens to compute before the next one can be sampled: a prompt, part of one, or the last token."""
+        """How many tokens must be computed before the next can be sampled. It is 0 if the sequence cannot run now."""
         request = self.request
-        if self.finish is not None or self.num_output_tokens + self.num_pending_tokens >= (
-            request.params.stopping.max_tokens or 1
-        ):
+        if self.finish is not None or request.is_blocked:
             return 0
-        if request.is_blocked:
+        # A request for no output tokens still computes its prompt.
+        if self.num_output_tokens + self.num_pending_tokens >= max(request.params.stopping.max_tokens, 1):
             return 0
         if self.num_pending_tokens and (request.needs_last_token or self.is_verifying):
             return 0
-        if request.fork_at is not None and self is not next(one for one in request.sequences if not one.finish):
+        if request.fork_at is not None and self is not next(one for one in request.sequences if one.finish is None):
             return 0
         return self.length - self.num_computed_tokens

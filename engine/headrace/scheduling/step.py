@@ -1,6 +1,10 @@
-"""A step as plain data: all that a runner is told, and all that it answers."""
+"""The plain data that goes into a step of the model runner, and that comes out of it.
 
-from collections.abc import Callable, Sequence
+A sequence has a row of the runner's batch while it runs. An output is a position that gets logits. Outputs are
+numbered through the step, in the order of its sequences.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,9 +15,14 @@ from headrace.kv.pages import BlockTransfers
 from headrace.protocol.request import EngineRequest, SamplingParams
 from headrace_kernels.links import RowLinks
 
+NOT_FINITE = "every token is banned, or the model gave NaN or infinite logits; in float16, try bfloat16"
+"""The error of a request for which the sampler has reported `NO_TOKEN`."""
+
 
 @dataclass(frozen=True, slots=True)
 class RowSettings:
+    """The sampler's settings for one row of the batch."""
+
     row: int
     sampling: SamplingParams
     prompt_length: int
@@ -21,24 +30,75 @@ class RowSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class StepInput:
+    """The scheduler's description of a step. It holds only what the device does not know yet, and is never changed."""
+
+    rows: Sequence[int] = ()
+    """The batch row of each scheduled sequence. The next four fields have one entry for each of these."""
+    starts: Sequence[int] = ()
+    """The position of the first token that the sequence computes."""
+    counts: Sequence[int] = ()
+    """How many tokens the sequence computes, its draft included."""
+    outputs: Sequence[int] = ()
+    """How many of those tokens, counted from the last, get logits."""
+    samples: Sequence[bool] = ()
+    """Whether the token that is sampled from the last output is appended to the sequence's row."""
+    settings: Sequence[RowSettings] = ()
+    token_writes: Sequence[tuple[int, int, list[int]]] = ()
+    """Each entry is (row, position, token ids) of tokens to write into a row's history."""
+    new_blocks: Sequence[tuple[int, int, int, int]] = ()
+    """Each entry is (layer group, row, index in the block table, block)."""
+    block_copies: Sequence[tuple[int, int]] = ()
+    """Each entry is (source block, target block). All are read before any is written."""
+    tree_mask: Mapping[int, int] = field(default_factory=dict)
+    """For each token of the step that lies on a later branch of a draft, the bits of the earlier tokens to hide."""
+    links: Sequence[tuple[int, RowLinks]] = ()
+    """By row, the adapter slot and the cross-attention blocks of each sequence that is new in its row."""
+    has_adapters: bool = False
+    input_embeddings: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+    """Each entry has the indices of tokens in the step whose ids are past the vocabulary, and their embeddings."""
+    encoder_inputs: Sequence[tuple[EngineRequest, RowLinks]] = ()
+    """The requests whose inputs the encoder must read before the forward pass."""
+    transfers: BlockTransfers = field(default_factory=BlockTransfers)
+    """The copies to and from host memory. A step may consist of these alone."""
+
+
+def block_table_entries(row: int, blocks: SequenceBlocks, first_index: int = 0) -> list[tuple[int, int, int, int]]:
+    """Lists a sequence's blocks from `first_index` on, in the form of `StepInput.new_blocks`."""
+    return [
+        (group, row, index, table[index])
+        for index in range(first_index, len(blocks))
+        for group, table in enumerate(blocks.tables)
+        if table[index] != NULL_BLOCK
+    ]
+
+
+@dataclass(frozen=True, slots=True)
 class Ban:
+    """Sets the logits of these ids to minus infinity."""
+
     token_ids: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Mask:
+    """Bans each id whose flag is set. There is a flag for every id of the vocabulary."""
+
     banned: np.ndarray
-    """A flag for each id."""
 
 
 @dataclass(frozen=True, slots=True)
 class Bias:
+    """Adds the values to the logits of these ids."""
+
     token_ids: np.ndarray
     values: np.ndarray
 
 
 @dataclass(frozen=True, slots=True)
 class Process:
+    """Calls the operator's logits processor of this name with the sequence's tokens."""
+
     name: str
     token_ids: list[int]
 
@@ -62,72 +122,50 @@ LogitsEdit = Ban | Mask | Bias | Process | BanUnlessLikeliest | Redirect
 
 
 @dataclass(slots=True)
-class StepInput:
-    """Outputs are numbered through the step, in the order of the sequences."""
+class SamplingMetadata:
+    """What decoding wants done around the sampler of a step that is already planned."""
 
-    settings: list[RowSettings] = field(default_factory=list)
-    token_writes: list[tuple[int, int, list[int]]] = field(default_factory=list)
-    """(row, position, ids)"""
-    block_copies: list[tuple[int, int]] = field(default_factory=list)
-    """(source, target). All are read before any is written."""
-    new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)
-    """(layer group, row, index in the table, block)"""
-    # Sequence i computes counts[i] tokens from position starts[i], and the last outputs[i] of them get logits.
-    # If samples[i], what is sampled from the very last joins its row.
-    rows: list[int] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    outputs: list[int] = field(default_factory=list)
-    samples: list[bool] = field(default_factory=list)
-    tree_mask: dict[int, int] = field(default_factory=dict)
-    """For the tokens of the step that lie on a draft's later branches: which of those before them to hide."""
     edits: list[tuple[int, LogitsEdit]] = field(default_factory=list)
-    # The outputs whose rows the host wants: as the model gave them, after edits and penalties, and before the head.
+    """The changes to make to the logits before sampling, each with the index of its output."""
+    settings: list[RowSettings] = field(default_factory=list)
+    """These replace the settings that the rows have, as top-p decay needs."""
     raw: list[int] = field(default_factory=list)
+    """The outputs whose logits the host wants as the model gave them."""
     processed: list[int] = field(default_factory=list)
+    """The outputs whose logits the host wants after the edits and the penalties."""
     hidden: list[int] = field(default_factory=list)
+    """The outputs whose last hidden states the host wants."""
     reads_routes: bool = False
-    links: list[tuple[int, RowLinks]] = field(default_factory=list)
-    has_adapters: bool = False
-    input_embeddings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    """Tokens of the step whose ids are past the vocabulary, and their embeddings."""
-    encoder_inputs: list[tuple[EngineRequest, RowLinks]] = field(default_factory=list)
-    """For the encoder, before the forward pass."""
-    transfers: BlockTransfers = field(default_factory=BlockTransfers)
-    """A step may consist of these alone."""
+    """Whether the host wants the experts that each token of the step was routed to."""
 
-    def map_blocks(self, row: int, blocks: SequenceBlocks, first: int = 0) -> None:
-        for index in range(first, len(blocks)):
-            places = enumerate(table[index] for table in blocks.tables)
-            self.new_blocks += [(group, row, index, block) for group, block in places if block != NULL_BLOCK]
 
-    def add(self, row: int, start: int, count: int, outputs: int, samples: bool) -> None:
-        self.rows.append(row)
-        self.starts.append(start)
-        self.counts.append(count)
-        self.outputs.append(outputs)
-        self.samples.append(samples)
+PLAIN_SAMPLING = SamplingMetadata()
+"""For a step of which the host wants only the sampled ids. It must not be changed."""
 
 
 @dataclass(slots=True)
 class StepOutput:
-    """By output, but for the last two."""
+    """What a step has computed. The first five fields are indexed by output."""
 
     sampled: list[int]
     raw: dict[int, np.ndarray] = field(default_factory=dict)
     processed: dict[int, np.ndarray] = field(default_factory=dict)
     hidden: dict[int, np.ndarray] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    """The messages of the operator's logits processors that have failed."""
     routes: np.ndarray | None = None
-    """[layers, tokens of the step, choices]"""
+    """The chosen experts, with the shape [layers, tokens of the step, top-k]."""
     encoded: dict[int, np.ndarray] = field(default_factory=dict)
-    """By job."""
+    """By request id, the encoder's output for the requests that have asked for it."""
 
 
 class StepRunner(Protocol):
-    def launch(self, step: StepInput) -> Callable[[], StepOutput]:
-        """Starts a step. Calling the result waits for it."""
+    """Executes steps. `ModelRunner` is the real one."""
 
-    def probe(self) -> None: ...
+    def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        """Starts a step, and returns a function that waits for its output."""
+
+    def probe(self) -> None:
+        """Runs a step that touches no request, and raises if the device cannot."""
 
     def close(self) -> None: ...

@@ -8,7 +8,8 @@ from operator import attrgetter
 from headrace.scheduling.state import RequestState
 
 MAX_OVERTAKES = 16
-_RANK, _SERIAL = attrgetter("rank"), attrgetter("serial")
+_SORT_KEY = attrgetter("sort_key")
+_ARRIVAL_INDEX = attrgetter("arrival_index")
 
 
 class _Lane:
@@ -35,7 +36,7 @@ class WaitingQueue:
     def oldest(self) -> RequestState | None:
         """May be called from another thread."""
         heads = [request for lane in list(self.lanes.values()) for request in lane.by_age[:1]]
-        return min(heads, key=_SERIAL, default=None)
+        return min(heads, key=_ARRIVAL_INDEX, default=None)
 
     def first(self, count: int) -> list[RequestState]:
         """The heads of all lanes, then their second requests, and so on."""
@@ -51,14 +52,14 @@ class WaitingQueue:
     def add(self, request: RequestState) -> None:
         self._by_id[request.params.id] = request
         lane = self.lanes.setdefault(request.lane, _Lane())
-        bisect.insort(lane.by_rank, request, key=_RANK)
-        bisect.insort(lane.by_age, request, key=_SERIAL)
+        bisect.insort(lane.by_rank, request, key=_SORT_KEY)
+        bisect.insort(lane.by_age, request, key=_ARRIVAL_INDEX)
 
     def discard(self, request: RequestState) -> None:
         if self._by_id.pop(request.params.id, None):
             lane = self.lanes[request.lane]
-            del lane.by_rank[bisect.bisect_left(lane.by_rank, request.sort_key, key=_RANK)]
-            del lane.by_age[bisect.bisect_left(lane.by_age, request.arrival_index, key=_SERIAL)]
+            del lane.by_rank[bisect.bisect_left(lane.by_rank, request.sort_key, key=_SORT_KEY)]
+            del lane.by_age[bisect.bisect_left(lane.by_age, request.arrival_index, key=_ARRIVAL_INDEX)]
             if not lane.by_rank:
                 del self.lanes[request.lane]
 

@@ -1,6 +1,7 @@
 """What front ends and the engine process say to each other, as MessagePack."""
 
 import json
+from collections import defaultdict
 from typing import Any, Literal
 
 import msgspec
@@ -54,15 +55,33 @@ class Welcome(Message):
 
 
 class Report(Message):
+    """The outputs of one step. Read it with `unpack_reports`."""
+
     outputs: list[EngineOutput] = msgspec.field(default_factory=list)
-    bare: dict[int, int] = msgspec.field(default_factory=dict)
-    """By job, the token of a delta that holds nothing else. Most do, and are far cheaper to read this way."""
+    single_tokens: dict[int, int] = msgspec.field(default_factory=dict)
+    """By request id, the token of each output that holds nothing else. Most do, and are far cheaper to send so."""
 
     def add(self, output: EngineOutput) -> None:
-        if output.is_bare:
-            self.bare[output.request_id] = output.token_ids[0]
+        if output.is_single_token:
+            self.single_tokens[output.request_id] = output.token_ids[0]
         else:
             self.outputs.append(output)
+
+
+def unpack_reports(reports: list[Report]) -> list[EngineOutput]:
+    """Returns the outputs of several steps, in order for each request. A request's single tokens merge into one."""
+    outputs = []
+    pending = defaultdict[int, list[int]](list)
+    for report in reports:
+        for request_id, token_id in report.single_tokens.items():
+            pending[request_id].append(token_id)
+        for output in report.outputs:
+            if output.request_id in pending:
+                outputs.append(EngineOutput(output.request_id, 0, pending.pop(output.request_id)))
+            outputs.append(output)
+    for request_id, token_ids in pending.items():
+        outputs.append(EngineOutput(request_id, 0, token_ids, is_single_token=len(token_ids) == 1))
+    return outputs
 
 
 class LoadReport(Message):

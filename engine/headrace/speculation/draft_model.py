@@ -1,12 +1,12 @@
 """A smaller model drafts. It samples with the target's own noise, so the two agree as often as they can."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from headrace.kv.manager import KvCacheManager, SequenceBlocks
 from headrace.protocol.model_info import ModelInfo
 from headrace.scheduling.state import Sequence
-from headrace.scheduling.step import RowSettings, StepInput, StepOutput, StepRunner
+from headrace.scheduling.step import RowSettings, StepInput, StepOutput, StepRunner, block_table_entries
 from headrace.speculation.proposer import Branches, Proposer
 
 _FEWEST = 2
@@ -40,18 +40,25 @@ class DraftModelProposer(Proposer):
             return []
         state = self._claim(row, len(token_ids) + count)
         start = _common_length(state.computed, token_ids[:-1])
+        # The first step also tells the device the row's settings, tokens and blocks.
         step = StepInput(
-            [RowSettings(row, request.sampling, len(request.prompt_token_ids), sequence.index)],
-            [(row, start, token_ids[start:])],
+            settings=[RowSettings(row, request.sampling, len(request.prompt_token_ids), sequence.index)],
+            token_writes=[(row, start, token_ids[start:])],
+            new_blocks=block_table_entries(row, state.blocks),
         )
-        step.map_blocks(row, state.blocks)
         outcomes: list[Callable[[], StepOutput]] = []
         while len(outcomes) < count:
-            end = min(start + self._budget, len(token_ids)) if not outcomes else start + 1
-            step.add(row, start, end - start, int(end >= len(token_ids)), end >= len(token_ids))
-            step_output = self._runner.launch(step)
-            outcomes += [step_output] * (end >= len(token_ids))
-            start, step = end, StepInput()
+            end = start + 1 if outcomes else min(start + self._budget, len(token_ids))
+            samples = end >= len(token_ids)
+            wait = self._runner.launch(
+                replace(
+                    step, rows=[row], starts=[start], counts=[end - start], outputs=[int(samples)], samples=[samples]
+                )
+            )
+            if samples:
+                outcomes.append(wait)
+            start = end
+            step = StepInput()
         draft = [step_output().sampled[0] for step_output in outcomes]
         valid = next((place for place, one in enumerate(draft) if not 0 <= one < self._target_vocabulary), count)
         state.computed = token_ids + draft[: min(valid, count - 1)]

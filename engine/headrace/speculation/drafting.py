@@ -31,10 +31,10 @@ class Drafting:
         self.reads_hidden_states = proposer is not None and proposer.reads_hidden_states
         self._patience = weakref.WeakKeyDictionary[Sequence, _Patience]()
 
-    def room(self, num_running: int) -> int:
+    def budget(self, num_running: int) -> int:
         return max(self._free_tokens - num_running, 0)
 
-    def propose(self, sequence: Sequence, most: int, room: int) -> DraftTree:
+    def propose(self, sequence: Sequence, max_tokens: int, budget: int) -> DraftTree:
         request, sampling = sequence.request.params, sequence.request.params.sampling
         # Beams have no one continuation, a step has one top-p for each row, and a processor may keep state.
         if (
@@ -50,11 +50,14 @@ class Drafting:
             and follows_draft(sequence, request.draft)
             and sequence.num_output_tokens < len(request.draft.token_ids)
         ):
-            return DraftTree.of([request.draft.token_ids[sequence.num_output_tokens :][:most]], most)
-        most = min(
-            most, room, self._longest, self._longest if request.max_draft_tokens is None else request.max_draft_tokens
+            return DraftTree.of([request.draft.token_ids[sequence.num_output_tokens :][:max_tokens]], max_tokens)
+        max_tokens = min(
+            max_tokens,
+            budget,
+            self._longest,
+            self._longest if request.max_draft_tokens is None else request.max_draft_tokens,
         )
-        if self._proposer is None or not most or (request.draft and request.draft.ends_answer):
+        if self._proposer is None or not max_tokens or (request.draft and request.draft.ends_answer):
             return NO_DRAFT
         patience = self._patience.setdefault(sequence, _Patience())
         if patience.drafted and (verdict := sequence.draft_result):
@@ -65,7 +68,7 @@ class Drafting:
             patience.drafted = False
             return NO_DRAFT
         try:
-            branches = self._proposer.propose(sequence, most)
+            branches = self._proposer.propose(sequence, max_tokens)
         except Exception:  # a request needs no draft
             logger.exception("drafting failed, so a request goes on without")
             patience.left, patience.drafted = request.stopping.max_tokens, False
@@ -74,7 +77,7 @@ class Drafting:
         penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         if table := request.prompt_embeddings:  # the model never says what only a prompt can hold
             branches = [list(takewhile(lambda token_id: token_id < table.first_id, one)) for one in branches]
-        tree = DraftTree.of(branches[:1] if penalises else branches, most)
+        tree = DraftTree.of(branches[:1] if penalises else branches, max_tokens)
         patience.drafted = bool(tree)
         return tree
 

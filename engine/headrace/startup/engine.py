@@ -28,7 +28,6 @@ from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import Capacity, plan_capacity
 from headrace.runner.topology import Topology
 from headrace.scheduling.attachments import Attachments
-from headrace.scheduling.pipeline import PipelineScheduler
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
 from headrace.startup.adapters import open_adapters
@@ -110,8 +109,7 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: T
     kv = KvCacheManager(tiers, capacity.layout, config.prefix_caching)
     slots = SlotCache(len(bank.slots.values), bank.load) if bank else None
     sources = CrossAttentionPool(capacity.num_source_blocks) if spec.encoder else None
-    make_scheduler = functools.partial(PipelineScheduler, shard.pp_size) if shard.pp_size > 1 else Scheduler
-    scheduler = make_scheduler(
+    scheduler = Scheduler(
         kv,
         capacity.max_batch_size,
         capacity.max_num_tokens,
@@ -119,6 +117,7 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: T
         capacity.limits.extra_outputs,
         drafting,
         Attachments(slots, sources, capacity.limits.encoder_tokens),
+        pp_size=shard.pp_size,
     )
     kv_connector = None
     if config.transfers:

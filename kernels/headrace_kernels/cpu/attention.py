@@ -36,7 +36,7 @@ def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
 
 @helper
 def _exponentiate_path(scores: Pointer, visible: int, context: int, tree_mask: int) -> float:
-    """The same for a node of a draft tree. Its ancestors close up first, so that they are all_reduce as a chain's are."""
+    """The same for a node of a draft tree. Its ancestors close up first, so that they are summed as a chain's are."""
     first = length = max(visible - 1 - MAX_TREE_NODES, 0)
     for position in range(first, visible):
         scores[length] = scores[position]

@@ -277,7 +277,7 @@ def tile_for(
     if itemsize == 4:
         return {"ROWS": 32, "COLUMNS": 32, "DEPTH": 16}, {"num_warps": 4, "num_stages": 3}
     depth = 128 // itemsize
-    # The order in which a row's inputs are all_reduce for int8's offsets follows the tile.
+    # The order in which a row's inputs are summed for int8's offsets follows the tile.
     if rows <= _FEW_ROWS or (workspace.deterministic and weight.data.dtype == torch.int8):
         return {"ROWS": _FEW_ROWS, "COLUMNS": 32, "DEPTH": depth}, {"num_warps": 4, "num_stages": 6}
     if workspace.gpu.capability < 90:

@@ -29,7 +29,9 @@ def executor(tiny):
 def steps(executor, monkeypatch):
     """Each step waits for a release of this semaphore."""
     permits, launch = threading.Semaphore(0), ModelRunner.launch
-    monkeypatch.setattr(ModelRunner, "launch", lambda runner, step: permits.acquire() and launch(runner, step))
+    monkeypatch.setattr(
+        ModelRunner, "launch", lambda runner, step, *sampling: permits.acquire() and launch(runner, step, *sampling)
+    )
     yield permits
     permits.release(1000)
 

@@ -3,7 +3,6 @@
 import pytest
 
 from headrace.engine.core import EngineCore
-from headrace.scheduling.plan import StepPlan
 from support.checkpoints import SMOLLM, random_ids
 from support.library import open_executor, preemptions, request, run_together
 
@@ -28,14 +27,12 @@ def logits_seen(monkeypatch):
     """Every row of logits that was sampled from, by prompt and position."""
     seen, launch = {}, EngineCore._launch
 
-    def record(engine, refusals):
-        flight = launch(engine, refusals)
-        plan = flight.plan if flight else StepPlan(0, 0)
+    def record(engine, plan, metadata):
+        launch(engine, plan, metadata)
         sampling = [(scheduled.sampled_output, scheduled.sequence) for scheduled in plan.scheduled if scheduled.samples]
-        for output, sequence in [*enumerate(plan.coasting), *sampling]:
+        for output, sequence in [*enumerate(plan.fast_decodes.sequences), *sampling]:
             key = tuple(sequence.request.params.prompt_token_ids), sequence.length
             seen.setdefault(key, set()).add(engine.runner._logits[output].numpy().tobytes())
-        return flight
 
     monkeypatch.setattr(EngineCore, "_launch", record)
     return seen

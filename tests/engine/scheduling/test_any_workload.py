@@ -302,7 +302,7 @@ def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrival
                 assert run.loop.submit([requests[index]]) == {}
             if arrival["cancel_after"] == step - arrival["step"]:
                 run.loop.cancel(index)
-            if (request := scheduler.find(index)) and not request.may_coast:
+            if (request := scheduler.find(index)) and not (request.is_plain and request.params.num_sequences == 1):
                 request.is_blocked = step - arrival["step"] in arrival["blocked"]
         if step in events["flushes"]:
             run.flush()
@@ -317,7 +317,7 @@ def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrival
     assert has_failed or not (scheduler.policy.no_evict and scheduler.num_preempted)
     assert not scheduler.limits.suspects
     assert not scheduler.pacer.num_watched
-    assert not limits["source_blocks"] or scheduler.attachments.sources.num_free == limits["source_blocks"]
+    assert not limits["source_blocks"] or scheduler.attachments.cross_pool.num_free == limits["source_blocks"]
     run.use_session(-2, SessionParams(session_id, closes=True))
     assert not run.loop.sessions.open
     assert not any(session for claims in scheduler.kv.tiers.retention.claims.values() for _, session in claims)

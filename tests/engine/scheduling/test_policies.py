@@ -225,7 +225,7 @@ def test_blocked_requests_are_not_preempted_and_hold_nobody_up():
     add(engine, 1, SECOND)
     scheduler.find(0).is_blocked = True
     scheduler.find(1).is_blocked = True
-    assert scheduler.plan() is None
+    assert scheduler.schedule() is None
     add(engine, 2, THIRD)
     assert [[output.request_id for output in engine.step()] for _ in range(2)] == [[2], []]
     scheduler.find(0).is_blocked = False

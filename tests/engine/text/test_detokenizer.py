@@ -45,7 +45,7 @@ def stream(vocabulary, token_ids, starts_text=True, **stopping):
     )
     watcher, renderer, texts = StopChecker(request, vocabulary), Detokenizer(request, vocabulary), []
     for count, token_id in enumerate(token_ids, 1):
-        ending = watcher.see(token_ids[:count], count)
+        ending = watcher.check(token_ids[:count], count)
         texts.append(renderer.render([token_id], ending))
         if ending:
             assert "".join(texts) == Detokenizer(request, vocabulary).render(token_ids[:count], ending)

@@ -120,7 +120,7 @@ def test_many_stops_that_overlap_end_an_answer_where_a_plain_search_does(fronten
             renderer = Detokenizer(request, vocabulary)
             shown = ""
             for count in range(1, 61):
-                ending = watcher.see(request.prompt_token_ids + token_ids[:count], count)
+                ending = watcher.check(request.prompt_token_ids + token_ids[:count], count)
                 shown += renderer.render(token_ids[count - 1 : count], ending)
                 if ending:
                     break

@@ -111,7 +111,7 @@ def test_a_peer_never_waits_for_blocks_that_no_step_will_copy(tiny, roles, op):
         loop.step = step_and_pause
         params = handed_over(prefill)
         if op == "failure":
-            loop.call(lambda: loop.engine.scheduler.abandon([loop.engine.scheduler.plan()]))
+            loop.call(lambda: loop.engine.scheduler.abandon([loop.engine.scheduler.schedule()]))
         else:
             prefill.control(op, **({"path": tiny} if "disk" in op else {}))
         result = decode.generate(PROMPT, kv_transfer_params=params, timeout=20, **BRIEF)

@@ -47,7 +47,7 @@ def download_matching(model: str, revision: str | None, patterns: list[str], qui
 
 
 def download_if_present(model: str, commit: str, names: Sequence[str]) -> None:
-    """Adds files to a snapshot. It tree_mask a file that the hub says it lacks, and raises for any other failure."""
+    """Adds files to a snapshot. It skips a file that the hub says it lacks, and raises for any other failure."""
 
     def download(name: str) -> None:
         with _explained(model, commit, name):

@@ -7,7 +7,7 @@ from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.request import EngineRequest, KvTransferTicket, StopParams
 from headrace.service.replicas.link import ReplicaConnection
 
-_KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "batch_id", "salt", "adapter", "table", "images")
+_KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "batch_id", "cache_salt", "lora", "prompt_embeddings", "images")
 
 
 @dataclass(eq=False)

@@ -141,10 +141,8 @@ class Router:
 
     def _hear(self, link: ReplicaConnection, message: messages.FromEngine | None) -> None:
         match message:
-            case messages.Report(outputs, bare):
-                outputs += [
-                    EngineOutput(request_id, 0, [token_id], is_bare=True) for request_id, token_id in bare.items()
-                ]
+            case messages.Report() as report:
+                outputs = messages.unpack_reports([report])
                 (self._take_tickets if link.is_prefill else self._pass_on)(link, outputs)
             case messages.LoadReport(load):
                 self._loads.note(link, load)

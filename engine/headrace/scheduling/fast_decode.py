@@ -1,0 +1,91 @@
+"""The fast path for plain decodes, which are most of a large batch.
+
+Between two block boundaries, a sequence with no log-probs, logits processors or drafts needs no new block and no
+message to the device. Its step only moves its counters, and checks its new token for a stop. This module does that for
+all such sequences in a few tight loops, without a `ScheduledSequence` or a `Decoding` call for each. It is only an
+optimization: any step of such a sequence can take the general path, and gives the same token there.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import cast
+
+from headrace.protocol.output import EngineOutput, Finish
+from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.step import NOT_FINITE
+from headrace_kernels import NO_TOKEN
+
+
+def extend_fast_decode(sequence: Sequence, num_slots: int) -> None:
+    """Sets how far a sequence may take the fast path, after a general step in which it samples.
+
+    `num_slots` is the number of tokens that its blocks have room for.
+    """
+    params = sequence.request.params
+    if not sequence.request.is_plain or params.num_sequences > 1:
+        return
+    prompt_length = len(params.prompt_token_ids)
+    if sequence.length - prompt_length < params.stopping.min_tokens:
+        sequence.fast_decode_until = 0
+    else:
+        sequence.fast_decode_until = min(num_slots, prompt_length + params.stopping.max_tokens - 1)
+
+
+@dataclass(slots=True)
+class FastDecodeResult:
+    outputs: list[EngineOutput] = field(default_factory=list)
+    """The new tokens of the requests that go on."""
+    finished: list[tuple[RequestState, EngineOutput]] = field(default_factory=list)
+    """The requests that have ended, each with its last output."""
+    failed: list[tuple[RequestState, Exception]] = field(default_factory=list)
+    """The requests whose stop check has raised."""
+
+
+class FastDecodes:
+    """The sequences of one step that take the fast path. They come first in the step, with one output each."""
+
+    def __init__(self, sequences: list[Sequence]) -> None:
+        """Schedules one token of each sequence."""
+        self.sequences = sequences
+        self.rows = cast(list[int], [sequence.row for sequence in sequences])
+        self.starts = [sequence.num_computed_tokens for sequence in sequences]
+        for sequence in sequences:
+            sequence.num_computed_tokens += 1
+            sequence.num_pending_tokens += 1
+            sequence.steps_in_flight += 1
+
+    def retire(self, free: Callable[[Sequence], None]) -> None:
+        """Notes that the step is no longer in flight, and frees the sequences that have finished meanwhile."""
+        for sequence in self.sequences:
+            sequence.num_pending_tokens -= 1
+            sequence.steps_in_flight -= 1
+            if sequence.finish is not None and not sequence.steps_in_flight:
+                free(sequence)
+
+    def commit(self, sampled: list[int], finish_sequence: Callable[[Sequence, Finish], None]) -> FastDecodeResult:
+        """Appends the sampled tokens, and calls `finish_sequence` for each sequence that ends."""
+        result = FastDecodeResult()
+        for sequence, token_id in zip(self.sequences, sampled, strict=False):
+            if sequence.finish is not None:
+                continue  # With overlap, a sequence that has ended still had this token in flight.
+            request = sequence.request
+            params = request.params
+            if token_id == NO_TOKEN:
+                failure = Finish("error", error=NOT_FINITE)
+                finish_sequence(sequence, failure)
+                result.finished.append((request, EngineOutput(params.id, 0, [], failure)))
+                continue
+            token_ids = sequence.token_ids
+            token_ids.append(token_id)
+            sequence.draft_result = None
+            try:
+                finish = request.check_stop(token_ids, len(token_ids) - len(params.prompt_token_ids))
+            except Exception as error:
+                result.failed.append((request, error))
+                continue
+            if finish is None:
+                result.outputs.append(EngineOutput(params.id, 0, [token_id], is_single_token=True))
+            else:
+                finish_sequence(sequence, finish)
+                result.finished.append((request, EngineOutput(params.id, 0, [token_id], finish)))
+        return result
