@@ -58,12 +58,12 @@ class InputProcessor:
             "priority": config.priority,
             "timeout": config.timeout or model.request_timeout,
             "tenant": tenant,
-            "salt": tenant.salted(config.cache_salt),
-            "adapter": resolve_adapter(config, model, tenant),
-            "table": inputs.table,
+            "cache_salt": tenant.salted(config.cache_salt),
+            "lora": resolve_adapter(config, model, tenant),
+            "prompt_embeddings": inputs.table,
             "images": inputs.images,
-            "observing": resolve_observing(str(request_id) if label is None else label, config, model),
-            "placing": RoutingParams(config.data_parallel_rank, config.routing_key),
+            "observability": resolve_observing(str(request_id) if label is None else label, config, model),
+            "routing": RoutingParams(config.data_parallel_rank, config.routing_key),
         }
         if config.data_parallel_rank and not model.is_routed:
             raise RequestError(f"data_parallel_rank is {config.data_parallel_rank}, but the only replica is 0")

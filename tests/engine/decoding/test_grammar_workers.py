@@ -192,7 +192,7 @@ def test_guides_go_on_from_what_another_replica_has_answered(executor, monkeypat
 
     def submit_resumed(requests):
         return submit(
-            [dataclasses.replace(engine_request, answered=(tuple(whole[:81]),)) for engine_request in requests]
+            [dataclasses.replace(engine_request, resumed_token_ids=(tuple(whole[:81]),)) for engine_request in requests]
         )
 
     monkeypatch.setattr(executor._loop, "submit", submit_resumed)

@@ -173,7 +173,7 @@ def alone(request):
     """Sampled answers by their definition, and beams from a roomy engine."""
     if request.beam_search:
         engine, outputs = make_engine(blocks=999), []
-        engine.add(dataclasses.replace(request, source=None), 0.0)
+        engine.add(dataclasses.replace(request, encoder_input=None), 0.0)
         while engine.busy:
             outputs += engine.step()
         return [beam.token_ids for beam in collect(request, outputs).completions]
@@ -223,7 +223,7 @@ def run_on_peer(limits, request, pages):
         encoder_input=request.encoder_input,
     )
     peer.runner.jobs[request.id] = request
-    peer.add(dataclasses.replace(request, exports_kv=True), 0.0, attached=with_pages(peer, request, pages))
+    peer.add(dataclasses.replace(request, exports_kv=True), 0.0, attachments=with_pages(peer, request, pages))
     while peer.busy:
         peer.step()
         peer.runner.finish_adapter_copies()

@@ -199,7 +199,7 @@ def test_a_salt_keeps_tenants_apart(tier):
         "storage": {"blocks": 3, "storage": store.open()},
     }
     engine = make_engine(**limits[tier])
-    found = [cached(engine, FIRST, salt=salt, store=store) for salt in ("a", "b", None, "a")]
+    found = [cached(engine, FIRST, cache_salt=salt, store=store) for salt in ("a", "b", None, "a")]
     assert found == [{}, {}, {}, {tier: 8}]
 
 
@@ -220,7 +220,7 @@ def test_layers_form_few_groups():
 def test_blocked_requests_are_not_preempted_and_hold_nobody_up():
     engine = make_engine()
     scheduler = engine.scheduler
-    add(engine, 0, FIRST, 4, scoring=LogprobsParams(top=0))
+    add(engine, 0, FIRST, 4, logprobs=LogprobsParams(top=0))
     engine.step()
     add(engine, 1, SECOND)
     scheduler.find(0).is_blocked = True

@@ -39,7 +39,7 @@ class Bench:
     def add(self, length=2, max_tokens=1, tenant=ANONYMOUS, token_seconds=0, **options):
         """No two prompts share a block."""
         request_id = next(self._ids)
-        options = {"prompt": [0] * length, "salt": str(request_id)} | options
+        options = {"prompt_token_ids": [0] * length, "cache_salt": str(request_id)} | options
         request = EngineRequest(
             request_id,
             stopping=StopParams(max_tokens),
@@ -49,7 +49,7 @@ class Bench:
         )
         self.runner.jobs[request_id] = request
         self.runner.token_seconds[request_id] = token_seconds
-        self.engine.add(request, 0.0, attached=attached_to(request))
+        self.engine.add(request, 0.0, attachments=attached_to(request))
         return request_id
 
     def step(self, count=1):
@@ -102,8 +102,8 @@ def test_a_tenant_that_holds_everything_gives_way(resource, overlap):
 
     def needs(index):
         if resource == "source_blocks":
-            return {"source": EncoderInput([index])}
-        return {"adapter": LoraRequest(str(index))} if resource == "slots" else {}
+            return {"encoder_input": EncoderInput([index])}
+        return {"lora": LoraRequest(str(index))} if resource == "slots" else {}
 
     for index in range(6):
         bench.add(30, ENDLESS, ALICE, **needs(index))
@@ -117,7 +117,7 @@ def test_a_tenant_that_holds_everything_gives_way(resource, overlap):
 def test_equal_tenants_take_long_turns_with_what_only_one_can_have(limit, monkeypatch):
     monkeypatch.setattr(fairness, "TURN_TOKENS", 20)
     bench = Bench(**limit)
-    requests = [bench.add(2, ENDLESS, tenant, adapter=LoraRequest(tenant.name)) for tenant in (ALICE, BOB)]
+    requests = [bench.add(2, ENDLESS, tenant, lora=LoraRequest(tenant.name)) for tenant in (ALICE, BOB)]
     bench.step(90)
     assert min(bench.tokens[request_id] for request_id in requests) >= 30
     assert bench.scheduler.num_preempted <= 4
@@ -139,10 +139,10 @@ def test_tenants_share_the_budget_for_prompts():
     assert bench.steps_until_end(bench.add(40, tenant=BOB)) == 9
 
 
-@pytest.mark.parametrize("lacks", [{"adapter": LoraRequest("other")}, {"num_sequences": 2}])
+@pytest.mark.parametrize("lacks", [{"lora": LoraRequest("other")}, {"num_sequences": 2}])
 def test_a_request_that_cannot_start_holds_up_no_other_tenant(lacks):
     bench = Bench(rows=2, slots=1, no_evict=True)
-    bench.add(2, 90, ALICE, adapter=LoraRequest("first"))
+    bench.add(2, 90, ALICE, lora=LoraRequest("first"))
     bench.step(2)
     stuck = bench.add(tenant=ALICE, **lacks)
     assert bench.steps_until_end(bench.add(tenant=BOB)) == 1
@@ -151,9 +151,9 @@ def test_a_request_that_cannot_start_holds_up_no_other_tenant(lacks):
 
 def test_a_request_without_an_adapter_passes_one_that_waits_for_a_slot():
     bench = Bench(slots=1)
-    first = bench.add(2, 9, adapter=LoraRequest("first"))
+    first = bench.add(2, 9, lora=LoraRequest("first"))
     bench.step(2)
-    later = [bench.add(adapter=LoraRequest(name)) for name in ("other", "first")]
+    later = [bench.add(lora=LoraRequest(name)) for name in ("other", "first")]
     plain = bench.add()
     bench.step(20)
     assert bench.ended == [plain, first, *later]
@@ -164,17 +164,17 @@ def test_only_a_share_of_the_cache_keeps_a_tenants_raised_priority():
     for _ in range(8):
         bench.steps_until_end(bench.add(9, tenant=ALICE, retention=(Retention(0, None, 100),)))
     for salt in "xyxy":
-        bench.steps_until_end(bench.add(9, tenant=BOB, salt=salt))
+        bench.steps_until_end(bench.add(9, tenant=BOB, cache_salt=salt))
     assert sum(bench.scheduler.residency.cached_tokens) == 16
 
 
 COSTLY = {
     "long prompt": {"length": 250, "token_seconds": 0.004},
-    "scored prompt": {"length": 90, "token_seconds": 0.01, "scoring": LogprobsParams(prompt_top=1)},
+    "scored prompt": {"length": 90, "token_seconds": 0.01, "logprobs": LogprobsParams(prompt_top=1)},
     "long context": {"length": 100, "max_tokens": 60, "token_seconds": 0.005},
     "samples": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004},
-    "beams": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004, "beams": BeamSearchParams()},
-    "scored samples": {"num_sequences": 3, "max_tokens": 60, "token_seconds": 0.002, "scoring": LogprobsParams(top=1)},
+    "beams": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004, "beam_search": BeamSearchParams()},
+    "scored samples": {"num_sequences": 3, "max_tokens": 60, "token_seconds": 0.002, "logprobs": LogprobsParams(top=1)},
 }
 
 
@@ -235,7 +235,7 @@ def test_a_costly_request_alone_never_rests_and_keeps_its_steps_short():
 
 
 @pytest.mark.parametrize(
-    "options", [{"length": 96}, {"num_sequences": 4, "beams": BeamSearchParams(), "max_tokens": 9}]
+    "options", [{"length": 96}, {"num_sequences": 4, "beam_search": BeamSearchParams(), "max_tokens": 9}]
 )
 def test_ordinary_requests_are_not_paced_however_slow(options):
     def num_steps(token_seconds):
@@ -282,7 +282,7 @@ def test_a_costly_request_that_lacks_blocks_is_passed_only_while_older_ones_are_
 @pytest.mark.parametrize("beams", [None, BeamSearchParams()])
 def test_a_request_for_all_rows_leaves_one_to_a_newcomer(beams, overlap):
     bench = Bench(overlap=overlap)
-    wide = bench.add(max_tokens=30, num_sequences=8, beams=beams)
+    wide = bench.add(max_tokens=30, num_sequences=8, beam_search=beams)
     bench.step(9)
     assert not bench.scheduler.residency.rows.free
     assert bench.steps_until_end(bench.add()) <= 3
@@ -295,9 +295,9 @@ def test_after_a_failed_step_no_suspect_holds_up_the_others(kind, caplog):
     caplog.set_level(logging.CRITICAL)
     bench = Bench(budget=8)
     options = {
-        "beams": {"num_sequences": 2, "beams": BeamSearchParams(), "max_tokens": ENDLESS},
+        "beams": {"num_sequences": 2, "beam_search": BeamSearchParams(), "max_tokens": ENDLESS},
         "long prompt": {"length": 250},
-        "blocked": {"max_tokens": 9, "scoring": LogprobsParams(top=0)},
+        "blocked": {"max_tokens": 9, "logprobs": LogprobsParams(top=0)},
         "no tokens": {"length": 90, "max_tokens": 0},
     }
     other = bench.add(max_tokens=4, priority=-1)
