@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from headrace.adapters.adapter import Adapter
 from headrace.base.errors import RequestError
-from headrace.media.tower import Tower
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.pooling_head import HeadLayer
-from headrace.protocol.request import EngineRequest, LoraRequest, PromptEmbeddings
+from headrace.protocol.request import EngineRequest, LoraRequest, PromptEmbeddings, Tower
 from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 from headrace_kernels import BLOCK_TOKENS
 

@@ -1,12 +1,10 @@
 """What towers share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
-from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.request import EngineRequest
 from headrace_kernels.interface import Kernels
 from headrace_kernels.streams import on_side_stream
 
@@ -23,7 +21,3 @@ class TowerStream:
     def computing(self) -> Iterator[None]:
         with torch.no_grad(), on_side_stream(self._stream):
             yield
-
-
-Tower = Callable[[EngineRequest, ModelInfo], EngineRequest]
-"""Replaces a job's images or spectrogram by ids past the vocabulary, and a table of their embeddings."""

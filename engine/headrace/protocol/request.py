@@ -1,12 +1,13 @@
 """A request and its news, as they pass between a front end and the engine. Plain data only."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from headrace.api.chat_formats import Phase, ReasoningFormat
 from headrace.base.tenants import ANONYMOUS, Tenant
-from headrace.protocol.model_info import GenerationConstraints, LookaheadConfig
+from headrace.protocol.model_info import GenerationConstraints, LookaheadConfig, ModelInfo
 from headrace.protocol.pooling_head import HeadLayer
 
 DEFAULT_RETENTION = 35
@@ -288,3 +289,7 @@ class EngineRequest:
     def is_plain(self) -> bool:
         """Past its `min_tokens`, the host has nothing to do for a token but to see whether it stops the answer."""
         return self.logprobs == LogprobsParams() and not (self.needs_last_token or self.logits_params)
+
+
+Tower = Callable[[EngineRequest, ModelInfo], EngineRequest]
+"""Replaces a request's images or spectrogram by ids past the vocabulary, and a table of their embeddings."""

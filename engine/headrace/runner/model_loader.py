@@ -8,7 +8,6 @@ from headrace.api.layer_configs import (
     LoadConfig,
 )
 from headrace.media.audio import AudioTower
-from headrace.media.tower import Tower
 from headrace.models.checkpoint.quantized import DequantizedWeights
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, Weights
@@ -19,6 +18,7 @@ from headrace.models.layers.pooler import Pooler
 from headrace.models.layers.shard import Cut, Shard
 from headrace.models.loading import Model
 from headrace.protocol.model_info import LoraSite, VisionInfo
+from headrace.protocol.request import Tower
 from headrace.runner.sizing import require_memory, usable_memory
 from headrace_kernels.interface import Kernels
 
