@@ -1,10 +1,13 @@
-"""The kinds of value that an option takes. Each converts what a client gives, and describes itself for errors."""
+"""The types of value that options take. Each converts what a client sends, and describes itself for docs and errors.
 
-import difflib
+They are not built on msgspec or pydantic, because `Executor` must run where neither is installed. A library would also
+replace little more than the range checks. msgspec, for one, refuses NumPy scalars, a single value in place of a list,
+and the bounds of a 64-bit seed, so the conversions and the descriptions would all remain.
+"""
+
 import inspect
 import ipaddress
 import itertools
-import json
 import numbers
 import re
 from abc import ABC, abstractmethod
@@ -16,91 +19,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.base.errors import RequestError, first_line
+from headrace.base.json_parsing import MAX_JSON_DEPTH as MAX_JSON_DEPTH
+from headrace.base.json_parsing import MAX_TEXT_BYTES as MAX_TEXT_BYTES
+from headrace.base.json_parsing import parse_json as parse_json
+from headrace.base.messages import show as show
+from headrace.base.messages import unknown_name as unknown_name
 
-MAX_TEXT_BYTES = 2**26
-MAX_JSON_DEPTH = 100
-MAX_JSON_BRACKETS = 2**18
-MAX_JSON_COMMAS = 2**21
 _CHUNK_VALUES = 4096
-_SHOWN_CHARACTERS = 60
-
-
-def show(value: object) -> str:
-    """A client's value, short and printable enough for a message."""
-    text = repr(_beginning(value, _SHOWN_CHARACTERS)).encode(errors="backslashreplace").decode()
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."
-
-
-def _beginning(value: Any, length: int) -> Any:
-    """Returns a small value whose repr begins with the same `length` characters."""
-    if isinstance(value, str | bytes):
-        return value[: _SHOWN_CHARACTERS + 1]
-    if type(value) not in (list, tuple, dict):
-        return value
-    members = []
-    for member in value.items() if isinstance(value, dict) else value:
-        if length <= 0:
-            break
-        if isinstance(value, dict):
-            members.append((_beginning(member[0], length), _beginning(member[1], length - 1)))
-        else:
-            members.append(_beginning(member, length - 1))
-        length -= len(repr(members[-1])) // 2  # Half of it stays below what a member really adds.
-        length -= 1
-    return type(value)(members)
+_MAX_INT32 = 2**31 - 1
+_MAX_STATED_NUMBER = 100_000
+"""A `Number` whose upper bound is above this has it only to keep the arithmetic finite, and does not state it."""
+_SIZE_PREFIXES = "KMGT"
 
 
 def is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
-def parse_json(name: str, text: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            earlier = result.setdefault(key, value)
-            if earlier is not value and earlier != value:
-                raise ValueError(f"{show(key)} appears twice")
-        return result
-
-    if len(text) > MAX_TEXT_BYTES:
-        raise RequestError(f"{name} has {len(text)} characters; the limit is {MAX_TEXT_BYTES}")
-    # Parsing holds the GIL, and takes far more memory than the text, so the number of values is bounded first.
-    num_brackets = text.count("[") + text.count("{")
-    if num_brackets > MAX_JSON_BRACKETS:
-        raise RequestError(f"{name} has {num_brackets} opening brackets; the limit is {MAX_JSON_BRACKETS}")
-    if (num_commas := text.count(",")) > MAX_JSON_COMMAS:
-        raise RequestError(f"{name} has {num_commas} commas; the limit is {MAX_JSON_COMMAS}")
-    try:
-        value = json.loads(text, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
-    level = [value] if num_brackets > MAX_JSON_DEPTH else []
-    containers = (dict, list)
-    for _ in range(MAX_JSON_DEPTH):
-        members = (one.values() if type(one) is dict else one for one in level if type(one) in containers)
-        level = [member for own in members for member in own if type(member) in containers]
-    if level:
-        raise RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
-    return value
-
-
-def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
-    names = sorted(known)
-    nearest = difflib.get_close_matches(name[:100], names, n=1)
-    hint = f"did you mean {nearest[0]!r}?" if nearest else f"the known ones are {', '.join(names)}"
-    return f"unknown {what} {show(name)}; {hint}"
+class _UnstatedLimitError(ValueError):
+    """A value is beyond a bound that its type's description leaves out. The message names the bound."""
 
 
 class Kind(ABC):
-    """The values that an option takes. Each also takes their spelling as text, which is all that some clients send."""
+    """The values that an option takes. A type also takes their spelling as text, which is all that some clients send.
+
+    `str(kind)` describes the values as a noun phrase, such as "an integer of at least 1".
+    """
 
     @abstractmethod
     def convert(self, value: Any) -> Any:
         """Returns the value in its one normal form, or raises ValueError."""
 
     def convert_all(self, values: Iterable[Any]) -> list[Any]:
-        """Works in chunks, because one call on a million values would hold the GIL, and with it every stream."""
+        """Converts in chunks, because one call on a million values would hold the GIL and stall every stream."""
         converted = []
         rest = iter(values)
         while chunk := list(itertools.islice(rest, _CHUNK_VALUES)):
@@ -108,8 +59,21 @@ class Kind(ABC):
         return converted
 
     def _convert_chunk(self, values: list[Any]) -> list[Any]:
-        """Kinds that come by the hundred thousand do this without a call for each value."""
+        """Types that come in long lists override this, to avoid a call for each value."""
         return [self.convert(value) for value in values]
+
+    def format(self, value: Any) -> str:
+        """Spells a value for people to read."""
+        if isinstance(value, tuple):
+            return ", ".join(map(str, value))
+        return str(value)
+
+    def error_message(self, name: str, value: Any, error: Exception) -> str:
+        """Returns the message for a value of the option `name` on which `convert` has raised `error`."""
+        message = f"{name} must be {self}, not {show(value)}"
+        if isinstance(error, _UnstatedLimitError):
+            return f"{message}; {error}"
+        return message
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -120,10 +84,15 @@ def _require(condition: bool) -> None:
         raise ValueError
 
 
+def _format_number(value: float) -> str:
+    """Spells a number without an exponent or trailing zeros."""
+    return np.format_float_positional(value, trim="-")
+
+
 @dataclass(frozen=True)
 class Integer(Kind):
     lowest: int
-    highest: int = 2**31 - 1
+    highest: int = _MAX_INT32
 
     def convert(self, value: Any) -> int:
         if isinstance(value, str):
@@ -134,7 +103,8 @@ class Integer(Kind):
         if isinstance(value, float):
             _require(value.is_integer())
             value = int(value)
-        _require(is_integer(value) and self.lowest <= value <= self.highest)
+        _require(is_integer(value))
+        self._check_range(value, value)
         return int(value)
 
     def _convert_chunk(self, values: list[Any]) -> list[int]:
@@ -142,24 +112,51 @@ class Integer(Kind):
         if types != {int} and not (types == {str} and all(map(str.isdecimal, values))):
             return super()._convert_chunk(values)
         integers = list(map(int, values))
-        _require(self.lowest <= min(integers) and max(integers) <= self.highest)
+        self._check_range(min(integers), max(integers))
         return integers
 
+    def _check_range(self, smallest: int, largest: int) -> None:
+        if largest > self.highest >= _MAX_INT32:
+            raise _UnstatedLimitError(f"the limit is {self.highest}")
+        if smallest < self.lowest < -_MAX_INT32:
+            raise _UnstatedLimitError(f"the limit is {self.lowest}")
+        _require(self.lowest <= smallest and largest <= self.highest)
+
     def __str__(self) -> str:
-        return f"an integer from {self.lowest} to {self.highest}"
+        """Leaves out the bounds that come only from the width of a machine integer."""
+        if self.highest < _MAX_INT32:
+            return f"an integer from {self.lowest} to {self.highest}"
+        if self.lowest < -_MAX_INT32:
+            return "an integer"
+        return f"an integer of at least {self.lowest}"
 
 
 @dataclass(frozen=True)
 class Bytes(Kind):
+    """A size in bytes. As text, it may have a unit: KB and so on are powers of 1000, and K or KiB of 1024."""
+
     lowest: int = 0
+    highest: int = 2**60
 
     def convert(self, value: Any) -> int:
-        if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(iB|B)?", value.strip())):
-            value = int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** ("KMGT".index(match[2]) + 1))
-        return Integer(self.lowest, 2**60).convert(value)
+        if isinstance(value, str):
+            match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(iB|B)?", value.strip())
+            if match:
+                number, prefix, suffix = match.groups()
+                base = 1000 if suffix == "B" else 1024
+                value = int(float(number) * base ** (_SIZE_PREFIXES.index(prefix) + 1))
+        return Integer(self.lowest, self.highest).convert(value)
+
+    def format(self, value: int) -> str:
+        for power in range(len(_SIZE_PREFIXES), 0, -1):
+            if value and value % 1024**power == 0:
+                return f"{value // 1024**power} {_SIZE_PREFIXES[power - 1]}iB"
+        return str(value)
 
     def __str__(self) -> str:
-        return f"a number of bytes from {self.lowest}, or a size like 4GiB"
+        minimum = f", at least {self.format(self.lowest)}" if self.lowest > 1 else ""
+        size = "a positive number of bytes" if self.lowest == 1 else "a number of bytes"
+        return f"{size} or a size like 4GiB{minimum}"
 
 
 @dataclass(frozen=True)
@@ -171,6 +168,8 @@ class Number(Kind):
     def convert(self, value: Any) -> float:
         value = float(value) if isinstance(value, str) else value
         _require(type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)))
+        if value > self.highest > _MAX_STATED_NUMBER:
+            raise _UnstatedLimitError(f"the limit is {self.highest:g}")
         _require(self.lowest <= value <= self.highest and not (self.above_lowest and value == self.lowest))
         return float(value)
 
@@ -182,10 +181,19 @@ class Number(Kind):
         self.convert(array.max())
         return list(array.tolist())
 
+    def format(self, value: float) -> str:
+        return _format_number(value)
+
     def __str__(self) -> str:
-        if self.above_lowest:
-            return f"a number above {self.lowest:g} and at most {self.highest:g}"
-        return f"a number from {self.lowest:g} to {self.highest:g}"
+        lowest = _format_number(self.lowest)
+        if self.highest <= _MAX_STATED_NUMBER:
+            highest = _format_number(self.highest)
+            if self.above_lowest:
+                return f"a number above {lowest} and at most {highest}"
+            return f"a number from {lowest} to {highest}"
+        if self.lowest == -np.inf:
+            return "a number"
+        return f"a number above {lowest}" if self.above_lowest else f"a number of at least {lowest}"
 
 
 class Flag(Kind):
@@ -193,6 +201,9 @@ class Flag(Kind):
         spelling = str(value).strip().lower()
         _require(spelling in ("true", "false", "1", "0"))
         return spelling in ("true", "1")
+
+    def format(self, value: bool) -> str:
+        return "true" if value else "false"
 
     def __str__(self) -> str:
         return "true or false"
@@ -223,11 +234,13 @@ class Address(Kind):
         return f"{host}:{Integer(1, 65535).convert(port)}" if port else host
 
     def __str__(self) -> str:
-        return "a machine's IPv4 address" + " with a port, like 10.0.0.7:5600" * self.has_port
+        if self.has_port:
+            return "a machine's IPv4 address with a port, like 10.0.0.7:5600"
+        return "a machine's IPv4 address"
 
 
 class Choice(Kind):
-    """An `N` in a choice stands for a number."""
+    """One of a few words. An `N` in a choice stands for any number, as in `cuda:N`."""
 
     def __init__(self, *choices: str) -> None:
         self.choices = choices
@@ -242,24 +255,26 @@ class Choice(Kind):
 
 @dataclass(frozen=True)
 class Several(Kind):
+    """A list of values. A single value counts as a list of one."""
+
     item: Kind
-    most: int
+    max_length: int
 
     def convert(self, value: Any) -> tuple[Any, ...]:
         value = value.tolist() if isinstance(value, np.ndarray) else value
         values = value if isinstance(value, list | tuple) else [value]
-        _require(len(values) <= self.most)
-        # Stock clients send "" for "none".
-        given = (one for one in values if type(one) is int or one not in ("", b"", [], ()))
+        _require(len(values) <= self.max_length)
+        # Triton's stock clients send "" for an empty list.
+        given = (entry for entry in values if type(entry) is int or entry not in ("", b"", [], ()))
         return tuple(self.item.convert_all(given))
 
     def __str__(self) -> str:
-        return f"up to {self.most} values, each {self.item}"
+        return f"up to {self.max_length} values, each {self.item}"
 
 
 @dataclass(frozen=True)
 class Distinct(Kind):
-    """As text, a JSON list, or the values with commas between."""
+    """A list without repeats. As text, it is a JSON list or has commas between its values."""
 
     item: Kind
 
@@ -271,12 +286,12 @@ class Distinct(Kind):
         return values
 
     def __str__(self) -> str:
-        return f"distinct values with commas between, each {self.item}"
+        return f"distinct comma-separated values, each {self.item}"
 
 
 @dataclass(frozen=True)
 class OneOrList(Kind):
-    """As text, a list has commas between its values."""
+    """A single value or a list of them. As text, a list has commas between its values."""
 
     item: Kind
 
@@ -315,7 +330,7 @@ class Tool(JsonObject):
 
 
 class ToolChoice(Text):
-    """Also takes OpenAI's object that names a function."""
+    """A mode or a tool's name. It also takes OpenAI's object that names a function."""
 
     def convert(self, value: Any) -> str:
         value = parse_json("tool_choice", value) if isinstance(value, str) and value.startswith("{") else value
@@ -327,20 +342,20 @@ class ToolChoice(Text):
 @dataclass(frozen=True)
 class ByTokenId(Kind):
     item: Kind
-    most: int
+    max_length: int
 
     def convert(self, value: Any) -> dict[int, Any]:
         given = JsonObject().convert(value)
-        _require(len(given) <= self.most)
+        _require(len(given) <= self.max_length)
         return dict(zip(Integer(0).convert_all(given), self.item.convert_all(given.values()), strict=True))
 
     def __str__(self) -> str:
-        return f"a JSON object from up to {self.most} token ids to {self.item}"
+        return f"a JSON object from up to {self.max_length} token ids to {self.item}"
 
 
 @dataclass(frozen=True)
 class InJson(Kind):
-    """For a list that may come as text."""
+    """A list that may also come as JSON text."""
 
     inner: Kind
 
@@ -403,14 +418,15 @@ class Names(Kind):
         return names
 
     def __str__(self) -> str:
-        return f"some of {', '.join(self.choices)}" if self.choices else "names, with commas between"
+        return f"some of {', '.join(self.choices)}" if self.choices else "comma-separated names"
 
 
 class LabelValues(Kind):
     def convert(self, value: Any) -> dict[str, tuple[str, ...]]:
         labels = {name: Names().convert(values) for name, values in JsonObject().convert(value).items()}
         _require(all(re.fullmatch("[a-z][a-z0-9_]*", name) and name not in ("model", "version") for name in labels))
-        _require(all(values and all(re.fullmatch(r"[\w.:/-]+", one) for one in values) for values in labels.values()))
+        for values in labels.values():
+            _require(bool(values) and all(re.fullmatch(r"[\w.:/-]+", word) for word in values))
         return labels
 
     def __str__(self) -> str:
@@ -429,9 +445,12 @@ class Tensors(Kind):
 class NamedPaths(Kind):
     def convert(self, value: Any) -> dict[str, str]:
         pairs: list[tuple[str, Any]] = []
-        for one in value if isinstance(value, list | tuple) else [value]:
-            is_pair = isinstance(one, str) and not one.lstrip().startswith("{")
-            pairs += [one.partition("=")[::2]] if is_pair else JsonObject().convert(one).items()
+        for entry in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(entry, str) and not entry.lstrip().startswith("{"):
+                name, _, path = entry.partition("=")
+                pairs.append((name, path))
+            else:
+                pairs += JsonObject().convert(entry).items()
         _require(len(dict(pairs)) == len(pairs))
         return {Text(256).convert(name): Text().convert(path) for name, path in pairs}
 

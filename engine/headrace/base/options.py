@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from headrace.base.errors import HeadraceError
-from headrace.base.option_types import Kind, show, unknown_name
+from headrace.base.messages import unknown_name
+from headrace.base.option_types import Kind
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,25 @@ class Option:
     kind: Kind
     help: str
 
+    @property
+    def default_text(self) -> str:
+        """The default as people read it, such as "16 GiB" or "true". It is empty if there is no default."""
+        return "" if self.default is None else self.kind.format(self.default)
+
+    def is_default(self, value: Any) -> bool:
+        if self.default is None:
+            return value is None  # The value may be an array, for which == is elementwise.
+        return bool(value == self.default)
+
 
 def option(default: Any, kind: Kind, help: str) -> Any:
+    """Declares a field of an `Options` class."""
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Checks its fields when it is made. None stands for a field's default."""
+    """A dataclass that validates and normalizes its fields when it is made. None stands for a field's default."""
 
     error: ClassVar[type[HeadraceError]]
 
@@ -43,8 +55,8 @@ class Options:
             return declared.default
         try:
             return declared.kind.convert(value)
-        except (ValueError, OverflowError):
-            raise cls.error(f"{declared.name} must be {declared.kind}, not {show(value)}") from None
+        except (ValueError, OverflowError) as error:
+            raise cls.error(declared.kind.error_message(declared.name, value, error)) from None
 
     @classmethod
     def check_all(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,13 +72,10 @@ class Options:
         return cls(**cls.check_all(values))
 
     def changed(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
-
-        def differs(value: Any, default: Any) -> bool:
-            return value is not None if default is None else bool(value != default)
-
-        return {
-            one.name: getattr(self, one.name)
-            for one in self.declared()
-            if differs(getattr(self, one.name), one.default)
-        }
+        """Returns the options that differ from their defaults."""
+        changed = {}
+        for declared in self.declared():
+            value = getattr(self, declared.name)
+            if not declared.is_default(value):
+                changed[declared.name] = value
+        return changed
