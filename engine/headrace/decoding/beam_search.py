@@ -1,6 +1,7 @@
 """Beam search on forked block tables. Without a diversity rate, it chooses and stops as transformers does."""
 
 import copy
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -21,10 +22,10 @@ from headrace.text.vocabulary import Vocabulary
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class _Answer:
+class _BeamTokens:
     """A beam's last token, and a link to those before it, so that a beam branches without copying them."""
 
-    earlier: "_Answer | None"
+    earlier: "_BeamTokens | None"
     token_id: int
     length: int
     scores: TokenScores | None = None
@@ -33,13 +34,13 @@ class _Answer:
 
     def unroll(self) -> tuple[list[int], list[TokenScores]]:
         links = []
-        link: _Answer | None = self
+        link: _BeamTokens | None = self
         while link is not None and link.unrolled is None:
             links.append(link)
             link = link.earlier
         links.reverse()
         token_ids, scored = link.unrolled if link and link.unrolled else ([], [])
-        return token_ids + [one.token_id for one in links], scored + [one.scores for one in links if one.scores]
+        return token_ids + [link.token_id for link in links], scored + [link.scores for link in links if link.scores]
 
 
 @dataclass(slots=True)
@@ -47,7 +48,7 @@ class _Beam:
     stop_checker: StopChecker
     state: ChainState
     logprob: float
-    answer: _Answer | None = None
+    answer: _BeamTokens | None = None
     parent: int = 0
     """The index of the sequence that it continues, and later of the one that it lives in."""
     finish: Finish | None = None
@@ -67,19 +68,20 @@ class BeamSearch(Decoding):
         search: BeamSearchParams,
     ) -> None:
         super().__init__(request, scheduler, processors, vocabulary)
-        self._search, self._width = search, self.params.num_sequences
+        self._search = search
+        self._width = self.params.num_sequences
         self.reads_raw = self.reads_processed = True
-        # Best first. At the start all are the same, so only one counts.
+        # The best beam comes first. At the start all beams are the same, so only one counts.
         self._live = [_Beam(self.stop_checkers[0], processors.states[0], 0.0)]
         self._finished: list[_Beam] = []
-        self._reports: dict[int, tuple[StepOutput, int]] = {}
+        self._step_outputs: dict[int, tuple[StepOutput, int]] = {}
         self._preemptions = 0
-        self._script = processors.script
+        self._constraints = processors.script
         self._ranked: list[tuple[float, _Beam, int]] = []
         """The candidates of this step, from when all beams have been computed until the choice is made."""
         self._tried: list[_Beam] = []
         """The first of those candidates, as beams."""
-        self._reported: list[_Answer] = []
+        self._reported: list[_BeamTokens] = []
 
     @property
     def is_waiting(self) -> bool:
@@ -93,14 +95,14 @@ class BeamSearch(Decoding):
         """A preempted request computes its beams again, and they then lead to the same candidates."""
         if self._preemptions != self.request.num_preemptions:
             self._preemptions = self.request.num_preemptions
-            self._reports = {}
+            self._step_outputs = {}
             self._tried = []
 
     def advance(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
         """A step's budget may split the beams, so the choice waits for the last of them."""
         self._forget_if_preempted()
-        self._reports[scheduled.sequence.index] = step_output, scheduled.sampled_output
-        if len(self._reports) < self._width:
+        self._step_outputs[scheduled.sequence.index] = step_output, scheduled.sampled_output
+        if len(self._step_outputs) < self._width:
             return []
         self._ranked = self._candidates()
         return self._go_on()
@@ -109,14 +111,14 @@ class BeamSearch(Decoding):
         if (chosen := self._choose()) is None:
             return []
         self._take(chosen)
-        self._reports = {}
+        self._step_outputs = {}
         self._ranked = []
         self._tried = []
         if not self._live and not self._finished:
             return self.end(Finish("error", error=NOT_FINITE))
         if not self._live or self._is_settled():
             return self.end(Finish("length"))
-        self._move_in()
+        self._assign_sequences()
         return self._report(self._live, None) if self._search.report_every_step else []
 
     def end(self, finish: Finish) -> list[EngineOutput]:
@@ -127,21 +129,21 @@ class BeamSearch(Decoding):
         return self._report(sorted(beams, key=self._score, reverse=True)[: self._width], finish)
 
     def _score(self, beam: _Beam) -> float:
-        length = beam.length + (self._script.length_offset if self._script else 0)
+        length = beam.length + (self._constraints.length_offset if self._constraints else 0)
         return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(max(length, 1))))
 
     def _candidates(self) -> list[tuple[float, _Beam, int]]:
         count = self._width * max(2, 1 + min(len(self.params.stopping.token_ids), 8))
         ranked = []
         for rank, beam in enumerate(self._live):
-            step_output, output = self._reports[beam.parent]
+            step_output, output = self._step_outputs[beam.parent]
             raw, processed = (
                 logprobs.apply_temperature(rows[output], self.params.sampling)
                 for rows in (step_output.raw, step_output.processed)
             )
-            total = logprobs.logsumexp(raw)  # so a ban does not make the other tokens look likelier
+            total = logprobs.logsumexp(raw)  # With the raw logits, a ban does not make other tokens look likelier.
             token_ids = logprobs.likeliest(processed, count).tolist()
-            if self._script is not None and self._script.is_forced(beam.length):
+            if self._constraints is not None and self._constraints.is_forced(beam.length):
                 # As in transformers, a forced token costs a beam nothing, and no beam branches there.
                 token_ids = token_ids[:1]
                 total = float(processed.max())
@@ -152,7 +154,7 @@ class BeamSearch(Decoding):
         return [candidate[1:] for candidate in ranked[:count]]
 
     def _choose(self) -> list[_Beam] | None:
-        """The candidates that live on or finish, or None while the grammar has yet to say which are complete."""
+        """Returns the candidates that live on or finish, or None until the grammar has said which are complete."""
         chosen = []
         num_live = 0
         is_decided = True
@@ -164,13 +166,14 @@ class BeamSearch(Decoding):
             beam = self._tried[rank]
             is_decided &= not awaits_grammar(beam.finish, beam.state)
             beam.finish = with_grammar(beam.finish, beam.state)
-            num_live += beam.finish is None
+            if beam.finish is None:
+                num_live += 1
             if beam.finish is None or rank < self._width:
                 chosen.append(beam)
         return chosen if is_decided else None
 
     def _extend(self, logprob: float, parent: _Beam, token_id: int) -> _Beam:
-        answer = _Answer(parent.answer, token_id, parent.length + 1)
+        answer = _BeamTokens(parent.answer, token_id, parent.length + 1)
         state = self.processors.after(parent.state, token_id)
         beam = _Beam(copy.copy(parent.stop_checker), state, logprob, answer, parent.parent)
         history = self.request.sequences[parent.parent].token_ids[-beam.stop_checker.history_length :]
@@ -181,7 +184,7 @@ class BeamSearch(Decoding):
         for beam in chosen:
             if self.scores_tokens and beam.answer:
                 sequence = self.request.sequences[beam.parent]
-                beam.answer.scores = self.score(*self._reports[beam.parent], sequence, beam.answer.token_id)
+                beam.answer.scores = self.score(*self._step_outputs[beam.parent], sequence, beam.answer.token_id)
         self._finished += [beam for beam in chosen if beam.finish is not None]
         self._finished = sorted(self._finished, key=self._score, reverse=True)[: self._width]
         self._live = sorted((beam for beam in chosen if beam.finish is None), key=lambda beam: -beam.logprob)
@@ -191,12 +194,18 @@ class BeamSearch(Decoding):
             return False
         return self._search.early_stopping or self._score(self._live[0]) <= self._score(self._finished[-1])
 
-    def _move_in(self) -> None:
+    def _assign_sequences(self) -> None:
         """A beam stays in its parent's sequence if it can. The others fork, and spare sequences follow the best."""
-        sequences, homes = self.request.sequences, dict[int, _Beam]()
-        homeless = [beam for beam in self._live if homes.setdefault(beam.parent, beam) is not beam]
+        sequences = self.request.sequences
+        homes = dict[int, _Beam]()
+        homeless = []
+        for beam in self._live:
+            if beam.parent in homes:
+                homeless.append(beam)
+            else:
+                homes[beam.parent] = beam
         free = [index for index in range(self._width) if index not in homes]
-        movers = dict(zip(free, [*homeless, *[self._live[0]] * self._width], strict=False))
+        movers = dict(zip(free, itertools.chain(homeless, itertools.repeat(self._live[0])), strict=False))
         self.scheduler.fork({sequences[index]: sequences[beam.parent] for index, beam in movers.items()})
         for index, beam in (homes | movers).items():
             assert beam.answer is not None
@@ -215,10 +224,15 @@ class BeamSearch(Decoding):
             if beam.answer is not None:
                 beam.answer.unrolled = (token_ids, scored)
                 self._reported.append(beam.answer)
-            figures = (beam.logprob, self._score(beam))
+            logprob_and_score = (beam.logprob, self._score(beam))
             outputs.append(
                 EngineOutput(
-                    self.params.id, index, token_ids, beam.finish or finish, scores=scored or None, beam=figures
+                    self.params.id,
+                    index,
+                    token_ids,
+                    beam.finish or finish,
+                    scores=scored or None,
+                    beam=logprob_and_score,
                 )
             )
         return outputs

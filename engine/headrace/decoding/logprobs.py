@@ -1,4 +1,4 @@
-"""Figures from one row of logits. Each is computed from that row alone, so the batch cannot change it."""
+"""Computes log-probs, ranks and entropy from one row of logits alone, so that the batch cannot change them."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def logsumexp(logits: np.ndarray) -> float:
 
 
 def likeliest(values: np.ndarray, count: int) -> np.ndarray:
-    """Ids in falling order, with ties by id."""
+    """Returns the ids of the `count` largest values, in falling order. Ties go to the lower id."""
     count = min(count, len(values))
     if not count:
         return np.empty(0, np.int64)
@@ -31,7 +31,10 @@ def apply_temperature(logits: np.ndarray, sampling: SamplingParams) -> np.ndarra
 
 
 def apply_truncation(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
-    """Tempered, and -inf where the sampler never goes. A greedy request keeps all, or its log-probs would all be 0."""
+    """Applies the temperature, and sets the logits that min-p, top-k and top-p exclude to -inf.
+
+    A greedy request keeps all logits, since its log-probs would otherwise all be 0.
+    """
     values = apply_temperature(logits, sampling)
     if not sampling.temperature or sampling.top_k == 1:
         return values
@@ -46,28 +49,29 @@ def apply_truncation(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray
 
 
 def _ranks(values: np.ndarray, token_ids: list[int]) -> list[int]:
-    """One more than the number of values above that of each id."""
+    """Returns the rank of each id, which is one more than the number of larger values."""
     if len(token_ids) <= _MAX_COUNTED_RANKS:
-        return [int(np.count_nonzero(values > values[one])) + 1 for one in token_ids]
-    own = values[token_ids]
-    higher = np.sort(values[values > np.fmin.reduce(own)])
-    ranks: list[int] = (len(higher) - higher.searchsorted(own, side="right") + 1).tolist()
+        return [int(np.count_nonzero(values > values[token_id])) + 1 for token_id in token_ids]
+    named_values = values[token_ids]
+    higher = np.sort(values[values > np.fmin.reduce(named_values)])
+    ranks: list[int] = (len(higher) - higher.searchsorted(named_values, side="right") + 1).tolist()
     return ranks
 
 
-def score(values: np.ndarray, token_id: int, top: int, scoring: LogprobsParams) -> TokenScores:
+def score(values: np.ndarray, token_id: int, top: int, wanted: LogprobsParams) -> TokenScores:
+    """Scores the chosen token, the `top` likeliest ones, and the ids that the request has named."""
     total = logsumexp(values)
     token_ids = likeliest(values, top).tolist()
     ranks = list(range(1, len(token_ids) + 1))
-    others = list(dict.fromkeys([*token_ids, *scoring.token_ids, token_id]))[len(token_ids) :]
+    others = list(dict.fromkeys([*token_ids, *wanted.token_ids, token_id]))[len(token_ids) :]
     token_ids += others
     ranks += _ranks(values, others)
     logprobs = [logit - total for logit in values[token_ids].tolist()]
     index = token_ids.index(token_id)
     chosen = Candidate(token_ids.pop(index), logprobs.pop(index), ranks.pop(index))
     entropy = None
-    if scoring.entropy:
+    if wanted.entropy:
         possible = values[values != -np.inf] - np.float32(total)
         entropy = -float((np.exp(possible) * possible).sum())
-    num_nans = int(np.isnan(values).sum()) if scoring.num_nans else None
+    num_nans = int(np.isnan(values).sum()) if wanted.num_nans else None
     return TokenScores(chosen, Candidates(tuple(token_ids), tuple(logprobs), tuple(ranks)), entropy, num_nans)

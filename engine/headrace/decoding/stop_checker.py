@@ -1,4 +1,4 @@
-"""Where an answer ends. The engine decides this token by token, so counts never depend on timing."""
+"""Says where an answer ends. The engine decides this token by token, so counts never depend on timing."""
 
 import bisect
 import copy
@@ -13,7 +13,7 @@ from headrace.text.vocabulary import ByteStream, Vocabulary
 
 
 class StopChecker:
-    """Follows one sequence."""
+    """Checks one sequence for stop tokens, stop strings, stop sequences and its length limit."""
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary | None) -> None:
         self._stopping = request.stopping
@@ -23,25 +23,27 @@ class StopChecker:
         self.history_length = max(map(len, request.stopping.sequences), default=1)
 
     def __copy__(self) -> "StopChecker":
-        """For a beam that branches."""
+        """Makes an independent checker, for a sibling or a beam that branches."""
         twin = object.__new__(StopChecker)
-        twin.__dict__ = self.__dict__ | {"_strings": copy.copy(self._strings)}
+        twin.__dict__.update(self.__dict__)
+        twin._strings = copy.copy(self._strings)
         return twin
 
-    def skip(self, answer: Iterable[int]) -> None:
-        """Tokens that are known not to end it."""
+    def skip(self, output_token_ids: Iterable[int]) -> None:
+        """Reads output tokens that are known not to end the sequence."""
         if self._strings is not None:
-            for token_id in answer:
-                self._strings.see(token_id, may_match=False)
+            for token_id in output_token_ids:
+                self._strings.feed(token_id, may_match=False)
 
     def check(self, token_ids: list[int], num_output_tokens: int) -> Finish | None:
         """Takes the sequence, which has grown by one token. Its last `history_length` tokens are enough."""
-        stopping, token_id = self._stopping, token_ids[-1]
+        stopping = self._stopping
+        token_id = token_ids[-1]
         may_match = num_output_tokens > stopping.words_after
         if token_id in stopping.token_ids:
             was_cut = self._forces_eos and num_output_tokens >= stopping.max_tokens
             return Finish("length" if was_cut else "stop", token_id)
-        if self._strings is not None and (finish := self._strings.see(token_id, may_match)):
+        if self._strings is not None and (finish := self._strings.feed(token_id, may_match)):
             return finish
         if may_match and token_id in self._sequences.last_ids and self._sequences.match(token_ids):
             return Finish("stop")
@@ -71,21 +73,21 @@ def _starts_with(token_ids: list[int], start: list[int]) -> bool:
 
 
 class _StopStrings:
-    """Matches on the answer's bytes, so neither the reasoning nor the way the text was tokenised matters."""
+    """Matches on the answer's bytes, so neither the reasoning nor the way the text was tokenized matters."""
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary) -> None:
-        rendering = request.detokenizer
-        self._pieces = vocabulary
-        self._stream = ByteStream(vocabulary, rendering)
-        self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
+        detokenizer = request.detokenizer
+        self._vocabulary = vocabulary
+        self._stream = ByteStream(vocabulary, detokenizer)
+        self._splitter = ReasoningSplitter(detokenizer.reasoning, detokenizer.phase) if detokenizer.reasoning else None
         strings = sorted((string.encode() for string in request.stopping.strings), key=len, reverse=True)
         self._longest = len(strings[0])
         self._by_last_byte: dict[int, tuple[bytes, ...]] = {}
         for string in strings:
             self._by_last_byte[string[-1]] = (*self._by_last_byte.get(string[-1], ()), string)
         self._keeps_stop_text = request.stopping.keep_stop_text
-        self._hidden_ids = rendering.stop_string_ids
-        close = rendering.reasoning.close if rendering.reasoning else None
+        self._hidden_ids = detokenizer.stop_string_ids
+        close = detokenizer.reasoning.close if detokenizer.reasoning else None
         self._reasoning_stop = close if close in request.stopping.strings else None
         self._text = bytearray()
         self._hidden: tuple[tuple[int, int], ...] = ()
@@ -95,12 +97,13 @@ class _StopStrings:
 
     def __copy__(self) -> "_StopStrings":
         twin = object.__new__(_StopStrings)
-        twin.__dict__ = self.__dict__ | {
-            name: copy.copy(self.__dict__[name]) for name in ("_stream", "_splitter", "_text")
-        }
+        twin.__dict__.update(self.__dict__)
+        twin._stream = copy.copy(self._stream)
+        twin._splitter = copy.copy(self._splitter)
+        twin._text = self._text.copy()
         return twin
 
-    def see(self, token_id: int, may_match: bool) -> Finish | None:
+    def feed(self, token_id: int, may_match: bool) -> Finish | None:
         known = len(self._text)
         data = self._stream.step(token_id)
         splitter = self._splitter
@@ -110,7 +113,7 @@ class _StopStrings:
             if may_match and self._reasoning_stop and splitter.num_closed > num_closed:
                 return Finish("stop", self._reasoning_stop, self._shown(known))
         if token_id in self._hidden_ids and (splitter is None or splitter.phase is not Phase.REASONING):
-            data = self._pieces.of(token_id, False)
+            data = self._vocabulary.of(token_id, False)
             self._hidden += ((known, len(data)),)
             start, length = self._hidden[0]
             if start + length + self._longest < known:
@@ -120,7 +123,7 @@ class _StopStrings:
         return self._match(known) if may_match else None
 
     def _match(self, known: int) -> Finish | None:
-        """Of the strings that end in the new bytes, the one that ends first."""
+        """Finds the stop string that ends first in the bytes after the `known` ones."""
         text = self._text
         for end, byte in enumerate(text[known:], known + 1):
             strings = self._by_last_byte.get(byte)
@@ -131,6 +134,6 @@ class _StopStrings:
         return None
 
     def _shown(self, position: int) -> int:
-        """How many of the bytes before this position the returned text has."""
+        """Says how many of the bytes before this position the returned text has."""
         num_hidden = sum(min(length, position - start) for start, length in self._hidden if start < position)
         return position - self._num_hidden_earlier - num_hidden

@@ -16,9 +16,9 @@ class TopPDecay:
     def sampling_after(self, token_ids: list[int]) -> SamplingParams:
         """`token_ids` is the whole sequence, which may only have grown since the last call."""
         sampling = self._sampling
-        for place in range(self._num_seen, len(token_ids)):
-            if token_ids[place] in sampling.top_p_reset_ids:
-                self._reset_at = place + 1
+        for position in range(self._num_seen, len(token_ids)):
+            if token_ids[position] in sampling.top_p_reset_ids:
+                self._reset_at = position + 1
         self._num_seen = len(token_ids)
         age = len(token_ids) - self._reset_at
         if not age:

@@ -1,4 +1,4 @@
-"""What follows a step that failed on a device that still works: who is at fault, and how the others go on."""
+"""After a step has failed on a device that still works, finds the request at fault and lets the others go on."""
 
 import logging
 import time
@@ -10,12 +10,14 @@ from headrace.scheduling.state import RequestState
 
 logger = logging.getLogger(__name__)
 
-_CALM_STEPS = 256  # after these, limits that a lack of memory lowered double again
-_MOST_UNEXPLAINED, _REMEMBERED_SECONDS = 3, 60
+_CALM_STEPS = 256
+"""After so many steps without a failure, the limits that a lack of memory has lowered are doubled."""
+_MAX_UNEXPLAINED_FAILURES = 3
+_REMEMBERED_SECONDS = 60
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """By name, so that this needs no torch. Its CPU allocator raises a plain RuntimeError."""
+    """Goes by the error's name, so as to need no torch. Torch's CPU allocator raises a plain `RuntimeError`."""
     named = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
     return named or isinstance(error, MemoryError)
 
@@ -38,8 +40,11 @@ class Recovery:
 
     def recover(self, error: Exception, plans: list[StepPlan]) -> RequestState | None:
         """Returns the request at fault, if that is known now. Raises the error if it never will be."""
-        scheduler, limits = self._scheduler, self._scheduler.limits
-        involved = list(dict.fromkeys(one.request for plan in plans for one in plan.sequences if one.finish is None))
+        scheduler = self._scheduler
+        limits = self._scheduler.limits
+        involved = list(
+            dict.fromkeys(sequence.request for plan in plans for sequence in plan.sequences if sequence.finish is None)
+        )
         num_tokens = max(sum(plan.step.counts) for plan in plans)
         scheduler.abandon(plans)
         is_divisible = len(involved) > 1 or (scheduler.policy.chunking and min(num_tokens, limits.step_tokens) > 1)
@@ -50,18 +55,18 @@ class Recovery:
             return None
         logger.error("a step of %d requests failed", len(involved), exc_info=error)
         # A request that was cancelled while the step ran may have been at fault, too.
-        if len(involved) == 1 and all(one.request is involved[0] for plan in plans for one in plan.sequences):
+        if len(involved) == 1 and all(sequence.request is involved[0] for plan in plans for sequence in plan.sequences):
             self._unexplained.clear()
             return involved[0]
         now = time.monotonic()
         self._unexplained = [moment for moment in self._unexplained if moment > now - _REMEMBERED_SECONDS] + [now]
-        if len(self._unexplained) > _MOST_UNEXPLAINED:
+        if len(self._unexplained) > _MAX_UNEXPLAINED_FAILURES:
             raise error
         limits.suspects |= dict.fromkeys(involved, 0)
         return None
 
     def note_success(self) -> None:
-        """Called after a step that went well."""
+        """Counts a step that went well while the limits are lowered."""
         self._calm_steps += 1
         if self._calm_steps >= _CALM_STEPS:
             self._calm_steps = 0

@@ -27,7 +27,8 @@ from headrace.scheduling.state import RequestState
 
 _NO_BATCHING = InflightBatchingStats(0, 0, 0, 0, 0)
 _RATE_SECONDS = 5.0
-_MEMORY_PERIOD = 0.5  # asking the system every step would cost more than the rest of the statistics
+_MEMORY_PERIOD = 0.5
+"""Asking the system for the memory in use in every step would cost more than all other statistics."""
 
 
 class StatsRecorder:
@@ -40,32 +41,45 @@ class StatsRecorder:
         expert_load: Callable[[], np.ndarray | None] = lambda: None,
         transfers: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
-        self._scheduler, self.transfers = scheduler, transfers
-        self._gpu_memory, self.expert_load = gpu_memory, expert_load
+        self._scheduler = scheduler
+        self.transfers = transfers
+        self._gpu_memory = gpu_memory
+        self.expert_load = expert_load
         self.iterations: deque[IterationStats] = deque(maxlen=iteration_history)
         self.requests: deque[RequestStatsPerIteration] = deque(maxlen=request_history)
         self._finished: deque[RequestState] = deque(maxlen=scheduler.max_batch_size if request_history else 0)
-        self._num_steps = self._num_finished = 0
-        self._prompt_tokens = self._generation_tokens = self._preemptions = 0
-        self._step_began = self._memory_read = 0.0
+        self._num_steps = 0
+        self._num_finished = 0
+        self._prompt_tokens = 0
+        self._generation_tokens = 0
+        self._preemptions = 0
+        self._step_began = 0.0
+        self._memory_read = 0.0
         self._memory = 0, 0
         self._batching = _NO_BATCHING
-        self._empty_slots = self.num_drafted = self.num_accepted = 0
+        self._empty_slots = 0
+        self.num_drafted = 0
+        self.num_accepted = 0
         self._progress: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=int(_RATE_SECONDS / _MEMORY_PERIOD) + 1)
 
     def tokens_per_second(self) -> float:
-        """Lately. May be called from another thread."""
-        now, total = time.monotonic(), self._generation_tokens
-        since, earlier = next((one for one in list(self._progress) if one[0] > now - _RATE_SECONDS), (0.0, total))
-        return (total - earlier) / (now - since)
+        """Returns the rate of output tokens in the last few seconds. It may be called from another thread."""
+        now = time.monotonic()
+        total = self._generation_tokens
+        for moment, earlier_total in list(self._progress):
+            if moment > now - _RATE_SECONDS:
+                return (total - earlier_total) / (now - moment)
+        return 0.0
 
     def load(self) -> EngineLoad:
-        """May be called from another thread, during a step."""
-        tiers, cached = self._scheduler.kv.tiers, list(self._scheduler.residency.cached_tokens)
+        """Reports how busy the engine is. It may be called from another thread, during a step."""
+        tiers = self._scheduler.kv.tiers
+        cached = list(self._scheduler.residency.cached_tokens)
         pool = tiers.pool
         batching = self._batching if self._scheduler.running else _NO_BATCHING
         cpu_memory, gpu_memory = self._read_memory()
-        slots, experts = self._scheduler.attachments.slots, self.expert_load()
+        slots = self._scheduler.attachments.slots
+        experts = self.expert_load()
         by_tier: dict[str, Any] = {f"cached_from_{tier}": count for tier, count in zip(TIERS, cached, strict=True)}
         return EngineLoad(
             requests_running=len(self._scheduler.running),
@@ -102,7 +116,8 @@ class StatsRecorder:
 
     def _read_memory(self) -> tuple[int, int]:
         if (now := time.monotonic()) - self._memory_read > _MEMORY_PERIOD:
-            self._memory, self._memory_read = (psutil.Process().memory_info().rss, self._gpu_memory()), now
+            self._memory = (psutil.Process().memory_info().rss, self._gpu_memory())
+            self._memory_read = now
         return self._memory
 
     def begin_step(self) -> None:
@@ -113,11 +128,17 @@ class StatsRecorder:
         self._num_finished += 1
 
     def count_tokens(self, outputs: list[EngineOutput], may_have_drafts: bool = True) -> None:
-        """`end_step` does this for a step's own deltas. Those that have waited for a mask come later."""
-        for drafted, accepted in (one.verified for one in outputs if one.verified) if may_have_drafts else ():
-            self.num_drafted += drafted
-            self.num_accepted += accepted
-        self._generation_tokens += sum([len(one.token_ids) for one in outputs if one.beam is None or one.finish])
+        """Counts output and draft tokens. `end_step` does this for all but the outputs that waited for a mask."""
+        if may_have_drafts:
+            for output in outputs:
+                if output.verified:
+                    num_drafted, num_accepted = output.verified
+                    self.num_drafted += num_drafted
+                    self.num_accepted += num_accepted
+        # A beam's tokens may yet be replaced, so they count only at its end.
+        self._generation_tokens += sum(
+            [len(output.token_ids) for output in outputs if output.beam is None or output.finish]
+        )
 
     def end_step(self, plan: StepPlan, outputs: list[EngineOutput]) -> None:
         scheduler = self._scheduler
@@ -139,7 +160,8 @@ class StatsRecorder:
         self._num_steps += 1
 
     def _iteration_stats(self, plan: StepPlan) -> IterationStats:
-        now, scheduler = time.monotonic(), self._scheduler
+        now = time.monotonic()
+        scheduler = self._scheduler
         cpu_memory, gpu_memory = self._read_memory()
         queue_seconds = sum((request.started_at or now) - request.arrived_at for request in plan.started)
         return IterationStats(
@@ -184,18 +206,21 @@ class StatsRecorder:
         )
 
     def _request_stats(self, plan: StepPlan) -> RequestStatsPerIteration:
-        scheduler, scheduled = self._scheduler, {sequence.request for sequence in plan.sequences}
-        # Only the head of the queue, so that a step's cost does not grow with the backlog.
+        scheduler = self._scheduler
+        scheduled = {sequence.request for sequence in plan.sequences}
+        # Only the head of the queue is reported, so that a step's cost does not grow with the backlog.
         queued = scheduler.waiting.first(scheduler.max_batch_size)
         requests = chain(self._finished, scheduler.running.values(), queued)
-        return RequestStatsPerIteration(self._num_steps, [_describe(one, one in scheduled) for one in requests])
+        return RequestStatsPerIteration(
+            self._num_steps, [_describe(request, request in scheduled) for request in requests]
+        )
 
 
 def _batching_of(plan: StepPlan, num_preempted: int) -> InflightBatchingStats:
     context = [
-        one.num_tokens
-        for one in plan.scheduled
-        if one.num_tokens > 1 or one.start < len(one.sequence.request.params.prompt_token_ids)
+        scheduled.num_tokens
+        for scheduled in plan.scheduled
+        if scheduled.num_tokens > 1 or scheduled.start < len(scheduled.sequence.request.params.prompt_token_ids)
     ]
     return InflightBatchingStats(
         num_scheduled_requests=len(plan.step.rows),
@@ -207,7 +232,8 @@ def _batching_of(plan: StepPlan, num_preempted: int) -> InflightBatchingStats:
 
 
 def _describe(request: RequestState, scheduled: bool) -> RequestStats:
-    first, prompt_length = request.sequences[0], len(request.params.prompt_token_ids)
+    first = request.sequences[0]
+    prompt_length = len(request.params.prompt_token_ids)
     stage = stage_of(request)
     prefilled = (
         prompt_length if stage == "generation_complete" and first.num_output_tokens else first.num_computed_tokens
@@ -225,7 +251,8 @@ def _describe(request: RequestState, scheduled: bool) -> RequestStats:
 
 
 def stage_of(request: RequestState) -> Stage:
-    if not (unfinished := request.unfinished):
+    unfinished = request.unfinished
+    if not unfinished:
         return "generation_complete"
     if unfinished[0].row is None:
         return "queued"
@@ -233,9 +260,11 @@ def stage_of(request: RequestState) -> Stage:
 
 
 def summarize(request: RequestState, weight_version: str) -> RequestSummary:
-    seconds, phase = dict.fromkeys(("queue", "prefill", "decode"), 0.0), "prefill"
+    seconds = dict.fromkeys(("queue", "prefill", "decode"), 0.0)
+    phase = "prefill"
     for (kind, began), (_, ended) in pairwise(request.events):
-        phase = "decode" if kind == "first_token" else phase
+        if kind == "first_token":
+            phase = "decode"
         seconds["queue" if kind in ("queued", "preempted") else phase] += ended - began
     epoch = time.time() - time.monotonic()
     metrics = RequestMetrics(
@@ -248,5 +277,6 @@ def summarize(request: RequestState, weight_version: str) -> RequestSummary:
         dict(zip(TIERS, request.cached_tokens, strict=True)),
     )
     first_wait = None if request.started_at is None else request.started_at - request.arrived_at
-    cached, inputs = sum(request.cached_tokens), request.params.num_input_tokens
+    cached = sum(request.cached_tokens)
+    inputs = request.params.num_input_tokens
     return RequestSummary(cached, first_wait, metrics, None, inputs, weight_version, request.ticket)

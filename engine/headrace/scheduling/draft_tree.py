@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 Path = tuple[int, ...]
+"""The draft tokens that lead from the sequence's last token to a node."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,12 +13,12 @@ class DraftTree:
     """Each node's index, by the tokens that lead to it. A node follows its parent."""
 
     @classmethod
-    def of(cls, branches: Iterable[Sequence[int]], most: int) -> "DraftTree":
-        """Earlier branches go first. The first lies where plain decoding would put it."""
+    def of(cls, branches: Iterable[Sequence[int]], max_nodes: int) -> "DraftTree":
+        """Merges the branches in order, so that the first lies where plain decoding would put its tokens."""
         nodes: dict[Path, int] = {}
         for branch in branches:
             for depth in range(1, len(branch) + 1):
-                if len(nodes) < most:
+                if len(nodes) < max_nodes:
                     nodes.setdefault(tuple(branch[:depth]), len(nodes))
         return cls(nodes)
 

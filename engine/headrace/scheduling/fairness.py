@@ -25,7 +25,7 @@ _PLACES = "places"
 _ROWS = "rows"
 _BLOCKS = "blocks"
 _SLOTS = "adapter slots"
-_SOURCE_BLOCKS = "source blocks"
+_CROSS_BLOCKS = "cross-attention blocks"
 
 
 class Fairness:
@@ -39,7 +39,7 @@ class Fairness:
         policy: Policy,
         limits: Limits,
     ) -> None:
-        """`running` is a live view."""
+        """`running` is a live view of the scheduler's running requests."""
         self._kv = kv
         self._residency = residency
         self._attachments = residency.attachments
@@ -63,7 +63,7 @@ class Fairness:
             del self._open_by_lane[lane]
 
     def richest_lane(self) -> list[RequestState]:
-        """The running requests of the lane that holds the most blocks."""
+        """Returns the running requests of the lane that holds the most blocks."""
         blocks = self._holdings(_BLOCKS, self._running)
         lane = max(blocks, key=blocks.__getitem__)
         return [request for request in self._running if request.lane == lane]
@@ -92,7 +92,7 @@ class Fairness:
     def _reserved(
         self, resource: str, lane: str, rivals: dict[RequestState, dict[str, int]], free: Counter[str]
     ) -> int:
-        """How much the lane must leave to its rivals, which are given with their needs."""
+        """Says how much the lane must leave to its rivals, which are given with their needs."""
         held = self._holdings(resource, self._running)
         reserved = 0
         for rival, needs in rivals.items():
@@ -107,7 +107,7 @@ class Fairness:
         return reserved
 
     def find_victims(self, heads: list[RequestState]) -> tuple[RequestState, list[RequestState]] | None:
-        """One of the lanes' next requests, and the requests of other lanes that must be preempted for it."""
+        """Returns one of the lanes' next requests, with those of other lanes that must be preempted for it."""
         self._retry_steps = {request_id: steps - 1 for request_id, steps in self._retry_steps.items() if steps > 1}
         heads = [head for head in heads if head.params.id not in self._retry_steps]
         if self._policy.no_evict or not self._running or not heads:
@@ -126,7 +126,7 @@ class Fairness:
         self._claimant_id = request.params.id
 
     def _victims_for(self, head: RequestState, free: Counter[str]) -> list[RequestState] | None:
-        """None if those that must give way to the request would not make enough room."""
+        """Returns None if those that must give way to the request would not make enough room."""
         victims: list[RequestState] = []
         for resource, need in self._needs(head).items():
             while free[resource] + self._freed(resource, head, victims) < need:
@@ -147,7 +147,7 @@ class Fairness:
                 return True
             return request.num_output_tokens - request.output_tokens_at_start >= TURN_TOKENS
 
-        # An adapter's slot and an encoded source become free only when all who share them have gone.
+        # An adapter's slot and an encoder input become free only when all who share them have gone.
         sharers = defaultdict[object, list[RequestState]](list)
         for request in staying:
             if self._size(resource, request):
@@ -156,8 +156,8 @@ class Fairness:
         return max(willing, key=lambda group: (held[group[0].lane], -len(group), group[0].sort_key), default=[])
 
     def _size(self, resource: str, request: RequestState) -> int:
-        """What the request counts for, whether it runs or waits. Blocks count in full, even if they are shared."""
-        engine_request = request.params
+        """Says how much of a resource the request counts for, whether it runs or waits. Shared blocks count in full."""
+        params = request.params
         if resource == _PLACES:
             return 1
         if resource == _ROWS:
@@ -165,23 +165,25 @@ class Fairness:
         if resource == _SLOTS:
             adapter = request.attachments.adapter
             return int(adapter is not None and adapter.pinned_as is None)
-        if resource == _SOURCE_BLOCKS:
+        if resource == _CROSS_BLOCKS:
             return self._attachments.cross_blocks(request)
         layout = self._kv.layout
         answers = [
-            engine_request.stopping.max_tokens if self._policy.no_evict else one.num_output_tokens
-            for one in request.unfinished
+            params.stopping.max_tokens if self._policy.no_evict else sequence.num_output_tokens
+            for sequence in request.unfinished
         ]
-        return layout.peak(len(engine_request.prompt_token_ids) + answers[0]) + sum(map(layout.peak, answers[1:]))
+        return layout.peak(len(params.prompt_token_ids) + answers[0]) + sum(map(layout.peak, answers[1:]))
 
     def _shared_as(self, resource: str, request: RequestState) -> object:
         if resource == _SLOTS and request.attachments.adapter is not None:
             return request.attachments.adapter.digest
-        return encoder_input_key(request) if resource == _SOURCE_BLOCKS else request
+        return encoder_input_key(request) if resource == _CROSS_BLOCKS else request
 
     def _holdings(self, resource: str, requests: Iterable[RequestState]) -> Counter[str]:
-        """By lane."""
-        sizes = {(one.lane, self._shared_as(resource, one)): self._size(resource, one) for one in requests}
+        """Says how much of a resource each lane's requests hold."""
+        sizes = {
+            (request.lane, self._shared_as(resource, request)): self._size(resource, request) for request in requests
+        }
         held = Counter[str]()
         for (lane, _), size in sizes.items():
             held[lane] += size
@@ -191,10 +193,10 @@ class Fairness:
         return held[request.lane] + max(self._size(resource, request), 1)
 
     def _needs(self, request: RequestState) -> dict[str, int]:
-        """What its start would take from that which is free."""
+        """Says how much of each free resource the request's start would take."""
         return {
             _SLOTS: int(self._attachments.needs_slot(request)),
-            _SOURCE_BLOCKS: self._attachments.cross_blocks_needed(request),
+            _CROSS_BLOCKS: self._attachments.cross_blocks_needed(request),
             _BLOCKS: self._admission.blocks_needed(request, self._residency.find_prefix(request)),
             _ROWS: self._residency.rows.num_owned(request),
             _PLACES: 1,
@@ -202,12 +204,12 @@ class Fairness:
 
     def _free(self, spare_blocks: int) -> Counter[str]:
         slots = self._attachments.slots
-        sources = self._attachments.cross_pool
+        cross_pool = self._attachments.cross_pool
         rows = self._residency.rows
         return Counter(
             {
                 _SLOTS: slots.num_spare if slots else 0,
-                _SOURCE_BLOCKS: sources.num_free if sources else 0,
+                _CROSS_BLOCKS: cross_pool.num_free if cross_pool else 0,
                 _BLOCKS: spare_blocks,
                 _ROWS: len(rows.free) + len(rows.borrowers(self._running)),
                 _PLACES: self._limits.running - len(self._running),

@@ -1,4 +1,4 @@
-"""What holds requests back for now, besides the room that there is."""
+"""What holds requests back for now, besides the rows and blocks that there are."""
 
 from dataclasses import dataclass, field
 
@@ -7,40 +7,51 @@ from headrace.scheduling.state import RequestState
 
 @dataclass(slots=True)
 class Limits:
-    """What an operator has set, and below that, what a lack of memory has left."""
+    """The operator's limits on a step, and the lower ones that apply for a while after a step ran out of memory."""
 
     requests: int
+    """The operator's limit on running requests."""
     tokens: int
-    spared_requests: int | None = None
-    spared_tokens: int | None = None
+    """The operator's limit on the tokens of a step."""
+    lowered_requests: int | None = None
+    lowered_tokens: int | None = None
     is_draining: bool = False
-    """Only requests that have started may go on."""
+    """While this is set, only requests that have started may go on."""
     suspects: dict[RequestState, int] = field(default_factory=dict)
     """The requests of a step that failed, with the tokens that each has sampled since. Each has steps to itself."""
     on_trial: RequestState | None = None
     """The suspect whose step is being planned."""
 
     def sits_out(self, request: RequestState) -> bool:
-        return request in self.suspects if self.on_trial is None else request is not self.on_trial
+        """Whether the search for the cause of a failed step keeps the request out of the step that is being planned."""
+        if self.on_trial is None:
+            return request in self.suspects
+        return request is not self.on_trial
 
     @property
     def are_lowered(self) -> bool:
-        return self.spared_requests is not None
+        return self.lowered_requests is not None
 
     @property
     def running(self) -> int:
-        return min(self.requests, self.spared_requests or self.requests)
+        """The most requests that may run now."""
+        return min(self.requests, self.lowered_requests or self.requests)
 
     @property
     def step_tokens(self) -> int:
-        return min(self.tokens, self.spared_tokens or self.tokens)
+        """The most tokens that a step may have now."""
+        return min(self.tokens, self.lowered_tokens or self.tokens)
 
-    def halve(self, requests: int, tokens: int | None) -> None:
-        """Of a step that was too large. Without chunking, its tokens cannot be limited."""
-        self.spared_requests, self.spared_tokens = max(requests // 2, 1), tokens and max(tokens // 2, 1)
+    def halve(self, num_requests: int, num_tokens: int | None) -> None:
+        """Lowers the limits to half of a step that was too large. Without chunked prefill, `num_tokens` is None."""
+        self.lowered_requests = max(num_requests // 2, 1)
+        self.lowered_tokens = max(num_tokens // 2, 1) if num_tokens else None
 
     def double(self) -> None:
+        """Raises lowered limits again, and lifts them once they have reached the operator's."""
         if self.running == self.requests and self.step_tokens == self.tokens:
-            self.spared_requests = self.spared_tokens = None
+            self.lowered_requests = None
+            self.lowered_tokens = None
         else:
-            self.spared_requests, self.spared_tokens = 2 * self.running, 2 * self.step_tokens
+            self.lowered_requests = 2 * self.running
+            self.lowered_tokens = 2 * self.step_tokens

@@ -78,7 +78,7 @@ class Pacer:
         return self._rests
 
     def tokens_left(self, pace: Pace) -> int:
-        """How many more tokens may go into the step that is being planned."""
+        """Says how many more tokens may go into the step that is being planned."""
         if pace in self._rests:
             return 0
         allowed = pace.max_tokens
@@ -111,7 +111,7 @@ class Pacer:
         if not self.num_watched:
             self._steps.append(_TimedStep(None, True, prompt_tokens))
             return
-        paces = [pace for one in plan.fast_decodes.sequences if (pace := one.request.pace) is not None]
+        paces = [pace for sequence in plan.fast_decodes.sequences if (pace := sequence.request.pace) is not None]
         watched_tokens = Counter(paces)
         for scheduled in plan.scheduled:
             if (pace := scheduled.sequence.request.pace) is not None:

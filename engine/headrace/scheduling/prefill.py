@@ -14,7 +14,8 @@ from headrace.scheduling.residency import Residency
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.waiting import WaitingQueue
 
-_FAIR_PERIOD = 8  # in one step of so many, prompts go by age, so that urgent ones cannot starve one that has started
+_FAIR_PERIOD = 8
+"""In one step of so many, prompts go by age, so that urgent ones cannot starve one that has started."""
 
 
 class PrefillPlanner:
@@ -69,81 +70,94 @@ class PrefillPlanner:
             self._batch_is_closed = True
 
     def _add_prompts(self, builder: StepBuilder, lane: str, prompts: list[Sequence], admits: bool) -> bool:
-        """Returns what `_admit` does, or False if no request was there to start."""
+        """Schedules one lane's prompts and new requests. Returns whether the batch is full, as `_admit` does."""
         ready = self._admission.ready(lane) if admits else []
         newcomer = ready[0] if ready else None
-        quota, kept = self._max_num_tokens, 0
+        max_chunk = self._max_num_tokens
+        reserved_tokens = 0
         yielding = []
         if self._pacer.num_watched and not self._policy.equal_progress:
             yielding = self._yielding_prompts(prompts, ready)
             prompts = [sequence for sequence in prompts if sequence not in yielding]
         if self._policy.equal_progress:
             newcomers = min(len(self._waiting), len(self._residency.rows.free)) if newcomer else 0
-            quota = self._even_share(builder, len(prompts) + newcomers)
-            ahead, behind = [], sorted(prompts, key=attrgetter("num_new_tokens"))
-            kept = sum(min(sequence.num_new_tokens, quota) for sequence in prompts)
+            max_chunk = self._even_share(builder, len(prompts) + newcomers)
+            ahead = []
+            behind = sorted(prompts, key=attrgetter("num_new_tokens"))
+            reserved_tokens = sum(min(sequence.num_new_tokens, max_chunk) for sequence in prompts)
         elif self._step_number % _FAIR_PERIOD == _FAIR_PERIOD - 1:
-            ahead, behind = sorted(prompts, key=attrgetter("request.arrival_index")), []
+            ahead = sorted(prompts, key=attrgetter("request.arrival_index"))
+            behind = []
         else:
             prompts.sort(key=attrgetter("request.sort_key"))
-            ahead = [one for one in prompts if newcomer is None or one.request.sort_key < newcomer.sort_key]
+            ahead = [
+                sequence for sequence in prompts if newcomer is None or sequence.request.sort_key < newcomer.sort_key
+            ]
             behind = prompts[len(ahead) :]
         budget = builder.tokens_left
         for sequence in ahead:
-            self._add_chunk(builder, sequence, quota)
-        is_full = newcomer is not None and self._admit(builder, lane, quota, kept)
+            self._add_chunk(builder, sequence, max_chunk)
+        is_full = newcomer is not None and self._admit(builder, lane, max_chunk, reserved_tokens)
         for index, sequence in enumerate(behind):
             later = len(behind) - index if self._policy.equal_progress else 1
             self._add_chunk(builder, sequence, self._even_share(builder, later))
         is_crowded = 2 * builder.tokens_left < budget
         for sequence in yielding:
-            self._add_chunk(builder, sequence, quota)
+            self._add_chunk(builder, sequence, max_chunk)
             sequence.request.was_crowded_out = is_crowded
         return is_full
 
     def _yielding_prompts(self, prompts: list[Sequence], ready: list[RequestState]) -> list[Sequence]:
         """Long prompts let shorter ones go first, but not in two steps running if those take most of the budget."""
         is_long = self._pacer.is_long
-        if all(is_long(request.params) for request in (*ready, *(one.request for one in prompts))):
+        if all(is_long(request.params) for request in (*ready, *(sequence.request for sequence in prompts))):
             return []
-        yielding = [one for one in prompts if is_long(one.request.params) and not one.request.was_crowded_out]
+        yielding = [
+            sequence
+            for sequence in prompts
+            if is_long(sequence.request.params) and not sequence.request.was_crowded_out
+        ]
         return sorted(yielding, key=attrgetter("request.sort_key"))
 
     def _even_share(self, builder: StepBuilder, contenders: int) -> int:
-        """In whole blocks, so that each can use what the others have computed."""
+        """Divides the budget in whole blocks, so that each prompt can use what the others have computed."""
         size = self._kv.block_tokens
-        return builder.tokens_left if contenders <= 1 else max(builder.tokens_left // contenders // size, 1) * size
+        if contenders <= 1:
+            return builder.tokens_left
+        return max(builder.tokens_left // contenders // size, 1) * size
 
-    def _add_chunk(self, builder: StepBuilder, sequence: Sequence, most: int, is_new: bool = False) -> None:
+    def _add_chunk(self, builder: StepBuilder, sequence: Sequence, max_tokens: int, is_new: bool = False) -> None:
         """Takes only the blocks that are free, so a prompt never preempts."""
         if builder.tokens_left:
             if not is_new:
                 self._residency.catch_up(sequence)
-            room = min(most, builder.tokens_left, self._kv.layout.chunk, self._residency.num_free_slots(sequence))
-            count = min(sequence.num_new_tokens, room)
+            room = min(max_tokens, builder.tokens_left, self._kv.layout.chunk, self._residency.num_free_slots(sequence))
+            num_tokens = min(sequence.num_new_tokens, room)
             request = sequence.request
             request.was_crowded_out = False
             if request.pace is not None and self._policy.chunking:
-                # A request that starts needs a place in the step, whose encoder reads its source.
-                count = max(self._pacer.grant(request.pace, count), min(count, 1) if is_new else 0)
-            self._residency.schedule(builder, sequence, count)
+                # A request that starts needs a place in the step, so that the encoder reads its input.
+                num_tokens = max(self._pacer.grant(request.pace, num_tokens), min(num_tokens, 1) if is_new else 0)
+            self._residency.schedule(builder, sequence, num_tokens)
             if sequence.num_new_tokens <= self._kv.block_tokens:
                 sequence.request.fetch = None
 
-    def _admit(self, builder: StepBuilder, lane: str, quota: int, kept: int) -> bool:
-        """Starts a lane's requests in their order, while `kept` tokens stay unspent.
+    def _admit(self, builder: StepBuilder, lane: str, max_chunk: int, reserved_tokens: int) -> bool:
+        """Starts a lane's requests in their order, while `reserved_tokens` stay unspent.
 
         Returns False if it stopped for want of tokens or attachments, which leaves a static batch open.
         """
-        admission, spare = self._admission, None
+        admission = self._admission
+        spare_blocks = None
         running = self._running.values()
         passed: set[RequestState] = set()
         waits_for_slot = False
         while not self._batch_is_closed:
-            ready = (one for one in admission.ready(lane) if not (waits_for_slot and one.attachments.adapter))
-            if (request := next((one for one in ready if one not in passed), None)) is None:
+            ready = (other for other in admission.ready(lane) if not (waits_for_slot and other.attachments.adapter))
+            request = next((other for other in ready if other not in passed), None)
+            if request is None:
                 return not waits_for_slot
-            if builder.tokens_left <= kept:
+            if builder.tokens_left <= reserved_tokens:
                 return False
             if len(self._running) >= self._limits.running:
                 break
@@ -151,8 +165,8 @@ class PrefillPlanner:
                 passed.add(request)
                 continue
             if self._fairness.is_needed and not self._limits.on_trial:
-                spare = admission.spare_blocks(running) if spare is None else spare
-                if self._fairness.must_yield(request, spare):
+                spare_blocks = admission.spare_blocks(running) if spare_blocks is None else spare_blocks
+                if self._fairness.must_yield(request, spare_blocks):
                     break
             if not self._residency.attachments.make_room(request):
                 if self._residency.attachments.is_loading(request):
@@ -166,19 +180,20 @@ class PrefillPlanner:
             if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self._max_batch_size:
                 break
             prefix = self._residency.find_prefix(request)
-            gap = sequences[0].length - prefix.num_full * self._kv.block_tokens
+            num_new_tokens = sequences[0].length - prefix.num_full * self._kv.block_tokens
             # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
-            if gap > builder.tokens_left and not self._policy.chunking and not request.num_preemptions:
+            if num_new_tokens > builder.tokens_left and not self._policy.chunking and not request.num_preemptions:
                 return False
-            spare = admission.spare_blocks(running) if spare is None else spare
-            if (needed := admission.blocks_needed(request, prefix)) > spare:
+            spare_blocks = admission.spare_blocks(running) if spare_blocks is None else spare_blocks
+            needed = admission.blocks_needed(request, prefix)
+            if needed > spare_blocks:
                 if not admission.may_be_passed(request, prefix, running):
                     break
                 passed.add(request)
                 continue
-            spare -= needed
+            spare_blocks -= needed
             self._start(builder, request, prefix)
-            self._add_chunk(builder, sequences[0], min(quota, builder.tokens_left - kept), is_new=True)
+            self._add_chunk(builder, sequences[0], min(max_chunk, builder.tokens_left - reserved_tokens), is_new=True)
         return True
 
     def _start(self, builder: StepBuilder, request: RequestState, prefix: PrefixHit) -> None:

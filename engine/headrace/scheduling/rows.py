@@ -18,7 +18,7 @@ class RowPool:
         return request.params.num_sequences > self.max_owned
 
     def num_owned(self, request: RequestState) -> int:
-        """How many rows the request needs to start, and keeps while it runs."""
+        """Says how many rows the request needs to start, and keeps while it runs."""
         return min(len(request.unfinished), self.max_owned)
 
     def assign(self, request: RequestState) -> None:
@@ -42,10 +42,14 @@ class RowPool:
         """Finds rows for the sequences of a wide request that have tokens to compute, and leaves some rows free."""
         # The first sequence keeps its row, since it stands for the request in reports.
         _, *others = unfinished = request.unfinished
-        rowless = [one for one in unfinished if one.row is None and one.num_new_tokens]
+        rowless = [sequence for sequence in unfinished if sequence.row is None and sequence.num_new_tokens]
         if not rowless:
             return
-        idle = [one for one in others if one.row is not None and not one.steps_in_flight and not one.num_new_tokens]
+        idle = [
+            sequence
+            for sequence in others
+            if sequence.row is not None and not sequence.steps_in_flight and not sequence.num_new_tokens
+        ]
         for sequence in rowless:
             if len(self.free) <= num_reserved:
                 if not idle:
@@ -54,10 +58,10 @@ class RowPool:
             _move_in(sequence, self.free.pop())
 
     def borrowers(self, running: Iterable[RequestState]) -> list[Sequence]:
-        """The sequences whose rows can be taken back, once no step is in flight."""
+        """Returns the sequences whose rows can be taken back, once no step is in flight."""
         found = []
         for request in filter(self.is_wide, running):
-            found += [one for one in request.unfinished if one.row is not None][self.max_owned :]
+            found += [sequence for sequence in request.unfinished if sequence.row is not None][self.max_owned :]
         return found
 
 

@@ -20,12 +20,12 @@ class Trials:
         self._others_are_next = False
 
     def parties(self) -> list[RequestState | None]:
-        """Whom the next step is offered to, in order. None stands for all who are not suspects."""
+        """Lists whom the next step is offered to, in order. None stands for all requests that are no suspects."""
         if not self._suspects:
             return [None]
         # Suspects get their room back before new requests can take it.
-        waiting = [one for one in self._suspects if one.params.id not in self._running]
-        running = [one for one in self._suspects if one.params.id in self._running]
+        waiting = [suspect for suspect in self._suspects if suspect.params.id not in self._running]
+        running = [suspect for suspect in self._suspects if suspect.params.id in self._running]
         return [*waiting, None, *running] if self._others_are_next else [*waiting, *running, None]
 
     def note_success(self, plan: StepPlan) -> None:

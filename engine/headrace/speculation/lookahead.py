@@ -24,17 +24,18 @@ class _Window:
         ]
 
     def read(self, history: list[int]) -> None:
-        """The sequence's own n-grams join the pool too."""
+        """Adds the sequence's own n-grams to the pool."""
         while len(ngram := history[self._num_read : self._num_read + self.sizes.ngram]) == self.sizes.ngram:
             self.remember(ngram)
             self._num_read += 1
 
     def remember(self, ngram: list[int]) -> None:
-        rest, known = tuple(ngram[1:]), self.pool[ngram[0]]
+        rest = tuple(ngram[1:])
+        known = self.pool[ngram[0]]
         known[:] = [rest, *(other for other in known if other != rest)][: self.sizes.verified]
 
     def branches(self) -> list[list[int]]:
-        return [[earlier[0] for earlier in self.columns[:index]] + own for index, own in enumerate(self.columns)]
+        return [[earlier[0] for earlier in self.columns[:index]] + column for index, column in enumerate(self.columns)]
 
 
 class LookaheadProposer(Proposer):
@@ -44,10 +45,11 @@ class LookaheadProposer(Proposer):
         self._sizes = sizes
         self._windows = weakref.WeakKeyDictionary[Sequence, _Window]()
 
-    def propose(self, sequence: Sequence, most: int) -> Branches:
+    def propose(self, sequence: Sequence, max_tokens: int) -> Branches:
         if sequence not in self._windows:
             self._windows[sequence] = _Window(sequence, sequence.request.params.lookahead or self._sizes)
-        window, sampled = self._windows[sequence], sequence.draft_result.sampled if sequence.draft_result else {}
+        window = self._windows[sequence]
+        sampled = sequence.draft_result.sampled if sequence.draft_result else {}
         for column, branch in zip(window.columns, window.branches(), strict=True):
             if (guess := sampled.get(tuple(branch), -1)) >= 0:
                 window.remember([*column, guess])

@@ -1,7 +1,7 @@
 """Medusa: extra heads guess several tokens ahead from the last hidden state, and a tree holds their best guesses."""
 
 import re
-from collections.abc import Sequence as Listed
+from collections import abc
 from pathlib import Path
 
 import torch
@@ -22,25 +22,34 @@ class MedusaProposer(Proposer):
     reads_hidden_states = True
 
     def __init__(
-        self, path: Path, choices: Listed[Listed[int]], spec: DecoderSpec, device: torch.device, dtype: torch.dtype
+        self,
+        path: Path,
+        choices: abc.Sequence[abc.Sequence[int]],
+        spec: DecoderSpec,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        """A choice is a path: which of each head's guesses to take, from 0."""
-        self._device, self._dtype = device, dtype
+        """Each choice is a path through the heads. It says which of each head's guesses to take, counting from 0."""
+        self._device = device
+        self._dtype = dtype
         heads = _read_heads(path, spec)
         choices = choices or [choice for choice in _DEFAULT_CHOICES if len(choice) <= len(heads)]
-        depth, self._width = max(map(len, choices)), max(map(max, choices)) + 1
+        depth = max(map(len, choices))
+        self._width = max(map(max, choices)) + 1
         if depth > len(heads) or self._width > spec.vocab_size:
             raise StartupError(
                 f"medusa_choices is {depth} deep and {self._width} wide, but {path} has {len(heads)} heads"
             )
+        # The longest path of best guesses comes first, since it is the likeliest branch.
         self._choices = sorted(choices, key=lambda choice: (any(choice), 0 if any(choice) else -len(choice)))
         self._heads = [[tensor.to(device, dtype) for tensor in head] for head in heads[:depth]]
 
     @torch.no_grad()
-    def propose(self, sequence: Sequence, most: int) -> Branches:
+    def propose(self, sequence: Sequence, max_tokens: int) -> Branches:
         if sequence.draft_result is None or sequence.draft_result.hidden_state is None:
             return []
-        state, guesses = torch.from_numpy(sequence.draft_result.hidden_state).to(self._device, self._dtype), []
+        state = torch.from_numpy(sequence.draft_result.hidden_state).to(self._device, self._dtype)
+        guesses = []
         for *blocks, projection in self._heads:
             x = state
             for weight, bias in zip(blocks[::2], blocks[1::2], strict=True):
@@ -51,17 +60,18 @@ class MedusaProposer(Proposer):
 
 
 def _read_heads(path: Path, spec: DecoderSpec) -> list[list[torch.Tensor]]:
-    """Each as its blocks' weights and biases, and then its projection."""
+    """Returns each head as the weights and biases of its residual blocks, followed by its projection."""
     try:
         stored = load_file(path)
     except (SafetensorError, OSError) as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from None
-    named = {
-        (int(at[1]), int(at[2]), at[3]): tensor for name, tensor in stored.items() if (at := _NAME.fullmatch(name))
-    }
+    named = {}
+    for name, tensor in stored.items():
+        if match := _NAME.fullmatch(name):
+            named[int(match[1]), int(match[2]), match[3]] = tensor
     heads: list[list[torch.Tensor]] = []
     for head in sorted({head for head, _, _ in named}):
-        blocks = max(block for own, block, _ in named if own == head)
+        blocks = max(block for owner, block, _ in named if owner == head)
         shapes = {"linear.weight": (spec.hidden_size, spec.hidden_size), "linear.bias": (spec.hidden_size,)}
         wanted = {(head, block, part): shape for block in range(blocks) for part, shape in shapes.items()}
         wanted[head, blocks, "weight"] = spec.vocab_size, spec.hidden_size
