@@ -12,49 +12,52 @@ _NEVER_IN_TEXT = b"\xff"
 
 
 class Detokenizer:
-    """Turns one sequence's ids into pieces of valid text that are never taken back.
+    """Detokenizes one sequence incrementally, into chunks of valid text that are never taken back.
 
     It holds back only an unfinished character, and text that may yet turn out to begin a stop string or a marker.
     """
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary) -> None:
-        rendering = request.detokenizer
-        self._stream = ByteStream(vocabulary, rendering)
-        self._splitter = ReasoningSplitter(rendering.reasoning, rendering.phase) if rendering.reasoning else None
+        params = request.detokenizer
+        self._stream = ByteStream(vocabulary, params)
+        self._splitter = ReasoningSplitter(params.reasoning, params.phase) if params.reasoning else None
         self._keep_stop_text = request.stopping.keep_stop_text
         self._end_id = request.stopping.end_id
-        self._cut_strings = [] if self._keep_stop_text else sorted(_cut_strings(request, vocabulary))
-        self._longest_cut = max(map(len, self._cut_strings), default=0)
-        self._first_bytes = {string[0] for string in self._cut_strings}
+        self._stop_strings = [] if self._keep_stop_text else sorted(_stop_strings(request, vocabulary))
+        self._max_stop_bytes = max(map(len, self._stop_strings), default=0)
+        self._first_bytes = {string[0] for string in self._stop_strings}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = b""
-        self._num_released = 0
+        self._num_released_bytes = 0
         self.reasoning = ""
-        """What the last call of `render` left out of the text, because it is reasoning."""
+        """The reasoning that the last call of `render` has left out of the text."""
 
-    def render(self, token_ids: list[int], ending: Finish | None) -> str:
-        stop_id = ending and ending.stop_reason
+    def render(self, token_ids: list[int], finish: Finish | None) -> str:
+        """Takes the sequence's new tokens, and its finish if they are its last. Returns the new text."""
+        stop_id = finish.stop_reason if finish else None
         if isinstance(stop_id, int) and (stop_id == self._end_id or not self._keep_stop_text):
             token_ids = token_ids[:-1]
-        final = ending is not None
+        final = finish is not None
         data = b"".join(map(self._stream.step, token_ids))
         if self._splitter is not None:
             reasoning, data = self._splitter.feed(data, final)
             self.reasoning = self._reasoning_decoder.decode(reasoning, final)
         text = self._held + data
-        if ending is None:
-            safe = self._start_of_partial_match(text) if self._cut_strings else len(text)
+        if finish is None:
+            num_safe = self._start_of_partial_match(text) if self._stop_strings else len(text)
+        elif finish.text_bytes is None:
+            num_safe = len(text)
         else:
-            safe = len(text) if ending.text_bytes is None else ending.text_bytes - self._num_released
-        self._held = text[safe:]
-        self._num_released += safe
-        return self._decoder.decode(text[:safe], final)
+            num_safe = finish.text_bytes - self._num_released_bytes
+        self._held = text[num_safe:]
+        self._num_released_bytes += num_safe
+        return self._decoder.decode(text[:num_safe], final)
 
     def _start_of_partial_match(self, text: bytes) -> int:
         """Finds the longest end of the text that begins a stop string. Each byte that fails is released for good."""
-        strings = self._cut_strings
-        for start in range(max(0, len(text) - self._longest_cut + 1), len(text)):
+        strings = self._stop_strings
+        for start in range(max(0, len(text) - self._max_stop_bytes + 1), len(text)):
             if text[start] in self._first_bytes:
                 end = text[start:]
                 # In sorted order, the strings that begin with a text come right after it.
@@ -64,10 +67,12 @@ class Detokenizer:
         return len(text)
 
 
-def _cut_strings(request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
-    """The stop strings, and each one as the text shows it when its special tokens are skipped."""
+def _stop_strings(request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
+    """Lists the stop strings, and each one as the text shows it when its special tokens are skipped."""
     strings = [string.encode() for string in request.stopping.strings]
-    for string in list(strings) if request.detokenizer.stop_string_ids else ():
+    if not request.detokenizer.stop_string_ids:
+        return strings
+    for string in list(strings):
         shown = string
         for token_id in request.detokenizer.stop_string_ids:
             shown = shown.replace(vocabulary.of(token_id, False), b"")

@@ -1,4 +1,4 @@
-"""Gives scored tokens their bytes and their text."""
+"""Detokenizes log-probs: gives each of their tokens its bytes and its text."""
 
 import codecs
 from collections.abc import Iterable
@@ -13,29 +13,32 @@ class TokenTexts:
 
     def __init__(self, vocabulary: Vocabulary, starts_text: bool = False, earlier: Iterable[int] = ()) -> None:
         """The `earlier` tokens precede the first scored one, and may have begun a character."""
-        self._pieces = vocabulary
+        self._vocabulary = vocabulary
         self._starts_text = starts_text
         self._unfinished = b""
         for token_id in earlier:
             _, self._unfinished = self._decode(vocabulary.of(token_id, False), final=False)
 
-    def describe(self, places: list[TokenScores], final: bool = False) -> list[TokenScores]:
-        """If the places are the `final` ones, an unfinished character at their end is replaced, as in the text."""
+    def describe(self, positions: list[TokenScores], final: bool = False) -> list[TokenScores]:
+        """Adds bytes and texts to the next positions. If they are `final`, an unfinished character is replaced.
+
+        The sequence's text replaces it likewise.
+        """
         described = []
-        for index, place in enumerate(places, 1):
-            others = self._describe_others(place.others)
-            chosen, self._unfinished = self._describe(place.chosen, final and index == len(places))
-            self._starts_text = self._starts_text and chosen.token_id in self._pieces.special_ids
-            described.append(replace(place, chosen=chosen, others=others))
+        for index, position in enumerate(positions, 1):
+            others = self._describe_others(position.others)
+            chosen, self._unfinished = self._describe(position.chosen, final and index == len(positions))
+            self._starts_text = self._starts_text and chosen.token_id in self._vocabulary.special_ids
+            described.append(replace(position, chosen=chosen, others=others))
         return described
 
     def _describe_others(self, others: Candidates) -> Candidates:
-        token_bytes = tuple(self._pieces.of(token_id, self._starts_text) for token_id in others.token_ids)
+        token_bytes = tuple(self._vocabulary.of(token_id, self._starts_text) for token_id in others.token_ids)
         texts = tuple(self._decode(data, final=False)[0] for data in token_bytes)
         return replace(others, texts=texts, token_bytes=token_bytes)
 
     def _describe(self, candidate: Candidate, final: bool) -> tuple[Candidate, bytes]:
-        data = self._pieces.of(candidate.token_id, self._starts_text)
+        data = self._vocabulary.of(candidate.token_id, self._starts_text)
         text, unfinished = self._decode(data, final)
         return Candidate(candidate.token_id, candidate.logprob, candidate.rank, text, data), unfinished
 

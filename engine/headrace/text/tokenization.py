@@ -11,7 +11,7 @@ _TOKENS_PER_CUT = 128
 
 
 def max_characters(max_tokens: int) -> int:
-    """The longest text that is tokenized. Real text has about 4 characters for each token."""
+    """Returns the length of the longest text to tokenize. Real text has about 4 characters for each token."""
     return min(128 * max_tokens, max(2**23, 16 * max_tokens))
 
 
@@ -23,18 +23,21 @@ def require_utf8(text: str, name: str) -> None:
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    # The batch call releases the GIL, so answers keep streaming meanwhile.
+    # The batch call releases the GIL, so outputs keep streaming meanwhile.
     token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return token_ids
 
 
 def sharing_model(tokenizer: Tokenizer) -> Tokenizer:
-    """Returns a tokenizer with the same stages and no added tokens. The vocabulary is shared, so this is quick."""
-    twin = Tokenizer(tokenizer.model)
-    for stage in ("normalizer", "pre_tokenizer", "post_processor"):
-        if getattr(tokenizer, stage) is not None:
-            setattr(twin, stage, getattr(tokenizer, stage))
-    return twin
+    """Returns a tokenizer with the same pipeline and no added tokens. The vocabulary is shared, so this is quick."""
+    bare = Tokenizer(tokenizer.model)
+    if tokenizer.normalizer is not None:
+        bare.normalizer = tokenizer.normalizer
+    if tokenizer.pre_tokenizer is not None:
+        bare.pre_tokenizer = tokenizer.pre_tokenizer
+    if tokenizer.post_processor is not None:
+        bare.post_processor = tokenizer.post_processor
+    return bare
 
 
 class TokenLimit:
@@ -59,7 +62,7 @@ class TokenLimit:
         return self.bounded_in_tokens(tokenizer, text, name)
 
     def within_characters(self, text: str) -> str:
-        return self._kept(text, max_characters(self.max_tokens))
+        return self._truncated(text, max_characters(self.max_tokens))
 
     def bounded_in_tokens(self, tokenizer: Tokenizer, text: str, name: str) -> str:
         length = self._length_past_limit(tokenizer, text)
@@ -67,12 +70,12 @@ class TokenLimit:
             return text
         if self._side is None:
             raise self.refusal(name, f"more than {self.max_tokens}")
-        return self._kept(text, length)
+        return self._truncated(text, length)
 
     def refusal(self, name: str, count: int | str) -> RequestError:
         return RequestError(f"{name} has {count} tokens; the limit is {self.max_tokens} ({self._reason})")
 
-    def _kept(self, text: str, length: int) -> str:
+    def _truncated(self, text: str, length: int) -> str:
         return text[-length:] if self._side == "left" else text[:length]
 
     def _length_past_limit(self, tokenizer: Tokenizer, text: str) -> int | None:
@@ -83,10 +86,10 @@ class TokenLimit:
         total = 0
         for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
             start = len(text) - end if self._side == "left" else end - _SLICE_CHARACTERS
-            piece = text[start : start + _SLICE_CHARACTERS]
-            if piece not in counts:
-                counts[piece] = len(encode(tokenizer, piece))
-            total += max(0, counts[piece] - _TOKENS_PER_CUT)
+            chunk = text[start : start + _SLICE_CHARACTERS]
+            if chunk not in counts:
+                counts[chunk] = len(encode(tokenizer, chunk))
+            total += max(0, counts[chunk] - _TOKENS_PER_CUT)
             if total > self.max_tokens:
                 return end
         return None

@@ -1,7 +1,7 @@
-"""The bytes that each token stands for.
+"""Maps each token to the bytes that it stands for.
 
 A tokenizer's own `decode` may rewrite earlier text when a token is added, which a stream cannot do. Bytes only
-ever grow, so streamed and whole answers agree, and the engine and a front end count the same offsets.
+ever grow, so streamed and whole outputs agree, and the engine and a frontend count the same offsets.
 """
 
 import functools
@@ -30,21 +30,23 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
-        stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
-        self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        decoder_types = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._byte_level = "ByteLevel" in decoder_types
+        self._byte_fallback = "ByteFallback" in decoder_types
         added = tokenizer.get_added_tokens_decoder()
         self._special_texts = {token_id: token.content for token_id, token in added.items() if token.special}
         self.special_ids = set(self._special_texts)
-        self._known: dict[tuple[int, bool], bytes] = {}
+        self._cache: dict[tuple[int, bool], bytes] = {}
 
     def of(self, token_id: int, starts_text: bool) -> bytes:
+        """Returns a token's bytes. A token that starts the text may lack its leading space."""
         key = token_id, starts_text
-        if key not in self._known:
-            self._known[key] = self._spell(token_id, starts_text)
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = self._decode_token(token_id, starts_text)
+        return self._cache[key]
 
     def text(self, token_ids: list[int]) -> str:
-        """With the special tokens."""
+        """Decodes the ids, without skipping special tokens."""
         return b"".join(self.of(token_id, False) for token_id in token_ids).decode(errors="replace")
 
     def encode(self, marker: str) -> list[int]:
@@ -52,25 +54,26 @@ class Vocabulary:
         return token_ids
 
     def special_ids_in(self, *texts: str) -> frozenset[int]:
-        """The special tokens that these texts spell out."""
+        """Returns the special tokens that these texts spell out."""
         joined = "\0".join(texts)
         return frozenset(token_id for token_id, text in self._special_texts.items() if text in joined)
 
     @functools.cached_property
     def index(self) -> VocabularyIndex:
-        """Of the tokens that are not special."""
+        """An index of the tokens that are not special. It is built at its first use."""
         token_ids = set(range(self._tokenizer.get_vocab_size())) - self.special_ids
-        return VocabularyIndex({token_id: self._spell(token_id, False) for token_id in token_ids})
+        return VocabularyIndex({token_id: self._decode_token(token_id, False) for token_id in token_ids})
 
-    def _spell(self, token_id: int, starts_text: bool) -> bytes:
+    def _decode_token(self, token_id: int, starts_text: bool) -> bytes:
         token: str | None = self._tokenizer.id_to_token(token_id)
-        if token is None:  # a model's vocabulary is often padded past its tokenizer's
-            return b""
+        if token is None:
+            return b""  # A model's vocabulary is often padded past its tokenizer's.
         if self._byte_level:
-            spelled = all(letter in _ALPHABET for letter in token)
-            return bytes(_ALPHABET[letter] for letter in token) if spelled else token.encode()
-        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(byte[1])
+            is_in_alphabet = all(letter in _ALPHABET for letter in token)
+            return bytes(_ALPHABET[letter] for letter in token) if is_in_alphabet else token.encode()
+        byte_token = _BYTE_TOKEN.fullmatch(token) if self._byte_fallback else None
+        if byte_token:
+            return bytes.fromhex(byte_token[1])
         decode = self._tokenizer.decoder.decode if self._tokenizer.decoder else " ".join
         # Decoders drop the space before a text's first word, so any other token is decoded after a word.
         text: str = decode([token]) if starts_text else decode(["a", token]).removeprefix(decode(["a"]))
@@ -78,15 +81,16 @@ class Vocabulary:
 
 
 class ByteStream:
-    """The bytes of one sequence, token by token."""
+    """Gives the bytes of one sequence, token by token, and skips the special tokens that the request does not want."""
 
-    def __init__(self, vocabulary: Vocabulary, rendering: DetokenizerParams) -> None:
-        self._pieces = vocabulary
-        self._skipped = vocabulary.special_ids - rendering.kept_ids if rendering.skip_special_tokens else set()
-        self.starts_text = rendering.starts_text
+    def __init__(self, vocabulary: Vocabulary, params: DetokenizerParams) -> None:
+        self._vocabulary = vocabulary
+        self._skipped_ids = vocabulary.special_ids - params.kept_ids if params.skip_special_tokens else set()
+        self.starts_text = params.starts_text
 
     def step(self, token_id: int) -> bytes:
-        if token_id in self._skipped:
+        if token_id in self._skipped_ids:
             return b""
-        piece, self.starts_text = self._pieces.of(token_id, self.starts_text), False
-        return piece
+        token_bytes = self._vocabulary.of(token_id, self.starts_text)
+        self.starts_text = False
+        return token_bytes

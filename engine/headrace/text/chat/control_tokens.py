@@ -97,11 +97,12 @@ class ControlTokens:
         found.subtract(map(self.ids.__getitem__, self._spellings_in(text)))
         return all(count <= 0 for token_id, count in found.items() if token_id != self._unknown_id)
 
-    def has_idle_marks(self, marked_text: str, mark: str, text: str) -> bool:
+    def has_only_harmless_marks(self, marked_text: str, mark: str, text: str) -> bool:
         """Whether `text` is the marked text without its marks, and none of those touches a spelling."""
-        return marked_text.replace(mark, "") == text and self._split(marked_text, mark)[1::2] == self._spellings_in(
-            text
-        )
+        if marked_text.replace(mark, "") != text:
+            return False
+        genuine_spellings = self._split(marked_text, mark)[1::2]
+        return genuine_spellings == self._spellings_in(text)
 
     def encode(self, marked_text: str, mark: str, limit: TokenLimit, name: str) -> list[int]:
         """Returns ids in which all but the genuine spellings are ordinary text."""
@@ -113,20 +114,20 @@ class ControlTokens:
         text = limit.bounded_in_tokens(aliased.tokenizer, text, name)
         encoding = aliased.tokenizer.encode_batch([text], add_special_tokens=False)[0]
         token_ids = []
-        for place, token_id in enumerate(encoding.ids):
+        for position, token_id in enumerate(encoding.ids):
             if token_id in aliased.original_ids:
                 token_ids.append(aliased.original_ids[token_id])
-            elif token_id in self._id_set and not self._stands_for_unknown_text(token_id, text, encoding, place):
+            elif token_id in self._id_set and not self._stands_for_unknown_text(token_id, text, encoding, position):
                 token_ids += self._spelled_out(self._added[token_id].content)
             else:
                 token_ids.append(token_id)
         return token_ids
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
-        """What the tokenizer puts around one word, it puts around any text."""
+        """Adds the special tokens that the tokenizer puts around one word, since it puts the same around any text."""
         sample = self.tokenizer.encode("a")
-        places = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return [*sample.ids[: places[0]], *token_ids, *sample.ids[places[-1] + 1 :]]
+        positions = [position for position, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: positions[0]], *token_ids, *sample.ids[positions[-1] + 1 :]]
 
     def text_for_parsers(self, token_ids: list[int], vocabulary: Vocabulary) -> str:
         """Returns the text of the ids, in which only a control token's own id gives its spelling."""
@@ -149,10 +150,10 @@ class ControlTokens:
                 start = match.end()
         return [*parts, marked_text[start:]]
 
-    def _stands_for_unknown_text(self, token_id: int, text: str, encoding: Encoding, place: int) -> bool:
+    def _stands_for_unknown_text(self, token_id: int, text: str, encoding: Encoding, position: int) -> bool:
         if token_id != self._unknown_id:
             return False
-        start, end = encoding.token_to_chars(place) or (0, 0)
+        start, end = encoding.token_to_chars(position) or (0, 0)
         normalizer = self.tokenizer.normalizer
         spelled = normalizer.normalize_str(text[start:end]) if normalizer else text[start:end]
         return self._added[token_id].content not in spelled
@@ -161,9 +162,9 @@ class ControlTokens:
         """Returns ordinary ids for a spelling that the tokenizer's model itself knows as a control token."""
         token_ids: list[int] = []
         for part in (text[:1], text[1:]):
-            own = [token.id for token in self.tokenizer.model.tokenize(part)]
-            is_control = len(part) > 1 and not self._id_set.isdisjoint(own)
-            token_ids += self._spelled_out(part) if is_control else own
+            part_ids = [token.id for token in self.tokenizer.model.tokenize(part)]
+            is_control = len(part) > 1 and not self._id_set.isdisjoint(part_ids)
+            token_ids += self._spelled_out(part) if is_control else part_ids
         return token_ids
 
     @functools.cached_property

@@ -13,7 +13,7 @@ from headrace.text.chat.template import ChatTemplate
 from headrace.text.parsers.tool_calls import CallParser
 
 _QUESTION = "QUESTION7291"
-_ASKED = [{"role": "user", "content": _QUESTION}]
+_CONVERSATION = [{"role": "user", "content": _QUESTION}]
 # A template that loses quotes, line breaks, types or nesting does not pass with these arguments.
 _CALL = ToolCall("look_up7291", {"query": 'it\'s "a"\nb', "code": "12", "limit": 3, "filter": {"tags": ["x", True]}})
 _PARAMETERS = {
@@ -30,20 +30,21 @@ _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "
 
 
 class Conventions:
+    """What one chat template does with tools, calls and reasoning. Each fact is probed when it is first needed."""
+
     def __init__(self, template: ChatTemplate, added_tokens: set[str]) -> None:
         self.template = template
         self._added_tokens = added_tokens
 
     @functools.cached_property
     def shows_tools(self) -> bool:
-        return _CALL.name in self._render(_ASKED, tools=_TOOLS)
+        return _CALL.name in self._render(_CONVERSATION, tools=_TOOLS)
 
     @functools.cached_property
     def shows_tools_of_system_message(self) -> bool:
-        """Phi-4's templates take the tools as JSON text in the system message."""
-        return _CALL.name in self._render(
-            [{"role": "system", "content": "Help.", "tools": json.dumps(_TOOLS)}, *_ASKED]
-        )
+        """Whether it takes the tools as JSON text in the system message, as Phi-4's templates do."""
+        system = {"role": "system", "content": "Help.", "tools": json.dumps(_TOOLS)}
+        return _CALL.name in self._render([system, *_CONVERSATION])
 
     @functools.cached_property
     def shows_calls(self) -> bool:
@@ -64,14 +65,18 @@ class Conventions:
 
     @functools.cached_property
     def reasoning_format(self) -> ReasoningFormat | None:
-        """The format whose markers the template holds, or else the vocabulary."""
-        formats = REASONING_FORMATS.values()
-        in_template = [one for one in formats if any(sign in self.template.source for sign in one.signs)]
-        # Channels frame every reply, so a model uses them only if its template does.
-        in_vocabulary = [one for one in formats if not one.has_channels and set(one.signs) & self._added_tokens]
-        return next(map(self._with_lead, in_template + in_vocabulary), None)
+        """The format whose markers are in the template, or else one whose markers are in the vocabulary."""
+        for format in REASONING_FORMATS.values():
+            if any(sign in self.template.source for sign in format.signs):
+                return self._with_lead(format)
+        for format in REASONING_FORMATS.values():
+            # Channels frame every reply, so a model uses them only if its template does.
+            if not format.has_channels and set(format.signs) & self._added_tokens:
+                return self._with_lead(format)
+        return None
 
     def _with_lead(self, format: ReasoningFormat) -> ReasoningFormat:
+        """Adds the whitespace that the template writes before the reasoning."""
         reply = self._reply({"content": "Yes.", "reasoning_content": "Hm."})
         lead, found, _ = reply.partition(format.open)
         return replace(format, lead=lead) if found and lead.isspace() else format
@@ -81,9 +86,11 @@ class Conventions:
         return self._reply({"content": "", "tool_calls": [call]}, tools=_TOOLS)
 
     def _reply(self, message: Mapping[str, Any], **variables: Any) -> str:
-        """What the template writes for this message of the assistant."""
-        opening = self._render(_ASKED, **variables).rpartition(_QUESTION)[2]
-        whole = self._render([*_ASKED, {"role": "assistant", **message}], add_generation_prompt=False, **variables)
+        """Returns what the template writes for this message of the assistant."""
+        opening = self._render(_CONVERSATION, **variables).rpartition(_QUESTION)[2]
+        whole = self._render(
+            [*_CONVERSATION, {"role": "assistant", **message}], add_generation_prompt=False, **variables
+        )
         return whole.rpartition(_QUESTION)[2].removeprefix(opening)
 
     def _render(self, messages: list[Any], **variables: Any) -> str:

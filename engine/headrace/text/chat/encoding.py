@@ -37,8 +37,8 @@ def client_variables(arguments: Mapping[str, Any], special_tokens: Mapping[str, 
             "chat_template_kwargs cannot turn sanitize_control_tokens off, since text in a chat always stays text; "
             "send a raw prompt to write control tokens"
         )
-    own = {**special_tokens, "sanitize_control_tokens": True}
-    return {name: value for name, value in arguments.items() if name not in own or own[name] != value}
+    defaults = {**special_tokens, "sanitize_control_tokens": True}
+    return {name: value for name, value in arguments.items() if name not in defaults or defaults[name] != value}
 
 
 def encode_chat(
@@ -68,7 +68,9 @@ def encode_chat(
         is_final = controls.are_spelled(token_ids, bounded)
     else:
         marked = _render_marked(escaped, render, escaper.mark)
-        is_final = controls.has_idle_marks(marked, escaper.mark, text) and controls.are_spelled(token_ids, bounded)
+        is_final = controls.has_only_harmless_marks(marked, escaper.mark, text) and controls.are_spelled(
+            token_ids, bounded
+        )
     if not is_final:
         token_ids = controls.encode(marked, escaper.mark, limit, name)
     return token_ids, marked

@@ -1,4 +1,4 @@
-"""Marks the places where a client's text spells a control token, or could help to, before a template renders it.
+"""Marks the positions where a client's text spells a control token, or could help to, before a template renders it.
 
 The mark is a random number, because digits pass unchanged through `tojson`, `trim` and changes of case, and no client
 can send one that it cannot guess. `control_tokens.py` takes the marks out again.
@@ -20,7 +20,7 @@ MAX_MARKS = 2**18
 # A template may build a control token from one of these, as in `<|{{ role }}|>`.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation", "query", "document")
 # Headrace itself looks for these keys and values in marked messages and tools.
-_OWN_WORDS = (
+_RESERVED_WORDS = (
     "role",
     "content",
     "type",
@@ -46,16 +46,16 @@ def reply_markers(spellings: Iterable[str], reasoning: ReasoningFormat | None) -
 
     Formats with channels share tokens with other models' turn markers, so they count only where they are in use.
     """
-    own = reasoning.open if reasoning else None
-    formats = [one for one in REASONING_FORMATS.values() if not one.has_channels or one.open == own]
-    markers = [marker for one in formats for marker in (one.open, one.close, one.header, *one.framing)]
-    for calls in TOOL_FORMATS.values():
-        if REASONING_FORMATS[calls.reasoning] in formats:
-            markers += calls.markers
+    open_in_use = reasoning.open if reasoning else None
+    formats = [format for format in REASONING_FORMATS.values() if not format.has_channels or format.open == open_in_use]
+    markers = [marker for format in formats for marker in (format.open, format.close, format.header, *format.framing)]
+    for tool_format in TOOL_FORMATS.values():
+        if REASONING_FORMATS[tool_format.reasoning] in formats:
+            markers += tool_format.markers
     joined = "\0".join(markers)
     allowed = {spelling for spelling in spellings if spelling in joined or _REPLY_MARKER.search(spelling)}
     # `<|start|>assistant` goes on with the reply, while `<|start|>` before any other word begins another turn.
-    return allowed | {one.resume for one in formats if one.resume}
+    return allowed | {format.resume for format in formats if format.resume}
 
 
 class Spellings:
@@ -68,16 +68,16 @@ class Spellings:
         beginning = any_of((spelling[:-1] for spelling in lowered), or_beginnings=True)
         # The beginning of a spelling counts where the template may put something else behind it.
         self._within = re.compile(rf"{any_of(lowered)}|{beginning}(?=\s*(?:\Z|{cuts}))", re.IGNORECASE)
-        self._first_characters = {case(one[0]) for one in lowered for case in (str.lower, str.upper)}
+        self._first_characters = {case(spelling[0]) for spelling in lowered for case in (str.lower, str.upper)}
         self._endings = {spelling[start:] for spelling in lowered for start in range(1, len(spelling))}
         self._ending_lengths = sorted(set(map(len, self._endings)))
         self._ending_starts = {ending[0] for ending in self._endings}
         self._middles = {middle for spelling in lowered for middle in _middles(spelling)}
         # A mark would hide these keys and values from the template, which looks for them.
-        words = [*_TEMPLATE_WORD.findall(template_source), *_OWN_WORDS]
+        words = [*_TEMPLATE_WORD.findall(template_source), *_RESERVED_WORDS]
         self._template_words = {word for word in words if word.lower() not in lowered}
 
-    def places(self, text: str) -> Iterator[int]:
+    def positions(self, text: str) -> Iterator[int]:
         """Yields the index of a character of each spelling, whole or partial."""
         stripped = text.lstrip()
         start = len(text) - len(stripped)
@@ -104,7 +104,7 @@ def _middles(spelling: str) -> set[str]:
 
 
 class Escaper:
-    """Marks the texts of one request."""
+    """Marks the texts of one request, so that the control tokens that they spell stay text."""
 
     def __init__(self, spellings: Spellings, in_replies: Iterable[str] = (), placeholder: str | None = None) -> None:
         """`in_replies` stay control tokens in an assistant's turn, and the image `placeholder` in any content."""
@@ -131,7 +131,7 @@ class Escaper:
     def value(self, value: Any, kept: Iterable[str] = ()) -> Any:
         """Returns a copy of any JSON value with marks in its texts and keys. The markers in `kept` get none."""
         if isinstance(value, str):
-            return self._text(value, kept)
+            return self._mark_text(value, kept)
         if isinstance(value, list | tuple):
             items = [self.value(item, kept) for item in value]
             return items if isinstance(value, list) else tuple(items)
@@ -140,20 +140,20 @@ class Escaper:
             return {self.value(key): self.value(item, kept) for key, item in value.items()}
         return value
 
-    def _text(self, text: str, kept: Iterable[str]) -> str:
+    def _mark_text(self, text: str, kept: Iterable[str]) -> str:
         present = sorted((marker for marker in kept if marker in text), key=len, reverse=True)
         if not present:
-            return self._stretch(text)
+            return self._mark_stretch(text)
         # A template may take a marker out and join its neighbors, so each stretch counts as a text of its own.
         pattern = f"({'|'.join(map(re.escape, present))})"
         parts = re.split(pattern, text, maxsplit=MAX_MARKS)
-        parts[::2] = map(self._stretch, parts[::2])
+        parts[::2] = map(self._mark_stretch, parts[::2])
         return "".join(parts)
 
-    def _stretch(self, text: str) -> str:
+    def _mark_stretch(self, text: str) -> str:
         ends = set()
-        for place in self._spellings.places(text):
-            ends.add(place + 1)
+        for position in self._spellings.positions(text):
+            ends.add(position + 1)
             self.num_marks += 1
             if self.num_marks > MAX_MARKS:
                 raise RequestError(f"the chat's texts spell more than {MAX_MARKS} control tokens, which is the limit")

@@ -24,7 +24,7 @@ def max_chat_characters(max_tokens: int) -> int:
 def check_chat_size(messages: Sequence[Any], config: SamplingConfig, max_tokens: int) -> None:
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages has {len(messages)} messages; the limit is {MAX_MESSAGES}")
-    size = _Size(max_chat_characters(max_tokens))
+    size = _SizeCounter(max_chat_characters(max_tokens))
     for message in map(as_plain, messages):
         content = message.get("content") if isinstance(message, Mapping) else None
         if isinstance(content, list | tuple):
@@ -38,7 +38,9 @@ def check_chat_size(messages: Sequence[Any], config: SamplingConfig, max_tokens:
     size.add(config.chat_template_kwargs)
 
 
-class _Size:
+class _SizeCounter:
+    """Counts a chat's characters and JSON values, and raises as soon as either passes its limit."""
+
     def __init__(self, character_limit: int) -> None:
         self._character_limit = character_limit
         self._num_characters = 0
@@ -64,13 +66,17 @@ class _Size:
         if depth > MAX_JSON_DEPTH:
             raise RequestError(f"{_CHAT} are nested more than {MAX_JSON_DEPTH} deep, which is the limit")
         if isinstance(value, list | tuple):
-            self.count_values(0 if is_counted else len(value))
+            if not is_counted:
+                self.count_values(len(value))
             for item in value:
                 self.add(item, depth + 1)
-        elif isinstance(fields := value if isinstance(value, dict) else as_plain(value), Mapping):
+            return
+        fields = value if isinstance(value, dict) else as_plain(value)
+        if isinstance(fields, Mapping):
             self.count_values(len(fields))
             for key, item in fields.items():
                 self.add(key, depth + 1)
                 self.add(item, depth + 1)
                 if isinstance(item, str) and key in _KEYS_OF_JSON_TEXT:
+                    # This text will be parsed as JSON, and each of its values follows one of these characters.
                     self.count_values(sum(map(item.count, ",[{")))

@@ -42,12 +42,12 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def normalize_message(name: str, given: Any, takes_images: bool) -> Message:
+def normalize_message(name: str, raw: Any, takes_images: bool) -> Message:
     """`name` is what an error calls the message."""
-    given = as_plain(given)
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise RequestError(f"{name} must be an object with a role and content, not {show(given)}")
-    message = _without_nulls(given)
+    raw = as_plain(raw)
+    if not isinstance(raw, Mapping) or not isinstance(raw.get("role"), str):
+        raise RequestError(f"{name} must be an object with a role and content, not {show(raw)}")
+    message = _without_nulls(raw)
     calls = _normalize_calls(f"{name}.tool_calls", message.get("tool_calls") or message.pop("function_call", []))
     if calls:
         message["tool_calls"] = calls
@@ -57,7 +57,7 @@ def normalize_message(name: str, given: Any, takes_images: bool) -> Message:
         message["content"] = _normalize_content(f"{name}.content", message, takes_images)
     elif message["role"] == "user":
         raise RequestError(f"{name}.content must be text or a list of text parts, not None")
-    elif "content" in given or "refusal" in message:
+    elif "content" in raw or "refusal" in message:
         message["content"] = message.get("refusal", "")
     return message
 
@@ -93,49 +93,50 @@ def _normalize_part(name: str, part: Any, takes_images: bool) -> dict[str, Any]:
 def _normalize_calls(name: str, calls: Any) -> list[dict[str, Any]]:
     """The native dialect returns calls as JSON text, and OpenAI's older `function_call` is a single object."""
     calls = parse_json(name, calls) if isinstance(calls, str) else as_plain(calls)
-    calls = [calls] if isinstance(calls, Mapping) else calls
+    if isinstance(calls, Mapping):
+        calls = [calls]
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{name} must be a list of calls, not {show(calls)}")
     return [_normalize_call(f"{name}[{index}]", as_plain(call)) for index, call in enumerate(calls)]
 
 
-def _normalize_call(name: str, given: Any) -> dict[str, Any]:
-    function = as_plain(given.get("function", given)) if isinstance(given, Mapping) else None
+def _normalize_call(name: str, raw: Any) -> dict[str, Any]:
+    function = as_plain(raw.get("function", raw)) if isinstance(raw, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError(f"{name} must be a call of a function with a name, not {show(given)}")
+        raise RequestError(f"{name} must be a call of a function with a name, not {show(raw)}")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         arguments = parse_json(f"{name}.arguments", arguments) if arguments.strip() else None
     if not isinstance(arguments, Mapping | None):
         raise RequestError(f"{name}.arguments must be a JSON object, not {show(arguments)}")
     function = {key: value for key, value in function.items() if key in ("name", "arguments")}
-    call = {key: value for key, value in _without_nulls(given).items() if key not in ("name", "arguments")}
+    call = {key: value for key, value in _without_nulls(raw).items() if key not in ("name", "arguments")}
     call.setdefault("type", "function")
     return call | {"function": function | {"arguments": arguments or {}}}
 
 
-def repairs(messages: list[Message], given: Sequence[Any]) -> Iterator[list[Message]]:
-    """Other spellings of the same conversation, for templates that refuse the usual one.
+def alternative_spellings(messages: list[Message], raw: Sequence[Any]) -> Iterator[list[Message]]:
+    """Yields other spellings of the same conversation, for templates that refuse the usual one.
 
-    `given` is the conversation as the client sent it.
+    `raw` is the conversation as the client sent it.
     """
     filled = [{"content": "", **message} for message in messages]
     yield filled
     if any("tool_calls" in message for message in messages):
-        yield [_with_text_arguments(message, as_plain(own)) for message, own in zip(filled, given, strict=True)]
+        yield [_with_text_arguments(message, as_plain(sent)) for message, sent in zip(filled, raw, strict=True)]
         yield _with_short_ids(filled)
         yield [_without_reasoning(message) if _has_text_and_calls(message) else message for message in filled]
 
 
-def _with_text_arguments(message: Message, given: Mapping[str, Any]) -> Message:
+def _with_text_arguments(message: Message, raw: Mapping[str, Any]) -> Message:
     """DeepSeek's templates take arguments only as JSON text. Text that the client sent keeps its spelling."""
     if "tool_calls" not in message:
         return message
-    sent = given.get("tool_calls")
+    sent = raw.get("tool_calls")
     calls = []
     for index, call in enumerate(message["tool_calls"]):
-        own = as_plain(sent[index]) if isinstance(sent, list | tuple) and sent else {}
-        text = as_plain(own.get("function", own)).get("arguments")
+        raw_call = as_plain(sent[index]) if isinstance(sent, list | tuple) and sent else {}
+        text = as_plain(raw_call.get("function", raw_call)).get("arguments")
         if not isinstance(text, str):
             text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         calls.append(call | {"function": call["function"] | {"arguments": text}})
@@ -146,11 +147,12 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
     """Mistral's templates demand ids of nine characters. A result without an id answers the earliest open call."""
     repaired = []
     unanswered: list[str] = []
-    for place, message in enumerate(messages):
+    for message_index, message in enumerate(messages):
         if "tool_calls" in message:
             calls = message["tool_calls"]
-            unanswered = [_short_id(call.get("id", f"{place}/{index}")) for index, call in enumerate(calls)]
-            message = message | {"tool_calls": [call | {"id": id} for call, id in zip(calls, unanswered, strict=True)]}
+            unanswered = [_short_id(call.get("id", f"{message_index}/{index}")) for index, call in enumerate(calls)]
+            calls = [call | {"id": call_id} for call, call_id in zip(calls, unanswered, strict=True)]
+            message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and "tool_call_id" in message:
             message = message | {"tool_call_id": _short_id(message["tool_call_id"])}
         elif message["role"] == "tool" and unanswered:

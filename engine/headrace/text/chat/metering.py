@@ -29,7 +29,7 @@ class RenderLimitError(RequestError):
 
 @dataclass
 class Meter:
-    """Counts the processor time of this thread alone, so a busy machine refuses no more than an idle one."""
+    """Counts the CPU time of this thread alone, so a busy machine refuses no more than an idle one."""
 
     deadline: float = field(default_factory=lambda: time.thread_time() + MAX_RENDER_SECONDS)
     num_steps: int = 0
@@ -53,7 +53,8 @@ def render_metered(source: str, messages: list[Any], arguments: dict[str, Any], 
         rendered = render_jinja_template([messages], chat_template=source, **arguments)
     finally:
         _meter.reset(token)
-    return rendered[0][0]  # The first element has a text for each conversation.
+    texts = rendered[0]
+    return texts[0]  # There is one text for each conversation.
 
 
 def _add_metering(template: Any, source: str) -> None:

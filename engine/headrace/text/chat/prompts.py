@@ -27,7 +27,7 @@ NO_CHAT_TEMPLATE = "messages needs a chat template, and this model has none; set
 _ARGUMENTS_APPLIED_HERE = {"chat_template", "truncation", "max_length"}
 _ARGUMENTS_WITHOUT_EFFECT = {"tokenize", "return_dict", "return_tensors"}
 # These arguments are accepted only with the values that leave a single prompt as it is.
-_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "padding": (None, False, True, "longest", "do_not_pad"),
     "return_assistant_tokens_mask": (None, False),
     "tokenizer_kwargs": (None, {}),
@@ -36,6 +36,8 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 class ChatPrompts:
+    """Encodes chats for one model, with whichever of its templates a request calls for."""
+
     def __init__(self, info: TokenizerInfo, tokenizer: Tokenizer, image_token_id: int | None) -> None:
         """`image_token_id` is None for a model without a vision tower."""
         has_vision = image_token_id is not None
@@ -46,7 +48,7 @@ class ChatPrompts:
         preferred = info.processor_templates if has_vision else info.chat_templates
         sources = preferred or info.chat_templates or info.processor_templates
         added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        self._by_name = {
+        self._conventions_by_name = {
             name: Conventions(ChatTemplate(source, info.special_tokens, has_vision), added_tokens)
             for name, source in sources.items()
         }
@@ -60,40 +62,38 @@ class ChatPrompts:
 
     def conventions(self, config: SamplingConfig) -> Conventions:
         """Returns the conventions of the template that transformers would choose for this request."""
-        if not self._by_name:
+        if not self._conventions_by_name:
             raise RequestError(NO_CHAT_TEMPLATE)
         arguments = config.chat_template_kwargs or {}
         has_tools = bool(config.tools) or arguments.get("tools") is not None
-        name = arguments.get("chat_template") or (
-            "tool_use" if has_tools and "tool_use" in self._by_name else "default"
-        )
-        if not isinstance(name, str) or name not in self._by_name:
+        default_name = "tool_use" if has_tools and "tool_use" in self._conventions_by_name else "default"
+        name = arguments.get("chat_template") or default_name
+        if not isinstance(name, str) or name not in self._conventions_by_name:
             raise RequestError(
                 f"chat_template in chat_template_kwargs must name one of the model's templates, which are "
-                f"{', '.join(self._by_name)}, not {show(name)}"
+                f"{', '.join(self._conventions_by_name)}, not {show(name)}"
             )
-        return self._by_name[name]
+        return self._conventions_by_name[name]
 
     def tool_use(self, config: SamplingConfig) -> ToolUse | None:
-        has_own_parser = self.response_template is not None and self.response_template.reads_calls
-        return resolve_tools(config, self.conventions(config), has_own_parser)
+        has_template_parser = self.response_template is not None and self.response_template.reads_calls
+        return resolve_tools(config, self.conventions(config), has_template_parser)
 
     def encode(
-        self, given: Sequence[Any], config: SamplingConfig, limit: TokenLimit, name: str, continues: bool
+        self, raw_messages: Sequence[Any], config: SamplingConfig, limit: TokenLimit, name: str, continues: bool
     ) -> list[int]:
-        """If the messages continue a session, the ids begin where the assistant's last words ended."""
+        """Returns the prompt's ids. If the messages continue a session, they start where the last answer ended."""
         conventions = self.conventions(config)
-        check_chat_size(given, config, limit.max_tokens)
+        check_chat_size(raw_messages, config, limit.max_tokens)
         variables = client_variables(_variables(config), self._info.special_tokens)
-        chat = Chat(conventions.template.normalize(given), given, variables)
+        chat = Chat(conventions.template.normalize(raw_messages), raw_messages, variables)
         max_length = self._max_length(config)
         side = self._info.truncation_side
         if max_length is not None and max_length <= limit.max_tokens:
             limit = TokenLimit(limit.max_tokens, truncation_side=side)
         render = functools.partial(self._render, config=config, use=self.tool_use(config), continues=continues)
         token_ids, text = encode_chat(chat, render, self.controls, self._escaper(chat.messages, config), limit, name)
-        asked = config.add_special_tokens
-        if not continues and (self._adds_special_tokens(text) if asked is None else asked):
+        if not continues and self._adds_special_tokens(config, text):
             token_ids = self.controls.with_special_tokens(token_ids)
         if max_length is None:
             return token_ids
@@ -108,8 +108,9 @@ class ChatPrompts:
         if use:
             messages = show_tools(messages, chat.variables["tools"], config, use, conventions)
         # Messages are only ever added at the start.
-        given = [*messages[: len(messages) - len(chat.given)], *chat.given]
-        text = conventions.template.render_normalized(messages, chat.variables, given)
+        num_added = len(messages) - len(chat.given)
+        raw_messages = [*messages[:num_added], *chat.given]
+        text = conventions.template.render_normalized(messages, chat.variables, raw_messages)
         if not continues:
             return text
         _, found, text = text.partition(marker)
@@ -135,8 +136,10 @@ class ChatPrompts:
         markers = reply_markers(self.controls.ids, conventions.reasoning_format)
         return markers - {self._info.special_tokens.get("eos_token")}
 
-    def _adds_special_tokens(self, text: str) -> bool:
+    def _adds_special_tokens(self, config: SamplingConfig, text: str) -> bool:
         """A processor lets the tokenizer add BOS unless the template has written it. A tokenizer alone never does."""
+        if config.add_special_tokens is not None:
+            return config.add_special_tokens
         bos_token = self._info.special_tokens.get("bos_token")
         return self._has_vision and not (bos_token and text.startswith(bos_token))
 
@@ -154,15 +157,18 @@ class ChatPrompts:
 
 
 def _variables(config: SamplingConfig) -> dict[str, Any]:
-    """What goes on to the renderer and the template."""
+    """Checks `chat_template_kwargs`, and returns the variables that go on to the renderer and the template."""
     arguments: Mapping[str, Any] = config.chat_template_kwargs or {}
-    for name in sorted(arguments.keys() & _IDLE_VALUES.keys()):
-        if arguments[name] not in _IDLE_VALUES[name]:
-            raise RequestError(f"chat_template_kwargs cannot set {name} to {show(arguments[name])}")
+    restricted = sorted(arguments.keys() & _NEUTRAL_VALUES)
+    changed = [name for name in restricted if arguments[name] not in _NEUTRAL_VALUES[name]]
+    if changed:
+        raise RequestError(f"chat_template_kwargs cannot set {changed[0]} to {show(arguments[changed[0]])}")
     if arguments.get("continue_final_message") and arguments.get("add_generation_prompt"):
         raise RequestError("continue_final_message cannot be combined with add_generation_prompt")
     if config.tools and arguments.get("tools") is not None:
         raise RequestError("tools cannot be given both as an option and in chat_template_kwargs")
-    handled = _ARGUMENTS_APPLIED_HERE | _ARGUMENTS_WITHOUT_EFFECT | _IDLE_VALUES.keys()
+    handled = _ARGUMENTS_APPLIED_HERE | _ARGUMENTS_WITHOUT_EFFECT | _NEUTRAL_VALUES.keys()
     variables = {name: value for name, value in arguments.items() if name not in handled}
-    return variables | {"tools": list(config.tools)} if config.tools else variables
+    if config.tools:
+        variables["tools"] = list(config.tools)
+    return variables

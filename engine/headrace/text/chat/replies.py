@@ -10,25 +10,27 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.text.chat.prompts import ChatPrompts
 from headrace.text.chat.tools import ToolUse
-from headrace.text.parsers.response_template import TemplateParser, without_framing
+from headrace.text.parsers.response_template import ResponseTemplate, TemplateParser, without_framing
 from headrace.text.parsers.tool_calls import CallParser
 from headrace.text.vocabulary import Vocabulary
 
 # This many tokens at a prompt's end are enough to hold any marker and the whitespace after it.
-_PROMPT_END = 32
+_PROMPT_END_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class ReplyPlan:
+    """Says how the reply to a chat is split into reasoning, text and tool calls."""
+
     reasoning: ReasoningFormat | None
     phase: Phase
-    """Where the prompt has left the reply."""
+    """The phase in which the prompt has left the reply."""
     is_prefilled: bool
     tools: ToolUse | None
     marker_ids: frozenset[int]
     """The special tokens whose text the parsers need."""
     new_parser: Callable[[], CallParser | TemplateParser] | None
-    """Makes the parser for what one sequence writes outside its reasoning."""
+    """This makes the parser for what one sequence writes outside its reasoning."""
 
 
 def plan_reply(
@@ -42,45 +44,50 @@ def plan_reply(
     format = TOOL_FORMATS[tools.format] if tools and tools.format else None
     new_call_parser = functools.partial(CallParser, format, tools.schemas) if tools and format else None
 
-    # The checkpoint's own parser applies unless the request names a format, or a grammar dictates the reply's shape.
-    own = chats.response_template
-    is_dictated = config.structured_outputs or config.tool_format or config.reasoning_format
-    if is_dictated or (tools and (tools.is_forced or not (own and own.reads_calls))):
-        own = None
-    if own is None and reasoning is None and format is None:
+    template = _response_template(config, chats, tools)
+    if template is None and reasoning is None and format is None:
         return None
-    if own is not None and reasoning is not None and own.reads_reasoning:
+    if template is not None and reasoning is not None and template.reads_reasoning:
         reasoning = without_framing(reasoning)
-        own = own.for_answers_after(reasoning)
+        template = template.for_answers_after(reasoning)
     prefill = _prefill(messages, config)
     phase = Phase.ANSWER
     if reasoning is not None:
-        phase = _phase(reasoning, chats.controls.text_for_parsers(prompt[-_PROMPT_END:], vocabulary), prefill)
+        phase = _phase(reasoning, chats.controls.text_for_parsers(prompt[-_PROMPT_END_TOKENS:], vocabulary), prefill)
     markers = [*(reasoning.markers if reasoning else ()), *(format.markers if format else ())]
-    if own is None:
+    if template is None:
         return ReplyPlan(reasoning, phase, bool(prefill), tools, vocabulary.special_ids_in(*markers), new_call_parser)
 
     # The parser never sees reasoning that the prompt has opened, since that is taken out before it.
     prefix = chats.controls.text_for_parsers(prompt, vocabulary)
-    if reasoning and phase is Phase.REASONING and own.reads_reasoning:
+    if reasoning and phase is Phase.REASONING and template.reads_reasoning:
         prefix += reasoning.close
 
     def new_parser() -> TemplateParser:
         streamer = new_call_parser() if new_call_parser else None
-        return TemplateParser(own, prefix, config.tools, tools is not None, streamer)
+        return TemplateParser(template, prefix, config.tools, tools is not None, streamer)
 
-    return ReplyPlan(
-        reasoning, phase, bool(prefill), tools, vocabulary.special_ids_in(*markers, own.markers), new_parser
-    )
+    marker_ids = vocabulary.special_ids_in(*markers, template.markers)
+    return ReplyPlan(reasoning, phase, bool(prefill), tools, marker_ids, new_parser)
+
+
+def _response_template(config: SamplingConfig, chats: ChatPrompts, tools: ToolUse | None) -> ResponseTemplate | None:
+    """The checkpoint's template applies unless the request names a format, or a grammar dictates the reply's shape."""
+    template = chats.response_template
+    if template is None or config.structured_outputs or config.tool_format or config.reasoning_format:
+        return None
+    if tools and (tools.is_forced or not template.reads_calls):
+        return None
+    return template
 
 
 def _reasoning_format(config: SamplingConfig, chats: ChatPrompts, tools: ToolUse | None) -> ReasoningFormat | None:
     if config.reasoning_format is not None:
         return REASONING_FORMATS.get(config.reasoning_format)
     format = chats.conventions(config).reasoning_format
-    own = chats.response_template
-    if own is not None and own.reads_reasoning:
-        format = own.reasoning_format(format)
+    template = chats.response_template
+    if template is not None and template.reads_reasoning:
+        format = template.reasoning_format(format)
         if format is None and (config.stop or config.structured_outputs or (tools and tools.is_forced)):
             raise RequestError(
                 "stop, structured_outputs and forced calls need reasoning_format, since the checkpoint's "
@@ -92,11 +99,12 @@ def _reasoning_format(config: SamplingConfig, chats: ChatPrompts, tools: ToolUse
 
 
 def _prefill(messages: Sequence[Mapping[str, Any]], config: SamplingConfig) -> tuple[str, str] | None:
-    """With `continue_final_message`, the field of the last message that the model continues, and its text."""
+    """With `continue_final_message`, returns the field of the last message that the model continues, and its text."""
     field = (config.chat_template_kwargs or {}).get("continue_final_message")
     if not field:
         return None
-    field = field if isinstance(field, str) else "content"
+    if not isinstance(field, str):
+        field = "content"
     value = messages[-1].get(field) or ""
     if isinstance(value, list | tuple):
         value = "".join(part.get("text", "") for part in value if isinstance(part, Mapping))

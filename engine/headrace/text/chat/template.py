@@ -11,14 +11,14 @@ from jinja2 import TemplateSyntaxError
 
 from headrace.base.errors import RequestError, first_line
 from headrace.base.option_types import show
-from headrace.text.chat.messages import Message, is_image_part, is_text_part, normalize_message, repairs
+from headrace.text.chat.messages import Message, alternative_spellings, is_image_part, is_text_part, normalize_message
 from headrace.text.chat.metering import Meter, RenderLimitError, render_metered
 
 _PROBE = "PROBE7291"
 _PRINTED_PART = re.compile(rf"""text\\?['"]: ?\\?['"]{_PROBE}""")
 _QUESTION = {"role": "user", "content": "Hello"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {}}}
-# For each role, the messages that must precede and follow one of that role in any template.
+# For each role, these are the messages that must precede and follow one of that role in any template.
 _SURROUNDINGS: dict[str, tuple[list[Message], list[Message]]] = {
     "system": ([], [_QUESTION]),
     "developer": ([], [_QUESTION]),
@@ -33,7 +33,8 @@ class ChatTemplate:
         self.source = source
         self._special_tokens = special_tokens
         self._takes_images = takes_images
-        self._shows = functools.cache(self._probe_content)
+        self._shows_string = functools.cache(functools.partial(self._probe_content, as_parts=False))
+        self._shows_parts = functools.cache(functools.partial(self._probe_content, as_parts=True))
 
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
         """`variables` may hold transformers' tools, documents, add_generation_prompt and continue_final_message."""
@@ -45,11 +46,14 @@ class ChatTemplate:
             for index, message in enumerate(messages)
         ]
 
-    def render_normalized(self, messages: list[Message], variables: Mapping[str, Any], given: Sequence[Any]) -> str:
-        """`given` has each of the messages as the client sent it."""
+    def render_normalized(
+        self, messages: list[Message], variables: Mapping[str, Any], raw_messages: Sequence[Any]
+    ) -> str:
+        """Tries other spellings if the template refuses. `raw_messages` has the messages as the client sent them."""
         meter = Meter()
         cause = None
-        for attempt in itertools.chain([messages], (one for one in repairs(messages, given) if one != messages)):
+        alternatives = (spelling for spelling in alternative_spellings(messages, raw_messages) if spelling != messages)
+        for attempt in itertools.chain([messages], alternatives):
             try:
                 return self._render(list(map(self._fitted, attempt)), variables, meter)
             except RenderLimitError:
@@ -71,13 +75,14 @@ class ChatTemplate:
     def _fitted(self, message: Message) -> Message:
         """Gives a message the role and the form of content with which the template shows its text."""
         role = message["role"]
-        if role == "developer" and not self._shows(role, False) and not self._shows(role, True):
+        if role == "developer" and not self._shows_string(role) and not self._shows_parts(role):
             return self._fitted(message | {"role": "system"})
-        role = role if role in _SURROUNDINGS else "user"
+        if role not in _SURROUNDINGS:
+            role = "user"
         content = message.get("content")
-        if isinstance(content, str) and not self._shows(role, False) and self._shows(role, True):
+        if isinstance(content, str) and not self._shows_string(role) and self._shows_parts(role):
             return message | {"content": [{"type": "text", "text": content}]}
-        if not isinstance(content, list) or self._shows(role, True) or any(map(is_image_part, content)):
+        if not isinstance(content, list) or self._shows_parts(role) or any(map(is_image_part, content)):
             return message
         if all(map(is_text_part, content)):
             return message | {"content": "\n".join(part["text"] for part in content)}
@@ -92,7 +97,7 @@ class ChatTemplate:
         if role == "tool":
             probe |= {"tool_call_id": _CALL["id"], "name": "look_up"}
         messages = [*map(self._fitted, before), probe, *map(self._fitted, after)]
-        for attempt in repairs(messages, messages):
+        for attempt in alternative_spellings(messages, messages):
             with contextlib.suppress(Exception):
                 text = self._render(attempt, {}, Meter())
                 return _PROBE in text and not _PRINTED_PART.search(text)

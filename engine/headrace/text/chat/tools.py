@@ -1,4 +1,4 @@
-"""What `tools`, `tool_choice` and `tool_format` mean for one chat request."""
+"""Resolves `tools`, `tool_choice` and `tool_format` for one chat request."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,8 +21,10 @@ _FORMAT_NAMES = ", ".join(TOOL_FORMATS)
 
 @dataclass(frozen=True)
 class ToolUse:
+    """Says which tools a request's reply may call, and how."""
+
     format: str | None
-    """None if only the checkpoint's response template can read the calls."""
+    """The name of the calls' format. It is None if only the checkpoint's response template can read the calls."""
     schemas: dict[str, Mapping[str, Any]]
     """The parameters of each tool that may be called, by its name."""
     is_forced: bool
@@ -42,8 +44,8 @@ def parameter_schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[s
     return schemas
 
 
-def resolve_tools(config: SamplingConfig, conventions: Conventions, has_own_parser: bool) -> ToolUse | None:
-    """Returns None if the model may not call. `has_own_parser` says that a response template reads its calls."""
+def resolve_tools(config: SamplingConfig, conventions: Conventions, has_template_parser: bool) -> ToolUse | None:
+    """Returns None if no tool may be called. `has_template_parser` says that a response template reads the calls."""
     schemas = parameter_schemas(config.tools)
     choice = config.tool_choice
     if not schemas or choice == "none":
@@ -62,7 +64,7 @@ def resolve_tools(config: SamplingConfig, conventions: Conventions, has_own_pars
             "tools would have no effect, since the chat template does not use them; force a call with tool_choice, "
             f"or set tool_format to one of {_FORMAT_NAMES}"
         )
-    if format is None and not (has_own_parser and not config.structured_outputs):
+    if format is None and (config.structured_outputs or not has_template_parser):
         raise RequestError(
             "tools needs tool_format, since the chat template writes no call in a known format; "
             f"it is one of {_FORMAT_NAMES}"
@@ -108,12 +110,16 @@ def show_tools(
         if messages[0]["role"] == "system":
             return [messages[0] | {"tools": described}, *messages[1:]]
         return [{"role": "system", "content": "You can use these tools.", "tools": described}, *messages]
-    # Some templates refuse a system message, but all of them show the user's.
-    place = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-    example = write_calls(TOOL_FORMATS[use.format], [_EXAMPLE])
-    manner = "Answer by calling a tool" if use.is_forced else "If a tool helps, call it"
-    note = f"\n\nYou have these tools: {described}\n{manner}, in this form: {example}"
-    return [*messages[:place], _with_more_text(messages[place], note), *messages[place + 1 :]]
+    return _with_tools_in_user_message(messages, described, use.format, use.is_forced)
+
+
+def _with_tools_in_user_message(messages: list[Message], described: str, format: str, is_forced: bool) -> list[Message]:
+    """Describes the tools in the last user message. Some templates refuse a system message, but all show the user's."""
+    last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    example = write_calls(TOOL_FORMATS[format], [_EXAMPLE])
+    instruction = "Answer by calling a tool" if is_forced else "If a tool helps, call it"
+    note = f"\n\nYou have these tools: {described}\n{instruction}, in this form: {example}"
+    return [*messages[:last_user], _with_more_text(messages[last_user], note), *messages[last_user + 1 :]]
 
 
 def _with_calls_as_text(message: Message, format: str) -> Message:

@@ -38,24 +38,24 @@ def read_value(cursor: Cursor, sink: Sink, depth: int = 0) -> Reading[None]:
 
 
 def read_whole_value(cursor: Cursor) -> Reading[Any]:
-    pieces: list[str] = []
-    yield from read_value(cursor, pieces.append)
-    return json.loads("".join(pieces))
+    chunks: list[str] = []
+    yield from read_value(cursor, chunks.append)
+    return json.loads("".join(chunks))
 
 
 def parse_value(text: str) -> Any:
     cursor = Cursor()
     cursor.text = text.strip()
     cursor.is_final = True
-    pieces: list[str] = []
-    next(read_value(cursor, pieces.append), None)
+    chunks: list[str] = []
+    next(read_value(cursor, chunks.append), None)
     if cursor.position < len(cursor.text):
         raise MalformedError
-    return json.loads("".join(pieces))
+    return json.loads("".join(chunks))
 
 
 def read_key(cursor: Cursor) -> Reading[str]:
-    """Also consumes the colon."""
+    """Reads an object's key, quoted or bare, and the colon after it."""
     if (yield from cursor.match(rf"\s*(?={_QUOTE})")):
         key: str = yield from read_whole_value(cursor)
     else:
@@ -110,7 +110,11 @@ def read_arguments(cursor: Cursor, sink: Sink, entries: Entries | None, declared
     start = pattern_of(f" {before.rstrip()}")
     separator = ""
     sink("{")
-    while entry := (yield from cursor.match(pattern_of(f" {entries.separator}" if separator else "") + start)):
+    while True:
+        lead = pattern_of(f" {entries.separator}") if separator else ""
+        entry = yield from cursor.match(lead + start)
+        if entry is None:
+            break
         key = entry["key"].strip()
         sink(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
         separator = ", "
@@ -119,23 +123,32 @@ def read_arguments(cursor: Cursor, sink: Sink, entries: Entries | None, declared
             continue
         if before.endswith("\n"):
             yield from cursor.match(r"\n")
-        types = {"true": {"string"}, "false": set[str]()}.get(entry.groupdict().get("is_string"))
+        is_string = entry.groupdict().get("is_string")
+        if is_string == "true":
+            types = {"string"}
+        elif is_string == "false":
+            types = set()
+        else:
+            types = declared.of(key)
         end = (r"\n?" if after.startswith("\n") else "") + regex.escape(after.strip())
-        yield from _read_tagged(cursor, sink, end, declared.of(key) if types is None else types)
+        yield from _read_tagged(cursor, sink, end, types)
     sink("}")
 
 
 def _read_tagged(cursor: Cursor, sink: Sink, end: str, types: set[str]) -> Reading[None]:
     """A string streams. Any other value is known only at its end, and is a string if it fits no other type."""
-    pieces: list[str] = []
     if types == {"string"}:
         sink('"')
         found = yield from cursor.search(end, lambda text: sink(_escaped(text)))
-    else:
-        found = yield from cursor.search(end, pieces.append)
+        if found is None:
+            raise MalformedError
+        sink('"')
+        return
+    chunks: list[str] = []
+    found = yield from cursor.search(end, chunks.append)
     if found is None:
         raise MalformedError
-    sink('"' if types == {"string"} else json.dumps(_typed("".join(pieces), types), ensure_ascii=False))
+    sink(json.dumps(_typed("".join(chunks), types), ensure_ascii=False))
 
 
 def _typed(text: str, types: set[str]) -> Any:

@@ -1,4 +1,4 @@
-"""Lets a parser be written as if it had the whole text. It is a generator, which yields when it needs more."""
+"""Lets a parser be written as if it had the whole text. A parser is a generator that yields when it needs more."""
 
 import functools
 from collections.abc import Callable, Generator
@@ -25,7 +25,7 @@ class MalformedError(Exception):
 
 
 def pattern_of(spelling: str) -> str:
-    """The regular expression for a part of a format's spelling. Any whitespace may stand for its whitespace."""
+    """Writes a regular expression for a part of a format's spelling. Any whitespace may stand for its whitespace."""
     return "".join(
         r"\s*" if part.isspace() else _PLACEHOLDERS.get(part) or regex.escape(part) for part in _PARTS.split(spelling)
     )
@@ -43,6 +43,8 @@ def _compiled(pattern: str) -> Any:
 
 
 class Cursor:
+    """A position in a text that is still growing. `is_final` says that no more text will come."""
+
     def __init__(self) -> None:
         self.text = ""
         self.position = 0
@@ -68,9 +70,11 @@ class Cursor:
 
     def skip(self, pattern: str) -> Reading[None]:
         """Consumes the match at the position, or as much of it as came before the text was cut off."""
-        if (yield from self.match(pattern)) is None and self.is_final:
-            begun = _compiled(pattern).match(self.text, self.position, partial=True)
-            self.position = begun.end() if begun else self.position
+        found = yield from self.match(pattern)
+        if found is None and self.is_final:
+            partial = _compiled(pattern).match(self.text, self.position, partial=True)
+            if partial:
+                self.position = partial.end()
 
     def expect(self, pattern: str, may_grow: bool = False) -> Reading[Any]:
         found = yield from self.match(pattern, may_grow)

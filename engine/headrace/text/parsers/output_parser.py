@@ -22,18 +22,18 @@ class OutputParser:
         reasoning_format: str | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """`in_reasoning` says that the prompt has already opened it. `tools` gives untyped arguments their types."""
-        calls = None if tool_format is None else _look_up("tool_format", tool_format, TOOL_FORMATS)
-        reasoning_format = reasoning_format or (calls.reasoning if calls else "think")
+        """`in_reasoning` says that the prompt has opened the reasoning. `tools` gives untyped arguments their types."""
+        format = None if tool_format is None else _look_up("tool_format", tool_format, TOOL_FORMATS)
+        reasoning_format = reasoning_format or (format.reasoning if format else "think")
         reasoning = _look_up("reasoning_format", reasoning_format, REASONING_FORMATS)
         self._splitter = ReasoningSplitter(reasoning, Phase.REASONING if in_reasoning else Phase.START)
         self._trimmer = Trimmer()
-        self._calls = CallParser(calls, parameter_schemas(tools)) if calls else None
+        self._call_parser = CallParser(format, parameter_schemas(tools)) if format else None
 
     def feed(self, text: str, final: bool = False) -> Parts:
-        """Returns what is new."""
+        """Takes the next chunk of the output, and returns what it adds. `final` marks the last chunk."""
         reasoning, answer = self._splitter.feed(text.encode(), final)
-        parts = self._calls.feed(answer.decode(), final) if self._calls else Parts(answer.decode())
+        parts = self._call_parser.feed(answer.decode(), final) if self._call_parser else Parts(answer.decode())
         parts.reasoning = self._trimmer.feed(reasoning.decode())
         return parts
 
@@ -46,6 +46,7 @@ def parse_output(
     reasoning_format: str | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
 ) -> Parts:
+    """Parses a whole output at once. The other arguments are those of `OutputParser`."""
     parser = OutputParser(tool_format, in_reasoning, reasoning_format=reasoning_format, tools=tools)
     return parser.feed(text, final=True)
 

@@ -1,6 +1,6 @@
 """Separates a model's reasoning from its answer.
 
-The engine and the front end run the same splitter over the same bytes, so stop strings, grammars and the returned
+The engine and the frontend run the same splitter over the same bytes, so stop strings, grammars and the returned
 text all agree on where the answer begins.
 """
 
@@ -15,7 +15,7 @@ _MAX_LEADING_SPACES = 4096
 
 
 def partial_match(text: bytes, string: bytes) -> int:
-    """Where the longest end of `text` that begins `string` starts."""
+    """Returns where the longest end of `text` that begins `string` starts, or the text's length if there is none."""
     start = text.find(string[0], max(0, len(text) - len(string) + 1))
     while start >= 0 and not string.startswith(text[start:]):
         start = text.find(string[0], start + 1)
@@ -24,7 +24,7 @@ def partial_match(text: bytes, string: bytes) -> int:
 
 @functools.lru_cache(maxsize=64)
 def _markers(format: ReasoningFormat) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-    """The markers that count before the answer, and those that count within it."""
+    """Returns the markers that count before the answer, and those that count within it."""
     within = format.markers if format.has_channels else format.framing
     return tuple(marker.lstrip().encode() for marker in format.markers), tuple(marker.encode() for marker in within)
 
@@ -46,10 +46,10 @@ class ReasoningSplitter:
         if len(data) <= _SLICE_BYTES:
             return self._feed_slice(data, final)
         starts = range(0, len(data), _SLICE_BYTES)
-        parts = [
+        outputs = [
             self._feed_slice(data[start : start + _SLICE_BYTES], final and start == starts[-1]) for start in starts
         ]
-        return b"".join(part[0] for part in parts), b"".join(part[1] for part in parts)
+        return b"".join(reasoning for reasoning, _ in outputs), b"".join(answer for _, answer in outputs)
 
     def _feed_slice(self, data: bytes, final: bool) -> tuple[bytes, bytes]:
         self.held += data
@@ -70,30 +70,36 @@ class ReasoningSplitter:
                     return reasoning, answer
                 if marker == self._open:
                     self.phase = Phase.REASONING
-            elif not self._decide(final):
+            elif not self._read_opening(final):
                 return reasoning, answer
 
-    def _decide(self, final: bool) -> bool:
+    def _read_opening(self, final: bool) -> bool:
         """Reads what comes before the answer. Returns False if more bytes are needed."""
-        begun = self.held.lstrip()
-        if len(self.held) - len(begun) > _MAX_LEADING_SPACES:
+        stripped = self.held.lstrip()
+        if len(self.held) - len(stripped) > _MAX_LEADING_SPACES:
             if self.phase is Phase.START:
                 self.phase = Phase.ANSWER
                 return True
-            self.held = begun
-        marker = next((marker for marker in self._before_answer if begun.startswith(marker)), None)
+            self.held = stripped
+        marker = next((marker for marker in self._before_answer if stripped.startswith(marker)), None)
         if marker is not None:
-            self.held = begun.removeprefix(marker)
-            self.phase = {self._open: Phase.REASONING, self._header: Phase.ANSWER}.get(marker, Phase.CLOSED)
+            self.held = stripped.removeprefix(marker)
+            if marker == self._header:
+                self.phase = Phase.ANSWER
+            elif marker == self._open:
+                self.phase = Phase.REASONING
+            else:
+                self.phase = Phase.CLOSED
             return True
-        if not final and any(marker.startswith(begun) for marker in self._before_answer):
+        if not final and any(marker.startswith(stripped) for marker in self._before_answer):
             return False
         if self.phase is Phase.CLOSED:
-            self.held = begun
+            self.held = stripped
         self.phase = Phase.ANSWER
         return True
 
     def _take_until(self, markers: Iterable[bytes], final: bool) -> tuple[bytes, bytes | None]:
+        """Takes the held bytes up to the first marker, and that marker. Without one, it keeps what may begin one."""
         held = self.held
         found = [(held.find(marker), marker) for marker in markers if marker in held]
         if found:
@@ -106,7 +112,7 @@ class ReasoningSplitter:
 
 
 class Trimmer:
-    """Strips the whitespace from both ends of a text that arrives piece by piece."""
+    """Strips the whitespace from both ends of a text that arrives in chunks."""
 
     def __init__(self, has_begun: bool = False) -> None:
         self._has_begun = has_begun

@@ -21,20 +21,22 @@ _PARSING_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
 
 
 class ResponseTemplate:
+    """A checkpoint's description of the fields in its replies, and of the delimiters around them."""
+
     def __init__(self, spec: Mapping[str, Any]) -> None:
         # An answer that was cut off lacks required fields, and is still returned.
         self.fields = {name: {**field, "optional": True} for name, field in spec["fields"].items()}
         self._spec = spec
         self._reasoning_field = next((self.fields[name] for name in _REASONING_FIELDS if name in self.fields), None)
         self.markers = json.dumps(self.fields, ensure_ascii=False).replace("\\", "")
-        """Holds the text of each special token that the parser must see."""
+        """This string holds the text of each special token that the parser must see."""
 
     def text_after_call(self, text: str) -> str | None:
-        """What follows the first closing delimiter of a call in `text`, or None if the call has not been closed."""
+        """Returns what follows a call's first closing delimiter in `text`, or None if the call has not been closed."""
         patterns = _patterns(self.fields["tool_calls"], "close")
         if not patterns:
             return ""
-        ends = [match.end() for pattern in patterns if (match := _search(pattern, text))]
+        ends = [match.end() for match in _first_matches(patterns, text)]
         return text[min(ends) :] if ends else None
 
     def closes_calls(self, token: str) -> bool:
@@ -43,7 +45,7 @@ class ResponseTemplate:
         return any(token in pattern.replace("\\", "") for pattern in patterns)
 
     def for_answers_after(self, format: ReasoningFormat) -> "ResponseTemplate":
-        """The template for text from which reasoning in this format has been taken out.
+        """Returns the template for text from which reasoning in this format has been taken out.
 
         A field that opens by looking ahead for its closing marker would hold back all of that text, so it is left out.
         """
@@ -62,7 +64,7 @@ class ResponseTemplate:
         return self._reasoning_field is not None
 
     def reasoning_format(self, known: ReasoningFormat | None) -> ReasoningFormat | None:
-        """The reasoning's markers, for the engine. Returns None if only regular expressions describe them.
+        """Returns the reasoning's markers for the engine, or None if only regular expressions describe them.
 
         `known` is the format that the chat template suggests.
         """
@@ -73,9 +75,10 @@ class ResponseTemplate:
         for format in filter(None, (known, *reversed(REASONING_FORMATS.values()))):
             if _describes(field, format):
                 return format
-        open, close = _literal(field, "open"), _literal(field, "close")
+        opening = _literal(field, "open")
+        closing = _literal(field, "close")
         header = _literal(self.fields.get("content", {}), "open")
-        return ReasoningFormat(open, close, header=header) if open and close else None
+        return ReasoningFormat(opening, closing, header=header) if opening and closing else None
 
     def new_parser(self, prefix: str, tools: Sequence[Mapping[str, Any]], reads_calls: bool) -> Any:
         from transformers.utils.chat_parsing import ResponseParser
@@ -102,18 +105,23 @@ def _search(pattern: str, text: str) -> Any:
     return regex.search(pattern, text, regex.DOTALL)
 
 
+def _first_matches(patterns: list[str], text: str) -> list[Any]:
+    matches = (_search(pattern, text) for pattern in patterns)
+    return [match for match in matches if match]
+
+
 def _describes(field: Mapping[str, Any], format: ReasoningFormat) -> bool:
-    """A field may open without a marker, where the prompt has written that."""
+    """Whether the field has the format's markers. It may open without one, where the prompt has written that."""
     sample = f"{format.open}\nHm.\n{format.close}\n"
 
     def found(side: str) -> set[str]:
-        return {match[0].strip() for pattern in _patterns(field, side) if (match := _search(pattern, sample))}
+        return {match[0].strip() for match in _first_matches(_patterns(field, side), sample)}
 
     return format.close in found("close") and bool(found("open") & {format.open, ""})
 
 
 def _literal(field: Mapping[str, Any], side: str) -> str:
-    """The field's delimiter without the whitespace around it, or "" if it is not one fixed text."""
+    """Returns the field's delimiter without the whitespace around it, or "" if it is not one fixed text."""
     patterns = [_OPTIONAL_SPACE.sub("", pattern) for pattern in _patterns(field, side)]
     if len(patterns) != 1 or not _PLAIN_PATTERN.fullmatch(patterns[0]):
         return ""
@@ -152,7 +160,7 @@ class TemplateParser:
 
     def feed(self, text: str, final: bool = False) -> Parts:
         parts = Parts()
-        # A failure loses all the events of its call, so each call gets one character.
+        # A failure loses all the events of that `feed`, so the parser is fed one character at a time.
         for character in text:
             self._advance(character, parts)
         if final:
@@ -163,10 +171,14 @@ class TemplateParser:
         return parts
 
     def _advance(self, text: str | None, parts: Parts) -> None:
-        """None ends the reply."""
+        """Feeds the text to transformers' parser, or ends the reply if the text is None."""
         self._unreported += text or ""
         try:
-            for event in self._parser.finalize()[1] if text is None else self._parser.feed(text):
+            if text is None:
+                _, events = self._parser.finalize()
+            else:
+                events = self._parser.feed(text)
+            for event in events:
                 self._report(event, parts)
         except _PARSING_ERRORS:
             parts.text += (self._call_text + self._unreported).removesuffix(self._stop_token)
@@ -197,7 +209,8 @@ class TemplateParser:
         if rest is None and self._template.fields["tool_calls"].get("content") != "json":
             # transformers would return the arguments so far. JSON shows by itself whether it is whole.
             raise ValueError("the call was cut off")
-        calls = [_call_of(one) for one in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        calls = [_call_of(item) for item in items]
         for call in calls:
             arguments = json.dumps(call.arguments, ensure_ascii=False, allow_nan=False)
             parts.tool_call_deltas.append(ToolCallDelta(self._num_calls, call.name, arguments, call.id))
@@ -212,7 +225,8 @@ def _call_of(value: Any) -> ToolCall:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a call needs a name")
     arguments = function.get("arguments", function.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments must be an object")
     return ToolCall(function["name"], arguments, value["id"] if isinstance(value.get("id"), str) else None)

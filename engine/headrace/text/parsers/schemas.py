@@ -1,4 +1,4 @@
-"""What the parsers and the grammars need to know of a JSON schema."""
+"""Reads from a JSON schema what the parsers and the grammars need, and closes its objects to unnamed keys."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from headrace.base.errors import RequestError
 
-_MOST_BRANCHES = 1000
+_MAX_BRANCHES = 1000
 MAX_CLOSING_STEPS = 2**19
 _JSON_TYPES = {
     str: "string",
@@ -29,7 +29,7 @@ def json_type(value: Any) -> str:
 
 
 def resolve(reference: Any, root: Any) -> Any:
-    """The schema that a local `$ref` points to, or None."""
+    """Returns the schema that a local `$ref` points to, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target = root
@@ -46,30 +46,32 @@ def resolve(reference: Any, root: Any) -> Any:
 
 
 def parts_of(schema: Any, root: Any) -> Iterator[Mapping[str, Any]]:
-    """The schema, and those that it refers to or combines, all of which describe the same value."""
+    """Yields the schema, and those that it refers to or combines, all of which describe the same value."""
     waiting = [schema]
     seen: set[int] = set()
-    while waiting and len(seen) < _MOST_BRANCHES:
+    while waiting and len(seen) < _MAX_BRANCHES:
         part = waiting.pop()
         if not isinstance(part, Mapping) or id(part) in seen:
             continue
         seen.add(id(part))
         yield part
-        branches = [branch for name in _COMBINATIONS for branch in _listed(part.get(name))]
+        branches = [branch for name in _COMBINATIONS for branch in _as_list(part.get(name))]
         waiting += reversed([resolve(part.get("$ref"), root), *branches])
 
 
 def types_of(schema: Any, root: Any) -> set[str]:
-    """The JSON types that a value may have. The set is empty if the schema names none."""
+    """Returns the JSON types that a value may have. The set is empty if the schema names none."""
     types: set[str] = set()
     for part in parts_of(schema, root):
         declared = part.get("type")
-        types.update(name for name in _listed(declared) or [declared] if isinstance(name, str))
-        values = [part["const"]] if "const" in part else _listed(part.get("enum"))
+        types.update(name for name in _as_list(declared) or [declared] if isinstance(name, str))
+        values = [part["const"]] if "const" in part else _as_list(part.get("enum"))
         types.update(_JSON_TYPES.get(type(value), "string") for value in values)
         if part.get("nullable"):
             types.add("null")
-    return types | {"integer"} if "number" in types else types
+    if "number" in types:
+        types.add("integer")
+    return types
 
 
 def properties_of(schema: Any, root: Any) -> dict[str, Any]:
@@ -85,16 +87,16 @@ class ParameterTypes:
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._schema = schema
-        self._known: dict[str, set[str]] = {}
+        self._cache: dict[str, set[str]] = {}
 
     @functools.cached_property
     def _properties(self) -> dict[str, Any]:
         return properties_of(self._schema, self._schema)
 
     def of(self, key: str) -> set[str]:
-        if key not in self._known:
-            self._known[key] = types_of(self._properties.get(key), self._schema)
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = types_of(self._properties.get(key), self._schema)
+        return self._cache[key]
 
 
 def closed(schema: Any) -> Any:
@@ -114,7 +116,7 @@ class _Closer:
 
     def _count_steps(self, schema: Mapping[str, Any]) -> None:
         """A part is read or copied for each `$ref` that reaches it, so the work can grow faster than the schema."""
-        self._num_steps += len(schema) + sum(len(one) for one in schema.values() if isinstance(one, list | dict))
+        self._num_steps += len(schema) + sum(len(value) for value in schema.values() if isinstance(value, list | dict))
         if self._num_steps > MAX_CLOSING_STEPS:
             raise RequestError(
                 f"the schema has more than {MAX_CLOSING_STEPS} entries once its $refs are combined, which is the limit"
@@ -138,9 +140,10 @@ class _Closer:
 
     def _shares_its_keys(self, schema: Mapping[str, Any]) -> bool:
         """Whether several schemas together give one object its keys."""
-        sources = [name for name in ("$ref", "anyOf", "oneOf") if name in schema] + _listed(schema.get("allOf"))
-        has_own_keys = bool(schema.keys() & {"properties", "required", *_ASK_FOR_OTHER_KEYS})
-        return len(sources) + has_own_keys > 1
+        num_sources = len(schema.keys() & {"$ref", "anyOf", "oneOf"}) + len(_as_list(schema.get("allOf")))
+        if schema.keys() & {"properties", "required", *_ASK_FOR_OTHER_KEYS}:
+            num_sources += 1
+        return num_sources > 1
 
     def _close_members(self, schema: Mapping[str, Any]) -> dict[str, Any]:
         self._count_steps(schema)
@@ -160,29 +163,29 @@ class _Closer:
             if isinstance(schema[name], list):
                 result[name] = [self._left_open(branch) for branch in schema[name]]
         target = resolve(schema.get("$ref"), self._root)
-        if target is not None and id(target) not in self._inlining and self._num_inlined < _MOST_BRANCHES:
+        if target is not None and id(target) not in self._inlining and self._num_inlined < _MAX_BRANCHES:
             # The target is closed where it is defined, so an open copy takes the reference's place.
             self._num_inlined += 1
             self._inlining.append(id(target))
-            result["allOf"] = [self._left_open(target), *_listed(result.get("allOf"))]
+            result["allOf"] = [self._left_open(target), *_as_list(result.get("allOf"))]
             self._inlining.pop()
             del result["$ref"]
         return result
 
     def _forbid_other_keys(self, result: dict[str, Any], parts: list[Mapping[str, Any]]) -> dict[str, Any]:
-        own = result.get("properties", {})
-        if not isinstance(own, Mapping) or any(part.keys() & _ASK_FOR_OTHER_KEYS for part in parts):
+        declared = result.get("properties", {})
+        if not isinstance(declared, Mapping) or any(part.keys() & _ASK_FOR_OTHER_KEYS for part in parts):
             return result
         if any("patternProperties" in part for part in parts[1:]):
             return result
         listed = [part["properties"] for part in parts if isinstance(part.get("properties"), Mapping)]
-        required = [name for part in parts for name in _listed(part.get("required")) if isinstance(name, str)]
+        required = [name for part in parts for name in _as_list(part.get("required")) if isinstance(name, str)]
         names = dict.fromkeys([*(name for properties in listed for name in properties), *required])
-        fewest = result.get("minProperties")
-        if not listed or (isinstance(fewest, int) and fewest > len(names)):
+        min_properties = result.get("minProperties")
+        if not listed or (isinstance(min_properties, int) and min_properties > len(names)):
             return result
-        return result | {"properties": {name: own.get(name, {}) for name in names}, "additionalProperties": False}
+        return result | {"properties": {name: declared.get(name, {}) for name in names}, "additionalProperties": False}
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []

@@ -17,12 +17,14 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("name", "id", "type")
 _SPACE_BEFORE_A_CALL = r"\s{0,8}"
 _NEVER = "(?!)"
-# Each piece that is read costs a copy of the text around it, so a long text is read in slices.
+# Each chunk that is read costs a copy of the text around it, so a long text is read in slices.
 _SLICE_CHARACTERS = 4096
 
 
 @dataclass
 class Parts:
+    """The text, the reasoning and the tool calls that a parser has found in an output, or in one chunk of it."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -33,7 +35,7 @@ class Parts:
 class _Patterns:
     spellings: tuple[str, ...]
     first_block: str
-    """Matches a block at the answer's start, where a call needs no marker."""
+    """This matches a block of calls at the answer's start, where a call needs no marker."""
     later_block: str
     next_call: str
 
@@ -83,16 +85,14 @@ class CallParser:
         self._reading = self._read_answer()
 
     def feed(self, text: str, final: bool = False) -> Parts:
-        """Returns what is new."""
+        """Takes the next chunk of the answer, and returns what it adds. `final` marks the last chunk."""
         if len(text) <= _SLICE_CHARACTERS:
             return self._feed_slice(text, final)
         starts = range(0, len(text), _SLICE_CHARACTERS)
-        return _joined(
-            [
-                self._feed_slice(text[start : start + _SLICE_CHARACTERS], final and start == starts[-1])
-                for start in starts
-            ]
-        )
+        slices = [
+            self._feed_slice(text[start : start + _SLICE_CHARACTERS], final and start == starts[-1]) for start in starts
+        ]
+        return _joined(slices)
 
     def _feed_slice(self, text: str, final: bool) -> Parts:
         if not self._is_in_block:
@@ -107,7 +107,8 @@ class CallParser:
         cursor = self._cursor
         header = yield from cursor.match(self._patterns.first_block)
         while True:
-            header = header or (yield from cursor.search(self._patterns.later_block, self._add_text))
+            if header is None:
+                header = yield from cursor.search(self._patterns.later_block, self._add_text)
             if header is None:
                 return
             self._unparsed_from = cursor.position - len(header[0])
@@ -125,9 +126,7 @@ class CallParser:
     def _read_block(self, header: Any) -> Reading[None]:
         cursor = self._cursor
         while header is not None:
-            spellings = self._patterns.spellings
-            spelling = next(one for number, one in enumerate(spellings) if _took_part(header, f"spelling{number}"))
-            marker, body, footer = split_spelling(spelling)
+            marker, body, footer = split_spelling(self._spelling_of(header))
             if body == "{arguments}":
                 yield from self._read_named_call(header, footer)
             else:
@@ -139,6 +138,12 @@ class CallParser:
         if self._format.end:
             yield from cursor.skip(pattern_of(f" {self._format.end}"))
         yield from cursor.match(r"\s*", may_grow=True)
+
+    def _spelling_of(self, header: Any) -> str:
+        """Finds which of the format's spellings has matched a call's header."""
+        groups = header.groupdict()
+        spellings = enumerate(self._patterns.spellings)
+        return next(spelling for number, spelling in spellings if groups.get(f"spelling{number}") is not None)
 
     def _read_named_call(self, header: Any, footer: str) -> Reading[None]:
         groups = header.groupdict()
@@ -170,7 +175,8 @@ class CallParser:
         yield from cursor.expect(r"\s*\{")
         while True:
             key = yield from read_key(cursor)
-            key = "arguments" if key in _ARGUMENTS_KEYS else key
+            if key in _ARGUMENTS_KEYS:
+                key = "arguments"
             if key in values or not (is_marked or key == "arguments" or key in _OTHER_KEYS):
                 raise MalformedError
             if key == "arguments" and "name" in values and (yield from cursor.match(r"\s*(?=\{)")):
@@ -180,12 +186,14 @@ class CallParser:
                 yield from read_value(cursor, self._add_arguments)
             else:
                 values[key] = yield from read_whole_value(cursor)
-            if (yield from cursor.expect(r"\s*([,}])"))[1] == "}":
+            delimiter = yield from cursor.expect(r"\s*([,}])")
+            if delimiter[1] == "}":
                 break
         name = self._name_in(values, is_marked)
         if not has_begun:
             arguments = values.get("arguments", {} if is_marked else None)
-            arguments = parse_value(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, str):
+                arguments = parse_value(arguments)
             if not isinstance(arguments, dict):
                 raise MalformedError
             self._begin_call(name, _id_in(values))
@@ -219,18 +227,14 @@ class CallParser:
 
 
 def _joined(slices: list[Parts]) -> Parts:
+    """Joins the results of consecutive slices, with one delta for each call."""
+    all_deltas = (delta for parts in slices for delta in parts.tool_call_deltas)
     deltas = []
-    for _, group in itertools.groupby(
-        (one for parts in slices for one in parts.tool_call_deltas), lambda one: one.index
-    ):
-        own = list(group)
-        deltas.append(replace(own[0], arguments="".join(one.arguments for one in own)))
+    for _, group in itertools.groupby(all_deltas, lambda delta: delta.index):
+        call_deltas = list(group)
+        deltas.append(replace(call_deltas[0], arguments="".join(delta.arguments for delta in call_deltas)))
     calls = [call for parts in slices for call in parts.tool_calls]
     return Parts("".join(parts.text for parts in slices), "", calls, deltas)
-
-
-def _took_part(match: Any, group: str) -> bool:
-    return match.groupdict().get(group) is not None
 
 
 def _id_in(values: Mapping[str, Any]) -> str | None:
@@ -246,9 +250,9 @@ def write_calls(format: ToolFormat, calls: list[ToolCall]) -> str:
         return header + json.dumps(objects, ensure_ascii=False) + footer
     written = []
     for index, call in enumerate(calls):
-        own_header = header.replace("{index}", str(index)).replace("{name}", call.name)
+        call_header = header.replace("{index}", str(index)).replace("{name}", call.name)
         value = objects[index] if body == "{object}" else call.arguments
-        written.append(own_header + _write_body(format, value) + footer)
+        written.append(call_header + _write_body(format, value) + footer)
     return format.begin + format.separator.join(written) + format.end
 
 
