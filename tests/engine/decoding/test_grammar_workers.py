@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 import re
 import signal
 import subprocess
@@ -10,8 +11,6 @@ import sys
 import jsonschema
 import psutil
 import pytest
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 
 from headrace import RequestError, UnavailableError
 from headrace.decoding.grammar_workers import limits, pool, processes
@@ -27,7 +26,7 @@ NEIGHBORS = [
 # The fork server of these tests has lower limits, so that they are soon reached. A mask after a "!" never ends.
 LOWERED = f"""
 import runpy
-from headrace.guides.workers import limits, serving
+from headrace.decoding.grammar_workers import limits, serving
 follow = serving._Matcher.follow
 def follow_or_spin(self, kept, token_ids):
     while 0 in token_ids:
@@ -59,10 +58,10 @@ def fork_server_of(executor):
 
 
 def end_fork_server(executor):
-    executor.generate("a", max_tokens=1, structured_outputs=LONG_WORD)
-    server = fork_server_of(executor)
-    server.kill()
-    eventually(lambda: not is_alive(server))
+    server = workers_of(executor)._fork_server
+    if server is not None:
+        server._process.kill()
+        server._process.wait()
 
 
 @pytest.fixture
@@ -119,6 +118,7 @@ def test_grammars_together_have_a_memory_limit(executor, monkeypatch):
 
 
 def test_slow_compiles_hold_up_no_other_and_stop_when_cancelled(executor, neighbors_alone):
+    executor.generate("Hi", max_tokens=1, structured_outputs=LONG_WORD)  # This starts the fork server.
     server = fork_server_of(executor)
     earlier = set(server.children())
     slow = executor.enqueue_requests([request("Hi", structured_outputs=doubling(letter)) for letter in "abcdef"])
@@ -169,8 +169,10 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
     requests = [request("abab" * 9, structured_outputs=described, **{"max_tokens": 48} | way) for way in ways]
 
     def answers(opened):
-        results = run_together(opened, requests)
-        return [[(one.token_ids, one.finish_reason) for one in result.completions] for result in results]
+        return [
+            [(completion.token_ids, completion.finish_reason) for completion in result.completions]
+            for result in run_together(opened, requests)
+        ]
 
     wanted = answers(executor)
     with open_executor(
@@ -185,7 +187,7 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
     eventually(lambda: not any(map(is_alive, started)))
 
 
-def test_guides_go_on_from_what_another_replica_has_answered(executor, monkeypatch):
+def test_logits_processors_go_on_from_what_another_replica_has_answered(executor, monkeypatch):
     options = {"structured_outputs": {"regex": "([a-z][0-9]){60}"}, "no_repeat_ngram_size": 3, "max_tokens": 200}
     whole = executor.generate("Hi", **options).token_ids
     submit = executor._loop.submit
@@ -204,7 +206,7 @@ def test_workers_need_no_torch_and_die_with_a_killed_engine():
 import os, sys, time, types
 import {processes.FORK_SERVER}
 from tokenizers import ByteLevelBPETokenizer
-from headrace.guides.workers.processes import ForkServer
+from headrace.decoding.grammar_workers.processes import ForkServer
 assert "torch" not in sys.modules
 tokenizer = ByteLevelBPETokenizer()
 tokenizer.train_from_iterator([], 256, show_progress=False)
@@ -234,77 +236,126 @@ def _object(members, are_required):
     return {"type": "object", "properties": properties, "required": list(properties) if are_required else []}
 
 
-LEAVES = st.sampled_from(
-    [
-        {"type": "boolean"},
-        {"type": "null"},
-        {"type": "integer", "minimum": -5, "maximum": 40},
-        {"type": "string", "maxLength": 3},
-        {"type": "string", "pattern": "^[a-c]{2}$"},
-        {"enum": ["é", 2, None]},
-    ]
-)
-SCHEMAS = st.recursive(
-    LEAVES,
-    lambda inner: st.one_of(
-        st.builds(_object, st.lists(inner, max_size=3), st.booleans()),
-        st.builds(_nested, inner, st.integers(1, 3)),
-        st.builds(dict, anyOf=st.lists(inner, min_size=1, max_size=3)),
-        st.builds(dict, allOf=st.lists(inner, min_size=1, max_size=2)),
-    ),
-    max_leaves=6,
-)
-LARGE_SCHEMAS = st.one_of(
-    st.builds(_nested, LEAVES, st.integers(20, 150)),
-    st.builds(lambda leaf, width: _object([leaf] * width, False), LEAVES, st.integers(50, 600)),
-    st.builds(lambda width: {"enum": list(range(width))}, st.integers(100, 3000)),
-)
-PATTERNS = st.recursive(
-    st.sampled_from(["a", "bc", "[0-9]", "[x-z]"]),
-    lambda inner: st.one_of(
-        st.builds("({}|{})".format, inner, inner),
-        st.builds("({} {})".format, inner, inner),
-        st.builds("({}){{1,{}}}".format, inner, st.integers(1, 3)),
-    ),
-    max_leaves=6,
-)
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=HealthCheck)
+# The cases below come from seeded generators. Hypothesis would mix in constants from whichever of the project's modules
+# are imported, so even with `derandomize` its examples would change with the source and with the other tests in a run.
+LEAVES = [
+    {"type": "boolean"},
+    {"type": "null"},
+    {"type": "integer", "minimum": -5, "maximum": 40},
+    {"type": "string", "maxLength": 3},
+    {"type": "string", "pattern": "^[a-c]{2}$"},
+    {"enum": ["é", 2, None]},
+]
 
 
-def answer_or_refusal(executor, neighbors_alone, described, seed):
-    """The text if the answer is complete. It is None after a refusal, or if the answer was cut short."""
-    response = beside_neighbors(executor, neighbors_alone, described, max_tokens=200, temperature=1, seed=seed)
-    if response.error is not None:
-        assert isinstance(response.error, RequestError)
-        assert response.error_msg.startswith("structured_outputs has a ")
-        return None
-    return response.result.text if response.result.finish_reason == "stop" else None
+def random_schema(rng, depth=3):
+    if depth == 0:
+        return rng.choice(LEAVES)
+    members = [random_schema(rng, rng.randrange(depth)) for _ in range(3)]
+    return rng.choice(
+        [
+            _object(members[: rng.randint(0, 3)], are_required=rng.random() < 0.5),
+            _nested(members[0], rng.randint(1, 3)),
+            {"anyOf": members[: rng.randint(1, 3)]},
+            {"allOf": members[: rng.randint(1, 2)]},
+        ]
+    )
 
 
-@seeded
-@given(SCHEMAS | LARGE_SCHEMAS, st.sampled_from([0, 0, 1, 300]), st.integers(0, 99))
-@example({"type": "boolean"}, 3000, 0)
-def test_any_schema_gets_an_answer_that_fits_or_a_refusal(executor, neighbors_alone, schema, num_references, seed):
+def random_pattern(rng, depth=3):
+    """Returns a regular expression and the same in GBNF. No match is longer than 54 characters."""
+    if depth == 0:
+        return rng.choice([("a", '"a"'), ("bc", '"bc"'), ("[0-9]", "[0-9]"), ("[x-z]", "[x-z]")])
+    first_regex, first_gbnf = random_pattern(rng, depth - 1)
+    second_regex, second_gbnf = random_pattern(rng, rng.randrange(depth))
+    repeat = f"{{1,{rng.randint(1, 3)}}}"
+    return rng.choice(
+        [
+            (f"({first_regex}|{second_regex})", f"({first_gbnf} | {second_gbnf})"),
+            (f"({first_regex} {second_regex})", f'({first_gbnf} " " {second_gbnf})'),
+            (f"({first_regex}){repeat}", f"({first_gbnf}){repeat}"),
+        ]
+    )
+
+
+def sample(executor, neighbors_alone, described, seed):
+    return beside_neighbors(executor, neighbors_alone, described, max_tokens=200, temperature=1, seed=seed)
+
+
+def complete_text(response):
+    assert response.error is None
+    assert response.result.finish_reason == "stop"
+    return response.result.text
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_schema_gets_an_answer_that_fits_or_a_refusal(executor, neighbors_alone, seed):
+    rng = random.Random(seed)
+    schema = random_schema(rng)
+    num_references = rng.choice([0, 0, 1, 300])
     described = {"json": reference_chain(num_references, schema) if num_references else schema}
-    text = answer_or_refusal(executor, neighbors_alone, described, seed)
-    assert text is not None or schema != {"type": "boolean"}
-    if text is not None:
-        jsonschema.validate(json.loads(text), schema)
+    response = sample(executor, neighbors_alone, described, seed)
+    if response.error is None:
+        jsonschema.validate(json.loads(complete_text(response)), schema)
+    else:
+        # The parts of an `allOf` may contradict each other.
+        assert isinstance(response.error, RequestError)
+        assert "Unsatisfiable schema" in response.error_msg
 
 
-@seeded
-@given(PATTERNS, st.sampled_from(["regex", "Lark", "GBNF"]), st.sampled_from([0, 0, 20, 500, 30_000]), st.booleans())
-def test_any_grammar_gets_an_answer_that_fits_or_a_refusal(executor, neighbors_alone, pattern, syntax, depth, is_wide):
+@pytest.mark.parametrize(
+    ("schema", "num_references"),
+    [
+        (_nested({"type": "null"}, 40), 0),
+        (_object([{"type": "boolean"}] * 600, are_required=False), 0),
+        ({"enum": list(range(3000))}, 0),
+        ({"type": "boolean"}, 3000),
+    ],
+    ids=["deep", "wide", "long enum", "many references"],
+)
+def test_a_large_schema_gets_an_answer_that_fits(executor, neighbors_alone, schema, num_references):
+    described = {"json": reference_chain(num_references, schema) if num_references else schema}
+    response = sample(executor, neighbors_alone, described, seed=0)
+    jsonschema.validate(json.loads(complete_text(response)), schema)
+
+
+REFUSALS = {
+    ("regex", 500): "exceed the maximum number of nested parentheses/brackets (250)",
+    ("regex", 30_000): "exceed the maximum number of nested parentheses/brackets (250)",
+    ("GBNF", 30_000): "it is nested too deeply",
+}
+"""By syntax and depth, the cause of each refusal. All other grammars must work."""
+
+
+@pytest.mark.parametrize(("depth", "is_wide"), [(0, False), (0, True), (20, False), (500, True), (30_000, False)])
+@pytest.mark.parametrize("syntax", ["regex", "Lark", "GBNF"])
+def test_any_grammar_gets_an_answer_that_fits_or_a_refusal(executor, neighbors_alone, syntax, depth, is_wide):
+    pattern, gbnf = random_pattern(random.Random(f"{syntax} {depth} {is_wide}"))
     if is_wide:
         pattern += "".join(f"|w{index}" for index in range(500))
+        gbnf += "".join(f' | "w{index}"' for index in range(500))
     if syntax == "regex":
         described = {"regex": "(" * depth + pattern + ")" * depth}
     elif syntax == "Lark":
         rules = "".join(f"r{index}: r{index + 1}\n" for index in range(depth // 10))
         described = {"grammar": f"start: r0\n{rules}r{depth // 10}: /{pattern}/"}
     else:
-        body = re.sub(r"\[.*?\]|\{.*?\}|([a-z]\w*| )", lambda one: f'"{one[1]}"' if one[1] else one[0], pattern)
-        described = {"grammar": f"root ::= {'(' * depth}{body}{')' * depth}"}
-    text = answer_or_refusal(executor, neighbors_alone, described, depth)
-    assert text is not None or depth > 20
-    assert text is None or re.fullmatch(pattern, text)
+        described = {"grammar": f"root ::= {'(' * depth}{gbnf}{')' * depth}"}
+    response = sample(executor, neighbors_alone, described, seed=depth)
+    if (syntax, depth) in REFUSALS:
+        assert isinstance(response.error, RequestError)
+        assert REFUSALS[syntax, depth] in response.error_msg
+    else:
+        assert re.fullmatch(pattern, complete_text(response))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        ('root ::= (("a"){1,1}){1,1}', "a"),
+        ('root ::= (("a"{2}){3}){2} "b"', "a{12}b"),
+        ('# A comment\nroot ::= "<" item ">"\nitem ::= ([0-9]{2})? | ("x"?){2}', "<([0-9]{2}|x{0,2})>"),
+    ],
+)
+def test_gbnf_may_repeat_a_repetition(executor, grammar, pattern):
+    assert re.fullmatch(pattern, executor.generate("Hi", max_tokens=20, structured_outputs={"grammar": grammar}).text)

@@ -1,6 +1,6 @@
 """Decides which grammars compile, so that slow ones cannot hold up ordinary ones.
 
-Each grammar first gets a short turn. One that needs longer moves to a lane for slower compiles. If the few places there
+Each grammar first gets a short turn. One that needs longer moves to a lane for slower compiles. If the few slots there
 are taken, it is stopped, and starts again when one is free.
 """
 
@@ -13,11 +13,13 @@ _LANE_SIZES = (4, 2, 2)
 
 
 class _Lane:
+    """Shares a few compile slots fairly among tenants."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self.running: set[GrammarWorker] = set()
         self._waiting: dict[str, dict[GrammarWorker, None]] = {}
-        """By tenant, in the order in which the tenants get their turns."""
+        """The waiting workers of each tenant. The tenants are in the order in which they get their turns."""
         self._num_started = 0
 
     @property
@@ -64,9 +66,12 @@ class CompileQueue:
         self._waiting.add(worker)
 
     def take(self) -> GrammarWorker | None:
-        """A worker that may start now. It holds its place until it is discarded."""
-        for lane in self._lanes if self._waiting else ():
-            if (worker := lane.take()) is not None:
+        """Returns a worker that may start compiling, if there is one. It holds its slot until it is discarded."""
+        if not self._waiting:
+            return None
+        for lane in self._lanes:
+            worker = lane.take()
+            if worker is not None:
                 self._waiting.remove(worker)
                 return worker
         return None

@@ -2,18 +2,19 @@
 
 import functools
 import json
+from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, grammar_from
 from tokenizers import Tokenizer
 
 from headrace.api.chat_formats import TOOL_FORMATS
-from headrace.decoding.grammar_workers.wire import Spec, Variant
+from headrace.decoding.grammar_workers.wire import GrammarSpec, Variant
 from headrace.decoding.logits_processors.tool_grammar import JSON_LAYOUT, LarkWriter
 from headrace.text.parsers.schemas import closed
 
 _PADDING = r"/[ \n]{1,4}/?"
 # llguidance does not know T5's decoder, but knows this way of spelling the same.
-_SPACES = {
+_SPACE_DECODER = {
     "type": "Sequence",
     "decoders": [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}],
 }
@@ -29,11 +30,11 @@ class GrammarCompiler:
         self._serialized = serialized
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        described = json.loads(serialized)
-        self._added_tokens = described["added_tokens"]
-        self._drops_first_space = (described.get("decoder") or {}).get("type") == "Metaspace"
+        config = json.loads(serialized)
+        self._added_tokens = config["added_tokens"]
+        self._drops_first_space = (config.get("decoder") or {}).get("type") == "Metaspace"
         if self._drops_first_space:
-            self._serialized = json.dumps(described | {"decoder": _SPACES})
+            self._serialized = json.dumps(config | {"decoder": _SPACE_DECODER})
 
     @functools.cached_property
     def tokenizer(self) -> LLTokenizer:
@@ -42,7 +43,7 @@ class GrammarCompiler:
         size = max(self._vocab_size, Tokenizer.from_str(self._serialized).get_vocab_size())
         return LLTokenizer(self._serialized, n_vocab=size, eos_token=self._eos_ids or None)
 
-    def compile(self, spec: Spec, variant: Variant) -> LLMatcher:
+    def compile(self, spec: GrammarSpec, variant: Variant) -> LLMatcher:
         """Raises `ValueError` if the grammar cannot be used."""
         matcher = LLMatcher(self.tokenizer, self._source(spec, variant), log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some faults show only here.
@@ -50,8 +51,8 @@ class GrammarCompiler:
             raise ValueError(matcher.get_error())
         return matcher
 
-    def _source(self, spec: Spec, variant: Variant) -> str:
-        """The reply is `resume`, perhaps some whitespace, and then calls, or `header` and an answer."""
+    def _source(self, spec: GrammarSpec, variant: Variant) -> str:
+        """Writes the grammar of a reply: `resume`, perhaps whitespace, and then calls, or `header` and an answer."""
         grammar = spec.grammar
         lead = ""
         if variant.may_pad:
@@ -64,21 +65,51 @@ class GrammarCompiler:
         special = (token for token in self._added_tokens if self.tokenizer.is_special_token(token["id"]))
         writer = LarkWriter({token["content"]: token["id"] for token in special})
         choices = []
-        others = []
+        subgrammars = []
         if answer:
-            is_lark = not answer.lstrip().startswith("{")
-            first, *others = [{"lark_grammar": answer}] if is_lark else json.loads(answer)["grammars"]
-            others.insert(0, first | {"name": "answer"})
+            subgrammars = _subgrammars(answer)
             choices.append(f"{writer.literal(variant.header)} @answer")
         if grammar.calls:
             format = TOOL_FORMATS[grammar.calls.format]
-            several = format.allows_several and bool(answer)
-            choices.append(writer.calls(format, json.loads(grammar.calls.schemas), several))
+            allows_several = format.allows_several and bool(answer)
+            choices.append(writer.calls(format, json.loads(grammar.calls.schemas), allows_several))
         lark = writer.grammar(f"{writer.literal(variant.resume)} {lead} ({' | '.join(choices)})")
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *subgrammars]})
+
+
+def _subgrammars(source: str) -> list[dict[str, Any]]:
+    """Lists the grammars in a source, and names the first so that another grammar can refer to it as `@answer`."""
+    if not source.lstrip().startswith("{"):
+        return [{"lark_grammar": source, "name": "answer"}]
+    first, *subgrammars = json.loads(source)["grammars"]
+    return [first | {"name": "answer"}, *subgrammars]
 
 
 def _answer_source(kind: str, text: str) -> str:
     if kind == "json":
         return LLMatcher.grammar_from_json_schema(json.dumps(closed(json.loads(text))), defaults=JSON_LAYOUT)
+    if kind == "grammar" and not gbnf_to_lark.is_lark_syntax(text):
+        return LLMatcher.grammar_from_lark(_lark_from_gbnf(text))
     return grammar_from(kind, text)  # type: ignore[arg-type]
+
+
+def _lark_from_gbnf(text: str) -> str:
+    """Converts as llguidance does, except that a repetition of a repetition keeps its parentheses.
+
+    llguidance's own converter writes `("a"+)?` as `"a"+?`, which its Lark parser then refuses.
+    """
+    try:
+        rules = gbnf_to_lark.GrammarParser().parse(text)
+        gbnf_to_lark.resolve(rules)
+    except RecursionError:
+        raise
+    except Exception as error:  # The converter reports some faults as a plain `Exception`.
+        raise ValueError(f"Failed to convert the grammar from GBNF to Lark: {error}") from None
+    nodes: list[gbnf_to_lark.ASTNode] = list(rules.values())
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, gbnf_to_lark.RepetitionNode) and isinstance(node.node, gbnf_to_lark.RepetitionNode):
+            node.node = gbnf_to_lark.SequenceNode([node.node])  # A repeated sequence is written in parentheses.
+        nodes += node.children()
+    lines = [str(rule) for rule in sorted(rules.values(), key=lambda rule: rule.order)]
+    return "\n".join(["%llguidance {}", *lines])

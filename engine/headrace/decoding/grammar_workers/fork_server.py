@@ -19,14 +19,14 @@ from headrace.decoding.grammar_workers.compiler import GrammarCompiler
 from headrace.decoding.grammar_workers.serving import serve
 
 _PR_SET_PDEATHSIG = 1
-_LONGEST_PACKET = 256
+_MAX_PACKET_BYTES = 256
 
 
 class _ForkServer:
     def __init__(self, control: socket.socket, compiler: GrammarCompiler) -> None:
         self._control = control
         self._compiler = compiler
-        self._own_pid = os.getpid()
+        self._server_pid = os.getpid()
         self._prctl = ctypes.CDLL(None).prctl
         self._pids: dict[int, int] = {}
 
@@ -41,7 +41,7 @@ class _ForkServer:
                 os.read(signals, 2**16)
                 self._reap()
                 continue
-            packet, descriptors, _, _ = socket.recv_fds(self._control, _LONGEST_PACKET, 1)
+            packet, descriptors, _, _ = socket.recv_fds(self._control, _MAX_PACKET_BYTES, 1)
             if not packet:
                 return
             match json.loads(packet):
@@ -64,22 +64,25 @@ class _ForkServer:
     def _become_worker(self, descriptor: int, is_slow: bool) -> NoReturn:
         try:
             self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            # Rust's last words would quote the client's grammar in the server's log.
-            silence = os.open(os.devnull, os.O_RDWR)
-            for standard in range(3):
-                os.dup2(silence, standard)
-            if os.getppid() == self._own_pid:
+            # A panic message from Rust would quote the client's grammar in the server's log.
+            null = os.open(os.devnull, os.O_RDWR)
+            for standard_stream in range(3):
+                os.dup2(null, standard_stream)
+            if os.getppid() == self._server_pid:
                 serve(socket.socket(fileno=descriptor), self._compiler, is_slow)
         finally:
             os._exit(1)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                worker_id = next((one for one, pid in self._pids.items() if pid == ended[0]), None)
+            while True:
+                ended_pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                if not ended_pid:
+                    return
+                worker_id = next((worker_id for worker_id, pid in self._pids.items() if pid == ended_pid), None)
                 if worker_id is not None:
                     del self._pids[worker_id]
-                    self._report(worker_id, os.waitstatus_to_exitcode(ended[1]))
+                    self._report(worker_id, os.waitstatus_to_exitcode(wait_status))
 
     def _report(self, worker_id: int, status: int) -> None:
         self._control.send(json.dumps([worker_id, status]).encode())
@@ -92,7 +95,8 @@ def main(tokenizer_descriptor: int, vocab_size: int, eos_ids: list[int]) -> None
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF, signal.SIGCHLD])
     with open(tokenizer_descriptor, "rb") as file:
         compiler = GrammarCompiler(file.read().decode(), vocab_size, eos_ids)
-    with contextlib.suppress(ValueError):  # Each worker then fails likewise, and refuses its grammar with the cause.
+    # If llguidance cannot load the tokenizer, each worker fails likewise, and refuses its grammar with the cause.
+    with contextlib.suppress(ValueError):
         _ = compiler.tokenizer
     gc.freeze()  # A collection in a worker would copy the pages that it shares with this process.
     with contextlib.suppress(ConnectionError):

@@ -1,4 +1,4 @@
-"""What one grammar may cost. Times are CPU time, so a busy machine refuses nothing that an idle one accepts."""
+"""Limits what one grammar may cost. Times are CPU time, so a busy machine refuses nothing that an idle one accepts."""
 
 COMPILE_SECONDS = 10
 MASK_SECONDS = 2
@@ -14,3 +14,4 @@ STACK_BYTES = 2**28
 COMPILE_TURN_SECONDS = (0.1, 1.0)
 """Each time that a compile passes one of these, it makes way for quicker ones. After the first, its priority is low."""
 SLOW_NICENESS = 10
+"""Slow compiles and slow masks run at a niceness that is this much above the engine's."""

@@ -1,4 +1,4 @@
-"""The engine's ends of its connections to the fork server and the workers. Nothing here waits for a process."""
+"""Holds the engine's ends of its connections to the fork server and the workers. Nothing here waits for a reply."""
 
 import contextlib
 import json
@@ -22,24 +22,25 @@ _ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",
     "RUST_BACKTRACE": "0",
 }
-_LONGEST_READ = 2**16
+_MAX_READ_BYTES = 2**16
 
 
 class ForkServer:
-    """Raises `OSError` if the process cannot be started."""
+    """Starts the process that forks the workers. The constructor raises `OSError` if that is not possible."""
 
     def __init__(self, model: ModelInfo) -> None:
         assert model.tokenizer is not None
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, open(os.memfd_create("tokenizer"), "w+b") as file:
+        self._control, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with child_end, open(os.memfd_create("tokenizer"), "w+b") as file:
             file.write(model.tokenizer.serialized.encode())
             file.seek(0)
             arguments = json.dumps([file.fileno(), model.vocab_size, list(model.eos_token_ids)])
+            python_path = os.pathsep.join(filter(None, map(str, sys.path)))
             self._process = subprocess.Popen(
                 module_command(FORK_SERVER, [arguments]),
-                stdin=theirs.fileno(),
+                stdin=child_end.fileno(),
                 pass_fds=[file.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": python_path},
                 # Ctrl-C must not reach it. In a session of its own, its niceness would not count against the engine.
                 process_group=0,
             )
@@ -47,10 +48,10 @@ class ForkServer:
         self.descriptor = self._control.fileno()
 
     def start(self, worker_id: int, is_slow: bool) -> "Connection":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._send(["start", worker_id, is_slow], [theirs.fileno()])
-        return Connection(ours)
+        engine_end, child_end = socket.socketpair()
+        with child_end:
+            self._send(["start", worker_id, is_slow], [child_end.fileno()])
+        return Connection(engine_end)
 
     def kill(self, worker_id: int) -> None:
         self._send(["kill", worker_id], [])
@@ -62,10 +63,10 @@ class ForkServer:
             self._process.kill()  # It has died or stopped reading. `exits` reports its end.
 
     def exits(self) -> list[tuple[int, int]] | None:
-        """The id and the exit status of each worker that has ended by itself, or None if the fork server has ended."""
+        """Returns the id and exit status of each worker that has ended by itself, or None if the fork server has."""
         exits: list[tuple[int, int]] = []
         try:
-            while packet := self._control.recv(_LONGEST_READ):
+            while packet := self._control.recv(_MAX_READ_BYTES):
                 worker_id, status = json.loads(packet)
                 exits.append((worker_id, status))
         except BlockingIOError:
@@ -75,19 +76,19 @@ class ForkServer:
         return None
 
     def close(self) -> None:
-        """Ends the workers too."""
+        """Ends the fork server, and with it all workers."""
         self._control.close()
         self._process.kill()
         self._process.wait()
 
 
 class Connection:
-    """Frames to and from one worker."""
+    """Sends frames to one worker and receives its frames, without blocking."""
 
-    def __init__(self, own: socket.socket) -> None:
-        own.setblocking(False)
-        self._socket = own
-        self.descriptor = own.fileno()
+    def __init__(self, engine_end: socket.socket) -> None:
+        engine_end.setblocking(False)
+        self._socket = engine_end
+        self.descriptor = engine_end.fileno()
         self._received = bytearray()
         self.unsent = b""
         self.has_ended = False
@@ -96,17 +97,18 @@ class Connection:
         """Sends what the socket has room for, and keeps the rest for the next call."""
         self.unsent += frame
         try:
-            self.unsent = self.unsent[self._socket.send(self.unsent, socket.MSG_NOSIGNAL) :]
+            num_sent = self._socket.send(self.unsent, socket.MSG_NOSIGNAL)
+            self.unsent = self.unsent[num_sent:]
         except BlockingIOError:
             pass
         except ConnectionError:
             self.unsent = b""
 
     def receive(self) -> list[tuple[Any, bytes]]:
-        """The frames that have fully arrived."""
+        """Returns the frames that have fully arrived."""
         with contextlib.suppress(BlockingIOError):
             data = self._read()
-            while len(data) == _LONGEST_READ:
+            while len(data) == _MAX_READ_BYTES:
                 data = self._read()
         frames = []
         while (frame := wire.unpack(self._received)) is not None:
@@ -115,7 +117,7 @@ class Connection:
 
     def _read(self) -> bytes:
         try:
-            data = self._socket.recv(_LONGEST_READ)
+            data = self._socket.recv(_MAX_READ_BYTES)
         except ConnectionError:
             data = b""
         self.has_ended = not data

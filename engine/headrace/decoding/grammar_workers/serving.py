@@ -1,4 +1,4 @@
-"""The life of one grammar worker: it compiles one grammar, and then answers questions about it.
+"""Runs in a grammar worker's process. It compiles one grammar, and then answers queries for its masks.
 
 The kernel enforces its limits. Too much CPU time ends it with SIGPROF, too much memory with SIGABRT, and too deep a
 recursion with SIGSEGV. The engine reads the cause from that signal.
@@ -22,13 +22,14 @@ from llguidance import LLMatcher
 
 from headrace.decoding.grammar_workers import limits, wire
 from headrace.decoding.grammar_workers.compiler import GrammarCompiler
-from headrace.decoding.grammar_workers.wire import Spec, Status
+from headrace.decoding.grammar_workers.wire import GrammarSpec, MatchStatus
 
 _RECURSION_LIMIT = 20_000
+# Replaying this many tokens may take as much CPU time as one mask.
 _TOKENS_PER_MASK_TIME = 64
 _WATCH_SECONDS = 0.02
-_ERROR_HEAD = 200
-_ERROR_TAIL = 100
+_ERROR_HEAD_CHARACTERS = 200
+_ERROR_TAIL_CHARACTERS = 100
 
 
 def serve(connection: socket.socket, compiler: GrammarCompiler, is_slow: bool) -> None:
@@ -66,14 +67,19 @@ def _peak_memory() -> int:
 
 
 def _shortened(error: str) -> str:
-    """llguidance quotes the grammar, and may name the fault before or after the quotation."""
+    """Keeps both ends of an error, since llguidance may name the fault before or after it quotes the grammar."""
     text = " ".join(error.replace("<non-verbose/>", "").split())
     text = re.sub(r"(.)\1{20,}", r"\1\1\1...", text)
-    return text if len(text) <= _ERROR_HEAD + _ERROR_TAIL else f"{text[:_ERROR_HEAD]} ... {text[-_ERROR_TAIL:]}"
+    if len(text) <= _ERROR_HEAD_CHARACTERS + _ERROR_TAIL_CHARACTERS:
+        return text
+    # The fault of a regular expression has a line of its own, between two quotations.
+    fault = re.search(r"(?m)^error: .*", error)
+    tail = fault[0][:_ERROR_TAIL_CHARACTERS] if fault else text[-_ERROR_TAIL_CHARACTERS:]
+    return f"{text[:_ERROR_HEAD_CHARACTERS]} ... {tail}"
 
 
 class _Matcher:
-    """Follows one sequence, and goes back when it is asked about a draft or another beam."""
+    """Follows one sequence, and rolls back when it is asked about a draft or another beam."""
 
     def __init__(self, compiled: LLMatcher) -> None:
         self._compiled = compiled
@@ -81,12 +87,12 @@ class _Matcher:
         self._token_ids: list[int] = []
         self._num_consumed = 0
 
-    def follow(self, kept: int, token_ids: list[int]) -> bool:
-        """Returns whether all the tokens fit the grammar."""
-        self._token_ids[kept:] = token_ids
-        if kept < self._num_consumed:
-            if self.native.rollback(self._num_consumed - kept):
-                self._num_consumed = kept
+    def follow(self, num_kept: int, token_ids: list[int]) -> bool:
+        """Replaces the tokens after the first `num_kept`, and returns whether all of them match the grammar."""
+        self._token_ids[num_kept:] = token_ids
+        if num_kept < self._num_consumed:
+            if self.native.rollback(self._num_consumed - num_kept):
+                self._num_consumed = num_kept
             else:  # Some grammars cannot be rolled back.
                 self.native = self._compiled.deep_copy()
                 self._num_consumed = 0
@@ -97,7 +103,7 @@ class _Matcher:
             self._num_consumed += num_fitting
             if num_fitting < len(chunk):
                 return False
-            if len(chunk) == _TOKENS_PER_MASK_TIME:  # A long answer is being replayed in a new worker.
+            if len(chunk) == _TOKENS_PER_MASK_TIME:  # A long output is being replayed in a new worker.
                 _allow_cpu_time(limits.MASK_SECONDS)
         return True
 
@@ -114,11 +120,11 @@ class _Worker:
 
     def run(self) -> None:
         try:
-            self._compile_watched(Spec.from_header(self._receive()))
+            self._compile_watched(GrammarSpec.from_header(self._receive()))
             if self._error is not None:
                 self._send([wire.REFUSED, _shortened(self._error)])
                 self._receive()  # The engine ends this worker once it has read the refusal.
-            self._send([wire.COMPILED, self._memory(), self._compiler.tokenizer.eos_tokens])
+            self._send([wire.COMPILED, self._memory_bytes(), self._compiler.tokenizer.eos_tokens])
             while True:
                 self._answer_all(*self._receive())
         except (EOFError, ConnectionError):
@@ -126,8 +132,8 @@ class _Worker:
         except MemoryError:
             os.abort()
 
-    def _compile_watched(self, spec: Spec) -> None:
-        """A thread's priority cannot be raised again, so the compile has a thread of its own, and masks stay quick."""
+    def _compile_watched(self, spec: GrammarSpec) -> None:
+        """Compiles in a separate thread, since a lowered priority cannot be raised again and masks must stay quick."""
         _allow_cpu_time(limits.COMPILE_SECONDS)
         thread = _start_thread(lambda: self._compile(spec))
         niceness = os.nice(0) + limits.SLOW_NICENESS
@@ -140,7 +146,7 @@ class _Worker:
                 self._send([wire.SLOW, num_turns])
         thread.join()
 
-    def _compile(self, spec: Spec) -> None:
+    def _compile(self, spec: GrammarSpec) -> None:
         try:
             self._compiled = [self._compiler.compile(spec, variant) for variant in spec.variants]
         except MemoryError:
@@ -150,40 +156,44 @@ class _Worker:
         except BaseException as error:  # A panic in Rust is no `Exception`.
             self._error = str(error) or type(error).__name__
 
-    def _answer_all(self, closed_sessions: list[int], questions: list[list[Any]]) -> None:
-        answers = []
+    def _answer_all(self, closed_sessions: list[int], queries: list[list[Any]]) -> None:
+        results = []
         bitmasks: list[bytes] = []
-        for question in questions:
+        for query in queries:
             _allow_cpu_time(limits.MASK_SECONDS)
-            began = time.thread_time()
-            status, error = self._answer(bitmasks, *question)
-            answers.append((int(status), round(time.thread_time() - began, 6), error))
-        self._send([wire.ANSWERS, self._memory(), answers], b"".join(bitmasks))
-        for session in closed_sessions:
-            self._sessions.pop(session, None)
+            started_at = time.thread_time()
+            status, error = self._answer(bitmasks, *query)
+            results.append((int(status), round(time.thread_time() - started_at, 6), error))
+        self._send([wire.RESULTS, self._memory_bytes(), results], b"".join(bitmasks))
+        for session_id in closed_sessions:
+            self._sessions.pop(session_id, None)
 
     def _answer(
-        self, bitmasks: list[bytes], session: int, index: int, variant: int, kept: int, token_ids: list[int]
-    ) -> tuple[Status, str]:
+        self, bitmasks: list[bytes], session_id: int, index: int, variant: int, num_kept: int, token_ids: list[int]
+    ) -> tuple[MatchStatus, str]:
+        """Returns the status and any error. If the status has a bitmask, that is appended to `bitmasks`."""
         native = self._compiled[variant]
-        if kept or token_ids:  # A request that is still queued asks only for its first mask, and needs no matcher.
-            matchers = self._sessions[session]
+        # A request that is still queued asks only for its first mask, and needs no matcher.
+        if num_kept or token_ids:
+            matchers = self._sessions[session_id]
             if (index, variant) not in matchers:
                 matchers[index, variant] = _Matcher(native)
-            fits = matchers[index, variant].follow(kept, token_ids)
+            fits = matchers[index, variant].follow(num_kept, token_ids)
             native = matchers[index, variant].native
             if not fits and not native.is_error():
-                return Status.MISFIT, ""
+                return MatchStatus.MISMATCH, ""
         is_complete = native.is_stopped() and not native.is_error()
         bitmask = native.compute_bitmask()
         if native.is_error():
-            return Status.ERROR, _shortened(native.get_error())
+            return MatchStatus.ERROR, _shortened(native.get_error())
         bitmasks.append(bitmask)
         if is_complete:
-            return Status.COMPLETE, ""
-        return Status.ACCEPTING if native.is_accepting() else Status.OPEN, ""
+            return MatchStatus.COMPLETE, ""
+        if native.is_accepting():
+            return MatchStatus.ACCEPTING, ""
+        return MatchStatus.OPEN, ""
 
-    def _memory(self) -> int:
+    def _memory_bytes(self) -> int:
         return _peak_memory() - self._memory_at_start
 
     def _send(self, header: list[Any], payload: bytes = b"") -> None:
@@ -195,4 +205,5 @@ class _Worker:
             if not data:
                 raise EOFError
             self._received += data
-        return frame[0]
+        header, _ = frame
+        return header

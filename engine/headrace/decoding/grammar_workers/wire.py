@@ -1,10 +1,11 @@
-"""What the engine and a grammar worker say to each other: frames of a JSON header and raw bytes. Nothing is pickled.
+"""Defines the messages between the engine and a grammar worker: a JSON header and raw bytes. Nothing is pickled.
 
-The engine first sends a `Spec`. The worker reports `SLOW` after each turn of its compile, and then `COMPILED` or
-`REFUSED`. From then on, it gives one `ANSWERS` frame for each frame of questions.
+The engine first sends a `GrammarSpec`. The worker reports `SLOW` after each turn of its compile, and then `COMPILED` or
+`REFUSED`. From then on, it sends one `RESULTS` frame for each frame of queries.
 
-A question is `[session, matcher, variant, kept, token_ids]`. It moves a matcher back to its first `kept` tokens and on
-through `token_ids`. Its answer is `[status, seconds, error]`, and a bitmask in the payload if the status has one.
+A query is `[session id, sequence index, variant, num_kept, token_ids]`. It rolls a matcher back to its first `num_kept`
+tokens, and advances it through `token_ids`. Its result is `[status, seconds, error]`, with a bitmask in the payload if
+the status has one.
 """
 
 import json
@@ -18,37 +19,39 @@ from headrace.protocol.request import CallGrammar, Grammar
 SLOW = "slow"
 COMPILED = "compiled"
 REFUSED = "refused"
-ANSWERS = "answers"
+RESULTS = "results"
 
 _SIZES = struct.Struct("<II")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Status(IntEnum):
-    """How some tokens stand to a grammar. The first three come with a bitmask."""
+class MatchStatus(IntEnum):
+    """Says whether some tokens match a grammar. The first three statuses come with a bitmask."""
 
     OPEN = 0
+    """The tokens match so far, and more must follow."""
     ACCEPTING = 1
-    """The answer may end here, or go on."""
+    """The output may end here, or go on."""
     COMPLETE = 2
     """Nothing more could follow, so no step is spent on an EOS."""
-    MISFIT = 3
+    MISMATCH = 3
+    """The tokens do not match, as may happen with a draft."""
     ERROR = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """What precedes the grammar's own text. `resume` and `header` are those of a reasoning format."""
+    """Describes what precedes the grammar's own text. `resume` and `header` are those of a reasoning format."""
 
     resume: str = ""
     header: str = ""
     may_pad: bool = False
-    """Whitespace may come first."""
+    """Whether whitespace may come first."""
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
-    """All that one worker compiles."""
+class GrammarSpec:
+    """Describes all that one worker compiles."""
 
     grammar: Grammar
     starts_text: bool
@@ -75,11 +78,11 @@ def unpack(buffer: bytearray) -> tuple[Any, bytes] | None:
     if len(buffer) < _SIZES.size:
         return None
     header_size, payload_size = _SIZES.unpack_from(buffer)
-    middle = _SIZES.size + header_size
-    end = middle + payload_size
+    payload_start = _SIZES.size + header_size
+    end = payload_start + payload_size
     if len(buffer) < end:
         return None
-    header = json.loads(buffer[_SIZES.size : middle].decode())
-    payload = bytes(buffer[middle:end])
+    header = json.loads(buffer[_SIZES.size : payload_start].decode())
+    payload = bytes(buffer[payload_start:end])
     del buffer[:end]
     return header, payload

@@ -1,4 +1,4 @@
-"""All the guides of one request, and where each of its sequences stands in them."""
+"""Chains the logits processors of one request, and tracks the state of each of its sequences in them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from typing import Any
 
 from headrace.base.gil import paced
 from headrace.decoding.grammar_workers.pool import GrammarWorkerPool
-from headrace.decoding.grammar_workers.session import Position
-from headrace.decoding.grammar_workers.wire import Status
+from headrace.decoding.grammar_workers.session import GrammarPosition
+from headrace.decoding.grammar_workers.wire import MatchStatus
 from headrace.decoding.logits_processors import base
 from headrace.decoding.logits_processors.bad_words import BadWords
 from headrace.decoding.logits_processors.generation_config import GenerationConfigProcessors
@@ -23,69 +23,82 @@ from headrace.text.vocabulary import Vocabulary
 _MAX_INLINE_SIZE = 2_000
 _MAX_SMALL_SIZE = 100_000
 _MAX_MEDIUM_SIZE = 2_000_000
-_SIZE_OF_A_RUN = 100
+_SIZE_OF_A_SEQUENCE = 100
 _SIZE_OF_A_CHARACTER = 100
 
 
 class ProcessorFactory:
+    """Builds each request's chain, and owns the grammar workers that the chains share."""
+
     def __init__(self, model: ModelInfo, vocabulary: Vocabulary | None) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.workers = GrammarWorkerPool(model)
 
     def lane(self, request: EngineRequest) -> str | None:
-        """The threads that should call `make`, or None if it is quick enough for the step loop's lock."""
-        wanted = request.logits_params
-        if wanted is None:
+        """Names the threads that should build the chain, or returns None if it is quick enough for the loop's lock."""
+        params = request.logits_params
+        if params is None:
             return None
-        size = 2 * len(wanted.bias) + len(wanted.allowed_ids)
-        size += sum(map(len, wanted.bad_sequences)) + _SIZE_OF_A_RUN * len(wanted.bad_sequences)
-        size += _SIZE_OF_A_CHARACTER * sum(map(len, wanted.bad_strings))
-        size += _SIZE_OF_A_RUN * sum(len(answer or ()) for answer in request.resumed_token_ids)
-        if wanted.no_repeat_ngram_size or (wanted.script and wanted.script.reads_history):
-            size += 4 * request.num_input_tokens
+        size = _estimated_size(request, params)
         if size > _MAX_MEDIUM_SIZE:
             return "large-guides"
         if size > _MAX_SMALL_SIZE:
             return "medium-guides"
-        needs_index = bool(wanted.bad_strings or (wanted.grammar and request.detokenizer.reasoning))
+        needs_index = bool(params.bad_strings or (params.grammar and request.detokenizer.reasoning))
         return "small-guides" if needs_index or size > _MAX_INLINE_SIZE else None
 
     def make(self, request: EngineRequest) -> "ProcessorChain":
-        """May be called from any thread."""
-        wanted = request.logits_params
-        if wanted is None:
+        """Builds the request's chain. It may be called from any thread."""
+        params = request.logits_params
+        if params is None:
             return ProcessorChain(request, self.workers, [])
-        script = GenerationConfigProcessors(request, wanted.script, self.model) if wanted.script else None
-        processors: list[base.LogitsProcessor[Any]] = list(script.guides) if script else []
-        if wanted.bias:
-            processors.append(base.bias(wanted.bias, self.model.vocab_size))
-        if wanted.allowed_ids:
-            processors.append(base.Constant(base.allow_only(wanted.allowed_ids, self.model.vocab_size)))
-        if wanted.bad_sequences:
-            processors.append(BadSequences(wanted.bad_sequences))
-        if wanted.bad_strings and self.vocabulary:
-            processors.append(BadWords(request, wanted.bad_strings, self.vocabulary))
-        if wanted.no_repeat_ngram_size:
-            processors.append(NoRepeats(wanted.no_repeat_ngram_size, request.prompt_token_ids))
-        if wanted.processors:
-            processors.append(base.Processors(wanted.processors))
-        return ProcessorChain(request, self.workers, processors, self._reply_guide(request, wanted), script)
+        processors: list[base.LogitsProcessor[Any]] = []
+        constraints = None
+        if params.script:
+            constraints = GenerationConfigProcessors(request, params.script, self.model)
+            processors += constraints.history_processors
+        if params.bias:
+            processors.append(base.logit_bias(params.bias, self.model.vocab_size))
+        if params.allowed_ids:
+            processors.append(base.ConstantEdit(base.allow_only(params.allowed_ids, self.model.vocab_size)))
+        if params.bad_sequences:
+            processors.append(BadSequences(params.bad_sequences))
+        if params.bad_strings and self.vocabulary:
+            processors.append(BadWords(request, params.bad_strings, self.vocabulary))
+        if params.no_repeat_ngram_size:
+            processors.append(NoRepeats(params.no_repeat_ngram_size, request.prompt_token_ids))
+        if params.processors:
+            processors.append(base.CustomProcessors(params.processors))
+        return ProcessorChain(request, self.workers, processors, self._reply_processor(request, params), constraints)
 
-    def _reply_guide(self, request: EngineRequest, wanted: LogitsParams) -> ReplyProcessor[Any] | None:
-        if request.detokenizer.reasoning and self.vocabulary and (wanted.grammar or wanted.thinking_budget is not None):
+    def _reply_processor(self, request: EngineRequest, params: LogitsParams) -> ReplyProcessor[Any] | None:
+        if request.detokenizer.reasoning and self.vocabulary and (params.grammar or params.thinking_budget is not None):
             return ReasoningProcessor(request, self.vocabulary, self.model.vocab_size)
-        return GrammarProcessor(request, wanted.grammar, self.model.vocab_size) if wanted.grammar else None
+        if params.grammar:
+            return GrammarProcessor(request, params.grammar, self.model.vocab_size)
+        return None
+
+
+def _estimated_size(request: EngineRequest, params: LogitsParams) -> int:
+    """Estimates the work of building a request's chain, as a number of ids to convert."""
+    size = 2 * len(params.bias) + len(params.allowed_ids)
+    size += sum(map(len, params.bad_sequences)) + _SIZE_OF_A_SEQUENCE * len(params.bad_sequences)
+    size += _SIZE_OF_A_CHARACTER * sum(map(len, params.bad_strings))
+    size += _SIZE_OF_A_SEQUENCE * sum(len(token_ids or ()) for token_ids in request.resumed_token_ids)
+    if params.no_repeat_ngram_size or (params.script and params.script.reads_history):
+        size += 4 * request.num_input_tokens
+    return size
 
 
 @dataclass(slots=True, eq=False)
 class ChainState:
-    """Where a sequence stands in all its guides after some tokens."""
+    """The state of a sequence in all its logits processors, after some tokens."""
 
-    parts: list[Any]
-    """The state of each guide."""
-    position: Position | None = None
-    """Its place in the grammar, if one applies to the next token."""
+    processor_states: list[Any]
+    """The state of each logits processor, in the chain's order."""
+    position: GrammarPosition | None = None
+    """The sequence's position in the grammar, if one applies to the next token."""
     children: dict[int, "ChainState"] = field(default_factory=dict)
     """The states that have been tried for a draft or a beam, by their last token."""
 
@@ -96,33 +109,42 @@ class ChainState:
 
     @property
     def is_complete(self) -> bool:
-        return self.position is not None and self.position.status is Status.COMPLETE
+        return self.position is not None and self.position.status is MatchStatus.COMPLETE
 
 
 class ProcessorChain:
+    """The logits processors of one request. The one that holds a grammar or a thinking budget comes last."""
+
     def __init__(
         self,
         request: EngineRequest,
         workers: GrammarWorkerPool,
         processors: list[base.LogitsProcessor[Any]],
         reply: ReplyProcessor[Any] | None = None,
-        script: GenerationConfigProcessors | None = None,
+        constraints: GenerationConfigProcessors | None = None,
     ) -> None:
         self._stopping = request.stopping
         self._workers = workers
         self._reply = reply
-        self._all = processors if reply is None else [*processors, reply]
+        self._processors = processors if reply is None else [*processors, reply]
         self._masks = reply.masks if reply else None
         self.session = self._masks.session if self._masks else None
-        self.script = script
-        self.states = [self._state([processor.start for processor in self._all])] * request.num_sequences
+        self.script = constraints
+        start = self._state([processor.start for processor in self._processors])
+        self.states = [start] * request.num_sequences
         """The state of each sequence. The decoding keeps this in step with their tokens."""
-        for index, answer in enumerate(request.resumed_token_ids if self._all else ()):
-            for token_id in paced(answer or ()):
+        if self._processors:
+            self._replay(request)
+
+    def _replay(self, request: EngineRequest) -> None:
+        """Advances the states through the tokens that another replica has already generated."""
+        for index, token_ids in enumerate(request.resumed_token_ids):
+            for token_id in paced(token_ids or ()):
                 self.states[index] = self._advance(self.states[index], token_id)
 
     def after(self, state: ChainState, token_id: int) -> ChainState:
-        if not self._all:
+        """Returns the state after one more token. It is kept, so a draft's mask is reused if the draft is accepted."""
+        if not self._processors:
             return state
         if token_id not in state.children:
             state.children[token_id] = self._advance(state, token_id)
@@ -130,43 +152,49 @@ class ProcessorChain:
 
     def _advance(self, state: ChainState, token_id: int) -> ChainState:
         return self._state(
-            [processor.advance(part, token_id) for processor, part in zip(self._all, state.parts, strict=True)]
+            [
+                processor.advance(processor_state, token_id)
+                for processor, processor_state in zip(self._processors, state.processor_states, strict=True)
+            ]
         )
 
-    def _state(self, parts: list[Any]) -> ChainState:
-        return ChainState(parts, self._reply.position(parts[-1]) if self._reply else None)
+    def _state(self, processor_states: list[Any]) -> ChainState:
+        return ChainState(processor_states, self._reply.position(processor_states[-1]) if self._reply else None)
 
     def ask(self, index: int, state: ChainState) -> None:
         """Has a worker compute the state's mask, with the matcher of this sequence, unless that has been asked for."""
-        if self.session is not None and state.position is not None and not state.position.is_asked:
-            self._workers.ask(self.session, index, state.position)
+        if self.session is not None and state.position is not None and not state.position.is_requested:
+            self._workers.submit(self.session, index, state.position)
 
     def ask_first_masks(self) -> None:
         if self._masks is not None:
             for position in self._masks.starts:
-                self._workers.ask(self._masks.session, 0, position)
+                self._workers.submit(self._masks.session, 0, position)
             for index, state in enumerate(self.states):
                 self.ask(index, state)
 
     @property
     def has_first_masks(self) -> bool:
         starts = self._masks.starts if self._masks else []
-        return all(position.status is not None for position in starts) and all(one.is_known for one in self.states)
+        return all(position.status is not None for position in starts) and all(state.is_known for state in self.states)
 
     def edits(self, state: ChainState, token_ids: list[int], num_generated: int) -> Iterator[LogitsEdit]:
-        """With overlap, `token_ids` lacks the last token, unless a guide reads it. May raise `RequestError`."""
+        """Yields the edits for the next token. It raises `RequestError` if the grammar has failed.
+
+        With overlapped scheduling, `token_ids` lacks the last token, unless a logits processor reads it.
+        """
         if self.script is not None:
             yield from self.script.edits(num_generated)
             if self.script.is_forced(num_generated):
                 return
         if num_generated < self._stopping.min_tokens and self._stopping.token_ids:
             yield Ban(list(self._stopping.token_ids))
-        for processor, part in zip(self._all, state.parts, strict=True):
-            yield from processor.edits(part, token_ids)
+        for processor, processor_state in zip(self._processors, state.processor_states, strict=True):
+            yield from processor.edits(processor_state, token_ids)
 
     def owes_answer(self, state: ChainState) -> bool:
-        """If so, a stop token ends only the reasoning."""
-        return self._reply is not None and self._reply.owes_answer(state.parts[-1])
+        """Whether the model is still reasoning and has a grammar to meet. A stop token then ends only the reasoning."""
+        return self._reply is not None and self._reply.owes_answer(state.processor_states[-1])
 
     def close(self) -> None:
         if self.session is not None:

@@ -14,11 +14,11 @@ from headrace.scheduling.step import Ban, Bias, LogitsEdit
 
 
 def forced_eos_id(request: EngineRequest) -> int | None:
-    """The id that must end this job's answer if it reaches `max_tokens`. A request's own constraints come first."""
-    guidance = request.logits_params
-    if guidance is None or guidance.script is None or guidance.grammar or guidance.allowed_ids or request.exports_kv:
+    """Returns the id that must end the output if it reaches `max_tokens`. A request's own constraints come first."""
+    params = request.logits_params
+    if params is None or params.script is None or params.grammar or params.allowed_ids or request.exports_kv:
         return None
-    return guidance.script.forced_eos_id
+    return params.script.forced_eos_id
 
 
 class SequenceBias(base.LogitsProcessor[None]):
@@ -44,50 +44,54 @@ class SequenceBias(base.LogitsProcessor[None]):
 
 
 class GenerationConfigProcessors:
-    """The rules that depend only on a token's place. Those that read the tokens before it are in `guides`."""
+    """Applies the rules that depend only on a token's position in the output."""
 
-    def __init__(self, request: EngineRequest, script: GenerationConstraints, model: ModelInfo) -> None:
-        self.length_offset = script.length_offset
-        self._script = script
-        self.guides = _guides(request, script)
+    def __init__(self, request: EngineRequest, constraints: GenerationConstraints, model: ModelInfo) -> None:
+        self.length_offset = constraints.length_offset
+        self._constraints = constraints
+        self.history_processors = _history_processors(request, constraints)
+        """These apply the rules that read the earlier tokens. They are run by the request's chain."""
         self._eos_ids = sorted(request.stopping.token_ids & {*model.eos_token_ids, request.stopping.end_id})
         self._min_new_tokens = max(
-            script.min_new_tokens - script.length_offset, script.min_length - len(request.prompt_token_ids)
+            constraints.min_new_tokens - constraints.length_offset,
+            constraints.min_length - len(request.prompt_token_ids),
         )
-        forced = dict(enumerate(script.opening))
-        if (eos_id := forced_eos_id(request)) is not None:
+        forced = dict(enumerate(constraints.opening))
+        eos_id = forced_eos_id(request)
+        if eos_id is not None:
             forced[request.stopping.max_tokens - 1] = (eos_id,)
-        self._forced = {place: base.allow_only(token_ids, model.vocab_size) for place, token_ids in forced.items()}
+        self._forced = {index: base.allow_only(token_ids, model.vocab_size) for index, token_ids in forced.items()}
 
     def is_forced(self, num_generated: int) -> bool:
-        """Whether the checkpoint alone decides the next token, so that no other guide may ban it."""
+        """Whether the checkpoint alone decides the next token, so that no other logits processor may ban it."""
         return num_generated in self._forced
 
     def edits(self, num_generated: int) -> Iterator[LogitsEdit]:
         if self.is_forced(num_generated):
             yield self._forced[num_generated]
             return
-        banned = list(self._script.suppressed)
-        if num_generated == len(self._script.opening):
-            banned += self._script.suppressed_first
+        banned = list(self._constraints.suppressed)
+        if num_generated == len(self._constraints.opening):
+            banned += self._constraints.suppressed_first
         if num_generated < self._min_new_tokens:
             banned += self._eos_ids
         if banned:
             yield Ban(banned)
 
 
-def _guides(request: EngineRequest, script: GenerationConstraints) -> list[base.LogitsProcessor[Any]]:
-    guides: list[base.LogitsProcessor[Any]] = []
-    if script.sequence_bias:
-        guides.append(SequenceBias(script.sequence_bias))
-    if script.bad_sequences:
-        guides.append(BadSequences(script.bad_sequences))
+def _history_processors(request: EngineRequest, constraints: GenerationConstraints) -> list[base.LogitsProcessor[Any]]:
+    processors: list[base.LogitsProcessor[Any]] = []
+    if constraints.sequence_bias:
+        processors.append(SequenceBias(constraints.sequence_bias))
+    if constraints.bad_sequences:
+        processors.append(BadSequences(constraints.bad_sequences))
     if request.logits_params is not None and request.logits_params.grammar:
-        return guides  # A grammar repeats its punctuation, so a ban on repeats would leave it no token.
-    if script.no_repeat_ngram_size:
-        guides.append(NoRepeats(script.no_repeat_ngram_size, request.prompt_token_ids))
-    if size := script.encoder_no_repeat_ngram_size:
-        source = request.encoder_input.token_ids if request.encoder_input else request.prompt_token_ids
-        ngrams = {tuple(source[start : start + size]) for start in range(len(source) - size + 1)}
-        guides.append(BadSequences(ngrams))
-    return guides
+        return processors  # A grammar repeats its punctuation, so a ban on repeats would leave it no token.
+    if constraints.no_repeat_ngram_size:
+        processors.append(NoRepeats(constraints.no_repeat_ngram_size, request.prompt_token_ids))
+    size = constraints.encoder_no_repeat_ngram_size
+    if size:
+        input_ids = request.encoder_input.token_ids if request.encoder_input else request.prompt_token_ids
+        ngrams = {tuple(input_ids[start : start + size]) for start in range(len(input_ids) - size + 1)}
+        processors.append(BadSequences(ngrams))
+    return processors

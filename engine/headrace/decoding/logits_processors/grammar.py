@@ -1,11 +1,11 @@
-"""Structured output. Grammar workers compute the masks, and these guides say where in its grammar a reply is."""
+"""Enforces structured outputs. These processors track a reply's position in its grammar, and workers compute masks."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from headrace.decoding.grammar_workers.session import GrammarSession, Position
-from headrace.decoding.grammar_workers.wire import Spec, Status, Variant
+from headrace.decoding.grammar_workers.session import GrammarPosition, GrammarSession
+from headrace.decoding.grammar_workers.wire import GrammarSpec, MatchStatus, Variant
 from headrace.decoding.logits_processors.base import LogitsProcessor, State
 from headrace.decoding.logits_processors.trail import Trail
 from headrace.protocol.request import EngineRequest, Grammar
@@ -13,21 +13,21 @@ from headrace.scheduling.step import LogitsEdit, Mask
 
 
 class GrammarMasks:
-    """Turns the workers' answers about one request's grammar into masks."""
+    """Turns the workers' results for one request's grammar into masks."""
 
     def __init__(
         self, request: EngineRequest, grammar: Grammar, variants: tuple[Variant, ...], vocab_size: int
     ) -> None:
-        self.session = GrammarSession(request, Spec(grammar, request.detokenizer.starts_text, variants))
-        self.starts = [Position(variant, Trail()) for variant in range(len(variants))]
+        self.session = GrammarSession(request, GrammarSpec(grammar, request.detokenizer.starts_text, variants))
+        self.starts = [GrammarPosition(variant, Trail()) for variant in range(len(variants))]
         """The position before any token, for each variant."""
         self._vocab_size = vocab_size
         self._stop_ids = np.fromiter(request.stopping.token_ids, np.int64)
 
-    def banned(self, position: Position) -> np.ndarray | None:
-        """A flag for each id that cannot come next, or None if the tokens so far do not fit, as a draft's may not."""
+    def banned(self, position: GrammarPosition) -> np.ndarray | None:
+        """Flags each id that cannot come next. Returns None if the tokens so far do not match, as a draft's may not."""
         assert position.status is not None
-        if position.status is Status.ERROR:
+        if position.status is MatchStatus.ERROR:
             raise self.session.refusal(position.error)
         if position.bitmask is None:
             return None
@@ -35,17 +35,17 @@ class GrammarMasks:
         banned = np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
         for token_id in self.session.eos_ids:
             banned[token_id] = True
-        banned[self._stop_ids] = position.status is Status.OPEN
+        banned[self._stop_ids] = position.status is MatchStatus.OPEN
         return banned
 
 
 class ReplyProcessor(LogitsProcessor[State]):
-    """A guide that may hold a reply to a grammar."""
+    """A logits processor that may hold a reply to a grammar."""
 
     masks: GrammarMasks | None = None
 
-    def position(self, state: State) -> Position | None:
-        """The position whose mask `edits` needs, or None while no grammar applies."""
+    def position(self, state: State) -> GrammarPosition | None:
+        """Returns the position whose mask `edits` needs, or None while no grammar applies."""
         raise NotImplementedError
 
     def owes_answer(self, state: State) -> bool:
@@ -53,7 +53,7 @@ class ReplyProcessor(LogitsProcessor[State]):
         return False
 
 
-class GrammarProcessor(ReplyProcessor[Position | None]):
+class GrammarProcessor(ReplyProcessor[GrammarPosition | None]):
     """Holds a grammar for a model that does not reason. Its state is None until the grammar starts."""
 
     masks: GrammarMasks
@@ -63,14 +63,16 @@ class GrammarProcessor(ReplyProcessor[Position | None]):
         self._starts_after = grammar.starts_after
         self.start = self.masks.starts[0] if grammar.starts_after is None else None
 
-    def advance(self, state: Position | None, token_id: int) -> Position | None:
+    def advance(self, state: GrammarPosition | None, token_id: int) -> GrammarPosition | None:
         if state is not None:
             return state.after(token_id)
         return self.masks.starts[0] if token_id == self._starts_after else None
 
-    def position(self, state: Position | None) -> Position | None:
+    def position(self, state: GrammarPosition | None) -> GrammarPosition | None:
         return state
 
-    def edits(self, state: Position | None, token_ids: list[int]) -> Iterable[LogitsEdit]:
-        banned = None if state is None else self.masks.banned(state)
+    def edits(self, state: GrammarPosition | None, token_ids: list[int]) -> Iterable[LogitsEdit]:
+        if state is None:
+            return []
+        banned = self.masks.banned(state)
         return [] if banned is None else [Mask(banned)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headrace.api.chat_formats import Phase
-from headrace.decoding.grammar_workers.session import Position
+from headrace.decoding.grammar_workers.session import GrammarPosition
 from headrace.decoding.grammar_workers.wire import Variant
 from headrace.decoding.logits_processors.base import allow_only
 from headrace.decoding.logits_processors.grammar import GrammarMasks, ReplyProcessor
@@ -16,22 +16,23 @@ from headrace.scheduling.step import Ban, BanUnlessLikeliest, LogitsEdit, Mask, 
 from headrace.text.parsers.reasoning import ReasoningSplitter
 from headrace.text.vocabulary import ByteStream, Vocabulary
 
+# These are the indices of the grammar's two variants, for an answer with no reasoning before it and for one with.
 _DIRECT = 0
 _AFTER_REASONING = 1
 
 
 @dataclass(frozen=True, slots=True)
 class _State:
-    """Where a reply stands after some of its tokens."""
+    """The state of a reply after some of its tokens."""
 
     splitter: ReasoningSplitter
-    position: Position | None
-    """Its place in the grammar, if there is one."""
+    position: GrammarPosition | None
+    """The reply's position in the grammar, if there is one."""
     openings: tuple[tuple[int, ...], ...] = ()
     """The remaining ids of each way to open the reasoning that the tokens so far have followed."""
-    num_thought: int = 0
+    num_thinking_tokens: int = 0
     has_tried_to_stop: bool = False
-    """The model has written a stop token inside its reasoning."""
+    """Whether the model has written a stop token inside its reasoning."""
 
 
 class ReasoningProcessor(ReplyProcessor[_State]):
@@ -42,7 +43,7 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         phase = request.detokenizer.phase
         self._budget = request.logits_params.thinking_budget
         self._vocab_size = vocab_size
-        self._pieces = vocabulary
+        self._vocabulary = vocabulary
         self._stream = ByteStream(vocabulary, replace(request.detokenizer, starts_text=False))
         self._close = format.close.encode()
         self._close_ids = vocabulary.encode(format.close)
@@ -62,7 +63,7 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         openings = tuple(tuple(vocabulary.encode(text)) for text in texts)
         self.start = replace(self.start, position=position, openings=tuple(filter(None, openings)))
 
-    def position(self, state: _State) -> Position | None:
+    def position(self, state: _State) -> GrammarPosition | None:
         return None if state.splitter.phase is Phase.REASONING else state.position
 
     def owes_answer(self, state: _State) -> bool:
@@ -72,7 +73,8 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         if state.splitter.phase is Phase.REASONING:
             yield from self._edits_in_reasoning(state)
         elif self.masks is not None and state.position is not None:
-            yield from self._edits_in_answer(self.masks.banned(state.position), [one[0] for one in state.openings])
+            opening_ids = [opening[0] for opening in state.openings]
+            yield from self._edits_in_answer(self.masks.banned(state.position), opening_ids)
 
     def _edits_in_answer(self, banned: np.ndarray | None, opening_ids: list[int]) -> Iterator[LogitsEdit]:
         """The model may begin to reason, but only of its own accord. Once it has left the grammar, it must."""
@@ -87,7 +89,7 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         yield Mask(banned)
 
     def _edits_in_reasoning(self, state: _State) -> Iterator[LogitsEdit]:
-        if state.has_tried_to_stop or (self._budget is not None and state.num_thought >= self._budget):
+        if state.has_tried_to_stop or (self._budget is not None and state.num_thinking_tokens >= self._budget):
             banned = np.ones(self._vocab_size, np.bool_)
             banned[self._next_close_ids.get(state.splitter.held, self._close_ids[0])] = False
             yield Mask(banned)
@@ -101,8 +103,10 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         if state.splitter.held:
             # A token that ends the marker must not go on into the answer, where the grammar has not seen it.
             rest = self._close.removeprefix(state.splitter.held)
-            finish = self._index.starting_with(rest)
-            overshooting = [one for one in finish if self._pieces.of(one, False).rstrip() != rest]
+            closing_ids = self._index.starting_with(rest)
+            overshooting = [
+                token_id for token_id in closing_ids if self._vocabulary.of(token_id, False).rstrip() != rest
+            ]
             if overshooting:
                 yield Ban(overshooting)
 
@@ -111,17 +115,17 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         splitter.feed(self._stream.step(token_id))
         if state.splitter.phase is not Phase.REASONING:
             position = state.position.after(token_id) if state.position else None
-            openings = tuple(one[1:] for one in state.openings if one[0] == token_id and len(one) > 1)
-            return _State(splitter, position, openings, state.num_thought, state.has_tried_to_stop)
+            openings = tuple(ids[1:] for ids in state.openings if ids[0] == token_id and len(ids) > 1)
+            return _State(splitter, position, openings, state.num_thinking_tokens, state.has_tried_to_stop)
         if splitter.num_closed > state.splitter.num_closed:
             position = self.masks.starts[_AFTER_REASONING] if self.masks else None
-            return _State(splitter, position, num_thought=state.num_thought)
+            return _State(splitter, position, num_thinking_tokens=state.num_thinking_tokens)
         has_tried_to_stop = state.has_tried_to_stop or token_id in self._stop_ids
-        return _State(splitter, None, (), state.num_thought + 1, has_tried_to_stop)
+        return _State(splitter, None, (), state.num_thinking_tokens + 1, has_tried_to_stop)
 
 
 def _next_ids(marker_ids: list[int], vocabulary: Vocabulary) -> dict[bytes, int]:
-    """The token that continues a marker, by the bytes of the marker that have been written."""
+    """Maps the bytes of a marker that have been written to the token that continues it."""
     next_ids = {}
     written = b""
     for token_id in marker_ids:

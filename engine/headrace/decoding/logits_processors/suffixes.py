@@ -15,15 +15,16 @@ def _weights(count: int) -> np.ndarray:
 
 
 class SuffixHasher:
-    def __init__(self, longest: int) -> None:
-        self.longest = longest
-        self._weights = _weights(1 << longest.bit_length())
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
+        self._weights = _weights(1 << max_length.bit_length())
 
-    def of(self, backward: np.ndarray) -> np.uint64:
-        """The hash of a pattern, which is given from its last symbol to its first, as by `symbols`."""
+    def hash(self, backward: np.ndarray) -> np.uint64:
+        """Hashes a pattern, which is given as `symbols` from its last to its first."""
         return np.uint64(backward @ self._weights[: len(backward)])
 
-    def of_suffixes(self, backward: np.ndarray) -> np.ndarray:
+    def hash_suffixes(self, backward: np.ndarray) -> np.ndarray:
+        """Hashes every suffix of a text, which is given as `symbols` from its last to its first."""
         return (backward * self._weights[: len(backward)]).cumsum()
 
 
@@ -42,18 +43,18 @@ class SuffixTable:
         self._bounds = np.append(starts, len(order))
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
-        """The values of all those hashes that the table has."""
+        """Returns the values of all those hashes that the table has."""
         if not len(self._hashes):
             return self._values
-        places = self._hashes.searchsorted(hashes)
-        places = places[self._hashes.take(places, mode="clip") == hashes]
-        if not len(places):
+        indices = self._hashes.searchsorted(hashes)
+        indices = indices[self._hashes.take(indices, mode="clip") == hashes]
+        if not len(indices):
             return self._values[:0]
-        return self._values[spans(self._bounds[places], self._bounds[places + 1])]
+        return self._values[spans(self._bounds[indices], self._bounds[indices + 1])]
 
 
 def spans(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """All the integers of each range, one range after another."""
+    """Returns all the integers of each range, one range after another."""
     if len(starts) == 1:
         return np.arange(starts[0], ends[0])
     lengths = ends - starts

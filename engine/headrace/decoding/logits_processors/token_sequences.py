@@ -1,4 +1,4 @@
-"""Bans each token that would complete a bad run of ids, or repeat an n-gram."""
+"""Bans each token that would complete a bad sequence of ids, or repeat an n-gram."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -15,33 +15,37 @@ _MODULUS = 2**64
 
 
 class BadSequences(LogitsProcessor[None]):
-    def __init__(self, runs: Iterable[tuple[int, ...]]) -> None:
-        runs = list(runs)
-        self._always = [run[0] for run in runs if len(run) == 1]
-        longer = [run for run in runs if len(run) > 1]
-        self._triggers = {run[-2] for run in longer}
-        self._hasher = SuffixHasher(max(map(len, runs), default=1) - 1)
-        hashes = [self._hasher.of(symbols(run[-2::-1])) for run in paced(longer)]
-        self._table = SuffixTable(np.array(hashes, np.uint64), np.array([run[-1] for run in longer], np.int64))
+    """Bans the last id of each sequence whose other ids have just come."""
+
+    def __init__(self, sequences: Iterable[tuple[int, ...]]) -> None:
+        sequences = list(sequences)
+        self._always_banned = [sequence[0] for sequence in sequences if len(sequence) == 1]
+        longer = [sequence for sequence in sequences if len(sequence) > 1]
+        self._triggers = {sequence[-2] for sequence in longer}
+        self._hasher = SuffixHasher(max(map(len, sequences), default=1) - 1)
+        hashes = [self._hasher.hash(symbols(sequence[-2::-1])) for sequence in paced(longer)]
+        self._table = SuffixTable(
+            np.array(hashes, np.uint64), np.array([sequence[-1] for sequence in longer], np.int64)
+        )
 
     def edits(self, state: None, token_ids: list[int]) -> Iterable[LogitsEdit]:
-        if self._always:
-            yield Ban(self._always)
+        if self._always_banned:
+            yield Ban(self._always_banned)
         if token_ids[-1] in self._triggers:
-            tail = symbols(token_ids[: -self._hasher.longest - 1 : -1])
-            yield from bans(self._table.find(self._hasher.of_suffixes(tail)))
+            tail = symbols(token_ids[: -self._hasher.max_length - 1 : -1])
+            yield from bans(self._table.find(self._hasher.hash_suffixes(tail)))
 
 
 @dataclass(slots=True)
 class _Ngrams:
-    """The tokens of an answer, each with the hash of the tokens before it. States of different lengths share it."""
+    """The output tokens, each with the hash of the tokens before it. States of different lengths share it."""
 
     hashes: np.ndarray
     token_ids: np.ndarray
     length: int = 0
 
     def extended(self, length: int, context: int, token_id: int) -> "_Ngrams":
-        """The first `length` entries and one more. They are copied only if they are full, or a branch goes on there."""
+        """Returns the first `length` entries and one more. It copies them only if they are full, or at a branch."""
         ngrams = self
         if length < self.length or length == len(self.hashes):
             capacity = length + length // 4 + 16
@@ -58,7 +62,7 @@ class _Ngrams:
 class _History:
     ngrams: _Ngrams
     length: int
-    """The number of tokens in the answer."""
+    """The number of output tokens."""
     context: int
     """The hash of the last n - 1 tokens."""
 
@@ -80,7 +84,7 @@ class NoRepeats(LogitsProcessor[_History]):
         self.start = _History(_Ngrams(np.empty(0, np.uint64), np.empty(0, np.int32)), 0, int(contexts[-1]))
 
     def _contexts(self, token_ids: np.ndarray) -> np.ndarray:
-        """The hash of the tokens before each place, up to n - 1 of them, and last that of the prompt's end."""
+        """Hashes the up to n - 1 tokens before each position, including the position after the last token."""
         powers = np.full(len(token_ids), self._base, np.uint64).cumprod()
         inverses = np.full(len(token_ids), pow(self._base, -1, _MODULUS), np.uint64).cumprod()
         prefixes = np.zeros(len(token_ids) + 1, np.uint64)
@@ -92,14 +96,14 @@ class NoRepeats(LogitsProcessor[_History]):
     def advance(self, state: _History, token_id: int) -> _History:
         ngrams = state.ngrams.extended(state.length, state.context, token_id)
         context = state.context * self._base + token_id + 1
-        place = len(self._prompt) + state.length - self._window
-        if place >= 0:
-            is_in_prompt = place < len(self._prompt)
-            leaving = self._prompt[place] if is_in_prompt else int(ngrams.token_ids[place - len(self._prompt)])
+        position = len(self._prompt) + state.length - self._window
+        if position >= 0:
+            is_in_prompt = position < len(self._prompt)
+            leaving = self._prompt[position] if is_in_prompt else int(ngrams.token_ids[position - len(self._prompt)])
             context -= (leaving + 1) * self._weight_of_leaving
         return _History(ngrams, state.length + 1, context % _MODULUS)
 
     def edits(self, state: _History, token_ids: list[int]) -> Iterable[LogitsEdit]:
         context = np.array([state.context], np.uint64)
-        in_answer = state.ngrams.token_ids[: state.length][state.ngrams.hashes[: state.length] == context]
-        return bans(self._in_prompt.find(context), in_answer)
+        in_output = state.ngrams.token_ids[: state.length][state.ngrams.hashes[: state.length] == context]
+        return bans(self._in_prompt.find(context), in_output)

@@ -26,6 +26,8 @@ class _NeedsJsonError(Exception):
 
 
 class LarkWriter:
+    """Collects the rules of one grammar. Its methods return Lark expressions, which may refer to those rules."""
+
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         """`special_ids` has the tokens that llguidance matches only by their ids."""
         self._special_ids = special_ids
@@ -37,18 +39,20 @@ class LarkWriter:
     def literal(self, text: str) -> str:
         """Returns a rule for the text, in which line breaks and a leading space are optional."""
         parts = ['" "?'] if text.startswith(" ") else []
-        for piece in self._split(text.removeprefix(" ")):
-            if piece in self._special_ids:
-                parts.append(f"<[{self._special_ids[piece]}]>")
+        for segment in self._split(text.removeprefix(" ")):
+            if segment in self._special_ids:
+                parts.append(f"<[{self._special_ids[segment]}]>")
+            elif segment == "\n":
+                parts.append(_LINE_BREAK)
             else:
-                parts.append(_LINE_BREAK if piece == "\n" else _PLACEHOLDERS.get(piece) or _quoted(piece))
+                parts.append(_PLACEHOLDERS.get(segment) or _quoted(segment))
         return " ".join(parts)
 
-    def calls(self, format: ToolFormat, schemas: Mapping[str, Any], several: bool) -> str:
+    def calls(self, format: ToolFormat, schemas: Mapping[str, Any], allows_several: bool) -> str:
         bodies = {name: self._arguments(format.entries, schema) for name, schema in schemas.items()}
-        call = self._rule(" | ".join(self._spelled(one, format, bodies, several) for one in format.calls))
+        call = self._rule(" | ".join(self._call(spelling, format, bodies, allows_several) for spelling in format.calls))
         is_list = "{list}" in format.calls[0]
-        more = f"({self.literal(format.separator)} {call})*" if several and not is_list else ""
+        more = f"({self.literal(format.separator)} {call})*" if allows_several and not is_list else ""
         return self._rule(f"{self.literal(format.begin)} {call} {more} {self.literal(format.end)}")
 
     def _rule(self, body: str, options: str = "") -> str:
@@ -61,17 +65,19 @@ class LarkWriter:
         pattern = "|".join(map(re.escape, [*delimiters, *_PLACEHOLDERS, "\n"]))
         return list(filter(None, re.split(f"({pattern})", text)))
 
-    def _spelled(self, spelling: str, format: ToolFormat, bodies: Mapping[str, str], several: bool) -> str:
+    def _call(self, spelling: str, format: ToolFormat, bodies: Mapping[str, str], allows_several: bool) -> str:
+        """Matches a call of any tool in one spelling. `bodies` has the rule for each tool's arguments."""
         header, kind, footer = split_spelling(spelling)
         if kind == "{arguments}":
             named = (f"{self.literal(header.replace('{name}', name))} {body}" for name, body in bodies.items())
             return f"({' | '.join(named)}) {self.literal(footer)}"
-        # The pieces are those of llguidance's JSON, so that its lexer can follow a call and an answer at once.
+        # The terminals are those of llguidance's JSON, so that its lexer can follow a call and an answer at once.
         key = _quoted(_quoted(format.arguments_key))
         named = (f"{_quoted(_quoted(name))} /, ?/ {key} /: ?/ {body}" for name, body in bodies.items())
         body = self._rule(f'"{{" {_quoted(_quoted("name"))} /: ?/ ({" | ".join(named)}) "}}"')
         if kind == "{list}":
-            body = f'" "? "[" {body} {f"(/, ?/ {body})*" if several else ""} "]"'
+            more = f"(/, ?/ {body})*" if allows_several else ""
+            body = f'" "? "[" {body} {more} "]"'
         return f"{self.literal(header)} {body} {self.literal(footer)}"
 
     def _arguments(self, entries: Entries | None, schema: Mapping[str, Any]) -> str:
@@ -100,8 +106,12 @@ class LarkWriter:
         for key in reversed(keys):
             entry = self._rule(" | ".join(self._entry(entries, key, properties[key], schema)))
             later = f"({self.literal(entries.separator)} {entry})"
-            first = self._rule(f"{entry} {rest}" if key in required else f"{entry} {rest} | {first}")
-            rest = self._rule(f"{later} {rest}" if key in required else f"{later}? {rest}")
+            if key in required:
+                first = self._rule(f"{entry} {rest}")
+                rest = self._rule(f"{later} {rest}")
+            else:
+                first = self._rule(f"{entry} {rest} | {first}")
+                rest = self._rule(f"{later}? {rest}")
         return f"{self.literal(entries.brackets[0])} {first} {self.literal(entries.brackets[1])}"
 
     def _entry(self, entries: Entries, key: str, schema: Any, root: Mapping[str, Any]) -> Iterator[str]:
@@ -132,11 +142,11 @@ class LarkWriter:
             yield f'{typed_start} "null" {self.literal(after)}'
 
     def _text_until(self, end: str) -> str:
-        """Any text, and then `end`."""
+        """Matches any text, and then `end`."""
         first, *others = self._split(end)
         if first in self._special_ids:
             return f"{self._rule(_ANY_TEXT)} {self.literal(end)}"
-        if any(piece in self._special_ids for piece in others):
+        if any(segment in self._special_ids for segment in others):
             # The text runs on until the special token, and must end as the closing tag begins.
             name = f"TEXT{len(self._rules)}"
             self._rules.append(f"{name}: {_ANY_TEXT} {_quoted(first)}")
@@ -150,18 +160,22 @@ def _quoted(text: str) -> str:
 
 
 def _string_choices(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[str] | None:
-    """The strings that fit, where an empty list stands for all. None if the schema asks for more than that can say."""
+    """Lists the strings that fit, where an empty list allows any. Returns None if a list cannot express the schema."""
     choices: list[str] = []
     allows_any = False
     for part in parts_of(schema, root):
         values = [part["const"]] if "const" in part else part.get("enum")
-        refers = part.keys() & {"anyOf", "$ref"}
-        if part.keys() - _KEYS_OF_A_PLAIN_STRING or (refers and (values is not None or len(refers) > 1)):
+        reference_keys = part.keys() & {"anyOf", "$ref"}
+        if part.keys() - _KEYS_OF_A_PLAIN_STRING or (
+            reference_keys and (values is not None or len(reference_keys) > 1)
+        ):
             return None
         if isinstance(values, list):
             choices += [value for value in values if isinstance(value, str)]
-        elif not refers and part.get("type") != "null":
+        elif not reference_keys and part.get("type") != "null":
             allows_any = True
     if allows_any:
         return []
-    return choices if choices and all(choices) and types_of(schema, root) <= {"string", "null"} else None
+    if choices and all(choices) and types_of(schema, root) <= {"string", "null"}:
+        return choices
+    return None

@@ -1,4 +1,4 @@
-"""A list of tokens that grows without copying, so that drafts and beams can share their beginnings."""
+"""Defines a linked list of tokens, which grows without copying, so that drafts and beams can share a prefix."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ class Trail:
         return Trail(self, token_id, self.length + 1)
 
     def since(self, other: "Trail | None") -> tuple[int, list[int]]:
-        """The number of tokens that it shares with the other trail, and its own tokens after those."""
-        own = self
+        """Returns the length of the prefix that it shares with the other trail, and its tokens after that prefix."""
+        node = self
         token_ids = []
-        while own.parent is not None and own is not other:
-            if other is not None and other.length > own.length:
+        while node.parent is not None and node is not other:
+            if other is not None and other.length > node.length:
                 other = other.parent
             else:
-                token_ids.append(own.token_id)
-                own = own.parent
+                token_ids.append(node.token_id)
+                node = node.parent
         token_ids.reverse()
-        return own.length, token_ids
+        return node.length, token_ids
