@@ -1,7 +1,9 @@
-"""Rewrites the docs' reference tables from the declarations in the source. Run it after changing one."""
+"""Rewrites the docs' reference tables from the declarations in the source. Run it after you change a declaration."""
 
+import argparse
 import json
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,42 +21,47 @@ from headrace_triton.metrics import families
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
 
 
-def _table(header: str, rows: Iterable[Iterable[object]]) -> str:
-    lines = [header, " | ".join(["---"] * (header.count("|") + 1)), *(" | ".join(map(str, row)) for row in rows)]
-    return "".join(f"| {line} |\n" for line in lines)
+def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
 
 
 def _options(options: list[Option]) -> str:
-    def default(option: Option) -> str:
-        return "" if option.default in (None, ()) else str(option.default).lower()
-
-    return _table("Option | Takes | Default | Meaning", [(f"`{o.name}`", o.kind, default(o), o.help) for o in options])
+    rows = [(f"`{option.name}`", option.kind, option.default_text, option.help) for option in options]
+    return _table(["Option", "Values", "Default", "Meaning"], rows)
 
 
 def _between(declaration: type[Options], first: str, end: str | None) -> str:
-    names = [option.name for option in declaration.declared()]
-    return _options(declaration.declared()[names.index(first) : names.index(end) if end else None])
+    """Tabulates the options from `first` up to, but not including, `end`."""
+    options = declaration.declared()
+    names = [option.name for option in options]
+    stop = len(names) if end is None else names.index(end)
+    return _options(options[names.index(first) : stop])
 
 
 def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
-    rows = [(f"`{one.name}`", f"{one.data_type} {list(one.dims)}", one.help) for one in tensors]
-    return _table(f"{title} | Type | Meaning", rows)
+    rows = [(f"`{tensor.name}`", f"{tensor.data_type} {list(tensor.dims)}", tensor.help) for tensor in tensors]
+    return _table([title, "Type", "Meaning"], rows)
 
 
 def _metrics() -> str:
-    rows = [
-        (f"`{one.name}`", one.kind.lower(), one.help)
-        for one in (*families.OF_THE_MODEL, *families.OF_THE_ENGINE, families.of_experts(0), *families.of_replica(""))
-    ]
-    return _table("Metric | Kind | Meaning", rows)
+    metrics = [*families.OF_THE_MODEL, *families.OF_THE_ENGINE, families.of_experts(0), *families.of_replica("")]
+    rows = [(f"`{metric.name}`", metric.kind.lower(), metric.help) for metric in metrics]
+    return _table(["Metric", "Type", "Meaning"], rows)
+
+
+def _argument(option: Option) -> str:
+    if option.default is None:
+        return f"`{option.name}`"
+    return f"`{option.name}` ({json.dumps(option.default)})"
 
 
 def _operations() -> str:
-    def arguments(kind: type[Options]) -> str:
-        defaults = {one.name: "" if one.default is None else f" ({json.dumps(one.default)})" for one in kind.declared()}
-        return ", ".join(f"`{name}`{default}" for name, default in defaults.items())
-
-    return _table("Op | Does | Arguments", [(f"`{op}`", one.__doc__, arguments(one)) for op, one in OPERATIONS.items()])
+    rows = [
+        (f"`{name}`", " ".join((operation.__doc__ or "").split()), ", ".join(map(_argument, operation.declared())))
+        for name, operation in OPERATIONS.items()
+    ]
+    return _table(["Operation", "What it does", "Arguments"], rows)
 
 
 def _names(names: Iterable[str]) -> str:
@@ -62,19 +69,22 @@ def _names(names: Iterable[str]) -> str:
 
 
 def _refused() -> str:
-    needs = [(one.needs, one.name) for dialect in DIALECTS.values() for one in dialect.inputs if one.needs]
-    needs += [(feature, key) for key, (feature, _) in vllm.REFUSED_KEYS.items()]
-    features = sorted({feature for feature, _ in needs}, key=str.lower)
-    return _table(
-        "Needs | Inputs and keys", [(one, _names(name for of, name in needs if of == one)) for one in features]
-    )
+    names_by_feature: dict[str, list[str]] = {}
+    for dialect in DIALECTS.values():
+        for tensor in dialect.inputs:
+            if tensor.needs:
+                names_by_feature.setdefault(tensor.needs, []).append(tensor.name)
+    for key, (feature, _) in vllm.REFUSED_KEYS.items():
+        names_by_feature.setdefault(feature, []).append(key)
+    rows = [(feature, _names(names_by_feature[feature])) for feature in sorted(names_by_feature, key=str.lower)]
+    return _table(["Missing feature", "Inputs and keys"], rows)
 
 
 def _settings(vocabulary: foreign.Vocabulary) -> str:
     rows = [(f"`{theirs}`", f"Sets `{ours}`") for theirs, ours in vocabulary.applied.items() if theirs != ours]
-    rows.append((_names(vocabulary.unused), "Named in the log, and otherwise without effect"))
-    rows.append((_names(vocabulary.refused), "Refused, unless the value asks for nothing"))
-    return _table("Setting | Here", rows)
+    rows.append((_names(vocabulary.unused), "Has no effect, and is named in the log"))
+    rows.append((_names(vocabulary.refused), "Is refused, unless its value changes nothing"))
+    return _table(["Setting", "In Headrace"], rows)
 
 
 TABLES = {
@@ -115,9 +125,25 @@ TABLES = {
 
 
 def refreshed(page: str) -> str:
+    """Replaces the table under each `<!-- table: NAME -->` comment."""
     return re.sub(r"(<!-- table: (.+) -->\n)(?:\|.*\n)*", lambda match: match[1] + TABLES[match[2]], page)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if a table is out of date")
+    check_only = parser.parse_args().check
+
+    pages = {path: path.read_text() for path in PAGES}
+    unused = [name for name in TABLES if not any(f"<!-- table: {name} -->" in text for text in pages.values())]
+    if unused:
+        sys.exit(f"No page shows these tables: {', '.join(unused)}.")
+    stale = [path for path, text in pages.items() if refreshed(text) != text]
+    if check_only and stale:
+        sys.exit(f"The tables in {', '.join(path.name for path in stale)} are out of date. Run docs/tables.py.")
+    for path in stale:
+        path.write_text(refreshed(pages[path]))
+
+
 if __name__ == "__main__":
-    for path in PAGES:
-        path.write_text(refreshed(path.read_text()))
+    main()

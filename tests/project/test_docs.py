@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import tables
 
 from headrace import ExecutorConfig
 from headrace.models.checkpoint import support
@@ -17,6 +16,7 @@ from support.checkpoints import SMOLLM, assert_greedy, random_ids, write_tiny
 from support.library import open_executor
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def contents(folder):
@@ -37,17 +37,28 @@ def test_init_replaces_a_changed_config_only_when_forced(tmp_path):
     assert '"3"' not in config.read_text()
 
 
-@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
-def test_reference_tables_are_current(page):
-    assert page.read_text() == tables.refreshed(page.read_text()), "run docs/tables.py"
+def test_reference_tables_are_current():
+    check = subprocess.run([sys.executable, ROOT / "docs/tables.py", "--check"], capture_output=True, text=True)
+    assert check.returncode == 0, check.stderr
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *tables.PAGES], ids=lambda page: page.name)
+def anchors(page):
+    """Returns the anchors that GitHub derives from the page's headings."""
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (path or page.name)
         assert target.exists()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\| \[.+?\]\((docs/.+?)\)", (ROOT / "README.md").read_text()))
+    assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
 
 
 def test_the_python_example_runs():
