@@ -1,4 +1,4 @@
-"""The engine as a library."""
+"""`Executor`, which runs the engine inside the caller's own process."""
 
 import asyncio
 import atexit
@@ -37,7 +37,7 @@ _Timeout = float | timedelta | None
 
 @dataclass(frozen=True)
 class _OpenRequest:
-    answer: OutputCollector
+    collector: OutputCollector
     client_id: Any
     sink: _Sink
 
@@ -46,7 +46,7 @@ class Executor(Controls):
     """Runs a model on a thread of its own. Every method may be called from any thread."""
 
     def __init__(self, model: str | os.PathLike[str], config: ExecutorConfig | None = None) -> None:
-        """`model` is a hub name or a folder. Raises `StartupError` if it cannot be served."""
+        """`model` is a Hub name or a folder. Raises `StartupError` if it cannot be served."""
         from headrace.models.loading import open_model
 
         config = config or ExecutorConfig()
@@ -57,7 +57,8 @@ class Executor(Controls):
         """Takes a transformers config or its dict, and tensors by their names in a checkpoint or a `state_dict`."""
         from headrace.models.loading import model_in_memory
 
-        executor, config = cls.__new__(cls), config or ExecutorConfig()
+        config = config or ExecutorConfig()
+        executor = cls.__new__(cls)
         executor._start(model_in_memory(model_config, weights, config.load_config), config)
         return executor
 
@@ -97,23 +98,25 @@ class Executor(Controls):
         atexit.unregister(self.shutdown)
 
     def can_enqueue_requests(self) -> bool:
-        """False while the queue is full, and after `shutdown`."""
+        """Returns False while the queue is full, and after `shutdown`."""
         return self._loop.has_room
 
     def enqueue_request(self, request: Request) -> int:
-        """Returns the request's id. One that is refused gets a response with the error."""
+        """Returns the request's id. A request that is refused gets a response with the error."""
         return self.enqueue_requests([request])[0]
 
     def enqueue_requests(self, requests: Sequence[Request]) -> list[int]:
         return self._submit(requests, self._keep)
 
     def cancel_request(self, request_id: int) -> None:
-        """The request ends with the tokens it has and `abort`. Does nothing if it has ended."""
+        """Ends the request with `abort` and the tokens that it has. Does nothing if it has already finished."""
         self._loop.cancel(request_id)
 
     def get_num_responses_ready(self, request_id: int | None = None) -> int:
         with self._changed:
-            return sum(map(len, self._ready.values() if request_id is None else [self._ready.get(request_id, [])]))
+            if request_id is None:
+                return sum(map(len, self._ready.values()))
+            return len(self._ready.get(request_id, []))
 
     @overload
     def await_responses(self, ids: int | None = None, timeout: _Timeout = None) -> list[Response]: ...
@@ -132,23 +135,24 @@ class Executor(Controls):
                 self._changed.wait_for(lambda: self._ready or self._stopped, seconds)
                 return [response for request_id in list(self._ready) for response in self._ready.pop(request_id)]
             wanted = [ids] if isinstance(ids, int) else ids
-            self._changed.wait_for(lambda: all(one in self._ready or one not in self._open for one in wanted), seconds)
+            self._changed.wait_for(lambda: all(map(self._needs_no_wait, wanted)), seconds)
             taken = [self._ready.pop(request_id, []) for request_id in wanted]
         return taken[0] if isinstance(ids, int) else taken
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
-        """The steps since the last call, oldest first, as far as the history reaches."""
+        """Returns the statistics of the steps since the last call, oldest first, as far as the history reaches."""
         return _drain(self._recorder.iterations)
 
     def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
+        """Returns the state of each request at each step since the last call, as far as the history reaches."""
         return _drain(self._recorder.requests)
 
     def get_expert_load(self) -> np.ndarray | None:
-        """Tokens that each expert has computed, as [layers with experts, experts]. None if the model has none."""
+        """Returns the tokens that each expert has computed, as [MoE layers, experts]. It is None for a dense model."""
         return self._recorder.expert_load()
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Waits for one whole answer, or raises its error. The options are those of `SamplingConfig`."""
+        """Waits for one whole result, or raises its error. The options are those of `SamplingConfig`."""
         responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
         (request_id,) = self._submit([Request(prompt, SamplingConfig.from_mapping(options))], responses.put)
         try:
@@ -157,29 +161,32 @@ class Executor(Controls):
             self.cancel_request(request_id)
 
     async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result, None]:
-        """Yields an answer piece by piece. Closing the generator cancels the request."""
+        """Yields the results of one request as they are generated. Closing the generator cancels the request."""
         request_id, responses = self._start_stream(prompt, options)
         try:
-            while not (result := _result_of(await responses.get())).is_final:
+            while True:
+                result = _result_of(await responses.get())
                 yield result
-            yield result
+                if result.is_final:
+                    return
         finally:
             self.cancel_request(request_id)
 
     def open_session(self) -> str:
-        """Returns the id that requests give as `session_id`."""
+        """Opens a session, and returns the id that requests give as `session_id`."""
         return str(self.generate([], open_session=True).session_id)
 
     def close_session(self, session_id: str) -> None:
-        """Its open requests still end as they would."""
+        """Closes a session. Its open requests still run to their end."""
         self.generate([], session_id=session_id, close_session=True)
 
     async def stream_resumable(
         self, inputs: AsyncIterable[Prompt | Request], **options: Any
     ) -> AsyncGenerator[Result, None]:
-        """One sequence that takes each input as it arrives, and answers it. `is_final` ends the answer to one input.
+        """Extends one sequence with each input as it arrives, and yields the results. `is_final` ends one input's
+        output.
 
-        A `Request` brings options of its own. With `max_tokens` 0, an input is only computed.
+        An input that is a `Request` brings options of its own. With `max_tokens` 0, an input is only prefilled.
         """
         session_id = await asyncio.to_thread(self.open_session)
         request_ids: list[int] = []
@@ -187,9 +194,10 @@ class Executor(Controls):
 
         async def feed() -> None:
             try:
-                async for one in inputs:
-                    prompt, own = (one.prompt, one.sampling_config.changed()) if isinstance(one, Request) else (one, {})
-                    request_id, responses = self._start_stream(prompt, options | own | {"session_id": session_id})
+                async for entry in inputs:
+                    request = entry if isinstance(entry, Request) else Request(entry)
+                    merged = options | request.sampling_config.changed() | {"session_id": session_id}
+                    request_id, responses = self._start_stream(request.prompt, merged)
                     request_ids.append(request_id)
                     streams.put_nowait(responses)
             finally:
@@ -198,9 +206,11 @@ class Executor(Controls):
         feeding = asyncio.create_task(feed())
         try:
             while (responses := await streams.get()) is not None:
-                while not (result := _result_of(await responses.get())).is_final:
+                while True:
+                    result = _result_of(await responses.get())
                     yield result
-                yield result
+                    if result.is_final:
+                        break
             await feeding
         finally:
             feeding.cancel()
@@ -211,27 +221,34 @@ class Executor(Controls):
     def _perform(self, operation: Operation) -> Report:
         return self._controller.perform(operation)
 
+    def _needs_no_wait(self, request_id: int) -> bool:
+        return request_id in self._ready or request_id not in self._open
+
     def _start_stream(self, prompt: Prompt, options: dict[str, Any]) -> tuple[int, asyncio.Queue[Response]]:
-        loop, responses = asyncio.get_running_loop(), asyncio.Queue[Response]()
+        loop = asyncio.get_running_loop()
+        responses = asyncio.Queue[Response]()
 
         def sink(response: Response) -> None:
-            with contextlib.suppress(RuntimeError):  # the event loop has closed
+            with contextlib.suppress(RuntimeError):  # The event loop may have closed.
                 loop.call_soon_threadsafe(responses.put_nowait, response)
 
-        return self._submit([Request(prompt, SamplingConfig.from_mapping(options), streaming=True)], sink)[0], responses
+        request = Request(prompt, SamplingConfig.from_mapping(options), streaming=True)
+        (request_id,) = self._submit([request], sink)
+        return request_id, responses
 
     def _submit(self, requests: Sequence[Request], sink: _Sink) -> list[int]:
-        ids, accepted = [next(self._ids) for _ in requests], {}
+        ids = [next(self._ids) for _ in requests]
+        accepted = {}
         for request_id, request in zip(ids, requests, strict=True):
             try:
-                accepted[request_id] = _OpenRequest(
-                    self._frontend.prepare(request_id, request), request.client_id, sink
-                )
+                collector = self._frontend.prepare(request_id, request)
+                accepted[request_id] = _OpenRequest(collector, request.client_id, sink)
             except RequestError as error:
                 sink(Response(request_id, request.client_id, error=error))
         with self._changed:
             self._open |= accepted
-            for request_id, refusal in self._loop.submit([one.answer.request for one in accepted.values()]).items():
+            refusals = self._loop.submit([request.collector.request for request in accepted.values()])
+            for request_id, refusal in refusals.items():
                 self._fail(request_id, refusal)
         return ids
 
@@ -243,12 +260,13 @@ class Executor(Controls):
     def _deliver(self, outputs: list[EngineOutput]) -> None:
         with self._changed:
             for output in outputs:
-                self._open[output.request_id].answer.add(output)
+                self._open[output.request_id].collector.add(output)
             for request_id in dict.fromkeys(output.request_id for output in outputs):
                 request = self._open[request_id]
-                if request.answer.summary and request.answer.error:
-                    self._fail(request_id, request.answer.error)
-                elif result := request.answer.take():
+                collector = request.collector
+                if collector.summary and collector.error:
+                    self._fail(request_id, collector.error)
+                elif result := collector.take():
                     if result.is_final:
                         del self._open[request_id]
                     request.sink(Response(request_id, request.client_id, result))

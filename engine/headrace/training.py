@@ -1,4 +1,4 @@
-"""What a trainer needs to hand weights to an engine. Importing it imports torch."""
+"""What a trainer needs to send weights to an engine. Importing it imports torch."""
 
 from headrace.control.groups import WeightsGroup
 from headrace.control.transport import share_weights

@@ -82,12 +82,12 @@ class Entries:
     """How arguments are written one by one, in a format that has no JSON object for them."""
 
     entry: str
-    """Holds {key} and {value}, and may hold {is_string}."""
+    """The template of one argument. It holds {key} and {value}, and may hold {is_string}."""
     separator: str = ""
     is_tagged: bool = False
     """A value runs up to a closing tag and strings have no quotes, so the tool's schema gives each value's type."""
     quote: str = ""
-    """Encloses a string in which nothing is escaped."""
+    """This mark encloses a string in which nothing is escaped."""
     brackets: tuple[str, str] = ("", "")
     is_sorted: bool = False
 
@@ -107,7 +107,7 @@ class ToolFormat:
     separator: str = ""
     end: str = ""
     entries: Entries | None = None
-    """None if the arguments are a JSON object."""
+    """This is None if the arguments are a JSON object."""
     call_id: str = ""
     """How a call's id is made from the parts of its spelling."""
     arguments_key: str = "arguments"
@@ -219,6 +219,8 @@ def split_spelling(spelling: str) -> tuple[str, str, str]:
 
 
 class Phase(enum.Enum):
+    """Says how far a reply has come with its reasoning."""
+
     START = "start"
     """The reply has not yet shown whether it begins with reasoning."""
     REASONING = "reasoning"

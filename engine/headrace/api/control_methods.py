@@ -1,4 +1,4 @@
-"""The operations as methods of the Python API."""
+"""Offers each control operation as a method of the Python API."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,11 +10,13 @@ _Arguments = ParamSpec("_Arguments")
 Report = dict[str, Any]
 
 
-def _method(kind: Callable[_Arguments, ops.Operation]) -> Callable[Concatenate["Controls", _Arguments], Report]:
-    def method(self: "Controls", /, *positional: _Arguments.args, **named: _Arguments.kwargs) -> Report:
-        return self._perform(kind(*positional, **named))
+def _method(
+    operation_type: Callable[_Arguments, ops.Operation],
+) -> Callable[Concatenate["Controls", _Arguments], Report]:
+    def method(self: "Controls", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Report:
+        return self._perform(operation_type(*args, **kwargs))
 
-    method.__doc__ = kind.__doc__
+    method.__doc__ = operation_type.__doc__
     return method
 
 
@@ -23,7 +25,7 @@ class Controls(ABC):
     def _perform(self, operation: ops.Operation) -> Report: ...
 
     def control(self, op: str, **arguments: Any) -> Report:
-        """Any operation, by its name."""
+        """Performs any operation by its name."""
         return self._perform(ops.parse_operation(op, arguments))
 
     pause = _method(ops.Pause)

@@ -116,7 +116,7 @@ class SpeculativeConfig:
 
 @dataclass(frozen=True)
 class KvTransferConfig:
-    """Describes the transfer of KV blocks from the engine that computed a prompt to the one that answers it."""
+    """Describes the transfer of KV blocks from the engine that computed a prompt to the one that decodes."""
 
     cluster_address: str
     transfer_port: int | None

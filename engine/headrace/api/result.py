@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""The responses and results that a caller gets back."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,35 +13,37 @@ from headrace.base.errors import HeadraceError
 FinishReason = Literal["stop", "length", "abort", "error"]
 EventKind = Literal["queued", "scheduled", "preempted", "first_token", "finished"]
 TIMEOUT = "timeout"
-"""The `stop_reason` of a request that its deadline aborted."""
+"""This is the `stop_reason` of a request that its deadline has aborted."""
 OPERATOR = "operator"
-"""That of one that an operation aborted."""
+"""This is the `stop_reason` of a request that a control operation has aborted."""
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """A token with its log-prob at one position."""
+
     token_id: int
     logprob: float
     rank: int
-    """1 is the likeliest."""
+    """The likeliest token has the rank 1."""
     text: str = field(default="", compare=False)
-    """The characters that this token completes, so the chosen tokens' texts join to the text."""
+    """The characters that this token completes. The texts of the chosen tokens join to the output's text."""
     token_bytes: bytes = field(default=b"", compare=False)
-    """Exactly what the token stands for, which may be part of a character."""
+    """The exact bytes that the token stands for, which may be part of a character."""
 
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
     """A sequence of `Candidate`, kept as columns.
 
-    A long answer can have millions. As objects, they would make each garbage collection stop all streams for a second.
+    A long output can have millions. As objects, they would make each garbage collection stop all streams for a second.
     """
 
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
     ranks: tuple[int, ...] = ()
     texts: tuple[str, ...] = field(default=(), compare=False)
-    """Like `token_bytes`, it is empty if the model has no tokenizer."""
+    """This and `token_bytes` are empty if the model has no tokenizer."""
     token_bytes: tuple[bytes, ...] = field(default=(), compare=False)
 
     def __len__(self) -> int:
@@ -62,29 +64,34 @@ class Candidates:
 
 @dataclass(frozen=True, slots=True)
 class TokenScores:
-    """One place of a sequence. What the request did not ask for is None."""
+    """The log-probs and related values at one position of a sequence. What the request did not ask for is None."""
 
     chosen: Candidate
     others: Candidates = Candidates()
-    """The likeliest in order, and then `logprob_token_ids`, without the chosen one."""
+    """The likeliest tokens in order, and then those of `logprob_token_ids`. The chosen token is left out."""
     entropy: float | None = None
     num_nans: int | None = None
     logits: np.ndarray | None = None
     hidden_state: np.ndarray | None = None
     log_kept: float | None = None
-    """In the mode `normalized`, the log of the probability that top-k and the like kept."""
+    """With `logprobs_mode` normalized, the log of the probability mass that top-k, top-p and min-p have kept."""
 
 
 @dataclass(frozen=True, slots=True)
 class DraftStats:
+    """Counts the draft tokens that speculative decoding has proposed and accepted for a request."""
+
     num_verifications: int = 0
     num_drafted: int = 0
     num_accepted: int = 0
     accepted_histogram: tuple[int, ...] = ()
-    """How many verifications accepted 0 tokens, 1, and so on."""
+    """Entry i is the number of verifications that accepted i tokens."""
 
     def plus(self, drafted: int, accepted: int) -> "DraftStats":
-        histogram = [*self.accepted_histogram, *[0] * (accepted + 1 - len(self.accepted_histogram))]
+        """Returns these counts with one more verification."""
+        histogram = list(self.accepted_histogram)
+        while len(histogram) <= accepted:
+            histogram.append(0)
         histogram[accepted] += 1
         return DraftStats(
             self.num_verifications + 1, self.num_drafted + drafted, self.num_accepted + accepted, tuple(histogram)
@@ -95,22 +102,22 @@ class DraftStats:
 class RequestEvent:
     kind: EventKind
     timestamp: float
-    """Seconds since the epoch."""
+    """The time of the event, in seconds since the epoch."""
 
 
 @dataclass(frozen=True, slots=True)
 class RequestMetrics:
-    """The three times add up to the request's stay in the engine."""
+    """The timeline of a request. The queue, prefill and decode times add up to its time in the engine."""
 
     stage: Stage
     events: list[RequestEvent]
     num_preemptions: int
     queue_seconds: float
-    """Before its first step, and after each preemption."""
+    """The time spent waiting before the first step, and after each preemption."""
     prefill_seconds: float
     decode_seconds: float
     cached_tokens: dict[str, int]
-    """By the tier that they came from: device, host, storage or peer."""
+    """The cached prompt tokens, by the tier that they came from: device, host, storage or peer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +125,7 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     id: str | None = field(default=None, compare=False)
-    """Only where the model writes one, which its chat template then needs back."""
+    """The call has an id only if the model writes one. Its chat template then needs that id back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,9 +133,9 @@ class ToolCallDelta:
     """A piece of a call that is being written. It becomes a `ToolCall` only if the model finishes it."""
 
     index: int
-    """Numbers the calls that a sequence has begun, from 0."""
+    """The index of the call among those that the sequence has begun, from 0."""
     name: str | None
-    """In a call's first delta only, like `id`."""
+    """Only the first delta of a call has its `name` and its `id`."""
     arguments: str
     """The pieces of one call join to its arguments as a JSON object."""
     id: str | None = None
@@ -136,60 +143,65 @@ class ToolCallDelta:
 
 @dataclass(frozen=True)
 class Completion:
-    """One sequence of an answer. When streaming, only what is new."""
+    """One sequence of a request's output. When streaming, it holds only what is new."""
 
     index: int
     token_ids: list[int]
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The stop string or id that ended it, or with `abort`, "timeout" or "operator"."""
+    """The stop string or token id that ended the sequence. After an abort, it may be "timeout" or "operator"."""
     scores: list[TokenScores] = field(default_factory=list)
-    """For each new token, if the request asked for any score."""
+    """There is an entry for each generated token, if the request asked for log-probs, logits or hidden states."""
     cumulative_logprob: float | None = None
-    """Of all its new tokens so far, if they are scored or it is a beam."""
+    """The sum of the log-probs of all tokens generated so far. It is set for beams, and if log-probs are returned."""
     beam_score: float | None = None
-    """That sum under the length penalty."""
+    """A beam's `cumulative_logprob` under the length penalty."""
     reasoning: str = ""
-    """Of a chat. Like the tool calls, it is not in `text`."""
+    """The reasoning of a chat reply. Like the tool calls, it is not in `text`."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
-    """Only in a stream whose results hold what is new."""
+    """The new parts of tool calls. Only a stream whose results are incremental has them."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """A request's whole output or, when streaming, the part that is new."""
+
     completions: list[Completion]
     is_final: bool
     num_input_tokens: int
     num_output_tokens: int
-    """So far, over all of the request's results."""
+    """The number of tokens generated so far, over all of the request's results."""
     num_cached_tokens: int
-    """Prompt tokens that came from the cache."""
+    """The number of prompt tokens that came from the prefix cache."""
     prompt_scores: list[TokenScores] = field(default_factory=list)
-    """In the first result only, like `context_logits`."""
+    """Only the first result has `prompt_scores` and `context_logits`."""
     context_logits: np.ndarray | None = None
     drafts: DraftStats = field(default_factory=DraftStats)
-    """So far."""
+    """The counts of speculative decoding so far."""
     metrics: RequestMetrics | None = field(default=None, compare=False)
-    """As of the first token, and in the final result, of the end."""
+    """The metrics as of the first token or, in the final result, as of the finish."""
     session_id: str | None = None
     session_turn: int | None = None
-    """This request's number in its session, for `continue_from`."""
+    """This request's turn in its session, which a later request may give as `continue_from`."""
     num_echoed_tokens: int = 0
-    """With `echo`, the prompt's ids that precede each sequence's own."""
+    """With `echo`, the number of prompt tokens that precede each sequence's generated ones."""
     weight_version: str | None = None
-    """As of the first token, and in the final result, of the end. None if it never reached the scheduler."""
+    """The version of the weights as of the first token or, in the final result, as of the finish.
+
+    It is None if the request never reached the scheduler.
+    """
     replica: int | None = None
-    """Behind a router, the one that answered last."""
+    """Behind a router, the replica that ran the request last."""
     kv_transfer_params: dict[str, Any] | None = None
-    """In the final result of a request with `do_remote_decode`: what the request to the peer needs."""
+    """The final result of a request with `do_remote_decode` has these parameters for the request to the peer."""
     embedding: np.ndarray | None = None
-    """In the final result only, like the next three."""
+    """Only the final result has `embedding`, `class_scores`, `encoder_output` and `routed_experts`."""
     class_scores: np.ndarray | None = None
     encoder_output: np.ndarray | None = None
     routed_experts: np.ndarray | None = None
-    """[tokens, layers with experts, choices], for the prompt and all new tokens but the last."""
+    """The experts of all tokens but the last generated one, with the shape [tokens, MoE layers, top-k]."""
 
     @property
     def text(self) -> str:

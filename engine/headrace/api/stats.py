@@ -16,11 +16,11 @@ class _Stats:
 class KvCacheStats(_Stats):
     max_num_blocks: int
     free_num_blocks: int
-    """Includes blocks that are cached but that no request holds."""
+    """This includes the blocks that are cached, but that no request holds."""
     used_num_blocks: int
     tokens_per_block: int
     alloc_total_blocks: int
-    """Since the start, like the fields below."""
+    """This and the next four fields cover the time since the engine started."""
     alloc_new_blocks: int
     reused_blocks: int
     missed_blocks: int
@@ -28,7 +28,7 @@ class KvCacheStats(_Stats):
     host_max_num_blocks: int = 0
     host_used_num_blocks: int = 0
     offloaded_blocks: int = 0
-    """Since the start too: copied to host memory, back to the device, and to storage."""
+    """This and the next two fields count all blocks copied to host memory, back to the device, and to storage."""
     onboarded_blocks: int = 0
     saved_blocks: int = 0
 
@@ -39,7 +39,7 @@ class InflightBatchingStats(_Stats):
     num_context_requests: int
     num_gen_requests: int
     num_paused_requests: int
-    """Preempted to make room for this step."""
+    """The number of requests that were preempted to make room for this step."""
     num_ctx_tokens: int
 
 
@@ -50,24 +50,24 @@ class StaticBatchingStats(_Stats):
     num_ctx_tokens: int
     num_gen_tokens: int
     empty_gen_slots: int
-    """Sequences of the batch that have ended, and whose places stay empty until all have."""
+    """The number of the batch's sequences that have finished. Their slots stay empty until all have."""
 
 
 @dataclass(frozen=True, slots=True)
 class IterationStats(_Stats):
     timestamp: float
-    """Seconds since the epoch."""
+    """The time of the step, in seconds since the epoch."""
     iter: int
     iter_latency_ms: float
     new_active_requests_queue_latency_ms: float
-    """Summed over the requests that this step started."""
+    """The sum of the queue times of the requests that this step started."""
     num_new_active_requests: int
     num_active_requests: int
     num_queued_requests: int
     num_completed_requests: int
     max_num_active_requests: int
     cpu_mem_usage: int
-    """The process's resident bytes."""
+    """The process's resident memory, in bytes."""
     gpu_mem_usage: int
     kv_cache_stats: KvCacheStats
     inflight_batching_stats: InflightBatchingStats

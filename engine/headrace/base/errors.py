@@ -1,5 +1,8 @@
+"""The errors that Headrace reports to its users."""
+
+
 class HeadraceError(Exception):
-    """Its message is meant for the user, and needs no traceback."""
+    """The base of all errors whose message is meant for the user, and needs no traceback."""
 
 
 class RequestError(HeadraceError, ValueError):
@@ -15,5 +18,5 @@ class StartupError(HeadraceError):
 
 
 def first_line(error: BaseException) -> str:
-    """Quotes another library's error inside one of ours."""
+    """Returns the first line of another library's error, for quoting in a message."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,4 +1,4 @@
-"""Lets a long loop in a preparing thread share the interpreter with the step loop."""
+"""Lets a long loop in a thread that prepares requests share the GIL with the step loop."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,10 @@ _REST_SECONDS = 0.002
 
 
 def paced(items: Iterable[_Item]) -> Iterator[_Item]:
-    """Yields the items, and rests between them. A thread that never rests costs the step loop 5 ms at each call."""
+    """Yields the items, and sleeps now and then to release the GIL.
+
+    Beside a thread that never sleeps, the step loop waits 5 ms for the GIL after each call that releases it.
+    """
     rest_at = time.perf_counter() + _WORK_SECONDS
     for item in items:
         if time.perf_counter() > rest_at:

@@ -1,4 +1,4 @@
-"""The memory and cores that this process may use, container limits included."""
+"""Finds the memory and cores that this process may use, within the limits of its container."""
 
 import contextlib
 import ctypes
@@ -10,12 +10,12 @@ import psutil
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's group and those above it, in either version of cgroups. Any of them may set a limit."""
+    """Yields this process's cgroup and its ancestors, in cgroups v1 or v2. Any of them may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+            leaf = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / group for group in (leaf, *leaf.parents))
 
 
 def _read(path: Path) -> str:
@@ -40,13 +40,13 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what loading and compiling have freed."""
+    """Returns freed memory to the system. glibc would otherwise keep what loading and compiling have freed."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    # A second thread on a core adds nothing to products that already fill its vector units.
+    # A second thread on a core adds nothing to matmuls that already fill its vector units.
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
     for group in _control_groups("cpu", root):
         limits = _read(group / "cpu.max").split() or [

@@ -1,4 +1,4 @@
-"""Threads that talk to a store, and what they do when it fails."""
+"""Threads for blocking I/O, and a record of whether that I/O is failing."""
 
 import logging
 import queue
@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
 
-_REST_SECONDS = 5.0
+_BACKOFF_SECONDS = 5.0
 
 Task = Callable[[], None]
 
 
 class IoThreads:
-    """Daemons, unlike those of a ThreadPoolExecutor: a disk that hangs must not keep the process from exiting."""
+    """A pool of daemon threads. With a ThreadPoolExecutor, a disk that hangs would keep the process from exiting."""
 
     def __init__(self, count: int, name: str) -> None:
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
@@ -25,7 +25,7 @@ class IoThreads:
     def _work(self) -> None:
         while task := self._tasks.get():
             task()
-            del task  # and with it, its pages
+            del task  # An idle thread must not keep the task's host blocks alive.
 
     def submit(self, task: Task) -> None:
         self._tasks.put(task)
@@ -36,16 +36,19 @@ class IoThreads:
 
 
 class Health:
-    """Of reading, or of writing. A fault is logged once, however long it lasts."""
+    """Tracks the faults of one kind of I/O, such as reading. A fault is logged once, however long it lasts."""
 
     def __init__(self, consequence: str, count_fault: Callable[[], None] = lambda: None) -> None:
-        self._consequence, self._count_fault = consequence, count_fault
+        self._consequence = consequence
+        self._count_fault = count_fault
         self._lock = threading.Lock()
-        self._is_failing, self._resting_until = False, 0.0
+        self._is_failing = False
+        self._backoff_until = 0.0
 
     @property
     def is_resting(self) -> bool:
-        return time.monotonic() < self._resting_until
+        """Whether a fault is so recent that callers should not try again yet."""
+        return time.monotonic() < self._backoff_until
 
     def succeed(self) -> None:
         self._is_failing = False
@@ -57,4 +60,4 @@ class Health:
             self._is_failing = True
             self._count_fault()
             if rest:
-                self._resting_until = time.monotonic() + _REST_SECONDS
+                self._backoff_until = time.monotonic() + _BACKOFF_SECONDS

@@ -1,9 +1,9 @@
-"""How Headrace's own programs log. As a library it leaves logging to its caller."""
+"""Sets up logging for Headrace's own programs. As a library, Headrace leaves logging to its caller."""
 
 import logging
 
 PREFIX = "headrace: "
-"""Starts every line, so that `headrace serve` can tell them from Triton's."""
+"""Every line starts with this, so that `headrace serve` can tell Headrace's lines from Triton's."""
 
 
 class _Formatter(logging.Formatter):
@@ -17,5 +17,6 @@ def log_to_stderr() -> None:
     handler.setFormatter(_Formatter())
     for package in ("headrace", "headrace_triton"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(logging.INFO)

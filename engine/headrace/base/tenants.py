@@ -14,13 +14,16 @@ class Tenant:
     """How many tenants the server has, this one included."""
 
     def share_of(self, limit: int) -> int:
-        """This tenant's equal part of a limit. If there are more tenants than places, each still gets one."""
+        """Returns this tenant's equal share of a limit. If there are more tenants than that, each still gets one."""
         if self.num_tenants == 1 or limit == 0:
             return limit
         return max(limit // self.num_tenants, 1)
 
     def salted(self, cache_salt: str | None) -> str | None:
-        """The salt of this tenant's KV blocks. All names have one length, so no `cache_salt` reaches another's."""
+        """Returns the salt of this tenant's block hashes.
+
+        All names have the same length, so no `cache_salt` can produce the salt of another tenant.
+        """
         if not self.name:
             return cache_salt
         return f"{self.name}{cache_salt or ''}"
@@ -64,5 +67,5 @@ class OpenRequests:
 
 
 def _queue_share(tenant: Tenant, max_queue_size: int) -> int:
-    """Among several tenants, each needs one place at least, or a full batch would shut it out."""
+    """Among several tenants, each needs at least one slot, or a full batch would shut it out."""
     return tenant.share_of(max_queue_size if tenant.num_tenants == 1 else max(max_queue_size, 1))

@@ -13,7 +13,7 @@ from headrace.api.result import Result
 NEW_TOKENS = 12
 """How many tokens a generating case decodes."""
 
-SCORED: Mapping[str, Any] = {
+LOGITS_OPTIONS: Mapping[str, Any] = {
     "max_tokens": NEW_TOKENS,
     "temperature": 0,
     "ignore_eos": True,
@@ -23,25 +23,25 @@ SCORED: Mapping[str, Any] = {
 }
 """The options of a case whose logits are compared."""
 
-GREEDY: Mapping[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "echo": True}
+GREEDY_OPTIONS: Mapping[str, Any] = {"max_tokens": NEW_TOKENS, "temperature": 0, "echo": True}
 """The options of a case whose tokens are compared, under the checkpoint's generation config."""
 
 
 class MismatchError(Exception):
-    """The answers differ in a way that no rounding explains, such as in the prompt's token ids."""
+    """The outputs differ in a way that no rounding explains, such as in the prompt's token ids."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Both figures are shares of the size of the library's values."""
+    """How far two outputs are apart. Both figures are relative to the size of the library's values."""
 
     largest: float
     median: float
-    """Each place of an answer has a largest difference. This is their median, which a single outlier does not move."""
+    """The median over the positions of each one's largest difference, which a single outlier does not move."""
 
     @classmethod
     def between(cls, ours: Any, theirs: Any, min_scale: float = 0.0) -> "Difference":
-        """Takes one vector from each side, or a row for each place."""
+        """Takes one vector from each side, or a row for each position."""
         got = np.atleast_2d(np.asarray(ours, np.float64))
         wanted = np.atleast_2d(np.asarray(theirs, np.float64))
         if got.shape != wanted.shape:
@@ -65,14 +65,14 @@ class Case:
     runs_last: bool = False
     """Whether it waits for the other cases, so that it finds their blocks in the prefix cache."""
     needs_float32: bool = False
-    """Whether rounding may upset its one answer, as it does when it changes the choice of a token or an expert."""
+    """Whether rounding may upset its one output, as it does when it changes the choice of a token or an expert."""
     is_essential: bool = False
     """Whether a check proves too little without it, so that Headrace's refusal of it prevents a pass."""
 
 
 @dataclass(frozen=True)
 class Suite:
-    """The cases that one model of one library answers."""
+    """The cases that one model of one library is compared on."""
 
     library: str
     load: Callable[[], torch.nn.Module]
@@ -91,16 +91,19 @@ def new_tokens(result: Result) -> list[int]:
 
 def require_same_ids(ours: Sequence[int], theirs: Sequence[int]) -> None:
     if list(ours) != list(theirs):
-        place = _first_difference(ours, theirs)
+        position = _first_difference(ours, theirs)
         raise MismatchError(
-            f"from token {place}, the prompt is {list(ours[place : place + 4])}, "
-            f"and the library's is {list(theirs[place : place + 4])}"
+            f"from token {position}, the prompt is {list(ours[position : position + 4])}, "
+            f"and the library's is {list(theirs[position : position + 4])}"
         )
 
 
 def logits_difference(result: Result, logits: torch.Tensor) -> Difference:
-    """`logits` ends with the library's rows for the answer. Rows are centred, as a shift changes no probability."""
-    ours = np.stack([np.asarray(place.logits) for place in result.completions[0].scores])
+    """Compares the logits. `logits` ends with the library's rows for the generated tokens.
+
+    Each row is centered first, since a shift changes no probability.
+    """
+    ours = np.stack([np.asarray(scores.logits) for scores in result.completions[0].scores])
     theirs = logits[-len(ours) :].numpy()
     return Difference.between(ours - ours.mean(axis=1, keepdims=True), theirs - theirs.mean(axis=1, keepdims=True))
 
@@ -121,20 +124,24 @@ def greedy_difference(model: Any, tokenizer: Any, result: Result, **inputs: Any)
     )
     theirs = output.sequences[0].tolist()
     ours = result.token_ids[:-1] if result.finish_reason == "length" else result.token_ids
-    place = _first_difference(ours, theirs)
-    if place == len(ours):
-        has_stopped_early = result.finish_reason != "length" and place < len(theirs)
+    position = _first_difference(ours, theirs)
+    if position == len(ours):
+        has_stopped_early = result.finish_reason != "length" and position < len(theirs)
         if has_stopped_early and ours[-1] not in _other_eos_token_ids(model, tokenizer):
-            raise MismatchError(f"Headrace ends the sequence after {place} tokens, and the library goes on")
+            raise MismatchError(f"Headrace ends the sequence after {position} tokens, and the library goes on")
         return Difference(0.0, 0.0)
-    if place == len(theirs):
-        raise MismatchError(f"the library ends the sequence after {place} tokens, and Headrace goes on")
-    step = place - (len(theirs) - len(output.scores))
+    if position == len(theirs):
+        raise MismatchError(f"the library ends the sequence after {position} tokens, and Headrace goes on")
+    step = position - (len(theirs) - len(output.scores))
     scores = output.scores[step][0] if step >= 0 else None
-    if scores is None or not scores[ours[place]].isfinite():
-        raise MismatchError(f"token {place} is {ours[place]}, where the generation config demands {theirs[place]}")
+    if scores is None or not scores[ours[position]].isfinite():
+        raise MismatchError(
+            f"token {position} is {ours[position]}, where the generation config demands {theirs[position]}"
+        )
     finite = scores[scores.isfinite()]
-    gap = float((scores[theirs[place]] - scores[ours[place]]) / (finite - finite.mean()).abs().max().clamp(min=1e-30))
+    gap = float(
+        (scores[theirs[position]] - scores[ours[position]]) / (finite - finite.mean()).abs().max().clamp(min=1e-30)
+    )
     return Difference(gap, gap)
 
 
@@ -145,5 +152,7 @@ def _other_eos_token_ids(model: Any, tokenizer: Any) -> list[int]:
 
 
 def _first_difference(ours: Sequence[int], theirs: Sequence[int]) -> int:
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(ours), len(theirs)))
+    for position, (our_id, their_id) in enumerate(zip(ours, theirs, strict=False)):
+        if our_id != their_id:
+            return position
+    return min(len(ours), len(theirs))

@@ -11,9 +11,9 @@ import transformers
 from headrace.api.result import Result
 from headrace.checking import samples
 from headrace.checking.cases import (
-    GREEDY,
+    GREEDY_OPTIONS,
+    LOGITS_OPTIONS,
     NEW_TOKENS,
-    SCORED,
     Case,
     Difference,
     MismatchError,
@@ -28,17 +28,18 @@ from headrace.checking.subject import Subject
 
 _DEFAULT_LENGTH = 1024
 _PAST_WINDOW = 96
-# Eager attention takes memory by the square of the length, so a wider window is passed only if the user asks.
+# Eager attention takes memory by the square of the length, so a wider window is exceeded only if the user asks.
 _WIDEST_WINDOW = 8192
 
 
 def long_prompt_length(subject: Subject, asked: int | None) -> int:
-    """A length that passes the model's windows, as far as its context allows."""
+    """Returns a prompt length that exceeds the model's attention windows, as far as its context allows."""
     limit = subject.context_length
-    if own := subject.config.max_attention_window:
-        limit = min(limit, own if isinstance(own, int) else min(own))
-    passed = [window + _PAST_WINDOW for window in subject.windows if window <= _WIDEST_WINDOW and window < limit]
-    return max(min(asked or max([_DEFAULT_LENGTH, *passed]), limit - NEW_TOKENS), 1)
+    max_window = subject.config.max_attention_window
+    if max_window:
+        limit = min(limit, max_window if isinstance(max_window, int) else min(max_window))
+    lengths = [window + _PAST_WINDOW for window in subject.windows if window <= _WIDEST_WINDOW and window < limit]
+    return max(min(asked or max([_DEFAULT_LENGTH, *lengths]), limit - NEW_TOKENS), 1)
 
 
 def decoder_suite(subject: Subject, asked_length: int | None) -> Suite:
@@ -46,16 +47,18 @@ def decoder_suite(subject: Subject, asked_length: int | None) -> Suite:
     long_prompt = subject.long_prompt(length)
     short_prompt = samples.SENTENCE if subject.has_tokenizer else subject.long_prompt(min(length, 9))
     compare = functools.partial(_compare, subject)
-    cases = [Case("short prompt", short_prompt, SCORED, functools.partial(compare, short_prompt))]
+    cases = [Case("short prompt", short_prompt, LOGITS_OPTIONS, functools.partial(compare, short_prompt))]
     if subject.has_tokenizer:
-        cases.append(Case("mixed scripts", samples.MIXED_TEXT, SCORED, functools.partial(compare, samples.MIXED_TEXT)))
+        cases.append(
+            Case("mixed scripts", samples.MIXED_TEXT, LOGITS_OPTIONS, functools.partial(compare, samples.MIXED_TEXT))
+        )
     compare_long = functools.partial(compare, long_prompt)
-    cases.append(Case(f"{length} tokens", long_prompt, SCORED, compare_long, is_essential=True))
+    cases.append(Case(f"{length} tokens", long_prompt, LOGITS_OPTIONS, compare_long, is_essential=True))
     if subject.config.prefix_caching:
-        cases.append(Case(f"{length} tokens, cached", long_prompt, SCORED, compare_long, runs_last=True))
+        cases.append(Case(f"{length} tokens, cached", long_prompt, LOGITS_OPTIONS, compare_long, runs_last=True))
     cases += _chat_cases(subject)
     compare_greedy = functools.partial(_compare_greedy, subject)
-    cases.append(Case("generation config", short_prompt, GREEDY, compare_greedy, needs_float32=True))
+    cases.append(Case("generation config", short_prompt, GREEDY_OPTIONS, compare_greedy, needs_float32=True))
     if not subject.has_modules:
         compare_state = functools.partial(_compare_last_state, subject, short_prompt)
         cases.append(Case("embedding", short_prompt, {"embed": True}, compare_state, needs_float32=True))
@@ -82,10 +85,10 @@ def _chat_cases(subject: Subject) -> Iterator[Case]:
         chats["tools"] = (samples.TOOL_QUESTION, samples.TOOLS)
         chats["tool result"] = (samples.TOOL_CHAT, samples.TOOLS)
     for name, (messages, tools) in chats.items():
-        options = {**SCORED, "tools": tools or ()}
+        options = {**LOGITS_OPTIONS, "tools": tools or ()}
         yield Case(name, messages, options, functools.partial(_compare_chat, subject, messages, tools))
     if subject.spec.sees_images:
-        options = {**SCORED, "images": [samples.as_png(samples.picture())]}
+        options = {**LOGITS_OPTIONS, "images": [samples.as_png(samples.picture())]}
         yield Case("image", samples.image_chat(), options, functools.partial(_compare_image, subject))
 
 
@@ -124,8 +127,8 @@ def _compare_last_state(subject: Subject, prompt: str | list[int], model: Any, r
 
 
 def _chat_inputs(subject: Subject, messages: list[Any], tools: Any) -> Any:
-    owner = subject.processor if subject.spec.sees_images else subject.tokenizer
-    return owner.apply_chat_template(
+    templater = subject.processor if subject.spec.sees_images else subject.tokenizer
+    return templater.apply_chat_template(
         messages,
         tools=tools,
         chat_template=subject.chat_template(tools),
@@ -137,8 +140,8 @@ def _chat_inputs(subject: Subject, messages: list[Any], tools: Any) -> Any:
 
 
 def _logits(model: Any, prompt: list[int], result: Result, **inputs: Any) -> Any:
-    """The library reads the prompt and Headrace's answer in one pass, with no cache."""
-    answer = new_tokens(result)
+    """The library reads the prompt and Headrace's output in one pass, with no cache."""
+    generated = new_tokens(result)
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
-        inputs["logits_to_keep"] = len(answer)
-    return model(input_ids=torch.tensor([prompt + answer[:-1]]), use_cache=False, **inputs).logits[0]
+        inputs["logits_to_keep"] = len(generated)
+    return model(input_ids=torch.tensor([prompt + generated[:-1]]), use_cache=False, **inputs).logits[0]

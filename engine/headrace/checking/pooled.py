@@ -29,17 +29,17 @@ def pooled_suite(subject: Subject, asked_length: int | None) -> Suite:
         return _cross_encoder_suite(subject, texts)
     options = {"embed": True, "truncate": True}
     cases = [
-        Case(f"embedding, {name}", text, options, _embedding(text), is_essential=not subject.spec.generates)
+        Case(f"embedding, {name}", text, options, _embedding_comparison(text), is_essential=not subject.spec.generates)
         for name, text in texts.items()
     ]
     for name, prefix in subject.pooling.text.prompts.items():
         if prefix:
-            compare = _embedding(samples.QUESTION, prompt_name=name)
+            compare = _embedding_comparison(samples.QUESTION, prompt_name=name)
             cases.append(Case(f"embedding, prompt {name}", samples.QUESTION, options | {"prompt_name": name}, compare))
     return Suite("sentence-transformers", _loader(subject, "SentenceTransformer"), cases)
 
 
-def _embedding(text: str, **arguments: Any) -> Any:
+def _embedding_comparison(text: str, **arguments: Any) -> Any:
     return lambda model, result: Difference.between(result.embedding, model.encode(text, **arguments))
 
 

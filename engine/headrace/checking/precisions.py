@@ -17,7 +17,10 @@ _BATCH_SIZE = 8
 
 
 def plan_runs(subject: Subject, asked_length: int | None) -> dict[Precision, ExecutorConfig]:
-    """The last run is the engine as it would serve. One in float32 precedes it, since rounding hides small faults."""
+    """Returns the runs of a check, the last of which is the engine as it would serve.
+
+    A run in float32 precedes it, since rounding hides small faults.
+    """
     config = _with_small_steps(subject, asked_length)
     dtype = str(subject.dtype).removeprefix("torch.") if config.dtype == "auto" else config.dtype
     if subject.library_rounds_activations:

@@ -20,12 +20,12 @@ _OUTCOMES: dict[Verdict | None, str] = {Verdict.PASS: "ok", Verdict.FAIL: "DIFFE
 
 @dataclass(frozen=True)
 class Precision:
-    """One way to run the engine, and how far its answers may then be from the library's in float32."""
+    """One way to run the engine, and how far its outputs may then be from the library's in float32."""
 
     name: str
     limit: float
     is_exact: bool = False
-    """If so, the limit holds at every place. Otherwise it holds for the median place."""
+    """If true, the limit holds at every position. Otherwise it holds for the median position."""
 
     def allows(self, difference: Difference) -> bool:
         return (difference.largest if self.is_exact else difference.median) <= self.limit
@@ -37,7 +37,7 @@ class Finding:
     case: str
     difference: Difference | None = None
     verdict: Verdict | None = None
-    """None for an input that Headrace refuses and the check can do without. A refusal is no wrong answer."""
+    """This is None for an input that Headrace refuses and the check can do without. A refusal is not a failure."""
     remark: str = ""
 
 
@@ -55,7 +55,8 @@ class Report:
         return Verdict.PASS if verdicts - {None} == {Verdict.PASS} else Verdict.INCONCLUSIVE
 
     def __str__(self) -> str:
-        sections = [self._table(one) for one in dict.fromkeys(finding.precision for finding in self.findings)]
+        precisions = dict.fromkeys(finding.precision for finding in self.findings)
+        sections = [self._table(precision) for precision in precisions]
         paragraphs = ["\n".join(lines) for lines in (*sections, self.notes, self._conclusion())]
         return "\n\n".join(filter(None, paragraphs))
 

@@ -1,4 +1,4 @@
-"""Runs a check. Headrace answers first and is shut down, so that it never shares the memory with the library."""
+"""Runs a check. Headrace runs first and is shut down, so that it never shares the memory with the library."""
 
 import contextlib
 import logging
@@ -30,7 +30,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Answered:
+class _CaseRun:
+    """Headrace's response to one case, with one adapter and at one precision."""
+
     suite: Suite
     case: Case
     adapter: str | None
@@ -54,26 +56,27 @@ def check(model: str, config: ExecutorConfig, prompt_tokens: int | None = None) 
         report.notes += [note for suite in suites for note in suite.notes]
         adapters = _peft_adapters(config, report)
 
-        answers = []
+        case_runs = []
         runs = plan_runs(subject, prompt_tokens)
-        for precision, own_config in runs.items():
+        for precision, run_config in runs.items():
             logger.info("running Headrace in %s", precision.name)
             try:
-                answers += _answer(subject, own_config, precision, suites, list(adapters))
+                case_runs += _run_cases(subject, run_config, precision, suites, list(adapters))
             except NotEnoughMemoryError as error:
                 if precision == list(runs)[-1]:
                     raise
                 report.notes.append(f"Headrace could not run in float32, so only large faults show: {error}.")
         for suite in suites:
             logger.info("running %s", suite.library)
-            report.findings += _compare(suite, [one for one in answers if one.suite is suite], adapters)
+            report.findings += _compare(suite, [run for run in case_runs if run.suite is suite], adapters)
     return report
 
 
 def _check_length(subject: Subject, prompt_tokens: int) -> None:
     if subject.spec.encoder and subject.spec.encoder.mel_bins:
         raise StartupError("--prompt-tokens does not apply to a model that reads audio")
-    if prompt_tokens > (limit := subject.context_length - NEW_TOKENS):
+    limit = subject.context_length - NEW_TOKENS
+    if prompt_tokens > limit:
         raise StartupError(f"--prompt-tokens may be at most {limit}, for a max_model_len of {subject.context_length}")
 
 
@@ -101,9 +104,9 @@ def _peft_adapters(config: ExecutorConfig, report: Report) -> dict[str, Path]:
     return adapters
 
 
-def _answer(
+def _run_cases(
     subject: Subject, config: ExecutorConfig, precision: Precision, suites: Sequence[Suite], adapters: Sequence[str]
-) -> list[_Answered]:
+) -> list[_CaseRun]:
     """Sends the cases together, so that they share batches."""
     asked = [
         (suite, case, adapter)
@@ -123,30 +126,33 @@ def _answer(
             request_ids = executor.enqueue_requests(list(requests.values()))
             for index, (response,) in zip(requests, executor.await_responses(request_ids), strict=True):
                 responses[index] = response
-    return [_Answered(*one, precision, responses[index]) for index, one in enumerate(asked)]
+    return [
+        _CaseRun(suite, case, adapter, precision, responses[index])
+        for index, (suite, case, adapter) in enumerate(asked)
+    ]
 
 
-def _compare(suite: Suite, answers: Sequence[_Answered], adapters: Mapping[str, Path]) -> list[Finding]:
+def _compare(suite: Suite, case_runs: Sequence[_CaseRun], adapters: Mapping[str, Path]) -> list[Finding]:
     with explained(f"open the model in {suite.library}"):
         model = suite.load().eval()
     findings = []
-    for adapter in dict.fromkeys(one.adapter for one in answers):
+    for adapter in dict.fromkeys(run.adapter for run in case_runs):
         with _adapted(model, adapters[adapter]) if adapter else contextlib.nullcontext():
-            findings += [_finding(model, one) for one in answers if one.adapter == adapter]
+            findings += [_finding(model, run) for run in case_runs if run.adapter == adapter]
     return findings
 
 
 @torch.no_grad()
-def _finding(model: Any, answered: _Answered) -> Finding:
-    precision = answered.precision
-    name = f"{answered.case.name}, adapter {answered.adapter}" if answered.adapter else answered.case.name
-    if isinstance(answered.response.error, RequestError):
-        verdict = Verdict.INCONCLUSIVE if answered.case.is_essential else None
-        return Finding(precision, name, None, verdict, f"Headrace refuses it ({answered.response.error})")
-    if answered.response.result is None:
-        return Finding(precision, name, None, Verdict.FAIL, f"Headrace failed ({answered.response.error})")
+def _finding(model: Any, case_run: _CaseRun) -> Finding:
+    precision = case_run.precision
+    name = f"{case_run.case.name}, adapter {case_run.adapter}" if case_run.adapter else case_run.case.name
+    if isinstance(case_run.response.error, RequestError):
+        verdict = Verdict.INCONCLUSIVE if case_run.case.is_essential else None
+        return Finding(precision, name, None, verdict, f"Headrace refuses it ({case_run.response.error})")
+    if case_run.response.result is None:
+        return Finding(precision, name, None, Verdict.FAIL, f"Headrace failed ({case_run.response.error})")
     try:
-        difference = answered.case.compare(model, answered.response.result)
+        difference = case_run.case.compare(model, case_run.response.result)
     except MismatchError as error:
         return Finding(precision, name, None, Verdict.FAIL, str(error))
     except Exception as error:  # A library reports what it cannot do with errors of many types.

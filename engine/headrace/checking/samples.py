@@ -45,7 +45,7 @@ _WEATHER = ("after heavy rain", "under a clear sky", "in thick fog", "during the
 
 
 def long_text(num_words: int) -> str:
-    """A log of readings with at least so many words. Its sentences differ, so attention to a wrong one shows."""
+    """Returns at least `num_words` words. The sentences differ, so that attention to a wrong one shows."""
     rng = random.Random(0)
     sentences = [
         f"On day {day}, {rng.choice(_PLACES)} stood at {rng.randint(10, 400)} centimetres {rng.choice(_WEATHER)}."
@@ -55,12 +55,12 @@ def long_text(num_words: int) -> str:
 
 
 def random_ids(length: int, vocab_size: int) -> list[int]:
-    """For a checkpoint without a tokenizer. It avoids the lowest ids, which are often padding."""
+    """Returns a prompt for a checkpoint without a tokenizer. It avoids the lowest ids, which are often padding."""
     return random.Random(length).choices(range(min(8, vocab_size - 1), vocab_size), k=length)
 
 
 def spectrogram(mel_bins: int, frames: int) -> np.ndarray:
-    """Gliding tones over noise, in the range of Whisper's log-mel features."""
+    """Returns gliding tones over noise, in the range of Whisper's log-mel features."""
     tones = np.sin(np.arange(mel_bins)[:, None] / 3 + np.arange(frames) / 40)
     noise = np.random.default_rng(0).standard_normal((mel_bins, frames))
     features: np.ndarray = 0.6 * tones + 0.2 * noise
@@ -72,7 +72,7 @@ def image_chat(**image: Any) -> list[dict[str, Any]]:
 
 
 def picture() -> Image.Image:
-    """Returns an image with a different gradient in each colour channel."""
+    """Returns an image with a different gradient in each color channel."""
     gradient = Image.linear_gradient("L")
     return Image.merge("RGB", [gradient, gradient.rotate(90), Image.radial_gradient("L")]).resize((96, 64))
 

@@ -27,9 +27,9 @@ class Subject:
     config: ExecutorConfig
     spec: DecoderSpec
     dtype: torch.dtype
-    """As the checkpoint stores its weights."""
+    """The dtype in which the checkpoint stores its weights."""
     pooling: PoolingInfo | None
-    serialised_tokenizer: str | None
+    serialized_tokenizer: str | None
 
     @classmethod
     def open(cls, model: str, config: ExecutorConfig) -> Self:
@@ -40,11 +40,11 @@ class Subject:
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.serialised_tokenizer is not None
+        return self.serialized_tokenizer is not None
 
     @property
     def has_modules(self) -> bool:
-        """Whether sentence-transformers saved it."""
+        """Whether sentence-transformers saved the checkpoint."""
         return (self.folder / "modules.json").exists()
 
     @property
@@ -54,7 +54,7 @@ class Subject:
 
     @property
     def library_rounds_activations(self) -> bool:
-        """compressed-tensors does so if the checkpoint asks for it, whereas Headrace never does."""
+        """Whether the checkpoint asks compressed-tensors to quantize activations, which Headrace never does."""
         groups = (self.quantization.get("config_groups") or {}).values()
         schemes = [group.get(key) for group in groups for key in ("input_activations", "output_activations")]
         return any([*schemes, self.quantization.get("kv_cache_scheme")])
@@ -68,18 +68,25 @@ class Subject:
 
     @functools.cached_property
     def windows(self) -> set[int]:
-        """The config is searched too, since a window that Headrace has overlooked is a fault that a check must find."""
+        """The model's attention windows.
+
+        transformers' config is searched too, since a window that Headrace has overlooked is a fault that a check must
+        find.
+        """
         config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code)
         return {*filter(None, self.spec.sliding_windows), *_window_settings(config.to_dict())}
 
     def long_prompt(self, length: int) -> list[int]:
-        if self.serialised_tokenizer is None:
+        if self.serialized_tokenizer is None:
             return samples.random_ids(length, self.spec.vocab_size)
-        token_ids: list[int] = Tokenizer.from_str(self.serialised_tokenizer).encode(samples.long_text(length)).ids
+        token_ids: list[int] = Tokenizer.from_str(self.serialized_tokenizer).encode(samples.long_text(length)).ids
         return token_ids[:length]
 
     def load(self, auto_class: Any) -> Any:
-        """transformers' model in float32 on the CPU. Only eager attention applies every feature, such as soft caps."""
+        """Loads transformers' model in float32 on the CPU.
+
+        It uses eager attention, since only that applies every feature, such as soft caps.
+        """
         options = {}
         if self.quantization.get("quant_method") == "fp8":
             # On a machine with a GPU, transformers would otherwise choose kernels that cannot run on the CPU.
@@ -100,7 +107,7 @@ class Subject:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """transformers' own, which has read the files by itself. It is None for a checkpoint without one."""
+        """The tokenizer as transformers reads it from the files. It is None for a checkpoint without one."""
         if not self.has_tokenizer:
             return None
         folder = find_small_files(self.config.tokenizer) if self.config.tokenizer else self.folder
@@ -111,7 +118,7 @@ class Subject:
         return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code)
 
     def chat_template(self, tools: Any = None) -> str | None:
-        """The template that transformers would use, or the one of the option `chat_template`."""
+        """Returns the template that transformers would use, or the one of the option `chat_template`."""
         if given := self.config.chat_template:
             path = os.path.expanduser(given)
             return Path(path).read_text("utf-8-sig") if os.path.isfile(path) else given

@@ -1,4 +1,4 @@
-"""Fills a request's unset options from the checkpoint."""
+"""Resolves a request's sampling and stopping options, with defaults from the checkpoint's generation config."""
 
 import secrets
 from dataclasses import replace
@@ -9,12 +9,13 @@ from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstrain
 from headrace.protocol.request import SamplingParams, StopParams
 
 _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
-_LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy in all but rounding
+_LOWEST_TEMPERATURE = 1e-5  # Below this, sampling differs from greedy decoding only by rounding.
 _NO_RULES = GenerationRules()
 
 
 def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> SamplingParams:
-    given = {name: value for name in (*CHECKPOINT_OPTIONS, "seed") if (value := getattr(config, name)) is not None}
+    options = {name: getattr(config, name) for name in (*CHECKPOINT_OPTIONS, "seed")}
+    given = {name: value for name, value in options.items() if value is not None}
     # Beams take nothing from the checkpoint's settings for sampling.
     defaults = {} if config.beam_width > 1 else model.sampling_defaults
     values = {"temperature": 1.0, "seed": secrets.randbits(63)} | defaults | given
@@ -24,7 +25,7 @@ def resolve_sampling(config: SamplingConfig, model: ModelInfo) -> SamplingParams
     return SamplingParams(
         temperature=temperature,
         top_k=max(int(values.get("top_k", 0)), 0),
-        top_p=max(values.get("top_p", 1.0), 1e-30),  # must not round to 0 in float32
+        top_p=max(values.get("top_p", 1.0), 1e-30),  # It must not round to 0 in float32.
         min_p=values.get("min_p", 0.0),
         seed=int(values["seed"]),
         repetition_penalty=values.get("repetition_penalty", 1.0),
@@ -42,55 +43,69 @@ def _rules_for(config: SamplingConfig, model: ModelInfo) -> GenerationRules:
 
 
 def _refuse_unsupported_keys(config: SamplingConfig, model: ModelInfo, temperature: float) -> None:
-    mode = "beams" if config.beam_width > 1 else "sampling" if temperature else "greedy"
-    if keys := _rules_for(config, model).unsupported.get(mode):
+    mode = "sampling" if temperature else "greedy"
+    if config.beam_width > 1:
+        mode = "beams"
+    keys = _rules_for(config, model).unsupported.get(mode)
+    if keys:
         raise RequestError(
             f"the checkpoint's generation config has {', '.join(keys)}, which Headrace cannot apply; "
             "remove that from the checkpoint, or set ignore_generation_config"
         )
 
 
-def resolve_script(
-    config: SamplingConfig, model: ModelInfo, prompt: list[int], beginning: GenerationConstraints = _NO_RULES.script
+def resolve_constraints(
+    config: SamplingConfig, model: ModelInfo, prompt: list[int], decoder_start: GenerationConstraints = _NO_RULES.script
 ) -> GenerationConstraints | None:
-    """The checkpoint's rules for this request's logits, if it has any. An encoder-decoder passes its `beginning`."""
+    """Returns the checkpoint's constraints on this request's logits, if there are any.
+
+    An encoder-decoder passes the constraints on the start of its output as `decoder_start`.
+    """
     rules = _rules_for(config, model)
-    script = rules.script
+    constraints = rules.script
     if config.ignore_generation_config:
-        script = replace(script, suppressed=beginning.suppressed, suppressed_first=beginning.suppressed_first)
-    if beginning.opening:
-        script = replace(script, opening=beginning.opening, length_offset=beginning.length_offset)
-    elif beginning.length_offset and not config.ignore_generation_config:
-        script = replace(script, length_offset=beginning.length_offset)
+        constraints = replace(
+            constraints, suppressed=decoder_start.suppressed, suppressed_first=decoder_start.suppressed_first
+        )
+    if decoder_start.opening:
+        constraints = replace(constraints, opening=decoder_start.opening, length_offset=decoder_start.length_offset)
+    elif decoder_start.length_offset and not config.ignore_generation_config:
+        constraints = replace(constraints, length_offset=decoder_start.length_offset)
     elif rules.forced_bos_id is not None and len(prompt) == 1 and not config.session_id:
-        script = replace(script, opening=((rules.forced_bos_id,),))
+        constraints = replace(constraints, opening=((rules.forced_bos_id,),))
 
     # As in transformers, what the caller passes replaces the checkpoint's value.
     if config.no_repeat_ngram_size is not None:
-        script = replace(script, no_repeat_ngram_size=0)
+        constraints = replace(constraints, no_repeat_ngram_size=0)
     if config.min_tokens is not None or config.min_length is not None:
-        script = replace(script, min_new_tokens=0, min_length=0)
+        constraints = replace(constraints, min_new_tokens=0, min_length=0)
     if config.ignore_eos or config.end_id is not None:
-        script = replace(script, forced_eos_id=None)
-    return None if script == _NO_RULES.script else script
+        constraints = replace(constraints, forced_eos_id=None)
+    return None if constraints == _NO_RULES.script else constraints
 
 
 def _default_max_tokens(
-    rules: GenerationRules, script: GenerationConstraints | None, prompt_length: int, room: int
+    rules: GenerationRules, constraints: GenerationConstraints | None, prompt_length: int, room: int
 ) -> int:
     if rules.max_new_tokens is not None:
-        return max(rules.max_new_tokens - (script.length_offset if script else 0), 1)
+        return max(rules.max_new_tokens - (constraints.length_offset if constraints else 0), 1)
     if rules.max_length is not None and rules.max_length > prompt_length:
         return rules.max_length - prompt_length
     return room
+
+
+def _eos_token_ids(config: SamplingConfig, model: ModelInfo) -> list[int]:
+    if config.ignore_eos or config.end_id == -1:
+        return []
+    return model.eos_token_ids if config.end_id is None else [config.end_id]
 
 
 def resolve_stopping(
     config: SamplingConfig,
     model: ModelInfo,
     prompt_length: int,
-    pool_room: int,
-    script: GenerationConstraints | None = None,
+    kv_cache_room: int,
+    constraints: GenerationConstraints | None = None,
 ) -> StopParams:
     room = model.max_model_len - prompt_length
     min_tokens = config.min_tokens or 0
@@ -101,8 +116,7 @@ def resolve_stopping(
             f"min_tokens is {min_tokens}, but a prompt of {prompt_length} tokens leaves room for {room} "
             f"(max_model_len is {model.max_model_len})"
         )
-    eos_ids = model.eos_token_ids if config.end_id is None else [config.end_id] * (config.end_id >= 0)
-    token_ids = frozenset(config.stop_token_ids).union(() if config.ignore_eos else eos_ids)
+    token_ids = frozenset(config.stop_token_ids).union(_eos_token_ids(config, model))
     if min_tokens and len(token_ids) == model.vocab_size:
         raise RequestError("stop_token_ids covers the whole vocabulary, so min_tokens cannot be reached")
     rules = _rules_for(config, model)
@@ -114,9 +128,9 @@ def resolve_stopping(
     min_length = max(min_tokens, config.min_length or 0)
     max_tokens = config.max_tokens
     if max_tokens is None:
-        max_tokens = max(_default_max_tokens(rules, script, prompt_length, room), min_length)
+        max_tokens = max(_default_max_tokens(rules, constraints, prompt_length, room), min_length)
     return StopParams(
-        max_tokens=min(max_tokens, room, pool_room),
+        max_tokens=min(max_tokens, room, kv_cache_room),
         min_tokens=min_length,
         token_ids=token_ids,
         strings=tuple(dict.fromkeys((*config.stop, *rules.stop_strings))),

@@ -1,4 +1,4 @@
-"""A front end's part: finding a request's images, as bytes. No torch."""
+"""Finds a request's images, and returns each as the bytes of its file. The engine decodes the pixels."""
 
 import base64
 import binascii
@@ -12,7 +12,7 @@ from headrace.protocol.model_info import ModelInfo
 from headrace.text.chat.messages import is_image_part
 
 MAX_IMAGE_BYTES = 2**27
-# Decoding holds the GIL, so it goes in slices.
+# Decoding base64 holds the GIL, so it is done in slices.
 _SLICE_BYTES = 2**20
 
 
@@ -29,14 +29,19 @@ def resolve_images(
         return ()
     if len(given) > model.vision.max_images:
         raise RequestError(f"images has {len(given)} elements; the limit is {model.vision.max_images} (max_images)")
-    if (count := token_ids.count(model.vision.token_id)) != len(given):
+    count = token_ids.count(model.vision.token_id)
+    if count != len(given):
         raise RequestError(f"images has {len(given)} elements, but the prompt has {count} image tokens")
-    return tuple(_content(f"images[{index}]", one) for index, one in enumerate(given))
+    return tuple(_content(f"images[{index}]", image) for index, image in enumerate(given))
 
 
 def _in_messages(messages: Sequence[Any]) -> Iterator[Any]:
-    for message in messages if messages and isinstance(messages[0], Mapping) else ():
-        for part in filter(is_image_part, message["content"] if isinstance(message.get("content"), list) else ()):
+    if not messages or not isinstance(messages[0], Mapping):
+        return
+    for message in messages:
+        if not isinstance(message.get("content"), list):
+            continue
+        for part in filter(is_image_part, message["content"]):
             image = next((part[key] for key in ("image_url", "image", "url", "base64", "path") if key in part), None)
             if image is not None:
                 yield image.get("url") if isinstance(image, Mapping) else image
@@ -62,8 +67,8 @@ def _decode_base64(text: bytes) -> bytes:
     decoded = []
     rest = b""
     for start in range(0, len(text), _SLICE_BYTES):
-        piece = rest + text[start : start + _SLICE_BYTES].translate(None, string.whitespace.encode())
-        whole = len(piece) - len(piece) % 4
-        decoded.append(base64.b64decode(piece[:whole], validate=True))
-        rest = piece[whole:]
+        chunk = rest + text[start : start + _SLICE_BYTES].translate(None, string.whitespace.encode())
+        whole = len(chunk) - len(chunk) % 4
+        decoded.append(base64.b64decode(chunk[:whole], validate=True))
+        rest = chunk[whole:]
     return b"".join([*decoded, base64.b64decode(rest, validate=True)])

@@ -1,4 +1,4 @@
-"""The work before the engine that every front end shares: checking a request, and making a job of it."""
+"""Validates and tokenizes a `Request` into an `EngineRequest`. Every frontend does this before it calls the engine."""
 
 import dataclasses
 from typing import Any
@@ -11,9 +11,8 @@ from headrace.base.errors import RequestError
 from headrace.base.tenants import ANONYMOUS, Tenant
 from headrace.frontend import features
 from headrace.frontend.defaults import resolve_sampling, resolve_stopping
-from headrace.frontend.inputs import resolve_inputs
-from headrace.frontend.kv_transfer import resolve_transfer
-from headrace.frontend.observability import resolve_observing
+from headrace.frontend.inputs import Inputs, resolve_inputs
+from headrace.frontend.kv_transfer import resolve_kv_transfer
 from headrace.frontend.output_collector import OutputCollector, OutputOptions
 from headrace.frontend.output_size import fitting_max_tokens
 from headrace.frontend.prompts import PromptEncoder
@@ -24,7 +23,7 @@ from headrace.text.chat.messages import as_mappings, is_chat
 from headrace.text.chat.replies import ReplyPlan, plan_reply
 from headrace.text.vocabulary import ByteStream, Vocabulary
 
-_ID_OPTIONS = (
+_TOKEN_ID_OPTIONS = (
     "stop_token_ids",
     "top_p_reset_ids",
     "logit_bias",
@@ -38,7 +37,7 @@ class InputProcessor:
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self.encoder = PromptEncoder(model)
-        self._pieces = Vocabulary(self.encoder.tokenizer) if self.encoder.tokenizer else None
+        self._vocabulary = Vocabulary(self.encoder.tokenizer) if self.encoder.tokenizer else None
 
     def prepare(
         self,
@@ -48,86 +47,120 @@ class InputProcessor:
         label: str | None = None,
         tenant: Tenant = ANONYMOUS,
     ) -> OutputCollector:
-        """Raises `RequestError` for anything that the engine could not serve. `label` is the client's own id."""
-        config, model, vocabulary = request.sampling_config, self.model, self._pieces
+        """Returns the collector for a request's outputs, whose `request` is the one to send to the engine.
+
+        `prompt_name` is what the client calls the prompt, and `label` is the client's own id for the request.
+        Raises `RequestError` for anything that the engine could not serve.
+        """
+        config = request.sampling_config
         features.check_combinations(config, request.streaming)
-        given = as_mappings(request.prompt)
-        inputs = resolve_inputs(given, config, self.encoder, prompt_name)
-        prompt = inputs.prompt
-        shared: dict[str, Any] = {
-            "priority": config.priority,
-            "timeout": config.timeout or model.request_timeout,
-            "tenant": tenant,
-            "cache_salt": tenant.salted(config.cache_salt),
-            "lora": resolve_adapter(config, model, tenant),
-            "prompt_embeddings": inputs.table,
-            "images": inputs.images,
-            "observability": resolve_observing(str(request_id) if label is None else label, config, model),
-            "routing": RoutingParams(config.data_parallel_rank, config.routing_key),
-        }
+        prompt = as_mappings(request.prompt)
+        inputs = resolve_inputs(prompt, config, self.encoder, prompt_name)
+        engine_request = self._base_request(request_id, inputs, config, label, tenant)
+        if inputs.pooling is not None:
+            return OutputCollector(engine_request, OutputOptions(), None)
+
+        self._check_token_options(config)
+        reply = self._plan_reply(prompt, inputs.token_ids, config)
+        engine_request = self._with_generation(engine_request, request, inputs, reply)
+        echo = None
+        if config.echo:
+            echo = Completion(0, inputs.token_ids, self._prompt_text(request, inputs.token_ids))
+        options = OutputOptions(
+            streaming=request.streaming,
+            cumulative=config.return_all_generated_tokens,
+            num_returned=config.num_returned,
+            echo=echo,
+            reply=reply,
+        )
+        return OutputCollector(engine_request, options, self._vocabulary)
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        if self._vocabulary is None:
+            return ""
+        stream = ByteStream(self._vocabulary, DetokenizerParams(skip_special_tokens, starts_text=True))
+        return b"".join(map(stream.step, token_ids)).decode(errors="replace")
+
+    def _base_request(
+        self, request_id: int, inputs: Inputs, config: SamplingConfig, label: str | None, tenant: Tenant
+    ) -> EngineRequest:
+        """Returns a request that generates nothing. For an embedding or a classification, it is complete."""
+        model = self.model
+        lora = resolve_adapter(config, model, tenant)
+        observability = features.resolve_observability(str(request_id) if label is None else label, config, model)
         if config.data_parallel_rank and not model.is_routed:
             raise RequestError(f"data_parallel_rank is {config.data_parallel_rank}, but the only replica is 0")
-        if inputs.pooling is not None:
-            return OutputCollector(
-                EngineRequest(request_id, prompt, StopParams(0), pooling=inputs.pooling, **shared),
-                OutputOptions(),
-                None,
-            )
-        self._check_words(config)
+        return EngineRequest(
+            id=request_id,
+            prompt_token_ids=inputs.token_ids,
+            stopping=StopParams(max_tokens=0),
+            priority=config.priority,
+            timeout=config.timeout or model.request_timeout,
+            cache_salt=tenant.salted(config.cache_salt),
+            session=inputs.session,
+            lora=lora,
+            prompt_embeddings=inputs.prompt_embeddings,
+            images=inputs.images,
+            encoder_input=inputs.encoder_input,
+            pooling=inputs.pooling,
+            observability=observability,
+            routing=RoutingParams(config.data_parallel_rank, config.routing_key),
+            tenant=tenant,
+        )
 
-        reply = self._plan_reply(given, prompt, config)
-        pool_room = features.room_for_sequences(config, model, len(prompt))
-        stopping = resolve_stopping(config, model, len(prompt), pool_room, inputs.script)
-        max_tokens = fitting_max_tokens(config, model, len(prompt), stopping.max_tokens)
+    def _with_generation(
+        self, base: EngineRequest, request: Request, inputs: Inputs, reply: ReplyPlan | None
+    ) -> EngineRequest:
+        config = request.sampling_config
+        model = self.model
+        prompt_length = len(inputs.token_ids)
+        stopping = self._stop_params(config, inputs, reply)
+        exports_kv, ticket = resolve_kv_transfer(config, model)
+        if exports_kv:
+            # This engine only runs the prefill, and a peer generates the output.
+            stopping = dataclasses.replace(stopping, max_tokens=min(stopping.max_tokens, 1))
+        max_draft_tokens, lookahead = features.resolve_speculation(config, model)
+        return dataclasses.replace(
+            base,
+            stopping=stopping,
+            sampling=resolve_sampling(config, model),
+            detokenizer=self._detokenizer_params(config, inputs.token_ids, stopping, reply),
+            logits_params=features.resolve_logits_params(config, model, reply, inputs.constraints),
+            logprobs=features.resolve_logprobs(config, model, prompt_length),
+            num_sequences=features.num_sequences(config),
+            beam_search=features.resolve_beam_search(config, request.streaming),
+            draft=features.resolve_draft(config, model),
+            max_draft_tokens=max_draft_tokens,
+            lookahead=lookahead,
+            retention=resolve_retention(config, model, prompt_length),
+            exports_kv=exports_kv,
+            ticket=ticket,
+        )
+
+    def _stop_params(self, config: SamplingConfig, inputs: Inputs, reply: ReplyPlan | None) -> StopParams:
+        prompt_length = len(inputs.token_ids)
+        kv_cache_room = features.room_for_sequences(config, self.model, prompt_length)
+        stopping = resolve_stopping(config, self.model, prompt_length, kv_cache_room, inputs.constraints)
+        max_tokens = fitting_max_tokens(config, self.model, prompt_length, stopping.max_tokens)
         if max_tokens < stopping.max_tokens:
             stopping = dataclasses.replace(stopping, max_tokens=max_tokens)
         if reply and reply.tools and reply.tools.is_forced:
-            # Such a reply has no text for a stop string to end, and a match inside the call would break it.
+            # A forced tool call has no text for a stop string to end, and a match inside the call would break it.
             stopping = dataclasses.replace(stopping, strings=())
-        exports_kv, ticket = resolve_transfer(config, model)
-        engine_request = EngineRequest(
-            request_id,
-            prompt,
-            dataclasses.replace(stopping, max_tokens=min(stopping.max_tokens, 1)) if exports_kv else stopping,
-            resolve_sampling(config, model),
-            self._rendering(config, prompt, stopping, reply),
-            features.resolve_guidance(config, model, reply, inputs.script),
-            features.resolve_scoring(config, model, len(prompt)),
-            features.num_sequences(config),
-            features.resolve_beams(config, request.streaming),
-            features.resolve_draft(config, model),
-            *features.resolve_speculation(config, model),
-            retention=resolve_retention(config, model, len(prompt)),
-            session=inputs.session,
-            encoder_input=inputs.source,
-            exports_kv=exports_kv,
-            ticket=ticket,
-            **shared,
-        )
-        echo = Completion(0, prompt, self._prompt_text(request, prompt)) if config.echo else None
-        delivery = OutputOptions(
-            request.streaming, config.return_all_generated_tokens, config.num_returned, echo, reply
-        )
-        return OutputCollector(engine_request, delivery, vocabulary)
+        return stopping
 
-    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
-        if self._pieces is None:
-            return ""
-        stream = ByteStream(self._pieces, DetokenizerParams(skip_special_tokens, starts_text=True))
-        return b"".join(map(stream.step, token_ids)).decode(errors="replace")
-
-    def _plan_reply(self, given: Any, prompt: list[int], config: SamplingConfig) -> ReplyPlan | None:
-        if is_chat(given) and self.encoder.chats and self._pieces:
-            return plan_reply(given, prompt, config, self.encoder.chats, self._pieces)
+    def _plan_reply(self, messages: Any, prompt: list[int], config: SamplingConfig) -> ReplyPlan | None:
+        if is_chat(messages) and self.encoder.chats and self._vocabulary:
+            return plan_reply(messages, prompt, config, self.encoder.chats, self._vocabulary)
         for name in ("reasoning_format", "thinking_token_budget"):
             if getattr(config, name) is not None:
                 raise RequestError(f"{name} applies to messages, and this request has none")
         return None
 
-    def _rendering(
+    def _detokenizer_params(
         self, config: SamplingConfig, prompt: list[int], stopping: StopParams, reply: ReplyPlan | None
     ) -> DetokenizerParams:
-        vocabulary = self._pieces
+        vocabulary = self._vocabulary
         kept_ids = reply.marker_ids if reply else frozenset()
         starts_text = False
         stop_string_ids: frozenset[int] = frozenset()
@@ -136,27 +169,27 @@ class InputProcessor:
             if stopping.strings:
                 stop_string_ids = vocabulary.special_ids_in(*stopping.strings) - kept_ids
         return DetokenizerParams(
-            config.skip_special_tokens,
-            starts_text,
-            kept_ids,
-            stop_string_ids,
-            reply.reasoning if reply else None,
-            reply.phase if reply else Phase.ANSWER,
+            skip_special_tokens=config.skip_special_tokens,
+            starts_text=starts_text,
+            kept_ids=kept_ids,
+            stop_string_ids=stop_string_ids,
+            reasoning=reply.reasoning if reply else None,
+            phase=reply.phase if reply else Phase.ANSWER,
         )
 
-    def _check_words(self, config: SamplingConfig) -> None:
-        for name in _ID_OPTIONS:
+    def _check_token_options(self, config: SamplingConfig) -> None:
+        for name in _TOKEN_ID_OPTIONS:
             token_ids = getattr(config, name)
             if token_ids and max(token_ids) >= self.model.vocab_size:
                 self.encoder.check_ids(list(token_ids), name)
         if (config.end_id or 0) >= self.model.vocab_size:
             raise RequestError(f"end_id is {config.end_id}; it must be from -1 to {self.model.vocab_size - 1}")
         for name in ("stop_token_sequences", "bad_token_sequences"):
-            runs = getattr(config, name)
-            if any(max(run, default=0) >= self.model.vocab_size for run in runs):
-                self.encoder.check_ids([token_id for run in runs for token_id in run], name)
+            sequences = getattr(config, name)
+            if any(max(sequence, default=0) >= self.model.vocab_size for sequence in sequences):
+                self.encoder.check_ids([token_id for sequence in sequences for token_id in sequence], name)
         for name in ("stop", "bad_words", "structured_outputs"):
-            if getattr(config, name) and self._pieces is None:
+            if getattr(config, name) and self._vocabulary is None:
                 raise RequestError(f"{name} needs a tokenizer, and this model has none; use token ids")
 
     def _prompt_text(self, request: Request, prompt: list[int]) -> str:

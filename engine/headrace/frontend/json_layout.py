@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Flag, parse_json, show
+from headrace.base.json_parsing import parse_json
+from headrace.base.messages import show
+from headrace.base.option_types import Flag
 
 _MAX_PATTERN_LENGTH = 1024
 # The last two ask for what always holds: objects are closed, and there is no second grammar backend to fall back to.
@@ -20,7 +22,7 @@ class JsonLayout:
     """A regex for what may stand between two JSON tokens. None keeps the default layout."""
 
     def applied_to(self, schema_text: str) -> str:
-        """The schema with this layout in `x-guidance`, which is where llguidance reads its options."""
+        """Returns the schema with this layout in `x-guidance`, which is where llguidance reads its options."""
         if self.whitespace_pattern is None:
             return schema_text
         schema = parse_json("structured_outputs has a json that", schema_text)

@@ -1,31 +1,39 @@
-"""A front end's part: `kv_transfer_params`, with vLLM's keys."""
+"""Reads and writes a request's `kv_transfer_params`, which have vLLM's keys."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Flag, Integer, Kind, Text, show, unknown_name
+from headrace.base.messages import show, unknown_name
+from headrace.base.option_types import Flag, Integer, Kind, Text
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import KvTransferTicket
 
-_ROLES = ("do_remote_decode", "do_remote_prefill")
-_OF_TICKETS = {"remote_host": Text(256), "remote_port": Integer(1, 65535), "remote_request_id": Text(64)}
+_TICKET_KEYS = {"remote_host", "remote_port", "remote_request_id"}
+_KEYS = {"do_remote_decode", "do_remote_prefill", *_TICKET_KEYS}
 
 
-def as_params(ticket: KvTransferTicket) -> dict[str, Any]:
-    values = ticket.host, ticket.port, ticket.id
-    return {"do_remote_decode": False, "do_remote_prefill": True, **dict(zip(_OF_TICKETS, values, strict=True))}
+def ticket_to_params(ticket: KvTransferTicket) -> dict[str, Any]:
+    return {
+        "do_remote_decode": False,
+        "do_remote_prefill": True,
+        "remote_host": ticket.host,
+        "remote_port": ticket.port,
+        "remote_request_id": ticket.id,
+    }
 
 
-def resolve_transfer(config: SamplingConfig, model: ModelInfo) -> tuple[bool, KvTransferTicket | None]:
-    """Whether to hand the prompt's blocks over, and where to fetch them."""
+def resolve_kv_transfer(config: SamplingConfig, model: ModelInfo) -> tuple[bool, KvTransferTicket | None]:
+    """Returns whether the request exports its prompt's KV blocks, and the ticket with which it fetches them."""
     # vLLM's proxies send the keys of other connectors, with no value.
     given = {name: value for name, value in (config.kv_transfer_params or {}).items() if value not in (None, [])}
-    for name in sorted(map(str, given.keys() - {*_ROLES, *_OF_TICKETS})):
-        raise RequestError(f"kv_transfer_params has an {unknown_name('key', name, [*_ROLES, *_OF_TICKETS])}")
-    exports_kv, fetches = (_read(given, name, Flag()) if name in given else False for name in _ROLES)
-    if (exports_kv and fetches) or (not fetches and given.keys() & _OF_TICKETS.keys()):
+    unknown = given.keys() - _KEYS
+    if unknown:
+        raise RequestError(f"kv_transfer_params has an {unknown_name('key', min(map(str, unknown)), _KEYS)}")
+    exports_kv = "do_remote_decode" in given and _read(given, "do_remote_decode", Flag())
+    fetches = "do_remote_prefill" in given and _read(given, "do_remote_prefill", Flag())
+    if (exports_kv and fetches) or (not fetches and given.keys() & _TICKET_KEYS):
         raise RequestError("kv_transfer_params must have do_remote_decode, or be as a prefill engine returned it")
     if (exports_kv or fetches) and (config.open_session or config.session_id):
         raise RequestError("kv_transfer_params cannot be combined with a session")
@@ -33,8 +41,13 @@ def resolve_transfer(config: SamplingConfig, model: ModelInfo) -> tuple[bool, Kv
         raise RequestError("kv_transfer_params asks for a prefill, and this engine has no transfer_port")
     if not fetches:
         return exports_kv, None
-    ticket = KvTransferTicket(*(_read(given, name, kind) for name, kind in _OF_TICKETS.items()))
-    if (address := f"{ticket.host}:{ticket.port}") not in model.peers:
+    ticket = KvTransferTicket(
+        host=_read(given, "remote_host", Text(256)),
+        port=_read(given, "remote_port", Integer(1, 65535)),
+        id=_read(given, "remote_request_id", Text(64)),
+    )
+    address = f"{ticket.host}:{ticket.port}"
+    if address not in model.peers:
         raise RequestError(f"kv_transfer_params names {show(address)}, which is not among this engine's peers")
     return False, ticket
 

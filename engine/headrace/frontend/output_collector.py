@@ -1,4 +1,4 @@
-"""Collects one request's deltas into results."""
+"""Collects the engine's outputs for one request, and detokenizes them into results."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.api.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, TokenScores
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError
-from headrace.frontend.kv_transfer import as_params
+from headrace.frontend.kv_transfer import ticket_to_params
 from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.request import EngineRequest
 from headrace.text.chat.replies import ReplyPlan
@@ -19,8 +19,8 @@ from headrace.text.parsers.response_template import TemplateParser
 from headrace.text.parsers.tool_calls import CallParser, Parts
 from headrace.text.vocabulary import Vocabulary
 
-_LONGEST_CHARACTER = 4
-# These say how many tokens could be rendered and sent in the same time.
+_MAX_CHARACTER_BYTES = 4
+# A cost is the number of plain tokens that could be detokenized and sent in the same time.
 _LOGPROB_COST = 16
 _SEQUENCE_COST = 256
 _ARRAY_VALUES_PER_TOKEN = 8
@@ -28,7 +28,7 @@ _ARRAY_VALUES_PER_TOKEN = 8
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """How the caller wants the answer."""
+    """Says in what form the caller wants the results."""
 
     streaming: bool = False
     cumulative: bool = False
@@ -38,10 +38,10 @@ class OutputOptions:
 
 
 @dataclass
-class _Track:
-    """One sequence."""
+class _SequenceState:
+    """What has arrived of one sequence, and how much of that the caller has taken."""
 
-    renderer: Detokenizer | None = None
+    detokenizer: Detokenizer | None = None
     token_texts: TokenTexts | None = None
     reasoning_trimmer: Trimmer | None = None
     token_ids: list[int] = field(default_factory=list)
@@ -49,28 +49,32 @@ class _Track:
     parser: CallParser | TemplateParser | None = None
     so_far: Parts = field(default_factory=Parts)
     num_taken: int = 0
-    logprob: float | None = None
+    cumulative_logprob: float | None = None
     beam_score: float | None = None
-    ending: Finish | None = None
+    finish: Finish | None = None
     was_taken: bool = False
 
 
 class OutputCollector:
-    """Whatever has arrived since the last `take` goes into one result."""
+    """Takes a request's outputs with `add`. All that has arrived since the last `take` goes into one result."""
 
-    def __init__(self, request: EngineRequest, delivery: OutputOptions, vocabulary: Vocabulary | None) -> None:
-        self.request, self._delivery = request, delivery
+    def __init__(self, request: EngineRequest, options: OutputOptions, vocabulary: Vocabulary | None) -> None:
+        self.request = request
+        self._options = options
         self.summary: RequestSummary | None = None
         self.facts = RequestSummary()
-        """Known from the first delta on."""
+        """The latest summary, which is known from the first output on. `summary` is set only by the last output."""
         self.error: HeadraceError | None = None
-        self.has_results = self.timed_out = self.was_cut = False
+        self.has_results = False
+        self.timed_out = False
+        self.was_cut = False
+        """Whether a control operation has aborted the request."""
         self.was_aborted = False
-        self.pending_cost = len(delivery.echo.token_ids) * delivery.num_returned if delivery.echo else 0
-        """An estimate of the work of rendering and sending the next result, in which one plain token counts 1."""
-        self._repeats_tokens = delivery.cumulative or request.logprobs.top is not None
-        self._pieces = vocabulary
-        self._tracks = defaultdict[int, _Track](lambda: _new_track(request, delivery.reply, vocabulary))
+        self.pending_cost = len(options.echo.token_ids) * options.num_returned if options.echo else 0
+        """An estimate of the work of detokenizing and sending the next result. One plain token counts 1."""
+        self._repeats_tokens = options.cumulative or request.logprobs.top is not None
+        self._vocabulary = vocabulary
+        self._sequences = defaultdict[int, _SequenceState](lambda: _new_sequence(request, options.reply, vocabulary))
         self._changed: set[int] = set()
         self._prompt_scores: list[TokenScores] = []
         self._context_logits: list[np.ndarray] = []
@@ -79,144 +83,172 @@ class OutputCollector:
 
     @property
     def num_output_tokens(self) -> int:
-        return sum(len(track.token_ids) for track in self._tracks.values())
+        return sum(len(sequence.token_ids) for sequence in self._sequences.values())
 
     def add(self, output: EngineOutput) -> None:
-        self.summary, self.facts = output.summary, output.summary or output.first_summary or self.facts
+        self.summary = output.summary
+        self.facts = output.summary or output.first_summary or self.facts
         self._arrays = output.arrays
         self.pending_cost += len(output.token_ids)
         if output.scores or output.prompt_scores or output.arrays or output.context_logits is not None:
             self.pending_cost += _cost_of_scores(output)
         if output.prompt_scores is not None or output.context_logits is not None:
             self._prompt_scores += output.prompt_scores or []
-            self._context_logits += [] if output.context_logits is None else [output.context_logits]
+            if output.context_logits is not None:
+                self._context_logits.append(output.context_logits)
             return
         if output.beam is not None and output.index == 0:
-            self._tracks.clear()
+            # Each report of a beam search replaces all beams of the previous one.
+            self._sequences.clear()
             self._changed.clear()
-        track = self._tracks[output.index]
+        sequence = self._sequences[output.index]
         if output.index and output.index not in self._changed:
             self.pending_cost += _SEQUENCE_COST
         self._changed.add(output.index)
-        track.token_ids += output.token_ids
+        sequence.token_ids += output.token_ids
         if output.scores:
-            track.scores += output.scores
-            track.logprob = sum((one.chosen.logprob for one in output.scores), track.logprob or 0.0)
+            sequence.scores += output.scores
+            sequence.cumulative_logprob = sum(
+                (scores.chosen.logprob for scores in output.scores), sequence.cumulative_logprob or 0.0
+            )
         if output.beam is not None:
-            track.logprob, track.beam_score = output.beam
+            sequence.cumulative_logprob, sequence.beam_score = output.beam
         if output.verified is not None:
             self._drafts = self._drafts.plus(*output.verified)
-        track.ending = output.finish
-        if (finish := output.finish) is not None:
-            self.was_aborted |= finish.reason == "abort"
-            self.timed_out |= (finish.reason, finish.stop_reason) == ("abort", TIMEOUT)
-            self.was_cut |= (finish.reason, finish.stop_reason) == ("abort", OPERATOR)
-            if finish.error is not None:
-                kind = RequestError if finish.refused else UnavailableError if finish.unavailable else HeadraceError
-                self.error = self.error or kind(finish.error)
+        sequence.finish = output.finish
+        if output.finish is not None:
+            self._note_finish(output.finish)
+
+    def _note_finish(self, finish: Finish) -> None:
+        if finish.reason == "abort":
+            self.was_aborted = True
+            if finish.stop_reason == TIMEOUT:
+                self.timed_out = True
+            elif finish.stop_reason == OPERATOR:
+                self.was_cut = True
+        if finish.error is None or self.error is not None:
+            return
+        if finish.refused:
+            self.error = RequestError(finish.error)
+        elif finish.unavailable:
+            self.error = UnavailableError(finish.error)
+        else:
+            self.error = HeadraceError(finish.error)
 
     def take(self) -> Result | None:
-        delivery = self._delivery
-        if not self._changed or self.error or not (delivery.streaming or self.summary):
+        """Returns the next result, or None if there is none to send yet or the request has failed."""
+        options = self._options
+        if not self._changed or self.error or not (options.streaming or self.summary):
             return None
-        indices, self._changed = sorted(self._changed), set()
-        if delivery.num_returned < self.request.num_sequences:
+        indices = sorted(self._changed)
+        self._changed = set()
+        if options.num_returned < self.request.num_sequences:
             if self.request.beam_search is None:
-                indices.sort(key=lambda index: -(self._tracks[index].logprob or 0))
-            numbered = list(enumerate(indices[: delivery.num_returned]))
+                indices.sort(key=lambda index: -(self._sequences[index].cumulative_logprob or 0))
+            numbered = list(enumerate(indices[: options.num_returned]))
         else:
             numbered = [(index, index) for index in indices]
         session = self.facts.session
+        num_input_tokens = self.facts.num_input_tokens or self.request.num_input_tokens
         result = Result(
-            [self._complete(number, self._tracks[index]) for number, index in numbered],
-            self.summary is not None,
-            session.num_input_tokens if session else self.facts.num_input_tokens or self.request.num_input_tokens,
-            self.num_output_tokens,
-            self.facts.num_cached_tokens,
-            self._described_prompt_scores(),
-            np.concatenate(self._context_logits) if self._context_logits else None,
-            self._drafts,
-            self.facts.metrics,
-            session.id if session else None,
-            session.turn if session else None,
-            len(delivery.echo.token_ids) if delivery.echo else 0,
-            self.facts.weight_version,
-            self.facts.replica,
-            as_params(self.facts.ticket) if self.facts.ticket else None,
+            completions=[self._complete(number, self._sequences[index]) for number, index in numbered],
+            is_final=self.summary is not None,
+            num_input_tokens=session.num_input_tokens if session else num_input_tokens,
+            num_output_tokens=self.num_output_tokens,
+            num_cached_tokens=self.facts.num_cached_tokens,
+            prompt_scores=self._described_prompt_scores(),
+            context_logits=np.concatenate(self._context_logits) if self._context_logits else None,
+            drafts=self._drafts,
+            metrics=self.facts.metrics,
+            session_id=session.id if session else None,
+            session_turn=session.turn if session else None,
+            num_echoed_tokens=len(options.echo.token_ids) if options.echo else 0,
+            weight_version=self.facts.weight_version,
+            replica=self.facts.replica,
+            kv_transfer_params=ticket_to_params(self.facts.ticket) if self.facts.ticket else None,
             **self._arrays or {},
         )
-        self._prompt_scores, self._context_logits, self.has_results = [], [], True
+        self._prompt_scores = []
+        self._context_logits = []
+        self.has_results = True
         # Some dialects send all the log-probs so far with each response.
         self.pending_cost = result.num_output_tokens if self._repeats_tokens else 0
-        if delivery.cumulative and delivery.echo:
-            self.pending_cost += len(delivery.echo.token_ids)
-        if delivery.cumulative and self.request.logprobs.top is not None:
+        if options.cumulative and options.echo:
+            self.pending_cost += len(options.echo.token_ids)
+        if options.cumulative and self.request.logprobs.top is not None:
             self.pending_cost *= _LOGPROB_COST * (1 + self.request.logprobs.top)
         return result
 
-    def _complete(self, number: int, track: _Track) -> Completion:
-        finish, echo, cumulative = track.ending, self._delivery.echo, self._delivery.cumulative
-        text = "" if track.renderer is None else track.renderer.render(track.token_ids[track.num_taken :], finish)
-        if track.token_texts is not None:
-            new = slice(track.num_taken, None)
-            track.scores[new] = track.token_texts.describe(track.scores[new], final=finish is not None)
-        start = 0 if cumulative else track.num_taken
-        track.num_taken = len(track.token_ids)
-        parts = Parts(text) if self._delivery.reply is None else self._split(track, text)
+    def _complete(self, number: int, sequence: _SequenceState) -> Completion:
+        finish = sequence.finish
+        echo = self._options.echo
+        cumulative = self._options.cumulative
+        text = ""
+        if sequence.detokenizer is not None:
+            text = sequence.detokenizer.render(sequence.token_ids[sequence.num_taken :], finish)
+        if sequence.token_texts is not None:
+            new = slice(sequence.num_taken, None)
+            sequence.scores[new] = sequence.token_texts.describe(sequence.scores[new], final=finish is not None)
+        start = 0 if cumulative else sequence.num_taken
+        sequence.num_taken = len(sequence.token_ids)
+        parts = Parts(text) if self._options.reply is None else self._split(sequence, text)
         if cumulative:
-            old = track.so_far
-            parts = track.so_far = Parts(
-                old.text + parts.text, old.reasoning + parts.reasoning, old.tool_calls + parts.tool_calls
-            )
-        token_ids, text = track.token_ids[start:], parts.text
-        if echo is not None and (cumulative or not track.was_taken):
-            token_ids, text = echo.token_ids + token_ids, echo.text + text
-        track.was_taken = True
+            old = sequence.so_far
+            parts = Parts(old.text + parts.text, old.reasoning + parts.reasoning, old.tool_calls + parts.tool_calls)
+            sequence.so_far = parts
+        token_ids = sequence.token_ids[start:]
+        text = parts.text
+        if echo is not None and (cumulative or not sequence.was_taken):
+            token_ids = echo.token_ids + token_ids
+            text = echo.text + text
+        sequence.was_taken = True
+        is_incremental = self._options.streaming and self.request.beam_search is None
         return Completion(
             number,
             token_ids,
             text,
             finish_reason=finish.reason if finish else None,
             stop_reason=finish.stop_reason if finish else None,
-            scores=track.scores[start:],
-            cumulative_logprob=track.logprob,
-            beam_score=track.beam_score,
+            scores=sequence.scores[start:],
+            cumulative_logprob=sequence.cumulative_logprob,
+            beam_score=sequence.beam_score,
             reasoning=parts.reasoning,
             tool_calls=parts.tool_calls,
-            tool_call_deltas=parts.tool_call_deltas
-            if self._delivery.streaming and self.request.beam_search is None
-            else [],
+            tool_call_deltas=parts.tool_call_deltas if is_incremental else [],
         )
 
-    def _split(self, track: _Track, text: str) -> Parts:
-        stop_id = track.ending and track.ending.stop_reason
-        if isinstance(track.parser, TemplateParser) and isinstance(stop_id, int) and self._pieces is not None:
-            track.parser.note_stop_token(self._pieces.text([stop_id]))
-        parts = track.parser.feed(text, final=track.ending is not None) if track.parser else Parts(text)
-        if track.renderer is not None and track.reasoning_trimmer is not None:
-            parts.reasoning = track.reasoning_trimmer.feed(track.renderer.reasoning) + parts.reasoning
+    def _split(self, sequence: _SequenceState, text: str) -> Parts:
+        """Splits the new text of a chat reply into its text, its reasoning and its tool calls."""
+        stop_id = sequence.finish and sequence.finish.stop_reason
+        if isinstance(sequence.parser, TemplateParser) and isinstance(stop_id, int) and self._vocabulary is not None:
+            sequence.parser.note_stop_token(self._vocabulary.text([stop_id]))
+        parts = sequence.parser.feed(text, final=sequence.finish is not None) if sequence.parser else Parts(text)
+        if sequence.detokenizer is not None and sequence.reasoning_trimmer is not None:
+            parts.reasoning = sequence.reasoning_trimmer.feed(sequence.detokenizer.reasoning) + parts.reasoning
         return parts
 
     def _described_prompt_scores(self) -> list[TokenScores]:
-        if not self._prompt_scores or self._pieces is None:
+        if not self._prompt_scores or self._vocabulary is None:
             return self._prompt_scores
         start = self.request.logprobs.prompt_start
-        earlier = self.request.prompt_token_ids[max(start - _LONGEST_CHARACTER, 0) : start]
-        return TokenTexts(self._pieces, earlier=earlier).describe(self._prompt_scores, final=True)
+        earlier = self.request.prompt_token_ids[max(start - _MAX_CHARACTER_BYTES, 0) : start]
+        return TokenTexts(self._vocabulary, earlier=earlier).describe(self._prompt_scores, final=True)
 
 
 def _cost_of_scores(output: EngineOutput) -> int:
-    places = [*(output.scores or ()), *(output.prompt_scores or ())]
+    positions = [*(output.scores or ()), *(output.prompt_scores or ())]
     arrays = [output.context_logits, *(output.arrays or {}).values()]
-    arrays += [array for place in output.scores or () for array in (place.logits, place.hidden_state)]
+    arrays += [array for position in output.scores or () for array in (position.logits, position.hidden_state)]
     num_values = sum(array.size for array in arrays if array is not None)
-    return _LOGPROB_COST * sum(1 + len(place.others) for place in places) + num_values // _ARRAY_VALUES_PER_TOKEN
+    return (
+        _LOGPROB_COST * sum(1 + len(position.others) for position in positions) + num_values // _ARRAY_VALUES_PER_TOKEN
+    )
 
 
-def _new_track(request: EngineRequest, reply: ReplyPlan | None, vocabulary: Vocabulary | None) -> _Track:
+def _new_sequence(request: EngineRequest, reply: ReplyPlan | None, vocabulary: Vocabulary | None) -> _SequenceState:
     if vocabulary is None:
-        return _Track()
-    return _Track(
+        return _SequenceState()
+    return _SequenceState(
         Detokenizer(request, vocabulary),
         token_texts=None if request.logprobs.top is None else TokenTexts(vocabulary, request.detokenizer.starts_text),
         reasoning_trimmer=Trimmer(reply.is_prefilled) if reply and reply.reasoning else None,

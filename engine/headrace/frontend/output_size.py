@@ -1,4 +1,4 @@
-"""Holds the logits, hidden states, routes and log-probs of one answer to `max_logits_bytes`."""
+"""Keeps the logits, hidden states, routed experts and log-probs of one request within `max_logits_bytes`."""
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
@@ -7,12 +7,12 @@ from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import EngineRequest
 
 LOGPROB_BYTES = 128
-"""About what one scored token takes as JSON."""
+"""One log-prob with its token takes about this many bytes as JSON."""
 _VALUE_BYTES = 4
 
 
 def _prompt_bytes(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> dict[str, int]:
-    """What each option returns for the prompt."""
+    """Returns the bytes that each option adds to the output for the prompt."""
     sizes = {}
     if config.return_context_logits:
         sizes["return_context_logits"] = _VALUE_BYTES * prompt_length * model.vocab_size
@@ -25,7 +25,7 @@ def _prompt_bytes(config: SamplingConfig, model: ModelInfo, prompt_length: int) 
 
 
 def _token_bytes(config: SamplingConfig, model: ModelInfo) -> dict[str, int]:
-    """What each option returns for one new token of every sequence."""
+    """Returns the bytes that each option adds to the output when every sequence generates one token."""
     sizes = {}
     if config.return_generation_logits:
         sizes["return_generation_logits"] = _VALUE_BYTES * model.vocab_size
@@ -44,15 +44,16 @@ def _logprobs_bytes(top: int, config: SamplingConfig) -> int:
 
 
 def answer_bytes(request: EngineRequest, config: SamplingConfig, model: ModelInfo) -> int:
-    """The most that a job which has been accepted can return."""
+    """Returns the maximum size of the arrays and log-probs that an accepted request can return."""
     for_prompt = sum(_prompt_bytes(config, model, len(request.prompt_token_ids)).values())
     return for_prompt + request.stopping.max_tokens * sum(_token_bytes(config, model).values())
 
 
 def fitting_max_tokens(config: SamplingConfig, model: ModelInfo, prompt_length: int, max_tokens: int) -> int:
-    """Refuses a request whose answer could be too large.
+    """Returns the request's `max_tokens`, or refuses a request whose output could be too large.
 
-    One that asks only for log-probs and sets no `max_tokens` gets as many tokens as fit, as it does of the context.
+    A request that asks only for log-probs and sets no `max_tokens` gets as many tokens as fit, just as it gets as many
+    as fit in the context.
     """
     sizes = _prompt_bytes(config, model, prompt_length)
     per_token = _token_bytes(config, model)

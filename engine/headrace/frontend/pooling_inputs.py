@@ -10,7 +10,7 @@ from tokenizers import Encoding, Tokenizer, normalizers
 
 from headrace.api.request import Prompt, SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import unknown_name
+from headrace.base.messages import unknown_name
 from headrace.frontend.prompts import PromptEncoder
 from headrace.protocol.model_info import ChatWrapping, ModelInfo
 from headrace.text.chat.control_tokens import ControlTokens
@@ -29,8 +29,10 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class _TextEncoder:
+    """Tokenizes texts and chats with the prompts, casing and truncation of a sentence-transformers checkpoint."""
+
     def __init__(self, model: ModelInfo, tokenizer: Tokenizer) -> None:
-        """`tokenizer` is shared with the rest of the front end, so this class changes only copies of it."""
+        """`tokenizer` is shared with the rest of the frontend, so this class changes only copies of it."""
         assert model.pooling is not None
         assert model.tokenizer is not None
         self._info = model.tokenizer
@@ -38,14 +40,14 @@ class _TextEncoder:
         self._sees_images = model.vision is not None
         self._limit = min(model.max_prompt_len, self._text.max_length or model.max_prompt_len)
         limit_name = "max_model_len" if self._limit == model.max_prompt_len else "the checkpoint's max_seq_length"
-        self._refusing = TokenLimit(self._limit, f"{limit_name}; truncate cuts a text")
-        self._cutting = TokenLimit(self._limit, truncation_side=self._info.truncation_side)
+        self._strict_limit = TokenLimit(self._limit, f"{limit_name}; truncate cuts a text")
+        self._truncating_limit = TokenLimit(self._limit, truncation_side=self._info.truncation_side)
         self._shared_tokenizer = tokenizer
         self._tokenizer = self._new_tokenizer() if self._text.lowercases else tokenizer
         self._placeholder = tokenizer.id_to_token(model.vision.token_id) if model.vision else None
 
     def encode(self, given: str | Messages, config: SamplingConfig, name: str) -> tuple[list[int], list[int]]:
-        """Returns the ids and their types."""
+        """Returns the token ids and their token types."""
         prompt = self._named_prompt(config)
         if self._text.chat is not None:
             token_ids = self._encode_chat(self._text.chat, given, prompt, config, name)
@@ -57,13 +59,13 @@ class _TextEncoder:
             add_special_tokens = config.add_special_tokens
             if add_special_tokens is None:
                 add_special_tokens = self._text.add_special_tokens
-            encoding = self._tokenise(prompt + given, config.text_pair, add_special_tokens, config.truncate, name)
+            encoding = self._tokenize(prompt + given, config.text_pair, add_special_tokens, config.truncate, name)
             token_ids = encoding.ids
             types = encoding.type_ids if self._info.gives_token_types else []
         if not token_ids:
             raise RequestError(f"{name} gives no tokens; it needs at least 1")
         if len(token_ids) > self._limit:
-            raise self._refusing.refusal(name, len(token_ids))
+            raise self._strict_limit.refusal(name, len(token_ids))
         return token_ids, types
 
     def _named_prompt(self, config: SamplingConfig) -> str:
@@ -93,20 +95,23 @@ class _TextEncoder:
         else:
             messages = _pair_as_messages(given, config.text_pair)
         if isinstance(given, str) and config.truncate:
-            messages = [{**one, "content": self._cutting.within_characters(one["content"])} for one in messages]
+            cut = self._truncating_limit.within_characters
+            messages = [{**message, "content": cut(message["content"])} for message in messages]
         check_chat_size(messages, config, self._limit)
         if config.text_pair is not None:
             self._check_pair_roles(defaults | arguments)
 
-        def render(own: Chat) -> str:
-            variables = {**defaults, **own.variables}
-            return self._template.render_normalized([*system, *own.messages], variables, [*system, *own.given])
+        def render(client_chat: Chat) -> str:
+            variables = {**defaults, **client_chat.variables}
+            return self._template.render_normalized(
+                [*system, *client_chat.messages], variables, [*system, *client_chat.given]
+            )
 
         def ids_of(conversation: Messages, truncates: bool) -> list[int]:
-            own = Chat(self._template.normalize(conversation), conversation, arguments)
+            client_chat = Chat(self._template.normalize(conversation), conversation, arguments)
             escaper = Escaper(self._spellings, self._reply_markers, self._placeholder if config.images else None)
-            limit = self._cutting if truncates else self._refusing
-            token_ids, _ = encode_chat(own, render, self._controls, escaper, limit, name)
+            limit = self._truncating_limit if truncates else self._strict_limit
+            token_ids, _ = encode_chat(client_chat, render, self._controls, escaper, limit, name)
             if truncates:
                 num_added = self._tokenizer.num_special_tokens_to_add(False) if config.add_special_tokens else 0
                 room = max(self._limit - num_added, 1)
@@ -124,19 +129,19 @@ class _TextEncoder:
         if len({self._template.render(_pair_as_messages(*pair), variables) for pair in pairs}) < len(pairs):
             raise RequestError("text_pair needs a chat template that shows both the query and the document role")
 
-    def _tokenise(self, text: str, pair: str | None, add_special_tokens: bool, truncates: bool, name: str) -> Encoding:
-        limit = self._cutting if truncates else self._refusing
+    def _tokenize(self, text: str, pair: str | None, add_special_tokens: bool, truncates: bool, name: str) -> Encoding:
+        limit = self._truncating_limit if truncates else self._strict_limit
         text = limit.bounded(self._tokenizer, text, name)
         given = text if pair is None else (text, limit.bounded(self._tokenizer, pair, "text_pair"))
         tokenizer = self._truncating_tokenizer if truncates else self._tokenizer
-        # The batch call releases the GIL, so answers keep streaming meanwhile.
+        # The batch call releases the GIL, so outputs keep streaming meanwhile.
         return tokenizer.encode_batch_fast([given], add_special_tokens=add_special_tokens)[0]
 
     def _new_tokenizer(self) -> Tokenizer:
         tokenizer = sharing_model(self._shared_tokenizer)
         if self._text.lowercases:
-            own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+            existing = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
         added = self._shared_tokenizer.get_added_tokens_decoder()
         tokenizer.add_tokens([added[token_id] for token_id in sorted(added)])
         tokenizer.encode_special_tokens = self._info.split_special_tokens
@@ -176,7 +181,7 @@ _text_encoders: WeakKeyDictionary[PromptEncoder, _TextEncoder] = WeakKeyDictiona
 
 
 def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str) -> list[int]:
-    """The ids of each token type after the first are raised by another vocabulary."""
+    """Returns the token ids to pool. The ids of the tokens of type t are raised by t times the vocabulary size."""
     model = encoder.model
     assert model.pooling is not None
     given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -187,8 +192,9 @@ def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEn
     if not isinstance(given, str):
         inapplicable.append("text_pair")
     changed = config.changed()
-    if option := next((option for option in inapplicable if option in changed), None):
-        raise RequestError(f"{option} does not apply to what {name} holds")
+    for option in inapplicable:
+        if option in changed:
+            raise RequestError(f"{option} does not apply to what {name} holds")
 
     if is_prepared and encoder.tokenizer is not None:
         if encoder not in _text_encoders:
@@ -203,7 +209,7 @@ def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEn
         return token_ids
     if len(types) != len(token_ids) or max(types) >= model.pooling.token_types:
         raise RequestError(f"token_type_ids must have {len(token_ids)} values, each below {model.pooling.token_types}")
-    return [token_id + kind * model.vocab_size for token_id, kind in zip(token_ids, types, strict=True)]
+    return [token_id + token_type * model.vocab_size for token_id, token_type in zip(token_ids, types, strict=True)]
 
 
 def _pair_as_messages(query: str, document: str) -> Messages:
@@ -215,8 +221,8 @@ def _filled(messages: Messages, filler: str) -> Messages:
 
 
 def _common_suffix(first: list[int], second: list[int]) -> list[int]:
-    """Empty if one is the end of the other, since the template then does not show the text at all."""
-    for count, (one, other) in enumerate(zip(reversed(first), reversed(second), strict=False)):
-        if one != other:
+    """Returns nothing if one list is a suffix of the other, since the template then does not show the text at all."""
+    for count, (first_id, second_id) in enumerate(zip(reversed(first), reversed(second), strict=False)):
+        if first_id != second_id:
             return first[len(first) - count :]
     return []

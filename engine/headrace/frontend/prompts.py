@@ -1,4 +1,4 @@
-"""Turns any form of prompt into checked token ids."""
+"""Turns a prompt of text, token ids or chat messages into validated token ids."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 
 from headrace.api.request import Prompt, SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import is_integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import is_integer
 from headrace.protocol.model_info import ModelInfo
 from headrace.text.chat.messages import is_chat
 from headrace.text.chat.prompts import NO_CHAT_TEMPLATE, ChatPrompts
@@ -26,7 +27,10 @@ class PromptEncoder:
         self._limit = TokenLimit(model.max_prompt_len, _limit_reason(model))
 
     def encode(self, prompt: Prompt, config: SamplingConfig, name: str, continues: bool = False) -> list[int]:
-        """`name` is what the client calls the prompt. If it `continues` other tokens, it gets none that open a text."""
+        """Returns the prompt's token ids. Errors call it `name`, as the client does.
+
+        A prompt that `continues` other tokens gets no special tokens that open a text, such as BOS.
+        """
         if isinstance(prompt, np.ndarray) and prompt.size > self._limit.max_tokens:
             raise self._limit.refusal(name, prompt.size)
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -39,7 +43,7 @@ class PromptEncoder:
                 raise RequestError(f"{option} applies to messages, and this request has {name}")
 
         if isinstance(given, str):
-            token_ids = self._tokenise(given, config.add_special_tokens is not False and not continues, name)
+            token_ids = self._tokenize(given, config.add_special_tokens is not False and not continues, name)
         elif is_chat(given):
             if self.chats is None:
                 raise RequestError(NO_CHAT_TEMPLATE)
@@ -49,11 +53,11 @@ class PromptEncoder:
         else:
             token_ids = given
         self._check_length(len(token_ids), name)
-        table = config.prompt_embedding_table
-        return self.check_ids(token_ids, name, 0 if table is None else len(table))
+        embeddings = config.prompt_embedding_table
+        return self.check_ids(token_ids, name, 0 if embeddings is None else len(embeddings))
 
-    def check_ids(self, token_ids: Sequence[Any], name: str, table_rows: int = 0) -> list[int]:
-        size = self.model.vocab_size + table_rows
+    def check_ids(self, token_ids: Sequence[Any], name: str, num_embeddings: int = 0) -> list[int]:
+        size = self.model.vocab_size + num_embeddings
         if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < size:
             return list(token_ids)
         for index, token_id in enumerate(token_ids):
@@ -61,7 +65,7 @@ class PromptEncoder:
                 raise RequestError(f"{name} has {show(token_id)} at index {index}; token ids are from 0 to {size - 1}")
         return list(map(int, token_ids))
 
-    def _tokenise(self, text: str, add_special_tokens: bool, name: str) -> Sequence[int]:
+    def _tokenize(self, text: str, add_special_tokens: bool, name: str) -> Sequence[int]:
         if self.tokenizer is None:
             raise RequestError(f"{name} needs a tokenizer, and this model has none; send token ids")
         return encode(self.tokenizer, self._limit.bounded(self.tokenizer, text, name), add_special_tokens)

@@ -1,4 +1,4 @@
-"""Checks a request's wishes for how long its blocks are kept."""
+"""Validates a request's eviction priorities, which say how long its KV blocks stay cached."""
 
 from dataclasses import dataclass
 
@@ -14,30 +14,33 @@ from headrace.protocol.request import DEFAULT_RETENTION, Retention
 class _Range(Options):
     error = RequestError
 
-    start: int = option(0, Integer(0), "Its first token")
-    end: int | None = option(None, Integer(1), "The token after its last. Default: the prompt's end")
-    priority: int = option(DEFAULT_RETENTION, Integer(0, 100), "Lower ones are evicted first")
-    duration_ms: int | None = option(None, Integer(0), "From the request's end. Default: for good")
+    start: int = option(0, Integer(0), "The position of the range's first token.")
+    end: int | None = option(None, Integer(1), "The position after its last token. The default is the prompt's end.")
+    priority: int = option(DEFAULT_RETENTION, Integer(0, 100), "Blocks with a lower priority are evicted first.")
+    duration_ms: int | None = option(
+        None, Integer(0), "How long the priority holds after the request has finished. By default, it never expires."
+    )
 
 
 def resolve_retention(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> tuple[Retention, ...]:
-    keeps = []
+    retentions = []
     for index, described in enumerate(config.retention_ranges):
         try:
-            one = _Range.from_mapping(described)
-            if one.end is not None and one.end <= one.start:
-                raise RequestError(f"end is {one.end}; it must be above start, which is {one.start}")
+            span = _Range.from_mapping(described)
+            if span.end is not None and span.end <= span.start:
+                raise RequestError(f"end is {span.end}; it must be above start, which is {span.start}")
         except RequestError as error:
             raise RequestError(f"retention_ranges has a bad range at index {index}: {error}") from None
-        if one.start < prompt_length:
-            end = min(one.end or prompt_length, prompt_length)
-            keeps.append(Retention(one.start, end, one.priority, _seconds(one.duration_ms)))
-    if (priority := config.decode_retention_priority) is not None:
-        keeps.append(Retention(prompt_length, None, priority, _seconds(config.decode_retention_duration_ms)))
-    if keeps and not model.prefix_caching:
+        if span.start < prompt_length:
+            end = min(span.end or prompt_length, prompt_length)
+            retentions.append(Retention(span.start, end, span.priority, _seconds(span.duration_ms)))
+    priority = config.decode_retention_priority
+    if priority is not None:
+        retentions.append(Retention(prompt_length, None, priority, _seconds(config.decode_retention_duration_ms)))
+    if retentions and not model.prefix_caching:
         name = "retention_ranges" if config.retention_ranges else "decode_retention_priority"
         raise RequestError(f"{name} would have no effect, since the engine's prefix_caching is off")
-    return tuple(keeps)
+    return tuple(retentions)
 
 
 def _seconds(milliseconds: int | None) -> float | None:

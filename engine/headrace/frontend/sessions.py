@@ -1,4 +1,7 @@
-"""A front end's part. It knows no history, so it encodes a prompt both as a beginning and as a continuation."""
+"""Validates a request's session options.
+
+A frontend does not know a session's history, so it tokenizes a prompt both as a beginning and as a continuation.
+"""
 
 from collections.abc import Mapping
 
@@ -9,7 +12,7 @@ from headrace.protocol.request import SessionParams
 
 
 def check_session_options(config: SamplingConfig) -> bool:
-    """Says whether the request uses a session."""
+    """Validates the session options, and returns whether the request uses a session."""
     if config.open_session and config.session_id:
         raise RequestError("open_session cannot be combined with session_id; the engine chooses the id")
     if config.session_offset is not None and config.drop_previous_output:
@@ -25,24 +28,28 @@ def check_session_options(config: SamplingConfig) -> bool:
 def resolve_session(
     prompt: Prompt, config: SamplingConfig, encoder: PromptEncoder, name: str
 ) -> tuple[list[int], SessionParams]:
-    """Also gives the prompt's ids as a beginning. They may be none."""
+    """Returns the prompt's token ids as a session's beginning, which may be empty, and the session's parameters."""
     is_empty = isinstance(prompt, str | list | tuple) and not prompt
     if is_empty and config.return_context_logits:
         raise RequestError(f"return_context_logits needs tokens, and {name} is empty")
-    beginning, continuation, refusal = [] if is_empty else encoder.encode(prompt, config, name), [], None
-    try:
-        continuation = encoder.encode(prompt, config, name, continues=True) if beginning and config.session_id else []
-    except RequestError as error:
-        refusal = str(error)
+    beginning = [] if is_empty else encoder.encode(prompt, config, name)
+    continuation = []
+    refusal = None
+    if beginning and config.session_id:
+        try:
+            continuation = encoder.encode(prompt, config, name, continues=True)
+        except RequestError as error:
+            # This is an error only if the session has a history, which only the engine knows.
+            refusal = str(error)
     return beginning, SessionParams(
-        config.session_id,
-        config.close_session,
-        config.continue_from,
-        config.session_offset,
-        config.session_replace,
-        config.drop_previous_output,
-        continuation,
-        refusal,
-        bool(beginning) and isinstance(prompt[0], Mapping),
-        config.num_returned,
+        id=config.session_id,
+        closes=config.close_session,
+        parent=config.continue_from,
+        offset=config.session_offset,
+        replaces=config.session_replace,
+        drops_output=config.drop_previous_output,
+        continuation=continuation,
+        refusal=refusal,
+        is_chat=bool(beginning) and isinstance(prompt[0], Mapping),
+        num_returned=config.num_returned,
     )

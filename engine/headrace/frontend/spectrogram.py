@@ -1,4 +1,4 @@
-"""Checks a request's log-mel spectrogram, and pads it as Whisper's processor does. No torch."""
+"""Validates a request's log-mel spectrogram, and pads it as Whisper's processor does."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _DYNAMIC_RANGE = 2.0
 def padded_frames(features: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
     """Returns [frames, mel bins], filled up with silence, since the model knows only windows of the full length."""
     num_frames = 2 * encoder.max_length
-    # A square one is taken as the processor makes it, with the mel bins first.
+    # A square spectrogram is taken as the processor makes it, with the mel bins first.
     frames = features.T if len(features) == encoder.mel_bins else features
     if frames.shape[1] != encoder.mel_bins or len(frames) > num_frames:
         raise RequestError(

@@ -1,4 +1,4 @@
-"""What an engine tells its front ends of the model. Plain data only."""
+"""What an engine tells its frontends about the model, as plain data."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,8 @@ from headrace.protocol.tokenizer_info import TokenizerInfo
 
 @dataclass(frozen=True, slots=True)
 class LookaheadConfig:
+    """The window size, the n-gram size and the verification set size of lookahead decoding."""
+
     window: int
     ngram: int
     verified: int
@@ -22,12 +24,12 @@ class LookaheadConfig:
 
 @dataclass(frozen=True, slots=True)
 class LoraSite:
-    """A product that adapters may change."""
+    """A linear layer that LoRA adapters may change."""
 
     role: str
     layer: int
     modules: tuple[str, ...]
-    """By their names in the checkpoint: one for each part, or one for all."""
+    """The names of its modules in the checkpoint. There is one for each part of a fused layer, or one for all."""
     widths: tuple[int, ...]
     inputs: int
 
@@ -37,7 +39,7 @@ class AdapterInfo:
     sites: list[LoraSite]
     max_rank: int
     largest: float
-    """Of the dtype that slots have."""
+    """The largest finite value of the dtype that the adapter slots have."""
 
     def can_hold(self, values: np.ndarray) -> bool:
         return bool(-self.largest <= values.min() and values.max() <= self.largest)
@@ -45,7 +47,7 @@ class AdapterInfo:
 
 @dataclass(frozen=True)
 class ChatWrapping:
-    """How sentence-transformers turns a text into chat messages before it tokenises it."""
+    """How sentence-transformers turns a text into chat messages before it tokenizes it."""
 
     format: str
     """A message's content is a string if this is `flat`, and typed parts if `structured`. `auto` asks the template."""
@@ -65,9 +67,9 @@ class TextPreparation:
     add_special_tokens: bool = True
     chat: ChatWrapping | None = None
     max_length: int | None = None
-    """The most tokens of a decoder's text. An encoder has its `max_model_len` for this."""
+    """The maximum number of tokens in a decoder's text. For an encoder, `max_model_len` is that limit."""
     pools_prompt: bool = True
-    """False if the checkpoint wants a prompt's tokens left out of the pooling, which Headrace cannot do."""
+    """This is False if the checkpoint wants a prompt's tokens left out of the pooling, which Headrace cannot do."""
 
 
 @dataclass(frozen=True)
@@ -91,21 +93,21 @@ class PoolingInfo:
     width: int
     classifies: bool = False
     token_types: int = 0
-    """A type's tokens have their ids raised by so many vocabularies."""
+    """The number of token types. The ids of the tokens of type t are raised by t times the vocabulary size."""
     text: TextPreparation = TextPreparation()
     head: tuple[HeadModule, ...] = ()
-    """The modules between the pooling and the last normalisation."""
+    """The modules between the pooling and the last normalization."""
     truncate_dim: int | None = None
     refusal: str | None = None
-    """Why this model cannot embed, though it can generate."""
+    """The reason why this model cannot embed, though it can generate."""
 
 
 @dataclass(frozen=True, slots=True)
 class GenerationConstraints:
-    """What a checkpoint's generation config does to the logits of an answer."""
+    """What a checkpoint's generation config does to the logits of an output."""
 
     start_ids: tuple[int, ...] = ()
-    """An encoder-decoder's answer follows these ids."""
+    """An encoder-decoder's output follows these ids."""
     opening: tuple[tuple[int, ...], ...] = ()
     """For each of the first new tokens, the ids that it may be."""
     suppressed: tuple[int, ...] = ()
@@ -120,7 +122,7 @@ class GenerationConstraints:
     min_length: int = 0
     """As in transformers, this counts the decoder's prompt too."""
     forced_eos_id: int | None = None
-    """An answer that reaches its length limit ends with this id."""
+    """An output that reaches its length limit ends with this id."""
     length_offset: int = 0
     """transformers counts this many more new tokens than Headrace, since it ends the decoder's prompt elsewhere."""
 
@@ -141,7 +143,7 @@ class GenerationRules:
     max_length: int | None = None
     stop_strings: tuple[str, ...] = ()
     unsupported: dict[str, list[str]] = field(default_factory=dict)
-    """The keys that Headrace cannot apply, under each of `greedy`, `sampling` and `beams` whose answers they change."""
+    """The keys that Headrace cannot apply, under each of `greedy`, `sampling` and `beams` whose outputs they change."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ class VisionInfo:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a front end needs to check and prepare requests."""
+    """What a frontend needs to validate and prepare requests."""
 
     vocab_size: int
     max_model_len: int
@@ -176,7 +178,7 @@ class ModelInfo:
     max_logits_bytes: int = 0
     logits_processors: list[str] = field(default_factory=list)
     max_draft_tokens: int = 0
-    """0 without speculation."""
+    """This is 0 without speculative decoding."""
     lookahead: LookaheadConfig | None = None
     layout: KvLayout = field(default_factory=KvLayout)
     prefix_caching: bool = True
@@ -185,19 +187,20 @@ class ModelInfo:
     generates: bool = True
     pooling: PoolingInfo | None = None
     encoder: EncoderInfo | None = None
-    """Of an encoder-decoder."""
+    """Only an encoder-decoder model has this."""
     vision: VisionInfo | None = None
     adapters: AdapterInfo | None = None
     routes_per_token: int = 0
-    """Layers with experts, times the experts of a token."""
+    """The number of MoE layers, times the number of experts that each token is routed to."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
     is_routed: bool = False
     exports_kv: bool = False
     peers: list[str] = field(default_factory=list)
 
     def room(self, prompt_length: int, num_sequences: int) -> int:
-        """The most new tokens that a request can be given."""
+        """Returns the maximum number of new tokens that each sequence of a request can be given."""
         return self.layout.room(self.num_blocks, self.max_model_len, prompt_length, num_sequences)
 
 
 CHECKPOINT_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+"""The sampling options whose defaults come from the checkpoint's generation config."""

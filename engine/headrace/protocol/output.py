@@ -1,4 +1,4 @@
-"""What the engine reports of a request."""
+"""What the engine reports about a request, as plain data."""
 
 from dataclasses import dataclass
 
@@ -8,20 +8,22 @@ from headrace.api.result import FinishReason, RequestMetrics, TokenScores
 from headrace.protocol.request import KvTransferTicket
 
 FIRST_VERSION = "0"
-"""Of the weights that an engine starts with."""
+"""The version of the weights that an engine starts with."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """Says why a sequence has finished."""
+
     reason: FinishReason
     stop_reason: str | int | None = None
     text_bytes: int | None = None
-    """Where a stop string cuts the answer's bytes."""
+    """The length in bytes to which a stop string cuts the output's text."""
     error: str | None = None
     refused: bool = False
     """The error is the request's own fault."""
     unavailable: bool = False
-    """Or it will pass."""
+    """The error is temporary, so the same request may succeed later."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +35,15 @@ class SessionInfo:
 
 @dataclass(frozen=True, slots=True)
 class RequestSummary:
+    """What the engine knows about a request as a whole."""
+
     num_cached_tokens: int = 0
     queue_seconds: float | None = None
-    """None if the request never ran."""
+    """This is None if the request never ran."""
     metrics: RequestMetrics | None = None
     session: SessionInfo | None = None
     num_input_tokens: int | None = None
-    """With images and audio as the engine has encoded them."""
+    """The length of the prompt after the engine has encoded its images or audio."""
     weight_version: str | None = None
     ticket: KvTransferTicket | None = None
     replica: int | None = None
@@ -47,7 +51,7 @@ class RequestSummary:
 
 @dataclass(slots=True)
 class EngineOutput:
-    """News of one sequence. The last of a request carries its summary."""
+    """What is new in one sequence. The last output of a request carries its summary."""
 
     request_id: int
     index: int
@@ -55,15 +59,15 @@ class EngineOutput:
     finish: Finish | None = None
     summary: RequestSummary | None = None
     first_summary: RequestSummary | None = None
-    """The same facts, with a request's first delta."""
+    """The first output of a request carries the summary as of that moment."""
     scores: list[TokenScores] | None = None
     prompt_scores: list[TokenScores] | None = None
     context_logits: np.ndarray | None = None
     verified: tuple[int, int] | None = None
-    """Tokens drafted, and accepted."""
+    """The numbers of draft tokens that the step has proposed and accepted."""
     beam: tuple[float, float] | None = None
-    """Its cumulative log-prob and its score. A beam's delta holds all its tokens, and replaces the last one."""
+    """A beam's cumulative log-prob and score. Its output holds all its tokens, and replaces the previous one."""
     arrays: dict[str, np.ndarray] | None = None
-    """With the summary, by the fields of `Result`."""
+    """The arrays that come with the summary, each under the name of its field in `Result`."""
     is_single_token: bool = False
-    """It promises that this output is one token of a request's only sequence, and holds nothing else."""
+    """If true, this output is one token of a request's only sequence, and holds nothing else."""

@@ -1,4 +1,4 @@
-"""What follows the pooling, on the host: sentence-transformers' last modules, such as `Dense`."""
+"""Runs sentence-transformers' modules that follow the pooling, such as `Dense`, on the host."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.protocol.model_info import HeadModule
 
-_SHORTEST = 1e-12
+_MIN_NORM = 1e-12
 _LAYER_NORM_EPS = 1e-5
 
 
@@ -43,7 +43,7 @@ class HeadLayer:
 
 def normalized(values: np.ndarray) -> np.ndarray:
     length = math.sqrt(np.square(values, dtype=np.float64).sum())
-    return values / max(length, _SHORTEST)
+    return values / max(length, _MIN_NORM)
 
 
 def run_head(layers: Sequence[HeadLayer], values: np.ndarray) -> np.ndarray:
@@ -52,25 +52,25 @@ def run_head(layers: Sequence[HeadLayer], values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _product(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _matvec(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
     # Unlike matmul, einsum starts no BLAS threads, which would fight the kernels' threads for the cores.
     result: np.ndarray = np.einsum("oi,i->o", matrix, values)
     return result
 
 
 def _dense(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
-    linear = _product(layer.weights["linear.weight"], values) + layer.weights.get("linear.bias", 0)
+    linear = _matvec(layer.weights["linear.weight"], values) + layer.weights.get("linear.bias", 0)
     result = ACTIVATIONS[layer.module.activation](linear)
     if "residual.weight" in layer.weights:
-        result = result + _product(layer.weights["residual.weight"], values)
+        result = result + _matvec(layer.weights["residual.weight"], values)
     elif layer.module.has_residual:
         result = result + values
     return result
 
 
 def _layer_norm(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
-    standardised = (values - values.mean()) / math.sqrt(values.var() + _LAYER_NORM_EPS)
-    result: np.ndarray = standardised * layer.weights["norm.weight"] + layer.weights["norm.bias"]
+    standardized = (values - values.mean()) / math.sqrt(values.var() + _LAYER_NORM_EPS)
+    result: np.ndarray = standardized * layer.weights["norm.weight"] + layer.weights["norm.bias"]
     return result
 
 

@@ -1,4 +1,4 @@
-"""A request and its news, as they pass between a front end and the engine. Plain data only."""
+"""The request that a frontend sends to the engine, and its parts. They are plain data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ DEFAULT_RETENTION = 35
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """The sampler's settings. The field names appear in request dumps."""
+
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -31,6 +33,8 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class StopParams:
+    """The conditions that end a sequence. The field names appear in request dumps."""
+
     max_tokens: int
     min_tokens: int = 0
     token_ids: frozenset[int] = frozenset()
@@ -38,13 +42,15 @@ class StopParams:
     keep_stop_text: bool = False
     sequences: tuple[tuple[int, ...], ...] = ()
     words_after: int = 0
-    """Tokens before strings and sequences match. `min_tokens` holds back the ids."""
+    """The number of tokens before `strings` and `sequences` may match. `min_tokens` holds back only `token_ids`."""
     end_id: int | None = None
-    """One of `token_ids`, whose text is never kept."""
+    """The request's own EOS id, which is one of `token_ids`. Its text is never kept."""
 
 
 @dataclass(frozen=True, slots=True)
 class CallGrammar:
+    """Constrains tool calls to the given tools, in one of `TOOL_FORMATS`."""
+
     format: str
     schemas: str
     """A JSON object with the parameters of each tool that may be called, by its name."""
@@ -52,7 +58,10 @@ class CallGrammar:
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """The reply must be an answer that fits `text`, or calls. Without a `kind`, it must be one call."""
+    """A constraint for structured output. The reply must fit `text`, or consist of the tool calls of `calls`.
+
+    If `kind` is empty, the reply must be one tool call.
+    """
 
     kind: str
     text: str
@@ -63,7 +72,7 @@ class Grammar:
 
 @dataclass(frozen=True, slots=True)
 class LogitsParams:
-    """What changes the logits before the sampler sees them."""
+    """The settings of the logits processors, which change the logits before the sampler sees them."""
 
     bad_strings: tuple[str, ...] = ()
     bad_sequences: tuple[tuple[int, ...], ...] = ()
@@ -77,6 +86,7 @@ class LogitsParams:
 
     @property
     def reads_history(self) -> bool:
+        """Whether a logits processor needs the tokens that were generated so far."""
         if self.thinking_budget is not None or (self.script is not None and self.script.reads_history):
             return True
         return any((self.bad_strings, self.bad_sequences, self.no_repeat_ngram_size, self.processors, self.grammar))
@@ -84,8 +94,10 @@ class LogitsParams:
 
 @dataclass(frozen=True, slots=True)
 class LogprobsParams:
+    """Says which log-probs, logits and other values are returned for each position."""
+
     top: int | None = None
-    """Of new tokens. None scores none."""
+    """The number of likeliest tokens to return with each generated token. With None, no log-probs are returned."""
     prompt_top: int | None = None
     prompt_start: int = 1
     token_ids: tuple[int, ...] = ()
@@ -108,6 +120,8 @@ class BeamSearchParams:
 
 @dataclass(frozen=True, slots=True)
 class ClientDraft:
+    """Draft tokens that the client has proposed for the start of the output."""
+
     token_ids: list[int]
     logits: np.ndarray | None = None
     threshold: float | None = None
@@ -116,24 +130,24 @@ class ClientDraft:
 
 @dataclass(frozen=True, slots=True)
 class DetokenizerParams:
-    """How ids become bytes. The engine and the front end must agree on it, since cut points count bytes."""
+    """Says how token ids become bytes. The engine and the frontend must agree, since stop strings cut by bytes."""
 
     skip_special_tokens: bool = True
     starts_text: bool = False
-    """No text precedes the answer, so a tokenizer's leading space is dropped."""
+    """No text precedes the output, so a tokenizer's leading space is dropped."""
     kept_ids: frozenset[int] = frozenset()
-    """Special tokens that are never skipped."""
+    """These special tokens are never skipped."""
     stop_string_ids: frozenset[int] = frozenset()
-    """Skipped special tokens that stop strings spell out. They match those strings, but stay out of the text."""
+    """These skipped special tokens occur in stop strings. They match those strings, but stay out of the text."""
     reasoning: ReasoningFormat | None = None
-    """With this, the answer's bytes leave out the reasoning and the framing."""
+    """If this is set, the output's bytes leave out the reasoning and the framing."""
     phase: Phase = Phase.ANSWER
-    """Where the prompt has left the reply."""
+    """The phase that the reply is in at the end of the prompt."""
 
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """How much the blocks of some tokens are worth, once their request has let go of them."""
+    """The eviction priority that the blocks of a range of tokens have after their request has freed them."""
 
     start: int
     end: int | None
@@ -145,24 +159,24 @@ class Retention:
 @dataclass(frozen=True, slots=True)
 class SessionParams:
     id: str | None
-    """None opens a session."""
+    """With None, the request opens a session."""
     closes: bool = False
     parent: int | None = None
-    """The turn to go on from. None is the latest, and 0 is none."""
+    """The turn to continue from. None means the latest turn, and 0 the start of the session."""
     offset: int | None = None
     replaces: bool = False
     drops_output: bool = False
     continuation: list[int] = field(default_factory=list)
-    """What stands for the job's prompt if tokens precede it."""
+    """These token ids replace the request's prompt if the session's history precedes it."""
     refusal: str | None = None
-    """Why it cannot follow other tokens."""
+    """The reason why the prompt cannot follow other tokens, if it cannot."""
     is_chat: bool = False
     num_returned: int = 1
 
 
 @dataclass(frozen=True, slots=True)
 class LoraRequest:
-    """By the operator's name for it, or by a client's id, perhaps with TensorRT-LLM's tensors."""
+    """Selects an adapter by its name, or by a client's task id, which may come with TensorRT-LLM's tensors."""
 
     name: str | None = None
     task_id: int | None = None
@@ -176,35 +190,40 @@ class LoraRequest:
 
 @dataclass(frozen=True, slots=True)
 class PromptEmbeddings:
-    """Embeddings that ids from `first_id` on stand for: in the job's source if it has one, and else in its prompt."""
+    """The embeddings that the token ids from `first_id` on stand for.
+
+    Those ids are in the request's encoder input if it has one, and otherwise in its prompt.
+    """
 
     rows: np.ndarray
     first_id: int
 
     def used_by(self, token_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The places of such ids, and their rows."""
+        """Returns the positions of the ids that stand for embeddings, and those embeddings."""
         indices = np.array(token_ids, np.int64) - self.first_id
-        places = np.flatnonzero(indices >= 0)
-        return places, self.rows[indices[places]]
+        positions = np.flatnonzero(indices >= 0)
+        return positions, self.rows[indices[positions]]
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderInput:
-    """What an encoder-decoder's encoder reads. The job's prompt is then the decoder's."""
+    """What an encoder-decoder's encoder reads. The request's prompt is then the decoder's."""
 
     token_ids: list[int]
     features: np.ndarray | None = None
-    """[frames, mel bins], which the engine turns into ids and a table."""
+    """A spectrogram with the shape [frames, mel bins], which the engine turns into ids and prompt embeddings."""
     returns_output: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class PoolingParams:
+    """Says how a request's hidden states become an embedding or a classifier's scores."""
+
     normalizes: bool
     dimensions: int | None = None
     classifies: bool = False
     truncate_dim: int | None = None
-    """As in sentence-transformers, this cut follows the normalisation, whereas that of `dimensions` precedes it."""
+    """As in sentence-transformers, this cut follows the normalization, whereas that of `dimensions` precedes it."""
     head: tuple[HeadLayer, ...] = ()
     """The engine fills this in, so that the weights never pass between processes."""
 
@@ -212,7 +231,7 @@ class PoolingParams:
 @dataclass(frozen=True, slots=True)
 class ObservabilityParams:
     label: str = ""
-    """The id that its client knows it by."""
+    """The id by which the client knows the request."""
     no_logs: bool = False
     traceparent: str | None = None
     tracestate: str | None = None
@@ -226,7 +245,7 @@ class RoutingParams:
 
 @dataclass(frozen=True, slots=True)
 class KvTransferTicket:
-    """For the blocks of a prompt, which the engine at this address has computed."""
+    """Entitles a request to fetch the KV blocks of a prompt, which the engine at this address has computed."""
 
     host: str
     port: int
@@ -235,7 +254,7 @@ class KvTransferTicket:
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """A request that has been checked and tokenised, with every default filled in."""
+    """A request that has been validated and tokenized, with every default filled in."""
 
     id: int
     prompt_token_ids: list[int]
@@ -255,23 +274,23 @@ class EngineRequest:
     retention: tuple[Retention, ...] = ()
     session: SessionParams | None = None
     history_length: int = 0
-    """Tokens at the prompt's start that come from its session."""
+    """The number of tokens at the prompt's start that come from its session."""
     lora: LoraRequest | None = None
     prompt_embeddings: PromptEmbeddings | None = None
     images: tuple[bytes, ...] = ()
-    """Each has one token in the prompt, which the engine replaces."""
+    """Each image has one placeholder token in the prompt, which the engine replaces."""
     encoder_input: EncoderInput | None = None
     pooling: PoolingParams | None = None
     observability: ObservabilityParams = ObservabilityParams()
     routing: RoutingParams = RoutingParams()
     exports_kv: bool = False
-    """Its summary gets a ticket."""
+    """Whether the prompt's KV blocks are exported to a peer. The request's summary then gets a ticket."""
     ticket: KvTransferTicket | None = None
     resumed_token_ids: tuple[tuple[int, ...] | None, ...] = ()
-    """By sequence, what another replica has generated. None for one that has ended there."""
+    """For each sequence, the tokens that another replica has generated, or None if the sequence finished there."""
     tenant: Tenant = ANONYMOUS
     cancel_handle: str | None = None
-    """A random name by which any front end of the engine can cancel the job."""
+    """A random name by which any frontend of the engine can cancel the request."""
     batch_id: str | None = None
     """The rows of one large request share a random name, and are paced together as one costly request."""
 
@@ -281,15 +300,16 @@ class EngineRequest:
 
     @property
     def needs_last_token(self) -> bool:
-        """Whether the host must see each token before it plans the next."""
-        guided = self.logits_params is not None and self.logits_params.reads_history
-        return guided or self.sampling.top_p_decay < 1 or self.beam_search is not None or self.draft is not None
+        """Whether the host must see each token before it schedules the next."""
+        if self.logits_params is not None and self.logits_params.reads_history:
+            return True
+        return self.sampling.top_p_decay < 1 or self.beam_search is not None or self.draft is not None
 
     @property
     def is_plain(self) -> bool:
-        """Past its `min_tokens`, the host has nothing to do for a token but to see whether it stops the answer."""
+        """Whether, past `min_tokens`, the host's only work for a token is to see if it ends the sequence."""
         return self.logprobs == LogprobsParams() and not (self.needs_last_token or self.logits_params)
 
 
 Tower = Callable[[EngineRequest, ModelInfo], EngineRequest]
-"""Replaces a request's images or spectrogram by ids past the vocabulary, and a table of their embeddings."""
+"""Replaces a request's images or spectrogram with ids past the vocabulary, and their prompt embeddings."""

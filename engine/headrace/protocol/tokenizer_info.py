@@ -1,4 +1,4 @@
-"""What an engine tells its front ends about the tokenizer, as plain data."""
+"""What an engine tells its frontends about the tokenizer, as plain data."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,13 @@ class TokenizerInfo:
     """The chat templates by name. A checkpoint with only one calls it "default"."""
     special_tokens: dict[str, str]
     processor_templates: dict[str, str] = field(default_factory=dict)
-    """A model with a vision tower uses these instead, as its processor does."""
+    """A model with a vision tower uses these in place of `chat_templates`, as its processor does."""
     response_template: dict[str, Any] | None = None
     split_special_tokens: bool = False
     chat_control_tokens: list[str] | None = None
     truncation_side: str = "right"
     gives_token_types: bool = True
-    """If not, transformers gives the second text of a pair the same type as the first."""
+    """If this is False, transformers gives the second text of a pair the same type as the first."""
     model_max_length: int | None = None
 
     @property
