@@ -1,7 +1,7 @@
-"""The device's slots for adapters, and the layout that fills one with a single copy."""
+"""The device's slots for adapters, and the layout that fills a slot with a single copy."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -11,68 +11,76 @@ from headrace.protocol.model_info import AdapterInfo
 from headrace_kernels.interface import Kernels
 from headrace_kernels.streams import on_side_stream
 
-_RANK_STEP = 8
-
-
-def _padded(rank: int) -> int:
-    return -(-rank // _RANK_STEP) * _RANK_STEP
-
-
-def _ranks(pairs: Pairs) -> dict[int, int]:
-    ranks: dict[int, int] = {}
-    for (site, _), (down, _) in sorted(pairs.items(), key=lambda item: item[0]):
-        ranks[site] = max(ranks.get(site, 0), _padded(len(down)))
-    return ranks
+_RANK_MULTIPLE = 8
 
 
 class Bank:
+    """Packs adapters in host memory, and copies them into slots. A `SlotCache` chooses the slots."""
+
     def __init__(self, kernels: Kernels, info: AdapterInfo, num_slots: int) -> None:
-        self._kernels, self.info, self._sites, rank = kernels, info, info.sites, _padded(info.max_rank)
-        self.slots = kernels.adapter_slots(
-            num_slots, self._size(enumerate([rank] * len(info.sites))), len(info.sites), rank
-        )
+        self.info = info
+        self._kernels = kernels
+        self._sites = info.sites
+        """These have the sizes on this rank, even if a subclass sets `info` to that of the whole model."""
+        max_rank = _pad_rank(info.max_rank)
+        slot_size = self._num_values(dict.fromkeys(range(len(info.sites)), max_rank))
+        self.slots = kernels.adapter_slots(num_slots, slot_size, len(info.sites), max_rank)
         self._copier = ThreadPoolExecutor(1, "headrace-adapter-copies")
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
 
-    def _size(self, ranks: Iterable[tuple[int, int]]) -> int:
-        sites = self._sites
-        return sum(self._kernels.adapter_size(sites[index].inputs, sites[index].widths, rank) for index, rank in ranks)
-
     def bytes_for(self, pairs: Pairs) -> int:
-        return self._size(_ranks(pairs).items()) * self._kernels.dtype.itemsize
+        """Returns the host memory that the adapter takes once it is packed."""
+        return self._num_values(_ranks_by_site(pairs)) * self._kernels.dtype.itemsize
 
     def pack(self, pairs: Pairs, pinned_as: str | None) -> Adapter:
-        ranks, is_pinned = _ranks(pairs), self._stream is not None
-        values = torch.empty(self._size(ranks.items()), dtype=self._kernels.dtype, pin_memory=is_pinned)
-        directory, start = torch.zeros(len(self.info.sites), 2, dtype=torch.int32, pin_memory=is_pinned), 0
-        for index, rank in ranks.items():
-            site = self._sites[index]
-            downs, ups = (
-                torch.zeros(len(site.widths), rank, site.inputs),
-                [torch.zeros(one, rank) for one in site.widths],
-            )
-            for part in (part for part in range(len(ups)) if (index, part) in pairs):
-                down, up = pairs[index, part]
-                downs.numpy()[part, : len(down)], ups[part].numpy()[:, : len(down)] = down, up
-            packed = self._kernels.pack_adapter(downs.flatten(0, 1), ups)
-            values[start : start + len(packed)], directory[index] = packed, torch.tensor([start, rank])
+        """The digest is a part of the hashes of stored KV blocks, so the packed bytes must not change."""
+        ranks = _ranks_by_site(pairs)
+        pin_memory = self._stream is not None
+        values = torch.empty(self._num_values(ranks), dtype=self._kernels.dtype, pin_memory=pin_memory)
+        directory = torch.zeros(len(self.info.sites), 2, dtype=torch.int32, pin_memory=pin_memory)
+        start = 0
+        for site_index, rank in ranks.items():
+            packed = self._pack_site(pairs, site_index, rank)
+            values[start : start + len(packed)] = packed
+            directory[site_index] = torch.tensor([start, rank])
             start += len(packed)
         digest = hashlib.sha256(directory.numpy().data)
         digest.update(values.view(torch.uint8).numpy().data)
         return Adapter(digest.digest(), values, directory, pinned_as)
 
+    def _pack_site(self, pairs: Pairs, site_index: int, rank: int) -> torch.Tensor:
+        """Zeros pad the matrices to `rank`, and stand for the projections that the adapter leaves alone."""
+        site = self._sites[site_index]
+        padded_a = torch.zeros(len(site.widths), rank, site.inputs)
+        padded_b = [torch.zeros(width, rank) for width in site.widths]
+        for part in range(len(site.widths)):
+            if (site_index, part) in pairs:
+                lora_a, lora_b = pairs[site_index, part]
+                padded_a.numpy()[part, : len(lora_a)] = lora_a
+                padded_b[part].numpy()[:, : len(lora_a)] = lora_b
+        return self._kernels.pack_adapter(padded_a.flatten(0, 1), padded_b)
+
+    def _num_values(self, ranks_by_site: Mapping[int, int]) -> int:
+        return sum(
+            self._kernels.adapter_size(self._sites[index].inputs, self._sites[index].widths, rank)
+            for index, rank in ranks_by_site.items()
+        )
+
     def load(self, slot: int, adapter: Adapter) -> Future[None]:
-        """On a thread and a stream of its own, so that steps go on. No step in flight may use the slot."""
+        """Copies on a thread and a stream of its own, so that steps go on. No step in flight may use the slot."""
         return self._copier.submit(self._copy, slot - 1, adapter)
 
     def _copy(self, index: int, adapter: Adapter) -> None:
-        targets = self.slots.values[index, : len(adapter.values)], self.slots.directory[index]
-        for target, source in zip(targets, (adapter.values, adapter.directory), strict=True):
-            if self._stream is None:
-                target.view(torch.uint8).numpy()[:] = source.view(torch.uint8).numpy()  # wakes none of torch's threads
-            else:
-                with on_side_stream(self._stream):
-                    target.copy_(source)
+        self._copy_tensor(self.slots.values[index, : len(adapter.values)], adapter.values)
+        self._copy_tensor(self.slots.directory[index], adapter.directory)
+
+    def _copy_tensor(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if self._stream is None:
+            # A copy through numpy wakes none of torch's threads.
+            target.view(torch.uint8).numpy()[:] = source.view(torch.uint8).numpy()
+        else:
+            with on_side_stream(self._stream):
+                target.copy_(source)
 
     def close(self) -> None:
         self._copier.shutdown()
@@ -80,3 +88,16 @@ class Bank:
 
 
 MakeBank = Callable[[Kernels, AdapterInfo, int], Bank]
+
+
+def _ranks_by_site(pairs: Pairs) -> dict[int, int]:
+    """Returns the padded rank of each site that the adapter changes, in the order of the sites."""
+    ranks: dict[int, int] = {}
+    for site_index, part in sorted(pairs):
+        lora_a, _ = pairs[site_index, part]
+        ranks[site_index] = max(ranks.get(site_index, 0), _pad_rank(len(lora_a)))
+    return ranks
+
+
+def _pad_rank(rank: int) -> int:
+    return -(-rank // _RANK_MULTIPLE) * _RANK_MULTIPLE

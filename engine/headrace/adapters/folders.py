@@ -1,4 +1,4 @@
-"""Adapters in folders: PEFT's, and those that NVIDIA's converter writes."""
+"""Reads adapters from folders, as PEFT or NVIDIA's converter writes them."""
 
 import contextlib
 import os
@@ -9,31 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from headrace.adapters.adapter import Pairs, split_pair
+from headrace.adapters.adapter import Pairs, split_by_part
 from headrace.adapters.peft_config import PeftConfig
 from headrace.adapters.tensors import check_tensors, read_tensors
 from headrace.base.errors import HeadraceError, first_line
 from headrace.base.option_types import FiniteMatrix
 from headrace.models.checkpoint.files import read_json, stamp_of
-from headrace.models.checkpoint.weights import Checkpoint, SafetensorsWeights, unpickled
+from headrace.models.checkpoint.weights import Checkpoint, SafetensorsWeights, load_pickles
 from headrace.protocol.model_info import AdapterInfo
 
-_CONFIG, _WEIGHTS, _PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
-_CONVERTED = "model.lora_weights.npy", "model.lora_config.npy"
-_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_PICKLED = "adapter_model.bin"
+_CONVERTED_WEIGHTS = "model.lora_weights.npy"
+_CONVERTED_CONFIG = "model.lora_config.npy"
+_LORA_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 
 def holds_adapter(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in (_CONFIG, _CONVERTED[0]))
+    return any(os.path.isfile(folder / name) for name in (_CONFIG, _CONVERTED_WEIGHTS))
 
 
 def folder_stamp(folder: Path) -> object:
-    """Changes when the adapter's files do."""
-    return stamp_of(folder / name for name in (_CONFIG, _WEIGHTS, _PICKLED, *_CONVERTED))
+    """Returns a value that changes when the adapter's files do."""
+    return stamp_of(folder / name for name in (_CONFIG, _WEIGHTS, _PICKLED, _CONVERTED_WEIGHTS, _CONVERTED_CONFIG))
 
 
 @contextlib.contextmanager
-def _explaining() -> Iterator[None]:
+def _explain_errors() -> Iterator[None]:
     try:
         yield
     except HeadraceError:
@@ -42,35 +45,39 @@ def _explaining() -> Iterator[None]:
         raise HeadraceError(f"it is not as PEFT or NVIDIA's converter writes it ({first_line(error)})") from None
 
 
-@_explaining()
+@_explain_errors()
 def read_folder(folder: Path, info: AdapterInfo, prefixes: Sequence[str], allow_pickle: bool) -> Pairs:
-    if (folder / _CONVERTED[0]).exists() and not (folder / _CONFIG).exists():
-        weights, rows = (np.load(folder / name, allow_pickle=False) for name in _CONVERTED)
-        matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
-        check_tensors(matrix, listed := rows.reshape(-1, rows.shape[-1]).tolist(), info)
-        return read_tensors(matrix, listed, info)
+    if (folder / _CONVERTED_WEIGHTS).exists() and not (folder / _CONFIG).exists():
+        return _read_converted(folder, info)
     return read_peft(read_json(folder / _CONFIG), _open_weights(folder, allow_pickle), info, prefixes)
+
+
+def _read_converted(folder: Path, info: AdapterInfo) -> Pairs:
+    weights = np.load(folder / _CONVERTED_WEIGHTS, allow_pickle=False)
+    config = np.load(folder / _CONVERTED_CONFIG, allow_pickle=False)
+    matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
+    rows = config.reshape(-1, config.shape[-1]).tolist()
+    check_tensors(matrix, rows, info)
+    return read_tensors(matrix, rows, info)
 
 
 def _open_weights(folder: Path, allow_pickle: bool) -> Checkpoint:
     if (folder / _WEIGHTS).exists():
         return SafetensorsWeights([folder / _WEIGHTS])
     if allow_pickle and (folder / _PICKLED).exists():
-        return unpickled([folder / _PICKLED])
+        return load_pickles([folder / _PICKLED])
     raise HeadraceError(f"{folder} has no {_WEIGHTS}; weights must be in safetensors unless allow_pickle is set")
 
 
-@_explaining()
+@_explain_errors()
 def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: Sequence[str]) -> Pairs:
+    """`prefixes` are those that the family's module names may have in the model that the adapter was trained on."""
     config = PeftConfig(settings)
-    unused = {
-        module: (index, [part] if len(site.modules) > 1 else list(range(len(site.widths))))
-        for index, site in enumerate(info.sites)
-        for part, module in enumerate(site.modules)
-    }
+    unused = _parts_by_module(info)
     pairs: Pairs = {}
-    for path in dict.fromkeys(match[1] if (match := _NAME.fullmatch(name)) else name for name in weights):
-        module = next((own for prefix in ("", *prefixes) if (own := path.removeprefix(prefix)) in unused), None)
+    for path in dict.fromkeys(map(_module_path, weights)):
+        candidates = (path.removeprefix(prefix) for prefix in ("", *prefixes))
+        module = next((candidate for candidate in candidates if candidate in unused), None)
         if module is None:
             raise HeadraceError(f"it changes {path}, which is no attention or MLP matrix of this model")
         if not config.targets(path):
@@ -80,9 +87,10 @@ def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInf
         rank = config.rank(path)
         if rank > info.max_rank:
             raise HeadraceError(f"it has the rank {rank}; the limit is {info.max_rank} (max_lora_rank)")
-        down = _matrix(weights, f"base_model.model.{path}.lora_A.weight", rank, site.inputs)
-        up = _matrix(weights, f"base_model.model.{path}.lora_B.weight", sum(site.widths[part] for part in parts), rank)
-        pairs |= split_pair(index, site, parts, down, up * config.scale(path))
+        num_outputs = sum(site.widths[part] for part in parts)
+        lora_a = _read_matrix(weights, f"base_model.model.{path}.lora_A.weight", rank, site.inputs)
+        lora_b = _read_matrix(weights, f"base_model.model.{path}.lora_B.weight", num_outputs, rank)
+        pairs |= split_by_part(index, site, parts, lora_a, lora_b * config.scale(path))
     if not pairs:
         raise HeadraceError("it holds no weights for the modules that its target_modules names")
     if not all(info.can_hold(matrix) for pair in pairs.values() for matrix in pair):
@@ -92,9 +100,27 @@ def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInf
     return pairs
 
 
-def _matrix(weights: Checkpoint, name: str, *shape: int) -> np.ndarray:
+def _parts_by_module(info: AdapterInfo) -> dict[str, tuple[int, list[int]]]:
+    """Maps each module of the checkpoint to the index of its site, and to the parts of that site that it holds."""
+    modules = {}
+    for index, site in enumerate(info.sites):
+        for part, module in enumerate(site.modules):
+            parts = [part] if len(site.modules) > 1 else list(range(len(site.widths)))
+            modules[module] = (index, parts)
+    return modules
+
+
+def _module_path(tensor_name: str) -> str:
+    """Returns the module that a LoRA matrix belongs to. Any other tensor keeps its name, for an error to cite."""
+    match = _LORA_TENSOR_NAME.fullmatch(tensor_name)
+    return match[1] if match else tensor_name
+
+
+def _read_matrix(weights: Checkpoint, name: str, *shape: int) -> np.ndarray:
     if name not in weights:
         raise HeadraceError(f"it has no tensor {name}")
-    if (tensor := weights.stored(name)).shape != shape:
+    tensor = weights.stored(name)
+    if tensor.shape != shape:
         raise HeadraceError(f"its tensor {name} has shape {list(tensor.shape)}, but this model needs {list(shape)}")
-    return weights.read(name, shape).float().numpy().copy()  # the file may be rewritten while it is mapped
+    # The result is a copy, since the file may be rewritten while it is mapped.
+    return weights.read(name, shape).float().numpy().copy()

@@ -90,9 +90,13 @@ class PeftConfig:
         if layers is None or layers == []:
             return True
         containers = self.settings.get("layers_pattern") or [r"(?<=\.)[^.]*"]
-        for container in [containers] if isinstance(containers, str) else containers:
+        if isinstance(containers, str):
+            containers = [containers]
+        if isinstance(layers, int):
+            layers = [layers]
+        for container in containers:
             if match := re.search(rf"(?:^|\.){container}\.(?P<layer>\d+)\.", path):
-                return int(match["layer"]) in ([layers] if isinstance(layers, int) else layers)
+                return int(match["layer"]) in layers
         return False
 
 

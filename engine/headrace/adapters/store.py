@@ -1,4 +1,4 @@
-"""Adapters in host memory. The least recently used leave first; one from a folder is read again when it is wanted."""
+"""The cache of adapters in host memory. An evicted adapter that has a folder is read again when it is wanted."""
 
 import contextlib
 import os
@@ -30,7 +30,9 @@ _Key = str | _ClientId
 @dataclass(eq=False)
 class _Entry:
     read: Callable[[], Pairs] | None
+    """Reads the matrices. It is None once `adapter` is set."""
     stamp: object = None
+    """The `folder_stamp` from before the adapter was read, if it has a folder."""
     size: int = 0
     adapter: Adapter | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -44,11 +46,17 @@ class AdapterStore:
     ) -> None:
         """Requests may name any adapter under `roots` by its path."""
         self._roots = roots
-        self.bank, self.prefixes, self._capacity, self._allow_pickle = bank, prefixes, capacity, allow_pickle
+        self.bank = bank
+        self.prefixes = prefixes
+        self._capacity = capacity
+        self._allow_pickle = allow_pickle
         self._folders: dict[str, Path | None] = {}
-        """None for a name whose adapter came as tensors, and so cannot be evicted."""
+        """The operator's adapters by name. One that came as tensors has no folder, and so cannot be evicted."""
         self._pinned: set[str] = set()
+        # A cachetools cache will not do, since eviction skips pinned adapters and weighs the tenants' shares, and an
+        # entry's size is known only after it has been inserted and read.
         self._entries: dict[_Key, _Entry] = {}
+        """The cached adapters, from the least recently used to the most."""
         self._lock = threading.RLock()
 
     def add_folder(self, name: str, folder: Path, pinned: bool) -> None:
@@ -58,72 +66,87 @@ class AdapterStore:
         self._add(name, None, _Entry(read), pinned)
 
     def _add(self, name: str, folder: Path | None, entry: _Entry, pinned: bool) -> None:
-        """Reads it first, so that a bad one replaces nothing."""
-        if pinned and len(self._pinned | {name}) >= (count := len(self.bank.slots.values)):
-            raise RequestError(f"pinned adapters must leave one of the {count} slots free; raise max_loras")
-        self._get(name, entry, pinned)
+        """Reads the adapter first, so that a bad one replaces nothing."""
+        num_slots = len(self.bank.slots.values)
+        if pinned and len(self._pinned | {name}) >= num_slots:
+            raise RequestError(f"pinned adapters must leave one of the {num_slots} slots free; raise max_loras")
+        self._load(name, entry, pinned)
         with self._lock:
             self.remove(name)
-            self._folders[name], self._entries[name] = folder, entry
-            self._pinned |= {name} if pinned else set()
+            self._folders[name] = folder
+            self._entries[name] = entry
+            if pinned:
+                self._pinned.add(name)
             self._evict()
 
     def remove(self, name: str) -> bool:
+        """Returns whether the operator had an adapter of this name."""
         with self._lock:
+            was_known = name in self._folders
+            self._folders.pop(name, None)
             self._entries.pop(name, None)
             self._pinned.discard(name)
-            return self._folders.pop(name, False) is not False
+            return was_known
 
     def describe(self, on_device: Container[bytes]) -> list[dict[str, object]]:
+        """Reports on each known adapter. `on_device` has the digests of those in the device's slots."""
         with self._lock:
-            held = {key: entry.adapter for key, entry in self._entries.items()}
-            return [
-                ({"name": key} if isinstance(key, str) else {"task_id": key.task_id})
-                | {"pinned": key in self._pinned}
-                | {"on_host": adapter is not None, "on_device": adapter is not None and adapter.digest in on_device}
-                for key, adapter in (dict.fromkeys(self._folders) | held).items()
-            ]
+            return [self._describe(key, on_device) for key in dict.fromkeys([*self._folders, *self._entries])]
+
+    def _describe(self, key: _Key, on_device: Container[bytes]) -> dict[str, object]:
+        adapter = self._entries[key].adapter if key in self._entries else None
+        report: dict[str, object] = {"name": key} if isinstance(key, str) else {"task_id": key.task_id}
+        report["pinned"] = key in self._pinned
+        report["on_host"] = adapter is not None
+        report["on_device"] = adapter is not None and adapter.digest in on_device
+        return report
 
     def _entry_for(self, folder: Path) -> _Entry:
         return _Entry(
             lambda: read_folder(folder, self.bank.info, self.prefixes, self._allow_pickle), folder_stamp(folder)
         )
 
-    def _stays(self, key: _Key) -> bool:
-        return key in self._pinned or (isinstance(key, str) and self._folders.get(key, True) is None)
+    def _is_permanent(self, key: _Key) -> bool:
+        """Whether the adapter is pinned, or is one of the operator's that could not be read again."""
+        return key in self._pinned or (isinstance(key, str) and key in self._folders and self._folders[key] is None)
 
-    def claim(self, use: LoraRequest) -> tuple[bool, Callable[[], Adapter]]:
-        """Quick, and called in the order of arrival. Says whether the adapter is at hand, and gives what gets it."""
+    def claim(self, lora: LoraRequest) -> tuple[bool, Callable[[], Adapter]]:
+        """Returns whether the adapter is in host memory already, and a function that returns it, reading it if need be.
+
+        This call is quick, and must be made in the order in which requests arrive.
+        """
         with self._lock:
-            key, entry = self._find(use)
+            key, entry = self._find(lora)
             self._entries.pop(key, None)
             self._entries[key] = entry
             self._evict()
-        return entry.adapter is not None, lambda: self._get(key, entry, key in self._pinned)
+        return entry.adapter is not None, lambda: self._load(key, entry, key in self._pinned)
 
-    def _find(self, use: LoraRequest) -> tuple[_Key, _Entry]:
-        task_id = use.task_id
+    def _find(self, lora: LoraRequest) -> tuple[_Key, _Entry]:
+        task_id = lora.task_id
         if task_id is not None and str(task_id) not in self._folders:
-            key = _ClientId(use.tenant, task_id)
-            if use.weights is not None:
-                pairs = read_tensors(use.weights, use.rows, self.bank.info)
+            key = _ClientId(lora.tenant, task_id)
+            if lora.weights is not None:
+                pairs = read_tensors(lora.weights, lora.rows, self.bank.info)
                 return key, _Entry(lambda: pairs, size=self._checked_size(key, pairs))
             if key in self._entries:
                 return key, self._entries[key]
-        elif use.weights is not None and not use.is_resent:
+        elif lora.weights is not None and not lora.is_resent:
             raise RequestError(
                 f"lora_task_id {task_id} is an adapter of the server's operator, which a request cannot replace; "
                 "send the id without lora_weights, or choose another id"
             )
-        if (name := use.name or str(task_id)) not in self._folders:
+        name = lora.name or str(task_id)
+        if name not in self._folders:
             if os.path.isabs(name):
                 return self._find_by_path(name)
-            if use.name:
+            if lora.name:
                 raise RequestError(f"lora_name is an {unknown_name('adapter', name, [*self._folders] or ['none'])}")
             raise RequestError(
                 f"lora_task_id {task_id} is unknown, or was evicted; send it with lora_weights and lora_config"
             )
-        if (folder := self._folders[name]) is None:
+        folder = self._folders[name]
+        if folder is None:
             return name, self._entries[name]
         return name, self._current_entry(name, folder)
 
@@ -131,28 +154,31 @@ class AdapterStore:
         """There is one refusal for every cause, so that a client learns nothing about the server's other files."""
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             folder = Path(path).resolve()
-            for name, named in self._folders.items():
-                if named is not None and named.resolve() == folder:
-                    return name, self._current_entry(name, named)
+            for name, known_folder in self._folders.items():
+                if known_folder is not None and known_folder.resolve() == folder:
+                    return name, self._current_entry(name, known_folder)
             if any(map(folder.is_relative_to, self._roots)) and holds_adapter(folder):
                 return str(folder), self._current_entry(str(folder), folder)
         raise RequestError(f"the path {show(path)} holds no adapter of the engine's lora or lora_folders")
 
     def _current_entry(self, name: str, folder: Path) -> _Entry:
+        """Returns the cached entry, or a new one if there is none or the folder's files have changed."""
         known = self._entries.get(name)
         fresh = self._entry_for(folder)
         return known if known and known.stamp == fresh.stamp else fresh
 
     def _checked_size(self, key: _Key, pairs: Pairs) -> int:
         with self._lock:
-            pinned = sum(entry.size for name, entry in self._entries.items() if self._stays(name) and name != key)
-        if (size := self.bank.bytes_for(pairs)) > self._capacity - pinned:
+            permanent = [entry for other, entry in self._entries.items() if other != key and self._is_permanent(other)]
+            available = self._capacity - sum(entry.size for entry in permanent)
+        size = self.bank.bytes_for(pairs)
+        if size > available:
             raise RequestError(
-                f"the adapter takes {size} bytes; lora_cache_bytes leaves {self._capacity - pinned} beside pinned ones"
+                f"the adapter takes {size} bytes; lora_cache_bytes leaves {available} beside pinned ones"
             )
         return size
 
-    def _get(self, key: _Key, entry: _Entry, pinned: bool) -> Adapter:
+    def _load(self, key: _Key, entry: _Entry, pinned: bool) -> Adapter:
         with entry.lock:
             if entry.read is not None:
                 try:
@@ -161,25 +187,29 @@ class AdapterStore:
                 except HeadraceError as error:
                     name = key if isinstance(key, str) else key.task_id
                     raise RequestError(f"the adapter {name!r} cannot be used: {error}") from None
-                entry.adapter, entry.read = self.bank.pack(pairs, str(key) if pinned else None), None
+                entry.adapter = self.bank.pack(pairs, str(key) if pinned else None)
+                entry.read = None
                 self._evict()
         assert entry.adapter is not None
         return entry.adapter
 
     def _evict(self) -> None:
-        """Evicts the least recently used adapter, but of the tenants' only one of the tenant that holds the most."""
         with self._lock:
             while sum(entry.size for entry in self._entries.values()) > self._capacity:
-                held = Counter[str]()
-                for key, entry in self._entries.items():
-                    if isinstance(key, _ClientId):
-                        held[key.tenant] += entry.size
-                most = max(held.values(), default=0)
-                candidates = (key for key in self._entries if isinstance(key, str) or held[key.tenant] == most)
-                victim = next((key for key in candidates if not self._stays(key)), None)
+                victim = self._choose_victim()
                 if victim is None:
                     return
                 del self._entries[victim]
+
+    def _choose_victim(self) -> _Key | None:
+        """Returns the least recently used among the operator's adapters and those of the tenant that has most bytes."""
+        bytes_by_tenant = Counter[str]()
+        for key, entry in self._entries.items():
+            if isinstance(key, _ClientId):
+                bytes_by_tenant[key.tenant] += entry.size
+        max_bytes = max(bytes_by_tenant.values(), default=0)
+        candidates = (key for key in self._entries if isinstance(key, str) or bytes_by_tenant[key.tenant] == max_bytes)
+        return next((key for key in candidates if not self._is_permanent(key)), None)
 
     def close(self) -> None:
         self._entries.clear()

@@ -1,32 +1,51 @@
-"""Adapters as TensorRT-LLM's two tensors. No torch, so a front end checks them before they replace anything."""
+"""Reads adapters from TensorRT-LLM's two tensors, `lora_weights` and `lora_config`.
+
+This module imports no torch, so that a frontend can check the tensors before they replace a cached adapter.
+"""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from headrace.adapters.adapter import Pairs, split_pair
+from headrace.adapters.adapter import Pairs, split_by_part
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.tenants import Tenant
 from headrace.protocol.model_info import AdapterInfo, LoraSite, ModelInfo
 from headrace.protocol.request import LoraRequest
 
-# By module id, a site's role and parts. As in NVIDIA's converter, unlike its comments, 5 is the gate and 7 is `up`.
+# This maps a module id to a site's role and parts. In NVIDIA's converter, though not in its comments, 5 is the gate
+# projection and 7 is the up projection.
 _MODULES = {
     0: ("qkv", [0, 1, 2]),
-    **{1 + part: ("qkv", [part]) for part in range(3)},
+    1: ("qkv", [0]),
+    2: ("qkv", [1]),
+    3: ("qkv", [2]),
     4: ("out", [0]),
     5: ("mlp in", [0]),
     6: ("mlp out", [0]),
     7: ("mlp in", [1]),
     9: ("cross q", [0]),
-    **{10 + part: ("cross kv", [part]) for part in range(2)},
+    10: ("cross kv", [0]),
+    11: ("cross kv", [1]),
     12: ("cross out", [0]),
 }
 _FUSED_MLP = 5
 
 
+class _RowLayout(NamedTuple):
+    """What a row of `lora_weights` holds."""
+
+    site_index: int
+    parts: list[int]
+    rank: int
+    num_values: int
+    """The rest of the row is padding."""
+
+
 def resolve_adapter(config: SamplingConfig, model: ModelInfo, tenant: Tenant) -> LoraRequest | None:
+    """Checks a request's LoRA options, and returns the adapter that they ask for."""
     if config.lora_name is None and config.lora_task_id is None:
         return None
     name = "lora_task_id" if config.lora_name is None else "lora_name"
@@ -46,7 +65,7 @@ def resolve_adapter(config: SamplingConfig, model: ModelInfo, tenant: Tenant) ->
 
 def check_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> int:
     """Returns the length of the longest row without its padding."""
-    sizes = [size for *_, size in _placed(weights, rows, info)]
+    sizes = [layout.num_values for layout in _row_layouts(weights, rows, info)]
     for number, (values, size) in enumerate(zip(weights, sizes, strict=True)):
         if size > len(values) or values[size:].any():
             raise RequestError(
@@ -58,36 +77,37 @@ def check_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: Adap
 
 
 def read_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> Pairs:
-    """Of checked tensors. It gives views, and so is quick whatever their size."""
+    """Takes tensors that `check_tensors` has passed. It returns views, and so is quick whatever their size."""
     pairs: Pairs = {}
-    for values, (index, parts, rank, size) in zip(weights, _placed(weights, rows, info), strict=True):
+    for values, (index, parts, rank, size) in zip(weights, _row_layouts(weights, rows, info), strict=True):
         site = info.sites[index]
-        down, up = np.split(values[:size], [rank * site.inputs])
-        pairs |= split_pair(index, site, parts, down.reshape(rank, -1), up.reshape(-1, rank))
+        lora_a, lora_b = np.split(values[:size], [rank * site.inputs])
+        pairs |= split_by_part(index, site, parts, lora_a.reshape(rank, -1), lora_b.reshape(-1, rank))
     return pairs
 
 
-def _placed(
-    weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo
-) -> Iterator[tuple[int, list[int], int, int]]:
-    """For each row: its site, parts and rank, and how many of its values count."""
+def _row_layouts(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> Iterator[_RowLayout]:
     if len(rows) != len(weights) or any(len(row) != 3 for row in rows):
         raise RequestError(f"lora_config must have a module id, a layer and a rank for each of {len(weights)} rows")
-    indices, taken = {(site.role, site.layer): index for index, site in enumerate(info.sites)}, set[tuple[int, int]]()
+    site_indices = {(site.role, site.layer): index for index, site in enumerate(info.sites)}
+    taken: set[tuple[int, int]] = set()
     for module, layer, rank in rows:
         role, parts = _MODULES.get(module, ("", []))
-        if (index := indices.get((role, layer))) is None or parts[-1] >= len(info.sites[index].widths):
+        index = site_indices.get((role, layer))
+        if index is None or parts[-1] >= len(info.sites[index].widths):
             raise RequestError(
                 f"lora_config has the module id {module} in layer {layer}, which this model cannot adapt"
             )
         if not 0 < rank <= info.max_rank:
             raise RequestError(f"lora_config has the rank {rank}; it must be from 1 to {info.max_rank} (max_lora_rank)")
         site = info.sites[index]
-        parts = [1, 0] if module == _FUSED_MLP and _is_fused(site) else parts  # the converter swaps the halves
-        if not taken.isdisjoint(own := {(index, part) for part in parts}):
+        if module == _FUSED_MLP and _is_fused(site):
+            parts = [1, 0]  # The converter swaps the two halves.
+        keys = {(index, part) for part in parts}
+        if not taken.isdisjoint(keys):
             raise RequestError(f"lora_config adapts the module {module} of layer {layer} twice")
-        taken |= own
-        yield index, parts, rank, rank * (site.inputs + sum(site.widths[part] for part in parts))
+        taken |= keys
+        yield _RowLayout(index, parts, rank, rank * (site.inputs + sum(site.widths[part] for part in parts)))
 
 
 def _is_fused(site: LoraSite) -> bool:

@@ -1,4 +1,4 @@
-"""Decodes a client's image."""
+"""Decodes a client's image, within limits on its size and on the time that decoding takes."""
 
 import io
 import time
@@ -7,8 +7,8 @@ from PIL import Image, ImageOps
 
 from headrace.base.errors import RequestError, first_line
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "PPM")  # some of Pillow's others start programs
-_MOST_ASPECT = 200  # a processor scales the short side up, and the long one with it
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "PPM")  # Some of Pillow's other formats start programs.
+_MAX_ASPECT_RATIO = 200  # A processor scales the short side up, and the long one with it.
 MAX_DECODING_SECONDS = 3
 # A progressive JPEG is decoded once for each scan, and real ones have about 10.
 _MAX_SCANS_AT_FULL_SIZE = 64
@@ -31,26 +31,26 @@ class _TimedFile(io.BytesIO):
         return super().read(size)
 
 
-def open_picture(name: str, content: bytes, most_pixels: int) -> Image.Image:
-    """The picture keeps its mode, since it is for the checkpoint's processor to say what transparency becomes."""
+def open_picture(name: str, content: bytes, max_pixels: int) -> Image.Image:
+    """The image keeps its mode, since it is for the checkpoint's processor to say what transparency becomes."""
     try:
-        picture = Image.open(_TimedFile(name, content), formats=_FORMATS)
-        if picture.width * picture.height > most_pixels:
+        image = Image.open(_TimedFile(name, content), formats=_FORMATS)
+        if image.width * image.height > max_pixels:
             raise RequestError(
-                f"{name} has {picture.width} by {picture.height} pixels; the limit is {most_pixels} (max_image_pixels)"
+                f"{name} has {image.width} by {image.height} pixels; the limit is {max_pixels} (max_image_pixels)"
             )
-        if max(picture.size) > _MOST_ASPECT * min(picture.size):
-            raise RequestError(f"{name} is over {_MOST_ASPECT} times as long as it is wide")
-        max_scans = _MAX_SCANS_AT_FULL_SIZE * most_pixels // (picture.width * picture.height)
-        if picture.info.get("progressive") and content.count(_START_OF_SCAN) > max_scans:
+        if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+            raise RequestError(f"{name} is over {_MAX_ASPECT_RATIO} times as long as it is wide")
+        max_scans = _MAX_SCANS_AT_FULL_SIZE * max_pixels // (image.width * image.height)
+        if image.info.get("progressive") and content.count(_START_OF_SCAN) > max_scans:
             raise RequestError(f"{name} has more than {max_scans} progressive scans, which is the limit at its size")
-        picture.load()  # Of an animation, this reads only the first frame.
-        return ImageOps.exif_transpose(picture)
+        image.load()  # Of an animation, this reads only the first frame.
+        return ImageOps.exif_transpose(image)
     except RequestError:
         raise
     except Image.UnidentifiedImageError:
         raise RequestError(f"{name} is in none of the formats {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError:
-        raise RequestError(f"{name} has too many pixels; the limit is {most_pixels} (max_image_pixels)") from None
-    except Exception as error:  # each decoder has its own
+        raise RequestError(f"{name} has too many pixels; the limit is {max_pixels} (max_image_pixels)") from None
+    except Exception as error:  # Each decoder has its own types of error.
         raise RequestError(f"{name} is corrupt: {first_line(error)}") from None

@@ -1,7 +1,6 @@
-"""Puts images' tokens into a prompt, in place of the one token that each had. No torch."""
+"""Expands each image's placeholder in a prompt into that image's tokens. This module imports no torch."""
 
 import bisect
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,8 +12,8 @@ from headrace.protocol.request import EngineRequest, PromptEmbeddings
 
 
 def check_length(request: EngineRequest, expansions: Sequence[list[int]], model: ModelInfo) -> int:
-    """Returns the room for new tokens."""
-    length = len(request.prompt_token_ids) + sum(len(one) - 1 for one in expansions)
+    """Checks that the prompt fits with its images, and returns how many new tokens there is room for."""
+    length = len(request.prompt_token_ids) + _added_tokens(expansions)
     room = model.room(length, request.num_sequences)
     if length > model.max_prompt_len or room < max(request.stopping.words_after, 1):
         raise RequestError(
@@ -28,32 +27,58 @@ def check_length(request: EngineRequest, expansions: Sequence[list[int]], model:
     return room
 
 
-def spliced(
-    request: EngineRequest, expansions: Sequence[list[int]], rows: np.ndarray, model: ModelInfo
+def splice_images(
+    request: EngineRequest, expansions: Sequence[list[int]], embeddings: np.ndarray, model: ModelInfo
 ) -> EngineRequest:
-    """What the job says of places in its prompt moves along."""
-    assert model.vision is not None
-    placeholder, unused, virtual_ids = model.vision.token_id, iter(expansions), itertools.count(model.vocab_size)
-    expanded = (own for one in request.prompt_token_ids for own in (next(unused) if one == placeholder else [one]))
-    prompt = [next(virtual_ids) if one == placeholder else one for one in expanded]
-    if (count := next(virtual_ids) - model.vocab_size) != len(rows):
-        raise HeadraceError(
-            f"the checkpoint's processor gave {count} image tokens, but its tower {len(rows)} embeddings"
-        )
-    places = [place for place, one in enumerate(request.prompt_token_ids) if one == placeholder]
+    """Returns the request with prompt embeddings in place of its images. Options that name positions are shifted.
 
-    def moved(place: int) -> int:
-        return place + sum(len(one) - 1 for one in expansions[: bisect.bisect_left(places, place)])
+    `expansions` has the tokens of each image, in which a placeholder stands for each row of `embeddings`.
+    """
+    assert model.vision is not None
+    placeholder = model.vision.token_id
+    prompt = _expand_placeholders(request.prompt_token_ids, placeholder, expansions)
+    embedded_positions = _positions_of(placeholder, prompt)
+    if len(embedded_positions) != len(embeddings):
+        raise HeadraceError(
+            f"the checkpoint's processor gave {len(embedded_positions)} image tokens, "
+            f"but its tower {len(embeddings)} embeddings"
+        )
+    for token_id, position in enumerate(embedded_positions, model.vocab_size):
+        prompt[position] = token_id
+    image_positions = _positions_of(placeholder, request.prompt_token_ids)
+
+    def shift(position: int) -> int:
+        return position + _added_tokens(expansions[: bisect.bisect_left(image_positions, position)])
 
     room = check_length(request, expansions, model)
     return replace(
         request,
         prompt_token_ids=prompt,
         images=(),
-        prompt_embeddings=PromptEmbeddings(rows, model.vocab_size),
+        prompt_embeddings=PromptEmbeddings(embeddings, model.vocab_size),
         stopping=replace(request.stopping, max_tokens=min(request.stopping.max_tokens, room)),
-        logprobs=replace(request.logprobs, prompt_start=moved(request.logprobs.prompt_start)),
+        logprobs=replace(request.logprobs, prompt_start=shift(request.logprobs.prompt_start)),
         retention=tuple(
-            replace(one, start=moved(one.start), end=one.end and moved(one.end)) for one in request.retention
+            replace(span, start=shift(span.start), end=None if span.end is None else shift(span.end))
+            for span in request.retention
         ),
     )
+
+
+def _expand_placeholders(prompt: Sequence[int], placeholder: int, expansions: Sequence[list[int]]) -> list[int]:
+    remaining = iter(expansions)
+    expanded: list[int] = []
+    for token_id in prompt:
+        if token_id == placeholder:
+            expanded += next(remaining)
+        else:
+            expanded.append(token_id)
+    return expanded
+
+
+def _positions_of(wanted: int, token_ids: Sequence[int]) -> list[int]:
+    return [position for position, token_id in enumerate(token_ids) if token_id == wanted]
+
+
+def _added_tokens(expansions: Sequence[list[int]]) -> int:
+    return sum(len(token_ids) - 1 for token_ids in expansions)

@@ -1,4 +1,4 @@
-"""What towers share."""
+"""The device, dtype and stream on which the image and audio towers compute."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ from headrace_kernels.streams import on_side_stream
 
 
 class TowerStream:
-    """Where a tower computes. On a GPU it has its own stream, so that steps need not queue behind it."""
+    """On a GPU a tower has its own stream, so that steps need not queue behind it."""
 
     def __init__(self, kernels: Kernels) -> None:
-        on_gpu, self.device = kernels.device.type == "cuda", kernels.device
+        on_gpu = kernels.device.type == "cuda"
+        self.device = kernels.device
         self.dtype = kernels.activation_dtype if on_gpu else torch.float32
         self._stream = torch.cuda.Stream(kernels.device) if on_gpu else None
 

@@ -10,12 +10,9 @@ from typing import Any
 
 import torch
 
-from headrace.api.layer_configs import (
-    STORED_FORMATS,
-    LoadConfig,
-)
+from headrace.api.layer_configs import STORED_FORMATS, LoadConfig
 from headrace.base.errors import StartupError
-from headrace.models.checkpoint.files import find_checkpoint, weight_files
+from headrace.models.checkpoint.files import find_checkpoint, has_safetensors, weight_files
 from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.models.checkpoint.generation import Generation, read_generation
 from headrace.models.checkpoint.pooling import read_pooling, trained_length
@@ -23,7 +20,7 @@ from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.quantized import DequantizedWeights
 from headrace.models.checkpoint.support import NATIVE, check_supported, own_classes, unsupported
 from headrace.models.checkpoint.tokenizer import open_tokenizer
-from headrace.models.checkpoint.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, unpickled
+from headrace.models.checkpoint.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, load_pickles
 from headrace.models.families.configs import describe_decoder as describe_decoder
 from headrace.models.families.configs import read_config_file
 from headrace.models.families.decoders import FAMILIES
@@ -37,30 +34,34 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Model:
+    """A checkpoint that has been opened and checked. Its weights are not on a device yet."""
+
     spec: DecoderSpec
     weights: Weights
     dtype: torch.dtype
     tokenizer: TokenizerInfo | None = None
     generation: Generation = field(default_factory=Generation)
     pooling: PoolingInfo | None = None
-    described: Mapping[str, Any] = field(default_factory=dict)
-    """Its `config.json`."""
+    raw_config: Mapping[str, Any] = field(default_factory=dict)
+    """The content of `config.json`, without `quantization_config`."""
     folder: Path | None = None
     module: Any = None
-    """transformers' own, if ours cannot run it."""
+    """transformers' module, if Headrace's own layers cannot run the model."""
     reopen: Callable[[], Checkpoint] | None = None
+    """Opens the weights again after `weights` is closed. It is None if `module` holds them."""
     fingerprint: Fingerprint | None = None
-    """It covers the weight files as they were when the model was opened."""
+    """The fingerprint of the weight files as they were when the model was opened."""
 
 
 def open_model(model: str, config: LoadConfig) -> Model:
+    """`model` is a folder or the name of a model on the hub."""
     folder = find_checkpoint(model, config.revision, config.trust_remote_code, config.allow_pickle)
     if (folder / "adapter_config.json").exists():
         raise StartupError(
             f"{folder} has an adapter_config.json beside its weights, which transformers would apply to every request; "
             "move the adapter to a folder of its own, and serve it with the option lora"
         )
-    is_pickled = not all(map(Path.exists, weight_files(folder)))
+    is_pickled = not has_safetensors(folder)
     paths = weight_files(folder, is_pickled)
     # Every rank would hash the whole checkpoint, which is of use only if operations can make it read the files again.
     fingerprint = Fingerprint(paths, hashes=config.hashes_checkpoint)
@@ -70,34 +71,36 @@ def open_model(model: str, config: LoadConfig) -> Model:
             raise StartupError(
                 "the checkpoint's files have changed since they were loaded; update the weights from them"
             )
-        return unpickled(paths) if is_pickled else SafetensorsWeights(paths)
+        return load_pickles(paths) if is_pickled else SafetensorsWeights(paths)
 
     return replace(_open(read_config_file(folder), open_weights, folder, config), fingerprint=fingerprint)
 
 
 def model_in_memory(model_config: Any, tensors: Mapping[str, Any], config: LoadConfig) -> Model:
-    described = model_config.to_dict() if hasattr(model_config, "to_dict") else model_config
-    if not isinstance(described, Mapping):
-        raise StartupError(f"the model's config must be a transformers config or a mapping, not {type(described)}")
+    """Opens a model from a transformers config, or its dict, and a state dict."""
+    raw_config = model_config.to_dict() if hasattr(model_config, "to_dict") else model_config
+    if not isinstance(raw_config, Mapping):
+        raise StartupError(f"the model's config must be a transformers config or a mapping, not {type(raw_config)}")
     if config.revision:
         raise StartupError(f"revision {config.revision!r} applies to hub models, and this one is in memory")
-    return _open(dict(described), functools.partial(MemoryWeights, copy.copy(tensors)), None, config)
+    return _open(dict(raw_config), functools.partial(MemoryWeights, copy.copy(tensors)), None, config)
 
 
 def _open(
-    described: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: LoadConfig
+    raw_config: dict[str, Any], open_stored: Callable[[], Checkpoint], folder: Path | None, config: LoadConfig
 ) -> Model:
-    check_supported(described)
-    quantisation = quantization_of(described)
-    described.pop("quantization_config", None)
+    check_supported(raw_config)
+    quantization = quantization_of(raw_config)
+    raw_config.pop("quantization_config", None)
 
     def reopen() -> Checkpoint:
-        return DequantizedWeights(open_stored(), quantisation) if quantisation else open_stored()
+        return DequantizedWeights(open_stored(), quantization) if quantization else open_stored()
 
     weights = reopen()
-    if config.quantization in STORED_FORMATS and config.quantization != getattr(weights, "method", None):
+    stored_format = weights.method if isinstance(weights, DequantizedWeights) else None
+    if config.quantization in STORED_FORMATS and config.quantization != stored_format:
         raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
-    spec, module = _choose_layers(described, weights, folder, config)
+    spec, module = _choose_layers(raw_config, weights, folder, config)
     if module is None:
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
         dtype = weights.read(embedding, (spec.vocab_size, spec.hidden_size)).dtype
@@ -105,9 +108,8 @@ def _open(
         weights = MemoryWeights(module.state_dict())
         dtype = module.dtype
     if not spec.causal:
-        spec = replace(
-            spec, default_length=min(trained_length(folder, spec), spec.default_length or spec.max_positions)
-        )
+        default_length = min(trained_length(folder, spec), spec.default_length or spec.max_positions)
+        spec = replace(spec, default_length=default_length)
 
     tokenizer, tokenizer_eos = open_tokenizer(folder, config)
     return Model(
@@ -115,9 +117,9 @@ def _open(
         weights,
         dtype,
         tokenizer,
-        generation=read_generation(folder, described, spec, tokenizer_eos),
-        pooling=read_pooling(folder, described, spec),
-        described=described,
+        generation=read_generation(folder, raw_config, spec, tokenizer_eos),
+        pooling=read_pooling(folder, raw_config, spec),
+        raw_config=raw_config,
         folder=folder,
         module=module,
         reopen=reopen if module is None else None,
@@ -125,11 +127,11 @@ def _open(
 
 
 def _choose_layers(
-    described: dict[str, Any], weights: Checkpoint, folder: Path | None, config: LoadConfig
+    raw_config: dict[str, Any], weights: Checkpoint, folder: Path | None, config: LoadConfig
 ) -> tuple[DecoderSpec, Any]:
     """Returns the model's description, and transformers' module if Headrace's own layers cannot run it."""
-    family = described["model_type"]
-    has_own_code = bool(own_classes(described))
+    family = raw_config["model_type"]
+    has_own_code = bool(own_classes(raw_config))
     is_decoder = family in FAMILIES or family not in NATIVE
     # transformers prefers a checkpoint's code to its own class for the same type, but only if that code is trusted.
     runs_own_code = has_own_code and config.trust_remote_code
@@ -142,21 +144,20 @@ def _choose_layers(
         if has_own_code:
             logger.info("the code that auto_map names is not run, since trust_remote_code is off")
         try:
-            return describe_decoder(described, folder / "config.json" if folder else "the config"), None
+            return describe_decoder(raw_config, folder / "config.json" if folder else "the config"), None
         except NotNativeError as error:
             if not is_decoder:
                 raise
             reason = str(error)
 
-    from headrace.models.transformers_backend.loading import (
-        adopt,  # This imports transformers' modelling code, which is slow.
-    )
+    # This imports transformers' modeling code, which is slow.
+    from headrace.models.transformers_backend.loading import load_module
 
     try:
-        spec, module = adopt(described, weights, folder, config)
+        spec, module = load_module(raw_config, weights, folder, config)
     except NotNativeError as error:
         if family not in NATIVE:
-            raise unsupported(described, str(error)) from None
+            raise unsupported(raw_config, str(error)) from None
         refusal = f"{reason}, and this {family} model cannot run through transformers, since {error}"
         raise StartupError(f"{refusal}; {advice}" if runs_own_code else refusal) from None
     logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", reason)

@@ -21,8 +21,8 @@ COMMIT = "c0ffee" * 6 + "0123"
 LIST_FILES = """
 import os, sys, time
 time.sleep = lambda seconds: None  # The hub's client pauses between its retries.
-from headrace.config import ExecutorConfig
-from headrace.models.files import find_checkpoint
+from headrace.api.config import ExecutorConfig
+from headrace.models.checkpoint.files import find_checkpoint
 trust = ExecutorConfig(**dict.fromkeys(sys.argv[1:], True))
 print(*os.listdir(find_checkpoint("owner/model", None, trust.trust_remote_code, trust.allow_pickle)))
 """
@@ -47,7 +47,7 @@ def init(model, folder, **environment):
 
 @contextlib.contextmanager
 def serving(handler):
-    """The environment that makes it the hub."""
+    """Serves the handler on loopback, and yields the environment variables that make it the hub."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
@@ -63,7 +63,10 @@ def mirror_of(files, broken=()):
     class Mirror(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             content = routes.get(self.path, b"")
-            self.send_response(503 if self.path.endswith(broken) else 200 if content else 404)
+            if self.path.endswith(broken):
+                self.send_response(503)
+            else:
+                self.send_response(200 if content else 404)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
             self.send_header("Content-Length", len(content))
@@ -151,7 +154,7 @@ def test_offline_a_downloaded_model_opens_and_another_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("code", "message"),
-    [("GatedRepo", "accept its licence"), ("RepoNotFound", "has that name"), ("RevisionNotFound", "has no revision")],
+    [("GatedRepo", "accept its license"), ("RepoNotFound", "has that name"), ("RevisionNotFound", "has no revision")],
 )
 def test_the_hubs_refusal_is_explained_and_the_token_is_sent(tmp_path, code, message):
     tokens = set()

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's files, on disk or on the Hugging Face hub. No torch."""
+"""Finds a checkpoint's files, on disk or on the Hugging Face hub. This module imports no torch."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
-_HEADS = ["medusa_lm_head.safetensors", "model.safetensors"]
+_MEDUSA_FILES = ["medusa_lm_head.safetensors", "model.safetensors"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = (
     *_VOCABULARY_FILES,
@@ -24,7 +24,8 @@ _TOKENIZER_FILES = (
     *("*.model", "*.tiktoken", "*.spm", "bpe.codes"),
 )
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-# All that is read besides weights and code. It decides both what is downloaded and whose change starts a new engine.
+# These are all the files that are read besides weights and code. The list decides both what is downloaded, and which
+# files start a new engine when they change.
 _SMALL_FILES = [
     *_TOKENIZER_FILES,
     *_TEMPLATE_FILES,
@@ -36,10 +37,18 @@ _SMALL_FILES = [
 ]
 
 
+def read_text(path: Path) -> str:
+    """Reads a text file that a user may have saved. It must be UTF-8, with or without a byte-order mark."""
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are detected
-    except (OSError, ValueError) as error:
+        content = json.loads(read_text(path))
+    except ValueError as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
@@ -47,6 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
+    """Returns the paths that the weights should have, whether or not the files exist."""
     path = _weights_or_index(folder, pickled)
     if path.suffix != ".json" or not path.exists():
         return [path]
@@ -54,6 +64,10 @@ def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise StartupError(f"{path} must have a weight_map from the names of tensors to the names of files")
     return [folder / name for name in sorted(set(shards.values()))]
+
+
+def has_safetensors(folder: Path) -> bool:
+    return all(path.exists() for path in weight_files(folder))
 
 
 def _weights_or_index(folder: Path, pickled: bool) -> Path:
@@ -69,7 +83,7 @@ def _weights_or_index(folder: Path, pickled: bool) -> Path:
 
 
 def stamp_of(paths: Iterable[Path]) -> object:
-    """Changes when one of the files does."""
+    """Returns a value that changes when one of the files does."""
     stamp = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -79,14 +93,14 @@ def stamp_of(paths: Iterable[Path]) -> object:
 
 
 def checkpoint_files(folder: Path, with_code: bool) -> list[Path]:
-    """The files of a checkpoint's folder that an engine reads."""
-    is_pickled = not all(map(Path.exists, weight_files(folder)))
+    """Returns the files of a checkpoint's folder that an engine reads."""
+    is_pickled = not has_safetensors(folder)
     weights = [_weights_or_index(folder, is_pickled), *weight_files(folder, is_pickled)]
     return list(dict.fromkeys(_matching(folder, _SMALL_FILES, with_code) + weights))
 
 
 def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
-    """The files that an engine reads from a folder that only provides the tokenizer and its chat templates."""
+    """Returns the files that an engine reads from a folder that only provides the tokenizer and its chat templates."""
     return _matching(folder, (*_TOKENIZER_FILES, *_TEMPLATE_FILES, "config.json"), with_code)
 
 
@@ -115,36 +129,36 @@ def has_chat_template(folder: Path) -> bool:
 def find_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False, allow_pickle: bool = False
 ) -> Path:
-    """A folder with a supported model's files. Weights are downloaded only once the config has passed."""
+    """Returns a folder with a supported model's files. Weights are downloaded only once the config has passed."""
     folder = find_supported_config(model, revision, with_code=trust_remote_code)
-    if _absent_weights(folder, pickled=False) and not _local(model).is_dir():
+    if _missing_weights(folder, pickled=False) and not _as_path(model).is_dir():
         _download_weights(model, folder, allow_pickle)
-    absent = _absent_weights(folder, pickled=False)
-    if absent and (not allow_pickle or _absent_weights(folder, pickled=True)):
-        raise StartupError(f"{model} has no {absent[0]}; weights must be in safetensors unless allow_pickle is set")
+    missing = _missing_weights(folder, pickled=False)
+    if missing and (not allow_pickle or _missing_weights(folder, pickled=True)):
+        raise StartupError(f"{model} has no {missing[0]}; weights must be in safetensors unless allow_pickle is set")
     return folder
 
 
-def _absent_weights(folder: Path, pickled: bool) -> list[str]:
+def _missing_weights(folder: Path, pickled: bool) -> list[str]:
     return [os.path.relpath(path, folder) for path in weight_files(folder, pickled) if not path.exists()]
 
 
 def _download_weights(model: str, snapshot: Path, allow_pickle: bool) -> None:
     from headrace.models.checkpoint.hub import download_if_present, hub_answers
 
-    if allow_pickle and not _absent_weights(snapshot, pickled=True) and not hub_answers(model):
+    if allow_pickle and not _missing_weights(snapshot, pickled=True) and not hub_answers(model):
         return  # The cached pickles serve, since the hub cannot say whether it has safetensors.
     logger.info("downloading %s", model)
     # The snapshot's name is its commit, which keeps weights and config together if the branch moves.
-    if named_index := [name for name in _absent_weights(snapshot, pickled=False) if name.endswith(_INDEX_ENDING)]:
+    if named_index := [name for name in _missing_weights(snapshot, pickled=False) if name.endswith(_INDEX_ENDING)]:
         download_if_present(model, snapshot.name, named_index)
-    download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=False))
-    if allow_pickle and _absent_weights(snapshot, pickled=False):
-        download_if_present(model, snapshot.name, _absent_weights(snapshot, pickled=True))
+    download_if_present(model, snapshot.name, _missing_weights(snapshot, pickled=False))
+    if allow_pickle and _missing_weights(snapshot, pickled=False):
+        download_if_present(model, snapshot.name, _missing_weights(snapshot, pickled=True))
 
 
 def find_supported_config(model: str, revision: str | None = None, with_code: bool = False) -> Path:
-    """A folder with a supported model's files, perhaps without the weights."""
+    """Returns a folder with a supported model's files, perhaps without the weights."""
     folder = find_small_files(model, revision, with_code)
     if not (folder / "config.json").exists():
         raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
@@ -153,11 +167,11 @@ def find_supported_config(model: str, revision: str | None = None, with_code: bo
 
 
 def find_small_files(model: str, revision: str | None = None, with_code: bool = False) -> Path:
-    """A folder with the configs and the tokenizer."""
-    if _local(model).is_dir():
+    """Returns a folder with the configs and the tokenizer."""
+    if _as_path(model).is_dir():
         if revision:
             raise StartupError(f"revision {revision!r} applies to hub models, and {model} is a folder")
-        return _local(model).resolve()
+        return _as_path(model).resolve()
     if model.startswith(("/", ".", "~")):
         raise StartupError(f"there is no folder {model}")
     from headrace.models.checkpoint.hub import download_matching
@@ -166,17 +180,17 @@ def find_small_files(model: str, revision: str | None = None, with_code: bool = 
 
 
 def find_heads(model: str) -> Path:
-    """The file with Medusa's heads."""
-    folder = _local(model)
+    """Returns the file with Medusa's heads."""
+    folder = _as_path(model)
     if not folder.is_dir() and not model.startswith(("/", ".", "~")):
         from headrace.models.checkpoint.hub import download_matching
 
-        folder = download_matching(model, None, _HEADS, quiet=False)
-    for name in _HEADS:
+        folder = download_matching(model, None, _MEDUSA_FILES, quiet=False)
+    for name in _MEDUSA_FILES:
         if (folder / name).exists():
             return folder / name
-    raise StartupError(f"{model} has no {_HEADS[0]}; Medusa's heads must be in safetensors")
+    raise StartupError(f"{model} has no {_MEDUSA_FILES[0]}; Medusa's heads must be in safetensors")
 
 
-def _local(model: str) -> Path:
+def _as_path(model: str) -> Path:
     return Path(model).expanduser()

@@ -33,7 +33,8 @@ class Fingerprint:
 
     def start_hashing(self) -> None:
         """Starts the hashing, if it has not started yet."""
-        self._digests = self._digests or {path: _start_hashing(path, stamp) for path, stamp in self._stamps.items()}
+        if not self._digests:
+            self._digests = {path: _start_hashing(path, stamp) for path, stamp in self._stamps.items()}
 
     def has_changed(self) -> bool:
         return any(map(self._differs, self._stamps))

@@ -22,7 +22,7 @@ from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstrain
 
 logger = logging.getLogger(__name__)
 
-_MOST_VALUES = 2**24
+_MAX_VALUES = 2**24
 # Older versions of transformers wrote their default into every config, so this value is nobody's choice.
 _LIBRARY_MAX_LENGTH = 20
 
@@ -35,18 +35,18 @@ class Generation:
     samples_by_default: bool = False
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     script: GenerationConstraints | None = None
-    """How an encoder-decoder's answer begins, in every dialect."""
+    """How an encoder-decoder's output begins. Unlike `rules`, this holds in every dialect."""
     rules: GenerationRules = field(default_factory=GenerationRules)
 
 
 def read_generation(
-    folder: Path | None, described: dict[str, Any], spec: DecoderSpec, tokenizer_eos: int | None
+    folder: Path | None, raw_config: dict[str, Any], spec: DecoderSpec, tokenizer_eos: int | None
 ) -> Generation:
     if not spec.generates:
         return Generation()
-    settings = _read_settings(folder, described)
-    # Chat models often name the end of a turn in only one of these three places.
-    named = [described.get("eos_token_id"), settings.get("eos_token_id"), tokenizer_eos]
+    settings = _read_settings(folder, raw_config)
+    # Chat models often name the end of a turn in only one of these three allowed_ids.
+    named = [raw_config.get("eos_token_id"), settings.get("eos_token_id"), tokenizer_eos]
     eos_token_ids = sorted({token_id for value in named for token_id in _ids_in_vocabulary(value, spec)})
     # transformers samples from Whisper only if its caller passes a temperature.
     options = ("repetition_penalty",) if _reads_audio(spec) else CHECKPOINT_OPTIONS
@@ -55,7 +55,7 @@ def read_generation(
             eos_token_ids=eos_token_ids,
             samples_by_default=bool(settings.get("do_sample")) and not _reads_audio(spec),
             sampling_defaults=SamplingConfig.check_all({name: settings.get(name) for name in options}),
-            script=_beginning(settings, described, spec) if spec.encoder else None,
+            script=_decoder_start(settings, raw_config, spec) if spec.encoder else None,
             rules=_rules(settings, spec),
         )
     except ValueError as error:
@@ -64,12 +64,12 @@ def read_generation(
     return generation
 
 
-def _read_settings(folder: Path | None, described: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that are set. As in transformers, `config.json` counts only if there is no generation config."""
+def _read_settings(folder: Path | None, raw_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that are set. As in transformers, `config.json` counts only without a generation config."""
     if folder is not None and (folder / "generation_config.json").exists():
         stored = read_json(folder / "generation_config.json")
     else:
-        stored = copy.deepcopy(dict(described)) | {"_from_model_config": True}
+        stored = copy.deepcopy(dict(raw_config)) | {"_from_model_config": True}
     try:
         config = GenerationConfig.from_dict(stored)
     except Exception as error:  # transformers checks a config with errors of many types.
@@ -86,22 +86,25 @@ def _keys_that_transformers_reads(spec: DecoderSpec) -> set[str]:
     return declared | whisper_prompt.UNSUPPORTED if _reads_audio(spec) else declared
 
 
-def _beginning(settings: Mapping[str, Any], described: Mapping[str, Any], spec: DecoderSpec) -> GenerationConstraints:
+def _decoder_start(
+    settings: Mapping[str, Any], raw_config: Mapping[str, Any], spec: DecoderSpec
+) -> GenerationConstraints:
     candidates = (
         settings.get("decoder_start_token_id"),
         settings.get("bos_token_id"),
-        described.get("decoder_start_token_id"),
+        raw_config.get("decoder_start_token_id"),
         settings.get("pad_token_id"),
     )
-    start_ids = next((ids for value in candidates if (ids := _ids_in_vocabulary(value, spec))), None)
+    valid_ids = (_ids_in_vocabulary(value, spec) for value in candidates)
+    start_ids = next(filter(None, valid_ids), None)
     if start_ids is None:
         raise StartupError("the checkpoint names no decoder_start_token_id")
     if not _reads_audio(spec):
         forced = _ids_in_vocabulary(settings.get("forced_bos_token_id"), spec)
         return GenerationConstraints(start_ids + forced, length_offset=len(forced))
 
-    places = whisper_prompt.transcript_opening(settings, described)
-    opening = tuple(_checked("a token that opens a transcript", ids, _token_ids(spec)) for ids in places)
+    allowed_ids = whisper_prompt.transcript_opening(settings, raw_config)
+    opening = tuple(_checked("a token that opens a transcript", ids, _token_ids(spec)) for ids in allowed_ids)
     if len(opening) == 1 and len(opening[0]) == 1:
         # An English-only model has no language to report, so `<|notimestamps|>` joins its prompt.
         start_ids += opening[0]
@@ -122,12 +125,11 @@ def _rules(settings: Mapping[str, Any], spec: DecoderSpec) -> GenerationRules:
     count = Integer(0)
     # transformers does not let `bad_words_ids` ban an EOS id.
     eos_alone = {(token_id,) for token_id in _ids_in_vocabulary(settings.get("eos_token_id"), spec)}
-    bad_sequences = read("bad_words_ids", Several(_token_ids(spec), _MOST_VALUES), ())
-    script = GenerationConstraints(
-        suppressed=_ids_in_vocabulary(read("suppress_tokens", Several(Integer(-1), _MOST_VALUES), ()), spec),
-        suppressed_first=_ids_in_vocabulary(
-            read("begin_suppress_tokens", Several(Integer(-1), _MOST_VALUES), ()), spec
-        ),
+    bad_sequences = read("bad_words_ids", Several(_token_ids(spec), _MAX_VALUES), ())
+    any_token_ids = Several(Integer(-1), _MAX_VALUES)
+    constraints = GenerationConstraints(
+        suppressed=_ids_in_vocabulary(read("suppress_tokens", any_token_ids, ()), spec),
+        suppressed_first=_ids_in_vocabulary(read("begin_suppress_tokens", any_token_ids, ()), spec),
         bad_sequences=tuple(sequence for sequence in bad_sequences if sequence not in eos_alone),
         sequence_bias=_sequence_bias(settings.get("sequence_bias", []), spec),
         no_repeat_ngram_size=read("no_repeat_ngram_size", count, 0),
@@ -147,7 +149,7 @@ def _rules(settings: Mapping[str, Any], spec: DecoderSpec) -> GenerationRules:
         max_length = None
     effective = _keys_that_transformers_reads(spec)
     return GenerationRules(
-        script=script,
+        script=constraints,
         forced_bos_id=read("forced_bos_token_id", Integer(0, spec.vocab_size - 1), None),
         max_new_tokens=max_new_tokens,
         max_length=max_length,
@@ -196,10 +198,10 @@ def _checked(name: str, value: Any, kind: Kind) -> Any:
 
 
 def _token_ids(spec: DecoderSpec) -> Kind:
-    return Several(Integer(0, spec.vocab_size - 1), _MOST_VALUES)
+    return Several(Integer(0, spec.vocab_size - 1), _MAX_VALUES)
 
 
 def _ids_in_vocabulary(value: Any, spec: DecoderSpec) -> tuple[int, ...]:
-    """One id or a list of them. An id that the model cannot give needs neither a ban nor a stop."""
+    """Takes one id or a list of them. An id that the model cannot generate needs neither a ban nor a stop."""
     values = value if isinstance(value, list | tuple) else [value]
     return tuple(token_id for token_id in values if is_integer(token_id) and 0 <= token_id < spec.vocab_size)

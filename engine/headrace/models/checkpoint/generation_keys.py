@@ -47,7 +47,7 @@ _ONLY_IN_MODE = {
 
 
 def unsupported_keys(settings: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each decoding mode, the keys among these that would change its answers and that Headrace cannot apply."""
+    """Returns for each decoding mode the keys that would change its answers and that Headrace cannot apply."""
     others = settings.keys() - APPLIED - LEFT_TO_THE_REQUEST.keys() - HARMLESS
     active = [key for key in sorted(others) if settings[key] is not None and settings[key] != _OFF.get(key)]
     by_mode = {mode: [key for key in active if _ONLY_IN_MODE.get(key, mode) == mode] for mode in DECODING_MODES}

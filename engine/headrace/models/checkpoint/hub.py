@@ -20,29 +20,30 @@ from headrace.base.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 8
+_MAX_PARALLEL_DOWNLOADS = 8
 # A slow hub is worth a longer wait when the cache has nothing to offer in its place.
 _CACHED_TIMEOUT_SECONDS = 5
 _UNCACHED_TIMEOUT_SECONDS = 30
 
 
 def download_matching(model: str, revision: str | None, patterns: list[str], quiet: bool = True) -> Path:
-    """The snapshot's folder, which is named after its commit. If the hub does not answer, the cached one."""
-    with _explained(model, revision), disable_progress_bars() if quiet else contextlib.nullcontext():
-        cached = _cached(model, revision, patterns)
+    """Returns the snapshot's folder, which is named after its commit. If the hub does not answer, the cache serves."""
+    progress_bars = disable_progress_bars() if quiet else contextlib.nullcontext()
+    with _explain_errors(model, revision), progress_bars:
+        cached = _cached_snapshot(model, revision, patterns)
         try:
             listing = model_info(model, revision=revision, timeout=_timeout(is_cached=cached is not None))
         except (errors.RevisionNotFoundError, errors.HFValidationError):
             raise
-        except Exception as error:  # the hub's client passes on its transport's errors
-            return _instead_of_hub(model, cached, error)
+        except Exception as error:  # The hub's client passes on its transport's errors.
+            return _fall_back_to_cache(model, cached, error)
         commit = str(listing.sha)
         names = filter_repo_objects([file.rfilename for file in listing.siblings or ()], allow_patterns=patterns)
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_MAX_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(lambda name: hf_hub_download(model, name, revision=commit), names))
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=model, repo_type="model")
     if revision != commit:
-        _remember(cache / "refs" / (revision or constants.DEFAULT_REVISION), commit)
+        _write_ref(cache / "refs" / (revision or constants.DEFAULT_REVISION), commit)
     return cache / "snapshots" / commit
 
 
@@ -50,14 +51,14 @@ def download_if_present(model: str, commit: str, names: Sequence[str]) -> None:
     """Adds files to a snapshot. It skips a file that the hub says it lacks, and raises for any other failure."""
 
     def download(name: str) -> None:
-        with _explained(model, commit, name):
+        with _explain_errors(model, commit, name):
             try:
                 hf_hub_download(model, name, revision=commit)
             except errors.EntryNotFoundError as error:
                 if not _is_absence(error):
                     raise
 
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_MAX_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(download, names))
 
 
@@ -71,7 +72,7 @@ def hub_answers(model: str) -> bool:
     """Whether the hub describes the model promptly. It is for a caller that could do without a download."""
     try:
         model_info(model, timeout=_timeout(is_cached=True))
-    except Exception:  # the hub's client passes on its transport's errors
+    except Exception:  # The hub's client passes on its transport's errors.
         return False
     return True
 
@@ -83,13 +84,13 @@ def _timeout(is_cached: bool) -> float:
     return max(_UNCACHED_TIMEOUT_SECONDS, constants.HF_HUB_ETAG_TIMEOUT)
 
 
-def _cached(model: str, revision: str | None, patterns: list[str]) -> Path | None:
+def _cached_snapshot(model: str, revision: str | None, patterns: list[str]) -> Path | None:
     with contextlib.suppress(errors.LocalEntryNotFoundError):
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=True))
     return None
 
 
-def _instead_of_hub(model: str, cached: Path | None, failure: Exception) -> Path:
+def _fall_back_to_cache(model: str, cached: Path | None, failure: Exception) -> Path:
     if cached is None:
         if isinstance(failure, errors.RepositoryNotFoundError):
             raise failure
@@ -99,8 +100,15 @@ def _instead_of_hub(model: str, cached: Path | None, failure: Exception) -> Path
     return cached.resolve()
 
 
-def _remember(ref: Path, commit: str) -> None:
-    """Lets the branch be opened offline. The cache may be read-only, and other processes may be reading it."""
+def _write_ref(ref: Path, commit: str) -> None:
+    """Points a branch at its commit, so that it can be opened offline.
+
+    huggingface_hub has no public call that does this as well. `hf_hub_download` writes the ref only when it is given
+    the branch, which may move between two files. Like `resolve_revision`, it also does so before the files are there,
+    so a failed download would hide the complete snapshot that the cache has.
+
+    The cache may be read-only, and other processes may be reading it.
+    """
     with contextlib.suppress(OSError):
         ref.parent.mkdir(parents=True, exist_ok=True)
         staged = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")
@@ -109,11 +117,11 @@ def _remember(ref: Path, commit: str) -> None:
 
 
 @contextlib.contextmanager
-def _explained(model: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+def _explain_errors(model: str, revision: str | None, file: str | None = None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
-        cause = "it is gated; accept its licence on huggingface.co, then set HF_TOKEN or run `hf auth login`"
+        cause = "it is gated; accept its license on huggingface.co, then set HF_TOKEN or run `hf auth login`"
     except errors.RevisionNotFoundError:
         cause = f"it has no revision {revision!r}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -121,7 +129,7 @@ def _explained(model: str, revision: str | None, file: str | None = None) -> Ite
     except errors.LocalEntryNotFoundError as error:
         reason = first_line(error.__cause__ or error)
         cause = f"{file or 'it'} is not in the local cache, and the hub did not provide it ({reason})"
-    except Exception as error:  # the hub's client passes on its transport's errors
+    except Exception as error:  # The hub's client passes on its transport's errors.
         cause = first_line(error)
     else:
         return

@@ -1,4 +1,4 @@
-"""How a checkpoint wants its states pooled, by sentence-transformers' files."""
+"""Reads from sentence-transformers' files how a checkpoint's hidden states are pooled."""
 
 import logging
 from collections.abc import Mapping
@@ -35,11 +35,11 @@ _POOLING_KEYS = {"pooling_mode", "include_prompt", "embedding_dimension", "word_
 _SCORE_ACTIVATIONS = ("Sigmoid", "Identity")
 
 
-def read_pooling(folder: Path | None, described: Mapping[str, Any], spec: DecoderSpec) -> PoolingInfo | None:
-    """None for a model that gives no embeddings."""
+def read_pooling(folder: Path | None, raw_config: Mapping[str, Any], spec: DecoderSpec) -> PoolingInfo | None:
+    """Returns None for a model that gives no embeddings."""
     if spec.encoder:
         return None
-    model_config = Settings("config.json", described)
+    model_config = Settings("config.json", raw_config)
     # sentence-transformers reads none of its other files unless there is a modules.json.
     if folder is None or not (folder / "modules.json").exists():
         return _without_modules(folder, model_config, spec)
@@ -53,7 +53,7 @@ def read_pooling(folder: Path | None, described: Mapping[str, Any], spec: Decode
 
 
 def trained_length(folder: Path | None, spec: DecoderSpec) -> int:
-    """Where sentence-transformers cuts a text."""
+    """Returns the number of tokens at which sentence-transformers truncates a text."""
     named = text_length(folder) if folder else None
     return min(named or spec.max_positions, spec.max_positions)
 
@@ -63,8 +63,7 @@ def _without_modules(folder: Path | None, model_config: Settings, spec: DecoderS
         return PoolingInfo("lasttoken", True, spec.hidden_size)
     text = TextPreparation(chat=ChatWrapping("auto", {}) if folder and has_chat_template(folder) else None)
     if spec.num_labels:
-        has_sigmoid = _has_sigmoid(Settings("", {}), model_config, spec.num_labels)
-        return PoolingInfo("cls", has_sigmoid, spec.num_labels, True, spec.token_types, text)
+        return _classifier(Settings("", {}), model_config, spec, text)
     return PoolingInfo("mean", False, spec.hidden_size, False, spec.token_types, text)
 
 
@@ -83,13 +82,12 @@ def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> Po
             raise StartupError(
                 f"modules.json has a {modules[0].kind} module after a classifier, which is not supported"
             )
-        has_sigmoid = _has_sigmoid(general, model_config, spec.num_labels)
-        return PoolingInfo("cls", has_sigmoid, spec.num_labels, True, spec.token_types, text)
+        return _classifier(general, model_config, spec, text)
 
     if not modules or modules[0].kind != "Pooling":
         found = f"a {modules[0].kind} module" if modules else "nothing"
         raise StartupError(f"modules.json must have a Pooling module after the Transformer, and it has {found}")
-    mode = _mode(modules[0], ("lasttoken",) if spec.causal else POOLINGS)
+    mode = _pooling_mode(modules[0], ("lasttoken",) if spec.causal else POOLINGS)
     # The library cannot tell where a prompt ends inside a chat, and the last token never belongs to the prompt.
     if mode != "lasttoken" and text.chat is None:
         text = replace(text, pools_prompt=modules[0].settings.get("include_prompt", Flag(), True))
@@ -101,7 +99,7 @@ def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> Po
             raise StartupError("modules.json describes a CrossEncoder, but its last module gives no scores")
         has_sigmoid = _has_sigmoid(general, model_config, width)
         return PoolingInfo(mode, has_sigmoid, width, True, spec.token_types, text, tuple(head))
-    # A request may switch the last normalisation off, so that one is no part of the head.
+    # A request may switch the last normalization off, so that one is no part of the head.
     normalizes = bool(head) and head[-1].kind == "Normalize"
     if normalizes:
         head.pop()
@@ -109,7 +107,12 @@ def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> Po
     return PoolingInfo(mode, normalizes, width, False, spec.token_types, text, tuple(head), truncate_dim)
 
 
-def _mode(pooling: Module, supported: tuple[str, ...]) -> str:
+def _classifier(general: Settings, model_config: Settings, spec: DecoderSpec, text: TextPreparation) -> PoolingInfo:
+    has_sigmoid = _has_sigmoid(general, model_config, spec.num_labels)
+    return PoolingInfo("cls", has_sigmoid, spec.num_labels, True, spec.token_types, text)
+
+
+def _pooling_mode(pooling: Module, supported: tuple[str, ...]) -> str:
     settings = pooling.settings
     if not settings.values:
         raise StartupError(f"modules.json has a Pooling module, but there is no {settings.name}")

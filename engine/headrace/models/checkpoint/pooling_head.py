@@ -18,7 +18,7 @@ _WIRING_KEYS = ("module_input_name", "module_output_name")
 
 
 def read_head(modules: Sequence[Module], width: int, gives_scores: bool) -> list[HeadModule]:
-    """`width` is that of the pooled state. The last module of a cross-encoder `gives_scores`."""
+    """`width` is the size of the pooled state. `gives_scores` is true for a cross-encoder, whose last module does."""
     head = []
     for module in modules:
         settings = module.settings
@@ -41,7 +41,7 @@ def read_head(modules: Sequence[Module], width: int, gives_scores: bool) -> list
 
 
 def activation_name(settings: Settings, key: str, supported: Collection[str]) -> str | None:
-    """The name of the class in `torch.nn` that this key gives the path of."""
+    """Returns the name of the class in `torch.nn` whose import path this key holds."""
     path = settings.get(key, Text())
     if path is None:
         return None

@@ -8,6 +8,7 @@ from headrace.models.checkpoint.sentence_files import Settings, transformer_sett
 from headrace.protocol.model_info import ChatWrapping, TextPreparation
 
 _LENGTH = Integer(1, 10**40)  # A tokenizer without a limit saves 10**30.
+# By task, these are the names of the model's output and of the Transformer module's output.
 _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
@@ -62,19 +63,19 @@ def read_text_preparation(transformer: Settings, general: Settings, task: str) -
 
 
 def text_length(folder: Path) -> int | None:
-    """The number of tokens at which sentence-transformers cuts a text, if the checkpoint names one."""
-    places = [(Settings.read(folder, "tokenizer_config.json"), "model_max_length")]
+    """Returns the number of tokens at which sentence-transformers truncates a text, if the checkpoint names one."""
+    sources = [(Settings.read(folder, "tokenizer_config.json"), "model_max_length")]
     if (folder / "modules.json").exists():
         transformer = transformer_settings(folder)
         processing = transformer.section("processing_kwargs")
         groups = ["text", "common"]
         if "message" in transformer.section("modality_config").values:
             groups = ["common", "text", "chat_template"]
-        places.append((transformer, "max_seq_length"))
-        places += [(transformer.section(key), "model_max_length") for key in _TOKENIZER_SECTIONS]
-        places += [(processing.section(key), "max_length") for key in groups]
-    # Each of these places overrides those before it.
-    lengths = (settings.get(key, _LENGTH) for settings, key in reversed(places))
+        sources.append((transformer, "max_seq_length"))
+        sources += [(transformer.section(key), "model_max_length") for key in _TOKENIZER_SECTIONS]
+        sources += [(processing.section(key), "max_length") for key in groups]
+    # Each of these settings overrides those before it.
+    lengths = (settings.get(key, _LENGTH) for settings, key in reversed(sources))
     return next((length for length in lengths if length is not None), None)
 
 

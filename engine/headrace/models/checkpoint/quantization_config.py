@@ -1,4 +1,4 @@
-"""Checks a checkpoint's `quantization_config` against the formats that `quantised.py` reads. It imports no torch.
+"""Checks a checkpoint's `quantization_config` against the formats that `quantized.py` reads. It imports no torch.
 
 Each table maps a key to the values that are supported, or to `_ANY`. A key that no table has is refused, unless it is
 null or empty.
@@ -10,16 +10,16 @@ from typing import Any
 from headrace.base.errors import StartupError
 from headrace.base.option_types import show
 
-Table = Mapping[str, tuple[object, ...] | None]
+_KeyTable = Mapping[str, tuple[object, ...] | None]
 
 _ANY = None
 
 
-def _any_value(names: str) -> Table:
+def _any_value(names: str) -> _KeyTable:
     return dict.fromkeys(names.split(), _ANY)
 
 
-# The stored tensors show which layers are quantised, and in which order and with which zero points.
+# The stored tensors show which layers are quantized, and in which order and with which zero points.
 _SHOWN_BY_TENSORS = _any_value("""
     modules_to_not_convert modules_to_convert modules_in_block_to_quantize block_name_to_quantize ignored_layers ignore
     to_quant_block_names quant_block_list lm_head targets sym symmetric desc_act actorder static_groups""")
@@ -36,15 +36,20 @@ _KERNEL_CHOICES = _any_value("""
     dequantize run_compressed use_optimized_inference pack_impl""")
 # Headrace keeps activations and the KV cache in the precision that its own options choose.
 _ACTIVATIONS = _any_value("activation_scheme input_activations output_activations kv_cache_scheme")
-_COMMON: Table = {"quant_method": _ANY, **_SHOWN_BY_TENSORS, **_CALIBRATION, **_KERNEL_CHOICES, **_ACTIVATIONS}
+_COMMON: _KeyTable = {"quant_method": _ANY, **_SHOWN_BY_TENSORS, **_CALIBRATION, **_KERNEL_CHOICES, **_ACTIVATIONS}
 
-_GROUPED: Table = {"group_size": _ANY, "pack_dtype": ("int32",), "data_type": ("int",), "is_marlin_format": (False,)}
+_GROUPED: _KeyTable = {
+    "group_size": _ANY,
+    "pack_dtype": ("int32",),
+    "data_type": ("int",),
+    "is_marlin_format": (False,),
+}
 _AWQ_BACKENDS = (
     *("autoawq", "auto", "auto_trainable", "gemm", "gemm_triton", "marlin", "machete"),
     *("exllama_v1", "exllama_v2", "torch_awq", "torch_fused_awq"),
 )
 _COMPRESSED_FORMATS = ("dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
-_METHODS: dict[str, Table] = {
+_METHODS: dict[str, _KeyTable] = {
     "awq": {
         **_GROUPED,
         **dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",)),
@@ -63,9 +68,12 @@ _METHODS: dict[str, Table] = {
 }
 
 # A dense format stores the zeros of a sparse matrix like any other value, whatever their structure.
-_SPARSITY: Table = {"format": ("dense",), **_any_value("sparsity_structure global_sparsity registry_requires_subclass")}
-_GROUP: Table = {"format": _COMPRESSED_FORMATS, "weights": _ANY}
-_WEIGHTS: Table = {
+_SPARSITY: _KeyTable = {
+    "format": ("dense",),
+    **_any_value("sparsity_structure global_sparsity registry_requires_subclass"),
+}
+_GROUP: _KeyTable = {"format": _COMPRESSED_FORMATS, "weights": _ANY}
+_WEIGHTS: _KeyTable = {
     "type": ("int", "float"),
     "strategy": ("tensor", "channel", "group", "block"),
     "dynamic": (False,),
@@ -96,7 +104,7 @@ def check_quantisation(settings: Any) -> None:
         _check(method, f"config_groups.{name}.weights.", group.get("weights") or {}, _WEIGHTS)
 
 
-def _check(method: str, prefix: str, settings: Any, table: Table) -> None:
+def _check(method: str, prefix: str, settings: Any, table: _KeyTable) -> None:
     if not isinstance(settings, Mapping):
         raise _refusal(method, prefix.rstrip(".") or "quantization_config", settings)
     known = {**_COMMON, **table}

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.base.errors import StartupError, first_line
 from headrace.base.option_types import Kind, parse_json, show
-from headrace.models.checkpoint.files import read_json
+from headrace.models.checkpoint.files import read_json, read_text
 
 # Early versions named the Transformer module's file after the model's family.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -39,7 +39,7 @@ class Settings:
             raise StartupError(f"in {self.name}, {key} must be {kind}, not {show(value)}") from None
 
     def choice(self, key: str, *supported: Any) -> Any:
-        """The first supported value is the default."""
+        """Returns the key's value, which must be one of `supported`. The first of those is the default."""
         value = self.values.get(key)
         if value is not None and value not in supported:
             raise StartupError(
@@ -57,34 +57,37 @@ class Settings:
 
 @dataclass(frozen=True)
 class Module:
+    """An entry of `modules.json`, with the settings from its folder."""
+
     kind: str
-    """The name of its class."""
+    """The name of the module's class."""
     path: str
     settings: Settings
 
 
 def read_modules(folder: Path) -> list[Module]:
-    """The modules in their order, which begins with the Transformer."""
+    """Returns the modules in their order, which begins with the Transformer."""
     path = folder / "modules.json"
+    text = read_text(path)
     try:
-        entries = parse_json("it", path.read_text("utf-8-sig"))
+        entries = parse_json("it", text)
         classes = [entry["type"].rpartition(".") for entry in entries]
         paths = [PurePosixPath(entry["path"]) for entry in entries]
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from None
 
     modules = []
-    for entry, (package, _, kind), own_path in zip(entries, classes, paths, strict=True):
+    for entry, (package, _, kind), module_path in zip(entries, classes, paths, strict=True):
         Settings("modules.json", entry).allow_only(("idx", "name", "path", "type", "kwargs"))
         if package.partition(".")[0] != "sentence_transformers":
             raise StartupError(f"modules.json has {entry['type']}, which is the checkpoint's own code, and is not run")
-        if own_path.is_absolute() or ".." in own_path.parts or (kind == "Transformer" and own_path.parts):
+        if module_path.is_absolute() or ".." in module_path.parts or (kind == "Transformer" and module_path.parts):
             raise StartupError(f"modules.json puts a {kind} module in {show(entry['path'])}, which is not supported")
         if kind == "Transformer":
             settings = transformer_settings(folder)
         else:
-            settings = Settings.read(folder, str(own_path / "config.json"))
-        modules.append(Module(kind, str(own_path), settings))
+            settings = Settings.read(folder, str(module_path / "config.json"))
+        modules.append(Module(kind, str(module_path), settings))
     if not modules or modules[0].kind != "Transformer":
         found = f"a {modules[0].kind} module" if modules else "nothing"
         raise StartupError(f"modules.json must begin with a Transformer module, and it begins with {found}")

@@ -1,4 +1,7 @@
-"""Which checkpoints may be served, as far as a bare `config.json` tells. No torch, so it precedes any download."""
+"""Which checkpoints can be served, as far as a bare `config.json` tells.
+
+This module imports no torch, so that the check can be made before any weights are downloaded.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +12,12 @@ from headrace.models.families.decoders import FAMILIES, WITH_VISION
 from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 
 NATIVE = FAMILIES | WITH_VISION | ENCODER_DECODERS | ENCODERS
-_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+"""By model type, every family that runs on Headrace's own layers."""
 
-_ENDINGS = (
-    dict.fromkeys(FAMILIES, (*_CAUSAL_ENDINGS, "Model"))
+_CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
+# By model type, these are the suffixes that a supported architecture's name may have.
+_ARCHITECTURE_SUFFIXES = (
+    dict.fromkeys(FAMILIES, (*_CAUSAL_SUFFIXES, "Model"))
     | dict.fromkeys(WITH_VISION | ENCODER_DECODERS, ("ForConditionalGeneration", "WithLMHeadModel"))
     | dict.fromkeys(ENCODERS, ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"))
 )
@@ -24,9 +29,10 @@ def architectures_of(config: Mapping[str, Any]) -> list[str]:
 
 
 def only_encodes(config: Mapping[str, Any]) -> bool:
-    """An encoder, or a decoder that was saved without its head or that attends in both directions."""
-    family, architectures = config.get("model_type"), architectures_of(config)
-    has_head = not architectures or any(name.endswith(_CAUSAL_ENDINGS) for name in architectures)
+    """Whether the model is an encoder, or a decoder that lacks its head or attends in both directions."""
+    family = config.get("model_type")
+    architectures = architectures_of(config)
+    has_head = not architectures or any(name.endswith(_CAUSAL_SUFFIXES) for name in architectures)
     return family in ENCODERS or (family in FAMILIES and (not has_head or config.get("is_causal") is False))
 
 
@@ -40,18 +46,22 @@ def own_classes(config: Mapping[str, Any]) -> dict[str, str]:
 
 def unsupported(config: Mapping[str, Any], cause: str = "") -> StartupError:
     family = config.get("model_type")
+    reason = f", since {cause}" if cause else ""
     return StartupError(
         f"the architecture {', '.join(architectures_of(config)) or family} (model_type {family!r}) is not supported"
-        f"{cause and f', since {cause}'}; Headrace serves causal language models with standard attention, "
+        f"{reason}; Headrace serves causal language models with standard attention, "
         f"and these types: {', '.join(sorted(NATIVE))}"
     )
 
 
 def check_supported(config: Mapping[str, Any]) -> None:
-    family, architectures = config.get("model_type"), architectures_of(config)
+    family = config.get("model_type")
+    architectures = architectures_of(config)
     if not isinstance(family, str):
         raise unsupported(config)
-    if architectures and not any(name.endswith(_ENDINGS.get(family, _CAUSAL_ENDINGS)) for name in architectures):
+    if architectures and not any(
+        name.endswith(_ARCHITECTURE_SUFFIXES.get(family, _CAUSAL_SUFFIXES)) for name in architectures
+    ):
         raise unsupported(config)
-    if quantisation := quantization_of(config):
-        check_quantisation(quantisation)
+    if quantization := quantization_of(config):
+        check_quantisation(quantization)

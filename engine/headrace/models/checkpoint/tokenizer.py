@@ -10,11 +10,9 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from headrace.api.layer_configs import (
-    LoadConfig,
-)
+from headrace.api.layer_configs import LoadConfig
 from headrace.base.errors import StartupError, first_line
-from headrace.models.checkpoint.files import find_small_files, has_tokenizer, read_json
+from headrace.models.checkpoint.files import find_small_files, has_tokenizer, read_json, read_text
 from headrace.protocol.tokenizer_info import TokenizerInfo
 
 logger = logging.getLogger(__name__)
@@ -27,6 +25,7 @@ _UNLIMITED = 10**18
 
 
 def open_tokenizer(checkpoint: Path | None, config: LoadConfig) -> tuple[TokenizerInfo | None, int | None]:
+    """Returns the tokenizer and its EOS id. Without a usable tokenizer, requests must send token ids."""
     folder = find_small_files(config.tokenizer) if config.tokenizer else checkpoint
     if folder is None or not _holds_tokenizer(folder):
         if config.tokenizer or config.chat_template:
@@ -48,12 +47,7 @@ def open_tokenizer(checkpoint: Path | None, config: LoadConfig) -> tuple[Tokeniz
     backend.no_truncation()
     backend.no_padding()
 
-    templates = _by_name(tokenizer.chat_template)
-    if config.chat_template:
-        templates = _by_name(templates.get(config.chat_template) or _read_template(config.chat_template))
-    processor_templates = {} if config.chat_template else _processor_templates(folder)
-    for source in {*templates.values(), *processor_templates.values()}:
-        _check_jinja(source, is_required=bool(config.chat_template))
+    templates, processor_templates = _chat_templates(tokenizer, folder, config.chat_template)
     info = TokenizerInfo(
         backend.to_str(),
         templates,
@@ -98,10 +92,24 @@ def _byte_tokenizer(tokenizer: Any) -> Tokenizer:
     return backend
 
 
+def _chat_templates(tokenizer: Any, folder: Path, override: str | None) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the tokenizer's templates and the processor's, by name. `override` is the option `chat_template`."""
+    templates = _by_name(tokenizer.chat_template)
+    if override:
+        templates = _by_name(templates.get(override) or _read_template(override))
+    processor_templates = {} if override else _processor_templates(folder)
+    for source in {*templates.values(), *processor_templates.values()}:
+        _check_jinja(source, is_required=bool(override))
+    return templates, processor_templates
+
+
 def _by_name(templates: Any) -> dict[str, str]:
-    """transformers reads template files as plain UTF-8, which leaves a byte-order mark in every prompt."""
+    """Takes one template, or a list or a dict of them, as transformers has read them.
+
+    transformers reads template files as plain UTF-8, which would leave a byte-order mark in every prompt.
+    """
     if isinstance(templates, list):
-        templates = {one["name"]: one["template"] for one in templates}
+        templates = {entry["name"]: entry["template"] for entry in templates}
     named = templates if isinstance(templates, dict) else {"default": templates}
     return {name: source.removeprefix("\N{BYTE ORDER MARK}") for name, source in named.items() if source}
 
@@ -121,9 +129,9 @@ def _read_template(template_or_path: str) -> str:
     if "{{" in template_or_path or "{%" in template_or_path:
         return template_or_path
     try:
-        return Path(template_or_path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"chat_template is neither Jinja nor a readable UTF-8 file: {first_line(error)}") from None
+        return read_text(Path(template_or_path).expanduser())
+    except StartupError as error:
+        raise StartupError(f"chat_template is neither Jinja nor a readable UTF-8 file: {error}") from None
 
 
 def _check_jinja(source: str, is_required: bool) -> None:

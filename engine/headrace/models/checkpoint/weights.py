@@ -1,4 +1,4 @@
-"""Sources of weights."""
+"""Reads tensors by name, from safetensors files, from pickles or from memory."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -21,6 +21,8 @@ def check_dtype(name: str, tensor: torch.Tensor) -> None:
 
 
 class Weights(Protocol):
+    """What the weight loader reads from."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor: ...
@@ -51,7 +53,9 @@ class Checkpoint(ABC):
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        check_dtype(name, tensor := self.stored(name))
+        """Returns a floating-point tensor that must have this shape."""
+        tensor = self.stored(name)
+        check_dtype(name, tensor)
         if tensor.shape != shape:
             raise StartupError(
                 f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
@@ -92,21 +96,22 @@ class MemoryWeights(Checkpoint):
             raise StartupError(f"the weight {name} is no tensor with data: {first_line(error)}") from None
 
 
-def unpickled(paths: Sequence[Path]) -> MemoryWeights:
+def load_pickles(paths: Sequence[Path]) -> MemoryWeights:
     tensors: dict[str, Any] = {}
     for path in paths:
         try:
             tensors |= torch.load(path, "cpu", weights_only=True)
-        except Exception as error:  # the unpickler's are of many types
+        except Exception as error:  # The unpickler raises errors of many types.
             raise StartupError(f"cannot read {path}: {first_line(error)}") from None
     return MemoryWeights(tensors)
 
 
 class DigestedWeights:
-    """Notes what is read, and may hash it, since two fine-tunes of one model differ in nothing else."""
+    """Records the weights that are read. It may hash them, since two fine-tunes differ in nothing else."""
 
     def __init__(self, source: Weights, hashes: bool = True) -> None:
-        self._source, self._hashes = source, hashes
+        self._source = source
+        self._hashes = hashes
         self._digests: set[bytes] = set()
         self.shapes: dict[str, tuple[int, ...]] = {}
 
@@ -114,7 +119,8 @@ class DigestedWeights:
         return name in self._source
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        tensor, self.shapes[name] = self._source.read(name, shape), shape
+        tensor = self._source.read(name, shape)
+        self.shapes[name] = shape
         if self._hashes:
             digest = hashlib.sha256(f"{name} {tensor.dtype} {list(shape)}".encode())
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)

@@ -16,7 +16,7 @@ UNSUPPORTED = {"return_timestamps", "no_speech_threshold"}
 
 
 def transcript_opening(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> list[list[Any]]:
-    """For each place after the start token, the ids that may stand there. Raises ValueError for a bad setting."""
+    """Returns the allowed ids for each position after the start token. Raises ValueError for a bad setting."""
     language = settings.get("language")
     task = settings.get("task")
     languages = _ids_by_name(settings, "lang_to_id")
@@ -56,12 +56,12 @@ def _forced_ids(pairs: Any) -> list[int | None]:
     if not pairs:
         return []
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise ValueError(f"forced_decoder_ids must hold pairs of a place and a token id, not {show(pairs)}")
-    places = [place for place, _ in pairs]
-    if is_integer(places[0]) and places[0] != 1:
+        raise ValueError(f"forced_decoder_ids must hold pairs of a position and a token id, not {show(pairs)}")
+    positions = [position for position, _ in pairs]
+    if is_integer(positions[0]) and positions[0] != 1:
         return []  # transformers passes over such a list too.
-    if places != list(range(1, len(pairs) + 1)):
-        raise ValueError(f"forced_decoder_ids must name each place from 1 on, not {show(places)}")
+    if positions != list(range(1, len(pairs) + 1)):
+        raise ValueError(f"forced_decoder_ids must name each position from 1 on, not {show(positions)}")
     return [token_id for _, token_id in pairs]
 
 

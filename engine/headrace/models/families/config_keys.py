@@ -16,6 +16,7 @@ import transformers
 from headrace.base.option_types import show
 from headrace.models.families.spec import NotNativeError
 
+# Each entry gives a reason, and the patterns of the keys that are accepted for it.
 _ACCEPTED = {
     "They describe the file, or are applied before the config is built.": """
         architectures model_type transformers_version transformers_weights auto_map quantization_config dtype""",
@@ -40,7 +41,7 @@ _ACCEPTED = {
 }
 _ACCEPTED_KEY = re.compile("|".join(pattern for patterns in _ACCEPTED.values() for pattern in patterns.split()))
 
-# These two ways to read a config cover transformers' modelling code.
+# These two ways to read a config cover transformers' modeling code.
 _CONFIG_READ = re.compile(r"""config\.(\w+)|(?:get|has)attr\(\s*[\w.]*config,\s*["'](\w+)""")
 _SHARED_SOURCES = ("masking_utils.py", "utils/generic.py")
 # The shared code reads these only in the functions for windows, which a family that mentions none of them never calls.
@@ -55,13 +56,13 @@ class RecordingConfig:
             raise NotNativeError("per_layer_config is not supported")
         self.wrapped = config
         self.read_keys: set[str] = set()
-        self.parts: dict[str, RecordingConfig] = {}
+        self.sub_recordings: dict[str, RecordingConfig] = {}
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.wrapped, name)
         self.read_keys.add(self.wrapped.attribute_map.get(name, name))
         if isinstance(value, transformers.PreTrainedConfig):
-            return self.parts.setdefault(name, RecordingConfig(value))
+            return self.sub_recordings.setdefault(name, RecordingConfig(value))
         return value
 
 
@@ -78,14 +79,14 @@ def check_keys(recording: RecordingConfig, prefix: str = "") -> list[str]:
         if key in defaults or key in _keys_read_by_transformers(config.__class__):
             raise NotNativeError(f"Headrace's layers cannot apply {prefix}{key} = {show(value)}")
         ignored.append(prefix + key)
-    for name, part in recording.parts.items():
-        ignored += check_keys(part, f"{prefix}{name}.")
+    for name, sub_config in recording.sub_recordings.items():
+        ignored += check_keys(sub_config, f"{prefix}{name}.")
     return ignored
 
 
 @functools.cache
 def _keys_read_by_transformers(config_class: Any) -> frozenset[str]:
-    """Searches the installed sources, since the modelling code also reads keys that no config class declares."""
+    """Searches the installed sources, since the modeling code also reads keys that no config class declares."""
     package = Path(inspect.getfile(transformers.PreTrainedConfig)).parent
     keys = _keys_read_in([package / name for name in _SHARED_SOURCES]) - _WINDOW_KEYS
     if config_class.sub_configs:

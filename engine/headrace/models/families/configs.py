@@ -23,28 +23,28 @@ logger = logging.getLogger(__name__)
 
 def read_config_file(folder: Path) -> dict[str, Any]:
     """Returns `config.json`, or the file that it names for the installed version of transformers."""
-    described = read_json(folder / "config.json")
-    if names := described.get("configuration_files"):
+    raw_config = read_json(folder / "config.json")
+    if names := raw_config.get("configuration_files"):
         try:
             name = get_configuration_file(names)
         except (TypeError, ValueError, AttributeError) as error:
             raise StartupError(f"cannot use configuration_files in {folder / 'config.json'}: {error}") from None
         return read_json(folder / Path(name).name)
-    return described
+    return raw_config
 
 
-def build_config(described: Mapping[str, Any], source: object = "the config") -> Any:
+def build_config(raw_config: Mapping[str, Any], source: object = "the config") -> Any:
     """Returns the config that transformers makes of these keys, without running any code of the checkpoint.
 
     Only `from_pretrained` decodes infinite floats and redirects model types, and it takes nothing but a file.
     """
-    keys = {key: value for key, value in described.items() if key != "configuration_files"}
+    keys = {key: value for key, value in raw_config.items() if key != "configuration_files"}
     try:
         with tempfile.TemporaryDirectory(prefix="headrace-config-") as folder:
             Path(folder, "config.json").write_text(json.dumps(keys, default=_as_json))
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers checks a config with errors of many types.
-        raise _unusable(source, error) from None
+        raise _config_error(source, error) from None
 
 
 def _as_json(value: Any) -> Any:
@@ -56,15 +56,15 @@ def _as_json(value: Any) -> Any:
     return str(value).removeprefix("torch.")
 
 
-def _unusable(source: object, cause: object) -> StartupError:
+def _config_error(source: object, cause: object) -> StartupError:
     return StartupError(f"cannot use {source}: {' '.join(str(cause).split())}")
 
 
-def describe_decoder(described: dict[str, Any], source: object = "the config") -> DecoderSpec:
+def describe_decoder(raw_config: dict[str, Any], source: object = "the config") -> DecoderSpec:
     """Raises `NotNativeError` if Headrace's layers would not compute what transformers does with this config."""
-    if described["model_type"] not in NATIVE:
-        raise NotNativeError(f"Headrace has no layers of its own for {described['model_type']}")
-    config = build_config(described, source)
+    if raw_config["model_type"] not in NATIVE:
+        raise NotNativeError(f"Headrace has no layers of its own for {raw_config['model_type']}")
+    config = build_config(raw_config, source)
     if config.model_type not in NATIVE:
         raise NotNativeError(f"Headrace has no layers of its own for {config.model_type}")
     try:
@@ -73,34 +73,36 @@ def describe_decoder(described: dict[str, Any], source: object = "the config") -
         ignored = check_keys(recording)
         if spec.rope_config is not None:
             spec = replace(spec, rope_config=spec.rope_config.wrapped)
+            # This raises for RoPE parameters that are not supported, while transformers' layers can still take over.
             for kind in set(spec.rope_kinds):
                 positions.frequencies(spec, spec.max_positions, kind)
     except StartupError:
         raise
     except Exception as error:  # A value of the wrong type or size fails in many ways.
-        raise _unusable(source, error) from None
+        raise _config_error(source, error) from None
     _check_sizes(spec, source)
     if ignored:
         logger.info("transformers' layers do not read these keys of %s, nor do ours: %s", source, ", ".join(ignored))
-    return replace(_with_either_table(spec), generates=spec.causal and not only_encodes(described))
+    return replace(_with_tied_names(spec), generates=spec.causal and not only_encodes(raw_config))
 
 
-def _with_either_table(spec: DecoderSpec) -> DecoderSpec:
-    """A checkpoint with tied embeddings may store them only under the head's name."""
+def _with_tied_names(spec: DecoderSpec) -> DecoderSpec:
+    """Lets the input embedding be read from the LM head, since a checkpoint that ties them may store only that."""
     if not spec.tied_embeddings:
         return spec
     names = replace(spec.names, embedding=(*spec.names.embedding, *spec.names.head))
-    return replace(spec, names=names, encoder=spec.encoder and _with_either_table(spec.encoder))
+    encoder = _with_tied_names(spec.encoder) if spec.encoder else None
+    return replace(spec, names=names, encoder=encoder)
 
 
 def _check_sizes(spec: DecoderSpec, source: object) -> None:
     if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
-        raise _unusable(source, "KV heads must divide the query heads, and head_dim must be even")
+        raise _config_error(source, "KV heads must divide the query heads, and head_dim must be even")
     if spec.num_layers < 1:
-        raise _unusable(source, "the model has no layers")
+        raise _config_error(source, "the model has no layers")
     if any(window is not None and window < 1 for window in spec.sliding_windows):
-        raise _unusable(source, "sliding_window must be at least 1")
+        raise _config_error(source, "sliding_window must be at least 1")
     if spec.moe and not 0 < spec.moe.top_k <= spec.moe.num_experts:
-        raise _unusable(source, f"num_experts_per_tok must be from 1 to {spec.moe.num_experts}")
+        raise _config_error(source, f"num_experts_per_tok must be from 1 to {spec.moe.num_experts}")
     if spec.encoder:
         _check_sizes(spec.encoder, source)

@@ -7,48 +7,54 @@ from headrace.base.errors import StartupError
 
 
 class NotNativeError(StartupError):
-    """Our own layers cannot run the model. transformers' may."""
+    """Headrace's own layers cannot run the model, though those of transformers may."""
 
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """With `{}`, each expert has its own tensors. Without, they are stacked."""
+    """The names of an MoE layer's weights. A name with `{}` is one expert's, and one without holds all, stacked."""
 
     router: str
     ups: tuple[str, ...]
+    """The gate and up projections, or one tensor that holds both."""
     down: str
 
 
 @dataclass(frozen=True)
 class WeightNames:
-    """Where a checkpoint keeps each weight. Several names of a layer's matrix are stacked into one product."""
+    """Where a checkpoint keeps each weight. The defaults are Llama's.
+
+    The matrices that `qkv` or `mlp_in` lists are fused into one. For `embedding`, `head` and `experts`, the first entry
+    that the checkpoint has is used.
+    """
 
     prefixes: tuple[str, ...] = ("model.",)
     embedding: tuple[str, ...] = ("embed_tokens",)
-    """The first that is there, like `head` and `experts`."""
     position_embedding: str | None = None
     type_embedding: str | None = None
     embedding_norm: str | None = None
     relative_bias: str | None = None
     layer: str = "layers.{}."
+    """The prefix of a layer's weights, which are named by the fields from here to `experts`."""
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     head_norms: tuple[str, ...] = ()
+    """The norms of each query head and each key head."""
     attention_out: str = "self_attn.o_proj"
     cross_attention: tuple[str, ...] = ()
-    """Its norm, queries, keys, values and output."""
+    """The norm of cross-attention, and then its query, key, value and output projections."""
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
     output_norms: tuple[str, ...] = ()
-    """Of what attention and the MLP add to the residual."""
+    """The norms of the outputs of attention and of the MLP, before those are added to the residual."""
     experts: tuple[ExpertNames, ...] = ()
     final_norm: str | None = "norm"
     head: tuple[str, ...] = ("lm_head", "language_model.lm_head")
     classifier: tuple[str, ...] = ()
-    """Two layers with a tanh between."""
+    """The classifier's two linear layers, which have a tanh between them."""
     transposed: bool = False
-    """The layers' matrices are stored as [inputs, outputs]."""
+    """Whether the layers' matrices are stored as [inputs, outputs]."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,14 @@ class MoeSpec:
     top_k: int
     intermediate_size: int
     layers: tuple[int, ...]
+    """The indices of the layers that have experts in place of an MLP."""
     normalizes: bool = True
+    """Whether the weights of a token's chosen experts are scaled to sum to 1."""
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """An encoder is the same, but not `causal`."""
+    """The sizes and switches of a stack of layers. It also describes an encoder, for which `causal` is false."""
 
     vocab_size: int
     hidden_size: int
@@ -76,15 +84,16 @@ class DecoderSpec:
     norm_eps: float
     tied_embeddings: bool
     attention_scales: tuple[float, ...]
+    """The factor on the attention scores, for each layer."""
     names: WeightNames = WeightNames()
     rope_config: Any = None
     """The transformers config, if positions are rotary."""
     rope_kinds: tuple[str | None, ...] = (None,)
-    """By layer, repeating: which of the config's sets of parameters, if it has several."""
+    """Each layer's key in `rope_parameters`, if that has several sets. The pattern repeats over the layers."""
     sliding_windows: tuple[int | None, ...] = (None,)
-    """By layer, repeating."""
+    """Each layer's window, or None for full attention. The pattern repeats over the layers."""
     default_length: int | None = None
-    """If the model was made for less than `positions`."""
+    """The default of `max_model_len`, if the model was made for less than `max_positions`."""
     gated: bool = True
     norm_bias: bool = False
     qkv_bias: bool = False
@@ -95,59 +104,73 @@ class DecoderSpec:
     causal: bool = True
     generates: bool = True
     post_norm: bool = False
-    """A norm follows each addition to the residual, rather than precede each branch."""
+    """Whether a norm follows each addition to the residual, instead of preceding each sublayer."""
     norm_offset: float = 0.0
-    """Added to the norms' stored scales."""
+    """This is added to the norms' stored scales."""
     position_offset: int = 0
-    """Rows at the start of the position table that are never used."""
+    """How many rows at the start of the position embedding are never used."""
     token_types: int = 0
     embedding_scale: float = 1.0
     input_embedding_scale: float = 1.0
-    """The same, for embeddings that a request brings."""
+    """The factor on prompt embeddings that a request brings, in place of `embedding_scale`."""
     attention_cap: float = 0.0
+    """The soft cap on attention scores, or 0 for none. `logit_cap` does the same to the logits."""
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     relative_buckets: tuple[int, int] | None = None
-    """Of T5's bias: how many, and the distance from which all share the last."""
+    """The number of buckets of T5's attention bias, and the distance from which all tokens share the last one."""
     num_labels: int = 0
     moe: MoeSpec | None = None
     encoder: "DecoderSpec | None" = None
     mel_bins: int = 0
-    """Of an encoder that reads a spectrogram."""
+    """The height of the spectrogram, if this is an encoder that reads audio."""
     sees_images: bool = False
     foreign_config: str | None = None
-    """Of a model that transformers' layers run, since the other fields do not tell all that it computes."""
+    """The config as JSON if transformers' layers run the model, since the other fields then do not tell all."""
 
     @property
     def qkv_widths(self) -> list[int]:
         return [heads * self.head_dim for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
 
     @property
+    def qkv_biases(self) -> list[bool]:
+        return [self.qkv_bias, self.qkv_bias and self.key_bias, self.qkv_bias]
+
+    @property
     def num_parameters(self) -> int:
-        """Of the matrices."""
-        tables = self.vocab_size * (2 - self.tied_embeddings) + (
-            self.max_positions if self.names.position_embedding else 0
-        )
-        return self.hidden_size * tables + self.layer_parameters
+        """The number of parameters in matrices. Norms and biases are left out."""
+        embedding_rows = self.vocab_size if self.tied_embeddings else 2 * self.vocab_size
+        if self.names.position_embedding:
+            embedding_rows += self.max_positions
+        return self.hidden_size * embedding_rows + self.layer_parameters
 
     @property
     def layer_parameters(self) -> int:
-        attention = (sum(self.qkv_widths) + self.qkv_widths[0]) * (2 if self.encoder else 1)
-        inner = self.num_layers * self.intermediate_size
-        if mixture := self.moe:
-            inner += len(mixture.layers) * (mixture.num_experts * mixture.intermediate_size - self.intermediate_size)
-        own = self.hidden_size * (self.num_layers * attention + inner * (2 + self.gated))
-        return own + (self.encoder.layer_parameters if self.encoder else 0)
+        """The number of parameters in the matrices of all layers, including the encoder's."""
+        attention_width = sum(self.qkv_widths) + self.qkv_widths[0]
+        if self.encoder:
+            attention_width *= 2  # Cross-attention is as large as self-attention.
+        mlp_width = self.num_layers * self.intermediate_size
+        if moe := self.moe:
+            mlp_width += len(moe.layers) * (moe.num_experts * moe.intermediate_size - self.intermediate_size)
+        num_mlp_matrices = 3 if self.gated else 2
+        total = self.hidden_size * (self.num_layers * attention_width + num_mlp_matrices * mlp_width)
+        return total + (self.encoder.layer_parameters if self.encoder else 0)
 
 
-_ACTIVATIONS = (
-    dict.fromkeys(("silu", "swish"), "silu")
-    | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
-    | {"gelu": "gelu", "relu": "relu"}
-)
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+}
 
 
 def activation_of(config: Any, key: str) -> str:
+    """Returns the kernels' name for the activation that this key of the config names."""
     name = getattr(config, key)
     if name not in _ACTIVATIONS:
         raise NotNativeError(f"{key} {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")

@@ -1,4 +1,4 @@
-"""A causal stack with its head, and the encoder before it if it has one."""
+"""A causal stack of layers with its LM head, and the encoder before it if the model has one."""
 
 import torch
 
@@ -6,65 +6,90 @@ from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import Forward, build_programs, sampling_bytes
 from headrace.models.layers.parts import Linear
-from headrace.models.layers.stack import Memory, Pass, Stack
+from headrace.models.layers.stack import ForwardRecorder, LayerStack, Memory
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
-_OUTPUTS = ops.Rows.OUTPUTS
-
 
 class Decoder:
-    def __init__(self, spec: DecoderSpec, load: WeightLoader) -> None:
-        self.spec, self._kernels, self._shard = load.shard.local_spec(spec), load.kernels, load.shard
-        self._stack, self._encoder = Stack(spec, load), Stack(spec.encoder, load) if spec.encoder else None
-        self._head = self._load_head(load) if spec.generates and load.shard.is_last else None
+    """The `Network` of a causal model."""
 
-    def _load_head(self, load: WeightLoader) -> Linear:
-        spec, names, rows = self.spec, self.spec.names, load.shard.span(self.spec.vocab_size)
-        is_stored = load.has(spec, *(f"{name}.weight" for name in names.head))
-        table = load.table(spec, names.embedding if spec.tied_embeddings and not is_stored else names.head, rows)
-        if not load.has(spec, "final_logits_bias"):
-            return Linear(table)
-        bias = load.read(spec, "final_logits_bias", 1, spec.vocab_size)[0, rows]
-        return Linear(table, self._kernels.vector(torch.nn.functional.pad(bias, (0, table.outputs - len(bias)))))
+    def __init__(self, spec: DecoderSpec, loader: WeightLoader) -> None:
+        self.spec = loader.shard.local_spec(spec)
+        self._kernels = loader.kernels
+        self._shard = loader.shard
+        self._stack = LayerStack(spec, loader)
+        self._encoder = LayerStack(spec.encoder, loader) if spec.encoder else None
+        self._lm_head = self._load_lm_head(loader) if spec.generates and loader.shard.is_last else None
+
+    def _load_lm_head(self, loader: WeightLoader) -> Linear:
+        spec = self.spec
+        rows = self._shard.tp_slice(spec.vocab_size)
+        is_stored = loader.has(spec, *(f"{name}.weight" for name in spec.names.head))
+        names = spec.names.embedding if spec.tied_embeddings and not is_stored else spec.names.head
+        weight = loader.vocab_embedding(spec, names, rows)
+        if not loader.has(spec, "final_logits_bias"):
+            return Linear(weight)
+        bias = loader.read(spec, "final_logits_bias", 1, spec.vocab_size)[0, rows]
+        return Linear(weight, self._kernels.vector(torch.nn.functional.pad(bias, (0, weight.outputs - len(bias)))))
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         total = self._stack.buffer_bytes(limits.tokens) + sampling_bytes(self.spec, limits)
-        return total + (2 * self._encoder.buffer_bytes(limits.encoder_tokens) if self._encoder else 0)
+        if self._encoder:
+            total += 2 * self._encoder.buffer_bytes(limits.encoder_tokens)
+        return total
 
-    def build(self, memory: Memory) -> Forward:
-        shard, batch, logits = self._shard, memory.batch, None
-        recorded = Pass(self._stack, memory, trims=shard.is_last)
-        if self._head is not None:
-            logits = part = self._kernels.buffer(batch.limits.outputs, self._head.weight.outputs, torch.float32)
-            if shard.tp_size > 1:
-                logits = (
-                    self._kernels.buffer(len(part), self.spec.vocab_size, torch.float32) if shard.is_leader else None
-                )
-            recorded.calls += self._head_calls(self._head, recorded, part) + shard.gather_logits(part, logits)
-        programs = build_programs(
-            self._kernels, shard.with_pipeline_calls(recorded.calls, recorded.inputs, recorded.mixer), batch
+    def build(self, context: Memory) -> Forward:
+        recorder = ForwardRecorder(self._stack, context, outputs_only=self._shard.is_last)
+        logits = None
+        if self._lm_head is not None:
+            logits = self._compute_logits(self._lm_head, recorder, context.batch.limits.outputs)
+        moe = recorder.moe
+        calls = self._shard.with_pipeline_calls(recorder.calls, recorder.inputs, moe)
+        return Forward(
+            programs=build_programs(self._kernels, calls, context.batch),
+            inputs=recorder.inputs,
+            states=recorder.states,
+            logits=logits,
+            routes=moe.routes if moe else None,
+            expert_load=moe.load if moe else None,
+            broadcast_sampled=self._shard.broadcast_sampled(context.batch) if self._lm_head else [],
         )
-        routes, load = (recorded.mixer.routes, recorded.mixer.load) if recorded.mixer else (None, None)
-        sharing = shard.broadcast_sampled(batch) if self._head else []
-        return Forward(programs, recorded.inputs, recorded.states, logits, routes, load, sharing)
 
-    def _head_calls(self, head: Linear, recorded: Pass, logits: torch.Tensor) -> list[ops.Op]:
-        spec, norm, states, calls = self.spec, self._stack.final_norm, recorded.states, list[ops.Op]()
-        if norm is not None and spec.logit_scale != 1:  # scaling a norm again costs less than scaling the logits
-            states = self._kernels.buffer(len(logits), spec.hidden_size)
+    def _compute_logits(self, lm_head: Linear, recorder: ForwardRecorder, max_outputs: int) -> torch.Tensor | None:
+        """Records the LM head. Returns the buffer of the whole logits, which only the leader has."""
+        spec = self.spec
+        rows = ops.Rows.OUTPUTS
+        local_logits = self._kernels.buffer(max_outputs, lm_head.weight.outputs, torch.float32)
+        logits: torch.Tensor | None = None
+        if self._shard.tp_size == 1:
+            logits = local_logits
+        elif self._shard.is_leader:
+            logits = self._kernels.buffer(max_outputs, spec.vocab_size, torch.float32)
+
+        states = recorder.states
+        norm = self._stack.final_norm
+        if norm is not None and spec.logit_scale != 1:
+            # Running the norm again with a scaled weight costs less than scaling the logits.
+            states = self._kernels.buffer(max_outputs, spec.hidden_size)
             scale = self._kernels.vector(norm.scale.float() * spec.logit_scale, torch.float32)
-            calls.append(ops.Norm(recorded.residual, states, scale, None, norm.eps, _OUTPUTS))
-        calls += head(states, logits, _OUTPUTS)
-        return calls + [ops.Activation(logits, logits, "tanh", False, _OUTPUTS, spec.logit_cap)] * bool(spec.logit_cap)
+            recorder.calls.append(ops.Norm(recorder.residual, states, scale, None, norm.eps, rows))
+        recorder.calls += lm_head(states, local_logits, rows)
+        if spec.logit_cap:
+            recorder.calls.append(ops.Activation(local_logits, local_logits, "tanh", False, rows, spec.logit_cap))
+        recorder.calls += self._shard.gather_logits(local_logits, logits)
+        return logits
 
-    def build_encoder(self, memory: Memory) -> Forward:
-        """It ends by storing each decoder layer's keys and values of the source. Its states are by token."""
+    def build_encoder(self, context: Memory) -> Forward:
+        """Builds the encoder's pass, whose states have a row for each token.
+
+        The pass ends by writing each decoder layer's keys and values into the cross-attention blocks.
+        """
         assert self._encoder is not None
-        recorded, spec = Pass(self._encoder, memory, trims=False), self.spec
-        projected = self._kernels.buffer(memory.batch.limits.tokens, sum(spec.qkv_widths[1:]))
+        recorder = ForwardRecorder(self._encoder, context, outputs_only=False)
+        kv = self._kernels.buffer(context.batch.limits.tokens, sum(self.spec.qkv_widths[1:]))
         for index, layer in enumerate(self._stack.layers):
-            assert layer.cross is not None
-            recorded.calls += layer.cross.keys_and_values(recorded.states, projected, ops.Rows.TOKENS, memory.slots)
-            recorded.calls.append(ops.RopeWrite(projected, memory.source_kv(index, 0, spec.head_dim)))
-        return Forward(build_programs(self._kernels, recorded.calls, memory.batch), recorded.inputs, recorded.states)
+            assert layer.cross_attention is not None
+            recorder.calls += layer.cross_attention.kv_proj(recorder.states, kv, ops.Rows.TOKENS, context.slots)
+            recorder.calls.append(ops.RopeWrite(kv, context.cross_kv_cache(index, 0, self.spec.head_dim)))
+        return Forward(build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, recorder.states)

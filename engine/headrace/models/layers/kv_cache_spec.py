@@ -1,13 +1,11 @@
-"""How far back each layer attends, and where its keys and values lie."""
+"""The shape of the KV cache: how far back each layer attends, and where its keys and values lie."""
 
 import math
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Self
 
-from headrace.api.layer_configs import (
-    CacheConfig,
-)
+from headrace.api.layer_configs import CacheConfig
 from headrace.base.errors import StartupError
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import UNSHARDED, Shard
@@ -15,77 +13,98 @@ from headrace.protocol.kv_layout import KvLayout, group_layers
 from headrace_kernels import MAX_TREE_NODES
 from headrace_kernels.interface import BlockFormat, Kernels
 
-_ENDLESS_LENGTH = 2**17  # the default where positions set no limit; histories and the RoPE table grow with it
+# This is the default context where positions set no limit. Token histories and RoPE's cache grow with it.
+_DEFAULT_UNLIMITED_LENGTH = 2**17
 
 
 @dataclass(frozen=True)
 class KvCacheSpec:
     windows: tuple[int | None, ...]
-    """By layer."""
+    """Each layer's window, or None if it attends to the whole context."""
     sinks: int
+    """How many tokens at the start of a sequence stay visible outside the window."""
     groups: list[list[int]]
+    """The layers of each group. They have the same window, and share one block table."""
     block: BlockFormat
     max_length: int
     fp8: bool = False
     split: tuple[int, int] = (1, 1)
-    """Pieces and stages. Each rank has its own part of a block, and `block` is such a part."""
+    """This is (tp_size, pp_size). Each rank has its own part of a block, and `block` describes such a part."""
 
     @classmethod
     def of(
         cls, spec: DecoderSpec, config: CacheConfig, kernels: Kernels, trees: bool, shard: Shard = UNSHARDED
     ) -> Self:
-        windows, sinks = _windows(spec, config), config.sink_token_length
-        length = _length(spec, config, windows)
+        """`trees` says whether drafts may be trees, which must fit into every window."""
+        windows = _windows(spec, config)
+        max_length = _max_length(spec, config, windows)
         if config.disable_sliding_window:
-            length = _within_sliding_window(spec, config, length)
-        windows = tuple(window if window and window < length else None for window in windows)
-        if smallest := min(filter(None, windows), default=None):
-            if not spec.causal:
-                raise StartupError(
-                    f"is_causal false cannot go with a sliding_window; set max_model_len to at most {smallest}"
-                )
-            if sinks >= smallest:
-                raise StartupError(f"sink_token_length is {sinks}; it must be below the window of {smallest} tokens")
-            if trees and smallest - sinks <= MAX_TREE_NODES:
-                raise StartupError(f"lookahead and medusa need a window of over {MAX_TREE_NODES} tokens besides sinks")
-        # An encoder keeps nothing from step to step, so its layers take turns in one place.
+            max_length = _within_sliding_window(spec, config, max_length)
+        windows = tuple(window if window and window < max_length else None for window in windows)
+        min_window = min(filter(None, windows), default=None)
+        if min_window:
+            _check_window(spec, min_window, config.sink_token_length, trees)
+        # An encoder keeps nothing from step to step, so all its layers take turns in the space of one.
         groups = group_layers(windows, deals=shard.pp_size > 1) if spec.causal else [[0]]
-        stages = [Shard(pp_rank=stage, pp_size=shard.pp_size).layers(spec) for stage in range(shard.pp_size)]
-        depth = max(sum(layer in stage for layer in layers) for layers in groups for stage in stages)
-        block = kernels.block_format(
-            depth, shard.local_spec(spec).num_kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"
+        layers_per_block = _layers_per_block(spec, groups, shard.pp_size)
+        num_kv_heads = shard.local_spec(spec).num_kv_heads
+        return cls(
+            windows=windows,
+            sinks=config.sink_token_length if min_window else 0,
+            groups=groups,
+            block=kernels.block_format(layers_per_block, num_kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"),
+            max_length=max_length,
+            fp8=config.kv_cache_dtype == "fp8",
+            split=(shard.tp_size, shard.pp_size),
         )
-        fp8, split = config.kv_cache_dtype == "fp8", (shard.tp_size, shard.pp_size)
-        return cls(windows, sinks if smallest else 0, groups, block, length, fp8, split)
 
     @property
     def page_bytes(self) -> int:
+        """The size of a host block, which holds the parts of all ranks."""
         return self.block.num_bytes * math.prod(self.split)
 
     @property
     def layout(self) -> KvLayout:
         return KvLayout(tuple(self.windows[layers[0]] for layers in self.groups), self.sinks)
 
-    def place_of(self, layer: int, first: int = 0) -> tuple[int, int]:
-        """Its group, and its index in that group's blocks, on a rank whose layers begin with `first`."""
-        owned = ([one for one in layers if one >= first] for layers in self.groups)
-        places = ((group, layers.index(layer)) for group, layers in enumerate(owned) if layer in layers)
-        return next(places, (0, 0))
+    def locate_layer(self, layer: int, first_layer: int = 0) -> tuple[int, int]:
+        """Returns a layer's group and its index in that group's blocks, on a rank that begins at `first_layer`."""
+        for group, layers in enumerate(self.groups):
+            local_layers = [member for member in layers if member >= first_layer]
+            if layer in local_layers:
+                return group, local_layers.index(layer)
+        return 0, 0  # An encoder's layers all use the space of the first.
+
+
+def _layers_per_block(spec: DecoderSpec, groups: list[list[int]], pp_size: int) -> int:
+    """Returns the largest number of layers that any group has in any pipeline stage."""
+    stages = [Shard(pp_rank=pp_rank, pp_size=pp_size).layers(spec) for pp_rank in range(pp_size)]
+    return max(len(set(layers).intersection(stage)) for layers in groups for stage in stages)
 
 
 def _windows(spec: DecoderSpec, config: CacheConfig) -> tuple[int | None, ...]:
-    given = config.max_attention_window
-    wanted = (given or None,) if isinstance(given, int | None) else given
+    """Returns for each layer the smaller of the checkpoint's window and the operator's."""
+    option = config.max_attention_window
+    wanted = (option or None,) if isinstance(option, int | None) else option
     if len(wanted) > spec.num_layers:
         raise StartupError(f"max_attention_window has {len(wanted)} values, but the model has {spec.num_layers} layers")
-    # Sinks alone mean a window as long as the context.
-    widest = (spec.default_length or spec.max_positions) if config.sink_token_length else None
+    # Sinks without a window mean a window that is as long as the context.
+    max_window = (spec.default_length or spec.max_positions) if config.sink_token_length else None
     pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.num_layers)
-    return tuple(min(filter(None, (*pair, widest)), default=None) for pair in pairs)
+    return tuple(min(filter(None, (*pair, max_window)), default=None) for pair in pairs)
+
+
+def _check_window(spec: DecoderSpec, window: int, num_sinks: int, has_draft_trees: bool) -> None:
+    if not spec.causal:
+        raise StartupError(f"is_causal false cannot go with a sliding_window; set max_model_len to at most {window}")
+    if num_sinks >= window:
+        raise StartupError(f"sink_token_length is {num_sinks}; it must be below the window of {window} tokens")
+    if has_draft_trees and window - num_sinks <= MAX_TREE_NODES:
+        raise StartupError(f"lookahead and medusa need a window of over {MAX_TREE_NODES} tokens besides sinks")
 
 
 def _within_sliding_window(spec: DecoderSpec, config: CacheConfig, length: int) -> int:
-    """The longest context in which the checkpoint's own window hides nothing."""
+    """Returns the longest context in which the checkpoint's own window hides nothing."""
     window = min(filter(None, spec.sliding_windows), default=length)
     if (config.max_model_len or 0) > window:
         raise StartupError(
@@ -95,11 +114,12 @@ def _within_sliding_window(spec: DecoderSpec, config: CacheConfig, length: int) 
     return min(length, window)
 
 
-def _length(spec: DecoderSpec, config: CacheConfig, windows: tuple[int | None, ...]) -> int:
-    is_endless = spec.rope_config is not None and config.sink_token_length > 0 and all(windows)
+def _max_length(spec: DecoderSpec, config: CacheConfig, windows: tuple[int | None, ...]) -> int:
+    is_unlimited = spec.rope_config is not None and config.sink_token_length > 0 and all(windows)
     if config.max_model_len is None:
-        return max(spec.default_length or spec.max_positions, _ENDLESS_LENGTH * is_endless)
-    if config.max_model_len > spec.max_positions and not is_endless:
+        default = spec.default_length or spec.max_positions
+        return max(default, _DEFAULT_UNLIMITED_LENGTH) if is_unlimited else default
+    if config.max_model_len > spec.max_positions and not is_unlimited:
         advice = "; only sink_token_length lets it go on" if spec.rope_config is not None else ""
         raise StartupError(
             f"max_model_len is {config.max_model_len}, above the model's context of {spec.max_positions}{advice}"

@@ -9,8 +9,8 @@ import torch
 from headrace.models.checkpoint.weights import Weights
 from headrace.models.families.spec import DecoderSpec, MoeSpec
 from headrace.models.layers import parts
-from headrace.models.layers.offloading import Streaming
-from headrace.models.layers.shard import UNSHARDED, Cut, Shard
+from headrace.models.layers.offloading import WeightOffloader
+from headrace.models.layers.shard import UNSHARDED, Cut, Shard, TpSplit
 from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.interface import Kernels
@@ -18,19 +18,23 @@ from headrace_kernels.interface import Kernels
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 3
-_ELSEWHERE = ops.Weight(torch.empty(0), 0, 0)
+_ON_ANOTHER_RANK = ops.Weight(torch.empty(0), 0, 0)
 
 Fp8Codes = Callable[[str], tuple[torch.Tensor, torch.Tensor] | None]
+"""Takes a weight's name, and returns its FP8 codes and scales if the kernels can use them as they are stored."""
 
 
 def stored_name(weights: Weights, spec: DecoderSpec, *names: str) -> str:
-    """The first of these that the checkpoint has. One of the bare model has no prefix."""
-    spellings = [prefix + name for name in names for prefix in ("", *spec.names.prefixes)]
-    return next((name for name in spellings if name in weights), spellings[1])
+    """Returns the first of these names that the checkpoint has, with or without one of the family's prefixes.
+
+    A checkpoint of the bare model has no prefix. If none is there, the result is the usual name, for an error to cite.
+    """
+    candidates = (prefix + name for name in names for prefix in ("", *spec.names.prefixes))
+    return next((name for name in candidates if name in weights), spec.names.prefixes[0] + names[0])
 
 
 class WeightLoader:
-    """Packs only its shard. Rank 0 still opens the rest, since it answers for all of the checkpoint."""
+    """Packs the weights of one shard. Rank 0 still reads the others, since it answers for the whole checkpoint."""
 
     def __init__(
         self,
@@ -41,14 +45,19 @@ class WeightLoader:
         fp8_codes: Fp8Codes | None = None,
         shard: Shard = UNSHARDED,
     ) -> None:
-        self.weights, self.kernels, self.shard = weights, kernels, shard
-        self._quantization, self._fp8_codes, self._streaming = quantization, fp8_codes, Streaming(resident_share)
-        self._stored_tables: dict[str, tuple[str, torch.Tensor]] = {}
-        self._tables: dict[tuple[str, int, int], ops.Weight] = {}
+        self.weights = weights
+        self.kernels = kernels
+        self.shard = shard
         self.sites: list[LoraSite] = []
         self.cuts: list[Cut | None] = []
+        """This rank's slice of each of the `sites`."""
         self.twins: dict[str, str] = {}
-        """Tied tables that are stored again, and the first of each."""
+        """Maps the name of a tied embedding that the checkpoint stores again to the name of its first copy."""
+        self._quantization = quantization
+        self._fp8_codes = fp8_codes
+        self._offloader = WeightOffloader(resident_share)
+        self._stored_embeddings: dict[str, tuple[str, torch.Tensor]] = {}
+        self._packed_embeddings: dict[tuple[str, int, int], ops.Weight] = {}
 
     def has(self, spec: DecoderSpec, *names: str) -> bool:
         return stored_name(self.weights, spec, *names) in self.weights
@@ -56,153 +65,214 @@ class WeightLoader:
     def read(self, spec: DecoderSpec, name: str, *shape: int) -> torch.Tensor:
         return self.weights.read(stored_name(self.weights, spec, name), shape)
 
-    def _pack(self, matrix: torch.Tensor) -> ops.Weight:
-        scheme = self._quantization
-        return self.kernels.pack(matrix) if scheme == "none" else self.kernels.pack_quantized(matrix, scheme)
+    def vocab_embedding(self, spec: DecoderSpec, names: Sequence[str], rows: slice | None) -> ops.Weight:
+        """Loads rows of the input embedding or the LM head, or none on a rank that needs none.
 
-    def table(self, spec: DecoderSpec, names: Sequence[str], rows: slice | None) -> ops.Weight:
-        """Rows past its end are zeros."""
+        Rows past the end of the vocabulary are zeros.
+        """
         if rows is None and not self.shard.is_leader:
-            return _ELSEWHERE
-        first, stored = self._stored_table(spec, stored_name(self.weights, spec, *(f"{name}.weight" for name in names)))
+            return _ON_ANOTHER_RANK
+        name = stored_name(self.weights, spec, *(f"{module}.weight" for module in names))
+        first_name, embedding = self._read_embedding(spec, name)
         if rows is None:
-            return _ELSEWHERE
-        if (key := (first, rows.start, rows.stop)) not in self._tables:
-            own, missing = stored[rows], rows.stop - rows.start - len(stored[rows])
-            self._tables[key] = self._pack(torch.nn.functional.pad(own, (0, 0, 0, missing)) if missing else own)
-        return self._tables[key]
+            return _ON_ANOTHER_RANK
+        key = (first_name, rows.start, rows.stop)
+        if key not in self._packed_embeddings:
+            local = embedding[rows]
+            if padding := rows.stop - rows.start - len(local):
+                local = torch.nn.functional.pad(local, (0, 0, 0, padding))
+            self._packed_embeddings[key] = self._pack(local)
+        return self._packed_embeddings[key]
 
-    def _stored_table(self, spec: DecoderSpec, name: str) -> tuple[str, torch.Tensor]:
-        """Tied tables may be stored twice. And some that are said to be tied differ, as they were trained."""
-        if name not in self._stored_tables:
-            table = self.weights.read(name, (spec.vocab_size, spec.hidden_size))
-            same = (known for known in self._stored_tables.values() if torch.equal(known[1], table))
-            first, _ = self._stored_tables[name] = next(same, (name, table))
-            self.twins |= {name: first} if first != name and spec.tied_embeddings else {}
-        return self._stored_tables[name]
-
-    def small_table(self, spec: DecoderSpec, name: str | None, rows: int, skipped: int = 0) -> ops.Weight | None:
-        """Of positions or types, which are never rounded to 8 bits."""
+    def small_embedding(self, spec: DecoderSpec, name: str | None, num_rows: int, offset: int = 0) -> ops.Weight | None:
+        """Loads the embedding of positions or of token types, which is never quantized."""
         if name is None:
             return None
-        return self.kernels.pack(self.read(spec, f"{name}.weight", skipped + rows, spec.hidden_size)[skipped:])
-
-    def _scale(self, spec: DecoderSpec, scale: torch.Tensor) -> torch.Tensor:
-        if spec.norm_offset:  # the sum would lose most of its bits in 16
-            return self.kernels.vector(scale.float() + spec.norm_offset, torch.float32)
-        return self.kernels.vector(scale)
+        return self.kernels.pack(self.read(spec, f"{name}.weight", offset + num_rows, spec.hidden_size)[offset:])
 
     def norm(self, spec: DecoderSpec, name: str) -> parts.Norm:
-        scale, bias = ("gamma", "beta") if self.has(spec, f"{name}.gamma") else ("weight", "bias")
-        shift = self.kernels.vector(self.read(spec, f"{name}.{bias}", spec.hidden_size)) if spec.norm_bias else None
-        return parts.Norm(self._scale(spec, self.read(spec, f"{name}.{scale}", spec.hidden_size)), shift, spec.norm_eps)
+        scale_name, bias_name = ("gamma", "beta") if self.has(spec, f"{name}.gamma") else ("weight", "bias")
+        bias = None
+        if spec.norm_bias:
+            bias = self.kernels.vector(self.read(spec, f"{name}.{bias_name}", spec.hidden_size))
+        scale = self.read(spec, f"{name}.{scale_name}", spec.hidden_size)
+        return parts.Norm(self._norm_scale(spec, scale), bias, spec.norm_eps)
 
-    def _matrix(
-        self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], inputs: int, cut: Cut | None
-    ) -> ops.Weight:
-        if cut is None and not self.shard.is_leader:
-            return _ELSEWHERE
-        if spec.names.transposed:
-            matrices = [self.read(spec, name, inputs, width).T for name, width in zip(names, widths, strict=True)]
-            return self._pack(cut.rows(matrices)) if cut else _ELSEWHERE
-        matrices = [self.read(spec, name, width, inputs) for name, width in zip(names, widths, strict=True)]
-        if cut is None:
-            return _ELSEWHERE
-        stored = [self._fp8_codes(stored_name(self.weights, spec, name)) for name in names] if self._fp8_codes else []
-        if stored and None not in stored:
-            return self.kernels.pack_fp8(*map(cut.rows, zip(*stored, strict=True)))
-        return self._pack(cut.rows(matrices))
-
-    def dense(self, spec: DecoderSpec, name: str, outputs: int) -> parts.Linear:
-        """With a bias, outside the layers."""
-        weight = self.kernels.pack(self.read(spec, f"{name}.weight", outputs, spec.hidden_size))
-        return parts.Linear(weight, self.kernels.vector(self.read(spec, f"{name}.bias", outputs)))
-
-    def _linear(self, spec: DecoderSpec, site: LoraSite, biases: Sequence[bool]) -> parts.Linear:
-        widths, cut = site.widths if len(site.modules) > 1 else [sum(site.widths)], self.shard.cut(spec, site)
-        matrix = self._matrix(spec, [f"{module}.weight" for module in site.modules], widths, site.inputs, cut)
-        shifts = [
-            self.read(spec, f"{module}.bias", width) if has_bias else torch.zeros(width)
-            for module, width, has_bias in zip(site.modules, widths, biases, strict=False)
-        ]
-        self.sites.append(site)
-        self.cuts.append(cut)
-        if cut is None:
-            return parts.Linear(matrix)
-        (weight,), fetches = self._streaming.place([matrix])
-        # Where the pieces' results are added up, one bias is enough.
-        bias = self.kernels.vector(cut.rows(shifts)) if any(biases) and not cut.inputs.start else None
-        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, cut.of(site).widths)
-
-    def _experts(self, spec: DecoderSpec, mixture: MoeSpec, index: int) -> parts.Experts:
-        layouts, hidden, inner, layer = (
-            spec.names.experts,
-            spec.hidden_size,
-            mixture.intermediate_size,
-            spec.names.layer.format(index),
-        )
-        names = next((one for one in layouts if self.has(spec, layer + one.down.format(0))), layouts[0])
-        held = range(mixture.num_experts)[self.shard.experts(mixture) if index in self.shard.layers(spec) else slice(0)]
-
-        def matrix(stored: Sequence[str], outputs: int, inputs: int, expert: int) -> ops.Weight:
-            own, widths = [layer + name.format(expert) for name in stored], [outputs // len(stored)] * len(stored)
-            return self._matrix(spec, own, widths, inputs, Cut.whole(widths, inputs) if expert in held else None)
-
-        def stack(stored: Sequence[str], outputs: int, inputs: int) -> tuple[Sequence[ops.Weight], list[ops.Fetch]]:
-            if "{}" in stored[0]:
-                each = [matrix(stored, outputs, inputs, expert) for expert in range(mixture.num_experts)]
-                weights = each[held.start : held.stop]
-            else:
-                stacked = self.read(spec, layer + stored[0], mixture.num_experts, outputs, inputs)
-                weights = list(map(self._pack, stacked[held.start : held.stop]))
-            return self._streaming.place(self.kernels.stack(weights)) if weights else ([], [])
-
-        router = self.kernels.pack(self.read(spec, layer + names.router, mixture.num_experts, hidden))
-        (ups, first), (downs, second) = stack(names.ups, 2 * inner, hidden), stack([names.down], hidden, inner)
-        return parts.Experts(parts.Linear(router), ups, downs, first + second, held.start)
+    def replicated_linear(self, spec: DecoderSpec, name: str, num_outputs: int) -> parts.Linear:
+        """Loads a linear layer with a bias that lies outside the stack. It is neither sharded nor quantized."""
+        weight = self.kernels.pack(self.read(spec, f"{name}.weight", num_outputs, spec.hidden_size))
+        return parts.Linear(weight, self.kernels.vector(self.read(spec, f"{name}.bias", num_outputs)))
 
     def layers(self, spec: DecoderSpec) -> Iterator[parts.Layer]:
-        """Those of its stage."""
-        reported = time.monotonic()
+        """Yields the layers of this rank's pipeline stage."""
+        reported_at = time.monotonic()
         for index in range(spec.num_layers):
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
+            if time.monotonic() - reported_at > _PROGRESS_SECONDS:
                 logger.info("loaded %d of %d layers", index, spec.num_layers)
-                reported = time.monotonic()
+                reported_at = time.monotonic()
             layer = self._layer(spec, index)
             if index in self.shard.layers(spec):
                 yield layer
 
     def _layer(self, spec: DecoderSpec, index: int) -> parts.Layer:
-        names, hidden, inner, attended = spec.names, spec.hidden_size, spec.intermediate_size, spec.qkv_widths[0]
-        layer, qkv_biases = names.layer.format(index), (spec.qkv_bias, spec.qkv_bias and spec.key_bias, spec.qkv_bias)
+        """The order in which linear layers load numbers the LoRA sites, on which adapters' digests depend."""
+        names = spec.names
+        prefix = names.layer.format(index)
+        hidden_size = spec.hidden_size
+        qkv_site = _site(spec, "qkv", index, names.qkv, spec.qkv_widths, hidden_size)
+        out_site = _site(spec, "out", index, [names.attention_out], [hidden_size], spec.qkv_widths[0])
 
-        def linear(role: str, modules: Sequence[str], widths: list[int], inputs: int, *biases: bool) -> parts.Linear:
-            own_role = role if spec.causal or not spec.generates else f"encoder {role}"
-            site = LoraSite(own_role, index, tuple(layer + module for module in modules), tuple(widths), inputs)
-            return self._linear(spec, site, biases)
-
-        def cross(norm: str, query: str, key: str, value: str, out: str) -> parts.CrossAttention:
-            return parts.CrossAttention(
-                self.norm(spec, layer + norm),
-                linear("cross q", [query], [attended], hidden, spec.qkv_bias),
-                linear("cross kv", [key, value], spec.qkv_widths[1:], hidden, *qkv_biases[1:]),
-                linear("cross out", [out], [hidden], attended, spec.attention_out_bias),
-            )
-
-        def mlp() -> parts.Mlp | parts.Experts:
-            if spec.moe and index in spec.moe.layers:
-                return self._experts(spec, spec.moe, index)
-            up = linear("mlp in", names.mlp_in, [inner] * (1 + spec.gated), hidden, spec.mlp_bias, spec.mlp_bias)
-            return parts.Mlp(up, linear("mlp out", [names.mlp_out], [hidden], inner, spec.mlp_bias))
-
-        head_scales = [self.read(spec, f"{layer}{name}.weight", spec.head_dim) for name in names.head_norms]
+        qk_norms = [self.read(spec, f"{prefix}{name}.weight", spec.head_dim) for name in names.head_norms]
+        attention_norm = self.norm(spec, prefix + names.attention_norm)
+        qkv_proj = self._linear(spec, qkv_site, TpSplit.QKV, spec.qkv_biases)
+        qk_norm_scales = self._norm_scale(spec, torch.stack(qk_norms)) if qk_norms else None
+        o_proj = self._linear(spec, out_site, TpSplit.ROW, [spec.attention_out_bias])
+        cross_attention = self._cross_attention(spec, index) if names.cross_attention else None
+        mlp_norm = self.norm(spec, prefix + names.mlp_norm)
+        mlp = self._experts(spec, spec.moe, index) if spec.moe and index in spec.moe.layers else self._mlp(spec, index)
+        output_norms = [self.norm(spec, prefix + name) for name in names.output_norms]
         return parts.Layer(
-            attention_norm=self.norm(spec, layer + names.attention_norm),
-            qkv=linear("qkv", names.qkv, spec.qkv_widths, hidden, *qkv_biases),
-            head_scales=self._scale(spec, torch.stack(head_scales)) if head_scales else None,
-            attention_out=linear("out", [names.attention_out], [hidden], attended, spec.attention_out_bias),
-            cross=cross(*names.cross_attention) if names.cross_attention else None,
-            mlp_norm=self.norm(spec, layer + names.mlp_norm),
-            mlp=mlp(),
-            output_norms=[self.norm(spec, layer + name) for name in names.output_norms] or [None, None],
+            attention_norm=attention_norm,
+            qkv_proj=qkv_proj,
+            qk_norm_scales=qk_norm_scales,
+            o_proj=o_proj,
+            attention_output_norm=output_norms[0] if output_norms else None,
+            cross_attention=cross_attention,
+            mlp_norm=mlp_norm,
+            mlp=mlp,
+            mlp_output_norm=output_norms[1] if output_norms else None,
         )
+
+    def _cross_attention(self, spec: DecoderSpec, index: int) -> parts.CrossAttention:
+        norm, query, key, value, out = spec.names.cross_attention
+        q_width, *kv_widths = spec.qkv_widths
+        q_bias, *kv_biases = spec.qkv_biases
+        q_site = _site(spec, "cross q", index, [query], [q_width], spec.hidden_size)
+        kv_site = _site(spec, "cross kv", index, [key, value], kv_widths, spec.hidden_size)
+        out_site = _site(spec, "cross out", index, [out], [spec.hidden_size], q_width)
+        return parts.CrossAttention(
+            norm=self.norm(spec, spec.names.layer.format(index) + norm),
+            q_proj=self._linear(spec, q_site, TpSplit.COLUMN, [q_bias]),
+            kv_proj=self._linear(spec, kv_site, TpSplit.KV, kv_biases),
+            o_proj=self._linear(spec, out_site, TpSplit.ROW, [spec.attention_out_bias]),
+        )
+
+    def _mlp(self, spec: DecoderSpec, index: int) -> parts.Mlp:
+        size = spec.intermediate_size
+        up_widths = [size, size] if spec.gated else [size]
+        up_site = _site(spec, "mlp in", index, spec.names.mlp_in, up_widths, spec.hidden_size)
+        down_site = _site(spec, "mlp out", index, [spec.names.mlp_out], [spec.hidden_size], size)
+        return parts.Mlp(
+            up_proj=self._linear(spec, up_site, TpSplit.COLUMN, [spec.mlp_bias for _ in up_widths]),
+            down_proj=self._linear(spec, down_site, TpSplit.ROW, [spec.mlp_bias]),
+        )
+
+    def _experts(self, spec: DecoderSpec, moe: MoeSpec, index: int) -> parts.Experts:
+        prefix = spec.names.layer.format(index)
+        layouts = spec.names.experts
+        names = next((layout for layout in layouts if self.has(spec, prefix + layout.down.format(0))), layouts[0])
+        local = range(0)
+        if index in self.shard.layers(spec):
+            local = range(moe.num_experts)[self.shard.experts(moe)]
+
+        def load(modules: Sequence[str], outputs: int, inputs: int) -> tuple[Sequence[ops.Weight], list[ops.Fetch]]:
+            templates = [prefix + module for module in modules]
+            weights = self._expert_matrices(spec, templates, (moe.num_experts, outputs, inputs), local)
+            return self._offloader.place(self.kernels.stack(weights)) if weights else ([], [])
+
+        router = self.kernels.pack(self.read(spec, prefix + names.router, moe.num_experts, spec.hidden_size))
+        ups, up_fetches = load(names.ups, 2 * moe.intermediate_size, spec.hidden_size)
+        downs, down_fetches = load([names.down], spec.hidden_size, moe.intermediate_size)
+        return parts.Experts(parts.Linear(router), ups, downs, up_fetches + down_fetches, local.start)
+
+    def _expert_matrices(
+        self, spec: DecoderSpec, templates: Sequence[str], shape: tuple[int, int, int], local: range
+    ) -> list[ops.Weight]:
+        """Packs one matrix for each of the `local` experts. `shape` is that of all experts' matrices, stacked."""
+        if "{}" not in templates[0]:
+            stacked = self.read(spec, templates[0], *shape)
+            return [self._pack(matrix) for matrix in stacked[local.start : local.stop]]
+        num_experts, num_outputs, num_inputs = shape
+        widths = [num_outputs // len(templates)] * len(templates)
+        matrices = []
+        for expert in range(num_experts):
+            names = [template.format(expert) for template in templates]
+            local_slice = Cut.whole(widths, num_inputs) if expert in local else None
+            matrices.append(self._matrix(spec, names, widths, num_inputs, local_slice))
+        return matrices[local.start : local.stop]
+
+    def _linear(self, spec: DecoderSpec, site: LoraSite, split: TpSplit, has_biases: Sequence[bool]) -> parts.Linear:
+        """Loads a linear layer and registers it as a LoRA site. `has_biases` has a flag for each fused projection."""
+        stored_widths = site.widths if len(site.modules) > 1 else [sum(site.widths)]
+        local_slice = self.shard.slice_linear(spec, site, split)
+        names = [f"{module}.weight" for module in site.modules]
+        matrix = self._matrix(spec, names, stored_widths, site.inputs, local_slice)
+        biases = [
+            self.read(spec, f"{module}.bias", width) if has_bias else torch.zeros(width)
+            for module, width, has_bias in zip(site.modules, stored_widths, has_biases, strict=False)
+        ]
+        self.sites.append(site)
+        self.cuts.append(local_slice)
+        if local_slice is None:
+            return parts.Linear(matrix)
+        (weight,), fetches = self._offloader.place([matrix])
+        bias = None
+        # The ranks' results of a row-parallel layer are summed, so only the first rank adds the bias.
+        if any(has_biases) and local_slice.inputs.start == 0:
+            bias = self.kernels.vector(local_slice.take(biases))
+        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, local_slice.of(site).widths)
+
+    def _matrix(
+        self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], num_inputs: int, local_slice: Cut | None
+    ) -> ops.Weight:
+        """Fuses the named matrices, and packs this rank's slice of them."""
+        if local_slice is None and not self.shard.is_leader:
+            return _ON_ANOTHER_RANK
+        named_widths = zip(names, widths, strict=True)
+        if spec.names.transposed:
+            matrices = [self.read(spec, name, num_inputs, width).T for name, width in named_widths]
+        else:
+            matrices = [self.read(spec, name, width, num_inputs) for name, width in named_widths]
+        if local_slice is None:
+            return _ON_ANOTHER_RANK
+        if self._fp8_codes and not spec.names.transposed:
+            stored = [self._fp8_codes(stored_name(self.weights, spec, name)) for name in names]
+            if None not in stored:
+                codes, scales = zip(*stored, strict=True)
+                return self.kernels.pack_fp8(local_slice.take(codes), local_slice.take(scales))
+        return self._pack(local_slice.take(matrices))
+
+    def _pack(self, matrix: torch.Tensor) -> ops.Weight:
+        if self._quantization == "none":
+            return self.kernels.pack(matrix)
+        return self.kernels.pack_quantized(matrix, self._quantization)
+
+    def _read_embedding(self, spec: DecoderSpec, name: str) -> tuple[str, torch.Tensor]:
+        """Returns the name and the values of the first embedding read that equals this one.
+
+        Values are compared because tied embeddings may be stored twice, while some that a config calls tied differ.
+        """
+        if name not in self._stored_embeddings:
+            embedding = self.weights.read(name, (spec.vocab_size, spec.hidden_size))
+            equal = (known for known in self._stored_embeddings.values() if torch.equal(known[1], embedding))
+            first_name, embedding = next(equal, (name, embedding))
+            self._stored_embeddings[name] = (first_name, embedding)
+            if first_name != name and spec.tied_embeddings:
+                self.twins[name] = first_name
+        return self._stored_embeddings[name]
+
+    def _norm_scale(self, spec: DecoderSpec, scale: torch.Tensor) -> torch.Tensor:
+        if spec.norm_offset:
+            # The sum would lose most of the scale's precision in 16 bits.
+            return self.kernels.vector(scale.float() + spec.norm_offset, torch.float32)
+        return self.kernels.vector(scale)
+
+
+def _site(
+    spec: DecoderSpec, role: str, layer: int, modules: Sequence[str], widths: Sequence[int], num_inputs: int
+) -> LoraSite:
+    """Describes a linear layer to adapters. `adapters/tensors.py` maps TensorRT-LLM's module ids to the roles."""
+    if spec.generates and not spec.causal:
+        role = f"encoder {role}"
+    prefix = spec.names.layer.format(layer)
+    return LoraSite(role, layer, tuple(prefix + module for module in modules), tuple(widths), num_inputs)

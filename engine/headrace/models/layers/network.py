@@ -1,4 +1,4 @@
-"""What a runner needs of a model."""
+"""The interface between the model runner and a model's layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,33 +15,45 @@ from headrace_kernels.interface import Kernels, Program
 
 @dataclass(frozen=True)
 class Forward:
+    """A forward pass that is ready to run, and the buffers through which the runner talks to it."""
+
     programs: Sequence[Program]
-    """For steps without adapters, and if there are slots, for those with."""
+    """The first is for steps without LoRA. If there are adapter slots, a second is for steps with LoRA."""
     inputs: torch.Tensor
-    """Takes the embeddings of ids past the vocabulary, by token."""
+    """The runner writes prompt embeddings here, in the rows of the tokens whose ids are past the vocabulary."""
     states: torch.Tensor
-    """By output: what precedes the head, or an encoder's pooled row."""
+    """For each output, the hidden state before the LM head, or an encoder's pooled vector."""
     logits: torch.Tensor | None = None
     routes: torch.Tensor | None = None
-    """[layers, tokens, choices]"""
+    """The chosen experts, with the shape [MoE layers, tokens, top-k]."""
     expert_load: torch.Tensor | None = None
     broadcast_sampled: Sequence[ops.Op] = ()
 
 
 class Network(Protocol):
+    """A model whose weights are loaded. `Decoder`, `Pooler` and `TransformersModel` implement this."""
+
     spec: DecoderSpec
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
-        """An upper estimate of what a runner needs besides weights and KV."""
+        """Returns an upper estimate of the memory that a runner needs besides the weights and the KV cache."""
 
-    def build(self, memory: Memory) -> Forward: ...
+    def build(self, context: Memory) -> Forward: ...
 
 
 def build_programs(kernels: Kernels, calls: Sequence[ops.Op], batch: Batch) -> list[Program]:
-    plain = [call for call in calls if not isinstance(call, ops.Adapt)]
-    return [kernels.build(own, batch) for own in ([plain, calls] if len(plain) < len(calls) else [plain])]
+    """Builds `Forward.programs`."""
+    calls_without_lora = [call for call in calls if not isinstance(call, ops.Adapt)]
+    programs = [kernels.build(calls_without_lora, batch)]
+    if len(calls_without_lora) < len(calls):
+        programs.append(kernels.build(calls, batch))
+    return programs
 
 
 def sampling_bytes(spec: DecoderSpec, limits: BatchLimits) -> int:
-    """Logits, the sampler's scratch, and logits before they are widened; then histories and the RoPE table."""
-    return 12 * limits.outputs * spec.vocab_size + 5 * limits.length * (limits.rows + spec.head_dim)
+    """Returns an upper estimate of the buffers that grow with the vocabulary or with the context."""
+    # These are the logits, the sampler's scratch space, and the logits before they are widened to float32.
+    logits_bytes = 12 * limits.outputs * spec.vocab_size
+    # These are the rows' token histories and RoPE's cosines and sines.
+    context_bytes = 5 * limits.length * (limits.rows + spec.head_dim)
+    return logits_bytes + context_bytes

@@ -1,4 +1,4 @@
-"""The parts of a layer, with their weights in the kernels' hands. Calling one gives its kernel calls."""
+"""The parts of a layer, whose weights the kernels have packed. Calling a part returns its kernel calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from headrace_kernels import ops
 
 @dataclass(frozen=True)
 class Norm:
+    """A LayerNorm if it has a bias, and otherwise an RMSNorm."""
+
     scale: torch.Tensor
     bias: torch.Tensor | None
     eps: float
@@ -23,9 +25,11 @@ class Linear:
     weight: ops.Weight
     bias: torch.Tensor | None = None
     fetches: Sequence[ops.Fetch] = ()
-    site: int = 0
-    widths: tuple[int, ...] = ()
-    """Of the parts that adapters change apart."""
+    """The copies that bring an offloaded weight to the device."""
+    lora_site: int = 0
+    """The index of this layer in the model's list of `LoraSite`."""
+    lora_widths: tuple[int, ...] = ()
+    """The output width of each fused projection, since each has LoRA matrices of its own."""
 
     def __call__(
         self,
@@ -35,40 +39,47 @@ class Linear:
         slots: ops.AdapterSlots | None = None,
         accumulate: bool = False,
     ) -> list[ops.Op]:
-        adapters = [ops.Adapt(x, out, slots, self.site, self.widths, rows)] if slots else []
-        return [*self.fetches, ops.Linear(x, out, self.weight, self.bias, accumulate, rows), *adapters]
+        calls: list[ops.Op] = [*self.fetches, ops.Linear(x, out, self.weight, self.bias, accumulate, rows)]
+        if slots:
+            calls.append(ops.Adapt(x, out, slots, self.lora_site, self.lora_widths, rows))
+        return calls
 
 
 @dataclass(frozen=True)
 class Mlp:
-    up: Linear
-    down: Linear
+    up_proj: Linear
+    """In a gated MLP, the gate is fused into this projection."""
+    down_proj: Linear
 
 
 @dataclass(frozen=True)
 class Experts:
+    """The router of an MoE layer, and the experts that this rank holds."""
+
     router: Linear
     ups: Sequence[ops.Weight]
     downs: Sequence[ops.Weight]
     fetches: Sequence[ops.Fetch]
     first: int = 0
+    """The index of this rank's first expert among all experts of the layer."""
 
 
 @dataclass(frozen=True)
 class CrossAttention:
     norm: Norm
-    queries: Linear
-    keys_and_values: Linear
-    out: Linear
+    q_proj: Linear
+    kv_proj: Linear
+    o_proj: Linear
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Linear
-    head_scales: torch.Tensor | None
-    attention_out: Linear
-    cross: CrossAttention | None
+    qkv_proj: Linear
+    qk_norm_scales: torch.Tensor | None
+    o_proj: Linear
+    attention_output_norm: Norm | None
+    cross_attention: CrossAttention | None
     mlp_norm: Norm
     mlp: Mlp | Experts
-    output_norms: Sequence[Norm | None]
+    mlp_output_norm: Norm | None

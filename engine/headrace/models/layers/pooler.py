@@ -1,36 +1,43 @@
-"""An encoder that makes one row of each input: an embedding, or a classifier's logits."""
+"""An encoder that makes one vector of each input: an embedding, or a classifier's logits."""
 
 import torch
 
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import Forward, build_programs
-from headrace.models.layers.stack import Memory, Pass, Stack
+from headrace.models.layers.stack import ForwardRecorder, LayerStack, Memory
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
 
 class Pooler:
-    def __init__(self, spec: DecoderSpec, load: WeightLoader, mode: str) -> None:
-        self.spec, self._kernels, self._mode, self._stack = (
-            load.shard.local_spec(spec),
-            load.kernels,
-            mode,
-            Stack(spec, load),
-        )
-        sizes = zip(spec.names.classifier, (spec.hidden_size, spec.num_labels), strict=False)
-        self._classifier = [load.dense(spec, name, outputs) for name, outputs in sizes]
+    """The `Network` of a model that attends in both directions and generates nothing."""
+
+    def __init__(self, spec: DecoderSpec, loader: WeightLoader, mode: str) -> None:
+        self.spec = loader.shard.local_spec(spec)
+        self._kernels = loader.kernels
+        self._mode = mode
+        self._stack = LayerStack(spec, loader)
+        classifier_sizes = zip(spec.names.classifier, (spec.hidden_size, spec.num_labels), strict=False)
+        self._classifier = [loader.replicated_linear(spec, name, size) for name, size in classifier_sizes]
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         return self._stack.buffer_bytes(limits.tokens + limits.outputs)
 
-    def build(self, memory: Memory) -> Forward:
-        recorded, count, rows = Pass(self._stack, memory, trims=False), memory.batch.limits.outputs, ops.Rows.OUTPUTS
-        result = pooled = self._kernels.buffer(count, self.spec.hidden_size)
-        recorded.calls.append(ops.Pool(recorded.states, pooled, self._mode))
+    def build(self, context: Memory) -> Forward:
+        recorder = ForwardRecorder(self._stack, context, outputs_only=False)
+        result = self._kernels.buffer(context.batch.limits.outputs, self.spec.hidden_size)
+        recorder.calls.append(ops.Pool(recorder.states, result, self._mode))
         if self._classifier:
-            (dense, projection), inner = self._classifier, self._kernels.buffer(count, self.spec.hidden_size)
-            result = self._kernels.buffer(count, self.spec.num_labels, torch.float32)
-            squash = ops.Activation(inner, inner, "tanh", False, rows)
-            recorded.calls += [*dense(pooled, inner, rows), squash, *projection(inner, result, rows)]
-        return Forward(build_programs(self._kernels, recorded.calls, memory.batch), recorded.inputs, result)
+            result = self._classify(recorder.calls, result)
+        return Forward(build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, result)
+
+    def _classify(self, calls: list[ops.Op], pooled: torch.Tensor) -> torch.Tensor:
+        """Appends the classifier's calls, and returns the buffer of its logits."""
+        dense, out_proj = self._classifier
+        hidden = self._kernels.buffer(len(pooled), self.spec.hidden_size)
+        logits = self._kernels.buffer(len(pooled), self.spec.num_labels, torch.float32)
+        calls += dense(pooled, hidden, ops.Rows.OUTPUTS)
+        calls.append(ops.Activation(hidden, hidden, "tanh", False, ops.Rows.OUTPUTS))
+        calls += out_proj(hidden, logits, ops.Rows.OUTPUTS)
+        return logits

@@ -1,4 +1,4 @@
-"""Tables of relative positions: rotary ones, and T5's biases. The formulas are transformers' own functions."""
+"""Relative position encodings: RoPE, and T5's attention bias. The formulas are transformers' own functions."""
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -6,31 +6,33 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 
 # `dynamic` changes its frequencies only past the trained length, and no two tokens are ever scored as that far apart.
-_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def frequencies(spec: DecoderSpec, length: int, kind: str | None = None) -> tuple[torch.Tensor, float]:
-    """Radians per position for each pair of a head, and the factor on cosines and sines, for a context of `length`."""
+    """Returns RoPE's inverse frequencies, and the factor on its cosines and sines, for a context of `length`."""
     rope = spec.rope_config.rope_parameters[kind] if kind else spec.rope_config.rope_parameters
-    scaling = rope.get("rope_type", "default")
-    if scaling not in _SCALINGS:
-        raise NotNativeError(f"rope_parameters has the type {scaling!r}; these are supported: {', '.join(_SCALINGS)}")
+    rope_type = rope.get("rope_type", "default")
+    if rope_type not in _ROPE_TYPES:
+        raise NotNativeError(
+            f"rope_parameters has the type {rope_type!r}; these are supported: {', '.join(_ROPE_TYPES)}"
+        )
     if rope.get("partial_rotary_factor", 1) != 1:
         raise NotNativeError(f"partial_rotary_factor is {rope['partial_rotary_factor']}; only 1 is supported")
-    if scaling == "default":
+    if rope_type == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim), 1.0
-    reach = length if scaling == "longrope" else None
-    return ROPE_INIT_FUNCTIONS[scaling](spec.rope_config, seq_len=reach, layer_type=kind)
+    seq_len = length if rope_type == "longrope" else None
+    return ROPE_INIT_FUNCTIONS[rope_type](spec.rope_config, seq_len=seq_len, layer_type=kind)
 
 
-def rotation_table(per_position: torch.Tensor, factor: float, length: int) -> torch.Tensor:
-    angles = torch.outer(torch.arange(length).float(), per_position)
+def cos_sin_cache(inv_freq: torch.Tensor, factor: float, length: int) -> torch.Tensor:
+    angles = torch.outer(torch.arange(length).float(), inv_freq)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
 
 
-def bias_table(spec: DecoderSpec, by_bucket: torch.Tensor, length: int) -> torch.Tensor:
-    """As `Attention.bias` takes it."""
-    from transformers.models.t5.modeling_t5 import T5Attention  # slow, and only T5 needs it
+def relative_attention_bias(spec: DecoderSpec, by_bucket: torch.Tensor, length: int) -> torch.Tensor:
+    """Returns the bias by head and by distance, in the form that `ops.Attention` takes."""
+    from transformers.models.t5.modeling_t5 import T5Attention  # This is slow, and only T5 needs it.
 
     assert spec.relative_buckets is not None
     buckets = T5Attention._relative_position_bucket(

@@ -1,4 +1,4 @@
-"""Opens a checkpoint with transformers' class or its own, for the slower path."""
+"""Builds a checkpoint's module, from transformers' class for it or from the checkpoint's own code."""
 
 import hashlib
 import inspect
@@ -12,9 +12,7 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from headrace.api.layer_configs import (
-    LoadConfig,
-)
+from headrace.api.layer_configs import LoadConfig
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.support import own_classes
 from headrace.models.checkpoint.weights import Checkpoint
@@ -27,41 +25,41 @@ from headrace.models.transformers_backend.probing import describe_module
 _CAUSAL_CLASS = "AutoModelForCausalLM"
 
 
-def adopt(
-    described: dict[str, Any], weights: Checkpoint, folder: Path | None, options: LoadConfig
+def load_module(
+    raw_config: dict[str, Any], weights: Checkpoint, folder: Path | None, options: LoadConfig
 ) -> tuple[DecoderSpec, Any]:
     """Returns the description and the module, or raises `NotNativeError` with the reason why it cannot be served."""
     try:
-        runs_own_code = options.trust_remote_code and bool(own_classes(described))
-        config, model_class = _own_code(described, folder) if runs_own_code else _built_in(described)
+        runs_own_code = options.trust_remote_code and bool(own_classes(raw_config))
+        config, model_class = _load_remote_code(raw_config, folder) if runs_own_code else _load_built_in(raw_config)
         if not model_class.is_backend_compatible():
             raise NotNativeError("it does not use transformers' attention interface")
         _reset_run_options(config)
         tensors = {name: weights.stored(name) for name in weights}
         dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
-        dtype = min(dtypes, key=lambda one: one.itemsize, default=torch.float32)
+        dtype = min(dtypes, key=lambda candidate: candidate.itemsize, default=torch.float32)
         module = build_module(model_class, config, tensors, dtype)
     finally:
         weights.close()
 
     spec = describe_module(module)
-    # Stored KV blocks are found by these facts, so a new one may join only where the arithmetic differs.
-    facts = dict(described)
-    if runs_own_code and described["model_type"] in CONFIG_MAPPING:
+    # Stored KV blocks are found by these facts, so a new one may be added only where the arithmetic differs.
+    facts = dict(raw_config)
+    if runs_own_code and raw_config["model_type"] in CONFIG_MAPPING:
         facts["own code"] = _digest_of_code(model_class)
-    if short_context := longrope_threshold(config.get_text_config()):
-        if (options.max_model_len or 0) > short_context and _pin_long_factors(module, short_context):
+    if threshold := longrope_threshold(config.get_text_config()):
+        if (options.max_model_len or 0) > threshold and _pin_long_factors(module, threshold):
             facts["long factors"] = True
         else:
-            spec = replace(spec, max_positions=min(short_context, spec.max_positions))
+            spec = replace(spec, max_positions=min(threshold, spec.max_positions))
     return replace(spec, foreign_config=json.dumps(facts, sort_keys=True, default=str)), module
 
 
-def _built_in(described: Mapping[str, Any]) -> tuple[Any, Any]:
-    if described["model_type"] not in CONFIG_MAPPING:
-        has_code = bool(own_classes(described))
+def _load_built_in(raw_config: Mapping[str, Any]) -> tuple[Any, Any]:
+    if raw_config["model_type"] not in CONFIG_MAPPING:
+        has_code = bool(own_classes(raw_config))
         raise NotNativeError("its own code runs only with trust_remote_code" if has_code else "transformers lacks it")
-    config = build_config(described, f"the checkpoint's {described['model_type']} config")
+    config = build_config(raw_config, f"the checkpoint's {raw_config['model_type']} config")
     return config, _causal_class(config)
 
 
@@ -71,8 +69,8 @@ def _causal_class(config: Any) -> Any:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def _own_code(described: Mapping[str, Any], folder: Path | None) -> tuple[Any, Any]:
-    classes = own_classes(described)
+def _load_remote_code(raw_config: Mapping[str, Any], folder: Path | None) -> tuple[Any, Any]:
+    classes = own_classes(raw_config)
     if folder is None:
         raise NotNativeError("the code that auto_map names cannot be found for a model in memory")
     if _CAUSAL_CLASS not in classes and classes.keys() != {"AutoConfig"}:
@@ -96,7 +94,7 @@ def _digest_of_code(model_class: Any) -> str:
 
 
 def _reset_run_options(config: Any) -> None:
-    """A saved config may choose kernels and extra outputs, which change no logits. The weights come dequantised."""
+    """A saved config may choose kernels and extra outputs, which change no logits. The weights come dequantized."""
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
         part.return_dict = True

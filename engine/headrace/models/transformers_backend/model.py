@@ -1,4 +1,4 @@
-"""Any other decoder: transformers' layers, with our paged attention behind its attention interface."""
+"""Runs transformers' layers, with Headrace's paged attention behind their attention interface."""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,50 +55,71 @@ def packed_logits(
 
 
 class TransformersModel:
+    """The `Network` of a decoder that has no family."""
+
     def __init__(self, spec: DecoderSpec, module: Any, kernels: Kernels) -> None:
-        self.spec, self.module, self.kernels = spec, module, kernels
+        self.spec = spec
+        self.module = module
+        self.kernels = kernels
         move_module(module, kernels.device, kernels.activation_dtype)
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         activations = 4 * limits.tokens * (4 * sum(self.spec.qkv_widths) + 4 * self.spec.intermediate_size)
         return activations + sampling_bytes(self.spec, limits)
 
-    def build(self, memory: Memory) -> Forward:
-        program = _ModuleProgram(self, memory)
+    def build(self, context: Memory) -> Forward:
+        program = _ModuleProgram(self, context)
         return Forward([program], program.inputs, program.states, program.logits)
 
 
 class _ModuleProgram(Program):
-    """A step's tokens pass as one packed sequence."""
+    """Passes a step's tokens through the module as one packed sequence."""
 
-    def __init__(self, network: TransformersModel, memory: Memory) -> None:
-        spec, kernels, plan, limits = network.spec, network.kernels, memory.attention, memory.batch.limits
-        self._module, self._batch, self._vocabulary = network.module, memory.batch, spec.vocab_size
+    def __init__(self, network: TransformersModel, context: Memory) -> None:
+        spec = network.spec
+        kernels = network.kernels
+        limits = context.batch.limits
+        self._module = network.module
+        self._batch = context.batch
+        self._vocab_size = spec.vocab_size
         self.inputs = kernels.buffer(limits.tokens, spec.hidden_size)
         self.states = kernels.buffer(limits.outputs, spec.hidden_size)
         self.logits = kernels.buffer(limits.outputs, spec.vocab_size, torch.float32)
         self._qkv = kernels.buffer(limits.tokens, sum(spec.qkv_widths))
         self._attended = kernels.buffer(limits.tokens, spec.qkv_widths[0])
-        self._layers = []
-        for index, (scale, size) in enumerate(zip(spec.attention_scales, plan.windows, strict=True)):
-            group, place = plan.place_of(index)
-            table, window = memory.batch.block_tables[group], ops.Window(size) if size else None
-            kv = ops.PagedKV(memory.pool[:, place], table, spec.num_heads, spec.head_dim, plan.fp8)
-            attention = ops.Attention(self._qkv, self._attended, kv, scale, window, cap=spec.attention_cap)
-            self._layers.append(kernels.build([ops.RopeWrite(self._qkv, kv), attention], memory.batch))
+        self._attention_programs = [
+            kernels.build(self._attention_calls(spec, context, layer), context.batch)
+            for layer in range(spec.num_layers)
+        ]
+
+    def _attention_calls(self, spec: DecoderSpec, context: Memory, layer: int) -> list[ops.Op]:
+        group, index = context.attention.locate_layer(layer)
+        block_table = context.batch.block_tables[group]
+        kv_cache = ops.PagedKV(
+            context.pool[:, index], block_table, spec.num_heads, spec.head_dim, context.attention.fp8
+        )
+        window_size = context.attention.windows[layer]
+        window = ops.Window(window_size) if window_size else None
+        scale = spec.attention_scales[layer]
+        return [
+            ops.RopeWrite(self._qkv, kv_cache),  # The module has applied RoPE, so this only writes keys and values.
+            ops.Attention(self._qkv, self._attended, kv_cache, scale, window, cap=spec.attention_cap),
+        ]
 
     @torch.no_grad()
     def run(self, shape: StepShape) -> None:
-        batch, count, layers = self._batch, shape.tokens, iter(self._layers)
-        ids = batch.tokens[batch.token_rows[:count], batch.positions[:count]].long()
+        batch = self._batch
+        num_tokens = shape.tokens
+        attention_programs = iter(self._attention_programs)
+        ids = batch.tokens[batch.token_rows[:num_tokens], batch.positions[:num_tokens]].long()
 
-        def attend(*heads: torch.Tensor, **_: Any) -> torch.Tensor:
-            self._qkv[:count] = torch.cat(heads, dim=1).flatten(1)
-            next(layers).run(shape)
-            return self._attended[:count].reshape(heads[0].shape).clone()
+        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **_: Any) -> torch.Tensor:
+            self._qkv[:num_tokens] = torch.cat((queries, keys, values), dim=1).flatten(1)
+            next(attention_programs).run(shape)
+            return self._attended[:num_tokens].reshape(queries.shape).clone()
 
         def embed(_: Any, __: Any, looked_up: torch.Tensor) -> torch.Tensor:
-            return torch.where(ids[:, None] < self._vocabulary, looked_up, self.inputs[:count])
+            return torch.where(ids[:, None] < self._vocab_size, looked_up, self.inputs[:num_tokens])
 
         def keep_states(_: Any, inputs: tuple[torch.Tensor]) -> None:
             self.states[: shape.outputs] = inputs[0][0]
@@ -107,6 +128,7 @@ class _ModuleProgram(Program):
             self._module.get_input_embeddings().register_forward_hook(embed),
             self._module.get_output_embeddings().register_forward_pre_hook(keep_states),
         ):
-            places, outputs = batch.rope_positions[:count].long(), batch.output_tokens[: shape.outputs].long()
-            logits = packed_logits(self._module, ids % self._vocabulary, places, attend, outputs)
-        self.logits[: shape.outputs] = logits[:, : self._vocabulary]
+            positions = batch.rope_positions[:num_tokens].long()
+            outputs = batch.output_tokens[: shape.outputs].long()
+            logits = packed_logits(self._module, ids % self._vocab_size, positions, attend, outputs)
+        self.logits[: shape.outputs] = logits[:, : self._vocab_size]

@@ -1,4 +1,4 @@
-"""Builds transformers' own modules from weights that we have opened."""
+"""Builds transformers' own modules from weights that Headrace has opened."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,8 @@ from headrace.models.checkpoint.weights import check_dtype
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    shows_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -25,7 +26,7 @@ def _quietly() -> Iterator[None]:
 
 
 def build_module(
-    kind: Any, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, unused: tuple[str, ...] = ()
+    model_class: Any, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, unused: tuple[str, ...] = ()
 ) -> Any:
     """Only a weight with one of `unused` in its name may be missing. transformers would make up the others."""
     for name, tensor in tensors.items():
@@ -33,14 +34,14 @@ def build_module(
             check_dtype(name, tensor)
     try:
         with _quietly():
-            module, report = kind.from_pretrained(
+            module, report = model_class.from_pretrained(
                 None, config=config, state_dict=dict(tensors), dtype=dtype, output_loading_info=True
             )
-    except Exception as error:  # of many types
+    except Exception as error:  # transformers reports a bad checkpoint with errors of many types.
         raise StartupError(f"transformers cannot load the checkpoint: {first_line(error)}") from None
-    for name in sorted(report["missing_keys"]):
-        if not any(part in name for part in unused):
-            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+    missing = [name for name in report["missing_keys"] if not any(part in name for part in unused)]
+    if missing:
+        raise StartupError(f"the checkpoint has no tensor {min(missing)}, which its config.json calls for")
     return module.eval().requires_grad_(False)
 
 

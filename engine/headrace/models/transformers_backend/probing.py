@@ -1,4 +1,4 @@
-"""The start-up check of a model that runs through transformers' layers.
+"""The startup check of a model that runs through transformers' layers.
 
 Such a model is served by packing the tokens of many requests into one sequence, and by replacing its attention with a
 paged kernel that knows only a scale, a cap and a window. Each check here tests one thing that this takes for granted.
@@ -44,7 +44,7 @@ AttentionMaskInterface.register(_PROBE_NAME, _mask_with_rule)
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _AttentionCall:
     """What one call of attention asks for."""
 
     num_heads: int
@@ -81,21 +81,21 @@ def describe_module(module: Any) -> DecoderSpec:
         return _describe(module)
     except (NotNativeError, MemoryError):
         raise
-    except Exception as error:  # The model's code may fail in any way when it is called as we call it.
+    except Exception as error:  # The model's code may fail in any way when it is called as Headrace calls it.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise NotNativeError(f"its layers do not run on Headrace's attention ({cause})") from error
 
 
 def _describe(module: Any) -> DecoderSpec:
     config = module.config.get_text_config()
-    table = module.get_input_embeddings().weight
+    embedding = module.get_input_embeddings().weight
     layer_types = getattr(config, "layer_types", None) or ()
     if unknown := sorted(set(layer_types).difference(_LAYER_TYPES)):
         raise NotNativeError(f"it has layers of the type {unknown[0]}")
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not context:
         raise NotNativeError("its config has no max_position_embeddings")
-    ids = _probe_ids(len(table), getattr(config, "pad_token_id", None))
+    ids = _probe_ids(len(embedding), getattr(config, "pad_token_id", None))
 
     module.set_attn_implementation("eager")
     wanted = module(input_ids=ids[None], use_cache=False).logits[0]
@@ -120,9 +120,9 @@ def _describe(module: Any) -> DecoderSpec:
     _check_ends(module, ids, layers)
     intermediate = getattr(config, "intermediate_size", None)
     return DecoderSpec(
-        vocab_size=min(len(table), wanted.shape[1]),
-        hidden_size=table.shape[1],
-        intermediate_size=intermediate if isinstance(intermediate, int) else 4 * table.shape[1],
+        vocab_size=min(len(embedding), wanted.shape[1]),
+        hidden_size=embedding.shape[1],
+        intermediate_size=intermediate if isinstance(intermediate, int) else 4 * embedding.shape[1],
         num_layers=len(layers),
         num_heads=first.num_heads,
         num_kv_heads=first.num_kv_heads,
@@ -145,9 +145,9 @@ def _probe_ids(vocab_size: int, pad_token_id: int | None) -> torch.Tensor:
     return ids
 
 
-def _observe_layers(module: Any, ids: torch.Tensor, context: int) -> list[_Layer]:
+def _observe_layers(module: Any, ids: torch.Tensor, context: int) -> list[_AttentionCall]:
     """Runs the model with its own masks, and notes what each call of attention asks for."""
-    layers: list[_Layer] = []
+    layers: list[_AttentionCall] = []
     windows: dict[MaskRule, int | None] = {}
 
     def attend(
@@ -164,7 +164,9 @@ def _observe_layers(module: Any, ids: torch.Tensor, context: int) -> list[_Layer
         _, heads, head_dim = queries.shape
         scale = settings.get("scaling")
         scale = head_dim**-0.5 if scale is None else scale
-        layers.append(_Layer(heads, keys.shape[1], head_dim, scale, settings.get("softcap") or 0.0, windows[rule]))
+        layers.append(
+            _AttentionCall(heads, keys.shape[1], head_dim, scale, settings.get("softcap") or 0.0, windows[rule])
+        )
         return layers[-1].attend(queries, keys, values)
 
     packed_logits(module, ids, torch.arange(len(ids)), attend, torch.arange(len(ids)))
@@ -197,7 +199,7 @@ def _window_of(rule: MaskRule, context: int) -> int | None:
     return width if width < context else None
 
 
-def _check_cache_windows(config: Any, layers: list[_Layer], context: int) -> None:
+def _check_cache_windows(config: Any, layers: list[_AttentionCall], context: int) -> None:
     """transformers' cache forgets by the config. If the masks do not, its answers depend on how a text is chunked."""
     for layer, cached in zip(layers, DynamicCache(config=config).layers, strict=False):
         kept = getattr(cached, "sliding_window", None) or context
@@ -208,7 +210,7 @@ def _check_cache_windows(config: Any, layers: list[_Layer], context: int) -> Non
 
 
 def _exact_tolerance(module: Any) -> float:
-    """For two passes that do the same arithmetic, though perhaps not in the same order."""
+    """Returns the tolerance for two passes that do the same arithmetic, though perhaps not in the same order."""
     return 1e-4 if module.dtype == torch.float32 else 0.01
 
 
@@ -220,7 +222,7 @@ def _is_close(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool
     return bool((errors - tolerance * spreads).median() <= 0)
 
 
-def _check_chunks(module: Any, ids: torch.Tensor, layers: list[_Layer], wanted: torch.Tensor) -> None:
+def _check_chunks(module: Any, ids: torch.Tensor, layers: list[_AttentionCall], wanted: torch.Tensor) -> None:
     """A text in two chunks, with only keys and values carried between them, must give the model's own logits."""
     cached_keys: list[list[torch.Tensor]] = [[] for _ in layers]
     cached_values: list[list[torch.Tensor]] = [[] for _ in layers]
@@ -256,7 +258,7 @@ class _LongCache(DynamicCache):
         return key_states, value_states
 
 
-def _check_isolation(module: Any, ids: torch.Tensor, layers: list[_Layer], context: int) -> None:
+def _check_isolation(module: Any, ids: torch.Tensor, layers: list[_AttentionCall], context: int) -> None:
     """Outside attention, a token's result may depend on nothing but its id and its position id.
 
     The second pass has the tokens in reverse, behind a long cache, and is given the first pass's results of attention.
@@ -286,9 +288,9 @@ def _check_isolation(module: Any, ids: torch.Tensor, layers: list[_Layer], conte
             raise NotNativeError("its tokens depend on their neighbours or on the cache's length outside attention")
 
 
-def _check_ends(module: Any, ids: torch.Tensor, layers: list[_Layer]) -> None:
-    """Requests bring embeddings in at the input table, and take hidden states out before the head."""
-    table = module.get_input_embeddings()
+def _check_ends(module: Any, ids: torch.Tensor, layers: list[_AttentionCall]) -> None:
+    """Requests bring embeddings in at the input embedding, and take hidden states out before the head."""
+    embedding = module.get_input_embeddings()
     remaining = iter(layers)
     shapes: list[tuple[int, ...]] = []
 
@@ -296,10 +298,10 @@ def _check_ends(module: Any, ids: torch.Tensor, layers: list[_Layer]) -> None:
         return next(remaining).attend(queries, keys, values)
 
     with (
-        table.register_forward_hook(lambda _, __, output: shapes.append(tuple(output.shape))),
+        embedding.register_forward_hook(lambda _, __, output: shapes.append(tuple(output.shape))),
         module.get_output_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape))),
     ):
         logits = packed_logits(module, ids, torch.arange(len(ids)), attend, torch.tensor([1, 4]))
-    hidden = table.weight.shape[1]
+    hidden = embedding.weight.shape[1]
     if len(logits) != 2 or shapes != [(1, len(ids), hidden), (1, 2, hidden)]:
         raise NotNativeError("its input table or its head is not standard")
