@@ -12,13 +12,17 @@ COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transforme
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-all test-slow test-large test-sweep lint benchmark perf-analyzer
+.PHONY: serve test test-quick test-all test-slow test-large test-sweep lint benchmark perf-analyzer
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) --dist loadfile -m "not slow and not large and not sweep" $(ARGS)
+	$(PYTEST) --dist loadgroup -m "not slow and not large and not sweep" $(ARGS)
+
+# The hub's cache is hidden, so that a test which would download fails on every machine.
+test-quick: .venv/.dev
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=build/no-models $(PYTEST) --dist loadgroup -m quick $(ARGS)
 
 test-slow: .venv/.dev perf-analyzer
 	$(PYTEST) --dist worksteal -m "slow and not sweep" $(ARGS)

@@ -64,7 +64,7 @@ def run_stage(device_name: str, figures: str, kind: str, model: str, dtypes: str
         raise SystemExit(f"torch {torch.__version__} sees no GPU; --dry-run needs none")
     device = torch.device(device_name)
     if device.type == "cpu":
-        from gpu.interpreter import prepare_interpreter
+        from headrace_kernels.cuda.interpreter import prepare_interpreter
 
         prepare_interpreter()
     print(f"torch {torch.__version__} on {'the CPU' if device.type == 'cpu' else torch.cuda.get_device_name(device)}")

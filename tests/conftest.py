@@ -1,3 +1,5 @@
+"""The shared checkpoints and servers, and the markers that follow from what a test uses."""
+
 import os
 
 import pytest
@@ -6,14 +8,41 @@ import torch
 from support import checkpoints
 from support.checkpoints import GPT2, SMOLLM
 from support.collector import running_collector
+from support.needs import needed_markers
 from support.serving import Server
 
 # Read when the kernels are imported, here and in the servers that tests start.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    from gpu.interpreter import prepare_interpreter
+    from headrace_kernels.cuda.interpreter import prepare_interpreter
 
     prepare_interpreter()
+
+LONG_MARKERS = {"slow", "large", "sweep"}
+LONG_TIMEOUT = 1800
+# Tests of one group run on one worker, so that each shared server starts once. Some tests use two of the first three.
+GROUP_OF_SERVER = {"gpt2": "real models", "smollm": "real models", "cramped": "real models", "crowded": "crowded"}
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` and pytest-xdist read the markers in their own versions of this hook.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name in needed_markers(item):
+            item.add_marker(name)
+        markers = {marker.name for marker in item.iter_markers()}
+        if markers & LONG_MARKERS and "timeout" not in markers:
+            item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
+        if not markers & {*LONG_MARKERS, "server", "hub", "lengthy"} and "cuda" not in item.name:
+            item.add_marker("quick")
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def group_of(item):
+    """Without a shared server, a file is a group, so that its own fixtures are made once."""
+    for name in item.fixturenames:
+        if name in GROUP_OF_SERVER:
+            return GROUP_OF_SERVER[name]
+    return f"{item.path.parent.name}/{item.path.stem}"
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,10 @@ from support.serving import Server, as_list, joined
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "日本の首都は", "A mill needs water. " * 30]
 
 
-@pytest.mark.parametrize(("fixture", "model"), [("gpt2", GPT2), ("smollm", SMOLLM)])
-def test_greedy_tokens_and_text_are_transformers(request, fixture, model):
-    server, tokenizer = request.getfixturevalue(fixture), tokenizer_of(model)
+@pytest.mark.parametrize("model", [GPT2, SMOLLM])
+def test_greedy_tokens_and_text_are_transformers(gpt2, smollm, model):
+    server = gpt2 if model == GPT2 else smollm
+    tokenizer = tokenizer_of(model)
     calls = [server.call(text_input=prompt, parameters={"max_tokens": 48, "ignore_eos": True}) for prompt in PROMPTS]
     for prompt, call in zip(PROMPTS, calls, strict=True):
         (answer,) = call.rest()

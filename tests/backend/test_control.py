@@ -9,9 +9,9 @@ import pytest
 from safetensors.torch import load_file
 
 from headrace.training import share_weights
-from server import HEADRACE, free_ports
 from support.adapters import write_adapter
 from support.checkpoints import assert_greedy, random_ids, write_speaking
+from support.launcher import HEADRACE, free_ports
 from support.library import open_executor
 from support.serving import ENDLESS, ENGINE, Server, eventually, joined, refusal, rows
 

@@ -5,11 +5,10 @@ import json
 import grpc
 import numpy as np
 import pytest
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from support.checkpoints import random_ids
 from support.serving import eventually, joined, rows
-from traces import native_request
 
 TOO_COSTLY = {
     "strings": ({"stop": np.full(2**15 + 1, b"", object)}, "stop has 32769 strings; the limit is 32768"),
@@ -35,6 +34,15 @@ def test_an_id_that_is_not_utf8_is_refused(crowded):
     assert "Traceback" not in answer["error"] + crowded.log
 
 
+def one_token_request(prompt):
+    return service_pb2.ModelInferRequest(
+        model_name="headrace",
+        inputs=[{"name": "input_ids", "datatype": "INT32", "shape": [len(prompt)]}],
+        raw_input_contents=[np.array(prompt, np.int32).tobytes()],
+        parameters={"max_tokens": {"int64_param": 1}, "ignore_eos": {"bool_param": True}},
+    )
+
+
 def on_one_stream(server, requests):
     """The responses in the order of their arrival."""
     with grpc.insecure_channel(server.grpc, [("grpc.max_receive_message_length", -1)]) as channel:
@@ -50,14 +58,14 @@ def slow_to_read(request):
 
 
 def test_a_small_request_passes_one_that_is_slow_to_read(crowded):
-    slow, quick = slow_to_read(native_request([5], 1, stream=False)), native_request([5], 1, stream=False)
+    slow, quick = slow_to_read(one_token_request([5])), one_token_request([5])
     slow.id, quick.id = "slow", "quick"
     assert [one.infer_response.id for one in on_one_stream(crowded, [slow, quick])] == ["quick", "slow"]
 
 
 def test_the_turns_of_a_session_keep_their_order_however_large_they_are(crowded):
     session_id = crowded.generate(open_session=True)["session_id"]
-    turns = [slow_to_read(native_request([5], 1, stream=False)), native_request([6], 1, stream=False)]
+    turns = [slow_to_read(one_token_request([5])), one_token_request([6])]
     for number, turn in enumerate(turns):
         turn.id = str(number)
         turn.parameters["session_id"].string_param = session_id
@@ -67,7 +75,7 @@ def test_the_turns_of_a_session_keep_their_order_however_large_they_are(crowded)
 
 
 def test_other_requests_are_answered_while_a_large_answer_is_being_written(crowded):
-    large = native_request(random_ids(5000, seed=3), 1, stream=False)
+    large = one_token_request(random_ids(5000, seed=3))
     large.parameters["prompt_logprobs"].int64_param = 100
     large.id = "large"
     crowded.await_idle()
@@ -77,7 +85,7 @@ def test_other_requests_are_answered_while_a_large_answer_is_being_written(crowd
         yield large
         # A request is counted when the engine has ended it, which is before its answer is written.
         eventually(lambda: crowded.metric("requests_total", model="headrace") > before, seconds=120)
-        yield native_request([5], 1, stream=False)
+        yield one_token_request([5])
 
     first, response = on_one_stream(crowded, requests())
     assert (first.infer_response.id, response.infer_response.id) == ("", "large")

@@ -14,6 +14,7 @@ from headrace_kernels.cpu import jit
 from support import faults
 from support.adapters import write_adapter
 from support.checkpoints import assert_greedy, random_ids, write_speaking
+from support.launcher import SUPPORT_ON_PATH
 from support.serving import ENDLESS, ENGINE, Server, eventually, is_alive, joined, rows
 
 GIVES_NAN = 104
@@ -51,7 +52,7 @@ def folder(tmp_path_factory, model):
 def shared(model, dumps, folder):
     flags = "--enable-control", "--overlap", "--watchdog-timeout=3", f"--crash-dump-folder={dumps}", *faults.FLAGS
     adapters = [f"--lora={name}={folder / 'startup'}" for name in ("kept", "unloaded")]
-    environment = faults.ENVIRONMENT | {"TMPDIR": str(folder / "tmp"), "XDG_CACHE_HOME": str(folder)}
+    environment = SUPPORT_ON_PATH | {"TMPDIR": str(folder / "tmp"), "XDG_CACHE_HOME": str(folder)}
     with Server(model, *flags, *adapters, f"--control-folders={folder}", environment=environment) as server:
         yield server
 
@@ -149,7 +150,9 @@ def test_a_lack_of_memory_preempts_and_retries(server):
     eventually(lambda: server.metric("preemptions_total") > before)
 
 
-@pytest.mark.parametrize("fault", ["killed", "frozen", "stalled", "device"])
+@pytest.mark.parametrize(
+    "fault", ["killed", "stalled", *(pytest.param(fault, marks=pytest.mark.slow) for fault in ("frozen", "device"))]
+)
 def test_a_lost_engine_fails_every_open_request_and_serves_all_dialects_again(server, folder, fault):
     shutil.rmtree(folder / "tmp", ignore_errors=True)  # A cleaner of temporary files does this.
     before, calls, (engine,) = (
@@ -271,6 +274,7 @@ def test_a_restart_keeps_what_the_operator_has_set(server, model, folder):
     assert server.operate("health")["lost"] == []
 
 
+@pytest.mark.slow
 def test_a_replaced_checkpoint_is_never_served_under_the_old_version(tmp_path):
     model = write_speaking(tmp_path / "model")
     other = write_speaking(tmp_path / "other", seed=1)
@@ -320,6 +324,7 @@ def test_a_replaced_checkpoint_is_never_served_under_the_old_version(tmp_path):
     assert not list(tmp_path.glob("headrace*"))
 
 
+@pytest.mark.slow
 def test_the_requests_of_a_dead_model_process_are_cancelled(long_winded):
     with Server(long_winded, "--dialects=native", "--enable-control") as server:
         launcher = server.process

@@ -60,6 +60,7 @@ def test_a_queued_request_is_cancelled_before_it_runs(cramped):
     assert cramped.metric("prompt_tokens_total") == started + 100
 
 
+@pytest.mark.slow
 def test_preempted_requests_resume_with_their_own_tokens(cramped, gpt2):
     def start(server, seed):
         options = {"min_tokens": 200, "max_tokens": 200, "seed": seed, "top_k": 50, "frequency_penalty": 0.5}

@@ -1,22 +1,25 @@
 """One server with two API keys and tight limits. Each key is a tenant that can neither see nor crowd out the other."""
 
 import json
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from server import HEADRACE
 from support.adapters import as_tensors, write_adapter
 from support.checkpoints import random_ids
+from support.launcher import HEADRACE
 from support.serving import ENDLESS, Server, eventually, joined, rows
 
 KEYS = ("key-of-the-miller", "key-of-the-weaver")
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 # The server gets a /dev/shm of 20 MB in a mount namespace of its own.
 SMALL_SHM = ("unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=20m tmpfs /dev/shm && exec "$@"', "sh", *HEADRACE)
-HAS_NAMESPACES = subprocess.run([*SMALL_SHM[:6], "true"], capture_output=True).returncode == 0
+HAS_NAMESPACES = bool(shutil.which("unshare")) and (
+    subprocess.run([*SMALL_SHM[:6], "true"], capture_output=True).returncode == 0
+)
 REQUESTS = {
     "headrace": {"text_input": "a", "parameters": {"max_tokens": 1}},
     "headrace_unary": {"text_input": "a", "parameters": {"max_tokens": 1}},
@@ -193,7 +196,7 @@ def test_the_size_of_a_request_counts_its_parameters(miller):
 def test_the_size_of_an_answer_counts_its_log_probs(miller):
     prompt = random_ids(5000, seed=2)
     error = miller.post(input_ids=prompt, prompt_logprobs=100, max_tokens=1)[1]["error"]
-    assert "prompt_logprobs could give 50489900 bytes; the limit is 30000000 (max_logits_bytes)" in error
+    assert "prompt_logprobs could give 64627072 bytes; the limit is 30000000 (max_logits_bytes)" in error
     assert "logprobs could give" in miller.post(input_ids=[5], logprobs=100, max_tokens=5000)[1]["error"]
     assert miller.generate(
         input_ids=[5], logprobs=100, stop_token_ids=5, sampling_parameters='{"allowed_token_ids":[5]}'

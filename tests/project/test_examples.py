@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from server import HEADRACE, free_ports
+import pytest
+
 from support.checkpoints import COUNTING, SMOLLM
-from support.serving import Server, joined
+from support.launcher import HEADRACE, free_ports
+from support.serving import Server, joined, needs_curl
 
 EXAMPLES = Path(__file__).parents[2] / "client_examples"
 
@@ -21,6 +23,7 @@ def events(text):
     return [json.loads(line.removeprefix("data:")) for line in text.splitlines() if line.startswith("data:")]
 
 
+@needs_curl
 def test_the_ready_messages_curl_line_streams_an_answer(smollm):
     (line,) = (line for line in smollm.log.splitlines() if "curl" in line)
     assert "headrace" in joined(events(run("sh", "-c", line))).lower()
@@ -38,6 +41,7 @@ def test_generate_says_when_no_server_answers():
     assert "is `headrace serve` running there?" in done.stderr
 
 
+@needs_curl
 def test_curl(smollm):
     output = run(EXAMPLES / "curl.sh", smollm.http)
     assert "Paris" in json.loads(output.splitlines()[0])["text_output"]
@@ -61,6 +65,7 @@ def test_cancel(smollm):
     assert smollm.metric("requests_total", outcome="cancelled") == before + 1
 
 
+@pytest.mark.slow
 def test_train_and_push():
     with Server(SMOLLM, "--dtype=float32", "--enable-control", "--dialects=native") as server:
         output = run(sys.executable, EXAMPLES / "train_and_push.py", server.http)

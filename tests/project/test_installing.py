@@ -33,5 +33,5 @@ def test_an_installed_copy_serves(tmp_path, source):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     where = [environment / "bin/python", "-c", "import headrace; print(headrace.__file__)"]
     assert subprocess.check_output(where, text=True, cwd=tmp_path).startswith(str(packages))
-    with Server(GPT2, program=[str(environment / "bin/headrace")]) as server:
+    with Server(GPT2, "--dialects=native", program=[str(environment / "bin/headrace")]) as server:
         assert server.generate(text_input=COUNTING, max_tokens=2)["text_output"] == " 5,"

@@ -13,6 +13,9 @@ GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5, WHISPER = "google-t5/t5-small", "openai/whisper-tiny"
 MINILM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+FLAN_T5 = "google/flan-t5-small"
+HUB_MODELS = frozenset({GPT2, SMOLLM, T5, FLAN_T5, WHISPER, MINILM, CROSS_ENCODER})
+"""A test that names one of these downloads it, so it is not among the quick tests."""
 COUNTING = "1, 2, 3, 4,"
 COUNTING_IDS = [16, 11, 362, 11, 513, 11, 604, 11]
 TINY_VOCABULARY = 211

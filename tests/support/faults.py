@@ -1,6 +1,6 @@
 """Faults for an engine's steps. A prompt that starts with one of these pairs of ids brings its fault along.
 
-A served engine gets them by `FLAGS`, which make it import this module.
+A served engine gets them by `FLAGS` and `SUPPORT_ON_PATH`, which make it import this module.
 """
 
 import os
@@ -14,7 +14,6 @@ from headrace.scheduling.scheduler import Scheduler
 
 RAISES, NEEDS_MEMORY, BREAKS_THE_DEVICE, STALLS = ([token_id] * 2 for token_id in range(100, 104))
 FLAGS = ("--logits-processors=faults=support.faults:install",)
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 TIMING_OUT = "timing-out"
 """While a file of this name is in the engine's TMPDIR, a flush of the cache raises `TimeoutError`."""
 _launch = ModelRunner.launch

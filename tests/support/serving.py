@@ -7,19 +7,22 @@ import json
 import os
 import queue
 import re
+import shutil
 import time
 
 import numpy as np
 import psutil
+import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-import server
+from support.launcher import ServerProcess
 
 TIMEOUT = 120
 ENGINE, STUB = "headrace.service.main", "triton_python_backend_stub"
 FOLLOWER, REPLICA = "headrace.startup.follower", "headrace.service.replicas.main"
 ENDLESS = {"input_ids": [5], "stream": True, "parameters": {"ignore_eos": True}}
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="it needs curl")
 _GAUGES = ("requests_running", "requests_waiting", "kv_blocks_used")
 
 
@@ -181,7 +184,7 @@ class Served:
         eventually(lambda: not any(map(self.metric, _GAUGES)))
 
 
-class Server(server.Server, Served):
+class Server(ServerProcess, Served):
     def tritons_own_grpc(self):
         """The address behind the guard."""
         (triton_server,) = self.children("--grpc-address=unix:")
@@ -197,7 +200,10 @@ class Server(server.Server, Served):
 def refusal(*arguments, **options):
     """The one message of a server that does not start."""
     refusing = Server(*arguments, **options)
-    assert refusing.process.wait(120) != 0
+    try:
+        assert refusing.process.wait(TIMEOUT) != 0
+    finally:
+        refusing.stop()
     assert "Traceback" not in refusing.log
     (error,) = (line for line in refusing.log.splitlines() if "error" in line)
     return error

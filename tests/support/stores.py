@@ -6,7 +6,7 @@ import subprocess
 
 import valkey
 
-from server import free_ports
+from support.launcher import free_ports
 from support.serving import eventually
 
 

@@ -9,9 +9,8 @@ import pytest
 
 from headrace_triton.cli import main
 from support.checkpoints import COUNTING, COUNTING_IDS, GPT2, assert_greedy, random_ids, write_tiny
-from support.serving import Server, eventually, is_alive, joined, rows
+from support.serving import ENGINE, Server, eventually, is_alive, joined, rows
 
-ENGINE = "headrace.service.main"
 EXAMPLE = Path(__file__).parents[3] / "client_examples/own_tokenizer"
 
 # In the manner of NVIDIA's: reshaped scalars, dynamic batching, an old type, and parameters left unfilled.
@@ -138,6 +137,7 @@ def test_the_example_of_ones_own_tokenizer(theirs):
     assert theirs.generate("own_ensemble", text_input="1,  2,\n3,  4,", max_tokens=2)["text_output"] == COUNTING + " 5,"
 
 
+@pytest.mark.slow
 def test_two_llms_a_reload_with_new_weights_and_unloading_the_first(tmp_path):
     def answer(model, checkpoint):
         token_ids = server.generate(model, input_ids=prompt, max_tokens=8, ignore_eos=True)["output_ids"]

@@ -85,12 +85,14 @@ def take(config, frontend, tensors, parameters):
             messages.decode_to_engine(encode(messages.Submit([request])))
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("num_examples", [200, pytest.param(600, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", [name for name in DIALECTS if name != "control"])
-def test_a_request_is_valid_or_gets_a_named_error(executor, name):
+def test_a_request_is_valid_or_gets_a_named_error(executor, name, num_examples):
     dialect, outcomes = DIALECTS[name], set()
     config = ModelConfig(dialect, True, dialect.settings(), Deployment.of({"model": "any"}), {})
 
-    @SEEDED
+    @settings(SEEDED, max_examples=num_examples)
     @given(requests(dialect), PARAMETERS)
     def check(tensors, parameters):
         try:
@@ -103,6 +105,7 @@ def test_a_request_is_valid_or_gets_a_named_error(executor, name):
     assert outcomes == {"valid", "named"}
 
 
+@pytest.mark.lengthy
 def test_options_are_valid_or_get_a_named_error(executor):
     dialect = DIALECTS["native"]
     config = ModelConfig(dialect, True, dialect.settings(), Deployment.of({"model": "any"}), {})

@@ -49,8 +49,9 @@ def test_the_generation_config_applies_in_the_native_dialect_alone(tmp_path):
             assert joined(server.events(model, **asked, **own)) == tokenizer.decode(plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"language": "dutch"}, pytest.param({"task": "translate"}, marks=pytest.mark.slow)], ids=json.dumps
+    "settings", [{"language": "dutch"}, pytest.param({"task": "translate"}, marks=pytest.mark.sweep)], ids=json.dumps
 )
 def test_whisper_follows_its_language_and_task(tmp_path, settings):
     linked_copy(snapshot_download(WHISPER, allow_patterns=["*.json", "*.txt", "model.safetensors"]), tmp_path)
@@ -64,6 +65,7 @@ def test_whisper_follows_its_language_and_task(tmp_path, settings):
         assert joined(call.rest(), "output_ids") == wanted[1:].tolist()
 
 
+@pytest.mark.slow
 def test_smollm_saved_by_sentence_transformers_embeds_through_its_chat_template(tmp_path):
     torch.manual_seed(0)
     transformer = Transformer(SMOLLM, model_kwargs={"dtype": torch.float32})
@@ -90,6 +92,7 @@ def chat_about(url, text):
     return json.dumps([{"role": "user", "content": parts}])
 
 
+@pytest.mark.slow
 def test_a_transparent_png_keeps_its_alpha_channel_in_each_dialect(tmp_path):
     model, processor = write_vision_model(tmp_path, "idefics3")
     image, url = black_text_on_nothing()

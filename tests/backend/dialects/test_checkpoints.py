@@ -20,6 +20,7 @@ from support.variants import (
 
 pytestmark = pytest.mark.slow
 
+DIALECTS = "--dialects=native,tensorrt_llm"
 PROMPT, COUNT = random_ids(30, seed=0), 6
 
 
@@ -34,21 +35,21 @@ def answer_of(server, prompt=PROMPT):
     ("settings", "family"),
     [
         ({"quant_method": "awq", "bits": 4, "group_size": 32}, "llama"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "olmo2"),
-        ({"quant_method": "fp8"}, "granite"),
+        pytest.param({"quant_method": "gptq", "bits": 4, "group_size": 32}, "olmo2", marks=pytest.mark.sweep),
+        pytest.param({"quant_method": "fp8"}, "granite", marks=pytest.mark.sweep),
     ],
 )
 @torch.no_grad()
 def test_a_quantised_checkpoint(tmp_path, settings, family):
     model = write_quantised(tmp_path, settings, family)
-    with Server(tmp_path, "--dtype=float32") as server:
+    with Server(tmp_path, DIALECTS, "--dtype=float32") as server:
         answer = answer_of(server)
     assert model(torch.tensor([PROMPT + answer])).logits[0, -COUNT - 1 : -1].argmax(1).tolist() == answer
 
 
 def test_streamed_experts_and_their_record(tmp_path):
     write_tiny(tmp_path, "mixtral", num_local_experts=4)
-    with Server(tmp_path, "--kernels=reference", "--gpu-weights-percent=0.25", "--enable-control") as server:
+    with Server(tmp_path, DIALECTS, "--kernels=reference", "--gpu-weights-percent=0.25", "--enable-control") as server:
         assert_greedy(tmp_path, PROMPT, answer_of(server))
         server.operate("start_expert_record")
         server.generate(input_ids=PROMPT[:9], max_tokens=1)
@@ -58,7 +59,7 @@ def test_streamed_experts_and_their_record(tmp_path):
 def test_an_embedder_that_is_not_causal(tmp_path):
     text = "A channel brings water to the wheel."
     wanted = write_bidirectional_embedder(tmp_path).encode(text)
-    with Server(tmp_path / "embedder") as server:
+    with Server(tmp_path / "embedder", "--dialects=native,vllm") as server:
         assert_close(server.generate(text_input=text)["embedding"], wanted)
         answer = server.generate("vllm_model", text_input="", embedding_request=json.dumps({"input": text}))
         assert_close(json.loads(answer["text_output"]), wanted)
@@ -69,7 +70,7 @@ def test_phi4_minis_shape_with_a_long_context_and_dense_sparsity(tmp_path):
     folder = shutil.copytree(original, tmp_path / "sparse")
     edit_json(folder / "config.json", quantization_config=DENSE_SPARSITY)
     prompt = random_ids(3 * SHORT_CONTEXT, seed=0)
-    with Server(folder, "--max-model-len=8192", "--max-num-tokens=32", "--max-batch-size=4") as server:
+    with Server(folder, DIALECTS, "--max-model-len=8192", "--max-num-tokens=32", "--max-batch-size=4") as server:
         assert_greedy(original, prompt, answer_of(server, prompt))
 
 

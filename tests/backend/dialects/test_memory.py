@@ -43,6 +43,7 @@ def core(server, prompt, **inputs):
     return server.call("tensorrt_llm", **rows(**tensors | inputs)).rest()[0]
 
 
+@pytest.mark.slow
 def test_blocks_come_from_the_host_and_outlive_the_server(model):
     with RemoteServer() as store:
         flags = "--kv-cache-tokens=128", f"--storage={store.url}", "--storage-write-policy=write_back"

@@ -70,6 +70,7 @@ def test_adapters_as_tensors_bleed_through_neither_batch_nor_cache(smollm, adapt
     assert eventually(lambda: smollm.metric("adapter_loads_total") >= 2)
 
 
+@pytest.mark.slow
 def test_a_vllm_repository_names_its_adapters(tmp_path, adapters):
     version = tmp_path / "vllm_model/1"
     version.mkdir(parents=True)
@@ -106,6 +107,7 @@ def test_embeddings_in_and_out_of_a_decoder(smollm):
     assert_close(smollm.generate(input_ids=prompt, embed=True)["embedding"], state / state.norm())
 
 
+@pytest.mark.slow
 def test_t5_in_every_dialect():
     text, tokenizer = "translate English to German: The house is old.", tokenizer_of(T5)
     model, source = AutoModelForSeq2SeqLM.from_pretrained(T5), tokenizer.encode(text)
@@ -126,6 +128,7 @@ def test_t5_in_every_dialect():
         assert core_ids(core_call(server, source, 12, **begun)) == wanted[3:-1]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_whisper_takes_features(tmp_path):
     model, features = write_encoder_decoder(tmp_path, "whisper"), random_rows(80, 8).astype(np.float16)

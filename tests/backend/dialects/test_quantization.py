@@ -1,12 +1,14 @@
 """8-bit weights, through Triton."""
 
 import numpy as np
+import pytest
 
 from support.checkpoints import COUNTING, COUNTING_IDS, GPT2
 from support.library import open_executor
 from support.serving import Server, rows
 
 
+@pytest.mark.slow
 def test_every_dialect_answers_from_the_int8_weights():
     with open_executor(GPT2, quantization="int8") as executor:
         (wanted,) = executor.generate(COUNTING, max_tokens=6, logprobs=0).completions

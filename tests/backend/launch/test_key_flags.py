@@ -11,7 +11,7 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from server import HEADRACE
+from support.launcher import HEADRACE
 from support.serving import TIMEOUT, Server, refusal
 
 KEYS = {"flag": "#sesame-flag", "joined": "sesame-joined", "file": "sesame-file", "variable": "sesame-variable"}

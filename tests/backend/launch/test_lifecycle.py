@@ -36,9 +36,15 @@ def leftovers(scratch):
     return list(scratch.glob("headrace*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_signal_lets_a_stream_end_and_leaves_nothing_behind(long_winded, scratch, number):
-    with Server(long_winded, environment={"TMPDIR": str(scratch)}) as server:
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [
+        pytest.param(signal.SIGINT, [], id="SIGINT"),
+        pytest.param(signal.SIGTERM, [NATIVE], id="SIGTERM", marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_lets_a_stream_end_and_leaves_nothing_behind(long_winded, scratch, number, flags):
+    with Server(long_winded, *flags, environment={"TMPDIR": str(scratch)}) as server:
         processes, regions = server.children(), shared_memory(server)
         assert regions
         assert leftovers(scratch)
@@ -54,6 +60,7 @@ def test_a_signal_lets_a_stream_end_and_leaves_nothing_behind(long_winded, scrat
     assert [line for line in server.log.splitlines() if line and not line.startswith(ours)] == []
 
 
+@pytest.mark.slow
 def test_a_client_that_never_hangs_up_cannot_keep_the_server(tiny):
     with Server(tiny, NATIVE, "--", "--exit-timeout-secs=2") as server:
         idle, processes = server.call("no such model", input_ids=[5]), server.children()
@@ -85,6 +92,7 @@ def test_a_dead_model_process_ends_the_server_rather_than_leave_it_green(long_wi
     assert not any(map(is_alive, processes))
 
 
+@pytest.mark.slow
 def test_a_killed_triton_closes_its_streams_and_orphans_nothing(long_winded, scratch):
     with Server(long_winded, NATIVE, "--verbose", environment={"TMPDIR": str(scratch)}) as server:
         assert "| headrace " in server.log  # Triton's table of models
@@ -126,6 +134,7 @@ def test_a_stop_drains_for_a_set_time_and_then_fails_the_rest(long_winded):
     assert not any(map(is_alive, processes))
 
 
+@pytest.mark.slow
 def test_an_unload_drains_too_and_loads_again_without_growth(long_winded, scratch):
     arguments = NATIVE, "--drain-timeout=1", "--", "--model-control-mode=explicit"
     with Server(long_winded, *arguments, environment={"TMPDIR": str(scratch)}) as server:
@@ -217,7 +226,7 @@ def test_an_unsupported_architecture_gets_one_message(tiny, tmp_path):
 
 
 def test_too_little_memory_gets_one_message(tiny):
-    assert "too little memory" in refusal(tiny, "--kv-cache-tokens=2000000000")
+    assert "too little memory" in refusal(tiny, NATIVE, "--kv-cache-tokens=2000000000")
 
 
 def test_a_taken_port_gets_one_message(tiny):

@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import pytest
 
-from support.serving import TIMEOUT, as_list, eventually, joined
+from support.serving import TIMEOUT, as_list, eventually, joined, needs_curl
 
 GENERATE = "/v2/models/headrace/generate"
 INFER = "/v2/models/headrace_unary/infer"
@@ -58,6 +58,7 @@ def infer_body(shape=(1,), outputs=("output_ids",), **tensor):
     ).encode()
 
 
+@needs_curl
 def test_curl_can_send_five_megabytes_with_its_default_content_type(server):
     command = ["curl", "--silent", "--noproxy", "*", server.http + GENERATE, "--data", "@-"]
     answer = subprocess.check_output(command, input=SHORT[:-1] + b" " * 5_000_000 + b"}", timeout=TIMEOUT)
@@ -119,12 +120,13 @@ def test_a_harmful_request_is_refused_by_name(server, path, body, headers, statu
     ("path", "body", "headers"),
     [
         (GENERATE + "?a=%zz&b", SHORT, FORM),
+        (GENERATE, SHORT[:-1] + b" " * 5_000_000 + b"}", FORM),
         (GENERATE, SHORT, {"Accept-Encoding": "gzip;q=1e999"}),
         (GENERATE, SHORT, {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}),
         (GENERATE, SHORT, {"Cookie": "a" * 7990}),
         (GENERATE, [SHORT[:9], SHORT[9:]], {}),
     ],
-    ids=["query", "weight", "upgrade", "long header", "chunks"],
+    ids=["query", "large form", "weight", "upgrade", "long header", "chunks"],
 )
 def test_an_unusual_request_is_answered(server, path, body, headers):
     assert len(post(server.http, path, body, headers)[1]["output_ids"]) == 3

@@ -18,6 +18,8 @@ from support.checkpoints import edit_json, write_speaking, write_tiny
 from support.encoders import linked_copy, write_bert, write_encoder_decoder, write_vision_model
 from support.formats import SIZES, write_quantised
 
+pytestmark = pytest.mark.lengthy
+
 WINDOW = 1100  # The long prompt's default length does not reach it.
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Call with <tool_call></tool_call>.{% endif %}"

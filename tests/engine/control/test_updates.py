@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save
 
 from headrace import RequestError, UnavailableError
 from headrace.training import WeightsGroup, share_weights
-from server import free_ports
 from support.checkpoints import assert_greedy, random_ids, write_tiny
+from support.launcher import free_ports
 from support.library import FORMS_SLOW_ON_CUDA, open_executor, request
 from support.serving import eventually
 

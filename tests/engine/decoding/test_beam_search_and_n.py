@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from headrace import RequestError
-from headrace_kernels import BACKENDS
 from support.checkpoints import COUNTING, GPT2, random_ids, reference_of, tokenizer_of
-from support.library import open_executor, request, run_together
+from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
 
 PROMPT = random_ids(35, seed=0)
 
@@ -46,7 +45,7 @@ def test_beams_are_transformers(executor, tiny, length_penalty, early_stopping):
         assert_beams(tiny, prompt, result, eos, beam_width=width, **options)
 
 
-@pytest.mark.parametrize("form", BACKENDS)
+@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
 def test_forks_work_on_every_form(tiny, form):
     with open_executor(tiny, kernels=form, max_batch_size=4, overlap=True) as opened:
         beams, pair = run_together(

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from headrace import HeadraceError, RequestError, StartupError
-from headrace_kernels import BACKENDS
 from support import processors
 from support.checkpoints import SMOLLM, random_ids, reference_of
-from support.library import open_executor, request, run_together
+from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
 
 PROMPT = random_ids(12, seed=0)
 ASK = [{"role": "user", "content": "Describe Paris."}]
@@ -22,7 +21,7 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(scope="module", params=FORMS_SLOW_ON_CUDA)
 def executor(request, tiny):
     options = {"max_batch_size": 4, "overlap": True, "logits_processors": processors.REGISTERED}
     with open_executor(tiny, kernels=request.param, **options) as opened:

@@ -6,14 +6,13 @@ import torch
 
 from headrace import RequestError
 from headrace.runner.model_runner import ModelRunner
-from headrace_kernels import BACKENDS
 from support.checkpoints import random_ids, reference_logits, reference_of
-from support.library import open_executor, request, run_together
+from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
 
 PROMPT = random_ids(40, seed=0)
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(scope="module", params=FORMS_SLOW_ON_CUDA)
 def executor(request, tiny):
     with open_executor(tiny, kernels=request.param, max_batch_size=4, max_num_tokens=24, overlap=True) as opened:
         yield opened

@@ -38,11 +38,17 @@ def logits_seen(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"])
-def test_alone_in_a_crowd_chunked_cached_and_preempted(tiny, logits_seen, real, precision):
+@pytest.mark.parametrize(
+    ("real_model", "precision"),
+    [
+        *((None, precision) for precision in PRECISIONS),
+        *(pytest.param(SMOLLM, precision, marks=pytest.mark.slow) for precision in ("bfloat16", "int8")),
+        *(pytest.param(SMOLLM, precision, marks=pytest.mark.sweep) for precision in ("float32", "float16")),
+    ],
+)
+def test_alone_in_a_crowd_chunked_cached_and_preempted(tiny, logits_seen, real_model, precision):
     def engine(**options):
-        return open_executor(SMOLLM if real else tiny, device="cpu", **PRECISIONS[precision], **options)
+        return open_executor(real_model or tiny, device="cpu", **PRECISIONS[precision], **options)
 
     def tokens(results):
         return [result.token_ids for result in results]

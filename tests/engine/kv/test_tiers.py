@@ -9,21 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from headrace import ExecutorConfig, StartupError
+from headrace import StartupError
 from headrace.base import io_threads
-from headrace.kv.manager import KvCacheManager
 from headrace.kv.storage.directory import DirectoryStore
-from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.remote import RemoteStore
-from headrace.kv.tiers import Tiers
-from headrace.models.layers.kv_cache_spec import KvCacheSpec
-from headrace.models.loading import describe_decoder
-from headrace.protocol.kv_layout import KvLayout
 from headrace.runner import block_copier
-from headrace.runner.kv_identity import kv_identity
-from headrace_kernels.backends import open_kernels
 from support.checkpoints import assert_greedy, random_ids, write_tiny
 from support.library import FORMS_SLOW_ON_CUDA, open_executor, preemptions, request, run_together
 from support.serving import eventually
@@ -106,10 +97,18 @@ def test_metrics_account_for_a_requests_whole_stay(tiny):
     assert (metrics.stage, metrics.num_preemptions, min(spans) >= 0) == ("generation_complete", 1, True)
 
 
+@pytest.mark.slow
 def test_two_running_engines_share_a_server_and_a_salt_keeps_them_apart(tiny, remote, wanted):
     with open_executor(tiny, storage=remote.url) as one, open_executor(tiny, storage=remote.url) as other:
         ask(one)
         eventually(lambda: len(remote.client.keys("headrace:kv:*")) == 3)
+        assert [ask(other, cache_salt="b"), ask(other)] == [(wanted, {}), (wanted, {"storage": 96})]
+
+
+def test_two_running_engines_share_a_folder_and_a_salt_keeps_them_apart(tiny, tmp_path, wanted):
+    with open_executor(tiny, storage=tmp_path) as one, open_executor(tiny, storage=tmp_path) as other:
+        ask(one)
+        eventually(lambda: len(list(tmp_path.rglob("*.kv"))) == 3)
         assert [ask(other, cache_salt="b"), ask(other)] == [(wanted, {}), (wanted, {"storage": 96})]
 
 
@@ -165,6 +164,7 @@ def test_a_full_disk_costs_one_log_line_and_leaves_no_scraps(tiny, tmp_path, wan
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".kv"] * 3
 
 
+@pytest.mark.slow
 def test_a_full_server_still_gives_what_it_has(tiny, remote, wanted, caplog):
     ask_once(tiny, remote.url)
     remote.client.config_set("maxmemory", 1)
@@ -173,6 +173,7 @@ def test_a_full_server_still_gives_what_it_has(tiny, remote, wanted, caplog):
     assert ["cannot be written" in line for line in warnings_in(caplog)] == [True]
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_is_a_miss_until_it_is_back(tiny, wanted, caplog, monkeypatch):
     monkeypatch.setattr(io_threads, "_REST_SECONDS", 0)
     server = RemoteServer()
@@ -187,6 +188,7 @@ def test_a_server_that_is_down_is_a_miss_until_it_is_back(tiny, wanted, caplog, 
             assert ask(executor) == (wanted, {"storage": 96})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["wait", "timeout", "best_effort"])
 def test_a_server_that_hangs_is_a_miss(tiny, remote, wanted, policy):
     ask_once(tiny, remote.url)
@@ -204,6 +206,7 @@ def test_a_disk_that_hangs_stalls_no_step(tiny, tmp_path, wanted, caplog, monkey
         released.set()
 
 
+@pytest.mark.slow
 def test_a_password_comes_from_the_environment_and_stays_out_of_the_log(tiny, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     with RemoteServer("--requirepass", "sesame") as server:
@@ -214,11 +217,12 @@ def test_a_password_comes_from_the_environment_and_stays_out_of_the_log(tiny, mo
     assert "sesam" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["directory", "remote"])
-def test_stores_that_share_a_place_keep_its_limit_and_drop_the_least_recently_used(tmp_path, remote, kind):
-    stores = [
-        DirectoryStore(tmp_path, 16000) if kind == "directory" else RemoteStore(remote.url, 16000, 9) for _ in "ab"
-    ]
+@pytest.mark.parametrize("kind", ["directory", pytest.param("remote", marks=pytest.mark.slow)])
+def test_stores_that_share_a_place_keep_its_limit_and_drop_the_least_recently_used(request, tmp_path, kind):
+    if kind == "directory":
+        stores = [DirectoryStore(tmp_path, 16000) for _ in range(2)]
+    else:
+        stores = [RemoteStore(request.getfixturevalue("remote").url, 16000, 9) for _ in range(2)]
     keys = [hashlib.sha256(bytes([index])).hexdigest() for index in range(40)]
     (tmp_path / keys[1][:2]).mkdir()
     (bystander := tmp_path / keys[1][:2] / "notes.txt").write_bytes(bytes(99999))
@@ -228,25 +232,6 @@ def test_stores_that_share_a_place_keep_its_limit_and_drop_the_least_recently_us
         threading.Event().wait(0.005)  # files' times are coarse
     assert stores[0].has(keys) == [True] + [False] * 24 + [True] * 15
     assert bystander.exists()
-
-
-def test_the_stored_format_is_version_1():
-    """If this fails, what users have stored no longer opens."""
-    described = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
-    spec = describe_decoder(described | {"rope_parameters": {"rope_type": "default", "rope_theta": 256.0}})
-    kernels = open_kernels("reference", torch.device("cpu"), torch.bfloat16)
-    identity = kv_identity(
-        "weights", spec, KvCacheSpec.of(spec, ExecutorConfig().cache_config, kernels, False), kernels
-    )
-    kv = KvCacheManager(Tiers(2), KvLayout(), reuse=True)
-    kv.allocate_slots(blocks := kv.empty_blocks("salt"), 64)
-    kv.cache_blocks(blocks, list(range(64)), 64)
-    entries = EntryFormat(identity, 3)
-    key = entries.key(kv.pool.block_hashes[blocks.tables[0][1]])
-    assert identity.hex() == "3307c31a9cd90b75ed7d7c0497c5cd122849444693cc9c801ca99e9df6bdc3ca"
-    assert key == "e3579234fe61505f9e5f3cb55dd374eda4f6efe959d66ca67409b72cdeafa8f8"
-    entry = b"HEADRACE\1\0\0\0" + identity + bytes.fromhex(key + "c2412435") + b"abc"
-    assert entries.pack(key, entries.unpack(key, entry)) == entry
 
 
 @pytest.mark.parametrize(

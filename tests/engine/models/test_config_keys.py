@@ -218,6 +218,7 @@ def fault_of(folder, key, described):
     return None
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "family", [pytest.param(family, marks=[] if family in IN_EVERY_RUN else [pytest.mark.sweep]) for family in NATIVE]
 )

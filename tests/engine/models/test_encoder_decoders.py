@@ -8,7 +8,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoProcessor, WhisperForConditi
 from headrace import RequestError, StartupError
 from headrace.runner.encoder_runner import EncoderRunner
 from headrace_kernels import BACKENDS
-from support.checkpoints import T5, WHISPER, assert_close, logits_of, random_ids, tokenizer_of
+from support.checkpoints import FLAN_T5, T5, WHISPER, assert_close, logits_of, random_ids, tokenizer_of
 from support.encoders import ENCODER_DECODERS, humming, random_rows, write_encoder_decoder
 from support.library import open_executor, preemptions, request, run_together
 
@@ -52,7 +52,7 @@ def test_tiny_models_give_transformers_logits(tmp_path, name, form):
     ("name", "prefix"),
     [
         (T5, "summarize: "),
-        ("google/flan-t5-small", "Translate to German: "),
+        pytest.param(FLAN_T5, "Translate to German: ", marks=pytest.mark.slow),
         pytest.param("facebook/bart-large-cnn", "", marks=pytest.mark.large),
     ],
 )

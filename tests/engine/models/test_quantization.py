@@ -54,6 +54,7 @@ def test_an_fp8_cache_stays_near_transformers(tiny, form):
     assert 1e-3 < (logits_of(tiny, prompt, kernels=form, kv_cache_dtype="fp8") - wanted).norm() / wanted.norm() < 0.15
 
 
+@pytest.mark.slow
 def test_int8_costs_under_two_percent_of_perplexity():
     text = tokenizer_of(SMOLLM).encode(pydoc_data.topics.topics["assignment"])[:1000]
     with open_executor(SMOLLM, device="cpu", quantization="int8") as executor:

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from server import HEADRACE, free_ports
 from support.checkpoints import COUNTING, GPT2, assert_greedy, random_ids, tokenizer_of, write_tiny
+from support.launcher import HEADRACE, free_ports
 from support.networks import Machine
 from support.serving import ENDLESS, FOLLOWER, REPLICA, Server, eventually, is_alive, joined, refusal, rows
 
@@ -50,7 +50,8 @@ def test_every_dialect_gets_the_tokens_of_one_device(gpt2, layout):
     assert {one.laddr.ip for one in listeners} <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fate: fate.name)
 def test_a_dead_rank_fails_the_open_requests_and_the_group_restarts(long_winded, fate):
     with Server(long_winded, NATIVE, "--tensor-parallel=2") as server:
         (follower,), call = server.children(FOLLOWER), server.call(**ENDLESS)
@@ -124,7 +125,7 @@ def test_a_rank_with_another_secret_is_not_let_in(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["cpu", "reference", "cuda"])
+@pytest.mark.parametrize("form", ["cpu", "cuda", pytest.param("reference", marks=pytest.mark.sweep)])
 def test_replicas_that_share_experts_step_together_and_idle_together(tmp_path, form):
     model = write_tiny(tmp_path, "mixtral", num_local_experts=4, num_experts_per_tok=2)
     flags = "--data-parallel=2", "--expert-parallel", "--enable-control", f"--kernels={form}", "--max-batch-size=4"

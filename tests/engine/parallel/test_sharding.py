@@ -15,6 +15,8 @@ from support.encoders import random_rows, write_encoder, write_encoder_decoder
 from support.library import open_executor, preemptions, request, run_together
 from support.serving import FOLLOWER, is_alive
 
+pytestmark = pytest.mark.lengthy  # Each rank is a process that imports torch.
+
 TENSOR, PIPELINE = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
 BOTH = TENSOR | PIPELINE
 MIXTRAL = {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -58,7 +60,7 @@ def test_logits_are_transformers(tmp_path, model, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["t5", "bart", "whisper", "bert"])
+@pytest.mark.parametrize("name", ["t5", "whisper", "bert", pytest.param("bart", marks=pytest.mark.sweep)])
 def test_encoders_split_by_tensor(tmp_path, name):
     prompt, asked = random_ids(40, seed=0), SCORED
     if name == "bert":

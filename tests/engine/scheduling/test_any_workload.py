@@ -289,9 +289,14 @@ class Simulation:
         return any(output.summary for output in self.news[request_id])
 
 
-@settings(max_examples=1500, derandomize=True, deadline=None)
-@given(LIMITS, st.lists(ARRIVALS, min_size=1, max_size=12), EVENTS)
-def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(limits, arrivals, events):
+@pytest.mark.parametrize("num_examples", [200, pytest.param(1500, marks=pytest.mark.slow)])
+def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(num_examples):
+    workloads = given(LIMITS, st.lists(ARRIVALS, min_size=1, max_size=12), EVENTS)
+    seeded = settings(max_examples=num_examples, derandomize=True, deadline=None)
+    seeded(workloads(check_workload))()
+
+
+def check_workload(limits, arrivals, events):
     run, requests = Simulation(limits, arrivals, events), {}
     scheduler, session_id = run.engine.scheduler, run.use_session(-1, SessionParams(None))
     runner = run.engine.runner

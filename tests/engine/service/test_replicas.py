@@ -10,9 +10,9 @@ import pytest
 from safetensors.torch import load_file, save
 
 from headrace.training import WeightsGroup, share_weights
-from server import free_ports
 from support.adapters import as_tensors, write_adapter
 from support.checkpoints import assert_greedy, random_ids, write_speaking
+from support.launcher import free_ports
 from support.serving import ENDLESS, ENGINE, REPLICA, Server, eventually, is_alive, joined, rows
 
 PROMPT = random_ids(70, seed=0)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from safetensors.torch import save_file
 from headrace import RequestError, StartupError
 from support import processors
 from support.checkpoints import TINY_VOCABULARY, random_ids, write_tiny
+from support.launcher import SUPPORT_ON_PATH
 from support.library import open_executor, request, run_together
 from support.serving import Server, joined, rows
 
@@ -106,6 +106,7 @@ def test_a_request_cannot_ask_for_speculation_that_the_engine_lacks(tiny):
                 executor.generate(PROMPT, **{name: 2})
 
 
+@pytest.mark.slow
 def test_lookahead_through_triton_with_a_requests_own_sizes(tiny):
     inputs = {"input_ids": PROMPT, "input_lengths": 27, "request_output_len": 30, "return_perf_metrics": True}
     with Server(tiny, "--speculation=lookahead", "--dialects=tensorrt_llm") as server:
@@ -128,12 +129,12 @@ def test_lookahead_through_triton_with_a_requests_own_sizes(tiny):
     assert "lookahead_window_size makes 24 tokens; the limit is 11" in refused["error"]
 
 
-@pytest.mark.parametrize("speculation", ["draft", pytest.param("medusa", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("speculation", ["draft", pytest.param("medusa", marks=pytest.mark.sweep)])
 def test_models_that_draft_and_processors_through_triton(tiny, tmp_path, speculation):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options_for(speculation, tiny, tmp_path).items()]
     flags += [f"--speculation={speculation}", f"--logits-processors={processors.REGISTERED}", "--dialects=native"]
     options = json.dumps(SAME | ({"allowed_token_ids": []} if speculation == "draft" else {}))
-    with Server(tiny, *flags, environment={"PYTHONPATH": str(Path(__file__).parents[2])}) as server:
+    with Server(tiny, *flags, environment=SUPPORT_ON_PATH) as server:
         plain = server.generate(input_ids=PROMPT, sampling_parameters=options, num_draft_tokens=0)
         drafted = server.generate(input_ids=PROMPT, sampling_parameters=options)
         assert server.generate(input_ids=[10], max_tokens=2, logits_processors="count_up")["output_ids"] == [11, 12]

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -14,6 +13,7 @@ from headrace.api.chat_formats import TOOL_FORMATS
 from headrace.text.parsers.tool_calls import write_calls
 from support.chats import ASK, CLOCK, EOS_ID, RECITE, SCRIPT_FOLDER, TIDE, call_of, set_script, trl_templates
 from support.checkpoints import GPT2, edit_json, write_tiny
+from support.launcher import SUPPORT_ON_PATH
 from support.library import open_executor, request
 from support.serving import Server, joined
 
@@ -103,7 +103,7 @@ def say(folder, executor):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    environment = {"PYTHONPATH": str(Path(__file__).parents[2]), SCRIPT_FOLDER: str(folder)}
+    environment = SUPPORT_ON_PATH | {SCRIPT_FOLDER: str(folder)}
     with Server(folder, "--dialects=native", f"--logits-processors={RECITE}", environment=environment) as server:
         yield server
 
@@ -228,6 +228,18 @@ def test_the_tokens_of_log_probs_join_to_the_text(folder, server, tokenizer):
         assert b"".join(bytes(one["bytes"]) for one in chosen[:-1]) == "a 鰻".encode()
     scored = json.loads(server.generate(text_input="So a 鰻", max_tokens=0, prompt_logprobs=0)["prompt_logprobs"])
     assert "".join(next(iter(place.values()))["decoded_token"] for place in scored) == " a 鰻"
+
+
+def test_reasoning_and_hidden_states_through_triton(folder, server):
+    """This template opens the reasoning in the prompt, so whatever the random model says is reasoning."""
+    options = {"chat_template_kwargs": '{"chat_template": "qwen3_6"}', "max_tokens": 8, "return_hidden_states": True}
+    with open_executor(folder) as executor:
+        (wanted,) = executor.generate(ASK, **options).completions
+    assert wanted.reasoning
+    for stream in (False, True):
+        responses = server.call(messages=json.dumps(ASK), stream=stream, parameters=options).rest()
+        assert ("".join(joined(responses, "reasoning")), joined(responses)) == (wanted.reasoning, "")
+        assert joined(responses, "hidden_states") == [value for score in wanted.scores for value in score.hidden_state]
 
 
 def test_a_thinking_budget_through_triton(served):
@@ -393,11 +405,12 @@ def own_folder(folder, tmp_path_factory):
     return own
 
 
+@pytest.mark.slow
 def test_a_byte_order_mark_and_the_checkpoints_own_response_template(own_folder, tokenizer):
     script = "<mull> Hm.\n\nSo. </mull>\n At six. [TOOL_CALLS]tide\nport: Cork\ndays: 2[ARGS]"
     wanted = tokenizer.parse_response(script, RESPONSE_TEMPLATE, prefix="", tools=TOOLS)
     assert wanted["tool_calls"][0]["function"] == {"name": "tide", "arguments": CORK.arguments}
-    environment = {"PYTHONPATH": str(Path(__file__).parents[2]), SCRIPT_FOLDER: str(own_folder)}
+    environment = SUPPORT_ON_PATH | {SCRIPT_FOLDER: str(own_folder)}
     with Server(own_folder, "--dialects=native", f"--logits-processors={RECITE}", environment=environment) as server:
         assert served_prompt(server, None, ASK) == reference_prompt(tokenizer, "qwen2_5", ASK)
         for stream in (False, True):

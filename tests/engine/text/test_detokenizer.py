@@ -15,7 +15,7 @@ from headrace.protocol.request import DetokenizerParams, EngineRequest, StopPara
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.vocabulary import Vocabulary
-from support.checkpoints import GPT2, SMOLLM, tokenizer_of
+from support.checkpoints import GPT2, SMOLLM, T5, tokenizer_of
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
 LETTERS = "ab é日🙂\n"
@@ -52,10 +52,9 @@ def stream(vocabulary, token_ids, starts_text=True, **stopping):
             return texts, ending
 
 
-@seeded
-@given(
-    st.sampled_from([GPT2, SMOLLM, "byte fallback", "google-t5/t5-small"]), st.text(LETTERS, min_size=1, max_size=30)
-)
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, "byte fallback", T5])
+@settings(seeded, max_examples=100)
+@given(text=st.text(LETTERS, min_size=1, max_size=30))
 def test_a_stream_joins_to_the_tokenizers_text(name, text):
     tokenizer, vocabulary = open_tokenizer(name)
     token_ids = tokenizer.encode("a" + text, add_special_tokens=False).ids

@@ -31,7 +31,7 @@ UNITS = {"words": "High water is at six. ", "word": "tidal", "dashes": "-" * 40 
 
 
 @pytest.fixture(scope="module")
-def gpt2():
+def tokenizer():
     return Tokenizer.from_pretrained(GPT2)
 
 
@@ -42,26 +42,26 @@ def frontend():
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
-def test_a_text_that_just_fits_is_kept_and_a_long_one_is_read_only_in_part(gpt2, unit, monkeypatch):
+def test_a_text_that_just_fits_is_kept_and_a_long_one_is_read_only_in_part(tokenizer, unit, monkeypatch):
     text = unit * (50_000 // len(unit))
-    token_ids = gpt2.encode(text).ids
-    assert TokenLimit(len(token_ids)).bounded(gpt2, text, "prompt") == text
-    cut = TokenLimit(1000, truncation_side="right").bounded(gpt2, text * 10, "prompt")
-    assert gpt2.encode(cut).ids[:1000] == token_ids[:1000]
+    token_ids = tokenizer.encode(text).ids
+    assert TokenLimit(len(token_ids)).bounded(tokenizer, text, "prompt") == text
+    cut = TokenLimit(1000, truncation_side="right").bounded(tokenizer, text * 10, "prompt")
+    assert tokenizer.encode(cut).ids[:1000] == token_ids[:1000]
 
     lengths = []
     encode = tokenization.encode
     monkeypatch.setattr(tokenization, "encode", lambda own, piece: lengths.append(len(piece)) or encode(own, piece))
     with pytest.raises(RequestError, match=f"the limit is {len(token_ids)}"):
-        TokenLimit(len(token_ids)).bounded(gpt2, text * 5, "prompt")
+        TokenLimit(len(token_ids)).bounded(tokenizer, text * 5, "prompt")
     assert sum(lengths) < 2 * len(text)
 
 
-def test_truncation_from_the_left_keeps_the_end(gpt2):
+def test_truncation_from_the_left_keeps_the_end(tokenizer):
     text = " ".join(map(str, range(20_000)))
-    cut = TokenLimit(2000, truncation_side="left").bounded(gpt2, text, "prompt")
+    cut = TokenLimit(2000, truncation_side="left").bounded(tokenizer, text, "prompt")
     assert len(cut) < len(text)
-    assert gpt2.encode(cut).ids[-2000:] == gpt2.encode(text).ids[-2000:]
+    assert tokenizer.encode(cut).ids[-2000:] == tokenizer.encode(text).ids[-2000:]
 
 
 def nested(depth):

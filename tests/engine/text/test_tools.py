@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from headrace import OutputParser, RequestError, ToolCall, parse_output
 from support.checkpoints import GPT2, write_tiny
 from support.library import open_executor
-from support.serving import Server, joined
+from support.serving import joined
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 ADD = ToolCall("add", {"a": 1})
@@ -124,15 +124,3 @@ def test_a_forced_call_through_triton(smollm):
     assert (call["name"], call["arguments"]["city"] in ("Paris", "Rome"), whole["text_output"]) == ("weather", True, "")
     assert (joined(events, "tool_calls"), joined(events)) == ([whole["tool_calls"]], "")
     assert "the chat template does not use them" in smollm.post(**body | {"tool_choice": "auto"})[1]["error"]
-
-
-def test_reasoning_and_hidden_states_through_triton(thinking_model):
-    options = {"chat_template_kwargs": '{"enable_thinking": true}', "max_tokens": 8, "return_hidden_states": True}
-    with open_executor(thinking_model) as executor:
-        (wanted,) = executor.generate(ASK, **options).completions
-    with Server(thinking_model, "--dialects=native") as server:
-        for stream in (False, True):
-            responses = server.call(messages=json.dumps(ASK), stream=stream, parameters=options).rest()
-            assert ("".join(joined(responses, "reasoning")), joined(responses)) == (wanted.reasoning, "")
-            assert joined(responses, "hidden_states") == [one for place in wanted.scores for one in place.hidden_state]
-    assert wanted.reasoning

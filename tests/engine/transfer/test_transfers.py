@@ -9,10 +9,10 @@ import pytest
 from safetensors.torch import load_file
 
 from headrace import RequestError, StartupError
-from server import free_ports
 from support.adapters import write_adapter
 from support.checkpoints import assert_close, logits_of, random_ids, write_tiny
 from support.encoders import random_rows
+from support.launcher import free_ports
 from support.library import FORMS_SLOW_ON_CUDA, open_executor
 from support.serving import Server, eventually, joined, rows
 
@@ -196,6 +196,7 @@ def test_the_dialects_carry_the_ticket(speaking, single):
         )
 
 
+@pytest.mark.slow
 def test_the_router_pairs_the_roles_and_does_without_a_dead_prefill_replica(speaking, single):
     with Server(speaking, "--dialects=native", "--prefill-replicas=1", "--enable-control") as server:
         options = {"temperature": 1.0, "seed": 3, **BRIEF}

@@ -1,0 +1,77 @@
+"""Starts `headrace serve` on free loopback ports, and keeps its log."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HEADRACE = (sys.executable, "-m", "headrace_triton")
+SUPPORT_ON_PATH = {"PYTHONPATH": str(Path(__file__).parents[1])}
+"""With this environment, a server can import the logits processors and the faults of this package."""
+
+_READY_MESSAGE = "Headrace is ready"
+_STOP_SECONDS = 60
+
+
+def free_ports(count):
+    """All sockets stay open until the last is bound, so that the ports differ."""
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
+
+
+class ServerProcess:
+    """The process starts at once. Entering the context waits until it serves, and leaving the context stops it."""
+
+    def __init__(self, *arguments, environment=None, program=HEADRACE):
+        http_port, grpc_port, metrics_port = free_ports(3)
+        self.http = f"127.0.0.1:{http_port}"
+        self.grpc = f"127.0.0.1:{grpc_port}"
+        self.metrics = f"127.0.0.1:{metrics_port}"
+        ports = [f"--http-port={http_port}", f"--grpc-port={grpc_port}", f"--metrics-port={metrics_port}"]
+        self._log_file = tempfile.TemporaryFile()  # noqa: SIM115 (tests read the log after the server has stopped)
+        self.process = subprocess.Popen(
+            [*program, "serve", *ports, *map(str, arguments)],
+            env=os.environ | (environment or {}),
+            cwd=tempfile.gettempdir(),
+            stdout=self._log_file,
+            stderr=subprocess.STDOUT,
+        )
+
+    def __enter__(self):
+        try:
+            self._await_ready()
+        except BaseException:  # The test's time-out is no `Exception`, and it must not leave a server behind.
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        """The server shares the file's offset, so reading must not move it."""
+        descriptor = self._log_file.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def stop(self):
+        """Sends SIGTERM and returns the exit status. A server that does not stop is killed, and fails the test."""
+        self.process.terminate()
+        try:
+            return self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            raise
+
+    def _await_ready(self):
+        """The test's own time-out bounds this wait."""
+        while _READY_MESSAGE not in self.log:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the server did not start:\n{self.log}")
+            time.sleep(0.05)
