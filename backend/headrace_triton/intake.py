@@ -17,7 +17,7 @@ from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
 from headrace_triton.dialects.control import CONTROL
-from headrace_triton.dialects.dialect import Incoming, client_names
+from headrace_triton.dialects.dialect import Incoming, using_client_names
 from headrace_triton.envelope import read_parameters, take_authorization, take_observing
 from headrace_triton.exchange import CancelledError, Exchange
 from headrace_triton.launcher_link import CLIENT_PARAMETER
@@ -197,8 +197,10 @@ class Intake:
         if row.request.streaming and not self._config.decoupled:
             raise RequestError("streaming needs a decoupled model, and this one is not")
         request_id = self._responder.next_id()
-        with client_names(row.names):
-            answer = self._frontend.prepare(request_id, row.request, row.names["prompt"], exchange.id, exchange.tenant)
+        with using_client_names(row.client_names):
+            answer = self._frontend.prepare(
+                request_id, row.request, row.client_names["prompt"], exchange.id, exchange.tenant
+            )
         if row.cancel_handle is not None:
             answer.request = dataclasses.replace(answer.request, cancel_handle=row.cancel_handle)
         return Accepted(exchange, index, row, answer)

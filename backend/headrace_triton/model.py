@@ -26,8 +26,8 @@ from headrace_triton.draining import Draining
 from headrace_triton.intake import Intake
 from headrace_triton.launcher_link import connect_to_launcher
 from headrace_triton.metrics.borrowed import borrowed_families
-from headrace_triton.metrics.families import OF_THE_MODEL, by_labels
-from headrace_triton.metrics.reporter import Reporter
+from headrace_triton.metrics.families import OF_THE_MODEL, label_families
+from headrace_triton.metrics.reporter import MetricsReporter
 from headrace_triton.responder import Responder
 from headrace_triton.shared_memory import bound_string_tensors
 
@@ -72,8 +72,8 @@ class TritonPythonModel:
         frontend = self._client.input_processor
         borrowed = borrowed_families(dialect.name, config.settings, frontend.model)
         labels = {"model": args["model_name"], "version": args["model_version"]}
-        self._metrics = Reporter(
-            (*OF_THE_MODEL, *borrowed, *by_labels(frontend.model.metric_labels)) if dialect.parse else (), labels
+        self._metrics = MetricsReporter(
+            (*OF_THE_MODEL, *borrowed, *label_families(frontend.model.metric_labels)) if dialect.parse else (), labels
         )
         draining = Draining(labels["model"], labels["version"], deployment.config.drain_timeout)
         self._responder = Responder(self._client, deployment.config, self._metrics, draining)

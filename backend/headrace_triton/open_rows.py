@@ -8,7 +8,7 @@ from headrace.base.option_types import show
 from headrace.base.tenants import OpenRequests, Tenant
 from headrace.integration import OutputCollector
 from headrace.protocol.output import EngineOutput
-from headrace_triton.dialects.dialect import Row, Times
+from headrace_triton.dialects.dialect import ParsedRow, RowTimes
 from headrace_triton.exchange import Exchange
 
 _MAX_DEPARTED = 4096
@@ -20,9 +20,9 @@ class Accepted:
 
     exchange: Exchange
     index: int
-    row: Row
+    row: ParsedRow
     answer: OutputCollector
-    times: Times = field(init=False)
+    times: RowTimes = field(init=False)
     first_sequence_at: float = 0.0
     checked_at: float = 0.0
     cancelled: bool = False
@@ -31,7 +31,7 @@ class Accepted:
     rests_until: float = 0.0
 
     def __post_init__(self) -> None:
-        self.times = Times(self.exchange.arrived_at)
+        self.times = RowTimes(self.exchange.arrived_at)
         self.first_sequence_at = self.exchange.arrived_at
 
 

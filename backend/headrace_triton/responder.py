@@ -25,8 +25,8 @@ from headrace.integration import (
 from headrace.protocol.output import EngineOutput
 from headrace_triton.draining import Draining
 from headrace_triton.exchange import CancelledError, Exchange
-from headrace_triton.metrics.families import LABELLED
-from headrace_triton.metrics.reporter import Reporter
+from headrace_triton.metrics.families import label_event
+from headrace_triton.metrics.reporter import MetricsReporter
 from headrace_triton.open_rows import Accepted, OpenRows
 from headrace_triton.workers import FairWorkers
 
@@ -49,7 +49,9 @@ def _unnoted(event: str, value: float = 1) -> None:
 class Responder:
     """Takes all waiting news before it sends. So when it is behind, a request's tokens merge into one response."""
 
-    def __init__(self, client: EngineClient, config: ExecutorConfig, metrics: Reporter, draining: Draining) -> None:
+    def __init__(
+        self, client: EngineClient, config: ExecutorConfig, metrics: MetricsReporter, draining: Draining
+    ) -> None:
         self._client = client
         self._config = config
         self._metrics = metrics
@@ -141,7 +143,7 @@ class Responder:
         next_tick = 0.0
         while not self._closing:
             self._idle = True  # before looking, so that work which arrives meanwhile wakes the thread
-            self._idle = not (self._open or self._controls or self._metrics.has_news)
+            self._idle = not (self._open or self._controls or self._metrics.needs_flush)
             self._handle(None if self._idle else max(next_tick - time.monotonic(), 0))
             if time.monotonic() >= next_tick:
                 self._check_cancellations()
@@ -165,7 +167,7 @@ class Responder:
                 case Report():
                     reports.append(event)
                 case LoadReport(load, growth):
-                    self._metrics.note_load(load, growth)
+                    self._metrics.record_load(load, growth)
                     self._num_replicas = max(self._config.num_replicas, len(load.replicas))
                 case Refusal(request_id, reason) if request_id in self._open:
                     self._fail(self._rows.remove(request_id), UnavailableError(reason))
@@ -181,7 +183,7 @@ class Responder:
             if row.backlog is None:
                 self._respond(row)
         if lost is not None:
-            self._metrics.note_engine_lost()
+            self._metrics.record_engine_lost()
             self._fail_all(UnavailableError(lost.reason))
 
     def _reply(self, exchange: Exchange, reply: Reply) -> None:
@@ -194,7 +196,7 @@ class Responder:
             exchange.abandon(error)
 
     def _note_for(self, row: Accepted | None) -> Callable[..., None]:
-        return _unnoted if row and row.row.request.sampling_config.no_metrics else self._metrics.note
+        return _unnoted if row and row.row.request.sampling_config.no_metrics else self._metrics.record
 
     def _add(self, output: EngineOutput) -> Accepted:
         row = self._open[output.request_id]
@@ -248,8 +250,8 @@ class Responder:
         note("timeout" if answer.timed_out else "cancelled" if row.cancelled or answer.was_aborted else "success")
         for name, value in (row.row.request.sampling_config.labels or {}).items():
             counts = 1, answer.facts.num_input_tokens or 0, answer.num_output_tokens
-            for what, count in zip(LABELLED, counts, strict=True):
-                note(f"{what} {name}={value}", count)
+            for what, count in zip(("requests", "prompt_tokens", "generation_tokens"), counts, strict=True):
+                note(label_event(what, name, value), count)
         note("answer length", answer.num_output_tokens)
         note("sequences", answer.request.num_sequences)
         if answer.timed_out and not row.row.reports_timeout:

@@ -41,10 +41,10 @@ def complete_config(completion: Any, version_folder: Path) -> None:
     declared = {side: {tensor["name"] for tensor in config[side]} for side in ("input", "output")}
     for tensor in dialect.inputs:
         if tensor.name not in declared["input"]:
-            completion.add_input(tensor.described() | {"optional": not tensor.required})
+            completion.add_input(tensor.as_config() | {"optional": not tensor.required})
     for tensor in dialect.outputs:
         if tensor.name not in declared["output"]:
-            completion.add_output(tensor.described())
+            completion.add_output(tensor.as_config())
     if "model_transaction_policy" not in config:
         completion.set_model_transaction_policy({"decoupled": _is_decoupled_by_default(dialect, version_folder)})
 

@@ -8,5 +8,8 @@ from headrace_triton.dialects.tensorrt.processing import POSTPROCESSING, PREPROC
 from headrace_triton.dialects.tensorrt.text import BLS
 from headrace_triton.dialects.vllm import VLLM
 
-DIALECTS = {one.name: one for one in (NATIVE, TENSORRT_LLM, VLLM, BLS, LLM_API, PREPROCESSING, POSTPROCESSING, CONTROL)}
-"""Where models share an engine, the one that is first here reports the engine's own metrics."""
+DIALECTS = {
+    dialect.name: dialect
+    for dialect in (NATIVE, TENSORRT_LLM, VLLM, BLS, LLM_API, PREPROCESSING, POSTPROCESSING, CONTROL)
+}
+"""Where models share an engine, the one whose dialect is first here reports the engine's own metrics."""

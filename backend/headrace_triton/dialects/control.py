@@ -3,11 +3,22 @@
 from headrace_triton.dialects.dialect import Dialect
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor
 
-CONTROL = Dialect(
-    "control",
-    (
-        Tensor("request", "STRING", ONE, "A JSON object with `op`, its arguments, and `token`", required=True),
-        Tensor("tensors", "STRING", ONE, "A safetensors file, as bytes or in base64", binary=True),
+_INPUTS = (
+    Tensor(
+        "request",
+        "STRING",
+        ONE,
+        "A JSON object that names the operation in `op`, and holds its arguments and the control `token`",
+        required=True,
     ),
-    (Tensor("response", "STRING", ANY, "A JSON object"),),
+    Tensor(
+        "tensors",
+        "STRING",
+        ONE,
+        "A safetensors file for an operation that takes tensors. It may be raw bytes or base64",
+        binary=True,
+    ),
 )
+_OUTPUTS = (Tensor("response", "STRING", ANY, "The operation's report, as a JSON object"),)
+
+CONTROL = Dialect("control", _INPUTS, _OUTPUTS)

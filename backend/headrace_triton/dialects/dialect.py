@@ -1,4 +1,4 @@
-"""What a dialect is: a translation of tensors into the engine's requests, and of its results back."""
+"""The types that all dialects share. A dialect turns tensors into a request, and the request's results into tensors."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,12 +8,13 @@ from typing import Any
 from headrace.api.request import Request
 from headrace.api.result import Result
 from headrace.base.errors import RequestError, StartupError
+from headrace.base.option_types import parse_json, show
 from headrace.base.options import Options
 from headrace.integration import InputProcessor
 from headrace_triton.dialects.tensors import Tensor
 
 Outputs = dict[str, Any]
-"""Nested lists or arrays, in the shapes that are sent."""
+"""The output tensors of one response by name, as nested lists or arrays in the shapes that are sent."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,19 +26,20 @@ class Settings(Options):
 
 @dataclass(frozen=True)
 class Incoming:
-    """A request, or one row of a batched one."""
+    """A Triton request, or one row of a batched one, whose tensors have been read into Python values."""
 
     inputs: Mapping[str, Any]
     parameters: Mapping[str, Any]
     settings: Any
+    """An instance of the dialect's own subclass of `Settings`."""
     input_processor: InputProcessor
     batch_index: int | None = None
-    """None if there is no other row."""
+    """The row's index in its Triton request, or None if the request has no other row."""
 
 
 @dataclass(slots=True)
-class Times:
-    """Of one row, by the monotonic clock."""
+class RowTimes:
+    """When a row arrived and got its tokens, by the monotonic clock."""
 
     arrived: float
     queue_seconds: float = 0.0
@@ -46,12 +48,14 @@ class Times:
 
 
 @dataclass(frozen=True)
-class Row:
+class ParsedRow:
+    """The request that a dialect has made of one row, and how to answer it."""
+
     request: Request
-    render: Callable[[Result, Times], list[Outputs]]
-    """Gives one response, or one for each sequence."""
-    names: Mapping[str, str] = field(default_factory=dict)
-    """What the client calls the `prompt` and each option, for errors to name."""
+    render: Callable[[Result, RowTimes], list[Outputs]]
+    """It turns a result into one response, or into one for each sequence."""
+    client_names: Mapping[str, str] = field(default_factory=dict)
+    """What the client calls the `prompt` and each option. Error messages use these names."""
     cancel_is_error: bool = False
     reports_timeout: bool = False
     """Whether its responses say that an answer was cut short. If not, a deadline or an abort is an error."""
@@ -59,37 +63,53 @@ class Row:
     """Its responses carry this name, by which a later step of an ensemble can cancel it."""
 
 
+def _default_padding(name: str, first_row: Outputs) -> int:
+    return -1
+
+
 @dataclass(frozen=True)
 class Dialect:
+    """The interface of one kind of Triton model."""
+
     name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    parse: Callable[[Incoming], Row] | None = None
+    parse: Callable[[Incoming], ParsedRow] | None = None
     transform: Callable[[Incoming], Outputs] | None = None
-    """Instead of `parse`, for a model that answers by itself and needs only the tokenizer."""
+    """A model that answers by itself, and needs only the tokenizer, has this in place of `parse`."""
     settings: type[Settings] = Settings
     batched: bool = False
+    """Whether the tensors have a batch axis, along which each row is a request to the engine."""
     stop_input: str | None = None
-    """When true, the request is a message that cancels the open one with the same id."""
+    """A request in which this input is true only cancels the open request that has the same id."""
     stop_is_error: bool = False
+    """Whether such a stop request is answered with an error rather than with an empty response."""
     cancel_handle_input: str | None = None
-    """If a request with this input is cancelled, so is the job that the input names."""
+    """If a Triton request with this input is cancelled, so is the engine request whose handle the input holds."""
     inline_bytes: int = 2**14
-    """A larger request is prepared by a worker, so that it holds up no other."""
-    padding: Callable[[str, Outputs], Any] = lambda name, first: -1
-    """Where rows share one response: what pads an output, given the first row's."""
+    """A larger request is prepared by a worker thread, so that it holds up no other."""
+    padding: Callable[[str, Outputs], Any] = _default_padding
+    """Where rows share one response, it gives the value that pads an output, from its name and the first row."""
 
 
 @contextlib.contextmanager
-def client_names(names: Mapping[str, str]) -> Iterator[None]:
-    """An error about an option starts with its name. This puts the client's own name for it there."""
+def using_client_names(client_names: Mapping[str, str]) -> Iterator[None]:
+    """An error about an option starts with the option's name. This puts the client's own name for it there."""
     try:
         yield
     except RequestError as error:
         name, _, rest = str(error).partition(" ")
-        raise RequestError(f"{names.get(name, name)} {rest}") from None
+        raise RequestError(f"{client_names.get(name, name)} {rest}") from None
 
 
 def client_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that Triton itself puts there."""
+    """Returns the request parameters without those that Triton itself has added."""
     return {name: value for name, value in parameters.items() if name != "id" and not name.startswith("triton_")}
+
+
+def parse_json_object(name: str, text: str) -> Mapping[str, Any]:
+    """Reads the input `name`, which holds a JSON object. Blank text counts as an empty object."""
+    parsed = parse_json(name, text) if text.strip() else {}
+    if not isinstance(parsed, dict):
+        raise RequestError(f"{name} must be a JSON object, not {show(parsed)}")
+    return parsed

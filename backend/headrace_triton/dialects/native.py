@@ -8,82 +8,104 @@ import numpy as np
 from headrace.api.request import Prompt, Request, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.option_types import Flag, parse_json, show, unknown_name
-from headrace_triton.dialects.dialect import Dialect, Incoming, Row, client_parameters
-from headrace_triton.dialects.native_outputs import OUTPUTS, Renderer
-from headrace_triton.dialects.tensors import Tensor, direct_options
+from headrace_triton.dialects.dialect import Dialect, Incoming, ParsedRow, client_parameters, parse_json_object
+from headrace_triton.dialects.native_outputs import OUTPUTS, NativeRenderer
+from headrace_triton.dialects.tensors import ANY, MATRIX, ONE, Tensor, direct_options
 
-_SAME = "The option of that name"
+
+def _option_input(name: str, data_type: str, dims: tuple[int, ...], help: str, binary: bool = False) -> Tensor:
+    """Declares an input that sets the request option of the same name."""
+    return Tensor(name, data_type, dims, f"{help}. It sets the request option `{name}`", option=name, binary=binary)
+
+
 _INPUTS = (
-    Tensor("text_input", "STRING", (1,), "The prompt as text"),
-    Tensor("input_ids", "INT32", (-1,), "The prompt as token ids"),
-    Tensor("messages", "STRING", (1,), "The prompt as a JSON list of chat messages"),
-    Tensor("stream", "BOOL", (1,), "Send the answer piece by piece"),
-    Tensor("sampling_parameters", "STRING", (1,), "Options, as a JSON object"),
-    Tensor("stop", "STRING", (-1,), _SAME, option="stop"),
-    Tensor("images", "STRING", (-1,), _SAME, option="images", binary=True),
-    Tensor("token_type_ids", "INT32", (-1,), _SAME, option="token_type_ids"),
-    Tensor("decoder_input_ids", "INT32", (-1,), "The option `decoder_prompt`, as ids", option="decoder_prompt"),
-    *(
-        Tensor(name, "FP32", (-1, -1), _SAME, option=name)
-        for name in ("prompt_embeds", "prompt_embedding_table", "encoder_input_features", "lora_weights")
+    Tensor("text_input", "STRING", ONE, "The prompt as text. No chat template is applied to it"),
+    Tensor("input_ids", "INT32", ANY, "The prompt as token ids"),
+    Tensor("messages", "STRING", ONE, "The prompt as a JSON list of chat messages, which the chat template formats"),
+    Tensor("stream", "BOOL", ONE, "Whether tokens are sent as they are generated, rather than in one last response"),
+    Tensor("sampling_parameters", "STRING", ONE, "Any request options as a JSON object, such as `max_tokens`"),
+    _option_input("stop", "STRING", ANY, "The strings that end generation when they appear in the output"),
+    _option_input("images", "STRING", ANY, "The images for a vision-language model", binary=True),
+    _option_input("token_type_ids", "INT32", ANY, "The segment id of each prompt token, for an encoder such as BERT"),
+    Tensor(
+        "decoder_input_ids",
+        "INT32",
+        ANY,
+        "The token ids that an encoder-decoder's decoder starts from. It sets the request option `decoder_prompt`",
+        option="decoder_prompt",
     ),
-    Tensor("lora_config", "INT32", (-1, 3), _SAME, option="lora_config"),
+    _option_input("prompt_embeds", "FP32", MATRIX, "The prompt as input embeddings, with a row for each position"),
+    _option_input(
+        "prompt_embedding_table",
+        "FP32",
+        MATRIX,
+        "The embeddings of the prompt's token ids that lie past the vocabulary",
+    ),
+    _option_input("encoder_input_features", "FP32", MATRIX, "The log-mel spectrogram for Whisper's encoder"),
+    _option_input("lora_weights", "FP32", MATRIX, "A LoRA adapter's weights, in TensorRT-LLM's packed format"),
+    _option_input("lora_config", "INT32", (-1, 3), "The module id, layer and rank of each row of `lora_weights`"),
 )
-_PROMPTS = ("text_input", "input_ids", "messages")
-_WITHOUT_PROMPT = {"open_session", "session_id", "prompt_embeds", "encoder_input_features"}
+_INPUT_NAMES = {tensor.name for tensor in _INPUTS}
+_PROMPT_INPUTS = ("text_input", "input_ids", "messages")
+_OPTIONS_THAT_NEED_NO_PROMPT = {"open_session", "session_id", "prompt_embeds", "encoder_input_features"}
 _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {"stream"}
 
 
-def _parse(incoming: Incoming) -> Row:
+def _parse(incoming: Incoming) -> ParsedRow:
     inputs = incoming.inputs
-    # Over HTTP, a misspelt input arrives as a parameter. So options go first, and the error suggests the input.
-    options = _merge(
+    # Over HTTP, a misspelled input arrives as a parameter. So options go first, and their error suggests the input.
+    json_options = parse_json_object("sampling_parameters", inputs.get("sampling_parameters", ""))
+    input_options, _ = direct_options(_INPUTS, inputs)
+    options = _merge_options(
         {
             "the request parameters": client_parameters(incoming.parameters),
-            "sampling_parameters": json_options(inputs.get("sampling_parameters", "")),
-            "the inputs": direct_options(_INPUTS, inputs)[0] | {"stream": inputs.get("stream")},
+            "sampling_parameters": json_options,
+            "the inputs": input_options | {"stream": inputs.get("stream")},
         }
     )
-    given = [name for name in _PROMPTS if name in inputs]
-    if not given and any(options.get(name, False) is not False for name in _WITHOUT_PROMPT):
-        inputs, given = {"input_ids": []}, ["input_ids"]
+    prompt_name, prompt = _find_prompt(inputs, options)
+    streaming = options.pop("stream", False)
+    request = Request(prompt, SamplingConfig(**options), streaming)
+    return ParsedRow(request, NativeRenderer(request), {"prompt": prompt_name}, reports_timeout=True)
+
+
+def _find_prompt(inputs: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[str, Prompt]:
+    """Returns the name of the input that holds the prompt, and the prompt."""
+    given = [name for name in _PROMPT_INPUTS if name in inputs]
+    if not given and any(options.get(name, False) is not False for name in _OPTIONS_THAT_NEED_NO_PROMPT):
+        return "input_ids", []
     if len(given) != 1:
         found = " and ".join(given) or "none"
         raise RequestError(f"a request needs exactly one of text_input, input_ids and messages; this has {found}")
-    prompt = _messages(inputs["messages"]) if given == ["messages"] else inputs[given[0]]
-    streaming = options.pop("stream", False)
-    request = Request(prompt, SamplingConfig(**options), streaming)
-    return Row(request, Renderer(request), {"prompt": given[0]}, reports_timeout=True)
+    (name,) = given
+    if name == "messages":
+        return name, _parse_messages(inputs[name])
+    return name, inputs[name]
 
 
-def json_options(text: str, name: str = "sampling_parameters") -> Mapping[str, Any]:
-    options = parse_json(name, text) if text.strip() else {}
-    if not isinstance(options, dict):
-        raise RequestError(f"{name} must be a JSON object, not {show(options)}")
-    return options
-
-
-def _merge(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def _merge_options(values_by_origin: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """An option may be given in several places, but only with the same value."""
     options: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for source, values in sources.items():
-        for name, value in _checked(source, values).items():
-            if options.setdefault(name, value) is not value and not _are_equal(options[name], value):
-                raise RequestError(f"{name} is {show(options[name])} in {origins[name]}, but {show(value)} in {source}")
-            origins[name] = source
+    for origin, values in values_by_origin.items():
+        for name, value in _check_options(origin, values).items():
+            earlier = options.setdefault(name, value)
+            if earlier is not value and not _are_equal(earlier, value):
+                raise RequestError(f"{name} is {show(earlier)} in {origins[name]}, but {show(value)} in {origin}")
+            origins[name] = origin
     return options
 
 
-def _are_equal(one: Any, other: Any) -> bool:
-    return np.array_equal(one, other) if isinstance(one, np.ndarray) else bool(one == other)
+def _are_equal(first: Any, second: Any) -> bool:
+    return np.array_equal(first, second) if isinstance(first, np.ndarray) else bool(first == second)
 
 
-def _checked(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    input_names = {tensor.name for tensor in _INPUTS}
-    for name in sorted(values.keys() - _OPTION_NAMES):
-        if name in input_names:
-            raise RequestError(f"{name} is an input tensor, and cannot be given in {source}")
-        raise RequestError(unknown_name("option", name, _OPTION_NAMES | input_names))
+def _check_options(origin: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := values.keys() - _OPTION_NAMES:
+        name = min(unknown)
+        if name in _INPUT_NAMES:
+            raise RequestError(f"{name} is an input tensor, and cannot be given in {origin}")
+        raise RequestError(unknown_name("option", name, _OPTION_NAMES | _INPUT_NAMES))
     options = SamplingConfig.check_all({name: value for name, value in values.items() if name != "stream"})
     if values.get("stream") is not None:
         try:
@@ -93,7 +115,7 @@ def _checked(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _messages(text: str) -> Prompt:
+def _parse_messages(text: str) -> Prompt:
     messages = parse_json("messages", text)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise RequestError(f"messages must be a JSON list of objects with a role and content, not {show(messages)}")

@@ -1,4 +1,4 @@
-"""What the native dialect answers."""
+"""The outputs of the native dialect, and how a result is rendered into them."""
 
 import dataclasses
 import json
@@ -10,132 +10,247 @@ import numpy as np
 
 from headrace.api.request import Request
 from headrace.api.result import Completion, Result, ToolCall, ToolCallDelta
-from headrace_triton.dialects.dialect import Outputs, Times
+from headrace_triton.dialects.dialect import Outputs, RowTimes
 from headrace_triton.dialects.logprobs import logprobs_json
-from headrace_triton.dialects.tensors import ANY, ONE, Tensor, stack_padded
+from headrace_triton.dialects.tensors import ANY, MATRIX, ONE, Tensor, stack_padded
+
+_FIRST_ONLY = "Only the first response has it"
+_LAST_ONLY = "Only the last response has it"
 
 OUTPUTS = (
-    Tensor("text_output", "STRING", ANY, "The answer's text. When streaming, what is new"),
-    Tensor("output_ids", "INT32", ANY, "Its token ids, with the one that stopped it. When streaming, the new ones"),
-    Tensor("finish_reason", "STRING", ANY, "stop, length or abort, once the sequence has ended. A timeout aborts"),
-    Tensor("num_input_tokens", "INT32", ONE, "Tokens in the prompt. In the last response only, like the next nine"),
-    Tensor("num_output_tokens", "INT32", ONE, "Tokens generated in all"),
-    Tensor("num_cached_tokens", "INT32", ONE, "Prompt tokens that came from the cache"),
-    Tensor("draft_stats", "STRING", ONE, "JSON counts of drafted and accepted tokens, if there were any"),
-    Tensor("request_metrics", "STRING", ONE, "JSON events, times and cached tokens by tier, with `return_metrics`"),
-    Tensor("session_id", "STRING", ONE, "The request's session"),
-    Tensor("session_turn", "INT32", ONE, "Its number there"),
-    Tensor("weight_version", "STRING", ONE, "Of the weights at the answer's end"),
-    Tensor("replica", "INT32", ONE, "With replicas, the one that ended the answer"),
-    Tensor("kv_transfer_params", "STRING", ONE, "JSON for the request to a peer, after `do_remote_decode`"),
-    Tensor("reasoning", "STRING", ANY, "A chat's reasoning, which `text_output` leaves out"),
+    Tensor("text_output", "STRING", ANY, "The generated text. When streaming, each response has only the new text"),
     Tensor(
-        "tool_calls", "STRING", ANY, "A JSON list of calls, each whole, with `name`, `arguments` and perhaps an `id`"
+        "output_ids",
+        "INT32",
+        ANY,
+        "The generated token ids, including the stop token. When streaming, each response has only the new ids",
     ),
-    Tensor("tool_call_deltas", "STRING", ANY, "When streaming, a JSON list of the new pieces of calls"),
-    Tensor("sequence_index", "INT32", ONE, "Which sequence a streamed response is of, if there are several"),
-    Tensor("logprobs", "STRING", ANY, "JSON: for each token, ids with `logprob`, `rank`, `decoded_token`, `bytes`"),
-    Tensor("cumulative_logprob", "FP32", ANY, "Of the tokens so far, if they are scored or it is a beam"),
-    Tensor("beam_score", "FP32", ANY, "That sum under the length penalty"),
-    Tensor("entropy", "FP32", ANY, "For each token, on request like those below"),
-    Tensor("generation_logits", "FP32", (-1, -1), "A row for each token"),
-    Tensor("hidden_states", "FP32", (-1, -1), "A row for each token"),
-    Tensor("num_nans", "INT32", ONE, "NaN logits among this response's scored places"),
-    Tensor("prompt_logprobs", "STRING", ONE, "As `logprobs`. In the first response only, like the next two"),
-    Tensor("prompt_entropy", "FP32", ANY, "For each scored token of the prompt"),
-    Tensor("context_logits", "FP32", (-1, -1), "A row for each token of the prompt"),
-    Tensor("embedding", "FP32", ANY, "From an encoder, or with `embed`. It or the next replaces the text and the ids"),
-    Tensor("class_scores", "FP32", ANY, "From a classifier or a cross-encoder: one for each label"),
-    Tensor("encoder_output", "FP32", (-1, -1), "A row for each position of the encoder. In the last response"),
-    Tensor("routed_experts", "INT32", (-1, -1, -1), "By token, layer with experts, and choice. In the last response"),
+    Tensor(
+        "finish_reason",
+        "STRING",
+        ANY,
+        "Why the sequence ended: `stop`, `length` or `abort`. A timeout gives `abort`. It is absent until the end",
+    ),
+    Tensor("num_input_tokens", "INT32", ONE, f"The number of tokens in the prompt. {_LAST_ONLY}"),
+    Tensor("num_output_tokens", "INT32", ONE, f"The number of tokens that the request has generated. {_LAST_ONLY}"),
+    Tensor("num_cached_tokens", "INT32", ONE, f"The number of prompt tokens found in the prefix cache. {_LAST_ONLY}"),
+    Tensor(
+        "draft_stats",
+        "STRING",
+        ONE,
+        f"The numbers of drafted and accepted tokens as JSON, if speculative decoding was used. {_LAST_ONLY}",
+    ),
+    Tensor(
+        "request_metrics",
+        "STRING",
+        ONE,
+        f"With `return_metrics`, the request's events, times and cached tokens by tier, as JSON. {_LAST_ONLY}",
+    ),
+    Tensor("session_id", "STRING", ONE, f"The id of the session that the request belongs to. {_LAST_ONLY}"),
+    Tensor("session_turn", "INT32", ONE, f"The request's turn number in its session, counted from 1. {_LAST_ONLY}"),
+    Tensor("weight_version", "STRING", ONE, f"The version of the weights when the request ended. {_LAST_ONLY}"),
+    Tensor("replica", "INT32", ONE, f"With several replicas, the one that finished the request. {_LAST_ONLY}"),
+    Tensor(
+        "kv_transfer_params",
+        "STRING",
+        ONE,
+        f"After a prefill with `do_remote_decode`, the JSON for the request to the decode server. {_LAST_ONLY}",
+    ),
+    Tensor("reasoning", "STRING", ANY, "The model's reasoning in a chat. It is left out of `text_output`"),
+    Tensor(
+        "tool_calls",
+        "STRING",
+        ANY,
+        "A JSON list of finished tool calls. Each has a `name`, `arguments`, and an `id` if the model wrote one",
+    ),
+    Tensor("tool_call_deltas", "STRING", ANY, "When streaming, a JSON list of the new parts of tool calls"),
+    Tensor("sequence_index", "INT32", ONE, "When several sequences are streamed, the one that this response is for"),
+    Tensor(
+        "logprobs",
+        "STRING",
+        ANY,
+        "With the option `logprobs`, a JSON list with an object for each generated token. The object maps token ids "
+        "to their `logprob`, `rank`, `decoded_token` and `bytes`",
+    ),
+    Tensor(
+        "cumulative_logprob",
+        "FP32",
+        ANY,
+        "The sum of the log-probs of the tokens generated so far. It is sent with log-probs and with beam search",
+    ),
+    Tensor("beam_score", "FP32", ANY, "A beam's cumulative log-prob after the length penalty"),
+    Tensor("entropy", "FP32", ANY, "With `return_entropy`, the entropy of each generated token's distribution"),
+    Tensor(
+        "generation_logits", "FP32", MATRIX, "With `return_generation_logits`, a row of logits for each generated token"
+    ),
+    Tensor(
+        "hidden_states", "FP32", MATRIX, "With `return_hidden_states`, the last hidden state for each generated token"
+    ),
+    Tensor("num_nans", "INT32", ONE, "With `return_num_nans`, the number of NaN logits at this response's positions"),
+    Tensor(
+        "prompt_logprobs",
+        "STRING",
+        ONE,
+        f"With the option `prompt_logprobs`, the prompt's log-probs in the format of `logprobs`. {_FIRST_ONLY}",
+    ),
+    Tensor(
+        "prompt_entropy",
+        "FP32",
+        ANY,
+        f"With `return_entropy`, the entropy for each prompt token that gets log-probs. {_FIRST_ONLY}",
+    ),
+    Tensor(
+        "context_logits",
+        "FP32",
+        MATRIX,
+        f"With `return_context_logits`, a row of logits for each prompt token. {_FIRST_ONLY}",
+    ),
+    Tensor(
+        "embedding",
+        "FP32",
+        ANY,
+        "The prompt's embedding, from an embedding model or with `embed`. Such a response has no text or token ids",
+    ),
+    Tensor(
+        "class_scores",
+        "FP32",
+        ANY,
+        "A score for each label, from a classifier or a cross-encoder. Such a response has no text or token ids",
+    ),
+    Tensor(
+        "encoder_output",
+        "FP32",
+        MATRIX,
+        f"With `return_encoder_output`, the encoder's hidden state at each of its positions. {_LAST_ONLY}",
+    ),
+    Tensor(
+        "routed_experts",
+        "INT32",
+        (-1, -1, -1),
+        f"With `return_routed_experts`, the chosen experts, with the shape [tokens, MoE layers, top-k]. {_LAST_ONLY}",
+    ),
 )
-_ONE_EACH = ("text_output", "finish_reason", "logprobs", "cumulative_logprob", "beam_score", "reasoning", "tool_calls")
+_ONE_VALUE_PER_SEQUENCE = (
+    "text_output",
+    "finish_reason",
+    "logprobs",
+    "cumulative_logprob",
+    "beam_score",
+    "reasoning",
+    "tool_calls",
+)
 
 
 @dataclass(frozen=True)
-class Renderer:
+class NativeRenderer:
+    """When streaming, each sequence has responses of its own. Otherwise all sequences share one response."""
+
     request: Request
 
-    def __call__(self, result: Result, times: Times) -> list[Outputs]:
+    def __call__(self, result: Result, times: RowTimes) -> list[Outputs]:
+        config = self.request.sampling_config
         if result.embedding is not None or result.class_scores is not None:
-            return [_at_the_end(result, self.request.sampling_config.return_metrics)]
-        completions, is_several = result.completions, self.request.sampling_config.num_returned > 1
-        reasons, calls = any(one.reasoning for one in completions), any(one.tool_calls for one in completions)
-        responses = [self._of_sequence(completion) for completion in completions]
-        for outputs, one in zip(responses, completions, strict=True):
-            if reasons:
-                outputs["reasoning"] = [one.reasoning]
-            if calls:
-                outputs["tool_calls"] = [_calls_json(one.tool_calls)]
-            if one.tool_call_deltas:
-                outputs["tool_call_deltas"] = [_calls_json(one.tool_call_deltas)]
-            if is_several and self.request.streaming:
-                outputs["sequence_index"] = [one.index]
-        if is_several and not self.request.streaming:
-            responses = [_together(responses)]
-        responses[0] |= self._of_prompt(result)
+            return [_final_outputs(result, config.return_metrics)]
+        completions = result.completions
+        has_several_sequences = config.num_returned > 1
+        has_reasoning = any(completion.reasoning for completion in completions)
+        has_tool_calls = any(completion.tool_calls for completion in completions)
+        responses = []
+        for completion in completions:
+            outputs = self._sequence_outputs(completion)
+            if has_reasoning:
+                outputs["reasoning"] = [completion.reasoning]
+            if has_tool_calls:
+                outputs["tool_calls"] = [_tool_calls_json(completion.tool_calls)]
+            if completion.tool_call_deltas:
+                outputs["tool_call_deltas"] = [_tool_calls_json(completion.tool_call_deltas)]
+            if has_several_sequences and self.request.streaming:
+                outputs["sequence_index"] = [completion.index]
+            responses.append(outputs)
+        if has_several_sequences and not self.request.streaming:
+            responses = [_merge_sequences(responses)]
+        responses[0] |= self._prompt_outputs(result)
         if result.is_final:
-            responses[-1] |= _at_the_end(result, self.request.sampling_config.return_metrics)
+            responses[-1] |= _final_outputs(result, config.return_metrics)
         return responses
 
-    def _of_sequence(self, completion: Completion) -> Outputs:
-        config, places = self.request.sampling_config, completion.scores
-        each = {
-            "text_output": completion.text,
-            "finish_reason": completion.finish_reason,
-            "cumulative_logprob": completion.cumulative_logprob,
-            "beam_score": completion.beam_score,
-        }
-        outputs: Outputs = {name: [value] for name, value in each.items() if value is not None}
-        outputs["output_ids"] = completion.token_ids
-        if places:
-            if config.logprobs is not None or config.logprob_token_ids:
-                outputs["logprobs"] = [logprobs_json(places, with_bytes=True)]
-            for name, field in (
-                ("entropy", "entropy"),
-                ("generation_logits", "logits"),
-                ("hidden_states", "hidden_state"),
-            ):
-                if getattr(places[0], field) is not None:
-                    outputs[name] = [getattr(place, field) for place in places]
+    def _sequence_outputs(self, completion: Completion) -> Outputs:
+        outputs: Outputs = {"text_output": [completion.text], "output_ids": completion.token_ids}
+        if completion.finish_reason is not None:
+            outputs["finish_reason"] = [completion.finish_reason]
+        if completion.cumulative_logprob is not None:
+            outputs["cumulative_logprob"] = [completion.cumulative_logprob]
+        if completion.beam_score is not None:
+            outputs["beam_score"] = [completion.beam_score]
+        positions = completion.scores
+        if not positions:
+            return outputs
+        config = self.request.sampling_config
+        if config.logprobs is not None or config.logprob_token_ids:
+            outputs["logprobs"] = [logprobs_json(positions, with_bytes=True)]
+        if positions[0].entropy is not None:
+            outputs["entropy"] = [scores.entropy for scores in positions]
+        if positions[0].logits is not None:
+            outputs["generation_logits"] = [scores.logits for scores in positions]
+        if positions[0].hidden_state is not None:
+            outputs["hidden_states"] = [scores.hidden_state for scores in positions]
         return outputs
 
-    def _of_prompt(self, result: Result) -> Outputs:
-        config, places, outputs = self.request.sampling_config, result.prompt_scores, dict[str, Any]()
-        if places:
-            outputs["prompt_logprobs"] = [logprobs_json(places, with_bytes=True)]
+    def _prompt_outputs(self, result: Result) -> Outputs:
+        config = self.request.sampling_config
+        outputs: Outputs = {}
+        if result.prompt_scores:
+            outputs["prompt_logprobs"] = [logprobs_json(result.prompt_scores, with_bytes=True)]
             if config.return_entropy:
-                outputs["prompt_entropy"] = [place.entropy for place in places]
+                outputs["prompt_entropy"] = [scores.entropy for scores in result.prompt_scores]
         if result.context_logits is not None:
             outputs["context_logits"] = result.context_logits
         if config.return_num_nans:
-            scored = [*places, *(place for completion in result.completions for place in completion.scores)]
-            outputs["num_nans"] = [sum(place.num_nans or 0 for place in scored)]
+            positions = list(result.prompt_scores)
+            for completion in result.completions:
+                positions += completion.scores
+            outputs["num_nans"] = [sum(scores.num_nans or 0 for scores in positions)]
         return outputs
 
 
-def _calls_json(calls: Iterable[ToolCall | ToolCallDelta]) -> str:
-    described = map(dataclasses.asdict, calls)
-    return json.dumps([{key: value for key, value in one.items() if value is not None} for one in described])
+def _tool_calls_json(calls: Iterable[ToolCall | ToolCallDelta]) -> str:
+    return json.dumps([_without_none(dataclasses.asdict(call)) for call in calls])
 
 
-def _together(sequences: list[Outputs]) -> Outputs:
-    """A sequence that was cancelled before its first token has no scores, and then none are sent."""
-    names = set.intersection(*map(set, sequences))
-    return {
-        name: [one[name][0] for one in sequences]
-        if name in _ONE_EACH
-        else stack_padded([np.asarray(one[name])[None] for one in sequences], -1)
-        for name in names
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _merge_sequences(sequences: list[Outputs]) -> Outputs:
+    """Only the outputs that all sequences have are sent. One that was cancelled before any token has no log-probs."""
+    merged: Outputs = {}
+    for name in set.intersection(*map(set, sequences)):
+        if name in _ONE_VALUE_PER_SEQUENCE:
+            merged[name] = [outputs[name][0] for outputs in sequences]
+        else:
+            merged[name] = stack_padded([np.asarray(outputs[name])[None] for outputs in sequences], -1)
+    return merged
+
+
+def _final_outputs(result: Result, return_metrics: bool) -> Outputs:
+    scalars = {
+        "num_input_tokens": result.num_input_tokens,
+        "num_output_tokens": result.num_output_tokens,
+        "num_cached_tokens": result.num_cached_tokens,
+        "session_id": result.session_id,
+        "session_turn": result.session_turn,
+        "weight_version": result.weight_version,
+        "replica": result.replica,
     }
-
-
-def _at_the_end(result: Result, shows_metrics: bool) -> Outputs:
-    names = "num_input_tokens", "num_output_tokens", "num_cached_tokens", "session_id", "session_turn", "weight_version"
-    outputs: Outputs = {name: [value] for name in (*names, "replica") if (value := getattr(result, name)) is not None}
-    arrays = "embedding", "class_scores", "encoder_output", "routed_experts"
-    outputs |= {name: array for name in arrays if (array := getattr(result, name)) is not None}
-    if shows_metrics and result.metrics is not None:
+    arrays = {
+        "embedding": result.embedding,
+        "class_scores": result.class_scores,
+        "encoder_output": result.encoder_output,
+        "routed_experts": result.routed_experts,
+    }
+    outputs: Outputs = {name: [value] for name, value in scalars.items() if value is not None}
+    outputs |= _without_none(arrays)
+    if return_metrics and result.metrics is not None:
         outputs["request_metrics"] = [json.dumps(dataclasses.asdict(result.metrics))]
     if result.kv_transfer_params:
         outputs["kv_transfer_params"] = [json.dumps(result.kv_transfer_params)]

@@ -1,7 +1,7 @@
-"""A tensor is declared once. Configs, the reading of requests and the docs' tables derive from that."""
+"""A tensor is declared once. Configs, the reading of requests and the docs' tables derive from that declaration."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from headrace.base.errors import RequestError
 from headrace.base.option_types import MAX_TEXT_BYTES, show
 
-ONE, ANY = (1,), (-1,)
+ONE = (1,)
+ANY = (-1,)
+MATRIX = (-1, -1)
+
 MAX_ELEMENTS = 2**22
-"""Of a tensor that becomes a Python list."""
+"""The most elements of a tensor that becomes a Python list."""
 MAX_ROWS = 2**16
 """The most rows of a matrix that becomes a list of lists."""
 MAX_STRINGS = 2**15
@@ -22,38 +25,35 @@ MAX_STRINGS = 2**15
 
 @dataclass(frozen=True)
 class Tensor:
+    """An input or an output of a Triton model."""
+
     name: str
     data_type: str
     dims: tuple[int, ...]
-    """Without the batch axis."""
+    """The shape without the batch axis. A size of -1 may be any."""
     help: str = ""
+    """It is empty for a tensor of one of NVIDIA's backends, which NVIDIA documents."""
     required: bool = False
     option: str | None = None
-    """The field of `SamplingConfig` that takes its value as it is."""
+    """The field of `SamplingConfig` that takes the input's value as it is."""
     needs: str | None = None
-    """The feature that Headrace lacks for it. Such an input is refused, unless all its values are `harmless`."""
-    harmless: Collection[object] = ()
+    """The feature that Headrace lacks for this input. Such an input is refused unless it is empty."""
     binary: bool = False
-    """Its strings or numbers are a file's or a picture's, and stay as they are."""
+    """Whether its strings or numbers are the content of a file or an image, and so stay as they are."""
 
-    def described(self) -> dict[str, Any]:
-        """As a model config has it."""
+    def as_config(self) -> dict[str, Any]:
+        """Returns the declaration in the form that a model config has."""
         return {"name": self.name, "data_type": f"TYPE_{self.data_type}", "dims": list(self.dims)}
 
     def read(self, array: NDArray[Any]) -> Any:
-        """Python values: one if the tensor has room for only one, else lists."""
+        """Returns a single Python value if the tensor has room for only one, and otherwise a list or an array."""
         if self.needs is not None:
-            return self._refuse_unless_harmless(array)
-        if len(self.dims) > 1 and not array.size and array.shape[0] > MAX_ROWS:
-            raise RequestError(f"{self.name} has {array.shape[0]} empty rows; the limit is {MAX_ROWS}")
-        if len(self.dims) > 1 and (array.dtype.kind == "f" or self.binary):
-            return array.copy()  # a view would end with the request
-        if len(self.dims) > 1 and array.shape[0] > MAX_ROWS:
-            raise RequestError(f"{self.name} has {array.shape[0]} rows; the limit is {MAX_ROWS}")
-        if array.size > MAX_ELEMENTS:
-            raise RequestError(f"{self.name} has {array.size} elements; the limit is {MAX_ELEMENTS}")
+            if array.size:
+                raise RequestError(unsupported(self.name, array.item(0), self.needs))
+            return None
         if len(self.dims) > 1:
-            return array.tolist()
+            return self._read_matrix(array)
+        self._check_size(array)
         values = array.ravel().tolist()
         if array.dtype == np.object_ and not self.binary:
             values = [self._decode(value) for value in values]
@@ -63,12 +63,19 @@ class Tensor:
             raise RequestError(f"{self.name} must have 1 element, not {len(values)}")
         return values[0]
 
-    def _refuse_unless_harmless(self, array: NDArray[Any]) -> None:
-        others = array.ravel()
-        if self.harmless:
-            others = others[~np.isin(others, np.array(list(self.harmless), array.dtype))]
-        if others.size:
-            raise RequestError(unsupported(self.name, others[:1].tolist()[0], str(self.needs)))
+    def _read_matrix(self, array: NDArray[Any]) -> Any:
+        if not array.size and array.shape[0] > MAX_ROWS:
+            raise RequestError(f"{self.name} has {array.shape[0]} empty rows; the limit is {MAX_ROWS}")
+        if array.dtype.kind == "f" or self.binary:
+            return array.copy()  # A view's memory would be freed with the Triton request.
+        if array.shape[0] > MAX_ROWS:
+            raise RequestError(f"{self.name} has {array.shape[0]} rows; the limit is {MAX_ROWS}")
+        self._check_size(array)
+        return array.tolist()
+
+    def _check_size(self, array: NDArray[Any]) -> None:
+        if array.size > MAX_ELEMENTS:
+            raise RequestError(f"{self.name} has {array.size} elements; the limit is {MAX_ELEMENTS}")
 
     def _decode(self, value: bytes) -> str:
         if len(value) > MAX_TEXT_BYTES:
@@ -85,18 +92,18 @@ def unsupported(name: str, value: object, feature: str) -> str:
 
 
 def direct_options(tensors: Iterable[Tensor], inputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The options that inputs set as they are, and the input that each came from."""
+    """Returns the options that inputs set as they are, and for each option the name of the input that set it."""
     options: dict[str, Any] = {}
-    names: dict[str, str] = {}
+    input_names: dict[str, str] = {}
     for tensor in tensors:
         if tensor.option is not None and tensor.name in inputs:
             value = inputs[tensor.name]
             earlier = options.setdefault(tensor.option, value)
-            if tensor.option in names and earlier != value:
-                other = names[tensor.option]
+            if tensor.option in input_names and earlier != value:
+                other = input_names[tensor.option]
                 raise RequestError(f"{tensor.name} is {show(value)}, but {other}, the same option, is {show(earlier)}")
-            names[tensor.option] = tensor.name
-    return options, names
+            input_names[tensor.option] = tensor.name
+    return options, input_names
 
 
 def size_in_bytes(array: NDArray[Any]) -> int:
@@ -104,7 +111,7 @@ def size_in_bytes(array: NDArray[Any]) -> int:
 
 
 def stack_padded(arrays: Iterable[Any], padding: Any, max_bytes: float = math.inf) -> NDArray[Any]:
-    """Joins along the first axis, and pads the others to their longest."""
+    """Joins arrays along the first axis, and pads each other axis to its longest."""
     parts = [np.asarray(array) for array in arrays]
     shape = np.max([part.shape for part in parts], axis=0)
     shape[0] = sum(map(len, parts))

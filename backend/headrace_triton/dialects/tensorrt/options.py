@@ -1,16 +1,19 @@
-"""The inputs of the `tensorrt_llm` model, as the engine's options."""
+"""Turns the inputs and the settings of the `tensorrt_llm` model into request options."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import show
+from headrace.base.option_types import Choice, Flag, Integer, show
+from headrace.base.options import option
+from headrace_triton.dialects.dialect import Settings
 from headrace_triton.dialects.tensorrt.words import unpack_words
 
-INDIRECT_NAMES = {
+INDIRECT_INPUT_NAMES = {
     "prompt": "input_ids",
     "stop_token_sequences": "stop_words_list",
     "bad_token_sequences": "bad_words_list",
@@ -20,7 +23,7 @@ INDIRECT_NAMES = {
     "retention_ranges": "retention_token_range_starts",
     "kv_transfer_params": "context_phase_params",
 }
-"""The inputs behind options that are not a copy of one."""
+"""For each option that is not a plain copy of an input, the input that it is made from."""
 
 _DEFAULTS = {
     "ignore_generation_config": True,
@@ -31,26 +34,53 @@ _DEFAULTS = {
     "penalize_prompt": True,
     "include_stop_str_in_output": True,
 }
-_LARGEST_TOP_K = 1024
+_MAX_TOP_K = 1024
 _GUIDE_TYPES = {"json": "json_object", "json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
-_OF_BEAMS = ("length_penalty", "early_stopping", "beam_search_diversity_rate")
-_OF_DECAY = ("top_p_decay", "top_p_min", "top_p_reset_ids")
+_BEAM_SEARCH_OPTIONS = ("length_penalty", "early_stopping", "beam_search_diversity_rate")
+_TOP_P_DECAY_OPTIONS = ("top_p_decay", "top_p_min", "top_p_reset_ids")
+_UNUSED_BY_DECODING_MODE = {"top_k": ("top_p",), "top_p": ("top_k",), "beam_search": ("top_k", "top_p")}
 _UNSET_BELOW = {
     "top_p": 1e-45,
     "draft_acceptance_threshold": 1e-45,
     "top_p_reset_ids": 0,
     "decode_retention_duration_ms": 0,
 }
+_RETENTION_INPUTS = {
+    "start": "retention_token_range_starts",
+    "end": "retention_token_range_ends",
+    "priority": "retention_token_range_priorities",
+    "duration_ms": "retention_token_range_durations_ms",
+}
 
 
-def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settings: Any) -> SamplingConfig:
+@dataclass(frozen=True, kw_only=True)
+class CoreSettings(Settings):
+    exclude_input_in_output: bool = option(
+        False, Flag(), "Whether the prompt is left out of the output, for a request that does not say so itself"
+    )
+    skip_special_tokens: bool = option(True, Flag(), "Whether special tokens are left out of `text_output`")
+    normalize_log_probs: bool = option(
+        True, Flag(), "Whether log-probs are normalized over the kept tokens, for a request whose top-k is above 1"
+    )
+    max_beam_width: int | None = option(
+        None, Integer(1), "The largest beam width that is accepted. By default, `max_batch_size` is the only limit"
+    )
+    decoding_mode: str = option(
+        "auto",
+        Choice("auto", "top_k", "top_p", "top_k_top_p", "beam_search", "medusa", "lookahead"),
+        "Which sampling inputs apply. The modes `medusa` and `lookahead` switch on that kind of speculative decoding",
+    )
+
+
+def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settings: CoreSettings) -> SamplingConfig:
+    """`direct` has the options that the caller has taken from the inputs already."""
     streaming = bool(inputs.get("streaming"))
     given: dict[str, Any] = {name: value for name, value in direct.items() if not _means_unset(name, value)}
     given |= {
         "stop_token_sequences": unpack_words("stop_words_list", inputs.get("stop_words_list")),
         "bad_token_sequences": unpack_words("bad_words_list", inputs.get("bad_words_list")),
-        "logit_bias": _bias(inputs.get("embedding_bias", [])),
-        "structured_outputs": _guide(inputs.get("guided_decoding_guide_type"), inputs.get("guided_decoding_guide")),
+        "logit_bias": _logit_bias(inputs.get("embedding_bias", [])),
+        "structured_outputs": _structured_outputs(inputs),
         "retention_ranges": _retention_ranges(inputs),
         "echo": not (streaming or inputs.get("exclude_input_in_output", settings.exclude_input_in_output)),
         "skip_special_tokens": settings.skip_special_tokens,
@@ -59,14 +89,14 @@ def sampling_config(direct: Mapping[str, Any], inputs: Mapping[str, Any], settin
         # The engine takes a square spectrogram to have its mel bins first, and this tensor has its frames first.
         given["encoder_input_features"] = np.transpose(given["encoder_input_features"])
     options = _DEFAULTS | SamplingConfig.check_all(given)
-    options = (
-        _for_beams(options, settings, streaming)
-        if options.get("beam_width", 1) > 1
-        else _for_sampling(options, settings)
-    )
+    if options.get("beam_width", 1) > 1:
+        options = _for_beam_search(options, settings, streaming)
+    else:
+        options = _for_sampling(options, settings)
     if inputs.get("return_log_probs"):
         normalizes = settings.normalize_log_probs and options.get("top_k", 0) > 1
-        options |= {"logprobs": 0, "logprobs_mode": "normalized" if normalizes else "processed"}
+        options["logprobs"] = 0
+        options["logprobs_mode"] = "normalized" if normalizes else "processed"
     if options.get("draft_token_ids"):
         options["stop_after_draft"] = True
     if "draft_logits" not in options:
@@ -82,51 +112,56 @@ def _means_unset(name: str, value: Any) -> bool:
     return name in _UNSET_BELOW and isinstance(value, float | int) and value < _UNSET_BELOW[name]
 
 
-def _without(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
+def _without(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    dropped = set(names)
+    return {name: value for name, value in options.items() if name not in dropped}
 
 
-def _for_beams(options: dict[str, Any], settings: Any, streaming: bool) -> dict[str, Any]:
-    """As in the original, the inputs of sampling do nothing here. Stock clients always send some."""
+def _for_beam_search(options: dict[str, Any], settings: CoreSettings, streaming: bool) -> dict[str, Any]:
+    """As in TensorRT-LLM, the sampling inputs have no effect on beam search. NVIDIA's clients always send some."""
+    beam_width = options["beam_width"]
     if settings.decoding_mode.startswith("top_"):
-        raise RequestError(f"beam_width is {options['beam_width']}, but decoding_mode is {settings.decoding_mode}")
-    if options["beam_width"] > (settings.max_beam_width or options["beam_width"]):
-        raise RequestError(
-            f"beam_width is {options['beam_width']}; the limit is {settings.max_beam_width} (max_beam_width)"
-        )
-    dropped = "top_k", "top_p", "seed", *_OF_DECAY, *["return_generation_logits"] * streaming
-    return {"length_penalty": 0.0, "early_stopping": True} | _without(options, *dropped)
+        raise RequestError(f"beam_width is {beam_width}, but decoding_mode is {settings.decoding_mode}")
+    if settings.max_beam_width is not None and beam_width > settings.max_beam_width:
+        raise RequestError(f"beam_width is {beam_width}; the limit is {settings.max_beam_width} (max_beam_width)")
+    unused = ["top_k", "top_p", "seed", *_TOP_P_DECAY_OPTIONS]
+    if streaming:
+        unused.append("return_generation_logits")
+    return {"length_penalty": 0.0, "early_stopping": True} | _without(options, unused)
 
 
-def _for_sampling(options: dict[str, Any], settings: Any) -> dict[str, Any]:
-    unused = {"top_k": ["top_p"], "top_p": ["top_k"], "beam_search": ["top_k", "top_p"]}.get(settings.decoding_mode, [])
-    options = _without(options, *_OF_BEAMS, *unused)
-    top_k = min(max(options.get("top_k", 0), 0), _LARGEST_TOP_K)
+def _for_sampling(options: dict[str, Any], settings: CoreSettings) -> dict[str, Any]:
+    """As in TensorRT-LLM, a request with neither top-k nor top-p is greedy."""
+    options = _without(options, [*_BEAM_SEARCH_OPTIONS, *_UNUSED_BY_DECODING_MODE.get(settings.decoding_mode, ())])
+    top_k = min(max(options.get("top_k", 0), 0), _MAX_TOP_K)
+    options["top_k"] = top_k
     if top_k or "top_p" not in options or options.get("top_p_decay", 1) == 1:
-        options = _without(options, *_OF_DECAY)
-    greedy = {} if top_k or "top_p" in options else {"temperature": 0}
-    return {"top_p": 1.0, "min_p": 0.0, "seed": 0} | options | {"top_k": top_k} | greedy
+        options = _without(options, _TOP_P_DECAY_OPTIONS)
+    if not top_k and "top_p" not in options:
+        options["temperature"] = 0
+    return {"top_p": 1.0, "min_p": 0.0, "seed": 0} | options
 
 
-def _bias(values: list[float]) -> dict[int, float] | None:
+def _logit_bias(values: list[float]) -> dict[int, float] | None:
     return {token_id: value for token_id, value in enumerate(values) if value} or None
 
 
 def _retention_ranges(inputs: Mapping[str, Any]) -> list[dict[str, int | None]]:
-    """From parallel arrays, where -1 is an open end or no expiry."""
-    names = {"start": "starts", "end": "ends", "priority": "priorities", "duration_ms": "durations_ms"}
-    columns = {key: inputs[name] for key, of in names.items() if (name := f"retention_token_range_{of}") in inputs}
-    count = len(columns.get("start", ()))
+    """The ranges come as parallel arrays, in which -1 is an open end or no expiry."""
+    columns = {key: inputs[name] for key, name in _RETENTION_INPUTS.items() if name in inputs}
+    num_ranges = len(columns.get("start", ()))
     for key, values in columns.items():
-        if len(values) != count:
-            raise RequestError(f"retention_token_range_{names[key]} has {len(values)} values, for {count} starts")
+        if len(values) != num_ranges:
+            raise RequestError(f"{_RETENTION_INPUTS[key]} has {len(values)} values, for {num_ranges} starts")
     return [
         {key: values[index] for key, values in columns.items() if values[index] != -1 or key in ("start", "priority")}
-        for index in range(count)
+        for index in range(num_ranges)
     ]
 
 
-def _guide(kind: Any, guide: Any) -> dict[str, Any] | None:
+def _structured_outputs(inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+    kind = inputs.get("guided_decoding_guide_type")
+    guide = inputs.get("guided_decoding_guide")
     if not kind and not guide:
         return None
     if kind not in _GUIDE_TYPES:

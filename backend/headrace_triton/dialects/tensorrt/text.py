@@ -1,4 +1,7 @@
-"""The text models: the wiring of `ensemble`, and `tensorrt_llm_bls`, which follows that wiring in one process."""
+"""The text models: the wiring of `ensemble`, and `tensorrt_llm_bls`, which follows that wiring in one process.
+
+Each wiring maps the inputs of a step to the tensors that feed them.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -12,22 +15,24 @@ from headrace.api.result import Result
 from headrace.base.errors import RequestError
 from headrace.base.option_types import Flag
 from headrace.base.options import option
-from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Row, Times
-from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM, CoreSettings, parse_core
-from headrace_triton.dialects.tensorrt.processing import PREPROCESSING, PreSettings, preprocess
-from headrace_triton.dialects.tensorrt.tensors import RELAYED_OUTPUTS, TEXT_OUTPUT, lacking
+from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, ParsedRow, RowTimes
+from headrace_triton.dialects.tensorrt.core import TENSORRT_LLM, parse_core
+from headrace_triton.dialects.tensorrt.options import CoreSettings
+from headrace_triton.dialects.tensorrt.processing import PREPROCESSING, PreprocessingSettings, preprocess
+from headrace_triton.dialects.tensorrt.tensors import IMAGES, RELAYED_OUTPUTS, TEXT_OUTPUT
 from headrace_triton.dialects.tensors import ONE, Tensor
 
-# Each map gives, for a step's input, the tensor that feeds it.
 TO_PREPROCESSING = {
     "QUERY": "text_input",
     "REQUEST_OUTPUT_LEN": "max_tokens",
     "DECODER_QUERY": "decoder_text_input",
     "STOP_WORDS_DICT": "stop_words",
     "BAD_WORDS_DICT": "bad_words",
-} | {
-    name.upper(): name
-    for name in ("embedding_bias_words", "embedding_bias_weights", "end_id", "pad_id", "prompt_table_extra_id")
+    "EMBEDDING_BIAS_WORDS": "embedding_bias_words",
+    "EMBEDDING_BIAS_WEIGHTS": "embedding_bias_weights",
+    "END_ID": "end_id",
+    "PAD_ID": "pad_id",
+    "PROMPT_TABLE_EXTRA_ID": "prompt_table_extra_id",
 }
 
 PREPROCESSING_TO_CORE = {
@@ -38,21 +43,42 @@ PREPROCESSING_TO_CORE = {
     "pad_id": "OUT_PAD_ID",
     "decoder_input_ids": "DECODER_INPUT_ID",
     "decoder_input_lengths": "REQUEST_DECODER_INPUT_LEN",
-    # As ids too, since a special token has no text to match.
+    # The words go as ids as well as text, since a special token has no text to match.
     "stop_words_list": "STOP_WORDS_IDS",
     "bad_words_list": "BAD_WORDS_IDS",
     "embedding_bias": "EMBEDDING_BIAS",
     "return_text": "RETURN_TEXT",
 }
-_BETWEEN_STEPS = ("return_text", "return_cancel_handle")
 
-_SAME_NAME = (
-    *("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_length", "min_tokens"),
-    *("random_seed", "seed", "beam_width", "num_return_sequences", "exclude_input_in_output", "num_draft_tokens"),
-    *("cache_salt", "request_priority", "request_timeout", "data_parallel_rank", "routing_key"),
+_CORE_INPUTS = {tensor.name: tensor for tensor in TENSORRT_LLM.inputs}
+_PASSED_NAMES = (
+    "temperature",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "min_length",
+    "min_tokens",
+    "random_seed",
+    "seed",
+    "beam_width",
+    "num_return_sequences",
+    "exclude_input_in_output",
+    "num_draft_tokens",
+    "cache_salt",
+    "request_priority",
+    "request_timeout",
+    "data_parallel_rank",
+    "routing_key",
 )
-_SAME_PREFIX = ("return_", "prompt_embedding_", "prompt_vocab_", "lora_", "guided_decoding_")
-_CORE = {tensor.name: tensor for tensor in TENSORRT_LLM.inputs}
+_PASSED_PREFIXES = ("return_", "prompt_embedding_", "prompt_vocab_", "lora_", "guided_decoding_")
+_SET_BY_THE_ENSEMBLE = ("return_text", "return_cancel_handle")
+
+
+def _is_passed_through(name: str) -> bool:
+    """Says whether the text models have this input of `tensorrt_llm` under the same name."""
+    return (name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES)) and name not in _SET_BY_THE_ENSEMBLE
+
+
 TO_CORE = {
     "streaming": "stream",
     "runtime_top_k": "top_k",
@@ -60,8 +86,7 @@ TO_CORE = {
     "len_penalty": "length_penalty",
     "stop_words_text": "stop_words",
     "bad_words_text": "bad_words",
-} | {
-    name: name for name in _CORE if (name in _SAME_NAME or name.startswith(_SAME_PREFIX)) and name not in _BETWEEN_STEPS
+    **{name: name for name in _CORE_INPUTS if _is_passed_through(name)},
 }
 
 CORE_TO_POSTPROCESSING = {
@@ -72,22 +97,24 @@ CORE_TO_POSTPROCESSING = {
 }
 
 
-def _outer_inputs() -> tuple[Tensor, ...]:
-    inner = _CORE | {tensor.name: tensor for tensor in PREPROCESSING.inputs}
-    outer = {name: dataclasses.replace(inner[own], name=name) for own, name in (TO_PREPROCESSING | TO_CORE).items()}
-    return tuple(outer.values())
+def _ensemble_inputs() -> tuple[Tensor, ...]:
+    step_inputs = _CORE_INPUTS | {tensor.name: tensor for tensor in PREPROCESSING.inputs}
+    inputs = {}
+    for step_name, name in (TO_PREPROCESSING | TO_CORE).items():
+        inputs[name] = dataclasses.replace(step_inputs[step_name], name=name)
+    return tuple(inputs.values())
 
 
-ENSEMBLE_INPUTS = _outer_inputs()
+ENSEMBLE_INPUTS = _ensemble_inputs()
 ENSEMBLE_OUTPUTS = (TEXT_OUTPUT, *RELAYED_OUTPUTS)
 
 _BLS_INPUTS = (
     *ENSEMBLE_INPUTS,
-    Tensor("use_draft_logits", "BOOL", ONE),  # the engine's own drafts are exact without them
-    Tensor("image_bytes_input", "UINT8", (-1, -1, -1, -1), binary=True),
+    Tensor("use_draft_logits", "BOOL", ONE),  # It has no effect, since the engine's drafts are exact without logits.
+    Tensor("image_bytes_input", "UINT8", IMAGES, binary=True),
     Tensor("image_url_input", "STRING", ONE),
-    *lacking("a separate vision model", ("image_input", "FP16", (-1, 3, -1, -1))),
-    *lacking("video input", ("video_bytes_input", "UINT8", (-1, -1, -1, -1))),
+    Tensor("image_input", "FP16", (-1, 3, -1, -1), needs="a separate vision model"),
+    Tensor("video_bytes_input", "UINT8", IMAGES, needs="video input"),
 )
 _CLIENT_NAMES = TO_CORE | {
     "input_ids": "text_input",
@@ -100,41 +127,52 @@ _CLIENT_NAMES = TO_CORE | {
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlsSettings(CoreSettings, PreSettings):
-    accumulate_tokens: bool = option(False, Flag(), "Each streamed response holds all the text so far")
+class BlsSettings(CoreSettings, PreprocessingSettings):
+    accumulate_tokens: bool = option(
+        False, Flag(), "Whether each streamed response holds all the text so far, rather than only the new text"
+    )
+
+
+def _parse(incoming: Incoming) -> ParsedRow:
+    if not isinstance(incoming.inputs.get("text_input"), str) or "max_tokens" not in incoming.inputs:
+        raise RequestError("a request needs text_input, as text, and max_tokens")
+    preprocessed = preprocess(dataclasses.replace(incoming, inputs=_route(incoming.inputs, TO_PREPROCESSING)))
+    core_inputs = {
+        name: _CORE_INPUTS[name].read(np.array(preprocessed[feeder])) for name, feeder in PREPROCESSING_TO_CORE.items()
+    }
+    core_inputs["images"] = _images(incoming.inputs)
+    core_inputs |= _route(incoming.inputs, TO_CORE)
+    core_row = parse_core(dataclasses.replace(incoming, inputs=core_inputs), _CLIENT_NAMES)
+    text_so_far: dict[int, str] = defaultdict(str)
+
+    def render(result: Result, times: RowTimes) -> list[Outputs]:
+        responses = core_row.render(result, times)
+        for outputs, completion in zip(responses, result.completions, strict=False):
+            outputs["text_output"] = outputs["text_output"][0]  # The text models send it without the batch axis.
+            if incoming.settings.accumulate_tokens and completion.beam_score is None:
+                text_so_far[completion.index] += completion.text
+                outputs["text_output"] = [text_so_far[completion.index]]
+        return responses
+
+    return dataclasses.replace(core_row, render=render)
+
+
+def _route(tensors: Mapping[str, Any], wiring: Mapping[str, str]) -> dict[str, Any]:
+    return {name: tensors[feeder] for name, feeder in wiring.items() if feeder in tensors}
 
 
 def _images(inputs: Mapping[str, Any]) -> list[str | bytes]:
-    """Pixels become a PPM file by a header before them."""
-    pictures = inputs.get("image_bytes_input", np.empty(0))
-    if pictures.size and (pictures.ndim != 4 or pictures.shape[-1] != 3):
-        raise RequestError(f"image_bytes_input must be [images, height, width, 3], not {list(pictures.shape)}")
-    files = [b"P6 %d %d 255\n" % one.shape[1::-1] + one.tobytes() for one in pictures if one.size]
+    pixels = inputs.get("image_bytes_input", np.empty(0))
+    if pixels.size and (pixels.ndim != 4 or pixels.shape[-1] != 3):
+        raise RequestError(f"image_bytes_input must be [images, height, width, 3], not {list(pixels.shape)}")
+    files = [_ppm_file(image) for image in pixels if image.size]
     return [*files, inputs.get("image_url_input", "")]
 
 
-def _parse(incoming: Incoming) -> Row:
-    def routed(wiring: dict[str, str]) -> dict[str, Any]:
-        return {name: incoming.inputs[source] for name, source in wiring.items() if source in incoming.inputs}
-
-    if not isinstance(incoming.inputs.get("text_input"), str) or "max_tokens" not in incoming.inputs:
-        raise RequestError("a request needs text_input, as text, and max_tokens")
-    prepared = preprocess(dataclasses.replace(incoming, inputs=routed(TO_PREPROCESSING)))
-    inputs = {name: _CORE[name].read(np.array(prepared[source])) for name, source in PREPROCESSING_TO_CORE.items()}
-    inputs["images"] = _images(incoming.inputs)
-    row = parse_core(dataclasses.replace(incoming, inputs=inputs | routed(TO_CORE)), _CLIENT_NAMES)
-    earlier: dict[int, str] = defaultdict(str)
-
-    def render(result: Result, times: Times) -> list[Outputs]:
-        responses = row.render(result, times)
-        for outputs, completion in zip(responses, result.completions, strict=False):
-            (outputs["text_output"],) = outputs["text_output"]
-            if incoming.settings.accumulate_tokens and completion.beam_score is None:
-                earlier[completion.index] += completion.text
-                outputs["text_output"] = [earlier[completion.index]]
-        return responses
-
-    return dataclasses.replace(row, render=render)
+def _ppm_file(image: np.ndarray) -> bytes:
+    """The engine takes images as files, and a PPM file is only a header before the RGB bytes."""
+    height, width, _ = image.shape
+    return b"P6 %d %d 255\n" % (width, height) + image.tobytes()
 
 
 BLS = Dialect("tensorrt_llm_bls", _BLS_INPUTS, ENSEMBLE_OUTPUTS, _parse, settings=BlsSettings, batched=True)

@@ -1,4 +1,4 @@
-"""Word lists: a row with all words' ids end to end, over a row with each word's end, padded with -1."""
+"""TensorRT-LLM's word lists. One row has all words' ids end to end, and another each word's end, padded with -1."""
 
 import itertools
 from collections.abc import Sequence
