@@ -1,4 +1,4 @@
-"""Operations on the KV cache's tiers and on adapters."""
+"""Operations on the KV cache's tiers and on LoRA adapters."""
 
 import dataclasses
 import threading
@@ -11,7 +11,7 @@ from headrace.api.control_methods import Report
 from headrace.api.layer_configs import StorageConfig
 from headrace.base.errors import HeadraceError, RequestError, first_line
 from headrace.base.option_types import show
-from headrace.control.paths import Paths
+from headrace.control.paths import PathPolicy
 from headrace.control.transfer_flush import copy_out_blocks
 from headrace.control.transport import as_tensors
 from headrace.engine.loop import EngineLoop
@@ -23,11 +23,16 @@ _DRAINING_SECONDS = 10
 
 
 class CacheControl:
-    def __init__(self, loop: EngineLoop, config: StorageConfig, paths: Paths, changing: threading.Lock) -> None:
+    def __init__(
+        self, loop: EngineLoop, config: StorageConfig, paths: PathPolicy, weights_lock: threading.Lock
+    ) -> None:
         self.storage_config = config
-        """`changing` keeps the weights as they are, since stored blocks are found by their digest."""
-        self._loop, self._paths, self._changing = loop, paths, changing
-        self._scheduler, self._tiers = loop.engine.scheduler, loop.engine.scheduler.kv.tiers
+        self._loop = loop
+        self._paths = paths
+        self._weights_lock = weights_lock
+        """It keeps the weights from changing while storage does, since stored blocks are found by their digest."""
+        self._scheduler = loop.engine.scheduler
+        self._tiers = loop.engine.scheduler.kv.tiers
 
     def flush_cache(self, _: ops.FlushCache) -> Report:
         def flush() -> int:
@@ -37,67 +42,71 @@ class CacheControl:
         return {"blocks": self._loop.call(flush)}
 
     def attach_storage(self, operation: ops.AttachStorage) -> None:
-        config, device = self.storage_config, self._loop.engine.worker
-        assert device is not None
+        config = self.storage_config
+        worker = self._loop.engine.worker
+        assert worker is not None
         if not self._scheduler.kv.prefix_caching:
             raise RequestError("storage would have no effect without prefix_caching")
         if operation.storage not in (None, config.storage):
             if is_url(str(operation.storage)):
                 raise RequestError("storage must be a folder, unless it is the server that the engine started with")
             config = dataclasses.replace(config, storage=str(self._paths.writable(operation.storage)))
-        with self._changing:
+        with self._weights_lock:
             if self._tiers.storage is not None:
                 raise RequestError("storage is attached already; detach it first")
-            if (store := open_store(config)) is None:
+            store = open_store(config)
+            if store is None:
                 raise RequestError("attach_storage needs storage, since the engine started with none")
-            storage = device.open_storage(store, config, device.source.digest())
+            storage = worker.open_storage(store, config, worker.source.digest())
             self._loop.call(lambda: self.replace_storage(storage))
 
     def replace_storage(self, storage: Storage | None) -> None:
-        """Between steps. The old one still writes what it was given."""
+        """Call it between steps. The old storage still finishes the writes that it has been given."""
         self._scheduler.forget_fetches()
         if old := self._tiers.replace_storage(storage):
             old.close()
 
-    def _attached(self) -> Storage:
+    def _attached_storage(self) -> Storage:
         if self._tiers.storage is None:
             raise RequestError("no storage is attached")
         return self._tiers.storage
 
     def detach_storage(self, _: ops.DetachStorage) -> None:
-        with self._changing:
-            storage = self._attached()
+        with self._weights_lock:
+            storage = self._attached_storage()
             self._loop.call(lambda: self.replace_storage(None))
         storage.drain(time.monotonic() + _DRAINING_SECONDS)
 
     def clear_storage(self, _: ops.ClearStorage) -> None:
-        storage = self._attached()
+        storage = self._attached_storage()
         storage.drain(time.monotonic() + _DRAINING_SECONDS)
         try:
             storage.clear()
-        except Exception as error:  # of the system or of a client library
+        except Exception as error:  # The system and the client libraries raise errors of many types.
             raise HeadraceError(f"storage cannot be cleared: {first_line(error)}") from None
 
-    def _adapters(self) -> AdapterStore:
-        device = self._loop.engine.worker
-        if device is None or device.adapters is None:
+    def _adapter_store(self) -> AdapterStore:
+        worker = self._loop.engine.worker
+        if worker is None or worker.adapters is None:
             raise RequestError("this engine has no slots for adapters; see max_loras")
-        return device.adapters
+        return worker.adapters
 
     def load_adapter(self, operation: ops.LoadAdapter) -> None:
-        store, name = self._adapters(), str(operation.name)
+        store = self._adapter_store()
+        name = str(operation.name)
         if operation.config is None:
             store.add_folder(name, self._paths.allowed(operation.path), operation.pinned)
         else:
-            weights, settings = MemoryWeights(as_tensors(operation.tensors)), operation.config
+            weights = MemoryWeights(as_tensors(operation.tensors))
+            peft_config = operation.config
             store.add_pairs(
-                name, lambda: read_peft(settings, weights, store.bank.info, store.prefixes), operation.pinned
+                name, lambda: read_peft(peft_config, weights, store.bank.info, store.prefixes), operation.pinned
             )
         if not operation.pinned:
             self._unpin(name)
 
     def unload_adapter(self, operation: ops.UnloadAdapter) -> None:
-        if not self._adapters().remove(str(operation.name)):
+        if not self._adapter_store().remove(str(operation.name)):
             raise RequestError(f"there is no adapter {show(operation.name)}")
         self._unpin(str(operation.name))
 
@@ -107,4 +116,4 @@ class CacheControl:
 
     def list_adapters(self, _: ops.ListAdapters) -> Report:
         slots = self._scheduler.attachments.slots
-        return {"adapters": self._adapters().describe(slots.resident if slots else ())}
+        return {"adapters": self._adapter_store().describe(slots.resident if slots else ())}

@@ -1,4 +1,4 @@
-"""The files that an engine reads as it starts. Front ends share an engine only while none of them has changed."""
+"""The files that an engine reads as it starts. Frontends share an engine only while none of them has changed."""
 
 import os
 from importlib.machinery import PathFinder
@@ -15,39 +15,41 @@ from headrace.models.checkpoint.files import (
 
 
 def files_read(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
-    """Adapters are left out, since a running engine reads them again when they change."""
+    """Lists the files. Those of adapters are left out, since a running engine reads them again when they change."""
     paths = checkpoint_files(checkpoint, config.trust_remote_code)
     if config.tokenizer:
         paths += tokenizer_files(find_small_files(config.tokenizer), config.trust_remote_code)
-    if config.chat_template and os.path.isfile(template := os.path.expanduser(config.chat_template)):
-        paths.append(Path(template))
+    if config.chat_template:
+        template = os.path.expanduser(config.chat_template)
+        if os.path.isfile(template):
+            paths.append(Path(template))
     if config.draft_model and config.speculation == "medusa":
         paths.append(find_heads(config.draft_model))
     if config.draft_model and config.speculation == "draft":
-        paths += checkpoint_files(
-            find_checkpoint(config.draft_model, None, config.trust_remote_code, config.allow_pickle),
-            config.trust_remote_code,
-        )
+        draft = find_checkpoint(config.draft_model, None, config.trust_remote_code, config.allow_pickle)
+        paths += checkpoint_files(draft, config.trust_remote_code)
     for processor in (config.logits_processors or "").split(","):
-        paths += _source_files(processor.partition("=")[2].partition(":")[0].strip())
+        # Each entry has the form name=module:attribute.
+        module = processor.partition("=")[2].partition(":")[0]
+        paths += _source_files(module.strip())
     return paths
 
 
 def defining_files(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
-    """The files that decide what a checkpoint's weights compute: its configs, its code and its embedding head."""
+    """Lists the files that decide what a checkpoint's weights compute: its configs, its code and its embedding head."""
     paths = checkpoint_files(checkpoint, config.trust_remote_code)
     head = [path for path in paths if path.parent.name.endswith(("_Dense", "_LayerNorm")) and path.parent != checkpoint]
     return sorted({*head, *(path for path in paths if path.name == "config.json" or path.suffix == ".py")})
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    """The files that an adapter may be read from, in PEFT's layout or in that of NVIDIA's converter."""
-    of_peft = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
-    return [folder / name for name in (*of_peft, "model.lora_weights.npy", "model.lora_config.npy")]
+    """Lists the files that an adapter may be read from, in PEFT's layout or in that of NVIDIA's converter."""
+    peft_names = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+    return [folder / name for name in (*peft_names, "model.lora_weights.npy", "model.lora_config.npy")]
 
 
 def _source_files(module: str) -> list[Path]:
-    """The files of a module and of its packages. Nothing is imported, since the module may import torch."""
+    """Lists the files of a module and of its packages. Nothing is imported, since the module may import torch."""
     paths = []
     search_path = None
     for name in filter(None, module.split(".")):

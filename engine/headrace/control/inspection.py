@@ -1,4 +1,4 @@
-"""Operations that look into the engine."""
+"""Operations that observe the engine: its load, its health, the profiler, the experts' load and the request log."""
 
 import gc
 import os
@@ -11,25 +11,35 @@ import torch
 from headrace.api import operations as ops
 from headrace.api.control_methods import Report
 from headrace.base.errors import RequestError, UnavailableError, first_line
-from headrace.control.paths import Paths
+from headrace.control.paths import PathPolicy
 from headrace.engine.loop import EngineLoop
+from headrace.protocol.output import EngineOutput
 from headrace_kernels import BLOCK_TOKENS
 
 
-class Insight:
-    def __init__(self, loop: EngineLoop, paths: Paths) -> None:
-        self._loop, self._engine, self._paths = loop, loop.engine, paths
+class InspectionControl:
+    def __init__(self, loop: EngineLoop, paths: PathPolicy) -> None:
+        self._loop = loop
+        self._engine = loop.engine
+        self._paths = paths
         self._experts_before: np.ndarray | None = None
         self._profiler: Any = None
-        self._trace, self._steps_left = "", 0
+        self._trace_path = ""
+        self._steps_left = 0
 
     def loads(self, operation: ops.Loads) -> Report:
-        recorder, scheduler = self._engine.recorder, self._engine.scheduler
-        load, slots, head = recorder.load(), scheduler.attachments.slots, scheduler.waiting.oldest()
+        recorder = self._engine.recorder
+        scheduler = self._engine.scheduler
+        load = recorder.load()
+        slots = scheduler.attachments.slots
+        oldest = scheduler.waiting.oldest()
         sections = {
             "memory": {
-                name: getattr(load, name)
-                for name in ("cpu_memory", "gpu_memory", "kv_blocks_used", "kv_blocks_cached", "kv_blocks_capacity")
+                "cpu_memory": load.cpu_memory,
+                "gpu_memory": load.gpu_memory,
+                "kv_blocks_used": load.kv_blocks_used,
+                "kv_blocks_cached": load.kv_blocks_cached,
+                "kv_blocks_capacity": load.kv_blocks_capacity,
             },
             "speculation": {"drafted": recorder.num_drafted, "accepted": recorder.num_accepted},
             "adapters": {"on_device": load.adapters_on_device, "slots": slots.count if slots else 0},
@@ -38,16 +48,16 @@ class Insight:
                 "open": self._loop.num_open,
                 "max_queue_size": self._loop.max_queue_size,
                 "preemptions": load.preemptions,
-                "oldest_seconds": time.monotonic() - head.arrived_at if head else 0.0,
+                "oldest_seconds": time.monotonic() - oldest.arrived_at if oldest else 0.0,
             },
         }
-        groups = scheduler.kv.num_layer_groups
+        num_groups = scheduler.kv.num_layer_groups
         return {
             "engine_pid": os.getpid(),
             "running": load.requests_running,
             "waiting": load.requests_waiting,
-            "tokens_used": load.kv_blocks_used // groups * BLOCK_TOKENS,
-            "tokens_capacity": load.kv_blocks_capacity // groups * BLOCK_TOKENS,
+            "tokens_used": load.kv_blocks_used // num_groups * BLOCK_TOKENS,
+            "tokens_capacity": load.kv_blocks_capacity // num_groups * BLOCK_TOKENS,
             "generation_tokens": load.generation_tokens,
             "cache_hit_rate": min(load.cached_tokens / max(load.prompt_tokens, 1), 1.0),
             "tokens_per_second": recorder.tokens_per_second(),
@@ -76,12 +86,13 @@ class Insight:
                 raise RequestError("the profiler is running already")
             self._profiler = torch.profiler.profile()
             self._profiler.start()
-            self._trace, self._steps_left = str(folder / f"steps-{time.time_ns()}.json"), operation.steps
+            self._trace_path = str(folder / f"steps-{time.time_ns()}.json")
+            self._steps_left = operation.steps
             self._loop.step = self._profiled_step
 
         self._loop.call(start)
 
-    def _profiled_step(self) -> Any:
+    def _profiled_step(self) -> list[EngineOutput]:
         with torch.profiler.record_function("headrace step"):
             outputs = self._engine.step()
         self._steps_left -= 1
@@ -90,20 +101,24 @@ class Insight:
         return outputs
 
     def _stop_profiler(self) -> None:
-        profiler, self._profiler, self._loop.step = self._profiler, None, self._engine.step
+        profiler = self._profiler
+        self._profiler = None
+        self._loop.step = self._engine.step
         if profiler is not None:
             profiler.stop()
-            profiler.export_chrome_trace(self._trace)
+            profiler.export_chrome_trace(self._trace_path)
 
     def stop_profile(self, _: ops.StopProfile) -> Report:
         self._loop.call(self._stop_profiler)
-        if not self._trace:
+        if not self._trace_path:
             raise RequestError("the profiler was not started")
-        trace, self._trace = self._trace, ""
-        return {"trace": trace}
+        trace_path = self._trace_path
+        self._trace_path = ""
+        return {"trace": trace_path}
 
     def _expert_load(self) -> np.ndarray:
-        if (load := self._loop.call(self._engine.recorder.expert_load)) is None:
+        load = self._loop.call(self._engine.recorder.expert_load)
+        if load is None:
             raise RequestError("this model has no experts")
         return load
 
@@ -111,7 +126,9 @@ class Insight:
         self._experts_before = self._expert_load()
 
     def stop_expert_record(self, _: ops.StopExpertRecord) -> Report:
-        load, before, self._experts_before = self._expert_load(), self._experts_before, None
+        load = self._expert_load()
+        before = self._experts_before
+        self._experts_before = None
         if before is None:
             raise RequestError("the record was not started")
         return {"tokens": (load - before).tolist()}

@@ -1,4 +1,4 @@
-"""What the operator has set, in two files that have no name and outlive the engine. It imports no torch.
+"""Stores what the operator has set, in two files that have no name and outlive the engine. It imports no torch.
 
 The manifest is in memory, so a full disk cannot make it stale. Tensors go to the spool, which is on disk.
 """
@@ -72,30 +72,34 @@ class Setting:
 class State:
     weights: WeightRecord | None = None
     """It is None until an engine has started."""
-    outline: Extent | None = None
-    """The first checkpoint's `Outline`."""
+    skeleton: Extent | None = None
+    """Where the spool holds the first checkpoint's `CheckpointSkeleton`."""
     versions: VersionCounter = field(default_factory=VersionCounter)
     settings: dict[str, Setting] = field(default_factory=dict)
     """The latest operation on each subject, in the order in which they were performed."""
 
     def extents(self) -> list[Extent]:
+        """Lists the ranges of the spool that are in use."""
         tensors = self.weights.tensors.values() if self.weights else ()
-        of_settings = [setting.tensors for setting in self.settings.values() if setting.tensors]
-        return [tensor.extent for tensor in tensors if tensor] + of_settings + ([self.outline] if self.outline else [])
+        extents = [tensor.extent for tensor in tensors if tensor]
+        extents += [setting.tensors for setting in self.settings.values() if setting.tensors]
+        if self.skeleton:
+            extents.append(self.skeleton)
+        return extents
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class RestartInfo:
     """What an engine needs to know of earlier ones before it loads its checkpoint."""
 
     spool: int | None
     """The spool's descriptor, which a replica on Ray does not have."""
     is_restart: bool
-    outline: Extent | None
+    skeleton: Extent | None
 
 
 class Manifest:
-    """A process that is killed during a write leaves the old state or the new one, and never a mixture."""
+    """The file that holds the `State`. A process that is killed during a write leaves the old state or the new one."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -127,7 +131,10 @@ class Manifest:
 
 
 class Spool:
-    """Writes into the gaps between the extents in use, so old tensors stay whole until the manifest drops them."""
+    """The file that holds tensors.
+
+    It writes into the gaps between the extents in use, so old tensors stay whole until the manifest drops them.
+    """
 
     def __init__(self, descriptor: int, in_use: Iterable[Extent] = ()) -> None:
         self._descriptor = descriptor

@@ -1,11 +1,10 @@
-"""A served engine's part in surviving a restart: it spools and reloads tensors, and knows what has been lost."""
+"""The engine's side of surviving a restart. It spools and reloads tensors, and tracks what has been lost."""
 
 import contextlib
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -18,7 +17,7 @@ from headrace.base.errors import HeadraceError, RequestError, StartupError, Unav
 from headrace.control.controller import Controller
 from headrace.control.engine_files import adapter_files, defining_files
 from headrace.control.ledger import Extent, Spool, SpooledTensor, WeightRecord
-from headrace.control.paths import Paths
+from headrace.control.paths import PathPolicy
 from headrace.engine.loop import EngineLoop
 from headrace.models.checkpoint.fingerprint import Digests, Fingerprint
 from headrace.protocol import internal_operations
@@ -27,7 +26,7 @@ from headrace.protocol.request import EngineRequest
 logger = logging.getLogger(__name__)
 
 _NEEDING_WEIGHTS = (ops.Health, ops.SetWeightVersion, ops.GetWeights, ops.ChecksumWeights, ops.SendWeights)
-_NO_SPOOL = "replicas on Ray keep none"
+_NO_SPOOL_REASON = "replicas on Ray keep none"
 
 
 class Restorer:
@@ -47,7 +46,7 @@ class Restorer:
         assert loop.engine.worker is not None
         self._loop = loop
         self._config = config
-        self._device = loop.engine.worker
+        self._worker = loop.engine.worker
         self._controller = Controller(loop, config, config.control_folders)
         self._checkpoint = checkpoint
         self._definition = definition
@@ -61,7 +60,7 @@ class Restorer:
 
     @property
     def lost_weights(self) -> str | None:
-        """Why no request can be served, if none can."""
+        """The reason why no request can be served, or None if the weights are whole."""
         cause = self._missing_because if self._missing else self.unreadable_because
         if cause is None:
             return None
@@ -70,14 +69,17 @@ class Restorer:
         return f"the weights of version {version!r} cannot be restored: {cause}; {remedy}"
 
     def refusal(self, request: EngineRequest) -> str | None:
+        """Says why the request cannot be served, if its weights or its adapter are lost."""
         if reason := self.lost_weights:
             return reason
-        return self._lost_adapters.get(request.lora.name or str(request.lora.task_id)) if request.lora else None
+        if request.lora is None:
+            return None
+        return self._lost_adapters.get(request.lora.name or str(request.lora.task_id))
 
     def perform(self, operation: ops.Operation) -> Report:
         match operation:
             case internal_operations.RestoreWeights(record=None):
-                return {"record": msgspec.to_builtins(WeightRecord(self._definition.digests(), self._own_digests()))}
+                return {"record": msgspec.to_builtins(WeightRecord(self._definition.digests(), self._loaded_digests()))}
             case internal_operations.RestoreWeights(record=record):
                 self._restore(msgspec.convert(record, WeightRecord))
                 return {}
@@ -87,7 +89,7 @@ class Restorer:
             case internal_operations.InspectWeights():
                 return {"lost": self.lost_weights, "can_send": not self.lost_weights and self._is_readable()}
             case internal_operations.DigestAdapter(path=path):
-                folder = Paths(self._config.control_folders).allowed(path)
+                folder = PathPolicy(self._config.control_folders).allowed(path)
                 return {"digests": Fingerprint(adapter_files(folder)).digests()}
             case internal_operations.LoseAdapter(name=name, reason=reason):
                 self._lose_adapter(str(name), str(reason))
@@ -97,9 +99,9 @@ class Restorer:
                 return {"op": operation.op}
             case ops.ResumeMemory():
                 return self._resume_memory(operation)
-        return self._pass_on(operation)
+        return self._perform_in_controller(operation)
 
-    def _pass_on(self, operation: ops.Operation) -> Report:
+    def _perform_in_controller(self, operation: ops.Operation) -> Report:
         if isinstance(operation, _NEEDING_WEIGHTS) and (reason := self.lost_weights):
             raise UnavailableError(reason)
         report = self._controller.perform(operation)
@@ -114,7 +116,7 @@ class Restorer:
 
     def _is_readable(self) -> bool:
         with contextlib.suppress(StartupError):
-            self._device.source.check_restorable()
+            self._worker.source.check_restorable()
             return True
         return False
 
@@ -122,19 +124,19 @@ class Restorer:
         try:
             report = self._controller.perform(operation)
         except RequestError:
-            if "weights" in self._device.released and not self._is_readable():
+            if "weights" in self._worker.released and not self._is_readable():
                 self.unreadable_because = "the checkpoint's files changed while the memory was released"
                 logger.error("%s", self.lost_weights)
                 self._loop.call(lambda: self._loop.abort(lambda request: True))
             raise
-        if "weights" not in self._device.released:
+        if "weights" not in self._worker.released:
             self.unreadable_because = None
         return report
 
     def add_startup_adapters(self) -> None:
-        """For an engine that restarted without them, so that one whose folder is gone stops no other request."""
+        """Loads the config's adapters after a restart, one by one, so that a missing folder fails only its requests."""
         config = self._config
-        store: AdapterStore | None = self._device.adapters
+        store: AdapterStore | None = self._worker.adapters
         folders = config.lora or {}
         for name in sorted(folders, key=lambda name: name not in config.pinned_loras):
             assert store is not None
@@ -147,17 +149,17 @@ class Restorer:
         self._lost_adapters[name] = f"the adapter {name!r} cannot be restored: {cause}; load it again"
         logger.error("%s", self._lost_adapters[name])
 
-    def _own_digests(self) -> Digests:
-        fingerprint = self._device.source.model.fingerprint
+    def _loaded_digests(self) -> Digests:
+        fingerprint = self._worker.source.model.fingerprint
         assert fingerprint is not None
         return fingerprint.digests()
 
     def _restore(self, record: WeightRecord) -> None:
-        source = self._device.source
+        source = self._worker.source
         names = frozenset(source.shapes.keys() - source.twins.keys())
         staged: dict[str, torch.Tensor] = {}
         if not self._has_first_configs and record.definition != self._definition.digests():
-            self._lose(names, "the first checkpoint's config or code has changed")
+            self._lose_tensors(names, "the first checkpoint's config or code has changed")
         else:
             if names - record.tensors.keys():
                 staged = self._read_checkpoint(record, names - record.tensors.keys())
@@ -172,33 +174,37 @@ class Restorer:
         elif staged or record.version != WeightRecord.version:
             logger.info("restored the weights of version %r", record.version)
 
-    def _lose(self, names: frozenset[str], cause: str) -> None:
+    def _lose_tensors(self, names: frozenset[str], cause: str) -> None:
         self._missing_because = cause
         self._missing |= names
 
     def _read_checkpoint(self, record: WeightRecord, names: frozenset[str]) -> dict[str, torch.Tensor]:
         """Returns those of the tensors that the engine has not loaded already."""
         if record.folder is None:
-            if record.digests != self._own_digests():
-                self._lose(names, "the files of the first checkpoint are gone or have changed")
+            if record.digests != self._loaded_digests():
+                self._lose_tensors(names, "the files of the first checkpoint are gone or have changed")
             return {}
         with contextlib.suppress(HeadraceError):
             staged, digests = self._controller.weights.stage_folder(Path(record.folder))
             if digests == record.digests:
                 return {name: staged[name] for name in names}
-        self._lose(names, "the files of the checkpoint that they were updated from are gone or have changed")
+        self._lose_tensors(names, "the files of the checkpoint that they were updated from are gone or have changed")
         return {}
 
     def _read_spool(self, record: WeightRecord) -> dict[str, torch.Tensor]:
         tensors = {}
         for name, spooled in record.tensors.items():
             if spooled is None or self._spool is None:
-                self._lose(frozenset([name]), f"no copy of the updated tensors was written ({record.spool_error})")
+                self._lose_tensors(
+                    frozenset([name]), f"no copy of the updated tensors was written ({record.spool_error})"
+                )
                 continue
             try:
                 content = Spool(self._spool).read(spooled.extent)
             except OSError as error:
-                self._lose(frozenset([name]), f"the copy of the updated tensors cannot be read ({error.strerror})")
+                self._lose_tensors(
+                    frozenset([name]), f"the copy of the updated tensors cannot be read ({error.strerror})"
+                )
                 continue
             tensors[name] = torch.frombuffer(content, dtype=getattr(torch, spooled.dtype)).view(spooled.shape)
         return tensors
@@ -213,7 +219,7 @@ class Restorer:
         if update.folder is not None:
             return WeightRecord(definition, update.digests, str(update.folder), version)
 
-        replaced = self._device.source.replaced
+        replaced = self._worker.source.replaced
         unwritten = {name for name, spooled in record.tensors.items() if spooled is None and name in replaced}
         tensors = {name: replaced[name] for name in sorted(update.names | (unwritten - self._missing))}
         spooled, error = self._write_spool(tensors, in_use)
@@ -222,12 +228,12 @@ class Restorer:
 
     def _write_spool(
         self, tensors: Mapping[str, torch.Tensor], in_use: list[Extent]
-    ) -> tuple[dict[str, Any], str | None]:
-        """Returns where each tensor lies, or None for each and the cause."""
+    ) -> tuple[dict[str, SpooledTensor | None], str | None]:
+        """Returns each tensor's place in the spool. If writing fails, all places are None, and the error comes too."""
         if self._spool is None:
-            return dict.fromkeys(tensors), _NO_SPOOL
+            return dict.fromkeys(tensors), _NO_SPOOL_REASON
         spool = Spool(self._spool, in_use)
-        spooled = {}
+        spooled: dict[str, SpooledTensor | None] = {}
         try:
             for name, tensor in tensors.items():
                 extent = spool.write(tensor.flatten().view(torch.uint8).numpy().data)

@@ -16,5 +16,5 @@ def copy_out_blocks(engine: EngineCore) -> None:
         engine.runner.launch(StepInput(transfers=transfers))()
     except Exception:
         tiers.drop_saves(transfers)
-        tiers.flush()  # The host tier may refer to pages that were not filled.
+        tiers.flush()  # The host tier may refer to host blocks that were not filled.
         raise

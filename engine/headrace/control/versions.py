@@ -8,7 +8,7 @@ _MAX_TAKEN = 1024
 
 @dataclass(frozen=True)
 class VersionCounter:
-    """Counts updates, and passes over the numbers that the operator has already used as versions."""
+    """Counts updates, and skips the numbers that the operator has already used as versions."""
 
     count: int = 0
     taken: tuple[int, ...] = ()
@@ -25,7 +25,10 @@ class VersionCounter:
         return type(self)(count, self.taken).after_naming(given_version or str(count))
 
     def after_naming(self, version: str) -> Self:
-        numbers = {*self.taken, int(version)} if version.isdecimal() else set(self.taken)
+        """Marks a version as used. If too many are marked, the count jumps to the lowest, so that none is repeated."""
+        numbers = set(self.taken)
+        if version.isdecimal():
+            numbers.add(int(version))
         taken = sorted(number for number in numbers if number > self.count)
         if len(taken) > _MAX_TAKEN:
             return type(self)(taken[0], tuple(taken[1:]))

@@ -10,16 +10,16 @@ from typing import Any
 class Call:
     function: Callable[[], Any]
     after_running: bool = False
-    """It waits until the requests that have started have ended, and no others start meanwhile."""
+    """Whether the call waits until the running requests have finished. No others start meanwhile."""
     is_slow: bool = False
-    """It loads weights, which no watchdog should time."""
+    """Whether the watchdog must not time the call, as when it loads weights."""
     result: Future[Any] = field(default_factory=Future)
 
     def run(self) -> None:
         if self.result.set_running_or_notify_cancel():
             try:
                 self.result.set_result(self.function())
-            except Exception as error:  # for the caller
+            except Exception as error:  # The caller's thread raises it again.
                 self.result.set_exception(error)
 
     def refuse(self, error: Exception) -> None:

@@ -1,60 +1,39 @@
-"""Runs an engine in one thread, for callers in others."""
+"""Runs an engine on one thread, for callers on other threads."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent.futures import wait
 from typing import TypeVar
 
-from headrace.api.layer_configs import (
-    ObservabilityConfig,
-    SchedulerConfig,
-    SessionConfig,
-)
+from headrace.api.layer_configs import ObservabilityConfig, SchedulerConfig, SessionConfig
 from headrace.api.result import OPERATOR, TIMEOUT
-from headrace.base.errors import RequestError, UnavailableError, first_line
+from headrace.base.errors import UnavailableError, first_line
 from headrace.base.tenants import ANONYMOUS, OpenRequests
 from headrace.base.timers import Timers
-from headrace.decoding.logits_processors.chain import ProcessorChain
 from headrace.engine.calls import Call
 from headrace.engine.core import ABORTED, EngineCore
-from headrace.engine.preparation import Preparation
+from headrace.engine.intake import PreparedRequest, RequestIntake
 from headrace.engine.request_logger import RequestLogger
 from headrace.engine.sessions import SessionLimits, Sessions
 from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.request import EngineRequest
-from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 
 logger = logging.getLogger(__name__)
 
-# Guides have lanes by their size, so that large word lists hold up no small ones. A tower takes all the cores.
-_PREPARING_THREADS = {
-    "small-guides": 1,
-    "medium-guides": 1,
-    "large-guides": 1,
-    "tensors": 2,
-    "tower": 1,
-    "transfers": 4,
-}
 _STORAGE_POLL_SECONDS = 0.001
 _DEADLINE_POLL_SECONDS = 0.05
-_TIMED_OUT, _CUT = Finish("abort", TIMEOUT), Finish("abort", OPERATOR)
+_TIMED_OUT = Finish("abort", TIMEOUT)
+_ABORTED_BY_OPERATOR = Finish("abort", OPERATOR)
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class _Arrival:
-    job: EngineRequest
-    at: float
-    guides: ProcessorChain | None = None
-    ending: Finish | None = None
-    attached: RequestAttachments = NO_ATTACHMENTS
-
-
 class EngineLoop:
-    """Bounds the open requests in number and time, and hands jobs and cancellations to the engine between steps."""
+    """Passes requests, cancellations and calls to the engine between steps, and enforces queue limits and timeouts.
+
+    One thread calls `run`. Any thread may call `submit`, `cancel`, `call` and `close`.
+    """
 
     def __init__(
         self,
@@ -64,34 +43,38 @@ class EngineLoop:
         observability_config: ObservabilityConfig,
         deliver: Callable[[list[EngineOutput]], None],
     ) -> None:
-        self.engine, self.step = engine, engine.step
-        self.request_logger = RequestLogger(
-            observability_config,
-            engine.processor_factory.vocabulary.text if engine.processor_factory.vocabulary else lambda _: "",
-        )
+        self.engine = engine
+        self.step = engine.step
+        """The profiler replaces this function while it runs."""
+        vocabulary = engine.processor_factory.vocabulary
+        self.request_logger = RequestLogger(observability_config, vocabulary.text if vocabulary else lambda _: "")
         engine.on_failure = self._dump_crash
-        self.is_paused, self.delay, self._stepped_at = False, 0.0, 0.0
-        self.working_since: float | None = None
-        """While it does something that should soon end. A watchdog may read this."""
-        self._calls: list[Call] = []
-        self._after_running: list[Call] = []
         self.max_queue_size = scheduler_config.max_queue_size
+        self.is_paused = False
+        self.min_step_seconds = 0.0
+        """The least time from the start of one step to that of the next, as the operation `slow_down` has set it."""
+        self.working_since: float | None = None
+        """When the loop began work that should soon end, or None while it does none. A watchdog may read this."""
+        self.closed_because: str | None = None
+        self._deliver = deliver
+        self._stepped_at = 0.0
+        self._calls_after_running: list[Call] = []
+        """The calls that wait for the running requests to finish. Only the loop's thread uses this list."""
+        self._is_polling = False
+        """Whether the loop's thread waits on the grammar workers' sockets rather than on the condition."""
+
+        # The condition guards all that follows.
+        self._changed = threading.Condition()
         session_tokens = session_config.max_session_tokens or 2 * engine.model.max_model_len
         self.sessions = Sessions(
             engine.model, SessionLimits(session_config.max_sessions, session_tokens, session_config.session_timeout)
         )
+        self._intake = RequestIntake(engine, self._changed, self._notify)
+        self._calls: list[Call] = []
         self._deadlines = Timers[int]()
-        self._deliver = deliver
-        self._changed = threading.Condition()
-        self._is_polling = False
-        """The loop's thread waits on the grammar workers' sockets rather than on the condition."""
-        self._arrivals: list[_Arrival] = []
-        self._preparing: set[int] = set()
-        self._lanes = {lane: ThreadPoolExecutor(size, f"headrace-{lane}") for lane, size in _PREPARING_THREADS.items()}
         self._cancellations: dict[int, Finish] = {}
         self._open: dict[int, EngineRequest] = {}
         self._open_by_tenant = OpenRequests()
-        self.closed_because: str | None = None
 
     @property
     def has_room(self) -> bool:
@@ -101,7 +84,7 @@ class EngineLoop:
         return has_room and self.closed_because is None
 
     def submit(self, requests: Sequence[EngineRequest]) -> dict[int, UnavailableError]:
-        """Takes the jobs into the same step, and returns the refusals by id. Never waits for a step."""
+        """Takes the requests into the same step, and returns the refusals by id. It never waits for a step."""
         refusals = {}
         with self._changed:
             for request in requests:
@@ -123,7 +106,7 @@ class EngineLoop:
             raise UnavailableError(self.closed_because)
         self._open_by_tenant.check_room(request.tenant, self.engine.scheduler.max_batch_size, self.max_queue_size)
         if request.session is None:
-            self._arrive(request, now)
+            self._intake.add(request, now)
         else:
             self.sessions.add(request, request.session, now)
             self._take_from_sessions()
@@ -134,34 +117,8 @@ class EngineLoop:
 
     def _take_from_sessions(self) -> None:
         for request, arrived_at in self.sessions.ready:
-            self._arrive(request, arrived_at)
+            self._intake.add(request, arrived_at)
         self.sessions.ready.clear()
-
-    def _arrive(self, request: EngineRequest, arrived_at: float) -> None:
-        preparation = self.engine.preparer.begin(request)
-        if lane := preparation.lane or self.engine.processor_factory.lane(request):
-            self._preparing.add(request.id)
-            self._lanes[lane].submit(self._prepare_aside, request, arrived_at, preparation)
-        else:
-            self._arrivals.append(self._prepare(request, arrived_at, preparation))
-
-    def _prepare(self, request: EngineRequest, arrived_at: float, preparation: Preparation) -> _Arrival:
-        try:
-            request, attached = preparation.finish()
-            return _Arrival(request, arrived_at, self.engine.processor_factory.make(request), attached=attached)
-        except BaseException as error:  # a panic in a Rust library is no Exception, and must fail only this request
-            finish = Finish("error", error=first_line(error), refused=isinstance(error, RequestError))
-            return _Arrival(request, arrived_at, ending=finish)
-
-    def _prepare_aside(self, request: EngineRequest, arrived_at: float, preparation: Preparation) -> None:
-        if request.id not in self._preparing:
-            return
-        arrival = self._prepare(request, arrived_at, preparation)
-        with self._changed:
-            if request.id in self._preparing:
-                self._preparing.remove(request.id)
-                self._arrivals.append(arrival)
-                self._notify()
 
     @property
     def num_open(self) -> int:
@@ -174,11 +131,12 @@ class EngineLoop:
         timeout: float | None = None,
         is_slow: bool = False,
     ) -> _Result:
-        """Runs it on the loop's thread with no step in flight, and waits for it."""
+        """Runs the function on the loop's thread with no step in flight, and returns its result. See `Call`."""
         with self._changed:
             if self.closed_because:
                 raise UnavailableError(self.closed_because)
-            self._calls.append(call := Call(function, after_running, is_slow))
+            call = Call(function, after_running, is_slow)
+            self._calls.append(call)
             self._notify()
         # The function may raise a TimeoutError of its own, so the wait is kept apart from the result.
         if not wait([call.result], timeout).done:
@@ -187,13 +145,13 @@ class EngineLoop:
         result: _Result = call.result.result()
         return result
 
-    def abort(self, is_meant: Callable[[EngineRequest], bool]) -> int:
-        """Inside `call`. Says how many open jobs it ended."""
+    def abort(self, matches: Callable[[EngineRequest], bool]) -> int:
+        """Aborts the open requests that match, and returns their number. Use it only inside `call`."""
         with self._changed:
-            meant = [request_id for request_id, request in self._open.items() if is_meant(request)]
-            self._cancellations |= dict.fromkeys(meant, _CUT)
-        self._handle_news()
-        return len(meant)
+            request_ids = [request_id for request_id, request in self._open.items() if matches(request)]
+            self._cancellations |= dict.fromkeys(request_ids, _ABORTED_BY_OPERATOR)
+        self._handle_input()
+        return len(request_ids)
 
     def cancel(self, request_id: int) -> None:
         with self._changed:
@@ -201,14 +159,17 @@ class EngineLoop:
             self._notify()
 
     def close(self) -> None:
-        """Aborts what is open, and makes `run` return."""
+        """Aborts the open requests, and makes `run` return."""
         with self._changed:
             self.closed_because = self.closed_because or "the engine has been shut down"
             self._cancellations |= dict.fromkeys(sorted(self._open), ABORTED)
             self._notify()
 
     def run(self) -> bool:
-        """Returns False if a step failed. The engine's state is then unknown, and open jobs get no more deltas."""
+        """Runs until the loop is closed.
+
+        Returns False if a step has failed. The engine's state is then unknown, and open requests get no more outputs.
+        """
         try:
             while self.turn():
                 pass
@@ -220,16 +181,17 @@ class EngineLoop:
                 self.closed_because = f"the engine failed: {first_line(error)}"
             return False
         finally:
-            for call in self._calls + self._after_running:
-                call.refuse(UnavailableError(self.closed_because))
-            self.request_logger.close()
-            if kv_connector := self.engine.preparer.kv_connector:
-                kv_connector.close()
-            for name, lane in self._lanes.items():
-                # Torch must not run while Python exits.
-                lane.shutdown(wait=not name.endswith("guides"), cancel_futures=True)
-            self.engine.close()
+            self._shut_down()
         return True
+
+    def _shut_down(self) -> None:
+        for call in self._calls + self._calls_after_running:
+            call.refuse(UnavailableError(self.closed_because))
+        self.request_logger.close()
+        if kv_connector := self.engine.preparer.kv_connector:
+            kv_connector.close()
+        self._intake.close()
+        self.engine.close()
 
     def _dump_crash(self, error: Exception) -> None:
         with self._changed:
@@ -241,44 +203,52 @@ class EngineLoop:
         return self.engine.busy and not self.is_paused and self.engine.has_memory
 
     def turn(self) -> bool:
-        """Waits for work, and does one step of it. False once the loop is closed and nothing is open."""
+        """Waits for work, and runs at most one step. Returns False once the loop is closed and nothing is open."""
         self.working_since = None
+        self._wait_for_work()
+        self.working_since = time.monotonic()
+        self._handle_input()
+        if self._calls or self._calls_after_running:
+            self._run_calls()
+        if self._has_steps:
+            now = time.monotonic()
+            if now >= self._stepped_at + self.min_step_seconds:
+                self._stepped_at = now
+                self._report(self.step())
+        return self.closed_because is None or bool(self._open) or self._has_steps
+
+    def _wait_for_work(self) -> None:
         with self._changed:
-            if not (self._has_steps or self._after_running):
-                self._changed.wait_for(self._has_news, _DEADLINE_POLL_SECONDS if self._open else None)
-            elif self.engine.is_stalled and self.engine.grammar_workers.is_busy and not self.delay:
-                self._is_polling = not self._has_news()
-            elif self.engine.is_stalled or self.delay:
-                rest = min(self._stepped_at + self.delay - time.monotonic(), _DEADLINE_POLL_SECONDS)
-                self._changed.wait_for(self._has_news, max(rest, _STORAGE_POLL_SECONDS))
+            if not (self._has_steps or self._calls_after_running):
+                self._changed.wait_for(self._has_input, _DEADLINE_POLL_SECONDS if self._open else None)
+            elif self.engine.is_stalled and self.engine.grammar_workers.is_busy and not self.min_step_seconds:
+                self._is_polling = not self._has_input()
+            elif self.engine.is_stalled or self.min_step_seconds:
+                seconds_left = min(self._stepped_at + self.min_step_seconds - time.monotonic(), _DEADLINE_POLL_SECONDS)
+                self._changed.wait_for(self._has_input, max(seconds_left, _STORAGE_POLL_SECONDS))
         if self._is_polling:
             self.engine.grammar_workers.wait(
                 _DEADLINE_POLL_SECONDS if self.engine.awaits_only_masks else _STORAGE_POLL_SECONDS
             )
             self._is_polling = False
-        self.working_since = time.monotonic()
-        self._handle_news()
-        if self._calls or self._after_running:
-            self._run_calls()
-        if self._has_steps and (now := time.monotonic()) >= self._stepped_at + self.delay:
-            self._stepped_at = now
-            self._report(self.step())
-        return self.closed_because is None or bool(self._open) or self._has_steps
 
     def _run_calls(self) -> None:
         with self._changed:
-            calls, self._calls = self._calls, []
-        self._after_running += [call for call in calls if call.after_running]
-        self._run([call for call in calls if not call.after_running])
+            calls = self._calls
+            self._calls = []
+        self._calls_after_running += [call for call in calls if call.after_running]
+        self._run_each([call for call in calls if not call.after_running])
         scheduler = self.engine.scheduler
-        if self._after_running and not (self._has_steps and scheduler.has_started_requests):
-            calls, self._after_running = self._after_running, []
-            self._run(calls)
-        scheduler.limits.is_draining = bool(self._after_running)
+        if self._calls_after_running and not (self._has_steps and scheduler.has_started_requests):
+            calls = self._calls_after_running
+            self._calls_after_running = []
+            self._run_each(calls)
+        scheduler.limits.is_draining = bool(self._calls_after_running)
 
-    def _run(self, calls: list[Call]) -> None:
+    def _run_each(self, calls: list[Call]) -> None:
         with self._changed:
-            self._calls[:0] = calls  # so that they are refused if the step in flight takes the engine down
+            # The calls stay listed until they have run, so that they are refused if the step in flight is fatal.
+            self._calls[:0] = calls
         for call in calls:
             self._report(self.engine.settle())
             self.working_since = None if call.is_slow else time.monotonic()
@@ -287,44 +257,48 @@ class EngineLoop:
             with self._changed:
                 self._calls.remove(call)
 
-    def _handle_news(self) -> None:
+    def _handle_input(self) -> None:
+        """Passes the prepared requests, the cancellations and the closed sessions on to the engine."""
         engine = self.engine
         with self._changed:
-            arrivals, endings, ended = self._take_news()
-            closed_sessions, self.sessions.closed = self.sessions.closed, []
+            arrivals, cancellations, outputs = self._take_input()
+            closed_sessions = self.sessions.closed
+            self.sessions.closed = []
         for session_id in closed_sessions:
             engine.scheduler.kv.tiers.withdraw(session_id)
         for arrival in arrivals:
-            if arrival.ending is None:
-                engine.add(arrival.job, arrival.at, arrival.guides, arrival.attached)
+            if arrival.failure is None:
+                engine.add(arrival.request, arrival.arrived_at, arrival.processors, arrival.attachments)
             else:
-                ended.append(EngineOutput(arrival.job.id, 0, [], arrival.ending, RequestSummary()))
-        if ended := ended + [
-            output for request_id, finish in endings.items() for output in engine.cancel(request_id, finish)
-        ]:
-            self._report(ended)
+                outputs.append(EngineOutput(arrival.request.id, 0, [], arrival.failure, RequestSummary()))
+        for request_id, finish in cancellations.items():
+            outputs += engine.cancel(request_id, finish)
+        if outputs:
+            self._report(outputs)
 
-    def _has_news(self) -> bool:
-        of_sessions = self.sessions.ready or self.sessions.ended or self.sessions.replaced or self.sessions.closed
-        return bool(self._arrivals or self._cancellations or self._calls or self.closed_because or of_sessions)
-
-    def _take_news(self) -> tuple[list[_Arrival], dict[int, Finish], list[EngineOutput]]:
-        """The jobs to add, those to end in the engine, and the last deltas of those that never reached it."""
+    def _has_input(self) -> bool:
         sessions = self.sessions
-        endings = dict.fromkeys(self._deadlines.take_due(time.monotonic()), _TIMED_OUT)
-        endings |= self._cancellations | dict.fromkeys(sessions.replaced, ABORTED)
-        self._cancellations, sessions.replaced = {}, []
-        # The latest first, so that a turn is aborted rather than failed by the one that it waits for.
-        for request_id in reversed(list(endings)):
-            sessions.cancel(request_id, endings[request_id])
+        of_sessions = sessions.ready or sessions.ended or sessions.replaced or sessions.closed
+        return bool(self._intake.prepared or self._cancellations or self._calls or self.closed_because or of_sessions)
+
+    def _take_input(self) -> tuple[list[PreparedRequest], dict[int, Finish], list[EngineOutput]]:
+        """Returns the requests to add to the engine, those to cancel, and the outputs of those that ended before it."""
+        sessions = self.sessions
+        cancellations = dict.fromkeys(self._deadlines.take_due(time.monotonic()), _TIMED_OUT)
+        cancellations |= self._cancellations | dict.fromkeys(sessions.replaced, ABORTED)
+        self._cancellations = {}
+        sessions.replaced = []
+        # The latest goes first, so that a turn is aborted rather than failed by the one that it waits for.
+        for request_id in reversed(list(cancellations)):
+            sessions.cancel(request_id, cancellations[request_id])
         self._take_from_sessions()
-        unstarted = self._preparing.intersection(endings)
-        self._preparing -= unstarted
-        ended = sessions.ended + [
-            EngineOutput(request_id, 0, [], endings[request_id], RequestSummary()) for request_id in unstarted
-        ]
-        arrivals, self._arrivals, sessions.ended = self._arrivals, [], []
-        return arrivals, endings, ended
+        outputs = sessions.ended
+        sessions.ended = []
+        for request_id in self._intake.cancel(cancellations):
+            outputs.append(EngineOutput(request_id, 0, [], cancellations[request_id], RequestSummary()))
+        arrivals = self._intake.prepared
+        self._intake.prepared = []
+        return arrivals, cancellations, outputs
 
     def _report(self, outputs: list[EngineOutput]) -> None:
         with self._changed:
@@ -333,8 +307,8 @@ class EngineLoop:
             for request, _ in ended:
                 self._deadlines.cancel(request.id)
                 self._open_by_tenant.remove(request.tenant)
-        if self.request_logger.follows_tokens:
-            self.request_logger.follow(outputs)
-            for request, last in ended:
-                self.request_logger.close_entry(request, last)
+        if self.request_logger.is_enabled:
+            self.request_logger.add_outputs(outputs)
+            for request, last_output in ended:
+                self.request_logger.log_finished(request, last_output)
         self._deliver(outputs)

@@ -1,4 +1,4 @@
-"""The work on a job's adapter, images and embeddings that precedes the scheduler."""
+"""The work on a request's LoRA adapter, images, embeddings and KV transfer that comes before the scheduler."""
 
 import hashlib
 from array import array
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 
 class Adapters(Protocol):
-    def claim(self, use: LoraRequest) -> tuple[bool, Callable[[], Adapter]]: ...
+    def claim(self, lora: LoraRequest, /) -> tuple[bool, Callable[[], Adapter]]:
+        """Returns whether the adapter is loaded already, and a function that gives it, loading it if need be."""
 
     def close(self) -> None: ...
 
@@ -27,9 +28,9 @@ class Adapters(Protocol):
 @dataclass(frozen=True)
 class Preparation:
     finish: Callable[[], tuple[EngineRequest, RequestAttachments]]
-    """May raise `RequestError`."""
+    """It does the remaining work, and may raise `RequestError`."""
     lane: str | None = None
-    """Which threads should call it, if it is slow."""
+    """The name of the thread pool that should call `finish`, or None if that is quick."""
 
 
 class Preparer:
@@ -42,35 +43,47 @@ class Preparer:
         embedding_head: tuple[HeadLayer, ...] = (),
     ) -> None:
         self._embedding_head = embedding_head
-        self._model, self._adapters, self.tower, self.kv_connector = model, adapters, tower, kv_connector
+        self._model = model
+        self._adapters = adapters
+        self.tower = tower
+        self.kv_connector = kv_connector
 
     def begin(self, request: EngineRequest) -> Preparation:
-        """Called in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
+        """Call it in the order of arrival, so that an adapter's id finds the weights that were sent just before."""
         if request.pooling is not None and self._embedding_head:
             request = replace(request, pooling=replace(request.pooling, head=self._embedding_head))
-        try:
-            is_ready, adapter = self._adapters.claim(request.lora) if request.lora and self._adapters else (True, None)
-        except RequestError as error:
-            return Preparation(_refusing(error))
-        tower = (
-            self.tower
-            if request.images or (request.encoder_input and request.encoder_input.features is not None)
-            else None
-        )
-        receive = self.kv_connector.expect() if request.ticket and self.kv_connector else None
+        is_adapter_ready = True
+        load_adapter = None
+        if request.lora and self._adapters:
+            try:
+                is_adapter_ready, load_adapter = self._adapters.claim(request.lora)
+            except RequestError as error:
+                return Preparation(_refusing(error))
+        has_features = request.encoder_input is not None and request.encoder_input.features is not None
+        tower = self.tower if request.images or has_features else None
+        receive_kv = self.kv_connector.expect() if request.ticket and self.kv_connector else None
 
         def finish() -> tuple[EngineRequest, RequestAttachments]:
-            loaded, encoded = adapter() if adapter else None, tower(request, self._model) if tower else request
-            attached = _attached(encoded, loaded)
-            return encoded, receive(encoded, attached) if receive else attached
+            adapter = load_adapter() if load_adapter else None
+            encoded = tower(request, self._model) if tower else request
+            attachments = _attachments_of(encoded, adapter)
+            if receive_kv:
+                attachments = receive_kv(encoded, attachments)
+            return encoded, attachments
 
-        slow = {"tower": tower, "transfers": receive, "tensors": not is_ready or request.prompt_embeddings is not None}
-        return Preparation(finish, next(filter(slow.get, slow), None))
+        if tower:
+            return Preparation(finish, "tower")
+        if receive_kv:
+            return Preparation(finish, "transfers")
+        if not is_adapter_ready or request.prompt_embeddings is not None:
+            return Preparation(finish, "tensors")
+        return Preparation(finish)
 
     def close(self) -> None:
         if self._adapters is not None:
             self._adapters.close()
-        self._adapters = self.tower = None
+        self._adapters = None
+        self.tower = None
 
 
 def _refusing(error: RequestError) -> Callable[[], tuple[EngineRequest, RequestAttachments]]:
@@ -80,23 +93,24 @@ def _refusing(error: RequestError) -> Callable[[], tuple[EngineRequest, RequestA
     return refuse
 
 
-def _attached(request: EngineRequest, adapter: Adapter | None) -> RequestAttachments:
+def _attachments_of(request: EngineRequest, adapter: Adapter | None) -> RequestAttachments:
+    """Adds the digests of all that the request's KV cache depends on besides its tokens. They go into block hashes."""
+    embeddings = request.prompt_embeddings
     if request.encoder_input is not None:
         token_ids = request.encoder_input.token_ids
-        content = array("i", token_ids).tobytes() + (
-            _digest(request.prompt_embeddings, token_ids) if request.prompt_embeddings else b""
-        )
-        return RequestAttachments(adapter, hashlib.sha256(array("i", [len(token_ids)]).tobytes() + content).digest())
-    if request.prompt_embeddings is None:
+        content = array("i", [len(token_ids)]).tobytes() + array("i", token_ids).tobytes()
+        if embeddings:
+            content += _digest(embeddings, token_ids)
+        return RequestAttachments(adapter, hashlib.sha256(content).digest())
+    if embeddings is None:
         return RequestAttachments(adapter) if adapter else NO_ATTACHMENTS
-    starts = range(0, len(request.prompt_token_ids), BLOCK_TOKENS)
-    marks = (
-        _digest(request.prompt_embeddings, request.prompt_token_ids[start : start + BLOCK_TOKENS]) for start in starts
-    )
-    return RequestAttachments(adapter, marks=dict(enumerate(marks)))
+    prompt = request.prompt_token_ids
+    starts = range(0, len(prompt), BLOCK_TOKENS)
+    digests = (_digest(embeddings, prompt[start : start + BLOCK_TOKENS]) for start in starts)
+    return RequestAttachments(adapter, marks=dict(enumerate(digests)))
 
 
-def _digest(table: PromptEmbeddings, token_ids: list[int]) -> bytes:
-    """Empty if all ids are plain, so that those blocks keep the names that they have without a table."""
-    places, rows = table.used_by(token_ids)
-    return hashlib.sha256(rows.data).digest() if len(places) else b""
+def _digest(embeddings: PromptEmbeddings, token_ids: list[int]) -> bytes:
+    """It is empty if no id refers to an embedding, so that such blocks have the same hashes as in a plain prompt."""
+    positions, rows = embeddings.used_by(token_ids)
+    return hashlib.sha256(rows.data).digest() if len(positions) else b""

@@ -1,4 +1,4 @@
-"""A session is a tree of turns. Each keeps only its own tokens."""
+"""The turns of a session. They form a tree, in which each turn stores only the tokens that it has added."""
 
 from array import array
 from dataclasses import dataclass, field, replace
@@ -13,41 +13,39 @@ class Turn:
     number: int
     parent: "Turn | None" = None
     num_inherited: int = 0
-    """Of the tokens up to its parent's end."""
-    own: "array[int]" = field(default_factory=lambda: array("i"))
-    """Its input, and then its answer."""
-    num_answered: int = 0
-    job_id: int | None = None
-    """While it is open."""
+    """How many tokens of its parent's history come before its own tokens."""
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    """The turn's input tokens, followed by its output tokens."""
+    num_output_tokens: int = 0
+    request_id: int | None = None
+    """It is set while the turn's request is open."""
 
     @property
     def length(self) -> int:
-        return self.num_inherited + len(self.own)
+        return self.num_inherited + len(self.token_ids)
 
     def history(self, length: int) -> list[int]:
-        """The first tokens of all up to its end."""
-        token_ids, turn = [0] * length, self
+        """Returns the first `length` tokens of the conversation that ends with this turn."""
+        token_ids = [0] * length
+        turn = self
         while length:
             if length > turn.num_inherited:
-                token_ids[turn.num_inherited : length] = turn.own[: length - turn.num_inherited]
+                token_ids[turn.num_inherited : length] = turn.token_ids[: length - turn.num_inherited]
                 length = turn.num_inherited
             turn = turn.parent or turn
         return token_ids
 
 
-def continued(request: EngineRequest, use: SessionParams, parent: Turn, model: ModelInfo) -> EngineRequest:
-    """The job with the history before its prompt. What it says of places in the prompt moves along."""
-    if (use.offset or 0) > parent.length:
-        raise RequestError(f"session_offset is {use.offset}, but turn {parent.number} ends at token {parent.length}")
-    history = parent.history(
-        parent.length - use.drops_output * parent.num_answered if use.offset is None else use.offset
-    )
-    if history and use.refusal:
-        raise RequestError(use.refusal)
-    own = use.continuation if history else request.prompt_token_ids
-    if use.is_chat and history[-1:] == own[:1]:
-        history.pop()  # the answer has closed its message itself
-    prompt, shift = history + own, len(history)
+def with_history(request: EngineRequest, params: SessionParams, parent: Turn, model: ModelInfo) -> EngineRequest:
+    """Returns the request with the session's history before its prompt. Its positions in the prompt are shifted."""
+    history = parent.history(_history_length(params, parent))
+    if history and params.refusal:
+        raise RequestError(params.refusal)
+    new_token_ids = params.continuation if history else request.prompt_token_ids
+    if params.is_chat and history[-1:] == new_token_ids[:1]:
+        history.pop()  # The model has ended its message with the token that the chat template adds for that.
+    prompt = history + new_token_ids
+    shift = len(history)
     if not prompt:
         raise RequestError("the prompt is empty, and the session has no tokens to go on from")
     room = model.room(len(prompt), request.num_sequences)
@@ -57,18 +55,29 @@ def continued(request: EngineRequest, use: SessionParams, parent: Turn, model: M
             f"the limit is {model.max_prompt_len}, and session_offset keeps fewer"
         )
 
-    def moved(place: int) -> int:
-        return len(prompt) if place >= len(request.prompt_token_ids) else min(shift + place, len(prompt))
+    def shifted(position: int) -> int:
+        return len(prompt) if position >= len(request.prompt_token_ids) else min(shift + position, len(prompt))
 
-    scoring = replace(request.logprobs, prompt_start=shift + request.logprobs.prompt_start)
+    logprobs = replace(request.logprobs, prompt_start=shift + request.logprobs.prompt_start)
+    if logprobs.prompt_start >= len(prompt):
+        logprobs = replace(logprobs, prompt_top=None)
+    retention = tuple(
+        Retention(shifted(span.start), None if span.end is None else shifted(span.end), span.priority, span.seconds)
+        for span in request.retention
+    )
     return replace(
         request,
         prompt_token_ids=prompt,
         history_length=shift,
         stopping=replace(request.stopping, max_tokens=min(request.stopping.max_tokens, room)),
-        logprobs=scoring if scoring.prompt_start < len(prompt) else replace(scoring, prompt_top=None),
-        retention=tuple(
-            Retention(moved(one.start), None if one.end is None else moved(one.end), one.priority, one.seconds)
-            for one in request.retention
-        ),
+        logprobs=logprobs,
+        retention=retention,
     )
+
+
+def _history_length(params: SessionParams, parent: Turn) -> int:
+    if params.offset is None:
+        return parent.length - parent.num_output_tokens if params.drops_output else parent.length
+    if params.offset > parent.length:
+        raise RequestError(f"session_offset is {params.offset}, but turn {parent.number} ends at token {parent.length}")
+    return params.offset

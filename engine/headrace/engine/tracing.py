@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from headrace.api.layer_configs import (
-    ObservabilityConfig,
-)
+from headrace.api.layer_configs import ObservabilityConfig
 from headrace.api.result import RequestMetrics
 from headrace.base.errors import StartupError
 from headrace.engine.tracing_endpoint import environment_protocol, traces_url
@@ -34,24 +32,26 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), schedule_delay_millis=delay))
         self._tracer = self._provider.get_tracer("headrace")
 
-    def record(self, observing: ObservabilityParams, metrics: RequestMetrics, facts: Mapping[str, Any]) -> None:
-        """A span for the request, and under it one for each stretch in the queue, of prefill and of decode."""
+    def record(self, params: ObservabilityParams, metrics: RequestMetrics, entry: Mapping[str, Any]) -> None:
+        """Sends a span for the request, with a child span for each period of queueing, of prefill and of decode."""
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        headers = {"traceparent": observing.traceparent, "tracestate": observing.tracestate}
+        headers = {"traceparent": params.traceparent, "tracestate": params.tracestate}
         parent = TraceContextTextMapPropagator().extract({name: value for name, value in headers.items() if value})
-        moments = [(event.kind, int(event.timestamp * 1e9)) for event in metrics.events]
-        attributes = {f"headrace.{name}": value for name, value in facts.items()}
-        span = self._tracer.start_span("request", parent, trace.SpanKind.SERVER, attributes, start_time=moments[0][1])
-        context, phase = trace.set_span_in_context(span), "prefill"
-        for (kind, began), (_, ended) in pairwise(moments):
-            phase = "decode" if kind == "first_token" else phase
+        events = [(event.kind, int(event.timestamp * 1e9)) for event in metrics.events]
+        attributes = {f"headrace.{name}": value for name, value in entry.items()}
+        span = self._tracer.start_span("request", parent, trace.SpanKind.SERVER, attributes, start_time=events[0][1])
+        context = trace.set_span_in_context(span)
+        phase = "prefill"
+        for (kind, began), (_, ended) in pairwise(events):
+            if kind == "first_token":
+                phase = "decode"
             name = "queue" if kind in ("queued", "preempted") else phase
             self._tracer.start_span(name, context, start_time=began).end(ended)
-        if facts["finish_reason"] == "error":
+        if entry["finish_reason"] == "error":
             span.set_status(trace.StatusCode.ERROR)
-        span.end(moments[-1][1])
+        span.end(events[-1][1])
 
     def close(self) -> None:
         self._provider.shutdown()

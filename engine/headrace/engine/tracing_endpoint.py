@@ -1,11 +1,9 @@
-"""Where spans go: to `otlp_endpoint`, or else where OpenTelemetry's environment variables say."""
+"""Finds the URL for spans, in `otlp_endpoint` or else in OpenTelemetry's environment variables."""
 
 import os
 from urllib.parse import urlsplit
 
-from headrace.api.layer_configs import (
-    ObservabilityConfig,
-)
+from headrace.api.layer_configs import ObservabilityConfig
 from headrace.base.errors import StartupError
 from headrace.base.option_types import show
 
@@ -13,13 +11,13 @@ _TRACES_PATH = "/v1/traces"
 
 
 def traces_url(config: ObservabilityConfig) -> str | None:
-    """None if tracing is off."""
+    """Returns None if tracing is off."""
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return None
     if "otlp" not in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower():
         return None
     if config.otlp_endpoint:
-        return _completed(config.otlp_endpoint)
+        return _with_default_path(config.otlp_endpoint)
     if url := os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
         return url
     if base := os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
@@ -28,11 +26,11 @@ def traces_url(config: ObservabilityConfig) -> str | None:
 
 
 def environment_protocol() -> str:
-    names = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
-    return next(filter(None, map(os.environ.get, names)), "http/protobuf")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    return protocol or "http/protobuf"
 
 
-def _completed(endpoint: str) -> str:
+def _with_default_path(endpoint: str) -> str:
     """A URL without a path names a collector, which takes spans at the standard path."""
     try:
         url = urlsplit(endpoint)

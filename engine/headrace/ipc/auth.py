@@ -1,4 +1,4 @@
-"""Who may use a channel over TCP: whoever knows its secret. ZeroMQ's CURVE checks that, and encrypts."""
+"""The secrets of TCP channels. ZeroMQ's CURVE admits only peers that know the secret, and encrypts the traffic."""
 
 import functools
 import hashlib
@@ -10,8 +10,8 @@ from headrace.base.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 SECRET_VARIABLE = "HEADRACE_CLUSTER_SECRET"
-_FAMILY_VARIABLE = "HEADRACE_FAMILY_SECRET"
-_SHORTEST = 16
+_CHILD_SECRET_VARIABLE = "HEADRACE_FAMILY_SECRET"
+_MIN_SECRET_LENGTH = 16
 
 
 def is_loopback(address: str) -> bool:
@@ -22,29 +22,33 @@ def is_loopback(address: str) -> bool:
 
 
 def cluster_secret(address: str) -> str:
-    """The operator's, for a channel at this address. Loopback may go without."""
+    """Returns the operator's secret for a channel at this address. Only on loopback may it be empty."""
     secret = os.environ.get(SECRET_VARIABLE, "")
-    if len(secret) < _SHORTEST and (secret or not is_loopback(address)):
+    if len(secret) < _MIN_SECRET_LENGTH and (secret or not is_loopback(address)):
         raise StartupError(
-            f"a channel at {address} needs {SECRET_VARIABLE}: {_SHORTEST} or more characters, the same on every machine"
+            f"a channel at {address} needs {SECRET_VARIABLE}: "
+            f"{_MIN_SECRET_LENGTH} or more characters, the same on every machine"
         )
     return secret
 
 
 def inherited_secret(address: str) -> str:
-    """For a channel to the process that started this one, or that a launcher started beside it."""
-    return os.environ.get(_FAMILY_VARIABLE) or cluster_secret(address)
+    """Returns the secret for a channel to this process's parent, or to a rank that the same launcher started."""
+    return os.environ.get(_CHILD_SECRET_VARIABLE) or cluster_secret(address)
 
 
 def new_family() -> tuple[str, dict[str, str]]:
-    """A secret for children on this machine, which keeps its other users out, and their environment."""
+    """Makes a secret for child processes, and the environment that passes it on. It keeps other local users out."""
     secret = secrets.token_hex()
-    return secret, {_FAMILY_VARIABLE: secret}
+    return secret, {_CHILD_SECRET_VARIABLE: secret}
 
 
 @functools.cache
 def server_keys(secret: str) -> tuple[bytes, bytes]:
-    """Public and private. CURVE never sends the first, and a client cannot greet without it."""
+    """Derives the server's public and private key from the secret.
+
+    The public key authenticates clients too: CURVE never sends it, and a client cannot do the handshake without it.
+    """
     import zmq.utils.z85
 
     private = zmq.utils.z85.encode(hashlib.scrypt(os.fsencode(secret), salt=b"headrace", n=2**12, r=8, p=1, dklen=32))

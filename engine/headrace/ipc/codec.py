@@ -1,4 +1,4 @@
-"""MessagePack for our messages, with NumPy's arrays. Nothing is pickled."""
+"""Encodes messages between processes as MessagePack, NumPy arrays included. Nothing is pickled."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+    """The base of all messages. Each is sent as an array that starts with the name of its class."""
 
 
 def _pack_array(array: Any) -> Any:
@@ -26,5 +26,5 @@ encode = functools.partial(msgspec.msgpack.encode, enc_hook=_pack_array)
 
 
 def decoder(kind: Any) -> Callable[[Any], Any]:
-    # An extension's bytes come as a view. Copying an adapter's would hold the interpreter lock, and with it a step.
+    # An array's bytes stay a view of the message. Copying an adapter's weights would hold the GIL and delay a step.
     return msgspec.msgpack.Decoder(kind, dec_hook=_unpack_array, ext_hook=lambda _, content: content).decode

@@ -1,4 +1,4 @@
-"""What a process of torchrun or mpirun does that is not the first of its engine."""
+"""The main loop of a process that torchrun or mpirun has started for a rank other than 0."""
 
 import logging
 import math
@@ -12,27 +12,36 @@ from headrace.ipc.processes import STOPPING_SECONDS, Backoff, ChildProcess
 logger = logging.getLogger(__name__)
 
 FOLLOWER = "headrace.startup.follower"
+"""The module that is run as the process of a rank other than 0."""
 _POLL_SECONDS = 0.05
 
 
 def keep_following(launch: Launch, drain_timeout: float) -> None:
-    """Restarts its rank until rank 0 dismisses it. A launcher would end all ranks if one exited."""
+    """Runs the rank as a child process, and restarts it until rank 0 shuts it down.
+
+    The rank cannot run in this process, because the launcher would end all ranks if one of them exited.
+    """
     if launch.rank is None:
-        return logger.info("this process is none of participant_ids, and so has nothing to do")
-    cluster_secret(launch.address)
-    deadlines, backoff = [math.inf], Backoff()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        logger.info("this process is none of participant_ids, and so has nothing to do")
+        return
+    cluster_secret(launch.address)  # A missing secret must fail here, and not in every restart.
+    stop_deadlines: list[float] = []
+
+    def stop_after_draining(signal_number: int, frame: object) -> None:
         # Rank 0 gets the same signal, and needs this rank until it has drained.
-        signal.signal(number, lambda *_: deadlines.append(time.monotonic() + drain_timeout + STOPPING_SECONDS))
+        stop_deadlines.append(time.monotonic() + drain_timeout + STOPPING_SECONDS)
+
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, stop_after_draining)
     logger.info("rank %d follows rank 0 at %s:%d", launch.rank, launch.address, launch.port)
-    while len(deadlines) == 1:
+    backoff = Backoff()
+    while not stop_deadlines:
         child = ChildProcess(FOLLOWER, [launch.spelled()])
-        while child.status is None and time.monotonic() < min(deadlines):
+        while child.status is None and time.monotonic() < min(stop_deadlines, default=math.inf):
             time.sleep(_POLL_SECONDS)
         child.dismiss(0)
-        if child.status == 0 or len(deadlines) > 1:
+        if child.status == 0 or stop_deadlines:
             return
-        logger.warning(
-            "%s; restarting it in %.1f s", child.ending(f"rank {launch.rank}"), pause := backoff.next_pause()
-        )
+        pause = backoff.next_pause()
+        logger.warning("%s; restarting it in %.1f s", child.ending(f"rank {launch.rank}"), pause)
         time.sleep(pause)

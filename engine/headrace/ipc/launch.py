@@ -1,49 +1,58 @@
-"""Where a process stands among the ranks of its engine, and what torchrun and mpirun say of that."""
+"""Finds out which rank of its engine a process is, from the variables that torchrun and mpirun set."""
 
 import dataclasses
 import json
 import os
 import socket
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from headrace.api.config import ExecutorConfig
-from headrace.api.layer_configs import (
-    ParallelConfig,
-)
+from headrace.api.layer_configs import ParallelConfig
 from headrace.base.errors import StartupError
 from headrace.ipc.auth import LOOPBACK
 
-# Of torchrun, Open MPI and MPICH: the rank and the count of ranks, in all and on this machine.
-_LAUNCHERS = (
+# The variables in which torchrun, Open MPI and MPICH give the fields of `_World`.
+_LAUNCHER_VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-_USUAL_PORT = 29500
+_DEFAULT_MASTER_PORT = 29500
+
+
+class _World(NamedTuple):
+    """This process's rank and the number of ranks, in the whole launch and on this machine."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A process's rank in its engine, its GPU, and where it finds rank 0."""
+
     rank: int | None = 0
-    """None for a process of a launcher that takes no part."""
+    """It is None for a process that the launcher has started, but that is not among `participant_ids`."""
     position: int = 0
-    """Which of the deployment's GPUs it takes."""
+    """The index of its GPU among those of the deployment."""
     address: str = LOOPBACK
     port: int | None = None
-    """Where rank 0 listens for ranks that were started for it. Without one, it starts them itself."""
+    """The port on which rank 0 listens for ranks that others have started. Without one, it starts them itself."""
 
     def spelled(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
     @classmethod
-    def read(cls, spelled: str) -> Self:
-        return cls(**json.loads(spelled))
+    def read(cls, text: str) -> Self:
+        return cls(**json.loads(text))
 
     @classmethod
     def of(cls, config: ParallelConfig) -> Self:
-        """By the environment."""
-        rank, size, local_rank, local_size = _launcher_facts()
+        """Reads the launcher's environment variables, and checks them against the config."""
+        rank, size, local_rank, local_size = _read_world()
         participants = tuple(config.participant_ids or range(config.num_ranks))
         if size == 1 and participants != tuple(range(config.num_ranks)):
             raise StartupError("participant_ids names ranks of torchrun or mpirun, and neither started this process")
@@ -56,32 +65,34 @@ class Launch:
                 f"the launcher started {size} ranks, but the engine takes {', '.join(map(str, participants))}; "
                 "see tensor_parallel, pipeline_parallel and participant_ids"
             )
-        own = participants.index(rank) if rank in participants else None
+        engine_rank = participants.index(rank) if rank in participants else None
         # The launcher has its own port. Engines that share a launch differ in their first rank.
-        port = _number("MASTER_PORT", _USUAL_PORT) + 1 + participants[0]
-        position = (own or 0) if config.device_ids else local_rank
-        return cls(own, position, LOOPBACK if local_size == size else _meeting_address(), port)
+        port = _read_int("MASTER_PORT", _DEFAULT_MASTER_PORT) + 1 + participants[0]
+        gpu_index = (engine_rank or 0) if config.device_ids else local_rank
+        address = LOOPBACK if local_size == size else _master_address()
+        return cls(engine_rank, gpu_index, address, port)
 
     @classmethod
     def of_any_size(cls) -> Self:
-        """For a model repository, whose configs only rank 0 reads."""
-        return cls.of(ExecutorConfig(tensor_parallel=_launcher_facts()[1]).parallel_config)
+        """Accepts any number of ranks. It is for a model repository, whose configs only rank 0 reads."""
+        return cls.of(ExecutorConfig(tensor_parallel=_read_world().size).parallel_config)
 
 
-def _launcher_facts() -> tuple[int, int, int, int]:
-    for rank, size, local_rank, local_size in _LAUNCHERS:
+def _read_world() -> _World:
+    for rank, size, local_rank, local_size in _LAUNCHER_VARIABLES:
         if rank in os.environ and size in os.environ:
-            return _number(rank), _number(size), _number(local_rank), _number(local_size)
-    return 0, 1, 0, 1
+            return _World(_read_int(rank), _read_int(size), _read_int(local_rank), _read_int(local_size))
+    return _World(rank=0, size=1, local_rank=0, local_size=1)
 
 
-def _number(variable: str, default: int = 0) -> int:
-    if not (value := os.environ.get(variable, str(default))).isdecimal():
+def _read_int(variable: str, default: int = 0) -> int:
+    value = os.environ.get(variable, str(default))
+    if not value.isdecimal():
         raise StartupError(f"the variable {variable} must be a number, not {value!r}")
     return int(value)
 
 
-def _meeting_address() -> str:
+def _master_address() -> str:
     try:
         return socket.gethostbyname(os.environ["MASTER_ADDR"])
     except (KeyError, OSError):

@@ -1,4 +1,4 @@
-"""A process of ours, seen from its parent and from within. It cannot outlive its parent."""
+"""Child processes that cannot outlive their parent: `ChildProcess` for the parent, and functions for the child."""
 
 import contextlib
 import logging
@@ -19,12 +19,14 @@ from headrace.base.errors import HeadraceError
 logger = logging.getLogger(__name__)
 
 STOPPING_SECONDS = 15
-"""For an engine to save its cache."""
+"""How long a process may take to stop. An engine needs this time to save its KV cache to storage."""
 
-_LAST_WORDS_VARIABLE = "HEADRACE_LAST_WORDS"
+_EXIT_MESSAGE_VARIABLE = "HEADRACE_LAST_WORDS"
 _SCRATCH_VARIABLE = "HEADRACE_SCRATCH_FOLDER"
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
-_HEALTHY_SECONDS = 60  # a process that lasted this long starts the back-off anew
+_MAX_EXIT_MESSAGE_BYTES = 2**16
+_MIN_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 30.0
+_HEALTHY_SECONDS = 60  # A process that has lasted this long resets the backoff.
 
 
 def module_command(module: str, arguments: Sequence[str]) -> list[str]:
@@ -33,9 +35,9 @@ def module_command(module: str, arguments: Sequence[str]) -> list[str]:
 
 
 def _new_scratch_path() -> Path:
-    """Its name starts with that of this process's own, so whoever removes one can remove those of its children."""
-    own = os.environ.get(_SCRATCH_VARIABLE) or os.path.abspath(Path(os.environ.get("TMPDIR") or "/tmp", "headrace"))
-    return Path(f"{own}-{secrets.token_hex(8)}")
+    """The path extends this process's own scratch path, so the parent can remove the folders of all descendants."""
+    prefix = os.environ.get(_SCRATCH_VARIABLE) or os.path.abspath(Path(os.environ.get("TMPDIR") or "/tmp", "headrace"))
+    return Path(f"{prefix}-{secrets.token_hex(8)}")
 
 
 def make_scratch_folder() -> Path:
@@ -46,6 +48,8 @@ def make_scratch_folder() -> Path:
 
 
 class ChildProcess:
+    """Runs a Python module as a process. The module must call `end_with_parent`."""
+
     def __init__(
         self,
         module: str,
@@ -53,17 +57,17 @@ class ChildProcess:
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
-        # It is in memory, so that a child can start when the temporary folder is gone or full.
-        self._last_words = os.fdopen(os.memfd_create("headrace-last-words"), "rb")
-        descriptor = self._last_words.fileno()
+        # This file is in memory, so that a child can start when the temporary folder is gone or full.
+        self._exit_message_file = os.fdopen(os.memfd_create("headrace-last-words"), "rb")
+        descriptor = self._exit_message_file.fileno()
         self._scratch = _new_scratch_path()
-        own_variables = {_LAST_WORDS_VARIABLE: str(descriptor), _SCRATCH_VARIABLE: str(self._scratch)}
+        variables = {_EXIT_MESSAGE_VARIABLE: str(descriptor), _SCRATCH_VARIABLE: str(self._scratch)}
         self._process = subprocess.Popen(
             module_command(module, arguments),
-            stdin=subprocess.PIPE,  # it exits when this closes
+            stdin=subprocess.PIPE,  # The child exits when this pipe closes.
             pass_fds=[descriptor, *descriptors],
-            env={**os.environ, **(environment or {}), **own_variables},
-            start_new_session=True,  # Ctrl-C must leave it running while the server drains
+            env={**os.environ, **(environment or {}), **variables},
+            start_new_session=True,  # Ctrl-C must leave the child running while the server drains.
         )
 
     @property
@@ -71,17 +75,20 @@ class ChildProcess:
         return self._process.poll()
 
     def ending(self, name: str) -> str | None:
-        """Why it has ended, if it has."""
-        if (status := self.status) is None:
+        """Says why the process has exited, calling it `name`. Returns None while it runs."""
+        status = self.status
+        if status is None:
             return None
-        if last_words := os.pread(self._last_words.fileno(), 2**16, 0):
-            return last_words.decode()
+        if message := os.pread(self._exit_message_file.fileno(), _MAX_EXIT_MESSAGE_BYTES, 0):
+            return message.decode()
         if status == -signal.SIGKILL:
             return f"{name} was killed, perhaps for lack of memory"
-        return f"{name} was ended by signal {-status}" if status < 0 else f"{name} exited with status {status}"
+        if status < 0:
+            return f"{name} was ended by signal {-status}"
+        return f"{name} exited with status {status}"
 
     def dismiss(self, seconds: float = STOPPING_SECONDS) -> None:
-        """Waits for its end, and after so long, kills it."""
+        """Asks the process to exit, kills it if it has not done so after `seconds`, and removes its scratch folders."""
         assert self._process.stdin is not None
         self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -94,26 +101,31 @@ class ChildProcess:
 
 
 class Backoff:
+    """Exponential backoff between the restarts of a process."""
+
     def __init__(self) -> None:
-        self._pause, self._restarted_at = 0.0, time.monotonic()
+        self._pause = 0.0
+        self._restarted_at = time.monotonic()
 
     def next_pause(self) -> float:
-        """Called when the process has ended."""
-        was_healthy = time.monotonic() - self._restarted_at > _HEALTHY_SECONDS
-        self._pause = _FIRST_PAUSE if was_healthy else min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        """Returns the seconds to wait before the restart. Call it when the process has ended."""
+        if time.monotonic() - self._restarted_at > _HEALTHY_SECONDS:
+            self._pause = _MIN_PAUSE_SECONDS
+        else:
+            self._pause = min(max(2 * self._pause, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
         self._restarted_at = time.monotonic() + self._pause
         return self._pause
 
 
-def die(last_words: str) -> NoReturn:
-    """From any thread. The parent tells the user."""
+def die(message: str) -> NoReturn:
+    """Exits at once, from any thread. The parent reports the message to the user."""
     with contextlib.suppress(KeyError, OSError):
-        os.write(int(os.environ.pop(_LAST_WORDS_VARIABLE)), last_words.encode(errors="backslashreplace"))
+        os.write(int(os.environ.pop(_EXIT_MESSAGE_VARIABLE)), message.encode(errors="backslashreplace"))
     os._exit(1)
 
 
 def run_or_exit(work: Callable[[], object]) -> NoReturn:
-    """The process is of no use without any one of its threads."""
+    """Runs `work`, and then ends the process, which is of no use once any of its main threads has stopped."""
     try:
         work()
     except HeadraceError as error:
@@ -129,14 +141,18 @@ def start_vital_thread(work: Callable[[], object]) -> None:
 
 
 def end_with_parent(closers: Sequence[Callable[[], object]] = ()) -> None:
-    """What `closers` holds by then is called, and the process gets some seconds to exit by itself."""
+    """Ends this process when its parent stops it or dies.
 
-    def await_dismissal() -> None:
-        os.read(0, 1)  # not `sys.stdin`, whose lock a library's fork would copy while this thread holds it
+    The functions that `closers` holds by then are called first, and each gives the process time to exit by itself.
+    """
+
+    def wait_for_parent() -> None:
+        # This avoids `sys.stdin`, whose lock a library's fork would copy while this thread holds it.
+        os.read(0, 1)
         for close in closers:
             close()
             time.sleep(STOPPING_SECONDS)
 
     # A service manager signals every process at once. Open requests need this one until the server has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    start_vital_thread(await_dismissal)
+    start_vital_thread(wait_for_parent)

@@ -1,4 +1,4 @@
-"""A front end's link to the engine process that its deployment shares."""
+"""A frontend's connection to the engine process that its deployment shares."""
 
 import dataclasses
 import subprocess
@@ -25,7 +25,7 @@ _RESTARTING = "the engine is restarting; try again shortly"
 
 @dataclass(frozen=True)
 class EngineLost:
-    """No job that was open gets any more news."""
+    """The engine has stopped. No request that was open gets any more outputs."""
 
     reason: str = "the engine stopped while the request was open, and is restarting"
 
@@ -36,7 +36,7 @@ Event = (
     | messages.Refusal
     | messages.Reply
     | messages.Ping
-    | messages.Beat
+    | messages.Heartbeat
     | EngineLost
 )
 
@@ -51,12 +51,12 @@ class EngineClient:
         self._hello = messages.Hello(rank)
         self._checkpoint = find_checkpoint(model, config.revision, config.trust_remote_code, config.allow_pickle)
         self._config = dataclasses.replace(config, revision=None)
-        self._membership = Membership(lobby_name(owner, self._checkpoint, self._config))
+        self._registration = Membership(lobby_name(owner, self._checkpoint, self._config))
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self._backlog: list[Event] = []
+        self._pending_events: list[Event] = []
         self.ready = False
-        self._channel = self._greet()
+        self._channel = self._connect()
         try:
             self._await_engine()
         except BaseException:
@@ -65,39 +65,39 @@ class EngineClient:
 
     def _await_engine(self) -> None:
         while not self.ready:
-            self._backlog = self.receive(_ATTACH_POLL_SECONDS)
-            if failure := self._membership.failure:
+            self._pending_events = self.receive(_ATTACH_POLL_SECONDS)
+            if failure := self._registration.failure:
                 raise StartupError(failure)
             if self._supervisor is not None and self._supervisor.poll() is not None:
                 raise StartupError(f"the engine's supervisor exited with status {self._supervisor.returncode}")
 
-    def _greet(self) -> Channel:
+    def _connect(self) -> Channel:
         channel = Channel(zmq.DEALER)
         channel.socket.handshake_ivl = 0  # The connection waits in the socket's backlog while the engine starts.
-        channel.connect(engine_address(self._membership.descriptors.engine))
+        channel.connect(engine_address(self._registration.descriptors.engine))
         channel.send(encode(self._hello))
         return channel
 
     def _why_unready(self) -> str:
-        failure = self._membership.failure
+        failure = self._registration.failure
         return f"the engine is restarting, and its last start failed: {failure}" if failure else _RESTARTING
 
     def submit(self, requests: Sequence[EngineRequest]) -> None:
-        """Each job ends in one of three events: a report with its summary, a refusal, or the engine's loss."""
+        """Each request ends with one of three events: an output with its summary, a `Refusal`, or `EngineLost`."""
         with self._lock:
             if self.ready:
                 self._channel.send(encode(messages.Submit(list(requests))))
             else:
-                self._backlog += [messages.Refusal(request.id, self._why_unready()) for request in requests]
+                self._pending_events += [messages.Refusal(request.id, self._why_unready()) for request in requests]
                 self._channel.wake()
 
     def control(self, message: messages.Control) -> None:
-        """It ends in a reply, or in the engine's loss."""
+        """Sends an operation. It ends with a `Reply` or with `EngineLost`."""
         with self._lock:
             if self.ready:
                 self._channel.send(encode(message))
             else:
-                self._backlog.append(messages.Reply(message.id, self._why_unready(), "unavailable"))
+                self._pending_events.append(messages.Reply(message.id, self._why_unready(), "unavailable"))
                 self._channel.wake()
 
     def cancel(self, request_id: int) -> None:
@@ -116,38 +116,44 @@ class EngineClient:
             self._channel.wake()
 
     def receive(self, timeout: float | None) -> list[Event]:
-        """All that has happened since the last call. May return nothing before the timeout."""
+        """Returns the events since the last call. It may return none before the timeout has passed."""
         if not self.ready:
             self._ensure_supervisor()
             timeout = _ATTACH_POLL_SECONDS
         events: list[Event] = []
-        for (payload,) in self._channel.receive(0 if self._backlog else timeout):
+        for (payload,) in self._channel.receive(0 if self._pending_events else timeout):
             message = messages.decode_from_engine(payload)
             if isinstance(message, messages.Welcome):
-                self.input_processor, self.ready = InputProcessor(message.model), True
-                self._membership.poll()
-                self._membership.failure = None
+                self.input_processor = InputProcessor(message.model)
+                self.ready = True
+                self._registration.poll()
+                self._registration.failure = None
             else:
                 events.append(message)
         with self._lock:
-            events, self._backlog = self._backlog + events, []
+            events = self._pending_events + events
+            self._pending_events = []
             if self._channel.broken:
-                # A new socket, so that nothing meant for the old engine reaches the next.
+                # The socket is replaced, so that nothing meant for the old engine reaches the next.
                 self._channel.close()
-                self._channel, self.ready = self._greet(), False
+                self._channel = self._connect()
+                self.ready = False
                 events.append(EngineLost())
         return events
 
     def _ensure_supervisor(self) -> None:
-        self._membership.poll()
-        if lock := self._membership.claim_supervision():
+        self._registration.poll()
+        if lock := self._registration.claim_supervision():
             with lock:
-                self._supervisor = start_supervisor(self._membership.descriptors, lock, self._checkpoint, self._config)
+                self._supervisor = start_supervisor(
+                    self._registration.descriptors, lock, self._checkpoint, self._config
+                )
 
     def close(self) -> None:
-        """Cancels this front end's jobs. The engine ends if no other is attached."""
+        """Cancels this frontend's requests. The engine ends if no other is attached."""
         with self._lock:
-            was_ready, self.ready = self.ready, False
+            was_ready = self.ready
+            self.ready = False
             self._channel.send(encode(messages.Goodbye()))
             self._channel.close(linger_seconds=1 if was_ready else 0)
-        self._membership.close()
+        self._registration.close()

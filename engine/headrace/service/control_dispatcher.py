@@ -1,4 +1,4 @@
-"""Takes operations from front ends. Each has a thread, so that one that waits holds up no other."""
+"""Performs the frontends' operations. Each gets a thread, so that one that waits holds up no other."""
 
 import json
 import logging
@@ -12,46 +12,50 @@ from headrace.service.messages import Control, Reply
 
 logger = logging.getLogger(__name__)
 
-_MOST_OPEN = 64
+_MAX_OPEN_OPERATIONS = 64
 
 
 class ControlDispatcher:
     def __init__(self, perform: Callable[[Operation], Report] | None, reply: Callable[[bytes, Reply], None]) -> None:
-        self._perform, self._reply, self._room = perform, reply, threading.Semaphore(_MOST_OPEN)
+        """`perform` is None if the engine takes no operations."""
+        self._perform = perform
+        self._send_reply = reply
+        self._free_slots = threading.Semaphore(_MAX_OPEN_OPERATIONS)
 
-    def take(self, front_end: bytes, message: Control) -> None:
-        if self._room.acquire(blocking=False):
-            threading.Thread(
-                target=self._serve, args=(front_end, message), name="headrace-control", daemon=True
-            ).start()
-        else:
-            self._reply(front_end, Reply(message.id, f"{_MOST_OPEN} operations are open, the limit", "unavailable"))
+    def dispatch(self, frontend: bytes, message: Control) -> None:
+        if not self._free_slots.acquire(blocking=False):
+            self._send_reply(
+                frontend, Reply(message.id, f"{_MAX_OPEN_OPERATIONS} operations are open, the limit", "unavailable")
+            )
+            return
+        threading.Thread(target=self._serve, args=(frontend, message), name="headrace-control", daemon=True).start()
 
-    def _serve(self, front_end: bytes, message: Control) -> None:
+    def _serve(self, frontend: bytes, message: Control) -> None:
         try:
-            reply = Reply(message.id, self._report(message))
+            reply = Reply(message.id, json.dumps(self._parse_and_perform(message)))
         except Exception as error:
             if not isinstance(error, HeadraceError):
                 logger.exception("%s failed", message.op)
-            text = (
-                (str(error) if isinstance(error, HeadraceError) else first_line(error))
-                .encode(errors="replace")
-                .decode()
-            )
-            is_passing = isinstance(error, UnavailableError)
-            reply = Reply(
-                message.id,
-                text,
-                "request" if isinstance(error, RequestError) else "unavailable" if is_passing else "engine",
-            )
-        self._room.release()
-        self._reply(front_end, reply)
+            reply = _error_reply(message.id, error)
+        self._free_slots.release()
+        self._send_reply(frontend, reply)
 
-    def _report(self, message: Control) -> str:
+    def _parse_and_perform(self, message: Control) -> Report:
         if self._perform is None:
             raise RequestError("this engine takes no operations; see enable_control")
-        tensors = {} if message.tensors is None else {"tensors": message.tensors}
-        arguments = json.loads(message.arguments) | tensors
+        arguments = json.loads(message.arguments)
+        if message.tensors is not None:
+            arguments["tensors"] = message.tensors
         if message.op in INTERNAL_OPERATIONS:
-            return json.dumps(self._perform(INTERNAL_OPERATIONS[message.op](**arguments)))
-        return json.dumps(self._perform(parse_operation(message.op, arguments)))
+            return self._perform(INTERNAL_OPERATIONS[message.op](**arguments))
+        return self._perform(parse_operation(message.op, arguments))
+
+
+def _error_reply(control_id: int, error: Exception) -> Reply:
+    text = str(error) if isinstance(error, HeadraceError) else first_line(error)
+    text = text.encode(errors="replace").decode()  # MessagePack cannot carry lone surrogates.
+    if isinstance(error, RequestError):
+        return Reply(control_id, text, "request")
+    if isinstance(error, UnavailableError):
+        return Reply(control_id, text, "unavailable")
+    return Reply(control_id, text, "engine")

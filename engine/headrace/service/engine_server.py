@@ -1,4 +1,4 @@
-"""Serves the front ends that attach to a socket, from an engine or from a router of replicas."""
+"""Serves the frontends that attach to a socket, from an engine or from a router of replicas."""
 
 import dataclasses
 import itertools
@@ -22,19 +22,24 @@ from headrace.protocol.request import EngineRequest
 from headrace.service import messages
 from headrace.service.control_dispatcher import ControlDispatcher
 
-_LOAD_SECONDS, _STEADY_LOAD_SECONDS, _PULSE_SECONDS = 0.1, 1.0, 0.5
+_LOAD_SECONDS = 0.1
+_STEADY_LOAD_SECONDS = 1.0  # The load is reported only this often while the numbers of requests stay the same.
+_HEARTBEAT_SECONDS = 0.5
 
 Deliver = Callable[[list[EngineOutput]], None]
 
 
 class Service(Protocol):
-    """Any thread may call it. Each job that it does not refuse ends with a delta that has a summary."""
+    """An engine or a router, which any thread may call.
+
+    Each request that it does not refuse ends with an output that has a summary.
+    """
 
     model: ModelInfo
 
     @property
     def working_since(self) -> float | None:
-        """While it does something that should soon end."""
+        """When it began work that should soon end, or None while it does none."""
 
     def submit(self, requests: Sequence[EngineRequest]) -> Mapping[int, UnavailableError]: ...
 
@@ -56,126 +61,145 @@ class EngineServer:
     def __init__(self, start: Callable[[Deliver], Service], takes_operations: bool, secret: str | None = None) -> None:
         self._lock = threading.RLock()
         self._ids = itertools.count()
-        # Front ends number their jobs independently, so the engine has numbers of its own.
-        self._front_ends: dict[bytes, dict[int, int]] = {}
+        # Frontends number their requests independently, so each request gets another id for the service.
+        self._frontends: dict[bytes, dict[int, int]] = {}
+        """For each frontend, the service's ids of its open requests, by its own ids."""
         self._origins: dict[int, tuple[bytes, int]] = {}
+        """By the service's id of a request, its frontend and its id there."""
         self._by_handle: dict[str, int] = {}
         self._handles: dict[int, str] = {}
         self._ranks: dict[bytes, int] = {}
-        self._counted = EngineLoad()
-        self._announced: tuple[EngineLoad, list[bytes]] = EngineLoad(), []
-        self._announced_at = 0.0
+        """The `Hello.rank` of each frontend that wants load reports."""
+        self._counted_load = EngineLoad()
+        """The load up to which the growth of the counters has been reported."""
+        self._reported_load = EngineLoad()
+        self._reported_to: list[bytes] = []
+        self._reported_at = 0.0
         self.channel = Channel(zmq.ROUTER, copies=False, secret=secret)
         self.service = start(self._deliver)
-        self._desk = ControlDispatcher(self.service.perform if takes_operations else None, self._reply)
+        self._dispatcher = ControlDispatcher(self.service.perform if takes_operations else None, self._reply)
 
-    def listen(self, beat: Callable[[], object]) -> None:
-        due, pulse_due = 0.0, 0.0
+    def listen(self, send_heartbeat: Callable[[], object]) -> None:
+        """Handles messages forever. It calls `send_heartbeat` regularly, as long as the service makes progress."""
+        load_due = 0.0
+        heartbeat_due = 0.0
         while True:
-            for front_end, payload in self.channel.receive(max(due - time.monotonic(), 0)):
+            for frontend, payload in self.channel.receive(max(load_due - time.monotonic(), 0)):
                 with self._lock:
-                    self._handle(front_end.bytes, messages.decode_to_engine(payload.buffer))
-            if time.monotonic() >= due:
+                    self._handle(frontend.bytes, messages.decode_to_engine(payload.buffer))
+            if time.monotonic() >= load_due:
                 load = self.service.load()
                 with self._lock:
-                    self._announce(load)
-                due = time.monotonic() + _LOAD_SECONDS
-            if (now := time.monotonic()) >= pulse_due:
-                self._pulse(now, beat)
-                pulse_due = now + _PULSE_SECONDS
+                    self._report_load(load)
+                load_due = time.monotonic() + _LOAD_SECONDS
+            now = time.monotonic()
+            if now >= heartbeat_due:
+                working_since = self.service.working_since
+                if working_since is None or now - working_since < _HEARTBEAT_SECONDS:
+                    send_heartbeat()
+                self._ping_frontends(now)
+                heartbeat_due = now + _HEARTBEAT_SECONDS
 
-    def _pulse(self, now: float, beat: Callable[[], object]) -> None:
-        if (since := self.service.working_since) is None or now - since < _PULSE_SECONDS:
-            beat()
-        # A front end whose jobs only wait or are paused is sent nothing else, so its death would go unseen.
-        if self._announced[0].requests_waiting or self._announced_at < now - 2 * _STEADY_LOAD_SECONDS:
+    def _ping_frontends(self, now: float) -> None:
+        """A frontend whose requests only wait or are paused is sent nothing else, so its death would go unseen."""
+        if self._reported_load.requests_waiting or self._reported_at < now - 2 * _STEADY_LOAD_SECONDS:
             with self._lock:
-                for front_end in [one for one, requests in self._front_ends.items() if requests]:
-                    self._send(front_end, messages.Ping())
+                with_requests = [frontend for frontend, requests in self._frontends.items() if requests]
+                for frontend in with_requests:
+                    self._send(frontend, messages.Ping())
 
-    def beat(self) -> None:
-        """For a replica, whose router watches it."""
+    def broadcast_heartbeat(self) -> None:
+        """A replica's heartbeat goes to its frontend, which is the router that watches it."""
         with self._lock:
-            for front_end in list(self._front_ends):
-                self._send(front_end, messages.Beat())
+            for frontend in list(self._frontends):
+                self._send(frontend, messages.Heartbeat())
 
-    def _reply(self, front_end: bytes, reply: messages.Reply) -> None:
+    def _reply(self, frontend: bytes, reply: messages.Reply) -> None:
         with self._lock:
-            self._send(front_end, reply)
+            self._send(frontend, reply)
 
-    def _handle(self, front_end: bytes, message: messages.ToEngine) -> None:
+    def _handle(self, frontend: bytes, message: messages.ToEngine) -> None:
         match message:
             case messages.Hello(rank):
-                self._front_ends[front_end] = {}
+                self._frontends[frontend] = {}
                 if rank is not None:
-                    self._ranks[front_end] = rank
-                self._send(front_end, messages.Welcome(self.service.model))
-            case messages.Submit(requests) if front_end in self._front_ends:
-                self._submit(front_end, requests)
-            case messages.Cancel(request_id) if request_id in self._front_ends.get(front_end, {}):
-                self.service.cancel(self._front_ends[front_end][request_id])
+                    self._ranks[frontend] = rank
+                self._send(frontend, messages.Welcome(self.service.model))
+            case messages.Submit(requests) if frontend in self._frontends:
+                self._submit(frontend, requests)
+            case messages.Cancel(request_id) if request_id in self._frontends.get(frontend, {}):
+                self.service.cancel(self._frontends[frontend][request_id])
             case messages.CancelByHandle(handle) if handle in self._by_handle:
                 self.service.cancel(self._by_handle[handle])
             case messages.Control():
-                self._desk.take(front_end, message)
+                self._dispatcher.dispatch(frontend, message)
             case messages.Goodbye():
-                self._drop(front_end)
+                self._drop(frontend)
 
-    def _submit(self, front_end: bytes, requests: list[EngineRequest]) -> None:
+    def _submit(self, frontend: bytes, requests: list[EngineRequest]) -> None:
         renumbered = [dataclasses.replace(request, id=next(self._ids)) for request in requests]
         refusals = self.service.submit(renumbered)
-        for request, own in zip(requests, renumbered, strict=True):
-            if own.id not in refusals:
-                self._front_ends[front_end][request.id] = own.id
-                self._origins[own.id] = front_end, request.id
+        service_ids = [request.id for request in renumbered]
+        for request, service_id in zip(requests, service_ids, strict=True):
+            if service_id not in refusals:
+                self._frontends[frontend][request.id] = service_id
+                self._origins[service_id] = (frontend, request.id)
                 if request.cancel_handle is not None:
-                    self._by_handle[request.cancel_handle] = own.id
-                    self._handles[own.id] = request.cancel_handle
-        for request, own in zip(requests, renumbered, strict=True):
-            if own.id in refusals:
-                self._send(front_end, messages.Refusal(request.id, str(refusals[own.id])))
+                    self._by_handle[request.cancel_handle] = service_id
+                    self._handles[service_id] = request.cancel_handle
+        # The refusals are sent last, since a send that fails drops the frontend.
+        for request, service_id in zip(requests, service_ids, strict=True):
+            if service_id in refusals:
+                self._send(frontend, messages.Refusal(request.id, str(refusals[service_id])))
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:
-        news: dict[bytes, messages.Report] = defaultdict(messages.Report)
+        """Sends each frontend its share of the outputs, under its own request ids."""
+        by_frontend: dict[bytes, messages.Report] = defaultdict(messages.Report)
         with self._lock:
             for output in outputs:
-                origin = self._origins.pop(output.request_id) if output.summary else self._origins[output.request_id]
-                if output.summary and output.request_id in self._handles:
-                    self._by_handle.pop(self._handles.pop(output.request_id), None)
-                front_end, output.request_id = origin
-                if front_end in self._front_ends:
-                    news[front_end].add(output)
+                service_id = output.request_id
+                frontend, output.request_id = self._origins[service_id]
+                if output.summary:
+                    del self._origins[service_id]
+                    if service_id in self._handles:
+                        self._by_handle.pop(self._handles.pop(service_id), None)
+                if frontend in self._frontends:
+                    by_frontend[frontend].add(output)
                     if output.summary:
-                        del self._front_ends[front_end][output.request_id]
-            for front_end, report in news.items():
-                self._send(front_end, report)
+                        del self._frontends[frontend][output.request_id]
+            for frontend, message in by_frontend.items():
+                self._send(frontend, message)
 
-    def _announce(self, load: EngineLoad) -> None:
-        """On a timer, since waking every front end at every step would take cores from the kernels."""
-        audience = sorted(self._ranks, key=self._ranks.__getitem__)
-        (earlier, told), now = self._announced, time.monotonic()
-        is_steady = load.requests_running and _requests_of(load) == _requests_of(earlier)
-        if told == audience and (load == earlier or (is_steady and now < self._announced_at + _STEADY_LOAD_SECONDS)):
+    def _report_load(self, load: EngineLoad) -> None:
+        """It runs on a timer, since waking every frontend at every step would take cores from the kernels."""
+        recipients = sorted(self._ranks, key=lambda frontend: self._ranks[frontend])
+        now = time.monotonic()
+        is_steady = load.requests_running and _request_counts(load) == _request_counts(self._reported_load)
+        can_wait = load == self._reported_load or (is_steady and now < self._reported_at + _STEADY_LOAD_SECONDS)
+        if recipients == self._reported_to and can_wait:
             return
-        self._announced, self._announced_at = (load, audience), now
-        growth: EngineLoad | None = load.since(self._counted)
-        for front_end in audience:
-            if self._send(front_end, messages.LoadReport(load, growth)):
-                growth, self._counted = None, load
+        self._reported_load = load
+        self._reported_to = recipients
+        self._reported_at = now
+        growth: EngineLoad | None = load.since(self._counted_load)
+        for frontend in recipients:
+            if self._send(frontend, messages.LoadReport(load, growth)):
+                growth = None
+                self._counted_load = load
 
-    def _send(self, front_end: bytes, message: messages.FromEngine) -> bool:
+    def _send(self, frontend: bytes, message: messages.FromEngine) -> bool:
         try:
-            self.channel.send(front_end, encode(message))
-        except zmq.ZMQError:  # its process has died
-            self._drop(front_end)
+            self.channel.send(frontend, encode(message))
+        except zmq.ZMQError:  # The frontend's process has died.
+            self._drop(frontend)
             return False
         return True
 
-    def _drop(self, front_end: bytes) -> None:
-        self._ranks.pop(front_end, None)
-        for request_id in self._front_ends.pop(front_end, {}).values():
+    def _drop(self, frontend: bytes) -> None:
+        self._ranks.pop(frontend, None)
+        for request_id in self._frontends.pop(frontend, {}).values():
             self.service.cancel(request_id)
 
 
-def _requests_of(load: EngineLoad) -> tuple[int, ...]:
+def _request_counts(load: EngineLoad) -> tuple[int, ...]:
     return load.requests_running, load.requests_waiting, load.context_requests

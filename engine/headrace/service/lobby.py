@@ -1,4 +1,4 @@
-"""The supervisor's end of the front ends' memberships."""
+"""The supervisor's registry of the frontends that use its engine. Each keeps a connection to it open."""
 
 import contextlib
 import selectors
@@ -12,38 +12,38 @@ class Lobby:
     def __init__(self, descriptors: Descriptors) -> None:
         self._descriptors = descriptors
         self._listener = socket.socket(fileno=descriptors.lobby)
-        self._members: set[socket.socket] = set()
+        self._connections: set[socket.socket] = set()
         self._lock = threading.Lock()
 
     def await_desertion(self) -> None:
-        """Admits front ends until the last has gone. One that comes later waits until this process has ended."""
+        """Admits frontends until the last has gone. One that comes later waits until this process has ended."""
         selector = selectors.DefaultSelector()
         selector.register(self._listener, selectors.EVENT_READ)
-        while events := selector.select(None if self._members else 0):
+        while events := selector.select(None if self._connections else 0):
             with self._lock:
                 for key, _ in events:
                     if key.fileobj is self._listener:
-                        self._admit(selector)
+                        self._accept(selector)
                     else:
-                        # A member sends nothing, so its socket is readable only when it has hung up.
+                        # A frontend sends nothing, so its socket is readable only when it has hung up.
                         selector.unregister(key.fileobj)
-                        self._members.remove(key.data)
+                        self._connections.remove(key.data)
                         key.data.close()
 
-    def _admit(self, selector: selectors.BaseSelector) -> None:
-        member, _ = self._listener.accept()
-        if not is_own_user(member):
-            member.close()
+    def _accept(self, selector: selectors.BaseSelector) -> None:
+        connection, _ = self._listener.accept()
+        if not is_own_user(connection):
+            connection.close()
             return
-        member.setblocking(False)
+        connection.setblocking(False)
         with contextlib.suppress(OSError):
-            socket.send_fds(member, [GREETING], self._descriptors)
-        self._members.add(member)
-        selector.register(member, selectors.EVENT_READ, member)
+            socket.send_fds(connection, [GREETING], self._descriptors)
+        self._connections.add(connection)
+        selector.register(connection, selectors.EVENT_READ, connection)
 
     def report_failure(self, message: str) -> None:
-        """Tells the front ends why the engine did not start. Any thread may call it."""
+        """Tells the frontends why the engine did not start. Any thread may call it."""
         with self._lock:
-            for member in self._members:
+            for connection in self._connections:
                 with contextlib.suppress(OSError):
-                    member.send(message.encode(errors="backslashreplace")[:MAX_MESSAGE_BYTES])
+                    connection.send(message.encode(errors="backslashreplace")[:MAX_MESSAGE_BYTES])

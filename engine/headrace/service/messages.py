@@ -1,4 +1,4 @@
-"""What front ends and the engine process say to each other, as MessagePack."""
+"""The messages between the frontends and the engine's process. A router uses the same ones with its replicas."""
 
 import json
 from collections import defaultdict
@@ -17,7 +17,7 @@ from headrace.protocol.request import EngineRequest
 
 class Hello(Message):
     rank: int | None = None
-    """None asks for no load reports. Of the others, the lowest that came first speaks for the engine."""
+    """None asks for no load reports. The earliest frontend of the lowest rank reports the engine's metrics."""
 
 
 class Submit(Message):
@@ -29,7 +29,7 @@ class Cancel(Message):
 
 
 class CancelByHandle(Message):
-    """Cancels the job with this `cancel_handle`, whichever front end has submitted it."""
+    """Cancels the request with this `cancel_handle`, whichever frontend has submitted it."""
 
     handle: str
 
@@ -38,7 +38,7 @@ class Control(Message):
     id: int
     op: str
     arguments: str
-    """As JSON, whose numbers have no limit."""
+    """They are sent as JSON, whose numbers have no size limit."""
     tensors: np.ndarray | None = None
 
     @classmethod
@@ -47,10 +47,12 @@ class Control(Message):
 
 
 class Goodbye(Message):
-    pass
+    """The frontend detaches. Its open requests are cancelled."""
 
 
 class Welcome(Message):
+    """Answers `Hello` once the engine serves."""
+
     model: ModelInfo
 
 
@@ -87,7 +89,7 @@ def unpack_reports(reports: list[Report]) -> list[EngineOutput]:
 class LoadReport(Message):
     load: EngineLoad
     growth: EngineLoad | None
-    """With the counts since the last report. Only the front end that speaks for the engine gets it."""
+    """The counters' growth since the last report. Only the frontend that reports the engine's metrics gets it."""
 
 
 class Refusal(Message):
@@ -106,13 +108,14 @@ ERRORS = {"request": RequestError, "unavailable": UnavailableError, "engine": He
 
 
 class Ping(Message):
-    """Fails to be sent if the front end has died."""
+    """It is ignored. The engine sends it to find out whether a frontend has died."""
 
 
-class Beat(Message):
-    """A replica makes progress."""
+class Heartbeat(Message):
+    """Tells the router that a replica makes progress."""
 
 
 ToEngine = Hello | Submit | Cancel | CancelByHandle | Control | Goodbye
-FromEngine = Welcome | Report | LoadReport | Refusal | Reply | Ping | Beat
-decode_to_engine, decode_from_engine = decoder(ToEngine), decoder(FromEngine)
+FromEngine = Welcome | Report | LoadReport | Refusal | Reply | Ping | Heartbeat
+decode_to_engine = decoder(ToEngine)
+decode_from_engine = decoder(FromEngine)

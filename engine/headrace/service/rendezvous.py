@@ -1,6 +1,6 @@
-"""How front ends, a supervisor and its engine find each other, with no file that a cleaner could delete.
+"""Lets frontends, a supervisor and its engine find each other, with no file that a cleaner could delete.
 
-The first front end opens the lobby, a Unix socket whose abstract name follows from the engine's key. Each front end
+The first frontend opens the registry, a Unix socket whose abstract name follows from the engine's key. Each frontend
 stays connected to it, and the supervisor ends the engine when the last has hung up. All of them hold the same few
 descriptors, so the sockets' names and the operator's settings outlive any one process.
 """
@@ -38,7 +38,7 @@ _CREDENTIALS = struct.Struct("iII")
 class Descriptors(NamedTuple):
     lobby: int
     engine: int
-    """The socket on which each life of the engine accepts the front ends."""
+    """The socket on which each start of the engine accepts the frontends."""
     manifest: int
     spool: int
 
@@ -53,7 +53,7 @@ def lobby_name(owner: int, checkpoint: Path, config: ExecutorConfig) -> str:
 
 
 def engine_address(descriptor: int) -> str:
-    """The name of a listening socket, as ZeroMQ spells it."""
+    """Returns the ZeroMQ address of a listening socket."""
     with socket.socket(fileno=os.dup(descriptor)) as listener:
         return f"ipc://@{listener.getsockname()[1:].decode()}"
 
@@ -65,7 +65,7 @@ def is_own_user(connection: socket.socket) -> bool:
 
 
 class Membership:
-    """A front end's place in the lobby. It keeps the engine running until it is closed."""
+    """A frontend's connection to the registry. It keeps the engine running until it is closed."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -85,10 +85,10 @@ class Membership:
             time.sleep(_RETRY_SECONDS)
 
     def _join(self) -> None:
-        founded = _found(self._name)
+        created = _create_descriptors(self._name)
         self._connection = self._connect()
-        if founded is not None:
-            self.descriptors = founded
+        if created is not None:
+            self.descriptors = created
             return
         try:
             _, received, _, _ = socket.recv_fds(self._connection, len(GREETING), len(Descriptors._fields))
@@ -102,12 +102,12 @@ class Membership:
         self.descriptors = Descriptors(*received)
 
     def _connect(self) -> socket.socket:
-        with contextlib.ExitStack() as undoing:
-            connection = undoing.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        with contextlib.ExitStack() as on_error:
+            connection = on_error.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             connection.connect(self._name)
             if not is_own_user(connection):
                 raise StartupError(f"another user holds the socket @{self._name[1:]}")
-            undoing.pop_all()
+            on_error.pop_all()
         return connection
 
     def poll(self) -> None:
@@ -137,25 +137,25 @@ class Membership:
         return lock
 
     def close(self) -> None:
-        # The descriptors go first, so that nothing holds the lobby's name once the supervisor has left.
+        # The descriptors go first, so that nothing holds the registry's name once the supervisor has left.
         for descriptor in self.descriptors:
             os.close(descriptor)
         self._connection.close()
 
 
-def _found(name: str) -> Descriptors | None:
-    """Opens the lobby and all else that is shared, unless another front end has done so."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as lobby, socket.socket(socket.AF_UNIX) as engine:
+def _create_descriptors(name: str) -> Descriptors | None:
+    """Opens the registry and all else that is shared, unless another frontend has done so."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as registry, socket.socket(socket.AF_UNIX) as engine:
         try:
-            lobby.bind(name)
+            registry.bind(name)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             return None
-        lobby.listen(_BACKLOG)
+        registry.listen(_BACKLOG)
         engine.bind(f"\0headrace-engine-{secrets.token_hex(16)}")
         engine.listen(_BACKLOG)
-        return Descriptors(lobby.detach(), engine.detach(), Manifest.create(), _create_spool())
+        return Descriptors(registry.detach(), engine.detach(), Manifest.create(), _create_spool())
 
 
 def _create_spool() -> int:

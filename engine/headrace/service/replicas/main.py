@@ -1,4 +1,4 @@
-"""The process of a replica: an engine whose only front end is the router."""
+"""The process of a replica: an engine whose only frontend is the router."""
 
 import functools
 import json
@@ -9,26 +9,27 @@ import msgspec
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.logs import log_to_stderr
-from headrace.control.ledger import Inheritance
+from headrace.control.ledger import RestartInfo
 from headrace.ipc.auth import inherited_secret
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import end_with_parent, run_or_exit, start_vital_thread
 from headrace.service.engine_server import EngineServer
-from headrace.service.hosting import EngineService
+from headrace.service.engine_service import EngineService
 
 
-def main(address: str, port: str, checkpoint: str, options: str, launch: str, inheritance: str) -> None:
-    end_with_parent(closers := list[Callable[[], None]]())
+def main(address: str, port: str, checkpoint: str, options: str, launch: str, restart_info: str) -> None:
+    closers: list[Callable[[], None]] = []
+    end_with_parent(closers)
     config = ExecutorConfig(**json.loads(options))
     start = functools.partial(
-        EngineService, checkpoint, config, Launch.read(launch), msgspec.json.decode(inheritance, type=Inheritance)
+        EngineService, checkpoint, config, Launch.read(launch), msgspec.json.decode(restart_info, type=RestartInfo)
     )
     # The router needs operations to restore a replica, and itself refuses those of clients unless they are enabled.
-    switchboard = EngineServer(start, True, inherited_secret(address))
-    switchboard.channel.listen(address, int(port))
-    start_vital_thread(lambda: switchboard.listen(switchboard.beat))
-    closers.append(switchboard.service.close)
-    switchboard.service.run()
+    server = EngineServer(start, takes_operations=True, secret=inherited_secret(address))
+    server.channel.listen(address, int(port))
+    start_vital_thread(lambda: server.listen(server.broadcast_heartbeat))
+    closers.append(server.service.close)
+    server.service.run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where a replica's processes run. By default, on this machine."""
+"""Decides where a replica's processes run. The classes here run them on this machine."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,13 +8,14 @@ from headrace.ipc.launch import free_port
 from headrace.ipc.processes import ChildProcess
 
 
-class Place:
-    """Room for one process."""
+class RankHost:
+    """Starts and stops one process on the machine that this object lives on."""
 
     def __init__(
         self, address: str, environment: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
     ) -> None:
-        self._address, self._environment = address, environment
+        self._address = address
+        self._environment = environment
         self._descriptors = descriptors
         self._child: ChildProcess | None = None
 
@@ -30,15 +31,15 @@ class Place:
     def start(self, module: str, arguments: Sequence[str]) -> None:
         self._child = ChildProcess(module, arguments, self._environment, self._descriptors)
 
-    def ending(self, name: str) -> str | None:
+    def exit_reason(self, name: str) -> str | None:
         return self._child.ending(name) if self._child else None
 
-    def dismiss(self, seconds: float) -> None:
+    def stop(self, seconds: float) -> None:
         if self._child:
             self._child.dismiss(seconds)
 
 
-class Placer:
+class Placement:
     spool: int | None = None
     """The descriptor of the file for updated tensors, if the processes inherit it."""
 
@@ -50,6 +51,6 @@ class Placer:
         return self._secret
 
     @contextlib.contextmanager
-    def places(self, is_wanted: Callable[[], bool]) -> Iterator[Sequence[Place]]:
-        """For one replica. If there is only one, the process there starts any other ranks itself."""
-        yield [Place(LOOPBACK, self._environment, () if self.spool is None else [self.spool])]
+    def reserve_hosts(self, is_wanted: Callable[[], bool]) -> Iterator[Sequence[RankHost]]:
+        """Reserves the hosts of one replica's ranks. With a single host, rank 0 starts any other ranks itself."""
+        yield [RankHost(LOOPBACK, self._environment, () if self.spool is None else [self.spool])]

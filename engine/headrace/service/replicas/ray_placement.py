@@ -1,4 +1,4 @@
-"""Places on a Ray cluster: a placement group for each replica, with an actor for each rank that keeps its process."""
+"""Runs replicas on a Ray cluster. Each has a placement group, with an actor for each rank that runs its process."""
 
 import contextlib
 import logging
@@ -11,26 +11,30 @@ from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError, first_line
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.processes import STOPPING_SECONDS
-from headrace.service.replicas.placement import Place, Placer
+from headrace.service.replicas.placement import Placement, RankHost
 
 logger = logging.getLogger(__name__)
 
-_QUIET_SECONDS, _PLACING_SECONDS = 10, 600  # an autoscaler may first have to start a machine
+_WARN_AFTER_SECONDS = 10
+_PLACING_SECONDS = 600  # An autoscaler may first have to start a machine.
 _CALL_SECONDS = 2 * STOPPING_SECONDS
 
 
-class NodePlace(Place):
+class RankHostActor(RankHost):
+    """The class of the Ray actors."""
+
     def __init__(self) -> None:
         import ray
 
         super().__init__(ray.util.get_node_ip_address())
 
 
-class _Remote:
-    """Has the methods of a `Place`."""
+class _RemoteHost:
+    """A proxy with the methods of a `RankHost`, which it calls on an actor."""
 
     def __init__(self, ray: Any, actor: Any) -> None:
-        self._ray, self._actor = ray, actor
+        self._ray = ray
+        self._actor = actor
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*arguments: object) -> Any:
@@ -42,7 +46,7 @@ class _Remote:
         return call
 
 
-class RayPlacer(Placer):
+class RayPlacement(Placement):
     def __init__(self, config: ExecutorConfig) -> None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         try:
@@ -54,35 +58,43 @@ class RayPlacer(Placer):
         except (ConnectionError, ValueError):
             raise StartupError("workers is ray, but no cluster answers; run `ray start`, or set RAY_ADDRESS") from None
         has_gpus = "GPU" in ray.cluster_resources() and config.kernels != "cpu"
-        gpus = int(has_gpus if config.device == "auto" else config.device != "cpu")
-        self._ray, self._num_ranks, self._cpus, self._gpus = ray, config.num_ranks, config.threads or 1, gpus
+        uses_gpus = has_gpus if config.device == "auto" else config.device != "cpu"
+        self._ray = ray
+        self._num_ranks = config.num_ranks
+        self._cpus_per_rank = config.threads or 1
+        self._gpus_per_rank = 1 if uses_gpus else 0
 
     def secret(self, address: str) -> str:
-        """The processes have it from their own machines, since Ray's channels are not encrypted."""
+        """Each process reads the secret from its own machine's environment, since Ray's channels are not encrypted."""
         return cluster_secret(address)
 
     @contextlib.contextmanager
-    def places(self, is_wanted: Callable[[], bool]) -> Iterator[Sequence[Place]]:
-        ray, bundle = self._ray, {"CPU": float(self._cpus), "GPU": float(self._gpus)}
+    def reserve_hosts(self, is_wanted: Callable[[], bool]) -> Iterator[Sequence[RankHost]]:
+        ray = self._ray
+        bundle = {"CPU": float(self._cpus_per_rank), "GPU": float(self._gpus_per_rank)}
         group = ray.util.placement_group([bundle] * self._num_ranks, strategy="PACK")
         try:
-            self._await(group, is_wanted)
-            kind = ray.remote(num_cpus=self._cpus, num_gpus=self._gpus)(NodePlace)
-            inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-            actors = [kind.options(scheduling_strategy=inside(group, rank)).remote() for rank in range(self._num_ranks)]
-            places = [cast("Place", _Remote(ray, actor)) for actor in actors]
-            # Neighbouring ranks split the same layers, and so should share a machine.
-            yield sorted(places, key=lambda place: place.address())
+            self._wait_until_placed(group, is_wanted)
+            actor_class = ray.remote(num_cpus=self._cpus_per_rank, num_gpus=self._gpus_per_rank)(RankHostActor)
+            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+            actors = [
+                actor_class.options(scheduling_strategy=strategy(group, rank)).remote()
+                for rank in range(self._num_ranks)
+            ]
+            hosts = [cast("RankHost", _RemoteHost(ray, actor)) for actor in actors]
+            # Neighboring ranks split the same layers, and so should share a machine.
+            yield sorted(hosts, key=lambda host: host.address())
         finally:
             ray.util.remove_placement_group(group)
 
-    def _await(self, group: Any, is_wanted: Callable[[], bool]) -> None:
-        began, needs = time.monotonic(), f"{self._num_ranks} times {self._cpus} CPUs and {self._gpus} GPUs"
-        is_told = False
+    def _wait_until_placed(self, group: Any, is_wanted: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        needs = f"{self._num_ranks} times {self._cpus_per_rank} CPUs and {self._gpus_per_rank} GPUs"
+        has_warned = False
         while not group.wait(1):
             waited = time.monotonic() - began
             if waited > _PLACING_SECONDS or not is_wanted():
                 raise StartupError(f"the Ray cluster has no room for a replica, which takes {needs}")
-            if waited > _QUIET_SECONDS and not is_told:
+            if waited > _WARN_AFTER_SECONDS and not has_warned:
                 logger.warning("a replica waits until the Ray cluster has %s free", needs)
-                is_told = True
+                has_warned = True

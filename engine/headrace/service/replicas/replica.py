@@ -1,4 +1,4 @@
-"""Keeps one replica running: places it, starts it, listens to it, and starts it again."""
+"""Keeps one replica running: starts its processes, listens to it, and restarts it if it dies or hangs."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import asdict, dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, StartupError, first_line
@@ -17,36 +17,40 @@ from headrace.ipc.followers import FOLLOWER
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import STOPPING_SECONDS, Backoff
 from headrace.service import messages
-from headrace.service.replicas.link import ReplicaConnection
-from headrace.service.replicas.placement import Place, Placer
+from headrace.service.replicas.connection import ReplicaConnection
+from headrace.service.replicas.placement import Placement, RankHost
 
 logger = logging.getLogger(__name__)
 
+_REPLICA_MODULE = "headrace.service.replicas.main"
 _WATCH_SECONDS = 0.25
 
 
 @dataclass
-class Meeting:
-    """Of replicas that share experts. They start together, and when one ends, all do."""
+class ExpertGroup:
+    """The replicas that share experts. They start together, and when one ends, all do."""
 
-    point: tuple[str, int] | None = None
-    is_off: bool = False
+    rendezvous: tuple[str, int] | None = None
+    """The address and the port on which replica 0 waits for the others."""
+    has_ended: bool = False
 
 
 class Owner(Protocol):
+    """What a replica needs of its `ReplicaSet`."""
+
     checkpoint: str
     config: ExecutorConfig
-    keeper: Keeper
-    placer: Placer
+    operation_log: Keeper
+    placement: Placement
 
-    def meeting(self) -> Meeting: ...
+    def expert_group(self) -> ExpertGroup: ...
 
-    def admit(self, link: ReplicaConnection) -> None:
-        """May take long, and may ask the replica."""
+    def admit(self, connection: ReplicaConnection) -> None:
+        """Brings a new replica up to date and lets it serve. It may take long, and may send the replica operations."""
 
-    def hear(self, link: ReplicaConnection, message: messages.FromEngine) -> None: ...
+    def handle_message(self, connection: ReplicaConnection, message: messages.FromEngine) -> None: ...
 
-    def lose(self, link: ReplicaConnection) -> None: ...
+    def handle_loss(self, connection: ReplicaConnection) -> None: ...
 
 
 @dataclass(eq=False)
@@ -54,19 +58,19 @@ class Replica:
     index: int
     is_prefill: bool
     slot: int
-    """Among those of both roles. It decides the GPUs."""
+    """Its number among the decode and the prefill replicas together, which decides its GPUs."""
     owner: Owner
-    link: ReplicaConnection | None = None
+    connection: ReplicaConnection | None = None
     started: Future[None] = field(default_factory=Future)
-    """If its first start fails, there is no second."""
+    """It is done when the replica first serves. If the first start fails, there is no second."""
     failure: str | None = None
     """Why its last start failed, unless it has served since."""
 
     def __post_init__(self) -> None:
-        self.name = "prefill-" * self.is_prefill + str(self.index)
+        self.name = f"prefill-{self.index}" if self.is_prefill else str(self.index)
         self._retired = threading.Event()
-        self._has_joined = False
-        self._thread = threading.Thread(target=self._keep, name=f"headrace-replica-{self.name}", daemon=True)
+        self._has_served = False
+        self._thread = threading.Thread(target=self._keep_running, name=f"headrace-replica-{self.name}", daemon=True)
         self._thread.start()
 
     def retire(self) -> None:
@@ -75,100 +79,134 @@ class Replica:
     def await_end(self) -> None:
         self._thread.join()
 
-    def _keep(self) -> None:
+    def _keep_running(self) -> None:
         backoff = Backoff()
         while not self._retired.is_set():
-            meeting = self.owner.meeting()
-            self._has_joined = False
+            expert_group = self.owner.expert_group()
+            self._has_served = False
             try:
-                cause = self._live(meeting)
-            except Exception as error:  # of the system or of Ray
+                cause = self._run_once(expert_group)
+            except Exception as error:  # It may also come from the system or from Ray.
                 cause = str(error) if isinstance(error, HeadraceError) else first_line(error)
-            self.failure = None if self._has_joined else cause
+            self.failure = None if self._has_served else cause
             if not self.started.done():
                 self.started.set_exception(StartupError(cause))
                 self.retire()
-            meeting.is_off = True
+            expert_group.has_ended = True
             if not self._retired.is_set():
                 pause = backoff.next_pause()
                 logger.warning("%s; restarting replica %s in %.1f s", cause, self.name, pause)
                 self._retired.wait(pause)
 
-    def _live(self, meeting: Meeting) -> str:
-        """Says why it ended."""
-        with self.owner.placer.places(lambda: not self._retired.is_set()) as places:
-            link = self.link = self._start(places, meeting)
+    def _run_once(self, expert_group: ExpertGroup) -> str:
+        """Runs the replica's processes once, and says why they ended."""
+        with self.owner.placement.reserve_hosts(lambda: not self._retired.is_set()) as hosts:
+            connection = self._start(hosts, expert_group)
+            self.connection = connection
             try:
-                return self._listen(link, places, meeting)
+                return self._listen(connection, hosts, expert_group)
             finally:
-                link.close()
-                self.owner.lose(link)
-                for place in places:
+                connection.close()
+                self.owner.handle_loss(connection)
+                for rank, host in enumerate(hosts):
+                    # Only rank 0 of a replica that is removed gets time to save its cache.
+                    is_graceful = rank == 0 and self._retired.is_set()
                     with contextlib.suppress(HeadraceError):
-                        place.dismiss(STOPPING_SECONDS * (self._retired.is_set() and place is places[0]))
+                        host.stop(STOPPING_SECONDS if is_graceful else 0)
 
-    def _start(self, places: Sequence[Place], meeting: Meeting) -> ReplicaConnection:
-        config, (first, *others), address = self.owner.config, places, places[0].address()
-        secret, (port, ranks_port, transfer_port) = self.owner.placer.secret(address), first.free_ports(3)
-        is_local = config.workers == "local"
-        launch = Launch(0, self.slot * config.num_ranks * is_local, address, ranks_port if others else None)
-        for rank, place in enumerate(others, 1):
-            place.start(FOLLOWER, [replace(launch, rank=rank).spelled()])
+    def _start(self, hosts: Sequence[RankHost], expert_group: ExpertGroup) -> ReplicaConnection:
+        owner = self.owner
+        config = owner.config
+        leader, *followers = hosts
+        address = leader.address()
+        secret = owner.placement.secret(address)
+        port, ranks_port, transfer_port = leader.free_ports(3)
+        # Ray shows each process only its own GPU.
+        first_gpu = self.slot * config.num_ranks if config.workers == "local" else 0
+        launch = Launch(0, first_gpu, address, ranks_port if followers else None)
+        for rank, follower in enumerate(followers, 1):
+            follower.start(FOLLOWER, [replace(launch, rank=rank).spelled()])
         if config.expert_parallel:
-            launch = Launch(self.index, launch.position, *self._meet(meeting, (address, ranks_port)))
-        own = config.changed() | ({} if is_local else {"threads": config.threads or 1, "cluster_address": address})
-        own |= {"transfer_port": config.transfer_port + self.index} if config.transfer_port else {}
-        own |= {"transfer_port": transfer_port} if self.is_prefill else {}
-        arguments = address, str(port), self.owner.checkpoint, json.dumps(own), launch.spelled()
-        inheritance = replace(self.owner.keeper.inheritance(), spool=self.owner.placer.spool)
-        first.start("headrace.service.replicas.main", (*arguments, json.dumps(asdict(inheritance))))
-        return ReplicaConnection(self.name, self.is_prefill, first, f"tcp://{address}:{port}", secret)
+            group_address, group_port = self._find_rendezvous(expert_group, address, ranks_port)
+            launch = Launch(self.index, first_gpu, group_address, group_port)
+        options = json.dumps(self._options(address, transfer_port))
+        restart_info = json.dumps(asdict(replace(owner.operation_log.restart_info(), spool=owner.placement.spool)))
+        leader.start(_REPLICA_MODULE, (address, str(port), owner.checkpoint, options, launch.spelled(), restart_info))
+        return ReplicaConnection(self.name, self.is_prefill, leader, f"tcp://{address}:{port}", secret)
 
-    def _meet(self, meeting: Meeting, own: tuple[str, int]) -> tuple[str, int]:
-        meeting.point = own if self.index == 0 else meeting.point
-        while meeting.point is None:
-            if self._retired.wait(_WATCH_SECONDS) or meeting.is_off:
+    def _options(self, address: str, free_port: int) -> dict[str, Any]:
+        """Returns the deployment's options, with those that differ for this replica."""
+        config = self.owner.config
+        options = dict(config.changed())
+        if config.workers != "local":
+            options["threads"] = config.threads or 1
+            options["cluster_address"] = address
+        if self.is_prefill:
+            options["transfer_port"] = free_port
+        elif config.transfer_port:
+            options["transfer_port"] = config.transfer_port + self.index
+        return options
+
+    def _find_rendezvous(self, expert_group: ExpertGroup, address: str, port: int) -> tuple[str, int]:
+        """Replica 0 publishes its address and port, and the others wait for them."""
+        if self.index == 0:
+            expert_group.rendezvous = (address, port)
+        while expert_group.rendezvous is None:
+            if self._retired.wait(_WATCH_SECONDS) or expert_group.has_ended:
                 raise StartupError("the first of the replicas that share experts did not start")
-        return meeting.point
+        return expert_group.rendezvous
 
-    def _listen(self, link: ReplicaConnection, places: Sequence[Place], meeting: Meeting) -> str:
-        patience, name = self.owner.config.watchdog_timeout, f"replica {self.name}"
-        # Counts its own rounds rather than seconds, so that a machine that was frozen as a whole kills nothing.
-        missed, round_ends, is_serving = 0, 0.0, False
-        while not (self._retired.is_set() or link.verdict):
-            for (payload,) in link.channel.receive(_WATCH_SECONDS):
-                match message := messages.decode_from_engine(payload.buffer):
+    def _listen(self, connection: ReplicaConnection, hosts: Sequence[RankHost], expert_group: ExpertGroup) -> str:
+        """Handles the replica's messages and watches it, until it must end. Returns the reason."""
+        watchdog_timeout = self.owner.config.watchdog_timeout
+        name = f"replica {self.name}"
+        # This counts rounds rather than seconds, so that a machine that was frozen as a whole kills nothing.
+        missed_rounds = 0
+        round_ends_at = 0.0
+        is_serving = False
+        while not (self._retired.is_set() or connection.restart_reason):
+            for (payload,) in connection.channel.receive(_WATCH_SECONDS):
+                message = messages.decode_from_engine(payload.buffer)
+                match message:
                     case messages.Welcome(model):
-                        link.model, is_serving = model, True
-                        threading.Thread(target=self._join, args=[link], daemon=True).start()
-                    case messages.Beat():
-                        missed = 0
+                        connection.model = model
+                        is_serving = True
+                        threading.Thread(target=self._admit, args=[connection], daemon=True).start()
+                    case messages.Heartbeat():
+                        missed_rounds = 0
                     case messages.Reply():
-                        link.note_reply(message)
+                        connection.handle_reply(message)
                     case _:
-                        self.owner.hear(link, message)
-            if link.channel.broken:
-                link.close()
-                self.owner.lose(link)  # before asking a machine that may have gone
+                        self.owner.handle_message(connection, message)
+            if connection.channel.broken:
+                connection.close()
+                # The requests move first, since asking a machine that has gone for the reason can take long.
+                self.owner.handle_loss(connection)
                 time.sleep(_WATCH_SECONDS)
-                return places[0].ending(name) or f"{name} has fallen silent, or has another secret"
-            if meeting.is_off:
+                return hosts[0].exit_reason(name) or f"{name} has fallen silent, or has another secret"
+            if expert_group.has_ended:
                 return "another of the replicas that share experts has ended"
-            if (now := time.monotonic()) >= round_ends:
-                missed, round_ends = missed + is_serving, now + _WATCH_SECONDS
-                if missed * _WATCH_SECONDS > patience:
-                    return f"{name} made no progress for {patience:g} s (watchdog_timeout), and was killed"
-                for finish in () if is_serving else filter(None, (place.ending(name) for place in places)):
-                    return finish
-        return link.verdict or f"{name} was removed"
+            now = time.monotonic()
+            if now < round_ends_at:
+                continue
+            round_ends_at = now + _WATCH_SECONDS
+            if is_serving:
+                missed_rounds += 1
+                if missed_rounds * _WATCH_SECONDS > watchdog_timeout:
+                    return f"{name} made no progress for {watchdog_timeout:g} s (watchdog_timeout), and was killed"
+            else:
+                for host in hosts:
+                    if reason := host.exit_reason(name):
+                        return reason
+        return connection.restart_reason or f"{name} was removed"
 
-    def _join(self, link: ReplicaConnection) -> None:
+    def _admit(self, connection: ReplicaConnection) -> None:
         try:
-            self.owner.admit(link)
+            self.owner.admit(connection)
         except HeadraceError as error:
-            link.verdict = f"replica {self.name} could not be brought up to date: {error}"
+            connection.restart_reason = f"replica {self.name} could not be brought up to date: {error}"
         else:
-            self._has_joined = True
+            self._has_served = True
             self.failure = None
             with contextlib.suppress(InvalidStateError):
                 self.started.set_result(None)

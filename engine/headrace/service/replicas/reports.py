@@ -1,4 +1,4 @@
-"""The replicas' reports of one operation, as one report."""
+"""Merges the replicas' reports of one operation into one report."""
 
 import os
 import statistics
@@ -10,10 +10,31 @@ import numpy as np
 from headrace.api.control_methods import Report
 
 _SUMMED = (
-    *("requests", "blocks", "frozen_objects", "running", "waiting", "tokens_used", "tokens_capacity"),
-    *("generation_tokens", "tokens_per_second", "cpu_memory", "gpu_memory", "kv_blocks_used", "kv_blocks_cached"),
-    *("kv_blocks_capacity", "drafted", "accepted", "on_device", "slots", "open", "preemptions"),
-    *("transfers_waiting", "transfer_blocks_held", "transfers", "transfer_failures", "transfer_bytes"),
+    "requests",
+    "blocks",
+    "frozen_objects",
+    "running",
+    "waiting",
+    "tokens_used",
+    "tokens_capacity",
+    "generation_tokens",
+    "tokens_per_second",
+    "cpu_memory",
+    "gpu_memory",
+    "kv_blocks_used",
+    "kv_blocks_cached",
+    "kv_blocks_capacity",
+    "drafted",
+    "accepted",
+    "on_device",
+    "slots",
+    "open",
+    "preemptions",
+    "transfers_waiting",
+    "transfer_blocks_held",
+    "transfers",
+    "transfer_failures",
+    "transfer_bytes",
     "transfer_seconds",
 )
 _MERGERS: dict[str, Callable[[list[Any]], Any]] = dict.fromkeys(_SUMMED, sum)
@@ -26,22 +47,24 @@ _MERGERS |= {
 }
 
 
-def merged(reports: Mapping[str, Report], names: Sequence[str]) -> Report:
-    """What has no total is the first replica's. `names` has those that do not serve too."""
-    each = [{"replica": name, "ready": name in reports} | reports.get(name, {}) for name in names]
-    return _totals(list(reports.values())) | {
-        "replicas": [{key: one[key] for key in one if key != "op"} for one in each]
-    }
+def merge_reports(reports: Mapping[str, Report], names: Sequence[str]) -> Report:
+    """Returns the totals, and each replica's report under "replicas". `names` includes those that do not serve."""
+    replicas = []
+    for name in names:
+        entry = {"replica": name, "ready": name in reports} | reports.get(name, {})
+        entry.pop("op", None)
+        replicas.append(entry)
+    return _totals(list(reports.values())) | {"replicas": replicas}
 
 
 def _totals(reports: list[Report]) -> Report:
-    def total(key: str, values: list[Any]) -> Any:
-        return (
-            _totals(values) if isinstance(values[0], dict) and key != "options" else _MERGERS.get(key, _first)(values)
-        )
-
-    return {key: total(key, [report[key] for report in reports]) for key in reports[0]}
+    return {key: _total(key, [report[key] for report in reports]) for key in reports[0]}
 
 
-def _first(values: list[Any]) -> Any:
+def _total(key: str, values: list[Any]) -> Any:
+    """A key that has no merger gets the first replica's value."""
+    if isinstance(values[0], dict) and key != "options":
+        return _totals(values)
+    if key in _MERGERS:
+        return _MERGERS[key](values)
     return values[0]

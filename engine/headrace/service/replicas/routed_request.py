@@ -1,94 +1,129 @@
-"""A job on its way through replicas, with all that another would need to go on with it."""
+"""The router's state of a request. It has all that another replica needs to resume the request."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.request import EngineRequest, KvTransferTicket, StopParams
-from headrace.service.replicas.link import ReplicaConnection
-
-_KEPT_FOR_PREFILL = ("priority", "timeout", "tenant", "batch_id", "cache_salt", "lora", "prompt_embeddings", "images")
+from headrace.service.replicas.connection import ReplicaConnection
 
 
-@dataclass(eq=False)
 class RoutedRequest:
-    job: EngineRequest
-    arrived_at: float = field(default_factory=time.monotonic)
-    link: ReplicaConnection | None = None
-    num_losses: int = 0
-    is_cancelled: bool = False
-
-    def __post_init__(self) -> None:
-        self.answers: list[list[int] | None] = [[] for _ in range(self.job.num_sequences)]
-        """None once a sequence has ended."""
-        self.first_answer = self.answers[0]
-        self._held: list[EngineOutput] = []
-        self._has_answered, self._longest_beam = False, 0
-        self._opening: RequestSummary | None = None
+    def __init__(self, request: EngineRequest) -> None:
+        self.request = request
+        self.connection: ReplicaConnection | None = None
+        """The replica that the request was last sent to."""
+        self.num_losses = 0
+        """How many replicas have died while they had the request."""
+        self.is_cancelled = False
+        self.first_output_token_ids: list[int] = []
+        """The tokens of sequence 0, which are kept after it has finished."""
+        self._output_token_ids: list[list[int] | None] = [self.first_output_token_ids]
+        """The tokens of each sequence so far, or None once it has finished."""
+        self._output_token_ids += [[] for _ in range(1, request.num_sequences)]
+        self._arrived_at = time.monotonic()
+        self._held_outputs: list[EngineOutput] = []
+        self._has_output = False
+        """Whether any output has been passed on to the client."""
+        self._longest_beam = 0
+        self._first_summary: RequestSummary | None = None
 
     @property
-    def may_be_split(self) -> bool:
-        """Not if what it returns needs the prompt's own forward pass, or its blocks are kept for it somewhere."""
-        request, scoring = self.job, self.job.logprobs
-        scores_prompt = scoring.prompt_top is not None or scoring.context_logits or scoring.routed_experts
-        return not (
-            scores_prompt or request.pooling or request.session or request.ticket or not request.stopping.max_tokens
-        )
+    def can_prefill_elsewhere(self) -> bool:
+        """It is False if the outputs need the prompt's own forward pass, or a replica already keeps its blocks."""
+        request = self.request
+        logprobs = request.logprobs
+        if logprobs.prompt_top is not None or logprobs.context_logits or logprobs.routed_experts:
+            return False
+        return not (request.pooling or request.session or request.ticket) and request.stopping.max_tokens != 0
 
-    def _timely(self) -> EngineRequest:
-        if (timeout := self.job.timeout) is None:
-            return self.job
-        return replace(self.job, timeout=max(self.arrived_at + timeout - time.monotonic(), 1e-9))
+    def _with_remaining_timeout(self) -> EngineRequest:
+        timeout = self.request.timeout
+        if timeout is None:
+            return self.request
+        return replace(self.request, timeout=max(self._arrived_at + timeout - time.monotonic(), 1e-9))
 
     def for_prefill(self) -> EngineRequest:
-        request = self._timely()
-        bare = EngineRequest(request.id, request.prompt_token_ids, StopParams(0), exports_kv=True)
-        kept = {name: getattr(request, name) for name in _KEPT_FOR_PREFILL}
-        return replace(bare, **kept, observability=replace(request.observability, no_logs=True))
+        """Returns the request for a prefill replica, which only computes the prompt and exports its KV cache."""
+        request = self._with_remaining_timeout()
+        return EngineRequest(
+            id=request.id,
+            prompt_token_ids=request.prompt_token_ids,
+            stopping=StopParams(0),
+            priority=request.priority,
+            timeout=request.timeout,
+            cache_salt=request.cache_salt,
+            lora=request.lora,
+            prompt_embeddings=request.prompt_embeddings,
+            images=request.images,
+            observability=replace(request.observability, no_logs=True),
+            exports_kv=True,
+            tenant=request.tenant,
+            batch_id=request.batch_id,
+        )
 
-    def for_answering(self, ticket: KvTransferTicket | None) -> EngineRequest:
-        """Beams begin again, since only the engine knows those that have finished."""
-        request, self._held = replace(self._timely(), ticket=ticket or self.job.ticket), []
+    def for_decode(self, ticket: KvTransferTicket | None) -> EngineRequest:
+        """Returns the request for a decode replica, which resumes after the tokens that the client has got."""
+        request = replace(self._with_remaining_timeout(), ticket=ticket or self.request.ticket)
+        self._held_outputs = []
         if request.session and request.session.id:
-            request = replace(request, session=replace(request.session, id=request.session.id.rpartition("-")[2]))
-        if not self._has_answered:
+            _, session_id = split_session_id(request.session.id)
+            request = replace(request, session=replace(request.session, id=session_id))
+        if not self._has_output:
             return request
-        request = replace(
-            request, ticket=None, logprobs=replace(request.logprobs, prompt_top=None, context_logits=False)
-        )
-        return (
-            request
-            if request.beam_search
-            else replace(request, resumed_token_ids=tuple(one if one is None else tuple(one) for one in self.answers))
-        )
+        logprobs = replace(request.logprobs, prompt_top=None, context_logits=False)
+        request = replace(request, ticket=None, logprobs=logprobs)
+        if request.beam_search:
+            return request  # Beam search begins again, since only the engine knows the beams that have finished.
+        resumed = tuple(None if token_ids is None else tuple(token_ids) for token_ids in self._output_token_ids)
+        return replace(request, resumed_token_ids=resumed)
 
-    def follow(self, output: EngineOutput) -> list[EngineOutput]:
-        """What to pass on now. The prompt's scores wait for the first token, since a move would repeat them."""
-        if output.first_summary or output.summary:
-            output.first_summary, output.summary = map(self._stamped, (output.first_summary, output.summary))
+    def add_output(self, output: EngineOutput) -> list[EngineOutput]:
+        """Records a replica's output, and returns the outputs to pass on.
+
+        The prompt's log-probs and logits wait for the first token, since another replica would send them again.
+        """
+        if output.first_summary is not None:
+            output.first_summary = self._client_summary(output.first_summary)
+        if output.summary is not None:
+            output.summary = self._client_summary(output.summary)
         if output.prompt_scores is not None or output.context_logits is not None:
-            self._held.append(output)
+            self._held_outputs.append(output)
             return []
         if output.beam is not None:
             if len(output.token_ids) < self._longest_beam and output.finish is None:
-                return []
+                return []  # The search has begun again, and has not caught up with what the client has seen.
             self._longest_beam = len(output.token_ids)
-        elif (answer := self.answers[output.index]) is not None:
-            answer += output.token_ids
-            self.answers[output.index] = None if output.finish else answer
-        outputs, self._held, self._has_answered = [*self._held, output], [], True
+        elif (token_ids := self._output_token_ids[output.index]) is not None:
+            token_ids += output.token_ids
+            if output.finish:
+                self._output_token_ids[output.index] = None
+        outputs = [*self._held_outputs, output]
+        self._held_outputs = []
+        self._has_output = True
         return outputs
 
-    def _stamped(self, facts: RequestSummary | None) -> RequestSummary | None:
-        if facts is None or self.link is None:
-            return facts
-        self._opening = first = self._opening if self._opening and self._has_answered else facts
-        session = facts.session and replace(facts.session, id=f"{self.link.name}-{facts.session.id}")
-        return replace(facts, num_cached_tokens=first.num_cached_tokens, session=session, replica=int(self.link.name))
+    def _client_summary(self, summary: RequestSummary) -> RequestSummary:
+        """Adds the replica's name, and keeps the number of cached tokens that the client was told first."""
+        if self.connection is None:
+            return summary
+        if self._first_summary is None or not self._has_output:
+            self._first_summary = summary
+        session = summary.session
+        if session is not None:
+            session = replace(session, id=f"{self.connection.name}-{session.id}")
+        num_cached_tokens = self._first_summary.num_cached_tokens
+        return replace(summary, num_cached_tokens=num_cached_tokens, session=session, replica=int(self.connection.name))
 
     def end(self, finish: Finish) -> list[EngineOutput]:
-        """Without a replica."""
-        unfinished = [index for index, answer in enumerate(self.answers) if answer is not None]
-        outputs = [EngineOutput(self.job.id, index, [], finish) for index in unfinished or [0]]
-        outputs[-1].summary = self._opening or RequestSummary()
+        """Returns the last outputs of a request that no replica is going to finish."""
+        unfinished = [index for index, token_ids in enumerate(self._output_token_ids) if token_ids is not None]
+        outputs = [EngineOutput(self.request.id, index, [], finish) for index in unfinished or [0]]
+        outputs[-1].summary = self._first_summary or RequestSummary()
         return outputs
+
+
+def split_session_id(session_id: str) -> tuple[str, str]:
+    """Splits the id that a client knows into the name of the session's replica and the id that it has there."""
+    replica_name, _, local_id = session_id.rpartition("-")
+    return replica_name, local_id

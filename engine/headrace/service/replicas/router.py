@@ -1,10 +1,10 @@
-"""Hands jobs to replicas and their deltas back. One thread does all of it, so nothing here has a lock."""
+"""Sends requests to replicas, and passes their outputs back. One thread does all of it, so nothing here has a lock."""
 
 import dataclasses
-import functools
 import queue
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.api.control_methods import Report
@@ -17,14 +17,14 @@ from headrace.protocol.request import EngineRequest, KvTransferTicket
 from headrace.service import messages
 from headrace.service.engine_server import Deliver
 from headrace.service.replicas.adapters import ClientAdapters
-from headrace.service.replicas.control import FleetControl
-from headrace.service.replicas.fleet import Fleet
-from headrace.service.replicas.link import ReplicaConnection
-from headrace.service.replicas.loads import Loads
-from headrace.service.replicas.routed_request import RoutedRequest
+from headrace.service.replicas.connection import ReplicaConnection
+from headrace.service.replicas.control import ReplicaController
+from headrace.service.replicas.loads import LoadAggregator
+from headrace.service.replicas.replica_set import ReplicaSet
+from headrace.service.replicas.routed_request import RoutedRequest, split_session_id
 from headrace.service.replicas.routing import ReplicaSelector
 
-_MOST_MOVES = 2  # a request that itself kills replicas must not reach them all
+_MAX_MOVES = 2  # A request that itself kills replicas must not reach them all.
 
 
 def _unavailable(reason: str) -> Finish:
@@ -32,160 +32,210 @@ def _unavailable(reason: str) -> Finish:
 
 
 class Router:
-    def __init__(self, checkpoint: str, config: ExecutorConfig, keeper: Keeper, deliver: Deliver) -> None:
+    """A `Service`. Other threads queue tasks, which the thread that calls `run` executes in order."""
+
+    def __init__(self, checkpoint: str, config: ExecutorConfig, operation_log: Keeper, deliver: Deliver) -> None:
         if config.prefill_replicas and config.transfer_port:
             raise StartupError("transfer_port cannot go with prefill_replicas, which the router pairs by itself")
         if config.workers == "ray" and "cluster_address" in config.changed():
             raise StartupError("cluster_address cannot go with Ray, where each replica has its machine's address")
-        self._deliver, self._errands = deliver, queue.SimpleQueue[Callable[[], None] | None]()
-        self._trips: dict[int, RoutedRequest] = {}
-        self._chooser, self._adapters = (
-            ReplicaSelector(config),
-            ClientAdapters(config.lora_cache_bytes or LORA_CACHE_BYTES),
-        )
-        self._loads, self._load = Loads(), EngineLoad()
+        self._deliver = deliver
+        self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
+        self._requests: dict[int, RoutedRequest] = {}
+        self._selector = ReplicaSelector(config)
+        self._adapters = ClientAdapters(config.lora_cache_bytes or LORA_CACHE_BYTES)
+        self._loads = LoadAggregator()
+        self._total_load = EngineLoad()
         self.working_since: float | None = None
-        self._fleet = Fleet(checkpoint, config, keeper, lambda link, message: self._post(self._hear, link, message))
-        self._control = FleetControl(self._fleet)
-        self._fleet.scale(*keeper.replica_counts())
-        if not (links := self._fleet.links):
+        self._replica_set = ReplicaSet(checkpoint, config, operation_log, self._queue_message)
+        self._controller = ReplicaController(self._replica_set)
+        self._replica_set.scale(*operation_log.replica_counts())
+        connections = self._replica_set.connections
+        if not connections:
             raise StartupError("every replica ended just after its start")
-        smallest = min((link.model for link in links), key=lambda model: model.num_blocks)
+        smallest = min((connection.model for connection in connections), key=lambda model: model.num_blocks)
         self.model = dataclasses.replace(smallest, is_routed=True, exports_kv=config.transfer_port is not None)
-
-    def _post(self, errand: Callable[..., None], *arguments: object) -> None:
-        self._errands.put(functools.partial(errand, *arguments))
 
     def submit(self, requests: Sequence[EngineRequest]) -> dict[int, UnavailableError]:
         for request in requests:
-            self._post(self._begin, RoutedRequest(request))
+            self._tasks.put(partial(self._route, RoutedRequest(request)))
         return {}
 
     def cancel(self, request_id: int) -> None:
-        self._post(self._cancel, request_id)
+        self._tasks.put(partial(self._cancel, request_id))
 
     def load(self) -> EngineLoad:
-        self._post(self._add_up_loads)
-        return self._load
+        """Returns the last total, and has the router's thread compute the next."""
+        self._tasks.put(self._update_total_load)
+        return self._total_load
 
     def perform(self, operation: Operation) -> Report:
-        return self._control.perform(operation)
+        return self._controller.perform(operation)
 
     def close(self) -> None:
-        self._errands.put(None)
+        self._tasks.put(None)
 
     def run(self) -> None:
-        while errand := self._errands.get():
+        while task := self._tasks.get():
             self.working_since = time.monotonic()
-            errand()
+            task()
             self.working_since = None
-        self._fleet.retire(self._fleet.replicas)
+        self._replica_set.retire(self._replica_set.replicas)
 
-    def _add_up_loads(self) -> None:
-        self._load = self._loads.combined(self._fleet.links, [replica.name for replica in self._fleet.replicas])
+    def _queue_message(self, connection: ReplicaConnection, message: messages.FromEngine | None) -> None:
+        self._tasks.put(partial(self._handle_message, connection, message))
 
-    def _begin(self, trip: RoutedRequest) -> None:
-        self._trips[trip.job.id] = trip
-        self._adapters.note(trip.job)
-        if trip.may_be_split and (links := self._candidates(trip.job, is_prefill=True)):
-            self._send(trip, self._chooser.choose(trip.job, links), trip.for_prefill())
+    def _update_total_load(self) -> None:
+        names = [replica.name for replica in self._replica_set.replicas]
+        self._total_load = self._loads.total(self._replica_set.connections, names)
+
+    def _route(self, routed: RoutedRequest) -> None:
+        request = routed.request
+        self._requests[request.id] = routed
+        self._adapters.remember(request)
+        prefill_replicas = self._candidates(request, is_prefill=True) if routed.can_prefill_elsewhere else []
+        if prefill_replicas:
+            self._send(routed, self._selector.choose(request, prefill_replicas), routed.for_prefill())
         else:
-            self._answer(trip)
+            self._send_to_decode(routed)
 
     def _candidates(self, request: EngineRequest, is_prefill: bool) -> list[ReplicaConnection]:
-        links = [link for link in self._fleet.links if link.is_prefill == is_prefill and not link.is_leaving]
-        links = [link for link in links if not link.lost_weights]
-        return [link for link in links if link.model.num_blocks >= self.model.num_blocks or _fits(request, link)]
+        return [
+            connection
+            for connection in self._replica_set.connections
+            if connection.is_prefill == is_prefill
+            and not (connection.is_draining or connection.lost_weights)
+            and (connection.model.num_blocks >= self.model.num_blocks or _fits(request, connection))
+        ]
 
-    def _answer(self, trip: RoutedRequest, ticket: KvTransferTicket | None = None, has_moved: bool = False) -> None:
-        if trip.is_cancelled:
-            return self._end(trip, Finish("abort"))
+    def _send_to_decode(
+        self, routed: RoutedRequest, ticket: KvTransferTicket | None = None, has_moved: bool = False
+    ) -> None:
+        if routed.is_cancelled:
+            self._end(routed, Finish("abort"))
+            return
         try:
-            self._send(trip, self._destination(trip.job, has_moved), trip.for_answering(ticket))
+            self._send(routed, self._decode_replica(routed.request, has_moved), routed.for_decode(ticket))
         except RequestError as error:
-            self._end(trip, Finish("error", error=str(error), refused=True))
+            self._end(routed, Finish("error", error=str(error), refused=True))
         except UnavailableError as error:
-            self._end(trip, _unavailable(str(error)))
+            self._end(routed, _unavailable(str(error)))
 
-    def _destination(self, request: EngineRequest, has_moved: bool) -> ReplicaConnection:
-        links, rank = self._candidates(request, is_prefill=False), None if has_moved else request.routing.replica
-        if rank is not None and rank >= (count := self._fleet.count(is_prefill=False)):
-            raise RequestError(f"data_parallel_rank is {rank}, but the replicas are 0 to {count - 1}")
-        home = request.session.id.rpartition("-")[0] if request.session and request.session.id else None
-        for link in (link for link in self._fleet.links if link.name == home and not link.is_prefill):
-            if rank is not None and str(rank) != home:
-                raise RequestError(f"data_parallel_rank is {rank}, but the session is on replica {home}")
-            return link
-        if not (links := [link for link in links if rank is None or link.name == str(rank)]):
-            raise UnavailableError(self._why_unready(rank))
-        return self._chooser.choose(request, links)
+    def _decode_replica(self, request: EngineRequest, has_moved: bool) -> ReplicaConnection:
+        """A session's replica comes first, and then the one that the client asks for, unless the request has moved."""
+        candidates = self._candidates(request, is_prefill=False)
+        dp_rank = None if has_moved else request.routing.replica
+        if dp_rank is not None:
+            dp_size = self._replica_set.count(is_prefill=False)
+            if dp_rank >= dp_size:
+                raise RequestError(f"data_parallel_rank is {dp_rank}, but the replicas are 0 to {dp_size - 1}")
+            candidates = [connection for connection in candidates if connection.name == str(dp_rank)]
+        if connection := self._session_replica(request):
+            if dp_rank is not None and str(dp_rank) != connection.name:
+                raise RequestError(f"data_parallel_rank is {dp_rank}, but the session is on replica {connection.name}")
+            return connection
+        if not candidates:
+            raise UnavailableError(self._why_unready(dp_rank))
+        return self._selector.choose(request, candidates)
 
-    def _why_unready(self, rank: int | None) -> str:
-        if rank is None:
-            return self._fleet.why_unready()
-        reasons = (link.lost_weights for link in self._fleet.links if link.name == str(rank))
-        return next(reasons, None) or f"replica {rank} is not ready; try again"
+    def _session_replica(self, request: EngineRequest) -> ReplicaConnection | None:
+        if not (request.session and request.session.id):
+            return None
+        name, _ = split_session_id(request.session.id)
+        return next(
+            (
+                connection
+                for connection in self._replica_set.connections
+                if connection.name == name and not connection.is_prefill
+            ),
+            None,
+        )
 
-    def _send(self, trip: RoutedRequest, link: ReplicaConnection, request: EngineRequest) -> None:
-        trip.link = link
-        link.open_jobs.add(request.id)
-        link.send(messages.Submit([self._adapters.complete(request, link)]))
+    def _why_unready(self, dp_rank: int | None) -> str:
+        if dp_rank is None:
+            return self._replica_set.why_unready()
+        reasons = (
+            connection.lost_weights for connection in self._replica_set.connections if connection.name == str(dp_rank)
+        )
+        return next(reasons, None) or f"replica {dp_rank} is not ready; try again"
+
+    def _send(self, routed: RoutedRequest, connection: ReplicaConnection, request: EngineRequest) -> None:
+        routed.connection = connection
+        connection.open_requests.add(request.id)
+        connection.send(messages.Submit([self._adapters.with_weights(request, connection)]))
 
     def _cancel(self, request_id: int) -> None:
-        if (trip := self._trips.get(request_id)) and trip.link:
-            trip.is_cancelled = True
-            trip.link.send(messages.Cancel(request_id))
+        routed = self._requests.get(request_id)
+        if routed and routed.connection:
+            routed.is_cancelled = True
+            routed.connection.send(messages.Cancel(request_id))
 
-    def _end(self, trip: RoutedRequest, finish: Finish) -> None:
-        self._deliver(self._trips.pop(trip.job.id).end(finish))
+    def _end(self, routed: RoutedRequest, finish: Finish) -> None:
+        del self._requests[routed.request.id]
+        self._deliver(routed.end(finish))
 
-    def _hear(self, link: ReplicaConnection, message: messages.FromEngine | None) -> None:
+    def _handle_message(self, connection: ReplicaConnection, message: messages.FromEngine | None) -> None:
         match message:
-            case messages.Report() as report:
-                outputs = messages.unpack_reports([report])
-                (self._take_tickets if link.is_prefill else self._pass_on)(link, outputs)
+            case messages.Report():
+                outputs = messages.unpack_reports([message])
+                if connection.is_prefill:
+                    self._handle_prefill_outputs(connection, outputs)
+                else:
+                    self._handle_decode_outputs(connection, outputs)
             case messages.LoadReport(load):
-                self._loads.note(link, load)
+                self._loads.update(connection, load)
             case messages.Refusal(request_id, reason):
-                link.open_jobs.remove(request_id)
-                trip = self._trips[request_id]
-                self._answer(trip) if link.is_prefill else self._end(trip, _unavailable(reason))
+                connection.open_requests.remove(request_id)
+                routed = self._requests[request_id]
+                if connection.is_prefill:
+                    self._send_to_decode(routed)
+                else:
+                    self._end(routed, _unavailable(reason))
             case None:
-                self._move_on(link)
+                self._handle_lost_replica(connection)
 
-    def _pass_on(self, link: ReplicaConnection, outputs: list[EngineOutput]) -> None:
-        passed: list[EngineOutput] = []
+    def _handle_decode_outputs(self, connection: ReplicaConnection, outputs: list[EngineOutput]) -> None:
+        client_outputs: list[EngineOutput] = []
         for output in outputs:
-            passed += (trip := self._trips[output.request_id]).follow(output)
+            routed = self._requests[output.request_id]
+            client_outputs += routed.add_output(output)
             if output.summary is not None:
-                link.open_jobs.remove(output.request_id)
-                del self._trips[output.request_id]
-                self._chooser.note_answer(link, trip.job, trip.first_answer or ())
-        self._deliver(passed)
+                connection.open_requests.remove(output.request_id)
+                del self._requests[output.request_id]
+                self._selector.note_finished(connection, routed.request, routed.first_output_token_ids)
+        self._deliver(client_outputs)
 
-    def _take_tickets(self, link: ReplicaConnection, outputs: list[EngineOutput]) -> None:
-        """After an error too, the replica that answers computes the prompt, or refuses it in turn."""
+    def _handle_prefill_outputs(self, connection: ReplicaConnection, outputs: list[EngineOutput]) -> None:
+        """A request whose prefill has failed goes on too. The decode replica computes its prompt, or refuses it."""
         for output in outputs:
-            if output.summary is not None and output.finish is not None:
-                link.open_jobs.remove(output.request_id)
-                trip = self._trips[output.request_id]
-                is_over = output.finish.reason == "abort"
-                self._end(trip, output.finish) if is_over else self._answer(trip, output.summary.ticket)
-
-    def _move_on(self, link: ReplicaConnection) -> None:
-        self._loads.bury(link)
-        request_ids, link.open_jobs = sorted(link.open_jobs), set()
-        for trip in (self._trips[request_id] for request_id in request_ids):
-            trip.num_losses += not link.is_leaving
-            if trip.job.session is not None:
-                self._end(trip, _unavailable(f"replica {link.name} has stopped, and its sessions with it"))
-            elif trip.num_losses > _MOST_MOVES:
-                self._end(trip, _unavailable(f"{trip.num_losses} replicas stopped while they had the request"))
+            if output.summary is None or output.finish is None:
+                continue
+            connection.open_requests.remove(output.request_id)
+            routed = self._requests[output.request_id]
+            if output.finish.reason == "abort":
+                self._end(routed, output.finish)
             else:
-                self._answer(trip, has_moved=not link.is_prefill)
+                self._send_to_decode(routed, output.summary.ticket)
+
+    def _handle_lost_replica(self, connection: ReplicaConnection) -> None:
+        """Moves the replica's open requests to others."""
+        self._loads.retire(connection)
+        request_ids = sorted(connection.open_requests)
+        connection.open_requests = set()
+        for request_id in request_ids:
+            routed = self._requests[request_id]
+            if not connection.is_draining:
+                routed.num_losses += 1
+            if routed.request.session is not None:
+                self._end(routed, _unavailable(f"replica {connection.name} has stopped, and its sessions with it"))
+            elif routed.num_losses > _MAX_MOVES:
+                self._end(routed, _unavailable(f"{routed.num_losses} replicas stopped while they had the request"))
+            else:
+                self._send_to_decode(routed, has_moved=not connection.is_prefill)
 
 
-def _fits(request: EngineRequest, link: ReplicaConnection) -> bool:
-    """For a replica that came later, and found less memory than the first ones."""
-    model, length = link.model, len(request.prompt_token_ids)
+def _fits(request: EngineRequest, connection: ReplicaConnection) -> bool:
+    """A replica that started later may have found less memory than the first ones, and so have lower limits."""
+    model = connection.model
+    length = len(request.prompt_token_ids)
     return length <= model.max_prompt_len and request.stopping.max_tokens <= model.room(length, request.num_sequences)

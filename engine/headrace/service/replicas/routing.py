@@ -1,4 +1,4 @@
-"""Which replica gets a request. The router guesses what each has cached from what it has sent there."""
+"""Picks the replica for a request. The router guesses what each has cached from what it has sent there."""
 
 import hashlib
 import itertools
@@ -8,63 +8,74 @@ from collections.abc import Sequence
 
 from headrace.api.config import ExecutorConfig
 from headrace.protocol.request import EngineRequest
-from headrace.service.replicas.link import ReplicaConnection
+from headrace.service.replicas.connection import ReplicaConnection
 from headrace_kernels import BLOCK_TOKENS
 
 
-def block_hashes(request: EngineRequest, answer: Sequence[int] = ()) -> list[int]:
+def block_hashes(request: EngineRequest, output_token_ids: Sequence[int] = ()) -> list[int]:
     """A false match costs only time, so Python's own hash will do."""
-    adapter, source = (
-        request.lora and (request.lora.name, request.lora.task_id),
-        request.encoder_input and tuple(request.encoder_input.token_ids),
-    )
-    token_ids, last, hashes = (
-        [*request.prompt_token_ids, *answer],
-        hash((request.cache_salt, adapter, source, request.images)),
-        [],
-    )
+    adapter = (request.lora.name, request.lora.task_id) if request.lora else None
+    encoder_token_ids = tuple(request.encoder_input.token_ids) if request.encoder_input else None
+    token_ids = [*request.prompt_token_ids, *output_token_ids]
+    block_hash = hash((request.cache_salt, adapter, encoder_token_ids, request.images))
+    hashes = []
     for end in range(BLOCK_TOKENS, len(token_ids), BLOCK_TOKENS):
-        hashes.append(last := hash((last, *token_ids[end - BLOCK_TOKENS : end])))
+        block_hash = hash((block_hash, *token_ids[end - BLOCK_TOKENS : end]))
+        hashes.append(block_hash)
     return hashes
 
 
 class ReplicaSelector:
     def __init__(self, config: ExecutorConfig) -> None:
-        self._by_prefix, self._max_queue_size = config.routing != "round_robin", config.max_queue_size
+        self._is_prefix_aware = config.routing != "round_robin"
+        self._max_queue_size = config.max_queue_size
+        # A `cachetools.LRUCache` has a fixed size, but a replica's host cache is known only from its load reports.
         self._cached = weakref.WeakKeyDictionary[ReplicaConnection, OrderedDict[int, None]]()
-        self._chosen_at, self._clock = weakref.WeakKeyDictionary[ReplicaConnection, int](), itertools.count(1)
+        """The hashes of the blocks that each replica is thought to have, with the least recently used first."""
+        self._chosen_at = weakref.WeakKeyDictionary[ReplicaConnection, int]()
+        self._clock = itertools.count(1)
 
-    def choose(self, request: EngineRequest, links: Sequence[ReplicaConnection]) -> ReplicaConnection:
-        hashes = block_hashes(request) if self._by_prefix else []
-        if (key := request.routing.key) is not None:
-            # A key's replica changes only if that one goes, or one comes that ranks higher for it.
-            link = max(links, key=lambda one: hashlib.blake2s(f"{one.name} {key}".encode()).digest())
+    def choose(self, request: EngineRequest, connections: Sequence[ReplicaConnection]) -> ReplicaConnection:
+        hashes = block_hashes(request) if self._is_prefix_aware else []
+        key = request.routing.key
+        if key is not None:
+            # This is rendezvous hashing. A key's replica changes only if it goes, or one comes that ranks higher.
+            chosen = max(
+                connections, key=lambda connection: hashlib.blake2s(f"{connection.name} {key}".encode()).digest()
+            )
         else:
-            link = min(links, key=lambda one: (self._cost(one, hashes), self._chosen_at.get(one, 0)))
-        self._chosen_at[link] = next(self._clock)
-        self._note(link, hashes)
-        return link
+            chosen = min(
+                connections, key=lambda connection: (self._cost(connection, hashes), self._chosen_at.get(connection, 0))
+            )
+        self._chosen_at[chosen] = next(self._clock)
+        self._note_cached(chosen, hashes)
+        return chosen
 
-    def _cost(self, link: ReplicaConnection, hashes: list[int]) -> tuple[int, ...]:
-        """Room comes first. Then each open request weighs as much as a block that would have to be computed."""
-        if not self._by_prefix:
+    def note_finished(
+        self, connection: ReplicaConnection, request: EngineRequest, output_token_ids: Sequence[int]
+    ) -> None:
+        if self._is_prefix_aware:
+            self._note_cached(connection, block_hashes(request, output_token_ids))
+
+    def _cost(self, connection: ReplicaConnection, hashes: list[int]) -> tuple[int, ...]:
+        """Room in the queue and in the batch comes first. Then an open request weighs as much as an uncached block."""
+        if not self._is_prefix_aware:
             return ()
-        num_open, batch, cached = (
-            len(link.open_jobs),
-            link.model.max_batch_size,
-            self._cached.setdefault(link, OrderedDict()),
-        )
-        hits = sum(1 for _ in itertools.takewhile(cached.__contains__, hashes))
-        return num_open >= batch + self._max_queue_size, num_open >= batch, num_open - hits
+        num_open = len(connection.open_requests)
+        max_batch_size = connection.model.max_batch_size
+        cached = self._cached.setdefault(connection, OrderedDict())
+        num_hits = sum(1 for _ in itertools.takewhile(cached.__contains__, hashes))
+        is_queue_full = num_open >= max_batch_size + self._max_queue_size
+        is_batch_full = num_open >= max_batch_size
+        return is_queue_full, is_batch_full, num_open - num_hits
 
-    def note_answer(self, link: ReplicaConnection, request: EngineRequest, answer: Sequence[int]) -> None:
-        if self._by_prefix:
-            self._note(link, block_hashes(request, answer))
-
-    def _note(self, link: ReplicaConnection, hashes: list[int]) -> None:
-        cached, model = self._cached.setdefault(link, OrderedDict()), link.model
-        for one in reversed(hashes) if model.prefix_caching else ():  # a replica also evicts tails first
-            cached[one] = None
-            cached.move_to_end(one)
-        while len(cached) > (model.num_blocks + link.load.host_blocks_capacity) // len(model.layout.windows):
+    def _note_cached(self, connection: ReplicaConnection, hashes: list[int]) -> None:
+        cached = self._cached.setdefault(connection, OrderedDict())
+        model = connection.model
+        if model.prefix_caching:
+            for block_hash in reversed(hashes):  # A replica also evicts the end of a sequence first.
+                cached[block_hash] = None
+                cached.move_to_end(block_hash)
+        capacity = (model.num_blocks + connection.load.host_blocks_capacity) // len(model.layout.windows)
+        while len(cached) > capacity:
             cached.popitem(last=False)

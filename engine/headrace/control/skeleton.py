@@ -1,4 +1,4 @@
-"""All of a checkpoint but the values of its weights, so that an engine can restart when the checkpoint is gone.
+"""Records all of a checkpoint but the values of its weights, so that an engine can restart when it is gone.
 
 Such an engine starts from a stand-in: a folder with the recorded configs and tokenizer, in which a weight file that
 is gone or has another layout is replaced by a sparse file of zeros. It never serves those zeros, since their digest
@@ -34,7 +34,7 @@ class _Layout:
 
 
 @dataclass(frozen=True)
-class Outline:
+class CheckpointSkeleton:
     """Files are named by their paths inside the checkpoint's folder."""
 
     small_files: dict[str, bytes]
@@ -45,16 +45,16 @@ class Outline:
         """Raises `OSError` or `StartupError` if the checkpoint cannot be read."""
         is_pickled = not all(map(Path.exists, weight_files(folder)))
         weights = weight_files(folder, is_pickled)
-        outline = cls({}, {})
+        skeleton = cls({}, {})
         for path in checkpoint_files(folder, config.trust_remote_code):
             name = os.path.relpath(path, folder)
             if name.startswith("../"):
                 raise StartupError(f"{path} lies outside the checkpoint's folder")
             if path in weights:
-                outline.weight_files[name] = _layout_of(path)
+                skeleton.weight_files[name] = _layout_of(path)
             else:
-                outline.small_files[name] = path.read_bytes()
-        return outline
+                skeleton.small_files[name] = path.read_bytes()
+        return skeleton
 
     def write_stand_in(self, original: Path, folder: Path) -> None:
         for name in (*self.small_files, *self.weight_files):
@@ -69,22 +69,22 @@ class Outline:
                 os.truncate(folder / name, layout.size)
 
 
-def spool_outline(checkpoint: Path, config: ExecutorConfig, spool: Spool) -> Extent | None:
-    """Returns None if it cannot be done. A restart then needs the checkpoint to be readable."""
+def spool_skeleton(checkpoint: Path, config: ExecutorConfig, spool: Spool) -> Extent | None:
+    """Writes the skeleton to the spool, or returns None if that fails. A restart then needs the checkpoint."""
     with contextlib.suppress(OSError, StartupError, UnicodeError):
-        return spool.write(memoryview(msgspec.msgpack.encode(Outline.of(checkpoint, config))))
+        return spool.write(memoryview(msgspec.msgpack.encode(CheckpointSkeleton.of(checkpoint, config))))
     return None
 
 
 def folder_for_restart(checkpoint: Path, config: ExecutorConfig, spool: Spool, extent: Extent) -> Path | None:
-    """Returns the checkpoint if it still has the recorded outline, or else a stand-in, or None if that fails."""
+    """Returns the checkpoint if it still has the recorded skeleton, or else a stand-in, or None if that fails."""
     try:
-        outline = msgspec.msgpack.decode(spool.read(extent), type=Outline)
+        skeleton = msgspec.msgpack.decode(spool.read(extent), type=CheckpointSkeleton)
         with contextlib.suppress(OSError, StartupError):
-            if Outline.of(checkpoint, config) == outline:
+            if CheckpointSkeleton.of(checkpoint, config) == skeleton:
                 return checkpoint
         folder = make_scratch_folder()
-        outline.write_stand_in(checkpoint, folder)
+        skeleton.write_stand_in(checkpoint, folder)
     except OSError as error:
         logger.warning("the configs of the first start cannot be restored: %s", error.strerror)
         return None

@@ -1,4 +1,4 @@
-"""The router's connection to one life of a replica."""
+"""The router's connection to a replica's process. A replica that restarts gets a new one."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from headrace.ipc.codec import encode
 from headrace.protocol.load import EngineLoad
 from headrace.protocol.model_info import ModelInfo
 from headrace.service import messages
-from headrace.service.replicas.placement import Place
+from headrace.service.replicas.placement import RankHost
 
 
 class ReplicaConnection:
@@ -25,17 +25,22 @@ class ReplicaConnection:
 
     model: ModelInfo
 
-    def __init__(self, name: str, is_prefill: bool, place: Place, address: str, secret: str) -> None:
-        self.name, self.is_prefill, self.place = name, is_prefill, place
-        self.is_leaving = False
-        """It gets no new requests, but for its sessions'."""
-        self.verdict: str | None = None
-        """Why it must end."""
+    def __init__(self, name: str, is_prefill: bool, host: RankHost, address: str, secret: str) -> None:
+        self.name = name
+        self.is_prefill = is_prefill
+        self.host = host
+        self.is_draining = False
+        """Whether the replica is being removed. It then gets no new requests, except for those of its sessions."""
+        self.restart_reason: str | None = None
+        """Setting this makes the replica's thread end the process and start another."""
         self.lost_weights: str | None = None
-        """Why it takes operations but no requests, until the weights are set again."""
-        self.open_jobs, self.load = set[int](), EngineLoad()
-        """The router's thread keeps these."""
-        self._lock, self._ids, self._replies = threading.Lock(), itertools.count(), dict[int, Future[Report]]()
+        """Why the replica takes operations but no requests, until its weights are set again."""
+        # Only the router's thread changes these two.
+        self.open_requests: set[int] = set()
+        self.load = EngineLoad()
+        self._lock = threading.Lock()
+        self._control_ids = itertools.count()
+        self._replies: dict[int, Future[Report]] = {}
         self.is_closed = False
         self.channel = Channel(zmq.DEALER, copies=False, secret=secret)
         self.channel.connect(address)
@@ -46,28 +51,32 @@ class ReplicaConnection:
             if not self.is_closed:
                 self.channel.send(encode(message))
 
-    def ask(self, op: str, **arguments: Any) -> Future[Report]:
+    def send_operation(self, op: str, **arguments: Any) -> Future[Report]:
+        """Sends an operation without waiting for it."""
+        tensors = None
         # Tensors that came inside the request's JSON stay among the arguments.
-        tensors = arguments.pop("tensors") if isinstance(arguments.get("tensors"), np.ndarray) else None
+        if isinstance(arguments.get("tensors"), np.ndarray):
+            tensors = arguments.pop("tensors")
         reply = Future[Report]()
         with self._lock:
             if self.is_closed:
-                reply.set_exception(self._lost())
+                reply.set_exception(self._stopped_error())
             else:
-                self._replies[control_id := next(self._ids)] = reply
+                control_id = next(self._control_ids)
+                self._replies[control_id] = reply
                 self.channel.send(encode(messages.Control(control_id, op, json.dumps(arguments), tensors)))
         return reply
 
     def perform(self, operation: Operation) -> Report:
-        return self.ask(operation.op, **operation.changed()).result()
+        return self.send_operation(operation.op, **operation.changed()).result()
 
-    def note_reply(self, reply: messages.Reply) -> None:
+    def handle_reply(self, reply: messages.Reply) -> None:
         if reply.error is None:
             self._replies.pop(reply.control_id).set_result(json.loads(reply.text))
         else:
             self._replies.pop(reply.control_id).set_exception(messages.ERRORS[reply.error](reply.text))
 
-    def _lost(self) -> UnavailableError:
+    def _stopped_error(self) -> UnavailableError:
         return UnavailableError(f"replica {self.name} has stopped")
 
     def close(self) -> None:
@@ -77,4 +86,4 @@ class ReplicaConnection:
             self.is_closed = True
             self.channel.close()
         for reply in self._replies.values():
-            reply.set_exception(self._lost())
+            reply.set_exception(self._stopped_error())

@@ -1,4 +1,4 @@
-"""An engine as the service of a process."""
+"""Starts an engine, and gives it the `Service` interface that `EngineServer` serves."""
 
 import gc
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from headrace.base.errors import StartupError, UnavailableError
 from headrace.base.host import release_freed_memory
 from headrace.control.engine_files import defining_files
 from headrace.control.keeper import Keeper
-from headrace.control.ledger import Inheritance, Spool
-from headrace.control.outline import folder_for_restart
+from headrace.control.ledger import RestartInfo, Spool
+from headrace.control.skeleton import folder_for_restart
 from headrace.engine.loop import EngineLoop
 from headrace.engine.tracing_endpoint import traces_url
 from headrace.ipc.auth import is_loopback
@@ -30,21 +30,21 @@ from headrace.service.engine_server import Deliver
 
 class EngineService:
     def __init__(
-        self, checkpoint: str, config: ExecutorConfig, launch: Launch, inheritance: Inheritance, deliver: Deliver
+        self, checkpoint: str, config: ExecutorConfig, launch: Launch, restart: RestartInfo, deliver: Deliver
     ) -> None:
-        gc.disable()  # importing torch makes many objects and no garbage
+        gc.disable()  # Importing torch makes many objects and no garbage.
         from headrace.control.restorer import Restorer
         from headrace.models.loading import open_model
         from headrace.startup.engine import start_engine
 
         gc.enable()
-        outlined = _outlined_folder(Path(checkpoint), config, launch, inheritance)
-        folder = str(outlined or checkpoint)
+        first_configs = _folder_with_first_configs(Path(checkpoint), config, launch, restart)
+        folder = str(first_configs or checkpoint)
         definition = Fingerprint(defining_files(find_supported_config(folder), config))
         model = open_model(folder, config.load_config)
         assert model.fingerprint is not None
         model.fingerprint.start_hashing()
-        engine = start_engine(model, _without_adapters(config) if inheritance.is_restart else config, launch, die)
+        engine = start_engine(model, _without_adapters(config) if restart.is_restart else config, launch, die)
         if None in model.fingerprint.digests() or model.fingerprint.has_changed() or definition.has_changed():
             raise StartupError("the checkpoint's files changed while they were loaded")
         self.model = engine.model
@@ -59,26 +59,27 @@ class EngineService:
         )
         self._has_control = config.enable_control
         self._restorer = Restorer(
-            self._loop, config, Path(checkpoint), definition, inheritance.spool, outlined is not None
+            self._loop, config, Path(checkpoint), definition, restart.spool, first_configs is not None
         )
-        if inheritance.is_restart:
+        if restart.is_restart:
             self._restorer.add_startup_adapters()
         del model
-        self._has_errands = (
+        self._needs_clean_shutdown = bool(
             config.storage or traces_url(config.observability_config) or config.enable_control or config.num_ranks > 1
         )
         release_freed_memory()
-        gc.freeze()  # a full collection would otherwise walk all of torch between two steps
-        gc.collect()  # or the next would wait until the garbage is a quarter of all that
+        gc.freeze()  # A full collection would otherwise walk all of torch between two steps.
+        gc.collect()  # Otherwise the next full collection would wait until the garbage is a quarter of all that.
 
     @property
     def working_since(self) -> float | None:
         return self._loop.working_since
 
     def submit(self, requests: Sequence[EngineRequest]) -> dict[int, UnavailableError]:
-        refusals = {
-            request.id: UnavailableError(reason) for request in requests if (reason := self._restorer.refusal(request))
-        }
+        refusals = {}
+        for request in requests:
+            if reason := self._restorer.refusal(request):
+                refusals[request.id] = UnavailableError(reason)
         return refusals | self._loop.submit([request for request in requests if request.id not in refusals])
 
     def _explain_and_deliver(self, outputs: list[EngineOutput]) -> None:
@@ -103,7 +104,7 @@ class EngineService:
             die(str(self._loop.closed_because))
 
     def close(self) -> None:
-        if not self._has_errands:
+        if not self._needs_clean_shutdown:
             die("the engine was dismissed")
         self._loop.close()
 
@@ -112,36 +113,41 @@ class SingleEngineService(EngineService):
     """An engine without a router, which therefore keeps the record of operations itself."""
 
     def __init__(
-        self, checkpoint: str, config: ExecutorConfig, launch: Launch, keeper: Keeper, deliver: Deliver
+        self, checkpoint: str, config: ExecutorConfig, launch: Launch, operation_log: Keeper, deliver: Deliver
     ) -> None:
-        super().__init__(checkpoint, config, launch, keeper.inheritance(), deliver)
-        self._keeper = keeper
+        super().__init__(checkpoint, config, launch, operation_log.restart_info(), deliver)
+        self._operation_log = operation_log
 
     def restore(self) -> None:
-        """Call it while the loop runs, and before any front end can attach."""
-        with self._keeper.restoring_weights(super().perform), self._keeper.restoring_settings(super().perform):
+        """Call it while the loop runs, and before any frontend can attach."""
+        with (
+            self._operation_log.restoring_weights(super().perform),
+            self._operation_log.restoring_settings(super().perform),
+        ):
             release_freed_memory()
         if (reason := self._restorer.lost_weights) and not self._has_control:
             raise StartupError(reason)  # Nobody can set the weights, but a later start may find the files again.
 
     def perform(self, operation: Operation) -> Report:
-        ask = super().perform
-        with self._keeper.performing(operation):
+        perform = super().perform
+        with self._operation_log.performing(operation):
             if isinstance(operation, WEIGHT_UPDATES):
-                with self._keeper.versioning(operation) as update:
-                    report = ask(update)
-                self._keeper.record_update(update, ask)
+                with self._operation_log.versioning(operation) as update:
+                    report = perform(update)
+                self._operation_log.record_update(update, perform)
             else:
-                report = ask(operation)
-                self._keeper.record(operation, ask)
+                report = perform(operation)
+                self._operation_log.record(operation, perform)
         return report
 
 
-def _outlined_folder(checkpoint: Path, config: ExecutorConfig, launch: Launch, inheritance: Inheritance) -> Path | None:
+def _folder_with_first_configs(
+    checkpoint: Path, config: ExecutorConfig, launch: Launch, restart: RestartInfo
+) -> Path | None:
     """Returns a folder with the configs of the first start, if there can be one that every rank sees."""
-    if inheritance.spool is None or inheritance.outline is None or not is_loopback(launch.address):
+    if restart.spool is None or restart.skeleton is None or not is_loopback(launch.address):
         return None
-    return folder_for_restart(checkpoint, config, Spool(inheritance.spool), inheritance.outline)
+    return folder_for_restart(checkpoint, config, Spool(restart.spool), restart.skeleton)
 
 
 def _without_adapters(config: ExecutorConfig) -> ExecutorConfig:
