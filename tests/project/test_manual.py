@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from server import HEADRACE
 from support.checkpoints import SMOLLM
 from support.encoders import write_vision_model
+from support.launcher import HEADRACE
 from support.serving import Server, as_list
 
 PAGE = Path(__file__).parents[2] / "docs/tasks.md"
