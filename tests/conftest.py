@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
         markers = {marker.name for marker in item.iter_markers()}
         if markers & LONG_MARKERS and "timeout" not in markers:
             item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
-        if not markers & {*LONG_MARKERS, "server", "hub", "lengthy"} and "cuda" not in item.name:
+        if not markers & {*LONG_MARKERS, "server", "hub", "lengthy"}:
             item.add_marker("quick")
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
 

@@ -1,6 +1,7 @@
 """Finds what a test needs from the names that its code uses, so that no list of quick tests is kept by hand."""
 
 import inspect
+import subprocess
 from pathlib import Path
 
 from support import checkpoints
@@ -10,7 +11,7 @@ _TESTS = Path(__file__).parents[1]
 
 
 def needed_markers(item):
-    """Returns `server` if the test starts or uses a server, and `hub` if it opens a model of the hub."""
+    """Returns those of `server`, `hub` and `lengthy` that apply. A test that starts programs is lengthy."""
     functions = [item.function]
     for definitions in item._fixtureinfo.name2fixturedefs.values():
         functions.append(definitions[-1].func)
@@ -22,6 +23,10 @@ def needed_markers(item):
             markers.add("server")
         elif isinstance(value, str) and value in checkpoints.HUB_MODELS:
             markers.add("hub")
+        elif value is subprocess:
+            markers.add("lengthy")
+    if "cuda" in item.nodeid or hasattr(item.function, "hypothesis"):
+        markers.add("lengthy")  # The CUDA kernels run in an interpreter, and a property test has many examples.
     return markers
 
 

@@ -71,6 +71,7 @@ def transformers_answer(folder, prompt=PROMPT, **options):
     return model.generate(torch.tensor([prompt]), **options)[0, 2 if is_seq2seq else len(prompt) :].tolist()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("kind", ["decoder", "bart"])
 def test_each_key_gives_transformers_tokens(request, tmp_path, kind, case):

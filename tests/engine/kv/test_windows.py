@@ -70,6 +70,7 @@ def test_a_checkpoints_own_window_slides(tmp_path, changes):
     assert_greedy(tmp_path, prompt, answer)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
 def test_a_stream_outgrows_the_pool_and_the_context_with_the_same_tokens(tiny, kv_cache_dtype):
     common = {"max_attention_window": [64, 48], "sink_token_length": 4, "kv_cache_dtype": kv_cache_dtype}

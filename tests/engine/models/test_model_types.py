@@ -67,11 +67,13 @@ def test_a_model_type_that_cannot_be_shrunk_is_refused_by_name(tmp_path, model_t
         open_executor(tmp_path)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("model_type", ["ergo", "ministral", "starcoder2", "gemma3n_text"])
 def test_types_with_windows_or_unusual_configs_are_served(tmp_path, model_type):
     assert_gives_transformers_logits(write_shrunk(tmp_path, model_type))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("model_type", "cause"),

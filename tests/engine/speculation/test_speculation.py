@@ -49,6 +49,7 @@ def test_drafting_backs_off_under_load_and_after_failures(tiny):
     assert 0 < noise.drafts.num_verifications < 40
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("with_logits", [False, True])
 def test_sampled_frequencies_are_exact(tiny, plain, with_logits):
     draws, random, prompt = 3000, np.random.default_rng(0), PROMPT[:3]

@@ -66,6 +66,7 @@ def test_features_go_along(tiny, roles, tmp_path, layout):
             assert result.completions == prefill.generate(prompt, **way | {"cache_salt": "anew"}, **BRIEF).completions
 
 
+@pytest.mark.lengthy
 def test_a_transfer_that_fails_is_recomputed_and_an_abandoned_one_is_freed(tiny, roles, tmp_path, caplog):
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
