@@ -1,5 +1,6 @@
-"""The pool for cross-attention. An encoder's input has its blocks whole, and keeps them until they are needed."""
+"""The pool of cross-attention blocks, which hold the keys and values of encoder inputs."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from headrace_kernels import BLOCK_TOKENS
@@ -8,47 +9,56 @@ from headrace_kernels import BLOCK_TOKENS
 @dataclass(slots=True)
 class _Entry:
     blocks: tuple[int, ...]
-    holders: int = 0
+    ref_count: int = 0
 
 
 class CrossAttentionPool:
+    """An encoder input gets all its blocks at once. They stay cached under its key until another input needs them."""
+
     def __init__(self, capacity: int) -> None:
-        self._blank = list(reversed(range(capacity)))
+        self._free_blocks = list(reversed(range(capacity)))
         self._entries: dict[bytes, _Entry] = {}
-        self._unheld: dict[bytes, None] = {}
+        # These are the keys without references, oldest first. A cachetools cache does not fit, since it would evict
+        # entries that are in use, and would not hand back the blocks of those that it evicts.
+        self._evictable: OrderedDict[bytes, None] = OrderedDict()
         self.num_free = capacity
+        """How many blocks can be allocated, which includes the cached ones."""
 
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._entries
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._entries
 
-    def is_held(self, name: bytes) -> bool:
-        return name in self._entries and name not in self._unheld
+    def is_held(self, key: bytes) -> bool:
+        return key in self._entries and key not in self._evictable
 
     def has_room(self, length: int) -> bool:
         return length <= self.num_free * BLOCK_TOKENS
 
-    def hold(self, name: bytes, length: int) -> tuple[int, ...]:
-        """If the name is new, the caller must have its blocks filled."""
-        if name not in self._entries:
-            count = -(-length // BLOCK_TOKENS)
-            while len(self._blank) < count:
-                del self._unheld[oldest := next(iter(self._unheld))]
-                self._blank += self._entries.pop(oldest).blocks
-            self._entries[name] = _Entry(tuple(self._blank.pop() for _ in range(count)))
-        entry = self._entries[name]
-        self._unheld.pop(name, None)
-        self.num_free -= 0 if entry.holders else len(entry.blocks)
-        entry.holders += 1
+    def hold(self, key: bytes, length: int) -> tuple[int, ...]:
+        """Adds a reference to an input, and returns its blocks. If the key is new, the caller must have them filled."""
+        if key not in self._entries:
+            num_blocks = -(-length // BLOCK_TOKENS)
+            while len(self._free_blocks) < num_blocks:
+                self._evict_oldest()
+            self._entries[key] = _Entry(tuple(self._free_blocks.pop() for _ in range(num_blocks)))
+        entry = self._entries[key]
+        if not entry.ref_count:
+            self._evictable.pop(key, None)
+            self.num_free -= len(entry.blocks)
+        entry.ref_count += 1
         return entry.blocks
 
-    def release(self, name: bytes) -> None:
-        entry = self._entries[name]
-        entry.holders -= 1
-        if not entry.holders:
-            self._unheld[name] = None
+    def release(self, key: bytes) -> None:
+        entry = self._entries[key]
+        entry.ref_count -= 1
+        if not entry.ref_count:
+            self._evictable[key] = None
             self.num_free += len(entry.blocks)
 
     def flush(self) -> None:
-        for name in self._unheld:
-            self._blank += self._entries.pop(name).blocks
-        self._unheld.clear()
+        """Forgets every input that is not in use."""
+        while self._evictable:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        key, _ = self._evictable.popitem(last=False)
+        self._free_blocks += self._entries.pop(key).blocks

@@ -1,4 +1,4 @@
-"""Blocks outside the device, and the copies to and from it that precede a step."""
+"""KV blocks in host memory, and the copies between them and the device that precede a step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,23 +6,30 @@ from dataclasses import dataclass, field
 import numpy as np
 
 
+def _return_at_once() -> None:
+    """Stands in for the wait of a block that no asynchronous copy fills."""
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class HostBlock:
-    """A block's bytes in host memory. It is filled once, so whoever refers to it may rely on it."""
+    """A block's bytes in host memory. It is filled once and never reused, so whoever refers to it may rely on it."""
 
     data: np.ndarray | None = None
-    wait: Callable[[], object] = bool
-    """Returns when a copy from the device has ended."""
+    """This is None until the copy from the device has been launched."""
+    wait: Callable[[], object] = _return_at_once
+    """Returns when the copy from the device has ended."""
 
 
 @dataclass(slots=True)
 class BlockTransfers:
+    """The copies of one step between the device, host memory and storage."""
+
     reads: list[tuple[int, HostBlock]] = field(default_factory=list)
-    """Blocks to copy out, before anything in the step overwrites them."""
+    """The device blocks to copy to the host, before anything in the step overwrites them."""
     writes: list[tuple[int, HostBlock]] = field(default_factory=list)
-    """Blocks to fill, just before the forward pass."""
+    """The device blocks to fill from the host, just before the forward pass."""
     saves: list[tuple[bytes, HostBlock]] = field(default_factory=list)
-    """For storage, by name, once the step has been launched."""
+    """The host blocks to write to storage once the step has been launched, each with its block hash."""
 
     def __bool__(self) -> bool:
         return bool(self.reads or self.writes or self.saves)

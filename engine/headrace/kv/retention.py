@@ -1,4 +1,4 @@
-"""Which named blocks are worth keeping, in whatever memory they lie."""
+"""Decides which cached blocks are worth keeping, on the device and in host memory alike."""
 
 import math
 from collections import OrderedDict, defaultdict
@@ -10,9 +10,15 @@ from headrace.protocol.request import DEFAULT_RETENTION, Retention
 
 _Key = TypeVar("_Key", bound=Hashable)
 
+_Claims = dict[tuple[int, str | None], float]
+"""The claims on one block. For each (priority, session), it has the time at which the claim expires."""
+
 
 class EvictionOrder(Generic[_Key]):
-    """The lowest priority goes first, and within it the oldest."""
+    """Evicts the lowest priority first, and within a priority the key that was put longest ago.
+
+    No cache of cachetools knows priorities, so this keeps an LRU queue for each.
+    """
 
     def __init__(self) -> None:
         self._queues: dict[int, OrderedDict[_Key, None]] = defaultdict(OrderedDict)
@@ -25,80 +31,98 @@ class EvictionOrder(Generic[_Key]):
         return key in self._priorities
 
     def __iter__(self) -> Iterator[_Key]:
+        """Yields the keys in the order in which they would be evicted."""
         return (key for priority in sorted(self._queues) for key in self._queues[priority])
 
     def put(self, key: _Key, priority: int) -> None:
         self.discard(key)
-        self._priorities[key], self._queues[priority][key] = priority, None
+        self._priorities[key] = priority
+        self._queues[priority][key] = None
 
     def discard(self, key: _Key) -> None:
-        if (priority := self._priorities.pop(key, None)) is not None:
+        priority = self._priorities.pop(key, None)
+        if priority is not None:
             del self._queues[priority][key]
             if not self._queues[priority]:
                 del self._queues[priority]
 
     def pop(self) -> _Key:
-        self.discard(key := next(iter(self._queues[min(self._queues)])))
+        key = next(iter(self._queues[min(self._queues)]))
+        self.discard(key)
         return key
 
 
 class RetentionClaims:
-    """Requests and sessions lay claims on names. The highest that has not lapsed counts."""
+    """The priorities that requests and sessions have claimed for blocks. The highest that has not expired counts."""
 
     def __init__(self) -> None:
-        self.claims: dict[bytes, dict[tuple[int, str | None], float]] = {}
-        """When each (priority, session) lapses."""
-        self._of_sessions: dict[str, dict[bytes, None]] = defaultdict(dict)
+        self.claims: dict[bytes, _Claims] = {}
+        self._hashes_by_session: dict[str, dict[bytes, None]] = defaultdict(dict)
         self._timers = Timers[bytes]()
 
-    def priority(self, name: bytes) -> int:
-        return max(priority for priority, _ in self.claims[name]) if name in self.claims else DEFAULT_RETENTION
+    def priority(self, block_hash: bytes) -> int:
+        if block_hash not in self.claims:
+            return DEFAULT_RETENTION
+        return max(priority for priority, _ in self.claims[block_hash])
 
-    def claim(self, name: bytes, keep: Retention, now: float) -> None:
-        claims, key = self.claims.get(name, {}), (keep.priority, keep.session)
-        until = math.inf if keep.seconds is None else now + keep.seconds
-        if keep.session is not None:
-            self._of_sessions[keep.session][name] = None
-        self._replace(name, claims | {key: max(until, claims.get(key, until))})
+    def claim(self, block_hash: bytes, retention: Retention, now: float) -> None:
+        claims = self.claims.get(block_hash, {})
+        key = (retention.priority, retention.session)
+        expires_at = math.inf if retention.seconds is None else now + retention.seconds
+        if retention.session is not None:
+            self._hashes_by_session[retention.session][block_hash] = None
+        self._replace(block_hash, claims | {key: max(expires_at, claims.get(key, expires_at))})
 
-    def forget(self, name: bytes) -> None:
-        if name in self.claims:
-            self._replace(name, {})
+    def forget(self, block_hash: bytes) -> None:
+        if block_hash in self.claims:
+            self._replace(block_hash, {})
 
-    def lapse(self, now: float) -> list[bytes]:
-        """Returns the names that have lost a claim, like `withdraw`."""
-        names = self._timers.take_due(now)
-        for name in names:
-            self._replace(name, {key: until for key, until in self.claims[name].items() if until > now})
-        return names
+    def expire(self, now: float) -> list[bytes]:
+        """Removes the claims whose time is up, and returns the hashes of their blocks."""
+        block_hashes = self._timers.take_due(now)
+        for block_hash in block_hashes:
+            claims = self.claims[block_hash]
+            self._replace(block_hash, {key: expires_at for key, expires_at in claims.items() if expires_at > now})
+        return block_hashes
 
     def withdraw(self, session: str) -> list[bytes]:
-        names = list(self._of_sessions.get(session, ()))
-        for name in names:
-            self._replace(name, {key: until for key, until in self.claims[name].items() if key[1] != session})
-        return names
+        """Removes a session's claims, and returns the hashes of their blocks."""
+        block_hashes = list(self._hashes_by_session.get(session, ()))
+        for block_hash in block_hashes:
+            claims = self.claims[block_hash]
+            self._replace(block_hash, {key: expires_at for key, expires_at in claims.items() if key[1] != session})
+        return block_hashes
 
-    def _replace(self, name: bytes, claims: dict[tuple[int, str | None], float]) -> None:
-        for _, session in self.claims.pop(name, {}).keys() - claims.keys():
+    def _replace(self, block_hash: bytes, claims: _Claims) -> None:
+        old_claims = self.claims.pop(block_hash, {})
+        for _, session in old_claims.keys() - claims.keys():
             if session is not None:
-                del self._of_sessions[session][name]
-                if not self._of_sessions[session]:
-                    del self._of_sessions[session]
-        self._timers.cancel(name)
+                del self._hashes_by_session[session][block_hash]
+                if not self._hashes_by_session[session]:
+                    del self._hashes_by_session[session]
+        self._timers.cancel(block_hash)
         if claims:
-            self.claims[name] = claims
-            if (soonest := min(claims.values())) < math.inf:
-                self._timers.set(name, soonest)
+            self.claims[block_hash] = claims
+            next_expiry = min(claims.values())
+            if next_expiry < math.inf:
+                self._timers.set(block_hash, next_expiry)
 
 
-def keeps_by_block(ranges: Sequence[Retention], num_blocks: int, block_tokens: int) -> list[list[Retention]]:
-    """A block is of no use without those before it. So a high priority spreads back, and a low one forward."""
-    keeps: list[list[Retention]] = [[] for _ in range(num_blocks)]
-    for keep in ranges:
-        first = 0 if keep.priority > DEFAULT_RETENTION else keep.start // block_tokens
-        end = num_blocks if keep.end is None else min(-(-keep.end // block_tokens), num_blocks)
-        for index in range(first, end if keep.start < num_blocks * block_tokens else 0):
-            keeps[index].append(keep)
+def retentions_by_block(ranges: Sequence[Retention], num_blocks: int, block_tokens: int) -> list[list[Retention]]:
+    """Says which of a request's token ranges apply to each of its blocks.
+
+    A block is of no use without those before it. So a high priority spreads back to the first block, and a low one
+    spreads forward over the blocks that have no range of their own.
+    """
+    retentions: list[list[Retention]] = [[] for _ in range(num_blocks)]
+    for retention in ranges:
+        if retention.start >= num_blocks * block_tokens:
+            continue
+        start = 0 if retention.priority > DEFAULT_RETENTION else retention.start // block_tokens
+        end = num_blocks if retention.end is None else min(-(-retention.end // block_tokens), num_blocks)
+        for index in range(start, end):
+            retentions[index].append(retention)
     for index in range(1, num_blocks):
-        keeps[index] = keeps[index] or [keep for keep in keeps[index - 1] if keep.priority < DEFAULT_RETENTION]
-    return keeps
+        if not retentions[index]:
+            retentions[index] = [earlier for earlier in retentions[index - 1] if earlier.priority < DEFAULT_RETENTION]
+    return retentions

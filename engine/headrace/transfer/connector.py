@@ -1,4 +1,4 @@
-"""Which blocks leave an engine and reach another: all that a prompt's last token needs. Any fault is a miss."""
+"""Decides which blocks a KV transfer carries: all that a prompt's last token needs. Any fault is a cache miss."""
 
 import functools
 import threading
@@ -7,9 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from headrace.api.layer_configs import (
-    KvTransferConfig,
-)
+from headrace.api.layer_configs import KvTransferConfig
 from headrace.base.errors import HeadraceError, first_line
 from headrace.base.io_threads import Health
 from headrace.ipc.auth import cluster_secret
@@ -18,82 +16,123 @@ from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import EntryFormat
 from headrace.protocol.request import EngineRequest, KvTransferTicket
 from headrace.scheduling.state import RequestAttachments, Sequence
-from headrace.transfer.fetching import fetch
+from headrace.transfer.fetching import fetch_blocks
 from headrace.transfer.outbox import Outbox
 
 _POLL_SECONDS = 0.01
 
 
 class KvConnector:
+    """An engine's end of KV transfers. In each direction, it holds at most `transfer_bytes` of host blocks."""
+
     def __init__(self, config: KvTransferConfig, kv: KvCacheManager, entries: EntryFormat) -> None:
         for peer in config.peers:
-            cluster_secret(peer.rpartition(":")[0])
-        self.entries, self._config, self._kv = entries, config, kv
-        self._most_pages, self._num_coming = config.transfer_bytes // entries.block_bytes, 0
-        self._outbox = Outbox(config, kv.tiers.dropped) if config.transfer_port else None
-        self._lock, self._is_closed, self._waiting = threading.Lock(), False, weakref.WeakSet[object]()
+            cluster_secret(peer.rpartition(":")[0])  # This raises at the start if a peer's secret is missing.
+        self.entries = entries
+        self._config = config
+        self._kv = kv
+        self._max_blocks = config.transfer_bytes // entries.block_bytes
+        self._outbox = Outbox(config, kv.tiers.canceled) if config.transfer_port else None
+        self._is_closed = False
+        self._receivers = weakref.WeakSet[object]()
         self._health = Health("blocks cannot be fetched from a peer, so prompts are computed again")
+        self._lock = threading.Lock()
+        """Guards the next two fields."""
+        self._num_reserved = 0
         self._totals = {"transfers": 0, "transfer_failures": 0, "transfer_bytes": 0, "transfer_seconds": 0.0}
 
     def figures(self) -> dict[str, float]:
-        """By the fields of `Load`."""
-        held = len(self._kv.tiers.received) + (self._outbox.num_pages if self._outbox else 0)
-        return self._totals | {"transfers_waiting": len(self._waiting), "transfer_blocks_held": held}
+        """Returns the statistics of transfers. The keys are fields of `Load`."""
+        num_held = len(self._kv.tiers.received) + (self._outbox.num_blocks if self._outbox else 0)
+        return self._totals | {"transfers_waiting": len(self._receivers), "transfer_blocks_held": num_held}
 
     def export_kv(self, sequence: Sequence) -> KvTransferTicket:
-        """While it still holds its blocks. They are copied before the next step, and so are free at once."""
+        """Offers the prompt's blocks of a sequence that still holds them.
+
+        They are copied to the host before the next step, so the sequence may free them at once.
+        """
         assert self._outbox is not None
         needed = self._kv.before_last_token(sequence.blocks, sequence.request.params.prompt_token_ids)
-        needed = needed[: max(self._most_pages - self._outbox.num_pages, 0)]
-        tables, read = sequence.blocks.tables, self._kv.tiers.read
-        pages = {self.entries.key(name): read(tables[group][index]) for group, index, name in needed}
-        return self._outbox.put(self.entries, pages)
+        room = max(self._max_blocks - self._outbox.num_blocks, 0)
+        host_blocks = {
+            self.entries.key(block_hash): self._kv.tiers.read(sequence.blocks.tables[group][index])
+            for group, index, block_hash in needed[:room]
+        }
+        return self._outbox.put(self.entries, host_blocks)
 
     def expect(self) -> Callable[[EngineRequest, RequestAttachments], RequestAttachments]:
-        """The result is slow, and for another thread. While it exists, its request counts as waiting."""
-        self._waiting.add(receive := functools.partial(self._receive))
-        return receive
+        """Returns a function that fetches one request's blocks. It is slow, so another thread should call it.
 
-    def _receive(self, request: EngineRequest, attached: RequestAttachments) -> RequestAttachments:
-        assert request.ticket is not None
-        # In this order, since new weights replace the format and then flush.
-        kv, received, entries = self._kv, self._kv.tiers.received, self.entries
-        needed = kv.before_last_token(
-            kv.empty_blocks(request.cache_salt, attached.context, attached.marks), request.prompt_token_ids
-        )
-        missing = [name for *_, name in needed if name not in kv.pool.blocks_by_hash and name not in kv.tiers.pages]
-        pages, reserved, began, cause = list[HostBlock](), 0, time.monotonic(), None
+        The request counts as waiting for as long as the function exists.
+        """
+        receiver = functools.partial(self._receive)
+        self._receivers.add(receiver)
+        return receiver
+
+    def close(self) -> None:
+        self._is_closed = True
+        outbox = self._outbox
+        self._outbox = None
+        if outbox:
+            outbox.close()
+
+    def _receive(self, request: EngineRequest, attachments: RequestAttachments) -> RequestAttachments:
+        ticket = request.ticket
+        assert ticket is not None
+        # A weight update replaces the format, and then flushes `received`. Reading the two in the opposite order
+        # ensures that blocks of the old weights cannot outlive the flush.
+        received = self._kv.tiers.received
+        entry_format = self.entries
+        missing = self._missing_hashes(request, attachments)
+        host_blocks: list[HostBlock] = []
+        failure = None
+        num_reserved = self._reserve(len(missing))
+        started_at = time.monotonic()
         try:
-            reserved, began = self._reserve(len(missing)), time.monotonic()
-            keys = [entries.key(name) for name in missing[:reserved]]
-            for page in fetch(
-                request.ticket, entries, keys, self._config.transfer_timeout, lambda: not self._is_closed
-            ):
-                pages.append(received.setdefault(missing[len(pages)], page))
-            if reserved < len(missing):
+            keys = [entry_format.key(block_hash) for block_hash in missing[:num_reserved]]
+            timeout = self._config.transfer_timeout
+            arrivals = fetch_blocks(ticket, entry_format, keys, timeout, lambda: not self._is_closed)
+            for index, host_block in enumerate(arrivals):
+                host_blocks.append(received.setdefault(missing[index], host_block))
+            if num_reserved < len(missing):
                 raise HeadraceError("the prompt does not fit into transfer_bytes")
-        except Exception as error:  # of the peer, the network or an entry
-            cause = f"{request.ticket.host}:{request.ticket.port}: {first_line(error)}"
-        self._health.fail(cause, rest=False) if cause else self._health.succeed()
-        with self._lock:
-            self._num_coming -= reserved
-            self._totals["transfer_failures" if cause else "transfers"] += 1
-            self._totals["transfer_bytes"] += len(pages) * entries.block_bytes
-            self._totals["transfer_seconds"] += time.monotonic() - began
-        return replace(attached, received=pages)
+        except Exception as error:  # The peer, the network or an entry may be at fault.
+            failure = f"{ticket.host}:{ticket.port}: {first_line(error)}"
+        self._end_transfer(num_reserved, len(host_blocks) * entry_format.block_bytes, started_at, failure)
+        return replace(attachments, received=host_blocks)
 
-    def _reserve(self, count: int) -> int:
-        """Waits until earlier requests have taken their pages to the device, but not past the ticket's life."""
-        count, deadline = min(count, self._most_pages), time.monotonic() + self._config.transfer_expiry
+    def _missing_hashes(self, request: EngineRequest, attachments: RequestAttachments) -> list[bytes]:
+        """Lists the blocks of the prompt that neither the device nor the host tier has."""
+        kv = self._kv
+        blocks = kv.empty_blocks(request.cache_salt, attachments.context, attachments.marks)
+        return [
+            block_hash
+            for _, _, block_hash in kv.before_last_token(blocks, request.prompt_token_ids)
+            if block_hash not in kv.pool.blocks_by_hash and block_hash not in kv.tiers.pages
+        ]
+
+    def _reserve(self, num_blocks: int) -> int:
+        """Reserves host memory for up to this many blocks, and says for how many.
+
+        It waits until earlier requests have taken their blocks to the device, but not past the ticket's life.
+        """
+        num_blocks = min(num_blocks, self._max_blocks)
+        deadline = time.monotonic() + self._config.transfer_expiry
         while not self._is_closed and time.monotonic() < deadline:
             with self._lock:
-                if len(self._kv.tiers.received) + self._num_coming + count <= self._most_pages:
-                    self._num_coming += count
-                    return count
+                if len(self._kv.tiers.received) + self._num_reserved + num_blocks <= self._max_blocks:
+                    self._num_reserved += num_blocks
+                    return num_blocks
             time.sleep(_POLL_SECONDS)
         return 0
 
-    def close(self) -> None:
-        self._is_closed, outbox, self._outbox = True, self._outbox, None
-        if outbox:
-            outbox.close()
+    def _end_transfer(self, num_reserved: int, num_bytes: int, started_at: float, failure: str | None) -> None:
+        if failure:
+            self._health.fail(failure, rest=False)
+        else:
+            self._health.succeed()
+        with self._lock:
+            self._num_reserved -= num_reserved
+            self._totals["transfer_failures" if failure else "transfers"] += 1
+            self._totals["transfer_bytes"] += num_bytes
+            self._totals["transfer_seconds"] += time.monotonic() - started_at

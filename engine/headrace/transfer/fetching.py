@@ -1,6 +1,7 @@
-"""The decode side: asks a peer for pages."""
+"""The decode side of a KV transfer: asks a peer's outbox for blocks. `outbox.py` describes the messages."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import zmq
@@ -15,26 +16,35 @@ from headrace.protocol.request import KvTransferTicket
 _POLL_SECONDS = 0.1
 
 
-def fetch(
-    ticket: KvTransferTicket, entries: EntryFormat, keys: Sequence[str], timeout: float, is_wanted: Callable[[], bool]
+def fetch_blocks(
+    ticket: KvTransferTicket,
+    entry_format: EntryFormat,
+    keys: Sequence[str],
+    timeout: float,
+    is_wanted: Callable[[], bool],
 ) -> Iterator[HostBlock]:
-    """In the order of the keys. Asking for none still frees the peer's."""
-    channel, left = Channel(zmq.DEALER, secret=cluster_secret(ticket.host)), list(reversed(keys))
+    """Yields the blocks in the order of their keys. Even a call without keys makes the peer free the ticket's blocks.
+
+    `timeout` limits the wait for each block, not that for all of them.
+    """
+    pending_keys = deque(keys)
+    channel = Channel(zmq.DEALER, secret=cluster_secret(ticket.host))
     try:
         channel.connect(f"tcp://{ticket.host}:{ticket.port}", waits=False)
         channel.send(ticket.id.encode(), *(key.encode() for key in keys))
         deadline = time.monotonic() + timeout
         while is_wanted() and time.monotonic() < deadline:
-            for (entry,) in (arrived := channel.receive(min(_POLL_SECONDS, timeout))):
-                if not entry and left:
+            messages = channel.receive(min(_POLL_SECONDS, timeout))
+            for (entry,) in messages:
+                if not entry and pending_keys:
                     raise HeadraceError(
                         "it has no such blocks: they expired, or its model, layout or processor differs"
                     )
                 if not entry:
                     return
-                yield HostBlock(entries.unpack(left.pop(), entry))
+                yield HostBlock(entry_format.unpack(pending_keys.popleft(), entry))
                 deadline = time.monotonic() + timeout
-            if channel.broken and not arrived:
+            if channel.broken and not messages:
                 raise HeadraceError("it cannot be reached, or has another secret")
         raise HeadraceError(f"it sent nothing for {timeout:g} s (transfer_timeout)")
     finally:

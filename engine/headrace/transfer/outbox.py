@@ -1,88 +1,115 @@
-"""The prefill side: keeps each prompt's pages until they are fetched, or until nobody has come for them.
+"""The prefill side of a KV transfer: keeps each prompt's blocks until a peer fetches them, or until they expire.
 
-A request is a ticket's id and the keys that are wanted. The answer is a message for each key, with its entry as
-storage would hold it. An empty message ends it, early if an entry is not there.
+A peer sends one message, with a ticket's id and the keys that it wants. It gets a message for each key, with the entry
+as storage would hold it. An empty message ends the reply, and ends it early if an entry is not there.
 """
 
 import contextlib
+import math
 import secrets
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Container
 from dataclasses import dataclass
 
 import zmq
+from cachetools import TTLCache
 
-from headrace.api.layer_configs import (
-    KvTransferConfig,
-)
+from headrace.api.layer_configs import KvTransferConfig
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.channel import Channel
 from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import EntryFormat
 from headrace.protocol.request import KvTransferTicket
 
-_IDLE_SECONDS, _FILLING_SECONDS = 0.25, 0.001
+_IDLE_POLL_SECONDS = 0.25
+_BUSY_POLL_SECONDS = 0.001
+"""How often the thread looks again while a peer waits for a block that has yet to leave the device."""
 
 
 @dataclass(frozen=True)
-class _Parcel:
-    entries: EntryFormat
-    pages: dict[str, HostBlock]
+class _Export:
+    """The blocks of one ticket, by their keys."""
+
+    entry_format: EntryFormat
+    host_blocks: dict[str, HostBlock]
     expires_at: float
 
 
+@dataclass(frozen=True)
+class _Reply:
+    """What is still to be sent to a peer."""
+
+    peer: bytes
+    keys: deque[str]
+    export: _Export | None
+    """This is None if the ticket is unknown or has expired."""
+
+
 class Outbox:
-    def __init__(self, config: KvTransferConfig, dropped: Container[HostBlock]) -> None:
-        """The pages in `dropped` will never be filled."""
-        self._dropped = dropped
-        self._config, self._lock, self._is_closed = config, threading.Lock(), False
-        self._parcels: OrderedDict[str, _Parcel] = OrderedDict()
+    """Serves exported blocks to peers, from a thread of its own. Each ticket can be fetched once."""
+
+    def __init__(self, config: KvTransferConfig, canceled: Container[HostBlock]) -> None:
+        """The host blocks in `canceled` will never be filled."""
+        self._config = config
+        self._canceled = canceled
+        self._is_closed = False
+        self._lock = threading.Lock()
+        # The connector limits the size, by exporting fewer blocks. So an export leaves only if it is due or fetched.
+        self._exports: TTLCache[str, _Export] = TTLCache(
+            math.inf, config.transfer_expiry, getsizeof=lambda export: len(export.host_blocks)
+        )
         self._channel = Channel(zmq.ROUTER, secret=cluster_secret(config.cluster_address))
         self._port = self._channel.listen(config.cluster_address, config.transfer_port)
         self._thread = threading.Thread(target=self._serve, name="headrace-outbox", daemon=True)
         self._thread.start()
 
     @property
-    def num_pages(self) -> int:
+    def num_blocks(self) -> int:
+        """How many blocks wait for a peer to ask for them."""
         with self._lock:
-            return sum(len(parcel.pages) for parcel in self._parcels.values())
+            return int(self._exports.currsize)
 
-    def put(self, entries: EntryFormat, pages: dict[str, HostBlock]) -> KvTransferTicket:
-        """The pages may still be empty."""
+    def put(self, entry_format: EntryFormat, host_blocks: dict[str, HostBlock]) -> KvTransferTicket:
+        """Offers blocks under a new ticket. Their copies from the device need not have begun."""
         ticket = KvTransferTicket(self._config.cluster_address, self._port, secrets.token_hex(16))
+        expires_at = time.monotonic() + self._config.transfer_expiry
         with self._lock:
-            self._parcels[ticket.id] = _Parcel(entries, pages, time.monotonic() + self._config.transfer_expiry)
+            self._exports[ticket.id] = _Export(entry_format, host_blocks, expires_at)
         return ticket
-
-    def _serve(self) -> None:
-        asked: list[tuple[bytes, deque[str], _Parcel | None]] = []
-        while not self._is_closed:
-            for peer, ticket_id, *keys in self._channel.receive(_FILLING_SECONDS if asked else _IDLE_SECONDS):
-                with self._lock:
-                    parcel = self._parcels.pop(ticket_id.decode(errors="replace"), None)
-                asked.append((peer, deque(key.decode(errors="replace") for key in keys), parcel))
-            asked = [one for one in asked if not self._answer(*one)]
-            with self._lock:
-                while self._parcels and next(iter(self._parcels.values())).expires_at < time.monotonic():
-                    self._parcels.popitem(last=False)
-
-    def _answer(self, peer: bytes, keys: deque[str], parcel: _Parcel | None) -> bool:
-        """False if a page has yet to leave the device."""
-        with contextlib.suppress(zmq.ZMQError):  # the peer has given up
-            while keys and parcel and (page := parcel.pages.get(keys[0])):
-                if page.data is None:
-                    if page in self._dropped or parcel.expires_at < time.monotonic():
-                        break
-                    return False
-                page.wait()
-                self._channel.send(peer, parcel.entries.pack(keys.popleft(), page.data))
-            self._channel.send(peer, b"")
-        return True
 
     def close(self) -> None:
         self._is_closed = True
         self._channel.wake()
         self._thread.join()
         self._channel.close()
+
+    def _serve(self) -> None:
+        replies: list[_Reply] = []
+        while not self._is_closed:
+            for peer, ticket_id, *keys in self._channel.receive(_BUSY_POLL_SECONDS if replies else _IDLE_POLL_SECONDS):
+                replies.append(self._begin_reply(peer, ticket_id, keys))
+            replies = [reply for reply in replies if not self._send(reply)]
+            with self._lock:
+                self._exports.expire()
+
+    def _begin_reply(self, peer: bytes, ticket_id: bytes, keys: list[bytes]) -> _Reply:
+        with self._lock:
+            export = self._exports.pop(ticket_id.decode(errors="replace"), None)
+        return _Reply(peer, deque(key.decode(errors="replace") for key in keys), export)
+
+    def _send(self, reply: _Reply) -> bool:
+        """Sends what is ready. Returns False if the reply must go on later, as a block has yet to leave the device."""
+        export = reply.export
+        with contextlib.suppress(zmq.ZMQError):  # The peer has given up.
+            while export and reply.keys and reply.keys[0] in export.host_blocks:
+                host_block = export.host_blocks[reply.keys[0]]
+                if host_block.data is None:
+                    if host_block in self._canceled or export.expires_at < time.monotonic():
+                        break
+                    return False
+                host_block.wait()
+                self._channel.send(reply.peer, export.entry_format.pack(reply.keys.popleft(), host_block.data))
+            self._channel.send(reply.peer, b"")
+        return True

@@ -3,9 +3,7 @@
 import os
 from pathlib import Path
 
-from headrace.api.layer_configs import (
-    StorageConfig,
-)
+from headrace.api.layer_configs import StorageConfig
 from headrace.base.errors import StartupError, first_line
 from headrace.kv.storage.directory import DirectoryStore
 from headrace.kv.storage.tier import Store
@@ -16,7 +14,7 @@ def is_url(storage: str) -> bool:
 
 
 def open_store(config: StorageConfig) -> Store | None:
-    """A server that is down is no error, since it may come back. Messages leave out a URL's password."""
+    """A server that is down is no error, since it may come back. No message has the URL, which may hold a password."""
     if config.storage is None:
         return None
     if is_url(config.storage):

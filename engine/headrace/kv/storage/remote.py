@@ -1,4 +1,4 @@
-"""Entries in Valkey or Redis. The server keeps the total size, so the limit holds for all who share it."""
+"""Stores entries in Valkey or Redis. The server keeps the total size, so the limit holds for all who share it."""
 
 import os
 import time
@@ -8,11 +8,15 @@ from typing import Any
 import valkey
 
 _PREFIX = "headrace:kv:"
-_INDEX, _SIZES, _TOTAL = (f"headrace:{name}" for name in ("used", "sizes", "bytes"))
+_INDEX = "headrace:used"
+"""A sorted set of the entries' keys, by the time of their last use."""
+_SIZES = "headrace:sizes"
+_TOTAL = "headrace:bytes"
 
-_CLEARED_AT_ONCE = 1000
+_CLEAR_BATCH_SIZE = 1000
 
-_PUT = """
+# This script stores an entry, and then removes the least recently used ones until the total is within the limit.
+_PUT_SCRIPT = """
 local index, sizes, total, key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 redis.call('SET', key, ARGV[1])
 local used = redis.call('INCRBY', total, #ARGV[1] - (redis.call('HGET', sizes, key) or 0))
@@ -38,18 +42,21 @@ class RemoteStore:
         self._client: Any = valkey.Valkey.from_url(
             url, socket_timeout=timeout, socket_connect_timeout=timeout, password=password
         )
-        self._put, self._limit = self._client.register_script(_PUT), limit
+        self._put = self._client.register_script(_PUT_SCRIPT)
+        self._limit = limit
 
     def has(self, keys: Sequence[str]) -> list[bool]:
         pipeline = self._client.pipeline(transaction=False)
         for key in keys:
             pipeline.exists(_PREFIX + key)
-        return list(map(bool, pipeline.execute()))
+        return [count > 0 for count in pipeline.execute()]
 
     def get(self, key: str, max_bytes: int) -> bytes | None:
         pipeline = self._client.pipeline(transaction=False)
-        pipeline.getrange(_PREFIX + key, 0, max_bytes - 1).zadd(_INDEX, {_PREFIX + key: time.time()}, xx=True)
-        entry, _ = pipeline.execute(raise_on_error=False)  # a full or read-only server refuses only the second
+        pipeline.getrange(_PREFIX + key, 0, max_bytes - 1)
+        pipeline.zadd(_INDEX, {_PREFIX + key: time.time()}, xx=True)
+        # A full or read-only server refuses only the second command, which does no harm.
+        entry, _ = pipeline.execute(raise_on_error=False)
         if isinstance(entry, Exception):
             raise entry
         return entry or None
@@ -58,6 +65,6 @@ class RemoteStore:
         self._put([_INDEX, _SIZES, _TOTAL, _PREFIX + key], [entry, time.time(), self._limit])
 
     def clear(self) -> None:
-        while keys := self._client.zrange(_INDEX, 0, _CLEARED_AT_ONCE - 1):
+        while keys := self._client.zrange(_INDEX, 0, _CLEAR_BATCH_SIZE - 1):
             self._client.pipeline().unlink(*keys).zrem(_INDEX, *keys).execute()
         self._client.delete(_SIZES, _TOTAL)

@@ -1,27 +1,34 @@
-"""The storage tier as the step loop sees it. Nothing here waits for the store, and any fault is a miss."""
+"""The storage tier as the step loop sees it. No step waits for the store, and any fault is a cache miss."""
 
 import functools
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+from cachetools import FIFOCache
 
 from headrace.base.errors import first_line
 from headrace.base.io_threads import Health, IoThreads
 from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import BadEntryError, EntryFormat
 
-_BACKLOG_BYTES = 2**29  # beyond this, blocks go unsaved until the store has caught up
-_REMEMBERED_NAMES = 2**16
-_REMEMBERED_SECONDS = 600  # after that, a block in use is written again, since the store may have dropped it
+_MAX_BACKLOG_BYTES = 2**29
+"""While this much waits to be written, further blocks go unsaved."""
+_MAX_REMEMBERED_HASHES = 2**16
+_REMEMBERED_SECONDS = 600
+"""After this time, a block in use is written again, since the store may have dropped it."""
+
+ChooseBlocks = Callable[[set[bytes]], list[bytes]]
+"""Takes the hashes of the blocks that the store has, and says which of them to read, in order."""
 
 
 class Store(Protocol):
+    """Holds entries by key. Its methods may block, and may raise anything."""
+
     def has(self, keys: Sequence[str]) -> list[bool]: ...
 
     def get(self, key: str, max_bytes: int) -> bytes | None: ...
@@ -33,20 +40,25 @@ class Store(Protocol):
 
 @dataclass(eq=False)
 class Fetch:
-    """Its pages can be found by name for as long as somebody refers to it. Dropping it also ends the reading."""
+    """The read of one request's prefix from storage.
+
+    Its blocks can be found by their hashes for as long as somebody refers to it. Dropping it also ends the reading.
+    """
 
     started_at: float = field(default_factory=time.monotonic)
-    pages: list[HostBlock] = field(default_factory=list)
+    host_blocks: list[HostBlock] = field(default_factory=list)
     is_awaited: bool = False
 
 
 @dataclass
-class Tally:
+class StorageStats:
     saved: int = 0
     faults: int = 0
 
 
 class Storage:
+    """Reads and writes blocks on threads of its own."""
+
     def __init__(
         self,
         store: Store,
@@ -57,131 +69,163 @@ class Storage:
         pin: Callable[[np.ndarray], np.ndarray] = np.asarray,
         make_workers: Callable[[int, str], IoThreads] = IoThreads,
     ) -> None:
-        self.store, self._entries, self._pin = store, entries, pin
-        self.write_policy, self._prefetch_policy, self._timeout = write_policy, prefetch_policy, timeout
+        """`pin` moves a block that has been read into the memory that the device copies from."""
+        self.store = store
+        self.write_policy = write_policy
         self.fetched = weakref.WeakValueDictionary[bytes, HostBlock]()
-        self._readers, self._writer = make_workers(2, "headrace-fetch"), make_workers(1, "headrace-save")
-        self._reading = Health("storage cannot be read, so blocks are computed again", self._count_fault)
-        self._writing = Health("storage cannot be written, so blocks are not saved", self._count_fault)
-        self._changed = threading.Condition()
-        self._stored: OrderedDict[bytes, float] = OrderedDict()
-        self._backlog, self.max_backlog = 0, max(_BACKLOG_BYTES // entries.block_bytes, 1)
-        self._progress_at = 0.0
-        self.tally = Tally()
+        self.max_backlog = max(_MAX_BACKLOG_BYTES // entries.block_bytes, 1)
+        self.stats = StorageStats()
+        self._entry_format = entries
+        self._prefetch_policy = prefetch_policy
+        self._timeout = timeout
+        self._pin = pin
+        self._readers = make_workers(2, "headrace-fetch")
+        self._writer = make_workers(1, "headrace-save")
+        self._read_health = Health("storage cannot be read, so blocks are computed again", self._count_fault)
+        self._write_health = Health("storage cannot be written, so blocks are not saved", self._count_fault)
+        self._last_progress_at = 0.0
+        self._condition = threading.Condition()
+        """Guards the next two fields. Its lock is reentrant."""
+        self._backlog = 0
+        # By block hash, this is the time until which the store is taken to have the block. A TTLCache would drop all
+        # of its expired hashes in one call, which would stall a step after a quiet spell.
+        self._stored_until: FIFOCache[bytes, float] = FIFOCache(_MAX_REMEMBERED_HASHES)
 
-    def _count_fault(self) -> None:
-        self.tally.faults += 1
-
-    def fetch(self, names: list[bytes], choose: Callable[[set[bytes]], list[bytes]]) -> Fetch:
-        """`choose` is told which of the names are stored, and says which to read."""
+    def fetch(self, block_hashes: list[bytes], choose: ChooseBlocks) -> Fetch:
+        """Starts to look these blocks up, and to read those that `choose` picks. It is called on a reader thread."""
         fetch = Fetch()
-        if names and not self._reading.is_resting:
+        if block_hashes and not self._read_health.is_resting:
             fetch.is_awaited = self._prefetch_policy != "best_effort"
-            self._readers.submit(functools.partial(self._read, weakref.ref(fetch), names, choose))
+            self._readers.submit(functools.partial(self._read, weakref.ref(fetch), block_hashes, choose))
         return fetch
 
     def holds_back(self, fetch: Fetch) -> bool:
-        """Whether its request should go on waiting."""
-        since = max(fetch.started_at, self._progress_at) if self._prefetch_policy == "wait" else fetch.started_at
-        if fetch.is_awaited and time.monotonic() - since > self._timeout:
-            fetch.is_awaited, is_stuck = False, time.monotonic() - self._progress_at > self._timeout
-            self._reading.fail(f"it took over {self._timeout:g} s (storage_timeout)", rest=is_stuck)
+        """Whether the request should go on waiting for its fetch."""
+        waiting_since = fetch.started_at
+        if self._prefetch_policy == "wait":
+            waiting_since = max(waiting_since, self._last_progress_at)
+        if fetch.is_awaited and time.monotonic() - waiting_since > self._timeout:
+            fetch.is_awaited = False
+            is_stuck = time.monotonic() - self._last_progress_at > self._timeout
+            self._read_health.fail(f"it took over {self._timeout:g} s (storage_timeout)", rest=is_stuck)
         return fetch.is_awaited
 
-    def _read(
-        self, wanted: "weakref.ref[Fetch]", names: list[bytes], choose: Callable[[set[bytes]], list[bytes]]
-    ) -> None:
-        began = time.monotonic()
-        try:
-            if wanted() and not self._reading.is_resting:
-                formats = self._locate(names)
-                self._progress_at = time.monotonic()
-                self._note(set(names) - formats.keys(), is_stored=False)
-                chosen = choose(set(formats))
-                has_all = all(self._read_one(wanted, name, formats.get(name, self._entries)) for name in chosen)
-                if has_all and time.monotonic() - began < self._timeout:
-                    self._reading.succeed()
-        except Exception as error:  # of the system or of a client library
-            self._reading.fail(first_line(error), rest=not isinstance(error, BadEntryError))
-        finally:
-            if fetch := wanted():
-                fetch.is_awaited = False
-
-    def _locate(self, names: list[bytes]) -> dict[bytes, EntryFormat]:
-        """For each block that the store has, the format that it is stored in."""
-        formats: dict[bytes, EntryFormat] = {}
-        for entries in self._entries.readable:
-            if missing := [name for name in names if name not in formats]:
-                found = self.store.has([entries.key(name) for name in missing])
-                formats |= {name: entries for name, is_stored in zip(missing, found, strict=True) if is_stored}
-        return formats
-
-    def _read_one(self, wanted: "weakref.ref[Fetch]", name: bytes, entries: EntryFormat) -> bool:
-        if (page := self.fetched.get(name)) is None:
-            key = entries.key(name)
-            self._note({name}, is_stored=False)
-            if (entry := self.store.get(key, entries.entry_bytes + 1)) is None:
-                return False
-            page = self.fetched.setdefault(name, HostBlock(self._pin(entries.unpack(key, entry))))
-            self._note({name}, is_stored=True)
-        self._progress_at = time.monotonic()
-        if fetch := wanted():
-            fetch.pages.append(page)
-        return fetch is not None
-
-    def _note(self, names: set[bytes], is_stored: bool) -> None:
-        with self._changed:
-            for name in names:
-                self._stored.pop(name, None)
-                if is_stored:
-                    self._stored[name] = time.monotonic() + _REMEMBERED_SECONDS
-            while len(self._stored) > _REMEMBERED_NAMES:
-                self._stored.popitem(last=False)
-
-    def reserve(self, name: bytes) -> bool:
-        """Whether the block is worth copying. If so, `save` must follow."""
-        with self._changed:
-            is_stored = self._stored.get(name, 0) > time.monotonic()
-            if is_stored or self._backlog >= self.max_backlog or self._writing.is_resting:
+    def reserve(self, block_hash: bytes) -> bool:
+        """Says whether the block is worth copying for storage. If so, `save` or `end_reservation` must follow."""
+        with self._condition:
+            is_stored = self._stored_until.get(block_hash, 0.0) > time.monotonic()
+            if is_stored or self._backlog >= self.max_backlog or self._write_health.is_resting:
                 return False
             self._backlog += 1
-            self._note({name}, is_stored=True)
+            self._remember(block_hash)
         return True
 
-    def save(self, name: bytes, page: HostBlock) -> None:
-        self._writer.submit(functools.partial(self._write, name, page))
+    def save(self, block_hash: bytes, host_block: HostBlock) -> None:
+        self._writer.submit(functools.partial(self._write, block_hash, host_block))
 
-    def _write(self, name: bytes, page: HostBlock) -> None:
-        is_stored = False
-        try:
-            if not self._writing.is_resting:
-                page.wait()
-                assert page.data is not None
-                self.store.put(key := self._entries.key(name), self._entries.pack(key, page.data))
-                self._writing.succeed()
-                is_stored = True
-                self.tally.saved += 1
-        except Exception as error:  # as above
-            self._writing.fail(first_line(error))
-        self.settle(name, is_stored)
-
-    def settle(self, name: bytes, is_stored: bool) -> None:
-        """Ends what `reserve` began. Without `save`, for a block that cannot be trusted."""
-        with self._changed:
-            self._note({name}, is_stored)
+    def end_reservation(self, block_hash: bytes, is_stored: bool) -> None:
+        """Ends what `reserve` began. For a block that cannot be trusted, it is called in place of `save`."""
+        with self._condition:
+            if is_stored:
+                self._remember(block_hash)
+            else:
+                self._forget([block_hash])
             self._backlog -= 1
-            self._changed.notify_all()
+            self._condition.notify_all()
 
     def clear(self) -> None:
+        """Empties the store, and waits for that."""
         self.store.clear()
-        with self._changed:
-            self._stored.clear()
+        with self._condition:
+            self._stored_until.clear()
 
     def drain(self, deadline: float) -> bool:
-        """For shutting down. Says whether all that was to be saved has been dealt with."""
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._backlog, deadline - time.monotonic())
+        """Waits until every reserved block has been dealt with. Returns False if the deadline came first."""
+        with self._condition:
+            return self._condition.wait_for(lambda: not self._backlog, deadline - time.monotonic())
 
     def close(self) -> None:
         self._readers.close()
         self._writer.close()
+
+    def _read(self, fetch_ref: "weakref.ref[Fetch]", block_hashes: list[bytes], choose: ChooseBlocks) -> None:
+        started_at = time.monotonic()
+        try:
+            if fetch_ref() and not self._read_health.is_resting:
+                has_all = self._read_blocks(fetch_ref, block_hashes, choose)
+                if has_all and time.monotonic() - started_at < self._timeout:
+                    self._read_health.succeed()
+        except Exception as error:  # The system or a client library may raise anything.
+            self._read_health.fail(first_line(error), rest=not isinstance(error, BadEntryError))
+        finally:
+            if fetch := fetch_ref():
+                fetch.is_awaited = False
+
+    def _read_blocks(self, fetch_ref: "weakref.ref[Fetch]", block_hashes: list[bytes], choose: ChooseBlocks) -> bool:
+        """Returns whether all chosen blocks were read. It stops at the first that was not."""
+        formats = self._locate(block_hashes)
+        self._last_progress_at = time.monotonic()
+        self._forget(set(block_hashes) - formats.keys())
+        for block_hash in choose(set(formats)):
+            if not self._read_block(fetch_ref, block_hash, formats.get(block_hash, self._entry_format)):
+                return False
+        return True
+
+    def _locate(self, block_hashes: list[bytes]) -> dict[bytes, EntryFormat]:
+        """Returns, for each block that the store has, the format that it is stored in."""
+        formats: dict[bytes, EntryFormat] = {}
+        for entry_format in self._entry_format.readable:
+            missing = [block_hash for block_hash in block_hashes if block_hash not in formats]
+            if not missing:
+                break
+            found = self.store.has([entry_format.key(block_hash) for block_hash in missing])
+            for block_hash, is_stored in zip(missing, found, strict=True):
+                if is_stored:
+                    formats[block_hash] = entry_format
+        return formats
+
+    def _read_block(self, fetch_ref: "weakref.ref[Fetch]", block_hash: bytes, entry_format: EntryFormat) -> bool:
+        """Returns False if the store has lost the block, or if the fetch has been dropped."""
+        host_block = self.fetched.get(block_hash)
+        if host_block is None:
+            key = entry_format.key(block_hash)
+            self._forget([block_hash])  # If the entry is missing or bad, the block must be saved again.
+            entry = self.store.get(key, entry_format.entry_bytes + 1)
+            if entry is None:
+                return False
+            content = self._pin(entry_format.unpack(key, entry))
+            host_block = self.fetched.setdefault(block_hash, HostBlock(content))
+            self._remember(block_hash)
+        self._last_progress_at = time.monotonic()
+        fetch = fetch_ref()
+        if fetch is None:
+            return False
+        fetch.host_blocks.append(host_block)
+        return True
+
+    def _write(self, block_hash: bytes, host_block: HostBlock) -> None:
+        is_stored = False
+        try:
+            if not self._write_health.is_resting:
+                host_block.wait()
+                assert host_block.data is not None
+                key = self._entry_format.key(block_hash)
+                self.store.put(key, self._entry_format.pack(key, host_block.data))
+                self._write_health.succeed()
+                is_stored = True
+                self.stats.saved += 1
+        except Exception as error:  # The system or a client library may raise anything.
+            self._write_health.fail(first_line(error))
+        self.end_reservation(block_hash, is_stored)
+
+    def _remember(self, block_hash: bytes) -> None:
+        with self._condition:
+            self._stored_until[block_hash] = time.monotonic() + _REMEMBERED_SECONDS
+
+    def _forget(self, block_hashes: Iterable[bytes]) -> None:
+        with self._condition:
+            for block_hash in block_hashes:
+                self._stored_until.pop(block_hash, None)
+
+    def _count_fault(self) -> None:
+        self.stats.faults += 1
