@@ -1,4 +1,4 @@
-"""What the ranks of one engine exchange within a step."""
+"""The tensors that the ranks of one engine exchange within a step."""
 
 import functools
 from dataclasses import dataclass
@@ -6,85 +6,106 @@ from typing import Any, Self
 
 import torch
 
-from headrace.api.layer_configs import (
-    ParallelConfig,
-)
+from headrace.api.layer_configs import ParallelConfig
 from headrace.models.layers.moe import MoeLayer
 from headrace.models.layers.shard import Shard
-from headrace.parallel.groups import add_up, flat, open_group
+from headrace.parallel.groups import all_reduce, flat_rows, open_group
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 
-_OUTPUTS = ops.Rows.OUTPUTS
-
 
 @dataclass(frozen=True)
-class LinkedShard(Shard):
-    stage_group: Any = None
-    """The pieces of its stage."""
-    pipeline_group: Any = None
-    """The same piece of every stage."""
-    adds_in_order: bool = True
+class DistributedShard(Shard):
+    """A shard with the process groups that connect it to the other ranks."""
+
+    tp_group: Any = None
+    """The ranks with the same `pp_rank`."""
+    pp_group: Any = None
+    """The ranks with the same `tp_rank`."""
+    reduces_in_rank_order: bool = True
 
     @classmethod
     def join(cls, store: Any, rank: int, config: ParallelConfig, device: torch.device) -> Self:
-        pieces, stages = config.tensor_parallel, config.pipeline_parallel
-        piece, stage = rank % pieces, stages - 1 - rank // pieces
-        of_stage = open_group(store, f"stage {stage}", piece, pieces, device) if pieces > 1 else None
-        of_pipeline = open_group(store, f"piece {piece}", stage, stages, device) if stages > 1 else None
-        return cls(piece, pieces, stage, stages, of_stage, of_pipeline, device.type == "cpu" or config.deterministic)
+        """Waits for the other ranks. Rank 0 samples, so it gets the last `pp_rank`."""
+        tp_size = config.tensor_parallel
+        pp_size = config.pipeline_parallel
+        tp_rank = rank % tp_size
+        pp_rank = pp_size - 1 - rank // tp_size
+        tp_group = open_group(store, f"tp group {pp_rank}", tp_rank, tp_size, device) if tp_size > 1 else None
+        pp_group = open_group(store, f"pp group {tp_rank}", pp_rank, pp_size, device) if pp_size > 1 else None
+        reduces_in_rank_order = device.type == "cpu" or config.deterministic
+        return cls(tp_rank, tp_size, pp_rank, pp_size, tp_group, pp_group, reduces_in_rank_order)
 
     def all_reduce(self, x: torch.Tensor, rows: ops.Rows) -> list[ops.Op]:
-        def add(count: int) -> None:
-            add_up(self.stage_group, flat(x, count), self.adds_in_order)
+        if self.tp_size == 1:
+            return []
 
-        return [ops.Exchange(add, rows)] * (self.tp_size > 1)
+        def reduce(num_rows: int) -> None:
+            all_reduce(self.tp_group, flat_rows(x, num_rows), self.reduces_in_rank_order)
 
-    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, mixer: MoeLayer | None) -> list[ops.Op]:
-        receive, send = (functools.partial(way, residual, mixer) for way in (self._receive, self._send))
-        return [*[ops.Exchange(receive)] * (not self.is_first), *calls, *[ops.Exchange(send)] * (not self.is_last)]
+        return [ops.Exchange(reduce, rows)]
 
-    def _send(self, residual: torch.Tensor, mixer: MoeLayer | None, count: int) -> None:
-        """The experts' routes and loads travel along, since rank 0 reports them."""
-        for tensor in [
-            flat(residual, count),
-            *(_records(mixer, self.pp_rank + 1, self.pp_size, count) if mixer else ()),
-        ]:
-            self.pipeline_group.send([tensor.contiguous()], self.pp_rank + 1, 0).wait()
-
-    def _receive(self, residual: torch.Tensor, mixer: MoeLayer | None, count: int) -> None:
-        self.pipeline_group.recv([flat(residual, count)], self.pp_rank - 1, 0).wait()
-        for tensor in _records(mixer, self.pp_rank, self.pp_size, count) if mixer else ():
-            self.pipeline_group.recv([landing := tensor.new_empty(tensor.shape)], self.pp_rank - 1, 0).wait()
-            tensor.copy_(landing)
+    def with_pipeline_calls(
+        self, calls: list[ops.Op], residual: torch.Tensor, moe_layer: MoeLayer | None
+    ) -> list[ops.Op]:
+        calls = list(calls)
+        if not self.is_first:
+            calls.insert(0, ops.Exchange(functools.partial(self._receive, residual, moe_layer)))
+        if not self.is_last:
+            calls.append(ops.Exchange(functools.partial(self._send, residual, moe_layer)))
+        return calls
 
     def gather_logits(self, part: torch.Tensor, logits: torch.Tensor | None) -> list[ops.Op]:
+        if self.tp_size == 1:
+            return []
         width = part.shape[1]
 
-        def gather(count: int) -> None:
-            landings = [torch.empty_like(flat(part, count)) for _ in range(self.tp_size)]
-            self.stage_group.allgather(landings, flat(part, count)).wait()
-            for index, landing in enumerate(landings):
-                if logits is not None:
-                    target = logits[:count, index * width : (index + 1) * width]
-                    target.copy_(landing.view(count, -1)[:, : target.shape[1]])
+        def gather(num_outputs: int) -> None:
+            local = flat_rows(part, num_outputs)
+            gathered = [torch.empty_like(local) for _ in range(self.tp_size)]
+            self.tp_group.allgather(gathered, local).wait()
+            if logits is None:
+                return
+            for tp_rank, rank_logits in enumerate(gathered):
+                target = logits[:num_outputs, tp_rank * width : (tp_rank + 1) * width]
+                target.copy_(rank_logits.view(num_outputs, -1)[:, : target.shape[1]])
 
-        return [ops.Exchange(gather, _OUTPUTS)] * (self.tp_size > 1)
+        return [ops.Exchange(gather, ops.Rows.OUTPUTS)]
 
     def broadcast_sampled(self, batch: Batch) -> list[ops.Op]:
-        """From device to device, so that steps can overlap. A first stage that is not the last is told by the host."""
+        """The ids go from device to device, so that steps can overlap. In a pipeline, they go by `commands.Run`."""
+        if self.pp_size > 1:
+            return []
 
-        def share(count: int) -> None:
-            self.stage_group.broadcast(batch.sampled[:count], 0).wait()
+        def broadcast(num_outputs: int) -> None:
+            self.tp_group.broadcast(batch.sampled[:num_outputs], 0).wait()
             if not self.is_leader:
-                batch.keep_sampled(count)
+                batch.keep_sampled(num_outputs)
 
-        return [ops.Exchange(share, _OUTPUTS)] * (self.pp_size == 1)
+        return [ops.Exchange(broadcast, ops.Rows.OUTPUTS)]
 
+    def _send(self, residual: torch.Tensor, moe_layer: MoeLayer | None, num_tokens: int) -> None:
+        """Sends the residual to the next `pp_rank`. The experts' routes and loads go along, as rank 0 reports them."""
+        tensors = [flat_rows(residual, num_tokens)]
+        if moe_layer:
+            tensors += self._moe_records_before(self.pp_rank + 1, moe_layer, num_tokens)
+        for tensor in tensors:
+            self.pp_group.send([tensor.contiguous()], self.pp_rank + 1, 0).wait()
 
-def _records(mixer: MoeLayer, stage: int, stages: int, count: int) -> list[torch.Tensor]:
-    """Of the layers before a stage."""
-    assert mixer.spec.moe is not None
-    first = Shard(pp_rank=stage, pp_size=stages).layers(mixer.spec).start
-    earlier = sum(layer < first for layer in mixer.spec.moe.layers)
-    return [mixer.routes[:earlier, :count], mixer.load[:earlier]] if earlier else []
+    def _receive(self, residual: torch.Tensor, moe_layer: MoeLayer | None, num_tokens: int) -> None:
+        self.pp_group.recv([flat_rows(residual, num_tokens)], self.pp_rank - 1, 0).wait()
+        if not moe_layer:
+            return
+        for tensor in self._moe_records_before(self.pp_rank, moe_layer, num_tokens):
+            contiguous = tensor.new_empty(tensor.shape)
+            self.pp_group.recv([contiguous], self.pp_rank - 1, 0).wait()
+            tensor.copy_(contiguous)
+
+    def _moe_records_before(self, pp_rank: int, moe_layer: MoeLayer, num_tokens: int) -> list[torch.Tensor]:
+        """Returns views of the routes and the expert loads of the layers that come before those of this `pp_rank`."""
+        assert moe_layer.spec.moe is not None
+        first_layer = Shard(pp_rank=pp_rank, pp_size=self.pp_size).layers(moe_layer.spec).start
+        num_earlier = sum(1 for layer in moe_layer.spec.moe.layers if layer < first_layer)
+        if not num_earlier:
+            return []
+        return [moe_layer.routes[:num_earlier, :num_tokens], moe_layer.load[:num_earlier]]

@@ -1,5 +1,9 @@
-"""What rank 0 and the others say to each other."""
+"""The commands that rank 0 sends to its followers, and their replies.
 
+A command travels with an id. Unless that is 0, the follower replies with a `Done` that has the same id.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -14,114 +18,175 @@ from headrace_kernels.links import RowLinks
 
 
 class Open(Message):
+    """Opens the checkpoint and the device."""
+
     checkpoint: str
     options: str
+    """The options that differ from their defaults, as JSON."""
 
 
 class Join(Message):
-    """Join the groups, and load. The answer is the memory that is left."""
+    """Joins the process groups and loads the weights. The reply's value is the memory that is left."""
 
     store_port: int
 
 
 class Build(Message):
+    """Builds the worker."""
+
     capacity: Capacity
 
 
 class Run(Message):
-    """What a rank that does not sample needs of a step. It has no answer."""
+    """Runs a step. It has the fields of `StepInput` that a rank needs if it does not sample, and gets no reply."""
 
-    token_writes: list[tuple[int, int, list[int]]]
-    block_copies: list[tuple[int, int]]
-    new_blocks: list[tuple[int, int, int, int]]
-    rows: list[int]
-    starts: list[int]
-    counts: list[int]
-    outputs: list[int]
-    samples: list[bool]
-    tree_mask: dict[int, int]
-    links: list[tuple[int, RowLinks]]
+    token_writes: Sequence[tuple[int, int, list[int]]]
+    block_copies: Sequence[tuple[int, int]]
+    new_blocks: Sequence[tuple[int, int, int, int]]
+    rows: Sequence[int]
+    starts: Sequence[int]
+    counts: Sequence[int]
+    outputs: Sequence[int]
+    samples: Sequence[bool]
+    tree_mask: Mapping[int, int]
+    links: Sequence[tuple[int, RowLinks]]
     has_adapters: bool
-    input_embeddings: list[tuple[np.ndarray, np.ndarray]]
-    encoder_inputs: list[tuple[EngineRequest, RowLinks]]
+    input_embeddings: Sequence[tuple[np.ndarray, np.ndarray]]
+    encoder_inputs: Sequence[tuple[EngineRequest, RowLinks]]
     sampled: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
-    """(row, position, id), from earlier steps."""
+    """In a pipeline, each entry is (row, position, token id) of a token that an earlier step has sampled."""
     writes: list[tuple[int, np.ndarray]] = msgspec.field(default_factory=list)
+    """The device blocks to fill, each with this rank's part of the host block."""
 
     @classmethod
     def of(cls, step: StepInput) -> Self:
-        return cls(*(getattr(step, name) for name in _OF_THE_STEP))
+        return cls(
+            token_writes=step.token_writes,
+            block_copies=step.block_copies,
+            new_blocks=step.new_blocks,
+            rows=step.rows,
+            starts=step.starts,
+            counts=step.counts,
+            outputs=step.outputs,
+            samples=step.samples,
+            tree_mask=step.tree_mask,
+            links=step.links,
+            has_adapters=step.has_adapters,
+            input_embeddings=step.input_embeddings,
+            encoder_inputs=step.encoder_inputs,
+        )
 
     def step(self) -> StepInput:
-        writes = [(block, HostBlock(content)) for block, content in self.writes]
         return StepInput(
-            **{name: getattr(self, name) for name in _OF_THE_STEP}, transfers=BlockTransfers(writes=writes)
+            token_writes=self.token_writes,
+            block_copies=self.block_copies,
+            new_blocks=self.new_blocks,
+            rows=self.rows,
+            starts=self.starts,
+            counts=self.counts,
+            outputs=self.outputs,
+            samples=self.samples,
+            tree_mask=self.tree_mask,
+            links=self.links,
+            has_adapters=self.has_adapters,
+            input_embeddings=self.input_embeddings,
+            encoder_inputs=self.encoder_inputs,
+            transfers=BlockTransfers(writes=[(block, HostBlock(content)) for block, content in self.writes]),
         )
 
 
-_OF_THE_STEP = [name for name in Run.__struct_fields__ if name not in ("sampled", "writes")]
-
-
-class Read(Message):
-    """The answer has a row for each block."""
+class ReadBlocks(Message):
+    """Copies KV blocks to the host. The reply's array has a row for each."""
 
     blocks: list[int]
 
 
 class Release(Message):
+    """Calls `Worker.release`."""
+
     tags: list[str]
 
 
 class Resume(Message):
+    """Calls `Worker.resume`."""
+
     tags: list[str]
 
 
-class Update(Message):
+class UpdateWeights(Message):
+    """Calls `Worker.load_weights`."""
+
     names: list[str]
-    """Of the weights that are no longer the checkpoint's. A rank asks for those that it needs, one at a time."""
+    """The weights that differ from the checkpoint's. A rank asks for those that it needs, one at a time."""
 
 
 class Checksum(Message):
-    pass
+    """Calls `Worker.checksum`, whose result is the reply's value."""
 
 
-class FillSlot(Message):
+class LoadAdapter(Message):
+    """Copies the rank's part of a LoRA adapter into a slot."""
+
     slot: int
     pairs: list[tuple[int, int, np.ndarray, np.ndarray]]
+    """Each entry is (site, part, down matrix, up matrix) of the whole adapter."""
 
 
 class Weight(Message):
-    """Answers `Want`."""
+    """Carries the tensor that a `WantWeight` has asked for."""
 
     safetensors: bytes
 
 
 class Ping(Message):
-    """Fails to be sent if the rank has gone."""
+    """Does nothing. It fails to be sent if the rank has gone."""
 
 
 class Stop(Message):
-    pass
+    """Ends the follower's process."""
 
 
 class Hello(Message):
+    """A follower's first message."""
+
     rank: int
 
 
 class Done(Message):
-    number: int
+    """Says that a command has been carried out."""
+
+    command_id: int
     value: Any = None
     array: np.ndarray | None = None
 
 
-class Want(Message):
+class WantWeight(Message):
+    """Asks rank 0 for an updated weight."""
+
     name: str
 
 
 class Failed(Message):
+    """Says why the follower is about to exit."""
+
     reason: str
 
 
-Order = Open | Join | Build | Run | Read | Release | Resume | Update | Checksum | FillSlot | Weight | Ping | Stop
-Answer = Hello | Done | Want | Failed
-decode_order, decode_answer = decoder(tuple[int, Order]), decoder(Answer)
+Command = (
+    Open
+    | Join
+    | Build
+    | Run
+    | ReadBlocks
+    | Release
+    | Resume
+    | UpdateWeights
+    | Checksum
+    | LoadAdapter
+    | Weight
+    | Ping
+    | Stop
+)
+Reply = Hello | Done | WantWeight | Failed
+decode_command = decoder(tuple[int, Command])
+decode_reply = decoder(Reply)

@@ -1,4 +1,4 @@
-"""Opens torch.distributed groups that are apart from any default group, and listen only where they must."""
+"""Opens torch.distributed groups that are apart from any default group, and that listen only where they must."""
 
 import socket
 from datetime import timedelta
@@ -7,47 +7,55 @@ from typing import Any
 import torch
 from torch import distributed
 
-PATIENCE = timedelta(hours=1)
-"""Of an engine's own groups. A rank may be loading for long, and a dead one is noticed by other means."""
+_ENGINE_TIMEOUT = timedelta(hours=1)
+"""The timeout of an engine's own groups. A rank may be loading for long, and a dead one is noticed by other means."""
 
 
-def open_store(address: str, port: int, hosts: bool, patience: timedelta = PATIENCE) -> Any:
-    # Left to themselves, the store and Gloo listen on other addresses too.
-    listener = socket.create_server((address, port)) if hosts else None
-    port = listener.getsockname()[1] if listener else port
-    descriptor = listener.detach() if listener else None
-    return distributed.TCPStore(address, port, None, hosts, patience, master_listen_fd=descriptor)
+def open_store(address: str, port: int, hosts: bool, timeout: timedelta = _ENGINE_TIMEOUT) -> Any:
+    """Opens the TCPStore at which ranks meet. The one rank that `hosts` it may pass port 0 to get a free port."""
+    listen_fd = None
+    if hosts:
+        # Left to itself, the store would listen on other addresses too.
+        listener = socket.create_server((address, port))
+        port = listener.getsockname()[1]
+        listen_fd = listener.detach()
+    return distributed.TCPStore(address, port, None, hosts, timeout, master_listen_fd=listen_fd)
 
 
 def open_group(store: Any, name: str, rank: int, size: int, device: torch.device) -> Any:
-    """NCCL for a GPU, and otherwise Gloo."""
+    """Opens a process group, with NCCL for a GPU and with Gloo otherwise."""
     backends: Any = distributed
-    members = distributed.PrefixStore(name, store), rank, size
+    group_store = distributed.PrefixStore(name, store)
     if device.type == "cuda":
-        return backends.ProcessGroupNCCL(*members, store.timeout)
+        return backends.ProcessGroupNCCL(group_store, rank, size, store.timeout)
     options = backends.ProcessGroupGloo._Options()
     options._timeout = store.timeout
-    options._devices = [backends.ProcessGroupGloo.create_device(hostname=_own_address(store.host, store.port))]
-    return backends.ProcessGroupGloo(*members, options)
+    # Left to itself, Gloo would listen on other addresses too.
+    options._devices = [backends.ProcessGroupGloo.create_device(hostname=_local_address(store.host, store.port))]
+    return backends.ProcessGroupGloo(group_store, rank, size, options)
 
 
-def add_up(group: Any, values: torch.Tensor, in_order: bool) -> None:
-    """In place. A ring adds in an order that depends on a value's place, and so on the batch, unless there are two."""
-    if group.size() == 2 or not in_order:
+def all_reduce(group: Any, values: torch.Tensor, in_rank_order: bool) -> None:
+    """Sums the values over the group, in place.
+
+    Among more than two ranks, a ring adds in an order that depends on a value's position, and so on the batch. With
+    `in_rank_order`, each rank gathers all values and adds them itself, which is deterministic.
+    """
+    if group.size() == 2 or not in_rank_order:
         group.allreduce(values).wait()
         return
-    first, *others = parts = [torch.empty_like(values) for _ in range(group.size())]
-    group.allgather(parts, values).wait()
-    values.copy_(sum(others, first))
+    gathered = [torch.empty_like(values) for _ in range(group.size())]
+    group.allgather(gathered, values).wait()
+    values.copy_(sum(gathered[1:], gathered[0]))
 
 
-def flat(buffer: torch.Tensor, rows: int) -> torch.Tensor:
-    """Its first rows as one run of memory, with the padding between them."""
-    return buffer.as_strided([rows * buffer.stride(0)], [1])
+def flat_rows(buffer: torch.Tensor, num_rows: int) -> torch.Tensor:
+    """Returns a view of a buffer's first rows as one run of memory, with the padding between them."""
+    return buffer.as_strided([num_rows * buffer.stride(0)], [1])
 
 
-def _own_address(address: str, port: int) -> str:
-    """From which this machine reaches that one. Nothing is sent."""
+def _local_address(address: str, port: int) -> str:
+    """Returns the address from which this machine reaches the given one. Nothing is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, port))
         return str(probe.getsockname()[0])

@@ -1,9 +1,8 @@
-"""Rank 0's device, whose every change the other ranks make too."""
+"""Starts rank 0 of a sharded engine, and has the followers repeat every change to its worker."""
 
 import functools
 import hashlib
 from collections.abc import Callable, Collection
-from typing import Any
 
 from headrace.adapters.bank import MakeBank
 from headrace.api.config import ExecutorConfig
@@ -12,67 +11,74 @@ from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
 from headrace.parallel import commands
-from headrace.parallel.adapter_bank import LeadingBank
+from headrace.parallel.adapter_bank import LeaderBank
+from headrace.parallel.followers import Followers
 from headrace.parallel.model_runner import LeaderModelRunner
-from headrace.parallel.ranks import Ranks
 from headrace.runner.model_loader import LoadedModel
-from headrace.runner.model_runner import ModelRunner
+from headrace.runner.model_runner import ModelRunner, RunnerSetup
 from headrace.runner.sizing import Capacity
 from headrace.runner.topology import Topology
-from headrace.runner.worker import Worker
+from headrace.runner.worker import Worker, WorkerSetup
 from headrace_kernels.interface import Kernels
 
 
-class Sharded(Topology):
+class ShardedTopology(Topology):
+    """Rank 0 of an engine with tensor or pipeline parallelism."""
+
     def __init__(self, config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> None:
-        self._ranks = Ranks(config, launch, on_loss)
+        self._followers = Followers(config, launch, on_loss)
 
     def join(self, model: Model, kernels: Kernels) -> Shard:
-        self._ranks.open(model)
-        shard, self._least_memory = self._ranks.join(kernels.device)
+        self._followers.open(model)
+        shard, self._wait_until_loaded = self._followers.join(kernels.device)
         return shard
 
-    def bank(self, loaded: LoadedModel) -> MakeBank:
-        return functools.partial(LeadingBank, self._ranks, loaded.cuts)
+    def bank_factory(self, loaded: LoadedModel) -> MakeBank:
+        return functools.partial(LeaderBank, self._followers, loaded.lora_cuts)
 
-    def memory_elsewhere(self) -> float:
-        return self._least_memory()
+    def min_follower_memory(self) -> float:
+        return min(reply.value for reply in self._wait_until_loaded())
 
-    def device(self, capacity: Capacity, *parts: Any) -> Worker:
-        with self._ranks.together(commands.Build(capacity)):
-            return _LeadingDevice(self._ranks, capacity, *parts)
+    def make_worker(self, setup: WorkerSetup, capacity: Capacity) -> Worker:
+        with self._followers.mirror(commands.Build(capacity)):
+            return LeaderWorker(setup, capacity, self._followers)
 
     def close(self) -> None:
-        self._ranks.close()
+        self._followers.close()
 
 
-class _LeadingDevice(Worker):
-    def __init__(self, ranks: Ranks, *parts: Any) -> None:
-        self._ranks = ranks
-        super().__init__(*parts)
+class LeaderWorker(Worker):
+    """Rank 0's worker, which stands for the workers of all ranks."""
 
-    def _make_runner(self, *parts: Any) -> ModelRunner:
-        return LeaderModelRunner(self._ranks, self.shard.pp_size > 1, *parts)
+    def __init__(self, setup: WorkerSetup, capacity: Capacity, followers: Followers) -> None:
+        self._followers = followers  # The base class needs this while it builds the runner.
+        super().__init__(setup, capacity)
 
     def release(self, tags: Collection[str]) -> None:
-        with self._ranks.together(commands.Release(list(tags))):
+        with self._followers.mirror(commands.Release(list(tags))):
             super().release(tags)
 
     def resume(self, tags: Collection[str]) -> None:
-        with self._ranks.together(commands.Resume(list(tags))):
+        with self._followers.mirror(commands.Resume(list(tags))):
             super().resume(tags)
 
     def load_weights(self, source: WeightSource) -> None:
         names = [name for name in source.shapes if source.twins.get(name, name) in source.replaced]
-        self._ranks.read_weight = lambda name: source.replaced[source.twins.get(name, name)]
-        with self._ranks.together(commands.Update(names)):
+        self._followers.read_weight = lambda name: source.replaced[source.twins.get(name, name)]
+        with self._followers.mirror(commands.UpdateWeights(names)):
             super().load_weights(source)
 
     def checksum(self) -> str | None:
-        answers, own = self._ranks.ask(commands.Checksum()), super().checksum()
-        checksums = [own, *(answer.value for answer in answers())]
-        return own and hashlib.sha256(repr(checksums).encode()).hexdigest()
+        wait_for_replies = self._followers.call(commands.Checksum())
+        local_checksum = super().checksum()
+        checksums = [local_checksum, *(reply.value for reply in wait_for_replies())]
+        if local_checksum is None:
+            return None
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()
 
     def close(self) -> None:
-        self._ranks.close()
+        self._followers.close()
         super().close()
+
+    def _make_runner(self, setup: RunnerSetup) -> ModelRunner:
+        return LeaderModelRunner(setup, self._followers, is_pipeline=self.shard.pp_size > 1)

@@ -1,84 +1,103 @@
-"""Rank 0's runner, which has the other ranks run each step with it."""
+"""Rank 0's model runner, which has the followers run each step with it."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from msgspec import structs
 
 from headrace.kv.pages import BlockTransfers, HostBlock
 from headrace.parallel import commands
-from headrace.parallel.ranks import Ranks
-from headrace.runner.model_runner import ModelRunner
+from headrace.parallel.followers import Followers
+from headrace.runner.model_runner import ModelRunner, RunnerSetup
 from headrace.scheduling.step import PLAIN_SAMPLING, SamplingMetadata, StepInput, StepOutput
 
 
 @dataclass(eq=False)
-class _Launch:
+class _SentStep:
+    """A step that the followers have been sent."""
+
     step: StepInput
     sampling: SamplingMetadata
-    outcome: Callable[[], StepOutput] | None = None
+    wait: Callable[[], StepOutput] | None = None
+    """This is set once rank 0 has launched the step too."""
 
 
 class LeaderModelRunner(ModelRunner):
-    """A page holds every rank's part of a block, so the tiers know nothing of ranks."""
+    """A host block holds every rank's part of a KV block, so the cache's tiers know nothing of ranks."""
 
-    def __init__(self, ranks: Ranks, is_pipeline: bool, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._ranks, self._is_pipeline, self._is_warm = ranks, is_pipeline, False
-        self._deferred: deque[_Launch] = deque()
-        self._sampled: list[tuple[int, int, int]] = []
+    def __init__(self, setup: RunnerSetup, followers: Followers, is_pipeline: bool) -> None:
+        super().__init__(setup)
+        self._followers = followers
+        self._is_pipeline = is_pipeline
+        self._is_warm = False
+        self._deferred: deque[_SentStep] = deque()
+        """The steps that rank 0 has yet to launch."""
+        self._unsent_tokens: list[tuple[int, int, int]] = []
+        """The sampled tokens that go to the followers with the next step, as in `commands.Run.sampled`."""
 
     def warm_up(self) -> None:
-        super().warm_up()  # every rank does so by itself
+        super().warm_up()  # Every rank warms up by itself, so these steps are not sent.
         self._is_warm = True
 
     def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
         if not self._is_warm:
             return super().launch(step, sampling)
-        with self._ranks.in_step():
+        with self._followers.lockstep():
             if step.transfers.reads:
-                self._catch_up()
-                self._read_pages(step.transfers.reads)
-            self._deferred.append(launch := _Launch(self._order(step), sampling))
-            # A CPU would wait here for the stage before, while the next micro-batch could be on its way.
+                self._launch_deferred()
+                self._gather_blocks(step.transfers.reads)
+            sent = _SentStep(self._send_step(step), sampling)
+            self._deferred.append(sent)
+            # In a pipeline, a CPU would wait here for the earlier layers, while the next micro-batch could be sent.
             if self._on_gpu or not self._is_pipeline:
-                self._catch_up()
-        return lambda: self._finish(launch)
+                self._launch_deferred()
+        return lambda: self._wait_for(sent)
 
-    def _catch_up(self, until: _Launch | None = None) -> None:
-        while self._deferred and not (until and until.outcome):
-            launch = self._deferred.popleft()
-            launch.outcome = super().launch(launch.step, launch.sampling)
+    def _launch_deferred(self, until: _SentStep | None = None) -> None:
+        """Launches the deferred steps in order: all of them, or only up to and including `until`."""
+        while self._deferred and not (until and until.wait):
+            sent = self._deferred.popleft()
+            sent.wait = super().launch(sent.step, sent.sampling)
 
-    def _finish(self, launch: _Launch) -> StepOutput:
-        with self._ranks.in_step():
-            self._catch_up(launch)
-            assert launch.outcome is not None
-            step_output, step = launch.outcome(), launch.step
+    def _wait_for(self, sent: _SentStep) -> StepOutput:
+        with self._followers.lockstep():
+            self._launch_deferred(until=sent)
+            assert sent.wait is not None
+            output = sent.wait()
         if self._is_pipeline:
+            step = sent.step
             sequences = zip(step.rows, step.starts, step.counts, accumulate(step.outputs), step.samples, strict=True)
-            self._sampled += [
-                (row, start + count, max(step_output.sampled[end - 1], 0))
-                for row, start, count, end, samples in sequences
+            # `NO_TOKEN` is negative, and must not reach an embedding lookup.
+            self._unsent_tokens += [
+                (row, start + count, max(output.sampled[outputs_end - 1], 0))
+                for row, start, count, outputs_end, samples in sequences
                 if samples
             ]
-        return step_output
+        return output
 
-    def _read_pages(self, reads: Sequence[tuple[int, HostBlock]]) -> None:
-        answers = self._ranks.ask(commands.Read(blocks := [block for block, _ in reads]))
-        parts = [self.read_blocks(blocks), *(answer.array for answer in answers() if answer.array is not None)]
-        for index, (_, page) in enumerate(reads):
-            page.data = np.concatenate([part[index] for part in parts])
+    def _gather_blocks(self, reads: Sequence[tuple[int, HostBlock]]) -> None:
+        """Fills each host block with the parts of all ranks, in the order of the ranks."""
+        blocks = [block for block, _ in reads]
+        wait_for_replies = self._followers.call(commands.ReadBlocks(blocks))
+        parts = [self.read_blocks(blocks)]
+        parts += [reply.array for reply in wait_for_replies() if reply.array is not None]
+        for index, (_, host_block) in enumerate(reads):
+            host_block.data = np.concatenate([part[index] for part in parts])
 
-    def _order(self, step: StepInput) -> StepInput:
-        """Returns this rank's own part of it."""
-        order, count = commands.Run.of(step), len(self._ranks.others) + 1
-        order.sampled, self._sampled = self._sampled, []
-        writes = [(block, np.split(np.asarray(page.data), count)) for block, page in step.transfers.writes]
-        for rank in self._ranks.others:
-            self._ranks.tell(rank, structs.replace(order, writes=[(block, parts[rank]) for block, parts in writes]))
-        return replace(step, transfers=BlockTransfers(writes=[(block, HostBlock(parts[0])) for block, parts in writes]))
+    def _send_step(self, step: StepInput) -> StepInput:
+        """Sends each follower the step with its part of the blocks to fill. Returns the step with rank 0's part."""
+        command = commands.Run.of(step)
+        command.sampled = self._unsent_tokens
+        self._unsent_tokens = []
+        num_ranks = len(self._followers.ranks) + 1
+        writes = [
+            (block, np.split(np.asarray(host_block.data), num_ranks)) for block, host_block in step.transfers.writes
+        ]
+        for rank in self._followers.ranks:
+            rank_writes = [(block, parts[rank]) for block, parts in writes]
+            self._followers.send(rank, structs.replace(command, writes=rank_writes))
+        local_writes = [(block, HostBlock(parts[0])) for block, parts in writes]
+        return replace(step, transfers=BlockTransfers(writes=local_writes))

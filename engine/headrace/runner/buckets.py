@@ -7,6 +7,7 @@ from headrace_kernels.batch import BatchLimits, StepShape
 
 _DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64))
 _MIXED_SIZES = (8, 16, 32, *range(64, 512, 64), *range(512, 1024, 128), *range(1024, 4097, 256))
+# Each mixed size also has a graph with only this many outputs, which saves most of the work of the head.
 _FEW_OUTPUTS = 32
 # Once a layer has this many multiplications in a step, an H100 computes them for longer than the host takes to launch
 # them. Such a step gains nothing from a graph, and would only pay for its padding.
@@ -15,10 +16,11 @@ _ALWAYS_CAPTURED_TOKENS = 512
 
 
 class Buckets:
-    """Without arguments, there are no buckets, and no step is padded."""
+    """The shapes for which graphs are captured. Without arguments, there are none, and no step is padded."""
 
     def __init__(self, limits: BatchLimits | None = None, spec: DecoderSpec | None = None) -> None:
         self.decodes: list[StepShape] = []
+        """The shapes of steps in which each sequence decodes one token, in rising order."""
         self.mixed: list[StepShape] = []
         """The shapes of steps with prefill chunks or drafts, in rising order."""
         if limits is None or spec is None:
@@ -36,17 +38,17 @@ class Buckets:
                 self.mixed.append(mixed_shape(tokens, outputs))
 
     def decode_size(self, num_sequences: int) -> int:
-        """The batch size that a step of plain decodes is padded to."""
+        """Returns the batch size that a step of plain decodes is padded to."""
         index = bisect.bisect_left(self.decodes, (num_sequences,))
         return self.decodes[index].tokens if index < len(self.decodes) else num_sequences
 
     def mixed_shape(self, tokens: int, outputs: int) -> StepShape | None:
-        """The smallest shape that holds any other step, or None if the step is too large for a graph."""
+        """Returns the smallest shape that holds a step with a prefill or a draft, or None if no graph is as large."""
         return next((shape for shape in self.mixed if tokens <= shape.tokens and outputs <= shape.outputs), None)
 
 
 def mixed_shape(tokens: int, outputs: int) -> StepShape:
-    """A shape with fewer spans than tokens, which is how kernels know a step with a prefill. One token is a decode."""
+    """Returns a shape with fewer spans than tokens, by which kernels know a prefill. A single token is a decode."""
     return StepShape(tokens, max(tokens - 1, 1), outputs)
 
 

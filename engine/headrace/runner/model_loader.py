@@ -1,12 +1,10 @@
-"""Loads a model onto the device: its network, and its tower and adapters if it has them."""
+"""Loads a model onto the device: its network, and its image or audio tower if it has one."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from headrace.api.layer_configs import (
-    LoadConfig,
-)
+from headrace.api.layer_configs import LoadConfig
 from headrace.media.audio import AudioTower
 from headrace.models.checkpoint.quantized import DequantizedWeights
 from headrace.models.checkpoint.weight_source import WeightSource
@@ -27,10 +25,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """One rank's part of a model, with its weights on the device."""
+
     network: Network
     shard: Shard
-    sites: list[LoraSite]
-    cuts: list[Cut | None]
+    lora_sites: list[LoraSite]
+    lora_cuts: list[Cut | None]
+    """For each LoRA site, the part of it that this rank holds, if any."""
     tower: Tower | None
     vision: VisionInfo | None
     source: WeightSource
@@ -38,65 +39,79 @@ class LoadedModel:
 
 
 def keeps_fp8(model: Model, config: LoadConfig, kernels: Kernels) -> bool:
-    """A checkpoint's FP8 stays as it is stored, unless another precision is asked for."""
+    """Whether the checkpoint's FP8 weights stay as they are stored. They do unless another precision is asked for."""
     is_wanted = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
     return is_wanted and isinstance(model.weights, DequantizedWeights) and model.weights.has_fp8_codes
 
 
-def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shard, hashes: bool) -> LoadedModel:
-    spec, digested = model.spec, DigestedWeights(model.weights, hashes)
-    weights = model.weights
-    fp8_codes = (
-        weights.fp8_codes if isinstance(weights, DequantizedWeights) and keeps_fp8(model, config, kernels) else None
-    )
-    resident = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
-    itemsize = 1 if fp8_codes or config.quantization != "none" else kernels.weight_dtype(model.dtype).itemsize
-    needed = shard.num_parameters(spec, resident) * itemsize
+def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shard, with_digest: bool) -> LoadedModel:
+    """Reads the weights and closes the checkpoint. `with_digest` also hashes them, for the identity of KV blocks."""
+    weights = DigestedWeights(model.weights, with_digest)
+    fp8_codes = None
+    if isinstance(model.weights, DequantizedWeights) and keeps_fp8(model, config, kernels):
+        fp8_codes = model.weights.fp8_codes
+    resident_share = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
+    is_quantized = fp8_codes is not None or config.quantization != "none"
+    itemsize = 1 if is_quantized else kernels.weight_dtype(model.dtype).itemsize
     require_memory(
         "the weights",
-        needed,
+        shard.num_parameters(model.spec, resident_share) * itemsize,
         usable_memory(kernels.device, config.gpu_memory_utilization),
         "choose a smaller model or dtype, or more ranks",
     )
-    logger.info("loading %s parameters onto %s", f"{spec.num_parameters / 1e6:,.0f}M", kernels.device)
+    logger.info("loading %s parameters onto %s", f"{model.spec.num_parameters / 1e6:,.0f}M", kernels.device)
 
-    load = WeightLoader(digested, kernels, config.quantization, resident, fp8_codes, shard)
-    network, (tower, vision) = _network(model, load), _tower(model, config, load) if shard.is_leader else (None, None)
+    loader = WeightLoader(weights, kernels, config.quantization, resident_share, fp8_codes, shard)
+    network = _build_network(model, loader)
+    tower, vision = _build_tower(model, config, loader) if shard.is_leader else (None, None)
     model.weights.close()
-    fixed_because = "they stay in FP8" if fp8_codes else None if model.reopen else "transformers' layers hold them"
-    source = WeightSource(model, digested.shapes, load.twins, fixed_because, digested.digest() if hashes else None)
-    return LoadedModel(
-        network, shard, load.sites, load.cuts, tower, vision, source, "stored fp8" if fp8_codes else config.quantization
-    )
+
+    fixed_because = _why_weights_are_fixed(model, stays_in_fp8=fp8_codes is not None)
+    digest = weights.digest() if with_digest else None
+    source = WeightSource(model, weights.shapes, loader.twins, fixed_because, digest)
+    # This string goes into the identity of stored KV blocks.
+    quantization = "stored fp8" if fp8_codes else config.quantization
+    return LoadedModel(network, shard, loader.sites, loader.cuts, tower, vision, source, quantization)
 
 
-def _network(model: Model, load: WeightLoader) -> Network:
+def _why_weights_are_fixed(model: Model, stays_in_fp8: bool) -> str | None:
+    """Returns the reason why the weights cannot be updated, or None if they can."""
+    if stays_in_fp8:
+        return "they stay in FP8"
+    if not model.reopen:
+        return "transformers' layers hold them"
+    return None
+
+
+def _build_network(model: Model, loader: WeightLoader) -> Network:
     if model.module is not None:
         from headrace.models.transformers_backend.model import TransformersModel
 
-        _read_all(model.weights, load.weights, lambda name: True)
-        return TransformersModel(model.spec, model.module, load.kernels)
+        _register_weights(model.weights, loader.weights, lambda name: True)
+        return TransformersModel(model.spec, model.module, loader.kernels)
     if model.spec.causal:
-        return Decoder(model.spec, load)
+        return Decoder(model.spec, loader)
     assert model.pooling is not None
-    return Pooler(model.spec, load, model.pooling.mode)
+    return Pooler(model.spec, loader, model.pooling.mode)
 
 
-def _read_all(source: Weights, through: Weights, is_wanted: Callable[[str], bool]) -> None:
-    """Of a module of transformers', so that digests and updates cover them."""
-    assert isinstance(source, Checkpoint)
-    for name in filter(is_wanted, source):
-        if (tensor := source.stored(name)).is_floating_point() and tensor.ndim:
-            through.read(name, tuple(tensor.shape))
-
-
-def _tower(model: Model, config: LoadConfig, load: WeightLoader) -> tuple[Tower | None, VisionInfo | None]:
+def _build_tower(model: Model, config: LoadConfig, loader: WeightLoader) -> tuple[Tower | None, VisionInfo | None]:
     if model.spec.encoder and model.spec.encoder.mel_bins:
-        return AudioTower(model.spec.encoder, load), None
+        return AudioTower(model.spec.encoder, loader), None
     if not (model.spec.sees_images and config.max_images):
         return None, None
-    from headrace.media.images import ImageTower, is_of_the_tower  # imports transformers' modelling code, which is slow
+    # This imports transformers' modeling code, which is slow.
+    from headrace.media.images import ImageTower, is_of_the_tower
 
-    _read_all(model.weights, load.weights, is_of_the_tower)
-    tower = ImageTower(model, config, load.kernels)
+    _register_weights(model.weights, loader.weights, is_of_the_tower)
+    tower = ImageTower(model, config, loader.kernels)
     return tower, VisionInfo(tower.token_id, config.max_images)
+
+
+def _register_weights(checkpoint: Weights, digested: Weights, is_wanted: Callable[[str], bool]) -> None:
+    """Reads weights that a transformers module loads by itself, so that digests and updates cover them too."""
+    assert isinstance(checkpoint, Checkpoint)
+    for name in filter(is_wanted, checkpoint):
+        tensor = checkpoint.stored(name)
+        if tensor.is_floating_point() and tensor.ndim:
+            digested.read(name, tuple(tensor.shape))

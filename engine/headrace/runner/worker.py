@@ -2,52 +2,69 @@
 
 import dataclasses
 import gc
-import hashlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
 
 from headrace.adapters.store import AdapterStore
-from headrace.api.layer_configs import (
-    LoadConfig,
-    StorageConfig,
-)
+from headrace.api.layer_configs import LoadConfig, StorageConfig
 from headrace.base.host import release_freed_memory
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import Storage, Store
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
-from headrace.runner.custom_processors import Processor
-from headrace.runner.kv_identity import entry_format, open_storage
+from headrace.runner.block_copier import pinned_copy
+from headrace.runner.checksum import weights_checksum
+from headrace.runner.custom_processors import CustomProcessor
+from headrace.runner.kv_identity import entry_format
 from headrace.runner.model_loader import LoadedModel, load_network
-from headrace.runner.model_runner import ModelRunner, Pools, make_pools
+from headrace.runner.model_runner import KvPools, ModelRunner, RunnerSetup
 from headrace.runner.sizing import Capacity, NotEnoughMemoryError
 from headrace_kernels.interface import Kernels
 
 
-class Worker:
-    """The runner holds the graphs and a step's buffers. They point into the weights and the pool, so go with either."""
+def cuda_index(device: torch.device) -> int:
+    """Returns the argument for `torch.cuda.device` and `set_device`. For a CPU it is -1, which makes them no-ops."""
+    return device.index if device.type == "cuda" else -1
 
-    def __init__(
-        self,
-        capacity: Capacity,
-        config: LoadConfig,
-        kernels: Kernels,
-        loaded: LoadedModel,
-        adapters: AdapterStore | None,
-        attention: KvCacheSpec,
-        processors: Mapping[str, Processor],
-    ) -> None:
-        self.kernels, self.adapters, self.source, self.tower = kernels, adapters, loaded.source, loaded.tower
-        self._config, self._attention, self._capacity, self._processors = config, attention, capacity, processors
-        self._quantization, self.shard = loaded.quantization, loaded.shard
-        self._network: Network | None = loaded.network
-        self._pools: Pools | None = None
-        self._earlier_load: np.ndarray | None = None
+
+@dataclasses.dataclass(frozen=True)
+class WorkerSetup:
+    """All that a worker is built from, but for its capacity. Whoever keeps this keeps the first weights alive."""
+
+    load_config: LoadConfig
+    kernels: Kernels
+    loaded: LoadedModel
+    adapters: AdapterStore | None
+    kv_spec: KvCacheSpec
+    processors: Mapping[str, CustomProcessor]
+
+
+class Worker:
+    """Owns the three parts that have the tags "weights", "kv_cache" and "graphs".
+
+    The model runner holds the graphs and a step's buffers. They point into the weights and the KV pool, so they are
+    released with either.
+    """
+
+    def __init__(self, setup: WorkerSetup, capacity: Capacity) -> None:
+        self.kernels = setup.kernels
+        self.adapters = setup.adapters
+        self.source = setup.loaded.source
+        self.tower = setup.loaded.tower
+        self.shard = setup.loaded.shard
         self.runner: ModelRunner | None = None
+        self._load_config = setup.load_config
+        self._kv_spec = setup.kv_spec
+        self._processors = setup.processors
+        self._quantization = setup.loaded.quantization
+        self._capacity = capacity
+        self._network: Network | None = setup.loaded.network
+        self._pools: KvPools | None = None
+        self._past_expert_load: np.ndarray | None = None
+        """The sum over the runners that have been released."""
         self.resume(["kv_cache", "graphs"])
 
     @property
@@ -56,43 +73,32 @@ class Worker:
         return {tag for tag, part in parts.items() if part is None}
 
     def release(self, tags: Collection[str]) -> None:
-        if (runner := self.runner) is not None:
-            self._earlier_load, self.runner = self.expert_load(), None
+        """Frees the parts with these tags, and the graphs in any case."""
+        runner = self.runner
+        if runner is not None:
+            self._past_expert_load = self.expert_load()
+            self.runner = None
             runner.free()
-        self._network = None if "weights" in tags else self._network
-        self._pools = None if "kv_cache" in tags else self._pools
+        if "weights" in tags:
+            self._network = None
+        if "kv_cache" in tags:
+            self._pools = None
         gc.collect()
         release_freed_memory()
         torch.cuda.empty_cache()
 
     def resume(self, tags: Collection[str]) -> None:
-        """The graphs come back with the last of the other two."""
-        with torch.cuda.device(self.kernels.device.index if self.kernels.device.type == "cuda" else -1):
-            self._resume(tags)
-
-    def _resume(self, tags: Collection[str]) -> None:
-        if "weights" in tags and self._network is None:
-            self._load(self.source)
-        if "kv_cache" in tags and self._pools is None:
-            self._pools = make_pools(self.kernels, self._capacity, self._attention)
-        if self.runner is None and self._network is not None and self._pools is not None:
-            parts = self._capacity, self._processors, self._attention, self._pools
-            slots = self.adapters.bank.slots if self.adapters else None
-            runner = self._make_runner(self.kernels, self._network, *parts, slots)
-            runner.warm_up()
-            self.runner = runner
-
-    def _make_runner(self, *parts: Any) -> ModelRunner:
-        return ModelRunner(*parts)
-
-    def _load(self, source: WeightSource) -> None:
-        model = dataclasses.replace(source.model, weights=source.open())
-        loaded = load_network(model, self._config, self.kernels, self.shard, hashes=False)
-        source.check_restorable()  # The files may have been rewritten while they were read.
-        self._network, self.tower, self.source = loaded.network, loaded.tower, source
+        """Builds the parts with these tags again. The graphs come back as soon as both other parts are there."""
+        with torch.cuda.device(cuda_index(self.kernels.device)):
+            if "weights" in tags and self._network is None:
+                self._load(self.source)
+            if "kv_cache" in tags and self._pools is None:
+                self._pools = KvPools.allocate(self.kernels, self._capacity, self._kv_spec)
+            if self.runner is None and self._network is not None and self._pools is not None:
+                self._start_runner(self._network, self._pools)
 
     def load_weights(self, source: WeightSource) -> None:
-        """The pool makes room, so that the old weights can stay until the new ones are whole."""
+        """Replaces the weights. The KV pool makes room, so that the old ones can stay until the new ones are whole."""
         released = self.released
         if "weights" in released:
             self.source = source
@@ -103,8 +109,64 @@ class Worker:
                 self.release(["weights"])
                 self._load(source)
         finally:
-            self.release([])
+            self.release([])  # This returns the memory of whichever weights are left over.
             self.resume({"weights", "kv_cache"} - released)
+
+    def entry_format(self, weights_digest: str) -> EntryFormat:
+        """Returns the format of the blocks that leave the process, for a store or for a peer."""
+        return entry_format(weights_digest, self.source.model.spec, self._kv_spec, self.kernels, self._quantization)
+
+    def open_storage(self, store: Store, config: StorageConfig, weights_digest: str) -> Storage:
+        return Storage(
+            store,
+            self.entry_format(weights_digest),
+            config.storage_write_policy,
+            config.storage_prefetch_policy,
+            config.storage_timeout,
+            pinned_copy if self.kernels.device.type == "cuda" else np.asarray,
+        )
+
+    def expert_load(self) -> np.ndarray | None:
+        """Returns how many tokens each expert has had since the start. Any thread may call it."""
+        runner = self.runner
+        past = self._past_expert_load
+        current = runner.expert_load() if runner else None
+        if current is None:
+            return past
+        return current if past is None else current + past
+
+    def checksum(self) -> str | None:
+        """Returns a digest of the weights on the device, or None while they are released."""
+        network = self._network
+        return None if network is None else weights_checksum(network)
+
+    def close(self) -> None:
+        self._network = None
+        self._pools = None
+        self.runner = None
+        self.tower = None
+        model = dataclasses.replace(self.source.model, module=None, reopen=None)
+        self.source = WeightSource(model, {}, {}, "the engine has been shut down")
+
+    def _start_runner(self, network: Network, pools: KvPools) -> None:
+        adapter_slots = self.adapters.bank.slots if self.adapters else None
+        runner = self._make_runner(
+            RunnerSetup(self.kernels, network, self._capacity, self._processors, self._kv_spec, pools, adapter_slots)
+        )
+        runner.warm_up()
+        self.runner = runner
+
+    def _make_runner(self, setup: RunnerSetup) -> ModelRunner:
+        """Rank 0 of a sharded engine overrides this."""
+        return ModelRunner(setup)
+
+    def _load(self, source: WeightSource) -> None:
+        model = dataclasses.replace(source.model, weights=source.open())
+        loaded = load_network(model, self._load_config, self.kernels, self.shard, with_digest=False)
+        source.check_restorable()  # The files may have been rewritten while they were read.
+        self._network = loaded.network
+        self.tower = loaded.tower
+        self.source = source
 
     def _try_load(self, source: WeightSource) -> bool:
         try:
@@ -112,44 +174,3 @@ class Worker:
         except (torch.OutOfMemoryError, NotEnoughMemoryError):
             return False
         return True
-
-    def entry_format(self, weights_digest: str) -> EntryFormat:
-        """Of blocks that leave the process."""
-        facts = self.source.model.spec, self._attention, self.kernels, self._quantization
-        return entry_format(weights_digest, *facts)
-
-    def open_storage(self, store: Store, config: StorageConfig, weights_digest: str) -> Storage:
-        return open_storage(store, self.entry_format(weights_digest), config, self.kernels.device.type == "cuda")
-
-    def expert_load(self) -> np.ndarray | None:
-        """May be called from another thread."""
-        earlier, own = self._earlier_load, runner.expert_load() if (runner := self.runner) else None
-        return earlier if own is None else own if earlier is None else own + earlier
-
-    def checksum(self) -> str | None:
-        if self._network is None:
-            return None
-        digest = hashlib.sha256()
-        for tensor in _tensors_in(self._network):
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
-
-    def close(self) -> None:
-        self._network = self._pools = self.runner = self.tower = None
-        model = dataclasses.replace(self.source.model, module=None, reopen=None)
-        self.source = WeightSource(model, {}, {}, "the engine has been shut down")
-
-
-def _tensors_in(part: object) -> Iterator[torch.Tensor]:
-    """A streamed matrix counts by its copy in host memory, since others share its place on the device."""
-    if isinstance(part, torch.Tensor):
-        yield part
-    elif isinstance(part, torch.nn.Module):
-        yield from part.state_dict().values()
-    elif fetches := getattr(part, "fetches", None):
-        yield from (fetch.source for fetch in fetches)
-    elif isinstance(part, list | tuple):
-        for member in part:
-            yield from _tensors_in(member)
-    elif type(part).__module__.startswith(("headrace.models.", "headrace_kernels.ops")):
-        yield from _tensors_in(list(vars(part).values()))

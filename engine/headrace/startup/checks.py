@@ -1,7 +1,7 @@
 """Refuses options that would have no effect, or that a kind of model cannot have."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
@@ -11,89 +11,136 @@ from headrace_kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
 
-_NEEDS = {
-    "storage": "prefix_caching",
+_KV_TRANSFER_OPTIONS = ("prefill_replicas", "transfer_port", "peers")
+_KV_TRANSFER_LIMITS = ("transfer_bytes", "transfer_timeout", "transfer_expiry")
+_WINDOW_OPTIONS = ("max_attention_window", "sink_token_length")
+_SHARDING_OPTIONS = ("tensor_parallel", "pipeline_parallel")
+
+_PREREQUISITES = {
     "chunking_policy": "chunked_prefill",
-    "log_prompts": "log_requests",
     "control_folders": "enable_control",
-} | dict.fromkeys(("storage_bytes", "storage_write_policy", "storage_prefetch_policy", "storage_timeout"), "storage")
-_TRANSFERRING = ("prefill_replicas", "transfer_port", "peers")
-_NEEDS |= dict.fromkeys(_TRANSFERRING, "prefix_caching")
-_WINDOWS = ("max_attention_window", "sink_token_length")
-_SHARDING = ("tensor_parallel", "pipeline_parallel")
+    "log_prompts": "log_requests",
+    "storage": "prefix_caching",
+    "storage_bytes": "storage",
+    "storage_prefetch_policy": "storage",
+    "storage_timeout": "storage",
+    "storage_write_policy": "storage",
+    **dict.fromkeys(_KV_TRANSFER_OPTIONS, "prefix_caching"),
+}
+"""For an option, this has the other option without which it would have no effect."""
+
+_NOT_FOR_ENCODER_DECODERS = (*_WINDOW_OPTIONS, *_KV_TRANSFER_OPTIONS, "pipeline_parallel")
 _NOT_FOR_ENCODERS = (
-    *_WINDOWS,
-    "pipeline_parallel",
+    *_NOT_FOR_ENCODER_DECODERS,
     "speculation",
     "storage",
     "kv_cache_dtype",
     "chunking_policy",
     "logits_processors",
 )
+_NOT_FOR_TRANSFORMERS = (
+    "quantization",
+    "deterministic",
+    "sink_token_length",
+    "gpu_weights_percent",
+    *_SHARDING_OPTIONS,
+)
 
 
 def check_options(config: ExecutorConfig, model: Model) -> None:
-    given, spec = config.changed().keys(), model.spec
-    for name in sorted(given & _NEEDS.keys()):
-        if not getattr(config, _NEEDS[name]):
-            raise StartupError(f"{name} would have no effect without {_NEEDS[name]}")
-    for name in () if config.transfers else sorted(given & {"transfer_bytes", "transfer_timeout", "transfer_expiry"}):
-        raise StartupError(f"{name} would have no effect without one of {', '.join(_TRANSFERRING)}")
-    if "cluster_address" in given and not (config.transfer_port or config.workers == "ray"):
-        raise StartupError("cluster_address would have no effect without transfer_port")
-    if config.preemption_mode == "swap" and not config.host_cache_bytes:
-        raise StartupError("preemption_mode is swap, which needs host_cache_bytes")
-    refused = {
-        "an encoder": () if spec.causal else (*_NOT_FOR_ENCODERS, *_TRANSFERRING),
-        "an encoder-decoder": (*_WINDOWS, *_TRANSFERRING, "pipeline_parallel") if spec.encoder else (),
-        "a model in memory, which other processes cannot read": () if model.folder else _SHARDING,
-        "a model that generates nothing": () if spec.generates else ("speculation",),
-        "a model that runs through transformers": ()
-        if model.module is None
-        else ("quantization", "deterministic", "sink_token_length", "gpu_weights_percent", *_SHARDING),
-    }
-    for kind, names in refused.items():
-        for name in sorted(given & set(names)):
-            raise StartupError(f"{name} cannot be applied to {kind}")
-    check_sizes(config, spec)
-    # Configs of other backends carry these whatever the model is, and none changes an answer.
-    idle = [] if spec.causal else ["host_cache_bytes"]
-    idle += [] if spec.encoder else ["cross_kv_cache_fraction"]
-    idle += [] if spec.sees_images else ["max_images", "max_image_pixels", "encoder_cache_bytes"]
-    for name in sorted(given & set(idle)):
-        logger.warning("%s has no effect on this model", name)
-    if spec.relative_buckets and config.speculative_config.drafts_trees:
+    given = set(config.changed())
+    _check_prerequisites(config, given)
+    _check_model_kind(model, given)
+    _check_parallel_sizes(config, model.spec)
+    _warn_of_unused_options(model.spec, given)
+    if model.spec.relative_buckets and config.speculative_config.drafts_trees:
         raise StartupError(f"{config.speculation} cannot go with T5's position biases; ngram and draft can")
 
 
 def check_precision(config: ExecutorConfig, kernels: Kernels) -> None:
-    for name in ("quantization", "kv_cache_dtype"):
-        if getattr(config, name) == "fp8" and not kernels.has_fp8:
+    for name, value in (("quantization", config.quantization), ("kv_cache_dtype", config.kv_cache_dtype)):
+        if value == "fp8" and not kernels.has_fp8:
             raise StartupError(f"{name} is fp8, which needs a GPU of compute capability 8.9 or above; use int8")
 
 
-def check_sizes(config: ExecutorConfig, spec: DecoderSpec) -> None:
-    stacks, mixture = [spec, *filter(None, [spec.encoder])], spec.moe
-    facts = f"{spec.num_heads} heads, {spec.num_kv_heads} KV heads and "
-    facts += f"{mixture.num_experts} experts" if mixture else f"an MLP of {spec.intermediate_size}"
-    _require("tensor_parallel", config, facts, spec.num_heads, lambda size: all(_splits(one, size) for one in stacks))
-    _require("pipeline_parallel", config, f"{spec.num_layers} layers", spec.num_layers, lambda size: True)
+def _check_prerequisites(config: ExecutorConfig, given: set[str]) -> None:
+    for name in sorted(given & _PREREQUISITES.keys()):
+        if not getattr(config, _PREREQUISITES[name]):
+            raise StartupError(f"{name} would have no effect without {_PREREQUISITES[name]}")
+    transfer_limits = given.intersection(_KV_TRANSFER_LIMITS)
+    if transfer_limits and not config.transfers:
+        raise StartupError(
+            f"{min(transfer_limits)} would have no effect without one of {', '.join(_KV_TRANSFER_OPTIONS)}"
+        )
+    if "cluster_address" in given and not (config.transfer_port or config.workers == "ray"):
+        raise StartupError("cluster_address would have no effect without transfer_port")
+    if config.preemption_mode == "swap" and not config.host_cache_bytes:
+        raise StartupError("preemption_mode is swap, which needs host_cache_bytes")
+
+
+def _check_model_kind(model: Model, given: set[str]) -> None:
+    def refuse(names: Collection[str], kind: str) -> None:
+        if refused := given.intersection(names):
+            raise StartupError(f"{min(refused)} cannot be applied to {kind}")
+
+    if not model.spec.causal:
+        refuse(_NOT_FOR_ENCODERS, "an encoder")
+    if model.spec.encoder:
+        refuse(_NOT_FOR_ENCODER_DECODERS, "an encoder-decoder")
+    if not model.folder:
+        refuse(_SHARDING_OPTIONS, "a model in memory, which other processes cannot read")
+    if not model.spec.generates:
+        refuse(["speculation"], "a model that generates nothing")
+    if model.module is not None:
+        refuse(_NOT_FOR_TRANSFORMERS, "a model that runs through transformers")
+
+
+def _warn_of_unused_options(spec: DecoderSpec, given: set[str]) -> None:
+    """These are not refused, since configs of other backends carry them for any model, and none changes an output."""
+    unused = []
+    if not spec.causal:
+        unused.append("host_cache_bytes")
+    if not spec.encoder:
+        unused.append("cross_kv_cache_fraction")
+    if not spec.sees_images:
+        unused += ["max_images", "max_image_pixels", "encoder_cache_bytes"]
+    for name in sorted(given.intersection(unused)):
+        logger.warning("%s has no effect on this model", name)
+
+
+def _check_parallel_sizes(config: ExecutorConfig, spec: DecoderSpec) -> None:
+    mlp = f"{spec.moe.num_experts} experts" if spec.moe else f"an MLP of {spec.intermediate_size}"
+    widths = f"{spec.num_heads} heads, {spec.num_kv_heads} KV heads and {mlp}"
+    _check_size("tensor_parallel", config.tensor_parallel, widths, spec.num_heads, lambda size: _can_shard(spec, size))
+    layers = f"{spec.num_layers} layers"
+    _check_size("pipeline_parallel", config.pipeline_parallel, layers, spec.num_layers, lambda size: True)
     if config.expert_parallel:
-        if mixture is None:
+        if spec.moe is None:
             raise StartupError("expert_parallel cannot be applied to a model without experts of Headrace's own")
-        count = mixture.num_experts
-        _require("data_parallel", config, f"{count} experts", count, lambda size: count % size == 0)
+        num_experts = spec.moe.num_experts
+        experts = f"{num_experts} experts"
+        _check_size("data_parallel", config.data_parallel, experts, num_experts, lambda size: num_experts % size == 0)
 
 
-def _splits(spec: DecoderSpec, size: int) -> bool:
-    mixture = spec.moe
-    has_mlps = mixture is None or len(mixture.layers) < spec.num_layers
-    widths = spec.num_heads, spec.intermediate_size * has_mlps, mixture.num_experts if mixture else 0
-    return not any(width % size for width in widths) and not (spec.num_kv_heads % size and size % spec.num_kv_heads)
+def _can_shard(spec: DecoderSpec, tp_size: int) -> bool:
+    """Whether every rank would get an equal part of each layer, the encoder's included."""
+    widths = [spec.num_heads]
+    if spec.moe is None or len(spec.moe.layers) < spec.num_layers:
+        widths.append(spec.intermediate_size)
+    if spec.moe is not None:
+        widths.append(spec.moe.num_experts)
+    if any(width % tp_size for width in widths):
+        return False
+    # Where KV heads are fewer than ranks, several ranks hold the same one.
+    if spec.num_kv_heads % tp_size and tp_size % spec.num_kv_heads:
+        return False
+    return spec.encoder is None or _can_shard(spec.encoder, tp_size)
 
 
-def _require(name: str, config: ExecutorConfig, facts: str, most: int, divides: Callable[[int], bool]) -> None:
-    if (size := getattr(config, name)) > most or not divides(size):
-        sizes = [one for one in range(1, most + 1) if divides(one)]
-        listed = f"1 to {most}" if len(sizes) == most > 2 else ", ".join(map(str, sizes))
-        raise StartupError(f"{name} is {size}, which does not divide a model with {facts}; these do: {listed}")
+def _check_size(option: str, size: int, model_facts: str, max_size: int, divides: Callable[[int], bool]) -> None:
+    """Refuses a degree of parallelism that does not divide the model, and lists those that do."""
+    if size <= max_size and divides(size):
+        return
+    sizes = [candidate for candidate in range(1, max_size + 1) if divides(candidate)]
+    listed = f"1 to {max_size}" if len(sizes) == max_size and max_size > 2 else ", ".join(map(str, sizes))
+    raise StartupError(f"{option} is {size}, which does not divide a model with {model_facts}; these do: {listed}")

@@ -15,7 +15,7 @@ from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
 from headrace.runner.model_loader import keeps_fp8
-from headrace.startup.adapters import count_slots
+from headrace.startup.adapters import count_lora_slots
 from headrace.startup.checks import check_options, check_precision
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.interface import Kernels
@@ -25,40 +25,30 @@ logger = logging.getLogger(__name__)
 
 
 def resolve_config(config: ExecutorConfig, model: Model, position: int = 0) -> ExecutorConfig:
-    """Checked against the model, and with the device and threads of the process at this position."""
+    """Checks the options against the model, and settles the device and the number of threads.
+
+    `position` says which of the deployment's GPUs this process takes.
+    """
     if config.quantization in STORED_FORMATS:
         config = dataclasses.replace(config, quantization="none")
     check_options(config, model)
-    if not model.spec.causal:  # each token attends to all of its input
+    if not model.spec.causal:  # Each token attends to the whole input, so no part can be computed apart.
         config = dataclasses.replace(config, chunked_prefill=False, prefix_caching=False, host_cache_bytes=0)
     threads = config.threads or max(usable_cores() // config.local_processes, 1)
     return dataclasses.replace(config, device=_choose_device(config, position), device_ids=(), threads=threads)
 
 
 def open_device(model: Model, config: ExecutorConfig) -> Kernels:
-    """Takes a config that is `resolve_config`."""
+    """Opens the kernels for a config that `resolve_config` has returned. A GPU's are checked against the reference."""
     device = torch.device(config.device)
     dtype = _choose_dtype(config, model, device)
-    form = _choose_form(config, device, dtype)
-    if device.type == "cpu":
-        for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
-            logger.warning("%s has no effect on a CPU; kv_cache_tokens sizes the pool there", name)
-    if form == "cpu" and config.gpu_weights_percent < 1:
-        logger.warning("gpu_weights_percent has no effect on a CPU, where all weights are in host memory")
-    kernels = open_kernels(form, device, dtype, config.threads or 1, config.deterministic)
+    backend = _choose_backend(config, device, dtype)
+    _warn_of_gpu_options(config, device, backend)
+    kernels = open_kernels(backend, device, dtype, config.threads or 1, config.deterministic)
     try:
         check_precision(config, kernels)
-        if device.type == "cuda" and form == "cuda":
-            schemes = {
-                config.quantization,
-                config.kv_cache_dtype,
-                "fp8" * keeps_fp8(model, config.load_config, kernels),
-            }
-            spec = Shard(tp_size=config.tensor_parallel).local_spec(model.spec)
-            with torch.cuda.device(device):
-                check_kernels(
-                    kernels, spec, config.speculative_config.drafts_trees, schemes, count_slots(config, kernels) > 0
-                )
+        if device.type == "cuda" and backend == "cuda":
+            _check_gpu_kernels(model, config, kernels)
     except BaseException:
         kernels.close()
         raise
@@ -72,31 +62,64 @@ def sizes_of(spec: DecoderSpec) -> Sizes:
 def check_kernels(
     kernels: Kernels, spec: DecoderSpec, trees: bool = False, schemes: Collection[str] = (), adapters: bool = False
 ) -> None:
+    """Raises if a kernel that the model needs disagrees with the reference, at the model's sizes."""
     logger.info("checking the kernels against the reference")
-    uses = {
+    # Each key is a word in the names of the cases that only some models need.
+    is_needed = {
         "adapters": adapters,
         "experts": spec.moe,
         "cap": spec.attention_cap or spec.logit_cap or spec.num_labels,
         "biases": spec.relative_buckets,
         "all": spec.encoder or not spec.causal,
-        **dict.fromkeys(("pooling", "types"), not spec.causal),
+        "pooling": not spec.causal,
+        "types": not spec.causal,
     }
-    if found := mismatches(kernels, sizes_of(spec), trees, schemes, [word for word, used in uses.items() if not used]):
+    skipped = [word for word, needed in is_needed.items() if not needed]
+    if found := mismatches(kernels, sizes_of(spec), trees, schemes, skipped):
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 
+def _check_gpu_kernels(model: Model, config: ExecutorConfig, kernels: Kernels) -> None:
+    schemes: set[str] = {config.quantization, config.kv_cache_dtype}
+    if keeps_fp8(model, config.load_config, kernels):
+        schemes.add("fp8")
+    local_spec = Shard(tp_size=config.tensor_parallel).local_spec(model.spec)
+    has_adapters = count_lora_slots(config, kernels) > 0
+    with torch.cuda.device(kernels.device):
+        check_kernels(kernels, local_spec, config.speculative_config.drafts_trees, schemes, has_adapters)
+
+
+def _warn_of_gpu_options(config: ExecutorConfig, device: torch.device, backend: str) -> None:
+    if device.type == "cpu":
+        for name in config.changed().keys() & {"gpu_memory_utilization", "free_gpu_memory_fraction"}:
+            logger.warning("%s has no effect on a CPU; kv_cache_tokens sizes the pool there", name)
+    if backend == "cpu" and config.gpu_weights_percent < 1:
+        logger.warning("gpu_weights_percent has no effect on a CPU, where all weights are in host memory")
+
+
 def _choose_device(config: ExecutorConfig, position: int) -> str:
-    has_one = torch.cuda.is_available() and config.kernels != "cpu"
-    if not (config.device_ids or (has_one if config.device == "auto" else config.device != "cpu")):
+    if not _wants_gpu(config):
         return "cpu"
-    index = config.device_ids[position] if config.device_ids else int(config.device.partition(":")[2] or 0) + position
+    if config.device_ids:
+        index = config.device_ids[position]
+        asked = f"device_ids has {index}"
+    else:
+        first_index = int(config.device.partition(":")[2] or 0)
+        index = first_index + position
+        asked = f"a rank needs GPU {index}" if position else f"device is {config.device}"
     if index >= torch.cuda.device_count():
-        asked = f"device_ids has {index}" if config.device_ids else f"device is {config.device}"
-        asked = f"a rank needs GPU {index}" if position and not config.device_ids else asked
         raise StartupError(f"{asked}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise StartupError(f"{torch.cuda.get_device_name(index)} is below compute capability 8.0; set device to cpu")
     return f"cuda:{index}"
+
+
+def _wants_gpu(config: ExecutorConfig) -> bool:
+    if config.device_ids:
+        return True
+    if config.device == "auto":
+        return torch.cuda.is_available() and config.kernels != "cpu"
+    return config.device != "cpu"
 
 
 def _choose_dtype(config: ExecutorConfig, model: Model, device: torch.device) -> torch.dtype:
@@ -107,17 +130,17 @@ def _choose_dtype(config: ExecutorConfig, model: Model, device: torch.device) ->
     return torch.float32 if overflows else model.dtype
 
 
-def _choose_form(config: ExecutorConfig, device: torch.device, dtype: torch.dtype) -> str:
-    form = device.type if config.kernels == "auto" else config.kernels
-    if form == "cpu" and device.type != "cpu":
+def _choose_backend(config: ExecutorConfig, device: torch.device, dtype: torch.dtype) -> str:
+    backend = device.type if config.kernels == "auto" else config.kernels
+    if backend == "cpu" and device.type != "cpu":
         raise StartupError(f"kernels is cpu, but device is {config.device}")
-    if config.deterministic and form == "reference":
+    if config.deterministic and backend == "reference":
         raise StartupError("the reference kernels cannot be deterministic; set kernels to auto")
-    if config.deterministic and form == "cuda" and config.speculative_config.drafts_trees:
+    if config.deterministic and backend == "cuda" and config.speculative_config.drafts_trees:
         raise StartupError(f"deterministic cannot go with {config.speculation} on a GPU; ngram and draft can")
-    if form == "cuda" and device.type == "cpu":
+    if backend == "cuda" and device.type == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise StartupError("kernels is cuda, which needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")
         if dtype == torch.bfloat16:
             raise StartupError("the interpreter's bfloat16 products are wrong; set dtype to float32 or float16")
-    return form
+    return backend

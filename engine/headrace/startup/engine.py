@@ -1,10 +1,10 @@
 """Builds an engine from a model and a configuration."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from tokenizers import Tokenizer
@@ -19,17 +19,20 @@ from headrace.ipc.launch import Launch
 from headrace.kv.cross_attention import CrossAttentionPool
 from headrace.kv.manager import KvCacheManager
 from headrace.kv.storage.opening import open_store
+from headrace.kv.storage.tier import Store
 from headrace.models.checkpoint.pooling_head import load_head
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import Model
-from headrace.protocol.model_info import AdapterInfo, EncoderInfo, ModelInfo, VisionInfo
-from headrace.runner.custom_processors import load_processors
+from headrace.protocol.model_info import EncoderInfo, ModelInfo
+from headrace.runner.custom_processors import CustomProcessor, load_processors
 from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import Capacity, plan_capacity
 from headrace.runner.topology import Topology
+from headrace.runner.worker import Worker, WorkerSetup, cuda_index
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
+from headrace.speculation.drafting import Drafting
 from headrace.startup.adapters import open_adapters
 from headrace.startup.device import open_device, resolve_config
 from headrace.startup.speculation import lookahead_sizes, make_drafting
@@ -38,135 +41,203 @@ from headrace.text.vocabulary import Vocabulary
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.interface import Kernels
 
+if TYPE_CHECKING:
+    from headrace.transfer.connector import KvConnector
+
 logger = logging.getLogger(__name__)
 
 
 def start_engine(
-    model: Model, config: ExecutorConfig, launch: Launch | None = None, on_loss: Callable[[str], object] = bool
+    model: Model,
+    config: ExecutorConfig,
+    launch: Launch | None = None,
+    on_loss: Callable[[str], object] = lambda reason: None,
 ) -> EngineCore:
-    """`on_loss` is told, from any thread, why the ranks can no longer work together."""
+    """Returns an engine that is warmed up. If its ranks fall out of step, any thread may tell `on_loss` why."""
     launch = launch or Launch()
-    own = resolve_config(config, model, launch.position)
-    with contextlib.ExitStack() as undoing:
+    resolved = resolve_config(config, model, launch.position)
+    with contextlib.ExitStack() as on_failure:
         try:
-            undoing.callback((partners := _partners(config, launch, on_loss)).close)
-            undoing.callback((kernels := open_device(model, own)).close)
-            with torch.cuda.device(kernels.device.index if kernels.device.type == "cuda" else -1):
-                engine = assemble(model, own, kernels, partners)
+            topology = _open_topology(config, launch, on_loss)
+            on_failure.callback(topology.close)
+            kernels = open_device(model, resolved)
+            on_failure.callback(kernels.close)
+            with torch.cuda.device(cuda_index(kernels.device)):
+                engine = assemble(model, resolved, kernels, topology)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"too little memory: {first_line(error)}") from None
         except UnavailableError as error:
             raise StartupError(str(error)) from None
-        undoing.pop_all()
+        on_failure.pop_all()
     return engine
 
 
-def _partners(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> Topology:
-    """Imports ZeroMQ and torch.distributed only if there are any."""
+def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, topology: Topology) -> EngineCore:
+    """Builds an engine on a device that is open. `config` is a result of `resolve_config`."""
+    # These come first, so that a mistake in them shows before the weights are loaded.
+    processors = load_processors(config.logits_processors)
+    store = open_store(config.storage_config)
+    embedding_head = load_head(model.folder, model.pooling.head) if model.folder and model.pooling else ()
+
+    setup = _load_model(model, config, kernels, topology, processors, with_digest=store is not None or config.transfers)
+    # A draft model must be loaded before the KV pool takes the memory that is left.
+    drafting = make_drafting(model, config, kernels, start_engine)
+    worker, capacity = _build_worker(config, setup, topology)
+    assert worker.runner is not None
+
+    kv = _build_kv_cache(config, setup, worker, capacity, store)
+    scheduler = _build_scheduler(config, setup, capacity, kv, drafting)
+    kv_connector = _open_kv_connector(config, worker, scheduler) if config.transfers else None
+    recorder = _build_stats_recorder(config, worker, scheduler, kv_connector)
+    vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
+    overlap = kernels.device.type == "cuda" if config.overlap is None else config.overlap
+    info = _describe_model(model, config, setup, capacity)
+    preparer = Preparer(info, setup.adapters, worker.tower, kv_connector, embedding_head)
+    return EngineCore(info, scheduler, worker.runner, recorder, vocabulary, overlap, preparer, worker)
+
+
+def _open_topology(config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object]) -> Topology:
+    """ZeroMQ and torch.distributed are imported only if there are other ranks."""
     if config.num_ranks > 1:
-        from headrace.parallel.leader import Sharded
+        from headrace.parallel.leader import ShardedTopology
 
-        return Sharded(config, launch, on_loss)
+        return ShardedTopology(config, launch, on_loss)
     if config.expert_parallel:
-        from headrace.parallel.experts import SharedExperts
+        from headrace.parallel.experts import ExpertParallelTopology
 
-        return SharedExperts(config.parallel_config, launch, on_loss)
+        return ExpertParallelTopology(config.parallel_config, launch, on_loss)
     return Topology()
 
 
-def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, partners: Topology) -> EngineCore:
-    device, on_gpu, spec = kernels.device, kernels.device.type == "cuda", model.spec
-    processors, store = load_processors(config.logits_processors), open_store(config.storage_config)
-    embedding_head = load_head(model.folder, model.pooling.head) if model.folder and model.pooling else ()
-    shard = partners.join(model, kernels)
-    attention = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
-    loaded = load_network(model, config.load_config, kernels, shard, hashes=store is not None or config.transfers)
-    adapters = open_adapters(config, kernels, loaded.sites, spec.names.prefixes, partners.bank(loaded))
-    bank = adapters.bank if adapters else None
-    drafting = make_drafting(model, config, kernels, start_engine)  # before the pool takes what memory is left
+def _load_model(
+    model: Model,
+    config: ExecutorConfig,
+    kernels: Kernels,
+    topology: Topology,
+    processors: dict[str, CustomProcessor],
+    with_digest: bool,
+) -> WorkerSetup:
+    """Joins the other ranks, and loads this rank's weights and LoRA adapters."""
+    shard = topology.join(model, kernels)
+    kv_spec = KvCacheSpec.of(model.spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
+    loaded = load_network(model, config.load_config, kernels, shard, with_digest)
+    make_bank = topology.bank_factory(loaded)
+    adapters = open_adapters(config, kernels, loaded.lora_sites, model.spec.names.prefixes, make_bank)
+    return WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors)
+
+
+def _build_worker(config: ExecutorConfig, setup: WorkerSetup, topology: Topology) -> tuple[Worker, Capacity]:
+    """Sizes and allocates the KV pool, and warms the model runner up."""
     capacity = plan_capacity(
         config.cache_config,
         config.scheduler_config,
-        kernels,
-        loaded.network,
-        attention,
+        setup.kernels,
+        setup.loaded.network,
+        setup.kv_spec,
         config.speculative_config.drafts_trees,
-        partners.memory_elsewhere(),
+        topology.min_follower_memory(),
     )
-
     logger.info("warming up (the first start compiles the kernels)")
-    parts = partners.device(capacity, config.load_config, kernels, loaded, adapters, attention, processors)
-    assert parts.runner is not None
+    worker = topology.make_worker(setup, capacity)
     logger.info(
         "%s, KV pool of %d tokens, length limit %d",
-        str(kernels.dtype).removeprefix("torch."),
-        capacity.num_blocks // len(attention.groups) * BLOCK_TOKENS,
+        str(setup.kernels.dtype).removeprefix("torch."),
+        capacity.num_blocks // len(setup.kv_spec.groups) * BLOCK_TOKENS,
         capacity.max_model_len,
     )
+    return worker, capacity
 
-    storage = parts.open_storage(store, config.storage_config, loaded.source.digest()) if store is not None else None
-    tiers = build_tiers(config.cache_config, spec, attention, capacity, device.type, storage)
-    kv = KvCacheManager(tiers, capacity.layout, config.prefix_caching)
-    slots = SlotCache(len(bank.slots.values), bank.load) if bank else None
-    sources = CrossAttentionPool(capacity.num_source_blocks) if spec.encoder else None
-    scheduler = Scheduler(
+
+def _build_kv_cache(
+    config: ExecutorConfig, setup: WorkerSetup, worker: Worker, capacity: Capacity, store: Store | None
+) -> KvCacheManager:
+    storage = None
+    if store is not None:
+        storage = worker.open_storage(store, config.storage_config, worker.source.digest())
+    spec = worker.source.model.spec
+    tiers = build_tiers(config.cache_config, spec, setup.kv_spec, capacity, setup.kernels.device.type, storage)
+    return KvCacheManager(tiers, capacity.layout, config.prefix_caching)
+
+
+def _build_scheduler(
+    config: ExecutorConfig, setup: WorkerSetup, capacity: Capacity, kv: KvCacheManager, drafting: Drafting
+) -> Scheduler:
+    adapter_slots = None
+    if setup.adapters:
+        bank = setup.adapters.bank
+        adapter_slots = SlotCache(len(bank.slots.values), bank.load)
+    cross_pool = CrossAttentionPool(capacity.num_cross_blocks) if setup.loaded.network.spec.encoder else None
+    return Scheduler(
         kv,
         capacity.max_batch_size,
         capacity.max_num_tokens,
         Policy.of(config.scheduler_config),
         capacity.limits.extra_outputs,
         drafting,
-        Attachments(slots, sources, capacity.limits.encoder_tokens),
-        pp_size=shard.pp_size,
+        Attachments(adapter_slots, cross_pool, capacity.limits.encoder_tokens),
+        pp_size=setup.loaded.shard.pp_size,
     )
-    kv_connector = None
-    if config.transfers:
-        from headrace.transfer.connector import KvConnector  # imports ZeroMQ
 
-        kv_connector = KvConnector(config.kv_transfer_config, kv, parts.entry_format(loaded.source.digest()))
-        scheduler.residency.export_kv = kv_connector.export_kv
-    gpu_memory = functools.partial(torch.cuda.memory_reserved, device) if on_gpu else int
-    histories = config.iter_stats_max_iterations, config.request_stats_max_iterations
-    recorder = StatsRecorder(
-        scheduler, *histories, gpu_memory, parts.expert_load, kv_connector.figures if kv_connector else dict
+
+def _open_kv_connector(config: ExecutorConfig, worker: Worker, scheduler: Scheduler) -> "KvConnector":
+    """Also has the scheduler export finished prompts through the connector."""
+    from headrace.transfer.connector import KvConnector  # This imports ZeroMQ.
+
+    kv_connector = KvConnector(config.kv_transfer_config, scheduler.kv, worker.entry_format(worker.source.digest()))
+    scheduler.residency.export_kv = kv_connector.export_kv
+    return kv_connector
+
+
+def _build_stats_recorder(
+    config: ExecutorConfig, worker: Worker, scheduler: Scheduler, kv_connector: "KvConnector | None"
+) -> StatsRecorder:
+    device = worker.kernels.device
+
+    def gpu_memory() -> int:
+        return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+    def transfer_stats() -> dict[str, float]:
+        return kv_connector.figures() if kv_connector else {}
+
+    return StatsRecorder(
+        scheduler,
+        config.iter_stats_max_iterations,
+        config.request_stats_max_iterations,
+        gpu_memory,
+        worker.expert_load,
+        transfer_stats,
     )
-    vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
-    overlap = on_gpu if config.overlap is None else config.overlap
-    info = _describe(model, config, capacity, loaded.vision, bank.info if bank else None, list(processors))
-    preparer = Preparer(info, adapters, parts.tower, kv_connector, embedding_head)
-    return EngineCore(info, scheduler, parts.runner, recorder, vocabulary, overlap, preparer, parts)
 
 
-def _describe(
-    model: Model,
-    config: ExecutorConfig,
-    capacity: Capacity,
-    vision: VisionInfo | None,
-    adapters: AdapterInfo | None,
-    processors: list[str],
-) -> ModelInfo:
-    spec, mixture, encoder = model.spec, model.spec.moe, None
-    longest = capacity.max_model_len - spec.causal
-    longest = longest if config.chunked_prefill else min(longest, capacity.max_num_tokens)
+def _describe_model(model: Model, config: ExecutorConfig, setup: WorkerSetup, capacity: Capacity) -> ModelInfo:
+    """Collects what the frontend must know of the engine."""
+    spec = model.spec
+    # A causal model needs room for at least one output token.
+    max_prompt_len = capacity.max_model_len - 1 if spec.causal else capacity.max_model_len
+    if not config.chunked_prefill:
+        max_prompt_len = min(max_prompt_len, capacity.max_num_tokens)
+    encoder = None
     if spec.encoder and model.generation.script:
-        encoder = EncoderInfo(model.generation.script, capacity.max_encoder_len, longest, spec.encoder.mel_bins)
+        encoder = EncoderInfo(model.generation.script, capacity.max_encoder_len, max_prompt_len, spec.encoder.mel_bins)
+        if not encoder.mel_bins:
+            max_prompt_len = encoder.max_length  # A text prompt is the encoder's input.
     pooling = model.pooling
     if pooling is not None and not spec.generates and config.max_model_len is not None:
         pooling = replace(pooling, text=replace(pooling.text, max_length=None))  # The operator's limit comes first.
     return ModelInfo(
-        vocab_size=model.spec.vocab_size,
+        vocab_size=spec.vocab_size,
         max_model_len=capacity.max_model_len,
-        max_prompt_len=encoder.max_length if encoder and not encoder.mel_bins else longest,
+        max_prompt_len=max_prompt_len,
         eos_token_ids=model.generation.eos_token_ids,
         samples_by_default=model.generation.samples_by_default,
         sampling_defaults=model.generation.sampling_defaults,
         generation_rules=model.generation.rules,
         tokenizer=model.tokenizer,
-        hidden_size=model.spec.hidden_size,
+        hidden_size=spec.hidden_size,
         max_batch_size=capacity.max_batch_size,
         num_blocks=capacity.num_blocks,
         max_logits_bytes=config.max_logits_bytes,
-        logits_processors=processors,
+        logits_processors=list(setup.processors),
         max_draft_tokens=0 if config.speculation == "none" else config.max_draft_tokens,
         lookahead=lookahead_sizes(config.speculative_config) if config.speculation == "lookahead" else None,
         layout=capacity.layout,
@@ -176,9 +247,9 @@ def _describe(
         generates=spec.generates,
         pooling=pooling,
         encoder=encoder,
-        vision=vision,
-        adapters=adapters,
-        routes_per_token=len(mixture.layers) * mixture.top_k if mixture else 0,
+        vision=setup.loaded.vision,
+        adapters=setup.adapters.bank.info if setup.adapters else None,
+        routes_per_token=len(spec.moe.layers) * spec.moe.top_k if spec.moe else 0,
         metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
         exports_kv=config.transfer_port is not None,
         peers=list(config.peers),

@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It holds its shard, and does as it is told."""
+"""The program of each rank other than 0. It holds its shard of the model, and carries out rank 0's commands."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import os
 import queue
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -31,27 +31,29 @@ from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import open_model
 from headrace.parallel import commands
 from headrace.parallel.adapter_bank import ShardBank
-from headrace.parallel.collectives import LinkedShard
+from headrace.parallel.collectives import DistributedShard
 from headrace.parallel.groups import open_store
 from headrace.runner.model_loader import load_network
-from headrace.runner.sizing import usable_memory
-from headrace.runner.worker import Worker
-from headrace.startup.adapters import count_slots, open_adapters
+from headrace.runner.sizing import Capacity, usable_memory
+from headrace.runner.worker import Worker, WorkerSetup, cuda_index
+from headrace.startup.adapters import count_lora_slots, open_adapters
 from headrace.startup.device import open_device, resolve_config
 
 logger = logging.getLogger("headrace.follower")
 
-_LAST_WORDS_SECONDS = 0.5  # so that rank 0 learns the reason before the loss
+_EXIT_DELAY_SECONDS = 0.5
+"""A follower that fails waits this long, so that rank 0 learns the reason before it notices the loss."""
 
 
-class _Updated(Mapping[str, torch.Tensor]):
-    """Weights that only rank 0 keeps in host memory."""
+class _UpdatedWeights(Mapping[str, torch.Tensor]):
+    """The updated weights, which only rank 0 keeps in host memory. Each lookup fetches one from there."""
 
-    def __init__(self, names: list[str], follower: "_Follower") -> None:
-        self._names, self._follower = set(names), follower
+    def __init__(self, names: list[str], fetch: Callable[[str], torch.Tensor]) -> None:
+        self._names = set(names)
+        self._fetch = fetch
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._follower.fetch(name)
+        return self._fetch(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -64,14 +66,20 @@ class _Updated(Mapping[str, torch.Tensor]):
 
 
 class _Follower:
-    """A thread of its own listens, so that it ends with rank 0 even while a collective waits."""
+    """One thread listens and another runs the commands, so that it ends with rank 0 even while a collective waits.
 
-    _device: Worker
+    The commands `Open`, `Join` and `Build` come first, in this order, and set the attributes that start out unset.
+    """
+
+    _worker_setup: WorkerSetup
+    _worker: Worker
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self._rank = launch, launch.rank or 0
-        self._orders, self._weights = queue.SimpleQueue[tuple[int, commands.Order]](), queue.SimpleQueue[bytes]()
-        self._aside = ThreadPoolExecutor(2, "headrace-aside")
+        self._launch = launch
+        self._rank = launch.rank or 0
+        self._commands = queue.SimpleQueue[tuple[int, commands.Command]]()
+        self._weights = queue.SimpleQueue[bytes]()
+        self._background = ThreadPoolExecutor(2, "headrace-aside")
         self._channel = Channel(zmq.DEALER, copies=False, secret=inherited_secret(launch.address))
         self._channel.connect(f"tcp://{launch.address}:{launch.port}")
         self._channel.send(encode(commands.Hello(self._rank)))
@@ -79,92 +87,103 @@ class _Follower:
     def listen(self) -> None:
         while True:
             for (payload,) in self._channel.receive(None):
-                number, order = commands.decode_order(payload.buffer)
-                match order:
+                command_id, command = commands.decode_command(payload.buffer)
+                match command:
+                    case commands.Ping():
+                        pass
                     case commands.Stop():
                         os._exit(0)
                     case commands.Weight(content):
                         self._weights.put(content)
-                    case commands.Checksum() | commands.FillSlot():  # steps go on meanwhile
-                        self._aside.submit(self._obey, number, order)
-                    case _ if not isinstance(order, commands.Ping):
-                        self._orders.put((number, order))
+                    case commands.Checksum() | commands.LoadAdapter():  # Steps go on while these run.
+                        self._background.submit(self._execute_and_reply, command_id, command)
+                    case _:
+                        self._commands.put((command_id, command))
             if self._channel.broken:
                 die(f"rank {self._rank} has lost rank 0, or their secrets differ")
 
     def run(self) -> None:
         while True:
-            self._obey(*self._orders.get())
+            self._execute_and_reply(*self._commands.get())
 
-    def fetch(self, name: str) -> torch.Tensor:
-        self._channel.send(encode(commands.Want(name)))
-        return safetensors.torch.load(self._weights.get())[name]
-
-    def _obey(self, number: int, order: commands.Order) -> None:
+    def _execute_and_reply(self, command_id: int, command: commands.Command) -> None:
+        """Any error ends the process, since the ranks are then out of step."""
         try:
-            value = self._perform(order)
+            result = self._execute(command)
         except Exception as error:
             if not isinstance(error, HeadraceError):
                 logger.error("rank %d failed", self._rank, exc_info=error)
             with contextlib.suppress(zmq.ZMQError):
                 self._channel.send(encode(commands.Failed(first_line(error))))
-            time.sleep(_LAST_WORDS_SECONDS)
+            time.sleep(_EXIT_DELAY_SECONDS)
             die(f"on rank {self._rank}, {first_line(error)}")
-        if number:
-            done = commands.Done(number, array=value) if isinstance(value, np.ndarray) else commands.Done(number, value)
-            self._channel.send(encode(done))
+        if not command_id:
+            return
+        if isinstance(result, np.ndarray):
+            self._channel.send(encode(commands.Done(command_id, array=result)))
+        else:
+            self._channel.send(encode(commands.Done(command_id, value=result)))
 
-    def _perform(self, order: commands.Order) -> object:
-        match order:
-            case commands.Run() if runner := self._device.runner:
-                runner.note_sampled(order.sampled)
-                runner.launch(order.step())
-            case commands.Read(blocks) if runner := self._device.runner:
+    def _execute(self, command: commands.Command) -> object:
+        match command:
+            case commands.Run() if runner := self._worker.runner:
+                runner.write_sampled(command.sampled)
+                runner.launch(command.step())
+            case commands.ReadBlocks(blocks) if runner := self._worker.runner:
                 return runner.read_blocks(blocks)
             case commands.Open(checkpoint, options):
                 self._open(checkpoint, ExecutorConfig(**json.loads(options)))
             case commands.Join(store_port):
                 return self._join(store_port)
             case commands.Build(capacity):
-                self._device = self._make_device(capacity)
-                del self._make_device  # which would keep the first weights alive
-                release_freed_memory()
-                gc.freeze()
+                self._build(capacity)
             case commands.Release(tags):
-                self._device.release(tags)
+                self._worker.release(tags)
             case commands.Resume(tags):
-                self._device.resume(tags)
-            case commands.Update(names):
-                self._device.load_weights(replace(self._device.source, twins={}, replaced=_Updated(names, self)))
+                self._worker.resume(tags)
+            case commands.UpdateWeights(names):
+                updated = _UpdatedWeights(names, self._fetch_weight)
+                self._worker.load_weights(replace(self._worker.source, twins={}, replaced=updated))
             case commands.Checksum():
-                return self._device.checksum()
-            case commands.FillSlot(slot, pairs) if adapters := self._device.adapters:
+                return self._worker.checksum()
+            case commands.LoadAdapter(slot, pairs) if adapters := self._worker.adapters:
                 adapter = adapters.bank.pack({(site, part): (down, up) for site, part, down, up in pairs}, None)
                 adapters.bank.load(slot, adapter).result()
         return None
 
     def _open(self, checkpoint: str, config: ExecutorConfig) -> None:
-        self._model = open_model(
-            checkpoint, replace(config.load_config, revision=None, tokenizer=None, chat_template=None)
-        )
+        load_config = replace(config.load_config, revision=None, tokenizer=None, chat_template=None)
+        self._model = open_model(checkpoint, load_config)
         self._config = replace(resolve_config(config, self._model, self._launch.position), storage=None)
         self._kernels = open_device(self._model, self._config)
         torch.set_num_threads(self._config.threads or 1)
-        torch.cuda.set_device(self._kernels.device.index if self._kernels.device.type == "cuda" else -1)
+        torch.cuda.set_device(cuda_index(self._kernels.device))
 
     def _join(self, store_port: int) -> int:
-        config, kernels, spec = self._config, self._kernels, self._model.spec
+        """Joins the process groups and loads the weights. Returns the memory that is left for the KV pool."""
+        config = self._config
+        kernels = self._kernels
+        spec = self._model.spec
         store = open_store(self._launch.address, store_port, hosts=False)
-        shard = LinkedShard.join(store, self._rank, config.parallel_config, kernels.device)
-        attention = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
-        loaded = load_network(self._model, config.load_config, kernels, shard, hashes=False)
-        unnamed = replace(config, lora=None, pinned_loras=(), max_loras=count_slots(config, kernels))
-        bank = functools.partial(ShardBank, loaded.cuts)
-        adapters = open_adapters(unnamed, kernels, loaded.sites, spec.names.prefixes, bank)
-        self._make_device = lambda capacity: Worker(
-            capacity, config.load_config, kernels, loaded, adapters, attention, {}
-        )
+        shard = DistributedShard.join(store, self._rank, config.parallel_config, kernels.device)
+        kv_spec = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
+        loaded = load_network(self._model, config.load_config, kernels, shard, with_digest=False)
+        # A follower needs only the slots, since rank 0 reads the adapters and sends them.
+        slots_config = replace(config, lora=None, pinned_loras=(), max_loras=count_lora_slots(config, kernels))
+        make_bank = functools.partial(ShardBank, loaded.lora_cuts)
+        adapters = open_adapters(slots_config, kernels, loaded.lora_sites, spec.names.prefixes, make_bank)
+        self._worker_setup = WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors={})
         return usable_memory(kernels.device, config.gpu_memory_utilization)
+
+    def _build(self, capacity: Capacity) -> None:
+        self._worker = Worker(self._worker_setup, capacity)
+        del self._worker_setup  # It would keep the first weights alive.
+        release_freed_memory()
+        gc.freeze()
+
+    def _fetch_weight(self, name: str) -> torch.Tensor:
+        self._channel.send(encode(commands.WantWeight(name)))
+        return safetensors.torch.load(self._weights.get())[name]
 
 
 def main(launch: Launch) -> None:
@@ -175,6 +194,6 @@ def main(launch: Launch) -> None:
 
 if __name__ == "__main__":
     log_to_stderr()
-    logging.getLogger("headrace").setLevel(logging.ERROR)  # rank 0 says the same
+    logging.getLogger("headrace").setLevel(logging.ERROR)  # Rank 0 logs the same warnings.
     end_with_parent()
     run_or_exit(lambda: main(Launch.read(sys.argv[1])))

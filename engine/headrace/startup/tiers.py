@@ -1,10 +1,8 @@
-"""Builds the tiers behind the KV pool."""
+"""Builds the KV cache's tiers, and decides whether preempted requests are swapped or recomputed."""
 
 import logging
 
-from headrace.api.layer_configs import (
-    CacheConfig,
-)
+from headrace.api.layer_configs import CacheConfig
 from headrace.kv.storage.tier import Storage
 from headrace.kv.tiers import HostTier, Tiers
 from headrace.models.families.spec import DecoderSpec
@@ -14,25 +12,36 @@ from headrace.runner.sizing import Capacity
 from headrace_kernels import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
-# Estimates of the arithmetic that a device does while one byte moves to or from host memory.
+
 _OPERATIONS_PER_BYTE = {"cpu": 20, "cuda": 16000}
+"""Estimates of the arithmetic that a device does while one byte moves to or from host memory."""
 
 
 def build_tiers(
     config: CacheConfig,
     spec: DecoderSpec,
-    attention: KvCacheSpec,
+    kv_spec: KvCacheSpec,
     capacity: Capacity,
     device_type: str,
     storage: Storage | None,
 ) -> Tiers:
-    groups, block_bytes = len(attention.groups), attention.page_bytes
-    recomputing, copying = 2 * spec.num_parameters * BLOCK_TOKENS, 2 * groups * block_bytes
-    is_cheaper = copying * _OPERATIONS_PER_BYTE[device_type] < recomputing
-    swaps = is_cheaper if config.preemption_mode == "auto" else config.preemption_mode == "swap"
+    if config.preemption_mode == "auto":
+        swaps = _is_swapping_cheaper(spec, kv_spec, device_type)
+    else:
+        swaps = config.preemption_mode == "swap"
     if capacity.num_host_blocks:
-        if device_type == "cuda" and attention.split == (1, 1):
-            reserve_pinned(capacity.num_host_blocks, block_bytes)
-        tokens, fate = capacity.num_host_blocks // groups * BLOCK_TOKENS, "swapped" if swaps else "recomputed"
-        logger.info("host cache of %d tokens; preempted requests are %s", tokens, fate)
+        # A sharded engine gathers its host blocks into memory that is not pinned.
+        if device_type == "cuda" and kv_spec.split == (1, 1):
+            reserve_pinned(capacity.num_host_blocks, kv_spec.page_bytes)
+        num_tokens = capacity.num_host_blocks // len(kv_spec.groups) * BLOCK_TOKENS
+        logger.info(
+            "host cache of %d tokens; preempted requests are %s", num_tokens, "swapped" if swaps else "recomputed"
+        )
     return Tiers(capacity.num_blocks, HostTier(capacity.num_host_blocks, config.onboard_blocks, swaps), storage)
+
+
+def _is_swapping_cheaper(spec: DecoderSpec, kv_spec: KvCacheSpec, device_type: str) -> bool:
+    """Compares copying one block's tokens to the host and back with computing them again."""
+    copied_bytes = 2 * len(kv_spec.groups) * kv_spec.page_bytes
+    recomputed_operations = 2 * spec.num_parameters * BLOCK_TOKENS
+    return copied_bytes * _OPERATIONS_PER_BYTE[device_type] < recomputed_operations

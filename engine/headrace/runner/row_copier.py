@@ -1,4 +1,4 @@
-"""Moves rows of a buffer between the host and the device."""
+"""Copies rows of a buffer between the host and the device."""
 
 import numpy as np
 import torch
@@ -7,12 +7,14 @@ from numpy.typing import ArrayLike
 from headrace_kernels.batch import Batch
 
 
-class Rows:
+class RowCopier:
     def __init__(self, batch: Batch, through_numpy: bool) -> None:
-        self._batch, self._through_numpy = batch, through_numpy
+        """`through_numpy` is for CPU kernels with their own threads, with which torch's threads would compete."""
+        self._batch = batch
+        self._through_numpy = through_numpy
 
     def read(self, buffer: torch.Tensor, rows: ArrayLike) -> np.ndarray:
-        """On a GPU, the array is filled once the step has ended."""
+        """Returns a copy of these rows. On a GPU, it is filled only once the step has ended."""
         if self._through_numpy:
             return buffer.numpy()[np.asarray(rows)]
         return buffer[self._batch.upload(rows, np.int64)].float().to("cpu", non_blocking=True).numpy()
