@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import socket
+from unittest import mock
 
 import grpc
 import hpack
@@ -13,7 +14,8 @@ import tritonclient.grpc.aio as triton_aio
 from tritonclient.grpc import service_pb2
 
 from headrace_triton.launch.guard import frames
-from support.http2 import OPENING, SERVICE, header_block, padded, prefixed, request, split_frames
+from headrace_triton.launch.guard.relay import FrameRelay
+from support.http2 import OPENING, SERVICE, SETTINGS, header_block, padded, prefixed, request, split_frames
 from support.serving import TIMEOUT
 
 CLASSIFIED = [{"name": "text_output", "parameters": {"classification": {"int64_param": 1}}}]
@@ -70,13 +72,25 @@ def exchange(server, data):
             OPENING + frames.frame(frames.HEADERS, frames.END_HEADERS, 1, header_block(hpack.Encoder(), "ModelInfer"))
         )
         connection.sendall(data)
-        while not any(one[0] == frames.HEADERS and one[1] & frames.END_STREAM for one in split_frames(received)):
+        while (response := response_in(received)) is None:
             piece = connection.recv(2**16)
             assert piece
             received += piece
+    return response
+
+
+def response_in(received):
+    """Returns the trailers and the data, or None before the trailers. Like a client, it ignores what follows them."""
     decoder = hpack.Decoder()
-    blocks = [decoder.decode(one[3]) for one in split_frames(received) if one[0] == frames.HEADERS]
-    return dict(blocks[-1]), b"".join(one[3] for one in split_frames(received) if one[0] == frames.DATA)
+    data = b""
+    for kind, flags, _, payload in split_frames(received):
+        if kind == frames.DATA:
+            data += payload
+        elif kind == frames.HEADERS:
+            headers = dict(decoder.decode(payload))
+            if flags & frames.END_STREAM:
+                return headers, data
+    return None
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
@@ -117,6 +131,24 @@ def test_a_huge_message_is_refused_from_its_first_bytes(crowded):
     trailers, _ = exchange(crowded, frames.frame(frames.DATA, 0, 1, prefixed(request(), length=2 * 10**9)))
     assert trailers["grpc-status"] == "8"
     assert "max_request_bytes" in trailers["grpc-message"]
+
+
+def test_tritons_answer_to_the_reset_does_not_overtake_a_refusal():
+    """On a new connection a refusal waits for Triton's settings, and Triton's own error can come in the same read."""
+    client = mock.Mock(**{"is_closing.return_value": False, "get_write_buffer_size.return_value": 0})
+    relay = FrameRelay(client, mock.Mock())
+    relay.connection_made(mock.Mock())
+    relay.open_stream(1)
+    relay.refuse(1, frames.GrpcError("too large", frames.Status.RESOURCE_EXHAUSTED))
+    settings = frames.frame(SETTINGS, 0, 0, b"")
+    block = hpack.Encoder().encode([(":status", "200"), ("grpc-status", "13")])
+    tritons_error = frames.frame(frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, 1, block)
+    relay.data_received(settings + tritons_error)
+    received = b"".join(call.args[0] for call in client.write.call_args_list)
+    assert received.startswith(settings)
+    assert received.endswith(tritons_error)  # It must still arrive, since it may change the client's HPACK table.
+    trailers, _ = response_in(received)
+    assert trailers["grpc-status"] == "8"
 
 
 def test_a_message_may_come_byte_by_byte_with_padding(crowded):

@@ -21,10 +21,13 @@ class FrameRelay(asyncio.Protocol):
         self._on_stream_end = on_stream_end
         self._partial_header = b""
         self._num_missing = 0
+        """The bytes of Triton's current frame that have yet to arrive."""
         # Nothing may come before Triton's first frame, nor between the frames of a header block.
         self._must_wait = True
         self._has_headers: dict[int, bool] = {}
+        """For each open stream, whether Triton has sent the response's headers."""
         self._refusals: dict[int, GrpcError] = {}
+        """The refusals that wait for a gap between Triton's frames."""
         self._own_frames = bytearray()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -45,16 +48,21 @@ class FrameRelay(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         data = self._partial_header + data
         offset = self._num_missing
+        num_written = 0
         last_start = len(data) - FRAME_HEADER.size
         while offset <= last_start:
             word, flags, stream_id = FRAME_HEADER.unpack_from(data, offset)
-            offset += FRAME_HEADER.size + (word >> 8)
             if word & 0xFF != frames.DATA:
+                # Triton answers the guard's reset with an error of its own, which must not overtake the refusal.
+                if self._refusals and not self._must_wait:
+                    self._write_own_frames_after(data[num_written:offset])
+                    num_written = offset
                 self._note_frame(word & 0xFF, flags, stream_id)
+            offset += FRAME_HEADER.size + (word >> 8)
         self._partial_header = data[offset:]
         self._num_missing = max(offset - len(data), 0)
         if not self._client.is_closing():
-            self._client.write(data[:offset])
+            self._client.write(data[num_written:offset])
         if self._refusals or self._own_frames:
             self._write_own_frames()
 
@@ -95,16 +103,23 @@ class FrameRelay(asyncio.Protocol):
         elif kind == frames.HEADERS and stream_id in self._has_headers:
             self._has_headers[stream_id] = True
 
+    def _write_own_frames_after(self, data: bytes) -> None:
+        """`data` holds Triton's bytes up to the end of a frame."""
+        if not self._client.is_closing():
+            self._client.write(data)
+        self._num_missing = 0
+        self._write_own_frames()
+
     def _write_own_frames(self) -> None:
         if self._client.is_closing():
             return
         if len(self._own_frames) + self._client.get_write_buffer_size() > _MAX_UNSENT_BYTES:
-            self._client.abort()  # it keeps sending what is refused, and reads nothing
+            self._client.abort()  # The client keeps sending what is refused, and reads nothing.
         elif self._num_missing == 0 and not self._must_wait:
-            own = [bytes(self._own_frames)]
+            encoded = [bytes(self._own_frames)]
             for stream_id, error in self._refusals.items():
-                own.append(frames.trailers(stream_id, error, self._has_headers.pop(stream_id)))
-                own.append(frames.reset(stream_id, frames.NO_ERROR))
+                encoded.append(frames.trailers(stream_id, error, self._has_headers.pop(stream_id)))
+                encoded.append(frames.reset(stream_id, frames.NO_ERROR))
             self._own_frames.clear()
             self._refusals.clear()
-            self._client.write(b"".join(own))
+            self._client.write(b"".join(encoded))
