@@ -11,7 +11,7 @@ from headrace.base.tenants import ANONYMOUS, Tenant
 
 KEY_VARIABLE = "HEADRACE_API_KEY"
 DIGESTS_VARIABLE = "HEADRACE_API_KEY_DIGESTS"
-"""`headrace serve` hands the keys to Triton's models in this form."""
+"""`headrace serve` hands the keys' digests to Triton's models in this variable."""
 AUTHORIZATION = "authorization"
 """The name of the header, and of the request parameter that it becomes."""
 
@@ -26,7 +26,7 @@ def split_keys(text: str) -> list[str]:
 
 
 def check_key(key: str) -> str:
-    """The error does not quote the key."""
+    """Returns the key if it is well formed. The error does not quote it."""
     if not re.fullmatch(r"[!-+\--~]{1,1024}", key):
         raise StartupError("an API key must have 1 to 1024 printable ASCII characters, and no space or comma")
     return key
@@ -37,6 +37,8 @@ def _digest(key: str) -> str:
 
 
 class ApiKeys:
+    """Finds the tenant of a request by its key. It is false if the server has no keys."""
+
     def __init__(self, digests: Iterable[str]) -> None:
         distinct = set(digests)
         self._tenants = {digest: Tenant(digest, len(distinct)) for digest in distinct}
@@ -47,7 +49,7 @@ class ApiKeys:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """The keys of a Triton model: those that `headrace serve` has passed on, or else the operator's variable."""
+        """A Triton model takes the keys that `headrace serve` has passed on, or else the operator's variable."""
         if DIGESTS_VARIABLE in os.environ:
             return cls(os.environ[DIGESTS_VARIABLE].split())
         return cls.of(split_keys(os.environ.get(KEY_VARIABLE, "")))

@@ -1,4 +1,4 @@
-"""`headrace generate` and `headrace control`: clients of a running server, over HTTP."""
+"""The HTTP client with which `headrace generate` and `headrace control` reach a running server."""
 
 import base64
 import http.client
@@ -31,10 +31,11 @@ def stream_text(
 def _stream(
     url: str, name: str, prompt: Mapping[str, Any], options: Mapping[str, Any], api_key: str | None
 ) -> Iterator[str]:
-    body, finished = {**prompt, "stream": True, "sampling_parameters": json.dumps(options)}, False
-    for event in _answers(url, name, "generate_stream", body, api_key):
-        finished = "finish_reason" in event
-        yield event.get("text_output", "")
+    body = {**prompt, "stream": True, "sampling_parameters": json.dumps(options)}
+    finished = False
+    for response in _call_model(url, name, "generate_stream", body, api_key):
+        finished = "finish_reason" in response
+        yield response.get("text_output", "")
     if not finished:
         raise HeadraceError(f"{url} closed the stream before the answer's end")
 
@@ -42,27 +43,33 @@ def _stream(
 def send_operation(
     url: str, name: str, request: Mapping[str, Any], tensors: bytes | None, api_key: str | None = None
 ) -> str:
-    body = {"request": json.dumps(request)} | ({"tensors": base64.b64encode(tensors).decode()} if tensors else {})
-    return "".join(answer["response"] for answer in _answers(url, name, "generate", body, api_key))
+    """Returns the control model's response, which is JSON."""
+    body = {"request": json.dumps(request)}
+    if tensors:
+        body["tensors"] = base64.b64encode(tensors).decode()
+    return "".join(response["response"] for response in _call_model(url, name, "generate", body, api_key))
 
 
-def _answers(url: str, name: str, route: str, body: Mapping[str, Any], api_key: str | None) -> Iterator[dict[str, Any]]:
+def _call_model(
+    url: str, name: str, route: str, body: Mapping[str, Any], api_key: str | None
+) -> Iterator[dict[str, Any]]:
+    """Yields the responses of the Triton model `name`, and raises `HeadraceError` for an error among them."""
     base = url if "://" in url else f"http://{url}"
     try:
-        for event in _events(
-            f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/{route}", json.dumps(body).encode(), api_key
-        ):
-            if "error" in event:
-                raise HeadraceError(event["error"])
-            yield event
+        endpoint = f"{base.rstrip('/')}/v2/models/{urllib.parse.quote(name)}/{route}"
+        for response in _post(endpoint, json.dumps(body).encode(), api_key):
+            if "error" in response:
+                raise HeadraceError(response["error"])
+            yield response
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None) or first_line(error)
         raise HeadraceError(f"no answer from {base} ({cause}); is `headrace serve` running there?") from None
 
 
-def _events(url: str, body: bytes, api_key: str | None) -> Iterator[dict[str, Any]]:
-    local = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+def _post(url: str, body: bytes, api_key: str | None) -> Iterator[dict[str, Any]]:
+    """Yields each line of JSON in the response, whether that is a plain body or server-sent events."""
+    is_local = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
     request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
     if api_key is not None:
         request.add_unredirected_header("Authorization", f"Bearer {api_key}")

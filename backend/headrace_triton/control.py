@@ -17,12 +17,13 @@ PUBLIC_ADDRESS_VARIABLE = "HEADRACE_PUBLIC_ADDRESS"
 
 
 def check_exposure(addresses: Sequence[str]) -> None:
+    """Refuses a control model that other machines could reach without a token."""
     if not os.environ.get(TOKEN_VARIABLE) and not all(map(is_loopback, addresses)):
         raise StartupError(f"the control model needs a token on an address other than loopback; set {TOKEN_VARIABLE}")
 
 
-def addresses_of(triton_arguments: Sequence[str]) -> list[str]:
-    """Where a tritonserver takes requests. Unless it is told otherwise, that is everywhere."""
+def listening_addresses(triton_arguments: Sequence[str]) -> list[str]:
+    """Returns the addresses on which a tritonserver takes requests. By default, it listens on all of them."""
 
     def is_on(service: str, default: str) -> bool:
         return (triton_option(triton_arguments, f"--allow-{service}") or default).lower() not in ("false", "off", "0")
@@ -30,7 +31,10 @@ def addresses_of(triton_arguments: Sequence[str]) -> list[str]:
     services = [service for service in ("http", "grpc") if is_on(service, "true")]
     services += [service for service in ("sagemaker", "vertex-ai") if is_on(service, "false")]
     addresses = [triton_option(triton_arguments, f"--{service}-address") or "0.0.0.0" for service in services]
-    return [os.environ.get(PUBLIC_ADDRESS_VARIABLE, one) if one.startswith("unix:") else one for one in addresses]
+    return [
+        os.environ.get(PUBLIC_ADDRESS_VARIABLE, address) if address.startswith("unix:") else address
+        for address in addresses
+    ]
 
 
 def read_control(control_id: int, text: str, tensors: Any) -> Control:
@@ -38,15 +42,18 @@ def read_control(control_id: int, text: str, tensors: Any) -> Control:
     try:
         given = parse_json("request", text)
     except RequestError:
-        given = None  # its error would quote the token
+        given = None  # The parser's error would quote the token.
     if not isinstance(given, dict):
         raise RequestError('request must be a JSON object, as in {"op": "flush_cache"}')
-    token, wanted = str(given.pop("token", "")), os.environ.get(TOKEN_VARIABLE)
-    if wanted and not hmac.compare_digest(token.encode(errors="replace"), os.fsencode(wanted)):
+    token = str(given.pop("token", ""))
+    expected = os.environ.get(TOKEN_VARIABLE)
+    if expected and not hmac.compare_digest(token.encode(errors="replace"), os.fsencode(expected)):
         raise RequestError("the token is missing or wrong")
     op = given.pop("op", None)
     if "tensors" in given:
         raise RequestError("tensors is an input of its own, beside request")
-    operation = parse_operation(op, given | {"tensors": tensors} if tensors is not None else given)
+    if tensors is not None:
+        given["tensors"] = tensors
+    operation = parse_operation(op, given)
     arguments = {name: value for name, value in operation.changed().items() if name != "tensors"}
     return Control.of(control_id, operation.op, arguments, tensors)

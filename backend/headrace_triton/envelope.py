@@ -1,4 +1,4 @@
-"""What a request says beside its tensors: its parameters, who has sent it, and how it is to be observed."""
+"""Reads what a request has beside its tensors: its parameters, who has sent it, and how it is to be observed."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from headrace_triton.api_keys import AUTHORIZATION
 
 MAX_PARAMETERS = 256
 MAX_PARAMETER_BYTES = 2**24
-_OBSERVING = ("no_logs", "no_metrics", "labels", "traceparent", "tracestate")
+_OBSERVABILITY_OPTIONS = ("no_logs", "no_metrics", "labels", "traceparent", "tracestate")
 
 
 def read_parameters(request: Any) -> tuple[dict[str, Any], int]:
@@ -36,16 +36,22 @@ def read_parameters(request: Any) -> tuple[dict[str, Any], int]:
     return parameters, size
 
 
-def take_authorization(parameters: dict[str, Any]) -> object:
+def pop_authorization(parameters: dict[str, Any]) -> object:
     """Removes every spelling of the header, so that no message can quote it, and returns the last value or None."""
     values = [parameters.pop(name) for name in list(parameters) if name.lower() == AUTHORIZATION]
     return values[-1] if values else None
 
 
-def take_observing(parameters: dict[str, Any], traced: Any) -> dict[str, Any]:
-    """These are parameters in every dialect. Triton makes parameters of the headers that it is told to forward."""
-    observing = {name.lower(): parameters.pop(name) for name in list(parameters) if name.lower() in _OBSERVING}
-    with contextlib.suppress(AttributeError, TypeError, ValueError):  # no trace of Triton's own, or not OpenTelemetry's
-        context = json.loads(traced.trace().get_context())
-        observing |= {name: context[name] for name in ("traceparent", "tracestate") if context.get(name)}
-    return {name: value for name, value in observing.items() if value != ""}
+def pop_observability_options(parameters: dict[str, Any], traced_request: Any) -> dict[str, Any]:
+    """Removes and returns the options for logs, metrics and traces, which are request parameters in every dialect.
+
+    Triton makes parameters of the headers that it is told to forward. Its own trace of `traced_request` wins over
+    those.
+    """
+    names = [name for name in parameters if name.lower() in _OBSERVABILITY_OPTIONS]
+    options = {name.lower(): parameters.pop(name) for name in names}
+    # There may be no request or no trace, or the trace may not be OpenTelemetry's.
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        context = json.loads(traced_request.trace().get_context())
+        options |= {name: context[name] for name in ("traceparent", "tracestate") if context.get(name)}
+    return {name: value for name, value in options.items() if value != ""}

@@ -20,17 +20,22 @@ MAX_PADDED_BYTES = 2**30
 
 
 class CancelledError(HeadraceError):
-    """For dialects that end a cancelled request with an error."""
+    """A request was cancelled or cut short, in a dialect that reports that as an error."""
 
 
-# By name, since Triton fills `pb_utils` only after it has imported the model.
-_CODES: dict[type, str] = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE", CancelledError: "CANCELLED"}
+# The codes are given by name, since Triton fills `pb_utils` only after it has imported the model.
+_ERROR_CODES: dict[type, str] = {
+    RequestError: "INVALID_ARG",
+    UnavailableError: "UNAVAILABLE",
+    CancelledError: "CANCELLED",
+}
 
 
 class Exchange:
-    """Any thread may call it. Triton frees the request at the final response, so a lock keeps other calls apart.
+    """Sends the responses of one Triton request. Any thread may call it.
 
-    Rows answer separately. A model that is not decoupled may respond only once, so there they wait for each other.
+    Triton frees the request at the final response, so a lock keeps other calls apart. Rows answer separately. A model
+    that is not decoupled may respond only once, so there they wait for each other.
     """
 
     def __init__(self, request: Any, config: ModelConfig) -> None:
@@ -40,15 +45,17 @@ class Exchange:
         self.client: str | None = None
         """The token by which `headrace serve` reports that the HTTP client has left."""
         self.is_stopped = False
-        """A `stop` request has named it."""
+        """Whether a `stop` request has named it."""
         self.has_large_responses = False
+        """Whether worker threads send its responses, in place of the responder's thread."""
         self.closed = False
+        """Whether the final response has been sent."""
         self._sender = request.get_response_sender()
         self._config = config
-        self._requested: set[str] = set()
+        self._requested_outputs: set[str] = set()
         self._num_rows = 1
-        self._num_open = 1
-        self._held: dict[int, list[Outputs]] = {}
+        self._num_open_rows = 1
+        self._held_rows: dict[int, list[Outputs]] = {}
         self._lock = threading.RLock()
 
     def read_envelope(self, request: Any) -> None:
@@ -56,7 +63,7 @@ class Exchange:
         try:
             request_id = request.request_id()
             # Triton 2.51 drops the other outputs without holding the GIL, which corrupts the heap.
-            self._requested = set(request.requested_output_names())
+            self._requested_outputs = set(request.requested_output_names())
         except UnicodeDecodeError:
             raise RequestError("the request's id is not valid UTF-8") from None
         size = len(request_id.encode())
@@ -66,10 +73,10 @@ class Exchange:
 
     def expect_rows(self, count: int) -> None:
         self._num_rows = count
-        self._num_open = count
+        self._num_open_rows = count
 
     def is_cancelled(self) -> bool:
-        """Also true once one row's error has ended the request for the others. It never waits for a large send."""
+        """It is also true once one row's error has ended the request. It never waits for a large send."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
@@ -78,55 +85,60 @@ class Exchange:
             self._lock.release()
 
     def send(self, row: int, responses: list[Outputs], ends_row: bool) -> None:
-        """If this raises, the request is still open, and the caller must `abandon` it."""
+        """If this raises, the request is still open, and the caller must call `fail_all_rows`."""
         with self._lock:
-            self._num_open -= ends_row
+            if ends_row:
+                self._num_open_rows -= 1
             if self.closed:
                 return
             if not self._config.decoupled:
-                self._held[row] = responses
-                if self._num_open:
+                self._held_rows[row] = responses
+                if self._num_open_rows:
                     return
-                responses = [self._merge([outputs for index in sorted(self._held) for outputs in self._held[index]])]
+                responses = [
+                    self._merge([outputs for index in sorted(self._held_rows) for outputs in self._held_rows[index]])
+                ]
             for outputs in responses:
-                arrays = {name: self._array(name, outputs) for name in outputs.keys() & self._requested}
+                arrays = {name: self._array(name, outputs) for name in outputs.keys() & self._requested_outputs}
                 with room_for(arrays.values()):
                     tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items()]
-                    is_final = not self._num_open and outputs is responses[-1]
+                    is_final = not self._num_open_rows and outputs is responses[-1]
                     self._respond(pb_utils.InferenceResponse(tensors), is_final)
 
     def _array(self, name: str, outputs: Outputs) -> Any:
         return np.ascontiguousarray(outputs[name], self._config.output_types[name])
 
     def _merge(self, parts: list[Outputs]) -> Outputs:
+        """Joins the responses of all rows along the batch axis."""
         if len(parts) == 1:
             return parts[0]
         merged = {}
-        for name in self._requested & {name for part in parts for name in part}:
+        for name in self._requested_outputs & {name for part in parts for name in part}:
             arrays = {index: self._array(name, part) for index, part in enumerate(parts) if name in part}
-            some = next(iter(arrays.values()))
-            nothing = np.empty((1, *[0] * (some.ndim - 1)), some.dtype)  # for a row that did not ask for it
-            rows = [arrays.get(index, nothing) for index in range(len(parts))]
+            example = next(iter(arrays.values()))
+            # A row that did not ask for this output gets only padding.
+            empty_row = np.empty((1,) + (0,) * (example.ndim - 1), example.dtype)
+            rows = [arrays.get(index, empty_row) for index in range(len(parts))]
             padding = self._config.dialect.padding(name, parts[0])
             merged[name] = stack_padded(rows, padding, MAX_PADDED_BYTES)
         return merged
 
     def fail(self, row: int, error: Exception) -> None:
         message = (str(error) or first_line(error)).encode(errors="backslashreplace").decode()
-        code = next((name for kind, name in _CODES.items() if isinstance(error, kind)), "INTERNAL")
+        code = next((name for kind, name in _ERROR_CODES.items() if isinstance(error, kind)), "INTERNAL")
         with self._lock:
             if self._num_rows > 1:
                 message = f"row {row}: {message}"
             if isinstance(error, UnavailableError):
                 # A gRPC stream drops the code, and so does HTTP's generate in Triton 2.51. Clients must know to retry.
                 message = f"UNAVAILABLE: {message}"
-            self._num_open -= 1
+            self._num_open_rows -= 1
             triton_error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
-            is_final = not (self._num_open and self._config.decoupled)
+            is_final = not self._num_open_rows or not self._config.decoupled
             self._respond(pb_utils.InferenceResponse(error=triton_error), is_final)
 
-    def abandon(self, error: Exception) -> None:
-        """Ends all rows. The next cancel check then stops them."""
+    def fail_all_rows(self, error: Exception) -> None:
+        """Ends the request with one error. The next cancel check then stops its rows in the engine."""
         with self._lock:
             self.expect_rows(1)
             self.fail(0, error)

@@ -1,7 +1,7 @@
 """Takes Triton's requests apart, and gives each row to its dialect and then to the engine.
 
-Triton hands a model one request after another. So only small requests are prepared on its thread, and workers prepare
-the others.
+Triton hands a model one request after another. So only small requests are prepared on its thread, and worker threads
+prepare the others.
 """
 
 import dataclasses
@@ -18,46 +18,53 @@ from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
 from headrace_triton.dialects.control import CONTROL
 from headrace_triton.dialects.dialect import Incoming, using_client_names
-from headrace_triton.envelope import read_parameters, take_authorization, take_observing
+from headrace_triton.envelope import pop_authorization, pop_observability_options, read_parameters
 from headrace_triton.exchange import CancelledError, Exchange
 from headrace_triton.launcher_link import CLIENT_PARAMETER
-from headrace_triton.open_rows import Accepted
+from headrace_triton.open_rows import OpenRow
 from headrace_triton.responder import Responder
 from headrace_triton.rows import checked_size, read_row, split_rows
-from headrace_triton.workers import FairWorkers
+from headrace_triton.workers import FairThreadPool
 
 UNWATCHED_TIMEOUT = 600.0
-"""Seconds for an unstreamed request without `max_tokens`, where nothing reports that its client has left."""
+"""The seconds that an unstreamed request without `max_tokens` gets, where nothing reports that its client has left."""
 
-_NUM_WORKERS = 3
-_BYTES_PER_SECOND = 2**22  # This is a rough speed of tokenising, by which tenants take turns.
+_NUM_THREADS = 3
+_BYTES_PER_SECOND = 2**22  # This is a rough speed of tokenizing, by which tenants take turns.
 # A row, and a parameter, cost as much to read as this many bytes of text.
 _ROW_BYTES = 4096
 _PARAMETER_BYTES = 256
 _MAX_ORDINARY_SEQUENCES = 16
+"""Rows with more sequences than this in all are a large batch, which the scheduler keeps from crowding others out."""
 _MAX_PENDING_REQUESTS = 4
 """The requests that wait for a worker may together be as large as this many of the largest that is accepted."""
 
 
 @dataclass(eq=False)
 class _Arrival:
+    """A Triton request that has been split into rows, which have yet to be read."""
+
     exchange: Exchange
-    request: Any
-    """The rows are views of its memory."""
+    triton_request: Any
+    """It is kept alive here, because the rows are views of its memory."""
     rows: list[dict[str, Any]]
     parameters: dict[str, Any]
-    observing: dict[str, Any]
+    observability_options: dict[str, Any]
     size: int
-    earlier: list[threading.Event] = field(default_factory=list)
-    """These are set when the requests of the same tenant that workers had at its arrival have been handed on."""
+    predecessors: list[threading.Event] = field(default_factory=list)
+    """The `done` events of the same tenant's requests that the workers had when this one arrived."""
     done: threading.Event = field(default_factory=threading.Event)
+    """It is set once a worker has submitted or refused the request."""
 
     @property
     def cost(self) -> int:
+        """The work of preparing the request, as bytes of text."""
         return self.size + _ROW_BYTES * len(self.rows) + _PARAMETER_BYTES * len(self.parameters)
 
 
 class Intake:
+    """Triton's thread calls `take` with each request. The responder answers those that reach the engine."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -69,31 +76,31 @@ class Intake:
         """If the model `is_watched`, `headrace serve` tells it of each HTTP client that leaves."""
         self._config = config
         self._dialect = config.dialect
-        self._frontend = input_processor
+        self._input_processor = input_processor
         self._responder = responder
         self._is_watched = is_watched
-        self._traces = traces_url(config.deployment.config.observability_config) is not None
+        self._is_tracing = traces_url(config.deployment.config.observability_config) is not None
         self._keys = keys
-        self._workers = FairWorkers(_NUM_WORKERS, "headrace-intake")
+        self._pool = FairThreadPool(_NUM_THREADS, "headrace-intake")
         self._pending: dict[Exchange, _Arrival] = {}
 
     def close(self) -> None:
-        self._workers.close()
+        self._pool.close()
 
-    def take(self, request: Any) -> None:
-        """Never raises, since that would fail every request of Triton's call."""
-        exchange = Exchange(request, self._config)
+    def take(self, triton_request: Any) -> None:
+        """It never raises, since that would fail every request of Triton's call."""
+        exchange = Exchange(triton_request, self._config)
         try:
-            self._route(request, exchange)
+            self._dispatch(triton_request, exchange)
         except Exception as error:
-            self._responder.refuse_whole(exchange, error)
+            self._responder.refuse_request(exchange, error)
 
-    def _route(self, request: Any, exchange: Exchange) -> None:
-        exchange.read_envelope(request)
-        parameters, parameter_bytes = read_parameters(request)
-        exchange.tenant = self._keys.tenant_of(take_authorization(parameters))
+    def _dispatch(self, triton_request: Any, exchange: Exchange) -> None:
+        exchange.read_envelope(triton_request)
+        parameters, parameter_bytes = read_parameters(triton_request)
+        exchange.tenant = self._keys.tenant_of(pop_authorization(parameters))
         exchange.client = parameters.pop(CLIENT_PARAMETER, None)
-        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        arrays = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
         if self._dialect is CONTROL:
             inputs = read_row(self._config, arrays)
             message = read_control(self._responder.next_id(), inputs["request"], inputs.get("tensors"))
@@ -104,37 +111,43 @@ class Intake:
             return
         self._responder.check_room(exchange.tenant)
         size = checked_size(self._config, arrays, parameter_bytes)
-        observing = take_observing(parameters, request if self._traces else None)
-        arrival = _Arrival(exchange, request, split_rows(self._config, arrays), parameters, observing, size)
-        exchange.expect_rows(len(arrival.rows))
-        earlier = [one for one in list(self._pending.values()) if one.exchange.tenant == exchange.tenant]
-        arrival.earlier = [one.done for one in earlier]
+        observability_options = pop_observability_options(parameters, triton_request if self._is_tracing else None)
+        rows = split_rows(self._config, arrays)
+        exchange.expect_rows(len(rows))
+        arrival = _Arrival(exchange, triton_request, rows, parameters, observability_options, size)
         # A chat template is a program, whose time no size foretells.
-        if arrival.cost > self._dialect.inline_bytes or "messages" in arrays:
-            self._check_pending(earlier, arrival)
-            self._hand_over(arrival, None)
-            return
-        accepted = self._prepare(arrival)
-        if earlier and _builds_on_earlier(accepted):
-            self._hand_over(arrival, accepted)
-        else:
-            self._responder.submit(accepted)
+        self._admit(arrival, is_costly=arrival.cost > self._dialect.inline_bytes or "messages" in arrays)
 
-    def _check_pending(self, earlier: list[_Arrival], arrival: _Arrival) -> None:
-        waiting = sum(one.size for one in earlier)
+    def _admit(self, arrival: _Arrival, is_costly: bool) -> None:
+        tenant = arrival.exchange.tenant
+        # The values are copied first, since workers delete entries meanwhile.
+        earlier = [pending for pending in list(self._pending.values()) if pending.exchange.tenant == tenant]
+        arrival.predecessors = [pending.done for pending in earlier]
+        if is_costly:
+            self._check_pending_bytes(earlier, arrival)
+            self._defer(arrival, None)
+            return
+        rows = self._prepare(arrival)
+        if earlier and _must_keep_order(rows):
+            self._defer(arrival, rows)
+        else:
+            self._responder.submit(rows)
+
+    def _check_pending_bytes(self, earlier: list[_Arrival], arrival: _Arrival) -> None:
+        waiting = sum(pending.size for pending in earlier)
         limit = _MAX_PENDING_REQUESTS * self._config.deployment.config.max_request_bytes
         if earlier and waiting + arrival.size > arrival.exchange.tenant.share_of(limit):
             raise UnavailableError(f"the queue is full: requests of {waiting} bytes are waiting to be read")
 
-    def _hand_over(self, arrival: _Arrival, accepted: list[Accepted] | None) -> None:
-        """A worker prepares the request unless it is `accepted` already, and submits it."""
+    def _defer(self, arrival: _Arrival, rows: list[OpenRow] | None) -> None:
+        """Has a worker submit the request. The worker first prepares it, unless `rows` has the prepared rows."""
         exchange = arrival.exchange
 
         def work() -> None:
             try:
-                self._finish(arrival, accepted)
+                self._submit_deferred(arrival, rows)
             except Exception as error:
-                self._responder.refuse_whole(exchange, error)
+                self._responder.refuse_request(exchange, error)
             finally:
                 self._responder.end_preparing(exchange)
                 del self._pending[exchange]
@@ -142,78 +155,85 @@ class Intake:
 
         self._pending[exchange] = arrival
         self._responder.begin_preparing(exchange)
-        self._workers.submit(exchange.tenant, arrival.cost / _BYTES_PER_SECOND, work)
+        self._pool.submit(exchange.tenant, arrival.cost / _BYTES_PER_SECOND, work)
 
-    def _finish(self, arrival: _Arrival, accepted: list[Accepted] | None) -> None:
-        if accepted is None:
+    def _submit_deferred(self, arrival: _Arrival, rows: list[OpenRow] | None) -> None:
+        if rows is None:
             if self._responder.is_abandoned(arrival.exchange):
-                arrival.exchange.abandon(CancelledError("the request was cancelled"))
+                arrival.exchange.fail_all_rows(CancelledError("the request was cancelled"))
                 return
-            accepted = self._prepare(arrival)
-        if _builds_on_earlier(accepted):
-            for done in arrival.earlier:
+            rows = self._prepare(arrival)
+        if _must_keep_order(rows):
+            for done in arrival.predecessors:
                 done.wait()
-        self._responder.submit(accepted)
+        self._responder.submit(rows)
 
-    def _prepare(self, arrival: _Arrival) -> list[Accepted]:
+    def _prepare(self, arrival: _Arrival) -> list[OpenRow]:
         """Answers the rows that are refused or need no engine, and returns the others."""
         exchange = arrival.exchange
-        accepted: list[Accepted] = []
-        for index, row in enumerate(arrival.rows):
+        rows: list[OpenRow] = []
+        for index, arrays in enumerate(arrival.rows):
             if exchange.closed:
                 return []
             try:
                 batch_index = index if len(arrival.rows) > 1 else None
-                inputs = read_row(self._config, row)
-                incoming = Incoming(inputs, arrival.parameters, self._config.settings, self._frontend, batch_index)
+                inputs = read_row(self._config, arrays)
+                settings = self._config.settings
+                incoming = Incoming(inputs, arrival.parameters, settings, self._input_processor, batch_index)
                 if self._dialect.transform is None:
-                    accepted.append(self._translate(exchange, index, incoming, arrival.observing))
+                    rows.append(self._open_row(arrival, index, incoming))
                 else:
                     self._relay_cancel(exchange, inputs)
                     exchange.send(index, [self._dialect.transform(incoming)], ends_row=True)
             except Exception as error:
-                self._responder.refuse(exchange, index, error)
-        if len(accepted) > 1:
-            self._check_answers(accepted)
-        if sum(row.answer.request.num_sequences for row in accepted) > _MAX_ORDINARY_SEQUENCES and len(accepted) > 1:
-            _mark_as_batch(accepted)
-        return [] if exchange.closed else accepted
+                self._responder.refuse_row(exchange, index, error)
+        if len(rows) > 1:
+            self._check_output_size(rows)
+            if sum(row.collector.request.num_sequences for row in rows) > _MAX_ORDINARY_SEQUENCES:
+                _mark_as_batch(rows)
+        return [] if exchange.closed else rows
 
-    def _check_answers(self, accepted: list[Accepted]) -> None:
-        model = self._frontend.model
-        size = sum(answer_bytes(row.answer.request, row.row.request.sampling_config, model) for row in accepted)
+    def _check_output_size(self, rows: list[OpenRow]) -> None:
+        model = self._input_processor.model
+        size = sum(answer_bytes(row.collector.request, row.parsed.request.sampling_config, model) for row in rows)
         if size > model.max_logits_bytes:
             raise RequestError(
                 f"the logits and log-probs of all rows could give {size} bytes; the limit is {model.max_logits_bytes} "
                 "(max_logits_bytes)"
             )
 
-    def _translate(self, exchange: Exchange, index: int, incoming: Incoming, observing: dict[str, Any]) -> Accepted:
+    def _open_row(self, arrival: _Arrival, index: int, incoming: Incoming) -> OpenRow:
         assert self._dialect.parse is not None
-        row = self._dialect.parse(incoming)
-        if changes := observing | self._default_deadline(row.request):
-            config = dataclasses.replace(row.request.sampling_config, **changes)
-            row = dataclasses.replace(row, request=dataclasses.replace(row.request, sampling_config=config))
-        if row.request.streaming and not self._config.decoupled:
+        exchange = arrival.exchange
+        parsed = self._dialect.parse(incoming)
+        changes = dict(arrival.observability_options)
+        if self._needs_deadline(parsed.request):
+            changes["timeout"] = UNWATCHED_TIMEOUT
+        if changes:
+            config = dataclasses.replace(parsed.request.sampling_config, **changes)
+            parsed = dataclasses.replace(parsed, request=dataclasses.replace(parsed.request, sampling_config=config))
+        if parsed.request.streaming and not self._config.decoupled:
             raise RequestError("streaming needs a decoupled model, and this one is not")
         request_id = self._responder.next_id()
-        with using_client_names(row.client_names):
-            answer = self._frontend.prepare(
-                request_id, row.request, row.client_names["prompt"], exchange.id, exchange.tenant
+        with using_client_names(parsed.client_names):
+            collector = self._input_processor.prepare(
+                request_id, parsed.request, parsed.client_names["prompt"], exchange.id, exchange.tenant
             )
-        if row.cancel_handle is not None:
-            answer.request = dataclasses.replace(answer.request, cancel_handle=row.cancel_handle)
-        return Accepted(exchange, index, row, answer)
+        if parsed.cancel_handle is not None:
+            collector.request = dataclasses.replace(collector.request, cancel_handle=parsed.cancel_handle)
+        return OpenRow(exchange, index, parsed, collector)
 
-    def _default_deadline(self, request: Request) -> dict[str, Any]:
+    def _needs_deadline(self, request: Request) -> bool:
         """Triton does not notice a client that leaves an unstreamed HTTP request, which could then run for hours."""
         config = request.sampling_config
-        is_bounded = config.max_tokens is not None or config.timeout or self._frontend.model.request_timeout
-        return {} if self._is_watched or request.streaming or is_bounded else {"timeout": UNWATCHED_TIMEOUT}
+        is_bounded = config.max_tokens is not None or config.timeout or self._input_processor.model.request_timeout
+        return not (self._is_watched or request.streaming or is_bounded)
 
     def _relay_cancel(self, exchange: Exchange, inputs: dict[str, Any]) -> None:
         """Triton passes an ensemble's cancel only to steps that start later, such as this one for the next token."""
-        handle = inputs.get(self._dialect.cancel_handle_input or "")
+        if self._dialect.cancel_handle_input is None:
+            return
+        handle = inputs.get(self._dialect.cancel_handle_input)
         if handle and exchange.is_cancelled():
             self._responder.cancel_by_handle(handle)
 
@@ -224,18 +244,19 @@ class Intake:
         if self._dialect.stop_is_error:
             exchange.fail(0, CancelledError("the request with this id was cancelled"))
         else:
-            exchange.send(0, [{}], ends_row=True)  # a real response, since NVIDIA's BLS reads one
+            exchange.send(0, [{}], ends_row=True)  # NVIDIA's BLS reads a response, so a final flag alone will not do.
 
 
-def _builds_on_earlier(accepted: list[Accepted]) -> bool:
+def _must_keep_order(rows: list[OpenRow]) -> bool:
     """A session's turns and the uses of an adapter's id must reach the engine in the order in which they were sent."""
-    requests = (row.answer.request for row in accepted)
-    return any(
-        request.session is not None or (request.lora is not None and request.lora.name is None) for request in requests
-    )
+    for row in rows:
+        request = row.collector.request
+        if request.session is not None or (request.lora is not None and request.lora.name is None):
+            return True
+    return False
 
 
-def _mark_as_batch(accepted: list[Accepted]) -> None:
+def _mark_as_batch(rows: list[OpenRow]) -> None:
     batch_id = secrets.token_hex(8)
-    for row in accepted:
-        row.answer.request = dataclasses.replace(row.answer.request, batch_id=batch_id)
+    for row in rows:
+        row.collector.request = dataclasses.replace(row.collector.request, batch_id=batch_id)

@@ -32,7 +32,7 @@ def is_same_user(connection: socket.socket) -> bool:
 
 
 class LauncherLink:
-    """If it breaks before `close`, `serve` concludes that the model's process has died."""
+    """A model's end of the link. If it breaks before `close`, `serve` concludes that the model's process has died."""
 
     def __init__(
         self, connection: socket.socket, on_stop: Callable[[], None], on_disconnect: Callable[[str], None]
@@ -40,13 +40,13 @@ class LauncherLink:
         self._connection = connection
         self._on_stop = on_stop
         self._on_disconnect = on_disconnect
-        self._closing = False
+        self._is_closing = False
         self._thread = threading.Thread(target=self._listen, name="headrace-launcher-link", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """Says goodbye. No callback runs after it has returned."""
-        self._closing = True
+        self._is_closing = True
         with contextlib.suppress(OSError):
             self._connection.send(GOODBYE, socket.MSG_NOSIGNAL)
         with contextlib.suppress(OSError):
@@ -58,7 +58,7 @@ class LauncherLink:
         with contextlib.suppress(OSError):
             while packet := self._connection.recv(MAX_PACKET_BYTES):
                 self._handle(packet)
-        if not self._closing:
+        if not self._is_closing:
             # `serve` has been killed, and Triton is stopping because of that.
             self._handle(STOP)
 

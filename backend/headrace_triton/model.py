@@ -16,17 +16,18 @@ import triton_python_backend_utils as pb_utils
 from headrace.base.errors import HeadraceError, StartupError
 from headrace.base.logs import log_to_stderr
 from headrace.integration import EngineClient
+from headrace.protocol.model_info import ModelInfo
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.completion import complete_config
-from headrace_triton.configs.reading import read_config
-from headrace_triton.control import addresses_of, check_exposure
+from headrace_triton.configs.reading import ModelConfig, read_config
+from headrace_triton.control import check_exposure, listening_addresses
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.control import CONTROL
-from headrace_triton.draining import Draining
+from headrace_triton.draining import DrainTimer
 from headrace_triton.intake import Intake
 from headrace_triton.launcher_link import connect_to_launcher
 from headrace_triton.metrics.borrowed import borrowed_families
-from headrace_triton.metrics.families import OF_THE_MODEL, label_families
+from headrace_triton.metrics.families import OF_THE_MODEL, Family, label_families
 from headrace_triton.metrics.reporter import MetricsReporter
 from headrace_triton.responder import Responder
 from headrace_triton.shared_memory import bound_string_tensors
@@ -39,6 +40,7 @@ _SWITCH_SECONDS = 0.0001
 
 @contextlib.contextmanager
 def _explaining_failure() -> Iterator[None]:
+    """Reports an expected error in one line, where Triton would show a traceback."""
     log_to_stderr()
     try:
         yield
@@ -47,7 +49,31 @@ def _explaining_failure() -> Iterator[None]:
         raise pb_utils.TritonModelException(str(error)) from None
 
 
+def _check_control_model(config: ModelConfig) -> None:
+    if not config.deployment.config.enable_control:
+        raise StartupError("the control model loads only if its parameter enable_control is true")
+    check_exposure(listening_addresses(psutil.Process(os.getppid()).cmdline()))
+
+
+def _metrics_rank(config: ModelConfig) -> int | None:
+    """Of the models that share an engine, the one with the lowest rank reports the engine's metrics."""
+    if config.dialect.parse is None:
+        return None
+    rank = 2 * list(DIALECTS).index(config.dialect.name)
+    return rank if config.decoupled else rank + 1
+
+
+def _metric_families(config: ModelConfig, model: ModelInfo) -> list[Family]:
+    """A model that sends no requests to the engine has no metrics."""
+    if config.dialect.parse is None:
+        return []
+    borrowed = borrowed_families(config.dialect.name, config.settings, model)
+    return [*OF_THE_MODEL, *borrowed, *label_families(model.metric_labels)]
+
+
 class TritonPythonModel:
+    """Triton fixes the names of this class and of its methods."""
+
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
         with _explaining_failure():
@@ -60,25 +86,19 @@ class TritonPythonModel:
         with _explaining_failure():
             gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
             config = read_config(json.loads(args["model_config"]), Path(pb_utils.get_model_dir()), gpu)
-            dialect, deployment = config.dialect, config.deployment
+            engine_config = config.deployment.config
             keys = ApiKeys.from_environment()
-            if dialect is CONTROL:
-                if not deployment.config.enable_control:
-                    raise StartupError("the control model loads only if its parameter enable_control is true")
-                check_exposure(addresses_of(psutil.Process(os.getppid()).cmdline()))
-            rank = 2 * list(DIALECTS).index(dialect.name) + (not config.decoupled) if dialect.parse else None
+            if config.dialect is CONTROL:
+                _check_control_model(config)
             # The parent is the tritonserver, whose models share an engine.
-            self._client = EngineClient(deployment.model, deployment.config, os.getppid(), rank)
-        frontend = self._client.input_processor
-        borrowed = borrowed_families(dialect.name, config.settings, frontend.model)
+            self._client = EngineClient(config.deployment.model, engine_config, os.getppid(), _metrics_rank(config))
+        input_processor = self._client.input_processor
         labels = {"model": args["model_name"], "version": args["model_version"]}
-        self._metrics = MetricsReporter(
-            (*OF_THE_MODEL, *borrowed, *label_families(frontend.model.metric_labels)) if dialect.parse else (), labels
-        )
-        draining = Draining(labels["model"], labels["version"], deployment.config.drain_timeout)
-        self._responder = Responder(self._client, deployment.config, self._metrics, draining)
-        self._launcher = connect_to_launcher(draining.begin, self._responder.note_disconnect)
-        self._intake = Intake(config, frontend, self._responder, keys, is_watched=self._launcher is not None)
+        self._metrics = MetricsReporter(_metric_families(config, input_processor.model), labels)
+        drain_timer = DrainTimer(args["model_name"], args["model_version"], engine_config.drain_timeout)
+        self._responder = Responder(self._client, engine_config, self._metrics, drain_timer)
+        self._launcher = connect_to_launcher(drain_timer.start, self._responder.on_disconnect)
+        self._intake = Intake(config, input_processor, self._responder, keys, is_watched=self._launcher is not None)
         bound_string_tensors()
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # A full collection stops all streams, and need not walk the libraries.
@@ -99,4 +119,4 @@ class TritonPythonModel:
         self._client.close()
         self._metrics.close()
         gc.unfreeze()
-        gc.collect()  # a leftover reference to one of Triton's objects can keep the process from exiting
+        gc.collect()  # A leftover reference to one of Triton's objects can keep the process from exiting.

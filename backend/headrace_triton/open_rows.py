@@ -3,6 +3,8 @@
 import threading
 from dataclasses import dataclass, field
 
+from cachetools import FIFOCache
+
 from headrace.base.errors import RequestError
 from headrace.base.option_types import show
 from headrace.base.tenants import OpenRequests, Tenant
@@ -11,39 +13,41 @@ from headrace.protocol.output import EngineOutput
 from headrace_triton.dialects.dialect import ParsedRow, RowTimes
 from headrace_triton.exchange import Exchange
 
-_MAX_DEPARTED = 4096
+_MAX_DISCONNECTED_CLIENTS = 4096
 
 
 @dataclass(slots=True, eq=False)
-class Accepted:
-    """One row of a request, while the engine has it."""
+class OpenRow:
+    """One row of a Triton request, while the engine has it as a request of its own."""
 
     exchange: Exchange
     index: int
-    row: ParsedRow
-    answer: OutputCollector
+    parsed: ParsedRow
+    collector: OutputCollector
     times: RowTimes = field(init=False)
-    first_sequence_at: float = 0.0
-    checked_at: float = 0.0
+    first_sequence_token_at: float = 0.0
+    """When sequence 0 last got a token. The time between tokens is measured on that sequence."""
+    cancel_checked_at: float = 0.0
     cancelled: bool = False
     backlog: list[EngineOutput] | None = None
-    """While a worker renders a response from the answer, new deltas wait here."""
+    """While a worker renders a response from the collector, new outputs wait here. Otherwise it is None."""
     rests_until: float = 0.0
+    """After a large response, the stream sends nothing before this time, so that its next tokens merge."""
 
     def __post_init__(self) -> None:
         self.times = RowTimes(self.exchange.arrived_at)
-        self.first_sequence_at = self.exchange.arrived_at
+        self.first_sequence_token_at = self.exchange.arrived_at
 
 
 class OpenRows:
-    """Any thread may call it."""
+    """Holds a model's open rows, and counts each tenant's requests. Any thread may call it."""
 
     def __init__(self) -> None:
-        self.by_job_id: dict[int, Accepted] = {}
+        self.by_request_id: dict[int, OpenRow] = {}
         self._lock = threading.Lock()
         self._counts = OpenRequests()
         self._preparing: set[Exchange] = set()
-        self._departed: dict[str, None] = {}
+        self._disconnected: FIFOCache[str, None] = FIFOCache(_MAX_DISCONNECTED_CLIENTS)
         """The tokens of the latest clients that have left. Their requests may still be on their way here."""
 
     def check_room(self, tenant: Tenant, max_batch_size: int, max_queue_size: int) -> None:
@@ -60,43 +64,45 @@ class OpenRows:
             self._preparing.remove(exchange)
             self._counts.remove(exchange.tenant)
 
-    def add(self, rows: list[Accepted]) -> None:
+    def add(self, rows: list[OpenRow]) -> None:
         with self._lock:
             for row in rows:
-                self.by_job_id[row.answer.request.id] = row
+                self.by_request_id[row.collector.request.id] = row
                 self._counts.add(row.exchange.tenant)
 
-    def remove(self, request_id: int) -> Accepted:
+    def remove(self, request_id: int) -> OpenRow:
         with self._lock:
-            row = self.by_job_id.pop(request_id)
+            row = self.by_request_id.pop(request_id)
             self._counts.remove(row.exchange.tenant)
         return row
 
-    def rows(self) -> list[Accepted]:
-        return list(self.by_job_id.values())
+    def snapshot(self) -> list[OpenRow]:
+        return list(self.by_request_id.values())
 
-    def stop(self, tenant: Tenant, request_id: str) -> list[Accepted]:
+    def stop(self, tenant: Tenant, triton_id: str) -> list[OpenRow]:
         """Marks the tenant's open request with this id, and returns its rows. Raises if there are several."""
         with self._lock:
-            rows = [row for row in self.by_job_id.values() if not row.cancelled]
-            exchanges = {row.exchange for row in rows} | self._preparing
-            named = [one for one in exchanges if one.id == request_id and one.tenant == tenant and not one.is_stopped]
+            rows = [row for row in self.by_request_id.values() if not row.cancelled]
+            named = [
+                exchange
+                for exchange in {row.exchange for row in rows} | self._preparing
+                if exchange.id == triton_id and exchange.tenant == tenant and not exchange.is_stopped
+            ]
             if len(named) > 1:
                 raise RequestError(
-                    f"stop is ambiguous, since {len(named)} open requests have the id {show(request_id)}, so none was "
+                    f"stop is ambiguous, since {len(named)} open requests have the id {show(triton_id)}, so none was "
                     "stopped; give each request an id of its own"
                 )
             for exchange in named:
                 exchange.is_stopped = True
             return [row for row in rows if row.exchange in named]
 
-    def depart(self, client: str) -> list[Accepted]:
-        """Notes that an HTTP client has left, and returns the rows of its request."""
+    def disconnect(self, client: str) -> list[OpenRow]:
+        """Remembers that an HTTP client has left, and returns the rows of its request."""
         with self._lock:
-            self._departed[client] = None
-            if len(self._departed) > _MAX_DEPARTED:
-                del self._departed[next(iter(self._departed))]
-            return [row for row in self.by_job_id.values() if row.exchange.client == client]
+            self._disconnected[client] = None
+            return [row for row in self.by_request_id.values() if row.exchange.client == client]
 
-    def has_departed(self, exchange: Exchange) -> bool:
-        return exchange.client in self._departed
+    def is_disconnected(self, exchange: Exchange) -> bool:
+        with self._lock:
+            return exchange.client in self._disconnected

@@ -11,9 +11,9 @@ from headrace_triton.configs.writing import ensemble_config, model_config
 from headrace_triton.dialects.catalog import DIALECTS
 
 BACKEND = "headrace"
-NVIDIAS_BACKENDS = ("tensorrtllm", "vllm")
-GROUPS = ("native", "tensorrt_llm", "vllm")
-"""What `--dialects` chooses from."""
+_NVIDIA_BACKENDS = ("tensorrtllm", "vllm")
+DIALECT_GROUPS = ("native", "tensorrt_llm", "vllm")
+"""The values of `--dialects`. Each stands for all Triton models of one interface."""
 
 _BACKEND_SOURCE = '''"""What Triton loads for `backend: "headrace"`. The rest is in the installed package."""
 
@@ -25,6 +25,8 @@ __all__ = ["TritonPythonModel"]
 
 @dataclass(frozen=True)
 class Layout:
+    """The paths of a model repository and of a backend directory."""
+
     models: Path
     backends: Path
 
@@ -34,14 +36,15 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Offer:
-    """Which Triton models stand before an engine."""
+class ServedModels:
+    """Says which Triton models stand before an engine."""
 
     name: str = BACKEND
-    groups: Collection[str] = GROUPS
+    dialect_groups: Collection[str] = DIALECT_GROUPS
     decoupled: bool = True
-    """Of TensorRT-LLM's models."""
+    """Whether the TensorRT-LLM models stream."""
     replace_backends: bool = False
+    """Whether Headrace is installed under the names of NVIDIA's backends too."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}", self.name):
@@ -50,26 +53,31 @@ class Offer:
             )
 
     def configs(self, deployment: Deployment) -> dict[str, str]:
+        """Returns the text of each model's `config.pbtxt`, by the model's name."""
         parameters = {"model": deployment.model} | deployment.config.changed()
-
-        def config(name: str, dialect: str, decoupled: bool, backend: str = BACKEND, **own: object) -> dict[str, str]:
-            return {name: model_config(name, backend, DIALECTS[dialect], decoupled, parameters | own)}
-
         configs: dict[str, str] = {}
-        if "tensorrt_llm" in self.groups:
-            for name in ("preprocessing", "tensorrt_llm", "postprocessing", "tensorrt_llm_bls"):
-                configs |= config(name, name, self.decoupled and name.startswith("tensorrt"))
+
+        def add(name: str, dialect: str, decoupled: bool) -> None:
+            configs[name] = model_config(name, BACKEND, DIALECTS[dialect], decoupled, parameters)
+
+        if "tensorrt_llm" in self.dialect_groups:
+            add("preprocessing", "preprocessing", decoupled=False)
+            add("tensorrt_llm", "tensorrt_llm", self.decoupled)
+            add("postprocessing", "postprocessing", decoupled=False)
+            add("tensorrt_llm_bls", "tensorrt_llm_bls", self.decoupled)
             configs["ensemble"] = ensemble_config()
-        if "vllm" in self.groups:
+        if "vllm" in self.dialect_groups:
             # Triton's OpenAI frontend chooses its request format by the backend's name.
             backend = "vllm" if self.replace_backends else BACKEND
-            configs |= config("vllm_model", "vllm", True, backend, REPORT_CUSTOM_METRICS=True)
-        if "native" in self.groups:
+            vllm_parameters = parameters | {"REPORT_CUSTOM_METRICS": True}
+            configs["vllm_model"] = model_config("vllm_model", backend, DIALECTS["vllm"], True, vllm_parameters)
+        if "native" in self.dialect_groups:
             if self.name in configs:
                 raise StartupError(f"the name {self.name!r} belongs to another dialect; leave that out of --dialects")
-            configs |= config(self.name, "native", True) | config(f"{self.name}_unary", "native", False)
+            add(self.name, "native", decoupled=True)
+            add(f"{self.name}_unary", "native", decoupled=False)
         if deployment.config.enable_control:
-            configs |= config(f"{self.name}_control", "control", False)
+            add(f"{self.name}_control", "control", decoupled=False)
         return configs
 
 
@@ -78,19 +86,22 @@ def is_repository(folder: Path) -> bool:
 
 
 def write_models(models: Path, configs: dict[str, str], overwrite: bool = False) -> None:
-    """Leaves other models in the repository alone."""
+    """Writes each config into its model's folder, and leaves the repository's other models alone."""
     paths = {models / name / "config.pbtxt": config for name, config in configs.items()}
     for path, config in paths.items():
         if not overwrite and path.exists() and path.read_bytes() != config.encode():
             raise StartupError(f"{path} exists and differs; add --force to replace it")
     for path, config in paths.items():
         _write(path, config)
-        _write(path.parent / "1" / ".keep", "")  # Triton needs a version's folder, and git keeps no empty one
+        _write(path.parent / "1" / ".keep", "")  # Triton needs a version's folder, and git keeps no empty one.
 
 
 def write_backends(backends: Path, replace: bool) -> None:
-    for name in (BACKEND, *NVIDIAS_BACKENDS * replace):
-        if (backends / name).is_symlink():  # to the machine's own backend, which must stay as it is
+    """With `replace`, Headrace is installed under the names of NVIDIA's backends too."""
+    names = [BACKEND, *_NVIDIA_BACKENDS] if replace else [BACKEND]
+    for name in names:
+        # A link leads to the machine's own backend, which must stay as it is.
+        if (backends / name).is_symlink():
             (backends / name).unlink()
         _write(backends / name / "model.py", _BACKEND_SOURCE)
 

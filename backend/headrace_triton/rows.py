@@ -1,4 +1,4 @@
-"""From a request's arrays to each row's Python values. What is too large is refused before it is read."""
+"""Turns a request's arrays into each row's Python values. What is too large is refused before it is read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,16 +25,16 @@ def checked_size(config: ModelConfig, arrays: dict[str, Any], parameter_bytes: i
 def split_rows(config: ModelConfig, arrays: dict[str, Any]) -> list[dict[str, Any]]:
     if not config.dialect.batched:
         return [arrays]
-    count = max(map(len, arrays.values()), default=0)
-    if not count:
+    num_rows = max(map(len, arrays.values()), default=0)
+    if not num_rows:
         raise RequestError("the request has no rows")
-    return [{name: array[row, ...] for name, array in arrays.items()} for row in range(count)]
+    return [{name: array[row, ...] for name, array in arrays.items()} for row in range(num_rows)]
 
 
 def read_row(config: ModelConfig, arrays: Mapping[str, Any]) -> dict[str, Any]:
     tensors = config.inputs
-    for name in sorted(arrays.keys() - tensors.keys()):
-        raise RequestError(f"{name} is in the model config, but Headrace does not support it")
-    for name in sorted(config.required - arrays.keys()):
-        raise RequestError(f"{name} is required")
+    if unknown := arrays.keys() - tensors.keys():
+        raise RequestError(f"{min(unknown)} is in the model config, but Headrace does not support it")
+    if missing := config.required_inputs - arrays.keys():
+        raise RequestError(f"{min(missing)} is required")
     return {name: tensors[name].read(array) for name, array in arrays.items()}

@@ -20,7 +20,7 @@ _SLACK_BYTES = 2**16  # The names and shapes of a response's tensors take less t
 _PLENTY_BYTES = 2**28  # This much is left for what other models and requests take meanwhile.
 _NO_MODEL = "headrace-no-such-model"
 _LENGTH = struct.Struct("<I")
-_large_send = threading.Lock()
+_large_send_lock = threading.Lock()
 
 
 def room_for(arrays: Iterable[NDArray[Any]]) -> contextlib.AbstractContextManager[None]:
@@ -35,7 +35,7 @@ def room_for(arrays: Iterable[NDArray[Any]]) -> contextlib.AbstractContextManage
 @contextlib.contextmanager
 def _reserved(size: int) -> Iterator[None]:
     """Large responses go one at a time, so that one of Triton's threads stays free for the streams."""
-    with _large_send:
+    with _large_send_lock:
         if shutil.disk_usage(_FOLDER).free < size + _PLENTY_BYTES:
             _grow_pool(size)
         yield

@@ -1,4 +1,4 @@
-"""Threads for the slow work on single requests, so that no other request waits for it."""
+"""A pool of threads for the slow work on single requests, so that no other request waits for it."""
 
 import heapq
 import itertools
@@ -13,7 +13,7 @@ from headrace.base.tenants import Tenant
 logger = logging.getLogger(__name__)
 
 
-class FairWorkers:
+class FairThreadPool:
     """Starts each tenant's tasks in the order of their arrival. Tenants take turns by the cost of their tasks."""
 
     def __init__(self, num_threads: int, name: str) -> None:

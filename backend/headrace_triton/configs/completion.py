@@ -6,44 +6,50 @@ from typing import Any
 
 from headrace.base.errors import StartupError
 from headrace.base.option_types import Flag, show, unknown_name
-from headrace_triton.configs.files import LLM_API_FILE, VLLM_FILE, read_settings_file
+from headrace_triton.configs.files import LLM_API_FILE, SETTINGS_FILES, read_settings_file
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.dialect import Dialect
 
-_TELLING_INPUTS = {
+_DIALECT_BY_INPUT = {
     "request_output_len": "tensorrt_llm",
     "QUERY": "preprocessing",
     "TOKENS_BATCH": "postprocessing",
     "max_tokens": "tensorrt_llm_bls",
     "sampling_param_max_tokens": "llm_api",
 }
-_TELLING_FILES = {VLLM_FILE: "vllm", LLM_API_FILE: "llm_api"}
-_TELLING_BACKENDS = {"vllm": "vllm", "tensorrtllm": "tensorrt_llm"}
+_DIALECT_BY_BACKEND = {"vllm": "vllm", "tensorrtllm": "tensorrt_llm"}
+
+
+def _guess_dialect(config: Mapping[str, Any], version_folder: Path) -> str:
+    """A config that was made for another backend shows its dialect by an input, a settings file or the backend."""
+    for tensor in config.get("input", []):
+        if tensor["name"] in _DIALECT_BY_INPUT:
+            return _DIALECT_BY_INPUT[tensor["name"]]
+    for dialect, file_name in SETTINGS_FILES.items():
+        if (version_folder / file_name).exists():
+            return dialect
+    return _DIALECT_BY_BACKEND.get(config["backend"], "native")
 
 
 def dialect_of(config: Mapping[str, Any], version_folder: Path) -> Dialect:
     named = config.get("parameters", {}).get("dialect", {}).get("string_value")
-    signs = [
-        *(_TELLING_INPUTS.get(tensor["name"]) for tensor in config.get("input", [])),
-        *(dialect for name, dialect in _TELLING_FILES.items() if (version_folder / name).exists()),
-        _TELLING_BACKENDS.get(config["backend"], "native"),
-    ]
-    name = named or next(filter(None, signs))
+    name = named or _guess_dialect(config, version_folder)
     if name not in DIALECTS:
         raise StartupError(unknown_name("dialect", name, DIALECTS))
     return DIALECTS[name]
 
 
 def complete_config(completion: Any, version_folder: Path) -> None:
-    """A tensor that the config declares stays as it is, since releases differ in types and shapes."""
+    """A tensor that the config declares stays as it is, since NVIDIA's releases differ in types and shapes."""
     config = completion.as_dict()
     dialect = dialect_of(config, version_folder)
-    declared = {side: {tensor["name"] for tensor in config[side]} for side in ("input", "output")}
+    declared_inputs = {tensor["name"] for tensor in config["input"]}
+    declared_outputs = {tensor["name"] for tensor in config["output"]}
     for tensor in dialect.inputs:
-        if tensor.name not in declared["input"]:
+        if tensor.name not in declared_inputs:
             completion.add_input(tensor.as_config() | {"optional": not tensor.required})
     for tensor in dialect.outputs:
-        if tensor.name not in declared["output"]:
+        if tensor.name not in declared_outputs:
             completion.add_output(tensor.as_config())
     if "model_transaction_policy" not in config:
         completion.set_model_transaction_policy({"decoupled": _is_decoupled_by_default(dialect, version_folder)})

@@ -1,23 +1,25 @@
-"""The files beside a config that other backends keep their settings in."""
+"""Reads the files beside a config in which NVIDIA's backends keep their settings."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 from headrace.base.errors import RequestError, StartupError
 from headrace.base.option_types import parse_json
+from headrace_triton.text_files import read_text_file
 
-VLLM_FILE, LLM_API_FILE = "model.json", "model.yaml"
+VLLM_FILE = "model.json"
+LLM_API_FILE = "model.yaml"
 ADAPTERS_FILE = "multi_lora.json"
+SETTINGS_FILES = {"vllm": VLLM_FILE, "llm_api": LLM_API_FILE}
+"""The settings file of each dialect that has one."""
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
-    """An empty mapping if there is no such file."""
+    """Returns an empty mapping if there is no such file."""
     if not path.exists():
         return {}
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = read_text_file(path)
         content = parse_json("it", text) if path.suffix == ".json" else _parse_yaml(text)
     except (OSError, ValueError, RequestError) as error:
         raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
@@ -27,7 +29,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
 
 def _parse_yaml(text: str) -> Any:
-    import yaml  # few models need it
+    import yaml  # Few models need it, and every model's process would pay for the import.
 
     try:
         return yaml.safe_load(text)

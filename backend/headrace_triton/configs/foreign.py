@@ -1,4 +1,4 @@
-"""What the settings of NVIDIA's backends mean here. Each is applied, named in the log as without effect, or refused."""
+"""Says what the settings of NVIDIA's backends mean here. Each is applied, logged as unused, or refused."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -11,22 +11,30 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The settings of one of NVIDIA's backends, sorted by what Headrace does with them."""
+
     applied: Mapping[str, str]
-    """Our name for each."""
+    """For each setting that is applied, the option that it sets."""
     unused: tuple[str, ...]
-    """Speed knobs, and limits of features whose requests are refused anyway. None changes an answer."""
+    """These tune speed, or limit features whose requests are refused anyway. None of them changes an output."""
     refused: Mapping[str, tuple[str, ...]]
-    """With the spellings that ask for nothing, in lower case."""
+    """For each unsupported setting, the lowercase spellings of the values that are accepted as changing nothing."""
     conversions: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
-    """By our name. One that raises ValueError refuses the value."""
+    """By the name of an option, the function that converts a setting's value. It raises ValueError to refuse one."""
+
+    def convert(self, name: str, value: Any) -> Any:
+        """A value that is given under Headrace's own name stays as it is."""
+        if name in self.applied and self.applied[name] in self.conversions:
+            return self.conversions[self.applied[name]](value)
+        return value
 
 
 def _dtype(value: Any) -> Any:
     return _DTYPES.get(str(value), value)
 
 
-def _one_instance(ids: Any) -> Any:
-    """Semicolons would part the instances of a model, which here all share one engine."""
+def _single_instance_ids(ids: Any) -> Any:
+    """Semicolons would separate the instances of a model, which here all share one engine."""
     if ";" in str(ids):
         raise ValueError
     return ids
@@ -41,10 +49,10 @@ def _workers(value: Any) -> str:
 
 def _has_ray_cluster() -> bool:
     """Looks where Ray itself does: at its variable, and for the address file that `ray start` writes."""
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
+        return True
     temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    return os.environ.get("RAY_ADDRESS", "") not in ("", "local") or os.path.exists(
-        os.path.join(temporary, "ray", "ray_current_cluster")
-    )
+    return os.path.exists(os.path.join(temporary, "ray", "ray_current_cluster"))
 
 
 def _batching_type(value: Any) -> Any:
@@ -60,29 +68,26 @@ def _gibibytes(value: Any) -> str:
     return f"{float(value):f}GiB"
 
 
-def _eight_bits(value: Any) -> Any:
+def _kv_cache_dtype(value: Any) -> Any:
     return "int8" if str(value).startswith("fp8") else value
 
 
-def _subfolders(folder: str) -> dict[str, str]:
-    """Each is named after its task id."""
+def _adapters_in(folder: str) -> dict[str, str]:
+    """Each subfolder holds an adapter, and is named after its task id."""
     if not Path(folder).is_dir():
         raise ValueError
     return {path.name: str(path.absolute()) for path in sorted(Path(folder).iterdir()) if path.is_dir()}
 
 
-def _stored_format(value: Any) -> Any:
-    return str(value).removesuffix("_marlin")  # which names vLLM's kernel
+def _quantization(value: Any) -> Any:
+    return str(value).removesuffix("_marlin")  # The suffix names vLLM's kernel, not the checkpoint's format.
 
 
-def _image_limit(value: Any) -> Any:
+def _max_images(value: Any) -> Any:
     if not isinstance(value, dict) or any(count for kind, count in value.items() if kind != "image"):
         raise ValueError
     return value.get("image")
 
-
-_SIZES = {f"{kind}_parallel_size": f"{kind}_parallel" for kind in ("tensor", "pipeline", "data")}
-_OTHER_SIZES = {"context_parallel_size": ("1",)}
 
 TENSORRT = Vocabulary(
     applied={
@@ -105,19 +110,42 @@ TENSORRT = Vocabulary(
         "lora_prefetch_dir": "lora",
     },
     unused=(
-        *("encoder_model_path", "multimodal_model_path", "visual_model_path", "multimodal_encoders_name"),
-        *("cancellation_check_period_ms", "stats_check_period_ms", "executor_worker_path", "worker_path"),
-        *("iter_stats_max_iterations", "request_stats_max_iterations", "enable_context_fmha_fp32_acc"),
-        *("lora_cache_optimal_adapter_size", "lora_cache_gpu_memory_fraction"),
-        *("cuda_graph_mode", "cuda_graph_cache_size", "multi_block_mode"),
-        *("guided_decoding_backend", "xgrammar_tokenizer_info_path", "speculative_decoding_fast_logits"),
-        *("tokenizer_dir", "tokenizer_type", "tensorrt_llm_model_name", "max_num_images", "num_nodes"),
+        "encoder_model_path",
+        "multimodal_model_path",
+        "visual_model_path",
+        "multimodal_encoders_name",
+        "cancellation_check_period_ms",
+        "stats_check_period_ms",
+        "executor_worker_path",
+        "worker_path",
+        "iter_stats_max_iterations",
+        "request_stats_max_iterations",
+        "enable_context_fmha_fp32_acc",
+        "lora_cache_optimal_adapter_size",
+        "lora_cache_gpu_memory_fraction",
+        "cuda_graph_mode",
+        "cuda_graph_cache_size",
+        "multi_block_mode",
+        "guided_decoding_backend",
+        "xgrammar_tokenizer_info_path",
+        "speculative_decoding_fast_logits",
+        "tokenizer_dir",
+        "tokenizer_type",
+        "tensorrt_llm_model_name",
+        "max_num_images",
+        "num_nodes",
     ),
     refused={
-        **dict.fromkeys(("eagle_choices", "tensorrt_llm_draft_model_name"), ()),
+        "eagle_choices": (),
+        "tensorrt_llm_draft_model_name": (),
     },
-    conversions={"batching_type": _batching_type, "capacity_policy": _policy, "lora": _subfolders}
-    | dict.fromkeys(("device_ids", "participant_ids"), _one_instance),
+    conversions={
+        "batching_type": _batching_type,
+        "capacity_policy": _policy,
+        "lora": _adapters_in,
+        "device_ids": _single_instance_ids,
+        "participant_ids": _single_instance_ids,
+    },
 )
 
 VLLM = Vocabulary(
@@ -135,32 +163,59 @@ VLLM = Vocabulary(
         "limit_mm_per_prompt": "max_images",
         "distributed_executor_backend": "workers",
         "enable_expert_parallel": "expert_parallel",
-        **_SIZES,
+        "tensor_parallel_size": "tensor_parallel",
+        "pipeline_parallel_size": "pipeline_parallel",
+        "data_parallel_size": "data_parallel",
     },
     unused=(
-        *("enforce_eager", "block_size", "scheduling_policy", "cpu_offload_gb", "num_gpu_blocks_override"),
-        *("disable_log_requests", "enable_log_requests", "disable_custom_all_reduce"),
-        *("max_seq_len_to_capture", "max_context_len_to_capture", "compilation_config", "num_scheduler_steps"),
-        *("download_dir", "served_model_name", "max_logprobs"),
-        *("max_cpu_loras", "speculative_config", "use_v2_block_manager"),
-        *("worker_use_ray", "disable_async_output_proc", "ENABLE_VLLM_HEALTH_CHECK"),
+        "enforce_eager",
+        "block_size",
+        "scheduling_policy",
+        "cpu_offload_gb",
+        "num_gpu_blocks_override",
+        "disable_log_requests",
+        "enable_log_requests",
+        "disable_custom_all_reduce",
+        "max_seq_len_to_capture",
+        "max_context_len_to_capture",
+        "compilation_config",
+        "num_scheduler_steps",
+        "download_dir",
+        "served_model_name",
+        "max_logprobs",
+        "max_cpu_loras",
+        "speculative_config",
+        "use_v2_block_manager",
+        "worker_use_ray",
+        "disable_async_output_proc",
+        "ENABLE_VLLM_HEALTH_CHECK",
     ),
     refused={
-        **_OTHER_SIZES,
-        **dict.fromkeys(("rope_theta", "tokenizer_revision"), ()),
-        **dict.fromkeys(("rope_scaling", "hf_overrides", "override_generation_config"), ("{}",)),
+        "context_parallel_size": ("1",),
+        "rope_theta": (),
+        "tokenizer_revision": (),
+        "rope_scaling": ("{}",),
+        "hf_overrides": ("{}",),
+        "override_generation_config": ("{}",),
         "tokenizer_mode": ("auto",),
-        **dict.fromkeys(("task", "runner"), ("auto", "generate", "embed", "pooling")),
+        "task": ("auto", "generate", "embed", "pooling"),
+        "runner": ("auto", "generate", "embed", "pooling"),
         "skip_tokenizer_init": ("false",),
         "load_format": ("auto", "safetensors"),
         "generation_config": ("auto", "vllm"),
-        # A backend's name alone changes no answer, but the options that may follow it do.
+        # A backend's name alone changes no output, but the options that may follow it do.
         "guided_decoding_backend": ("auto", "xgrammar", "guidance", "outlines", "lm-format-enforcer"),
         # The other methods accept draft tokens that the model would not have chosen.
         "speculative_config.acceptance_method": ("rejection_sampler",),
     },
-    conversions={"dtype": _dtype, "host_cache_bytes": _gibibytes, "kv_cache_dtype": _eight_bits}
-    | {"quantization": _stored_format, "max_images": _image_limit, "workers": _workers},
+    conversions={
+        "dtype": _dtype,
+        "host_cache_bytes": _gibibytes,
+        "kv_cache_dtype": _kv_cache_dtype,
+        "quantization": _quantization,
+        "max_images": _max_images,
+        "workers": _workers,
+    },
 )
 
 LLM_API = Vocabulary(
@@ -182,18 +237,36 @@ LLM_API = Vocabulary(
         "batching_type": "batching_type",
         "lora_config.max_lora_rank": "max_lora_rank",
         "lora_config.max_loras": "max_loras",
-        **_SIZES,
+        "tensor_parallel_size": "tensor_parallel",
+        "pipeline_parallel_size": "pipeline_parallel",
+        "data_parallel_size": "data_parallel",
     },
     unused=(
-        *("backend", "pytorch_backend_config", "cuda_graph_config", "attn_backend", "disable_overlap_scheduler"),
-        *("scheduler_config", "speculative_config", "max_beam_width", "max_input_len"),
-        *("guided_decoding_backend", "enable_iter_perf_stats", "print_iter_log", "return_perf_metrics"),
-        *("kv_cache_config.tokens_per_block", "peft_cache_config", "lora_config.max_cpu_loras"),
-        *("lora_config.lora_dir", "lora_config.lora_target_modules", "lora_config.trtllm_modules_to_hf_modules"),
+        "backend",
+        "pytorch_backend_config",
+        "cuda_graph_config",
+        "attn_backend",
+        "disable_overlap_scheduler",
+        "scheduler_config",
+        "speculative_config",
+        "max_beam_width",
+        "max_input_len",
+        "guided_decoding_backend",
+        "enable_iter_perf_stats",
+        "print_iter_log",
+        "return_perf_metrics",
+        "kv_cache_config.tokens_per_block",
+        "peft_cache_config",
+        "lora_config.max_cpu_loras",
+        "lora_config.lora_dir",
+        "lora_config.lora_target_modules",
+        "lora_config.trtllm_modules_to_hf_modules",
     ),
     refused={
-        **_OTHER_SIZES,
-        **dict.fromkeys(("quant_config", "tokenizer_revision", "model_kwargs"), ()),
+        "context_parallel_size": ("1",),
+        "quant_config": (),
+        "tokenizer_revision": (),
+        "model_kwargs": (),
         "tokenizer_mode": ("auto",),
         "skip_tokenizer_init": ("false",),
         "pytorch_backend_config.load_format": ("auto",),
@@ -202,8 +275,13 @@ LLM_API = Vocabulary(
         "lora_config.swap_gate_up_proj_lora_b_weight": ("true",),
         "triton_config.max_batch_size": ("0",),
     },
-    conversions={"dtype": _dtype, "kv_cache_dtype": _eight_bits}
-    | dict.fromkeys(("capacity_policy", "chunking_policy", "batching_type"), _policy),
+    conversions={
+        "dtype": _dtype,
+        "kv_cache_dtype": _kv_cache_dtype,
+        "capacity_policy": _policy,
+        "chunking_policy": _policy,
+        "batching_type": _policy,
+    },
 )
 
 NONE = Vocabulary({}, (), {})

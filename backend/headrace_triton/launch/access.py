@@ -16,7 +16,7 @@ _IMPOSSIBLE_HEADER = "closed while the server has API keys"
 
 
 def check_anonymous(addresses: Sequence[str]) -> None:
-    """It applies to a server without keys."""
+    """Refuses to let a server without API keys listen on any address other than loopback."""
     exposed = [address for address in addresses if not is_loopback(address)]
     if exposed:
         raise StartupError(
@@ -26,7 +26,7 @@ def check_anonymous(addresses: Sequence[str]) -> None:
 
 
 def forwarding_arguments(service: str, given: Sequence[str], has_keys: bool, traces: bool) -> list[str]:
-    """They must follow the operator's arguments, whose pattern they include."""
+    """Returns arguments that forward headers. They must follow the `given` ones, whose pattern they include."""
     names = [CLIENT_PARAMETER] if service == "http" else []
     if has_keys:
         names.append(AUTHORIZATION)
@@ -36,14 +36,16 @@ def forwarding_arguments(service: str, given: Sequence[str], has_keys: bool, tra
         return []
     flag = f"--{service}-header-forward-pattern"
     pattern = f"(?i:^({'|'.join(names)})$)"
-    if operators := triton_option(given, flag):
-        pattern += f"|(?:{operators})"
+    if given_pattern := triton_option(given, flag):
+        pattern += f"|(?:{given_pattern})"
     return [f"{flag}={pattern}"]
 
 
 def restricting_arguments(service: str, given: Sequence[str]) -> list[str]:
-    """They close each administrative API that the operator has not put behind a header of their own."""
+    """Returns arguments that close each administrative API that the operator has not put behind a header."""
     flag = _RESTRICTING_FLAGS[service]
     restricted = {api for value in triton_options(given, flag) for api in value.partition(":")[0].split(",")}
     closed = [api for api in _ADMINISTRATION if api not in restricted]
-    return [f"{flag}={','.join(closed)}:{_IMPOSSIBLE_HEADER}={secrets.token_hex(16)}"] if closed else []
+    if not closed:
+        return []
+    return [f"{flag}={','.join(closed)}:{_IMPOSSIBLE_HEADER}={secrets.token_hex(16)}"]

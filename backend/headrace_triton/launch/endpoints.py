@@ -10,12 +10,13 @@ from typing import Self
 from headrace.base.errors import StartupError
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+SERVICE_LABELS = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
 
 _TRUE = ("true", "on", "1")
 
 
 def triton_options(arguments: Sequence[str], name: str) -> list[str]:
-    """Every value that tritonserver's arguments give an option."""
+    """Returns every value that tritonserver's arguments give an option."""
     return [
         argument.partition("=")[2] or following
         for argument, following in zip(arguments, [*arguments[1:], ""], strict=False)
@@ -24,7 +25,7 @@ def triton_options(arguments: Sequence[str], name: str) -> list[str]:
 
 
 def triton_option(arguments: Sequence[str], name: str) -> str | None:
-    """The last value that tritonserver's arguments give an option."""
+    """Returns the last value that tritonserver's arguments give an option."""
     values = triton_options(arguments, name)
     return values[-1] if values else None
 
@@ -35,9 +36,11 @@ def _is_on(arguments: Sequence[str], name: str) -> bool:
 
 @dataclass(frozen=True)
 class Endpoints:
+    """The public address and ports of a server. A service is "http", "grpc" or "metrics"."""
+
     address: str
     ports: Mapping[str, int]
-    """Of the services that are switched on."""
+    """The port of each service that is switched on."""
     shared: Collection[str] = ()
     """The services whose ports other servers may listen on too."""
     has_grpc_tls: bool = False
@@ -45,9 +48,9 @@ class Endpoints:
     @classmethod
     def choose(cls, host: str, ports: Mapping[str, int], triton_arguments: Sequence[str]) -> Self:
         for service in ports:
-            for setting, ours in (("port", f"--{service}-port"), ("address", "--host")):
+            for setting, replacement in (("port", f"--{service}-port"), ("address", "--host")):
                 if triton_option(triton_arguments, f"--{service}-{setting}") is not None:
-                    raise StartupError(f"--{service}-{setting} cannot follow `--`; use {ours} before it")
+                    raise StartupError(f"--{service}-{setting} cannot follow `--`; use {replacement} before it")
         try:
             address = socket.gethostbyname(host)
         except (OSError, UnicodeError):
@@ -74,7 +77,7 @@ class Endpoints:
             raise StartupError(f"cannot listen: {error.strerror}") from None
 
     def check_free(self) -> None:
-        """The ports open only after the model has loaded, and gRPC may even share a taken port."""
+        """Fails early, since the ports open only after the model has loaded, and gRPC may even share a taken port."""
         with contextlib.ExitStack() as listeners:
             for service in self.ports:
                 listeners.enter_context(self.listen(service))

@@ -1,4 +1,4 @@
-"""Where the commands get API keys from. No message here quotes a key, or what may be one."""
+"""Reads API keys from flags, files and the environment. No message here quotes a key, or what may be one."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from headrace.base.errors import StartupError
 from headrace_triton.api_keys import KEY_VARIABLE, check_key, split_keys
+from headrace_triton.text_files import read_text_file
 
 KEY_FLAG = "--api-key"
 KEY_FILE_FLAG = "--api-key-file"
@@ -31,7 +32,7 @@ def hide_keys() -> None:
 
 
 def _take_keys(arguments: Sequence[str]) -> tuple[list[str], list[str], int]:
-    """Returns the keys, the other arguments, and the place among those where the last key stood."""
+    """Returns the keys, the other arguments, and the position among those where the last key stood."""
     keys: list[str] = []
     others: list[str] = []
     position = 0
@@ -63,7 +64,7 @@ def read_keys(given: Sequence[str], files: Sequence[str]) -> list[str]:
 
 def _read_key_file(path: str) -> list[str]:
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig", errors="replace")
+        text = read_text_file(Path(path).expanduser(), replace_errors=True)
     except OSError as error:
         raise StartupError(f"cannot read the file that {KEY_FILE_FLAG} names: {error.strerror}") from None
     if text.startswith(_VERBATIM) and path.startswith("/proc/self/fd/"):
@@ -73,4 +74,7 @@ def _read_key_file(path: str) -> list[str]:
     keys = [line for line in lines if line]
     if not keys:
         raise StartupError(f"{path} has no API key; write one on each line")
-    return keys
+    try:
+        return [check_key(key) for key in keys]
+    except StartupError as error:
+        raise StartupError(f"in {path}, {error}") from None

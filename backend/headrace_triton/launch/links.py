@@ -1,4 +1,4 @@
-"""The side of `serve` in its links to the models' processes. `launcher_link` has the other side."""
+"""The launcher's end of its links to the models' processes. `launcher_link` has the models' end."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import socket
 from headrace_triton.launcher_link import DISCONNECT, GOODBYE, LINK_VARIABLE, MAX_PACKET_BYTES, STOP, is_same_user
 
 _TOKENS_PER_PACKET = 1024
+_BATCHING_SECONDS = 0.01
 
 
 class ModelLinks:
@@ -32,9 +33,9 @@ class ModelLinks:
         self._broadcast(STOP)
 
     def report_disconnect(self, token: str) -> None:
-        """Tokens go out together, since a model's socket holds few packets."""
+        """Clients that leave at about the same time are reported together, since a model's socket holds few packets."""
         if not self._tokens:
-            asyncio.get_running_loop().call_later(0.01, self._send_tokens)
+            asyncio.get_running_loop().call_later(_BATCHING_SECONDS, self._send_tokens)
         self._tokens.append(token.encode())
 
     def close(self) -> None:

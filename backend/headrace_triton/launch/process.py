@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
 
 import psutil
 
@@ -24,8 +25,8 @@ _POLL_SECONDS = 0.05
 _DEAD_MODEL_SECONDS = 2
 _HOUSEKEEPING_SECONDS = 0.5
 _EXIT_SECONDS = 3
-_ORPHAN_SECONDS = 20  # for the processes that Triton started to notice that it has gone
-_SECOND_SIGNAL_SECONDS = 0.5  # make and the terminal may both pass on one Ctrl-C
+_ORPHAN_SECONDS = 20  # The processes that Triton started get this long to notice that it has gone.
+_SECOND_SIGNAL_SECONDS = 0.5  # Both `make` and the terminal may pass on one Ctrl-C.
 _PR_SET_PDEATHSIG = 1
 _STACK_BYTES = 2**24
 _DEAD_MODEL = "a model's process has died, and Triton would go on reporting it as ready"
@@ -40,19 +41,22 @@ def _make_room_on_stacks() -> None:
 
 
 class ServerProcess:
+    """Starts Triton, and takes over this process's signals to stop it in order."""
+
     def __init__(
         self, command: list[str], environment: dict[str, str], verbose: bool, inherited: Sequence[int]
     ) -> None:
         """`inherited` has the descriptors that Triton keeps."""
         _make_room_on_stacks()
-        self._signals: list[float] = []
+        self._signal_times: list[float] = []
         for number in _STOP_SIGNALS:
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-                signal.signal(number, lambda *_: self._signals.append(time.monotonic()))
-        self._shared_memory = f"headrace_{uuid.uuid4().hex}_"
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+            if not is_under_nohup:
+                signal.signal(number, self._on_signal)
+        self._shm_prefix = f"headrace_{uuid.uuid4().hex}_"
         prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
-            [*command, f"--backend-config=python,shm-region-prefix-name={self._shared_memory}"],
+            [*command, f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -66,75 +70,79 @@ class ServerProcess:
         assert self._process.stdout is not None
         self._output = ServerOutput(self._process.stdout, verbose)
 
-    def _carries_on(self) -> bool:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signal_times.append(time.monotonic())
+
+    def _poll(self) -> bool:
+        """Sleeps for a moment, and says whether Triton still runs and no signal has come."""
         time.sleep(_POLL_SECONDS)
-        return self._is_running() and not self._signals
+        return self._is_running() and not self._signal_times
 
     def _is_running(self) -> bool:
-        # Leaves it a zombie, so that its id still names its process group and no other.
+        # This leaves a dead Triton a zombie, so that its id still names its process group and no other.
         return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def await_ready(self, is_listening: Callable[[], bool]) -> bool:
-        while self._carries_on():
+        """Returns False if Triton ends, or a signal comes, before it listens."""
+        while self._poll():
             if is_listening():
                 self._output.serving = True
                 break
         return self._output.serving
 
-    def await_signal(self, has_lost_a_model: Callable[[], bool], keep_house: Callable[[], None]) -> bool:
+    def await_signal(self, has_lost_a_model: Callable[[], bool], housekeeping: Callable[[], None]) -> bool:
         """Returns False if Triton ends first, and raises if a model's process does."""
         dead: set[int] = set()
         checked_at = time.monotonic()
-        kept_at = checked_at
-        while self._carries_on():
+        housekeeping_at = checked_at
+        while self._poll():
             # When Triton itself ends, its models go a moment earlier or later.
-            if has_lost_a_model() and self._carries_on():
+            if has_lost_a_model() and self._poll():
                 raise HeadraceError(_DEAD_MODEL)
             now = time.monotonic()
-            if now - kept_at > _HOUSEKEEPING_SECONDS:
-                kept_at = now
-                keep_house()
+            if now - housekeeping_at > _HOUSEKEEPING_SECONDS:
+                housekeeping_at = now
+                housekeeping()
             if now - checked_at > _DEAD_MODEL_SECONDS:
                 checked_at = now
                 earlier = dead
-                dead = self._uncollected_children()
+                dead = self._zombie_children()
                 if earlier & dead:
                     raise HeadraceError(_DEAD_MODEL)
-        return bool(self._signals)
+        return bool(self._signal_times)
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         logger.info("stopping once open requests and gRPC streams have ended; press Ctrl-C again to stop at once")
         os.kill(self._process.pid, signal.SIGTERM)
         # Past its own timeout, Triton may still wait for a client to close an idle gRPC stream.
-        deadline = time.monotonic() + patience + _EXIT_SECONDS
-        while self._is_running() and time.monotonic() < deadline and not self._is_hurried():
+        deadline = time.monotonic() + timeout + _EXIT_SECONDS
+        while self._is_running() and time.monotonic() < deadline and not self._got_second_signal():
             time.sleep(_POLL_SECONDS)
 
-    def _uncollected_children(self) -> set[int]:
+    def _zombie_children(self) -> set[int]:
         """Finds dead models that are not Headrace's, and so have no link. Triton collects only those it unloads."""
-        dead = set()
-        with contextlib.suppress(psutil.Error):
-            dead = {
-                one.pid for one in psutil.Process(self._process.pid).children() if one.status() == psutil.STATUS_ZOMBIE
-            }
-        return dead
+        try:
+            children = psutil.Process(self._process.pid).children()
+            return {child.pid for child in children if child.status() == psutil.STATUS_ZOMBIE}
+        except psutil.Error:
+            return set()
 
-    def _is_hurried(self) -> bool:
-        return self._signals[-1] - self._signals[0] > _SECOND_SIGNAL_SECONDS
+    def _got_second_signal(self) -> bool:
+        return self._signal_times[-1] - self._signal_times[0] > _SECOND_SIGNAL_SECONDS
 
     def clean_up(self) -> None:
-        os.killpg(self._process.pid, signal.SIGKILL)  # the supervisor is outside the group, and ends the engine
+        os.killpg(self._process.pid, signal.SIGKILL)  # The supervisor is outside the group, and ends the engine.
         self._process.wait()
         self._output.wait(_ORPHAN_SECONDS)
-        for region in Path("/dev/shm").glob(f"{self._shared_memory}*"):
+        for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             region.unlink(missing_ok=True)
 
     def raise_if_failed(self) -> None:
         status = self._process.returncode
-        if self._signals or (status == 0 and self._output.serving):
+        if self._signal_times or (status == 0 and self._output.serving):
             return
         if self._output.explained and not self._output.serving:
             raise SystemExit(1)
-        ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         complaint = "" if self._output.serving else f"\n{self._output.complaint()}"
-        raise StartupError(f"tritonserver {ending}; --verbose shows its log{complaint}")
+        raise StartupError(f"tritonserver {how}; --verbose shows its log{complaint}")

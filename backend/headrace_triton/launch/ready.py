@@ -2,23 +2,24 @@
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from headrace.integration import has_chat_template, has_tokenizer, only_encodes, read_json
 from headrace_triton.api_keys import KEY_VARIABLE
 from headrace_triton.configs.deployment import Deployment
-from headrace_triton.launch.endpoints import Endpoints
-from headrace_triton.repository import Offer
+from headrace_triton.launch.endpoints import SERVICE_LABELS, Endpoints
+from headrace_triton.repository import ServedModels
 
-_LABELS = {"http": "HTTP", "grpc": "gRPC", "metrics": "metrics"}
-_TEXT = {"text_input": "Once upon a time"}
+_TEXT_PROMPT = {"text_input": "Once upon a time"}
 
 
 def ready_message(
     subject: str, models: Iterable[str], endpoints: Endpoints, sample: tuple[str, str] | None, needs_key: bool
 ) -> str:
-    where = ", ".join(f"{_LABELS[service]} {endpoints.address}:{port}" for service, port in endpoints.ports.items())
+    where = ", ".join(
+        f"{SERVICE_LABELS[service]} {endpoints.address}:{port}" for service, port in endpoints.ports.items()
+    )
     message = f"Headrace is ready: {subject} ({where})\n  models: {', '.join(sorted(models))}"
     if sample is None or "http" not in endpoints.ports:
         return message
@@ -28,24 +29,34 @@ def ready_message(
     return f"{message}\n\n  curl -N {url}{header} -d {shlex.quote(body)}\n"
 
 
-def sample_request(resolved: Deployment, offer: Offer) -> tuple[str, str] | None:
-    """A route and a body that work."""
-    checkpoint, config, stream = Path(resolved.model), resolved.config, True
-    prompt: dict[str, object] = dict(_TEXT)
-    reads_text = bool(config.tokenizer) or has_tokenizer(checkpoint)
-    described = read_json(checkpoint / "config.json")
-    if described.get("model_type") == "whisper":  # a spectrogram is too long for a command line
+def sample_request(deployment: Deployment, models: ServedModels) -> tuple[str, str] | None:
+    """Returns a route and a body that work, if there are any. `deployment.model` must be a local folder."""
+    checkpoint = Path(deployment.model)
+    has_native = "native" in models.dialect_groups
+    reads_text = bool(deployment.config.tokenizer) or has_tokenizer(checkpoint)
+    hf_config = read_json(checkpoint / "config.json")
+    if hf_config.get("model_type") == "whisper":
+        return None  # A spectrogram is too long for a command line.
+    if only_encodes(hf_config):
+        return (f"{models.name}/generate", json.dumps(_TEXT_PROMPT)) if has_native and reads_text else None
+    if has_native:
+        return _generation_sample(models.name, _native_prompt(deployment, reads_text), stream=True)
+    if not reads_text:
         return None
-    if only_encodes(described):
-        return (f"{offer.name}/generate", json.dumps(prompt)) if "native" in offer.groups and reads_text else None
-    if "native" in offer.groups:
-        model = offer.name
-        if not reads_text:
-            prompt = {"input_ids": [1, 2, 3]}
-        elif config.chat_template or (not config.tokenizer and has_chat_template(checkpoint)):
-            prompt = {"messages": json.dumps([{"role": "user", "content": "What is a headrace?"}])}
-    elif not reads_text:
-        return None
-    else:
-        model, stream = ("vllm_model", True) if "vllm" in offer.groups else ("ensemble", offer.decoupled)
-    return f"{model}/generate{'_stream' * stream}", json.dumps(prompt | {"max_tokens": 64, "stream": stream})
+    if "vllm" in models.dialect_groups:
+        return _generation_sample("vllm_model", _TEXT_PROMPT, stream=True)
+    return _generation_sample("ensemble", _TEXT_PROMPT, stream=models.decoupled)
+
+
+def _native_prompt(deployment: Deployment, reads_text: bool) -> Mapping[str, object]:
+    config = deployment.config
+    if not reads_text:
+        return {"input_ids": [1, 2, 3]}
+    if config.chat_template or (not config.tokenizer and has_chat_template(Path(deployment.model))):
+        return {"messages": json.dumps([{"role": "user", "content": "What is a headrace?"}])}
+    return _TEXT_PROMPT
+
+
+def _generation_sample(model: str, prompt: Mapping[str, object], stream: bool) -> tuple[str, str]:
+    route = "generate_stream" if stream else "generate"
+    return f"{model}/{route}", json.dumps({**prompt, "max_tokens": 64, "stream": stream})

@@ -12,7 +12,7 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 
-class Scratch:
+class ScratchFolder:
     """Triton reads the folder's files again whenever it loads a model, so what goes missing is written again."""
 
     def __init__(self, write: Callable[[Path], None]) -> None:
@@ -30,7 +30,7 @@ class Scratch:
         ]
 
     def check(self) -> None:
-        """Called now and then. It repairs on the second sight of damage, so as not to race with the cleaner."""
+        """It is called regularly. It repairs on the second sight of damage, so as not to race with the cleaner."""
         is_damaged = self._is_damaged()
         if is_damaged and self._was_damaged:
             self.repair()

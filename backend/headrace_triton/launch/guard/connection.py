@@ -20,7 +20,7 @@ from headrace_triton.launch.proxy.upstream import Upstream
 logger = logging.getLogger(__name__)
 
 MAX_STREAMS = 16384
-"""It applies to each connection."""
+"""The most streams that one connection may have open."""
 
 _TURN_SECONDS = 0.001
 
@@ -54,10 +54,12 @@ class GrpcPort:
     max_connections: int
     large_headers_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     connections: dict["GrpcConnection", None] = field(default_factory=dict)
-    """The oldest comes first."""
+    """The open connections, with the oldest first."""
 
 
 class GrpcConnection(asyncio.Protocol):
+    """Reads a client's frames. Its `FrameRelay` carries Triton's frames back."""
+
     def __init__(self, port: GrpcPort) -> None:
         self._port = port
         self._loop = asyncio.get_running_loop()
@@ -77,7 +79,7 @@ class GrpcConnection(asyncio.Protocol):
         connections[self] = None
         self._task = self._loop.create_task(self._serve())
         if len(connections) > self._port.max_connections:
-            idle = next(one for one in connections if not one._streams)
+            idle = next(connection for connection in connections if not connection._streams)
             del connections[idle]
             idle._transport.abort()
 
@@ -111,7 +113,7 @@ class GrpcConnection(asyncio.Protocol):
             with contextlib.closing(self._relay.triton):
                 await self._forward_frames()
         except HttpError:
-            pass  # Triton has stopped listening, and a closed connection tells a gRPC client so
+            pass  # Triton has stopped listening, and a closed connection tells a gRPC client so.
         except ProtocolError as error:
             self._relay.tell_client(frames.go_away(self._last_stream_id, error))
         except Exception as error:

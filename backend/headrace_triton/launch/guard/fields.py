@@ -11,7 +11,7 @@ from headrace_triton.launch.guard.frames import GrpcError
 from headrace_triton.launch.proxy.contents import MAX_DIMENSIONS, MAX_ELEMENTS
 
 MAX_REPEATS = 1024
-"""It applies to inputs, outputs, parameters and unknown fields, each by themselves."""
+"""The limit on each of a request's inputs, outputs, parameters and unknown fields."""
 MAX_FIELDS = 2**16
 MAX_NAME_BYTES = 2**16
 MAX_INTEGER_BYTES = 2**25
@@ -168,5 +168,5 @@ class FieldWalker:
         self._shape.append(size)
         if len(self._shape) > MAX_DIMENSIONS or size >= 2**63:
             raise GrpcError(f"an input's shape must be a list of up to {MAX_DIMENSIONS} integers from 0")
-        if math.prod(max(one, 1) for one in self._shape) > MAX_ELEMENTS:
+        if math.prod(max(dimension, 1) for dimension in self._shape) > MAX_ELEMENTS:
             raise GrpcError(f"an input's shape starts with {self._shape}; the limit is {MAX_ELEMENTS} elements")

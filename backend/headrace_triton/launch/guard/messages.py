@@ -18,10 +18,12 @@ _LOAD = _SERVICE + b"RepositoryModelLoad"
 _WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 _PREFIX_BYTES = 5
 _INFLATED_PIECE_BYTES = 2**15
-_LEAST_HELD_BYTES = 2**16
+_MIN_HELD_BYTES = 2**16
 
 
 class MessageReader:
+    """Raises `GrpcError` to refuse its stream."""
+
     def __init__(self, policy: Policy, headers: Sequence[tuple[bytes, bytes]]) -> None:
         names = [name for name, _ in headers]
         if names.count(b":path") > 1 or names.count(b"grpc-encoding") > 1:
@@ -48,7 +50,7 @@ class MessageReader:
         """What the unfinished message costs. Even a short one has buffers in Triton and here."""
         if self._walker is None:
             return 0
-        return max(self._length - self._num_missing, self._num_inflated, _LEAST_HELD_BYTES)
+        return max(self._length - self._num_missing, self._num_inflated, _MIN_HELD_BYTES)
 
     async def feed(self, data: bytes) -> None:
         """Takes the stream's next bytes, which may go on to Triton unless it raises."""
@@ -67,7 +69,7 @@ class MessageReader:
             if self._num_missing == 0:
                 self._finish(self._walker)
                 if data:
-                    await asyncio.sleep(0)  # one frame can hold thousands of messages
+                    await asyncio.sleep(0)  # One frame can hold thousands of messages.
 
     def _begin(self) -> FieldWalker:
         is_inference = self._method in _INFERENCE

@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
         self._resume_relay()
 
     def drain(self) -> None:
-        """Called once the port is draining."""
+        """Closes the connection if it is idle. The port must be draining already."""
         self._resume_relay()
         if self._is_idle:
             self._transport.close()
@@ -170,7 +170,7 @@ class Connection(asyncio.Protocol):
         if not relay.triton.is_closing():
             relay.triton.writelines(request.pieces)
             if self._unread_timer is not None and not self._port.is_draining:
-                relay.triton.pause_reading()  # the client has yet to read an earlier response
+                relay.triton.pause_reading()  # The client has yet to read an earlier response.
         return relay, request.token
 
     def _end_relay(self) -> None:
@@ -180,7 +180,7 @@ class Connection(asyncio.Protocol):
         self._port.spare[self] = None
 
     async def _wait_for(self, event: asyncio.Future) -> None:
-        """Also returns when the client leaves."""
+        """Waits until the event is done or the client has left."""
         if not event.done():
             await asyncio.wait([event, self._left], return_when=asyncio.FIRST_COMPLETED)
 

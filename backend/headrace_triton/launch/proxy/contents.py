@@ -29,7 +29,7 @@ def check_inference(outline: Outline, reserved: Collection[str]) -> None:
 
 
 def check_tensors(outline: Outline, can_classify: bool) -> None:
-    """It applies to the body of `/infer`."""
+    """Checks the shapes and the requested outputs in the body of `/infer`."""
     for member in outline.members.values():
         if member.depth == _TENSOR_DEPTH and member.key == "shape":
             _check_shape(outline, member)

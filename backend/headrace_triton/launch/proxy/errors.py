@@ -28,7 +28,7 @@ def unavailable(message: str) -> HttpError:
 
 
 def closing_response(status: HTTPStatus, body: bytes) -> bytes:
-    """A whole response, after which the connection closes."""
+    """Returns a whole response, after which the connection closes."""
     lines = [
         f"HTTP/1.1 {status.value} {status.phrase}",
         "Content-Type: application/json",

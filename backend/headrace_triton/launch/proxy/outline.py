@@ -20,7 +20,9 @@ MAX_VALUES = 2**21
 
 _SLICE_BYTES = 2**16
 _IS_MARK = bytes(code in b'"[]{}:' for code in range(256))
-_DEPTH_STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)])
+_DEPTH_STEPS = np.zeros(256, np.int64)
+_DEPTH_STEPS[list(b"[{")] = 1
+_DEPTH_STEPS[list(b"]}")] = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,8 @@ class Member:
 
 
 class Outline:
+    """The keys and the number of values of a JSON text. They are known once `scan` has run."""
+
     def __init__(self, text: memoryview) -> None:
         self.text = text
         self.members: dict[tuple[int, str], Member] = {}

@@ -48,7 +48,7 @@ class Forwarded:
 
 
 class Policy:
-    """The gRPC guard goes by its public attributes too."""
+    """Holds the server's keys and limits. The gRPC guard goes by its public attributes too."""
 
     def __init__(
         self,
@@ -166,7 +166,7 @@ def _json_length(head: Head, body_length: int) -> int:
 
 
 def _with_members(outline: Outline, members: dict[str, str]) -> list[bytes | memoryview]:
-    """They go last, so that the offsets in Triton's messages about wrong JSON stay true."""
+    """Adds members at the end of the JSON, so that the offsets in Triton's messages about wrong JSON stay true."""
     end = outline.closing_offset
     if end is None or outline.text[end] != ord("}"):
         return [outline.text]
@@ -178,7 +178,7 @@ def _with_members(outline: Outline, members: dict[str, str]) -> list[bytes | mem
 def _request(
     head: Head, headers: list[tuple[bytes, bytes]], body: list[bytes | memoryview]
 ) -> list[bytes | memoryview]:
-    """It has no content type. Triton reads none, but its HTTP library overflows the stack on a large form."""
+    """The request gets no content type. Triton reads none, but its HTTP library overflows the stack on a large form."""
     lines = [b"%s %s HTTP/1.1" % (head.method, head.path), b"Content-Length: %d" % sum(map(len, body))]
     lines += [b"%s: %s" % header for header in headers]
     return [b"\r\n".join(lines) + b"\r\n\r\n", *body]

@@ -70,7 +70,7 @@ class Relay(asyncio.Protocol):
 
 
 class UnchunkingRelay(Relay):
-    """For a client of HTTP/1.0, as nginx is by default. The closing of the connection ends the body."""
+    """Serves a client of HTTP/1.0, as nginx is by default. The closing of the connection ends the body."""
 
     def __init__(self, client: asyncio.Transport, streams: bool) -> None:
         self._headers: list[bytes] = []
@@ -87,7 +87,7 @@ class UnchunkingRelay(Relay):
         self._write(data)
 
     def _pass_on(self, data: bytes) -> None:
-        """The parser's callbacks do it."""
+        """Passes nothing on, since the parser's callbacks write the response."""
 
     def _write_last_event(self, event: bytes) -> None:
         self._write(event)

@@ -73,7 +73,7 @@ class Proxy:
         self._run(self._drain())
 
     def close(self) -> None:
-        """Called once Triton has gone. Clients get a moment to take the rest of their responses."""
+        """It is called once Triton has gone. Clients get a moment to take the rest of their responses."""
         self._run(self._close())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -85,9 +85,12 @@ class Proxy:
         return Connection(self._ports[service])
 
     def _owes_response(self) -> bool:
-        if self._grpc_port is not None and any(one.owes_response for one in self._grpc_port.connections):
-            return True
-        return any(one.owes_response for port in self._ports.values() for one in port.connections)
+        connections: list[Connection | GrpcConnection] = []
+        for port in self._ports.values():
+            connections += port.connections
+        if self._grpc_port is not None:
+            connections += self._grpc_port.connections
+        return any(connection.owes_response for connection in connections)
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         async def await_it() -> Any:
