@@ -24,17 +24,16 @@ LONG_TIMEOUT = 1800
 GROUP_OF_SERVER = {"gpt2": "real models", "smollm": "real models", "cramped": "real models", "crowded": "crowded"}
 
 
-@pytest.hookimpl(tryfirst=True)  # `-m` and pytest-xdist read the markers in their own versions of this hook.
-def pytest_collection_modifyitems(items):
-    for item in items:
-        for name in needed_markers(item):
-            item.add_marker(name)
-        markers = {marker.name for marker in item.iter_markers()}
-        if markers & LONG_MARKERS and "timeout" not in markers:
-            item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
-        if not markers & {*LONG_MARKERS, "server", "hub", "lengthy"}:
-            item.add_marker("quick")
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+def pytest_itemcollected(item):
+    """This runs before `-m` and pytest-xdist read the markers."""
+    for name in needed_markers(item):
+        item.add_marker(name)
+    markers = {marker.name for marker in item.iter_markers()}
+    if markers & LONG_MARKERS and "timeout" not in markers:
+        item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
+    if not markers & {*LONG_MARKERS, "server", "hub", "lengthy"}:
+        item.add_marker("quick")
+    item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def group_of(item):
