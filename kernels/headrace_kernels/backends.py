@@ -1,4 +1,4 @@
-"""Opens a form by name. Each imports its compiler only when it is chosen."""
+"""Opens a kernel backend by name. Each imports its compiler only when it is chosen."""
 
 import torch
 
@@ -6,18 +6,18 @@ from headrace_kernels.interface import Kernels
 
 
 def open_kernels(
-    form: str, device: torch.device, dtype: torch.dtype, threads: int = 1, deterministic: bool = False
+    backend: str, device: torch.device, dtype: torch.dtype, threads: int = 1, deterministic: bool = False
 ) -> Kernels:
-    if form == "cpu":
+    if backend == "cpu":
         from headrace_kernels.cpu.backend import CpuKernels
 
         return CpuKernels(dtype, threads)
-    if form == "cuda":
+    if backend == "cuda":
         from headrace_kernels.cuda.backend import CudaKernels
 
         return CudaKernels(device, dtype, deterministic)
-    if form == "reference":
+    if backend == "reference":
         from headrace_kernels.reference.backend import ReferenceKernels
 
         return ReferenceKernels(device, dtype)
-    raise ValueError(f"unknown kernel form {form!r}")
+    raise ValueError(f"unknown kernel backend {backend!r}")

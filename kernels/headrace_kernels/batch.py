@@ -26,7 +26,7 @@ class BatchLimits:
     length: int
     num_layer_groups: int = 1
     extra_outputs: int = 0
-    """Rows of logits beyond one for each sequence, for drafts and for scoring prompts."""
+    """The rows of logits beyond one for each sequence, for drafts and for scoring prompts."""
     trees: bool = False
     """Whether a step may hold a draft with several branches."""
     max_encoder_len: int = 0
@@ -38,7 +38,7 @@ class BatchLimits:
 
     @property
     def encoder_tokens(self) -> int:
-        """Of one pass of the encoder."""
+        """The most tokens in one pass of the encoder."""
         return max(self.tokens, self.max_encoder_len)
 
 
@@ -63,7 +63,8 @@ class Batch:
         self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
         self.sampled = self._zeros(limits.tokens)
         self.cross_block_table = self._zeros(limits.rows, max(-(-limits.max_encoder_len // BLOCK_TOKENS), 1))
-        self.lengths, self.adapter_slots = self._zeros(limits.rows), self._zeros(limits.rows)
+        self.lengths = self._zeros(limits.rows)
+        self.adapter_slots = self._zeros(limits.rows)
         self._links: list[RowLinks] = [RowLinks()] * limits.rows
         self._host_lengths = np.zeros(limits.rows, np.int32)
         # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
@@ -73,11 +74,13 @@ class Batch:
         # After a step has flushed the caches, each call into torch takes tens of microseconds. NumPy's take fewer.
         self._on_host = (self._step.numpy(), self.sampled.numpy()) if device.type == "cpu" else None
         self._decodes = np.zeros(self._step.shape, np.int32)
-        self._decodes[2:4], self._decodes[4] = np.arange(self._step.shape[1]), 1
+        self._decodes[2:4] = np.arange(self._step.shape[1])
+        self._decodes[4] = 1
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         if self.device.type == "cpu":
-            return torch.from_numpy(np.zeros(shape, np.int32))  # takes memory only where it is written
+            # NumPy's zeros take memory only where they are written.
+            return torch.from_numpy(np.zeros(shape, np.int32))
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
 
     def upload(self, values: ArrayLike, dtype: type = np.int32) -> torch.Tensor:
@@ -95,12 +98,12 @@ class Batch:
         self.tokens[row, position : position + len(history)] = history
 
     def write_each(self, entries: ArrayLike) -> None:
-        """Each entry is (row, position, id)."""
+        """Writes single tokens into rows. Each entry is (row, position, id)."""
         row, position, token_id = self.upload(entries, np.int64).T
         self.tokens[row, position] = token_id.int()
 
     def keep_sampled(self, count: int) -> None:
-        """Does to the rows what the sampler does, for ids that another device has sampled."""
+        """Appends the sampled ids to their rows, as the sampler would have, when another rank has sampled them."""
         tokens = self.output_tokens[:count].long()
         places = self.token_rows[tokens].long(), self.positions[tokens].long() + 1
         is_kept = self.output_kept[:count] != 0
@@ -117,7 +120,7 @@ class Batch:
             self.cross_block_table[row, : len(links.source_blocks)] = self.upload(links.source_blocks)
 
     def assign_blocks(self, entries: ArrayLike) -> None:
-        """Each entry is (layer group, row, index in the table, block)."""
+        """Writes into the block tables. Each entry is (layer group, row, index in the table, block)."""
         group, row, index, block = self.upload(entries, np.int64).T
         self.block_tables[group, row, index] = block.int()
 
@@ -153,7 +156,8 @@ class Batch:
         step[4, : len(outputs)] = (left <= np.repeat(samples, counts))[outputs]
         step[6] = step[1]
         for token, hidden in (tree_mask or {}).items():
-            step[5, token], step[6, token] = hidden, step[1, token] - hidden.bit_count()
+            step[5, token] = hidden
+            step[6, token] = step[1, token] - hidden.bit_count()
         self._write_step(step, shape, len(span_starts))
         return shape
 
@@ -168,9 +172,11 @@ class Batch:
         return step
 
     def describe_decodes(self, rows: Sequence[int], positions: Sequence[int]) -> StepShape:
-        """The same, sooner, for sequences that each compute one token and sample the next."""
-        count, step = len(rows), self._decodes
-        step[0, :count], step[1, :count] = rows, positions
+        """A faster `describe_step`, for a step in which each sequence computes one token and samples the next."""
+        count = len(rows)
+        step = self._decodes
+        step[0, :count] = rows
+        step[1, :count] = positions
         step[6, :count] = step[1, :count]
         shape = StepShape(count, count, count)
         self._write_step(step[:, : count + 1], shape, count)
@@ -184,5 +190,8 @@ class Batch:
             self._step[:, : step.shape[1]] = self.upload(step)
 
     def read_sampled(self, count: int) -> NDArray[np.int32] | torch.Tensor:
-        """A copy on the host. From a GPU, it is filled once the step has ended."""
+        """Returns a copy of the sampled ids on the host.
+
+        From a GPU, the copy is filled only once the step has ended.
+        """
         return self._on_host[1][:count].copy() if self._on_host else self.sampled[:count].to("cpu", non_blocking=True)

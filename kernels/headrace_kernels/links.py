@@ -1,11 +1,11 @@
-"""What a row reads besides its own tokens and blocks. No torch, since schedulers fill it in."""
+"""What a row reads besides its own tokens and blocks. It imports no torch, since the scheduler fills it in."""
 
 from typing import NamedTuple
 
 
 class RowLinks(NamedTuple):
     adapter_slot: int = 0
-    """From 1. 0 is the base model."""
+    """Slots count from 1, and 0 stands for the base model."""
     length: int = 0
-    """Of what it attends to whole: itself in an encoder, and the encoder's output in a decoder."""
+    """The length of what the row attends to without a causal mask: itself in an encoder, or the encoder's output."""
     source_blocks: tuple[int, ...] = ()

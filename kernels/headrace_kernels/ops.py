@@ -1,6 +1,6 @@
 """The kernel calls that a forward pass is made of, as plain data.
 
-A model lists these once, over fixed buffers. Each form turns the list into a program that runs for any step.
+A model lists these once, over fixed buffers. Each backend turns the list into a program that runs for any step.
 """
 
 import math
@@ -14,7 +14,7 @@ from headrace_kernels.quantization import FP8
 
 
 class Rows(IntEnum):
-    """Which count of a step says how many rows a call covers. Indexes a `StepShape`."""
+    """Says which of a step's counts is the number of rows that a call covers. It is an index into a `StepShape`."""
 
     TOKENS = 0
     SPANS = 1
@@ -23,23 +23,27 @@ class Rows(IntEnum):
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix of `outputs` by `inputs`, laid out as the form that packed it likes."""
+    """A matrix of `outputs` by `inputs`, in the layout of the backend that packed it."""
 
     data: Tensor
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # of 8-bit codes, as `quantize` gives them, unless they lie in `data`
+    scales: Tensor | None = None
+    """The scales of 8-bit codes, as `quantize` gives them, unless the backend keeps them in `data`."""
 
 
 @dataclass(frozen=True)
 class PagedKV:
     """One layer's part of the KV pool. In 8 bits, a head of a token has a float32 scale, which fits it to the codes."""
 
-    blocks: Tensor  # [blocks, 2, KV heads, BLOCK_TOKENS, width]; the order inside a head is the form's own
-    block_table: Tensor  # [batch rows, blocks of a sequence]
+    blocks: Tensor
+    """The shape is [blocks, 2, KV heads, BLOCK_TOKENS, width]. Each backend has its own order inside a head."""
+    block_table: Tensor
+    """The shape is [batch rows, blocks of a sequence]."""
     num_heads: int
     head_dim: int
-    fp8: bool = False  # how to read the bytes of int8 `blocks`
+    fp8: bool = False
+    """Whether the bytes of int8 `blocks` are FP8 codes."""
 
     @property
     def num_kv_heads(self) -> int:
@@ -68,7 +72,8 @@ class Window:
 
     size: int
     sinks: int = 0
-    rotation: Tensor | None = None  # as in `RopeWrite`
+    rotation: Tensor | None = None
+    """The table of cosines and sines that `RopeWrite` has."""
 
     @property
     def recent(self) -> int:
@@ -100,7 +105,7 @@ class Gather:
 
 
 POOLINGS = ("cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean")
-"""By sentence-transformers' names. The last weighs the n-th token by n."""
+"""The pooling modes, by sentence-transformers' names. `weightedmean` weighs the n-th token by n."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    """`x @ weight.T + bias`, written to `out` or added to it."""
+    """Computes `x @ weight.T + bias`, and writes it to `out` or adds it there."""
 
     x: Tensor
     out: Tensor
@@ -142,8 +147,10 @@ class Linear:
 class AdapterSlots:
     """Low-rank adapters on the device. A site is a `Linear` that they may change."""
 
-    values: Tensor  # [slots, room]: site after site, as `Kernels.pack_adapter` gives them
-    directory: Tensor  # int32 [slots, sites, 2]: where a site starts, and its rank, which is 0 if it is left alone
+    values: Tensor
+    """A row for each slot, which holds one site after another as `Kernels.pack_adapter` gives them."""
+    directory: Tensor
+    """An int32 tensor [slots, sites, 2] of where a site starts and of its rank, which is 0 for an unchanged site."""
     max_rank: int
 
 
@@ -164,10 +171,14 @@ class Route:
     """Chooses each token's likeliest experts, in order and with ties by number, and counts them in `load`."""
 
     logits: Tensor
-    chosen: Tensor  # int32 [tokens, experts of a token]
-    shares: Tensor  # float32, likewise
-    normalize: bool  # whether a token's shares add up to 1
-    load: Tensor  # int64 [experts]; the batch's last row pads steps, and does not count
+    chosen: Tensor
+    """The chosen experts, as int32 [tokens, top-k]."""
+    shares: Tensor
+    """The routing weights of those experts, as float32."""
+    normalize: bool
+    """Whether a token's routing weights are scaled to add up to 1."""
+    load: Tensor
+    """An int64 count of tokens for each expert. The batch's last row pads steps, and does not count."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +195,8 @@ class Experts:
     widened: Tensor
     activated: Tensor
     results: Tensor
-    first: int = 0  # the expert that the weights begin with; a choice of one that they lack adds nothing
+    first: int = 0
+    """The index of the first expert in the weights. The choice of an expert that they lack adds nothing."""
     accumulate: bool = True
 
 
@@ -198,12 +210,14 @@ class Fetch:
 
 @dataclass(frozen=True)
 class RopeWrite:
-    """Normalises and rotates the query and key heads of `qkv`, then stores keys and values in the pool."""
+    """Normalizes and rotates the query and key heads of `qkv`, then stores keys and values in the pool."""
 
     qkv: Tensor
     kv: PagedKV
-    rotation: Tensor | None = None  # float32 [positions, head_dim]: cosines, then sines
-    head_scales: Tensor | None = None  # [2, head_dim]: RMSNorm scales for query heads and for key heads
+    rotation: Tensor | None = None
+    """A float32 table [positions, head_dim], with the cosines and then the sines in each row."""
+    head_scales: Tensor | None = None
+    """The RMSNorm scales for query heads and for key heads, as [2, head_dim]."""
     eps: float = 0.0
 
 
@@ -216,9 +230,12 @@ class Attention:
     kv: PagedKV
     scale: float
     window: Window | None = None
-    whole: bool = False  # not causal: a token sees the first `Batch.lengths` of its row's table
-    bias: Tensor | None = None  # float32 [heads, 2 * length - 1], by the key's position less the query's; 0 is central
-    cap: float = 0.0  # if set, a score becomes `cap * tanh(score / cap)`
+    whole: bool = False
+    """If this is set, attention is not causal, and a token sees the first `Batch.lengths` positions of its row."""
+    bias: Tensor | None = None
+    """A float32 table [heads, 2 * length - 1] by the key's position less the query's, with 0 in the middle."""
+    cap: float = 0.0
+    """If this is set, a score becomes `cap * tanh(score / cap)`."""
 
 
 # Each of these functions is `x * sigmoid(x * (a + b * x * x))` for its own (a, b), so one kernel serves all.
@@ -236,14 +253,15 @@ class Activation:
     function: str
     gated: bool
     rows: Rows = Rows.TOKENS
-    limit: float = 1.0  # of tanh, which keeps its slope at 0
+    limit: float = 1.0
+    """The bound of `tanh`, whose slope at 0 stays 1."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Picks a token for each output, into `Batch.sampled`, and if kept, the row's history.
+    """Picks a token for each output into `Batch.sampled`, and appends it to the row's history if it is kept.
 
-    Penalises `logits`, for the ids of the history that they cover.
+    It first applies the penalties to `logits`, in place, for the ids in the history.
     """
 
     logits: Tensor

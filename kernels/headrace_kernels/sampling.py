@@ -12,14 +12,17 @@ import numpy as np
 
 SETTINGS = np.dtype(
     [
-        ("temperature", "f4"),  # 0 is greedy
+        # A temperature of 0 is greedy.
+        ("temperature", "f4"),
         ("top_p", "f4"),
         ("min_p", "f4"),
         ("repetition_penalty", "f4"),
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
-        ("top_k", "i4"),  # 0 is off
-        ("counted_from", "i4"),  # the first position that presence and frequency count
+        # A top-k of 0 keeps all tokens.
+        ("top_k", "i4"),
+        # This is the first position that the presence and frequency penalties count.
+        ("counted_from", "i4"),
         ("key_low", "u4"),
         ("key_high", "u4"),
     ]
@@ -31,6 +34,6 @@ MIX_SECOND = 0x846CA68B
 
 
 def seed_keys(seed: int) -> tuple[int, int]:
-    """Spreads a seed over two words, so that neighbouring seeds share no noise."""
+    """Spreads a seed over two words, so that neighboring seeds share no noise."""
     digest = hashlib.blake2b((seed % 2**64).to_bytes(8, "little"), digest_size=8).digest()
     return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")

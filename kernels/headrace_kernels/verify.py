@@ -1,4 +1,4 @@
-"""Compares a form with the reference, kernel by kernel, on random data of a model's own sizes."""
+"""Compares a backend with the reference, kernel by kernel, on random data of a model's own sizes."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from headrace_kernels.sampling import SETTINGS, seed_keys
 
 # The largest error allowed, as a share of a result's largest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# A value may round to its next code. With int8 weights, only the CPU form rounds the inputs too.
+# A value may round to its next code. With int8 weights, only the CPU backend rounds the inputs too.
 _8_BIT_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2}
 
 _SAMPLING_CASES: list[dict[str, float]] = [
@@ -31,7 +31,7 @@ _SAMPLING_CASES: list[dict[str, float]] = [
 _LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160)
 # Tokens of each row in each step: a prefill, a mix that resumes inside a block, and decodes of two sizes.
 _STEPS = [[70, 33, 1, 31, 8, 9], [75, 1, 2, 1, 1, 1], [1, 1, 1, 1, 1, 1], [1]]
-_SKIPS = {33: 0b110, 64: 2**31 - 1, 65: 0b1, 69: 0b10101}
+_TREE_MASK = {33: 0b110, 64: 2**31 - 1, 65: 0b1, 69: 0b10101}
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,11 @@ class Sizes:
 
 
 class Trial:
-    """One form's buffers. Trials with the same sizes and dtype hold the same values."""
+    """Holds one backend's buffers. Trials with the same sizes and dtype hold the same values."""
 
     def __init__(self, kernels: Kernels, sizes: Sizes, trees: bool = False) -> None:
-        self.kernels, self.sizes = kernels, sizes
+        self.kernels = kernels
+        self.sizes = sizes
         limits = dataclasses.replace(_LIMITS, trees=trees)
         self.batch = kernels.batch(limits, sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
         self._generator = torch.Generator().manual_seed(0)
@@ -75,7 +76,7 @@ class Trial:
         return self.kernels.pack_quantized(matrix, scheme) if scheme else self.kernels.pack(matrix)
 
     def buffer(self, width: int, rows: int = _LIMITS.tokens, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Filled anew for every step."""
+        """Returns a buffer that is filled anew for every step."""
         buffer = self.kernels.buffer(rows, width, dtype)
         self._inputs.append((buffer, 3.0 if dtype else 1.0))
         return buffer
@@ -83,18 +84,22 @@ class Trial:
     def paged_kv(self, scheme: str | None) -> ops.PagedKV:
         block = self.kernels.block_format(2, self.sizes.num_kv_heads, self.sizes.head_dim, scheme is not None)
         pool = self.kernels.kv_pool(self.batch.block_tables.numel(), block)
-        pool.view(torch.int8).fill_(-1)  # NaN, in every type
+        # These bytes are a NaN in every floating-point type.
+        pool.view(torch.int8).fill_(-1)
         heads = self.sizes.num_heads, self.sizes.head_dim
         return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], *heads, fp8=scheme == "fp8")
 
     def results(self, calls: list[ops.Op]) -> list[torch.Tensor]:
-        program, last, results = self.kernels.build(calls, self.batch), calls[-1], []
+        program = self.kernels.build(calls, self.batch)
+        last = calls[-1]
+        results = []
         starts = np.zeros(_LIMITS.rows, np.int32)
         for step in _STEPS[: 1 if isinstance(last, ops.Pool) else None]:
             for buffer, scale in self._inputs:
                 buffer.copy_(self.random(*buffer.shape, scale=scale))
-            rows, counts = np.arange(len(step), dtype=np.int32), np.array(step, np.int32)
-            tree_mask = _SKIPS if self.batch.limits.trees and step[0] > max(_SKIPS) else None
+            rows = np.arange(len(step), dtype=np.int32)
+            counts = np.array(step, np.int32)
+            tree_mask = _TREE_MASK if self.batch.limits.trees and step[0] > max(_TREE_MASK) else None
             shape = self.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts), tree_mask)
             program.run(shape)
             starts[rows] += counts
@@ -128,8 +133,10 @@ def _norm(trial: Trial, bias: bool, rows: ops.Rows, accumulate: bool = False) ->
 
 
 def _adapt(trial: Trial, widths: tuple[int, ...], rows: ops.Rows) -> list[ops.Op]:
-    """Three slots: of two ranks, and one that leaves the site alone."""
-    kernels, hidden, start = trial.kernels, trial.sizes.hidden, 64
+    """Checks three adapter slots: two of different ranks, and one that leaves the site unchanged."""
+    kernels = trial.kernels
+    hidden = trial.sizes.hidden
+    start = 64
     slots = kernels.adapter_slots(3, start + kernels.adapter_size(hidden, widths, 24), 2, 24)
     for slot, rank in enumerate((8, 24)):
         down = trial.random(len(widths) * rank, hidden, scale=hidden**-0.5)
@@ -140,7 +147,11 @@ def _adapt(trial: Trial, widths: tuple[int, ...], rows: ops.Rows) -> list[ops.Op
 
 
 def _experts(trial: Trial, normalize: bool, scheme: str | None = None, held: slice = slice(0, 5)) -> list[ops.Op]:
-    kernels, hidden, inner, count, choices = trial.kernels, min(trial.sizes.hidden, 256), 40, 5, 2
+    kernels = trial.kernels
+    hidden = min(trial.sizes.hidden, 256)
+    inner = 40
+    count = 5
+    choices = 2
     zeros = functools.partial(torch.zeros, device=kernels.device)
     chosen, shares = (zeros(_LIMITS.tokens, choices, dtype=dtype) for dtype in (torch.int32, torch.float32))
     logits = trial.buffer(count, dtype=torch.float32)
@@ -148,14 +159,16 @@ def _experts(trial: Trial, normalize: bool, scheme: str | None = None, held: sli
     ups = kernels.stack([trial.weight(2 * inner, hidden, scheme) for _ in range(count)[held]])
     downs = kernels.stack([trial.weight(hidden, inner, scheme) for _ in range(count)[held]])
     wide, active, results = (kernels.buffer(_LIMITS.tokens * choices, width) for width in (2 * inner, inner, hidden))
-    x, out = trial.buffer(hidden), trial.buffer(hidden)
+    x = trial.buffer(hidden)
+    out = trial.buffer(hidden)
     return [route, ops.Experts(x, out, route, ups, downs, "silu", wide, active, results, held.start, not held.start)]
 
 
 def _linear(
     trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS, scheme: str | None = None
 ) -> list[ops.Op]:
-    hidden, outputs = trial.sizes.hidden, 104
+    hidden = trial.sizes.hidden
+    outputs = 104
     out = trial.buffer(outputs, dtype=torch.float32 if rows is ops.Rows.OUTPUTS else None)
     shift = trial.vector(outputs) if bias else None
     return [ops.Linear(trial.buffer(hidden), out, trial.weight(outputs, hidden, scheme), shift, accumulate, rows)]
@@ -169,8 +182,9 @@ def _activation(trial: Trial, function: str, gated: bool, limit: float = 1.0) ->
 def _attention(
     trial: Trial, rope: bool, head_norm: bool = False, window: ops.Window | None = None, scheme: str | None = None
 ) -> list[ops.Op]:
-    """The pool's layout is the form's own, so the KV write is checked by attending to it."""
-    sizes, kv = trial.sizes, trial.paged_kv(scheme)
+    """Each backend has its own layout of the pool, so the KV write is checked by attending to it."""
+    sizes = trial.sizes
+    kv = trial.paged_kv(scheme)
     qkv = trial.buffer((sizes.num_heads + 2 * sizes.num_kv_heads) * sizes.head_dim)
     angles = trial.random(_LIMITS.length, sizes.head_dim // 2).float()
     angles[0] = 0
@@ -248,13 +262,15 @@ CHECKS: dict[str, Check] = {
 
 
 def checks_for(schemes: Collection[str]) -> list[str]:
-    """All but those of the 8-bit schemes that are not named."""
+    """Lists all checks but those of the 8-bit schemes that are not named."""
     return [check for check in CHECKS if (last := check.split()[-1]) in schemes or last not in _8_BIT_TOLERANCES]
 
 
 def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) -> str | None:
-    """Says how the form differs from the reference in one of `CHECKS`, if it does."""
-    trials = [Trial(form, sizes, trees) for form in (kernels, ReferenceKernels(torch.device("cpu"), kernels.dtype))]
+    """Says how the backend differs from the reference in one of `CHECKS`, or returns None if they agree."""
+    trials = [
+        Trial(backend, sizes, trees) for backend in (kernels, ReferenceKernels(torch.device("cpu"), kernels.dtype))
+    ]
     tolerance = max(_TOLERANCES[kernels.dtype], _8_BIT_TOLERANCES.get(check.split()[-1], 0))
     for got, wanted in zip(*(trial.results(CHECKS[check](trial)) for trial in trials), strict=True):
         allowed = tolerance * wanted.abs().max() if wanted.is_floating_point() else 0
@@ -268,5 +284,8 @@ def mismatches(
     kernels: Kernels, sizes: Sizes, trees: bool = False, schemes: Collection[str] = (), unused: Collection[str] = ()
 ) -> list[str]:
     """Leaves out the checks with one of the `unused` words in their name, since each costs a compilation."""
+    unknown = set(unused).difference(word for check in CHECKS for word in check.split())
+    if unknown:
+        raise ValueError(f"no check has the word {min(unknown)!r} in its name")
     checks = (check for check in checks_for(schemes) if set(check.split()).isdisjoint(unused))
     return [found for check in checks if (found := mismatch(kernels, sizes, check, trees))]

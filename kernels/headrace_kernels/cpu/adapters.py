@@ -14,16 +14,19 @@ from headrace_kernels.cpu.rowwise import add_into, scale_into
 _TASK_ROWS = 8 * TILE_ROWS
 _MEMBERS_BYTES = 64
 _SUMS_STRIDE = 4 * PANEL
-_AHEAD_BYTES = 4096  # a panel of `up` is too short to hide the wait for the next one
-_MOST_PARTS = 3
+# A panel of `up` is too short to hide the wait for the next one, so memory is fetched this far ahead.
+_AHEAD_BYTES = 4096
+_MAX_PARTS = 3
 
 
 @helper
 def _adapt_tile(args: Record, members: Pointer, count: int, weights: int, rank: int, scratch: int) -> None:
-    one, sums = np.float32(1), scratch + _MEMBERS_BYTES
+    one = np.float32(1)
+    sums = scratch + _MEMBERS_BYTES
     lows = sums + TILE_ROWS * _SUMS_STRIDE
     is_run = members[count - 1] - members[0] == count - 1
-    x, x_stride = row_address(args.x, members[0]), args.x[1]
+    x = row_address(args.x, members[0])
+    x_stride = args.x[1]
     if not is_run:
         x = lows + TILE_ROWS * args.low_stride
         for index in range(count):
@@ -37,13 +40,16 @@ def _adapt_tile(args: Record, members: Pointer, count: int, weights: int, rank: 
 
     start = 0
     for part in range(args.parts):
-        width, low = args.widths[part], lows + part * rank * 4
+        width = args.widths[part]
+        low = lows + part * rank * 4
         for column in range(0, width, PANEL):
-            in_place, offset = is_run and column + PANEL <= width, (start + column) * 4
+            in_place = is_run and column + PANEL <= width
+            offset = (start + column) * 4
             out, stride = (
                 (row_address(args.out, members[0]) + offset, args.out[1]) if in_place else (sums, _SUMS_STRIDE)
             )
-            mode, ahead = ADD if in_place else REPLACE, weights + _AHEAD_BYTES
+            mode = ADD if in_place else REPLACE
+            ahead = weights + _AHEAD_BYTES
             call(args.product, (out, stride, low, args.low_stride, count, weights, rank, 0, mode, ahead, 0))
             for index in range(0 if in_place else count):
                 target = row_address(args.out, members[index]) + offset
@@ -53,8 +59,11 @@ def _adapt_tile(args: Record, members: Pointer, count: int, weights: int, rank: 
 
 
 def _adapt(args: Record, first: int, end: int, slot: int, scratch: int) -> None:
-    entry, members, count = ints(row_address(args.directory, slot)), ints(scratch), 0
-    weights, rank = row_address(args.values, slot) + entry[0] * args.itemsize, np.int64(entry[1])
+    entry = ints(row_address(args.directory, slot))
+    members = ints(scratch)
+    count = 0
+    weights = row_address(args.values, slot) + entry[0] * args.itemsize
+    rank = np.int64(entry[1])
     for row in range(first, end if rank else first):
         token = ints(args.output_tokens)[row] if args.output_tokens else row
         if ints(args.adapter_slots)[ints(args.token_rows)[token]] == slot + 1:
@@ -66,14 +75,15 @@ def _adapt(args: Record, first: int, end: int, slot: int, scratch: int) -> None:
 
 
 def record_adapt(op: ops.Adapt, batch: Batch) -> Call:
-    values, storage = op.slots.values, STORAGE[op.slots.values.dtype]
+    values = op.slots.values
+    storage = STORAGE[op.slots.values.dtype]
     low_stride = 4 * padded(len(op.widths) * op.slots.max_rank)
     arguments: dict[str, Argument] = {
         "x": op.x,
         "out": op.out,
         "inputs": op.x.shape[1],
         "parts": len(op.widths),
-        "widths": (*op.widths, *[0] * (_MOST_PARTS - len(op.widths))),
+        "widths": (*op.widths, *[0] * (_MAX_PARTS - len(op.widths))),
         "values": values,
         "itemsize": values.itemsize,
         "directory": op.slots.directory[:, op.site],

@@ -13,7 +13,7 @@ _CHUNK = 32 * _HUGE_PAGE
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Page-aligned, resident only where it is touched, and on huge pages where the system allows."""
+    """Returns zeros that are page-aligned, resident only where touched, and on huge pages where the system allows."""
     size = math.prod(shape) * dtype.itemsize
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with contextlib.suppress(AttributeError, OSError):
@@ -33,5 +33,6 @@ class Arena:
             return lazy_zeros(shape, dtype)
         if size > len(self._room):
             self._room = lazy_zeros([_CHUNK], torch.uint8)
-        taken, self._room = self._room[:size], self._room[-(-size // 64) * 64 :]
+        taken = self._room[:size]
+        self._room = self._room[-(-size // 64) * 64 :]
         return taken.view(dtype).view(*shape)

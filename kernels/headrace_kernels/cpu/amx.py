@@ -14,25 +14,29 @@ from headrace_kernels.cpu.pointers import primitive
 from headrace_kernels.cpu.product import I64
 from headrace_kernels.cpu.vectors import llvm
 
-MOST_ROWS = 32
+MAX_ROWS = 32
 STEP_PAIRS = 16
 """The depth that one `add_step` covers."""
 ROW_BYTES = 128
-"""Of a panel of pairs, and of its sums."""
+"""The bytes in a row of a panel of pairs, and in a row of its sums."""
 
-_HALF, _REGISTER_ROW_BYTES, _INPUTS, _WEIGHTS = 16, 64, 4, 6
+_HALF = 16
+_REGISTER_ROW_BYTES = 64
+_INPUTS = 4
+_WEIGHTS = 6
 _I8 = ir.IntType(8)
 
 
 def _shape(rows: int) -> list[int]:
-    """A palette number, then 16 widths of two bytes each from byte 16, then 16 heights."""
-    upper, lower = min(rows, _HALF), max(rows - _HALF, 0)
+    """Builds a tile configuration: a palette number, then 16 widths of two bytes each from byte 16, then 16 heights."""
+    upper = min(rows, _HALF)
+    lower = max(rows - _HALF, 0)
     heights = [upper, upper, lower, lower, upper, lower, STEP_PAIRS, STEP_PAIRS, *[0] * 8]
     return [1, *[0] * 15, *(byte for height in heights for byte in (_REGISTER_ROW_BYTES * bool(height), 0)), *heights]
 
 
-SHAPES = torch.tensor([_shape(rows) for rows in range(MOST_ROWS + 1)], dtype=torch.uint8)
-"""What `configure` takes, for each number of rows."""
+SHAPES = torch.tensor([_shape(rows) for rows in range(MAX_ROWS + 1)], dtype=torch.uint8)
+"""The tile configuration that `configure` takes, for each number of rows."""
 
 
 def _emit(builder: ir.IRBuilder, name: str, *registers: int) -> None:

@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from headrace_kernels import ops
 from headrace_kernels.cpu import amx
-from headrace_kernels.cpu.amx import MOST_ROWS, ROW_BYTES, STEP_PAIRS
+from headrace_kernels.cpu.amx import MAX_ROWS, ROW_BYTES, STEP_PAIRS
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.compact import ROUND_ROWS, emit_round_load, first_round
 from headrace_kernels.cpu.jit import HAS_AMX, L2_BYTES, LANES, PANEL, helper
@@ -23,14 +23,15 @@ from headrace_kernels.cpu.vectors import I32, WORDS, load, store
 
 _ROUND_PAIRS = ROUND_ROWS // 2
 _STEP_ROUNDS = STEP_PAIRS // _ROUND_PAIRS
-_SUMS_BYTES = MOST_ROWS * ROW_BYTES
+_SUMS_BYTES = MAX_ROWS * ROW_BYTES
 
 
 @primitive(types.int64, types.int64, types.int64, types.int64, types.int64)
 def _unpack_round(builder: ir.IRBuilder, out: ir.Value, panel: ir.Value, index: ir.Value, stored: ir.Value) -> ir.Value:
-    """Returns the next round's address."""
+    """Unpacks one round of a compact panel into pairs, and returns the next round's address."""
     cursor = cgutils.alloca_once_value(builder, stored)
-    rows, target = emit_round_load(builder, panel, index, cursor), builder.inttoptr(out, WORDS.as_pointer())
+    rows = emit_round_load(builder, panel, index, cursor)
+    target = builder.inttoptr(out, WORDS.as_pointer())
     shift, low, high = (WORDS([value] * LANES) for value in (16, 0xFFFF, -0x10000))
     for place in range(0, ROUND_ROWS, 2):
         even, odd = rows[place : place + 2]
@@ -58,7 +59,8 @@ def _unpack_step(pairs: int, panel: int, step: int, stored: int, ahead: int, str
 @helper
 def _finish(args: Record, first: int, end: int, offset: int, sums: int) -> None:
     for row in range(first, end):
-        out, own = floats(row_address(args.out, row) + offset), floats(sums + (row - first) * ROW_BYTES)
+        out = floats(row_address(args.out, row) + offset)
+        own = floats(sums + (row - first) * ROW_BYTES)
         for lane in range(0, PANEL, LANES):
             total = load(own, lane, PANEL)
             if args.bias:
@@ -70,15 +72,21 @@ def _finish(args: Record, first: int, end: int, offset: int, sums: int) -> None:
 
 def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
     """Unpacking runs a step ahead. The outputs are fetched meanwhile, and the next panel at an even `pace` a round."""
-    own, ahead = args.panels + longs(args.panels)[panel], args.panels + longs(args.panels)[panel + 1]
-    pairs, steps, offset = scratch + _SUMS_BYTES, args.depth // STEP_PAIRS, panel * ROW_BYTES
-    stream_bytes, rounds = (ahead - own) // STREAMS, steps * _STEP_ROUNDS
-    pace = stream_bytes // ((end - first + MOST_ROWS - 1) // MOST_ROWS * rounds) + 1
+    own = args.panels + longs(args.panels)[panel]
+    ahead = args.panels + longs(args.panels)[panel + 1]
+    pairs = scratch + _SUMS_BYTES
+    steps = args.depth // STEP_PAIRS
+    offset = panel * ROW_BYTES
+    stream_bytes = (ahead - own) // STREAMS
+    rounds = steps * _STEP_ROUNDS
+    pace = stream_bytes // ((end - first + MAX_ROWS - 1) // MAX_ROWS * rounds) + 1
     fetched = due = pace * rounds
     stored = _unpack_step(pairs, own, np.int64(0), first_round(own, 2 * args.depth), ahead, stream_bytes, pace)
-    for row in range(first, end, MOST_ROWS):
-        rows, x = min(MOST_ROWS, end - row), row_address(args.x, row)
-        if row == first or rows < MOST_ROWS:  # in every task, since torch may use this thread's registers too
+    for row in range(first, end, MAX_ROWS):
+        rows = min(MAX_ROWS, end - row)
+        x = row_address(args.x, row)
+        # Each task configures the tiles anew, since torch may use this thread's registers too.
+        if row == first or rows < MAX_ROWS:
             amx.configure(row_address(args.shapes, rows))
         amx.clear_sums(rows)
         for step in range(steps):
@@ -101,7 +109,7 @@ def takes(weight: ops.Weight) -> bool:
 
 
 def record_product(op: ops.Linear, pairs: torch.Tensor) -> Call:
-    """`pairs` holds the rounded inputs."""
+    """Records a product on AMX. `pairs` holds the rounded inputs."""
     depth = op.weight.inputs // 2
     arguments: dict[str, Argument] = {
         "x": pairs,
@@ -112,6 +120,7 @@ def record_product(op: ops.Linear, pairs: torch.Tensor) -> Call:
         "accumulate": op.accumulate,
         "shapes": amx.SHAPES,
     }
-    rows = MOST_ROWS * max(2, L2_BYTES // 2 // (4 * depth * MOST_ROWS))  # their inputs stay in the L2 cache
+    # The inputs of so many rows stay in the L2 cache.
+    rows = MAX_ROWS * max(2, L2_BYTES // 2 // (4 * depth * MAX_ROWS))
     columns = padded(op.weight.outputs) // PANEL
     return record_call(_linear, arguments, op.rows, rows, columns, _SUMS_BYTES + depth * ROW_BYTES)

@@ -26,7 +26,8 @@ def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
     highest = splat(-np.inf)
     for index in range(0, visible, LANES):
         highest = maximum(highest, load_or(scores, index, visible, -np.inf))
-    highest, total = splat(lane_max(highest)), splat(0)
+    highest = splat(lane_max(highest))
+    total = splat(0)
     for index in range(0, context, LANES):
         weights = exp(load_or(scores, index, visible, -np.inf) - highest)
         store(scores, index, context, weights)
@@ -36,7 +37,10 @@ def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
 
 @helper
 def _exponentiate_path(scores: Pointer, visible: int, context: int, tree_mask: int) -> float:
-    """The same for a node of a draft tree. Its ancestors close up first, so that they are summed as a chain's are."""
+    """Does what `_exponentiate` does, for a node of a draft tree.
+
+    The scores of its ancestors first move together, so that they are summed in the same order as those of a chain.
+    """
     first = length = max(visible - 1 - MAX_TREE_NODES, 0)
     for position in range(first, visible):
         scores[length] = scores[position]
@@ -68,7 +72,8 @@ def _apply_scales(args: Record, table: Pointer, head: int, context: int, rows: i
 
 @helper
 def _score(args: Record, table: Pointer, head: int, context: int, rows: int, queries: int, scores: int) -> None:
-    panel_bytes, stride = args.head_dim * args.panel_row_bytes, _score_stride(context)
+    panel_bytes = args.head_dim * args.panel_row_bytes
+    stride = _score_stride(context)
     keys = _stored_head(args, table, np.int64(0), head)
     for position in range(0, context, PANEL):
         following = position + PANEL
@@ -84,19 +89,19 @@ def _score(args: Record, table: Pointer, head: int, context: int, rows: int, que
 
 @helper
 def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int, weights: int, sums: int) -> None:
-    panel_bytes, stride = BLOCK_TOKENS * args.panel_row_bytes, _score_stride(context)
+    panel_bytes = BLOCK_TOKENS * args.panel_row_bytes
+    stride = _score_stride(context)
     _apply_scales(args, table, args.num_kv_heads + head, context, rows, weights)
     for position in range(0, context, BLOCK_TOKENS):
         # Slots past the context may hold anything, NaN included, so they are left out rather than weighted by 0.
-        depth, x, accumulate = (
-            min(BLOCK_TOKENS, context - position),
-            weights + position * 4,
-            CONTINUE if position else REPLACE,
-        )
+        depth = min(BLOCK_TOKENS, context - position)
+        x = weights + position * 4
+        accumulate = CONTINUE if position else REPLACE
         values = _stored_head(args, table, position, args.num_kv_heads + head)
         if position + BLOCK_TOKENS < context:
             ahead = _stored_head(args, table, position + BLOCK_TOKENS, args.num_kv_heads + head)
-        else:  # the thread's next task most likely starts here
+        else:
+            # The thread's next task most likely starts here.
             ahead = _stored_head(args, table, np.int64(0), min(head + 1, args.num_kv_heads - 1))
         for column in range(0, args.head_dim, PANEL):
             call(
@@ -116,9 +121,9 @@ def _score_stride(context: int) -> int:
 @helper
 def _close_up(args: Record, table: Pointer, first_token: int, end_token: int, closed: Pointer) -> int:
     """Lists the blocks that a span's windows reach, and returns how many positions that leaves out."""
-    earliest = ints(args.places)[first_token]
+    earliest = ints(args.rope_positions)[first_token]
     for token in range(first_token, end_token):
-        earliest = min(earliest, ints(args.places)[token])
+        earliest = min(earliest, ints(args.rope_positions)[token])
     sink_blocks = (args.sinks + BLOCK_TOKENS - 1) // BLOCK_TOKENS
     left_out = max((earliest + 1 - args.recent) // BLOCK_TOKENS - sink_blocks, 0)
     for index in range(ints(args.positions)[end_token - 1] // BLOCK_TOKENS + 1 - left_out):
@@ -130,34 +135,42 @@ def _close_up(args: Record, table: Pointer, first_token: int, end_token: int, cl
 def _score_sinks(
     args: Record, table: Pointer, head: int, first_token: int, rows: int, queries: int, scores: int, stride: int
 ) -> None:
-    """Scores them again for the rows whose window has moved on. Spoils the queries."""
-    group, size = args.num_heads // args.num_kv_heads, args.sinks + args.recent
-    factor, again = np.float32(1) / floats(args.rotation)[0], scores + rows * stride
+    """Scores the sinks again for the rows whose window has moved on. This overwrites the queries."""
+    group = args.num_heads // args.num_kv_heads
+    size = args.sinks + args.recent
+    factor = np.float32(1) / floats(args.rotation)[0]
+    again = scores + rows * stride
     for row in range(rows):
-        between = max(ints(args.places)[first_token + row // group] + 1 - size, 0)
+        between = max(ints(args.rope_positions)[first_token + row // group] + 1 - size, 0)
         angles = args.rotation + between * args.head_dim * 4
         rotate(queries + row * args.row_bytes, args.head_dim, angles, factor, -factor)
     _score(args, table, head, args.sinks, rows, queries, again)
     for row in range(rows):
-        if ints(args.places)[first_token + row // group] >= size:
+        if ints(args.rope_positions)[first_token + row // group] >= size:
             scale_into(scores + row * stride, again + row * _score_stride(args.sinks), args.sinks, np.float32(1))
 
 
 def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> None:
-    first_token, end_token = np.int64(ints(args.span_starts)[span]), np.int64(ints(args.span_starts)[span + 1])
-    table, left_out = ints(row_address(args.block_table, ints(args.token_rows)[first_token])), 0
+    first_token = np.int64(ints(args.span_starts)[span])
+    end_token = np.int64(ints(args.span_starts)[span + 1])
+    table = ints(row_address(args.block_table, ints(args.token_rows)[first_token]))
+    left_out = 0
     if args.recent:
         left_out = _close_up(args, table, first_token, end_token, ints(scratch))
         table = ints(scratch)
-    group, dim = args.num_heads // args.num_kv_heads, args.head_dim
+    group = args.num_heads // args.num_kv_heads
+    dim = args.head_dim
     first_position = ints(args.positions)[first_token] - left_out
-    rows, context = (end_token - first_token) * group, first_position + end_token - first_token
+    rows = (end_token - first_token) * group
+    context = first_position + end_token - first_token
     if args.lengths:
         context = np.int64(ints(args.lengths)[ints(args.token_rows)[first_token]])
 
-    vectors = scratch + args.table_bytes  # holds the queries, and later the weighted sums
+    # This memory holds the queries, and later the weighted sums.
+    vectors = scratch + args.table_bytes
     totals = vectors + rows * args.row_bytes
-    scores, stride = totals + (rows + 15) // 16 * 64, _score_stride(context)
+    scores = totals + (rows + 15) // 16 * 64
+    stride = _score_stride(context)
     for row in range(rows):
         query = row_address(args.qkv, first_token + row // group) + (head * group + row % group) * dim * 4
         scale_into(vectors + row * args.row_bytes, query, dim, args.scale)
@@ -165,17 +178,22 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
     if args.rotation and context + left_out > args.sinks + args.recent:
         _score_sinks(args, table, head, first_token, rows, vectors, scores, stride)
     for row in range(rows):
-        token, own = first_token + row // group, floats(scores + row * stride)
+        token = first_token + row // group
+        own = floats(scores + row * stride)
         for position in range(0, context if args.cap else 0, LANES):
             store(own, position, context, soft_cap(load(own, position, context), args.cap))
         if args.bias:
             centre = args.bias + ((head * group + row % group) * (2 * args.bias_reach + 1) + args.bias_reach) * 4
             add_into(scores + row * stride, centre - (first_position + row // group) * 4, context, np.float32(1))
-        for position in range(args.sinks, ints(args.places)[token] + 1 - args.recent - left_out if args.recent else 0):
+        for position in range(
+            args.sinks, ints(args.rope_positions)[token] + 1 - args.recent - left_out if args.recent else 0
+        ):
             own[position] = -np.inf
-        visible, tree_mask = first_position + row // group + 1, np.int64(ints(args.tree_mask)[token])
+        visible = first_position + row // group + 1
+        tree_mask = np.int64(ints(args.tree_mask)[token])
         if args.lengths:
-            visible, tree_mask = context, np.int64(0)
+            visible = context
+            tree_mask = np.int64(0)
         floats(totals)[row] = (
             _exponentiate_path(own, visible, context, tree_mask) if tree_mask else _exponentiate(own, visible, context)
         )
@@ -186,8 +204,10 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
 
 
 def record_attention(op: ops.Attention, batch: Batch) -> Call:
-    storage, vector_bytes = STORAGE[op.kv.blocks.dtype], padded(op.kv.head_dim) * 4
-    window, length = op.window or ops.Window(0), op.kv.block_table.shape[1] * BLOCK_TOKENS
+    storage = STORAGE[op.kv.blocks.dtype]
+    vector_bytes = padded(op.kv.head_dim) * 4
+    window = op.window or ops.Window(0)
+    length = op.kv.block_table.shape[1] * BLOCK_TOKENS
     table_bytes = (length // BLOCK_TOKENS // 16 + 1) * 64
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,

@@ -1,3 +1,5 @@
+"""The CPU backend, which packs weights for this processor and records kernel calls for its team of threads."""
+
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -47,7 +49,11 @@ def _kv_layouts(dtype: torch.dtype) -> tuple[str, str | None]:
     That release gave one name to processors with AMX and to the like of them without, though they round bfloat16
     differently. Its blocks do not say which kind wrote them, so both kinds read that name and neither writes it.
     """
-    layout = f"cpu, {LANES} lanes" + ", pairs" * MULTIPLIES_PAIRS + ", VNNI" * HAS_VNNI
+    layout = f"cpu, {LANES} lanes"
+    if MULTIPLIES_PAIRS:
+        layout += ", pairs"
+    if HAS_VNNI:
+        layout += ", VNNI"
     amx_would_apply = dtype == torch.bfloat16 and LANES == 16 and HAS_VNNI and not MULTIPLIES_PAIRS
     if not amx_would_apply:
         return layout, None
@@ -72,7 +78,8 @@ class CpuKernels(Kernels):
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
         rounded = functools.cache(self.buffer)
-        mixtures, stretches = experts.ExpertsRecorder(batch, rounded), list[Program | ops.Exchange]()
+        mixtures = experts.ExpertsRecorder(batch, rounded)
+        stretches = list[Program | ops.Exchange]()
 
         def record(call: ops.Op) -> list[Call]:
             if isinstance(call, ops.Linear):
@@ -83,7 +90,7 @@ class CpuKernels(Kernels):
             if is_break:
                 stretches += cast("Iterable[ops.Exchange]", run)
             else:
-                recorded = [one for call in run for one in record(call)]
+                recorded = [part for call in run for part in record(call)]
                 stretches.append(TeamProgram(self._team, recorded, keep_alive=(calls, batch, rounded, mixtures)))
         return stretches[0] if len(stretches) == 1 and isinstance(stretches[0], Program) else _Stretches(stretches)
 

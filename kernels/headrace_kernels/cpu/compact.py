@@ -19,7 +19,9 @@ from headrace_kernels.cpu.vectors import WORDS
 
 ROUND_ROWS = Tile.round_rows
 _ROW_BYTES = 2 * PANEL
-_KEPT, _EXPONENT, _FRACTION_BITS = 0x87FF, 0x7F80, 7
+_KEPT = 0x87FF
+_EXPONENT = 0x7F80
+_FRACTION_BITS = 7
 _SHORTS = ir.VectorType(ir.IntType(16), PANEL)
 
 
@@ -35,8 +37,11 @@ def first_round(panel: int, depth: int) -> int:
 
 @helper
 def _write_round(out: int, rows: int, bases: int) -> bool:
-    """Returns whether the rows had to stay as they are."""
-    source, target, base, lowest = shorts(rows), shorts(out), shorts(bases), 0
+    """Packs four rows into three, and returns whether they had to stay as they are instead."""
+    source = shorts(rows)
+    target = shorts(out)
+    base = shorts(bases)
+    lowest = 0
     for row in range(ROUND_ROWS):
         for lane in range(PANEL):
             lowest = min(lowest, np.int64(source[row * PANEL + lane] & _EXPONENT) - base[lane])
@@ -55,7 +60,9 @@ def _write_round(out: int, rows: int, bases: int) -> bool:
 @entry
 def _write_panels(out: int, start: int, panels: int, count: int, depth: int) -> int:
     for panel in range(count):
-        longs(out)[panel], source, bases = start, panels + panel * depth * _ROW_BYTES, out + start
+        longs(out)[panel] = start
+        source = panels + panel * depth * _ROW_BYTES
+        bases = out + start
         for row in range(depth):
             for lane in range(PANEL):
                 base = np.int64(shorts(source)[row * PANEL + lane] & _EXPONENT) - (15 << _FRACTION_BITS)
@@ -70,7 +77,7 @@ def _write_panels(out: int, start: int, panels: int, count: int, depth: int) -> 
 
 
 def compacted(panels: torch.Tensor) -> torch.Tensor:
-    """Takes contiguous [panels, depth, PANEL], of a depth that rounds divide."""
+    """Packs contiguous panels of the shape [panels, depth, PANEL], whose depth is a multiple of a round's rows."""
     count, depth, _ = panels.shape
     start = (count // 8 + 1) * 64
     room = torch.zeros(
@@ -81,10 +88,13 @@ def compacted(panels: torch.Tensor) -> torch.Tensor:
 
 @helper
 def read_compact_column(out: int, matrix: int, depth: int, column: int, accumulate: bool) -> None:
-    panel, lane = matrix + longs(matrix)[column // PANEL], column % LANES * 2 + column % PANEL // LANES
-    base, stored = shorts(panel)[lane], first_round(panel, depth) + lane * 2
+    panel = matrix + longs(matrix)[column // PANEL]
+    lane = column % LANES * 2 + column % PANEL // LANES
+    base = shorts(panel)[lane]
+    stored = first_round(panel, depth) + lane * 2
     for index in range(depth // ROUND_ROWS):
-        is_whole, rows = octets(panel + _ROW_BYTES)[index // 8] >> index % 8 & 1, shorts(stored)
+        is_whole = octets(panel + _ROW_BYTES)[index // 8] >> index % 8 & 1
+        rows = shorts(stored)
         third = rows[2 * PANEL]
         last = rows[0] >> 11 & 0x000F | rows[PANEL] >> 7 & 0x00F0 | third >> 3 & 0x0700 | third << 1 & 0x8000
         for row in range(ROUND_ROWS):
@@ -109,8 +119,12 @@ def _unpacked(builder: ir.IRBuilder, rows: list[ir.Value], bases: ir.Value) -> l
 
 
 def emit_round_load(builder: ir.IRBuilder, panel: ir.Value, index: ir.Value, cursor: ir.Value) -> list[ir.Value]:
-    """The words of a round's plain rows. `cursor` points to the round's address, and moves on to the next one's."""
-    address, flags = builder.load(cursor), builder.add(panel, builder.add(builder.lshr(index, I64(3)), I64(_ROW_BYTES)))
+    """Emits the load of a round's plain rows.
+
+    `cursor` points to the round's address, and moves on to the next one's.
+    """
+    address = builder.load(cursor)
+    flags = builder.add(panel, builder.add(builder.lshr(index, I64(3)), I64(_ROW_BYTES)))
     byte = builder.zext(builder.load(builder.inttoptr(flags, ir.IntType(8).as_pointer())), I64)
     is_whole = builder.trunc(builder.lshr(byte, builder.and_(index, I64(7))), ir.IntType(1))
     stored = [_load_row(builder, address, row) for row in range(3)]
@@ -129,20 +143,23 @@ def emit_round_load(builder: ir.IRBuilder, panel: ir.Value, index: ir.Value, cur
 
 
 class CompactTile(Tile):
-    """Also leaves the plain panel at `copy`, if given, so that later tiles need not unpack it again."""
+    """A tile that reads a compact panel. If `copy` is given, it leaves the plain panel there for later tiles."""
 
     @classmethod
     def stream_step(cls, storage: int) -> int:
-        return _ROW_BYTES * 13 // 16  # room for the rounds that stay whole
+        # This leaves room for the rounds that are not packed.
+        return _ROW_BYTES * 13 // 16
 
     def emit(self) -> None:
-        builder, flags = self.builder, self.builder.udiv(self.depth, I64(ROUND_ROWS * 8 * _ROW_BYTES))
+        builder = self.builder
+        flags = self.builder.udiv(self.depth, I64(ROUND_ROWS * 8 * _ROW_BYTES))
         self._next = cgutils.alloca_once(builder, I64)
         builder.store(self._offset(self.panel, builder.add(flags, I64(2)), I64(_ROW_BYTES)), self._next)
         super().emit()
 
     def _add_round(self, index: ir.Value) -> None:
-        builder, rows = self.builder, emit_round_load(self.builder, self.panel, index, self._next)
+        builder = self.builder
+        rows = emit_round_load(self.builder, self.panel, index, self._next)
         places = [self._offset(I64(place), index, I64(ROUND_ROWS)) for place in range(ROUND_ROWS)]
         with builder.if_then(builder.icmp_signed("!=", self.copy, I64(0))):
             for k, words in zip(places, rows, strict=True):

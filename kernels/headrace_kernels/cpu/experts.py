@@ -20,10 +20,15 @@ _LOWEST = -1e30
 def _route(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     left = floats(scratch)
     for token in range(first, end):
-        logits, top, total, kept = floats(row_address(args.logits, token)), _LOWEST, 0.0, 0.0
-        chosen, shares = ints(row_address(args.chosen, token)), floats(row_address(args.shares, token))
+        logits = floats(row_address(args.logits, token))
+        top = _LOWEST
+        total = 0.0
+        kept = 0.0
+        chosen = ints(row_address(args.chosen, token))
+        shares = floats(row_address(args.shares, token))
         for expert in range(args.experts):
-            left[expert] = logits[expert] if logits[expert] > _LOWEST else _LOWEST  # so NaN still chooses experts
+            # A NaN is replaced, so that its token still chooses experts.
+            left[expert] = logits[expert] if logits[expert] > _LOWEST else _LOWEST
             top = max(top, left[expert])
         for expert in range(args.experts):
             total += math.exp(logits[expert] - top)
@@ -31,7 +36,9 @@ def _route(args: Record, first: int, end: int, column: int, scratch: int) -> Non
             best = 0
             for expert in range(args.experts):
                 best = expert if left[expert] > left[best] else best
-            chosen[choice], shares[choice], left[best] = best, math.exp(logits[best] - top), -np.inf
+            chosen[choice] = best
+            shares[choice] = math.exp(logits[best] - top)
+            left[best] = -np.inf
             kept += shares[choice]
             if ints(args.token_rows)[token] != args.padding_row:
                 atomic_add(args.load + best * 8, 1)
@@ -56,7 +63,9 @@ def record_route(op: ops.Route, batch: Batch) -> Call:
 
 def _sort(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     """Finds where each expert's rows start, and the row of each token's choices."""
-    starts, cursors, chosen = ints(args.starts), ints(scratch), ints(args.chosen)
+    starts = ints(args.starts)
+    cursors = ints(scratch)
+    chosen = ints(args.chosen)
     for expert in range(args.experts + 1):
         starts[expert] = 0
     for pair in range(end * args.choices):
@@ -77,7 +86,8 @@ def _scatter(args: Record, first: int, end: int, column: int, scratch: int) -> N
 
 def _combine(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for pair in range(first * args.choices, end * args.choices):
-        out, row = row_address(args.out, pair // args.choices), row_address(args.rows, ints(args.places)[pair])
+        out = row_address(args.out, pair // args.choices)
+        row = row_address(args.rows, ints(args.places)[pair])
         if not args.accumulate and pair % args.choices == 0:
             for index in range(args.width):
                 floats(out)[index] = 0
@@ -91,21 +101,26 @@ def _for_each_choice(args: Record, first: int, end: int, column: int, scratch: i
 
 def _for_each_expert(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     expert, panel = divmod(column, args.panels)
-    start, stop = np.int64(ints(args.starts)[expert]), np.int64(ints(args.starts)[expert + 1])
+    start = np.int64(ints(args.starts)[expert])
+    stop = np.int64(ints(args.starts)[expert + 1])
     if start < stop:
         call(args.function, (longs(args.arguments)[expert], start, stop, panel, scratch))
 
 
 class ExpertsRecorder:
-    """Owns the memory that its calls point to."""
+    """Records the calls of MoE layers, and owns the memory that they point to."""
 
     def __init__(self, batch: Batch, rounded: Callable[[int, int], torch.Tensor]) -> None:
-        self._batch, self._rounded = batch, rounded
+        self._batch = batch
+        self._rounded = rounded
         self._kept: list[object] = []
 
     def record(self, op: ops.Experts) -> list[Call]:
-        chosen, tokens, choices = op.route.chosen, ops.Rows.TOKENS, op.route.chosen.shape[1]
-        count, end = len(op.route.load), op.first + len(op.ups)
+        chosen = op.route.chosen
+        tokens = ops.Rows.TOKENS
+        choices = op.route.chosen.shape[1]
+        count = len(op.route.load)
+        end = op.first + len(op.ups)
         starts, places = (torch.zeros(size, dtype=torch.int32) for size in (count + 1, chosen.numel()))
         self._kept += [starts, places]
         shared: dict[str, Argument] = {"places": places, "choices": choices, "chosen": chosen.view(-1)}
@@ -132,9 +147,10 @@ class ExpertsRecorder:
         self, x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], starts: torch.Tensor, choices: int
     ) -> list[Call]:
         each = [record_linear(ops.Linear(x, out, weight), self._rounded) for weight in weights]
-        table, (*rounding, product) = torch.tensor([calls[-1].arguments.ctypes.data for calls in each]), each[0]
+        table = torch.tensor([calls[-1].arguments.ctypes.data for calls in each])
+        (*rounding, product) = each[0]
         self._kept += [each, table]
         arguments: dict[str, Argument] = {"function": product.function, "arguments": table, "starts": starts}
         grid = product.rows, _ALL_ROWS, len(weights) * product.columns
         grouped = record_call(_for_each_expert, arguments | {"panels": product.columns}, *grid, product.scratch_bytes)
-        return [*(self._repeated(one, choices) for one in rounding), grouped]
+        return [*(self._repeated(call, choices) for call in rounding), grouped]

@@ -20,9 +20,9 @@ FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else 
 # AVX2 has 16 registers of 8 lanes. NEON's 32 registers of 4 lanes hold the same, in pairs.
 LANES = 16 if "+avx512f" in FEATURES else 8
 PANEL = 2 * LANES
-"""Outputs that a product computes together."""
+"""The number of outputs that a product computes together."""
 TILE_ROWS = 12 if LANES == 16 else 6
-"""Rows whose sums fit in registers beside one row of a panel."""
+"""The number of rows whose sums fit in registers beside one row of a panel."""
 HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
 MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(FEATURES)
 """Whether bfloat16 dot products double the rate of float32 ones. They do on AMD's processors, and not on Intel's."""
@@ -30,7 +30,9 @@ MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(FEATURES)
 
 def _may_use_amx() -> bool:
     """Linux lets a process use the tile registers only once it has asked."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    arch_prctl = 158
+    request_permission = 0x1023
+    tile_data = 18
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
@@ -58,23 +60,24 @@ def _cache_folder() -> Path:
 
 
 _CACHE = _cache_folder()
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+# Kernels neither raise nor allocate.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Compiled into its callers."""
+    """Marks a function that is compiled into its callers."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
 def entry(function: Callable[..., Any]) -> Any:
-    """Called from Python, and runs without the GIL."""
+    """Marks a function that is called from Python, and runs without the GIL."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = DiskCache(_CACHE, function)
     return dispatcher
 
 
 def by_address(function: Callable[..., Any], *argument_types: Any) -> Any:
-    """Called from compiled code through its `address`."""
+    """Compiles a function that compiled code calls through its `address`."""
     # `numba.cfunc` would compile at once, before the cache can be replaced.
     callback: Any = CFunc(function, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
     callback._cache = DiskCache(_CACHE, function)

@@ -14,18 +14,23 @@ from headrace_kernels.cpu.vectors import lane_max, load, maximum, splat, store
 
 @helper
 def rotate(head: int, dim: int, rotation: int, cos_factor: float, sin_factor: float) -> None:
-    x, angles, half = floats(head), floats(rotation), dim // 2
+    x = floats(head)
+    angles = floats(rotation)
+    half = dim // 2
     for index in range(0, half, LANES):
-        low, high = load(x, index, half), load(x, half + index, dim)
-        cos, sin = load(angles, index, half) * splat(cos_factor), load(angles, half + index, dim) * splat(sin_factor)
+        low = load(x, index, half)
+        high = load(x, half + index, dim)
+        cos = load(angles, index, half) * splat(cos_factor)
+        sin = load(angles, half + index, dim) * splat(sin_factor)
         store(x, index, half, low * cos - high * sin)
         store(x, half + index, dim, high * cos + low * sin)
 
 
 @helper
 def _fit_in_bytes(head: int, dim: int) -> float:
-    """Divides a head by its scale, and returns that."""
-    x, peak = floats(head), splat(SMALLEST_PEAK)
+    """Divides a head by its scale, and returns the scale."""
+    x = floats(head)
+    peak = splat(SMALLEST_PEAK)
     for index in range(0, dim, LANES):
         values = load(x, index, dim)
         peak = maximum(maximum(peak, values), splat(0) - values)
@@ -36,21 +41,26 @@ def _fit_in_bytes(head: int, dim: int) -> float:
 
 
 def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    dim, head_bytes, one = args.head_dim, args.head_dim * 4, np.float32(1)
+    dim = args.head_dim
+    head_bytes = args.head_dim * 4
+    one = np.float32(1)
     for token in range(first, end):
-        position, heads = ints(args.positions)[token], row_address(args.qkv, token)
+        position = ints(args.positions)[token]
+        heads = row_address(args.qkv, token)
         for index in range(args.num_heads + args.num_kv_heads):
             head = heads + index * head_bytes
             if args.head_scales:
                 scale = args.head_scales + (index >= args.num_heads) * head_bytes
                 normalize(head, head, dim, scale, np.int64(0), args.eps)
             if args.rotation:
-                rotate(head, dim, args.rotation + ints(args.places)[token] * head_bytes, one, one)
+                rotate(head, dim, args.rotation + ints(args.rope_positions)[token] * head_bytes, one, one)
 
         table = ints(row_address(args.block_table, ints(args.token_rows)[token]))
-        block, slot = row_address(args.blocks, table[position // BLOCK_TOKENS]), position % BLOCK_TOKENS
+        block = row_address(args.blocks, table[position // BLOCK_TOKENS])
+        slot = position % BLOCK_TOKENS
         for index in range(2 * args.num_kv_heads):
-            head, stored = heads + (args.num_heads + index) * head_bytes, block + index * args.stored_head_bytes
+            head = heads + (args.num_heads + index) * head_bytes
+            stored = block + index * args.stored_head_bytes
             if args.scales_offset:
                 floats(stored + args.scales_offset)[slot] = _fit_in_bytes(head, dim)
             if index < args.num_kv_heads:
@@ -61,11 +71,11 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
 
 
 def paged_arguments(kv: ops.PagedKV, batch: Batch) -> dict[str, Argument]:
-    """What a kernel needs to find a token's keys and values."""
+    """Returns the arguments that a kernel needs to find a token's keys and values."""
     return {
         "token_rows": batch.token_rows,
         "positions": batch.positions,
-        "places": batch.rope_positions,
+        "rope_positions": batch.rope_positions,
         "blocks": kv.blocks,
         "block_table": kv.block_table,
         "stored_head_bytes": kv.blocks.stride(2) * kv.blocks.itemsize,

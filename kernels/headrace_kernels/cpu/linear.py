@@ -22,8 +22,10 @@ _ROUNDED_ROWS = 16
 
 def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
     offset = panel * PANEL * 4
-    out, x = row_address(args.out, first) + offset, row_address(args.x, first)
-    weights, ahead = row_address(args.panels, panel), row_address(args.panels, panel + 1)
+    out = row_address(args.out, first) + offset
+    x = row_address(args.x, first)
+    weights = row_address(args.panels, panel)
+    ahead = row_address(args.panels, panel + 1)
     bias = args.bias + offset if args.bias else 0
     rows = end - first
     call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead, 0))
@@ -31,14 +33,21 @@ def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> Non
 
 def _compact_linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
     """The first tile unpacks the panel for the others. If they are several, they fetch the next one alone."""
-    offset, tiles = panel * PANEL * 4, (end - first + TILE_ROWS - 1) // TILE_ROWS
-    own, following = args.panels + longs(args.panels)[panel], args.panels + longs(args.panels)[panel + 1]
-    bias, rows = args.bias + offset if args.bias else 0, (end - first + tiles - 1) // tiles
-    out, x = row_address(args.out, first) + offset, row_address(args.x, first)
-    ahead, copy = following if tiles < 3 else own, scratch if tiles > 1 else 0
+    offset = panel * PANEL * 4
+    tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+    own = args.panels + longs(args.panels)[panel]
+    following = args.panels + longs(args.panels)[panel + 1]
+    bias = args.bias + offset if args.bias else 0
+    rows = (end - first + tiles - 1) // tiles
+    out = row_address(args.out, first) + offset
+    x = row_address(args.x, first)
+    ahead = following if tiles < 3 else own
+    copy = scratch if tiles > 1 else 0
     call(args.product, (out, args.out[1], x, args.x[1], rows, own, args.depth, bias, args.accumulate, ahead, copy))
     if copy:
-        out, x, rows = out + rows * args.out[1], x + rows * args.x[1], end - first - rows
+        out = out + rows * args.out[1]
+        x = x + rows * args.x[1]
+        rows = end - first - rows
         call(
             args.plain_product,
             (out, args.out[1], x, args.x[1], rows, copy, args.depth, bias, args.accumulate, following, 0),
@@ -56,15 +65,21 @@ def _round_to_quads(args: Record, first: int, end: int, column: int, scratch: in
 
 
 def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -> list[Call]:
-    """`rounded` gives a buffer for so many rows of so many words."""
-    storage, inputs, on_amx = STORAGE[op.weight.data.dtype], op.weight.inputs, amx_linear.takes(op.weight)
+    """Records the calls of a product. `rounded` gives a buffer for so many rows of so many words."""
+    storage = STORAGE[op.weight.data.dtype]
+    inputs = op.weight.inputs
+    on_amx = amx_linear.takes(op.weight)
     if storage == PAIRS or on_amx:
         depth = (inputs + 1) // 2
-        rounding, x, tile = _round_to_pairs, rounded(len(op.x), depth), Tile
+        rounding = _round_to_pairs
+        x = rounded(len(op.x), depth)
+        tile = Tile
     elif storage == QUADS:
         groups = num_groups.py_func(inputs)
         depth = groups * GROUP // 4
-        rounding, x, tile = _round_to_quads, rounded(len(op.x), depth + groups + 1), QuadTile
+        rounding = _round_to_quads
+        x = rounded(len(op.x), depth + groups + 1)
+        tile = QuadTile
     else:
         return [_record_product(op, op.x, inputs, CompactTile if storage == COMPACT else Tile)]
     arguments: dict[str, Argument] = {"x": op.x, "out": x, "width": inputs}

@@ -29,7 +29,8 @@ STORAGE = {
 }
 
 _I16 = ir.IntType(16)
-_HALVES, _BYTES = ir.VectorType(ir.HalfType(), LANES), ir.VectorType(ir.IntType(8), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
 
 
 def padded(width: int) -> int:
@@ -105,7 +106,8 @@ def _element(storage: int, depth: int, row: int, column: int) -> int:
 @helper
 def read_column(out: int, panels: int, storage: int, depth: int, column: int, accumulate: bool) -> None:
     """Widens one column of consecutive panels into `depth` floats."""
-    first, result = _element(storage, (depth + 1) // 2 if storage == PAIRS else depth, 0, column), floats(out)
+    first = _element(storage, (depth + 1) // 2 if storage == PAIRS else depth, 0, column)
+    result = floats(out)
     for row in range(depth):
         index = first + row * PANEL
         if storage == FLOAT32:

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from headrace_kernels.cpu.jit import helper
 
 Pointer: TypeAlias = Any
-"""Indexes like a C pointer."""
+"""It is indexed like a C pointer."""
 Record: TypeAlias = Any
 """A NumPy record, whose fields compiled code reads as attributes."""
 Matrix: TypeAlias = Any
@@ -68,7 +68,7 @@ def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 @primitive(types.int64, types.int64, types.int64)
 def atomic_add(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Value:
-    """Returns the value from before."""
+    """Adds to an integer atomically, and returns its value from before."""
     return builder.atomic_rmw("add", _word(builder, address), amount, "seq_cst")
 
 

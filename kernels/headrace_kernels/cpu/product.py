@@ -22,7 +22,8 @@ REPLACE, ADD, CONTINUE = range(3)
 """What a product does with its output. `CONTINUE` starts its chain there, so where a sum was cut changes nothing."""
 
 I64 = ir.IntType(64)
-STREAMS = 4  # memory delivers more when several pages are read at once
+# So many pages are read at once, since memory then delivers more.
+STREAMS = 4
 CACHE_LINE = 64
 
 
@@ -34,7 +35,8 @@ def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, to
 
 def _emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    llvm(builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))  # read, into L1, data
+    # The arguments ask for a read of data into the L1 cache.
+    llvm(builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 prefetch = primitive(types.void, types.int64)(_emit_prefetch)
@@ -43,19 +45,20 @@ prefetch = primitive(types.void, types.int64)(_emit_prefetch)
 class Tile:
     """Emits `rows` rows of the product, with all their sums in registers."""
 
-    most_rows = TILE_ROWS
+    max_rows = TILE_ROWS
     round_rows = STREAMS
-    """Rows of the panel that one turn of the loop takes."""
+    """The number of the panel's rows that one turn of the loop takes."""
 
     def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, arguments: list[ir.Value]) -> None:
-        self.builder, self.storage = builder, storage
+        self.builder = builder
+        self.storage = storage
         self.out, self.out_stride, self.x, self.x_stride, self.panel, self.depth = arguments[:6]
         self.bias, self.accumulate, self.ahead, self.ahead_step, self.copy = arguments[6:]
         self.sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(rows)]
 
     @classmethod
     def stream_step(cls, storage: int) -> int:
-        """The bytes of each stream that a round must fetch to keep pace."""
+        """Returns the bytes of each stream that a round must fetch to keep pace."""
         return row_bytes(storage) * cls.round_rows // STREAMS
 
     def emit(self) -> None:
@@ -85,7 +88,7 @@ class Tile:
         return emit_row_load(self.builder, self._offset(self.panel, k, I64(row_bytes(self.storage))), self.storage)
 
     def _input(self, row: int, k: ir.Value) -> ir.Value:
-        """A word of `x`, in every lane."""
+        """Emits the load of a word of `x` into every lane."""
         x_row = self.builder.inttoptr(self._offset(self.x, I64(row), self.x_stride), ir.FloatType().as_pointer())
         return broadcast(self.builder, self.builder.load(self.builder.gep(x_row, [k])))
 
@@ -147,9 +150,10 @@ _TILES: dict[int, type[Tile]] = {}
 @intrinsic(prefer_literal=True)
 def _run_tile(_: Any, storage: Any, rows: Any, arguments: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        done, tile = builder.append_basic_block("done"), _TILES[storage.literal_value]
+        done = builder.append_basic_block("done")
+        tile = _TILES[storage.literal_value]
         switch = builder.switch(values[1], done)
-        for height in range(1, tile.most_rows + 1):
+        for height in range(1, tile.max_rows + 1):
             case = builder.append_basic_block(f"rows{height}")
             switch.add_case(height, case)
             builder.position_at_end(case)
@@ -165,7 +169,9 @@ def _run_tile(_: Any, storage: Any, rows: Any, arguments: Any) -> Any:
 def product_for(storage: int, tile: type[Tile]) -> Any:
     """Compiles the product for panels of one storage type."""
     _TILES[storage] = tile
-    most_rows, round_rows, stream_step = tile.most_rows, tile.round_rows, tile.stream_step(storage)
+    max_rows = tile.max_rows
+    round_rows = tile.round_rows
+    stream_step = tile.stream_step(storage)
 
     def product(
         out: int,
@@ -181,7 +187,7 @@ def product_for(storage: int, tile: type[Tile]) -> Any:
         copy: int,
     ) -> None:
         """`ahead` is the panel that comes next. Each tile fetches a share of it, so memory keeps pace."""
-        tiles = (rows + most_rows - 1) // most_rows
+        tiles = (rows + max_rows - 1) // max_rows
         ahead_step = (stream_step + tiles - 1) // tiles
         for done in range(tiles):
             height = (rows + tiles - done - 1) // (tiles - done)

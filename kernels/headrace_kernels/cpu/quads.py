@@ -1,8 +1,8 @@
-"""Products of int8 weights and int8 inputs, four multiplications to a word.
+"""Products of int8 weights and int8 inputs, with four multiplications to a word.
 
-A panel's word holds one output's codes for four inputs. Two more rows follow: the outputs' steps, and their offsets.
-A row of inputs holds its codes, then a scale for each group of them, then the sum of what the codes stand for.
-Small models have a few huge activations, and groups keep those from costing the others their precision.
+A panel's word holds one output's codes for four inputs. Two more rows follow: the outputs' scales, and their offsets. A
+row of inputs holds its codes, then a scale for each group of them, then the sum of what the codes stand for. Small
+models have a few huge activations, and groups keep those from costing the others their precision.
 """
 
 import numpy as np
@@ -32,8 +32,10 @@ from headrace_kernels.cpu.vectors import (
 
 GROUP = 32
 _GROUP_ROWS = GROUP // 4
-_CODE_SHIFT = 128 * HAS_VNNI  # VNNI takes one operand unsigned
-_I8, _I16 = ir.IntType(8), ir.IntType(16)
+# VNNI takes one operand unsigned.
+_CODE_SHIFT = 128 if HAS_VNNI else 0
+_I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
 
 
 @helper
@@ -42,7 +44,7 @@ def num_groups(inputs: int) -> int:
 
 
 def as_quads(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Takes what `quantize` gives, and returns [outputs, words]."""
+    """Packs the codes and scales that `quantize` gives into [outputs, words]."""
     codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % GROUP)).contiguous().view(torch.uint8) ^ _CODE_SHIFT
     ends = torch.stack([scales[0], scales[1] - _CODE_SHIFT * scales[0]], dim=1)
     return torch.cat([codes.view(torch.int32), ends.view(torch.int32)], dim=1)
@@ -52,10 +54,11 @@ def as_quads(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def read_quad_column(out: int, panels: int, width: int, column: int) -> None:
     depth = num_groups(width) * _GROUP_ROWS
     first = panels + ((column & -PANEL) * (depth + 2) + (column & (PANEL - 1))) * 4
-    step, offset = floats(first)[depth * PANEL], floats(first)[(depth + 1) * PANEL]
+    output_scale = floats(first)[depth * PANEL]
+    offset = floats(first)[(depth + 1) * PANEL]
     for index in range(width):
         code = ints(first)[index // 4 * PANEL] >> index % 4 * 8 & 0xFF
-        floats(out)[index] = np.float32(code if HAS_VNNI else np.int8(code)) * step + offset
+        floats(out)[index] = np.float32(code if HAS_VNNI else np.int8(code)) * output_scale + offset
 
 
 @primitive(types.void, types.int64, VECTOR)
@@ -66,8 +69,10 @@ def _store_codes(builder: ir.IRBuilder, address: ir.Value, codes: ir.Value) -> N
 
 @helper
 def round_to_quads(out: int, values: int, width: int) -> None:
-    """A NaN reaches the sum, and through it every output."""
-    groups, x, total = num_groups(width), floats(values), splat(0)
+    """Rounds a row of inputs to int8. A NaN reaches the row's sum, and through it every output."""
+    groups = num_groups(width)
+    x = floats(values)
+    total = splat(0)
     scales = floats(out + groups * GROUP)
     for group in range(groups):
         peak = splat(SMALLEST_PEAK)
@@ -84,7 +89,7 @@ def round_to_quads(out: int, values: int, width: int) -> None:
 
 def _add_quads_vnni(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
     # llvmlite's LLVM still takes this intrinsic's older signature, with words.
-    operands = (builder.bitcast(one, WORDS) for one in (weights, x))
+    operands = (builder.bitcast(operand, WORDS) for operand in (weights, x))
     return llvm(builder, f"x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, *operands)
 
 
@@ -97,8 +102,9 @@ def _add_quads_avx2(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total
 
 
 def _add_quads_avx512(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
-    """The same, with a masked subtraction, since AVX-512 has no instruction that moves signs."""
-    halves, zero = ir.VectorType(_I16, 2 * LANES), weights.type(None)
+    """Moves the weights' signs to the inputs by a masked subtraction, since AVX-512 has no instruction for that."""
+    halves = ir.VectorType(_I16, 2 * LANES)
+    zero = weights.type(None)
     sizes = llvm(builder, f"abs.v{4 * LANES}i8", weights.type, weights, cgutils.false_bit)
     signed = builder.select(builder.icmp_signed("<", weights, zero), builder.sub(zero, x), x)
     pairs = llvm(builder, "x86.avx512.pmaddubs.w.512", halves, sizes, signed)
@@ -106,7 +112,7 @@ def _add_quads_avx512(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, tot
 
 
 def _add_quads_anywhere(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
-    products = builder.mul(*(builder.sext(one, ir.VectorType(_I16, 4 * LANES)) for one in (weights, x)))
+    products = builder.mul(*(builder.sext(operand, ir.VectorType(_I16, 4 * LANES)) for operand in (weights, x)))
     for byte in range(4):
         own = builder.shuffle_vector(products, products, WORDS(list(range(byte, 4 * LANES, 4))))
         total = builder.add(total, builder.sext(own, WORDS))
@@ -124,16 +130,17 @@ else:
 
 
 class QuadTile(Tile):
-    """A round is a group. Its exact sums need registers beside the float32 ones, so the tile is half as high."""
+    """A tile whose round is one group of inputs. Its exact sums need registers of their own, so it is half as high."""
 
-    most_rows = Tile.most_rows // 2
+    max_rows = Tile.max_rows // 2
     round_rows = _GROUP_ROWS
 
     def _start_sums(self) -> None:
         self._clear_sums()
 
     def _add_round(self, index: ir.Value) -> None:
-        builder, quads = self.builder, ir.VectorType(_I8, 4 * LANES)
+        builder = self.builder
+        quads = ir.VectorType(_I8, 4 * LANES)
         exact = [[WORDS(None), WORDS(None)] for _ in self.sums]
         for place in range(_GROUP_ROWS):
             k = self._offset(I64(place), index, I64(_GROUP_ROWS))
@@ -148,9 +155,12 @@ class QuadTile(Tile):
 
     def _finish_sums(self, rounds: ir.Value) -> None:
         builder = self.builder
-        steps, offsets = self._panel_row(self.depth), self._panel_row(builder.add(self.depth, I64(1)))
+        output_scales = self._panel_row(self.depth)
+        offsets = self._panel_row(builder.add(self.depth, I64(1)))
         for row, pair in enumerate(self.sums):
             x_sum = self._input(row, builder.add(self.depth, rounds))
-            for step, offset, total in zip(steps, offsets, pair, strict=True):
-                builder.store(multiply_add(builder, builder.load(total), step, builder.fmul(offset, x_sum)), total)
+            for output_scale, offset, total in zip(output_scales, offsets, pair, strict=True):
+                builder.store(
+                    multiply_add(builder, builder.load(total), output_scale, builder.fmul(offset, x_sum)), total
+                )
         self._add_bias()

@@ -18,7 +18,8 @@ TASK_ROWS = 8
 _LAST, _MAX, _MEAN, _WEIGHTED = map(ops.POOLINGS.index, ("lasttoken", "max", "mean", "weightedmean"))
 _GELU, _RELU, _TANH = map(ops.ACTIVATIONS.index, ("gelu", "relu", "tanh"))
 # erfc(z) is this polynomial in 1 / (1 + p * z), times exp(-z * z), to 1.5e-7: Abramowitz and Stegun, 7.1.26.
-_ERFC_P, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_ERFC_P = 0.3275911
+_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 @helper
@@ -36,7 +37,8 @@ def add_into(out: int, source: int, width: int, factor: float) -> None:
 
 @helper
 def _look_up(out: int, table: int, storage: int, width: int, index: int, accumulate: bool) -> None:
-    if storage == QUADS:  # never a table of positions or types
+    # A table of positions or of token types is never in int8.
+    if storage == QUADS:
         read_quad_column(out, table, width, index)
     elif storage == COMPACT:
         read_compact_column(out, table, width, index, accumulate)
@@ -48,7 +50,8 @@ def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> Non
     for token in range(first, end):
         position = np.int64(ints(args.positions)[token])
         token_id = np.int64(ints(row_address(args.tokens, ints(args.token_rows)[token]))[position])
-        out, place = row_address(args.out, token), np.int64(ints(args.places)[token])
+        out = row_address(args.out, token)
+        place = np.int64(ints(args.rope_positions)[token])
         token_type, plain_id = divmod(token_id, args.vocabulary)
         if args.type_table or not token_type:
             _look_up(out, args.table, args.storage, args.width, plain_id, False)
@@ -66,7 +69,7 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
         "tokens": batch.tokens,
         "token_rows": batch.token_rows,
         "positions": batch.positions,
-        "places": batch.rope_positions,
+        "rope_positions": batch.rope_positions,
         "width": op.table.inputs,
         "vocabulary": op.table.outputs,
         "scale": float(op.scale),
@@ -79,7 +82,8 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
 
 def _gather(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for row in range(first, end):
-        x, out = floats(row_address(args.x, ints(args.sources)[row])), floats(row_address(args.out, row))
+        x = floats(row_address(args.x, ints(args.sources)[row]))
+        out = floats(row_address(args.out, row))
         for index in range(0, args.width, LANES):
             store(out, index, args.width, load(x, index, args.width))
 
@@ -92,8 +96,10 @@ def record_gather(op: ops.Gather, batch: Batch) -> Call:
 def _pool(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for output in range(first, end):
         last = ints(args.output_tokens)[output]
-        count, out = ints(args.positions)[last] + 1, row_address(args.out, output)
-        start, is_mean = last + 1 - count, args.mode >= _MEAN
+        count = ints(args.positions)[last] + 1
+        out = row_address(args.out, output)
+        start = last + 1 - count
+        is_mean = args.mode >= _MEAN
         total = count * (count + 1) / 2 if args.mode == _WEIGHTED else count if args.mode == _MEAN else math.sqrt(count)
         scale_into(out, row_address(args.x, last if args.mode == _LAST else start), args.width, np.float32(1))
         for rank in range(1, count if args.mode >= _MAX else 0):
@@ -116,7 +122,8 @@ def record_pool(op: ops.Pool, batch: Batch) -> Call:
 
 @helper
 def normalize(out: int, source: int, width: int, scale: int, bias: int, eps: float) -> None:
-    x, mean = floats(source), np.float32(0)
+    x = floats(source)
+    mean = np.float32(0)
     if bias:
         total = splat(0)
         for index in range(0, width, LANES):
@@ -159,16 +166,21 @@ def record_norm(op: ops.Norm, batch: Batch) -> Call:
 @helper
 def _gelu(x: Vector) -> Vector:
     size = maximum(x, splat(0) - x)
-    base, series = splat(1) / fma(size, splat(_ERFC_P / math.sqrt(2)), splat(1)), splat(0)
+    base = splat(1) / fma(size, splat(_ERFC_P / math.sqrt(2)), splat(1))
+    series = splat(0)
     for term in _ERFC_TERMS:
         series = fma(series, base, splat(term / 2))
     return maximum(x, splat(0)) - size * base * series * exp(x * x * splat(-0.5))
 
 
 def _activation(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    width, one, linear, cubic = args.width, splat(1), splat(-args.linear), splat(-args.cubic)
+    width = args.width
+    one = splat(1)
+    linear = splat(-args.linear)
+    cubic = splat(-args.cubic)
     for row in range(first, end):
-        x, out = floats(row_address(args.x, row)), floats(row_address(args.out, row))
+        x = floats(row_address(args.x, row))
+        out = floats(row_address(args.out, row))
         for index in range(0, width, LANES):
             value = load(x, index, width)
             if args.function == _GELU:

@@ -17,7 +17,7 @@ _LOWEST = np.finfo(np.float32).min
 
 
 @helper
-def _penalise(
+def _penalize(
     logits: Pointer, vocabulary: int, history: Pointer, length: int, settings: Record, counts: Pointer
 ) -> None:
     for position in range(length):
@@ -29,8 +29,10 @@ def _penalise(
     for position in range(length):
         token = history[position]
         if token < vocabulary and counts[token] >= 0:
-            count, value = counts[token], logits[token]
-            counts[token] = -1  # once for each distinct token
+            count = counts[token]
+            value = logits[token]
+            # This applies the penalties only once for each distinct token.
+            counts[token] = -1
             value = value / settings.repetition_penalty if value > 0 else value * settings.repetition_penalty
             if count:
                 value -= np.float32(count) * settings.frequency_penalty + settings.presence_penalty
@@ -39,8 +41,10 @@ def _penalise(
 
 @helper
 def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
-    """The largest logit and the first token that has it, or `NO_TOKEN`."""
-    highest, places, invalid = splat(-np.inf), splat(0), splat(0)
+    """Returns the largest logit and the first token that has it, or `NO_TOKEN`."""
+    highest = splat(-np.inf)
+    places = splat(0)
+    invalid = splat(0)
     for index in range(0, vocabulary, LANES):
         values = load_or(logits, index, vocabulary, -np.inf)
         places = where_less(highest, values, splat(index), places)
@@ -58,7 +62,8 @@ def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
 @helper
 def _top_k_floor(logits: Pointer, vocabulary: int, top: float, k: int) -> np.float32:
     """Bisects for a value that exactly k logits reach, or else for the k-th largest."""
-    low, high = _LOWEST, np.nextafter(np.float32(top), np.float32(np.inf))
+    low = _LOWEST
+    high = np.nextafter(np.float32(top), np.float32(np.inf))
     reach = np.float32(1)
     while True:
         # Logits crowd near the top, so step down from there until the floor is bracketed.
@@ -79,7 +84,8 @@ def _top_k_floor(logits: Pointer, vocabulary: int, top: float, k: int) -> np.flo
 @helper
 def _weigh(weights: Pointer, logits: Pointer, vocabulary: int, top: float, floor: float, settings: Record) -> float:
     """Fills in each token's weight relative to the likeliest, 0 if it is cut off, and returns their sum."""
-    total, zero = splat(0), splat(0)
+    total = splat(0)
+    zero = splat(0)
     for index in range(0, vocabulary, LANES):
         values = load_or(logits, index, vocabulary, -np.inf)
         weight = exp((values - splat(top)) / splat(settings.temperature))
@@ -110,7 +116,8 @@ def _mix(bits: int) -> int:
 def _race(weights: Pointer, vocabulary: int, position: int, settings: Record) -> int:
     inner = _mix(_mix(position) ^ np.int64(settings.key_low))
     outer = _mix(inner ^ np.int64(settings.key_high))
-    winner, best = 0, 0.0
+    winner = 0
+    best = 0.0
     for token in range(vocabulary):
         if weights[token] > 0:
             uniform = (_mix(_mix(token ^ inner) ^ outer) + 0.5) * 2.0**-32
@@ -118,7 +125,8 @@ def _race(weights: Pointer, vocabulary: int, position: int, settings: Record) ->
             if weights[token] > best * uniform:
                 score = weights[token] / -math.log1p(-uniform)
                 if score > best:
-                    winner, best = token, score
+                    winner = token
+                    best = score
     return winner
 
 
@@ -135,14 +143,18 @@ def _draw(logits: Pointer, vocabulary: int, top: float, position: int, settings:
 
 def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> None:
     last_token = ints(args.output_tokens)[output]
-    row, position = ints(args.token_rows)[last_token], ints(args.positions)[last_token] + 1
-    settings, history = _settings_at(row_address(args.settings, row)), ints(row_address(args.tokens, row))
+    row = ints(args.token_rows)[last_token]
+    position = ints(args.positions)[last_token] + 1
+    settings = _settings_at(row_address(args.settings, row))
+    history = ints(row_address(args.tokens, row))
     logits = floats(row_address(args.logits, output))
     if settings.repetition_penalty != 1 or settings.presence_penalty != 0 or settings.frequency_penalty != 0:
-        _penalise(logits, args.vocabulary, history, position, settings, ints(scratch))
+        _penalize(logits, args.vocabulary, history, position, settings, ints(scratch))
     top, token = _highest(logits, args.vocabulary)
     if token != NO_TOKEN and settings.temperature > 0:
-        token = _draw(logits, args.vocabulary, top, ints(args.places)[last_token] + 1, settings, floats(scratch))
+        token = _draw(
+            logits, args.vocabulary, top, ints(args.rope_positions)[last_token] + 1, settings, floats(scratch)
+        )
     ints(args.sampled)[output] = token
     if ints(args.output_kept)[output]:
         history[position] = max(token, 0)
@@ -157,7 +169,7 @@ def record_sample(op: ops.Sample, batch: Batch) -> Call:
         "settings": batch.settings,
         "token_rows": batch.token_rows,
         "positions": batch.positions,
-        "places": batch.rope_positions,
+        "rope_positions": batch.rope_positions,
         "output_tokens": batch.output_tokens,
         "output_kept": batch.output_kept,
         "sampled": batch.sampled,

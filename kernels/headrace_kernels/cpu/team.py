@@ -19,7 +19,8 @@ from headrace_kernels.cpu.jit import entry, helper
 from headrace_kernels.cpu.pointers import Record, atomic_add, atomic_load, call, longs, record_reader
 from headrace_kernels.interface import Program
 
-_LINE = 64  # every counter has a cache line to itself
+# Every counter has a cache line to itself.
+_LINE = 64
 _SPINS_BEFORE_YIELD = 2000
 
 _CALL = np.dtype([(name, "i8") for name in ("function", "arguments", "rows", "task_rows", "columns")])
@@ -59,19 +60,22 @@ def _replay(request: Record, thread: int) -> None:
     scratch = request.scratch + thread * request.scratch_stride
     for index in range(request.num_calls):
         recorded = _call_at(request.calls + index * _CALL_BYTES)
-        rows, row_blocks = request.shape[recorded.rows], _row_blocks(request, recorded)
+        rows = request.shape[recorded.rows]
+        row_blocks = _row_blocks(request, recorded)
         tasks = row_blocks * recorded.columns
         finished = request.counters + index * (request.threads + 1) * _LINE
         for turn in range(request.threads):
             owner = (thread + turn) % request.threads
             claimed = finished + (owner + 1) * _LINE
-            first, end = tasks * owner // request.threads, tasks * (owner + 1) // request.threads
+            first = tasks * owner // request.threads
+            end = tasks * (owner + 1) // request.threads
             done = 0
             while first + atomic_load(claimed) < end:
                 task = first + atomic_add(claimed, 1)
                 if task < end:
                     block, column = divmod(task, recorded.columns)
-                    first_row, end_row = rows * block // row_blocks, rows * (block + 1) // row_blocks
+                    first_row = rows * block // row_blocks
+                    end_row = rows * (block + 1) // row_blocks
                     call(recorded.function, (recorded.arguments, first_row, end_row, column, scratch))
                     done += 1
             if done:
@@ -81,15 +85,19 @@ def _replay(request: Record, thread: int) -> None:
 
 @entry
 def _lead(shared: int, address: int, tokens: int, spans: int, outputs: int) -> None:
-    longs(shared + _CURRENT_JOB)[0], request, most_tasks = address, _job_at(address), 0
-    request.shape[0], request.shape[1], request.shape[2] = tokens, spans, outputs
+    longs(shared + _CURRENT_JOB)[0] = address
+    request = _job_at(address)
+    max_tasks = 0
+    request.shape[0] = tokens
+    request.shape[1] = spans
+    request.shape[2] = outputs
     for counter in range(request.num_calls * (request.threads + 1)):
         longs(request.counters + counter * _LINE)[0] = 0
     for index in range(request.num_calls):
         recorded = _call_at(request.calls + index * _CALL_BYTES)
-        most_tasks = max(most_tasks, _row_blocks(request, recorded) * recorded.columns)
+        max_tasks = max(max_tasks, _row_blocks(request, recorded) * recorded.columns)
     atomic_add(shared + _OPEN, 1)
-    for _ in range(min(request.threads, most_tasks) - 1):
+    for _ in range(min(request.threads, max_tasks) - 1):
         _sem_post(shared + _SEMAPHORE)
     _replay(request, np.int64(0))
     atomic_add(shared + _OPEN, -1)
@@ -100,7 +108,7 @@ def _lead(shared: int, address: int, tokens: int, spans: int, outputs: int) -> N
 def _follow(shared: int, thread: int) -> None:
     while not atomic_load(shared + _CLOSING):
         _sem_wait(shared + _SEMAPHORE)
-        # A thread that wakes late finds the job closed, or joins the next one.
+        # A thread that wakes late finds the job closed, or joins the next recorded.
         atomic_add(shared + _INSIDE, 1)
         if atomic_load(shared + _OPEN):
             _replay(_job_at(atomic_load(shared + _CURRENT_JOB)), thread)
@@ -120,7 +128,7 @@ def _dismiss(shared: int, followers: int) -> None:
 
 
 class Team:
-    """The calling thread and `threads - 1` more. One caller at a time."""
+    """The calling thread and `threads - 1` more. Only one thread may call it at a time."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -153,10 +161,14 @@ class TeamProgram(Program):
         self._team = team
         self._keep_alive = calls, keep_alive
         self._table = np.array(
-            [(one.function, one.arguments.ctypes.data, one.rows, one.task_rows, one.columns) for one in calls], _CALL
+            [
+                (recorded.function, recorded.arguments.ctypes.data, recorded.rows, recorded.task_rows, recorded.columns)
+                for recorded in calls
+            ],
+            _CALL,
         )
         self._counters = lazy_zeros([len(calls), team.threads + 1, _LINE], torch.uint8)
-        scratch_lines = max(one.scratch_bytes for one in calls) // _LINE + 1
+        scratch_lines = max(recorded.scratch_bytes for recorded in calls) // _LINE + 1
         self._scratch = lazy_zeros([team.threads, scratch_lines * _LINE], torch.uint8)
         memory = self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0)
         self._job = np.array([(self._table.ctypes.data, len(calls), *memory, team.threads, (0, 0, 0))], _JOB)

@@ -88,7 +88,7 @@ def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, 
 
 @helper
 def maximum(a: Vector, b: Vector) -> Vector:
-    """Passes over a NaN in `b`."""
+    """Returns the larger value of each lane. A NaN in `b` is passed over."""
     return where_less(a, b, b, a)
 
 
@@ -130,14 +130,17 @@ _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
-_EXP_LIMIT = 70.0  # keeps later products clear of denormals, which are a hundred times slower
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
-_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
+# This limit keeps later products clear of denormals, which are a hundred times slower.
+_EXP_LIMIT = 70.0
+# Adding this number leaves the nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+# This has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
 
 
 @primitive(VECTOR, VECTOR)
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Good to two units in the last place. Gives 0 below -70, saturates above 70, and keeps a NaN."""
+    """Is exact to two units in the last place. It gives 0 below -70, saturates above 70, and keeps a NaN."""
 
     def constant(value: float) -> ir.Value:
         return FLOATS([value] * LANES)
@@ -158,6 +161,6 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 @helper
 def soft_cap(x: Vector, limit: float) -> Vector:
-    """`limit * tanh(x / limit)`."""
+    """Computes `limit * tanh(x / limit)`."""
     growth = exp(x * splat(2 / limit))
     return splat(limit) * (splat(1) - splat(2) / (growth + splat(1)))

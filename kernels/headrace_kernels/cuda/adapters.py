@@ -11,7 +11,9 @@ from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
-_ROWS, _RANKS, _COLUMNS = tl.constexpr(32), tl.constexpr(16), tl.constexpr(128)
+_ROWS = tl.constexpr(32)
+_RANKS = tl.constexpr(16)
+_COLUMNS = tl.constexpr(128)
 _SPLITS = 8
 _MAX_SPLIT_ROWS = 256
 
@@ -61,8 +63,10 @@ def _shrink(
     first_rank = tl.program_id(2) // SPLITS * _RANKS
     split = tl.program_id(2) % SPLITS
     if (tl.max(is_member.to(tl.int32)) > 0) & (first_rank < PARTS * rank):
-        ranks, depths = first_rank + tl.arange(0, _RANKS), tl.arange(0, DEPTH)
-        sums, live = tl.zeros([_ROWS, _RANKS], tl.float32), ranks < PARTS * rank
+        ranks = first_rank + tl.arange(0, _RANKS)
+        depths = tl.arange(0, DEPTH)
+        sums = tl.zeros([_ROWS, _RANKS], tl.float32)
+        live = ranks < PARTS * rank
         for start in range(split * DEPTH, INPUTS, SPLITS * DEPTH):
             inside = depths < INPUTS - start
             factors = tl.load(x + rows[:, None] * INPUTS + start + depths, is_member[:, None] & inside, 0.0)
@@ -93,7 +97,7 @@ def _expand(
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`SECOND` and `THIRD` are where those parts start. No tile spans two parts."""
+    """Adds each row's LoRA product. `SECOND` and `THIRD` are where those parts start, and no tile spans two parts."""
     await_inputs(PDL)
     rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
     down, rank = _site(values, directory, site, ROOM, SITES)
@@ -105,7 +109,8 @@ def _expand(
         shift = tl.where(part == 0, 0, tl.where(part == 1, SECOND - IN_FIRST * _COLUMNS, THIRD - IN_TWO * _COLUMNS))
         columns = tile * _COLUMNS + shift + tl.arange(0, _COLUMNS)
         live = columns < tl.where(part == 0, SECOND, tl.where(part == 1, THIRD, OUTPUTS))
-        up, sums = down + PARTS * rank * INPUTS, tl.zeros([_ROWS, _COLUMNS], tl.float32)
+        up = down + PARTS * rank * INPUTS
+        sums = tl.zeros([_ROWS, _COLUMNS], tl.float32)
         for start in range(0, rank, _RANKS):
             ranks = start + tl.arange(0, _RANKS)
             low = tl.zeros([_ROWS, _RANKS], tl.float32)
@@ -114,12 +119,16 @@ def _expand(
                 low += tl.load(sources, is_member[:, None] & (ranks < rank), 0.0)
             weights = tl.load(up + columns[:, None] * rank + ranks, live[:, None] & (ranks < rank), 0.0)
             sums = tl.dot(low.to(weights.dtype), tl.trans(weights), sums, input_precision="ieee")
-        targets, written = out + rows[:, None] * OUTPUTS + columns, is_member[:, None] & live
+        targets = out + rows[:, None] * OUTPUTS + columns
+        written = is_member[:, None] & live
         tl.store(targets, sums + tl.load(targets, written).to(tl.float32), written)
 
 
 def plan_adapt(op: ops.Adapt, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    batch, slots, rows, parts = workspace.batch, op.slots, shape[op.rows], len(op.widths)
+    batch = workspace.batch
+    slots = op.slots
+    rows = shape[op.rows]
+    parts = len(op.widths)
     # Few rows would leave a handful of programs to read all the inputs, so those are split among more.
     splits = _SPLITS if rows <= _MAX_SPLIT_ROWS and not workspace.deterministic else 1
     lows_shape = max(len(op.x), _MAX_SPLIT_ROWS * _SPLITS), parts * slots.max_rank
@@ -129,7 +138,8 @@ def plan_adapt(op: ops.Adapt, shape: StepShape, workspace: Workspace) -> list[La
     sizes = {"ROOM": slots.values.stride(0), "SITES": slots.directory.shape[1], "INPUTS": op.x.shape[1]}
     sizes |= {"PARTS": parts, "LOWS": lows.shape[1], "SPLITS": splits}
     bounds = {"SECOND": op.widths[0], "THIRD": sum(op.widths[:2]), "OUTPUTS": sum(op.widths)}
-    grid, depth = (triton.cdiv(rows, _ROWS.value), len(slots.values)), 32 if op.x.itemsize == 4 else 128
+    grid = (triton.cdiv(rows, _ROWS.value), len(slots.values))
+    depth = 32 if op.x.itemsize == 4 else 128
     ranks = triton.cdiv(lows.shape[1], _RANKS.value)
     tiles = sum(triton.cdiv(width, _COLUMNS.value) for width in op.widths)
     return [

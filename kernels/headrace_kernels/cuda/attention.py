@@ -21,7 +21,8 @@ _LARGE_TILE = 64 * 128
 _KEY_TILE_BYTES = 16 * 1024
 _WORK_FIELDS = tl.constexpr(len(WORK_FIELDS))
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_HEADROOM = tl.constexpr(128.0)  # keeps a weight times an int8 value's scale clear of float16's denormals
+# This factor keeps a weight times an int8 value's scale clear of float16's denormals.
+_HEADROOM = tl.constexpr(128.0)
 
 
 @triton.jit
@@ -46,7 +47,8 @@ def _attend(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a tile of keys to a running softmax."""
     dims = tl.arange(0, DIMS)[None, :]
-    stored, written = (stored_heads + slots * HEAD_DIM)[:, None] + dims, present[:, None] & (dims < HEAD_DIM)
+    stored = (stored_heads + slots * HEAD_DIM)[:, None] + dims
+    written = present[:, None] & (dims < HEAD_DIM)
     keys = tl.load(stored, written, 0.0).to(queries.dtype)
     values = tl.load(stored + VALUES_OFFSET, written, 0.0).to(queries.dtype)
 
@@ -60,7 +62,8 @@ def _attend(
     if needs_mask:
         scores = tl.where(visible, scores, -float("inf"))
     raised = tl.maximum(highest, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
+    weights = tl.exp2(scores - raised[:, None])
+    decay = tl.exp2(highest - raised)
     total = total * decay + tl.sum(weights, 1)
     if SCALED:
         scales = tl.load(scales_of(stored_heads + VALUES_OFFSET, HEAD_DIM, BLOCK_TOKENS) + slots, present, 0.0)
@@ -79,9 +82,11 @@ def _turned_back(
 ) -> tl.tensor:
     HALF: tl.constexpr = HEAD_DIM // 2
     dims = tl.arange(0, DIMS)[None, :]
-    own, partner = tl.load(num_heads + dims, live, 0.0), tl.load(num_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
+    own = tl.load(num_heads + dims, live, 0.0)
+    partner = tl.load(num_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
     angles = rotation + turns[:, None] * HEAD_DIM + dims % HALF
-    cos, sin = tl.load(angles, live, 0.0), tl.load(angles + HALF, live, 0.0)
+    cos = tl.load(angles, live, 0.0)
+    sin = tl.load(angles + HALF, live, 0.0)
     return ((own * cos + partner * tl.where(dims < HALF, sin, -sin)) / tl.load(rotation)).to(own.dtype)
 
 
@@ -89,7 +94,7 @@ def _turned_back(
 def _blocks_of(
     table: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK_TOKENS: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tensor:
-    """The block of each key of a tile, from one load for each block."""
+    """Returns the block of each key of a tile, with one load for each block."""
     blocks = tl.load(table + start // BLOCK_TOKENS) + tl.zeros([KEYS], tl.int32)
     for offset in tl.static_range(BLOCK_TOKENS, KEYS, BLOCK_TOKENS):
         block = tl.load(table + (start + offset) // BLOCK_TOKENS, start + offset < end, 0)
@@ -139,7 +144,7 @@ def _attention(
     blocks: tl.tensor,
     block_table: tl.tensor,
     tree_mask: tl.tensor,
-    places: tl.tensor,
+    rope_positions: tl.tensor,
     rotation: tl.tensor,
     lengths: tl.tensor,
     biases: tl.tensor,
@@ -196,8 +201,8 @@ def _attention(
         sums = tl.zeros([ROWS, DIMS], tl.float32)
         earliest = 0
         if RECENT:
-            own_places = tl.load(places + tl.where(live_rows, tokens, first_token))
-            oldest = tl.maximum(own_places + 1 - RECENT, SINKS)
+            query_positions = tl.load(rope_positions + tl.where(live_rows, tokens, first_token))
+            oldest = tl.maximum(query_positions + 1 - RECENT, SINKS)
             earliest = tl.min(oldest)
         # Tiles start at fixed positions, so that a token's sums do not depend on the span that it is in.
         aligned = earliest // KEYS * KEYS
@@ -342,7 +347,8 @@ def _keys(op: ops.Attention, rows: int, workspace: Workspace) -> int:
     dims = _padded(op.kv.head_dim)
     keys = min(64, _padded(_KEY_TILE_BYTES // (2 * dims)))
     if workspace.gpu.capability < 90 and rows * dims >= _LARGE_TILE:
-        return _padded(keys // 2)  # Before Hopper, keys and values pass through registers too.
+        # Before Hopper, keys and values pass through registers too.
+        return _padded(keys // 2)
     return keys
 
 

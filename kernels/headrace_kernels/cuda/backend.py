@@ -1,3 +1,5 @@
+"""The CUDA backend, which plans a step's launches from its shape and replays them from graphs."""
+
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -46,7 +48,10 @@ class CudaProgram(Program):
         self._graphs = GraphRecorder(batch.device) if batch.device.type == "cuda" else None
 
     def plan(self, shape: StepShape) -> list[Action]:
-        """What a step of this shape launches, in order. It depends on the shape alone, so a graph can hold it."""
+        """Lists what a step of this shape launches, in order.
+
+        That depends on the shape alone, so a graph can hold it.
+        """
         # A chunk from the middle of a prompt has no outputs, and CUDA refuses an empty grid.
         calls = [call for call in self._calls if shape[getattr(call, "rows", ops.Rows.TOKENS)]]
         actions = [action for call in calls for action in _PLANNERS[type(call)](call, shape, self.workspace)]
@@ -91,7 +96,8 @@ class CudaKernels(Kernels):
         self.has_fp8 = self._gpu.has_fp8
         self.compiles_by_shape = not self._gpu.is_interpreted
         if dtype == torch.float32:
-            self.span_rows //= 4  # a higher tile would spill registers
+            # A higher tile would spill registers.
+            self.span_rows //= 4
 
     def batch(self, limits: BatchLimits, group: int, num_kv_heads: int = 1) -> CudaBatch:
         span_tokens = max(1, self.span_rows // group)

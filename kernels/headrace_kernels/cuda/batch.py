@@ -36,7 +36,7 @@ class WorkList:
         self.items = torch.zeros(1 + max_spans + max_split_items, len(WORK_FIELDS), dtype=torch.int32, device=device)
 
     def write(self, spans: NDArray[np.int32], contexts: NDArray[np.int32]) -> None:
-        """`spans` has a row for each span, with the first four of `WORK_FIELDS`."""
+        """Lists a step's work. `spans` has a row for each span, with the first four of `WORK_FIELDS`."""
         order = np.argsort(-contexts)
         keys_per_item = max(-(-int(contexts.sum()) // self.max_split_items), self._min_split_keys)
         num_splits = np.clip(contexts[order] // keys_per_item, 1, _MAX_SPLITS)

@@ -15,7 +15,9 @@ from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 from headrace_kernels.cuda.linear import multiply_tile, plan_rounding, tile_for
 from headrace_kernels.cuda.rowwise import plan_activation
 
-_PAIRS, _COLUMNS, _LOWEST = tl.constexpr(1024), tl.constexpr(1024), tl.constexpr(-1e30)
+_PAIRS = tl.constexpr(1024)
+_COLUMNS = tl.constexpr(1024)
+_LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -27,21 +29,25 @@ def _route(
     token_rows: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
     PADDING_ROW: tl.constexpr,
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    token = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, WIDTH)
     values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
-    left = tl.where((values > _LOWEST) | (experts >= EXPERTS), values, _LOWEST)  # so NaN still chooses experts
-    weights, order = tl.exp(values - tl.max(left)), tl.full([WIDTH], CHOICES, tl.int32)
+    # A NaN is replaced, so that its token still chooses experts.
+    left = tl.where((values > _LOWEST) | (experts >= EXPERTS), values, _LOWEST)
+    weights = tl.exp(values - tl.max(left))
+    order = tl.full([WIDTH], CHOICES, tl.int32)
     for choice in range(CHOICES):
         is_best = experts == tl.argmax(left, 0)
-        order, left = tl.where(is_best, choice, order), tl.where(is_best, -float("inf"), left)
+        order = tl.where(is_best, choice, order)
+        left = tl.where(is_best, -float("inf"), left)
     is_chosen = order < CHOICES
-    total = tl.sum(tl.where(is_chosen, weights, 0.0) if NORMALISE else weights)
+    total = tl.sum(tl.where(is_chosen, weights, 0.0) if NORMALIZE else weights)
     tl.store(chosen + token * CHOICES + order, experts, is_chosen)
     tl.store(shares + token * CHOICES + order, weights / total, is_chosen)
     if tl.load(token_rows + token) != PADDING_ROW:
@@ -49,9 +55,10 @@ def _route(
 
 
 def plan_route(op: ops.Route, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    batch, experts = workspace.batch, len(op.load)
+    batch = workspace.batch
+    experts = len(op.load)
     sizes = {"EXPERTS": experts, "CHOICES": op.chosen.shape[1], "WIDTH": triton.next_power_of_2(experts)}
-    constants = sizes | {"NORMALISE": op.normalize, "PADDING_ROW": batch.limits.rows - 1}
+    constants = sizes | {"NORMALIZE": op.normalize, "PADDING_ROW": batch.limits.rows - 1}
     tensors = op.chosen, op.shares, op.load, op.logits, batch.token_rows
     return [Launch(_route, (shape.tokens,), tensors, constants, {"num_warps": 1})]
 
@@ -67,7 +74,8 @@ def _list_pairs(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for start in range(0, num_pairs, _PAIRS):
         pairs = start + tl.arange(0, _PAIRS)
         is_own = tl.load(chosen + pairs, pairs < num_pairs, -1) == FIRST + expert
@@ -80,7 +88,7 @@ def _list_pairs(
 def _grouped_product(
     out: tl.tensor,
     x: tl.tensor,
-    x_steps: tl.tensor,
+    x_scales: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
     members: tl.tensor,
@@ -109,11 +117,11 @@ def _grouped_product(
         count = tl.load(counts + expert, is_first, 0)
     own_scales = None if scales is None else scales + expert * 2 * OUTPUTS
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
-        places = start + tl.arange(0, ROWS)
-        pairs = tl.load(members + expert * TOKENS + places, places < count, 0).to(tl.int64)
+        indices = start + tl.arange(0, ROWS)
+        pairs = tl.load(members + expert * TOKENS + indices, indices < count, 0).to(tl.int64)
         multiply_tile(
-            out, x, x_steps, weights + expert * OUTPUTS * INPUTS, own_scales, None,
-            pairs // PAIRS_PER_ROW, pairs, places < count, OUTPUTS, INPUTS, False, ROWS, COLUMNS, DEPTH,
+            out, x, x_scales, weights + expert * OUTPUTS * INPUTS, own_scales, None,
+            pairs // PAIRS_PER_ROW, pairs, indices < count, OUTPUTS, INPUTS, False, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
 
 
@@ -131,7 +139,8 @@ def _combine(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     total = tl.zeros([_COLUMNS], tl.float32)
     if ACCUMULATE:
         total = tl.load(out + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
@@ -144,26 +153,29 @@ def _combine(
 
 
 def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> list[Action]:
-    (most_tokens, choices), experts, width = op.route.chosen.shape, len(op.ups), op.x.shape[1]
-    members = workspace.scratch("members", (experts, most_tokens), torch.int32)
-    counts, pairs = workspace.scratch("counts", (experts,), torch.int32), shape.tokens * choices
+    (max_tokens, choices) = op.route.chosen.shape
+    experts = len(op.ups)
+    width = op.x.shape[1]
+    members = workspace.scratch("members", (experts, max_tokens), torch.int32)
+    counts = workspace.scratch("counts", (experts,), torch.int32)
+    pairs = shape.tokens * choices
     usual_rows = triton.cdiv(pairs, len(op.route.load))
 
     def product(x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], pairs_per_row: int) -> list[Action]:
         first = weights[0]
         rounded, launches = plan_rounding(first, x, pairs // pairs_per_row, workspace)
-        x, x_steps = rounded or (x, None)
+        x, x_scales = rounded or (x, None)
         tile, options = tile_for(first, x.itemsize, usual_rows, workspace)
         sizes = {
             "FIRST": op.first,
             "END": op.first + experts,
-            "TOKENS": most_tokens,
+            "TOKENS": max_tokens,
             "PAIRS_PER_ROW": pairs_per_row,
             "OUTPUTS": first.outputs,
             "INPUTS": first.inputs,
         }
         grid = triton.cdiv(usual_rows, tile["ROWS"]), triton.cdiv(first.outputs, tile["COLUMNS"]), min(experts, pairs)
-        tensors = out, x, x_steps, first.data, first.scales, members, counts, op.route.chosen
+        tensors = out, x, x_scales, first.data, first.scales, members, counts, op.route.chosen
         return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile, options)]
 
     activation = ops.Activation(op.widened, op.activated, op.function, gated=True)
@@ -174,7 +186,7 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
             _list_pairs,
             (experts,),
             (members, counts, op.route.chosen, pairs),
-            {"TOKENS": most_tokens, "FIRST": op.first},
+            {"TOKENS": max_tokens, "FIRST": op.first},
         ),
         *product(op.x, op.widened, op.ups, choices),
         *plan_activation(activation, shape._replace(tokens=pairs), workspace),

@@ -16,7 +16,8 @@ disk_cache.install()
 
 Action = Callable[[], None]
 
-_REGISTERS = 65536  # of one processor
+# One streaming multiprocessor has so many registers.
+_REGISTERS = 65536
 
 
 @triton.jit
@@ -65,7 +66,7 @@ class Workspace:
         self._scratch: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Zeroed once, and at the same address ever after, as graphs need."""
+        """Returns scratch memory that is zeroed once, and keeps its address ever after, as graphs need."""
         key = (name, shape, dtype)
         if key not in self._scratch:
             self._scratch[key] = torch.zeros(shape, dtype=dtype, device=self.batch.device)

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_step
+from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_scale
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 from headrace_kernels.quantization import FP8
 
@@ -28,23 +28,24 @@ _VECTOR_DEPTH = 2048
 @triton.jit
 def _round_to_fp8(
     codes: tl.tensor,
-    steps: tl.tensor,
+    row_scales: tl.tensor,
     x: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
     peaks = tl.zeros([COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         values = tl.load(x + row * WIDTH + start + columns, start + columns < WIDTH, 0.0).to(tl.float32)
         peaks = tl.maximum(peaks, tl.abs(values))
-    step = fp8_step(tl.max(peaks))
-    tl.store(steps + row, step)
+    row_scale = fp8_scale(tl.max(peaks))
+    tl.store(row_scales + row, row_scale)
     for start in range(0, WIDTH, COLUMNS):
         values = tl.load(x + row * WIDTH + start + columns, start + columns < WIDTH, 0.0).to(tl.float32)
-        tl.store(codes + row * WIDTH + start + columns, as_fp8(values, step), start + columns < WIDTH)
+        tl.store(codes + row * WIDTH + start + columns, as_fp8(values, row_scale), start + columns < WIDTH)
 
 
 @triton.jit
@@ -52,7 +53,7 @@ def _store_product(
     out: tl.tensor,
     sums: tl.tensor,
     x_sums: tl.tensor,
-    x_steps: tl.tensor,
+    x_scales: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
@@ -69,8 +70,8 @@ def _store_product(
         sums *= tl.load(scales + columns, live_columns)
     if HAS_OFFSETS:
         sums += x_sums[:, None] * tl.load(scales + OUTPUTS + columns, live_columns)
-    if x_steps is not None:
-        sums *= tl.load(x_steps + rows, live_rows)[:, None]
+    if x_scales is not None:
+        sums *= tl.load(x_scales + rows, live_rows)[:, None]
     if bias is not None:
         sums += tl.load(bias + columns, live_columns).to(tl.float32)
     targets = out + out_rows[:, None] * OUTPUTS + columns
@@ -85,7 +86,7 @@ def _store_product(
 def multiply_tile(
     out: tl.tensor,
     x: tl.tensor,
-    x_steps: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -99,12 +100,15 @@ def multiply_tile(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """The grid's second axis chooses the columns."""
+    """Sums one tile of a product. The grid's second axis chooses the columns."""
     HAS_OFFSETS: tl.constexpr = weight.dtype.element_ty == tl.int8
     columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    live_columns, depths = columns < OUTPUTS, tl.arange(0, DEPTH)
-    own_x, own_weights = x + rows[:, None] * INPUTS + depths, weight + columns[:, None] * INPUTS + depths
-    sums, x_sums = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS], tl.float32)
+    live_columns = columns < OUTPUTS
+    depths = tl.arange(0, DEPTH)
+    own_x = x + rows[:, None] * INPUTS + depths
+    own_weights = weight + columns[:, None] * INPUTS + depths
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    x_sums = tl.zeros([ROWS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         inside = depths < INPUTS - start
         factors = tl.load(own_x + start, live_rows[:, None] & inside, 0.0)
@@ -114,7 +118,7 @@ def multiply_tile(
         if HAS_OFFSETS:
             x_sums += tl.sum(factors.to(tl.float32), 1)
     _store_product(
-        out, sums, x_sums, x_steps, scales, bias, rows, out_rows, live_rows, columns, OUTPUTS, HAS_OFFSETS, ACCUMULATE
+        out, sums, x_sums, x_scales, scales, bias, rows, out_rows, live_rows, columns, OUTPUTS, HAS_OFFSETS, ACCUMULATE
     )
 
 
@@ -122,7 +126,7 @@ def multiply_tile(
 def _vector_product(
     out: tl.tensor,
     x: tl.tensor,
-    x_steps: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -157,7 +161,7 @@ def _vector_product(
         x_sums += factors
     row = tl.zeros([1], tl.int64)
     _store_product(
-        out, tl.sum(sums, 1)[None, :], tl.sum(x_sums, 1), x_steps, scales, bias, row, row, row == 0, columns,
+        out, tl.sum(sums, 1)[None, :], tl.sum(x_sums, 1), x_scales, scales, bias, row, row, row == 0, columns,
         OUTPUTS, HAS_OFFSETS, ACCUMULATE,
     )  # fmt: skip
 
@@ -166,7 +170,7 @@ def _vector_product(
 def _product(
     out: tl.tensor,
     x: tl.tensor,
-    x_steps: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -182,13 +186,15 @@ def _product(
     await_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     multiply_tile(
-        out, x, x_steps, weight, scales, bias, rows, rows, rows < num_rows,
+        out, x, x_scales, weight, scales, bias, rows, rows, rows < num_rows,
         OUTPUTS, INPUTS, ACCUMULATE, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
 
 
 def _cublas(op: ops.Linear, rows: int) -> None:
-    x, out, weight = op.x[:rows], op.out[:rows], op.weight.data.T
+    x = op.x[:rows]
+    out = op.out[:rows]
+    weight = op.weight.data.T
     if out.dtype != x.dtype and x.is_cuda and op.bias is None:
         torch.mm(x, weight, out.dtype, out=out)
     elif out.dtype != x.dtype:
@@ -207,7 +213,7 @@ def _scaled_mm(op: ops.Linear, rounded: Rounded, product: torch.Tensor, rows: in
     """torch's FP8 product can only overwrite a bfloat16 buffer. That is `product`, which may be the output itself."""
     assert op.weight.scales is not None
     result = product[:rows]
-    scales = rounded.steps[:rows, None], op.weight.scales[:1]
+    scales = rounded.scales[:rows, None], op.weight.scales[:1]
     torch._scaled_mm(
         rounded.codes[:rows], op.weight.data.T, *scales, out_dtype=result.dtype, use_fast_accum=True, out=result
     )
@@ -232,10 +238,10 @@ def plan_linear(op: ops.Linear, shape: StepShape, workspace: Workspace) -> list[
 
 
 def plan_product(op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
-    """For FP8 weights, `rounded` holds the input."""
+    """Plans the launches of a product. For FP8 weights, `rounded` holds the input."""
     weight = op.weight
-    x, x_steps = rounded or (op.x, None)
-    arguments = op.out, x, x_steps, weight.data, weight.scales, op.bias
+    x, x_scales = rounded or (op.x, None)
+    arguments = op.out, x, x_scales, weight.data, weight.scales, op.bias
     sizes = {"OUTPUTS": weight.outputs, "INPUTS": weight.inputs, "ACCUMULATE": op.accumulate}
     if rows == 1 and not workspace.deterministic:
         tile = {"COLUMNS": _VECTOR_COLUMNS, "DEPTH": min(triton.next_power_of_2(weight.inputs), _VECTOR_DEPTH)}
@@ -281,5 +287,6 @@ def tile_for(
     if rows <= _FEW_ROWS or (workspace.deterministic and weight.data.dtype == torch.int8):
         return {"ROWS": _FEW_ROWS, "COLUMNS": 32, "DEPTH": depth}, {"num_warps": 4, "num_stages": 6}
     if workspace.gpu.capability < 90:
-        depth //= 2  # before Hopper, both factors pass through registers
+        # Before Hopper, both factors pass through registers.
+        depth //= 2
     return {"ROWS": 128, "COLUMNS": 128, "DEPTH": depth}, {"num_warps": 8, "num_stages": 3}

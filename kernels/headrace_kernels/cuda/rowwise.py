@@ -5,10 +5,11 @@ import triton.language as tl
 
 from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_step, store_rounded_row
+from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_scale, store_rounded_row
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
-_COLUMNS, _POOLED_COLUMNS = 1024, 128
+_COLUMNS = 1024
+_POOLED_COLUMNS = 128
 _HEADS_AT_ONCE = 8
 _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
@@ -23,7 +24,7 @@ def _embed(
     tokens: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
-    places: tl.tensor,
+    rope_positions: tl.tensor,
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
     SCALE: tl.constexpr,
@@ -37,7 +38,8 @@ def _embed(
     inside = columns < WIDTH
     position = tl.load(positions + token).to(tl.int64)
     token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
-    token_type, plain_id = token_id // VOCABULARY, token_id % VOCABULARY
+    token_type = token_id // VOCABULARY
+    plain_id = token_id % VOCABULARY
     result = tl.load(table + plain_id * WIDTH + columns, inside).to(tl.float32)
     if scales is not None:
         result = result * tl.load(scales + plain_id) + tl.load(scales + VOCABULARY + plain_id)
@@ -48,14 +50,15 @@ def _embed(
         result = tl.load(out + token * WIDTH + columns, inside).to(tl.float32)
         tl.debug_barrier()
     if position_table is not None:
-        result += tl.load(position_table + tl.load(places + token).to(tl.int64) * WIDTH + columns, inside).to(
+        result += tl.load(position_table + tl.load(rope_positions + token).to(tl.int64) * WIDTH + columns, inside).to(
             tl.float32
         )
     tl.store(out + token * WIDTH + columns, result, inside)
 
 
 def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    batch, width = workspace.batch, op.table.inputs
+    batch = workspace.batch
+    width = op.table.inputs
     tables = (table.data if table else None for table in (op.position_table, op.type_table))
     state = batch.tokens, batch.token_rows, batch.positions, batch.rope_positions
     tensors = op.out, op.table.data, op.table.scales, *tables, *state
@@ -73,13 +76,15 @@ def _gather(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = tl.load(x + tl.load(sources + row).to(tl.int64) * WIDTH + columns, columns < WIDTH)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
 
 def plan_gather(op: ops.Gather, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    width, tensors = op.x.shape[1], (op.out, op.x, workspace.batch.output_tokens)
+    width = op.x.shape[1]
+    tensors = (op.out, op.x, workspace.batch.output_tokens)
     return [
         Launch(_gather, (shape.outputs, triton.cdiv(width, _COLUMNS)), tensors, {"WIDTH": width, "COLUMNS": _COLUMNS})
     ]
@@ -98,7 +103,8 @@ def _pool(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    output, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    output = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     last = tl.load(output_tokens + output).to(tl.int64)
     count = tl.load(positions + last) + 1
     x += (last + 1 - count) * WIDTH
@@ -122,7 +128,8 @@ def _pool(
 
 
 def plan_pool(op: ops.Pool, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    width, tensors = op.x.shape[1], (op.out, op.x, workspace.batch.output_tokens, workspace.batch.positions)
+    width = op.x.shape[1]
+    tensors = (op.out, op.x, workspace.batch.output_tokens, workspace.batch.positions)
     constants = {"MODE": op.mode, "WIDTH": width, "ROWS": 32, "COLUMNS": _POOLED_COLUMNS}
     return [Launch(_pool, (shape.outputs, triton.cdiv(width, _POOLED_COLUMNS)), tensors, constants)]
 
@@ -134,7 +141,7 @@ def _norm(
     scale: tl.tensor,
     bias: tl.tensor,
     codes: tl.tensor,
-    steps: tl.tensor,
+    row_scales: tl.tensor,
     EPS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -154,14 +161,15 @@ def _norm(
         values += tl.load(bias + columns, inside).to(tl.float32)
     if ACCUMULATE:
         values += tl.load(out + row * WIDTH + columns, inside).to(tl.float32)
-        tl.debug_barrier()  # in a narrow row, two threads may hold the same element; both must read it first
+        # In a narrow row, two threads may hold the same element, and both must read it first.
+        tl.debug_barrier()
     tl.store(out + row * WIDTH + columns, values, inside)
     if codes is not None:
-        store_rounded_row(codes + row * WIDTH + columns, steps + row, values.to(out.dtype.element_ty), inside)
+        store_rounded_row(codes + row * WIDTH + columns, row_scales + row, values.to(out.dtype.element_ty), inside)
 
 
 def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace, rounded: Rounded | None = None) -> list[Launch]:
-    """With `rounded`, the result is also stored there."""
+    """Plans a norm. With `rounded`, the result is also stored there in FP8."""
     width = op.x.shape[1]
     constants = {"EPS": op.eps, "ACCUMULATE": op.accumulate, "WIDTH": width, "COLUMNS": triton.next_power_of_2(width)}
     options = {"num_warps": 4 if width <= 2048 else 8}
@@ -179,7 +187,7 @@ def _activation(
     out: tl.tensor,
     x: tl.tensor,
     codes: tl.tensor,
-    steps: tl.tensor,
+    row_scales: tl.tensor,
     FUNCTION: tl.constexpr,
     LIMIT: tl.constexpr,
     LINEAR: tl.constexpr,
@@ -208,14 +216,15 @@ def _activation(
     if out is not None:
         tl.store(out + token * WIDTH + columns, result, inside)
     if codes is not None:
-        store_rounded_row(codes + token * WIDTH + columns, steps + token, result.to(x.dtype.element_ty), inside)
+        store_rounded_row(codes + token * WIDTH + columns, row_scales + token, result.to(x.dtype.element_ty), inside)
 
 
 def plan_activation(
     op: ops.Activation, shape: StepShape, workspace: Workspace, rounded: Rounded | None = None, keeps_out: bool = True
 ) -> list[Launch]:
-    """With `rounded`, the result is also stored there, or without `keeps_out`, only there."""
-    width, (linear, cubic) = op.out.shape[1], ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
+    """Plans an activation. With `rounded`, the result is also stored there, or without `keeps_out`, only there."""
+    width = op.out.shape[1]
+    (linear, cubic) = ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
     curve = {"FUNCTION": op.function, "LIMIT": op.limit, "LINEAR": linear, "CUBIC": cubic}
     # A row's scale depends on all its values, so a program that rounds takes a whole row.
     columns = triton.next_power_of_2(width) if rounded else _COLUMNS
@@ -227,7 +236,7 @@ def plan_activation(
 
 @triton.jit
 def scales_of(stored_heads: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
-    """In 8 bits, a block's head holds its scales after its values."""
+    """Points to the scales of 8-bit heads. In a block, a head holds its scales after its values."""
     return (stored_heads + BLOCK_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32))
 
 
@@ -240,7 +249,7 @@ def _rope_write(
     block_table: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
-    places: tl.tensor,
+    rope_positions: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -260,7 +269,8 @@ def _rope_write(
     heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     pairs = tl.arange(0, PAIRS)[None, :]
     inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (pairs < HALF)
-    is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
+    is_query = heads < QUERY_HEADS
+    is_value = heads >= QUERY_HEADS + KV_HEADS
     position = tl.load(positions + token)
 
     source = qkv + token * ((QUERY_HEADS + 2 * KV_HEADS) * HEAD_DIM) + heads * HEAD_DIM + pairs
@@ -272,19 +282,22 @@ def _rope_write(
         low *= tl.where(is_value, 1.0, factor * tl.load(gains, inside, 0.0).to(tl.float32))
         high *= tl.where(is_value, 1.0, factor * tl.load(gains + HALF, inside, 0.0).to(tl.float32))
     if rotation is not None:
-        angles = rotation + tl.load(places + token) * HEAD_DIM + pairs
+        angles = rotation + tl.load(rope_positions + token) * HEAD_DIM + pairs
         cos = tl.where(is_value, 1.0, tl.load(angles, pairs < HALF, 0.0))
         sin = tl.where(is_value, 0.0, tl.load(angles + HALF, pairs < HALF, 0.0))
         low, high = low * cos - high * sin, high * cos + low * sin
 
     block = tl.load(block_table + tl.load(token_rows + token) * TABLE_STRIDE + position // BLOCK_TOKENS)
     stored_heads = blocks + block.to(tl.int64) * BLOCK_STRIDE + (heads - QUERY_HEADS) * HEAD_STRIDE
-    stored, kept_low, kept_high = stored_heads + position % BLOCK_TOKENS * HEAD_DIM + pairs, low, high
+    stored = stored_heads + position % BLOCK_TOKENS * HEAD_DIM + pairs
+    kept_low = low
+    kept_high = high
     if SCALED:
         peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
         if blocks.dtype.element_ty.is_fp8():
-            scales = fp8_step(peaks)
-            kept_low, kept_high = as_fp8(low, scales), as_fp8(high, scales)
+            scales = fp8_scale(peaks)
+            kept_low = as_fp8(low, scales)
+            kept_high = as_fp8(high, scales)
         else:
             scales = tl.div_rn(tl.maximum(peaks, _SMALLEST_PEAK), 127.0)
             kept_low = tl.floor(tl.div_rn(low, scales) + 0.5)
@@ -293,13 +306,14 @@ def _rope_write(
         tl.store(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + position % BLOCK_TOKENS, scales, is_kept)
     tl.store(stored, kept_low, inside & (heads >= QUERY_HEADS))
     tl.store(stored + HALF, kept_high, inside & (heads >= QUERY_HEADS))
-    tl.debug_barrier()  # with small heads, two threads may hold the same element; both must read it first
+    # With small heads, two threads may hold the same element, and both must read it first.
+    tl.debug_barrier()
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
 
 
 def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
-    """What a kernel needs to find a token's keys and values."""
+    """Returns the constants that a kernel needs to find a token's keys and values."""
     return {
         "QUERY_HEADS": kv.num_heads,
         "KV_HEADS": kv.num_kv_heads,
@@ -313,7 +327,8 @@ def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
 
 
 def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    kv, batch = op.kv, workspace.batch
+    kv = op.kv
+    batch = workspace.batch
     grid = shape.tokens, triton.cdiv(kv.num_heads + 2 * kv.num_kv_heads, _HEADS_AT_ONCE)
     state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.rope_positions
     tensors = op.qkv, op.rotation, op.head_scales, *state

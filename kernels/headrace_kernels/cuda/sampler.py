@@ -13,7 +13,8 @@ _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _MIX_FIRST = tl.constexpr(MIX_FIRST)
 _MIX_SECOND = tl.constexpr(MIX_SECOND)
 _LOWEST = tl.constexpr(-3e38)
-_TOKENS = tl.constexpr(4096)  # of the vocabulary, or of a history, at a time
+# A program reads so many tokens of the vocabulary, or of a history, at a time.
+_TOKENS = tl.constexpr(4096)
 _STAGES = tl.constexpr(4)
 _BOUND_ROUNDS = tl.constexpr(20)
 _NEAR_SURPLUS = tl.constexpr(6)
@@ -42,7 +43,7 @@ def _chunk(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _penalise(
+def _penalize(
     logits: tl.tensor,
     history: tl.tensor,
     length: tl.tensor,
@@ -50,22 +51,27 @@ def _penalise(
     marks: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
-    """A mark's lowest bit says that the token was seen, and the rest count it. They are left at zero."""
+    """Applies the penalties.
+
+    A mark's lowest bit says that the token was seen, and the other bits count it. The marks are left at zero.
+    """
     repetition = _real(settings + _REPETITION)
-    presence, frequency = _real(settings + _PRESENCE), _real(settings + _FREQUENCY)
+    presence = _real(settings + _PRESENCE)
+    frequency = _real(settings + _FREQUENCY)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
         counted_from = tl.load(settings + _COUNTED_FROM)
         for start in range(0, length, _TOKENS):
-            places = start + tl.arange(0, _TOKENS)
-            ids = tl.load(history + places, places < length, VOCABULARY)
+            positions = start + tl.arange(0, _TOKENS)
+            ids = tl.load(history + positions, positions < length, VOCABULARY)
             tl.atomic_or(marks + ids, 1, ids < VOCABULARY, sem="relaxed")
-            tl.atomic_add(marks + ids, 2, (ids < VOCABULARY) & (places >= counted_from), sem="relaxed")
+            tl.atomic_add(marks + ids, 2, (ids < VOCABULARY) & (positions >= counted_from), sem="relaxed")
         tl.debug_barrier()
         for start in range(0, length, _TOKENS):
-            places = start + tl.arange(0, _TOKENS)
-            ids = tl.load(history + places, places < length, VOCABULARY)
+            positions = start + tl.arange(0, _TOKENS)
+            ids = tl.load(history + positions, positions < length, VOCABULARY)
             mark = tl.atomic_xchg(marks + ids, 0, ids < VOCABULARY, sem="relaxed")
-            first = (ids < VOCABULARY) & (mark != 0)  # of a token's occurrences, one takes the mark
+            # Only one of a token's occurrences takes the mark.
+            first = (ids < VOCABULARY) & (mark != 0)
             values = tl.load(logits + ids, first, 0.0)
             values = tl.where(values > 0, values / repetition, values * repetition)
             values -= tl.where(mark > 1, (mark >> 1).to(tl.float32) * frequency + presence, 0.0)
@@ -80,11 +86,12 @@ def _first_best(scores: tl.tensor, starts: tl.tensor, VOCABULARY: tl.constexpr) 
 
 @triton.jit
 def _highest(logits: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit of each lane, with a NaN counted as infinite, and the first token that has the largest of all.
+    """Returns the largest logit of each lane, and the first token that has the largest of all.
 
-    A lane holds the tokens whose ids are equal modulo `_TOKENS`.
+    A NaN counts as infinite. A lane holds the tokens whose ids are equal modulo `_TOKENS`.
     """
-    highest, starts = tl.full([_TOKENS], -float("inf"), tl.float32), tl.zeros([_TOKENS], tl.int32)
+    highest = tl.full([_TOKENS], -float("inf"), tl.float32)
+    starts = tl.zeros([_TOKENS], tl.int32)
     for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
         values = _chunk(logits, start, VOCABULARY)
         values = tl.where(values == values, values, float("inf"))
@@ -95,7 +102,10 @@ def _highest(logits: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl
 
 @triton.jit
 def _top_k_bound(lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """A value that at least k logits exceed, or `_LOWEST`. It is usually tight, since the top k rarely share a lane."""
+    """Returns a value that at least k logits exceed, or `_LOWEST`.
+
+    It is usually tight, since the top k rarely share a lane.
+    """
     reach = 1 + tl.abs(top) * 1e-3
     low = tl.full([], _LOWEST, tl.float32)
     high = top
@@ -115,7 +125,7 @@ def _top_k_bound(lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor) -> tl.ten
 def _top_k_floor(
     logits: tl.tensor, lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """The k-th largest logit, or `_LOWEST` if fewer are finite.
+    """Returns the k-th largest logit, or `_LOWEST` if fewer are finite.
 
     Each pass over the vocabulary moves a bound to a value that occurs, so ties and gaps cost no further passes.
     """
@@ -125,16 +135,16 @@ def _top_k_floor(
     while low < high:
         counts = tl.zeros([_TOKENS], tl.int32)
         least_above = tl.full([_TOKENS], float("inf"), tl.float32)
-        most_below = tl.full([_TOKENS], -float("inf"), tl.float32)
+        max_below = tl.full([_TOKENS], -float("inf"), tl.float32)
         for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
             values = _chunk(logits, start, VOCABULARY)
             is_above = values > pivot
             counts += is_above.to(tl.int32)
             least_above = tl.where(is_above, tl.minimum(least_above, values), least_above)
-            most_below = tl.where(is_above, most_below, tl.maximum(most_below, values))
+            max_below = tl.where(is_above, max_below, tl.maximum(max_below, values))
         surplus = tl.sum(counts) - k
         low = tl.where(surplus >= 0, tl.min(least_above), low)
-        high = tl.where(surplus < 0, tl.max(most_below), tl.where(surplus == 0, low, high))
+        high = tl.where(surplus < 0, tl.max(max_below), tl.where(surplus == 0, low, high))
         middle = low * 0.5 + high * 0.5
         # A few values too many are dropped one by one, which is sooner than bisecting down to them.
         is_near = (surplus > 0) & (surplus <= _NEAR_SURPLUS)
@@ -177,7 +187,8 @@ def _race(
 ) -> tl.tensor:
     inner = _mix(_mix(position.to(tl.uint32)) ^ tl.load(settings + _KEY_LOW).to(tl.uint32, bitcast=True))
     outer = _mix(inner ^ tl.load(settings + _KEY_HIGH).to(tl.uint32, bitcast=True))
-    best, starts = tl.zeros([_TOKENS], tl.float32), tl.zeros([_TOKENS], tl.int32)
+    best = tl.zeros([_TOKENS], tl.float32)
+    starts = tl.zeros([_TOKENS], tl.int32)
     for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
         bits = _mix(_mix((start + tl.arange(0, _TOKENS)).to(tl.uint32) ^ inner) ^ outer)
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
@@ -225,7 +236,7 @@ def _sample(
     settings: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
-    places: tl.tensor,
+    rope_positions: tl.tensor,
     output_tokens: tl.tensor,
     output_kept: tl.tensor,
     HISTORY: tl.constexpr,
@@ -235,15 +246,18 @@ def _sample(
     await_inputs(PDL)
     output = tl.program_id(0).to(tl.int64)
     last_token = tl.load(output_tokens + output)
-    row, position = tl.load(token_rows + last_token).to(tl.int64), tl.load(positions + last_token) + 1
-    logits, settings, history = logits + output * VOCABULARY, settings + row * _SETTINGS_WIDTH, tokens + row * HISTORY
+    row = tl.load(token_rows + last_token).to(tl.int64)
+    position = tl.load(positions + last_token) + 1
+    logits = logits + output * VOCABULARY
+    settings = settings + row * _SETTINGS_WIDTH
+    history = tokens + row * HISTORY
 
-    _penalise(logits, history, position, settings, marks + output * VOCABULARY, VOCABULARY)
+    _penalize(logits, history, position, settings, marks + output * VOCABULARY, VOCABULARY)
     lane_maxima, token = _highest(logits, VOCABULARY)
     top = tl.max(lane_maxima)
     finite = tl.abs(top) < float("inf")
     if finite & (_real(settings + _TEMPERATURE) > 0):
-        token = _draw(logits, lane_maxima, top, settings, tl.load(places + last_token) + 1, VOCABULARY)
+        token = _draw(logits, lane_maxima, top, settings, tl.load(rope_positions + last_token) + 1, VOCABULARY)
     tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
     tl.store(history + position, tl.where(finite, token, 0), tl.load(output_kept + output) != 0)
 

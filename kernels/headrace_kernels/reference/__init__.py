@@ -1,1 +1,1 @@
-"""Every kernel in plain PyTorch: slow, short, and the standard for the other forms."""
+"""Every kernel in plain PyTorch. They are slow and short, and are the standard for the other backends."""

@@ -1,3 +1,5 @@
+"""The reference backend, which runs a list of kernel calls one by one in PyTorch."""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -8,7 +8,9 @@ from headrace_kernels.reference.layers import activated, multiplied
 
 
 def adapt(op: ops.Adapt, batch: Batch, shape: StepShape) -> None:
-    count, parts, inputs = shape[op.rows], len(op.widths), op.x.shape[1]
+    count = shape[op.rows]
+    parts = len(op.widths)
+    inputs = op.x.shape[1]
     tokens = batch.output_tokens[:count] if op.rows is ops.Rows.OUTPUTS else slice(count)
     slots = batch.adapter_slots[batch.token_rows[tokens]]
     for slot in set(slots.tolist()) - {0}:

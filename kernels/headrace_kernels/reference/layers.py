@@ -56,8 +56,8 @@ def norm(op: ops.Norm, batch: Batch, shape: StepShape) -> None:
 
 def multiplied(x: torch.Tensor, weight: ops.Weight, bias: torch.Tensor | None = None) -> torch.Tensor:
     if weight.data.dtype == FP8:
-        codes, steps, _ = to_fp8(x)
-        x = codes.float() * steps
+        codes, scales, _ = to_fp8(x)
+        x = codes.float() * scales
     return functional.linear(x, _values(weight), bias)
 
 
@@ -81,7 +81,8 @@ def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
 
 
 def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
-    kv, positions = op.kv, batch.positions[: shape.tokens]
+    kv = op.kv
+    positions = batch.positions[: shape.tokens]
     heads = op.qkv[: shape.tokens].unflatten(1, (-1, kv.head_dim))
     queries, keys, values = heads.split([kv.num_heads, kv.num_kv_heads, kv.num_kv_heads], dim=1)
     for index, part in enumerate((queries, keys)):
@@ -116,26 +117,28 @@ def _widened(stored: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
 
 
 def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
-    kv, window = op.kv, op.window or ops.Window(batch.limits.length)
+    kv = op.kv
+    window = op.window or ops.Window(batch.limits.length)
     for start, end in pairwise(batch.span_starts[: shape.spans + 1].tolist()):
-        positions, places = batch.positions[start:end], batch.rope_positions[start:end]
+        positions = batch.positions[start:end]
+        rope_positions = batch.rope_positions[start:end]
         row = batch.token_rows[start]
         context = torch.arange(int(batch.lengths[row] if op.whole else positions[-1] + 1), device=positions.device)
-        context = context[(context < window.sinks) | (context > places.min() - window.recent)]
+        context = context[(context < window.sinks) | (context > rope_positions.min() - window.recent)]
         blocks = kv.block_table[row, context // BLOCK_TOKENS]
         stored = _widened(kv.blocks[blocks, :, :, context % BLOCK_TOKENS], kv)
         keys, values = stored.repeat_interleave(kv.group, dim=2).unbind(1)
         queries = op.qkv[start:end].unflatten(1, (-1, kv.head_dim))[:, : kv.num_heads]
         scores = torch.einsum("qhd,khd->hqk", queries, keys)
         if window.rotation is not None:
-            turns = window.rotation[(places + 1 - window.size).clamp(min=0), None] / window.rotation[0, 0]
+            turns = window.rotation[(rope_positions + 1 - window.size).clamp(min=0), None] / window.rotation[0, 0]
             cos, sin = turns.chunk(2, dim=-1)
             scores[..., : window.sinks] = torch.einsum(
                 "qhd,khd->hqk", _rotated(queries, cos, -sin), keys[: window.sinks]
             )
         back = positions[:, None] - 1 - context
         skipped = (back >= 0) & (batch.tree_mask[start:end, None] >> back.clamp(0, 31) & 1).bool()
-        outside = (context >= window.sinks) & (context <= places[:, None] - window.recent)
+        outside = (context >= window.sinks) & (context <= rope_positions[:, None] - window.recent)
         scores = (scores * op.scale / op.cap).tanh() * op.cap if op.cap else scores * op.scale
         if op.bias is not None:
             scores += op.bias[:, op.bias.shape[1] // 2 - 1 - back]

@@ -11,18 +11,20 @@ from headrace_kernels.sampling import MIX_FIRST, MIX_SECOND, SETTINGS
 
 def sample(op: ops.Sample, batch: Batch, shape: StepShape) -> None:
     for output, token in enumerate(batch.output_tokens[: shape.outputs].tolist()):
-        row, position = int(batch.token_rows[token]), int(batch.positions[token]) + 1
+        row = int(batch.token_rows[token])
+        position = int(batch.positions[token]) + 1
         settings = batch.settings[row].cpu().numpy().view(SETTINGS)[0]
         history = batch.tokens[row, :position].cpu().numpy()
-        logits = _penalise(op.logits[output].cpu().numpy(), history, settings)
+        logits = _penalize(op.logits[output].cpu().numpy(), history, settings)
         op.logits[output] = torch.from_numpy(logits)
         batch.sampled[output] = choice = _choose(logits, int(batch.rope_positions[token]) + 1, settings)
         if batch.output_kept[output]:
             batch.tokens[row, position] = max(choice, 0)
 
 
-def _penalise(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:
-    logits, penalty = logits.copy(), settings["repetition_penalty"]
+def _penalize(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:
+    logits = logits.copy()
+    penalty = settings["repetition_penalty"]
     seen, counted = (ids[ids < len(logits)] for ids in (history, history[settings["counted_from"] :]))
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     counts = np.bincount(counted, minlength=len(logits)).astype(np.float32)
