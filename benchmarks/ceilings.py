@@ -40,15 +40,18 @@ class Ceilings:
         )
 
     def best(self, other: Self) -> Self:
-        """On a shared machine, any one reading may be far too low."""
+        """Takes the higher of each reading, since on a shared machine any one of them may be far too low."""
         return type(self)(max(self.bytes_per_second, other.bytes_per_second), max(self.flops, other.flops))
 
     def __str__(self) -> str:
         return f"{self.bytes_per_second / 1e9:,.1f} GB/s of reads, {self.flops / 1e9:,.0f} G operations a second"
 
     def tokens_per_second(self, spec: DecoderSpec, workload: Workload, weight_bytes: int = 2) -> float:
-        """With 16-bit KV, all requests in one batch, a shared prefix done once, and reads and arithmetic at once."""
-        head, requests = spec.vocab_size * spec.hidden_size, workload.draw(spec.vocab_size, seed=0)
+        """Computes the ceiling for 16-bit KV, with all requests in one batch, a shared prefix computed once, and memory
+        reads overlapping the arithmetic.
+        """
+        head = spec.vocab_size * spec.hidden_size
+        requests = workload.draw(spec.vocab_size, seed=0)
         layers = spec.num_parameters - head * (2 - spec.tied_embeddings)
         lengths = [(len(prompt) - workload.shared, count) for prompt, count in requests]
         prompts, outputs = zip(*lengths, strict=True)

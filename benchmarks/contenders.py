@@ -54,7 +54,7 @@ def _sending(server: Server, output: str) -> Iterator[Callable[[list[_Sent]], li
 
 @contextlib.contextmanager
 def served(server: Server, stream: bool, adapters: Sequence[str] = ()) -> Iterator[Contender]:
-    """Headrace behind Triton. Requests take the adapters in turn."""
+    """Runs Headrace behind Triton. Requests take the adapters in turn."""
 
     def describe(index: int, prompt: list[int], max_tokens: int) -> _Sent:
         inputs = [
@@ -70,7 +70,7 @@ def served(server: Server, stream: bool, adapters: Sequence[str] = ()) -> Iterat
 
 @contextlib.contextmanager
 def embedding(server: Server) -> Iterator[Callable[[list[str]], list[int]]]:
-    """A request for each text."""
+    """Embeds through Triton, with a request for each text."""
 
     def describe(text: str) -> _Sent:
         return [_input("text_input", "BYTES", np.array([text], object))], {"truncate": True}
@@ -104,7 +104,7 @@ def primed(contender: Contender) -> Contender:
 
 @contextlib.contextmanager
 def peer(python: Path, script: str, *arguments: object) -> Iterator[Callable[[Any], list[Any]]]:
-    """Another engine, in a process of its own and without a server before it."""
+    """Runs another engine, in a process of its own and without a server before it."""
 
     def run(requests: Any) -> list[Any]:
         assert process.stdin

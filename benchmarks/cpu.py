@@ -18,9 +18,11 @@ from headrace.models.loading import describe_decoder
 from server import Server
 from workloads import CPU_WORKLOADS, MODEL, Requests, Workload
 
-_SETTLE_SECONDS = 0.5  # for the last contender's threads to stop spinning
+# The last contender's threads need this long to stop spinning.
+_SETTLE_SECONDS = 0.5
 _WARM_UP = Workload(4, (40, 80), (8, 8))
-_PRIMED, _LLAMA_CPP = "OpenVINO, primed", "llama.cpp"
+_PRIMED = "OpenVINO, primed"
+_LLAMA_CPP = "llama.cpp"
 
 
 def tokens_per_second(contender: Contender, requests: Requests) -> float:
@@ -40,7 +42,8 @@ def measure(
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for repeat in range(repeats):
         for index, name in turns[::-1] if repeat % 2 else turns:
-            requests = workload.draw(vocabulary, repeat * len(turns) + index)  # two contenders may share a cache
+            # Each contender gets other prompts, since two may share a cache.
+            requests = workload.draw(vocabulary, repeat * len(turns) + index)
             speeds[name].append(tokens_per_second(contenders[name], requests))
     return speeds
 
@@ -63,11 +66,13 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
     precision = args.export or ("f16" if args.quantization == "none" else args.quantization)
     contenders = {"Headrace": stack.enter_context(served(server, args.stream))}
     if args.openvino:
-        python, export = args.openvino / "venv/bin/python", args.openvino / precision
+        python = args.openvino / "venv/bin/python"
+        export = args.openvino / precision
         contenders["OpenVINO"] = stack.enter_context(peer(python, "run_openvino.py", export))
         contenders[_PRIMED] = primed(contenders["OpenVINO"])
     if args.llama_cpp:
-        python, checkpoint = args.llama_cpp / "venv/bin/python", find_checkpoint(args.model, None)
+        python = args.llama_cpp / "venv/bin/python"
+        checkpoint = find_checkpoint(args.model, None)
         contenders[_LLAMA_CPP] = stack.enter_context(peer(python, "run_llama_cpp.py", checkpoint, args.quantization))
     if args.transformers:
         contenders["transformers"] = stack.enter_context(peer(Path(sys.executable), "run_transformers.py", args.model))
@@ -98,8 +103,9 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     args, serve_arguments = _parse()
     spec = describe_decoder(read_json(find_checkpoint(args.model, None) / "config.json"))
-    quantised, workloads = args.quantization != "none", {name: CPU_WORKLOADS[name] for name in args.workloads}
-    ceilings = cpu_ceilings.measure(quantised)
+    quantized = args.quantization != "none"
+    workloads = {name: CPU_WORKLOADS[name] for name in args.workloads}
+    ceilings = cpu_ceilings.measure(quantized)
     print(f"\n{args.model}, quantization {args.quantization}")
     with contextlib.ExitStack() as stack:
         options = "--device=cpu", f"--quantization={args.quantization}", *serve_arguments
@@ -114,8 +120,8 @@ def main() -> None:
         for name, workload in workloads.items():
             present = {name: one for name, one in contenders.items() if _takes_part(name, workload)}
             speeds = measure(present, workload, spec.vocab_size, args.repeats)
-            ceilings = ceilings.best(cpu_ceilings.measure(quantised))
-            ceiling = ceilings.tokens_per_second(spec, workload, weight_bytes=2 - quantised)
+            ceilings = ceilings.best(cpu_ceilings.measure(quantized))
+            ceiling = ceilings.tokens_per_second(spec, workload, weight_bytes=2 - quantized)
             print(table_row(name, speeds, peers, ceiling), flush=True)
     print(f"The ceiling is from {ceilings}")
 

@@ -6,8 +6,10 @@ import torch
 
 from ceilings import Ceilings, least_seconds
 
-_STREAMS = 8  # one stream a thread leaves a third of the bandwidth unused
-_MEMORY_BYTES, _SIDE = 2**30, 2048
+# With one stream for each thread, a third of the bandwidth would stay unused.
+_STREAMS = 8
+_MEMORY_BYTES = 2**30
+_SIDE = 2048
 
 
 @numba.njit(parallel=True)
@@ -22,16 +24,19 @@ def _read(memory: np.ndarray) -> int:
     return total
 
 
-def measure(quantised: bool) -> Ceilings:
+def measure(quantized: bool) -> Ceilings:
     """The arithmetic is the faster of torch's float32 and bfloat16 products, or with VNNI its int8 one."""
-    cpu, threads = torch.device("cpu"), numba.get_num_threads()
+    cpu = torch.device("cpu")
+    threads = numba.get_num_threads()
     # A stream is some lines longer than a power of two, or all would fall into the same cache sets.
     memory = np.ones((threads, _STREAMS, _MEMORY_BYTES // 8 // threads // _STREAMS + 72), np.int64)
     full = torch.randn(_SIDE, _SIDE)
-    half, codes = full.bfloat16(), full.to(torch.int8)
-    quantised = quantised and torch.cpu._is_vnni_supported()  # elsewhere that is a plain loop, far slower than float32
-    products = [lambda: torch._int_mm(codes, codes)] if quantised else [lambda: full @ full]
-    if not quantised and torch.cpu._is_avx512_bf16_supported():
+    half = full.bfloat16()
+    codes = full.to(torch.int8)
+    # Without VNNI, torch's int8 product is a plain loop, far slower than float32.
+    quantized = quantized and torch.cpu._is_vnni_supported()
+    products = [lambda: torch._int_mm(codes, codes)] if quantized else [lambda: full @ full]
+    if not quantized and torch.cpu._is_avx512_bf16_supported():
         products.append(lambda: half @ half)
     seconds = min(least_seconds(cpu, product) for product in products)
     return Ceilings(memory.nbytes / least_seconds(cpu, lambda: _read(memory)), 2 * _SIDE**3 / seconds)

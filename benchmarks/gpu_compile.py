@@ -28,7 +28,8 @@ from headrace_kernels.cuda.launch import Launch
 from headrace_kernels.quantization import FP8
 from headrace_kernels.verify import CHECKS, Trial, checks_for
 
-_MOST_SHARED_BYTES = 99 * 1024  # of compute capabilities 8.6 and 8.9, which have the least
+# Compute capabilities 8.6 and 8.9 have the least shared memory.
+_MAX_SHARED_BYTES = 99 * 1024
 _HOPPER_SHARED_BYTES = 227 * 1024
 _POINTERS = {
     torch.float32: "*fp32",
@@ -46,11 +47,13 @@ _VARIANTS = ("", False, False), (", trees", True, False), (", deterministic", Fa
 _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]
 
 
-def specialisations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[str, ASTSource, Launch]]:
-    seen, checks = set(), checks_for(["int8", "fp8"] if capability >= 89 else ["int8"])
+def specializations(model: str, dtype: torch.dtype, capability: int) -> Iterator[tuple[str, ASTSource, Launch]]:
+    seen = set()
+    checks = checks_for(["int8", "fp8"] if capability >= 89 else ["int8"])
     gpu = Gpu(_H100_PROCESSORS, capability)
     for check, (variant, trees, deterministic) in itertools.product(checks, _VARIANTS):
-        kernels, make_calls = CudaKernels(torch.device("cpu"), dtype, deterministic, gpu), CHECKS[check]
+        kernels = CudaKernels(torch.device("cpu"), dtype, deterministic, gpu)
+        make_calls = CHECKS[check]
         trial = Trial(kernels, kernel_sizes(model), trees)
         program = kernels.build(make_calls(trial), trial.batch)
         for launch in (action for shape in _SHAPES for action in program.plan(shape) if isinstance(action, Launch)):
@@ -81,13 +84,11 @@ def faults(compiled: Any, wants_tensor_cores: bool, gpu: Gpu) -> tuple[str, list
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    shared, tensor_cores = (
-        compiled.metadata.shared,
-        bool(re.search(r"mma\.(sync|mma_async)|tcgen05", compiled.asm["ptx"])),
-    )
+    shared = compiled.metadata.shared
+    tensor_cores = bool(re.search(r"mma\.(sync|mma_async)|tcgen05", compiled.asm["ptx"]))
     found = {
         f"spills {usage['STACK']} bytes": int(usage["STACK"]) > 0,
-        "needs too much shared memory": shared > (_HOPPER_SHARED_BYTES if gpu.is_hopper else _MOST_SHARED_BYTES),
+        "needs too much shared memory": shared > (_HOPPER_SHARED_BYTES if gpu.is_hopper else _MAX_SHARED_BYTES),
         "uses no tensor cores": wants_tensor_cores and not tensor_cores,
     }
     return f"{usage['REG']} registers, {shared} bytes shared", [fault for fault, holds in found.items() if holds]
@@ -95,7 +96,7 @@ def faults(compiled: Any, wants_tensor_cores: bool, gpu: Gpu) -> tuple[str, list
 
 def inspect(model: str, dtype: str, capability: int) -> list[str]:
     lines = []
-    for check, source, launch in specialisations(model, getattr(torch, dtype), capability):
+    for check, source, launch in specializations(model, getattr(torch, dtype), capability):
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launch.compiler_options)
         wants_tensor_cores = source.name in _PRODUCTS and dtype != "float32"
         usage, found = faults(compiled, wants_tensor_cores, Gpu(_H100_PROCESSORS, capability))
@@ -109,7 +110,8 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--capabilities", nargs="+", type=int, default=[80, 89, 90])
     args = parser.parse_args()
-    targets, has_faults = itertools.product(args.models, args.dtypes, args.capabilities), False
+    targets = itertools.product(args.models, args.dtypes, args.capabilities)
+    has_faults = False
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
         for lines in pool.map(inspect, *zip(*targets, strict=True)):
             print(*lines, sep="\n", flush=True)

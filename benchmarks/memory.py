@@ -15,8 +15,11 @@ from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from text import logprobs_of, perplexity, real_text
 from workloads import MODEL
 
-_PROMPT_TOKENS, _SEGMENT_TOKENS, _STREAM_TOKENS = 2000, 2000, 20_000
-_WINDOW, _SINKS = 1024, 4
+_PROMPT_TOKENS = 2000
+_SEGMENT_TOKENS = 2000
+_STREAM_TOKENS = 20_000
+_WINDOW = 1024
+_SINKS = 4
 
 
 def _open(**options: Any) -> Executor:
@@ -42,7 +45,8 @@ def _drop_from_page_cache(folder: Path) -> None:
 
 def measure_tiers(text: list[int], repeats: int, folder: Path) -> None:
     prompts = [text[index * _PROMPT_TOKENS :][:_PROMPT_TOKENS] for index in range(repeats + 1)]
-    pool = {"kv_cache_tokens": _PROMPT_TOKENS + 1}  # so each prompt evicts the last
+    # The pool is so small that each prompt evicts the last.
+    pool = {"kv_cache_tokens": _PROMPT_TOKENS + 1}
     seconds: dict[str, list[float]] = {"Recomputed": [], "Host memory": [], "Disk": []}
     with (
         _open(host_cache_bytes="1GiB", storage=folder, **pool) as writer,
@@ -73,7 +77,8 @@ def measure_stream(text: list[int]) -> None:
             print(f"| {start:,} to {end:,} | {own:.2f} | {fresh:.2f} | {own / fresh:.3f} |", flush=True)
     with _open(max_attention_window=_WINDOW, sink_token_length=_SINKS) as executor:
         options = SamplingConfig(max_tokens=_STREAM_TOKENS, ignore_eos=True, seed=0)
-        request_id, reported = executor.enqueue_request(Request(text[:32], options, streaming=True)), 0
+        request_id = executor.enqueue_request(Request(text[:32], options, streaming=True))
+        reported = 0
         print("| Tokens generated | Blocks held | Resident MiB |\n|---|---|---|")
         while responses := executor.await_responses(request_id):
             assert responses[-1].result is not None
@@ -89,7 +94,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="On the disk to measure. Default: the system's temporary folder")
-    args, text = parser.parse_args(), real_text()
+    args = parser.parse_args()
+    text = real_text()
     if "tiers" in args.parts:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             measure_tiers(text, args.repeats, Path(folder))

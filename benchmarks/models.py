@@ -20,10 +20,16 @@ from server import Server
 from text import python_reference
 from workloads import CPU_WORKLOADS, MODEL, VOCABULARY
 
-_T5, _T5_VOCABULARY, _MINILM = "google-t5/t5-small", 32000, "sentence-transformers/all-MiniLM-L6-v2"
-_ADAPTERS, _RANK, _TEXTS = 8, 16, 256
-_SETTLE_SECONDS = 0.5  # for the last contender's threads to stop spinning
-_BATCH, _PYTHON = CPU_WORKLOADS["batch"], Path(sys.executable)
+_T5 = "google-t5/t5-small"
+_T5_VOCABULARY = 32000
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_ADAPTERS = 8
+_RANK = 16
+_TEXTS = 256
+# The last contender's threads need this long to stop spinning.
+_SETTLE_SECONDS = 0.5
+_BATCH = CPU_WORKLOADS["batch"]
+_PYTHON = Path(sys.executable)
 
 
 def compare(
@@ -35,7 +41,8 @@ def compare(
         counts = set()
         for name in list(contenders)[:: -1 if repeat % 2 else 1]:
             time.sleep(_SETTLE_SECONDS)
-            requests, began = draw(repeat), time.perf_counter()
+            requests = draw(repeat)
+            began = time.perf_counter()
             counts.add(tuple(contenders[name](requests)))
             seconds[name] += [time.perf_counter() - began] * bool(repeat)
         if len(counts) > 1:
@@ -80,7 +87,8 @@ def minilm(repeats: int) -> None:
     words = python_reference().split()
 
     def draw(seed: int) -> list[str]:
-        lengths, starts = random.Random(0), random.Random(seed).choices(range(len(words) - 200), k=_TEXTS)
+        lengths = random.Random(0)
+        starts = random.Random(seed).choices(range(len(words) - 200), k=_TEXTS)
         return [" ".join(words[start : start + lengths.randint(5, 150)]) for start in starts]
 
     with (

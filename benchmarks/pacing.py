@@ -6,7 +6,8 @@ import time
 
 class _Pace:
     def __init__(self) -> None:
-        self._seconds, self._due = float(os.environ.get("STEP_SECONDS", 0)), 0.0
+        self._seconds = float(os.environ.get("STEP_SECONDS", 0))
+        self._due = 0.0
 
     def __call__(self, token_ids: object, logits: object) -> None:
         now = time.monotonic()

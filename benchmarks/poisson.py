@@ -13,19 +13,24 @@ from server import Server
 from traces import median_and_tail, native_request, run_traced, throughput
 from workloads import CPU_WORKLOADS, MODEL, VOCABULARY
 
-_RATES = {"none": (0.5, 1, 2, 3), "int8": (1, 2, 4, 6)}  # requests a second
+# The rates are in requests a second.
+_RATES = {"none": (0.5, 1, 2, 3), "int8": (1, 2, 4, 6)}
 _LABELS = {"none": "16-bit", "int8": "int8"}
 
 Point = list[float]
-"""Tokens a second; then the median and the 99th percentile of the first token, and of the time between tokens."""
+"""A point holds the tokens a second, then the median and the 99th percentile of the time to the first token, and then
+those of the time between tokens.
+"""
 
 
 def measure(server: Server, rate: float, seconds: float) -> Point:
-    workload, chance = dataclasses.replace(CPU_WORKLOADS["batch"], requests=round(rate * seconds)), random.Random(0)
+    workload = dataclasses.replace(CPU_WORKLOADS["batch"], requests=round(rate * seconds))
+    chance = random.Random(0)
     requests = workload.draw(VOCABULARY, seed=0)
     delays = list(itertools.accumulate(chance.expovariate(rate) for _ in requests))
     traces = run_traced(server.grpc, [native_request(*one) for one in requests], delays)
-    firsts, gaps = [one.arrivals[0] - one.sent_at for one in traces], [gap for one in traces for gap in one.gaps]
+    firsts = [one.arrivals[0] - one.sent_at for one in traces]
+    gaps = [gap for one in traces for gap in one.gaps]
     return [throughput(requests, traces), *median_and_tail(firsts), *median_and_tail(gaps)]
 
 
@@ -48,13 +53,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=25, help="For which requests arrive at each rate")
     parser.add_argument("--rates", nargs="+", type=float, help="Requests a second, for a faster or slower processor")
     parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/poisson.svg")
-    args, curves = parser.parse_args(), dict[str, list[Point]]()
+    args = parser.parse_args()
+    curves = dict[str, list[Point]]()
     print("| Weights | Requests a second | Tokens a second | First token | 99th | Between tokens | 99th |")
     print("|---" * 7 + "|")
     for quantization, rates in _RATES.items():
         with Server(MODEL, "--device=cpu", f"--quantization={quantization}") as server:
             for rate in args.rates or rates:
-                label, point = _LABELS[quantization], measure(server, rate, args.seconds)
+                label = _LABELS[quantization]
+                point = measure(server, rate, args.seconds)
                 curves.setdefault(label, []).append(point)
                 print(f"| {label} | {rate} | {' | '.join(f'{one:.0f}' for one in point)} |", flush=True)
     plot(curves, args.plot)

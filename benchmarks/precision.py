@@ -8,7 +8,8 @@ from headrace import Executor, ExecutorConfig
 from text import logprobs_of, perplexity, real_text
 from workloads import MODEL
 
-_PIECE_TOKENS, _PIECE_STARTS = 1000, range(0, 100_000, 10_000)
+_PIECE_TOKENS = 1000
+_PIECE_STARTS = range(0, 100_000, 10_000)
 _SETTINGS = {
     "16-bit": {},
     "`--kv-cache-dtype int8`": {"kv_cache_dtype": "int8"},
@@ -19,7 +20,9 @@ _SETTINGS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--openvino", type=Path, help="A folder with OpenVINO's `venv`, and its export in `int8`")
-    args, text, figures = parser.parse_args(), real_text(), {}
+    args = parser.parse_args()
+    text = real_text()
+    figures = {}
     pieces = [text[start:][:_PIECE_TOKENS] for start in _PIECE_STARTS]
     for name, settings in _SETTINGS.items():
         with Executor(MODEL, ExecutorConfig.from_mapping({"device": "cpu"} | settings)) as executor:

@@ -21,14 +21,20 @@ from workloads import CPU_WORKLOADS, MODEL, VOCABULARY, Requests, Workload
 # The pool holds a full batch, so that one engine preempts no more than two.
 _ONE_CORE_EACH = MODEL, "--device=cpu", "--dialects=native", "--threads=1", "--kv-cache-tokens=65536"
 # Streaming takes time from the replicas' cores, while one engine on one core leaves the other to Triton and the client.
-_LAYOUTS = {  # its flag, whether it streams, and the seconds of a turn
+# Each layout has its flag, whether it streams, and the seconds of its turn.
+_LAYOUTS = {
     "One engine, one core": ("--threads=1", False, 1.0),
     "`--data-parallel 2`": ("--data-parallel=2", False, 0.6),
     "The same, streaming": ("--data-parallel=2", True, 0.6),
     "One engine, two cores": ("--threads=2", False, 0.6),
 }
-_BURSTS = [64, 256]  # each replica gets as many as `batch` has, and then a full batch
-_CHATS, _TURNS, _SYSTEM_TOKENS, _USER_TOKENS, _ANSWER_TOKENS = 16, 6, 64, (32, 96), (16, 48)
+# Each replica first gets as many requests as the workload `batch` has, and then a full batch.
+_BURSTS = [64, 256]
+_CHATS = 16
+_TURNS = 6
+_SYSTEM_TOKENS = 64
+_USER_TOKENS = (32, 96)
+_ANSWER_TOKENS = (16, 48)
 _LONG = Workload(1, (2000, 2000), (1, 1))
 
 
@@ -65,8 +71,10 @@ def measure_layouts(repeats: int, bursts: Sequence[int]) -> None:
 
 
 def _chat(server: Server, system: list[int], seed: str) -> tuple[int, int]:
-    """The tokens of its prompts, and those of them that came from the cache."""
-    draws, history, counts = random.Random(seed), list(system), []
+    """Runs one chat, and returns the tokens of its prompts and how many of them came from the cache."""
+    draws = random.Random(seed)
+    history = list(system)
+    counts = []
     for _ in range(_TURNS):
         history += draws.choices(range(1000, VOCABULARY), k=draws.randint(*_USER_TOKENS))
         answer = _post(
@@ -104,7 +112,8 @@ def measure_transfers(repeats: int) -> None:
         moved = json.loads(_post(server, "headrace_control", request='{"op": "loads"}')["response"])["transfers"]
     if moved["transfers"] != repeats:
         raise SystemExit(f"not every prompt was moved: {moved}")
-    size, seconds = moved["transfer_bytes"] / repeats, moved["transfer_seconds"] / repeats
+    size = moved["transfer_bytes"] / repeats
+    seconds = moved["transfer_seconds"] / repeats
     print(
         f"A prompt's {size / 1e6:.0f} MB take {seconds * 1000:.0f} ms, of {first_token * 1000:,.0f} to its first token."
     )

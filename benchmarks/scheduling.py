@@ -31,7 +31,8 @@ from headrace_kernels.ops import Op
 
 _SIZES = ((16, 0), (64, 0), (256, 0), (256, 10_000))
 _POLICIES = "max_utilization", "guaranteed_no_evict"
-_LENGTH, _PROMPT_TOKENS = 4096, 128
+_LENGTH = 4096
+_PROMPT_TOKENS = 128
 
 
 class _Nothing(Program):
@@ -56,7 +57,9 @@ def _encode(outputs: list[EngineOutput]) -> None:
 
 def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     """Under `guaranteed_no_evict` memory limits the batch, so each step also tries the queue's head."""
-    cpu, spec, chance = torch.device("cpu"), describe_decoder(CONFIGS["tiny"]), random.Random(0)
+    cpu = torch.device("cpu")
+    spec = describe_decoder(CONFIGS["tiny"])
+    chance = random.Random(0)
     sizes = {"max_batch_size": running + (policy != _POLICIES[0]), "max_queue_size": waiting, "max_num_tokens": 8192}
     options = {"capacity_policy": policy, "overlap": True, "kv_cache_tokens": running * _LENGTH}
     config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
@@ -82,7 +85,8 @@ def main() -> None:
     for _ in range(args.rounds):
         for loop, own in seconds.items():
             began = time.perf_counter()
-            for _ in range(BLOCK_TOKENS):  # so that each sequence takes one new block
+            # In so many steps, each sequence takes one new block.
+            for _ in range(BLOCK_TOKENS):
                 loop.turn()
             own.append((time.perf_counter() - began) / BLOCK_TOKENS)
     print(f"| Running | Waiting | {' | '.join(f'`{policy}`' for policy in _POLICIES)} |\n|---|---|---|---|")

@@ -12,7 +12,8 @@ from typing import Self
 
 SERVICES = ("http", "grpc", "metrics")
 HEADRACE = (sys.executable, "-m", "headrace_triton")
-_START_SECONDS = 600  # a first start downloads and compiles
+# A first start downloads the model and compiles the kernels.
+_START_SECONDS = 600
 
 
 def free_ports(count: int) -> list[int]:

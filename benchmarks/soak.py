@@ -25,15 +25,21 @@ from soaking.operator import Operator
 from tiny import write_tiny_model
 
 _KEYS = ("first-tenant", "second-tenant", "third-tenant")
-_BATCH, _QUEUE, _CASES, _ROUNDS = 16, 48, 300, 12
-_KILLED_ROUNDS, _OVERLOADED_ROUNDS = (2, 3, 4), (1, 3, 5, 8, 11)
+_BATCH = 16
+_QUEUE = 48
+_CASES = 300
+_ROUNDS = 12
+_KILLED_ROUNDS = (2, 3, 4)
+_OVERLOADED_ROUNDS = (1, 3, 5, 8, 11)
 _FIRST_STEADY = 6  # its engine is the last, and has met an overload
 _LAST_COMPARED = 8
 _OPERATION_SECONDS = 2.0
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SLACK = {"Memory, MiB": 0.03, "Threads": 0.03, "Descriptors": 0.0, "Shared memory, MiB": 0.0, "Processes": 0.0}
 _UNAVAILABLE = {"queue is full": "refused, the queue being full", "engine": "failed by a kill, or before the restart"}
-_LOST, _WRONG, _FAILED = "lost", "with other tokens than alone", "with another error"
+_LOST = "lost"
+_WRONG = "with other tokens than alone"
+_FAILED = "with another error"
 _LEAKED = "with another tenant's blocks, or without a key"
 _FAULTS = (_LOST, _WRONG, _FAILED, _LEAKED)
 

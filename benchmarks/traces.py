@@ -41,8 +41,10 @@ def native_request(prompt: list[int], count: int, stream: bool = True) -> Any:
 
 
 def ensemble_request(prompt: list[int], count: int) -> Any:
-    text, length = " ".join(map(str, prompt)).encode(), ("INT32", [1, 1], np.int32(count).tobytes())
-    string, true = ("BYTES", [1, 1], np.uint32(len(text)).tobytes() + text), ("BOOL", [1, 1], b"\1")
+    text = " ".join(map(str, prompt)).encode()
+    length = ("INT32", [1, 1], np.int32(count).tobytes())
+    string = ("BYTES", [1, 1], np.uint32(len(text)).tobytes() + text)
+    true = ("BOOL", [1, 1], b"\1")
     return raw_request("ensemble", text_input=string, max_tokens=length, min_tokens=length, stream=true)
 
 

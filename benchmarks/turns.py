@@ -15,7 +15,8 @@ import psutil
 from server import Server
 from traces import Trace, trace_all
 
-_FIRST_TURN_SECONDS = 2.0  # all requests must be in, since Triton gives up on a model that is slow to take one
+# All requests must arrive in this turn, since Triton gives up on a model that is slow to take one.
+_FIRST_TURN_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -23,9 +24,9 @@ class Burst:
     server: Server
     requests: Sequence[Any]
     turn_seconds: float
-    """Longer for a slower server, so that all end at about the same time."""
+    """A slower server gets longer turns, so that all end at about the same time."""
     seconds: float = field(default=0.0, init=False)
-    """Of its own turns, until its last answer."""
+    """The time that its own turns took, until its last answer."""
 
 
 @contextlib.contextmanager
@@ -44,7 +45,8 @@ async def _run(burst: Burst, cores: asyncio.Lock) -> None:
     with contextlib.ExitStack() as freeze:
         while answers is None or not answers.done():
             async with cores:
-                began, turn = time.perf_counter(), burst.turn_seconds if answers else _FIRST_TURN_SECONDS
+                began = time.perf_counter()
+                turn = burst.turn_seconds if answers else _FIRST_TURN_SECONDS
                 freeze.close()
                 answers = answers or asyncio.create_task(
                     trace_all(burst.server.grpc, burst.requests, [0] * len(burst.requests))
@@ -56,10 +58,11 @@ async def _run(burst: Burst, cores: asyncio.Lock) -> None:
 
 
 def take_turns(bursts: Sequence[Burst]) -> None:
-    """Each needs a server of its own."""
+    """Runs the bursts in turns. Each needs a server of its own."""
 
     async def run_all() -> None:
-        cores = asyncio.Lock()  # it is handed on in the order of asking
+        # The lock is handed on in the order of asking.
+        cores = asyncio.Lock()
         await asyncio.gather(*(_run(burst, cores) for burst in bursts))
 
     asyncio.run(run_all())

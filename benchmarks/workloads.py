@@ -3,8 +3,10 @@
 import random
 from dataclasses import dataclass
 
-MODEL, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
-_FIRST_PLAIN_ID = 1000  # above the special tokens of the models measured
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 49152
+# The special tokens of the measured models lie below this id.
+_FIRST_PLAIN_ID = 1000
 
 Requests = list[tuple[list[int], int]]
 """Each is a prompt, and the number of tokens to generate."""
@@ -16,11 +18,12 @@ class Workload:
     inputs: tuple[int, int]
     outputs: tuple[int, int]
     shared: int = 0
-    """Tokens that precede every prompt."""
+    """The number of tokens that all prompts begin with."""
     temperature: float = 0.0
 
     def draw(self, vocabulary: int, seed: int) -> Requests:
-        lengths, ids = random.Random(0), random.Random(f"{self} {seed}")
+        lengths = random.Random(0)
+        ids = random.Random(f"{self} {seed}")
         plain_ids = range(min(_FIRST_PLAIN_ID, vocabulary // 2), vocabulary)
         prefix = ids.choices(plain_ids, k=self.shared)
         sizes = [(lengths.randint(*self.inputs), lengths.randint(*self.outputs)) for _ in range(self.requests)]

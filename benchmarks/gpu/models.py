@@ -26,11 +26,14 @@ _CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
     "T5": (transformers.AutoModelForSeq2SeqLM, _T5 | {"decoder_start_token_id": 0}, _GENERATING),
     "BERT": (transformers.AutoModel, _TINY | {"model_type": "bert", "max_position_embeddings": 64}, {}),
 }
-_HIDDEN, _RANK, _TOLERANCE = 64, 8, 1e-3
+_HIDDEN = 64
+_RANK = 8
+_TOLERANCE = 1e-3
 
 
 def check_models(device: torch.device, model: str, dtypes: list[str]) -> None:
-    for dtype in dtypes if device.type == "cuda" else ():  # without a GPU, the tests run these
+    # Without a GPU, the tests run these checks.
+    for dtype in dtypes if device.type == "cuda" else ():
         kernels = open_kernels("cuda", device, getattr(torch, dtype))
         for check in (one for one in CHECKS if set(one.split()) & set(OF_SOME_MODELS)):
             if (kernels.has_fp8 or "fp8" not in check) and (found := mismatch(kernels, kernel_sizes(model), check)):

@@ -21,7 +21,7 @@ from headrace_kernels.batch import BatchLimits
 from workloads import Requests, Workload
 
 Figures = Iterator[tuple[str, str, float]]
-"""Workload, contender, and tokens a second."""
+"""Each figure is a workload, a contender, and its tokens a second."""
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "headrace": {},
@@ -36,7 +36,8 @@ class RandomWeights:
         self._empty = functools.partial(torch.empty, device=device, dtype=dtype)
 
     def __contains__(self, name: str) -> bool:
-        return False  # so a tied head is not read; any name can be
+        # Any name can be read, but a tied head must not be.
+        return False
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return self._empty(shape).normal_(mean=float(len(shape) == 1), std=0.02)
@@ -47,7 +48,8 @@ class RandomWeights:
 
 def _timed(run: Callable[[Requests], int], workload: Workload, vocabulary: int) -> float:
     run([(prompt, 2) for prompt, _ in workload.draw(vocabulary, seed=0)[:64]])
-    requests, began = workload.draw(vocabulary, seed=1), time.perf_counter()
+    requests = workload.draw(vocabulary, seed=1)
+    began = time.perf_counter()
     generated = run(requests)
     seconds = time.perf_counter() - began
     if generated != sum(count for _, count in requests):
@@ -56,7 +58,8 @@ def _timed(run: Callable[[Requests], int], workload: Workload, vocabulary: int) 
 
 
 def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant: str) -> Figures:
-    spec, ceilings = describe_decoder(CONFIGS[model]), Ceilings.measure(device, dtype)
+    spec = describe_decoder(CONFIGS[model])
+    ceilings = Ceilings.measure(device, dtype)
     print(ceilings)
     batch_size = min(_LARGEST_BATCH, max(workload.requests for workload in WORKLOADS[model].values()))
     config = ExecutorConfig(
@@ -92,14 +95,17 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
 
 def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:
     rows, length = (256, 2048) if device.type == "cuda" else (2, BLOCK_TOKENS)
-    kernels, sizes, indices = open_kernels("cuda", device, dtype), kernel_sizes(model), np.arange(rows, dtype=np.int32)
+    kernels = open_kernels("cuda", device, dtype)
+    sizes = kernel_sizes(model)
+    indices = np.arange(rows, dtype=np.int32)
     batch = kernels.batch(BatchLimits(rows, rows, length), sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
     table = batch.block_tables[0]
     table.copy_(torch.randperm(table.numel()).view(table.shape))
     pool = kernels.kv_pool(table.numel(), kernels.block_format(1, sizes.num_kv_heads, sizes.head_dim)).normal_()
     qkv, out = (kernels.buffer(rows, (sizes.num_heads + more) * sizes.head_dim) for more in (2 * sizes.num_kv_heads, 0))
     attention = ops.Attention(qkv, out, ops.PagedKV(pool[:, 0], table, sizes.num_heads, sizes.head_dim), 1.0)
-    program, ones = kernels.build([attention], batch), np.ones_like(indices)
+    program = kernels.build([attention], batch)
+    ones = np.ones_like(indices)
     shape = batch.describe_step(indices, ones * (length - 1), ones, ones > 0)
     program.capture(shape)
     return pool.nbytes / least_seconds(device, lambda: program.run(shape))

@@ -22,7 +22,8 @@ def _read_bfloat16(path: Path) -> dict[str, np.ndarray]:
 
 
 def _write_gguf(checkpoint: Path, path: str, kind: gguf.GGMLQuantizationType) -> None:
-    config, writer = json.loads((checkpoint / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
+    config = json.loads((checkpoint / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -36,7 +37,8 @@ def _write_gguf(checkpoint: Path, path: str, kind: gguf.GGMLQuantizationType) ->
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, values in _read_bfloat16(checkpoint / "model.safetensors").items():
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves
+        # llama.cpp rotates neighboring dimensions, where transformers rotates halves.
+        if count := heads.get(name.split(".")[-2]):
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         own = kind if values.ndim == 2 else gguf.GGMLQuantizationType.F32
         writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(values, own), raw_dtype=own)
@@ -47,7 +49,7 @@ def _write_gguf(checkpoint: Path, path: str, kind: gguf.GGMLQuantizationType) ->
 
 
 def _generate(model: llama_cpp.Llama, prompt: list[int], count: int) -> int:
-    """Past the wrapper's own sampler, which would add its Python to llama.cpp's time."""
+    """Bypasses the wrapper's own sampler, which would add its Python to llama.cpp's time."""
     model.reset()
     answer: list[int] = []
     while len(answer) < count:

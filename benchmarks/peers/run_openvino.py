@@ -10,13 +10,17 @@ import openvino_genai
 
 def _greedy(max_tokens: int) -> openvino_genai.GenerationConfig:
     config = openvino_genai.GenerationConfig()
-    config.max_new_tokens, config.ignore_eos, config.do_sample = max_tokens, True, False
+    config.max_new_tokens = max_tokens
+    config.ignore_eos = True
+    config.do_sample = False
     return config
 
 
 def main(folder: str) -> None:
     scheduling = openvino_genai.SchedulerConfig()
-    scheduling.enable_prefix_caching, scheduling.cache_size = True, 2  # GiB
+    # GiB
+    scheduling.enable_prefix_caching = True
+    scheduling.cache_size = 2
     pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU")
     precision = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     print(f"OpenVINO GenAI {openvino_genai.__version__} computes in {precision} here", file=sys.stderr)

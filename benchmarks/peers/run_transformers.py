@@ -15,7 +15,8 @@ def main(name: str) -> None:
     )
     for line in sys.stdin:
         prompts, wanted = zip(*json.loads(line), strict=True)
-        width, steps = max(map(len, prompts)), max(wanted)
+        width = max(map(len, prompts))
+        steps = max(wanted)
         token_ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         output = model.generate(

@@ -9,8 +9,11 @@ import openvino_genai
 
 
 def main(folder: str) -> None:
-    scheduling, config = openvino_genai.SchedulerConfig(), openvino_genai.GenerationConfig()
-    scheduling.cache_size, config.max_new_tokens, config.echo = 2, 0, True
+    scheduling = openvino_genai.SchedulerConfig()
+    config = openvino_genai.GenerationConfig()
+    scheduling.cache_size = 2
+    config.max_new_tokens = 0
+    config.echo = True
     pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU")
     for line in sys.stdin:
         logprobs = []

@@ -52,7 +52,9 @@ def _native(prompt: list[int], options: str, stream: bool) -> Case:
 def good_case(draw: random.Random) -> Case:
     """Prompts share some prefixes."""
     prompt = [draw.randrange(8)] * draw.choice((1, 40, 100)) + draw.choices(range(VOCABULARY), k=draw.randrange(60))
-    count, stream, text = draw.randint(1, 48), draw.random() < 0.5, "".join(chr(97 + one % 26) for one in prompt)
+    count = draw.randint(1, 48)
+    stream = draw.random() < 0.5
+    text = "".join(chr(97 + one % 26) for one in prompt)
     streams = "BOOL", [1, 1], bytes([stream])
     match draw.randrange(7):
         case 0:
@@ -119,7 +121,8 @@ async def ask(stub: Any, case: Case, api_key: str, cancels: bool = False) -> Ans
     if sum(one.infer_response.parameters["triton_final_response"].bool_param for one in responses) != 1:
         raise ConnectionError("there was not exactly one final response")
     for result in (triton.InferResult(response.infer_response) for response in responses):
-        index, values = result.as_numpy("sequence_index"), result.as_numpy(case.output)
+        index = result.as_numpy("sequence_index")
+        values = result.as_numpy(case.output)
         flat = [] if values is None else values.ravel().tolist()
         answer[0 if index is None else int(index[0])] += b"".join(flat) if case.output == "text_output" else flat
     return answer
