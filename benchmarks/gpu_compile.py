@@ -1,4 +1,4 @@
-"""Builds every specialisation of the CUDA kernels that a model needs, without a GPU, and inspects the binaries.
+"""Builds every specialization of the CUDA kernels that a model needs, without a GPU, and inspects the binaries.
 
 Fails if one spills registers, needs more shared memory than a GPU has, or leaves narrow products off tensor cores.
 """
@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gpu.shapes import CONFIGS, kernel_sizes
+from gpu.shapes import CONFIGS, sizes_of
 from headrace.base.host import usable_cores
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.backend import CudaKernels
@@ -54,7 +54,7 @@ def specializations(model: str, dtype: torch.dtype, capability: int) -> Iterator
     for check, (variant, trees, deterministic) in itertools.product(checks, _VARIANTS):
         kernels = CudaKernels(torch.device("cpu"), dtype, deterministic, gpu)
         make_calls = CHECKS[check]
-        trial = Trial(kernels, kernel_sizes(model), trees)
+        trial = Trial(kernels, sizes_of(model), trees)
         program = kernels.build(make_calls(trial), trial.batch)
         for launch in (action for shape in _SHAPES for action in program.plan(shape) if isinstance(action, Launch)):
             source = _source(launch)

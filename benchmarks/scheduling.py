@@ -23,7 +23,7 @@ from headrace.protocol.output import EngineOutput
 from headrace.protocol.request import EngineRequest, StopParams
 from headrace.runner.topology import Topology
 from headrace.service import messages
-from headrace.startup.engine import assemble
+from headrace.startup.engine import build_engine
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program
@@ -49,7 +49,7 @@ class _NoDevice(Kernels):
 
 
 def _encode(outputs: list[EngineOutput]) -> None:
-    report = messages.Report()
+    report = messages.StepOutputs()
     for output in outputs:
         report.add(output)
     encode(report)
@@ -63,7 +63,7 @@ def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     sizes = {"max_batch_size": running + (policy != _POLICIES[0]), "max_queue_size": waiting, "max_num_tokens": 8192}
     options = {"capacity_policy": policy, "overlap": True, "kv_cache_tokens": running * _LENGTH}
     config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
-    engine = assemble(
+    engine = build_engine(
         Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Topology()
     )
     loop = EngineLoop(engine, config.scheduler_config, config.session_config, config.observability_config, _encode)

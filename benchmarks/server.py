@@ -1,4 +1,4 @@
-"""Runs `headrace serve` on free loopback ports, for benchmarks and tests."""
+"""Runs `headrace serve` on free loopback ports for the benchmarks."""
 
 import contextlib
 import os

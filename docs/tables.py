@@ -14,7 +14,7 @@ from headrace_triton.configs import foreign
 from headrace_triton.dialects import vllm
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.native import NATIVE
-from headrace_triton.dialects.tensorrt.tensors import OURS
+from headrace_triton.dialects.tensorrt.tensors import ADDED_INPUTS
 from headrace_triton.dialects.tensors import Tensor
 from headrace_triton.metrics import families
 
@@ -45,7 +45,12 @@ def _tensors(title: str, tensors: Iterable[Tensor]) -> str:
 
 
 def _metrics() -> str:
-    metrics = [*families.OF_THE_MODEL, *families.OF_THE_ENGINE, families.of_experts(0), *families.of_replica("")]
+    metrics = [
+        *families.MODEL_FAMILIES,
+        *families.ENGINE_FAMILIES,
+        families.expert_family(0),
+        *families.replica_families(""),
+    ]
     rows = [(f"`{metric.name}`", metric.kind.lower(), metric.help) for metric in metrics]
     return _table(["Metric", "Type", "Meaning"], rows)
 
@@ -80,7 +85,7 @@ def _refused() -> str:
     return _table(["Missing feature", "Inputs and keys"], rows)
 
 
-def _settings(vocabulary: foreign.Vocabulary) -> str:
+def _settings(vocabulary: foreign.ForeignSettings) -> str:
     rows = [(f"`{theirs}`", f"Sets `{ours}`") for theirs, ours in vocabulary.applied.items() if theirs != ours]
     rows.append((_names(vocabulary.unused), "Has no effect, and is named in the log"))
     rows.append((_names(vocabulary.refused), "Is refused, unless its value changes nothing"))
@@ -89,7 +94,7 @@ def _settings(vocabulary: foreign.Vocabulary) -> str:
 
 TABLES = {
     "refused inputs": _refused(),
-    "added inputs": _tensors("Input", OURS),
+    "added inputs": _tensors("Input", ADDED_INPUTS),
     "TensorRT-LLM settings": _settings(foreign.TENSORRT),
     "LLM API settings": _settings(foreign.LLM_API),
     "vLLM settings": _settings(foreign.VLLM),

@@ -84,7 +84,7 @@ def chatting(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def crowded(chatting):
-    """A server with default limits and a control model, for costly requests beside a neighbour."""
+    """A server with default limits and a control model, for costly requests beside a neighbor."""
     with Server(chatting, "--enable-control", "--threads=1") as server:
         yield server
 

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from headrace.api.operations import OPERATIONS
 from headrace.api.request import SamplingConfig
-from headrace.base.option_types import Flag, NamedPaths, Names, Several, unknown_name
+from headrace.base.messages import unknown_name
+from headrace.base.option_types import Flag, ListOf, NamedPaths, Names
 from headrace.base.options import Option
 from headrace_triton.api_keys import KEY_VARIABLE
 from headrace_triton.configs.deployment import SERVED_OPTIONS
@@ -203,7 +204,7 @@ def _add_options(group: argparse._ArgumentGroup, options: Iterable[Option]) -> N
         if isinstance(option.kind, Flag):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=_help_of(option))
         else:
-            action = "append" if isinstance(option.kind, Several | NamedPaths | Names) else "store"
+            action = "append" if isinstance(option.kind, ListOf | NamedPaths | Names) else "store"
             group.add_argument(flag, action=action, metavar="VALUE", help=_help_of(option))
 
 

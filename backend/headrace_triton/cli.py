@@ -13,7 +13,7 @@ from headrace.api.operations import OPERATIONS
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import HeadraceError, RequestError, StartupError
 from headrace.base.logs import log_to_stderr
-from headrace.integration import Launch, find_supported_config, keep_following
+from headrace.integration import Launch, find_supported_config, run_follower_rank
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.arguments import flag_of, parse_arguments
 from headrace_triton.client import send_operation, stream_text
@@ -43,7 +43,7 @@ def _serve(args: argparse.Namespace) -> None:
     launch = Launch.of_any_size() if serves_repository else Launch.of(deployment.config.parallel_config)
     # Under a launcher such as mpirun, only rank 0 runs Triton.
     if launch.rank != 0:
-        keep_following(launch, deployment.config.drain_timeout)
+        run_follower_rank(launch, deployment.config.drain_timeout)
         return
     endpoints = _choose_endpoints(args, deployment, keys)
     launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose, keys)

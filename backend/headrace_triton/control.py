@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.api.operations import parse_operation
 from headrace.base.errors import RequestError, StartupError
-from headrace.base.option_types import parse_json
+from headrace.base.json_parsing import parse_json
 from headrace.integration import Control, is_loopback
 from headrace_triton.launch.endpoints import triton_option
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from headrace.api.request import Request
 from headrace.base.errors import RequestError, UnavailableError
-from headrace.integration import InputProcessor, answer_bytes, traces_url
+from headrace.integration import InputProcessor, max_output_bytes, traces_url
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
@@ -195,7 +195,7 @@ class Intake:
 
     def _check_output_size(self, rows: list[OpenRow]) -> None:
         model = self._input_processor.model
-        size = sum(answer_bytes(row.collector.request, row.parsed.request.sampling_config, model) for row in rows)
+        size = sum(max_output_bytes(row.collector.request, row.parsed.request.sampling_config, model) for row in rows)
         if size > model.max_logits_bytes:
             raise RequestError(
                 f"the logits and log-probs of all rows could give {size} bytes; the limit is {model.max_logits_bytes} "

@@ -27,7 +27,7 @@ from headrace_triton.draining import DrainTimer
 from headrace_triton.intake import Intake
 from headrace_triton.launcher_link import connect_to_launcher
 from headrace_triton.metrics.borrowed import borrowed_families
-from headrace_triton.metrics.families import OF_THE_MODEL, Family, label_families
+from headrace_triton.metrics.families import MODEL_FAMILIES, Family, label_families
 from headrace_triton.metrics.reporter import MetricsReporter
 from headrace_triton.responder import Responder
 from headrace_triton.shared_memory import bound_string_tensors
@@ -68,7 +68,7 @@ def _metric_families(config: ModelConfig, model: ModelInfo) -> list[Family]:
     if config.dialect.parse is None:
         return []
     borrowed = borrowed_families(config.dialect.name, config.settings, model)
-    return [*OF_THE_MODEL, *borrowed, *label_families(model.metric_labels)]
+    return [*MODEL_FAMILIES, *borrowed, *label_families(model.metric_labels)]
 
 
 class TritonPythonModel:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from cachetools import FIFOCache
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace.base.tenants import OpenRequests, Tenant
 from headrace.integration import OutputCollector
 from headrace.protocol.output import EngineOutput

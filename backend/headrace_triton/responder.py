@@ -19,8 +19,8 @@ from headrace.integration import (
     LoadReport,
     Refusal,
     Reply,
-    Report,
-    unpack_reports,
+    StepOutputs,
+    unpack_outputs,
 )
 from headrace.protocol.output import EngineOutput
 from headrace_triton.draining import DrainTimer
@@ -175,11 +175,11 @@ class Responder:
         )
 
     def _handle_events(self, timeout: float | None) -> None:
-        reports: list[Report] = []
+        reports: list[StepOutputs] = []
         engine_lost = None
         for event in self._client.receive(timeout):
             match event:
-                case Report():
+                case StepOutputs():
                     reports.append(event)
                 case LoadReport(load, growth):
                     self._metrics.record_load(load, growth)
@@ -190,7 +190,7 @@ class Responder:
                     self._send_reply(self._controls.pop(event.control_id), event)
                 case EngineLost():
                     engine_lost = event
-        updated = {self._add_output(output) for output in unpack_reports(reports) if output.request_id in self._open}
+        updated = {self._add_output(output) for output in unpack_outputs(reports) if output.request_id in self._open}
         if self._resting:
             updated.update(self._resume_rested())
         # First tokens go first. A fixed order of the rest keeps each stream's gaps even.
@@ -224,23 +224,23 @@ class Responder:
         record = self._recorder_for(row)
         now = time.monotonic()
         collector.add(output)
-        if output.verified is not None:
-            num_drafted, num_accepted = output.verified
+        if output.draft_counts is not None:
+            num_drafted, num_accepted = output.draft_counts
             record("drafted", num_drafted)
             record("accepted", num_accepted)
         if not output.token_ids:
             return row
         # A beam is sent whole each time, so its tokens count only at its finish.
-        if output.beam is None or output.finish:
+        if output.beam_scores is None or output.finish:
             record("tokens", len(output.token_ids))
         if times.last_token is None:
             times.first_token = now
-            times.queue_seconds = collector.facts.queue_seconds or 0.0
+            times.queue_seconds = collector.latest_summary.queue_seconds or 0.0
             record("first token", now - times.arrived)
             record("queue time", times.queue_seconds)
-            record("prompt length", collector.facts.num_input_tokens or collector.request.num_input_tokens)
+            record("prompt length", collector.latest_summary.num_input_tokens or collector.request.num_input_tokens)
         elif output.index == 0:
-            num_new_tokens = 1 if output.beam else len(output.token_ids)
+            num_new_tokens = 1 if output.beam_scores else len(output.token_ids)
             record("token gap", (now - row.first_sequence_token_at) / num_new_tokens)
         times.last_token = now
         if output.index == 0:
@@ -280,13 +280,13 @@ class Responder:
             record("cancelled" if was_cancelled else "success")
         for label, value in (row.parsed.request.sampling_config.labels or {}).items():
             record(label_event("requests", label, value))
-            record(label_event("prompt_tokens", label, value), collector.facts.num_input_tokens or 0)
+            record(label_event("prompt_tokens", label, value), collector.latest_summary.num_input_tokens or 0)
             record(label_event("generation_tokens", label, value), collector.num_output_tokens)
         record("answer length", collector.num_output_tokens)
         record("sequences", collector.request.num_sequences)
         if collector.timed_out and not row.parsed.reports_timeout:
             return CancelledError(f"the request timed out after {collector.request.timeout:g} s")
-        if collector.was_cut and not row.parsed.reports_timeout:
+        if collector.aborted_by_operator and not row.parsed.reports_timeout:
             return CancelledError("the server's operator aborted the request")
         if collector.was_aborted and row.parsed.cancel_is_error:
             return CancelledError("the request was cancelled")

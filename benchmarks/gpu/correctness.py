@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu.models import OF_SOME_MODELS
-from gpu.shapes import CONFIGS, kernel_sizes
+from gpu.shapes import CONFIGS, sizes_of
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.verify import mismatches
@@ -23,7 +23,7 @@ def check_kernels(
     for dtype in dtypes:
         kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=deterministic)
         schemes = ["int8", "fp8"] if kernels.has_fp8 else ["int8"]
-        if found := mismatches(kernels, kernel_sizes(model), trees, schemes, unused=OF_SOME_MODELS):
+        if found := mismatches(kernels, sizes_of(model), trees, schemes, unused=OF_SOME_MODELS):
             raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
         print(f"{model} in {dtype}: every kernel agrees with the reference")
 

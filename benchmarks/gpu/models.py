@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from gpu.shapes import CONFIGS, kernel_sizes
+from gpu.shapes import CONFIGS, sizes_of
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.verify import CHECKS, mismatch
@@ -36,7 +36,7 @@ def check_models(device: torch.device, model: str, dtypes: list[str]) -> None:
     for dtype in dtypes if device.type == "cuda" else ():
         kernels = open_kernels("cuda", device, getattr(torch, dtype))
         for check in (one for one in CHECKS if set(one.split()) & set(OF_SOME_MODELS)):
-            if (kernels.has_fp8 or "fp8" not in check) and (found := mismatch(kernels, kernel_sizes(model), check)):
+            if (kernels.has_fp8 or "fp8" not in check) and (found := mismatch(kernels, sizes_of(model), check)):
                 raise SystemExit(f"{model} in {dtype}: {found}")
     for name, (kind, described, options) in _CASES.items():
         torch.manual_seed(0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.models.loading import describe_decoder
-from headrace.startup.device import sizes_of
+from headrace.startup.device import kernel_sizes
 from headrace_kernels.verify import Sizes
 from workloads import Workload
 
@@ -44,5 +44,5 @@ WORKLOADS = {
 }
 
 
-def kernel_sizes(model: str) -> Sizes:
-    return sizes_of(describe_decoder(CONFIGS[model]))
+def sizes_of(model: str) -> Sizes:
+    return kernel_sizes(describe_decoder(CONFIGS[model]))

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from ceilings import Ceilings, least_seconds
-from gpu.shapes import CONFIGS, WORKLOADS, kernel_sizes
+from gpu.shapes import CONFIGS, WORKLOADS, sizes_of
 from headrace import ExecutorConfig
 from headrace.models.loading import Model, describe_decoder
 from headrace.protocol.request import EngineRequest, SamplingParams, StopParams
@@ -96,7 +96,7 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
 def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:
     rows, length = (256, 2048) if device.type == "cuda" else (2, BLOCK_TOKENS)
     kernels = open_kernels("cuda", device, dtype)
-    sizes = kernel_sizes(model)
+    sizes = sizes_of(model)
     indices = np.arange(rows, dtype=np.int32)
     batch = kernels.batch(BatchLimits(rows, rows, length), sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
     table = batch.block_tables[0]

@@ -69,7 +69,7 @@ class Executor(Controls):
         if config.is_routed or config.participant_ids:
             raise StartupError("an Executor is one engine; replicas, Ray and participant_ids need `headrace serve`")
         engine = start_engine(model, config)
-        self._frontend = InputProcessor(engine.model)
+        self._input_processor = InputProcessor(engine.model)
         self._recorder = engine.recorder
         self._loop = EngineLoop(
             engine, config.scheduler_config, config.session_config, config.observability_config, self._deliver
@@ -241,7 +241,7 @@ class Executor(Controls):
         accepted = {}
         for request_id, request in zip(ids, requests, strict=True):
             try:
-                collector = self._frontend.prepare(request_id, request)
+                collector = self._input_processor.prepare(request_id, request)
                 accepted[request_id] = _OpenRequest(collector, request.client_id, sink)
             except RequestError as error:
                 sink(Response(request_id, request.client_id, error=error))

@@ -7,10 +7,10 @@ Besides this module, a server may import the plain types of `api`, `protocol` an
 from headrace.engine.tracing_endpoint import traces_url
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.output_collector import OutputCollector
-from headrace.frontend.output_size import answer_bytes
+from headrace.frontend.output_size import max_output_bytes
 from headrace.frontend.prompts import NO_CHAT_TEMPLATE
 from headrace.ipc.auth import is_loopback
-from headrace.ipc.followers import keep_following
+from headrace.ipc.followers import run_follower_rank
 from headrace.ipc.launch import Launch
 from headrace.kv.storage.opening import is_url
 from headrace.models.checkpoint.files import (
@@ -24,7 +24,7 @@ from headrace.models.checkpoint.files import (
 )
 from headrace.models.checkpoint.support import only_encodes
 from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, Report, unpack_reports
+from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, unpack_outputs
 
 __all__ = [
     "ERRORS",
@@ -38,8 +38,7 @@ __all__ = [
     "OutputCollector",
     "Refusal",
     "Reply",
-    "Report",
-    "answer_bytes",
+    "StepOutputs",
     "find_checkpoint",
     "find_small_files",
     "find_supported_config",
@@ -48,9 +47,10 @@ __all__ = [
     "have_same_tokenizer",
     "is_loopback",
     "is_url",
-    "keep_following",
+    "max_output_bytes",
     "only_encodes",
     "read_json",
+    "run_follower_rank",
     "traces_url",
-    "unpack_reports",
+    "unpack_outputs",
 ]

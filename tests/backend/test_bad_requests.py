@@ -22,11 +22,11 @@ BAD_REQUESTS = [
     ({"text_inptu": "a"}, "did you mean 'text_input'?"),
 ]
 BAD_OPTIONS = [
-    ({"temperature": float("nan")}, "temperature must be a number from 0 to 1e+06, not nan"),
+    ({"temperature": float("nan")}, "temperature must be a number of at least 0, not nan"),
     ({"temperature": -1}, "not -1"),
     ({"top_p": 1.5}, "top_p must be a number above 0 and at most 1, not 1.5"),
     ({"top_k": 2.5}, "top_k must be an integer"),
-    ({"max_tokens": -1}, "max_tokens must be an integer from 0"),
+    ({"max_tokens": -1}, "max_tokens must be an integer of at least 0"),
     ({"max_tokens": True}, "not True"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens is 3, above max_tokens, which is 2"),
     ({"min_tokens": 1024}, "leaves room for 1023"),

@@ -51,7 +51,7 @@ def in_fp8(settings, outputs, inputs):
     ]
 
 
-def write_quantised(folder, settings, family="llama"):
+def write_quantized(folder, settings, family="llama"):
     model = copy.deepcopy(reference_of(write_tiny(folder, family, **SIZES)))
     tensors, quantize = model.state_dict(), in_fp8 if settings["quant_method"] == "fp8" else grouped
     for name, module in linears(model).items():

@@ -15,8 +15,8 @@ from headrace.engine.stats_recorder import StatsRecorder
 from headrace.kv.cross_attention import CrossAttentionPool
 from headrace.kv.manager import NULL_BLOCK, KvCacheManager
 from headrace.kv.storage.entries import EntryFormat
-from headrace.kv.storage.tier import Storage
-from headrace.kv.tiers import HostTier, Tiers
+from headrace.kv.storage.tier import StorageTier
+from headrace.kv.tiers import HostTier, KvTiers
 from headrace.protocol.kv_layout import KvLayout
 from headrace.protocol.model_info import LookaheadConfig, ModelInfo
 from headrace.scheduling.attachments import Attachments
@@ -140,9 +140,9 @@ class CheckingRunner:
             for (row, place), (_, history) in seen.items():
                 self.block(group, row, place)[place % size] = [group, contexts[row], *history]
             for (row, _), (path, history) in seen.items():
-                first_recent = len(path) - window + self.layout.sinks if window else 0
+                first_recent = len(path) - window + self.layout.num_sink_tokens if window else 0
                 for index, earlier in enumerate(path):
-                    if index < self.layout.sinks or index >= first_recent:
+                    if index < self.layout.num_sink_tokens or index >= first_recent:
                         held = self.block(group, row, earlier)[earlier % size]
                         assert held == [group, contexts[row], *history[: index + 1]]
         return {where: history for where, (_, history) in seen.items()}
@@ -175,7 +175,7 @@ class CheckingRunner:
     def run(self, step, sampling):
         assert step.rows or step.transfers
         assert sum(step.counts) <= self.budget
-        assert all(0 < count <= self.layout.chunk for count in step.counts)
+        assert all(0 < count <= self.layout.max_chunk_tokens for count in step.counts)
         assert sum(step.outputs) <= self.most_outputs
         assert len(set(step.rows)) == len(step.rows)
         self.num_computed += sum(step.counts)
@@ -221,7 +221,7 @@ class MemoryStore(dict):
 
     def open(self, write_policy="write_through", prefetch_policy="wait"):
         entries = EntryFormat(bytes(32), _PAGE_BYTES)
-        return Storage(self, entries, write_policy, prefetch_policy, 3600, make_workers=lambda *_: self)
+        return StorageTier(self, entries, write_policy, prefetch_policy, 3600, make_threads=lambda *_: self)
 
 
 def make_engine(
@@ -247,7 +247,7 @@ def make_engine(
     runner = CheckingRunner(layout, budget, rows + extra)
     sources = CrossAttentionPool(source_blocks) if source_blocks else None
     scheduler = Scheduler(
-        KvCacheManager(Tiers(blocks, host or HostTier(), storage), layout, reuse),
+        KvCacheManager(KvTiers(blocks, host or HostTier(), storage), layout, reuse),
         rows,
         budget,
         Policy(**policy),
@@ -256,9 +256,9 @@ def make_engine(
         Attachments(SlotCache(slots, runner.load_adapter), sources, 2 * BLOCK_TOKENS),
         clock=lambda: runner.now,
     )
-    length = layout.longest(blocks, _LENGTH_LIMIT)
+    length = layout.max_sequence_length(blocks, _LENGTH_LIMIT)
     longest_prompt = length - 1 if scheduler.policy.chunking else min(length - 1, budget)
-    model = ModelInfo(VOCABULARY, length, longest_prompt, max_batch_size=rows, num_blocks=blocks, layout=layout)
+    model = ModelInfo(VOCABULARY, length, longest_prompt, max_batch_size=rows, num_blocks=blocks, kv_layout=layout)
     return EngineCore(model, scheduler, runner, StatsRecorder(scheduler, 999, 4, int), None, overlap)
 
 
@@ -271,7 +271,7 @@ def attached_to(request):
 
 def audit(scheduler, sequences):
     tiers, pool = scheduler.kv.tiers, scheduler.kv.pool
-    holders = Counter(block for sequence in sequences for table in sequence.blocks.tables for block in table)
+    holders = Counter(block for sequence in sequences for table in sequence.blocks.block_tables for block in table)
     del holders[NULL_BLOCK]
     assert pool.ref_counts == [holders[block] for block in range(pool.capacity)]
     assert pool.num_refs == holders.total()
@@ -279,8 +279,8 @@ def audit(scheduler, sequences):
     assert pool.blocks_by_hash == {name: block for block, name in enumerate(pool.block_hashes) if name}
     assert all(pool.block_hashes[block] for block in pool.cached)
     assert not any(pool.block_hashes[block] for block in pool.free_blocks)
-    assert len(tiers.pages) <= tiers.host.capacity
-    assert tiers.retention.claims.keys() <= pool.blocks_by_hash.keys() | tiers.pages.keys()
+    assert len(tiers.host_blocks) <= tiers.host.capacity
+    assert tiers.retention.claims.keys() <= pool.blocks_by_hash.keys() | tiers.host_blocks.keys()
     rows = [sequence.row for sequence in sequences if sequence.row is not None]
     assert sorted(rows + scheduler.residency.rows.free) == list(range(scheduler.max_batch_size))
     assert not any(len(one.blocks) for request in scheduler.waiting for one in request.sequences)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.base.option_types import Flag, show, unknown_name
+from headrace.base.messages import show, unknown_name
+from headrace.base.option_types import Flag
 from headrace_triton.configs.files import LLM_API_FILE, SETTINGS_FILES, read_settings_file
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.dialect import Dialect

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.base.errors import RequestError, StartupError
-from headrace.base.option_types import parse_json
+from headrace.base.json_parsing import parse_json
 from headrace_triton.text_files import read_text_file
 
 VLLM_FILE = "model.json"

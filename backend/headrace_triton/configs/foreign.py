@@ -10,7 +10,7 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class ForeignSettings:
     """The settings of one of NVIDIA's backends, sorted by what Headrace does with them."""
 
     applied: Mapping[str, str]
@@ -89,7 +89,7 @@ def _max_images(value: Any) -> Any:
     return value.get("image")
 
 
-TENSORRT = Vocabulary(
+TENSORRT = ForeignSettings(
     applied={
         "gpt_model_path": "model",
         "max_tokens_in_paged_kv_cache": "kv_cache_tokens",
@@ -148,7 +148,7 @@ TENSORRT = Vocabulary(
     },
 )
 
-VLLM = Vocabulary(
+VLLM = ForeignSettings(
     applied={
         "max_num_seqs": "max_batch_size",
         "max_num_batched_tokens": "max_num_tokens",
@@ -218,7 +218,7 @@ VLLM = Vocabulary(
     },
 )
 
-LLM_API = Vocabulary(
+LLM_API = ForeignSettings(
     applied={
         "max_seq_len": "max_model_len",
         "enable_chunked_prefill": "chunked_prefill",
@@ -284,4 +284,4 @@ LLM_API = Vocabulary(
     },
 )
 
-NONE = Vocabulary({}, (), {})
+NONE = ForeignSettings({}, (), {})

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace.integration import find_small_files, have_same_tokenizer
 from headrace_triton.configs.completion import dialect_of
 from headrace_triton.configs.deployment import Deployment

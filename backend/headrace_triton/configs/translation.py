@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
-from headrace.base.option_types import show, unknown_name
+from headrace.base.messages import show, unknown_name
 from headrace_triton.configs import foreign
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES
 from headrace_triton.dialects.dialect import Dialect

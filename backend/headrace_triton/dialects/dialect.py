@@ -8,7 +8,8 @@ from typing import Any
 from headrace.api.request import Request
 from headrace.api.result import Result
 from headrace.base.errors import RequestError, StartupError
-from headrace.base.option_types import parse_json, show
+from headrace.base.json_parsing import parse_json
+from headrace.base.messages import show
 from headrace.base.options import Options
 from headrace.integration import InputProcessor
 from headrace_triton.dialects.tensors import Tensor

@@ -7,7 +7,9 @@ import numpy as np
 
 from headrace.api.request import Prompt, Request, SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Flag, parse_json, show, unknown_name
+from headrace.base.json_parsing import parse_json
+from headrace.base.messages import show, unknown_name
+from headrace.base.option_types import Flag
 from headrace_triton.dialects.dialect import Dialect, Incoming, ParsedRow, client_parameters, parse_json_object
 from headrace_triton.dialects.native_outputs import OUTPUTS, NativeRenderer
 from headrace_triton.dialects.tensors import ANY, MATRIX, ONE, Tensor, direct_options

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import MAX_TEXT_BYTES, show
+from headrace.base.json_parsing import MAX_TEXT_BYTES
+from headrace.base.messages import show
 
 ONE = (1,)
 ANY = (-1,)

@@ -11,7 +11,8 @@ from typing import Any
 from headrace.api.request import Request, SamplingConfig
 from headrace.api.result import Completion, Result
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Flag, Integer, show, unknown_name
+from headrace.base.messages import show, unknown_name
+from headrace.base.option_types import Flag, Integer
 from headrace.base.options import option
 from headrace_triton.dialects.dialect import (
     Dialect,
@@ -108,7 +109,7 @@ def _parse(incoming: Incoming) -> ParsedRow:
     inputs = incoming.inputs
     if inputs.get("embedding_request"):
         return _parse_embedding(incoming)
-    if not incoming.input_processor.model.generates:
+    if not incoming.input_processor.model.is_generative:
         raise RequestError("embedding_request is required, since this model only encodes")
     if "text_input" not in inputs:
         raise RequestError("text_input is required, unless there is an embedding_request")

@@ -41,7 +41,7 @@ def _gauge(name: str, help: str, read: LoadReader) -> Family:
     return Family(name, "GAUGE", help, {"": read})
 
 
-OF_THE_MODEL = (
+MODEL_FAMILIES = (
     Family(
         "headrace_requests_total",
         "COUNTER",
@@ -85,7 +85,7 @@ OF_THE_MODEL = (
 """Each Triton model reports these metrics for its own requests."""
 
 # The event of each counter is the growth of the field of `EngineLoad` that has the event's name.
-OF_THE_ENGINE = (
+ENGINE_FAMILIES = (
     _gauge("headrace_requests_running", "The number of requests in the batch", lambda load: load.requests_running),
     _gauge(
         "headrace_requests_waiting",
@@ -180,7 +180,7 @@ OF_THE_ENGINE = (
 """Of the Triton models that share an engine, only one reports these metrics."""
 
 
-def of_replica(replica: str) -> list[Family]:
+def replica_families(replica: str) -> list[Family]:
     """Returns the metrics of one replica behind a router. They read 0 once the replica has gone."""
 
     def family(name: str, kind: MetricKind, help: str, read: LoadReader) -> Family:
@@ -237,7 +237,7 @@ def expert_event(expert: int) -> str:
     return f"expert {expert}"
 
 
-def of_experts(num_experts: int) -> Family:
+def expert_family(num_experts: int) -> Family:
     return Family(
         "headrace_expert_tokens_total",
         "COUNTER",

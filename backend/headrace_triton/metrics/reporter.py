@@ -12,7 +12,14 @@ import triton_python_backend_utils as pb_utils
 
 from headrace.base.errors import first_line
 from headrace.protocol.load import LOAD_TOTALS, EngineLoad
-from headrace_triton.metrics.families import OF_THE_ENGINE, Family, ValueSource, expert_event, of_experts, of_replica
+from headrace_triton.metrics.families import (
+    ENGINE_FAMILIES,
+    Family,
+    ValueSource,
+    expert_event,
+    expert_family,
+    replica_families,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -97,10 +104,10 @@ class MetricsReporter:
             self._close_engine_metrics()
             return
         if not self._engine_series:
-            self._engine_series = self._open([*OF_THE_ENGINE, of_experts(len(load.expert_tokens))])
+            self._engine_series = self._open([*ENGINE_FAMILIES, expert_family(len(load.expert_tokens))])
         for replica in load.replicas.keys() - self._replicas:
             self._replicas.add(replica)
-            self._engine_series += self._open(of_replica(replica))
+            self._engine_series += self._open(replica_families(replica))
         for expert, num_tokens in enumerate(growth.expert_tokens):
             self.record(expert_event(expert), num_tokens)
         for name in LOAD_TOTALS:

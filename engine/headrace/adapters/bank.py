@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from headrace.adapters.adapter import Adapter, Pairs
+from headrace.adapters.adapter import Adapter, LoraMatrices
 from headrace.protocol.model_info import AdapterInfo
 from headrace_kernels.interface import Kernels
 from headrace_kernels.streams import on_side_stream
@@ -14,7 +14,7 @@ from headrace_kernels.streams import on_side_stream
 _RANK_MULTIPLE = 8
 
 
-class Bank:
+class AdapterBank:
     """Packs adapters in host memory, and copies them into slots. A `SlotCache` chooses the slots."""
 
     def __init__(self, kernels: Kernels, info: AdapterInfo, num_slots: int) -> None:
@@ -28,11 +28,11 @@ class Bank:
         self._copier = ThreadPoolExecutor(1, "headrace-adapter-copies")
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
 
-    def bytes_for(self, pairs: Pairs) -> int:
+    def bytes_for(self, pairs: LoraMatrices) -> int:
         """Returns the host memory that the adapter takes once it is packed."""
         return self._num_values(_ranks_by_site(pairs)) * self._kernels.dtype.itemsize
 
-    def pack(self, pairs: Pairs, pinned_as: str | None) -> Adapter:
+    def pack(self, pairs: LoraMatrices, pinned_as: str | None) -> Adapter:
         """The digest is a part of the hashes of stored KV blocks, so the packed bytes must not change."""
         ranks = _ranks_by_site(pairs)
         pin_memory = self._stream is not None
@@ -48,7 +48,7 @@ class Bank:
         digest.update(values.view(torch.uint8).numpy().data)
         return Adapter(digest.digest(), values, directory, pinned_as)
 
-    def _pack_site(self, pairs: Pairs, site_index: int, rank: int) -> torch.Tensor:
+    def _pack_site(self, pairs: LoraMatrices, site_index: int, rank: int) -> torch.Tensor:
         """Zeros pad the matrices to `rank`, and stand for the projections that the adapter leaves alone."""
         site = self._sites[site_index]
         padded_a = torch.zeros(len(site.widths), rank, site.inputs)
@@ -87,10 +87,10 @@ class Bank:
         del self.slots
 
 
-MakeBank = Callable[[Kernels, AdapterInfo, int], Bank]
+MakeBank = Callable[[Kernels, AdapterInfo, int], AdapterBank]
 
 
-def _ranks_by_site(pairs: Pairs) -> dict[int, int]:
+def _ranks_by_site(pairs: LoraMatrices) -> dict[int, int]:
     """Returns the padded rank of each site that the adapter changes, in the order of the sites."""
     ranks: dict[int, int] = {}
     for site_index, part in sorted(pairs):

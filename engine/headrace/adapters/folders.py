@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.adapters.adapter import Pairs, split_by_part
+from headrace.adapters.adapter import LoraMatrices, split_by_part
 from headrace.adapters.peft_config import PeftConfig
 from headrace.adapters.tensors import check_tensors, read_tensors
 from headrace.base.errors import HeadraceError, first_line
@@ -46,13 +46,13 @@ def _explain_errors() -> Iterator[None]:
 
 
 @_explain_errors()
-def read_folder(folder: Path, info: AdapterInfo, prefixes: Sequence[str], allow_pickle: bool) -> Pairs:
+def read_folder(folder: Path, info: AdapterInfo, prefixes: Sequence[str], allow_pickle: bool) -> LoraMatrices:
     if (folder / _CONVERTED_WEIGHTS).exists() and not (folder / _CONFIG).exists():
         return _read_converted(folder, info)
     return read_peft(read_json(folder / _CONFIG), _open_weights(folder, allow_pickle), info, prefixes)
 
 
-def _read_converted(folder: Path, info: AdapterInfo) -> Pairs:
+def _read_converted(folder: Path, info: AdapterInfo) -> LoraMatrices:
     weights = np.load(folder / _CONVERTED_WEIGHTS, allow_pickle=False)
     config = np.load(folder / _CONVERTED_CONFIG, allow_pickle=False)
     matrix = FiniteMatrix().convert(weights.reshape(-1, weights.shape[-1]))
@@ -70,11 +70,13 @@ def _open_weights(folder: Path, allow_pickle: bool) -> Checkpoint:
 
 
 @_explain_errors()
-def read_peft(settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: Sequence[str]) -> Pairs:
+def read_peft(
+    settings: Mapping[str, Any], weights: Checkpoint, info: AdapterInfo, prefixes: Sequence[str]
+) -> LoraMatrices:
     """`prefixes` are those that the family's module names may have in the model that the adapter was trained on."""
     config = PeftConfig(settings)
     unused = _parts_by_module(info)
-    pairs: Pairs = {}
+    pairs: LoraMatrices = {}
     for path in dict.fromkeys(map(_module_path, weights)):
         candidates = (path.removeprefix(prefix) for prefix in ("", *prefixes))
         module = next((candidate for candidate in candidates if candidate in unused), None)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.base.errors import HeadraceError
-from headrace.base.option_types import Integer, Number, show
+from headrace.base.messages import show
+from headrace.base.option_types import Integer, Number
 
 APPLIED_KEYS = frozenset(
     {

@@ -66,7 +66,7 @@ class SlotCache:
             self.unpin(next(iter(self.resident.values())).pinned_as)
         return None
 
-    def hold(self, adapter: Adapter) -> int:
+    def acquire(self, adapter: Adapter) -> int:
         """Takes a reference to a resident adapter, and returns the number of its slot."""
         slot = self.resident.pop(adapter.digest)
         self.resident[adapter.digest] = slot

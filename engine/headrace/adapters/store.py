@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.adapters.adapter import Adapter, Pairs
-from headrace.adapters.bank import Bank
+from headrace.adapters.adapter import Adapter, LoraMatrices
+from headrace.adapters.bank import AdapterBank
 from headrace.adapters.folders import folder_stamp, holds_adapter, read_folder
 from headrace.adapters.tensors import read_tensors
 from headrace.base.errors import HeadraceError, RequestError
-from headrace.base.option_types import show, unknown_name
+from headrace.base.messages import show, unknown_name
 from headrace.protocol.request import LoraRequest
 
 
@@ -29,7 +29,7 @@ _Key = str | _ClientId
 
 @dataclass(eq=False)
 class _Entry:
-    read: Callable[[], Pairs] | None
+    read: Callable[[], LoraMatrices] | None
     """Reads the matrices. It is None once `adapter` is set."""
     stamp: object = None
     """The `folder_stamp` from before the adapter was read, if it has a folder."""
@@ -42,7 +42,7 @@ class AdapterStore:
     """Any thread may call it. A request keeps the adapter that it claimed, whatever is evicted or replaced later."""
 
     def __init__(
-        self, bank: Bank, capacity: int, prefixes: Sequence[str], allow_pickle: bool, roots: Sequence[Path] = ()
+        self, bank: AdapterBank, capacity: int, prefixes: Sequence[str], allow_pickle: bool, roots: Sequence[Path] = ()
     ) -> None:
         """Requests may name any adapter under `roots` by its path."""
         self._roots = roots
@@ -62,7 +62,7 @@ class AdapterStore:
     def add_folder(self, name: str, folder: Path, pinned: bool) -> None:
         self._add(name, folder, self._entry_for(folder), pinned)
 
-    def add_pairs(self, name: str, read: Callable[[], Pairs], pinned: bool) -> None:
+    def add_pairs(self, name: str, read: Callable[[], LoraMatrices], pinned: bool) -> None:
         self._add(name, None, _Entry(read), pinned)
 
     def _add(self, name: str, folder: Path | None, entry: _Entry, pinned: bool) -> None:
@@ -127,7 +127,7 @@ class AdapterStore:
         if task_id is not None and str(task_id) not in self._folders:
             key = _ClientId(lora.tenant, task_id)
             if lora.weights is not None:
-                pairs = read_tensors(lora.weights, lora.rows, self.bank.info)
+                pairs = read_tensors(lora.weights, lora.lora_config, self.bank.info)
                 return key, _Entry(lambda: pairs, size=self._checked_size(key, pairs))
             if key in self._entries:
                 return key, self._entries[key]
@@ -167,7 +167,7 @@ class AdapterStore:
         fresh = self._entry_for(folder)
         return known if known and known.stamp == fresh.stamp else fresh
 
-    def _checked_size(self, key: _Key, pairs: Pairs) -> int:
+    def _checked_size(self, key: _Key, pairs: LoraMatrices) -> int:
         with self._lock:
             permanent = [entry for other, entry in self._entries.items() if other != key and self._is_permanent(other)]
             available = self._capacity - sum(entry.size for entry in permanent)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.adapters.adapter import Pairs, split_by_part
+from headrace.adapters.adapter import LoraMatrices, split_by_part
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.tenants import Tenant
@@ -76,9 +76,9 @@ def check_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: Adap
     return max(sizes)
 
 
-def read_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> Pairs:
+def read_tensors(weights: np.ndarray, rows: Sequence[Sequence[int]], info: AdapterInfo) -> LoraMatrices:
     """Takes tensors that `check_tensors` has passed. It returns views, and so is quick whatever their size."""
-    pairs: Pairs = {}
+    pairs: LoraMatrices = {}
     for values, (index, parts, rank, size) in zip(weights, _row_layouts(weights, rows, info), strict=True):
         site = info.sites[index]
         lora_a, lora_b = np.split(values[:size], [rank * site.inputs])

@@ -26,11 +26,11 @@ from headrace.base.option_types import (
     InJson,
     Integer,
     LabelValues,
+    ListOf,
     NamedPaths,
     Names,
     Number,
     OneOrList,
-    Several,
     Text,
 )
 from headrace.base.options import Options, option
@@ -138,7 +138,7 @@ class ExecutorConfig(Options):
     draft_model: str | None = option(None, Text(), "The Hub name or folder of the draft model, or of the Medusa heads.")
     medusa_choices: Sequence[Sequence[int]] = option(
         (),
-        InJson(Several(Several(Integer(0), 16), 256)),
+        InJson(ListOf(ListOf(Integer(0), 16), 256)),
         "The tree of Medusa's draft, as paths through the heads' guesses, with the likeliest path first.",
     )
     lookahead_window_size: int = option(
@@ -434,7 +434,7 @@ class ExecutorConfig(Options):
         return self.data_parallel + self.prefill_replicas
 
     @property
-    def transfers(self) -> bool:
+    def uses_kv_transfer(self) -> bool:
         return bool(self.prefill_replicas or self.transfer_port or self.peers)
 
     @property

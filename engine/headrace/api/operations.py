@@ -17,9 +17,9 @@ from headrace.base.option_types import (
     InJson,
     Integer,
     JsonObject,
+    ListOf,
     Names,
     Number,
-    Several,
     Tensors,
     Text,
     is_integer,
@@ -190,7 +190,7 @@ class UpdateWeightsFromHandles(_Update):
 
     required = ("handles",)
     handles: Sequence[Mapping[str, Any]] | None = option(
-        None, InJson(Several(JsonObject(), 2**17)), "The handles of the new weights, as `share_weights` gives them."
+        None, InJson(ListOf(JsonObject(), 2**17)), "The handles of the new weights, as `share_weights` gives them."
     )
 
 
@@ -223,7 +223,7 @@ class UpdateWeightsFromGroup(_Update, _GroupOperation):
     source_rank: int = option(0, Integer(0, 4095), "The rank that broadcasts the weights.")
     manifest: Sequence[Mapping[str, Any]] | None = option(
         None,
-        InJson(Several(JsonObject(), 2**17)),
+        InJson(ListOf(JsonObject(), 2**17)),
         "The name, dtype and shape of each tensor that is broadcast. By default, the sender announces them.",
     )
 

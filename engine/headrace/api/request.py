@@ -17,9 +17,9 @@ from headrace.base.option_types import (
     InJson,
     Integer,
     JsonObject,
+    ListOf,
     Matrix,
     Number,
-    Several,
     Text,
     TextOrIds,
     Tool,
@@ -31,8 +31,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """A prompt is text, token ids, or chat messages."""
 
 
-_TOKEN_IDS = Several(Integer(0), 1024)
-_TOKEN_SEQUENCES = Several(_TOKEN_IDS, 1024)
+_TOKEN_IDS = ListOf(Integer(0), 1024)
+_TOKEN_SEQUENCES = ListOf(_TOKEN_IDS, 1024)
 _FRACTION = Number(0, 1, above_lowest=True)
 
 
@@ -94,12 +94,12 @@ class SamplingConfig(Options):
     penalize_prompt: bool = option(
         False, Flag(), "Let presence_penalty and frequency_penalty count the prompt's tokens too."
     )
-    bad_words: Sequence[str] = option((), Several(Text(1024), 1024), "Strings that the output must not contain.")
+    bad_words: Sequence[str] = option((), ListOf(Text(1024), 1024), "Strings that the output must not contain.")
     bad_token_sequences: Sequence[Sequence[int]] = option(
         (), _TOKEN_SEQUENCES, "Sequences of token ids that the output must not complete."
     )
     stop: Sequence[str] = option(
-        (), Several(Text(1024), 256), "Strings that end the output. The matched string is cut from the text."
+        (), ListOf(Text(1024), 256), "Strings that end the output. The matched string is cut from the text."
     )
     stop_token_ids: Sequence[int] = option((), _TOKEN_IDS, "Token ids that end the output, as EOS does.")
     stop_token_sequences: Sequence[Sequence[int]] = option(
@@ -132,7 +132,7 @@ class SamplingConfig(Options):
         "Arguments for transformers' apply_chat_template, and variables for the chat template such as enable_thinking.",
     )
     tools: Sequence[Mapping[str, Any]] = option(
-        (), InJson(Several(Tool(), 256)), "The functions that the model may call in a chat, in OpenAI's format."
+        (), InJson(ListOf(Tool(), 256)), "The functions that the model may call in a chat, in OpenAI's format."
     )
     tool_choice: str = option(
         "auto",
@@ -194,11 +194,11 @@ class SamplingConfig(Options):
         None, ByTokenId(Number(-math.inf, 1e30), 300_000), "Values that are added to the logits of the given token ids."
     )
     allowed_token_ids: Sequence[int] = option(
-        (), Several(Integer(0), 2**20), "The only token ids that may be generated. By default, all are allowed."
+        (), ListOf(Integer(0), 2**20), "The only token ids that may be generated. By default, all are allowed."
     )
     logits_processors: Sequence[str] = option(
         (),
-        Several(Text(256), 16),
+        ListOf(Text(256), 16),
         "The names of the custom logits processors to run, out of the engine's `logits_processors`.",
     )
     structured_outputs: Mapping[str, Any] | None = option(
@@ -222,7 +222,7 @@ class SamplingConfig(Options):
         1, Integer(0), "The position of the first prompt token that prompt_logprobs covers. Token 0 has no log-prob."
     )
     logprob_token_ids: Sequence[int] = option(
-        (), Several(Integer(0), 100), "Token ids whose log-probs are also returned at each position."
+        (), ListOf(Integer(0), 100), "Token ids whose log-probs are also returned at each position."
     )
     logprobs_mode: str = option(
         "raw",
@@ -308,7 +308,7 @@ class SamplingConfig(Options):
     )
     retention_ranges: Sequence[Mapping[str, Any]] = option(
         (),
-        InJson(Several(JsonObject(), 64)),
+        InJson(ListOf(JsonObject(), 64)),
         "Eviction priorities for the KV blocks of ranges of the prompt. Each range has start, end, priority and "
         "duration_ms.",
     )
@@ -339,7 +339,7 @@ class SamplingConfig(Options):
     )
     lora_config: Sequence[Sequence[int]] = option(
         (),
-        InJson(Several(Several(Integer(0), 3), 2**16)),
+        InJson(ListOf(ListOf(Integer(0), 3), 2**16)),
         "The module id, the layer and the rank of each row of lora_weights.",
     )
 
@@ -350,7 +350,7 @@ class SamplingConfig(Options):
     )
     prompt_embeds: Any = option(None, FiniteMatrix(), "The whole prompt as embeddings, with a row for each token.")
     images: Sequence[str | bytes] = option(
-        (), Several(Content(), 256), "The images of the prompt, one for each of its image tokens."
+        (), ListOf(Content(), 256), "The images of the prompt, one for each of its image tokens."
     )
     decoder_prompt: str | Sequence[int] | None = option(
         None, TextOrIds(), "The start of an encoder-decoder model's output."
@@ -383,7 +383,7 @@ class SamplingConfig(Options):
         "checkpoint decides.",
     )
     token_type_ids: Sequence[int] = option(
-        (), Several(Integer(0), 2**20), "The token type of each token id of the prompt. By default, all are 0."
+        (), ListOf(Integer(0), 2**20), "The token type of each token id of the prompt. By default, all are 0."
     )
     truncate: bool = option(False, Flag(), "Truncate a text that is too long to embed, instead of refusing it.")
 

@@ -35,7 +35,7 @@ class IoThreads:
             self._tasks.put(None)
 
 
-class Health:
+class IoHealth:
     """Tracks the faults of one kind of I/O, such as reading. A fault is logged once, however long it lasts."""
 
     def __init__(self, consequence: str, count_fault: Callable[[], None] = lambda: None) -> None:
@@ -46,7 +46,7 @@ class Health:
         self._backoff_until = 0.0
 
     @property
-    def is_resting(self) -> bool:
+    def is_backing_off(self) -> bool:
         """Whether a fault is so recent that callers should not try again yet."""
         return time.monotonic() < self._backoff_until
 

@@ -19,11 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.base.errors import RequestError, first_line
-from headrace.base.json_parsing import MAX_JSON_DEPTH as MAX_JSON_DEPTH
-from headrace.base.json_parsing import MAX_TEXT_BYTES as MAX_TEXT_BYTES
-from headrace.base.json_parsing import parse_json as parse_json
-from headrace.base.messages import show as show
-from headrace.base.messages import unknown_name as unknown_name
+from headrace.base.json_parsing import parse_json
+from headrace.base.messages import show
 
 _CHUNK_VALUES = 4096
 _MAX_INT32 = 2**31 - 1
@@ -40,7 +37,7 @@ class _UnstatedLimitError(ValueError):
     """A value is beyond a bound that its type's description leaves out. The message names the bound."""
 
 
-class Kind(ABC):
+class OptionType(ABC):
     """The values that an option takes. A type also takes their spelling as text, which is all that some clients send.
 
     `str(kind)` describes the values as a noun phrase, such as "an integer of at least 1".
@@ -90,7 +87,7 @@ def _format_number(value: float) -> str:
 
 
 @dataclass(frozen=True)
-class Integer(Kind):
+class Integer(OptionType):
     lowest: int
     highest: int = _MAX_INT32
 
@@ -132,7 +129,7 @@ class Integer(Kind):
 
 
 @dataclass(frozen=True)
-class Bytes(Kind):
+class Bytes(OptionType):
     """A size in bytes. As text, it may have a unit: KB and so on are powers of 1000, and K or KiB of 1024."""
 
     lowest: int = 0
@@ -160,7 +157,7 @@ class Bytes(Kind):
 
 
 @dataclass(frozen=True)
-class Number(Kind):
+class Number(OptionType):
     lowest: float
     highest: float
     above_lowest: bool = False
@@ -196,7 +193,7 @@ class Number(Kind):
         return f"a number above {lowest}" if self.above_lowest else f"a number of at least {lowest}"
 
 
-class Flag(Kind):
+class Flag(OptionType):
     def convert(self, value: Any) -> bool:
         spelling = str(value).strip().lower()
         _require(spelling in ("true", "false", "1", "0"))
@@ -210,7 +207,7 @@ class Flag(Kind):
 
 
 @dataclass(frozen=True)
-class Text(Kind):
+class Text(OptionType):
     max_bytes: int | None = None
     may_be_empty: bool = False
 
@@ -225,7 +222,7 @@ class Text(Kind):
 
 
 @dataclass(frozen=True)
-class Address(Kind):
+class Address(OptionType):
     has_port: bool = False
 
     def convert(self, value: Any) -> str:
@@ -239,7 +236,7 @@ class Address(Kind):
         return "a machine's IPv4 address"
 
 
-class Choice(Kind):
+class Choice(OptionType):
     """One of a few words. An `N` in a choice stands for any number, as in `cuda:N`."""
 
     def __init__(self, *choices: str) -> None:
@@ -254,10 +251,10 @@ class Choice(Kind):
 
 
 @dataclass(frozen=True)
-class Several(Kind):
+class ListOf(OptionType):
     """A list of values. A single value counts as a list of one."""
 
-    item: Kind
+    item: OptionType
     max_length: int
 
     def convert(self, value: Any) -> tuple[Any, ...]:
@@ -273,15 +270,15 @@ class Several(Kind):
 
 
 @dataclass(frozen=True)
-class Distinct(Kind):
+class Distinct(OptionType):
     """A list without repeats. As text, it is a JSON list or has commas between its values."""
 
-    item: Kind
+    item: OptionType
 
     def convert(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, str):
             value = parse_json("it", value) if value.lstrip().startswith("[") else value.split(",")
-        values = Several(self.item, 4096).convert(value)
+        values = ListOf(self.item, 4096).convert(value)
         _require(len(set(values)) == len(values))
         return values
 
@@ -290,10 +287,10 @@ class Distinct(Kind):
 
 
 @dataclass(frozen=True)
-class OneOrList(Kind):
+class OneOrList(OptionType):
     """A single value or a list of them. As text, a list has commas between its values."""
 
-    item: Kind
+    item: OptionType
 
     def convert(self, value: Any) -> Any:
         values = value.strip("[] ").split(",") if isinstance(value, str) else value
@@ -305,7 +302,7 @@ class OneOrList(Kind):
         return f"{self.item}, or a list of those"
 
 
-class JsonObject(Kind):
+class JsonObject(OptionType):
     def convert(self, value: Any) -> dict[str, Any]:
         value = parse_json("it", value) if isinstance(value, str) else value
         _require(isinstance(value, Mapping))
@@ -340,8 +337,8 @@ class ToolChoice(Text):
 
 
 @dataclass(frozen=True)
-class ByTokenId(Kind):
-    item: Kind
+class ByTokenId(OptionType):
+    item: OptionType
     max_length: int
 
     def convert(self, value: Any) -> dict[int, Any]:
@@ -354,10 +351,10 @@ class ByTokenId(Kind):
 
 
 @dataclass(frozen=True)
-class InJson(Kind):
+class InJson(OptionType):
     """A list that may also come as JSON text."""
 
-    inner: Kind
+    inner: OptionType
 
     def convert(self, value: Any) -> Any:
         return self.inner.convert(parse_json("it", value) if isinstance(value, str) else value)
@@ -366,7 +363,7 @@ class InJson(Kind):
         return f"a JSON list of {self.inner}"
 
 
-class Matrix(Kind):
+class Matrix(OptionType):
     def convert(self, value: Any) -> NDArray[np.float32]:
         try:
             matrix = np.asarray(value, np.float32)
@@ -390,15 +387,15 @@ class FiniteMatrix(Matrix):
         return "rows of finite numbers"
 
 
-class TextOrIds(Kind):
+class TextOrIds(OptionType):
     def convert(self, value: Any) -> str | tuple[int, ...]:
-        return Text().convert(value) if isinstance(value, str) else Several(Integer(0), 2**20).convert(value)
+        return Text().convert(value) if isinstance(value, str) else ListOf(Integer(0), 2**20).convert(value)
 
     def __str__(self) -> str:
         return "text, or token ids"
 
 
-class Content(Kind):
+class Content(OptionType):
     def convert(self, value: Any) -> str | bytes:
         _require(isinstance(value, str | bytes | bytearray | memoryview))
         return value if isinstance(value, str) else bytes(value)
@@ -408,12 +405,12 @@ class Content(Kind):
 
 
 @dataclass(frozen=True)
-class Names(Kind):
+class Names(OptionType):
     choices: tuple[str, ...] = ()
 
     def convert(self, value: Any) -> tuple[str, ...]:
         listed = parse_json("it", value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-        names = tuple(name.strip() for names in Several(Text(), 2**16).convert(listed) for name in names.split(","))
+        names = tuple(name.strip() for names in ListOf(Text(), 2**16).convert(listed) for name in names.split(","))
         _require(not self.choices or (bool(names) and set(names) <= set(self.choices)))
         return names
 
@@ -421,7 +418,7 @@ class Names(Kind):
         return f"some of {', '.join(self.choices)}" if self.choices else "comma-separated names"
 
 
-class LabelValues(Kind):
+class LabelValues(OptionType):
     def convert(self, value: Any) -> dict[str, tuple[str, ...]]:
         labels = {name: Names().convert(values) for name, values in JsonObject().convert(value).items()}
         _require(all(re.fullmatch("[a-z][a-z0-9_]*", name) and name not in ("model", "version") for name in labels))
@@ -433,7 +430,7 @@ class LabelValues(Kind):
         return "a JSON object from lower-case names, other than model and version, to lists of plain words"
 
 
-class Tensors(Kind):
+class Tensors(OptionType):
     def convert(self, value: Any) -> Any:
         _require(isinstance(value, Mapping | str | bytes | bytearray | memoryview | np.ndarray))
         return value
@@ -442,7 +439,7 @@ class Tensors(Kind):
         return "a safetensors file, or in Python, a mapping of tensors"
 
 
-class NamedPaths(Kind):
+class NamedPaths(OptionType):
     def convert(self, value: Any) -> dict[str, str]:
         pairs: list[tuple[str, Any]] = []
         for entry in value if isinstance(value, list | tuple) else [value]:

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 
 from headrace.base.errors import HeadraceError
 from headrace.base.messages import unknown_name
-from headrace.base.option_types import Kind
+from headrace.base.option_types import OptionType
 
 
 @dataclass(frozen=True)
 class Option:
     name: str
     default: Any
-    kind: Kind
+    kind: OptionType
     help: str
 
     @property
@@ -29,7 +29,7 @@ class Option:
         return bool(value == self.default)
 
 
-def option(default: Any, kind: Kind, help: str) -> Any:
+def option(default: Any, kind: OptionType, help: str) -> Any:
     """Declares a field of an `Options` class."""
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
 

@@ -10,13 +10,13 @@ from headrace.api import operations as ops
 from headrace.api.control_methods import Report
 from headrace.api.layer_configs import StorageConfig
 from headrace.base.errors import HeadraceError, RequestError, first_line
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace.control.paths import PathPolicy
 from headrace.control.transfer_flush import copy_out_blocks
 from headrace.control.transport import as_tensors
 from headrace.engine.loop import EngineLoop
 from headrace.kv.storage.opening import is_url, open_store
-from headrace.kv.storage.tier import Storage
+from headrace.kv.storage.tier import StorageTier
 from headrace.models.checkpoint.weights import MemoryWeights
 
 _DRAINING_SECONDS = 10
@@ -60,13 +60,13 @@ class CacheControl:
             storage = worker.open_storage(store, config, worker.source.digest())
             self._loop.call(lambda: self.replace_storage(storage))
 
-    def replace_storage(self, storage: Storage | None) -> None:
+    def replace_storage(self, storage: StorageTier | None) -> None:
         """Call it between steps. The old storage still finishes the writes that it has been given."""
         self._scheduler.forget_fetches()
         if old := self._tiers.replace_storage(storage):
             old.close()
 
-    def _attached_storage(self) -> Storage:
+    def _attached_storage(self) -> StorageTier:
         if self._tiers.storage is None:
             raise RequestError("no storage is attached")
         return self._tiers.storage

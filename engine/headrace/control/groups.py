@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import parse_json
+from headrace.base.json_parsing import parse_json
 from headrace.control.transport import TensorSpec, describe, parse_tensor_spec
 from headrace.parallel.groups import open_group, open_store
 

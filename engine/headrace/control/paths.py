@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 
 
 class PathPolicy:

@@ -16,8 +16,8 @@ from headrace.api.control_methods import Report
 from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
 from headrace.control.controller import Controller
 from headrace.control.engine_files import adapter_files, defining_files
-from headrace.control.ledger import Extent, Spool, SpooledTensor, WeightRecord
 from headrace.control.paths import PathPolicy
+from headrace.control.saved_state import Extent, Spool, SpooledTensor, WeightRecord
 from headrace.engine.loop import EngineLoop
 from headrace.models.checkpoint.fingerprint import Digests, Fingerprint
 from headrace.protocol import internal_operations
@@ -156,7 +156,7 @@ class Restorer:
 
     def _restore(self, record: WeightRecord) -> None:
         source = self._worker.source
-        names = frozenset(source.shapes.keys() - source.twins.keys())
+        names = frozenset(source.shapes.keys() - source.tied_aliases.keys())
         staged: dict[str, torch.Tensor] = {}
         if not self._has_first_configs and record.definition != self._definition.digests():
             self._lose_tensors(names, "the first checkpoint's config or code has changed")

@@ -16,7 +16,7 @@ import msgspec
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
-from headrace.control.ledger import Extent, Spool
+from headrace.control.saved_state import Extent, Spool
 from headrace.ipc.processes import make_scratch_folder
 from headrace.models.checkpoint.files import checkpoint_files, weight_files
 

@@ -15,6 +15,6 @@ def copy_out_blocks(engine: EngineCore) -> None:
     try:
         engine.runner.launch(StepInput(transfers=transfers))()
     except Exception:
-        tiers.drop_saves(transfers)
+        tiers.cancel_transfers(transfers)
         tiers.flush()  # The host tier may refer to host blocks that were not filled.
         raise

@@ -15,7 +15,8 @@ import safetensors.torch
 import torch
 
 from headrace.base.errors import RequestError, first_line
-from headrace.base.option_types import Integer, Several, Text, show
+from headrace.base.messages import show
+from headrace.base.option_types import Integer, ListOf, Text
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SHARED_MEMORY_FOLDER = Path("/dev/shm")
@@ -49,7 +50,7 @@ def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
 
 def parse_tensor_spec(entry: Any) -> TensorSpec:
     try:
-        shape = Several(Integer(1), 8).convert(entry["shape"])
+        shape = ListOf(Integer(1), 8).convert(entry["shape"])
         return TensorSpec(Text(256).convert(entry["name"]), _DTYPES[entry["dtype"]], shape)
     except (KeyError, TypeError, ValueError):
         raise RequestError(

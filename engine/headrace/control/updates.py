@@ -12,7 +12,7 @@ from headrace.api import operations as ops
 from headrace.api.config import ExecutorConfig
 from headrace.api.control_methods import Report
 from headrace.base.errors import HeadraceError, RequestError, first_line
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace.control.caches import CacheControl
 from headrace.control.groups import WeightsGroup
 from headrace.control.paths import PathPolicy
@@ -116,7 +116,7 @@ class WeightControl:
                 scheduler.flush()
                 self._engine.load_weights(source)
                 if kv_connector:
-                    kv_connector.entries = worker.entry_format(digest)
+                    kv_connector.entry_format = worker.entry_format(digest)
                     scheduler.flush()  # A peer may have sent blocks of the old weights meanwhile.
                 storage = None
                 if old_storage is not None:

@@ -44,7 +44,7 @@ class Decoding(ABC):
             self._decays = [TopPDecay(params) for _ in request.sequences]
         wanted = params.logprobs
         has_draft_logits = params.draft is not None and params.draft.logits is not None
-        self.scores_tokens = wanted.top is not None
+        self.scores_tokens = wanted.num_logprobs is not None
         self.reads_raw = self.scores_tokens and (wanted.mode == "raw" or wanted.logits)
         self.reads_processed = has_draft_logits or (self.scores_tokens and wanted.mode != "raw")
         self.arrays: dict[str, np.ndarray] = {}
@@ -71,7 +71,7 @@ class Decoding(ABC):
         states: dict[Path, ChainState] = {(): self.processors.states[index]}
         for path in scheduled.draft.nodes:
             states[path] = self.processors.after(states[path[:-1]], path[-1])
-            self.processors.ask(index, states[path])
+            self.processors.request_mask(index, states[path])
         return True
 
     def prepare(self, scheduled: ScheduledSequence, sampling: SamplingMetadata) -> None:
@@ -156,7 +156,7 @@ class Decoding(ABC):
         if is_stop_token and self.processors.owes_answer(state):
             finish = Finish("length") if num_output_tokens >= self.params.stopping.max_tokens else None
         if state.position is not None and _grammar_decides(finish):
-            self.processors.ask(index, state)
+            self.processors.request_mask(index, state)
         return finish
 
     def score(self, step_output: StepOutput, output_index: int, sequence: Sequence, token_id: int) -> TokenScores:
@@ -172,7 +172,7 @@ class Decoding(ABC):
             logits = logprobs.apply_truncation(step_output.processed[output_index], self.sampling_of(sequence))
             log_kept = logprobs.logsumexp(logits) - logprobs.logsumexp(all_logits)
         return dataclasses.replace(
-            logprobs.score(logits, token_id, wanted.top or 0, wanted),
+            logprobs.score(logits, token_id, wanted.num_logprobs or 0, wanted),
             # These are copies, so that one row does not keep all rows of its step in memory.
             logits=step_output.raw[output_index].copy() if wanted.logits else None,
             hidden_state=step_output.hidden[output_index].copy() if wanted.hidden_states else None,
@@ -189,7 +189,7 @@ class Decoding(ABC):
         self.unmasked[sequence] = set()
         for output_index, path in enumerate(scheduled.draft.nodes, scheduled.sampled_output + 1):
             states[path] = self.processors.after(states[path[:-1]], path[-1])
-            if not states[path].is_known:
+            if not states[path].is_ready:
                 self.unmasked[sequence].add(path)
                 continue
             token_ids[length:] = path
@@ -201,10 +201,10 @@ class Decoding(ABC):
         prompt = self.params.prompt_token_ids
         logits = [step_output.raw[index] for index in range(scheduled.first_output, scheduled.sampled_output)]
         output = EngineOutput(self.params.id, scheduled.sequence.index, [])
-        if wanted.prompt_top is not None:
+        if wanted.num_prompt_logprobs is not None:
             # The logits at a position predict the token after it.
             output.prompt_scores = [
-                logprobs.score(own_logits, prompt[position], wanted.prompt_top, wanted)
+                logprobs.score(own_logits, prompt[position], wanted.num_prompt_logprobs, wanted)
                 for position, own_logits in enumerate(logits, scheduled.first_scored + 1)
                 if position >= wanted.prompt_start
             ]
@@ -224,7 +224,7 @@ def _grammar_decides(finish: Finish | None) -> bool:
 
 def awaits_grammar(finish: Finish | None, state: ChainState) -> bool:
     """Whether a grammar worker has yet to say if the answer is complete."""
-    return not state.is_known and _grammar_decides(finish)
+    return not state.is_ready and _grammar_decides(finish)
 
 
 def with_grammar(finish: Finish | None, state: ChainState) -> Finish | None:

@@ -76,7 +76,7 @@ class BeamSearch(Decoding):
         self._finished: list[_Beam] = []
         self._step_outputs: dict[int, tuple[StepOutput, int]] = {}
         self._preemptions = 0
-        self._constraints = processors.script
+        self._constraints = processors.constraints
         self._ranked: list[tuple[float, _Beam, int]] = []
         """The candidates of this step, from when all beams have been computed until the choice is made."""
         self._tried: list[_Beam] = []
@@ -232,7 +232,7 @@ class BeamSearch(Decoding):
                     token_ids,
                     beam.finish or finish,
                     scores=scored or None,
-                    beam=logprob_and_score,
+                    beam_scores=logprob_and_score,
                 )
             )
         return outputs

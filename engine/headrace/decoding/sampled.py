@@ -32,7 +32,7 @@ class SampledDecoding(Decoding):
         return bool(self._held)
 
     def resume(self) -> list[EngineOutput]:
-        known = [sequence for sequence in self._held if self.processors.states[sequence.index].is_known]
+        known = [sequence for sequence in self._held if self.processors.states[sequence.index].is_ready]
         return [self._release(sequence, self._held.pop(sequence)) for sequence in known]
 
     def end(self, finish: Finish) -> list[EngineOutput]:
@@ -68,7 +68,7 @@ class SampledDecoding(Decoding):
             if node == num_accepted - 1:
                 num_computed += 1
         if draft:
-            output.verified = (len(draft), num_accepted)
+            output.draft_counts = (len(draft), num_accepted)
         if draft or scheduled.reads_hidden_states or sequence.draft_result:
             first_node = scheduled.sampled_output + 1
             sampled = {path: step_output.sampled[first_node + node] for path, node in draft.nodes.items()}
@@ -98,7 +98,7 @@ class SampledDecoding(Decoding):
         output.finish = self.check_finish(
             index, state, self.stop_checkers[index], sequence.token_ids, sequence.num_output_tokens
         )
-        if client_draft is not None and client_draft.ends_answer and not follows_draft(sequence, client_draft):
+        if client_draft is not None and client_draft.stop_after_draft and not follows_draft(sequence, client_draft):
             output.finish = output.finish or Finish("length")
 
     def _release(self, sequence: Sequence, output: EngineOutput) -> EngineOutput:
@@ -122,7 +122,7 @@ class SampledDecoding(Decoding):
         random = np.random.default_rng([(sampling.seed + sequence.index) % 2**64, len(sequence.token_ids)])
         draft_id = draft.token_ids[offset]
         if target_probs[draft_id] > 0:
-            threshold = draft.threshold or random.random()
+            threshold = draft.acceptance_threshold or random.random()
             if target_probs[draft_id] >= threshold * draft_probs[draft_id]:
                 return draft_id
         residual = np.maximum(target_probs - draft_probs, 0)

@@ -113,7 +113,7 @@ class _StopStrings:
             if may_match and self._reasoning_stop and splitter.num_closed > num_closed:
                 return Finish("stop", self._reasoning_stop, self._shown(known))
         if token_id in self._hidden_ids and (splitter is None or splitter.phase is not Phase.REASONING):
-            data = self._vocabulary.of(token_id, False)
+            data = self._vocabulary.token_bytes(token_id, False)
             self._hidden += ((known, len(data)),)
             start, length = self._hidden[0]
             if start + length + self._longest < known:

@@ -18,7 +18,7 @@ from headrace.engine.preparation import Preparer
 from headrace.engine.recovery import Recovery
 from headrace.engine.stats_recorder import StatsRecorder, summarize
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import FIRST_VERSION, EngineOutput, Finish, RequestSummary
+from headrace.protocol.output import INITIAL_WEIGHT_VERSION, EngineOutput, Finish, RequestSummary
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.plan import ScheduledSequence, StepPlan
 from headrace.scheduling.scheduler import Scheduler
@@ -86,7 +86,7 @@ class EngineCore:
         self.preparer = preparer or Preparer(model)
         self.processor_factory = ProcessorFactory(model, vocabulary)
         self.grammar_workers = self.processor_factory.workers
-        self.weight_version = FIRST_VERSION
+        self.weight_version = INITIAL_WEIGHT_VERSION
         self.on_failure: Callable[[Exception], None] = lambda error: None
         """It is told of each error in a step that is not a request's own fault."""
         self.is_stalled = False
@@ -133,7 +133,7 @@ class EngineCore:
         if processors.session is None:
             self._add_to_scheduler(params, arrived_at, processors, attachments)
         else:
-            processors.ask_first_masks()
+            processors.request_first_masks()
             self._compiling[params.id] = _CompilingRequest(params, arrived_at, processors, attachments)
 
     def cancel(self, request_id: int, finish: Finish = ABORTED) -> list[EngineOutput]:
@@ -183,7 +183,7 @@ class EngineCore:
 
     def set_weight_version(self, version: str) -> None:
         self.weight_version = version
-        self.scheduler.kv.version = b"" if version == FIRST_VERSION else version.encode()
+        self.scheduler.kv.version = b"" if version == INITIAL_WEIGHT_VERSION else version.encode()
 
     def load_weights(self, source: "WeightSource") -> None:
         self._rebuild(lambda worker: worker.load_weights(source))
@@ -197,7 +197,7 @@ class EngineCore:
         if tiers.storage is None or not self.has_memory:
             return
         deadline = time.monotonic() + _SAVING_SECONDS
-        block_hashes = tiers.owed_to_storage()
+        block_hashes = tiers.unsaved_block_hashes()
         batch_size = tiers.storage.max_backlog
         while tiers.storage.drain(deadline) and block_hashes and time.monotonic() < deadline:
             tiers.save_later(block_hashes[:batch_size])
@@ -208,7 +208,7 @@ class EngineCore:
     def close(self) -> None:
         if storage := self.scheduler.kv.tiers.storage:
             storage.close()
-        self.scheduler.kv.tiers.pages.clear()
+        self.scheduler.kv.tiers.host_blocks.clear()
         self.grammar_workers.close()
         self.preparer.close()
         if self.worker is not None:
@@ -320,8 +320,8 @@ class EngineCore:
         """Lets the requests go on for which the grammar workers have answers."""
         self.grammar_workers.exchange(wait_seconds)
         outputs: list[EngineOutput] = []
-        for session in self.grammar_workers.take_news():
-            request_id = session.job_id
+        for session in self.grammar_workers.take_updated_sessions():
+            request_id = session.request_id
             if session.failure is not None:
                 outputs += self.cancel(request_id, _finish_of(session.failure))
             elif (compiling := self._compiling.get(request_id)) is not None:
@@ -397,6 +397,6 @@ class EngineCore:
 
 def _finish_of(error: Exception) -> Finish:
     if isinstance(error, RequestError):
-        return Finish("error", error=str(error), refused=True)
+        return Finish("error", error=str(error), is_request_error=True)
     message = f"the engine failed on this request: {first_line(error)}"
-    return Finish("error", error=message, unavailable=isinstance(error, UnavailableError))
+    return Finish("error", error=message, is_retryable=isinstance(error, UnavailableError))

@@ -14,7 +14,7 @@ from headrace.protocol.request import EngineRequest
 from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 
 # The threads of each pool. Logits processors have pools by size, so that large word lists hold up no small ones.
-_PROCESSOR_POOLS = {"small-guides": 1, "medium-guides": 1, "large-guides": 1}
+_PROCESSOR_POOLS = {"small-processors": 1, "medium-guides": 1, "large-guides": 1}
 # A vision or audio tower takes all the cores, so one thread is enough for it.
 _TORCH_POOLS = {"tensors": 2, "tower": 1, "transfers": 4}
 
@@ -71,7 +71,7 @@ class RequestIntake:
             request, attachments = preparation.finish()
             return PreparedRequest(request, arrived_at, self._engine.processor_factory.make(request), attachments)
         except BaseException as error:  # A panic in a Rust library is no Exception, and must fail only this request.
-            failure = Finish("error", error=first_line(error), refused=isinstance(error, RequestError))
+            failure = Finish("error", error=first_line(error), is_request_error=isinstance(error, RequestError))
             return PreparedRequest(request, arrived_at, failure=failure)
 
     def _prepare_in_pool(self, request: EngineRequest, arrived_at: float, preparation: Preparation) -> None:

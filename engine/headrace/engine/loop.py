@@ -265,7 +265,7 @@ class EngineLoop:
             closed_sessions = self.sessions.closed
             self.sessions.closed = []
         for session_id in closed_sessions:
-            engine.scheduler.kv.tiers.withdraw(session_id)
+            engine.scheduler.kv.tiers.withdraw_session(session_id)
         for arrival in arrivals:
             if arrival.failure is None:
                 engine.add(arrival.request, arrival.arrived_at, arrival.processors, arrival.attachments)

@@ -10,7 +10,7 @@ from headrace.adapters.adapter import Adapter
 from headrace.base.errors import RequestError
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.pooling_head import HeadLayer
-from headrace.protocol.request import EngineRequest, LoraRequest, PromptEmbeddings, Tower
+from headrace.protocol.request import EngineRequest, LoraRequest, MultimodalEncoder, PromptEmbeddings
 from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 from headrace_kernels import BLOCK_TOKENS
 
@@ -38,7 +38,7 @@ class Preparer:
         self,
         model: ModelInfo,
         adapters: Adapters | None = None,
-        tower: Tower | None = None,
+        tower: MultimodalEncoder | None = None,
         kv_connector: "KvConnector | None" = None,
         embedding_head: tuple[HeadLayer, ...] = (),
     ) -> None:
@@ -61,7 +61,7 @@ class Preparer:
                 return Preparation(_refusing(error))
         has_features = request.encoder_input is not None and request.encoder_input.features is not None
         tower = self.tower if request.images or has_features else None
-        receive_kv = self.kv_connector.expect() if request.ticket and self.kv_connector else None
+        receive_kv = self.kv_connector.make_receiver() if request.kv_ticket and self.kv_connector else None
 
         def finish() -> tuple[EngineRequest, RequestAttachments]:
             adapter = load_adapter() if load_adapter else None
@@ -112,5 +112,5 @@ def _attachments_of(request: EngineRequest, adapter: Adapter | None) -> RequestA
 
 def _digest(embeddings: PromptEmbeddings, token_ids: list[int]) -> bytes:
     """It is empty if no id refers to an embedding, so that such blocks have the same hashes as in a plain prompt."""
-    positions, rows = embeddings.used_by(token_ids)
+    positions, rows = embeddings.lookup(token_ids)
     return hashlib.sha256(rows.data).digest() if len(positions) else b""

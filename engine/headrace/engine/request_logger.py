@@ -11,7 +11,7 @@ from typing import Any
 
 from headrace.api.layer_configs import ObservabilityConfig
 from headrace.base.errors import first_line
-from headrace.base.io_threads import Health, IoThreads
+from headrace.base.io_threads import IoHealth, IoThreads
 from headrace.engine.tracing import open_tracer
 from headrace.protocol.output import EngineOutput
 from headrace.protocol.request import EngineRequest
@@ -35,7 +35,7 @@ class RequestLogger:
         self._output_token_ids: dict[int, dict[int, list[int]]] = {}
         """The tokens so far, by request id and by the index of the sequence."""
         self._writer: IoThreads | None = None
-        self._health = Health("requests cannot be dumped")
+        self._health = IoHealth("requests cannot be dumped")
         # Each of these counters has only one thread that writes it, so they need no lock.
         self._num_submitted = 0
         self._num_written = 0
@@ -55,7 +55,7 @@ class RequestLogger:
     def add_outputs(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
             sequences = self._output_token_ids.setdefault(output.request_id, {})
-            if output.beam is not None:
+            if output.beam_scores is not None:
                 sequences.pop(output.index, None)  # A beam's output holds all of its tokens.
             sequences.setdefault(output.index, []).extend(output.token_ids)
 

@@ -48,7 +48,7 @@ def with_history(request: EngineRequest, params: SessionParams, parent: Turn, mo
     shift = len(history)
     if not prompt:
         raise RequestError("the prompt is empty, and the session has no tokens to go on from")
-    room = model.room(len(prompt), request.num_sequences)
+    room = model.max_new_tokens(len(prompt), request.num_sequences)
     if len(prompt) > model.max_prompt_len or room < max(request.stopping.words_after, 1):
         raise RequestError(
             f"with its session, the prompt has {len(prompt)} tokens, which leaves room for {max(room, 0)} new ones; "
@@ -60,7 +60,7 @@ def with_history(request: EngineRequest, params: SessionParams, parent: Turn, mo
 
     logprobs = replace(request.logprobs, prompt_start=shift + request.logprobs.prompt_start)
     if logprobs.prompt_start >= len(prompt):
-        logprobs = replace(logprobs, prompt_top=None)
+        logprobs = replace(logprobs, num_prompt_logprobs=None)
     retention = tuple(
         Retention(shifted(span.start), None if span.end is None else shifted(span.end), span.priority, span.seconds)
         for span in request.retention

@@ -231,10 +231,12 @@ class Sessions:
 
 def _parent_turn(session: _Session, params: SessionParams) -> Turn:
     """Finds the turn that a new one continues."""
-    if params.parent is not None:
-        if params.parent not in session.turns:
-            raise RequestError(f"continue_from is {params.parent}, but that turn was replaced, has failed or never was")
-        return session.turns[params.parent]
+    if params.continue_from is not None:
+        if params.continue_from not in session.turns:
+            raise RequestError(
+                f"continue_from is {params.continue_from}, but that turn was replaced, has failed or never was"
+            )
+        return session.turns[params.continue_from]
     latest = next(reversed(session.turns.values()))
     if params.replaces and latest.parent is not None:
         return latest.parent
@@ -244,7 +246,7 @@ def _parent_turn(session: _Session, params: SessionParams) -> Turn:
 def _turns_replaced_by(session: _Session, turn: Turn, params: SessionParams) -> list[Turn]:
     """Lists the turn's latest earlier sibling, or all of them if it names its parent, with their descendants."""
     siblings = [other for other in session.turns.values() if other.parent is turn.parent and other.number < turn.number]
-    replaced = dict.fromkeys(siblings if params.parent is not None else siblings[-1:])
+    replaced = dict.fromkeys(siblings if params.continue_from is not None else siblings[-1:])
     for other in session.turns.values():
         if other.parent in replaced:
             replaced[other] = None
@@ -252,4 +254,4 @@ def _turns_replaced_by(session: _Session, turn: Turn, params: SessionParams) -> 
 
 
 def _refusal(error: RequestError) -> Finish:
-    return Finish("error", error=str(error), refused=True)
+    return Finish("error", error=str(error), is_request_error=True)

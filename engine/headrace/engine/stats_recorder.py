@@ -101,12 +101,12 @@ class StatsRecorder:
             cpu_memory=cpu_memory,
             gpu_memory=gpu_memory,
             empty_slots=self._empty_slots if self._scheduler.running else 0,
-            host_blocks_used=len(tiers.pages),
+            host_blocks_used=len(tiers.host_blocks),
             host_blocks_capacity=tiers.host.capacity,
             blocks_offloaded=tiers.num_offloaded,
             blocks_onboarded=tiers.num_onboarded,
-            blocks_saved=tiers.storage_tally.saved,
-            storage_faults=tiers.storage_tally.faults,
+            blocks_saved=tiers.storage_stats.saved,
+            storage_faults=tiers.storage_stats.faults,
             adapters_on_device=len(slots.resident) if slots else 0,
             adapter_loads=slots.num_loads if slots else 0,
             expert_tokens=() if experts is None else tuple(experts.sum(0).tolist()),
@@ -131,13 +131,13 @@ class StatsRecorder:
         """Counts output and draft tokens. `end_step` does this for all but the outputs that waited for a mask."""
         if may_have_drafts:
             for output in outputs:
-                if output.verified:
-                    num_drafted, num_accepted = output.verified
+                if output.draft_counts:
+                    num_drafted, num_accepted = output.draft_counts
                     self.num_drafted += num_drafted
                     self.num_accepted += num_accepted
         # A beam's tokens may yet be replaced, so they count only at its end.
         self._generation_tokens += sum(
-            [len(output.token_ids) for output in outputs if output.beam is None or output.finish]
+            [len(output.token_ids) for output in outputs if output.beam_scores is None or output.finish]
         )
 
     def end_step(self, plan: StepPlan, outputs: list[EngineOutput]) -> None:
@@ -199,10 +199,10 @@ class StatsRecorder:
             missed_blocks=kv.num_missed,
             cache_hit_rate=kv.num_reused / max(1, kv.num_reused + kv.num_missed),
             host_max_num_blocks=kv.tiers.host.capacity,
-            host_used_num_blocks=len(kv.tiers.pages),
+            host_used_num_blocks=len(kv.tiers.host_blocks),
             offloaded_blocks=kv.tiers.num_offloaded,
             onboarded_blocks=kv.tiers.num_onboarded,
-            saved_blocks=kv.tiers.storage_tally.saved,
+            saved_blocks=kv.tiers.storage_stats.saved,
         )
 
     def _request_stats(self, plan: StepPlan) -> RequestStatsPerIteration:

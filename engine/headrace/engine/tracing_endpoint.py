@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from headrace.api.layer_configs import ObservabilityConfig
 from headrace.base.errors import StartupError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 
 _TRACES_PATH = "/v1/traces"
 

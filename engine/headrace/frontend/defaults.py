@@ -55,14 +55,17 @@ def _refuse_unsupported_keys(config: SamplingConfig, model: ModelInfo, temperatu
 
 
 def resolve_constraints(
-    config: SamplingConfig, model: ModelInfo, prompt: list[int], decoder_start: GenerationConstraints = _NO_RULES.script
+    config: SamplingConfig,
+    model: ModelInfo,
+    prompt: list[int],
+    decoder_start: GenerationConstraints = _NO_RULES.constraints,
 ) -> GenerationConstraints | None:
     """Returns the checkpoint's constraints on this request's logits, if there are any.
 
     An encoder-decoder passes the constraints on the start of its output as `decoder_start`.
     """
     rules = _rules_for(config, model)
-    constraints = rules.script
+    constraints = rules.constraints
     if config.ignore_generation_config:
         constraints = replace(
             constraints, suppressed=decoder_start.suppressed, suppressed_first=decoder_start.suppressed_first
@@ -81,7 +84,7 @@ def resolve_constraints(
         constraints = replace(constraints, min_new_tokens=0, min_length=0)
     if config.ignore_eos or config.end_id is not None:
         constraints = replace(constraints, forced_eos_id=None)
-    return None if constraints == _NO_RULES.script else constraints
+    return None if constraints == _NO_RULES.constraints else constraints
 
 
 def _default_max_tokens(

@@ -91,7 +91,7 @@ def room_for_sequences(config: SamplingConfig, model: ModelInfo, prompt_length: 
         return model.max_model_len
     if count > model.max_batch_size:
         raise RequestError(f"{name} is {count}; the limit is {model.max_batch_size} (max_batch_size)")
-    room = model.room(prompt_length, count)
+    room = model.max_new_tokens(prompt_length, count)
     if room < max(min(config.max_tokens or 1, model.max_model_len - prompt_length), config.min_tokens or 0):
         raise RequestError(
             f"{name} is {count}, and with this prompt the KV pool has room for {max(room, 0)} new tokens in each"
@@ -124,15 +124,15 @@ def resolve_logits_params(
     if grammar and constraints and constraints.opening:
         grammar = dataclasses.replace(grammar, starts_after=constraints.opening[-1][0])
     params = LogitsParams(
-        bad_strings=tuple(config.bad_words),
+        bad_words=tuple(config.bad_words),
         bad_sequences=tuple(map(tuple, config.bad_token_sequences)),
         no_repeat_ngram_size=config.no_repeat_ngram_size or 0,
-        bias=dict(config.logit_bias or {}),
-        allowed_ids=tuple(set(config.allowed_token_ids)),
+        logit_bias=dict(config.logit_bias or {}),
+        allowed_token_ids=tuple(set(config.allowed_token_ids)),
         processors=tuple(config.logits_processors),
         grammar=grammar,
-        script=constraints,
-        thinking_budget=config.thinking_token_budget,
+        constraints=constraints,
+        thinking_token_budget=config.thinking_token_budget,
     )
     return params if params != LogitsParams() else None
 
@@ -193,7 +193,7 @@ def _check_grammar_type(kind: str, value: Any) -> None:
 
 
 def resolve_logprobs(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> LogprobsParams:
-    if config.return_routed_experts and not model.routes_per_token:
+    if config.return_routed_experts and not model.num_routed_experts_per_token:
         raise RequestError("return_routed_experts needs a mixture of experts on Headrace's own layers")
     wants_details = (
         config.logprob_token_ids or config.return_entropy or config.return_num_nans or config.logprobs_mode != "raw"
@@ -202,8 +202,8 @@ def resolve_logprobs(config: SamplingConfig, model: ModelInfo, prompt_length: in
     needs_logprobs = wants_arrays or wants_details or (config.best_of or 0) > (config.n or 1)
     start = max(config.prompt_logprobs_start, 1)
     return LogprobsParams(
-        top=0 if config.logprobs is None and needs_logprobs else config.logprobs,
-        prompt_top=config.prompt_logprobs if start < prompt_length else None,
+        num_logprobs=0 if config.logprobs is None and needs_logprobs else config.logprobs,
+        num_prompt_logprobs=config.prompt_logprobs if start < prompt_length else None,
         prompt_start=start,
         token_ids=tuple(config.logprob_token_ids),
         mode=config.logprobs_mode,
@@ -237,9 +237,9 @@ def resolve_speculation(config: SamplingConfig, model: ModelInfo) -> tuple[int |
     if model.lookahead is None:
         raise RequestError(f"{name} needs an engine whose speculation is lookahead")
     lookahead = LookaheadConfig(
-        config.lookahead_window_size or model.lookahead.window,
-        config.lookahead_ngram_size or model.lookahead.ngram,
-        config.lookahead_verification_set_size or model.lookahead.verified,
+        config.lookahead_window_size or model.lookahead.window_size,
+        config.lookahead_ngram_size or model.lookahead.ngram_size,
+        config.lookahead_verification_set_size or model.lookahead.verification_set_size,
     )
     if lookahead.num_tokens > model.max_draft_tokens:
         raise RequestError(

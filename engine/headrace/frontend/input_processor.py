@@ -36,8 +36,8 @@ _TOKEN_ID_OPTIONS = (
 class InputProcessor:
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
-        self.encoder = PromptEncoder(model)
-        self._vocabulary = Vocabulary(self.encoder.tokenizer) if self.encoder.tokenizer else None
+        self.prompt_encoder = PromptEncoder(model)
+        self._vocabulary = Vocabulary(self.prompt_encoder.tokenizer) if self.prompt_encoder.tokenizer else None
 
     def prepare(
         self,
@@ -55,7 +55,7 @@ class InputProcessor:
         config = request.sampling_config
         features.check_combinations(config, request.streaming)
         prompt = as_mappings(request.prompt)
-        inputs = resolve_inputs(prompt, config, self.encoder, prompt_name)
+        inputs = resolve_inputs(prompt, config, self.prompt_encoder, prompt_name)
         engine_request = self._base_request(request_id, inputs, config, label, tenant)
         if inputs.pooling is not None:
             return OutputCollector(engine_request, OutputOptions(), None)
@@ -134,7 +134,7 @@ class InputProcessor:
             lookahead=lookahead,
             retention=resolve_retention(config, model, prompt_length),
             exports_kv=exports_kv,
-            ticket=ticket,
+            kv_ticket=ticket,
         )
 
     def _stop_params(self, config: SamplingConfig, inputs: Inputs, reply: ReplyPlan | None) -> StopParams:
@@ -150,8 +150,8 @@ class InputProcessor:
         return stopping
 
     def _plan_reply(self, messages: Any, prompt: list[int], config: SamplingConfig) -> ReplyPlan | None:
-        if is_chat(messages) and self.encoder.chats and self._vocabulary:
-            return plan_reply(messages, prompt, config, self.encoder.chats, self._vocabulary)
+        if is_chat(messages) and self.prompt_encoder.chats and self._vocabulary:
+            return plan_reply(messages, prompt, config, self.prompt_encoder.chats, self._vocabulary)
         for name in ("reasoning_format", "thinking_token_budget"):
             if getattr(config, name) is not None:
                 raise RequestError(f"{name} applies to messages, and this request has none")
@@ -181,13 +181,13 @@ class InputProcessor:
         for name in _TOKEN_ID_OPTIONS:
             token_ids = getattr(config, name)
             if token_ids and max(token_ids) >= self.model.vocab_size:
-                self.encoder.check_ids(list(token_ids), name)
+                self.prompt_encoder.check_ids(list(token_ids), name)
         if (config.end_id or 0) >= self.model.vocab_size:
             raise RequestError(f"end_id is {config.end_id}; it must be from -1 to {self.model.vocab_size - 1}")
         for name in ("stop_token_sequences", "bad_token_sequences"):
             sequences = getattr(config, name)
             if any(max(sequence, default=0) >= self.model.vocab_size for sequence in sequences):
-                self.encoder.check_ids([token_id for sequence in sequences for token_id in sequence], name)
+                self.prompt_encoder.check_ids([token_id for sequence in sequences for token_id in sequence], name)
         for name in ("stop", "bad_words", "structured_outputs"):
             if getattr(config, name) and self._vocabulary is None:
                 raise RequestError(f"{name} needs a tokenizer, and this model has none; use token ids")

@@ -101,7 +101,7 @@ def _is_empty(prompt: object) -> bool:
 
 
 def _pooling_params(config: SamplingConfig, given: set[str], model: ModelInfo) -> PoolingParams | None:
-    if model.generates and not config.embed:
+    if model.is_generative and not config.embed:
         refuse_any(given & _POOLING_OPTIONS, "would have no effect without embed")
         return None
     info = model.pooling
@@ -110,9 +110,9 @@ def _pooling_params(config: SamplingConfig, given: set[str], model: ModelInfo) -
     if info.refusal is not None:
         raise RequestError(f"embed cannot be served, since {info.refusal}")
     given = given - {option for option in _OFF_AT_ZERO if getattr(config, option) == 0}
-    cause = "embed is set" if model.generates else "this model only encodes"
+    cause = "embed is set" if model.is_generative else "this model only encodes"
     refuse_any(given - _ALLOWED_WITH_POOLING, f"applies to generating, and {cause}")
-    if info.token_types:
+    if info.num_token_types:
         refuse_any(given & _EMBEDDING_INPUTS, "does not apply to an encoder")
     else:
         refuse_any(given & _ENCODER_OPTIONS, "does not apply to a decoder")
@@ -197,7 +197,7 @@ def _encoder_decoder_inputs(
     if encoder_input.returns_output and 4 * length * model.hidden_size > model.max_logits_bytes:
         raise RequestError(f"return_encoder_output would exceed {model.max_logits_bytes} bytes (max_logits_bytes)")
 
-    constraints = info.script
+    constraints = info.constraints
     start = list(constraints.start_ids)
     given_ids = []
     if decoder_prompt is not None and not _is_empty(decoder_prompt):

@@ -6,7 +6,7 @@ from typing import Any
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.messages import show, unknown_name
-from headrace.base.option_types import Flag, Integer, Kind, Text
+from headrace.base.option_types import Flag, Integer, OptionType, Text
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import KvTransferTicket
 
@@ -52,7 +52,7 @@ def resolve_kv_transfer(config: SamplingConfig, model: ModelInfo) -> tuple[bool,
     return False, ticket
 
 
-def _read(given: Mapping[str, Any], name: str, kind: Kind) -> Any:
+def _read(given: Mapping[str, Any], name: str, kind: OptionType) -> Any:
     try:
         return kind.convert(given.get(name))
     except (ValueError, OverflowError):

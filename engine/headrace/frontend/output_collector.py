@@ -13,10 +13,10 @@ from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.request import EngineRequest
 from headrace.text.chat.replies import ReplyPlan
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.logprob_texts import TokenTexts
-from headrace.text.parsers.reasoning import Trimmer
-from headrace.text.parsers.response_template import TemplateParser
-from headrace.text.parsers.tool_calls import CallParser, Parts
+from headrace.text.logprob_texts import LogprobsDetokenizer
+from headrace.text.parsers.reasoning import WhitespaceTrimmer
+from headrace.text.parsers.response_template import ResponseTemplateParser
+from headrace.text.parsers.tool_calls import ParsedOutput, ToolCallParser
 from headrace.text.vocabulary import Vocabulary
 
 _MAX_CHARACTER_BYTES = 4
@@ -42,12 +42,12 @@ class _SequenceState:
     """What has arrived of one sequence, and how much of that the caller has taken."""
 
     detokenizer: Detokenizer | None = None
-    token_texts: TokenTexts | None = None
-    reasoning_trimmer: Trimmer | None = None
+    token_texts: LogprobsDetokenizer | None = None
+    reasoning_trimmer: WhitespaceTrimmer | None = None
     token_ids: list[int] = field(default_factory=list)
     scores: list[TokenScores] = field(default_factory=list)
-    parser: CallParser | TemplateParser | None = None
-    so_far: Parts = field(default_factory=Parts)
+    parser: ToolCallParser | ResponseTemplateParser | None = None
+    so_far: ParsedOutput = field(default_factory=ParsedOutput)
     num_taken: int = 0
     cumulative_logprob: float | None = None
     beam_score: float | None = None
@@ -62,17 +62,17 @@ class OutputCollector:
         self.request = request
         self._options = options
         self.summary: RequestSummary | None = None
-        self.facts = RequestSummary()
+        self.latest_summary = RequestSummary()
         """The latest summary, which is known from the first output on. `summary` is set only by the last output."""
         self.error: HeadraceError | None = None
         self.has_results = False
         self.timed_out = False
-        self.was_cut = False
+        self.aborted_by_operator = False
         """Whether a control operation has aborted the request."""
         self.was_aborted = False
         self.pending_cost = len(options.echo.token_ids) * options.num_returned if options.echo else 0
         """An estimate of the work of detokenizing and sending the next result. One plain token counts 1."""
-        self._repeats_tokens = options.cumulative or request.logprobs.top is not None
+        self._repeats_tokens = options.cumulative or request.logprobs.num_logprobs is not None
         self._vocabulary = vocabulary
         self._sequences = defaultdict[int, _SequenceState](lambda: _new_sequence(request, options.reply, vocabulary))
         self._changed: set[int] = set()
@@ -87,7 +87,7 @@ class OutputCollector:
 
     def add(self, output: EngineOutput) -> None:
         self.summary = output.summary
-        self.facts = output.summary or output.first_summary or self.facts
+        self.latest_summary = output.summary or output.first_summary or self.latest_summary
         self._arrays = output.arrays
         self.pending_cost += len(output.token_ids)
         if output.scores or output.prompt_scores or output.arrays or output.context_logits is not None:
@@ -97,7 +97,7 @@ class OutputCollector:
             if output.context_logits is not None:
                 self._context_logits.append(output.context_logits)
             return
-        if output.beam is not None and output.index == 0:
+        if output.beam_scores is not None and output.index == 0:
             # Each report of a beam search replaces all beams of the previous one.
             self._sequences.clear()
             self._changed.clear()
@@ -111,10 +111,10 @@ class OutputCollector:
             sequence.cumulative_logprob = sum(
                 (scores.chosen.logprob for scores in output.scores), sequence.cumulative_logprob or 0.0
             )
-        if output.beam is not None:
-            sequence.cumulative_logprob, sequence.beam_score = output.beam
-        if output.verified is not None:
-            self._drafts = self._drafts.plus(*output.verified)
+        if output.beam_scores is not None:
+            sequence.cumulative_logprob, sequence.beam_score = output.beam_scores
+        if output.draft_counts is not None:
+            self._drafts = self._drafts.plus(*output.draft_counts)
         sequence.finish = output.finish
         if output.finish is not None:
             self._note_finish(output.finish)
@@ -125,12 +125,12 @@ class OutputCollector:
             if finish.stop_reason == TIMEOUT:
                 self.timed_out = True
             elif finish.stop_reason == OPERATOR:
-                self.was_cut = True
+                self.aborted_by_operator = True
         if finish.error is None or self.error is not None:
             return
-        if finish.refused:
+        if finish.is_request_error:
             self.error = RequestError(finish.error)
-        elif finish.unavailable:
+        elif finish.is_retryable:
             self.error = UnavailableError(finish.error)
         else:
             self.error = HeadraceError(finish.error)
@@ -148,24 +148,26 @@ class OutputCollector:
             numbered = list(enumerate(indices[: options.num_returned]))
         else:
             numbered = [(index, index) for index in indices]
-        session = self.facts.session
-        num_input_tokens = self.facts.num_input_tokens or self.request.num_input_tokens
+        session = self.latest_summary.session
+        num_input_tokens = self.latest_summary.num_input_tokens or self.request.num_input_tokens
         result = Result(
             completions=[self._complete(number, self._sequences[index]) for number, index in numbered],
             is_final=self.summary is not None,
             num_input_tokens=session.num_input_tokens if session else num_input_tokens,
             num_output_tokens=self.num_output_tokens,
-            num_cached_tokens=self.facts.num_cached_tokens,
+            num_cached_tokens=self.latest_summary.num_cached_tokens,
             prompt_scores=self._described_prompt_scores(),
             context_logits=np.concatenate(self._context_logits) if self._context_logits else None,
             drafts=self._drafts,
-            metrics=self.facts.metrics,
+            metrics=self.latest_summary.metrics,
             session_id=session.id if session else None,
             session_turn=session.turn if session else None,
             num_echoed_tokens=len(options.echo.token_ids) if options.echo else 0,
-            weight_version=self.facts.weight_version,
-            replica=self.facts.replica,
-            kv_transfer_params=ticket_to_params(self.facts.ticket) if self.facts.ticket else None,
+            weight_version=self.latest_summary.weight_version,
+            replica=self.latest_summary.replica,
+            kv_transfer_params=ticket_to_params(self.latest_summary.kv_ticket)
+            if self.latest_summary.kv_ticket
+            else None,
             **self._arrays or {},
         )
         self._prompt_scores = []
@@ -175,8 +177,8 @@ class OutputCollector:
         self.pending_cost = result.num_output_tokens if self._repeats_tokens else 0
         if options.cumulative and options.echo:
             self.pending_cost += len(options.echo.token_ids)
-        if options.cumulative and self.request.logprobs.top is not None:
-            self.pending_cost *= _LOGPROB_COST * (1 + self.request.logprobs.top)
+        if options.cumulative and self.request.logprobs.num_logprobs is not None:
+            self.pending_cost *= _LOGPROB_COST * (1 + self.request.logprobs.num_logprobs)
         return result
 
     def _complete(self, number: int, sequence: _SequenceState) -> Completion:
@@ -191,10 +193,12 @@ class OutputCollector:
             sequence.scores[new] = sequence.token_texts.describe(sequence.scores[new], final=finish is not None)
         start = 0 if cumulative else sequence.num_taken
         sequence.num_taken = len(sequence.token_ids)
-        parts = Parts(text) if self._options.reply is None else self._split(sequence, text)
+        parts = ParsedOutput(text) if self._options.reply is None else self._split(sequence, text)
         if cumulative:
             old = sequence.so_far
-            parts = Parts(old.text + parts.text, old.reasoning + parts.reasoning, old.tool_calls + parts.tool_calls)
+            parts = ParsedOutput(
+                old.text + parts.text, old.reasoning + parts.reasoning, old.tool_calls + parts.tool_calls
+            )
             sequence.so_far = parts
         token_ids = sequence.token_ids[start:]
         text = parts.text
@@ -217,12 +221,16 @@ class OutputCollector:
             tool_call_deltas=parts.tool_call_deltas if is_incremental else [],
         )
 
-    def _split(self, sequence: _SequenceState, text: str) -> Parts:
+    def _split(self, sequence: _SequenceState, text: str) -> ParsedOutput:
         """Splits the new text of a chat reply into its text, its reasoning and its tool calls."""
         stop_id = sequence.finish and sequence.finish.stop_reason
-        if isinstance(sequence.parser, TemplateParser) and isinstance(stop_id, int) and self._vocabulary is not None:
+        if (
+            isinstance(sequence.parser, ResponseTemplateParser)
+            and isinstance(stop_id, int)
+            and self._vocabulary is not None
+        ):
             sequence.parser.note_stop_token(self._vocabulary.text([stop_id]))
-        parts = sequence.parser.feed(text, final=sequence.finish is not None) if sequence.parser else Parts(text)
+        parts = sequence.parser.feed(text, final=sequence.finish is not None) if sequence.parser else ParsedOutput(text)
         if sequence.detokenizer is not None and sequence.reasoning_trimmer is not None:
             parts.reasoning = sequence.reasoning_trimmer.feed(sequence.detokenizer.reasoning) + parts.reasoning
         return parts
@@ -232,7 +240,7 @@ class OutputCollector:
             return self._prompt_scores
         start = self.request.logprobs.prompt_start
         earlier = self.request.prompt_token_ids[max(start - _MAX_CHARACTER_BYTES, 0) : start]
-        return TokenTexts(self._vocabulary, earlier=earlier).describe(self._prompt_scores, final=True)
+        return LogprobsDetokenizer(self._vocabulary, earlier=earlier).describe(self._prompt_scores, final=True)
 
 
 def _cost_of_scores(output: EngineOutput) -> int:
@@ -250,7 +258,9 @@ def _new_sequence(request: EngineRequest, reply: ReplyPlan | None, vocabulary: V
         return _SequenceState()
     return _SequenceState(
         Detokenizer(request, vocabulary),
-        token_texts=None if request.logprobs.top is None else TokenTexts(vocabulary, request.detokenizer.starts_text),
-        reasoning_trimmer=Trimmer(reply.is_prefilled) if reply and reply.reasoning else None,
+        token_texts=None
+        if request.logprobs.num_logprobs is None
+        else LogprobsDetokenizer(vocabulary, request.detokenizer.starts_text),
+        reasoning_trimmer=WhitespaceTrimmer(reply.is_prefilled) if reply and reply.reasoning else None,
         parser=reply.new_parser() if reply and reply.new_parser else None,
     )

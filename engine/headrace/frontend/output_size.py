@@ -17,7 +17,7 @@ def _prompt_bytes(config: SamplingConfig, model: ModelInfo, prompt_length: int) 
     if config.return_context_logits:
         sizes["return_context_logits"] = _VALUE_BYTES * prompt_length * model.vocab_size
     if config.return_routed_experts:
-        sizes["return_routed_experts"] = _VALUE_BYTES * prompt_length * model.routes_per_token
+        sizes["return_routed_experts"] = _VALUE_BYTES * prompt_length * model.num_routed_experts_per_token
     if config.prompt_logprobs is not None:
         num_scored = max(prompt_length - max(config.prompt_logprobs_start, 1), 0)
         sizes["prompt_logprobs"] = num_scored * _logprobs_bytes(config.prompt_logprobs, config)
@@ -32,7 +32,7 @@ def _token_bytes(config: SamplingConfig, model: ModelInfo) -> dict[str, int]:
     if config.return_hidden_states:
         sizes["return_hidden_states"] = _VALUE_BYTES * model.hidden_size
     if config.return_routed_experts:
-        sizes["return_routed_experts"] = _VALUE_BYTES * model.routes_per_token
+        sizes["return_routed_experts"] = _VALUE_BYTES * model.num_routed_experts_per_token
     if config.logprobs is not None or config.logprob_token_ids:
         name = "logprob_token_ids" if config.logprobs is None else "logprobs"
         sizes[name] = _logprobs_bytes(config.logprobs or 0, config)
@@ -43,7 +43,7 @@ def _logprobs_bytes(top: int, config: SamplingConfig) -> int:
     return LOGPROB_BYTES * (1 + top + len(config.logprob_token_ids))
 
 
-def answer_bytes(request: EngineRequest, config: SamplingConfig, model: ModelInfo) -> int:
+def max_output_bytes(request: EngineRequest, config: SamplingConfig, model: ModelInfo) -> int:
     """Returns the maximum size of the arrays and log-probs that an accepted request can return."""
     for_prompt = sum(_prompt_bytes(config, model, len(request.prompt_token_ids)).values())
     return for_prompt + request.stopping.max_tokens * sum(_token_bytes(config, model).values())

@@ -18,7 +18,7 @@ from headrace.text.chat.encoding import Chat, client_variables, encode_chat
 from headrace.text.chat.escaping import Escaper, Spellings, reply_markers
 from headrace.text.chat.limits import check_chat_size
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.tokenization import TokenLimit, sharing_model
+from headrace.text.tokenization import TokenLimit, without_added_tokens
 
 # sentence-transformers gives typed parts to a template that has any of these in its source.
 _SIGNS_OF_PARTS = (".type", "'type'", '"type"', "content[0]", "message.content[")
@@ -104,7 +104,7 @@ class _TextEncoder:
         def render(client_chat: Chat) -> str:
             variables = {**defaults, **client_chat.variables}
             return self._template.render_normalized(
-                [*system, *client_chat.messages], variables, [*system, *client_chat.given]
+                [*system, *client_chat.messages], variables, [*system, *client_chat.raw_messages]
             )
 
         def ids_of(conversation: Messages, truncates: bool) -> list[int]:
@@ -138,7 +138,7 @@ class _TextEncoder:
         return tokenizer.encode_batch_fast([given], add_special_tokens=add_special_tokens)[0]
 
     def _new_tokenizer(self) -> Tokenizer:
-        tokenizer = sharing_model(self._shared_tokenizer)
+        tokenizer = without_added_tokens(self._shared_tokenizer)
         if self._text.lowercases:
             existing = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
@@ -201,14 +201,16 @@ def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEn
             _text_encoders[encoder] = _TextEncoder(model, encoder.tokenizer)
         token_ids, types = _text_encoders[encoder].encode(given, config, name)
         token_ids = encoder.check_ids(token_ids, name)
-        types = types if model.pooling.token_types > 1 else []
+        types = types if model.pooling.num_token_types > 1 else []
     else:
         token_ids = encoder.encode(given, config, name)
         types = list(config.token_type_ids)
     if not types:
         return token_ids
-    if len(types) != len(token_ids) or max(types) >= model.pooling.token_types:
-        raise RequestError(f"token_type_ids must have {len(token_ids)} values, each below {model.pooling.token_types}")
+    if len(types) != len(token_ids) or max(types) >= model.pooling.num_token_types:
+        raise RequestError(
+            f"token_type_ids must have {len(token_ids)} values, each below {model.pooling.num_token_types}"
+        )
     return [token_id + token_type * model.vocab_size for token_id, token_type in zip(token_ids, types, strict=True)]
 
 

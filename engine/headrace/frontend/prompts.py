@@ -79,7 +79,7 @@ class PromptEncoder:
 
 def _limit_reason(model: ModelInfo) -> str:
     if model.max_prompt_len >= model.max_model_len:
-        return "max_model_len" if model.generates else "max_model_len; truncate cuts a text"
+        return "max_model_len" if model.is_generative else "max_model_len; truncate cuts a text"
     if model.max_prompt_len < model.max_model_len - 1:
         return "max_num_tokens, since chunked_prefill is off"
     return f"max_model_len is {model.max_model_len}, and the answer needs 1"

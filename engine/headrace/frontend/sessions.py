@@ -44,7 +44,7 @@ def resolve_session(
     return beginning, SessionParams(
         id=config.session_id,
         closes=config.close_session,
-        parent=config.continue_from,
+        continue_from=config.continue_from,
         offset=config.session_offset,
         replaces=config.session_replace,
         drops_output=config.drop_previous_output,

@@ -37,7 +37,7 @@ def inherited_secret(address: str) -> str:
     return os.environ.get(_CHILD_SECRET_VARIABLE) or cluster_secret(address)
 
 
-def new_family() -> tuple[str, dict[str, str]]:
+def new_child_secret() -> tuple[str, dict[str, str]]:
     """Makes a secret for child processes, and the environment that passes it on. It keeps other local users out."""
     secret = secrets.token_hex()
     return secret, {_CHILD_SECRET_VARIABLE: secret}

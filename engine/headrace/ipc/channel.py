@@ -70,7 +70,7 @@ class Channel:
         self.socket.connect(address)
 
     @property
-    def broken(self) -> bool:
+    def is_broken(self) -> bool:
         """Whether the peer that `connect` named has gone."""
         return self._monitor is not None and _is_readable(self._monitor)
 
@@ -90,7 +90,7 @@ class Channel:
     def receive(self, timeout: float | None) -> list[list[Any]]:
         """Returns all messages that are waiting. It may return none before the timeout has passed."""
         messages = self._drain()
-        if messages or self.broken:
+        if messages or self.is_broken:
             return messages
         for descriptor, _ in self._poll.poll(None if timeout is None else timeout * 1000):
             if descriptor == self._wake_fd:

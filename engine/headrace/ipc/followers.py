@@ -11,12 +11,12 @@ from headrace.ipc.processes import STOPPING_SECONDS, Backoff, ChildProcess
 
 logger = logging.getLogger(__name__)
 
-FOLLOWER = "headrace.startup.follower"
+FOLLOWER_MODULE = "headrace.startup.follower"
 """The module that is run as the process of a rank other than 0."""
 _POLL_SECONDS = 0.05
 
 
-def keep_following(launch: Launch, drain_timeout: float) -> None:
+def run_follower_rank(launch: Launch, drain_timeout: float) -> None:
     """Runs the rank as a child process, and restarts it until rank 0 shuts it down.
 
     The rank cannot run in this process, because the launcher would end all ranks if one of them exited.
@@ -36,12 +36,12 @@ def keep_following(launch: Launch, drain_timeout: float) -> None:
     logger.info("rank %d follows rank 0 at %s:%d", launch.rank, launch.address, launch.port)
     backoff = Backoff()
     while not stop_deadlines:
-        child = ChildProcess(FOLLOWER, [launch.spelled()])
+        child = ChildProcess(FOLLOWER_MODULE, [launch.to_json()])
         while child.status is None and time.monotonic() < min(stop_deadlines, default=math.inf):
             time.sleep(_POLL_SECONDS)
-        child.dismiss(0)
+        child.stop(0)
         if child.status == 0 or stop_deadlines:
             return
         pause = backoff.next_pause()
-        logger.warning("%s; restarting it in %.1f s", child.ending(f"rank {launch.rank}"), pause)
+        logger.warning("%s; restarting it in %.1f s", child.exit_reason(f"rank {launch.rank}"), pause)
         time.sleep(pause)

@@ -36,17 +36,17 @@ class Launch:
 
     rank: int | None = 0
     """It is None for a process that the launcher has started, but that is not among `participant_ids`."""
-    position: int = 0
+    gpu_index: int = 0
     """The index of its GPU among those of the deployment."""
     address: str = LOOPBACK
     port: int | None = None
     """The port on which rank 0 listens for ranks that others have started. Without one, it starts them itself."""
 
-    def spelled(self) -> str:
+    def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
     @classmethod
-    def read(cls, text: str) -> Self:
+    def from_json(cls, text: str) -> Self:
         return cls(**json.loads(text))
 
     @classmethod

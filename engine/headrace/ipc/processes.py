@@ -74,7 +74,7 @@ class ChildProcess:
     def status(self) -> int | None:
         return self._process.poll()
 
-    def ending(self, name: str) -> str | None:
+    def exit_reason(self, name: str) -> str | None:
         """Says why the process has exited, calling it `name`. Returns None while it runs."""
         status = self.status
         if status is None:
@@ -87,7 +87,7 @@ class ChildProcess:
             return f"{name} was ended by signal {-status}"
         return f"{name} exited with status {status}"
 
-    def dismiss(self, seconds: float = STOPPING_SECONDS) -> None:
+    def stop(self, seconds: float = STOPPING_SECONDS) -> None:
         """Asks the process to exit, kills it if it has not done so after `seconds`, and removes its scratch folders."""
         assert self._process.stdin is not None
         self._process.stdin.close()

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 from headrace.base.tenants import Tenant
-from headrace.kv.pages import HostBlock
+from headrace.kv.host_blocks import HostBlock
 from headrace.kv.retention import retentions_by_block
-from headrace.kv.storage.tier import Fetch
-from headrace.kv.tiers import DEVICE, Tiers
+from headrace.kv.storage.tier import StorageFetch
+from headrace.kv.tiers import DEVICE, KvTiers
 from headrace.protocol.kv_layout import KvLayout
 from headrace.protocol.request import DEFAULT_RETENTION, Retention
 
@@ -27,9 +27,9 @@ NULL_BLOCK = -1
 class SequenceBlocks:
     """A sequence's block tables and block hashes. Its length is that of each block table."""
 
-    tables: list[list[int]]
+    block_tables: list[list[int]]
     """There is one block table for each layer group."""
-    root: bytes = bytes(32)
+    root_hash: bytes = bytes(32)
     """The start of the hash chain. It covers the cache salt, the adapter and the encoder input."""
     block_hashes: list[bytes] = field(default_factory=list)
     """The hash chain, as far as it has been needed. Each hash covers a block's tokens and all before them."""
@@ -41,25 +41,25 @@ class SequenceBlocks:
     """By block index, a digest of the prompt embeddings that the block's token ids stand for."""
 
     def __len__(self) -> int:
-        return len(self.tables[0])
+        return len(self.block_tables[0])
 
 
 @dataclass(slots=True)
 class PrefixHit:
     """The blocks that the prefix cache has for a sequence."""
 
-    num_full: int
+    num_full_blocks: int
     """How many full blocks the sequence has once it has adopted these."""
-    found: list[tuple[int, int, int, int | HostBlock]]
+    blocks: list[tuple[int, int, int, int | HostBlock]]
     """Each entry is (layer group, index in the block table, tier, device block or host block)."""
-    num_held: int
+    num_in_use: int
     """How many of the blocks other sequences use already. Those cost the pool nothing."""
 
 
 class KvCacheManager:
     """Allocates, shares and frees the blocks of sequences. Unless a method says otherwise, the step loop calls it."""
 
-    def __init__(self, tiers: Tiers, layout: KvLayout, reuse: bool) -> None:
+    def __init__(self, tiers: KvTiers, layout: KvLayout, reuse: bool) -> None:
         self.tiers = tiers
         self.pool = tiers.pool
         self.layout = layout
@@ -72,7 +72,7 @@ class KvCacheManager:
         self.num_missed = 0
         self.version = b""
         """The version of the weights, which ends each block hash. It is empty for the first version."""
-        self._max_blocks_by_group = [layout.max_held(group) for group in range(self.num_layer_groups)]
+        self._max_blocks_by_group = [layout.max_blocks_held(group) for group in range(self.num_layer_groups)]
         # By tenant, these are the hashes whose priority it has raised, oldest first. A cachetools cache does not fit,
         # since its size is fixed, while a tenant's share changes with the number of tenants.
         self._raised_hashes = defaultdict[str, OrderedDict[bytes, None]](OrderedDict)
@@ -91,7 +91,7 @@ class KvCacheManager:
         """Says how many more blocks a sequence needs to reach this many tokens in one step."""
         return max(0, -(-num_tokens // self.block_tokens) - len(blocks)) * self.num_layer_groups
 
-    def outstanding(self, blocks: SequenceBlocks, num_tokens: int, num_shared: int = 0) -> int:
+    def num_blocks_to_reserve(self, blocks: SequenceBlocks, num_tokens: int, num_shared: int = 0) -> int:
         """Says how many more blocks a sequence needs to reach this many tokens over many steps, as its windows slide.
 
         It will get its first `num_shared` tokens by a fork, so those need no blocks.
@@ -102,14 +102,14 @@ class KvCacheManager:
             return growth * self.num_layer_groups
         total = 0
         for group, max_blocks in enumerate(self._max_blocks_by_group):
-            num_in_use = len(blocks) - len(self.layout.passed(group, blocks.window_position))
+            num_in_use = len(blocks) - len(self.layout.outside_window(group, blocks.window_position))
             total += min(growth, max_blocks - num_in_use)
         return total
 
     def allocate_slots(self, blocks: SequenceBlocks, num_tokens: int) -> None:
         """Grows the block tables until they have room for this many tokens. The pool must have enough free blocks."""
         while self.num_blocks_to_allocate(blocks, num_tokens):
-            for table in blocks.tables:
+            for table in blocks.block_tables:
                 table.append(self.tiers.allocate())
             self.num_allocated += self.num_layer_groups
 
@@ -121,9 +121,9 @@ class KvCacheManager:
         num_full = num_computed // self.block_tokens
         if num_full <= blocks.window_position:
             return
-        for group, table in enumerate(blocks.tables):
-            start = self.layout.passed(group, blocks.window_position).stop
-            end = min(self.layout.passed(group, num_full).stop, len(table))
+        for group, table in enumerate(blocks.block_tables):
+            start = self.layout.outside_window(group, blocks.window_position).stop
+            end = min(self.layout.outside_window(group, num_full).stop, len(table))
             for index in range(start, end):
                 block = table[index]
                 table[index] = NULL_BLOCK
@@ -137,7 +137,7 @@ class KvCacheManager:
         """Empties the block tables. With `keep`, the blocks that have hashes stay cached."""
         # The last blocks go first, so that they are evicted first. They are of no use without those before them.
         while len(blocks):
-            for table in blocks.tables:
+            for table in blocks.block_tables:
                 block = table.pop()
                 if block == NULL_BLOCK:
                     continue
@@ -154,27 +154,29 @@ class KvCacheManager:
         The caller passes on its own references to the first `num_inherited` blocks of each block table.
         """
         num_full = num_tokens // self.block_tokens
-        tables = [table[: self.layout.blocks_for(num_tokens)] for table in blocks.tables]
+        tables = [table[: self.layout.blocks_for(num_tokens)] for table in blocks.block_tables]
         for table in tables:
             for block in table[num_inherited:]:
                 if block != NULL_BLOCK:
                     self.pool.touch(block)
         num_published = min(blocks.num_published, num_full)
-        return replace(blocks, tables=tables, block_hashes=blocks.block_hashes[:num_full], num_published=num_published)
+        return replace(
+            blocks, block_tables=tables, block_hashes=blocks.block_hashes[:num_full], num_published=num_published
+        )
 
     def is_shared(self, blocks: SequenceBlocks, position: int) -> bool:
         """Whether this position's block has another reference, or a hash, which promises its content to others."""
         index = position // self.block_tokens
         pool = self.pool
         return index < len(blocks) and any(
-            pool.ref_counts[table[index]] > 1 or pool.block_hashes[table[index]] for table in blocks.tables
+            pool.ref_counts[table[index]] > 1 or pool.block_hashes[table[index]] for table in blocks.block_tables
         )
 
     def unshare(self, blocks: SequenceBlocks, position: int) -> list[tuple[int, int]]:
         """Gives the sequence its own block at this position. Returns the copies to make, as (source, target)."""
         index = position // self.block_tokens
         copies = []
-        for table in blocks.tables:
+        for table in blocks.block_tables:
             source = table[index]
             table[index] = self.tiers.allocate()
             self.tiers.release(source)
@@ -185,7 +187,7 @@ class KvCacheManager:
     def cache_blocks(self, blocks: SequenceBlocks, token_ids: list[int], num_computed: int) -> None:
         """Enters into the prefix cache the blocks that are full, or will be once the steps planned so far have run."""
         for index in range(blocks.num_published, min(num_computed, len(token_ids)) // self.block_tokens):
-            for group, table in enumerate(blocks.tables):
+            for group, table in enumerate(blocks.block_tables):
                 if table[index] != NULL_BLOCK:
                     self.tiers.publish(table[index], self._block_hash(blocks, token_ids, group, index))
             blocks.num_published = index + 1
@@ -201,36 +203,39 @@ class KvCacheManager:
             locations[group, index] = location
             return True
 
-        num_full = self.layout.reach(len(blocks), max_tokens // self.block_tokens, exists)
-        found = [(group, index, *locations[group, index]) for group, index in self.layout.needed(len(blocks), num_full)]
+        num_full = self.layout.longest_prefix(len(blocks), max_tokens // self.block_tokens, exists)
+        found = [
+            (group, index, *locations[group, index])
+            for group, index in self.layout.needed_blocks(len(blocks), num_full)
+        ]
         num_held = sum(1 for _, _, _, block in found if isinstance(block, int) and self.pool.ref_counts[block])
         return PrefixHit(num_full, found, num_held)
 
     def adopt(self, blocks: SequenceBlocks, token_ids: list[int], prefix: PrefixHit, prompt_length: int) -> list[int]:
         """Adds a prefix hit to the block tables. Returns for each new index the farthest tier among its groups."""
         first_index = len(blocks)
-        self.remove_skipped_blocks(blocks, prefix.num_full * self.block_tokens, prompt_length)
-        for table in blocks.tables:
-            table += [NULL_BLOCK] * (prefix.num_full - first_index)
+        self.remove_skipped_blocks(blocks, prefix.num_full_blocks * self.block_tokens, prompt_length)
+        for table in blocks.block_tables:
+            table += [NULL_BLOCK] * (prefix.num_full_blocks - first_index)
         tiers: dict[int, int] = {}
         # The blocks are sorted by tier. So making room for those that are not on the device cannot evict the others.
-        for group, index, tier, block in sorted(prefix.found, key=itemgetter(2)):
+        for group, index, tier, block in sorted(prefix.blocks, key=itemgetter(2)):
             block_hash = self._block_hash(blocks, token_ids, group, index)
             tiers[index] = tier
             if isinstance(block, int):
                 self.pool.touch(block)
-                blocks.tables[group][index] = block
+                blocks.block_tables[group][index] = block
             else:
-                blocks.tables[group][index] = self.tiers.onboard(block_hash, block)
+                blocks.block_tables[group][index] = self.tiers.onboard(block_hash, block)
             self.tiers.record_hit(block_hash)
         if blocks.num_published == first_index:
-            blocks.num_published = prefix.num_full
-        self.num_reused += len(prefix.found)
+            blocks.num_published = prefix.num_full_blocks
+        self.num_reused += len(prefix.blocks)
         # An index that every window has skipped counts for the tier of the last block.
-        last_tier = tiers.get(prefix.num_full - 1, DEVICE)
-        return [tiers.get(index, last_tier) for index in range(first_index, prefix.num_full)]
+        last_tier = tiers.get(prefix.num_full_blocks - 1, DEVICE)
+        return [tiers.get(index, last_tier) for index in range(first_index, prefix.num_full_blocks)]
 
-    def prefetch(self, blocks: SequenceBlocks, token_ids: list[int], max_tokens: int) -> Fetch:
+    def prefetch(self, blocks: SequenceBlocks, token_ids: list[int], max_tokens: int) -> StorageFetch:
         """Starts to read from storage the blocks that `find_prefix` would miss."""
         assert self.tiers.storage is not None
         num_blocks = max_tokens // self.block_tokens
@@ -243,18 +248,18 @@ class KvCacheManager:
             def exists(group: int, index: int) -> bool:
                 return hashes[group][index] in stored or self.tiers.find(hashes[group][index]) is not None
 
-            needed = self._needed_in_token_order(self.layout.reach(0, num_blocks, exists))
+            needed = self._needed_in_token_order(self.layout.longest_prefix(0, num_blocks, exists))
             return [hashes[group][index] for group, index in needed if hashes[group][index] in stored]
 
         missing = [
             block_hash
             for group_hashes in hashes
             for block_hash in group_hashes
-            if block_hash not in self.pool.blocks_by_hash and block_hash not in self.tiers.pages
+            if block_hash not in self.pool.blocks_by_hash and block_hash not in self.tiers.host_blocks
         ]
         return self.tiers.storage.fetch(missing, choose)
 
-    def before_last_token(self, blocks: SequenceBlocks, prompt: list[int]) -> list[tuple[int, int, bytes]]:
+    def blocks_to_transfer(self, blocks: SequenceBlocks, prompt: list[int]) -> list[tuple[int, int, bytes]]:
         """Lists the blocks that leave only a prompt's last token to compute, as (group, index, block hash).
 
         These are what a KV transfer sends. The thread that receives one calls this too.
@@ -277,7 +282,7 @@ class KvCacheManager:
                 host_blocks.append(host_block)
         if len(host_blocks) != self.num_layer_groups or self.pool.num_free < self.num_layer_groups:
             return False
-        for table, host_block in zip(blocks.tables, host_blocks, strict=True):
+        for table, host_block in zip(blocks.block_tables, host_blocks, strict=True):
             table.append(self.tiers.onboard(None, host_block))
         self.num_allocated += self.num_layer_groups
         return True
@@ -289,7 +294,7 @@ class KvCacheManager:
         for index in reversed(range(num_blocks)):
             if not retentions[index]:
                 continue
-            for group, table in enumerate(blocks.tables):
+            for group, table in enumerate(blocks.block_tables):
                 claims = retentions[index]
                 if table[index] == NULL_BLOCK:
                     # A session needs only the blocks that its last tokens attend to.
@@ -311,7 +316,7 @@ class KvCacheManager:
 
     def _needed_in_token_order(self, num_full: int) -> list[tuple[int, int]]:
         """Lists (group, index) of the blocks with which a sequence can go on after this many full ones."""
-        return sorted(self.layout.needed(0, num_full), key=itemgetter(1))
+        return sorted(self.layout.needed_blocks(0, num_full), key=itemgetter(1))
 
     def _tail_hashes(self, blocks: SequenceBlocks, prompt: list[int]) -> list[bytes]:
         """Returns by group the hash of the partial block before a prompt's last token, if there is such a block.
@@ -335,7 +340,7 @@ class KvCacheManager:
         chain = blocks.block_hashes
         for next_index in range(len(chain), index + 1):
             tokens = array("i", token_ids[next_index * self.block_tokens : (next_index + 1) * self.block_tokens])
-            parent_hash = chain[-1] if next_index else blocks.root
+            parent_hash = chain[-1] if next_index else blocks.root_hash
             embedding_digest = blocks.embedding_digests.get(next_index, b"")
             chain.append(hashlib.sha256(parent_hash + tokens.tobytes() + embedding_digest).digest())
         return chain[index] + bytes([group]) + self.version

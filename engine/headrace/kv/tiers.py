@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headrace.kv.pages import BlockTransfers, HostBlock
+from headrace.kv.host_blocks import BlockTransfers, HostBlock
 from headrace.kv.pool import BlockPool
 from headrace.kv.retention import EvictionOrder, RetentionClaims
-from headrace.kv.storage.tier import Storage, StorageStats
+from headrace.kv.storage.tier import StorageStats, StorageTier
 from headrace.protocol.request import DEFAULT_RETENTION, Retention
 
 # These are the tiers that a cached block can come from. They index `protocol.load.TIERS`.
@@ -29,15 +29,15 @@ class HostTier:
     """Whether it takes the evicted blocks of preempted requests."""
 
 
-class Tiers:
+class KvTiers:
     """The device's block pool with the caches behind it. The copies that it plans are made with the next step."""
 
-    def __init__(self, num_blocks: int, host: HostTier | None = None, storage: Storage | None = None) -> None:
+    def __init__(self, num_blocks: int, host: HostTier | None = None, storage: StorageTier | None = None) -> None:
         self.pool = BlockPool(num_blocks)
         self.host = host or HostTier()
         self.storage = storage
         self.retention = RetentionClaims()
-        self.pages: dict[bytes, HostBlock] = {}
+        self.host_blocks: dict[bytes, HostBlock] = {}
         """The host tier. A block stays here when it returns to the device, so that it need not be copied again."""
         self.received = weakref.WeakValueDictionary[bytes, HostBlock]()
         """The blocks that peers have sent for requests that have yet to start."""
@@ -45,7 +45,7 @@ class Tiers:
         """The host blocks whose copy from the device was called off, so that nobody should wait for them."""
         self.num_offloaded = 0
         self.num_onboarded = 0
-        self.storage_tally = storage.stats if storage else StorageStats()
+        self.storage_stats = storage.stats if storage else StorageStats()
         """Every storage that is attached adds to these same counters, since a reported total must never fall."""
         self._host_order = EvictionOrder[bytes]()
         self._may_offload = [False] * num_blocks
@@ -61,7 +61,7 @@ class Tiers:
         """Expires claims, and plans the saves of the blocks that earlier steps fill, which end before this one runs."""
         self._update_priorities(self.retention.expire(time.monotonic()))
         for block_hash in self._hashes_to_save:
-            self._save(block_hash, self.pool.blocks_by_hash.get(block_hash), self.pages.get(block_hash))
+            self._save(block_hash, self.pool.blocks_by_hash.get(block_hash), self.host_blocks.get(block_hash))
         self._hashes_to_save.clear()
 
     def take_transfers(self) -> BlockTransfers:
@@ -79,7 +79,7 @@ class Tiers:
         """Returns the nearest tier that has the block in memory, and the block there. Any thread may call it."""
         if (block := self.pool.blocks_by_hash.get(block_hash)) is not None:
             return DEVICE, block
-        if host_block := self.pages.get(block_hash):
+        if host_block := self.host_blocks.get(block_hash):
             return HOST, host_block
         if host_block := self.received.get(block_hash):
             return PEER, host_block
@@ -127,47 +127,47 @@ class Tiers:
         """Releases a block that is unlikely to be asked for again, so that it does not stay cached."""
         if self.pool.ref_counts[block] == 1:
             block_hash = self.pool.remove_hash(block)
-            if block_hash and block_hash not in self.pages:
+            if block_hash and block_hash not in self.host_blocks:
                 self.retention.forget(block_hash)
         self.release(block)
 
     def claim(self, block_hash: bytes, retentions: Iterable[Retention]) -> None:
         """Adds retention claims to a block, if it is on the device or in the host tier."""
-        if block_hash in self.pool.blocks_by_hash or block_hash in self.pages:
+        if block_hash in self.pool.blocks_by_hash or block_hash in self.host_blocks:
             for retention in retentions:
                 self.retention.claim(block_hash, retention, time.monotonic())
             self._update_priorities([block_hash])
 
-    def withdraw(self, session: str) -> None:
+    def withdraw_session(self, session: str) -> None:
         """Removes all retention claims of a session."""
         self._update_priorities(self.retention.withdraw(session))
 
     def flush(self) -> int:
         """Forgets every block hash in memory, and says how many there were. Blocks that are in use stay in use."""
         pool = self.pool
-        num_hashes = len(pool.blocks_by_hash.keys() | self.pages.keys())
+        num_hashes = len(pool.blocks_by_hash.keys() | self.host_blocks.keys())
         for block in list(pool.blocks_by_hash.values()):
             pool.remove_hash(block)
         while pool.cached:
             pool.free_blocks.append(pool.cached.pop())
-        self.pages.clear()
+        self.host_blocks.clear()
         self.received = weakref.WeakValueDictionary()
         self.retention = RetentionClaims()
         self._host_order = EvictionOrder()
         self._hashes_to_save = []
-        self.drop_saves(self.take_transfers())
+        self.cancel_transfers(self.take_transfers())
         return num_hashes
 
-    def drop_saves(self, transfers: BlockTransfers) -> None:
+    def cancel_transfers(self, transfers: BlockTransfers) -> None:
         """Calls off the copies that would leave the device, for storage or for a peer."""
         self.canceled.update(host_block for _, host_block in transfers.reads)
         self._release_reservations(transfers)
 
-    def replace_storage(self, storage: Storage | None) -> Storage | None:
+    def replace_storage(self, storage: StorageTier | None) -> StorageTier | None:
         """Returns the storage that was attached before. The saves that were planned for it are called off."""
         self._release_reservations(self._transfers)
         if storage:
-            storage.stats = self.storage_tally
+            storage.stats = self.storage_stats
         old_storage = self.storage
         self.storage = storage
         self._hashes_to_save = []
@@ -177,7 +177,7 @@ class Tiers:
         """Has the next step save these blocks to storage."""
         self._hashes_to_save += block_hashes
 
-    def owed_to_storage(self) -> list[bytes]:
+    def unsaved_block_hashes(self) -> list[bytes]:
         """Lists the blocks that a shutdown would lose under write-back, the most valuable first."""
         if not (self.storage and self.storage.write_policy == "write_back"):
             return []
@@ -190,13 +190,13 @@ class Tiers:
             block = self.pool.blocks_by_hash.get(block_hash)
             if block is not None and block in self.pool.cached:
                 self.pool.cached.put(block, self.retention.priority(block_hash))
-            if block_hash in self.pages:
+            if block_hash in self.host_blocks:
                 self._host_order.put(block_hash, self.retention.priority(block_hash))
 
     def _evict(self, block_hash: bytes, block: int) -> None:
         """Offloads a block that the device has evicted, unless the host tier has it or does not want it."""
         priority = self.retention.priority(block_hash)
-        if block_hash in self.pages:
+        if block_hash in self.host_blocks:
             self._host_order.put(block_hash, priority)
         elif self.host.capacity and self._may_offload[block] and priority >= _MIN_OFFLOAD_PRIORITY:
             self._offload(block_hash, block, priority)
@@ -210,10 +210,10 @@ class Tiers:
             if evicted_hash == block_hash:  # Every block of the host tier has a higher priority.
                 self._drop_from_memory(block_hash, block, None)
                 return
-            host_block = self.pages.pop(evicted_hash)
+            host_block = self.host_blocks.pop(evicted_hash)
             if evicted_hash not in self.pool.blocks_by_hash:
                 self._drop_from_memory(evicted_hash, None, host_block)
-        self.pages[block_hash] = self.read(block)
+        self.host_blocks[block_hash] = self.read(block)
         self.num_offloaded += 1
 
     def _drop_from_memory(self, block_hash: bytes, block: int | None, host_block: HostBlock | None) -> None:

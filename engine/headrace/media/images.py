@@ -13,7 +13,7 @@ from transformers.image_utils import load_image
 
 from headrace.api.layer_configs import LoadConfig
 from headrace.base.errors import RequestError, StartupError, first_line
-from headrace.media.pictures import open_picture
+from headrace.media.pictures import decode_image
 from headrace.media.splicing import check_length, splice_images
 from headrace.media.tower import TowerStream
 from headrace.models.checkpoint.weights import Checkpoint
@@ -29,7 +29,7 @@ _CacheKey = tuple[str | None, bytes]
 """A request's cache salt, and the digest of an image's file."""
 
 
-def is_of_the_tower(name: str) -> bool:
+def is_vision_weight(name: str) -> bool:
     """Whether a weight belongs to the vision tower or its projector."""
     return not any(part in name for part in _LANGUAGE_MODEL_NAMES)
 
@@ -75,7 +75,7 @@ class ImageTower:
         hf_config.text_config.vocab_size = 1
         hf_config.text_config.pad_token_id = None
         assert isinstance(model.weights, Checkpoint)
-        tensors = {name: model.weights.stored(name).clone() for name in filter(is_of_the_tower, model.weights)}
+        tensors = {name: model.weights.stored(name).clone() for name in filter(is_vision_weight, model.weights)}
         model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(hf_config)]
         module = build_module(model_class, hf_config, tensors, self._stream.dtype, _LANGUAGE_MODEL_NAMES).model
         move_module(module, self._stream.device, self._stream.dtype)
@@ -103,7 +103,7 @@ class ImageTower:
         return splice_images(request, expansions, embeddings, model)
 
     def _process(self, name: str, content: bytes) -> _ProcessedImage:
-        image = open_picture(name, content, self._max_pixels)
+        image = decode_image(name, content, self._max_pixels)
         if not self._processor.image_processor.do_convert_rgb:
             image = load_image(image)  # Such a processor relies on this function to hand it RGB.
         try:

@@ -31,7 +31,7 @@ class _TimedFile(io.BytesIO):
         return super().read(size)
 
 
-def open_picture(name: str, content: bytes, max_pixels: int) -> Image.Image:
+def decode_image(name: str, content: bytes, max_pixels: int) -> Image.Image:
     """The image keeps its mode, since it is for the checkpoint's processor to say what transparency becomes."""
     try:
         image = Image.open(_TimedFile(name, content), formats=_FORMATS)

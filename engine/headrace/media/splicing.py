@@ -14,7 +14,7 @@ from headrace.protocol.request import EngineRequest, PromptEmbeddings
 def check_length(request: EngineRequest, expansions: Sequence[list[int]], model: ModelInfo) -> int:
     """Checks that the prompt fits with its images, and returns how many new tokens there is room for."""
     length = len(request.prompt_token_ids) + _added_tokens(expansions)
-    room = model.room(length, request.num_sequences)
+    room = model.max_new_tokens(length, request.num_sequences)
     if length > model.max_prompt_len or room < max(request.stopping.words_after, 1):
         raise RequestError(
             f"with its images, the prompt has {length} tokens, which leaves room for {max(room, 0)} new ones; "

@@ -6,28 +6,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.adapters.adapter import Adapter, Pairs
-from headrace.adapters.bank import Bank
-from headrace.models.layers.shard import Cut
+from headrace.adapters.adapter import Adapter, LoraMatrices
+from headrace.adapters.bank import AdapterBank
+from headrace.models.layers.shard import LinearSlice
 from headrace.parallel import commands
 from headrace.parallel.followers import Followers
 from headrace.protocol.model_info import AdapterInfo
 from headrace_kernels.interface import Kernels
 
 
-class ShardBank(Bank):
+class ShardBank(AdapterBank):
     """Takes whole adapters, and keeps only this rank's part of each."""
 
-    def __init__(self, cuts: Sequence[Cut | None], kernels: Kernels, info: AdapterInfo, num_slots: int) -> None:
+    def __init__(self, cuts: Sequence[LinearSlice | None], kernels: Kernels, info: AdapterInfo, num_slots: int) -> None:
         local_sites = [
-            cut.of(site) if cut else replace(site, widths=(), inputs=0)
+            cut.local_site(site) if cut else replace(site, widths=(), inputs=0)
             for cut, site in zip(cuts, info.sites, strict=True)
         ]
         super().__init__(kernels, replace(info, sites=local_sites), num_slots)
         self.info = info
         self._cuts = cuts
 
-    def pack(self, pairs: Pairs, pinned_as: str | None) -> Adapter:
+    def pack(self, pairs: LoraMatrices, pinned_as: str | None) -> Adapter:
         local_pairs = {}
         for (site, part), (down, up) in pairs.items():
             if cut := self._cuts[site]:
@@ -39,15 +39,20 @@ class LeaderBank(ShardBank):
     """Rank 0's bank. It keeps adapters whole in host memory, and sends one to the followers when it gets a slot."""
 
     def __init__(
-        self, followers: Followers, cuts: Sequence[Cut | None], kernels: Kernels, info: AdapterInfo, num_slots: int
+        self,
+        followers: Followers,
+        cuts: Sequence[LinearSlice | None],
+        kernels: Kernels,
+        info: AdapterInfo,
+        num_slots: int,
     ) -> None:
         super().__init__(cuts, kernels, info, num_slots)
         self._followers = followers
 
-    def bytes_for(self, pairs: Pairs) -> int:
+    def bytes_for(self, pairs: LoraMatrices) -> int:
         return super().bytes_for(pairs) + sum(down.nbytes + up.nbytes for down, up in pairs.values())
 
-    def pack(self, pairs: Pairs, pinned_as: str | None) -> Adapter:
+    def pack(self, pairs: LoraMatrices, pinned_as: str | None) -> Adapter:
         whole = {key: (np.array(down, np.float32), np.array(up, np.float32)) for key, (down, up) in pairs.items()}
         # The digest goes into block hashes, so it must cover the parts of the other ranks too.
         digest = hashlib.sha256()

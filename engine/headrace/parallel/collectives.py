@@ -108,4 +108,4 @@ class DistributedShard(Shard):
         num_earlier = sum(1 for layer in moe_layer.spec.moe.layers if layer < first_layer)
         if not num_earlier:
             return []
-        return [moe_layer.routes[:num_earlier, :num_tokens], moe_layer.load[:num_earlier]]
+        return [moe_layer.routes[:num_earlier, :num_tokens], moe_layer.expert_load[:num_earlier]]

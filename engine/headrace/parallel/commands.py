@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from headrace.ipc.codec import Message, decoder
-from headrace.kv.pages import BlockTransfers, HostBlock
+from headrace.kv.host_blocks import BlockTransfers, HostBlock
 from headrace.protocol.request import EngineRequest
 from headrace.runner.sizing import Capacity
 from headrace.scheduling.step import StepInput

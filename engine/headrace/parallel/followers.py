@@ -15,10 +15,10 @@ import zmq
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError, UnavailableError, first_line
-from headrace.ipc.auth import inherited_secret, new_family
+from headrace.ipc.auth import inherited_secret, new_child_secret
 from headrace.ipc.channel import Channel
 from headrace.ipc.codec import encode
-from headrace.ipc.followers import FOLLOWER
+from headrace.ipc.followers import FOLLOWER_MODULE
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import ChildProcess
 from headrace.models.loading import Model
@@ -63,14 +63,14 @@ class Followers:
         self._has_ended = threading.Event()
         self._end_reason = "the engine has been shut down"
 
-        secret, environment = (inherited_secret(launch.address), {}) if launch.port else new_family()
+        secret, environment = (inherited_secret(launch.address), {}) if launch.port else new_child_secret()
         self._channel = Channel(zmq.ROUTER, copies=False, secret=secret)
         port = self._channel.listen(launch.address, launch.port)
         self._children: dict[int, ChildProcess] = {}
         if not launch.port:
             for rank in self.ranks:
-                child_launch = replace(launch, rank=rank, position=launch.position + rank, port=port)
-                self._children[rank] = ChildProcess(FOLLOWER, [child_launch.spelled()], environment)
+                child_launch = replace(launch, rank=rank, gpu_index=launch.gpu_index + rank, port=port)
+                self._children[rank] = ChildProcess(FOLLOWER_MODULE, [child_launch.to_json()], environment)
         self._watcher = threading.Thread(target=self._watch, name="headrace-ranks", daemon=True)
         self._watcher.start()
 
@@ -162,7 +162,7 @@ class Followers:
             if self._has_ended.is_set():
                 return False
             for child in self._children.values():
-                child.dismiss(grace_seconds)
+                child.stop(grace_seconds)
             self._end_reason = reason
             self._has_ended.set()
             while self._replies:
@@ -176,7 +176,7 @@ class Followers:
                 for identity, payload in self._channel.receive(_WATCH_SECONDS):
                     self._handle(identity.bytes, commands.decode_reply(payload.buffer))
                 for rank, child in self._children.items():
-                    if reason := child.ending(f"rank {rank}"):
+                    if reason := child.exit_reason(f"rank {rank}"):
                         self._report_loss(reason)
                 for rank in list(self._identities):
                     self.send(rank, commands.Ping())

@@ -63,8 +63,8 @@ class LeaderWorker(Worker):
             super().resume(tags)
 
     def load_weights(self, source: WeightSource) -> None:
-        names = [name for name in source.shapes if source.twins.get(name, name) in source.replaced]
-        self._followers.read_weight = lambda name: source.replaced[source.twins.get(name, name)]
+        names = [name for name in source.shapes if source.tied_aliases.get(name, name) in source.replaced]
+        self._followers.read_weight = lambda name: source.replaced[source.tied_aliases.get(name, name)]
         with self._followers.mirror(commands.UpdateWeights(names)):
             super().load_weights(source)
 

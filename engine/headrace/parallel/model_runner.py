@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 from msgspec import structs
 
-from headrace.kv.pages import BlockTransfers, HostBlock
+from headrace.kv.host_blocks import BlockTransfers, HostBlock
 from headrace.parallel import commands
 from headrace.parallel.followers import Followers
 from headrace.runner.model_runner import ModelRunner, RunnerSetup

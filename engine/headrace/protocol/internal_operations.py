@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.api.operations import Operation
-from headrace.base.option_types import JsonObject, Several, Text
+from headrace.base.option_types import JsonObject, ListOf, Text
 from headrace.base.options import option
 
 
@@ -21,7 +21,7 @@ class SaveWeights(Operation, is_internal=True):
     """Spools the tensors of the engine's last update, and reports the record that includes it."""
 
     record: Mapping[str, Any] | None = option(None, JsonObject(), "The `WeightRecord` from before the update.")
-    in_use: Sequence[Mapping[str, Any]] = option((), Several(JsonObject(), 2**24), "The extents that must stay.")
+    in_use: Sequence[Mapping[str, Any]] = option((), ListOf(JsonObject(), 2**24), "The extents that must stay.")
 
 
 class InspectWeights(Operation, is_internal=True):

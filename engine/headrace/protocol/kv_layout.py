@@ -14,10 +14,10 @@ _UNBOUNDED = 2**40
 _MAX_PADDING_FRACTION = 1 / 8
 
 
-def group_layers(windows: Sequence[int | None], deals: bool = False) -> list[list[int]]:
+def group_layers(windows: Sequence[int | None], round_robin: bool = False) -> list[list[int]]:
     """Splits the layers into the largest groups that leave little padding, since all blocks have one size.
 
-    With `deals`, layers are assigned to groups round-robin, which keeps the padding low in each pipeline stage too.
+    With `round_robin`, the groups take layers in turn, which keeps the padding low in each pipeline stage too.
     """
     layers_by_window: dict[int | None, list[int]] = {}
     for layer, window in enumerate(windows):
@@ -30,7 +30,7 @@ def group_layers(windows: Sequence[int | None], deals: bool = False) -> list[lis
     groups = []
     for layers in layers_by_window.values():
         starts = range(0, len(layers), group_size)
-        if deals:
+        if round_robin:
             groups += [layers[first :: len(starts)] for first in range(len(starts))]
         else:
             groups += [layers[start : start + group_size] for start in starts]
@@ -41,41 +41,41 @@ def group_layers(windows: Sequence[int | None], deals: bool = False) -> list[lis
 class KvLayout:
     windows: tuple[int | None, ...] = (None,)
     """The attention window of each layer group, the sink tokens included. None means full attention."""
-    sinks: int = 0
-    chunk: int = _UNBOUNDED
+    num_sink_tokens: int = 0
+    max_chunk_tokens: int = _UNBOUNDED
     """The maximum number of tokens that one sequence computes in a step."""
     block_tokens: int = BLOCK_TOKENS
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
 
-    def passed(self, group: int, num_full: int) -> range:
+    def outside_window(self, group: int, num_full: int) -> range:
         """Returns the indices in a block table that no token after the first `num_full` blocks attends to."""
         window = self.windows[group]
         if window is None:
             return range(0)
-        first = self.blocks_for(self.sinks)
-        return range(first, max(first, num_full - self.blocks_for(window - self.sinks - 1)))
+        first = self.blocks_for(self.num_sink_tokens)
+        return range(first, max(first, num_full - self.blocks_for(window - self.num_sink_tokens - 1)))
 
-    def max_held(self, group: int) -> int:
+    def max_blocks_held(self, group: int) -> int:
         """Returns the maximum number of blocks of one layer group that a sequence holds at once."""
         window = self.windows[group]
         if window is None:
             return _UNBOUNDED
-        sink_blocks = self.blocks_for(self.sinks)
-        window_blocks = self.blocks_for(window - self.sinks - 1)
-        step_blocks = self.blocks_for(self.block_tokens - 1 + self.chunk)
+        sink_blocks = self.blocks_for(self.num_sink_tokens)
+        window_blocks = self.blocks_for(window - self.num_sink_tokens - 1)
+        step_blocks = self.blocks_for(self.block_tokens - 1 + self.max_chunk_tokens)
         return sink_blocks + window_blocks + step_blocks
 
-    def peak(self, num_tokens: int) -> int:
+    def peak_blocks(self, num_tokens: int) -> int:
         """Returns the maximum number of blocks that a sequence of this length holds at once."""
-        return sum(min(self.blocks_for(num_tokens), self.max_held(group)) for group in range(len(self.windows)))
+        return sum(min(self.blocks_for(num_tokens), self.max_blocks_held(group)) for group in range(len(self.windows)))
 
-    def longest(self, num_blocks: int, limit: int) -> int:
+    def max_sequence_length(self, num_blocks: int, limit: int) -> int:
         """Returns the length of the longest sequence, up to `limit`, that fits in `num_blocks` blocks."""
-        return bisect.bisect_right(range(1, limit + 1), num_blocks, key=self.peak)
+        return bisect.bisect_right(range(1, limit + 1), num_blocks, key=self.peak_blocks)
 
-    def room(self, num_blocks: int, limit: int, prompt_length: int, num_sequences: int) -> int:
+    def max_new_tokens(self, num_blocks: int, limit: int, prompt_length: int, num_sequences: int) -> int:
         """Returns the maximum number of new tokens with which all sequences of one prompt fit together."""
         if num_sequences == 1:
             return limit - prompt_length
@@ -84,30 +84,30 @@ class KvLayout:
         # Each sequence keeps a spare block in each group for copy-on-write.
         blocks_per_sequence = (num_blocks // num_groups - shared_blocks) // num_sequences - 1
         with_sharing = blocks_per_sequence * self.block_tokens - unshared_tokens
-        without_sharing = self.longest(num_blocks // num_sequences - num_groups, limit) - prompt_length
+        without_sharing = self.max_sequence_length(num_blocks // num_sequences - num_groups, limit) - prompt_length
         return min(max(with_sharing, without_sharing), limit - prompt_length)
 
-    def needed(self, first: int, num_full: int) -> Iterator[tuple[int, int]]:
+    def needed_blocks(self, first: int, num_full: int) -> Iterator[tuple[int, int]]:
         """Yields (group, index) of each block from index `first` on that a token after `num_full` blocks attends to."""
         for group in range(len(self.windows)):
-            passed = self.passed(group, num_full)
+            passed = self.outside_window(group, num_full)
             for index in (*range(first, min(passed.start, num_full)), *range(max(first, passed.stop), num_full)):
                 yield group, index
 
-    def reach(self, first: int, max_blocks: int, exists: Callable[[int, int], bool]) -> int:
+    def longest_prefix(self, first: int, max_blocks: int, exists: Callable[[int, int], bool]) -> int:
         """Returns the length in blocks of the longest prefix, up to `max_blocks`, whose needed blocks all exist."""
         num_full = max_blocks
         # Full attention needs every block, and every group needs the sinks, so the first gap in those ends the prefix.
         full = [group for group, window in enumerate(self.windows) if window is None]
-        for index in range(first, num_full if full else min(num_full, self.blocks_for(self.sinks))):
-            groups = range(len(self.windows)) if index * self.block_tokens < self.sinks else full
+        for index in range(first, num_full if full else min(num_full, self.blocks_for(self.num_sink_tokens))):
+            groups = range(len(self.windows)) if index * self.block_tokens < self.num_sink_tokens else full
             if not all(exists(group, index) for group in groups):
                 num_full = index
                 break
         # A window needs only the last blocks. A gap among them shortens the prefix, which moves the window back.
         windowed = [group for group, window in enumerate(self.windows) if window is not None]
         for index in range(num_full - 1, first - 1, -1):
-            groups = [group for group in windowed if index >= self.passed(group, num_full).stop]
+            groups = [group for group in windowed if index >= self.outside_window(group, num_full).stop]
             if not groups:
                 break
             if not all(exists(group, index) for group in groups):

@@ -13,13 +13,13 @@ from headrace.protocol.tokenizer_info import TokenizerInfo
 class LookaheadConfig:
     """The window size, the n-gram size and the verification set size of lookahead decoding."""
 
-    window: int
-    ngram: int
-    verified: int
+    window_size: int
+    ngram_size: int
+    verification_set_size: int
 
     @property
     def num_tokens(self) -> int:
-        return (self.window + self.verified) * (self.ngram - 1)
+        return (self.window_size + self.verification_set_size) * (self.ngram_size - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +38,11 @@ class LoraSite:
 class AdapterInfo:
     sites: list[LoraSite]
     max_rank: int
-    largest: float
+    max_value: float
     """The largest finite value of the dtype that the adapter slots have."""
 
     def can_hold(self, values: np.ndarray) -> bool:
-        return bool(-self.largest <= values.min() and values.max() <= self.largest)
+        return bool(-self.max_value <= values.min() and values.max() <= self.max_value)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class PoolingInfo:
     """Whether, by default, an embedding is scaled to length 1, or a classifier's logits go through a sigmoid."""
     width: int
     classifies: bool = False
-    token_types: int = 0
+    num_token_types: int = 0
     """The number of token types. The ids of the tokens of type t are raised by t times the vocabulary size."""
     text: TextPreparation = TextPreparation()
     head: tuple[HeadModule, ...] = ()
@@ -137,7 +137,7 @@ class GenerationConstraints:
 class GenerationRules:
     """The part of a generation config that a request gets unless it sets `ignore_generation_config`."""
 
-    script: GenerationConstraints = GenerationConstraints()
+    constraints: GenerationConstraints = GenerationConstraints()
     forced_bos_id: int | None = None
     max_new_tokens: int | None = None
     max_length: int | None = None
@@ -148,7 +148,7 @@ class GenerationRules:
 
 @dataclass(frozen=True)
 class EncoderInfo:
-    script: GenerationConstraints
+    constraints: GenerationConstraints
     max_length: int
     max_decoder_prompt: int
     mel_bins: int = 0
@@ -180,26 +180,26 @@ class ModelInfo:
     max_draft_tokens: int = 0
     """This is 0 without speculative decoding."""
     lookahead: LookaheadConfig | None = None
-    layout: KvLayout = field(default_factory=KvLayout)
+    kv_layout: KvLayout = field(default_factory=KvLayout)
     prefix_caching: bool = True
     request_timeout: float | None = None
     batching_type: str = "inflight"
-    generates: bool = True
+    is_generative: bool = True
     pooling: PoolingInfo | None = None
     encoder: EncoderInfo | None = None
     """Only an encoder-decoder model has this."""
     vision: VisionInfo | None = None
     adapters: AdapterInfo | None = None
-    routes_per_token: int = 0
+    num_routed_experts_per_token: int = 0
     """The number of MoE layers, times the number of experts that each token is routed to."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
     is_routed: bool = False
     exports_kv: bool = False
     peers: list[str] = field(default_factory=list)
 
-    def room(self, prompt_length: int, num_sequences: int) -> int:
+    def max_new_tokens(self, prompt_length: int, num_sequences: int) -> int:
         """Returns the maximum number of new tokens that each sequence of a request can be given."""
-        return self.layout.room(self.num_blocks, self.max_model_len, prompt_length, num_sequences)
+        return self.kv_layout.max_new_tokens(self.num_blocks, self.max_model_len, prompt_length, num_sequences)
 
 
 CHECKPOINT_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

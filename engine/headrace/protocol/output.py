@@ -7,7 +7,7 @@ import numpy as np
 from headrace.api.result import FinishReason, RequestMetrics, TokenScores
 from headrace.protocol.request import KvTransferTicket
 
-FIRST_VERSION = "0"
+INITIAL_WEIGHT_VERSION = "0"
 """The version of the weights that an engine starts with."""
 
 
@@ -20,9 +20,9 @@ class Finish:
     text_bytes: int | None = None
     """The length in bytes to which a stop string cuts the output's text."""
     error: str | None = None
-    refused: bool = False
+    is_request_error: bool = False
     """The error is the request's own fault."""
-    unavailable: bool = False
+    is_retryable: bool = False
     """The error is temporary, so the same request may succeed later."""
 
 
@@ -45,7 +45,7 @@ class RequestSummary:
     num_input_tokens: int | None = None
     """The length of the prompt after the engine has encoded its images or audio."""
     weight_version: str | None = None
-    ticket: KvTransferTicket | None = None
+    kv_ticket: KvTransferTicket | None = None
     replica: int | None = None
 
 
@@ -63,9 +63,9 @@ class EngineOutput:
     scores: list[TokenScores] | None = None
     prompt_scores: list[TokenScores] | None = None
     context_logits: np.ndarray | None = None
-    verified: tuple[int, int] | None = None
+    draft_counts: tuple[int, int] | None = None
     """The numbers of draft tokens that the step has proposed and accepted."""
-    beam: tuple[float, float] | None = None
+    beam_scores: tuple[float, float] | None = None
     """A beam's cumulative log-prob and score. Its output holds all its tokens, and replaces the previous one."""
     arrays: dict[str, np.ndarray] | None = None
     """The arrays that come with the summary, each under the name of its field in `Result`."""

@@ -74,31 +74,31 @@ class Grammar:
 class LogitsParams:
     """The settings of the logits processors, which change the logits before the sampler sees them."""
 
-    bad_strings: tuple[str, ...] = ()
+    bad_words: tuple[str, ...] = ()
     bad_sequences: tuple[tuple[int, ...], ...] = ()
     no_repeat_ngram_size: int = 0
-    bias: dict[int, float] = field(default_factory=dict)
-    allowed_ids: tuple[int, ...] = ()
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] = ()
     processors: tuple[str, ...] = ()
     grammar: Grammar | None = None
-    script: GenerationConstraints | None = None
-    thinking_budget: int | None = None
+    constraints: GenerationConstraints | None = None
+    thinking_token_budget: int | None = None
 
     @property
     def reads_history(self) -> bool:
         """Whether a logits processor needs the tokens that were generated so far."""
-        if self.thinking_budget is not None or (self.script is not None and self.script.reads_history):
+        if self.thinking_token_budget is not None or (self.constraints is not None and self.constraints.reads_history):
             return True
-        return any((self.bad_strings, self.bad_sequences, self.no_repeat_ngram_size, self.processors, self.grammar))
+        return any((self.bad_words, self.bad_sequences, self.no_repeat_ngram_size, self.processors, self.grammar))
 
 
 @dataclass(frozen=True, slots=True)
 class LogprobsParams:
     """Says which log-probs, logits and other values are returned for each position."""
 
-    top: int | None = None
+    num_logprobs: int | None = None
     """The number of likeliest tokens to return with each generated token. With None, no log-probs are returned."""
-    prompt_top: int | None = None
+    num_prompt_logprobs: int | None = None
     prompt_start: int = 1
     token_ids: tuple[int, ...] = ()
     mode: str = "raw"
@@ -124,8 +124,8 @@ class ClientDraft:
 
     token_ids: list[int]
     logits: np.ndarray | None = None
-    threshold: float | None = None
-    ends_answer: bool = False
+    acceptance_threshold: float | None = None
+    stop_after_draft: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +161,7 @@ class SessionParams:
     id: str | None
     """With None, the request opens a session."""
     closes: bool = False
-    parent: int | None = None
+    continue_from: int | None = None
     """The turn to continue from. None means the latest turn, and 0 the start of the session."""
     offset: int | None = None
     replaces: bool = False
@@ -181,7 +181,7 @@ class LoraRequest:
     name: str | None = None
     task_id: int | None = None
     weights: np.ndarray | None = None
-    rows: tuple[tuple[int, ...], ...] = ()
+    lora_config: tuple[tuple[int, ...], ...] = ()
     tenant: str = ""
     """The name of the tenant whose `task_id` it is."""
     is_resent: bool = False
@@ -198,7 +198,7 @@ class PromptEmbeddings:
     rows: np.ndarray
     first_id: int
 
-    def used_by(self, token_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    def lookup(self, token_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the positions of the ids that stand for embeddings, and those embeddings."""
         indices = np.array(token_ids, np.int64) - self.first_id
         positions = np.flatnonzero(indices >= 0)
@@ -285,7 +285,7 @@ class EngineRequest:
     routing: RoutingParams = RoutingParams()
     exports_kv: bool = False
     """Whether the prompt's KV blocks are exported to a peer. The request's summary then gets a ticket."""
-    ticket: KvTransferTicket | None = None
+    kv_ticket: KvTransferTicket | None = None
     resumed_token_ids: tuple[tuple[int, ...] | None, ...] = ()
     """For each sequence, the tokens that another replica has generated, or None if the sequence finished there."""
     tenant: Tenant = ANONYMOUS
@@ -311,5 +311,5 @@ class EngineRequest:
         return self.logprobs == LogprobsParams() and not (self.needs_last_token or self.logits_params)
 
 
-Tower = Callable[[EngineRequest, ModelInfo], EngineRequest]
+MultimodalEncoder = Callable[[EngineRequest, ModelInfo], EngineRequest]
 """Replaces a request's images or spectrogram with ids past the vocabulary, and their prompt embeddings."""

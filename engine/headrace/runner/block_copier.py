@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from headrace.kv.pages import HostBlock
+from headrace.kv.host_blocks import HostBlock
 from headrace_kernels.batch import Batch
 
 _STAGING_BYTES = 2**27

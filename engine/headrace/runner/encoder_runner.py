@@ -8,7 +8,7 @@ import torch
 
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
-from headrace.models.layers.stack import Memory
+from headrace.models.layers.stack import ForwardContext
 from headrace.protocol.request import EngineRequest
 from headrace.runner.buckets import warm_up_shapes
 from headrace.runner.row_copier import RowCopier
@@ -19,7 +19,7 @@ from headrace_kernels.links import RowLinks
 
 
 class EncoderRunner:
-    def __init__(self, kernels: Kernels, decoder: Decoder, memory: Memory) -> None:
+    def __init__(self, kernels: Kernels, decoder: Decoder, memory: ForwardContext) -> None:
         """`memory` is the decoder's. The encoder's own keys and values last for one layer, in a small pool."""
         spec = decoder.spec.encoder
         assert spec is not None
@@ -29,8 +29,10 @@ class EncoderRunner:
         self._batch = kernels.batch(limits, group=1, num_kv_heads=spec.num_kv_heads)
         block_format = kernels.block_format(1, spec.num_kv_heads, spec.head_dim)
         pool: torch.Tensor = kernels.kv_pool(limits.tokens // BLOCK_TOKENS + limits.rows, block_format)
-        kv_spec = KvCacheSpec((None,) * spec.num_layers, 0, [[0]], block_format, limits.length, memory.attention.fp8)
-        self._forward = decoder.build_encoder(replace(memory, batch=self._batch, pool=pool, attention=kv_spec))
+        kv_spec = KvCacheSpec(
+            (None,) * spec.num_layers, 0, [[0]], block_format, limits.length, memory.kv_cache_spec.fp8
+        )
+        self._forward = decoder.build_encoder(replace(memory, batch=self._batch, pool=pool, kv_cache_spec=kv_spec))
         self._row_copier = RowCopier(self._batch, kernels.has_own_threads)
 
     def warm_up(self, spare_block: int) -> None:
@@ -54,7 +56,7 @@ class EncoderRunner:
             first_block = len(new_blocks)
             new_blocks += [(0, row, index, first_block + index) for index in range(len(links.source_blocks))]
             if request.prompt_embeddings is not None:
-                positions, embeddings = request.prompt_embeddings.used_by(encoder_input.token_ids)
+                positions, embeddings = request.prompt_embeddings.lookup(encoder_input.token_ids)
                 self._row_copier.write(self._forward.inputs, first_token + positions, embeddings)
             if encoder_input.returns_output:
                 wanted_tokens[request.id] = np.arange(first_token, first_token + links.length)

@@ -22,7 +22,7 @@ def entry_format(
     """Returns the format of the blocks that leave the process, for a store or for a peer."""
     identity = functools.partial(kv_identity, weights_digest, spec, kv_spec, kernels, quantization)
     earlier = identity(kernels.earlier_kv_layout) if kernels.earlier_kv_layout else None
-    return EntryFormat(identity(), kv_spec.page_bytes, earlier)
+    return EntryFormat(identity(), kv_spec.host_block_bytes, earlier)
 
 
 def kv_identity(
@@ -54,8 +54,8 @@ def kv_identity(
     if len(ropes) > 1:
         facts["ropes"] = [(rope_frequencies.tolist(), rope_factor) for rope_frequencies, rope_factor in ropes]
     facts |= _traits(spec)
-    if kv_spec.split != (1, 1):
-        facts["split"] = kv_spec.split
+    if kv_spec.parallel_sizes != (1, 1):
+        facts["split"] = kv_spec.parallel_sizes
     if quantization != "none":
         facts["quantization"] = quantization
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()

@@ -13,10 +13,10 @@ from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import Network
 from headrace.models.layers.pooler import Pooler
-from headrace.models.layers.shard import Cut, Shard
+from headrace.models.layers.shard import LinearSlice, Shard
 from headrace.models.loading import Model
 from headrace.protocol.model_info import LoraSite, VisionInfo
-from headrace.protocol.request import Tower
+from headrace.protocol.request import MultimodalEncoder
 from headrace.runner.sizing import require_memory, usable_memory
 from headrace_kernels.interface import Kernels
 
@@ -30,9 +30,9 @@ class LoadedModel:
     network: Network
     shard: Shard
     lora_sites: list[LoraSite]
-    lora_cuts: list[Cut | None]
+    lora_cuts: list[LinearSlice | None]
     """For each LoRA site, the part of it that this rank holds, if any."""
-    tower: Tower | None
+    tower: MultimodalEncoder | None
     vision: VisionInfo | None
     source: WeightSource
     quantization: str
@@ -68,10 +68,10 @@ def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shar
 
     fixed_because = _why_weights_are_fixed(model, stays_in_fp8=fp8_codes is not None)
     digest = weights.digest() if with_digest else None
-    source = WeightSource(model, weights.shapes, loader.twins, fixed_because, digest)
+    source = WeightSource(model, weights.shapes, loader.tied_aliases, fixed_because, digest)
     # This string goes into the identity of stored KV blocks.
     quantization = "stored fp8" if fp8_codes else config.quantization
-    return LoadedModel(network, shard, loader.sites, loader.cuts, tower, vision, source, quantization)
+    return LoadedModel(network, shard, loader.sites, loader.linear_slices, tower, vision, source, quantization)
 
 
 def _why_weights_are_fixed(model: Model, stays_in_fp8: bool) -> str | None:
@@ -95,15 +95,17 @@ def _build_network(model: Model, loader: WeightLoader) -> Network:
     return Pooler(model.spec, loader, model.pooling.mode)
 
 
-def _build_tower(model: Model, config: LoadConfig, loader: WeightLoader) -> tuple[Tower | None, VisionInfo | None]:
+def _build_tower(
+    model: Model, config: LoadConfig, loader: WeightLoader
+) -> tuple[MultimodalEncoder | None, VisionInfo | None]:
     if model.spec.encoder and model.spec.encoder.mel_bins:
         return AudioTower(model.spec.encoder, loader), None
     if not (model.spec.sees_images and config.max_images):
         return None, None
     # This imports transformers' modeling code, which is slow.
-    from headrace.media.images import ImageTower, is_of_the_tower
+    from headrace.media.images import ImageTower, is_vision_weight
 
-    _register_weights(model.weights, loader.weights, is_of_the_tower)
+    _register_weights(model.weights, loader.weights, is_vision_weight)
     tower = ImageTower(model, config, loader.kernels)
     return tower, VisionInfo(tower.token_id, config.max_images)
 

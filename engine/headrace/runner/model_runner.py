@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.base.errors import HeadraceError
-from headrace.kv.pages import HostBlock
+from headrace.kv.host_blocks import HostBlock
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
-from headrace.models.layers.stack import Memory
+from headrace.models.layers.stack import ForwardContext
 from headrace.protocol.request import EncoderInput, EngineRequest, SamplingParams, StopParams
 from headrace.runner.block_copier import BlockCopier
 from headrace.runner.buckets import Buckets, warm_up_shapes
@@ -80,7 +80,9 @@ class ModelRunner:
         self._pool = setup.pools.self_attention
         self._block_copier = BlockCopier(self._pool, self._batch, kernels.has_own_threads)
         self._row_copier = RowCopier(self._batch, kernels.has_own_threads)
-        memory = Memory(self._batch, self._pool, setup.kv_spec, setup.adapter_slots, setup.pools.cross_attention)
+        memory = ForwardContext(
+            self._batch, self._pool, setup.kv_spec, setup.adapter_slots, setup.pools.cross_attention
+        )
         self._forward = network.build(memory)
         self._encoder: EncoderRunner | None = None
         if isinstance(network, Decoder) and spec.encoder:

@@ -97,9 +97,9 @@ def plan_capacity(
     require_memory("the buffers of a step", buffer_bytes, usable, "lower max_num_tokens or max_batch_size")
     usable -= buffer_bytes
 
-    num_host_blocks = _count_host_blocks(config, kv_spec.page_bytes, on_gpu)
+    num_host_blocks = _count_host_blocks(config, kv_spec.host_block_bytes, on_gpu)
     if not on_gpu:
-        usable -= num_host_blocks * kv_spec.page_bytes
+        usable -= num_host_blocks * kv_spec.host_block_bytes
 
     # The cross-attention pool gets its share, and at least the blocks of the longest encoder input.
     block_bytes = kv_spec.block.num_bytes
@@ -138,7 +138,7 @@ def _wanted_capacity(
         max_batch_size,
         max_num_tokens,
         max_model_len,
-        replace(kv_spec.layout, chunk=max_num_tokens),
+        replace(kv_spec.layout, max_chunk_tokens=max_num_tokens),
         has_draft_trees=has_draft_trees,
         max_encoder_len=max_encoder_len,
     )
@@ -166,7 +166,7 @@ def _count_pool_blocks(config: CacheConfig, wanted: Capacity, usable: int, block
     min_bytes = (num_groups + 1) * block_bytes
     require_memory("the smallest KV pool", min_bytes, usable, "free some, or choose a smaller model")
     # More than a full batch of full sequences could only be cache, and a tiny model would get millions of blocks.
-    num_useful = max(wanted.max_batch_size * wanted.layout.peak(wanted.max_model_len), 4096 * num_groups)
+    num_useful = max(wanted.max_batch_size * wanted.layout.peak_blocks(wanted.max_model_len), 4096 * num_groups)
     return min(usable // block_bytes - 1, num_asked or num_useful)
 
 
@@ -183,8 +183,8 @@ def _fit_layout(wanted: Capacity, num_blocks: int, chunked_prefill: bool) -> tup
     chunks = [largest]
     while chunked_prefill and chunks[-1] > BLOCK_TOKENS:
         chunks.append(max(chunks[-1] // 2, BLOCK_TOKENS))
-    layouts = [replace(wanted.layout, chunk=chunk) for chunk in chunks]
-    lengths = [layout.longest(num_blocks, wanted.max_model_len) for layout in layouts]
+    layouts = [replace(wanted.layout, max_chunk_tokens=chunk) for chunk in chunks]
+    lengths = [layout.max_sequence_length(num_blocks, wanted.max_model_len) for layout in layouts]
     max_length = max(lengths)
     return layouts[lengths.index(max_length)], max_length
 

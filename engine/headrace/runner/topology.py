@@ -2,7 +2,7 @@
 
 import math
 
-from headrace.adapters.bank import Bank, MakeBank
+from headrace.adapters.bank import AdapterBank, MakeBank
 from headrace.models.layers.shard import UNSHARDED, Shard
 from headrace.models.loading import Model
 from headrace.runner.model_loader import LoadedModel
@@ -23,7 +23,7 @@ class Topology:
 
     def bank_factory(self, loaded: LoadedModel) -> MakeBank:
         """Returns what builds the slots for LoRA adapters."""
-        return Bank
+        return AdapterBank
 
     def min_follower_memory(self) -> float:
         """Waits until the other ranks have loaded, and returns the least memory that one has left for its KV pool."""

@@ -11,7 +11,7 @@ from headrace.adapters.store import AdapterStore
 from headrace.api.layer_configs import LoadConfig, StorageConfig
 from headrace.base.host import release_freed_memory
 from headrace.kv.storage.entries import EntryFormat
-from headrace.kv.storage.tier import Storage, Store
+from headrace.kv.storage.tier import StorageTier, Store
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
@@ -116,8 +116,8 @@ class Worker:
         """Returns the format of the blocks that leave the process, for a store or for a peer."""
         return entry_format(weights_digest, self.source.model.spec, self._kv_spec, self.kernels, self._quantization)
 
-    def open_storage(self, store: Store, config: StorageConfig, weights_digest: str) -> Storage:
-        return Storage(
+    def open_storage(self, store: Store, config: StorageConfig, weights_digest: str) -> StorageTier:
+        return StorageTier(
             store,
             self.entry_format(weights_digest),
             config.storage_write_policy,

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 
 from headrace.kv.manager import NULL_BLOCK, KvCacheManager, PrefixHit
-from headrace.kv.storage.tier import Storage
+from headrace.kv.storage.tier import StorageTier
 from headrace.scheduling.limits import Limits
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.residency import Residency
@@ -55,7 +55,7 @@ class Admission:
         """Returns the next request of each lane that has one."""
         return [head for lane in self._waiting.lanes for head in self.ready(lane)[:1]]
 
-    def _prefetch(self, storage: Storage, lane: str, requests: list[RequestState]) -> list[RequestState]:
+    def _prefetch(self, storage: StorageTier, lane: str, requests: list[RequestState]) -> list[RequestState]:
         """Starts to read the requests' prefixes from storage, and returns those that need not wait for that."""
         kv = self._kv
         requests = requests[: max(_LOOKAHEAD // max(len(self._waiting.lanes), 1), 1)]
@@ -67,7 +67,7 @@ class Admission:
             if request.fetch is None:
                 first = request.unfinished[0]
                 request.fetch = kv.prefetch(first.blocks, first.token_ids, self._residency.max_cached_tokens(request))
-        return [request for request in requests if not (request.fetch and storage.holds_back(request.fetch))]
+        return [request for request in requests if not (request.fetch and storage.should_wait_for(request.fetch))]
 
     def has_rows(self, request: RequestState) -> bool:
         rows = self._residency.rows
@@ -83,7 +83,7 @@ class Admission:
         """Says how many spare blocks the request needs to start."""
         num_blocks = self._outstanding(request)
         if self._counts_on_sharing:
-            num_blocks -= prefix.num_held
+            num_blocks -= prefix.num_in_use
         # A request that runs alone always fits, though the estimate for forks may say otherwise.
         return min(num_blocks, self._kv.pool.capacity)
 
@@ -97,7 +97,7 @@ class Admission:
                 length = sequence.length
                 if self._policy.no_evict:
                     length = len(params.prompt_token_ids) + params.stopping.max_tokens
-                total += self._kv.outstanding(sequence.blocks, length, num_shared)
+                total += self._kv.num_blocks_to_reserve(sequence.blocks, length, num_shared)
                 num_shared = request.fork_at or 0
         if self._policy.no_evict and params.num_sequences > 1:
             total += _BLOCKS_PER_FORK * params.num_sequences * self._kv.num_layer_groups
@@ -117,10 +117,10 @@ class Admission:
         """Yields how many spare blocks a request with `prefix` would gain as each further victim is preempted."""
         ref_counts = self._kv.pool.ref_counts
         # The new request would hold the blocks of its prefix itself, so those never become free.
-        num_released = {block: -1 for *_, block in prefix.found}
+        num_released = {block: -1 for *_, block in prefix.blocks}
         for victim in victims:
             count = self._outstanding(victim)
-            tables = (table for sequence in victim.unfinished for table in sequence.blocks.tables)
+            tables = (table for sequence in victim.unfinished for table in sequence.blocks.block_tables)
             for block in itertools.chain.from_iterable(tables):
                 num_released[block] = num_released.get(block, 0) + 1
                 if block != NULL_BLOCK and num_released[block] == ref_counts[block]:

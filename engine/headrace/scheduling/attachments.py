@@ -12,7 +12,7 @@ from headrace_kernels.links import RowLinks
 
 def encoder_input_key(request: RequestState) -> bytes:
     """Requests with the same key share cross-attention blocks. It covers the salt, the adapter and the input."""
-    key = request.sequences[0].blocks.root
+    key = request.sequences[0].blocks.root_hash
     encoder_input = request.params.encoder_input
     if encoder_input is not None and encoder_input.returns_output:
         # The pool does not keep the encoder's output, so the encoder must run for this very request.
@@ -77,7 +77,7 @@ class Attachments:
         adapter = request.attachments.adapter
         slot = 0
         if adapter is not None and self.slots is not None:
-            slot = self.slots.hold(adapter)
+            slot = self.slots.acquire(adapter)
         if params.encoder_input is None or self.cross_pool is None:
             return RowLinks(slot, len(params.prompt_token_ids) if params.pooling else 0)
         key = encoder_input_key(request)

@@ -172,7 +172,7 @@ class Fairness:
             params.stopping.max_tokens if self._policy.no_evict else sequence.num_output_tokens
             for sequence in request.unfinished
         ]
-        return layout.peak(len(params.prompt_token_ids) + answers[0]) + sum(map(layout.peak, answers[1:]))
+        return layout.peak_blocks(len(params.prompt_token_ids) + answers[0]) + sum(map(layout.peak_blocks, answers[1:]))
 
     def _shared_as(self, resource: str, request: RequestState) -> object:
         if resource == _SLOTS and request.attachments.adapter is not None:

@@ -59,7 +59,7 @@ class Pacer:
 
     def may_be_costly(self, request: EngineRequest) -> bool:
         scoring = request.logprobs
-        scores_prompt = scoring.context_logits or scoring.prompt_top is not None
+        scores_prompt = scoring.context_logits or scoring.num_prompt_logprobs is not None
         if self.is_long(request) or (scores_prompt and len(request.prompt_token_ids) > _ORDINARY_EXTRA_OUTPUTS):
             return True
         if request.draft is not None and len(request.draft.token_ids) > _ORDINARY_EXTRA_OUTPUTS:

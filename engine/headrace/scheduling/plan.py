@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from headrace.kv.pages import BlockTransfers
+from headrace.kv.host_blocks import BlockTransfers
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
 from headrace.scheduling.fast_decode import FastDecodes
@@ -192,5 +192,5 @@ class _RowUpdates:
             nodes = enumerate(draft.tree_mask(), scheduled.first_token + scheduled.num_tokens)
             self.tree_mask |= {token: hidden_bits for token, hidden_bits in nodes if hidden_bits}
         if params.prompt_embeddings is not None and params.encoder_input is None and start < len(prompt):
-            offsets, embeddings = params.prompt_embeddings.used_by(prompt[start : start + scheduled.num_tokens])
+            offsets, embeddings = params.prompt_embeddings.lookup(prompt[start : start + scheduled.num_tokens])
             self.input_embeddings.append((scheduled.first_token + offsets, embeddings))

@@ -131,7 +131,12 @@ class PrefillPlanner:
         if builder.tokens_left:
             if not is_new:
                 self._residency.catch_up(sequence)
-            room = min(max_tokens, builder.tokens_left, self._kv.layout.chunk, self._residency.num_free_slots(sequence))
+            room = min(
+                max_tokens,
+                builder.tokens_left,
+                self._kv.layout.max_chunk_tokens,
+                self._residency.num_free_slots(sequence),
+            )
             num_tokens = min(sequence.num_new_tokens, room)
             request = sequence.request
             request.was_crowded_out = False
@@ -180,7 +185,7 @@ class PrefillPlanner:
             if not admission.has_rows(request) or self.static_batch_size + len(sequences) > self._max_batch_size:
                 break
             prefix = self._residency.find_prefix(request)
-            num_new_tokens = sequences[0].length - prefix.num_full * self._kv.block_tokens
+            num_new_tokens = sequences[0].length - prefix.num_full_blocks * self._kv.block_tokens
             # A preempted sequence may have outgrown the budget, so it is recomputed in chunks even without chunking.
             if num_new_tokens > builder.tokens_left and not self._policy.chunking and not request.num_preemptions:
                 return False

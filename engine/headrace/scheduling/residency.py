@@ -78,7 +78,7 @@ class Residency:
         if not (runs_alone and is_at_block_boundary and sequence.num_new_tokens > kv.block_tokens):
             return
         prefix = self.find_prefix(request)
-        if prefix.num_full > len(sequence.blocks) and len(prefix.found) - prefix.num_held <= kv.pool.num_free:
+        if prefix.num_full_blocks > len(sequence.blocks) and len(prefix.blocks) - prefix.num_in_use <= kv.pool.num_free:
             self._adopt(request, prefix)
             sequence.row_is_stale = True
 
@@ -141,13 +141,13 @@ class Residency:
             # What both have of the prompt stays in place, so that the cost does not grow with its length.
             prompt_length = len(child.request.params.prompt_token_ids)
             num_same = (prompt_length - 1) // kv.block_tokens
-            tables = zip(child.blocks.tables, parent.blocks.tables, strict=True)
+            tables = zip(child.blocks.block_tables, parent.blocks.block_tables, strict=True)
             if any(own[:num_same] != other[:num_same] for own, other in tables):
                 num_same = 0
             blocks = kv.fork(parent.blocks, parent.num_computed_tokens, num_inherited=num_same)
             copies.append((child, parent.token_ids[prompt_length:], blocks, parent.num_computed_tokens, num_same))
         for child, output_token_ids, blocks, num_computed_tokens, num_same in copies:
-            for table in child.blocks.tables:
+            for table in child.blocks.block_tables:
                 del table[:num_same]
             kv.free(child.blocks)
             child.token_ids[len(child.request.params.prompt_token_ids) :] = output_token_ids
@@ -186,7 +186,7 @@ class Residency:
         first = request.unfinished[0]
         kv = self._kv
         tiers = kv.adopt(first.blocks, first.token_ids, prefix, len(request.params.prompt_token_ids))
-        first.num_computed_tokens = prefix.num_full * kv.block_tokens
+        first.num_computed_tokens = prefix.num_full_blocks * kv.block_tokens
         if not request.num_preemptions:
             for tier in tiers:
                 self._count_cached(request, tier, kv.block_tokens)

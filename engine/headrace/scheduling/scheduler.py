@@ -213,7 +213,7 @@ class Scheduler:
     def abandon(self, plans: list[StepPlan]) -> None:
         """Takes the place of `retire` for all steps in flight, if what they wrote cannot be trusted."""
         for plan in reversed(plans):
-            self.kv.tiers.drop_saves(plan.step.transfers)
+            self.kv.tiers.cancel_transfers(plan.step.transfers)
             self._end_flight(plan)
             for scheduled in plan.scheduled:
                 if scheduled.num_scored:
@@ -408,7 +408,7 @@ class Scheduler:
             builder.outputs_left,
             num_blocks * kv.block_tokens - sequence.num_computed_tokens,
             sequence.request.params.stopping.max_tokens - sequence.num_output_tokens - 1,
-            kv.layout.chunk - scheduled.num_tokens,
+            kv.layout.max_chunk_tokens - scheduled.num_tokens,
         )
         if pace is not None:
             max_tokens = min(max_tokens, self.pacer.tokens_left(pace))

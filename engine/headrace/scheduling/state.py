@@ -9,9 +9,9 @@ import numpy as np
 
 from headrace.adapters.adapter import Adapter
 from headrace.api.result import EventKind
+from headrace.kv.host_blocks import HostBlock
 from headrace.kv.manager import SequenceBlocks
-from headrace.kv.pages import HostBlock
-from headrace.kv.storage.tier import Fetch
+from headrace.kv.storage.tier import StorageFetch
 from headrace.protocol.load import TIERS
 from headrace.protocol.output import Finish
 from headrace.protocol.request import EngineRequest, KvTransferTicket
@@ -69,7 +69,7 @@ class RequestState:
     """How many later requests have started while this one was the oldest in the queue."""
     is_promoted: bool = False
     """A request that has been overtaken too often goes before all others, whatever its priority."""
-    fetch: Fetch | None = None
+    fetch: StorageFetch | None = None
     """The read of its prefix from storage, if one has begun."""
     needs_last_token: bool = False
     """A copy of `params.needs_last_token`, which is too slow to compute in each step."""
@@ -108,7 +108,7 @@ class RequestState:
         request.is_plain = params.is_plain
         if params.logprobs.context_logits:
             request.next_scored = params.history_length
-        elif params.logprobs.prompt_top is not None:
+        elif params.logprobs.num_prompt_logprobs is not None:
             request.next_scored = params.logprobs.prompt_start - 1
         for index, own_blocks in enumerate(blocks):
             request.sequences.append(Sequence(request, index, list(params.prompt_token_ids), own_blocks))

@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
+from headrace.kv.host_blocks import BlockTransfers
 from headrace.kv.manager import NULL_BLOCK, SequenceBlocks
-from headrace.kv.pages import BlockTransfers
 from headrace.protocol.request import EngineRequest, SamplingParams
 from headrace_kernels.links import RowLinks
 
@@ -68,7 +68,7 @@ def block_table_entries(row: int, blocks: SequenceBlocks, first_index: int = 0) 
     return [
         (group, row, index, table[index])
         for index in range(first_index, len(blocks))
-        for group, table in enumerate(blocks.tables)
+        for group, table in enumerate(blocks.block_tables)
         if table[index] != NULL_BLOCK
     ]
 

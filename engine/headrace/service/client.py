@@ -16,7 +16,7 @@ from headrace.ipc.codec import encode
 from headrace.models.checkpoint.files import find_checkpoint
 from headrace.protocol.request import EngineRequest
 from headrace.service import messages
-from headrace.service.rendezvous import Membership, engine_address, lobby_name
+from headrace.service.rendezvous import Registration, engine_address, registry_name
 from headrace.service.supervisor import start_supervisor
 
 _ATTACH_POLL_SECONDS = 0.1
@@ -31,7 +31,7 @@ class EngineLost:
 
 
 Event = (
-    messages.Report
+    messages.StepOutputs
     | messages.LoadReport
     | messages.Refusal
     | messages.Reply
@@ -51,7 +51,7 @@ class EngineClient:
         self._hello = messages.Hello(rank)
         self._checkpoint = find_checkpoint(model, config.revision, config.trust_remote_code, config.allow_pickle)
         self._config = dataclasses.replace(config, revision=None)
-        self._registration = Membership(lobby_name(owner, self._checkpoint, self._config))
+        self._registration = Registration(registry_name(owner, self._checkpoint, self._config))
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._pending_events: list[Event] = []
@@ -133,7 +133,7 @@ class EngineClient:
         with self._lock:
             events = self._pending_events + events
             self._pending_events = []
-            if self._channel.broken:
+            if self._channel.is_broken:
                 # The socket is replaced, so that nothing meant for the old engine reaches the next.
                 self._channel.close()
                 self._channel = self._connect()

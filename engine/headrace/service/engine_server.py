@@ -154,7 +154,7 @@ class EngineServer:
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:
         """Sends each frontend its share of the outputs, under its own request ids."""
-        by_frontend: dict[bytes, messages.Report] = defaultdict(messages.Report)
+        by_frontend: dict[bytes, messages.StepOutputs] = defaultdict(messages.StepOutputs)
         with self._lock:
             for output in outputs:
                 service_id = output.request_id

@@ -12,8 +12,8 @@ from headrace.api.result import OPERATOR
 from headrace.base.errors import StartupError, UnavailableError
 from headrace.base.host import release_freed_memory
 from headrace.control.engine_files import defining_files
-from headrace.control.keeper import Keeper
-from headrace.control.ledger import RestartInfo, Spool
+from headrace.control.operation_log import OperationLog
+from headrace.control.saved_state import RestartInfo, Spool
 from headrace.control.skeleton import folder_for_restart
 from headrace.engine.loop import EngineLoop
 from headrace.engine.tracing_endpoint import traces_url
@@ -87,7 +87,7 @@ class EngineService:
         if self._restorer.unreadable_because:
             for output in outputs:
                 if output.finish is not None and output.finish.stop_reason == OPERATOR:
-                    output.finish = Finish("error", error=self._restorer.lost_weights, unavailable=True)
+                    output.finish = Finish("error", error=self._restorer.lost_weights, is_retryable=True)
         self._deliver(outputs)
 
     def cancel(self, request_id: int) -> None:
@@ -113,7 +113,7 @@ class SingleEngineService(EngineService):
     """An engine without a router, which therefore keeps the record of operations itself."""
 
     def __init__(
-        self, checkpoint: str, config: ExecutorConfig, launch: Launch, operation_log: Keeper, deliver: Deliver
+        self, checkpoint: str, config: ExecutorConfig, launch: Launch, operation_log: OperationLog, deliver: Deliver
     ) -> None:
         super().__init__(checkpoint, config, launch, operation_log.restart_info(), deliver)
         self._operation_log = operation_log

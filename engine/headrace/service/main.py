@@ -11,7 +11,7 @@ import zmq
 
 from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
 from headrace.base.logs import log_to_stderr
-from headrace.control.keeper import Keeper
+from headrace.control.operation_log import OperationLog
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import end_with_parent, run_or_exit, start_vital_thread
 from headrace.service.engine_server import EngineServer
@@ -28,7 +28,7 @@ def main(checkpoint: str, options: str, listener: int, manifest: int, spool: int
     fcntl.lockf(manifest, fcntl.LOCK_EX)
     config = ExecutorConfig(**json.loads(options) | dict.fromkeys(LIBRARY_ONLY, 0))
     launch = Launch.of(config.parallel_config)
-    operation_log = Keeper(checkpoint, config, manifest, spool)
+    operation_log = OperationLog(checkpoint, config, manifest, spool)
     start = (
         functools.partial(Router, checkpoint, config, operation_log)
         if config.is_routed

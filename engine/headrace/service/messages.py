@@ -56,8 +56,8 @@ class Welcome(Message):
     model: ModelInfo
 
 
-class Report(Message):
-    """The outputs of one step. Read it with `unpack_reports`."""
+class StepOutputs(Message):
+    """The outputs of one step. Read it with `unpack_outputs`."""
 
     outputs: list[EngineOutput] = msgspec.field(default_factory=list)
     single_tokens: dict[int, int] = msgspec.field(default_factory=dict)
@@ -70,7 +70,7 @@ class Report(Message):
             self.outputs.append(output)
 
 
-def unpack_reports(reports: list[Report]) -> list[EngineOutput]:
+def unpack_outputs(reports: list[StepOutputs]) -> list[EngineOutput]:
     """Returns the outputs of several steps, in order for each request. A request's single tokens merge into one."""
     outputs = []
     pending = defaultdict[int, list[int]](list)
@@ -116,6 +116,6 @@ class Heartbeat(Message):
 
 
 ToEngine = Hello | Submit | Cancel | CancelByHandle | Control | Goodbye
-FromEngine = Welcome | Report | LoadReport | Refusal | Reply | Ping | Heartbeat
+FromEngine = Welcome | StepOutputs | LoadReport | Refusal | Reply | Ping | Heartbeat
 decode_to_engine = decoder(ToEngine)
 decode_from_engine = decoder(FromEngine)

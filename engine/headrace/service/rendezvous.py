@@ -22,7 +22,7 @@ from typing import BinaryIO, NamedTuple
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.control.engine_files import files_read
-from headrace.control.ledger import Manifest
+from headrace.control.saved_state import Manifest
 from headrace.models.checkpoint.files import stamp_of
 
 MAX_MESSAGE_BYTES = 2**14
@@ -36,14 +36,14 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class Descriptors(NamedTuple):
-    lobby: int
+    registry: int
     engine: int
     """The socket on which each start of the engine accepts the frontends."""
     manifest: int
     spool: int
 
 
-def lobby_name(owner: int, checkpoint: Path, config: ExecutorConfig) -> str:
+def registry_name(owner: int, checkpoint: Path, config: ExecutorConfig) -> str:
     """The same owner, files, options and devices lead to the same name, and so to one engine."""
     identity = stamp_of(files_read(checkpoint, config))
     # Containers that share a network may use the same process ids.
@@ -64,7 +64,7 @@ def is_own_user(connection: socket.socket) -> bool:
     return bool(uid == os.geteuid())
 
 
-class Membership:
+class Registration:
     """A frontend's connection to the registry. It keeps the engine running until it is closed."""
 
     def __init__(self, name: str) -> None:

@@ -15,7 +15,7 @@ from typing import BinaryIO
 from headrace.api.config import ExecutorConfig
 from headrace.base.logs import log_to_stderr
 from headrace.ipc.processes import Backoff, ChildProcess, module_command
-from headrace.service.lobby import Lobby
+from headrace.service.registry import FrontendRegistry
 from headrace.service.rendezvous import Descriptors
 
 logger = logging.getLogger("headrace.supervisor")
@@ -38,7 +38,7 @@ def start_supervisor(
 class _Supervisor:
     def __init__(self, descriptors: Descriptors, arguments: list[str], watchdog_timeout: float) -> None:
         self._watchdog_timeout = watchdog_timeout
-        self._registry = Lobby(descriptors)
+        self._registry = FrontendRegistry(descriptors)
         self._heartbeat_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._inherited = [descriptors.engine, descriptors.manifest, descriptors.spool, self._heartbeat_fd]
         self._arguments = [*arguments, *map(str, self._inherited)]
@@ -52,12 +52,12 @@ class _Supervisor:
         restarter = threading.Thread(target=self._keep_engine_running)
         restarter.start()
         try:
-            self._registry.await_desertion()
+            self._registry.serve_until_empty()
         finally:
             with self._start_lock:
                 self._stopping.set()
                 if self._engine is not None:
-                    self._engine.dismiss()
+                    self._engine.stop()
             restarter.join()
 
     def _keep_engine_running(self) -> None:
@@ -86,7 +86,7 @@ class _Supervisor:
             self._engine = engine
         if self._watch(engine):
             return f"the engine made no progress for {self._watchdog_timeout:g} s (watchdog_timeout), and was killed"
-        return str(engine.ending("the engine"))
+        return str(engine.exit_reason("the engine"))
 
     def _watch(self, engine: ChildProcess) -> bool:
         """Waits for the engine's end, and says whether it had to be killed."""
@@ -98,7 +98,7 @@ class _Supervisor:
                 missed_rounds = 0
             else:
                 missed_rounds += 1
-        engine.dismiss(0)
+        engine.stop(0)
         self._take_heartbeats()
         return missed_rounds * _WATCH_SECONDS > self._watchdog_timeout
 

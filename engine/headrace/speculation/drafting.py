@@ -50,7 +50,7 @@ class Drafting:
         max_tokens = min(max_tokens, budget, self._max_draft_tokens)
         if params.max_draft_tokens is not None:
             max_tokens = min(max_tokens, params.max_draft_tokens)
-        if self._proposer is None or not max_tokens or (params.draft and params.draft.ends_answer):
+        if self._proposer is None or not max_tokens or (params.draft and params.draft.stop_after_draft):
             return NO_DRAFT
         return self._ask(self._proposer, sequence, max_tokens)
 

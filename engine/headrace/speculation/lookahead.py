@@ -19,20 +19,20 @@ class _Window:
         self._num_read = 0
         # Any tokens serve as first guesses.
         self.columns = [
-            [history[-1 - (column + level) % len(history)] for level in range(sizes.ngram - 1)]
-            for column in range(sizes.window)
+            [history[-1 - (column + level) % len(history)] for level in range(sizes.ngram_size - 1)]
+            for column in range(sizes.window_size)
         ]
 
     def read(self, history: list[int]) -> None:
         """Adds the sequence's own n-grams to the pool."""
-        while len(ngram := history[self._num_read : self._num_read + self.sizes.ngram]) == self.sizes.ngram:
+        while len(ngram := history[self._num_read : self._num_read + self.sizes.ngram_size]) == self.sizes.ngram_size:
             self.remember(ngram)
             self._num_read += 1
 
     def remember(self, ngram: list[int]) -> None:
         rest = tuple(ngram[1:])
         known = self.pool[ngram[0]]
-        known[:] = [rest, *(other for other in known if other != rest)][: self.sizes.verified]
+        known[:] = [rest, *(other for other in known if other != rest)][: self.sizes.verification_set_size]
 
     def branches(self) -> list[list[int]]:
         return [[earlier[0] for earlier in self.columns[:index]] + column for index, column in enumerate(self.columns)]

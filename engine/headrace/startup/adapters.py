@@ -9,7 +9,7 @@ from headrace.adapters.bank import MakeBank
 from headrace.adapters.store import AdapterStore
 from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.base.errors import HeadraceError, StartupError
-from headrace.base.option_types import unknown_name
+from headrace.base.messages import unknown_name
 from headrace.protocol.model_info import AdapterInfo, LoraSite
 from headrace_kernels.interface import Kernels
 

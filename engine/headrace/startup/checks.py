@@ -68,7 +68,7 @@ def _check_prerequisites(config: ExecutorConfig, given: set[str]) -> None:
         if not getattr(config, _PREREQUISITES[name]):
             raise StartupError(f"{name} would have no effect without {_PREREQUISITES[name]}")
     transfer_limits = given.intersection(_KV_TRANSFER_LIMITS)
-    if transfer_limits and not config.transfers:
+    if transfer_limits and not config.uses_kv_transfer:
         raise StartupError(
             f"{min(transfer_limits)} would have no effect without one of {', '.join(_KV_TRANSFER_OPTIONS)}"
         )

@@ -55,7 +55,7 @@ def open_device(model: Model, config: ExecutorConfig) -> Kernels:
     return kernels
 
 
-def sizes_of(spec: DecoderSpec) -> Sizes:
+def kernel_sizes(spec: DecoderSpec) -> Sizes:
     return Sizes(spec.hidden_size, spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.vocab_size)
 
 
@@ -75,7 +75,7 @@ def check_kernels(
         "types": not spec.causal,
     }
     skipped = [word for word, needed in is_needed.items() if not needed]
-    if found := mismatches(kernels, sizes_of(spec), trees, schemes, skipped):
+    if found := mismatches(kernels, kernel_sizes(spec), trees, schemes, skipped):
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 

@@ -55,7 +55,7 @@ def start_engine(
 ) -> EngineCore:
     """Returns an engine that is warmed up. If its ranks fall out of step, any thread may tell `on_loss` why."""
     launch = launch or Launch()
-    resolved = resolve_config(config, model, launch.position)
+    resolved = resolve_config(config, model, launch.gpu_index)
     with contextlib.ExitStack() as on_failure:
         try:
             topology = _open_topology(config, launch, on_loss)
@@ -63,7 +63,7 @@ def start_engine(
             kernels = open_device(model, resolved)
             on_failure.callback(kernels.close)
             with torch.cuda.device(cuda_index(kernels.device)):
-                engine = assemble(model, resolved, kernels, topology)
+                engine = build_engine(model, resolved, kernels, topology)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"too little memory: {first_line(error)}") from None
         except UnavailableError as error:
@@ -72,14 +72,16 @@ def start_engine(
     return engine
 
 
-def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, topology: Topology) -> EngineCore:
+def build_engine(model: Model, config: ExecutorConfig, kernels: Kernels, topology: Topology) -> EngineCore:
     """Builds an engine on a device that is open. `config` is a result of `resolve_config`."""
     # These come first, so that a mistake in them shows before the weights are loaded.
     processors = load_processors(config.logits_processors)
     store = open_store(config.storage_config)
     embedding_head = load_head(model.folder, model.pooling.head) if model.folder and model.pooling else ()
 
-    setup = _load_model(model, config, kernels, topology, processors, with_digest=store is not None or config.transfers)
+    setup = _load_model(
+        model, config, kernels, topology, processors, with_digest=store is not None or config.uses_kv_transfer
+    )
     # A draft model must be loaded before the KV pool takes the memory that is left.
     drafting = make_drafting(model, config, kernels, start_engine)
     worker, capacity = _build_worker(config, setup, topology)
@@ -87,7 +89,7 @@ def assemble(model: Model, config: ExecutorConfig, kernels: Kernels, topology: T
 
     kv = _build_kv_cache(config, setup, worker, capacity, store)
     scheduler = _build_scheduler(config, setup, capacity, kv, drafting)
-    kv_connector = _open_kv_connector(config, worker, scheduler) if config.transfers else None
+    kv_connector = _open_kv_connector(config, worker, scheduler) if config.uses_kv_transfer else None
     recorder = _build_stats_recorder(config, worker, scheduler, kv_connector)
     vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
     overlap = kernels.device.type == "cuda" if config.overlap is None else config.overlap
@@ -197,7 +199,7 @@ def _build_stats_recorder(
         return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
     def transfer_stats() -> dict[str, float]:
-        return kv_connector.figures() if kv_connector else {}
+        return kv_connector.stats() if kv_connector else {}
 
     return StatsRecorder(
         scheduler,
@@ -217,8 +219,10 @@ def _describe_model(model: Model, config: ExecutorConfig, setup: WorkerSetup, ca
     if not config.chunked_prefill:
         max_prompt_len = min(max_prompt_len, capacity.max_num_tokens)
     encoder = None
-    if spec.encoder and model.generation.script:
-        encoder = EncoderInfo(model.generation.script, capacity.max_encoder_len, max_prompt_len, spec.encoder.mel_bins)
+    if spec.encoder and model.generation.constraints:
+        encoder = EncoderInfo(
+            model.generation.constraints, capacity.max_encoder_len, max_prompt_len, spec.encoder.mel_bins
+        )
         if not encoder.mel_bins:
             max_prompt_len = encoder.max_length  # A text prompt is the encoder's input.
     pooling = model.pooling
@@ -240,16 +244,16 @@ def _describe_model(model: Model, config: ExecutorConfig, setup: WorkerSetup, ca
         logits_processors=list(setup.processors),
         max_draft_tokens=0 if config.speculation == "none" else config.max_draft_tokens,
         lookahead=lookahead_sizes(config.speculative_config) if config.speculation == "lookahead" else None,
-        layout=capacity.layout,
+        kv_layout=capacity.layout,
         prefix_caching=config.prefix_caching,
         request_timeout=config.request_timeout,
         batching_type=config.batching_type,
-        generates=spec.generates,
+        is_generative=spec.generates,
         pooling=pooling,
         encoder=encoder,
         vision=setup.loaded.vision,
         adapters=setup.adapters.bank.info if setup.adapters else None,
-        routes_per_token=len(spec.moe.layers) * spec.moe.top_k if spec.moe else 0,
+        num_routed_experts_per_token=len(spec.moe.layers) * spec.moe.top_k if spec.moe else 0,
         metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
         exports_kv=config.transfer_port is not None,
         peers=list(config.peers),

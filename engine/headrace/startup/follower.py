@@ -99,7 +99,7 @@ class _Follower:
                         self._background.submit(self._execute_and_reply, command_id, command)
                     case _:
                         self._commands.put((command_id, command))
-            if self._channel.broken:
+            if self._channel.is_broken:
                 die(f"rank {self._rank} has lost rank 0, or their secrets differ")
 
     def run(self) -> None:
@@ -143,7 +143,7 @@ class _Follower:
                 self._worker.resume(tags)
             case commands.UpdateWeights(names):
                 updated = _UpdatedWeights(names, self._fetch_weight)
-                self._worker.load_weights(replace(self._worker.source, twins={}, replaced=updated))
+                self._worker.load_weights(replace(self._worker.source, tied_aliases={}, replaced=updated))
             case commands.Checksum():
                 return self._worker.checksum()
             case commands.LoadAdapter(slot, pairs) if adapters := self._worker.adapters:
@@ -154,7 +154,7 @@ class _Follower:
     def _open(self, checkpoint: str, config: ExecutorConfig) -> None:
         load_config = replace(config.load_config, revision=None, tokenizer=None, chat_template=None)
         self._model = open_model(checkpoint, load_config)
-        self._config = replace(resolve_config(config, self._model, self._launch.position), storage=None)
+        self._config = replace(resolve_config(config, self._model, self._launch.gpu_index), storage=None)
         self._kernels = open_device(self._model, self._config)
         torch.set_num_threads(self._config.threads or 1)
         torch.cuda.set_device(cuda_index(self._kernels.device))
@@ -196,4 +196,4 @@ if __name__ == "__main__":
     log_to_stderr()
     logging.getLogger("headrace").setLevel(logging.ERROR)  # Rank 0 logs the same warnings.
     end_with_parent()
-    run_or_exit(lambda: main(Launch.read(sys.argv[1])))
+    run_or_exit(lambda: main(Launch.from_json(sys.argv[1])))

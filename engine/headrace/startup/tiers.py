@@ -3,8 +3,8 @@
 import logging
 
 from headrace.api.layer_configs import CacheConfig
-from headrace.kv.storage.tier import Storage
-from headrace.kv.tiers import HostTier, Tiers
+from headrace.kv.storage.tier import StorageTier
+from headrace.kv.tiers import HostTier, KvTiers
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.runner.block_copier import reserve_pinned
@@ -23,25 +23,25 @@ def build_tiers(
     kv_spec: KvCacheSpec,
     capacity: Capacity,
     device_type: str,
-    storage: Storage | None,
-) -> Tiers:
+    storage: StorageTier | None,
+) -> KvTiers:
     if config.preemption_mode == "auto":
         swaps = _is_swapping_cheaper(spec, kv_spec, device_type)
     else:
         swaps = config.preemption_mode == "swap"
     if capacity.num_host_blocks:
         # A sharded engine gathers its host blocks into memory that is not pinned.
-        if device_type == "cuda" and kv_spec.split == (1, 1):
-            reserve_pinned(capacity.num_host_blocks, kv_spec.page_bytes)
+        if device_type == "cuda" and kv_spec.parallel_sizes == (1, 1):
+            reserve_pinned(capacity.num_host_blocks, kv_spec.host_block_bytes)
         num_tokens = capacity.num_host_blocks // len(kv_spec.groups) * BLOCK_TOKENS
         logger.info(
             "host cache of %d tokens; preempted requests are %s", num_tokens, "swapped" if swaps else "recomputed"
         )
-    return Tiers(capacity.num_blocks, HostTier(capacity.num_host_blocks, config.onboard_blocks, swaps), storage)
+    return KvTiers(capacity.num_blocks, HostTier(capacity.num_host_blocks, config.onboard_blocks, swaps), storage)
 
 
 def _is_swapping_cheaper(spec: DecoderSpec, kv_spec: KvCacheSpec, device_type: str) -> bool:
     """Compares copying one block's tokens to the host and back with computing them again."""
-    copied_bytes = 2 * len(kv_spec.groups) * kv_spec.page_bytes
+    copied_bytes = 2 * len(kv_spec.groups) * kv_spec.host_block_bytes
     recomputed_operations = 2 * spec.num_parameters * BLOCK_TOKENS
     return copied_bytes * _OPERATIONS_PER_BYTE[device_type] < recomputed_operations

@@ -75,7 +75,7 @@ def _stop_strings(request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]
     for string in list(strings):
         shown = string
         for token_id in request.detokenizer.stop_string_ids:
-            shown = shown.replace(vocabulary.of(token_id, False), b"")
+            shown = shown.replace(vocabulary.token_bytes(token_id, False), b"")
         if shown != string:
             # All of the shown text may have come while a special token is still missing.
             strings.append(shown + _NEVER_IN_TEXT)

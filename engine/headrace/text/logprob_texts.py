@@ -8,7 +8,7 @@ from headrace.api.result import Candidate, Candidates, TokenScores
 from headrace.text.vocabulary import Vocabulary
 
 
-class TokenTexts:
+class LogprobsDetokenizer:
     """Follows one sequence. A character goes to the token that completes it, so the tokens' texts join to the text."""
 
     def __init__(self, vocabulary: Vocabulary, starts_text: bool = False, earlier: Iterable[int] = ()) -> None:
@@ -17,7 +17,7 @@ class TokenTexts:
         self._starts_text = starts_text
         self._unfinished = b""
         for token_id in earlier:
-            _, self._unfinished = self._decode(vocabulary.of(token_id, False), final=False)
+            _, self._unfinished = self._decode(vocabulary.token_bytes(token_id, False), final=False)
 
     def describe(self, positions: list[TokenScores], final: bool = False) -> list[TokenScores]:
         """Adds bytes and texts to the next positions. If they are `final`, an unfinished character is replaced.
@@ -33,12 +33,12 @@ class TokenTexts:
         return described
 
     def _describe_others(self, others: Candidates) -> Candidates:
-        token_bytes = tuple(self._vocabulary.of(token_id, self._starts_text) for token_id in others.token_ids)
+        token_bytes = tuple(self._vocabulary.token_bytes(token_id, self._starts_text) for token_id in others.token_ids)
         texts = tuple(self._decode(data, final=False)[0] for data in token_bytes)
         return replace(others, texts=texts, token_bytes=token_bytes)
 
     def _describe(self, candidate: Candidate, final: bool) -> tuple[Candidate, bytes]:
-        data = self._vocabulary.of(candidate.token_id, self._starts_text)
+        data = self._vocabulary.token_bytes(candidate.token_id, self._starts_text)
         text, unfinished = self._decode(data, final)
         return Candidate(candidate.token_id, candidate.logprob, candidate.rank, text, data), unfinished
 

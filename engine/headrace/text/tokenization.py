@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 
 _SLICE_CHARACTERS = 2**14
 # A cut through a word or an added token makes fewer extra tokens than this.
@@ -28,7 +28,7 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) ->
     return token_ids
 
 
-def sharing_model(tokenizer: Tokenizer) -> Tokenizer:
+def without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
     """Returns a tokenizer with the same pipeline and no added tokens. The vocabulary is shared, so this is quick."""
     bare = Tokenizer(tokenizer.model)
     if tokenizer.normalizer is not None:

@@ -38,7 +38,7 @@ class Vocabulary:
         self.special_ids = set(self._special_texts)
         self._cache: dict[tuple[int, bool], bytes] = {}
 
-    def of(self, token_id: int, starts_text: bool) -> bytes:
+    def token_bytes(self, token_id: int, starts_text: bool) -> bytes:
         """Returns a token's bytes. A token that starts the text may lack its leading space."""
         key = token_id, starts_text
         if key not in self._cache:
@@ -47,7 +47,7 @@ class Vocabulary:
 
     def text(self, token_ids: list[int]) -> str:
         """Decodes the ids, without skipping special tokens."""
-        return b"".join(self.of(token_id, False) for token_id in token_ids).decode(errors="replace")
+        return b"".join(self.token_bytes(token_id, False) for token_id in token_ids).decode(errors="replace")
 
     def encode(self, marker: str) -> list[int]:
         token_ids: list[int] = self._tokenizer.encode(marker, add_special_tokens=False).ids
@@ -91,6 +91,6 @@ class ByteStream:
     def step(self, token_id: int) -> bytes:
         if token_id in self._skipped_ids:
             return b""
-        token_bytes = self._vocabulary.of(token_id, self.starts_text)
+        token_bytes = self._vocabulary.token_bytes(token_id, self.starts_text)
         self.starts_text = False
         return token_bytes

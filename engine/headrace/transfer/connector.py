@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from headrace.api.layer_configs import KvTransferConfig
 from headrace.base.errors import HeadraceError, first_line
-from headrace.base.io_threads import Health
+from headrace.base.io_threads import IoHealth
 from headrace.ipc.auth import cluster_secret
+from headrace.kv.host_blocks import HostBlock
 from headrace.kv.manager import KvCacheManager
-from headrace.kv.pages import HostBlock
 from headrace.kv.storage.entries import EntryFormat
 from headrace.protocol.request import EngineRequest, KvTransferTicket
 from headrace.scheduling.state import RequestAttachments, Sequence
@@ -28,20 +28,20 @@ class KvConnector:
     def __init__(self, config: KvTransferConfig, kv: KvCacheManager, entries: EntryFormat) -> None:
         for peer in config.peers:
             cluster_secret(peer.rpartition(":")[0])  # This raises at the start if a peer's secret is missing.
-        self.entries = entries
+        self.entry_format = entries
         self._config = config
         self._kv = kv
         self._max_blocks = config.transfer_bytes // entries.block_bytes
         self._outbox = Outbox(config, kv.tiers.canceled) if config.transfer_port else None
         self._is_closed = False
         self._receivers = weakref.WeakSet[object]()
-        self._health = Health("blocks cannot be fetched from a peer, so prompts are computed again")
+        self._health = IoHealth("blocks cannot be fetched from a peer, so prompts are computed again")
         self._lock = threading.Lock()
         """Guards the next two fields."""
         self._num_reserved = 0
         self._totals = {"transfers": 0, "transfer_failures": 0, "transfer_bytes": 0, "transfer_seconds": 0.0}
 
-    def figures(self) -> dict[str, float]:
+    def stats(self) -> dict[str, float]:
         """Returns the statistics of transfers. The keys are fields of `Load`."""
         num_held = len(self._kv.tiers.received) + (self._outbox.num_blocks if self._outbox else 0)
         return self._totals | {"transfers_waiting": len(self._receivers), "transfer_blocks_held": num_held}
@@ -52,15 +52,15 @@ class KvConnector:
         They are copied to the host before the next step, so the sequence may free them at once.
         """
         assert self._outbox is not None
-        needed = self._kv.before_last_token(sequence.blocks, sequence.request.params.prompt_token_ids)
+        needed = self._kv.blocks_to_transfer(sequence.blocks, sequence.request.params.prompt_token_ids)
         room = max(self._max_blocks - self._outbox.num_blocks, 0)
         host_blocks = {
-            self.entries.key(block_hash): self._kv.tiers.read(sequence.blocks.tables[group][index])
+            self.entry_format.key(block_hash): self._kv.tiers.read(sequence.blocks.block_tables[group][index])
             for group, index, block_hash in needed[:room]
         }
-        return self._outbox.put(self.entries, host_blocks)
+        return self._outbox.put(self.entry_format, host_blocks)
 
-    def expect(self) -> Callable[[EngineRequest, RequestAttachments], RequestAttachments]:
+    def make_receiver(self) -> Callable[[EngineRequest, RequestAttachments], RequestAttachments]:
         """Returns a function that fetches one request's blocks. It is slow, so another thread should call it.
 
         The request counts as waiting for as long as the function exists.
@@ -77,12 +77,12 @@ class KvConnector:
             outbox.close()
 
     def _receive(self, request: EngineRequest, attachments: RequestAttachments) -> RequestAttachments:
-        ticket = request.ticket
+        ticket = request.kv_ticket
         assert ticket is not None
         # A weight update replaces the format, and then flushes `received`. Reading the two in the opposite order
         # ensures that blocks of the old weights cannot outlive the flush.
         received = self._kv.tiers.received
-        entry_format = self.entries
+        entry_format = self.entry_format
         missing = self._missing_hashes(request, attachments)
         host_blocks: list[HostBlock] = []
         failure = None
@@ -107,8 +107,8 @@ class KvConnector:
         blocks = kv.empty_blocks(request.cache_salt, attachments.context, attachments.marks)
         return [
             block_hash
-            for _, _, block_hash in kv.before_last_token(blocks, request.prompt_token_ids)
-            if block_hash not in kv.pool.blocks_by_hash and block_hash not in kv.tiers.pages
+            for _, _, block_hash in kv.blocks_to_transfer(blocks, request.prompt_token_ids)
+            if block_hash not in kv.pool.blocks_by_hash and block_hash not in kv.tiers.host_blocks
         ]
 
     def _reserve(self, num_blocks: int) -> int:

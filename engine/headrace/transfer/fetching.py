@@ -9,7 +9,7 @@ import zmq
 from headrace.base.errors import HeadraceError
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.channel import Channel
-from headrace.kv.pages import HostBlock
+from headrace.kv.host_blocks import HostBlock
 from headrace.kv.storage.entries import EntryFormat
 from headrace.protocol.request import KvTransferTicket
 
@@ -44,7 +44,7 @@ def fetch_blocks(
                     return
                 yield HostBlock(entry_format.unpack(pending_keys.popleft(), entry))
                 deadline = time.monotonic() + timeout
-            if channel.broken and not messages:
+            if channel.is_broken and not messages:
                 raise HeadraceError("it cannot be reached, or has another secret")
         raise HeadraceError(f"it sent nothing for {timeout:g} s (transfer_timeout)")
     finally:

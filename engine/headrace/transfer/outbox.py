@@ -19,7 +19,7 @@ from cachetools import TTLCache
 from headrace.api.layer_configs import KvTransferConfig
 from headrace.ipc.auth import cluster_secret
 from headrace.ipc.channel import Channel
-from headrace.kv.pages import HostBlock
+from headrace.kv.host_blocks import HostBlock
 from headrace.kv.storage.entries import EntryFormat
 from headrace.protocol.request import KvTransferTicket
 

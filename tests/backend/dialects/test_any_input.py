@@ -96,7 +96,7 @@ def test_a_request_is_valid_or_gets_a_named_error(executor, name, num_examples):
     @given(requests(dialect), PARAMETERS)
     def check(tensors, parameters):
         try:
-            take(config, executor._frontend, tensors, parameters)
+            take(config, executor._input_processor, tensors, parameters)
             outcomes.add("valid")
         except RequestError as error:
             outcomes.add("named" if str(error) else "unnamed")
@@ -117,7 +117,7 @@ def test_options_are_valid_or_get_a_named_error(executor):
         texts["sampling_parameters"] = options
         with contextlib.suppress(RequestError):
             tensors = {name: np.array([json.dumps(value).encode()], object) for name, value in texts.items()}
-            take(config, executor._frontend, tensors, {})
+            take(config, executor._input_processor, tensors, {})
             accepted.update(options)
 
     accepted = set()

@@ -1,4 +1,4 @@
-"""Quantised checkpoints, streamed weights and the less common families, through Triton."""
+"""Quantized checkpoints, streamed weights and the less common families, through Triton."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.checkpoints import assert_close, assert_greedy, edit_json, random_ids, reference_logits, write_tiny
-from support.formats import write_quantised
+from support.formats import write_quantized
 from support.serving import Server, joined, rows
 from support.shrinking import write_shrunk
 from support.variants import (
@@ -40,8 +40,8 @@ def answer_of(server, prompt=PROMPT):
     ],
 )
 @torch.no_grad()
-def test_a_quantised_checkpoint(tmp_path, settings, family):
-    model = write_quantised(tmp_path, settings, family)
+def test_a_quantized_checkpoint(tmp_path, settings, family):
+    model = write_quantized(tmp_path, settings, family)
     with Server(tmp_path, DIALECTS, "--dtype=float32") as server:
         answer = answer_of(server)
     assert model(torch.tensor([PROMPT + answer])).logits[0, -COUNT - 1 : -1].argmax(1).tolist() == answer

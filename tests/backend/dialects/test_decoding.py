@@ -50,7 +50,7 @@ def test_greedy_logprobs_are_real_and_line_up(gpt2, stream):
         assert (last["output_log_probs"][0][0], last["cum_log_probs"][0][0]) == (wanted, total)
 
 
-def test_tensorrt_llm_normalises_logprobs_but_not_their_sum(gpt2):
+def test_tensorrt_llm_normalizes_logprobs_but_not_their_sum(gpt2):
     (answer,) = core(gpt2, return_log_probs=True, runtime_top_k=2, input_ids=[464])
     raw = reference_logprobs([464], answer["output_ids"][0][0])
     assert answer["cum_log_probs"][0][0] == pytest.approx(sum(raw), abs=1e-2)

@@ -98,7 +98,7 @@ def test_what_stock_clients_send_every_day_is_accepted(gpt2):
         ({"input_lengths": -1}, "input_lengths is -1"),
         ({"input_ids": [50257]}, "input_ids has 50257 at index 0"),
         ({"input_ids": [5] * 1024}, "input_ids has 1024 tokens; the limit is 1023"),
-        ({"request_output_len": -1}, "request_output_len must be an integer from 0"),
+        ({"request_output_len": -1}, "request_output_len must be an integer of at least 0"),
         ({"runtime_top_p": 1.5}, "runtime_top_p must be a number above 0 and at most 1, not 1.5"),
         ({"temperature": float("nan")}, "temperature must be"),
         ({"end_id": 50257}, "end_id is 50257; it must be from -1 to 50256"),

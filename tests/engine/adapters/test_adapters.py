@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 from headrace import RequestError, StartupError
-from headrace.adapters.bank import Bank
+from headrace.adapters.bank import AdapterBank
 from support.adapters import adapted_logits, as_tensors, with_adapter, write_adapter
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, reference_logits, write_tiny
 from support.encoders import write_encoder, write_encoder_decoder
@@ -119,9 +119,9 @@ def test_new_weights_under_an_old_name_share_no_blocks(tiny, adapters, tmp_path)
 
 
 def test_the_caches_evict_all_but_what_is_pinned(tiny, adapters, monkeypatch):
-    packed, loaded, pack, load = [], [], Bank.pack, Bank.load
-    monkeypatch.setattr(Bank, "pack", lambda *args: packed.append(args[2]) or pack(*args))
-    monkeypatch.setattr(Bank, "load", lambda *args: loaded.append(args[2].pinned_as) or load(*args))
+    packed, loaded, pack, load = [], [], AdapterBank.pack, AdapterBank.load
+    monkeypatch.setattr(AdapterBank, "pack", lambda *args: packed.append(args[2]) or pack(*args))
+    monkeypatch.setattr(AdapterBank, "load", lambda *args: loaded.append(args[2].pinned_as) or load(*args))
     lora, tensors = {"kept": adapters["half"], "other": adapters["all"]}, as_tensors(adapters["all"])
     with open_executor(tiny, lora=lora, pinned_loras="kept", max_loras=2, lora_cache_bytes="180KB") as executor:
         first = [executor.generate(PROMPT, lora_name=name, max_tokens=9).token_ids for name in lora]
@@ -136,8 +136,8 @@ def test_the_caches_evict_all_but_what_is_pinned(tiny, adapters, monkeypatch):
 
 @pytest.mark.parametrize("stage", ["pack", "_copy"])
 def test_others_run_while_an_adapter_loads(tiny, adapters, monkeypatch, stage):
-    gate, original = threading.Event(), getattr(Bank, stage)
-    monkeypatch.setattr(Bank, stage, lambda *args: gate.wait(60) and original(*args))
+    gate, original = threading.Event(), getattr(AdapterBank, stage)
+    monkeypatch.setattr(AdapterBank, stage, lambda *args: gate.wait(60) and original(*args))
     with open_executor(tiny, max_loras=1) as executor:
         waiting = executor.enqueue_request(request(PROMPT, lora_task_id=1, **as_tensors(adapters["all"]), **SCORED))
         assert executor.generate(PROMPT, max_tokens=20, ignore_eos=True).num_output_tokens == 20

@@ -16,7 +16,7 @@ from headrace_triton.cli import main
 from support.adapters import write_adapter
 from support.checkpoints import edit_json, write_speaking, write_tiny
 from support.encoders import linked_copy, write_bert, write_encoder_decoder, write_vision_model
-from support.formats import SIZES, write_quantised
+from support.formats import SIZES, write_quantized
 
 pytestmark = pytest.mark.lengthy
 
@@ -187,10 +187,10 @@ def test_a_vision_model_passes_and_fails_when_its_processor_is_misread(check, mi
     assert (outcome.status, outcome.inputs("DIFFERS")) == (1, {"image"})
 
 
-def test_a_quantised_checkpoint_passes_and_fails_with_a_wrong_activation(check, misread, tmp_path, monkeypatch):
+def test_a_quantized_checkpoint_passes_and_fails_with_a_wrong_activation(check, misread, tmp_path, monkeypatch):
     monkeypatch.setitem(SIZES, "hidden_size", 384)  # transformers takes only whole blocks.
     monkeypatch.setitem(SIZES, "intermediate_size", 128)
-    write_quantised(folder := tmp_path / "model", {"quant_method": "fp8", "weight_block_size": [64, 128]})
+    write_quantized(folder := tmp_path / "model", {"quant_method": "fp8", "weight_block_size": [64, 128]})
     assert check(folder).status == 0
     edit_json(misread(folder) / "config.json", hidden_act="relu")
     assert check(folder).status == 1
@@ -234,7 +234,7 @@ def test_what_cannot_be_checked_is_named(check, tiny, embedder, tmp_path):
 
 
 def test_a_checkpoint_that_the_library_misreads_neither_passes_nor_fails(check, tmp_path):
-    write_quantised(tmp_path, {"quant_method": "fp8"})
+    write_quantized(tmp_path, {"quant_method": "fp8"})
     assert_stopped(check(tmp_path), "nothing to compare with: it does not read the quantized tensor")
 
 

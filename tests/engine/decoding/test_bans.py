@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeats
+from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeatNgrams
 from headrace.decoding.logprobs import score
 from headrace.protocol.request import LogprobsParams
 
@@ -33,7 +33,7 @@ def test_exactly_the_ids_that_complete_a_bad_run_are_banned(runs, token_ids):
     st.integers(1, 6) | st.just(2**31 - 1), IDS, st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=40)
 )
 def test_exactly_the_ids_that_repeat_an_ngram_are_banned_on_every_branch(size, prompt, moves):
-    guide = NoRepeats(size, prompt)
+    guide = NoRepeatNgrams(size, prompt)
     branches = [(guide.start, prompt)]
     for back, token_id in moves:
         state, token_ids = branches[max(len(branches) - 1 - back, 0)]
@@ -47,7 +47,7 @@ def test_long_runs_and_long_ngrams_are_found():
     history = np.random.default_rng(0).integers(0, 250, 2**17).tolist()
     runs = [(*history[-length:], length) for length in range(1, 1024)]
     assert banned_by(BadSequences(runs), None, history) == set(range(1, 1024))
-    guide = NoRepeats(5000, history)
+    guide = NoRepeatNgrams(5000, history)
     state = functools.reduce(guide.advance, history[7:5006], guide.start)
     assert banned_by(guide, state, history + history[7:5006]) == {history[5006]}
 

@@ -142,10 +142,10 @@ def test_any_json_object_and_drafts_that_break_the_grammar(chat):
 def test_a_bad_grammar_fails_alone(chat, described):
     alone = chat.generate(ASK, max_tokens=8)
     ids = chat.enqueue_requests([request(ASK, max_tokens=8), request(ASK, structured_outputs=described)])
-    (neighbour,), (refused,) = chat.await_responses(ids, timeout=60)
+    (neighbor,), (refused,) = chat.await_responses(ids, timeout=60)
     assert isinstance(refused.error, RequestError)
     assert refused.error_msg.startswith("structured_outputs ")
-    assert neighbour.result.token_ids == alone.token_ids
+    assert neighbor.result.token_ids == alone.token_ids
 
 
 def test_a_request_can_be_cancelled_while_its_grammar_compiles(chat):

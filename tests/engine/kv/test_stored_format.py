@@ -10,7 +10,7 @@ import torch
 from headrace import ExecutorConfig
 from headrace.kv.manager import KvCacheManager
 from headrace.kv.storage.entries import EntryFormat
-from headrace.kv.tiers import Tiers
+from headrace.kv.tiers import KvTiers
 from headrace.models.families.configs import describe_decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.protocol.kv_layout import KvLayout
@@ -54,11 +54,11 @@ def identity_of(model_type, quantization="none", **options):
 
 def second_block_hash(*arguments):
     """The hash of a second block also covers the first. The arguments are a salt, a context and marks."""
-    manager = KvCacheManager(Tiers(2), KvLayout(), reuse=True)
+    manager = KvCacheManager(KvTiers(2), KvLayout(), reuse=True)
     blocks = manager.empty_blocks(*arguments)
     manager.allocate_slots(blocks, 64)
     manager.cache_blocks(blocks, list(range(64)), 64)
-    return manager.pool.block_hashes[blocks.tables[0][1]]
+    return manager.pool.block_hashes[blocks.block_tables[0][1]]
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)

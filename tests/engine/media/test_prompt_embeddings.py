@@ -43,8 +43,8 @@ def test_tables_and_whole_prompts_give_transformers_logits(tmp_path, family, for
         results = [run_together(executor, [one])[0] for one in requests]
     for one, result in zip(requests, results, strict=True):
         config = one.sampling_config
-        rows = torch.tensor((config.prompt_embedding_table if one.prompt_token_ids else config.prompt_embeds).copy())
-        ids = [*(one.prompt_token_ids or range(TINY_VOCABULARY, TINY_VOCABULARY + 50)), *result.token_ids[:-1]]
+        rows = torch.tensor((config.prompt_embedding_table if one.prompt else config.prompt_embeds).copy())
+        ids = [*(one.prompt or range(TINY_VOCABULARY, TINY_VOCABULARY + 50)), *result.token_ids[:-1]]
         inputs = torch.cat([look_up(torch.arange(TINY_VOCABULARY)), rows])[ids]
         assert_close(logits_of(result), model(inputs_embeds=inputs[None]).logits[0, -4:])
     assert [result.num_cached_tokens for result in results] == [0, 32, 64, 0, 0, 32]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace import ExecutorConfig, RequestError, StartupError
 from headrace.models.checkpoint.files import checkpoint_files
-from headrace.models.checkpoint.quantization_config import check_quantisation
+from headrace.models.checkpoint.quantization_config import check_quantization
 from headrace.models.loading import open_model
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, reference_logits, write_tiny
 from support.encoders import write_encoder
@@ -153,9 +153,9 @@ def test_a_dense_sparsity_config_loads(tiny, copy):
     assert_serves_like(copy, tiny)
 
 
-def test_quantisation_is_found_in_the_text_config_too(copy):
+def test_quantization_is_found_in_the_text_config_too(copy):
     edit_json(copy / "config.json", text_config={"quantization_config": {"quant_method": "hqq"}})
-    with pytest.raises(StartupError, match=r"quantised \(hqq\)"):
+    with pytest.raises(StartupError, match=r"quantized \(hqq\)"):
         open_executor(copy)
 
 
@@ -177,9 +177,9 @@ def compressed(**weights):
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
     ],
 )
-def test_a_quantisation_key_that_is_not_known_to_be_harmless_is_refused(settings, named):
+def test_a_quantization_key_that_is_not_known_to_be_harmless_is_refused(settings, named):
     with pytest.raises(StartupError, match=f" with {named} "):
-        check_quantisation(settings)
+        check_quantization(settings)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from headrace import ExecutorConfig, StartupError
 from headrace.models.checkpoint.support import NATIVE
 from headrace.models.families import config_keys
 from headrace.models.families.configs import describe_decoder
-from headrace.models.families.decoders import WITH_VISION
+from headrace.models.families.decoders import VISION_LANGUAGE_FAMILIES
 from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 from headrace.models.families.spec import NotNativeError
 from headrace.models.loading import open_model
@@ -140,13 +140,13 @@ def changed_configs(family):
     yield "model_type", base
     for key, value in changes_of(config):
         yield key, base | {key: value}
-    if family in WITH_VISION:
+    if family in VISION_LANGUAGE_FAMILIES:
         for key, value in changes_of(config.text_config):
             yield key, base | {"text_config": base["text_config"] | {key: value}}
 
 
 def auto_class(family):
-    if family in WITH_VISION:
+    if family in VISION_LANGUAGE_FAMILIES:
         return transformers.AutoModelForImageTextToText
     if family in ENCODERS:
         return transformers.AutoModelForSequenceClassification
@@ -180,7 +180,7 @@ def features_for(described):
 
 def assert_follows(folder, described, wanted):
     family = described["model_type"]
-    options = {"max_images": 0} if family in WITH_VISION else {}
+    options = {"max_images": 0} if family in VISION_LANGUAGE_FAMILIES else {}
     with open_executor(
         folder, dtype="float32", kernels="reference", max_model_len=48, max_batch_size=1, **options
     ) as executor:

@@ -1,4 +1,4 @@
-"""Weights that are quantised, pickled, in memory or streamed, and checkpoints with code of their own."""
+"""Weights that are quantized, pickled, in memory or streamed, and checkpoints with code of their own."""
 
 import copy
 import shutil
@@ -17,7 +17,7 @@ from headrace_kernels import ops
 from headrace_kernels.quantization import to_fp8
 from headrace_kernels.reference.backend import ReferenceKernels
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, randomised, reference_of, write_tiny
-from support.formats import SIZES, linears, write_quantised
+from support.formats import SIZES, linears, write_quantized
 from support.library import open_executor
 
 PROMPT = random_ids(20, seed=0)
@@ -40,13 +40,13 @@ def assert_serves(executor, model):
         ({"quant_method": "fp8", "weight_block_size": [64, 128]}, "llama"),
     ],
 )
-def test_quantised_checkpoints_are_the_matrices_that_they_stand_for(tmp_path, settings, family):
-    model, named = write_quantised(tmp_path, settings, family), settings["quant_method"].replace("fp8", "none")
+def test_quantized_checkpoints_are_the_matrices_that_they_stand_for(tmp_path, settings, family):
+    model, named = write_quantized(tmp_path, settings, family), settings["quant_method"].replace("fp8", "none")
     assert_serves(open_executor(tmp_path, dtype="float32", quantization=named), model)
 
 
 def test_fp8_stays_in_8_bits_where_there_is_a_kernel(tmp_path, monkeypatch):
-    model, built, build = write_quantised(tmp_path, {"quant_method": "fp8"}), [], ReferenceKernels.build
+    model, built, build = write_quantized(tmp_path, {"quant_method": "fp8"}), [], ReferenceKernels.build
     monkeypatch.setattr(ReferenceKernels, "build", lambda *args: built.extend(args[1]) or build(*args))
     for module in linears(model).values():  # that kernel rounds its inputs too
         module.register_forward_pre_hook(lambda _, inputs: (rounded := to_fp8(inputs[0]))[0].float() * rounded[1])
@@ -90,18 +90,18 @@ def test_what_compressed_tensors_writes(tmp_path, scheme):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, r"quantised \(bitsandbytes\), which is not supported"),
+        ({"quant_method": "bitsandbytes"}, r"quantized \(bitsandbytes\), which is not supported"),
         ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "format 'nvfp4"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "cannot read the quantised tensor"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "cannot read the quantized tensor"),
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, "do not fit group_size 64"),
         (None, "has no tensor model.layers.0.self_attn.q_proj.weight"),
     ],
 )
 def test_other_formats_are_refused_by_name(tmp_path, settings, message):
-    write_quantised(tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 32})
+    write_quantized(tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 32})
     edit_json(tmp_path / "config.json", quantization_config=settings)
     with pytest.raises(StartupError, match=message):
         open_executor(tmp_path)

@@ -21,7 +21,7 @@ def copy(tiny, tmp_path):
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*not supported.*qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*not supported"),
-        ({"quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ({"hidden_act": "none such"}, "none such"),
         ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2"),
         ({"intermediate_size": 64}, r"has shape \[100, 72\], but config.json implies \[64, 72\]"),

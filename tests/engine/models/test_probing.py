@@ -38,10 +38,10 @@ def test_any_other_mask_is_refused(monkeypatch, rule):
         describe_module(starcoder())
 
 
-def test_a_slight_mixing_of_neighbours_is_refused():
+def test_a_slight_mixing_of_neighbors_is_refused():
     model = starcoder()
     model.model.layers[0].register_forward_hook(lambda _, __, states: states + 0.02 * states.roll(1, dims=1))
-    with pytest.raises(NotNativeError, match="depend on their neighbours"):
+    with pytest.raises(NotNativeError, match="depend on their neighbors"):
         describe_module(model)
 
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from headrace import StartupError
 from headrace.models.checkpoint.files import find_small_files, read_json
-from headrace.models.checkpoint.quantization_config import check_quantisation
+from headrace.models.checkpoint.quantization_config import check_quantization
 from headrace.models.families.configs import describe_decoder
 
 # transformers 4 wrote all of these into the parts of a composite config, and its first versions into any config.
@@ -115,7 +115,7 @@ def test_a_real_config_stays_native(model):
     ],
     ids=["AutoAWQ", "AutoGPTQ", "Optimum", "GPTQModel", "AutoFP8", "block FP8"],
 )
-def test_what_the_quantisers_write_is_accepted_but_one_more_key_is_not(settings):
-    check_quantisation(settings)
+def test_what_the_quantizers_write_is_accepted_but_one_more_key_is_not(settings):
+    check_quantization(settings)
     with pytest.raises(StartupError, match="with a_new_key 1"):
-        check_quantisation(settings | {"a_new_key": 1})
+        check_quantization(settings | {"a_new_key": 1})

@@ -21,7 +21,7 @@ def frontend_of(folder, **options):
 
 
 def ids_of(frontend, prompt, **options):
-    return frontend.encoder.encode(prompt, SamplingConfig(**options), "prompt")
+    return frontend.prompt_encoder.encode(prompt, SamplingConfig(**options), "prompt")
 
 
 @pytest.fixture

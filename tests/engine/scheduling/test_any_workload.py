@@ -133,8 +133,8 @@ def make_job(index, arrival, model, session_id, limits, events):
     if exports_kv:
         arrival = arrival | {"width": 1, "max_tokens": 1, "draft": None}
     width = min(arrival["width"], model.max_batch_size)
-    width = width if model.room(len(prompt), width) > 0 else 1
-    max_tokens = min(arrival["max_tokens"], model.room(len(prompt), width))
+    width = width if model.max_new_tokens(len(prompt), width) > 0 else 1
+    max_tokens = min(arrival["max_tokens"], model.max_new_tokens(len(prompt), width))
     scores = (arrival["scored_from"] or 99) < len(prompt)
     beams = BeamSearchParams() if arrival["beams"] and width > 1 else None
     tenant = Tenant(arrival["tenant"], 3) if events["has_tenants"] and not arrival["turn"] else Tenant()
@@ -150,7 +150,9 @@ def make_job(index, arrival, model, session_id, limits, events):
         encoder_input=EncoderInput(arrival["source"]) if limits["source_blocks"] else None,
         exports_kv=exports_kv,
         batch_id="batch" if arrival["in_batch"] else None,
-        logprobs=LogprobsParams(prompt_top=0, prompt_start=arrival["scored_from"]) if scores else LogprobsParams(),
+        logprobs=LogprobsParams(num_prompt_logprobs=0, prompt_start=arrival["scored_from"])
+        if scores
+        else LogprobsParams(),
         num_sequences=width,
         beam_search=beams,
         draft=ClientDraft(arrival["draft"]) if arrival["draft"] and not beams else None,
@@ -193,9 +195,9 @@ def note_hand_overs(engine):
 
     def export_kv(sequence):
         request = sequence.request.params
-        needed = kv.before_last_token(sequence.blocks, request.prompt_token_ids)
+        needed = kv.blocks_to_transfer(sequence.blocks, request.prompt_token_ids)
         outbox[request.id] = {
-            name: kv.tiers.read(sequence.blocks.tables[group][index]) for group, index, name in needed
+            name: kv.tiers.read(sequence.blocks.block_tables[group][index]) for group, index, name in needed
         }
 
     engine.scheduler.residency.export_kv = export_kv
@@ -354,7 +356,7 @@ def check_workload(limits, arrivals, events):
         assert answers == alone(dataclasses.replace(engine_request, session=None))
         places = range(
             engine_request.logprobs.prompt_start,
-            len(engine_request.prompt_token_ids) if engine_request.logprobs.prompt_top is not None else 0,
+            len(engine_request.prompt_token_ids) if engine_request.logprobs.num_prompt_logprobs is not None else 0,
         )
         wanted = [
             score(

@@ -220,7 +220,7 @@ def test_layers_form_few_groups():
 def test_blocked_requests_are_not_preempted_and_hold_nobody_up():
     engine = make_engine()
     scheduler = engine.scheduler
-    add(engine, 0, FIRST, 4, logprobs=LogprobsParams(top=0))
+    add(engine, 0, FIRST, 4, logprobs=LogprobsParams(num_logprobs=0))
     engine.step()
     add(engine, 1, SECOND)
     scheduler.find(0).is_blocked = True

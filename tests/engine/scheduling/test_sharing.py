@@ -170,11 +170,16 @@ def test_only_a_share_of_the_cache_keeps_a_tenants_raised_priority():
 
 COSTLY = {
     "long prompt": {"length": 250, "token_seconds": 0.004},
-    "scored prompt": {"length": 90, "token_seconds": 0.01, "logprobs": LogprobsParams(prompt_top=1)},
+    "scored prompt": {"length": 90, "token_seconds": 0.01, "logprobs": LogprobsParams(num_prompt_logprobs=1)},
     "long context": {"length": 100, "max_tokens": 60, "token_seconds": 0.005},
     "samples": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004},
     "beams": {"num_sequences": 32, "max_tokens": 8, "token_seconds": 0.004, "beam_search": BeamSearchParams()},
-    "scored samples": {"num_sequences": 3, "max_tokens": 60, "token_seconds": 0.002, "logprobs": LogprobsParams(top=1)},
+    "scored samples": {
+        "num_sequences": 3,
+        "max_tokens": 60,
+        "token_seconds": 0.002,
+        "logprobs": LogprobsParams(num_logprobs=1),
+    },
 }
 
 
@@ -297,7 +302,7 @@ def test_after_a_failed_step_no_suspect_holds_up_the_others(kind, caplog):
     options = {
         "beams": {"num_sequences": 2, "beam_search": BeamSearchParams(), "max_tokens": ENDLESS},
         "long prompt": {"length": 250},
-        "blocked": {"max_tokens": 9, "logprobs": LogprobsParams(top=0)},
+        "blocked": {"max_tokens": 9, "logprobs": LogprobsParams(num_logprobs=0)},
         "no tokens": {"length": 90, "max_tokens": 0},
     }
     other = bench.add(max_tokens=4, priority=-1)

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace import ExecutorConfig
-from headrace.service.rendezvous import lobby_name
+from headrace.service.rendezvous import registry_name
 
 CHECKPOINT = ("config.json", "model.safetensors", "tokenizer.json", "additional_chat_templates/tool_use.jinja")
 READ = [
@@ -32,11 +32,11 @@ def test_the_key_covers_the_files_that_are_read_and_only_those(tiny, tmp_path, m
         draft_model=tmp_path / "draft",
         logits_processors="ban=own_processors.bans:ban",
     )
-    before = lobby_name(1, tmp_path / "model", config)
+    before = registry_name(1, tmp_path / "model", config)
     write(tmp_path / changed, content + "\n")
-    assert (lobby_name(1, tmp_path / "model", config) != before) == (changed in READ)
+    assert (registry_name(1, tmp_path / "model", config) != before) == (changed in READ)
 
 
 def test_an_inline_template_is_not_taken_for_a_path(tiny):
-    short, long = (lobby_name(1, tiny, ExecutorConfig(chat_template="{{ a }}" * count)) for count in (1, 9999))
+    short, long = (registry_name(1, tiny, ExecutorConfig(chat_template="{{ a }}" * count)) for count in (1, 9999))
     assert short != long

@@ -13,7 +13,7 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.output import EngineOutput, Finish, RequestSummary
 from headrace.protocol.tokenizer_info import TokenizerInfo
-from headrace.text.chat.conventions import Conventions
+from headrace.text.chat.conventions import TemplateConventions
 from headrace.text.chat.template import ChatTemplate
 from support.chats import ASK, CLOCK, TIDE, byte_tokenizer, call_of, trl_templates
 
@@ -94,7 +94,7 @@ def rendered(name, messages, **arguments):
 def prompt_of(frontend, messages, tools=(), **arguments):
     choice = "none" if tools else "auto"
     config = SamplingConfig(tools=tools, tool_choice=choice, chat_template_kwargs=arguments)
-    return frontend.encoder.encode(messages, config, "messages")
+    return frontend.prompt_encoder.encode(messages, config, "messages")
 
 
 def shows_the_text(prompt, messages):
@@ -159,7 +159,7 @@ def reply_in(name, frontend, reply, tools, arguments):
 
 
 def check_replies(name, frontend):
-    conventions = frontend.encoder.chats.conventions(SamplingConfig())
+    conventions = frontend.prompt_encoder.chats.conventions(SamplingConfig())
     options = {"tools": TOOLS}
     try:
         frontend.prepare(0, Request(ASK, SamplingConfig(**options)))
@@ -198,7 +198,7 @@ def test_prompts_equal_transformers_and_replies_parse_back(name):
 @pytest.mark.parametrize(("name", "tool_format"), FAMILIES.items())
 def test_a_familys_format_is_confirmed_and_earlier_calls_may_come_in_any_form(name, tool_format):
     frontend = frontend_of(name)
-    assert frontend.encoder.chats.conventions(SamplingConfig()).tool_format == tool_format
+    assert frontend.prompt_encoder.chats.conventions(SamplingConfig()).tool_format == tool_format
     as_text = call_of("tide", json.dumps(CALL["function"]["arguments"]))
     text_message = {"role": "assistant", "content": "", "tool_calls": [as_text]}
     wanted = rendered(name, CALLED, tools=TOOLS) or rendered(name, [*ASK, text_message, RESULT], tools=TOOLS)
@@ -236,7 +236,7 @@ def test_formats_that_no_template_of_trl_writes_are_confirmed_too(tool_format, c
         f"{{% if message.tool_calls %}}{calls}{{% endif %}}<eos>{{% endfor %}}"
         "{% if add_generation_prompt %}<assistant>{% endif %}"
     )
-    assert Conventions(ChatTemplate(source, {}), set()).tool_format == tool_format
+    assert TemplateConventions(ChatTemplate(source, {}), set()).tool_format == tool_format
 
 
 def test_a_tool_may_return_null():

@@ -44,7 +44,7 @@ class Chatter:
 
     def ids(self, messages, options=None, continues=False, **variables):
         config = SamplingConfig(chat_template_kwargs=variables, **(options or {}))
-        return self.frontend.encoder.encode(messages, config, "messages", continues)
+        return self.frontend.prompt_encoder.encode(messages, config, "messages", continues)
 
     def reference_ids(self, messages, **variables):
         variables = {"add_generation_prompt": True} | SPECIAL_TOKENS | variables

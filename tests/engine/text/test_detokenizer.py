@@ -1,4 +1,4 @@
-"""Detokenising, stop strings and chat templates, against the tokenizers' own results."""
+"""Detokenizing, stop strings and chat templates, against the tokenizers' own results."""
 
 import functools
 
@@ -99,7 +99,7 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(text, word
     edits = guide.edits(functools.reduce(guide.advance, answer, guide.start), [0, *answer])
     banned = {int(token_id) for edit in edits for token_id in edit.token_ids}
     for token_id in [*range(300), *range(300, 50256, 97), *banned]:
-        joined, known = text.encode() + vocabulary.of(token_id, False), len(text.encode())
+        joined, known = text.encode() + vocabulary.token_bytes(token_id, False), len(text.encode())
         completes = any(word in joined[max(known - len(word) + 1, 0) :] for word in map(str.encode, words))
         assert completes == (token_id in banned)
 

@@ -21,7 +21,7 @@ from headrace.text import tokenization
 from headrace.text.chat import metering
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.parsers.schemas import closed
+from headrace.text.parsers.schemas import close_schema
 from headrace.text.tokenization import TokenLimit
 from headrace.text.vocabulary import Vocabulary
 from support.chats import ASK, byte_tokenizer, call_of, trl_templates
@@ -106,7 +106,7 @@ def test_a_variable_cannot_make_a_template_run_or_write_without_end(monkeypatch,
 
 
 def test_many_stops_that_overlap_end_an_answer_where_a_plain_search_does(frontend):
-    tokenizer = frontend.encoder.tokenizer
+    tokenizer = frontend.prompt_encoder.tokenizer
     vocabulary = Vocabulary(tokenizer)
     draw = random.Random(0)
     for _ in range(150):
@@ -146,10 +146,10 @@ def test_references_cannot_multiply_a_schema_or_overflow_the_stack():
     wide = {"properties": {f"key{number}": {} for number in range(2000)}}
     user = {"$ref": "#/$defs/wide", "required": ["key0"]}
     with pytest.raises(RequestError, match="once its \\$refs are combined"):
-        closed({"$defs": {"wide": wide}, "prefixItems": [user] * 2000})
+        close_schema({"$defs": {"wide": wide}, "prefixItems": [user] * 2000})
     chain = {f"d{number}": {"properties": {"next": user | {"$ref": f"#/$defs/d{number + 1}"}}} for number in range(900)}
     with pytest.raises(RequestError, match="nested too deeply"):
-        closed({"$defs": chain, "$ref": "#/$defs/d0"})
+        close_schema({"$defs": chain, "$ref": "#/$defs/d0"})
 
 
 def saved(format, **options):
@@ -160,14 +160,14 @@ def saved(format, **options):
 
 def test_an_image_that_is_slow_to_decode_is_refused(monkeypatch):
     jpeg = saved("JPEG", progressive=True)
-    assert pictures.open_picture("image", jpeg, 64 * 64).size == (64, 64)
+    assert pictures.decode_image("image", jpeg, 64 * 64).size == (64, 64)
     last_scan = jpeg[jpeg.rindex(b"\xff\xda") : -2]
     with pytest.raises(RequestError, match="more than 64 progressive scans"):
-        pictures.open_picture("image", jpeg[:-2] + last_scan * 64 + jpeg[-2:], 64 * 64)
+        pictures.decode_image("image", jpeg[:-2] + last_scan * 64 + jpeg[-2:], 64 * 64)
     monkeypatch.setattr(pictures, "MAX_DECODING_SECONDS", 0.01)
     empty_comments = b"\xff\xfe\x00\x02" * 10**6
     with pytest.raises(RequestError, match="of processor time to decode"):
-        pictures.open_picture("image", jpeg[:2] + empty_comments + jpeg[2:], 64 * 64)
+        pictures.decode_image("image", jpeg[:2] + empty_comments + jpeg[2:], 64 * 64)
 
 
 def test_base64_is_decoded_across_slices_and_up_to_a_size(monkeypatch):

@@ -6,7 +6,8 @@ from typing import Any
 
 from headrace.api.request import Request, SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import is_integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import is_integer
 from headrace.integration import InputProcessor
 from headrace_triton.dialects.dialect import Dialect, Incoming, ParsedRow, using_client_names
 from headrace_triton.dialects.tensorrt.options import INDIRECT_INPUT_NAMES, CoreSettings, sampling_config
@@ -26,7 +27,7 @@ def parse_core(incoming: Incoming, renamed_inputs: Mapping[str, str] | None = No
     inputs = incoming.inputs
     renamed = renamed_inputs or {}
     check_parameters(incoming.parameters, renamed.values())
-    if not incoming.input_processor.model.generates:
+    if not incoming.input_processor.model.is_generative:
         raise RequestError("this model only encodes, and TensorRT-LLM's tensors have no place for its answer")
     options, input_names = direct_options(INPUTS, inputs)
     options["decoder_prompt"] = _decoder_prompt(inputs, incoming.input_processor)

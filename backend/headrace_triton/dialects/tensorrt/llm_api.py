@@ -8,7 +8,8 @@ from typing import Any
 from headrace.api.request import Request, SamplingConfig
 from headrace.api.result import Result
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Flag, show
+from headrace.base.messages import show
+from headrace.base.option_types import Flag
 from headrace.base.options import option
 from headrace_triton.dialects.dialect import (
     Dialect,
@@ -22,7 +23,7 @@ from headrace_triton.dialects.dialect import (
 from headrace_triton.dialects.tensorrt import performance
 from headrace_triton.dialects.tensorrt.core import check_parameters
 from headrace_triton.dialects.tensorrt.phases import refuse_phases
-from headrace_triton.dialects.tensorrt.tensors import OURS, PERFORMANCE_OUTPUTS
+from headrace_triton.dialects.tensorrt.tensors import ADDED_INPUTS, PERFORMANCE_OUTPUTS
 from headrace_triton.dialects.tensors import ANY, ONE, Tensor, direct_options
 
 _ADDED_OPTIONS = ("cache_salt", "priority", "timeout", "lora_name", "data_parallel_rank", "routing_key")
@@ -49,7 +50,7 @@ _INPUTS = (
     Tensor("lora_ckpt_source", "STRING", ONE),
     Tensor("return_cumulative_logprob", "BOOL", ONE),
     Tensor("return_weight_version", "BOOL", ONE),
-    *(tensor for tensor in OURS if tensor.option in _ADDED_OPTIONS),
+    *(tensor for tensor in ADDED_INPUTS if tensor.option in _ADDED_OPTIONS),
 )
 _OUTPUTS = (
     Tensor("text_output", "STRING", ANY),

@@ -8,7 +8,8 @@ import numpy as np
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Choice, Flag, Integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import Choice, Flag, Integer
 from headrace.base.options import option
 from headrace_triton.dialects.dialect import Settings
 from headrace_triton.dialects.tensorrt.words import unpack_words

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 
 _BOTH_PHASES = "context_and_generation"
 _REQUEST_TYPES = (_BOTH_PHASES, "context_only", "generation_only")

@@ -7,7 +7,8 @@ import numpy as np
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import Flag, show
+from headrace.base.messages import show
+from headrace.base.option_types import Flag
 from headrace.base.options import option
 from headrace.integration import InputProcessor
 from headrace_triton.dialects.dialect import Dialect, Incoming, Outputs, Settings
@@ -83,7 +84,7 @@ def preprocess(incoming: Incoming) -> dict[str, Any]:
     inputs = incoming.inputs
     input_processor = incoming.input_processor
     config = SamplingConfig(add_special_tokens=incoming.settings.add_special_tokens)
-    token_ids = input_processor.encoder.encode(inputs["QUERY"], config, "text_input")
+    token_ids = input_processor.prompt_encoder.encode(inputs["QUERY"], config, "text_input")
     pad_id = inputs.get("PAD_ID", pad_id_of(input_processor))
     decoder_ids = _decoder_ids(input_processor, inputs.get("DECODER_QUERY"), pad_id)
     outputs = {
@@ -114,7 +115,7 @@ def pad_id_of(input_processor: InputProcessor) -> int:
 
 def _special_token_id(input_processor: InputProcessor, role: str, default: int) -> int:
     info = input_processor.model.tokenizer
-    tokenizer = input_processor.encoder.tokenizer
+    tokenizer = input_processor.prompt_encoder.tokenizer
     if not info or not tokenizer:
         return default
     token_id = tokenizer.token_to_id(info.special_tokens.get(role, ""))
@@ -126,7 +127,7 @@ def _decoder_ids(input_processor: InputProcessor, text: str | None, pad_id: int)
         return [pad_id]
     if input_processor.model.encoder is None:
         raise RequestError("decoder_text_input needs an encoder-decoder, and this model is none")
-    return input_processor.encoder.encode(text, SamplingConfig(), "decoder_text_input", continues=True)
+    return input_processor.prompt_encoder.encode(text, SamplingConfig(), "decoder_text_input", continues=True)
 
 
 def _tokenize_words(input_processor: InputProcessor, name: str, words: list[str]) -> list[list[int]]:
@@ -134,7 +135,7 @@ def _tokenize_words(input_processor: InputProcessor, name: str, words: list[str]
         checked = _WORD_LIST.convert(words)
     except ValueError:
         raise RequestError(f"{name} must be {_WORD_LIST}, not {show(words)}") from None
-    tokenizer = input_processor.encoder.tokenizer
+    tokenizer = input_processor.prompt_encoder.tokenizer
     assert tokenizer is not None  # The prompt was tokenized first.
     return [encoding.ids for encoding in tokenizer.encode_batch_fast(list(checked), add_special_tokens=False)]
 
@@ -149,7 +150,7 @@ def _embedding_bias(input_processor: InputProcessor, words: list[str], weights: 
     kept_weights = [weight for word, weight in zip(words, weights, strict=True) if word]
     tokenized = _tokenize_words(input_processor, "embedding_bias_words", words)
     for token_ids, weight in zip(tokenized, kept_weights, strict=True):
-        np.add.at(bias, input_processor.encoder.check_ids(token_ids, "embedding_bias_words"), weight)
+        np.add.at(bias, input_processor.prompt_encoder.check_ids(token_ids, "embedding_bias_words"), weight)
     return bias
 
 
@@ -178,7 +179,7 @@ def _postprocess(incoming: Incoming) -> Outputs:
         raise RequestError(f"SEQUENCE_LENGTH is {show(lengths)}, but TOKENS_BATCH has the shape {np.shape(beams)}")
     texts = []
     for beam, length in zip(beams, lengths, strict=True):
-        token_ids = input_processor.encoder.check_ids(beam[:length], "TOKENS_BATCH")
+        token_ids = input_processor.prompt_encoder.check_ids(beam[:length], "TOKENS_BATCH")
         texts.append(input_processor.decode(token_ids, skip_special_tokens))
     return {"OUTPUT": texts}
 

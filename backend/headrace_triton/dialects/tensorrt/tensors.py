@@ -71,7 +71,7 @@ def _added_option(name: str, data_type: str, dims: tuple[int, ...], option: str,
     return Tensor(name, data_type, dims, f"{help}. It sets the request option `{option}`", option=option)
 
 
-OURS = (
+ADDED_INPUTS = (
     _added_option("stop_words_text", "STRING", ANY, "stop", "Stop words that are matched as text, not as token ids"),
     _added_option("bad_words_text", "STRING", ANY, "bad_words", "Banned words that are matched as text, not as ids"),
     _added_option("cache_salt", "STRING", ONE, "cache_salt", "Only requests with the same salt share the prefix cache"),
@@ -124,7 +124,7 @@ _REFUSED_INPUTS = (
     Tensor("mrope_position_deltas", "INT64", ONE, needs="multimodal RoPE"),
 )
 
-INPUTS = (*_APPLIED_INPUTS, *OURS, *_REDUNDANT_INPUTS, *_REFUSED_INPUTS)
+INPUTS = (*_APPLIED_INPUTS, *ADDED_INPUTS, *_REDUNDANT_INPUTS, *_REFUSED_INPUTS)
 
 PERFORMANCE_OUTPUTS = (
     Tensor("kv_cache_alloc_new_blocks", "INT32", ONE),

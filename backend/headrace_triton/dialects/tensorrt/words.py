@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import is_integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import is_integer
 
 
 def pack_words(words: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection
 
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace_triton.launch.proxy.errors import bad_request
 from headrace_triton.launch.proxy.outline import Member, Outline, decode_string
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace_triton.launch.proxy.errors import bad_request
 
 MAX_DEPTH = 64

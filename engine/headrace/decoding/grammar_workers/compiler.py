@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from headrace.api.chat_formats import TOOL_FORMATS
 from headrace.decoding.grammar_workers.wire import GrammarSpec, Variant
 from headrace.decoding.logits_processors.tool_grammar import JSON_LAYOUT, LarkWriter
-from headrace.text.parsers.schemas import closed
+from headrace.text.parsers.schemas import close_schema
 
 _PADDING = r"/[ \n]{1,4}/?"
 # llguidance does not know T5's decoder, but knows this way of spelling the same.
@@ -87,7 +87,7 @@ def _subgrammars(source: str) -> list[dict[str, Any]]:
 
 def _answer_source(kind: str, text: str) -> str:
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(json.dumps(closed(json.loads(text))), defaults=JSON_LAYOUT)
+        return LLMatcher.grammar_from_json_schema(json.dumps(close_schema(json.loads(text))), defaults=JSON_LAYOUT)
     if kind == "grammar" and not gbnf_to_lark.is_lark_syntax(text):
         return LLMatcher.grammar_from_lark(_lark_from_gbnf(text))
     return grammar_from(kind, text)  # type: ignore[arg-type]

@@ -97,7 +97,7 @@ class GrammarWorkerPool:
             if self._wakeup_fd is not None:
                 os.eventfd_write(self._wakeup_fd, 1)
 
-    def take_news(self) -> list[GrammarSession]:
+    def take_updated_sessions(self) -> list[GrammarSession]:
         """Returns the sessions that have got results, or have failed, since the last call."""
         sessions = sorted(self._updated, key=lambda session: session.id)
         self._updated.clear()

@@ -43,7 +43,7 @@ MaskQuery = tuple[int, GrammarPosition]
 class GrammarSession:
     def __init__(self, request: EngineRequest, spec: GrammarSpec) -> None:
         self.id = next(_session_ids)
-        self.job_id = request.id
+        self.request_id = request.id
         self.tenant = request.tenant.name
         self.spec = spec
         self.eos_ids: list[int] = []

@@ -27,7 +27,7 @@ class BadWords(LogitsProcessor[bytes]):
     def advance(self, state: bytes, token_id: int) -> bytes:
         if token_id in self._skipped_ids:
             return state
-        backward = self._vocabulary.of(token_id, False)[::-1] + state
+        backward = self._vocabulary.token_bytes(token_id, False)[::-1] + state
         return backward[: self._table.hasher.max_length]
 
     def edits(self, state: bytes, token_ids: list[int]) -> Iterable[LogitsEdit]:

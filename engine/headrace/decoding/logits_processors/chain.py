@@ -13,7 +13,7 @@ from headrace.decoding.logits_processors.bad_words import BadWords
 from headrace.decoding.logits_processors.generation_config import GenerationConfigProcessors
 from headrace.decoding.logits_processors.grammar import GrammarProcessor, ReplyProcessor
 from headrace.decoding.logits_processors.reasoning import ReasoningProcessor
-from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeats
+from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeatNgrams
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import EngineRequest, LogitsParams
 from headrace.scheduling.step import Ban, LogitsEdit
@@ -42,11 +42,11 @@ class ProcessorFactory:
             return None
         size = _estimated_size(request, params)
         if size > _MAX_MEDIUM_SIZE:
-            return "large-guides"
+            return "large-processors"
         if size > _MAX_SMALL_SIZE:
-            return "medium-guides"
-        needs_index = bool(params.bad_strings or (params.grammar and request.detokenizer.reasoning))
-        return "small-guides" if needs_index or size > _MAX_INLINE_SIZE else None
+            return "medium-processors"
+        needs_index = bool(params.bad_words or (params.grammar and request.detokenizer.reasoning))
+        return "small-processors" if needs_index or size > _MAX_INLINE_SIZE else None
 
     def make(self, request: EngineRequest) -> "ProcessorChain":
         """Builds the request's chain. It may be called from any thread."""
@@ -55,25 +55,29 @@ class ProcessorFactory:
             return ProcessorChain(request, self.workers, [])
         processors: list[base.LogitsProcessor[Any]] = []
         constraints = None
-        if params.script:
-            constraints = GenerationConfigProcessors(request, params.script, self.model)
+        if params.constraints:
+            constraints = GenerationConfigProcessors(request, params.constraints, self.model)
             processors += constraints.history_processors
-        if params.bias:
-            processors.append(base.logit_bias(params.bias, self.model.vocab_size))
-        if params.allowed_ids:
-            processors.append(base.ConstantEdit(base.allow_only(params.allowed_ids, self.model.vocab_size)))
+        if params.logit_bias:
+            processors.append(base.logit_bias(params.logit_bias, self.model.vocab_size))
+        if params.allowed_token_ids:
+            processors.append(base.ConstantEdit(base.allow_only(params.allowed_token_ids, self.model.vocab_size)))
         if params.bad_sequences:
             processors.append(BadSequences(params.bad_sequences))
-        if params.bad_strings and self.vocabulary:
-            processors.append(BadWords(request, params.bad_strings, self.vocabulary))
+        if params.bad_words and self.vocabulary:
+            processors.append(BadWords(request, params.bad_words, self.vocabulary))
         if params.no_repeat_ngram_size:
-            processors.append(NoRepeats(params.no_repeat_ngram_size, request.prompt_token_ids))
+            processors.append(NoRepeatNgrams(params.no_repeat_ngram_size, request.prompt_token_ids))
         if params.processors:
             processors.append(base.CustomProcessors(params.processors))
         return ProcessorChain(request, self.workers, processors, self._reply_processor(request, params), constraints)
 
     def _reply_processor(self, request: EngineRequest, params: LogitsParams) -> ReplyProcessor[Any] | None:
-        if request.detokenizer.reasoning and self.vocabulary and (params.grammar or params.thinking_budget is not None):
+        if (
+            request.detokenizer.reasoning
+            and self.vocabulary
+            and (params.grammar or params.thinking_token_budget is not None)
+        ):
             return ReasoningProcessor(request, self.vocabulary, self.model.vocab_size)
         if params.grammar:
             return GrammarProcessor(request, params.grammar, self.model.vocab_size)
@@ -82,11 +86,11 @@ class ProcessorFactory:
 
 def _estimated_size(request: EngineRequest, params: LogitsParams) -> int:
     """Estimates the work of building a request's chain, as a number of ids to convert."""
-    size = 2 * len(params.bias) + len(params.allowed_ids)
+    size = 2 * len(params.logit_bias) + len(params.allowed_token_ids)
     size += sum(map(len, params.bad_sequences)) + _SIZE_OF_A_SEQUENCE * len(params.bad_sequences)
-    size += _SIZE_OF_A_CHARACTER * sum(map(len, params.bad_strings))
+    size += _SIZE_OF_A_CHARACTER * sum(map(len, params.bad_words))
     size += _SIZE_OF_A_SEQUENCE * sum(len(token_ids or ()) for token_ids in request.resumed_token_ids)
-    if params.no_repeat_ngram_size or (params.script and params.script.reads_history):
+    if params.no_repeat_ngram_size or (params.constraints and params.constraints.reads_history):
         size += 4 * request.num_input_tokens
     return size
 
@@ -103,7 +107,7 @@ class ChainState:
     """The states that have been tried for a draft or a beam, by their last token."""
 
     @property
-    def is_known(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether the next mask and `is_complete` are at hand."""
         return self.position is None or self.position.status is not None
 
@@ -129,7 +133,7 @@ class ProcessorChain:
         self._processors = processors if reply is None else [*processors, reply]
         self._masks = reply.masks if reply else None
         self.session = self._masks.session if self._masks else None
-        self.script = constraints
+        self.constraints = constraints
         start = self._state([processor.start for processor in self._processors])
         self.states = [start] * request.num_sequences
         """The state of each sequence. The decoding keeps this in step with their tokens."""
@@ -161,31 +165,31 @@ class ProcessorChain:
     def _state(self, processor_states: list[Any]) -> ChainState:
         return ChainState(processor_states, self._reply.position(processor_states[-1]) if self._reply else None)
 
-    def ask(self, index: int, state: ChainState) -> None:
+    def request_mask(self, index: int, state: ChainState) -> None:
         """Has a worker compute the state's mask, with the matcher of this sequence, unless that has been asked for."""
         if self.session is not None and state.position is not None and not state.position.is_requested:
             self._workers.submit(self.session, index, state.position)
 
-    def ask_first_masks(self) -> None:
+    def request_first_masks(self) -> None:
         if self._masks is not None:
             for position in self._masks.starts:
                 self._workers.submit(self._masks.session, 0, position)
             for index, state in enumerate(self.states):
-                self.ask(index, state)
+                self.request_mask(index, state)
 
     @property
     def has_first_masks(self) -> bool:
         starts = self._masks.starts if self._masks else []
-        return all(position.status is not None for position in starts) and all(state.is_known for state in self.states)
+        return all(position.status is not None for position in starts) and all(state.is_ready for state in self.states)
 
     def edits(self, state: ChainState, token_ids: list[int], num_generated: int) -> Iterator[LogitsEdit]:
         """Yields the edits for the next token. It raises `RequestError` if the grammar has failed.
 
         With overlapped scheduling, `token_ids` lacks the last token, unless a logits processor reads it.
         """
-        if self.script is not None:
-            yield from self.script.edits(num_generated)
-            if self.script.is_forced(num_generated):
+        if self.constraints is not None:
+            yield from self.constraints.edits(num_generated)
+            if self.constraints.is_forced(num_generated):
                 return
         if num_generated < self._stopping.min_tokens and self._stopping.token_ids:
             yield Ban(list(self._stopping.token_ids))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.decoding.logits_processors import base
-from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeats
+from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeatNgrams
 from headrace.protocol.model_info import GenerationConstraints, ModelInfo
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.step import Ban, Bias, LogitsEdit
@@ -16,9 +16,9 @@ from headrace.scheduling.step import Ban, Bias, LogitsEdit
 def forced_eos_id(request: EngineRequest) -> int | None:
     """Returns the id that must end the output if it reaches `max_tokens`. A request's own constraints come first."""
     params = request.logits_params
-    if params is None or params.script is None or params.grammar or params.allowed_ids or request.exports_kv:
+    if params is None or params.constraints is None or params.grammar or params.allowed_token_ids or request.exports_kv:
         return None
-    return params.script.forced_eos_id
+    return params.constraints.forced_eos_id
 
 
 class SequenceBias(base.LogitsProcessor[None]):
@@ -88,7 +88,7 @@ def _history_processors(request: EngineRequest, constraints: GenerationConstrain
     if request.logits_params is not None and request.logits_params.grammar:
         return processors  # A grammar repeats its punctuation, so a ban on repeats would leave it no token.
     if constraints.no_repeat_ngram_size:
-        processors.append(NoRepeats(constraints.no_repeat_ngram_size, request.prompt_token_ids))
+        processors.append(NoRepeatNgrams(constraints.no_repeat_ngram_size, request.prompt_token_ids))
     size = constraints.encoder_no_repeat_ngram_size
     if size:
         input_ids = request.encoder_input.token_ids if request.encoder_input else request.prompt_token_ids

@@ -41,7 +41,7 @@ class ReasoningProcessor(ReplyProcessor[_State]):
         assert format is not None
         assert request.logits_params is not None
         phase = request.detokenizer.phase
-        self._budget = request.logits_params.thinking_budget
+        self._budget = request.logits_params.thinking_token_budget
         self._vocab_size = vocab_size
         self._vocabulary = vocabulary
         self._stream = ByteStream(vocabulary, replace(request.detokenizer, starts_text=False))
@@ -105,7 +105,7 @@ class ReasoningProcessor(ReplyProcessor[_State]):
             rest = self._close.removeprefix(state.splitter.held)
             closing_ids = self._index.starting_with(rest)
             overshooting = [
-                token_id for token_id in closing_ids if self._vocabulary.of(token_id, False).rstrip() != rest
+                token_id for token_id in closing_ids if self._vocabulary.token_bytes(token_id, False).rstrip() != rest
             ]
             if overshooting:
                 yield Ban(overshooting)
@@ -130,5 +130,5 @@ def _next_ids(marker_ids: list[int], vocabulary: Vocabulary) -> dict[bytes, int]
     written = b""
     for token_id in marker_ids:
         next_ids[written.lstrip()] = token_id
-        written += vocabulary.of(token_id, False)
+        written += vocabulary.token_bytes(token_id, False)
     return next_ids

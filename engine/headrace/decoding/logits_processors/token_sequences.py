@@ -67,7 +67,7 @@ class _History:
     """The hash of the last n - 1 tokens."""
 
 
-class NoRepeats(LogitsProcessor[_History]):
+class NoRepeatNgrams(LogitsProcessor[_History]):
     """Keeps a rolling hash of the last n - 1 tokens, so a token's cost depends on neither n nor the prompt."""
 
     def __init__(self, size: int, prompt: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace.api.chat_formats import Entries, ToolFormat, split_spelling
-from headrace.text.parsers.schemas import closed, parts_of, types_of
+from headrace.text.parsers.schemas import close_schema, parts_of, types_of
 
 # With free whitespace, a small model may pad for ever.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -81,7 +81,7 @@ class LarkWriter:
         return f"{self.literal(header)} {body} {self.literal(footer)}"
 
     def _arguments(self, entries: Entries | None, schema: Mapping[str, Any]) -> str:
-        schema = closed({**schema, "type": "object"})
+        schema = close_schema({**schema, "type": "object"})
         try:
             return self._entries(entries, schema) if entries else self._json(schema)
         except _NeedsJsonError:

@@ -12,8 +12,8 @@ import numpy as np
 from cachetools import FIFOCache
 
 from headrace.base.errors import first_line
-from headrace.base.io_threads import Health, IoThreads
-from headrace.kv.pages import HostBlock
+from headrace.base.io_threads import IoHealth, IoThreads
+from headrace.kv.host_blocks import HostBlock
 from headrace.kv.storage.entries import BadEntryError, EntryFormat
 
 _MAX_BACKLOG_BYTES = 2**29
@@ -39,7 +39,7 @@ class Store(Protocol):
 
 
 @dataclass(eq=False)
-class Fetch:
+class StorageFetch:
     """The read of one request's prefix from storage.
 
     Its blocks can be found by their hashes for as long as somebody refers to it. Dropping it also ends the reading.
@@ -56,7 +56,7 @@ class StorageStats:
     faults: int = 0
 
 
-class Storage:
+class StorageTier:
     """Reads and writes blocks on threads of its own."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Storage:
         prefetch_policy: str,
         timeout: float,
         pin: Callable[[np.ndarray], np.ndarray] = np.asarray,
-        make_workers: Callable[[int, str], IoThreads] = IoThreads,
+        make_threads: Callable[[int, str], IoThreads] = IoThreads,
     ) -> None:
         """`pin` moves a block that has been read into the memory that the device copies from."""
         self.store = store
@@ -79,10 +79,10 @@ class Storage:
         self._prefetch_policy = prefetch_policy
         self._timeout = timeout
         self._pin = pin
-        self._readers = make_workers(2, "headrace-fetch")
-        self._writer = make_workers(1, "headrace-save")
-        self._read_health = Health("storage cannot be read, so blocks are computed again", self._count_fault)
-        self._write_health = Health("storage cannot be written, so blocks are not saved", self._count_fault)
+        self._readers = make_threads(2, "headrace-fetch")
+        self._writer = make_threads(1, "headrace-save")
+        self._read_health = IoHealth("storage cannot be read, so blocks are computed again", self._count_fault)
+        self._write_health = IoHealth("storage cannot be written, so blocks are not saved", self._count_fault)
         self._last_progress_at = 0.0
         self._condition = threading.Condition()
         """Guards the next two fields. Its lock is reentrant."""
@@ -91,15 +91,15 @@ class Storage:
         # of its expired hashes in one call, which would stall a step after a quiet spell.
         self._stored_until: FIFOCache[bytes, float] = FIFOCache(_MAX_REMEMBERED_HASHES)
 
-    def fetch(self, block_hashes: list[bytes], choose: ChooseBlocks) -> Fetch:
+    def fetch(self, block_hashes: list[bytes], choose: ChooseBlocks) -> StorageFetch:
         """Starts to look these blocks up, and to read those that `choose` picks. It is called on a reader thread."""
-        fetch = Fetch()
-        if block_hashes and not self._read_health.is_resting:
+        fetch = StorageFetch()
+        if block_hashes and not self._read_health.is_backing_off:
             fetch.is_awaited = self._prefetch_policy != "best_effort"
             self._readers.submit(functools.partial(self._read, weakref.ref(fetch), block_hashes, choose))
         return fetch
 
-    def holds_back(self, fetch: Fetch) -> bool:
+    def should_wait_for(self, fetch: StorageFetch) -> bool:
         """Whether the request should go on waiting for its fetch."""
         waiting_since = fetch.started_at
         if self._prefetch_policy == "wait":
@@ -114,7 +114,7 @@ class Storage:
         """Says whether the block is worth copying for storage. If so, `save` or `end_reservation` must follow."""
         with self._condition:
             is_stored = self._stored_until.get(block_hash, 0.0) > time.monotonic()
-            if is_stored or self._backlog >= self.max_backlog or self._write_health.is_resting:
+            if is_stored or self._backlog >= self.max_backlog or self._write_health.is_backing_off:
                 return False
             self._backlog += 1
             self._remember(block_hash)
@@ -148,10 +148,10 @@ class Storage:
         self._readers.close()
         self._writer.close()
 
-    def _read(self, fetch_ref: "weakref.ref[Fetch]", block_hashes: list[bytes], choose: ChooseBlocks) -> None:
+    def _read(self, fetch_ref: "weakref.ref[StorageFetch]", block_hashes: list[bytes], choose: ChooseBlocks) -> None:
         started_at = time.monotonic()
         try:
-            if fetch_ref() and not self._read_health.is_resting:
+            if fetch_ref() and not self._read_health.is_backing_off:
                 has_all = self._read_blocks(fetch_ref, block_hashes, choose)
                 if has_all and time.monotonic() - started_at < self._timeout:
                     self._read_health.succeed()
@@ -161,7 +161,9 @@ class Storage:
             if fetch := fetch_ref():
                 fetch.is_awaited = False
 
-    def _read_blocks(self, fetch_ref: "weakref.ref[Fetch]", block_hashes: list[bytes], choose: ChooseBlocks) -> bool:
+    def _read_blocks(
+        self, fetch_ref: "weakref.ref[StorageFetch]", block_hashes: list[bytes], choose: ChooseBlocks
+    ) -> bool:
         """Returns whether all chosen blocks were read. It stops at the first that was not."""
         formats = self._locate(block_hashes)
         self._last_progress_at = time.monotonic()
@@ -184,7 +186,7 @@ class Storage:
                     formats[block_hash] = entry_format
         return formats
 
-    def _read_block(self, fetch_ref: "weakref.ref[Fetch]", block_hash: bytes, entry_format: EntryFormat) -> bool:
+    def _read_block(self, fetch_ref: "weakref.ref[StorageFetch]", block_hash: bytes, entry_format: EntryFormat) -> bool:
         """Returns False if the store has lost the block, or if the fetch has been dropped."""
         host_block = self.fetched.get(block_hash)
         if host_block is None:
@@ -206,7 +208,7 @@ class Storage:
     def _write(self, block_hash: bytes, host_block: HostBlock) -> None:
         is_stored = False
         try:
-            if not self._write_health.is_resting:
+            if not self._write_health.is_backing_off:
                 host_block.wait()
                 assert host_block.data is not None
                 key = self._entry_format.key(block_hash)

@@ -13,7 +13,8 @@ from transformers import GenerationConfig
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import StartupError, first_line
-from headrace.base.option_types import Integer, Kind, Number, Several, Text, is_integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import Integer, ListOf, Number, OptionType, Text, is_integer
 from headrace.models.checkpoint import whisper_prompt
 from headrace.models.checkpoint.files import read_json
 from headrace.models.checkpoint.generation_keys import LEFT_TO_THE_REQUEST, unsupported_keys
@@ -34,7 +35,7 @@ class Generation:
     eos_token_ids: list[int] = field(default_factory=list)
     samples_by_default: bool = False
     sampling_defaults: dict[str, float] = field(default_factory=dict)
-    script: GenerationConstraints | None = None
+    constraints: GenerationConstraints | None = None
     """How an encoder-decoder's output begins. Unlike `rules`, this holds in every dialect."""
     rules: GenerationRules = field(default_factory=GenerationRules)
 
@@ -55,7 +56,7 @@ def read_generation(
             eos_token_ids=eos_token_ids,
             samples_by_default=bool(settings.get("do_sample")) and not _reads_audio(spec),
             sampling_defaults=SamplingConfig.check_all({name: settings.get(name) for name in options}),
-            script=_decoder_start(settings, raw_config, spec) if spec.encoder else None,
+            constraints=_decoder_start(settings, raw_config, spec) if spec.encoder else None,
             rules=_rules(settings, spec),
         )
     except ValueError as error:
@@ -119,14 +120,14 @@ def _decoder_start(
 
 
 def _rules(settings: Mapping[str, Any], spec: DecoderSpec) -> GenerationRules:
-    def read(key: str, kind: Kind, default: Any) -> Any:
+    def read(key: str, kind: OptionType, default: Any) -> Any:
         return _checked(key, settings[key], kind) if key in settings else default
 
     count = Integer(0)
     # transformers does not let `bad_words_ids` ban an EOS id.
     eos_alone = {(token_id,) for token_id in _ids_in_vocabulary(settings.get("eos_token_id"), spec)}
-    bad_sequences = read("bad_words_ids", Several(_token_ids(spec), _MAX_VALUES), ())
-    any_token_ids = Several(Integer(-1), _MAX_VALUES)
+    bad_sequences = read("bad_words_ids", ListOf(_token_ids(spec), _MAX_VALUES), ())
+    any_token_ids = ListOf(Integer(-1), _MAX_VALUES)
     constraints = GenerationConstraints(
         suppressed=_ids_in_vocabulary(read("suppress_tokens", any_token_ids, ()), spec),
         suppressed_first=_ids_in_vocabulary(read("begin_suppress_tokens", any_token_ids, ()), spec),
@@ -149,11 +150,11 @@ def _rules(settings: Mapping[str, Any], spec: DecoderSpec) -> GenerationRules:
         max_length = None
     effective = _keys_that_transformers_reads(spec)
     return GenerationRules(
-        script=constraints,
+        constraints=constraints,
         forced_bos_id=read("forced_bos_token_id", Integer(0, spec.vocab_size - 1), None),
         max_new_tokens=max_new_tokens,
         max_length=max_length,
-        stop_strings=read("stop_strings", Several(Text(1024), 256), ()),
+        stop_strings=read("stop_strings", ListOf(Text(1024), 256), ()),
         unsupported=unsupported_keys({key: value for key, value in settings.items() if key in effective}),
     )
 
@@ -190,15 +191,15 @@ def _log_what_is_not_applied(settings: Mapping[str, Any], rules: GenerationRules
         logger.info("transformers does not read the generation config's %s, and nor does Headrace", ", ".join(unread))
 
 
-def _checked(name: str, value: Any, kind: Kind) -> Any:
+def _checked(name: str, value: Any, kind: OptionType) -> Any:
     try:
         return kind.convert(value)
-    except (ValueError, OverflowError):
-        raise ValueError(f"{name} must be {kind}, not {show(value)}") from None
+    except (ValueError, OverflowError) as error:
+        raise ValueError(kind.error_message(name, value, error)) from None
 
 
-def _token_ids(spec: DecoderSpec) -> Kind:
-    return Several(Integer(0, spec.vocab_size - 1), _MAX_VALUES)
+def _token_ids(spec: DecoderSpec) -> OptionType:
+    return ListOf(Integer(0, spec.vocab_size - 1), _MAX_VALUES)
 
 
 def _ids_in_vocabulary(value: Any, spec: DecoderSpec) -> tuple[int, ...]:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from headrace.base.errors import StartupError
-from headrace.base.option_types import Flag, Integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import Flag, Integer
 from headrace.models.checkpoint.sentence_files import Settings, transformer_settings
 from headrace.protocol.model_info import ChatWrapping, TextPreparation
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.base.option_types import show
+from headrace.base.messages import show
 
 _KeyTable = Mapping[str, tuple[object, ...] | None]
 
@@ -88,11 +88,11 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
     return config.get("quantization_config") or nested
 
 
-def check_quantisation(settings: Any) -> None:
+def check_quantization(settings: Any) -> None:
     method = str(settings.get("quant_method", "unknown") if isinstance(settings, Mapping) else settings)
     if method not in _METHODS:
         raise StartupError(
-            f"the checkpoint is quantised ({method}), which is not supported; these are: {', '.join(_METHODS)}"
+            f"the checkpoint is quantized ({method}), which is not supported; these are: {', '.join(_METHODS)}"
         )
     _check(method, "", settings, _METHODS[method])
     _check(method, "sparsity_config.", settings.get("sparsity_config") or {}, _SPARSITY)
@@ -117,4 +117,4 @@ def _check(method: str, prefix: str, settings: Any, table: _KeyTable) -> None:
 
 
 def _refusal(method: str, key: str, value: object) -> StartupError:
-    return StartupError(f"the checkpoint is quantised ({method}) with {key} {show(value)}, which is not supported")
+    return StartupError(f"the checkpoint is quantized ({method}) with {key} {show(value)}, which is not supported")

@@ -49,7 +49,7 @@ class DequantizedWeights(Checkpoint):
         self._schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         for name in source:
             if name.endswith((".act.scales", "_global_scale")):
-                raise StartupError(f"the checkpoint is quantised in a way that is not supported: it has {name}")
+                raise StartupError(f"the checkpoint is quantized in a way that is not supported: it has {name}")
             if name.endswith(_CODE_SUFFIXES):
                 module = name.rpartition(".")[0]
                 self._entries[f"{module}.weight"] = name
@@ -92,7 +92,7 @@ class DequantizedWeights(Checkpoint):
             if codes.dtype in (FP8, torch.int8):
                 return self._apply_scales(module, codes, self._optional(f"{module}.weight_zero_point"))
         except (ValueError, RuntimeError, IndexError, KeyError, TypeError) as error:
-            raise StartupError(f"cannot read the quantised tensor {stored}: {first_line(error)}") from None
+            raise StartupError(f"cannot read the quantized tensor {stored}: {first_line(error)}") from None
         if any(module + suffix in self._source for suffix in _SCALE_SUFFIXES):
             raise StartupError(f"the tensor {name} has scales, but is stored as {codes.dtype}, which is not supported")
         return codes

@@ -6,7 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headrace.base.errors import StartupError, first_line
-from headrace.base.option_types import Kind, parse_json, show
+from headrace.base.json_parsing import parse_json
+from headrace.base.messages import show
+from headrace.base.option_types import OptionType
 from headrace.models.checkpoint.files import read_json, read_text
 
 # Early versions named the Transformer module's file after the model's family.
@@ -31,12 +33,12 @@ class Settings:
         if unknown:
             raise StartupError(f"{self.name} has {', '.join(unknown)}, which is not supported")
 
-    def get(self, key: str, kind: Kind, default: Any = None) -> Any:
+    def get(self, key: str, kind: OptionType, default: Any = None) -> Any:
         value = self.values.get(key)
         try:
             return default if value is None else kind.convert(value)
-        except (ValueError, OverflowError):
-            raise StartupError(f"in {self.name}, {key} must be {kind}, not {show(value)}") from None
+        except (ValueError, OverflowError) as error:
+            raise StartupError(f"in {self.name}, {kind.error_message(key, value, error)}") from None
 
     def choice(self, key: str, *supported: Any) -> Any:
         """Returns the key's value, which must be one of `supported`. The first of those is the default."""

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.models.checkpoint.quantization_config import check_quantisation, quantization_of
-from headrace.models.families.decoders import FAMILIES, WITH_VISION
+from headrace.models.checkpoint.quantization_config import check_quantization, quantization_of
+from headrace.models.families.decoders import FAMILIES, VISION_LANGUAGE_FAMILIES
 from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 
-NATIVE = FAMILIES | WITH_VISION | ENCODER_DECODERS | ENCODERS
+NATIVE = FAMILIES | VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS | ENCODERS
 """By model type, every family that runs on Headrace's own layers."""
 
 _CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
 # By model type, these are the suffixes that a supported architecture's name may have.
 _ARCHITECTURE_SUFFIXES = (
     dict.fromkeys(FAMILIES, (*_CAUSAL_SUFFIXES, "Model"))
-    | dict.fromkeys(WITH_VISION | ENCODER_DECODERS, ("ForConditionalGeneration", "WithLMHeadModel"))
+    | dict.fromkeys(VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS, ("ForConditionalGeneration", "WithLMHeadModel"))
     | dict.fromkeys(ENCODERS, ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"))
 )
 
@@ -64,4 +64,4 @@ def check_supported(config: Mapping[str, Any]) -> None:
     ):
         raise unsupported(config)
     if quantization := quantization_of(config):
-        check_quantisation(quantization)
+        check_quantization(quantization)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from headrace.base.errors import RequestError, StartupError
-from headrace.base.option_types import show, unknown_name
+from headrace.base.messages import show, unknown_name
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, MemoryWeights
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.loading import Model
@@ -22,7 +22,7 @@ class WeightSource:
     model: Model
     shapes: Mapping[str, tuple[int, ...]]
     """The shape of each tensor that was read when the model was loaded."""
-    twins: Mapping[str, str]
+    tied_aliases: Mapping[str, str]
     """Maps the name of a tied embedding that the checkpoint stores again to the name of its first copy."""
     fixed_because: str | None = None
     """Why the weights cannot be replaced, or None if they can."""
@@ -37,7 +37,7 @@ class WeightSource:
         A trainer's names may have another prefix, and may name a tied embedding several times.
         """
         spec = self.model.spec
-        names = {self._without_prefix(name): self.twins.get(name, name) for name in self.shapes}
+        names = {self._without_prefix(name): self.tied_aliases.get(name, name) for name in self.shapes}
         embedding_names = [f"{name}.weight" for name in (*spec.names.embedding, *spec.names.head)]
         embedding = next((names[name] for name in embedding_names if name in names), None)
         if embedding and spec.tied_embeddings:
@@ -92,7 +92,7 @@ class WeightSource:
         assert isinstance(weights, Checkpoint)
         names = [name for name in weights if self._without_prefix(name) in self._checkpoint_names]
         staged = self.stage({name: weights.stored(name) for name in names})
-        if missing := self.shapes.keys() - self.twins.keys() - staged.keys():
+        if missing := self.shapes.keys() - self.tied_aliases.keys() - staged.keys():
             raise RequestError(f"the checkpoint has no tensor {min(missing)}")
         return staged
 
@@ -106,7 +106,7 @@ class WeightSource:
         self.open()
 
     def open(self) -> Checkpoint:
-        all_are_replaced = self.shapes.keys() <= self.replaced.keys() | self.twins.keys()
+        all_are_replaced = self.shapes.keys() <= self.replaced.keys() | self.tied_aliases.keys()
         if all_are_replaced:
             return _UpdatedWeights(self, None)
         if self.model.reopen is None:
@@ -118,7 +118,7 @@ class WeightSource:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         weights = self.open()
-        return {name: weights.stored(name) for name in sorted(self.shapes.keys() - self.twins.keys())}
+        return {name: weights.stored(name) for name in sorted(self.shapes.keys() - self.tied_aliases.keys())}
 
     def digest(self) -> str:
         """Returns the digest that an engine with KV storage would compute while it loads these weights."""
@@ -142,7 +142,7 @@ class _UpdatedWeights(Checkpoint):
 
     def __init__(self, source: WeightSource, base: Checkpoint | None) -> None:
         super().__init__()
-        self._entries = {name: source.twins.get(name, name) for name in source.shapes}
+        self._entries = {name: source.tied_aliases.get(name, name) for name in source.shapes}
         self._replaced = source.replaced
         self._base = base or MemoryWeights({})
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from headrace.base.errors import StartupError, first_line
-from headrace.base.option_types import show
+from headrace.base.messages import show
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

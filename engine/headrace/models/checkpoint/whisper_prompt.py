@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.base.option_types import is_integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import is_integer
 
 APPLIED = {"language", "task", "lang_to_id", "task_to_id", "forced_decoder_ids", "no_timestamps_token_id"}
 # These keys matter only with timestamps, with several segments or with several temperatures.

@@ -13,7 +13,7 @@ from typing import Any
 
 import transformers
 
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace.models.families.spec import NotNativeError
 
 # Each entry gives a reason, and the patterns of the keys that are accepted for it.

@@ -232,7 +232,7 @@ FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "qwen3": _qwen3,
     "qwen3_moe": _qwen3_moe,
 }
-WITH_VISION: dict[str, Callable[[Any], DecoderSpec]] = {
+VISION_LANGUAGE_FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "gemma3": _gemma3_with_vision,
     "idefics3": _vision_language_model,
     "llava": _vision_language_model,

@@ -4,9 +4,9 @@ import torch
 
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
-from headrace.models.layers.network import Forward, build_programs, sampling_bytes
+from headrace.models.layers.network import ForwardPass, build_programs, sampling_bytes
 from headrace.models.layers.parts import Linear
-from headrace.models.layers.stack import ForwardRecorder, LayerStack, Memory
+from headrace.models.layers.stack import ForwardContext, ForwardRecorder, LayerStack
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
@@ -39,20 +39,20 @@ class Decoder:
             total += 2 * self._encoder.buffer_bytes(limits.encoder_tokens)
         return total
 
-    def build(self, context: Memory) -> Forward:
+    def build(self, context: ForwardContext) -> ForwardPass:
         recorder = ForwardRecorder(self._stack, context, outputs_only=self._shard.is_last)
         logits = None
         if self._lm_head is not None:
             logits = self._compute_logits(self._lm_head, recorder, context.batch.limits.outputs)
         moe = recorder.moe
         calls = self._shard.with_pipeline_calls(recorder.calls, recorder.inputs, moe)
-        return Forward(
+        return ForwardPass(
             programs=build_programs(self._kernels, calls, context.batch),
             inputs=recorder.inputs,
             states=recorder.states,
             logits=logits,
             routes=moe.routes if moe else None,
-            expert_load=moe.load if moe else None,
+            expert_load=moe.expert_load if moe else None,
             broadcast_sampled=self._shard.broadcast_sampled(context.batch) if self._lm_head else [],
         )
 
@@ -80,7 +80,7 @@ class Decoder:
         recorder.calls += self._shard.gather_logits(local_logits, logits)
         return logits
 
-    def build_encoder(self, context: Memory) -> Forward:
+    def build_encoder(self, context: ForwardContext) -> ForwardPass:
         """Builds the encoder's pass, whose states have a row for each token.
 
         The pass ends by writing each decoder layer's keys and values into the cross-attention blocks.
@@ -92,4 +92,6 @@ class Decoder:
             assert layer.cross_attention is not None
             recorder.calls += layer.cross_attention.kv_proj(recorder.states, kv, ops.Rows.TOKENS, context.slots)
             recorder.calls.append(ops.RopeWrite(kv, context.cross_kv_cache(index, 0, self.spec.head_dim)))
-        return Forward(build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, recorder.states)
+        return ForwardPass(
+            build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, recorder.states
+        )

@@ -28,7 +28,7 @@ class KvCacheSpec:
     block: BlockFormat
     max_length: int
     fp8: bool = False
-    split: tuple[int, int] = (1, 1)
+    parallel_sizes: tuple[int, int] = (1, 1)
     """This is (tp_size, pp_size). Each rank has its own part of a block, and `block` describes such a part."""
 
     @classmethod
@@ -45,7 +45,7 @@ class KvCacheSpec:
         if min_window:
             _check_window(spec, min_window, config.sink_token_length, trees)
         # An encoder keeps nothing from step to step, so all its layers take turns in the space of one.
-        groups = group_layers(windows, deals=shard.pp_size > 1) if spec.causal else [[0]]
+        groups = group_layers(windows, round_robin=shard.pp_size > 1) if spec.causal else [[0]]
         layers_per_block = _layers_per_block(spec, groups, shard.pp_size)
         num_kv_heads = shard.local_spec(spec).num_kv_heads
         return cls(
@@ -55,13 +55,13 @@ class KvCacheSpec:
             block=kernels.block_format(layers_per_block, num_kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"),
             max_length=max_length,
             fp8=config.kv_cache_dtype == "fp8",
-            split=(shard.tp_size, shard.pp_size),
+            parallel_sizes=(shard.tp_size, shard.pp_size),
         )
 
     @property
-    def page_bytes(self) -> int:
+    def host_block_bytes(self) -> int:
         """The size of a host block, which holds the parts of all ranks."""
-        return self.block.num_bytes * math.prod(self.split)
+        return self.block.num_bytes * math.prod(self.parallel_sizes)
 
     @property
     def layout(self) -> KvLayout:

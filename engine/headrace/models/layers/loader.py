@@ -10,7 +10,7 @@ from headrace.models.checkpoint.weights import Weights
 from headrace.models.families.spec import DecoderSpec, MoeSpec
 from headrace.models.layers import parts
 from headrace.models.layers.offloading import WeightOffloader
-from headrace.models.layers.shard import UNSHARDED, Cut, Shard, TpSplit
+from headrace.models.layers.shard import UNSHARDED, LinearSlice, Shard, TpSplit
 from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.interface import Kernels
@@ -49,9 +49,9 @@ class WeightLoader:
         self.kernels = kernels
         self.shard = shard
         self.sites: list[LoraSite] = []
-        self.cuts: list[Cut | None] = []
+        self.linear_slices: list[LinearSlice | None] = []
         """This rank's slice of each of the `sites`."""
-        self.twins: dict[str, str] = {}
+        self.tied_aliases: dict[str, str] = {}
         """Maps the name of a tied embedding that the checkpoint stores again to the name of its first copy."""
         self._quantization = quantization
         self._fp8_codes = fp8_codes
@@ -197,7 +197,7 @@ class WeightLoader:
         matrices = []
         for expert in range(num_experts):
             names = [template.format(expert) for template in templates]
-            local_slice = Cut.whole(widths, num_inputs) if expert in local else None
+            local_slice = LinearSlice.whole(widths, num_inputs) if expert in local else None
             matrices.append(self._matrix(spec, names, widths, num_inputs, local_slice))
         return matrices[local.start : local.stop]
 
@@ -212,7 +212,7 @@ class WeightLoader:
             for module, width, has_bias in zip(site.modules, stored_widths, has_biases, strict=False)
         ]
         self.sites.append(site)
-        self.cuts.append(local_slice)
+        self.linear_slices.append(local_slice)
         if local_slice is None:
             return parts.Linear(matrix)
         (weight,), fetches = self._offloader.place([matrix])
@@ -220,10 +220,15 @@ class WeightLoader:
         # The ranks' results of a row-parallel layer are summed, so only the first rank adds the bias.
         if any(has_biases) and local_slice.inputs.start == 0:
             bias = self.kernels.vector(local_slice.take(biases))
-        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, local_slice.of(site).widths)
+        return parts.Linear(weight, bias, fetches, len(self.sites) - 1, local_slice.local_site(site).widths)
 
     def _matrix(
-        self, spec: DecoderSpec, names: Sequence[str], widths: Sequence[int], num_inputs: int, local_slice: Cut | None
+        self,
+        spec: DecoderSpec,
+        names: Sequence[str],
+        widths: Sequence[int],
+        num_inputs: int,
+        local_slice: LinearSlice | None,
     ) -> ops.Weight:
         """Fuses the named matrices, and packs this rank's slice of them."""
         if local_slice is None and not self.shard.is_leader:
@@ -258,7 +263,7 @@ class WeightLoader:
             first_name, embedding = next(equal, (name, embedding))
             self._stored_embeddings[name] = (first_name, embedding)
             if first_name != name and spec.tied_embeddings:
-                self.twins[name] = first_name
+                self.tied_aliases[name] = first_name
         return self._stored_embeddings[name]
 
     def _norm_scale(self, spec: DecoderSpec, scale: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ class MoeLayer:
         self.tokens = tokens
         self.routes = torch.zeros(len(moe.layers), tokens, moe.top_k, dtype=torch.int32, device=kernels.device)
         """The experts that each token of the step was routed to, in each MoE layer."""
-        self.load = torch.zeros(len(moe.layers), moe.num_experts, dtype=torch.int64, device=kernels.device)
+        self.expert_load = torch.zeros(len(moe.layers), moe.num_experts, dtype=torch.int64, device=kernels.device)
         """How many tokens have been routed to each expert of each MoE layer."""
         self._moe = moe
         self._topk_weights = torch.zeros(tokens, moe.top_k, device=kernels.device)
@@ -54,5 +54,5 @@ class MoeLayer:
     def _route(self, layer: int) -> ops.Route:
         index = self._moe.layers.index(layer)
         return ops.Route(
-            self._router_logits, self.routes[index], self._topk_weights, self._moe.normalizes, self.load[index]
+            self._router_logits, self.routes[index], self._topk_weights, self._moe.normalizes, self.expert_load[index]
         )

@@ -7,14 +7,14 @@ from typing import Protocol
 import torch
 
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.stack import Memory
+from headrace.models.layers.stack import ForwardContext
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits
 from headrace_kernels.interface import Kernels, Program
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardPass:
     """A forward pass that is ready to run, and the buffers through which the runner talks to it."""
 
     programs: Sequence[Program]
@@ -38,11 +38,11 @@ class Network(Protocol):
     def buffer_bytes(self, limits: BatchLimits) -> int:
         """Returns an upper estimate of the memory that a runner needs besides the weights and the KV cache."""
 
-    def build(self, context: Memory) -> Forward: ...
+    def build(self, context: ForwardContext) -> ForwardPass: ...
 
 
 def build_programs(kernels: Kernels, calls: Sequence[ops.Op], batch: Batch) -> list[Program]:
-    """Builds `Forward.programs`."""
+    """Builds `ForwardPass.programs`."""
     calls_without_lora = [call for call in calls if not isinstance(call, ops.Adapt)]
     programs = [kernels.build(calls_without_lora, batch)]
     if len(calls_without_lora) < len(calls):

@@ -4,8 +4,8 @@ import torch
 
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
-from headrace.models.layers.network import Forward, build_programs
-from headrace.models.layers.stack import ForwardRecorder, LayerStack, Memory
+from headrace.models.layers.network import ForwardPass, build_programs
+from headrace.models.layers.stack import ForwardContext, ForwardRecorder, LayerStack
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
@@ -24,13 +24,13 @@ class Pooler:
     def buffer_bytes(self, limits: BatchLimits) -> int:
         return self._stack.buffer_bytes(limits.tokens + limits.outputs)
 
-    def build(self, context: Memory) -> Forward:
+    def build(self, context: ForwardContext) -> ForwardPass:
         recorder = ForwardRecorder(self._stack, context, outputs_only=False)
         result = self._kernels.buffer(context.batch.limits.outputs, self.spec.hidden_size)
         recorder.calls.append(ops.Pool(recorder.states, result, self._mode))
         if self._classifier:
             result = self._classify(recorder.calls, result)
-        return Forward(build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, result)
+        return ForwardPass(build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, result)
 
     def _classify(self, calls: list[ops.Op], pooled: torch.Tensor) -> torch.Tensor:
         """Appends the classifier's calls, and returns the buffer of its logits."""

@@ -31,7 +31,7 @@ class TpSplit(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Cut:
+class LinearSlice:
     """The slice of a linear layer that one rank holds. The layer may be several projections that are fused."""
 
     widths: tuple[int, ...]
@@ -49,7 +49,7 @@ class Cut:
         slices = (tensor[rows] for tensor, rows in zip(projections, self.outputs, strict=True))
         return torch.cat([tensor[:, self.inputs] if tensor.ndim > 1 else tensor for tensor in slices])
 
-    def of(self, site: LoraSite) -> LoraSite:
+    def local_site(self, site: LoraSite) -> LoraSite:
         """Returns the site with the sizes that it has on this rank."""
         return replace(site, widths=tuple(map(_length, self.outputs)), inputs=_length(self.inputs))
 
@@ -112,11 +112,11 @@ class Shard:
         """Returns the experts that this rank holds."""
         return self.tp_slice(moe.num_experts)
 
-    def slice_linear(self, spec: DecoderSpec, site: LoraSite, split: TpSplit) -> Cut | None:
+    def slice_linear(self, spec: DecoderSpec, site: LoraSite, split: TpSplit) -> LinearSlice | None:
         """Returns this rank's slice of a linear layer, or None if the layer belongs to another pipeline stage."""
         if site.layer not in self.layers(spec):
             return None
-        whole = Cut.whole(site.widths, site.inputs)
+        whole = LinearSlice.whole(site.widths, site.inputs)
         match split:
             case TpSplit.ROW:
                 return replace(whole, inputs=self.tp_slice(site.inputs))

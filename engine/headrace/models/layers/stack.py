@@ -14,13 +14,13 @@ from headrace_kernels.batch import Batch
 
 
 @dataclass(frozen=True)
-class Memory:
+class ForwardContext:
     """What a forward pass reads and writes besides its weights and buffers."""
 
     batch: Batch
     pool: torch.Tensor
     """The blocks of the KV cache."""
-    attention: KvCacheSpec
+    kv_cache_spec: KvCacheSpec
     slots: ops.AdapterSlots | None = None
     cross_pool: torch.Tensor | None = None
     """The cross-attention blocks, if the model has an encoder."""
@@ -28,7 +28,7 @@ class Memory:
     def cross_kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
         assert self.cross_pool is not None
         block_table = self.batch.cross_block_table
-        return ops.PagedKV(self.cross_pool[:, layer], block_table, num_heads, head_dim, self.attention.fp8)
+        return ops.PagedKV(self.cross_pool[:, layer], block_table, num_heads, head_dim, self.kv_cache_spec.fp8)
 
 
 class LayerStack:
@@ -72,7 +72,7 @@ class ForwardRecorder:
     `residual`. These have a row for each token, or with `outputs_only`, a row for each token that gets logits.
     """
 
-    def __init__(self, stack: LayerStack, context: Memory, outputs_only: bool) -> None:
+    def __init__(self, stack: LayerStack, context: ForwardContext, outputs_only: bool) -> None:
         spec = stack.spec
         self._spec = spec
         self._kernels = stack.kernels
@@ -208,14 +208,14 @@ class ForwardRecorder:
     def _kv_cache(self, layer: int) -> ops.PagedKV:
         spec = self._spec
         context = self._context
-        group, index = context.attention.locate_layer(layer, self._shard.layers(spec).start)
+        group, index = context.kv_cache_spec.locate_layer(layer, self._shard.layers(spec).start)
         block_table = context.batch.block_tables[group]
-        is_fp8 = context.attention.fp8 and spec.causal
+        is_fp8 = context.kv_cache_spec.fp8 and spec.causal
         return ops.PagedKV(context.pool[:, index], block_table, spec.num_heads, spec.head_dim, is_fp8)
 
     def _window(self, layer: int, cos_sin: torch.Tensor | None) -> ops.Window | None:
-        size = self._context.attention.windows[layer]
-        num_sinks = self._context.attention.sinks
+        size = self._context.kv_cache_spec.windows[layer]
+        num_sinks = self._context.kv_cache_spec.sinks
         if not size:
             return None
         return ops.Window(size, num_sinks, cos_sin if num_sinks else None)
@@ -223,7 +223,7 @@ class ForwardRecorder:
     def _cos_sin_cache(self, rope_kind: str | None) -> torch.Tensor | None:
         if self._spec.rope_config is None:
             return None
-        inv_freq, factor = positions.frequencies(self._spec, self._context.attention.max_length, rope_kind)
+        inv_freq, factor = positions.frequencies(self._spec, self._context.kv_cache_spec.max_length, rope_kind)
         return positions.cos_sin_cache(inv_freq, factor, self._limits.length).to(self._kernels.device)
 
     def _buffer(self, name: str, width: int) -> torch.Tensor:

@@ -7,8 +7,8 @@ import torch
 from transformers import AttentionInterface
 
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.network import Forward, sampling_bytes
-from headrace.models.layers.stack import Memory
+from headrace.models.layers.network import ForwardPass, sampling_bytes
+from headrace.models.layers.stack import ForwardContext
 from headrace.models.transformers_backend.modules import move_module
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits, StepShape
@@ -67,15 +67,15 @@ class TransformersModel:
         activations = 4 * limits.tokens * (4 * sum(self.spec.qkv_widths) + 4 * self.spec.intermediate_size)
         return activations + sampling_bytes(self.spec, limits)
 
-    def build(self, context: Memory) -> Forward:
+    def build(self, context: ForwardContext) -> ForwardPass:
         program = _ModuleProgram(self, context)
-        return Forward([program], program.inputs, program.states, program.logits)
+        return ForwardPass([program], program.inputs, program.states, program.logits)
 
 
 class _ModuleProgram(Program):
     """Passes a step's tokens through the module as one packed sequence."""
 
-    def __init__(self, network: TransformersModel, context: Memory) -> None:
+    def __init__(self, network: TransformersModel, context: ForwardContext) -> None:
         spec = network.spec
         kernels = network.kernels
         limits = context.batch.limits
@@ -92,13 +92,13 @@ class _ModuleProgram(Program):
             for layer in range(spec.num_layers)
         ]
 
-    def _attention_calls(self, spec: DecoderSpec, context: Memory, layer: int) -> list[ops.Op]:
-        group, index = context.attention.locate_layer(layer)
+    def _attention_calls(self, spec: DecoderSpec, context: ForwardContext, layer: int) -> list[ops.Op]:
+        group, index = context.kv_cache_spec.locate_layer(layer)
         block_table = context.batch.block_tables[group]
         kv_cache = ops.PagedKV(
-            context.pool[:, index], block_table, spec.num_heads, spec.head_dim, context.attention.fp8
+            context.pool[:, index], block_table, spec.num_heads, spec.head_dim, context.kv_cache_spec.fp8
         )
-        window_size = context.attention.windows[layer]
+        window_size = context.kv_cache_spec.windows[layer]
         window = ops.Window(window_size) if window_size else None
         scale = spec.attention_scales[layer]
         return [

@@ -285,7 +285,7 @@ def _check_isolation(module: Any, ids: torch.Tensor, layers: list[_AttentionCall
     reversed_inputs.append(packed_logits(module, ids.flip(0), order.flip(0), replay, order, **cache))
     for got, wanted in zip(reversed_inputs, inputs, strict=True):
         if not _is_close(got.flip(0), wanted, _exact_tolerance(module)):
-            raise NotNativeError("its tokens depend on their neighbours or on the cache's length outside attention")
+            raise NotNativeError("its tokens depend on their neighbors or on the cache's length outside attention")
 
 
 def _check_ends(module: Any, ids: torch.Tensor, layers: list[_AttentionCall]) -> None:

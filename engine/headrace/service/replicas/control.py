@@ -9,7 +9,7 @@ from typing import Any
 from headrace.api import operations as ops
 from headrace.api.control_methods import Report
 from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
-from headrace.control.keeper import Perform, is_lasting
+from headrace.control.operation_log import Perform, is_lasting
 from headrace.protocol.internal_operations import InspectWeights
 from headrace.service.replicas.connection import ReplicaConnection
 from headrace.service.replicas.replica_set import ReplicaSet

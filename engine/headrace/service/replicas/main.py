@@ -9,7 +9,7 @@ import msgspec
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.logs import log_to_stderr
-from headrace.control.ledger import RestartInfo
+from headrace.control.saved_state import RestartInfo
 from headrace.ipc.auth import inherited_secret
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import end_with_parent, run_or_exit, start_vital_thread
@@ -22,7 +22,7 @@ def main(address: str, port: str, checkpoint: str, options: str, launch: str, re
     end_with_parent(closers)
     config = ExecutorConfig(**json.loads(options))
     start = functools.partial(
-        EngineService, checkpoint, config, Launch.read(launch), msgspec.json.decode(restart_info, type=RestartInfo)
+        EngineService, checkpoint, config, Launch.from_json(launch), msgspec.json.decode(restart_info, type=RestartInfo)
     )
     # The router needs operations to restore a replica, and itself refuses those of clients unless they are enabled.
     server = EngineServer(start, takes_operations=True, secret=inherited_secret(address))

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from headrace.ipc.auth import LOOPBACK, new_family
+from headrace.ipc.auth import LOOPBACK, new_child_secret
 from headrace.ipc.launch import free_port
 from headrace.ipc.processes import ChildProcess
 
@@ -32,11 +32,11 @@ class RankHost:
         self._child = ChildProcess(module, arguments, self._environment, self._descriptors)
 
     def exit_reason(self, name: str) -> str | None:
-        return self._child.ending(name) if self._child else None
+        return self._child.exit_reason(name) if self._child else None
 
     def stop(self, seconds: float) -> None:
         if self._child:
-            self._child.dismiss(seconds)
+            self._child.stop(seconds)
 
 
 class Placement:
@@ -45,7 +45,7 @@ class Placement:
 
     def __init__(self, spool: int) -> None:
         self.spool = spool
-        self._secret, self._environment = new_family()
+        self._secret, self._environment = new_child_secret()
 
     def secret(self, address: str) -> str:
         return self._secret

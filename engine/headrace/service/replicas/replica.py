@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, StartupError, first_line
-from headrace.control.keeper import Keeper
-from headrace.ipc.followers import FOLLOWER
+from headrace.control.operation_log import OperationLog
+from headrace.ipc.followers import FOLLOWER_MODULE
 from headrace.ipc.launch import Launch
 from headrace.ipc.processes import STOPPING_SECONDS, Backoff
 from headrace.service import messages
@@ -40,7 +40,7 @@ class Owner(Protocol):
 
     checkpoint: str
     config: ExecutorConfig
-    operation_log: Keeper
+    operation_log: OperationLog
     placement: Placement
 
     def expert_group(self) -> ExpertGroup: ...
@@ -125,13 +125,13 @@ class Replica:
         first_gpu = self.slot * config.num_ranks if config.workers == "local" else 0
         launch = Launch(0, first_gpu, address, ranks_port if followers else None)
         for rank, follower in enumerate(followers, 1):
-            follower.start(FOLLOWER, [replace(launch, rank=rank).spelled()])
+            follower.start(FOLLOWER_MODULE, [replace(launch, rank=rank).to_json()])
         if config.expert_parallel:
             group_address, group_port = self._find_rendezvous(expert_group, address, ranks_port)
             launch = Launch(self.index, first_gpu, group_address, group_port)
         options = json.dumps(self._options(address, transfer_port))
         restart_info = json.dumps(asdict(replace(owner.operation_log.restart_info(), spool=owner.placement.spool)))
-        leader.start(_REPLICA_MODULE, (address, str(port), owner.checkpoint, options, launch.spelled(), restart_info))
+        leader.start(_REPLICA_MODULE, (address, str(port), owner.checkpoint, options, launch.to_json(), restart_info))
         return ReplicaConnection(self.name, self.is_prefill, leader, f"tcp://{address}:{port}", secret)
 
     def _options(self, address: str, free_port: int) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Replica:
                         connection.handle_reply(message)
                     case _:
                         self.owner.handle_message(connection, message)
-            if connection.channel.broken:
+            if connection.channel.is_broken:
                 connection.close()
                 # The requests move first, since asking a machine that has gone for the reason can take long.
                 self.owner.handle_loss(connection)

@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_EXCEPTION, wait
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import RequestError
-from headrace.control.keeper import Keeper
+from headrace.control.operation_log import OperationLog
 from headrace.service import messages
 from headrace.service.replicas.connection import ReplicaConnection
 from headrace.service.replicas.placement import Placement
@@ -22,7 +22,7 @@ MessageHandler = Callable[[ReplicaConnection, messages.FromEngine | None], None]
 
 class ReplicaSet:
     def __init__(
-        self, checkpoint: str, config: ExecutorConfig, operation_log: Keeper, on_message: MessageHandler
+        self, checkpoint: str, config: ExecutorConfig, operation_log: OperationLog, on_message: MessageHandler
     ) -> None:
         self.checkpoint = checkpoint
         self.config = config

@@ -33,9 +33,9 @@ class RoutedRequest:
         """It is False if the outputs need the prompt's own forward pass, or a replica already keeps its blocks."""
         request = self.request
         logprobs = request.logprobs
-        if logprobs.prompt_top is not None or logprobs.context_logits or logprobs.routed_experts:
+        if logprobs.num_prompt_logprobs is not None or logprobs.context_logits or logprobs.routed_experts:
             return False
-        return not (request.pooling or request.session or request.ticket) and request.stopping.max_tokens != 0
+        return not (request.pooling or request.session or request.kv_ticket) and request.stopping.max_tokens != 0
 
     def _with_remaining_timeout(self) -> EngineRequest:
         timeout = self.request.timeout
@@ -64,15 +64,15 @@ class RoutedRequest:
 
     def for_decode(self, ticket: KvTransferTicket | None) -> EngineRequest:
         """Returns the request for a decode replica, which resumes after the tokens that the client has got."""
-        request = replace(self._with_remaining_timeout(), ticket=ticket or self.request.ticket)
+        request = replace(self._with_remaining_timeout(), kv_ticket=ticket or self.request.kv_ticket)
         self._held_outputs = []
         if request.session and request.session.id:
             _, session_id = split_session_id(request.session.id)
             request = replace(request, session=replace(request.session, id=session_id))
         if not self._has_output:
             return request
-        logprobs = replace(request.logprobs, prompt_top=None, context_logits=False)
-        request = replace(request, ticket=None, logprobs=logprobs)
+        logprobs = replace(request.logprobs, num_prompt_logprobs=None, context_logits=False)
+        request = replace(request, kv_ticket=None, logprobs=logprobs)
         if request.beam_search:
             return request  # Beam search begins again, since only the engine knows the beams that have finished.
         resumed = tuple(None if token_ids is None else tuple(token_ids) for token_ids in self._output_token_ids)
@@ -90,7 +90,7 @@ class RoutedRequest:
         if output.prompt_scores is not None or output.context_logits is not None:
             self._held_outputs.append(output)
             return []
-        if output.beam is not None:
+        if output.beam_scores is not None:
             if len(output.token_ids) < self._longest_beam and output.finish is None:
                 return []  # The search has begun again, and has not caught up with what the client has seen.
             self._longest_beam = len(output.token_ids)

@@ -10,7 +10,7 @@ from headrace.api.config import LORA_CACHE_BYTES, ExecutorConfig
 from headrace.api.control_methods import Report
 from headrace.api.operations import Operation
 from headrace.base.errors import RequestError, StartupError, UnavailableError
-from headrace.control.keeper import Keeper
+from headrace.control.operation_log import OperationLog
 from headrace.protocol.load import EngineLoad
 from headrace.protocol.output import EngineOutput, Finish
 from headrace.protocol.request import EngineRequest, KvTransferTicket
@@ -28,13 +28,13 @@ _MAX_MOVES = 2  # A request that itself kills replicas must not reach them all.
 
 
 def _unavailable(reason: str) -> Finish:
-    return Finish("error", error=reason, unavailable=True)
+    return Finish("error", error=reason, is_retryable=True)
 
 
 class Router:
     """A `Service`. Other threads queue tasks, which the thread that calls `run` executes in order."""
 
-    def __init__(self, checkpoint: str, config: ExecutorConfig, operation_log: Keeper, deliver: Deliver) -> None:
+    def __init__(self, checkpoint: str, config: ExecutorConfig, operation_log: OperationLog, deliver: Deliver) -> None:
         if config.prefill_replicas and config.transfer_port:
             raise StartupError("transfer_port cannot go with prefill_replicas, which the router pairs by itself")
         if config.workers == "ray" and "cluster_address" in config.changed():
@@ -117,7 +117,7 @@ class Router:
         try:
             self._send(routed, self._decode_replica(routed.request, has_moved), routed.for_decode(ticket))
         except RequestError as error:
-            self._end(routed, Finish("error", error=str(error), refused=True))
+            self._end(routed, Finish("error", error=str(error), is_request_error=True))
         except UnavailableError as error:
             self._end(routed, _unavailable(str(error)))
 
@@ -176,8 +176,8 @@ class Router:
 
     def _handle_message(self, connection: ReplicaConnection, message: messages.FromEngine | None) -> None:
         match message:
-            case messages.Report():
-                outputs = messages.unpack_reports([message])
+            case messages.StepOutputs():
+                outputs = messages.unpack_outputs([message])
                 if connection.is_prefill:
                     self._handle_prefill_outputs(connection, outputs)
                 else:
@@ -215,7 +215,7 @@ class Router:
             if output.finish.reason == "abort":
                 self._end(routed, output.finish)
             else:
-                self._send_to_decode(routed, output.summary.ticket)
+                self._send_to_decode(routed, output.summary.kv_ticket)
 
     def _handle_lost_replica(self, connection: ReplicaConnection) -> None:
         """Moves the replica's open requests to others."""
@@ -238,4 +238,6 @@ def _fits(request: EngineRequest, connection: ReplicaConnection) -> bool:
     """A replica that started later may have found less memory than the first ones, and so have lower limits."""
     model = connection.model
     length = len(request.prompt_token_ids)
-    return length <= model.max_prompt_len and request.stopping.max_tokens <= model.room(length, request.num_sequences)
+    return length <= model.max_prompt_len and request.stopping.max_tokens <= model.max_new_tokens(
+        length, request.num_sequences
+    )

@@ -76,6 +76,6 @@ class ReplicaSelector:
             for block_hash in reversed(hashes):  # A replica also evicts the end of a sequence first.
                 cached[block_hash] = None
                 cached.move_to_end(block_hash)
-        capacity = (model.num_blocks + connection.load.host_blocks_capacity) // len(model.layout.windows)
+        capacity = (model.num_blocks + connection.load.host_blocks_capacity) // len(model.kv_layout.windows)
         while len(cached) > capacity:
             cached.popitem(last=False)

@@ -16,7 +16,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 
 from headrace.api.chat_formats import REASONING_FORMATS, TOOL_FORMATS
 from headrace.protocol.tokenizer_info import TokenizerInfo
-from headrace.text.tokenization import TokenLimit, require_utf8, sharing_model
+from headrace.text.tokenization import TokenLimit, require_utf8, without_added_tokens
 from headrace.text.vocabulary import Vocabulary
 
 # A search holds the GIL, so a long text is searched in windows. No token is as long as their overlap.
@@ -177,7 +177,7 @@ class _AliasedTokenizer:
 
     def __init__(self, original: Tokenizer, control_ids: frozenset[int]) -> None:
         secret = secrets.randbits(64)
-        self.tokenizer = sharing_model(original)
+        self.tokenizer = without_added_tokens(original)
         self.tokenizer.encode_special_tokens = original.encode_special_tokens
         self.aliases: dict[str, str] = {}
         tokens = original.get_added_tokens_decoder()

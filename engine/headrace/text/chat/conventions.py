@@ -10,7 +10,7 @@ from headrace.api.chat_formats import REASONING_FORMATS, TOOL_FORMATS, Reasoning
 from headrace.api.result import ToolCall
 from headrace.base.errors import RequestError
 from headrace.text.chat.template import ChatTemplate
-from headrace.text.parsers.tool_calls import CallParser
+from headrace.text.parsers.tool_calls import ToolCallParser
 
 _QUESTION = "QUESTION7291"
 _CONVERSATION = [{"role": "user", "content": _QUESTION}]
@@ -29,7 +29,7 @@ _PARAMETERS = {
 _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "Looks", "parameters": _PARAMETERS}}]
 
 
-class Conventions:
+class TemplateConventions:
     """What one chat template does with tools, calls and reasoning. Each fact is probed when it is first needed."""
 
     def __init__(self, template: ChatTemplate, added_tokens: set[str]) -> None:
@@ -57,7 +57,7 @@ class Conventions:
         leftovers = {}
         for name, format in TOOL_FORMATS.items():
             call_id = format.call_id.format(name=_CALL.name, index=0) or "call00001"
-            parser = CallParser(replace(format, variants=()), {_CALL.name: _PARAMETERS})
+            parser = ToolCallParser(replace(format, variants=()), {_CALL.name: _PARAMETERS})
             parts = parser.feed(reply(call_id), final=True)
             if parts.tool_calls == [_CALL]:
                 leftovers[name] = len(parts.text)

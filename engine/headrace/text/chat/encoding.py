@@ -17,7 +17,7 @@ class Chat:
     """Holds all that a client gives to a template."""
 
     messages: list[Message]
-    given: Sequence[Any]
+    raw_messages: Sequence[Any]
     """Each message as the client sent it, for the spelling of its calls' arguments."""
     variables: Mapping[str, Any]
 
@@ -26,7 +26,7 @@ class Chat:
             name: value if name == "continue_final_message" else escaper.value(value)
             for name, value in self.variables.items()
         }
-        given = [{"tool_calls": escaper.value(as_plain(message).get("tool_calls"))} for message in self.given]
+        given = [{"tool_calls": escaper.value(as_plain(message).get("tool_calls"))} for message in self.raw_messages]
         return Chat(list(map(escaper.message, self.messages)), given, variables)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import MAX_JSON_DEPTH
+from headrace.base.json_parsing import MAX_JSON_DEPTH
 from headrace.text.chat.messages import as_plain, is_image_part
 from headrace.text.tokenization import max_characters
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from headrace.base.errors import RequestError
-from headrace.base.option_types import parse_json, show
+from headrace.base.json_parsing import parse_json
+from headrace.base.messages import show
 
 Message = dict[str, Any]
 

@@ -9,10 +9,11 @@ from tokenizers import Tokenizer
 
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
-from headrace.base.option_types import is_integer, show
+from headrace.base.messages import show
+from headrace.base.option_types import is_integer
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from headrace.text.chat.control_tokens import ControlTokens
-from headrace.text.chat.conventions import Conventions
+from headrace.text.chat.conventions import TemplateConventions
 from headrace.text.chat.encoding import Chat, client_variables, encode_chat
 from headrace.text.chat.escaping import Escaper, Spellings, reply_markers
 from headrace.text.chat.limits import check_chat_size
@@ -49,7 +50,7 @@ class ChatPrompts:
         sources = preferred or info.chat_templates or info.processor_templates
         added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         self._conventions_by_name = {
-            name: Conventions(ChatTemplate(source, info.special_tokens, has_vision), added_tokens)
+            name: TemplateConventions(ChatTemplate(source, info.special_tokens, has_vision), added_tokens)
             for name, source in sources.items()
         }
         self.response_template = ResponseTemplate(info.response_template) if info.response_template else None
@@ -60,7 +61,7 @@ class ChatPrompts:
     def controls(self) -> ControlTokens:
         return ControlTokens(self._info, self._tokenizer)
 
-    def conventions(self, config: SamplingConfig) -> Conventions:
+    def conventions(self, config: SamplingConfig) -> TemplateConventions:
         """Returns the conventions of the template that transformers would choose for this request."""
         if not self._conventions_by_name:
             raise RequestError(NO_CHAT_TEMPLATE)
@@ -108,8 +109,8 @@ class ChatPrompts:
         if use:
             messages = show_tools(messages, chat.variables["tools"], config, use, conventions)
         # Messages are only ever added at the start.
-        num_added = len(messages) - len(chat.given)
-        raw_messages = [*messages[:num_added], *chat.given]
+        num_added = len(messages) - len(chat.raw_messages)
+        raw_messages = [*messages[:num_added], *chat.raw_messages]
         text = conventions.template.render_normalized(messages, chat.variables, raw_messages)
         if not continues:
             return text
@@ -129,10 +130,10 @@ class ChatPrompts:
             in_replies = self._reply_markers(conventions)
         return Escaper(self._spellings(conventions), in_replies, placeholder)
 
-    def _spellings_under(self, conventions: Conventions) -> Spellings:
+    def _spellings_under(self, conventions: TemplateConventions) -> Spellings:
         return Spellings(self.controls.ids, conventions.template.source)
 
-    def _reply_markers_of(self, conventions: Conventions) -> set[str]:
+    def _reply_markers_of(self, conventions: TemplateConventions) -> set[str]:
         markers = reply_markers(self.controls.ids, conventions.reasoning_format)
         return markers - {self._info.special_tokens.get("eos_token")}
 

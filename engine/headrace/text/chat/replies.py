@@ -10,8 +10,8 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.text.chat.prompts import ChatPrompts
 from headrace.text.chat.tools import ToolUse
-from headrace.text.parsers.response_template import ResponseTemplate, TemplateParser, without_framing
-from headrace.text.parsers.tool_calls import CallParser
+from headrace.text.parsers.response_template import ResponseTemplate, ResponseTemplateParser, without_framing
+from headrace.text.parsers.tool_calls import ToolCallParser
 from headrace.text.vocabulary import Vocabulary
 
 # This many tokens at a prompt's end are enough to hold any marker and the whitespace after it.
@@ -29,7 +29,7 @@ class ReplyPlan:
     tools: ToolUse | None
     marker_ids: frozenset[int]
     """The special tokens whose text the parsers need."""
-    new_parser: Callable[[], CallParser | TemplateParser] | None
+    new_parser: Callable[[], ToolCallParser | ResponseTemplateParser] | None
     """This makes the parser for what one sequence writes outside its reasoning."""
 
 
@@ -42,7 +42,7 @@ def plan_reply(
         raise RequestError("structured_outputs cannot be combined with a tool_choice that forces a call")
     reasoning = _reasoning_format(config, chats, tools)
     format = TOOL_FORMATS[tools.format] if tools and tools.format else None
-    new_call_parser = functools.partial(CallParser, format, tools.schemas) if tools and format else None
+    new_call_parser = functools.partial(ToolCallParser, format, tools.schemas) if tools and format else None
 
     template = _response_template(config, chats, tools)
     if template is None and reasoning is None and format is None:
@@ -63,9 +63,9 @@ def plan_reply(
     if reasoning and phase is Phase.REASONING and template.reads_reasoning:
         prefix += reasoning.close
 
-    def new_parser() -> TemplateParser:
+    def new_parser() -> ResponseTemplateParser:
         streamer = new_call_parser() if new_call_parser else None
-        return TemplateParser(template, prefix, config.tools, tools is not None, streamer)
+        return ResponseTemplateParser(template, prefix, config.tools, tools is not None, streamer)
 
     marker_ids = vocabulary.special_ids_in(*markers, template.markers)
     return ReplyPlan(reasoning, phase, bool(prefill), tools, marker_ids, new_parser)

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from headrace.base.errors import RequestError, first_line
-from headrace.base.option_types import show
+from headrace.base.messages import show
 from headrace.text.chat.messages import Message, alternative_spellings, is_image_part, is_text_part, normalize_message
 from headrace.text.chat.metering import Meter, RenderLimitError, render_metered
 

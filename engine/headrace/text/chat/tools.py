@@ -9,8 +9,8 @@ from headrace.api.chat_formats import TOOL_FORMATS
 from headrace.api.request import SamplingConfig
 from headrace.api.result import ToolCall
 from headrace.base.errors import RequestError
-from headrace.base.option_types import show
-from headrace.text.chat.conventions import Conventions
+from headrace.base.messages import show
+from headrace.text.chat.conventions import TemplateConventions
 from headrace.text.chat.messages import Message
 from headrace.text.parsers.cursor import can_read_name
 from headrace.text.parsers.tool_calls import write_calls
@@ -44,7 +44,9 @@ def parameter_schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[s
     return schemas
 
 
-def resolve_tools(config: SamplingConfig, conventions: Conventions, has_template_parser: bool) -> ToolUse | None:
+def resolve_tools(
+    config: SamplingConfig, conventions: TemplateConventions, has_template_parser: bool
+) -> ToolUse | None:
     """Returns None if no tool may be called. `has_template_parser` says that a response template reads the calls."""
     schemas = parameter_schemas(config.tools)
     choice = config.tool_choice
@@ -88,7 +90,7 @@ def show_tools(
     tools: Sequence[Mapping[str, Any]],
     config: SamplingConfig,
     use: ToolUse,
-    conventions: Conventions,
+    conventions: TemplateConventions,
 ) -> list[Message]:
     """Writes into the messages what the template would drop: the tools' descriptions, and earlier calls.
 

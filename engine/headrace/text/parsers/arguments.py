@@ -7,7 +7,7 @@ from typing import Any
 import regex  # type: ignore[import-untyped]
 
 from headrace.api.chat_formats import GEMMA_QUOTE, Entries
-from headrace.base.option_types import MAX_JSON_DEPTH
+from headrace.base.json_parsing import MAX_JSON_DEPTH
 from headrace.text.parsers.cursor import Cursor, MalformedError, Reading, Sink, pattern_of
 from headrace.text.parsers.schemas import ParameterTypes, json_type
 

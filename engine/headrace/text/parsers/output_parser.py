@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from headrace.api.chat_formats import REASONING_FORMATS, TOOL_FORMATS, Phase
 from headrace.text.chat.tools import parameter_schemas
-from headrace.text.parsers.reasoning import ReasoningSplitter, Trimmer
-from headrace.text.parsers.tool_calls import CallParser, Parts
+from headrace.text.parsers.reasoning import ReasoningSplitter, WhitespaceTrimmer
+from headrace.text.parsers.tool_calls import ParsedOutput, ToolCallParser
 
 _Format = TypeVar("_Format")
 
@@ -27,13 +27,13 @@ class OutputParser:
         reasoning_format = reasoning_format or (format.reasoning if format else "think")
         reasoning = _look_up("reasoning_format", reasoning_format, REASONING_FORMATS)
         self._splitter = ReasoningSplitter(reasoning, Phase.REASONING if in_reasoning else Phase.START)
-        self._trimmer = Trimmer()
-        self._call_parser = CallParser(format, parameter_schemas(tools)) if format else None
+        self._trimmer = WhitespaceTrimmer()
+        self._call_parser = ToolCallParser(format, parameter_schemas(tools)) if format else None
 
-    def feed(self, text: str, final: bool = False) -> Parts:
+    def feed(self, text: str, final: bool = False) -> ParsedOutput:
         """Takes the next chunk of the output, and returns what it adds. `final` marks the last chunk."""
         reasoning, answer = self._splitter.feed(text.encode(), final)
-        parts = self._call_parser.feed(answer.decode(), final) if self._call_parser else Parts(answer.decode())
+        parts = self._call_parser.feed(answer.decode(), final) if self._call_parser else ParsedOutput(answer.decode())
         parts.reasoning = self._trimmer.feed(reasoning.decode())
         return parts
 
@@ -45,7 +45,7 @@ def parse_output(
     *,
     reasoning_format: str | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
-) -> Parts:
+) -> ParsedOutput:
     """Parses a whole output at once. The other arguments are those of `OutputParser`."""
     parser = OutputParser(tool_format, in_reasoning, reasoning_format=reasoning_format, tools=tools)
     return parser.feed(text, final=True)

@@ -111,7 +111,7 @@ class ReasoningSplitter:
         return held[:cut], None
 
 
-class Trimmer:
+class WhitespaceTrimmer:
     """Strips the whitespace from both ends of a text that arrives in chunks."""
 
     def __init__(self, has_begun: bool = False) -> None:

@@ -10,8 +10,8 @@ import regex  # type: ignore[import-untyped]
 
 from headrace.api.chat_formats import REASONING_FORMATS, ReasoningFormat
 from headrace.api.result import ToolCall, ToolCallDelta
-from headrace.text.parsers.reasoning import Trimmer
-from headrace.text.parsers.tool_calls import CallParser, Parts
+from headrace.text.parsers.reasoning import WhitespaceTrimmer
+from headrace.text.parsers.tool_calls import ParsedOutput, ToolCallParser
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _OPTIONAL_SPACE = re.compile(r"\\[sn][*?]")
@@ -128,7 +128,7 @@ def _literal(field: Mapping[str, Any], side: str) -> str:
     return re.sub(r"\\(.)", lambda match: "\n" if match[1] == "n" else match[1], patterns[0], flags=re.DOTALL).strip()
 
 
-class TemplateParser:
+class ResponseTemplateParser:
     """Gives the parts that transformers gives. A region that it cannot parse stays text."""
 
     def __init__(
@@ -137,7 +137,7 @@ class TemplateParser:
         prefix: str,
         tools: Sequence[Mapping[str, Any]],
         reads_calls: bool,
-        streamer: CallParser | None,
+        streamer: ToolCallParser | None,
     ) -> None:
         """transformers parses a call only at its end, so a `streamer` for the same format gives the deltas."""
         self._template = template
@@ -146,7 +146,7 @@ class TemplateParser:
         self._streamer = streamer
         self._parser = template.new_parser(prefix, tools, reads_calls)
         prefilled = {event["field"] for event in self._parser.initial_events if event.get("text", "").strip()}
-        self._trimmers = {name: Trimmer(has_begun=True) for name in prefilled}
+        self._trimmers = {name: WhitespaceTrimmer(has_begun=True) for name in prefilled}
         self._call_text = ""
         """The open call as far as the parser has reported it, with its opening delimiter."""
         self._unreported = ""
@@ -158,8 +158,8 @@ class TemplateParser:
         if token and self._template.closes_calls(token):
             self._stop_token = token
 
-    def feed(self, text: str, final: bool = False) -> Parts:
-        parts = Parts()
+    def feed(self, text: str, final: bool = False) -> ParsedOutput:
+        parts = ParsedOutput()
         # A failure loses all the events of that `feed`, so the parser is fed one character at a time.
         for character in text:
             self._advance(character, parts)
@@ -170,7 +170,7 @@ class TemplateParser:
             parts.tool_call_deltas = self._streamer.feed(text, final).tool_call_deltas
         return parts
 
-    def _advance(self, text: str | None, parts: Parts) -> None:
+    def _advance(self, text: str | None, parts: ParsedOutput) -> None:
         """Feeds the text to transformers' parser, or ends the reply if the text is None."""
         self._unreported += text or ""
         try:
@@ -186,7 +186,7 @@ class TemplateParser:
             self._unreported = ""
             self._parser = self._template.new_parser("", self._tools, self._reads_calls)
 
-    def _report(self, event: Mapping[str, Any], parts: Parts) -> None:
+    def _report(self, event: Mapping[str, Any], parts: ParsedOutput) -> None:
         name = event["field"]
         if event["type"] == "region_close" and name == "tool_calls":
             self._report_calls(event["value"], parts)
@@ -198,13 +198,13 @@ class TemplateParser:
             return
         text = event["text"].removesuffix(self._stop_token)
         if self._template.fields[name].get("content_args", {}).get("strip", True):
-            text = self._trimmers.setdefault(name, Trimmer()).feed(text)
+            text = self._trimmers.setdefault(name, WhitespaceTrimmer()).feed(text)
         if name in _REASONING_FIELDS:
             parts.reasoning += text
         else:
             parts.text += text
 
-    def _report_calls(self, value: Any, parts: Parts) -> None:
+    def _report_calls(self, value: Any, parts: ParsedOutput) -> None:
         rest = self._template.text_after_call(self._unreported)
         if rest is None and self._template.fields["tool_calls"].get("content") != "json":
             # transformers would return the arguments so far. JSON shows by itself whether it is whole.

@@ -99,7 +99,7 @@ class ParameterTypes:
         return self._cache[key]
 
 
-def closed(schema: Any) -> Any:
+def close_schema(schema: Any) -> Any:
     """Returns the schema with unnamed keys forbidden in each object that lists properties and asks for no others."""
     try:
         return _Closer(schema).close(schema)

@@ -22,7 +22,7 @@ _SLICE_CHARACTERS = 4096
 
 
 @dataclass
-class Parts:
+class ParsedOutput:
     """The text, the reasoning and the tool calls that a parser has found in an output, or in one chunk of it."""
 
     text: str = ""
@@ -66,7 +66,7 @@ def _patterns(format: ToolFormat) -> _Patterns:
     )
 
 
-class CallParser:
+class ToolCallParser:
     """Holds back only what may begin a call. A call that is cut off or cannot be parsed stays text."""
 
     def __init__(self, format: ToolFormat, schemas: Mapping[str, Mapping[str, Any]]) -> None:
@@ -76,7 +76,7 @@ class CallParser:
         self._schemas = schemas
         self._types = {name: ParameterTypes(schema) for name, schema in schemas.items()}
         self._cursor = Cursor()
-        self._parts = Parts()
+        self._parts = ParsedOutput()
         self._unparsed_from = 0
         """The position from which the text belongs to no finished call."""
         self._is_in_block = False
@@ -84,7 +84,7 @@ class CallParser:
         self._arguments: list[str] = []
         self._reading = self._read_answer()
 
-    def feed(self, text: str, final: bool = False) -> Parts:
+    def feed(self, text: str, final: bool = False) -> ParsedOutput:
         """Takes the next chunk of the answer, and returns what it adds. `final` marks the last chunk."""
         if len(text) <= _SLICE_CHARACTERS:
             return self._feed_slice(text, final)
@@ -94,12 +94,12 @@ class CallParser:
         ]
         return _joined(slices)
 
-    def _feed_slice(self, text: str, final: bool) -> Parts:
+    def _feed_slice(self, text: str, final: bool) -> ParsedOutput:
         if not self._is_in_block:
             self._cursor.forget_read_text()
         self._cursor.text += text
         self._cursor.is_final = final
-        self._parts = Parts()
+        self._parts = ParsedOutput()
         next(self._reading, None)
         return self._parts
 
@@ -226,7 +226,7 @@ class CallParser:
         self._unparsed_from = self._cursor.position
 
 
-def _joined(slices: list[Parts]) -> Parts:
+def _joined(slices: list[ParsedOutput]) -> ParsedOutput:
     """Joins the results of consecutive slices, with one delta for each call."""
     all_deltas = (delta for parts in slices for delta in parts.tool_call_deltas)
     deltas = []
@@ -234,7 +234,7 @@ def _joined(slices: list[Parts]) -> Parts:
         call_deltas = list(group)
         deltas.append(replace(call_deltas[0], arguments="".join(delta.arguments for delta in call_deltas)))
     calls = [call for parts in slices for call in parts.tool_calls]
-    return Parts("".join(parts.text for parts in slices), "", calls, deltas)
+    return ParsedOutput("".join(parts.text for parts in slices), "", calls, deltas)
 
 
 def _id_in(values: Mapping[str, Any]) -> str | None:

@@ -8,14 +8,14 @@ import threading
 from headrace.service.rendezvous import GREETING, MAX_MESSAGE_BYTES, Descriptors, is_own_user
 
 
-class Lobby:
+class FrontendRegistry:
     def __init__(self, descriptors: Descriptors) -> None:
         self._descriptors = descriptors
-        self._listener = socket.socket(fileno=descriptors.lobby)
+        self._listener = socket.socket(fileno=descriptors.registry)
         self._connections: set[socket.socket] = set()
         self._lock = threading.Lock()
 
-    def await_desertion(self) -> None:
+    def serve_until_empty(self) -> None:
         """Admits frontends until the last has gone. One that comes later waits until this process has ended."""
         selector = selectors.DefaultSelector()
         selector.register(self._listener, selectors.EVENT_READ)

@@ -13,12 +13,12 @@ import pytest
 
 from headrace import ExecutorConfig, StartupError
 from headrace.api import operations as ops
-from headrace.control.keeper import Keeper
-from headrace.control.ledger import Manifest, Setting, Spool, State
+from headrace.control.operation_log import OperationLog
+from headrace.control.saved_state import Manifest, Setting, Spool, State
 from headrace.control.versions import VersionCounter
 from headrace.models.checkpoint.fingerprint import Fingerprint
-from headrace.service.lobby import Lobby
-from headrace.service.rendezvous import Descriptors, Membership
+from headrace.service.registry import FrontendRegistry
+from headrace.service.rendezvous import Descriptors, Registration
 
 
 @pytest.fixture
@@ -82,25 +82,25 @@ def test_a_kill_during_a_write_leaves_the_old_state(manifest, monkeypatch):
 def repeated(manifest, spool):
     """The operations that a keeper in a new process sends to its engine."""
     asked = []
-    with Keeper("", ExecutorConfig(), manifest, spool).restoring_settings(asked.append):
+    with OperationLog("", ExecutorConfig(), manifest, spool).restoring_settings(asked.append):
         return asked
 
 
 def test_only_the_last_operation_on_each_subject_is_repeated(manifest, spool):
-    keeper = Keeper("", ExecutorConfig(), manifest, spool)
+    keeper = OperationLog("", ExecutorConfig(), manifest, spool)
     lasting = [ops.SetState(max_queue_size=3), ops.ReleaseMemory(tags=["kv_cache"]), ops.Pause(mode="retract")]
     undone = [ops.AttachStorage(storage="a"), ops.DetachStorage(), ops.Resume(), ops.SetState(max_queue_size=9)]
     adapter = [ops.LoadAdapter(name="a", tensors=np.ones(9, np.uint8), config={}), ops.UnloadAdapter(name="a")]
     for operation in (*undone, *adapter, ops.Scale(data_parallel=3), ops.FlushCache(), *lasting):
         keeper.record(operation, None)
     assert repeated(manifest, spool) == lasting
-    assert Keeper("", ExecutorConfig(), manifest, spool).replica_counts() == (3, 0)
+    assert OperationLog("", ExecutorConfig(), manifest, spool).replica_counts() == (3, 0)
     assert os.fstat(spool).st_size == 0
 
 
 def test_an_adapter_that_a_full_disk_did_not_take_is_reported_as_lost(manifest):
     with open("/dev/full", "r+b") as full:
-        keeper = Keeper("", ExecutorConfig(), manifest, full.fileno())
+        keeper = OperationLog("", ExecutorConfig(), manifest, full.fileno())
         keeper.record(ops.LoadAdapter(name="a", tensors=np.ones(9, np.uint8), config=json.dumps({})), None)
         (operation,) = repeated(manifest, full.fileno())
     assert (operation.op, operation.name) == ("lose_adapter", "a")
@@ -121,11 +121,11 @@ def test_only_new_content_changes_a_fingerprint(tmp_path):
 
 def test_a_later_front_end_shares_the_first_ones_engine_and_another_user_does_not(monkeypatch):
     name = f"\0headrace-test-{os.urandom(8).hex()}"
-    first = Membership(name)
-    lobby = Lobby(Descriptors(os.dup(first.descriptors.lobby), *first.descriptors[1:]))
-    supervisor = threading.Thread(target=lobby.await_desertion, daemon=True)
+    first = Registration(name)
+    lobby = FrontendRegistry(Descriptors(os.dup(first.descriptors.registry), *first.descriptors[1:]))
+    supervisor = threading.Thread(target=lobby.serve_until_empty, daemon=True)
     supervisor.start()
-    later = Membership(name)
+    later = Registration(name)
     assert all(map(os.path.sameopenfile, first.descriptors, later.descriptors))
     with first.claim_supervision():
         assert later.claim_supervision() is None
@@ -135,7 +135,7 @@ def test_a_later_front_end_shares_the_first_ones_engine_and_another_user_does_no
 
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(StartupError, match="another user"):
-        Membership(name)
+        Registration(name)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
         stranger.connect(name)
         assert socket.recv_fds(stranger, 1, 4)[:2] == (b"", [])

@@ -17,7 +17,7 @@ import msgspec
 from headrace.base.errors import HeadraceError, StartupError
 from headrace.control.versions import VersionCounter
 from headrace.models.checkpoint.fingerprint import Digests
-from headrace.protocol.output import FIRST_VERSION
+from headrace.protocol.output import INITIAL_WEIGHT_VERSION
 
 _HEADER = struct.Struct("<QQ")
 """The offset and the size of the manifest's current text."""
@@ -49,7 +49,7 @@ class WeightRecord:
     """The checkpoint's weight files."""
     folder: str | None = None
     """The checkpoint's folder, or None for the one that the engine started with."""
-    version: str = FIRST_VERSION
+    version: str = INITIAL_WEIGHT_VERSION
     tensors: dict[str, SpooledTensor | None] = field(default_factory=dict)
     """A value of None stands for a tensor that could not be spooled."""
     spool_error: str | None = None

@@ -16,8 +16,8 @@ from headrace.api import operations as ops
 from headrace.api.config import ExecutorConfig
 from headrace.api.control_methods import Report
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError
-from headrace.base.option_types import unknown_name
-from headrace.control.ledger import Manifest, RestartInfo, Setting, Spool, WeightRecord
+from headrace.base.messages import unknown_name
+from headrace.control.saved_state import Manifest, RestartInfo, Setting, Spool, WeightRecord
 from headrace.control.skeleton import spool_skeleton
 from headrace.models.checkpoint.fingerprint import Digests
 from headrace.protocol import internal_operations
@@ -44,7 +44,7 @@ def is_lasting(operation: ops.Operation) -> bool:
     return type(operation) in _FAMILIES
 
 
-class Keeper:
+class OperationLog:
     """Keeps the latest operation on each subject.
 
     An operation is recorded before its caller gets the reply, so one that was answered survives any kill.
