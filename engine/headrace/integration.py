@@ -24,7 +24,7 @@ from headrace.models.checkpoint.files import (
 )
 from headrace.models.checkpoint.support import only_encodes
 from headrace.service.client import EngineClient, EngineLost
-from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, unpack_outputs
+from headrace.service.messages import ERRORS, Control, LoadReport, Refusal, Reply, StepOutputs, unpack_outputs
 
 __all__ = [
     "ERRORS",

@@ -142,7 +142,7 @@ def test_only_an_executor_imports_torch_and_it_needs_no_service_packages(tiny):
     program = f"""
 import sys
 sys.modules["zmq"] = sys.modules["msgspec"] = None
-import headrace, headrace.scheduling.scheduler
+import headrace.executor, headrace.scheduling.scheduler
 assert "torch" not in sys.modules
 print(headrace.Executor({str(tiny)!r}).generate([5], max_tokens=2).num_output_tokens)
 """
