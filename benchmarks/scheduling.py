@@ -1,7 +1,7 @@
 """Measures the host's work in a decode step, as the batch and the queue grow.
 
 The model's forward pass and the sampler are taken out. All else is timed: planning, filling the step's buffers,
-committing the tokens, and encoding them for the front end.
+committing the tokens, and encoding them for the frontend.
 """
 
 import argparse

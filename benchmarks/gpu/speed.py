@@ -80,7 +80,7 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
             )
         generated = 0
         while engine.busy:
-            generated += sum(len(delta.token_ids) for delta in engine.step())
+            generated += sum(len(output.token_ids) for output in engine.step())
         return generated
 
     for name, workload in WORKLOADS[model].items():

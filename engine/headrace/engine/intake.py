@@ -14,7 +14,7 @@ from headrace.protocol.request import EngineRequest
 from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 
 # The threads of each pool. Logits processors have pools by size, so that large word lists hold up no small ones.
-_PROCESSOR_POOLS = {"small-processors": 1, "medium-guides": 1, "large-guides": 1}
+_PROCESSOR_POOLS = {"small-processors": 1, "medium-processors": 1, "large-processors": 1}
 # A vision or audio tower takes all the cores, so one thread is enough for it.
 _TORCH_POOLS = {"tensors": 2, "tower": 1, "transfers": 4}
 

@@ -209,6 +209,6 @@ class Sequence:
             return 0
         if self.num_pending_tokens and (request.needs_last_token or self.is_verifying):
             return 0
-        if request.fork_at is not None and self is not next(one for one in request.sequences if one.finish is None):
+        if request.fork_at is not None and self is not next(other for other in request.sequences if not other.finish):
             return 0
         return self.length - self.num_computed_tokens

@@ -359,3 +359,8 @@ def test_any_grammar_gets_an_answer_that_fits_or_a_refusal(executor, neighbors_a
 )
 def test_gbnf_may_repeat_a_repetition(executor, grammar, pattern):
     assert re.fullmatch(pattern, executor.generate("Hi", max_tokens=20, structured_outputs={"grammar": grammar}).text)
+
+
+def test_gbnf_may_escape_any_character(executor):
+    grammar = r'root ::= "\u00e9" [\u0041-\u0041] "\u000a" "\U0001F600" "\\u0041"'
+    assert executor.generate("Hi", max_tokens=40, structured_outputs={"grammar": grammar}).text == "éA\n😀\\u0041"

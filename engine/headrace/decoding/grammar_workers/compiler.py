@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, grammar_from
@@ -12,6 +13,7 @@ from headrace.decoding.grammar_workers.wire import GrammarSpec, Variant
 from headrace.decoding.logits_processors.tool_grammar import JSON_LAYOUT, LarkWriter
 from headrace.text.parsers.schemas import close_schema
 
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _PADDING = r"/[ \n]{1,4}/?"
 # llguidance does not know T5's decoder, but knows this way of spelling the same.
 _SPACE_DECODER = {
@@ -93,13 +95,22 @@ def _answer_source(kind: str, text: str) -> str:
     return grammar_from(kind, text)  # type: ignore[arg-type]
 
 
+def _without_unicode_escape(escape: re.Match[str]) -> str:
+    """llguidance's converter drops the leading zeros of a Unicode escape, which its Lark parser then refuses."""
+    digits = escape[1] or escape[2]
+    if digits is None:
+        return escape[0]
+    code_point = int(digits, 16)
+    return f"\\x{code_point:02x}" if code_point < 0x80 else chr(code_point)
+
+
 def _lark_from_gbnf(text: str) -> str:
     """Converts as llguidance does, except that a repetition of a repetition keeps its parentheses.
 
     llguidance's own converter writes `("a"+)?` as `"a"+?`, which its Lark parser then refuses.
     """
     try:
-        rules = gbnf_to_lark.GrammarParser().parse(text)
+        rules = gbnf_to_lark.GrammarParser().parse(_GBNF_ESCAPE.sub(_without_unicode_escape, text))
         gbnf_to_lark.resolve(rules)
     except RecursionError:
         raise
