@@ -10,6 +10,7 @@ import asyncio
 import random
 import tempfile
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -131,8 +132,8 @@ class Soak:
                     await self._kill_the_engine()
                 try:
                     outcome = await self._one(key)
-                except (OSError, EOFError, grpc.RpcError) as error:
-                    print(repr(error))
+                except (OSError, EOFError, grpc.RpcError):
+                    traceback.print_exc()
                     outcome = _LOST
                 self.outcomes[outcome] += 1
                 await self._serving.wait()

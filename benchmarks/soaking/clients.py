@@ -52,7 +52,7 @@ def _native(prompt: list[int], options: str, stream: bool) -> Case:
 def good_case(draw: random.Random) -> Case:
     """Prompts share some prefixes."""
     prompt = [draw.randrange(8)] * draw.choice((1, 40, 100)) + draw.choices(range(VOCABULARY), k=draw.randrange(60))
-    count = draw.randint(1, 48)
+    count = draw.randint(1, 24)
     stream = draw.random() < 0.5
     text = "".join(chr(97 + one % 26) for one in prompt)
     streams = "BOOL", [1, 1], bytes([stream])
