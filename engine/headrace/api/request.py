@@ -324,7 +324,9 @@ class SamplingConfig(Options):
     )
 
     lora_name: str | None = option(
-        None, Text(256), "The name of the LoRA adapter to apply, out of the engine's `lora`."
+        None,
+        Text(256),
+        "The name of the LoRA adapter to apply, out of the engine's `lora`, or its path in `lora_folders`.",
     )
     lora_task_id: int | None = option(
         None,
