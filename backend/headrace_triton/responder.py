@@ -194,7 +194,7 @@ class Responder:
         if self._resting:
             updated.update(self._resume_rested())
         # First tokens go first. A fixed order of the rest keeps each stream's gaps even.
-        for row in sorted(updated, key=lambda row: (row.collector.has_results, row.collector.request.id)):
+        for row in sorted(updated, key=lambda row: (row.collector.has_results, row.times.arrived, row.index)):
             if row.backlog is None:
                 self._respond(row)
         if engine_lost is not None:

@@ -63,7 +63,7 @@ LIMITS = st.fixed_dictionaries(
     | dict.fromkeys(("reuse", "chunking", "overlap", "equal_progress", "no_evict"), st.booleans())
 )
 TURNS = st.fixed_dictionaries(
-    {"parent": st.none() | st.integers(0, 3), "offset": st.none() | st.integers(0, 9)}
+    {"continue_from": st.none() | st.integers(0, 3), "offset": st.none() | st.integers(0, 9)}
     | dict.fromkeys(("replaces", "drops_output"), st.booleans())
 )
 # Prompts of two letters share prefixes often.

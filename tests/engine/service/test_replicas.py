@@ -113,8 +113,11 @@ def test_a_dead_replicas_requests_go_on_elsewhere_with_the_same_tokens(server, s
     victim = process_of(server, 1)
     start(server, data_parallel_rank=1, **ways[2]).rest()  # Otherwise, the others would end while its grammar compiles.
     server.operate("slow_down", seconds=0.02)
+    server.operate("pause")  # On a busy machine, the first would otherwise end before the last has begun.
     calls = [start(server, data_parallel_rank=1, **way) for way in ways]
     in_session = start(server, data_parallel_rank=1, open_session=True, ignore_eos=True)
+    eventually(lambda: server.operate("loads")["waiting"] >= len(ways))
+    server.operate("resume")
     early = [[call.next() for _ in range(8)] for call in calls]
     victim.kill()
     answers = [begun + call.rest() for begun, call in zip(early, calls, strict=True)]
