@@ -76,7 +76,8 @@ def bad_case(draw: random.Random) -> Case:
 def costly_cases() -> list[Case]:
     """Each may be answered or refused, but must end."""
     draw = random.Random(0)
-    chain = {f"d{index}": {"items": {"$ref": f"#/$defs/d{index + 1}"}} for index in range(1500)} | {"d1500": {}}
+    chain: dict[str, Any] = {f"d{index}": {"items": {"$ref": f"#/$defs/d{index + 1}"}} for index in range(1500)}
+    chain["d1500"] = {}
     words = ["".join(draw.choices("abcdefgh", k=1024 if index == 0 else 8)) for index in range(1024)]
     options: list[dict[str, Any]] = [
         {"structured_outputs": {"json": {"$defs": chain, "$ref": "#/$defs/d0"}}},

@@ -27,7 +27,8 @@ _FRAMING = re.compile(r"[<>\[\]|#◁▷\N{FULLWIDTH VERTICAL LINE}]")
 _CONTROL_SHAPE = re.compile(
     r"<[|\N{FULLWIDTH VERTICAL LINE}].+>|[<\[](.*[\W_])?(think|thinking|tool|tools)([\W_].*)?[>\]]", re.IGNORECASE
 )
-_KNOWN_MARKERS = [marker for one in (*REASONING_FORMATS.values(), *TOOL_FORMATS.values()) for marker in one.markers]
+_KNOWN_MARKERS = [marker for reasoning_format in REASONING_FORMATS.values() for marker in reasoning_format.markers]
+_KNOWN_MARKERS += [marker for tool_format in TOOL_FORMATS.values() for marker in tool_format.markers]
 
 
 def any_of(words: Iterable[str], or_beginnings: bool = False) -> str:
@@ -151,14 +152,14 @@ class ControlTokens:
     def _stands_for_unknown_text(self, token_id: int, text: str, encoding: Encoding, place: int) -> bool:
         if token_id != self._unknown_id:
             return False
-        start, end = encoding.token_to_chars(place)
+        start, end = encoding.token_to_chars(place) or (0, 0)
         normalizer = self.tokenizer.normalizer
         spelled = normalizer.normalize_str(text[start:end]) if normalizer else text[start:end]
         return self._added[token_id].content not in spelled
 
     def _spelled_out(self, text: str) -> list[int]:
         """Returns ordinary ids for a spelling that the tokenizer's model itself knows as a control token."""
-        token_ids = []
+        token_ids: list[int] = []
         for part in (text[:1], text[1:]):
             own = [token.id for token in self.tokenizer.model.tokenize(part)]
             is_control = len(part) > 1 and not self._id_set.isdisjoint(own)

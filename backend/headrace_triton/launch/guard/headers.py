@@ -81,7 +81,7 @@ def _fragment(flags: int, payload: bytes) -> bytes:
 def _header_frames(flags: int, stream_id: int, block: bytes) -> bytes:
     kind = frames.HEADERS
     flags &= frames.END_STREAM
-    pieces = []
+    pieces: list[bytes] = []
     while len(block) > frames.MAX_PAYLOAD_BYTES * (len(pieces) + 1):
         start = frames.MAX_PAYLOAD_BYTES * len(pieces)
         pieces.append(frames.frame(kind, flags, stream_id, block[start : start + frames.MAX_PAYLOAD_BYTES]))
