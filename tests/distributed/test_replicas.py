@@ -111,6 +111,7 @@ def test_a_dead_replicas_requests_go_on_elsewhere_with_the_same_tokens(server, s
         {"beam_width": 2, **long},
     ]
     victim = process_of(server, 1)
+    start(server, data_parallel_rank=1, **ways[2]).rest()  # Otherwise, the others would end while its grammar compiles.
     server.operate("slow_down", seconds=0.02)
     calls = [start(server, data_parallel_rank=1, **way) for way in ways]
     in_session = start(server, data_parallel_rank=1, open_session=True, ignore_eos=True)

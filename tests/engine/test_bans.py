@@ -58,4 +58,4 @@ def test_many_named_ids_get_the_ranks_that_each_gets_alone():
     token_ids = tuple(range(10, 110))
     together = score(values, 0, 0, Scoring(token_ids=token_ids))
     alone = [score(values, token_id, 0, Scoring()).chosen for token_id in token_ids]
-    assert together.others == alone
+    assert list(together.others) == alone

@@ -322,7 +322,9 @@ def test_a_replaced_checkpoint_is_never_served_under_the_old_version(tmp_path):
 
 def test_the_requests_of_a_dead_model_process_are_cancelled(long_winded):
     with Server(long_winded, "--dialects=native", "--enable-control") as server:
-        call, launcher = server.call(**ENDLESS), server.process
+        launcher = server.process
+        server.grpc = server.tritons_own_grpc()
+        call = server.call(**ENDLESS)
         call.next()
         launcher.send_signal(signal.SIGSTOP)  # it would end the server, and with it the engine
         try:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import http.client
 import json
+import os
 import queue
 import re
 import time
@@ -181,6 +182,13 @@ class Served:
 
 
 class Server(server.Server, Served):
+    def tritons_own_grpc(self):
+        """The address behind the guard."""
+        (triton_server,) = self.children("--grpc-address=unix:")
+        argument = next(one for one in triton_server.cmdline() if one.startswith("--grpc-address="))
+        folder = os.readlink(f"/proc/{triton_server.pid}/fd/{argument.split('/')[-2]}")
+        return f"unix:{folder}/grpc:{self.grpc.split(':')[1]}"
+
     def children(self, marker=""):
         processes = psutil.Process(self.process.pid).children(recursive=True)
         return [one for one in processes if is_alive(one) and marker in _command_of(one)]

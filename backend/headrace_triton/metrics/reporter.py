@@ -61,6 +61,7 @@ class Reporter:
         self._load: Load | None = None
         self._enabled = True
         self._own = self._open(families)
+        self._own_families = set(self._families)
         self._of_the_engine: list[_Series] = []
         self._replicas: set[str] = set()
 
@@ -91,13 +92,22 @@ class Reporter:
         """Of the models that share an engine, only the one that is told the growth reports the engine's metrics."""
         self._load = load
         families = *OF_THE_ENGINE, of_experts(len(load.expert_tokens))
-        self._of_the_engine = [] if growth is None else self._of_the_engine or self._open(families)
+        if growth is None:
+            self._close_engine_metrics()
+        elif not self._of_the_engine:
+            self._of_the_engine = self._open(families)
         earlier, self._replicas = self._replicas, self._replicas | load.replicas.keys() if growth else set()
         self._of_the_engine += self._open(one for name in self._replicas - earlier for one in of_replica(name))
         for expert, count in enumerate(growth.expert_tokens if growth else ()):
             self.note(f"expert {expert}", count)
         for name in LOAD_TOTALS if growth else ():
             self.note(name, getattr(growth, name))
+
+    def _close_engine_metrics(self) -> None:
+        """Triton keeps a metric for as long as its family lives, so the families must go too."""
+        self._of_the_engine = []
+        for name in self._families.keys() - self._own_families:
+            del self._families[name]
 
     def note_engine_lost(self) -> None:
         self._load = Load()
