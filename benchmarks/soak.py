@@ -28,6 +28,7 @@ _KEYS = ("first-tenant", "second-tenant", "third-tenant")
 _BATCH, _QUEUE, _CASES, _ROUNDS = 16, 48, 300, 12
 _KILLED_ROUNDS, _OVERLOADED_ROUNDS = (2, 3, 4), (1, 3, 5, 8, 11)
 _FIRST_STEADY = 6  # its engine is the last, and has met an overload
+_LAST_COMPARED = 8
 _OPERATION_SECONDS = 2.0
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SLACK = {"Memory, MiB": 0.03, "Threads": 0.03, "Descriptors": 0.0, "Shared memory, MiB": 0.0, "Processes": 0.0}
@@ -79,7 +80,7 @@ class Soak:
         if chance < 0.14:
             return await self._refused(clients.bad_case(self._draw), key, "refused as bad input", _WRONG)
         if chance < 0.15:
-            return await self._refused(self._cases[0], "no-tenant", "refused for a wrong key", _LEAKED)
+            return await self._without_a_key()
         if chance < 0.155:
             got = await ask(self._stub, self._draw.choice(self._costly), key)
             is_unavailable = isinstance(got, str) and "UNAVAILABLE" in got
@@ -97,6 +98,15 @@ class Soak:
         if not isinstance(got, str):
             return fault
         return _outcome_of_error(got) if "UNAVAILABLE" in got else outcome
+
+    async def _without_a_key(self) -> str:
+        try:
+            await ask(self._stub, self._cases[0], "no-tenant")
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                return "refused for a wrong key"
+            raise
+        return _LEAKED
 
     async def _probe_cache(self, key: str) -> str:
         case = clients.cache_probe(self._draw)
@@ -182,9 +192,10 @@ async def _soak(server: Server, operator: Operator, requests: int) -> list[str]:
     for outcome, count in (dict(soak.outcomes.most_common()) | {one: soak.outcomes[one] for one in _FAULTS}).items():
         print(f"{count:8,} {outcome}")
     print("Seconds from a kill to the next answer:", ", ".join(f"{seconds:.1f}" for seconds in soak.restarts))
-    grown = [
-        name for name, slack in _SLACK.items() if history[-1][name] > history[_FIRST_STEADY - 1][name] * (1 + slack)
-    ]
+    # Grammar workers come and go, so the last round is held to the peak of several earlier ones.
+    steady = history[_FIRST_STEADY - 1 : _LAST_COMPARED]
+    peaks = {name: max(resources[name] for resources in steady) for name in _SLACK}
+    grown = [name for name, slack in _SLACK.items() if history[-1][name] > peaks[name] * (1 + slack)]
     return (
         [f"requests {fault}" for fault in _FAULTS if soak.outcomes[fault]]
         + ["blocks stayed held"] * any(one["Blocks held"] for one in history)

@@ -42,7 +42,7 @@ class Operator:
         return json.loads(send_operation(self._address, "headrace_control", request, tensors, self._api_key))
 
     def load_adapter(self, name: str = ADAPTER) -> None:
-        config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": ["o_proj"]}
+        config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": ["layers.0.self_attn.o_proj"]}
         self.operate("load_adapter", self._adapter, name=name, config=config)
 
     def set_weights(self, index: int, from_disk: bool) -> None:
