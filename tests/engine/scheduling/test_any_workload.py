@@ -374,6 +374,6 @@ def check_history(request, own, turns):
     use = request.session
     histories = [
         (prompt + answer)[: use.offset] if use.offset is not None or not use.drops_output else prompt
-        for prompt, answer in (turns.values() if use.parent is None else [turns[use.parent]])
+        for prompt, answer in (turns.values() if use.continue_from is None else [turns[use.continue_from]])
     ]
     assert request.prompt_token_ids in [history + own for history in histories]
