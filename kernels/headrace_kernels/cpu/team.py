@@ -108,7 +108,7 @@ def _lead(shared: int, address: int, tokens: int, spans: int, outputs: int) -> N
 def _follow(shared: int, thread: int) -> None:
     while not atomic_load(shared + _CLOSING):
         _sem_wait(shared + _SEMAPHORE)
-        # A thread that wakes late finds the job closed, or joins the next recorded.
+        # A thread that wakes late finds the job closed, or joins the next one.
         atomic_add(shared + _INSIDE, 1)
         if atomic_load(shared + _OPEN):
             _replay(_job_at(atomic_load(shared + _CURRENT_JOB)), thread)
