@@ -78,6 +78,9 @@ class Soak:
 
     async def _one(self, key: str) -> str:
         chance = self._draw.random()
+        if chance < 0.01:
+            got = await clients.cut_short(self._stub, key, self._draw)
+            return "ended by a deadline or by its stream's error" if got == "cut short" else _outcome_of_error(got)
         if chance < 0.04:
             got = await ask(self._stub, clients.ENDLESS, key, cancels=True)
             return "cancelled" if got == "cancelled" else _outcome_of_error(str(got))

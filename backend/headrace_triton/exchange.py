@@ -43,7 +43,7 @@ class Exchange:
         self.id = ""
         self.tenant = ANONYMOUS
         self.client: str | None = None
-        """The token by which `headrace serve` reports that the HTTP client has left."""
+        """The token by which `headrace serve` reports that the client has left."""
         self.is_stopped = False
         """Whether a `stop` request has named it."""
         self.has_large_responses = False
@@ -129,9 +129,9 @@ class Exchange:
         with self._lock:
             if self._num_rows > 1:
                 message = f"row {row}: {message}"
-            if isinstance(error, UnavailableError):
+            if code != "INVALID_ARG":
                 # A gRPC stream drops the code, and so does HTTP's generate in Triton 2.51. Clients must know to retry.
-                message = f"UNAVAILABLE: {message}"
+                message = f"{code}: {message}"
             self._num_open_rows -= 1
             triton_error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
             is_final = not self._num_open_rows or not self._config.decoupled

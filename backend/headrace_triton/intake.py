@@ -73,7 +73,7 @@ class Intake:
         keys: ApiKeys,
         is_watched: bool,
     ) -> None:
-        """If the model `is_watched`, `headrace serve` tells it of each HTTP client that leaves."""
+        """If the model `is_watched`, `headrace serve` tells it of each client that leaves."""
         self._config = config
         self._dialect = config.dialect
         self._input_processor = input_processor

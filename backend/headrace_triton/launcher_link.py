@@ -11,7 +11,7 @@ from collections.abc import Callable
 logger = logging.getLogger(__name__)
 
 CLIENT_PARAMETER = "headrace_client"
-"""The request parameter in which `serve` names the HTTP client that waits for a request."""
+"""The request parameter in which `serve` names the client that waits for a request."""
 LINK_VARIABLE = "HEADRACE_LAUNCHER_LINK"
 """It holds the name of an abstract socket, which no cleaner of temporary files can delete."""
 
@@ -77,7 +77,7 @@ def connect_to_launcher(on_stop: Callable[[], None], on_disconnect: Callable[[st
     """Returns None unless `headrace serve` runs this Triton. Call it once nothing can fail the model's loading.
 
     The callbacks run on the link's own thread. `on_disconnect` gets the `CLIENT_PARAMETER` of a request whose client
-    has left. It is called again until Triton has answered that request, so a token that is unknown can be ignored.
+    has left. All requests of a gRPC stream share one token, and a token may come before its request does.
     """
     name = os.environ.get(LINK_VARIABLE)
     if not name:

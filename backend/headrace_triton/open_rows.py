@@ -98,7 +98,7 @@ class OpenRows:
             return [row for row in rows if row.exchange in named]
 
     def disconnect(self, client: str) -> list[OpenRow]:
-        """Remembers that an HTTP client has left, and returns the rows of its request."""
+        """Remembers that a client has left, and returns the rows of its requests."""
         with self._lock:
             self._disconnected[client] = None
             return [row for row in self.by_request_id.values() if row.exchange.client == client]

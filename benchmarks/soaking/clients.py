@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import grpc
 import numpy as np
 import tritonclient.grpc as triton
 
@@ -126,6 +127,23 @@ async def ask(stub: Any, case: Case, api_key: str, cancels: bool = False) -> Ans
         flat = [] if values is None else values.ravel().tolist()
         answer[0 if index is None else int(index[0])] += b"".join(flat) if case.output == "text_output" else flat
     return answer
+
+
+async def cut_short(stub: Any, api_key: str, draw: random.Random) -> str:
+    """Has a deadline or another request's error end a stream in the middle of its answer."""
+    metadata = [("authorization", f"Bearer {api_key}")]
+    if draw.random() < 0.5:
+        call = stub.ModelStreamInfer(iter([ENDLESS.request]), metadata=metadata, timeout=draw.uniform(0.001, 0.1))
+    else:
+        requests = [ENDLESS.request, bad_case(draw).request]
+        call = stub.ModelStreamInfer(iter(requests), metadata=[*metadata, ("triton_grpc_error", "true")])
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            errors = [response.error_message async for response in call if response.error_message]
+    except grpc.aio.AioRpcError as error:
+        is_expected = error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.INVALID_ARGUMENT)
+        return "cut short" if is_expected else str(error.details())
+    return str(errors[0]) if errors else "an endless request ended"
 
 
 async def hang_up(address: str, api_key: str) -> str:

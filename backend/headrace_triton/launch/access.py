@@ -27,13 +27,11 @@ def check_anonymous(addresses: Sequence[str]) -> None:
 
 def forwarding_arguments(service: str, given: Sequence[str], has_keys: bool, traces: bool) -> list[str]:
     """Returns arguments that forward headers. They must follow the `given` ones, whose pattern they include."""
-    names = [CLIENT_PARAMETER] if service == "http" else []
+    names = [CLIENT_PARAMETER]
     if has_keys:
         names.append(AUTHORIZATION)
     if traces:
         names += ["traceparent", "tracestate"]
-    if not names:
-        return []
     flag = f"--{service}-header-forward-pattern"
     pattern = f"(?i:^({'|'.join(names)})$)"
     if given_pattern := triton_option(given, flag):

@@ -126,14 +126,15 @@ def test_options_are_valid_or_get_a_named_error(executor):
 
 
 def test_an_operation_is_valid_or_gets_a_named_error():
-    @SEEDED
-    @given(st.data(), st.sampled_from(sorted(OPERATIONS)), st.none() | st.binary(max_size=4))
-    def check(data, op, tensors):
+    @settings(SEEDED, max_examples=25)
+    @given(data=st.data(), tensors=st.none() | st.binary(max_size=4))
+    def check(op, data, tensors):
         names = st.sampled_from(["op", "token", *(option.name for option in OPERATIONS[op].declared())])
         request = data.draw(st.dictionaries(names, VALUES, max_size=3).map(lambda own: {"op": op} | own) | VALUES)
         with contextlib.suppress(RequestError):
             accepted.add(messages.decode_to_engine(encode(read_control(1, json.dumps(request), tensors))).op)
 
     accepted = set()
-    check()
+    for op in OPERATIONS:
+        check(op)
     assert len(accepted) > len(OPERATIONS) / 2

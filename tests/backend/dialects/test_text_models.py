@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.checkpoints import COUNTING, COUNTING_IDS, GPT2, SMOLLM, tokenizer_of
-from support.serving import joined, rows
+from support.serving import Call, eventually, joined, rows
 
 
 @pytest.fixture(params=["ensemble", "tensorrt_llm_bls"])
@@ -153,11 +153,13 @@ def test_genai_perfs_requests(gpt2, model):
     assert joined(gpt2.events(model, text_input=[COUNTING], max_tokens=2)) == " 5,"
 
 
-def test_a_cancel_reaches_the_engine(gpt2, model):
+@pytest.mark.parametrize("way", ["streamed", "unstreamed", "streamed, past the guard"])
+def test_a_cancel_reaches_the_engine(gpt2, model, way):
     gpt2.await_idle()
     before = gpt2.metric("generation_tokens_total")
-    call = gpt2.call(model, **rows(text_input=COUNTING, max_tokens=300, stream=True))
-    call.next()
+    address = gpt2.tritons_own_grpc() if way.endswith("guard") else gpt2.grpc
+    call = Call(address, model, rows(text_input=COUNTING, max_tokens=300, stream=way != "unstreamed"))
+    eventually(lambda: gpt2.metric("generation_tokens_total") > before)
     call.cancel()
     gpt2.await_idle()
     assert gpt2.metric("generation_tokens_total") - before < 300

@@ -16,10 +16,11 @@ from tritonclient.grpc import service_pb2
 from headrace_triton.launch.guard import frames
 from headrace_triton.launch.guard.relay import FrameRelay
 from support.http2 import OPENING, SERVICE, SETTINGS, header_block, padded, prefixed, request, split_frames
-from support.serving import TIMEOUT
+from support.serving import TIMEOUT, eventually
 
 CLASSIFIED = [{"name": "text_output", "parameters": {"classification": {"int64_param": 1}}}]
 MANY = [f"name{index}" for index in range(100_000)]
+ENDLESS = {"stream": {"bool_param": True}, "ignore_eos": {"bool_param": True}, "max_tokens": {"int64_param": 10**5}}
 SHORT = {"max_tokens": 3, "ignore_eos": True}
 REFUSED = {
     "classification": lambda: request(outputs=CLASSIFIED),
@@ -105,13 +106,34 @@ def test_a_harmful_request_is_refused_by_name(channel, cause, compression):
 def test_a_refusal_ends_a_stream_in_mid_answer_and_frees_its_request(crowded, channel):
     requests = queue.SimpleQueue()
     responses = channel.stream_stream(SERVICE + "ModelStreamInfer")(iter(requests.get, None), timeout=TIMEOUT)
-    endless = {"stream": {"bool_param": True}, "ignore_eos": {"bool_param": True}, "max_tokens": {"int64_param": 10**5}}
-    requests.put(request("headrace", parameters=endless))
+    requests.put(request("headrace", parameters=ENDLESS))
     assert not service_pb2.ModelStreamInferResponse.FromString(next(responses)).error_message
     requests.put(request("headrace", outputs=CLASSIFIED))
     with pytest.raises(grpc.RpcError, match="classification"):
         list(responses)
     requests.put(None)
+    crowded.await_idle()
+
+
+def test_an_error_may_end_a_stream_whose_other_requests_are_still_answering(crowded, channel):
+    """In Triton's own form of this mode, a few such streams crash the server."""
+    bad = request("headrace", parameters={"top_p": {"int64_param": 7}})
+    requests = [request("headrace", parameters=ENDLESS), request("headrace"), bad, bad]
+    stream = channel.stream_stream(SERVICE + "ModelStreamInfer")
+    for _ in range(30):
+        with pytest.raises(grpc.RpcError, match="top_p") as raised:
+            list(stream(iter(requests), timeout=TIMEOUT, metadata=[("triton_grpc_error", "true")]))
+        assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    crowded.await_idle()
+
+
+def test_a_deadline_ends_its_requests(crowded, channel):
+    before = crowded.metric("requests_total", outcome="cancelled")
+    requests = [request("headrace", parameters=ENDLESS | {"n": {"int64_param": 8}})] * 4
+    with pytest.raises(grpc.RpcError) as raised:
+        list(channel.stream_stream(SERVICE + "ModelStreamInfer")(iter(requests), timeout=0.3))
+    assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    eventually(lambda: crowded.metric("requests_total", outcome="cancelled") >= before + 4)
     crowded.await_idle()
 
 
@@ -133,10 +155,10 @@ def test_a_huge_message_is_refused_from_its_first_bytes(crowded):
     assert "max_request_bytes" in trailers["grpc-message"]
 
 
-def test_tritons_answer_to_the_reset_does_not_overtake_a_refusal():
+def test_tritons_end_of_a_stream_does_not_overtake_a_refusal():
     """On a new connection a refusal waits for Triton's settings, and Triton's own error can come in the same read."""
     client = mock.Mock(**{"is_closing.return_value": False, "get_write_buffer_size.return_value": 0})
-    relay = FrameRelay(client, mock.Mock())
+    relay = FrameRelay(client, mock.Mock(), mock.Mock())
     relay.connection_made(mock.Mock())
     relay.open_stream(1)
     relay.refuse(1, frames.GrpcError("too large", frames.Status.RESOURCE_EXHAUSTED))

@@ -7,13 +7,24 @@ import zlib
 from urllib.parse import unquote
 
 import hpack
+import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2
 
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints
-from headrace_triton.launch.guard import frames
+from headrace_triton.launch.guard import calls, frames
 from headrace_triton.launch.guard.connection import GrpcConnection, GrpcPort, MessageMemory
-from headrace_triton.launch.guard.frames import CONTINUATION, DATA, END_HEADERS, HEADERS, RST_STREAM, GrpcError, frame
+from headrace_triton.launch.guard.frames import (
+    CONTINUATION,
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEADERS,
+    RST_STREAM,
+    GrpcError,
+    frame,
+)
 from headrace_triton.launch.guard.relay import FrameRelay
 from headrace_triton.launch.proxy.policy import Policy
 from support.http2 import OPENING, SETTINGS, header_block, padded, prefixed, request, split_frames
@@ -72,7 +83,8 @@ class Rig:
         self.client = Wire()
         self.triton = Wire()
         self.encoder = hpack.Encoder()
-        self.connection = GrpcConnection(GrpcPort(self, policy, MessageMemory(memory), 1))
+        self.left = []
+        self.connection = GrpcConnection(GrpcPort(self, policy, MessageMemory(memory), 1, self.left.append))
         self.connection.connection_made(self.client)
         self.connection.data_received(OPENING)
 
@@ -97,6 +109,12 @@ class Rig:
     def at_triton(self, kind, stream_id):
         sent = split_frames(self.triton.written[len(frames.PREFACE) :])
         return b"".join(one[3] for one in sent if (one[0], one[2]) == (kind, stream_id))
+
+    def metadata(self, stream_id):
+        return dict(hpack.Decoder().decode(self.at_triton(HEADERS, stream_id)))
+
+    def is_half_closed(self, stream_id):
+        return (DATA, END_STREAM, stream_id, b"") in split_frames(self.triton.written[len(frames.PREFACE) :])
 
     def at_client(self, kind, stream_id):
         return [one[3] for one in split_frames(self.client.written) if (one[0], one[2]) == (kind, stream_id)]
@@ -135,14 +153,14 @@ def test_the_verdict_and_the_windows_do_not_depend_on_how_bytes_are_split(seed):
         block = header_block(rig.encoder, "ModelStreamInfer", ("grpc-encoding", encoding))
         opening = padded(HEADERS, 0, 1, block[:7], 3) + frame(CONTINUATION, END_HEADERS, 1, block[7:])
         await rig.send(*cut(draws, opening + rig.opening(3, ("grpc-encoding", encoding)) + data, most=300))
-        assert rig.at_triton(HEADERS, 1) == block
+        assert (rig.is_half_closed(1), rig.is_half_closed(3)) == (False, True)
+        assert rig.metadata(1).items() > dict(hpack.Decoder().decode(block)).items()
         return rig
 
     rig = asyncio.run(run())
     assert (rig.at_triton(DATA, 1), rig.error(1)) == (contents[1], None)
     assert cause in rig.error(3)
     assert contents[3][:-1].startswith(rig.at_triton(DATA, 3))
-    assert rig.at_triton(RST_STREAM, 3) == frames.CANCEL.to_bytes(4)
     given_back = sum(map(int.from_bytes, rig.at_client(frames.WINDOW_UPDATE, 0)))
     assert given_back + len(rig.at_triton(DATA, 1) + rig.at_triton(DATA, 3)) == len(data) - 9 * len(order)
 
@@ -154,18 +172,20 @@ def test_a_refusal_fits_between_tritons_frames_wherever_they_are_split(seed):
     own += [(HEADERS, 0, 3, b"\x88"), (CONTINUATION, END_HEADERS, 3, b"\x88"), (DATA, 0, 3, bytes(9))]
     pieces = cut(draws, b"".join(frame(*one) for one in own))
     client = Wire()
-    relay = FrameRelay(client, lambda stream_id: None)
+    relay = FrameRelay(client, lambda stream_id: None, lambda token: None)
     relay.connection_made(Wire())
     relay.open_stream(1)
+    relay.open_stream(3)
     moment = draws.randrange(len(pieces))
     for index, piece in enumerate(pieces):
         if index == moment:
             relay.refuse(1, GrpcError("no"))
         relay.data_received(piece)
     received = split_frames(client.written)
-    assert [one for one in received if one in own] == own
     trailers, reset = (one for one in received if one not in own)
     before = received[: received.index(trailers)]
+    kept = [one for one in own if one[:3] != (DATA, 0, 1) or one in before]
+    assert [one for one in received if one in own] == kept
     assert before[-1] != own[3]
     assert reset[0] == RST_STREAM
     assert (":status" in dict(hpack.Decoder().decode(trailers[3]))) == (own[1] not in before)
@@ -215,6 +235,85 @@ def test_the_largest_unfinished_message_gives_way_and_a_cancelled_one_counts_no_
         assert (rig.error(1), rig.error(5)) == (None, None)
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("way", ["cancel", "deadline", "refusal", "disconnect"])
+def test_a_call_that_ends_early_is_reported_to_the_models_and_not_reset(way):
+    async def run():
+        rig = Rig()
+        extra = [("headrace_client", "forged"), ("grpc-timeout", "50m" if way == "deadline" else "1H")]
+        await rig.send(rig.opening(1, *extra), frame(DATA, 0, 1, prefixed(request())))
+        if way == "cancel":
+            await rig.send(frames.reset(1, frames.CANCEL), frames.reset(1, frames.CANCEL))
+        elif way == "refusal":
+            await rig.send(frame(DATA, 0, 1, prefixed(request(outputs=CLASSIFIED))))
+        elif way == "disconnect":
+            rig.client.close()
+            rig.connection.connection_lost(None)
+        while not rig.left:
+            await asyncio.sleep(0.001)
+        assert "grpc-timeout" not in rig.metadata(1)
+        assert rig.left == [rig.metadata(1)["headrace_client"]] != ["forged"]
+        assert rig.is_half_closed(1)
+        assert not rig.triton.is_closed
+        rig.relay.data_received(frame(DATA, 0, 1, bytes(70)) + frames.headers(1, END_STREAM, [(b"grpc-status", b"0")]))
+        assert rig.at_client(DATA, 1) == []
+        assert rig.at_triton(frames.WINDOW_UPDATE, 0) == (70).to_bytes(4)
+        assert rig.at_triton(RST_STREAM, 1) == b""
+        assert rig.triton.is_closed == (way == "disconnect")
+        if way == "deadline":
+            assert rig.error(1) == "Deadline Exceeded"
+
+    asyncio.run(run())
+
+
+def test_a_canceled_call_that_goes_on_is_reset_in_the_end(monkeypatch):
+    monkeypatch.setattr(calls, "RESET_SECONDS", 0.001)
+
+    async def run():
+        rig = Rig()
+        await rig.send(rig.opening(1), frame(DATA, 0, 1, prefixed(request())), frames.reset(1, frames.CANCEL))
+        await asyncio.sleep(0.01)
+        assert rig.at_triton(RST_STREAM, 1) == frames.CANCEL.to_bytes(4)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("top_p must not be 'UNAVAILABLE: é'", 3),
+        ("a" * 50_000, 3),
+        ("UNAVAILABLE: the queue is full", 14),
+        ("in ensemble 'ensemble', INTERNAL: NaN", 13),
+        ("CANCELLED: the request timed out", 1),
+        ("Server not ready", 14),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_the_first_error_becomes_the_status_wherever_responses_are_split(message, status, seed):
+    def response(**fields):
+        return prefixed(service_pb2.ModelStreamInferResponse(**fields).SerializeToString())
+
+    draws = random.Random(seed)
+    good = b"".join(response(infer_response={"id": "\n" * size}) for size in (0, 10, 40_000, 3)) + response()
+    sent = good + response(error_message=message, infer_response={"id": "a"}) + good
+    data = b"".join(frames.data(1, piece) for piece in cut(draws, sent, most=300))
+
+    async def run():
+        rig = Rig()
+        await rig.send(rig.opening(1, ("triton_grpc_error", "true")), frame(DATA, 0, 1, prefixed(request())))
+        for piece in cut(draws, data):
+            rig.relay.data_received(piece)
+        return rig
+
+    rig = asyncio.run(run())
+    assert "triton_grpc_error" not in rig.metadata(1)
+    assert b"".join(rig.at_client(DATA, 1)) == good
+    assert rig.error(1)[:2000] == message[:2000]
+    assert dict(hpack.Decoder().decode(rig.at_client(HEADERS, 1)[0]))["grpc-status"] == str(status)
+    assert sum(np.frombuffer(rig.at_triton(frames.WINDOW_UPDATE, 0), ">u4")) == len(sent) - len(good)
 
 
 def test_a_side_that_does_not_read_holds_the_other_back():

@@ -86,4 +86,5 @@ def test_a_wrong_key_file_is_refused_without_being_quoted(tmp_path, content, mes
 
 def test_the_operators_forward_pattern_is_kept():
     (argument,) = forwarding_arguments("grpc", ["--grpc-header-forward-pattern", "^x-"], has_keys=True, traces=True)
-    assert argument == "--grpc-header-forward-pattern=(?i:^(authorization|traceparent|tracestate)$)|(?:^x-)"
+    names = "headrace_client|authorization|traceparent|tracestate"
+    assert argument == f"--grpc-header-forward-pattern=(?i:^({names})$)|(?:^x-)"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -11,6 +12,7 @@ from headrace_triton.launch.guard import frames
 from headrace_triton.launch.guard.frames import GrpcError, ProtocolError, Status
 from headrace_triton.launch.guard.headers import HeaderReader
 from headrace_triton.launch.guard.messages import MessageReader
+from headrace_triton.launch.guard.metadata import read_metadata
 from headrace_triton.launch.guard.relay import FrameRelay
 from headrace_triton.launch.proxy.connection import UNREAD_SECONDS
 from headrace_triton.launch.proxy.errors import HttpError
@@ -52,6 +54,7 @@ class GrpcPort:
     policy: Policy
     memory: MessageMemory
     max_connections: int
+    on_disconnect: Callable[[str], None]
     large_headers_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     connections: dict["GrpcConnection", None] = field(default_factory=dict)
     """The open connections, with the oldest first."""
@@ -74,7 +77,7 @@ class GrpcConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._reader.set_transport(transport)
-        self._relay = FrameRelay(self._transport, self._end_stream)
+        self._relay = FrameRelay(self._transport, self._end_stream, self._port.on_disconnect)
         connections = self._port.connections
         connections[self] = None
         self._task = self._loop.create_task(self._serve())
@@ -110,7 +113,7 @@ class GrpcConnection(asyncio.Protocol):
     async def _serve(self) -> None:
         try:
             await self._port.upstream.connect(self._relay)
-            with contextlib.closing(self._relay.triton):
+            with contextlib.closing(self._relay):
                 await self._forward_frames()
         except HttpError:
             pass  # Triton has stopped listening, and a closed connection tells a gRPC client so.
@@ -125,7 +128,7 @@ class GrpcConnection(asyncio.Protocol):
     async def _forward_frames(self) -> None:
         if await self._reader.readexactly(len(frames.PREFACE)) != frames.PREFACE:
             raise ProtocolError("this port speaks gRPC without TLS")
-        self._relay.send(frames.PREFACE)
+        self._relay.calls.send(frames.PREFACE)
         while True:
             await self._give_way()
             kind, flags, stream_id, length = await frames.read_header(self._reader)
@@ -135,10 +138,11 @@ class GrpcConnection(asyncio.Protocol):
                 await self._forward_headers(flags, stream_id, length)
             elif kind == frames.CONTINUATION or length > frames.MAX_PAYLOAD_BYTES:
                 raise ProtocolError(f"a frame of type {kind} and {length} bytes was not expected")
+            elif kind == frames.RST_STREAM:
+                await self._reader.readexactly(length)
+                self._relay.cancel(stream_id)
             else:
-                self._relay.send(frames.frame(kind, flags, stream_id, await self._reader.readexactly(length)))
-                if kind == frames.RST_STREAM:
-                    self._relay.forget_stream(stream_id)
+                self._relay.calls.send(frames.frame(kind, flags, stream_id, await self._reader.readexactly(length)))
 
     async def _give_way(self) -> None:
         """Waits while Triton is behind, and lets other clients' responses pass between the buffered frames."""
@@ -148,22 +152,27 @@ class GrpcConnection(asyncio.Protocol):
             self._turn_ends_at = time.monotonic() + _TURN_SECONDS
 
     async def _forward_headers(self, flags: int, stream_id: int, length: int) -> None:
-        """Even the headers of a refused stream go on, since they change Triton's HPACK table."""
         if stream_id <= self._last_stream_id:
             raise ProtocolError("a gRPC client's headers must open a new stream")
         self._last_stream_id = stream_id
-        sent, headers = await self._headers.read(flags, stream_id, length)
+        fields = await self._headers.read(flags, stream_id, length)
         self._relay.open_stream(stream_id)
-        self._relay.send(sent)
         try:
             if len(self._streams) >= MAX_STREAMS:
                 raise GrpcError(f"the connection has {MAX_STREAMS} open streams, the limit", Status.RESOURCE_EXHAUSTED)
-            self._streams[stream_id] = MessageReader(self._port.policy, headers)
+            metadata = read_metadata(fields)
+            self._streams[stream_id] = MessageReader(self._port.policy, fields)
         except GrpcError as error:
             self._relay.refuse(stream_id, error)
+            return
+        if metadata.timeout is not None:
+            self._relay.end_after(stream_id, metadata.timeout)
+        if metadata.ends_at_first_error:
+            self._relay.end_at_first_error(stream_id)
+        self._relay.calls.open(stream_id, flags, metadata.forwarded)
 
     async def _forward_data(self, flags: int, stream_id: int, length: int) -> None:
-        """Each piece goes on as a frame of its own, so that a reset can follow any of them. Padding stays behind."""
+        """Each piece goes on as a frame of its own, so that a refusal can follow any of them. Padding stays behind."""
         num_padding = 0
         if flags & frames.PADDED:
             num_padding = 1 + (await self._reader.readexactly(1))[0]
@@ -191,7 +200,7 @@ class GrpcConnection(asyncio.Protocol):
                 self._relay.refuse(stream_id, error)
         # The stream may also have ended while the piece was being checked.
         if messages := self._streams.get(stream_id):
-            self._relay.send(frames.frame(frames.DATA, flags, stream_id, piece))
+            self._relay.calls.send_data(stream_id, flags, piece)
             self._port.memory.count(self._relay, stream_id, messages.held_bytes)
         else:
             self._relay.give_back(0, len(piece))

@@ -12,6 +12,8 @@ FRAME_HEADER = struct.Struct(">IBI")
 """Its first number holds the payload's length above the frame's type. The flags and the stream's id follow."""
 MAX_PAYLOAD_BYTES = 2**14
 """Every peer takes frames of this size."""
+MESSAGE_PREFIX_BYTES = 5
+"""Before each gRPC message stand a flag for compression and the message's length."""
 
 DATA = 0
 HEADERS = 1
@@ -31,10 +33,15 @@ CANCEL = 8
 
 _STREAM_ID_MASK = 2**31 - 1
 
+Fields = list[tuple[bytes, bytes]]
+
 
 class Status(enum.IntEnum):
+    CANCELLED = 1
     INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
     RESOURCE_EXHAUSTED = 8
+    INTERNAL = 13
     UNAVAILABLE = 14
     UNAUTHENTICATED = 16
 
@@ -61,6 +68,18 @@ def frame(kind: int, flags: int, stream_id: int, payload: bytes) -> bytes:
     return FRAME_HEADER.pack(len(payload) << 8 | kind, flags, stream_id) + payload
 
 
+def data(stream_id: int, payload: bytes) -> bytes:
+    """Returns as many frames as the payload needs."""
+    starts = range(0, len(payload), MAX_PAYLOAD_BYTES)
+    return b"".join(frame(DATA, 0, stream_id, payload[start : start + MAX_PAYLOAD_BYTES]) for start in starts)
+
+
+def headers(stream_id: int, flags: int, fields: Fields) -> bytes:
+    """No field is indexed, so the receiver's HPACK table stays as it is."""
+    block = hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*field) for field in fields], huffman=False)
+    return frame(HEADERS, flags | END_HEADERS, stream_id, block)
+
+
 def reset(stream_id: int, code: int) -> bytes:
     return frame(RST_STREAM, 0, stream_id, code.to_bytes(4))
 
@@ -74,8 +93,7 @@ def go_away(last_stream_id: int, error: ProtocolError) -> bytes:
 
 
 def trailers(stream_id: int, error: GrpcError, follows_headers: bool) -> bytes:
-    """No field is indexed, because the client's HPACK table must stay the same as Triton's."""
-    fields = [] if follows_headers else [(":status", "200"), ("content-type", "application/grpc")]
-    fields += [("grpc-status", str(error.status.value)), ("grpc-message", quote(str(error), safe=" ,;:'()[]"))]
-    block = hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*field) for field in fields], huffman=False)
-    return frame(HEADERS, END_HEADERS | END_STREAM, stream_id, block)
+    fields = [] if follows_headers else [(b":status", b"200"), (b"content-type", b"application/grpc")]
+    message = quote(str(error), safe=" ,;:'()[]")
+    fields += [(b"grpc-status", b"%d" % error.status), (b"grpc-message", message.encode())]
+    return headers(stream_id, END_STREAM, fields)

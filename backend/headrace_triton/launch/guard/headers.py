@@ -1,4 +1,4 @@
-"""Reads the headers that open a stream. It only looks at them; Triton gets the same HPACK block."""
+"""Reads and decodes the headers that open a stream."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from headrace_triton.launch.guard.frames import ProtocolError
 from headrace_triton.launch.proxy.heads import HEAD_SECONDS
 
 MAX_BLOCK_BYTES = 2**22
-"""Triton refuses far less, but that ends one stream, whereas a block that is not decoded ends the connection."""
+"""A call may have far less, but that ends one stream, whereas a block that is not decoded ends the connection."""
 
 _SMALL_BLOCK_BYTES = 2**12
 _MAX_DECODED_BYTES = 2**24
@@ -28,8 +28,8 @@ class HeaderReader:
         self._large_turn = large_turn
         self._decoder = hpack.Decoder(max_header_list_size=_MAX_DECODED_BYTES)
 
-    async def read(self, flags: int, stream_id: int, length: int) -> tuple[bytes, list[tuple[bytes, bytes]]]:
-        """Starts after the header of a HEADERS frame. Returns the frames for Triton, and the fields."""
+    async def read(self, flags: int, stream_id: int, length: int) -> frames.Fields:
+        """Starts after the header of a HEADERS frame."""
         try:
             if flags & frames.END_HEADERS and length <= _SMALL_BLOCK_BYTES:
                 block = await self._read_block(flags, stream_id, length)
@@ -42,7 +42,7 @@ class HeaderReader:
             raise ProtocolError(f"the headers did not arrive within {HEAD_SECONDS} s") from None
         except hpack.HPACKError:
             raise ProtocolError(f"the headers are not valid HPACK of up to {_MAX_DECODED_BYTES} bytes") from None
-        return _header_frames(flags, stream_id, block), cast(list[tuple[bytes, bytes]], fields)
+        return cast(frames.Fields, fields)
 
     async def _read_block(self, flags: int, stream_id: int, length: int) -> bytes:
         size = length
@@ -76,16 +76,3 @@ def _fragment(flags: int, payload: bytes) -> bytes:
     if start > end:
         raise ProtocolError("a frame's padding is longer than the frame")
     return payload[start:end]
-
-
-def _header_frames(flags: int, stream_id: int, block: bytes) -> bytes:
-    kind = frames.HEADERS
-    flags &= frames.END_STREAM
-    pieces: list[bytes] = []
-    while len(block) > frames.MAX_PAYLOAD_BYTES * (len(pieces) + 1):
-        start = frames.MAX_PAYLOAD_BYTES * len(pieces)
-        pieces.append(frames.frame(kind, flags, stream_id, block[start : start + frames.MAX_PAYLOAD_BYTES]))
-        kind = frames.CONTINUATION
-        flags = 0
-    rest = block[frames.MAX_PAYLOAD_BYTES * len(pieces) :]
-    return b"".join(pieces) + frames.frame(kind, flags | frames.END_HEADERS, stream_id, rest)

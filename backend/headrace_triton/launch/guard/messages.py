@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from headrace_triton.api_keys import AUTHORIZATION, AuthenticationError
 from headrace_triton.launch.guard.fields import FieldWalker
-from headrace_triton.launch.guard.frames import GrpcError, Status
+from headrace_triton.launch.guard.frames import MESSAGE_PREFIX_BYTES, GrpcError, Status
 from headrace_triton.launch.proxy.bodies import SMALL_BODY_BYTES
 from headrace_triton.launch.proxy.policy import Policy
 
@@ -16,7 +16,6 @@ _SERVICE = b"/inference.GRPCInferenceService/"
 _INFERENCE = (_SERVICE + b"ModelInfer", _SERVICE + b"ModelStreamInfer")
 _LOAD = _SERVICE + b"RepositoryModelLoad"
 _WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
-_PREFIX_BYTES = 5
 _INFLATED_PIECE_BYTES = 2**15
 _MIN_HELD_BYTES = 2**16
 
@@ -56,10 +55,10 @@ class MessageReader:
         """Takes the stream's next bytes, which may go on to Triton unless it raises."""
         while data:
             if self._walker is None:
-                wanted = _PREFIX_BYTES - len(self._prefix)
+                wanted = MESSAGE_PREFIX_BYTES - len(self._prefix)
                 self._prefix += data[:wanted]
                 data = data[wanted:]
-                if len(self._prefix) < _PREFIX_BYTES:
+                if len(self._prefix) < MESSAGE_PREFIX_BYTES:
                     return
                 self._walker = self._begin()
             piece = data[: self._num_missing]

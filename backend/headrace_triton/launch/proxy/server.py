@@ -53,7 +53,8 @@ class Proxy:
         self._grpc_port: GrpcPort | None = None
         if "grpc" in upstreams:
             limit = max(int(share * MAX_GRPC_CONNECTIONS), 1)
-            self._grpc_port = GrpcPort(upstreams["grpc"], policy, MessageMemory(policy.body_memory), limit)
+            message_memory = MessageMemory(policy.body_memory)
+            self._grpc_port = GrpcPort(upstreams["grpc"], policy, message_memory, limit, links.report_disconnect)
         self._servers: list[asyncio.Server] = []
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="headrace-proxy", daemon=True)
