@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import math
 import random
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -132,8 +134,11 @@ async def ask(stub: Any, case: Case, api_key: str, cancels: bool = False) -> Ans
 async def cut_short(stub: Any, api_key: str, draw: random.Random) -> str:
     """Has a deadline or another request's error end a stream in the middle of its answer."""
     metadata = [("authorization", f"Bearer {api_key}")]
+    deadline = math.inf
     if draw.random() < 0.5:
-        call = stub.ModelStreamInfer(iter([ENDLESS.request]), metadata=metadata, timeout=draw.uniform(0.001, 0.1))
+        seconds = draw.uniform(0.001, 0.1)
+        deadline = time.monotonic() + seconds
+        call = stub.ModelStreamInfer(iter([ENDLESS.request]), metadata=metadata, timeout=seconds)
     else:
         requests = [ENDLESS.request, bad_case(draw).request]
         call = stub.ModelStreamInfer(iter(requests), metadata=[*metadata, ("triton_grpc_error", "true")])
@@ -142,7 +147,9 @@ async def cut_short(stub: Any, api_key: str, draw: random.Random) -> str:
             errors = [response.error_message async for response in call if response.error_message]
     except grpc.aio.AioRpcError as error:
         is_expected = error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.INVALID_ARGUMENT)
-        return "cut short" if is_expected else str(error.details())
+        # The client library makes up this error if the deadline passes before it has written the request.
+        was_never_sent = error.details() == "Internal error from Core" and time.monotonic() >= deadline
+        return "cut short" if is_expected or was_never_sent else str(error.details())
     return str(errors[0]) if errors else "an endless request ended"
 
 
