@@ -8,6 +8,7 @@ grows.
 import argparse
 import asyncio
 import random
+import re
 import tempfile
 import time
 import traceback
@@ -21,7 +22,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from server import Server
 from soaking import clients
-from soaking.clients import Answer, Case, ask
+from soaking.clients import Answer, Case, ask, ending_of
 from soaking.operator import Operator
 from tiny import write_tiny_model
 
@@ -53,10 +54,17 @@ def _outcome_of_error(error: str) -> str:
     return _FAILED
 
 
+def _own_memory(process: psutil.Process) -> int:
+    """It leaves out mapped files, whose share depends on what else runs on the machine."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+) kB", rollup)))
+
+
 class Soak:
     def __init__(self, server: Server, stub: Any, operator: Operator) -> None:
         self._server = server
         self._stub = stub
+        self._blocking_stub = service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(server.grpc))
         self.operator = operator
         self._draw = random.Random(0)
         self._cases = [clients.good_case(self._draw) for _ in range(_CASES)]
@@ -79,8 +87,7 @@ class Soak:
     async def _one(self, key: str) -> str:
         chance = self._draw.random()
         if chance < 0.01:
-            got = await clients.cut_short(self._stub, key, self._draw)
-            return "ended by a deadline or by its stream's error" if got == "cut short" else _outcome_of_error(got)
+            return await self._cut_short(key)
         if chance < 0.04:
             got = await ask(self._stub, clients.ENDLESS, key, cancels=True)
             return "cancelled" if got == "cancelled" else _outcome_of_error(str(got))
@@ -109,14 +116,21 @@ class Soak:
             return fault
         return _outcome_of_error(got) if "UNAVAILABLE" in got else outcome
 
+    async def _cut_short(self, key: str) -> str:
+        """A deadline, or the error of a second request, ends a stream in the middle of its answer."""
+        cases = [clients.ENDLESS]
+        if self._draw.random() < 0.5:
+            wanted = grpc.StatusCode.DEADLINE_EXCEEDED
+            ending = asyncio.to_thread(ending_of, self._blocking_stub, cases, key, self._draw.uniform(0.001, 0.1))
+        else:
+            wanted = grpc.StatusCode.INVALID_ARGUMENT
+            ending = asyncio.to_thread(ending_of, self._blocking_stub, [*cases, clients.bad_case(self._draw)], key)
+        status, message = await ending
+        return "ended by a deadline or by its stream's error" if status == wanted else _outcome_of_error(message)
+
     async def _without_a_key(self) -> str:
-        try:
-            await ask(self._stub, self._cases[0], "no-tenant")
-        except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                return "refused for a wrong key"
-            raise
-        return _LEAKED
+        status, _ = await asyncio.to_thread(ending_of, self._blocking_stub, self._cases[:1], "no-tenant")
+        return "refused for a wrong key" if status == grpc.StatusCode.UNAUTHENTICATED else _LEAKED
 
     async def _probe_cache(self, key: str) -> str:
         case = clients.cache_probe(self._draw)
@@ -175,7 +189,7 @@ class Soak:
         mapped = {Path(region.path) for process in processes for region in process.memory_maps()}
         return {
             "Blocks held": loads["memory"]["kv_blocks_used"],
-            "Memory, MiB": sum(process.memory_full_info().pss for process in processes) / 2**20,
+            "Memory, MiB": sum(map(_own_memory, processes)) / 2**20,
             "Threads": sum(process.num_threads() for process in processes),
             "Descriptors": sum(process.num_fds() for process in processes),
             "Shared memory, MiB": sum(one.stat().st_size for one in mapped if one.match("/dev/shm/*")) / 2**20,

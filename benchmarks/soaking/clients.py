@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import math
 import random
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -131,26 +129,18 @@ async def ask(stub: Any, case: Case, api_key: str, cancels: bool = False) -> Ans
     return answer
 
 
-async def cut_short(stub: Any, api_key: str, draw: random.Random) -> str:
-    """Has a deadline or another request's error end a stream in the middle of its answer."""
-    metadata = [("authorization", f"Bearer {api_key}")]
-    deadline = math.inf
-    if draw.random() < 0.5:
-        seconds = draw.uniform(0.001, 0.1)
-        deadline = time.monotonic() + seconds
-        call = stub.ModelStreamInfer(iter([ENDLESS.request]), metadata=metadata, timeout=seconds)
-    else:
-        requests = [ENDLESS.request, bad_case(draw).request]
-        call = stub.ModelStreamInfer(iter(requests), metadata=[*metadata, ("triton_grpc_error", "true")])
+def ending_of(stub: Any, cases: list[Case], api_key: str, timeout: float = _PATIENCE) -> tuple[grpc.StatusCode, str]:
+    """Returns the status and the message with which the deadline or the first error ends a stream.
+
+    `stub` is a blocking one, because the asyncio library loses the status of a stream that ends while it is writing.
+    """
+    metadata = [("authorization", f"Bearer {api_key}"), ("triton_grpc_error", "true")]
     try:
-        async with asyncio.timeout(_PATIENCE):
-            errors = [response.error_message async for response in call if response.error_message]
-    except grpc.aio.AioRpcError as error:
-        is_expected = error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.INVALID_ARGUMENT)
-        # The client library makes up this error if the deadline passes before it has written the request.
-        was_never_sent = error.details() == "Internal error from Core" and time.monotonic() >= deadline
-        return "cut short" if is_expected or was_never_sent else str(error.details())
-    return str(errors[0]) if errors else "an endless request ended"
+        for _ in stub.ModelStreamInfer((case.request for case in cases), metadata=metadata, timeout=timeout):
+            pass
+    except grpc.RpcError as error:
+        return error.code(), error.details()
+    return grpc.StatusCode.OK, "the stream ended without an error"
 
 
 async def hang_up(address: str, api_key: str) -> str:
