@@ -6,34 +6,47 @@ from typing import Any
 
 from headrace.base.errors import RequestError, first_line
 from headrace_triton.api_keys import AUTHORIZATION
+from headrace_triton.launcher_link import CLIENT_PARAMETER
 
 MAX_PARAMETERS = 256
 MAX_PARAMETER_BYTES = 2**24
+_FROM_HEADERS = (AUTHORIZATION, CLIENT_PARAMETER)
+_MAX_HEADER_BYTES = 4096
 _OBSERVABILITY_OPTIONS = ("no_logs", "no_metrics", "labels", "traceparent", "tracestate")
 
 
 def read_parameters(request: Any) -> tuple[dict[str, Any], int]:
-    """Returns the parameters, and their size as JSON."""
+    """Returns the parameters, and their size as JSON. Those that `serve` makes of headers count toward no limit."""
     try:
         text = request.parameters() or "{}"
         size = len(text.encode())
-        if size > MAX_PARAMETER_BYTES:
-            raise RequestError(
-                f"the request parameters have {size} bytes; the limit is {MAX_PARAMETER_BYTES}, "
-                "and max_request_bytes counts them too"
-            )
+        _check_size(size, slack=_MAX_HEADER_BYTES)
         # Counting the keys first spares parsing a million of them. A quote inside a string has a backslash before it.
-        if text.count('":') - text.count('\\":') > MAX_PARAMETERS:
-            raise RequestError(f"the request has more than {MAX_PARAMETERS} parameters, which is the limit")
+        _check_count(text.count('":') - text.count('\\":') - len(_FROM_HEADERS))
         parameters = dict(json.loads(text))
     except RequestError:
         raise
     except ValueError as error:
         cause = first_line(error)
         raise RequestError(f"the request parameters must be UTF-8 text or finite numbers: {cause}") from None
-    if len(parameters) > MAX_PARAMETERS:
-        raise RequestError(f"the request has more than {MAX_PARAMETERS} parameters, which is the limit")
+    added = [f',"{name}":"{parameters[name]}"' for name in _FROM_HEADERS if isinstance(parameters.get(name), str)]
+    size -= min(sum(map(len, added)), _MAX_HEADER_BYTES)
+    _check_size(size)
+    _check_count(len(parameters) - len(added))
     return parameters, size
+
+
+def _check_size(size: int, slack: int = 0) -> None:
+    if size > MAX_PARAMETER_BYTES + slack:
+        raise RequestError(
+            f"the request parameters have {size} bytes; the limit is {MAX_PARAMETER_BYTES}, "
+            "and max_request_bytes counts them too"
+        )
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_PARAMETERS:
+        raise RequestError(f"the request has more than {MAX_PARAMETERS} parameters, which is the limit")
 
 
 def pop_authorization(parameters: dict[str, Any]) -> object:
