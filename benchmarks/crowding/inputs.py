@@ -14,7 +14,7 @@ from traces import raw_request
 CONTEXT = 2**17
 VOCABULARY = 4096
 _ANSWER_BYTES = 2**28
-_SCORED_TOKENS = _ANSWER_BYTES // (128 * 101)
+_SCORED_TOKENS = _ANSWER_BYTES // (256 * 101)
 _GRAMMAR_BYTES = 2**18
 _ANSWER = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 0}
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -117,7 +117,13 @@ def _json_filler(member: str, count: int) -> Any:
 
 
 def _form_body(size: int) -> HttpRequest:
-    return HttpRequest(b'{"max_tokens":1,"text_input":"' + b"a" * size + b'"}')
+    return HttpRequest(b'{"max_tokens":1,"text_input":"'.ljust(size - 2, b"a") + b'"}')
+
+
+def _large_tensor(size: int) -> Any:
+    """The tensor has the most whole values that are less than `size` bytes, which leaves room for the parameters."""
+    count = (size - 1) // 4
+    return raw_request("headrace", prompt_embeds=("FP32", [1, count], bytes(4 * count)))
 
 
 def _scored_prompt(count: int, **options: Any) -> Any:
@@ -136,12 +142,13 @@ INPUTS = (
     CostlyInput(
         "Prompt, bytes of one word",
         2000,
-        2**26,
+        2**25,
         lambda size: _native({"max_tokens": 1}, text_input=_strings("q" * size)),
-        "the limit is 67108864",
+        "the limit is 33554432",
         is_served=False,
     ),
-    CostlyInput("The same by `curl -d`", 2000, 2**26, _form_body, "the limit is 67108864", is_served=False),
+    CostlyInput("A body by `curl -d`, bytes", 2000, 2**26, _form_body, "the limit is 67108864", is_served=False),
+    CostlyInput("Bytes of tensors", 2**20, 2**26, _large_tensor, "(max_request_bytes)", 60, is_served=False),
     CostlyInput("Messages", 10, 2**14, lambda count: _chat(_HELLO * count), "messages; the limit", is_served=False),
     CostlyInput(
         "Tools, one forced",

@@ -196,7 +196,7 @@ def test_the_size_of_a_request_counts_its_parameters(miller):
 def test_the_size_of_an_answer_counts_its_log_probs(miller):
     prompt = random_ids(5000, seed=2)
     error = miller.post(input_ids=prompt, prompt_logprobs=100, max_tokens=1)[1]["error"]
-    assert "prompt_logprobs could give 64627072 bytes; the limit is 30000000 (max_logits_bytes)" in error
+    assert "prompt_logprobs could give 129254144 bytes; the limit is 30000000 (max_logits_bytes)" in error
     assert "logprobs could give" in miller.post(input_ids=[5], logprobs=100, max_tokens=5000)[1]["error"]
     assert miller.generate(
         input_ids=[5], logprobs=100, stop_token_ids=5, sampling_parameters='{"allowed_token_ids":[5]}'

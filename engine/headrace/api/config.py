@@ -301,7 +301,7 @@ class ExecutorConfig(Options):
         "The number of seconds that open requests get to finish when the server stops or the model unloads.",
     )
     max_request_bytes: int = option(
-        2**30,
+        2**26,
         Bytes(1024),
         "The size of the largest request that is accepted, with its parameters. Control requests are exempt.",
     )

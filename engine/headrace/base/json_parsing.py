@@ -6,7 +6,7 @@ from typing import Any
 from headrace.base.errors import RequestError
 from headrace.base.messages import show
 
-MAX_TEXT_BYTES = 2**26
+MAX_TEXT_BYTES = 2**25
 MAX_JSON_DEPTH = 100
 MAX_JSON_BRACKETS = 2**18
 MAX_JSON_COMMAS = 2**21

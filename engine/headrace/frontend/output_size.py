@@ -6,7 +6,7 @@ from headrace.frontend.features import num_sequences
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import EngineRequest
 
-LOGPROB_BYTES = 128
+LOGPROB_BYTES = 256
 """One log-prob with its token takes about this many bytes as JSON."""
 _VALUE_BYTES = 4
 

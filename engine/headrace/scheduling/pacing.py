@@ -12,7 +12,7 @@ from headrace.protocol.request import EngineRequest, LogprobsParams
 from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.state import Pace
 
-_TIME_SHARE = 0.25
+_TIME_SHARE = 0.2
 _SLICE_SECONDS_IN_COMPANY = 0.03
 _SLICE_SECONDS_ALONE = 0.1
 _SLICE_STEPS = 16  # On a slow model, a slice lasts this many of the fastest steps, so that chunks stay efficient.
