@@ -47,6 +47,7 @@ benchmark: .venv/.dev $(addprefix $(OPENVINO)/,$(addsuffix /openvino_model.xml,f
 	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process --quantization int8
 	$(COMPARE) --model $(LARGER) --export 360M --workloads single batch
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/poisson.py
 
 perf-analyzer: $(BIN)/perf_analyzer

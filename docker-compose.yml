@@ -1,10 +1,11 @@
-# HEADRACE_API_KEY=KEY docker compose --profile cpu up, or gpu. Add --profile monitoring for dashboards.
-# MODEL picks another model. The profile openai takes no key, so keep its port on loopback.
+# HEADRACE_API_KEY=KEY docker compose --profile cpu up, or gpu, or openai. Add --profile monitoring for dashboards.
+# MODEL picks another model.
 name: headrace
 
 x-server: &server
   build: .
   ports:
+    - 127.0.0.1:9000:9000
     - 127.0.0.1:8000:8000
     - 127.0.0.1:8001:8001
     - 127.0.0.1:8002:8002
@@ -36,24 +37,13 @@ services:
           devices:
             - { driver: nvidia, count: 1, capabilities: [gpu] }
 
-  # Triton's OpenAI frontend runs the server inside its own process, so it takes the place of `gpu`.
+  # The same as `gpu`, but it publishes only the OpenAI API.
   openai:
     <<: *server
     profiles: [openai]
+    command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
     deploy: *gpu
     ports: ["127.0.0.1:9000:9000"]
-    environment:
-      - HF_TOKEN
-      - MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-    entrypoint: [sh, -ec]
-    command:
-      - |
-        headrace init "$$MODEL" /served --dialects=vllm --replace-backends --force
-        exec python3 /opt/tritonserver/python/openai/openai_frontend/main.py \
-          --model-repository=/served/model_repository --tokenizer="$$MODEL"
-    healthcheck:
-      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9000/health/ready')"]
-      start_period: 15m
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -22,7 +22,7 @@ from workloads import CPU_WORKLOADS, MODEL, VOCABULARY
 
 _T5 = "google-t5/t5-small"
 _T5_VOCABULARY = 32000
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _ADAPTERS = 8
 _RANK = 16
 _TEXTS = 256
@@ -83,20 +83,21 @@ def t5(repeats: int) -> None:
         compare("t5-small", contenders, lambda seed: _BATCH.draw(_T5_VOCABULARY, seed), repeats)
 
 
-def minilm(repeats: int) -> None:
+def passages(seed: int) -> list[str]:
+    """Every seed gives other texts of the same lengths."""
     words = python_reference().split()
+    lengths = random.Random(0)
+    starts = random.Random(seed).choices(range(len(words) - 200), k=_TEXTS)
+    return [" ".join(words[start : start + lengths.randint(5, 150)]) for start in starts]
 
-    def draw(seed: int) -> list[str]:
-        lengths = random.Random(0)
-        starts = random.Random(seed).choices(range(len(words) - 200), k=_TEXTS)
-        return [" ".join(words[start : start + lengths.randint(5, 150)]) for start in starts]
 
+def minilm(repeats: int) -> None:
     with (
-        Server(_MINILM, "--device=cpu") as server,
+        Server(MINILM, "--device=cpu") as server,
         embedding(server) as ours,
-        peer(_PYTHON, "run_sentence_transformers.py", _MINILM) as theirs,
+        peer(_PYTHON, "run_sentence_transformers.py", MINILM) as theirs,
     ):
-        compare("MiniLM", {"Headrace": ours, "sentence-transformers": theirs}, draw, repeats)
+        compare("MiniLM", {"Headrace": ours, "sentence-transformers": theirs}, passages, repeats)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-SERVICES = ("http", "grpc", "metrics")
+SERVICES = ("http", "grpc", "metrics", "openai")
 HEADRACE = (sys.executable, "-m", "headrace_triton")
 # A first start downloads the model and compiles the kernels.
 _START_SECONDS = 600
@@ -26,7 +26,7 @@ class Server:
         self, *arguments: object, environment: Mapping[str, str] | None = None, program: Sequence[str] = HEADRACE
     ) -> None:
         ports = free_ports(len(SERVICES))
-        self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in ports)
+        self.http, self.grpc, self.metrics, self.openai = (f"127.0.0.1:{port}" for port in ports)
         flags = [f"--{service}-port={port}" for service, port in zip(SERVICES, ports, strict=True)]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (outlives the process, for its last words)
         self.started_at = time.monotonic()

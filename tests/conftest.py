@@ -21,7 +21,13 @@ if not torch.cuda.is_available():
 LONG_MARKERS = {"slow", "large", "sweep"}
 LONG_TIMEOUT = 1800
 # Tests of one group run on one worker, so that each shared server starts once. Some tests use two of the first three.
-GROUP_OF_SERVER = {"gpt2": "real models", "smollm": "real models", "cramped": "real models", "crowded": "crowded"}
+GROUP_OF_SERVER = {
+    "gpt2": "real models",
+    "smollm": "real models",
+    "cramped": "real models",
+    "crowded": "crowded",
+    "gateway": "gateway",
+}
 
 
 def pytest_itemcollected(item):
@@ -65,7 +71,7 @@ def gpt2():
 @pytest.fixture(scope="session")
 def smollm():
     """Its TensorRT-LLM models are not decoupled."""
-    with Server(SMOLLM, "--dtype=float32", "--no-decoupled") as server:
+    with Server(SMOLLM, "--dtype=float32", "--no-decoupled", openai=True) as server:
         yield server
 
 

@@ -1,4 +1,4 @@
-"""The `headrace` command. `arguments` declares its flags."""
+"""The `headrace` command. `commands.arguments` declares its flags."""
 
 import argparse
 import logging
@@ -8,19 +8,25 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from headrace.api.config import ExecutorConfig
 from headrace.api.operations import OPERATIONS
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import HeadraceError, RequestError, StartupError
-from headrace.base.logs import log_to_stderr
+from headrace.base.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, log_for_command, log_to_stderr
 from headrace.integration import Launch, find_supported_config, run_follower_rank
 from headrace_triton.api_keys import ApiKeys
-from headrace_triton.arguments import flag_of, parse_arguments
-from headrace_triton.client import send_operation, stream_text
+from headrace_triton.commands.arguments import GATEWAY_OPTIONS, flag_of, parse_arguments
+from headrace_triton.commands.chat import run_chat
+from headrace_triton.commands.client import HttpClient
+from headrace_triton.commands.status import status_text
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES, SERVED_OPTIONS, Deployment
 from headrace_triton.control import TOKEN_VARIABLE, check_exposure, listening_addresses
+from headrace_triton.gateway.settings import DEFAULT_PORT, GatewaySettings
 from headrace_triton.launch.access import check_anonymous
 from headrace_triton.launch.endpoints import DEFAULT_PORTS, Endpoints, triton_option
+from headrace_triton.launch.gateway import GatewayOptions, run_gateway
 from headrace_triton.launch.installation import find_installation
 from headrace_triton.launch.keys import KEY_FILE_FLAG, KEY_FLAG, hide_keys, read_keys
 from headrace_triton.launch.serve import Launcher
@@ -38,15 +44,20 @@ def _serve(args: argparse.Namespace) -> None:
             raise StartupError(f"{flag} cannot follow `--`; put it before")
     keys = ApiKeys.of(read_keys(args.api_key, args.api_key_file))
     deployment = _deployment(args)
-    models = ServedModels(args.name, args.dialects, args.decoupled, replace_backends=True)
+    served_names = args.served_model_name or [args.model]
+    models = ServedModels(args.name, args.dialects, args.decoupled, replace_backends=True, served_names=served_names)
     serves_repository = is_repository(Path(deployment.model))
     launch = Launch.of_any_size() if serves_repository else Launch.of(deployment.config.parallel_config)
+    _log_as_server(args, None if serves_repository else deployment.model)
     # Under a launcher such as mpirun, only rank 0 runs Triton.
     if launch.rank != 0:
         run_follower_rank(launch, deployment.config.drain_timeout)
         return
+    if args.openai is False and args.openai_port is not None:
+        raise StartupError("--openai-port cannot be combined with --no-openai")
     endpoints = _choose_endpoints(args, deployment, keys)
-    launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose, keys)
+    gateway = GatewayOptions(args.openai_port, args.openai_workers, args.openai)
+    launcher = Launcher(find_installation(), endpoints, args.triton_arguments, args.verbose, keys, gateway)
     endpoints.check_free()
     if serves_repository:
         _refuse_model_flags(args)
@@ -55,8 +66,33 @@ def _serve(args: argparse.Namespace) -> None:
         launcher.serve_model(deployment, models)
 
 
+def _openai(args: argparse.Namespace) -> None:
+    keys = ApiKeys.of(read_keys(args.api_key, args.api_key_file))
+    config = ExecutorConfig.from_mapping({name: getattr(args, name) for name in GATEWAY_OPTIONS})
+    address = Endpoints.choose(args.host, {}, []).address
+    if not keys and not args.allow_anonymous:
+        check_anonymous([address])
+    if args.triton.startswith(("https://", "grpcs://")):
+        raise StartupError("--triton takes a gRPC address without TLS, such as 127.0.0.1:8001")
+    target = args.triton.removeprefix("http://").removeprefix("grpc://").rstrip("/")
+    settings = GatewaySettings(target, config.max_request_bytes, config.drain_timeout, config.log_requests, args.name)
+    listener = GatewayOptions(args.openai_port or DEFAULT_PORT).listen(address)
+    _log_as_server(args, None)
+    run_gateway(listener, settings, args.openai_workers, keys)
+
+
+def _log_as_server(args: argparse.Namespace, model: str | None) -> None:
+    for variable, value in ((FORMAT_VARIABLE, args.log_format), (LEVEL_VARIABLE, args.log_level)):
+        if value is not None:
+            os.environ[variable] = value
+    log_to_stderr(model)
+
+
 def _choose_endpoints(args: argparse.Namespace, deployment: Deployment, keys: ApiKeys) -> Endpoints:
-    ports = {"http": args.http_port, "grpc": args.grpc_port, "metrics": args.metrics_port}
+    """vLLM's users put the OpenAI API on port 8000. A service of Triton's with that default then takes 9000."""
+    ports = {}
+    for service, default in DEFAULT_PORTS.items():
+        ports[service] = getattr(args, f"{service}_port") or (DEFAULT_PORT if default == args.openai_port else default)
     endpoints = Endpoints.choose(args.host, ports, args.triton_arguments)
     if deployment.config.enable_control:
         check_exposure([endpoints.address])
@@ -66,19 +102,23 @@ def _choose_endpoints(args: argparse.Namespace, deployment: Deployment, keys: Ap
 
 
 def _refuse_model_flags(args: argparse.Namespace) -> None:
-    for name in ("name", "dialects", "decoupled", *(option.name for option in SERVED_OPTIONS)):
+    for name in ("name", "dialects", "decoupled", "served_model_name", *(option.name for option in SERVED_OPTIONS)):
         if getattr(args, name) != args.parser.get_default(name):
             raise StartupError(f"{flag_of(name)} does not apply to a model repository, whose configs decide")
 
 
 def _init(args: argparse.Namespace) -> None:
     deployment = _deployment(args)
-    layout = Layout.under(args.directory.absolute())
-    configs = ServedModels(args.name, args.dialects, args.decoupled, args.replace_backends).configs(deployment)
+    layout = Layout.under(Path(args.directory).absolute())
+    wanted = ServedModels(args.name, args.dialects, args.decoupled, args.replace_backends, args.served_model_name)
+    models = wanted.beside_others(layout.models, deployment, args.force)
+    configs = models.configs(deployment)
     find_supported_config(deployment.model, deployment.config.revision)
     write_models(layout.models, configs, args.force)
     write_backends(layout.backends, args.replace_backends)
     print(f"Wrote {layout.models} and {layout.backends}.")
+    if models != wanted:
+        print(f"The repository has another checkpoint too, so the models of this one are {', '.join(sorted(configs))}.")
     try:
         installation = find_installation()
     except StartupError:
@@ -92,15 +132,36 @@ def _init(args: argparse.Namespace) -> None:
 
 def _generate(args: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if args.text == "-" else args.text
+    for text in _client(args).stream_text(args.name, prompt, args.chat, _request_options(args)):
+        print(text, end="", flush=True)
+    print()
+
+
+def _chat(args: argparse.Namespace) -> None:
+    run_chat(_client(args), args.name, args.system_prompt, _request_options(args))
+
+
+def _request_options(args: argparse.Namespace) -> dict[str, Any]:
     given = {option.name: getattr(args, option.name) for option in SamplingConfig.declared()}
     options = SamplingConfig.check_all(given)
     if options.get("embed"):
-        raise RequestError("generate prints text; for an embedding, use curl")
+        raise RequestError(f"{args.command} prints text; for an embedding, use curl")
     if max(options.get("n", 1), options.get("beam_width", 1)) > 1 or options.get("return_all_generated_tokens"):
-        raise RequestError("generate prints one answer as it grows; for several, or for beams, use curl")
-    for text in stream_text(args.url, args.name, prompt, args.chat, options, _key_to_send(args)):
-        print(text, end="", flush=True)
-    print()
+        raise RequestError(f"{args.command} prints one answer as it grows; for several, or for beams, use curl")
+    return options
+
+
+def _batch(args: argparse.Namespace) -> None:
+    # Its libraries would slow the start of every other command.
+    from headrace_triton.commands.batch import run_batch
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A run survives a kill, whereas an exit would wait for open requests.
+    summary = run_batch(args.source, args.target, args.url, _key_to_send(args), args.concurrency)
+    print(f"Wrote {summary.num_rows} rows to {args.target}, of which {summary.num_failed} have an error.")
+
+
+def _status(args: argparse.Namespace) -> None:
+    print(status_text(_client(args)))
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -124,11 +185,15 @@ def _control(args: argparse.Namespace) -> None:
     tensors = Path(tensors_path).read_bytes() if tensors_path else None
     request = {name: value for name, value in given.items() if value is not None}
     request |= {"op": args.op, "token": os.environ.get(TOKEN_VARIABLE, "")}
-    print(send_operation(args.url, args.model, request, tensors, _key_to_send(args)))
+    print(_client(args).send_operation(args.model, request, tensors))
 
 
 def _deployment(args: argparse.Namespace) -> Deployment:
     return Deployment.of({name: getattr(args, name) for name in DEPLOYMENT_NAMES}, Path.cwd())
+
+
+def _client(args: argparse.Namespace) -> HttpClient:
+    return HttpClient(args.url, _key_to_send(args))
 
 
 def _key_to_send(args: argparse.Namespace) -> str | None:
@@ -139,7 +204,11 @@ def _key_to_send(args: argparse.Namespace) -> str | None:
 _COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
     "serve": _serve,
     "init": _init,
+    "openai": _openai,
     "generate": _generate,
+    "chat": _chat,
+    "batch": _batch,
+    "status": _status,
     "check": _check,
     "control": _control,
 }
@@ -147,7 +216,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. Without `arguments`, it takes the process's own."""
-    log_to_stderr()
+    log_for_command()
     try:
         if arguments is None:
             hide_keys()

@@ -34,8 +34,8 @@ _ERROR_CODES: dict[type, str] = {
 class Exchange:
     """Sends the responses of one Triton request. Any thread may call it.
 
-    Triton frees the request at the final response, so a lock keeps other calls apart. Rows answer separately. A model
-    that is not decoupled may respond only once, so there they wait for each other.
+    Triton frees the request at the final response, so a lock keeps other calls apart. Rows answer separately. They wait
+    for each other only if they are a list's elements, or if the model is not decoupled and so may respond only once.
     """
 
     def __init__(self, request: Any, config: ModelConfig) -> None:
@@ -48,6 +48,10 @@ class Exchange:
         """Whether a `stop` request has named it."""
         self.has_large_responses = False
         """Whether worker threads send its responses, in place of the responder's thread."""
+        self.merges_rows = not config.decoupled
+        """Whether all rows share one response."""
+        self.is_logged = config.deployment.config.log_requests
+        """Whether a refusal that the engine never sees gets a line in the log."""
         self.closed = False
         """Whether the final response has been sent."""
         self._sender = request.get_response_sender()
@@ -91,7 +95,7 @@ class Exchange:
                 self._num_open_rows -= 1
             if self.closed:
                 return
-            if not self._config.decoupled:
+            if self.merges_rows:
                 self._held_rows[row] = responses
                 if self._num_open_rows:
                     return
@@ -134,7 +138,7 @@ class Exchange:
                 message = f"{code}: {message}"
             self._num_open_rows -= 1
             triton_error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
-            is_final = not self._num_open_rows or not self._config.decoupled
+            is_final = not self._num_open_rows or self.merges_rows
             self._respond(pb_utils.InferenceResponse(error=triton_error), is_final)
 
     def fail_all_rows(self, error: Exception) -> None:

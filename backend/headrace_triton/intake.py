@@ -5,17 +5,19 @@ prepare the others.
 """
 
 import dataclasses
+import functools
 import secrets
 import threading
 from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.api.request import Request
-from headrace.base.errors import RequestError, UnavailableError
+from headrace.base.errors import HeadraceError, RequestError, UnavailableError
 from headrace.integration import InputProcessor, max_output_bytes, traces_url
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
+from headrace_triton.describer import Describer
 from headrace_triton.dialects.control import CONTROL
 from headrace_triton.dialects.dialect import Incoming, using_client_names
 from headrace_triton.envelope import pop_authorization, pop_observability_options, read_parameters
@@ -23,7 +25,7 @@ from headrace_triton.exchange import CancelledError, Exchange
 from headrace_triton.launcher_link import CLIENT_PARAMETER
 from headrace_triton.open_rows import OpenRow
 from headrace_triton.responder import Responder
-from headrace_triton.rows import checked_size, read_row, split_rows
+from headrace_triton.rows import checked_size, find_list, read_row, split_list, split_rows
 from headrace_triton.workers import FairThreadPool
 
 UNWATCHED_TIMEOUT = 600.0
@@ -70,6 +72,7 @@ class Intake:
         config: ModelConfig,
         input_processor: InputProcessor,
         responder: Responder,
+        describer: Describer,
         keys: ApiKeys,
         is_watched: bool,
     ) -> None:
@@ -78,6 +81,7 @@ class Intake:
         self._dialect = config.dialect
         self._input_processor = input_processor
         self._responder = responder
+        self._describer = describer
         self._is_watched = is_watched
         self._is_tracing = traces_url(config.deployment.config.observability_config) is not None
         self._keys = keys
@@ -99,24 +103,42 @@ class Intake:
         exchange.read_envelope(triton_request)
         parameters, parameter_bytes = read_parameters(triton_request)
         exchange.tenant = self._keys.tenant_of(pop_authorization(parameters))
+        exchange.is_logged &= str(parameters.get("no_logs")).lower() not in ("true", "1")
         exchange.client = parameters.pop(CLIENT_PARAMETER, None)
         arrays = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
         if self._dialect is CONTROL:
             inputs = read_row(self._config, arrays)
             message = read_control(self._responder.next_id(), inputs["request"], inputs.get("tensors"))
-            self._responder.control(exchange, message)
+            self._responder.control(message, functools.partial(_send_report, exchange))
             return
         if self._dialect.stop_input in arrays and arrays[self._dialect.stop_input].any():
             self._stop(exchange)
             return
+        if self._answers_for_the_server(exchange, arrays):
+            return
         self._responder.check_room(exchange.tenant)
         size = checked_size(self._config, arrays, parameter_bytes)
         observability_options = pop_observability_options(parameters, triton_request if self._is_tracing else None)
-        rows = split_rows(self._config, arrays)
+        if list_name := find_list(self._config, arrays):
+            rows, size = split_list(list_name, arrays, size)
+            exchange.merges_rows = True
+            exchange.has_large_responses = True
+        else:
+            rows = split_rows(self._config, arrays)
         exchange.expect_rows(len(rows))
         arrival = _Arrival(exchange, triton_request, rows, parameters, observability_options, size)
         # A chat template is a program, whose time no size foretells.
         self._admit(arrival, is_costly=arrival.cost > self._dialect.inline_bytes or "messages" in arrays)
+
+    def _answers_for_the_server(self, exchange: Exchange, arrays: dict[str, Any]) -> bool:
+        """Takes the tasks `describe` and `cancel`, which a full queue must not refuse."""
+        name = self._dialect.task_input
+        task = self._config.inputs[name].read(arrays[name]) if name in arrays and name is not None else None
+        if task == "describe":
+            self._describer.describe(exchange)
+        elif task == "cancel":
+            self._stop(exchange)
+        return task in ("describe", "cancel")
 
     def _admit(self, arrival: _Arrival, is_costly: bool) -> None:
         tenant = arrival.exchange.tenant
@@ -180,18 +202,22 @@ class Intake:
                 inputs = read_row(self._config, arrays)
                 settings = self._config.settings
                 incoming = Incoming(inputs, arrival.parameters, settings, self._input_processor, batch_index)
-                if self._dialect.transform is None:
+                if (transform := self._dialect.transform_for(inputs)) is None:
                     rows.append(self._open_row(arrival, index, incoming))
                 else:
                     self._relay_cancel(exchange, inputs)
-                    exchange.send(index, [self._dialect.transform(incoming)], ends_row=True)
+                    exchange.send(index, [transform(incoming)], ends_row=True)
             except Exception as error:
                 self._responder.refuse_row(exchange, index, error)
         if len(rows) > 1:
             self._check_output_size(rows)
             if sum(row.collector.request.num_sequences for row in rows) > _MAX_ORDINARY_SEQUENCES:
                 _mark_as_batch(rows)
-        return [] if exchange.closed else rows
+        if exchange.closed:
+            return []
+        if arrival.rows[0].keys() & self._dialect.list_inputs:
+            return _first_window(rows, self._responder.list_window(exchange.tenant))
+        return rows
 
     def _check_output_size(self, rows: list[OpenRow]) -> None:
         model = self._input_processor.model
@@ -206,6 +232,7 @@ class Intake:
         assert self._dialect.parse is not None
         exchange = arrival.exchange
         parsed = self._dialect.parse(incoming)
+        exchange.is_logged &= not parsed.request.sampling_config.no_logs
         changes = dict(arrival.observability_options)
         if self._needs_deadline(parsed.request):
             changes["timeout"] = UNWATCHED_TIMEOUT
@@ -245,6 +272,23 @@ class Intake:
             exchange.fail(0, CancelledError("the request with this id was cancelled"))
         else:
             exchange.send(0, [{}], ends_row=True)  # NVIDIA's BLS reads a response, so a final flag alone will not do.
+
+
+def _send_report(exchange: Exchange, report: str | HeadraceError) -> None:
+    if isinstance(report, HeadraceError):
+        exchange.fail(0, report)
+        return
+    try:
+        exchange.send(0, [{"response": [report]}], ends_row=True)
+    except Exception as error:
+        exchange.fail_all_rows(error)
+
+
+def _first_window(rows: list[OpenRow], window: int) -> list[OpenRow]:
+    """A list may be longer than the queue. Each later row goes to the engine when an earlier one has finished."""
+    for row, successor in zip(rows, rows[window:], strict=False):
+        row.successor = successor
+    return rows[:window]
 
 
 def _must_keep_order(rows: list[OpenRow]) -> bool:

@@ -21,6 +21,7 @@ from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.completion import complete_config
 from headrace_triton.configs.reading import ModelConfig, read_config
 from headrace_triton.control import check_exposure, listening_addresses
+from headrace_triton.describer import Describer
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.control import CONTROL
 from headrace_triton.draining import DrainTimer
@@ -86,6 +87,7 @@ class TritonPythonModel:
         with _explaining_failure():
             gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
             config = read_config(json.loads(args["model_config"]), Path(pb_utils.get_model_dir()), gpu)
+            log_to_stderr(config.deployment.model)
             engine_config = config.deployment.config
             keys = ApiKeys.from_environment()
             if config.dialect is CONTROL:
@@ -98,7 +100,9 @@ class TritonPythonModel:
         drain_timer = DrainTimer(args["model_name"], args["model_version"], engine_config.drain_timeout)
         self._responder = Responder(self._client, engine_config, self._metrics, drain_timer)
         self._launcher = connect_to_launcher(drain_timer.start, self._responder.on_disconnect)
-        self._intake = Intake(config, input_processor, self._responder, keys, is_watched=self._launcher is not None)
+        describer = Describer(config, self._client, self._responder)
+        is_watched = self._launcher is not None
+        self._intake = Intake(config, input_processor, self._responder, describer, keys, is_watched)
         bound_string_tensors()
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # A full collection stops all streams, and need not walk the libraries.

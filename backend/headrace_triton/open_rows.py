@@ -33,6 +33,8 @@ class OpenRow:
     """While a worker renders a response from the collector, new outputs wait here. Otherwise it is None."""
     rests_until: float = 0.0
     """After a large response, the stream sends nothing before this time, so that its next tokens merge."""
+    successor: "OpenRow | None" = None
+    """The element of the same list that goes to the engine when this one has finished."""
 
     def __post_init__(self) -> None:
         self.times = RowTimes(self.exchange.arrived_at)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError, first_line
+from headrace.base.logs import log_request
 from headrace.base.tenants import Tenant
 from headrace.integration import (
     ERRORS,
@@ -20,8 +21,10 @@ from headrace.integration import (
     Refusal,
     Reply,
     StepOutputs,
+    list_window,
     unpack_outputs,
 )
+from headrace.protocol.load import EngineLoad
 from headrace.protocol.output import EngineOutput
 from headrace_triton.draining import DrainTimer
 from headrace_triton.exchange import CancelledError, Exchange
@@ -48,6 +51,12 @@ def _record_nothing(event: str, value: float = 1) -> None:
     """Takes the events of a request with `no_metrics`."""
 
 
+def _log_refusal(exchange: Exchange, error: Exception) -> None:
+    """The engine logs only the requests that it has taken and seen to their end."""
+    if exchange.is_logged and not exchange.closed:
+        log_request(logger, {"id": exchange.id, "finish_reason": "error", "error": str(error)})
+
+
 class Responder:
     """Takes all waiting outputs before it sends. So when it is behind, a request's tokens merge into one response.
 
@@ -64,10 +73,12 @@ class Responder:
         self._ids = itertools.count()
         self._rows = OpenRows()
         self._open = self._rows.by_request_id
-        self._controls: dict[int, Exchange] = {}
+        self._controls: dict[int, Callable[[str | HeadraceError], None]] = {}
         self._pool = FairThreadPool(_NUM_THREADS, "headrace-responses")
         self._resting: deque[OpenRow] = deque()
         """The streams whose large response a worker has sent, and that have yet to resume."""
+        self.load = EngineLoad()
+        """The engine's latest report."""
         self._is_closing = False
         self._is_idle = False
         self._num_replicas = config.num_replicas
@@ -82,6 +93,10 @@ class Responder:
         """The engine would refuse a request for a full queue too, but only after the work of tokenizing."""
         max_batch_size = self._client.input_processor.model.max_batch_size * self._num_replicas
         self._rows.check_room(tenant, max_batch_size, self._config.max_queue_size * self._num_replicas)
+
+    def list_window(self, tenant: Tenant) -> int:
+        max_batch_size = self._client.input_processor.model.max_batch_size
+        return list_window(tenant, max_batch_size, self._config.max_queue_size) * self._num_replicas
 
     def begin_preparing(self, exchange: Exchange) -> None:
         """Until `end_preparing`, the request counts against its tenant's share of the queue, and can be stopped."""
@@ -106,18 +121,21 @@ class Responder:
             self._cancel(rows)
         self._wake_if_idle()
 
-    def control(self, exchange: Exchange, message: Control) -> None:
-        self._controls[message.id] = exchange
+    def control(self, message: Control, on_reply: Callable[[str | HeadraceError], None]) -> None:
+        """`on_reply` gets the report as JSON, or the error. It runs on the responder's thread."""
+        self._controls[message.id] = on_reply
         self._client.control(message)
         self._wake_if_idle()
 
     def refuse_row(self, exchange: Exchange, index: int, error: Exception) -> None:
         self._record_failure(error, None)
+        _log_refusal(exchange, error)
         exchange.fail(index, error)
         self._wake_if_idle()
 
     def refuse_request(self, exchange: Exchange, error: Exception) -> None:
         self._record_failure(error, None)
+        _log_refusal(exchange, error)
         exchange.fail_all_rows(error)
         self._wake_if_idle()
 
@@ -182,12 +200,14 @@ class Responder:
                 case StepOutputs():
                     reports.append(event)
                 case LoadReport(load, growth):
+                    self.load = load
                     self._metrics.record_load(load, growth)
                     self._num_replicas = max(self._config.num_replicas, len(load.replicas))
                 case Refusal(request_id, reason) if request_id in self._open:
                     self._fail(self._rows.remove(request_id), UnavailableError(reason))
                 case Reply() if event.control_id in self._controls:
-                    self._send_reply(self._controls.pop(event.control_id), event)
+                    on_reply = self._controls.pop(event.control_id)
+                    on_reply(event.text if event.error is None else ERRORS[event.error](event.text))
                 case EngineLost():
                     engine_lost = event
         updated = {self._add_output(output) for output in unpack_outputs(reports) if output.request_id in self._open}
@@ -200,15 +220,6 @@ class Responder:
         if engine_lost is not None:
             self._metrics.record_engine_lost()
             self._fail_all(UnavailableError(engine_lost.reason))
-
-    def _send_reply(self, exchange: Exchange, reply: Reply) -> None:
-        if reply.error is not None:
-            exchange.fail(0, ERRORS[reply.error](reply.text))
-            return
-        try:
-            exchange.send(0, [{"response": [reply.text]}], ends_row=True)
-        except Exception as error:
-            exchange.fail_all_rows(error)
 
     def _recorder_for(self, row: OpenRow | None) -> Callable[..., None]:
         return _record_nothing if row and row.parsed.request.sampling_config.no_metrics else self._metrics.record
@@ -256,6 +267,8 @@ class Responder:
             if error := self._finish(row):
                 self._send_error(row, error)
                 return
+            if row.successor is not None and not exchange.closed:
+                self.submit([row.successor])
         elif not row.parsed.request.streaming:
             return
         if collector.pending_cost <= _MAX_INLINE_COST and not exchange.has_large_responses:
@@ -350,10 +363,11 @@ class Responder:
         for request_id in list(self._open):
             self._fail(self._rows.remove(request_id), error)
         for control_id in list(self._controls):
-            self._controls.pop(control_id).fail(0, error)
+            self._controls.pop(control_id)(error)
 
     def _fail(self, row: OpenRow, error: HeadraceError) -> None:
         self._record_failure(error, row)
+        _log_refusal(row.exchange, error)
         self._send_error(row, error)
 
     def _send_error(self, row: OpenRow, error: HeadraceError) -> None:

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from headrace.base.errors import HeadraceError
-from headrace_triton.client import send_operation
+from headrace_triton.commands.client import HttpClient
 from soaking.clients import ADAPTER
 
 _RANK = 4
@@ -39,7 +39,7 @@ class Operator:
     def operate(self, op: str, tensors: bytes | None = None, **arguments: Any) -> Any:
         self.num_operations += 1
         request = {"op": op, **arguments}
-        return json.loads(send_operation(self._address, "headrace_control", request, tensors, self._api_key))
+        return json.loads(HttpClient(self._address, self._api_key).send_operation("headrace_control", request, tensors))
 
     def load_adapter(self, name: str = ADAPTER) -> None:
         config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": ["layers.0.self_attn.o_proj"]}

@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -22,13 +22,17 @@ from headrace.api.request import Prompt, Request, SamplingConfig
 from headrace.api.result import Response, Result
 from headrace.api.stats import IterationStats, RequestStatsPerIteration
 from headrace.base.errors import HeadraceError, RequestError, StartupError, UnavailableError
+from headrace.base.tenants import ANONYMOUS
 from headrace.engine.loop import EngineLoop
 from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.lists import embedding_request, list_window, reranking_request
 from headrace.frontend.output_collector import OutputCollector
 from headrace.protocol.output import EngineOutput
 
 if TYPE_CHECKING:
     from headrace.models.loading import Model
+
+_MAX_PENDING_RESULTS = 4096
 
 _Entry = TypeVar("_Entry")
 _Sink = Callable[[Response], None]
@@ -160,6 +164,36 @@ class Executor(Controls):
         finally:
             self.cancel_request(request_id)
 
+    def generate_many(self, prompts: Iterable[Prompt | Request], **options: Any) -> Iterator[Result]:
+        """Yields a result for each of any number of prompts, in their order. It takes them as the queue has room.
+
+        A prompt that is a `Request` brings options of its own. A prompt's error is raised in its result's place, and
+        cancels the rest, as does closing the iterator.
+        """
+        _check_is_list(prompts, "prompts")
+        config = SamplingConfig.from_mapping(options)
+
+        def request_of(entry: Prompt | Request) -> Request:
+            if not isinstance(entry, Request):
+                return Request(entry, config)
+            return Request(entry.prompt, SamplingConfig.from_mapping(options | entry.sampling_config.changed()))
+
+        return self._run_in_order(map(request_of, prompts))
+
+    def embed(self, texts: Iterable[Prompt], **options: Any) -> np.ndarray:
+        """Returns a row for each text: its embedding or, from a classifier, its scores."""
+        _check_is_list(texts, "texts")
+        config = SamplingConfig.from_mapping(options)
+        return self._rows_of(embedding_request(text, config, self._input_processor.model) for text in texts)
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> np.ndarray:
+        """Returns a cross-encoder's score for each document, or a row of scores if the model has several labels."""
+        _check_is_list(documents, "documents")
+        config = SamplingConfig.from_mapping(options)
+        model = self._input_processor.model
+        scores = self._rows_of(reranking_request(query, document, config, model) for document in documents)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
     async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result, None]:
         """Yields the results of one request as they are generated. Closing the generator cancels the request."""
         request_id, responses = self._start_stream(prompt, options)
@@ -220,6 +254,38 @@ class Executor(Controls):
 
     def _perform(self, operation: Operation) -> Report:
         return self._controller.perform(operation)
+
+    def _rows_of(self, requests: Iterable[Request]) -> np.ndarray:
+        rows: list[np.ndarray] = []
+        for result in self._run_in_order(iter(requests)):
+            row = result.class_scores if result.embedding is None else result.embedding
+            if row is None:
+                raise UnavailableError(f"the request at index {len(rows)} was aborted")
+            rows.append(row)
+        pooling = self._input_processor.model.pooling
+        return np.stack(rows) if rows else np.empty((0, pooling.width if pooling else 0), np.float32)
+
+    def _run_in_order(self, requests: Iterator[Request]) -> Iterator[Result]:
+        """Results that finish early wait for their turn. If too many wait, no more requests start."""
+        model = self._input_processor.model
+        window = max(list_window(ANONYMOUS, model.max_batch_size, self._loop.max_queue_size), model.max_batch_size)
+        arrivals: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        order: deque[int] = deque()
+        finished: dict[int, Response] = {}
+        try:
+            while True:
+                num_open = len(order) - len(finished)
+                room = min(window - num_open, _MAX_PENDING_RESULTS + window - len(order))
+                order += self._submit(list(itertools.islice(requests, room)), arrivals.put)
+                if not order:
+                    return
+                response = arrivals.get()
+                finished[response.request_id] = response
+                while order and order[0] in finished:
+                    yield _result_of(finished.pop(order.popleft()))
+        finally:
+            for request_id in order:
+                self.cancel_request(request_id)
 
     def _needs_no_wait(self, request_id: int) -> bool:
         return request_id in self._ready or request_id not in self._open
@@ -282,6 +348,11 @@ class Executor(Controls):
                 self._fail(request_id, UnavailableError(self._loop.closed_because))
             self._stopped = True
             self._changed.notify_all()
+
+
+def _check_is_list(values: object, name: str) -> None:
+    if isinstance(values, str):
+        raise RequestError(f"{name} must be a list, and this is a single text")
 
 
 def _result_of(response: Response) -> Result:

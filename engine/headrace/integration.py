@@ -6,6 +6,7 @@ Besides this module, a server may import the plain types of `api`, `protocol` an
 
 from headrace.engine.tracing_endpoint import traces_url
 from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.lists import embedding_request, list_window, reranking_request
 from headrace.frontend.output_collector import OutputCollector
 from headrace.frontend.output_size import max_output_bytes
 from headrace.frontend.prompts import NO_CHAT_TEMPLATE
@@ -39,6 +40,7 @@ __all__ = [
     "Refusal",
     "Reply",
     "StepOutputs",
+    "embedding_request",
     "find_checkpoint",
     "find_small_files",
     "find_supported_config",
@@ -47,9 +49,11 @@ __all__ = [
     "have_same_tokenizer",
     "is_loopback",
     "is_url",
+    "list_window",
     "max_output_bytes",
     "only_encodes",
     "read_json",
+    "reranking_request",
     "run_follower_rank",
     "traces_url",
     "unpack_outputs",

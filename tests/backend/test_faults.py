@@ -170,9 +170,7 @@ def test_a_lost_engine_fails_every_open_request_and_serves_all_dialects_again(se
     eventually(lambda: answers_in_every_dialect(server) == before, seconds=120)
     # Each model reconnects by itself, and the control model may be the last.
     assert eventually(lambda: server.operate("loads").get("engine_pid")) != engine.pid
-    assert ("watchdog_timeout" in server.log.rpartition("headrace: warning: the engine")[2]) == (
-        fault in ("frozen", "stalled")
-    )
+    assert ("watchdog_timeout" in server.log.rpartition("] the engine")[2]) == (fault in ("frozen", "stalled"))
 
 
 def test_a_pause_and_an_idle_engine_are_no_stall(server):

@@ -66,6 +66,12 @@ def test_the_python_example_runs():
     assert "Paris" in subprocess.check_output([sys.executable, "-c", program], text=True)
 
 
+def test_the_readmes_example_runs(smollm):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    program = program.replace("127.0.0.1:9000", smollm.openai)
+    assert "Paris" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
 def test_the_example_family_runs_on_our_own_layers(tmp_path, monkeypatch):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)
     exec(program, vars(decoders) | {"FAMILIES": (added := {})})

@@ -24,8 +24,9 @@ def events(text):
 
 
 @needs_curl
-def test_the_ready_messages_curl_line_streams_an_answer(smollm):
-    (line,) = (line for line in smollm.log.splitlines() if "curl" in line)
+def test_the_ready_messages_curl_lines_get_answers(smollm):
+    for_gateway, line = (line for line in smollm.log.splitlines() if "curl" in line)
+    assert json.loads(run("sh", "-c", for_gateway))["choices"][0]["message"]["content"]
     assert "headrace" in joined(events(run("sh", "-c", line))).lower()
 
 

@@ -23,7 +23,14 @@ PAGE = Path(__file__).parents[2] / "docs/tasks.md"
 RECORDING = Path(sysconfig.get_path("stdlib")) / "test/audiotest.au"
 WHISPER_SAMPLE_RATE = 16000
 
-ON_THE_SHARED_SERVER = ["Chat", "Tool calls", "JSON schema", "A vllm_backend client", "A tensorrtllm_backend client"]
+ON_THE_SHARED_SERVER = [
+    "The OpenAI SDK",
+    "Chat",
+    "Tool calls",
+    "JSON schema",
+    "A vllm_backend client",
+    "A tensorrtllm_backend client",
+]
 ON_THEIR_OWN_SERVER = [
     "LoRA",
     "Embeddings",
@@ -69,6 +76,7 @@ def run(block, folder, server=None):
     text = block.text
     if server is not None:
         text = text.replace("127.0.0.1:8000", server.http).replace("127.0.0.1:8001", server.grpc)
+        text = text.replace("127.0.0.1:9000", server.openai)
     interpreter = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}[block.language]
     environment = os.environ | {"no_proxy": "127.0.0.1"}
     return subprocess.check_output([*interpreter, text], cwd=folder, env=environment, text=True, timeout=300)
@@ -105,7 +113,7 @@ def assert_same_values(actual, shown):
         assert actual == shown
         return
     for key, value in shown.items():
-        if key in ("embedding", "class_scores"):
+        if key in ("embeddings", "scores"):
             assert actual[key] == pytest.approx(value, abs=1e-3)
         elif key != "num_cached_tokens":  # It depends on what the server was asked before.
             assert actual[key] == value, key

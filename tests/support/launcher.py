@@ -28,12 +28,16 @@ def free_ports(count):
 class ServerProcess:
     """The process starts at once. Entering the context waits until it serves, and leaving the context stops it."""
 
-    def __init__(self, *arguments, environment=None, program=HEADRACE):
-        http_port, grpc_port, metrics_port = free_ports(3)
+    def __init__(self, *arguments, environment=None, program=HEADRACE, openai=False):
+        """The gateway takes a second of CPU time to start, so it is off by default. None leaves it to the server."""
+        http_port, grpc_port, metrics_port, openai_port = free_ports(4)
+        self.openai = f"127.0.0.1:{openai_port}"
         self.http = f"127.0.0.1:{http_port}"
         self.grpc = f"127.0.0.1:{grpc_port}"
         self.metrics = f"127.0.0.1:{metrics_port}"
         ports = [f"--http-port={http_port}", f"--grpc-port={grpc_port}", f"--metrics-port={metrics_port}"]
+        if openai is not None:
+            ports.append(f"--openai-port={openai_port}" if openai else "--no-openai")
         self._log_file = tempfile.TemporaryFile()  # noqa: SIM115 (tests read the log after the server has stopped)
         self.process = subprocess.Popen(
             [*program, "serve", *ports, *map(str, arguments)],

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_DTYPES = {"half": "float16", "float": "float32"}
-
 
 @dataclass(frozen=True)
 class ForeignSettings:
@@ -27,10 +25,6 @@ class ForeignSettings:
         if name in self.applied and self.applied[name] in self.conversions:
             return self.conversions[self.applied[name]](value)
         return value
-
-
-def _dtype(value: Any) -> Any:
-    return _DTYPES.get(str(value), value)
 
 
 def _single_instance_ids(ids: Any) -> Any:
@@ -209,7 +203,6 @@ VLLM = ForeignSettings(
         "speculative_config.acceptance_method": ("rejection_sampler",),
     },
     conversions={
-        "dtype": _dtype,
         "host_cache_bytes": _gibibytes,
         "kv_cache_dtype": _kv_cache_dtype,
         "quantization": _quantization,
@@ -276,7 +269,6 @@ LLM_API = ForeignSettings(
         "triton_config.max_batch_size": ("0",),
     },
     conversions={
-        "dtype": _dtype,
         "kv_cache_dtype": _kv_cache_dtype,
         "capacity_policy": _policy,
         "chunking_policy": _policy,

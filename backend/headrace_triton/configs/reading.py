@@ -70,6 +70,8 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
     _reconcile_parallelism(values)
     settings = _pop_dialect_settings(values, dialect, version_folder)
     deployment = Deployment.of(values, config_path.parent, Path.cwd(), version_folder)
+    if "model" not in parameters:
+        _check_engine_folder(parameters.get("gpt_model_path", ""), deployment, config_path)
     _refuse_compiled_engine(Path(deployment.model), config_path)
     if dialect.name in _TOKENIZING_DIALECTS:
         _check_tokenizer_dir(parameters.get("tokenizer_dir", ""), deployment, config_path)
@@ -158,6 +160,16 @@ def _check_tokenizer_dir(tokenizer_dir: str, deployment: Deployment, config_path
         f"in {config_path}, tokenizer_dir is {show(tokenizer_dir)}, but {cause}; remove it to use the model's "
         'tokenizer, or name it as the parameter "tokenizer" in the config of every model of this engine'
     )
+
+
+def _check_engine_folder(given: str, deployment: Deployment, config_path: Path) -> None:
+    """`gpt_model_path` has often named a compiled engine, on a machine that is gone."""
+    looks_like_a_path = given.strip().startswith(("/", ".", "~")) or given.count("/") > 1
+    if looks_like_a_path and not Path(deployment.model).exists():
+        raise StartupError(
+            f"in {config_path}, gpt_model_path is {show(given)}, where there is no folder; add the parameter "
+            '"model" with the Hugging Face name or folder of the checkpoint'
+        )
 
 
 def _refuse_compiled_engine(model: Path, config_path: Path) -> None:

@@ -27,15 +27,23 @@ def model_config(name: str, backend: str, dialect: Dialect, decoupled: bool, par
         "",
         "# Any option of `headrace serve` may be a parameter, with underscores in its name.",
         "# Models share an engine only if they agree on all of those.",
-        *(
-            f'parameters {{ key: "{key}", value {{ string_value: {_quoted(value)} }} }}'
-            for key, value in {"dialect": dialect.name, **parameters}.items()
-        ),
+        *(_parameter_line(key, value) for key, value in {"dialect": dialect.name, **parameters}.items()),
     ]
     return "\n".join(lines) + "\n"
 
 
-def ensemble_config() -> str:
+def names_model(config_text: str, model: str) -> bool:
+    """Says whether a config that `model_config` has written is for this checkpoint."""
+    return _parameter_line("model", model) in config_text
+
+
+def _parameter_line(key: str, value: object) -> str:
+    return f'parameters {{ key: "{key}", value {{ string_value: {_quoted(value)} }} }}'
+
+
+def ensemble_config(prefix: str = "") -> str:
+    """The names of the ensemble and of its steps start with `prefix`."""
+
     # The tensors between two steps have a leading underscore, which keeps them apart from the ensemble's own.
     def from_earlier_step(wiring: Mapping[str, str]) -> dict[str, str]:
         return {name: f"_{feeder}" for name, feeder in wiring.items()}
@@ -46,16 +54,18 @@ def ensemble_config() -> str:
     relayed = {tensor.name: tensor.name for tensor in RELAYED_OUTPUTS}
     core_inputs = from_earlier_step(text.PREPROCESSING_TO_CORE | {"return_cancel_handle": "RETURN_TEXT"}) | text.TO_CORE
     lines = [
-        'name: "ensemble"',
+        f'name: "{prefix}ensemble"',
         'platform: "ensemble"',
         f"max_batch_size: {_MAX_ROWS}",
         "",
         *_tensor_lines(text.ENSEMBLE_INPUTS, text.ENSEMBLE_OUTPUTS),
         "",
         "ensemble_scheduling {",
-        *_step_lines("preprocessing", text.TO_PREPROCESSING, to_later_step(text.PREPROCESSING_TO_CORE)),
-        *_step_lines("tensorrt_llm", core_inputs, to_later_step(text.CORE_TO_POSTPROCESSING) | relayed),
-        *_step_lines("postprocessing", from_earlier_step(text.CORE_TO_POSTPROCESSING), {"OUTPUT": "text_output"}),
+        *_step_lines(f"{prefix}preprocessing", text.TO_PREPROCESSING, to_later_step(text.PREPROCESSING_TO_CORE)),
+        *_step_lines(f"{prefix}tensorrt_llm", core_inputs, to_later_step(text.CORE_TO_POSTPROCESSING) | relayed),
+        *_step_lines(
+            f"{prefix}postprocessing", from_earlier_step(text.CORE_TO_POSTPROCESSING), {"OUTPUT": "text_output"}
+        ),
         "}",
     ]
     return "\n".join(lines) + "\n"

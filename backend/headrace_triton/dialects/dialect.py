@@ -77,7 +77,11 @@ class Dialect:
     outputs: tuple[Tensor, ...]
     parse: Callable[[Incoming], ParsedRow] | None = None
     transform: Callable[[Incoming], Outputs] | None = None
-    """A model that answers by itself, and needs only the tokenizer, has this in place of `parse`."""
+    """It answers without the engine. A model that needs only the tokenizer has this in place of `parse`."""
+    task_input: str | None = None
+    """A request with this input asks for something other than a run of the model, such as `transform`."""
+    list_inputs: tuple[str, ...] = ()
+    """Each element of such an input becomes a row, and all rows share one response."""
     settings: type[Settings] = Settings
     batched: bool = False
     """Whether the tensors have a batch axis, along which each row is a request to the engine."""
@@ -91,6 +95,10 @@ class Dialect:
     """A larger request is prepared by a worker thread, so that it holds up no other."""
     padding: Callable[[str, Outputs], Any] = _default_padding
     """Where rows share one response, it gives the value that pads an output, from its name and the first row."""
+
+    def transform_for(self, inputs: Mapping[str, Any]) -> Callable[[Incoming], Outputs] | None:
+        """Returns `transform` if it answers a row with these inputs, or None if the engine does."""
+        return self.transform if self.parse is None or self.task_input in inputs else None
 
 
 @contextlib.contextmanager

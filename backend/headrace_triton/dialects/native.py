@@ -1,6 +1,7 @@
 """Headrace's own dialect, which reaches every feature."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,30 @@ from headrace.api.request import Prompt, Request, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.json_parsing import parse_json
 from headrace.base.messages import show, unknown_name
-from headrace.base.option_types import Flag
-from headrace_triton.dialects.dialect import Dialect, Incoming, ParsedRow, client_parameters, parse_json_object
+from headrace.base.option_types import Flag, Names
+from headrace.base.options import option
+from headrace_triton.dialects.dialect import (
+    Dialect,
+    Incoming,
+    Outputs,
+    ParsedRow,
+    Settings,
+    client_parameters,
+    parse_json_object,
+)
+from headrace_triton.dialects.native_lists import LIST_INPUTS, parse_element
 from headrace_triton.dialects.native_outputs import OUTPUTS, NativeRenderer
+from headrace_triton.dialects.native_tokens import TOKEN_TASKS, run_token_task
 from headrace_triton.dialects.tensors import ANY, MATRIX, ONE, Tensor, direct_options
+
+TASKS = (*TOKEN_TASKS, "describe", "cancel")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeSettings(Settings):
+    served_model_name: Sequence[str] = option(
+        (), Names(), "The names by which the OpenAI gateway serves the model. The default is the model's own."
+    )
 
 
 def _option_input(name: str, data_type: str, dims: tuple[int, ...], help: str, binary: bool = False) -> Tensor:
@@ -24,6 +45,10 @@ _INPUTS = (
     Tensor("text_input", "STRING", ONE, "The prompt as text. No chat template is applied to it"),
     Tensor("input_ids", "INT32", ANY, "The prompt as token ids"),
     Tensor("messages", "STRING", ONE, "The prompt as a JSON list of chat messages, which the chat template formats"),
+    Tensor("texts", "STRING", ANY, "Many texts to embed or to classify, in place of a prompt"),
+    Tensor("documents", "STRING", ANY, "Many texts that a cross-encoder scores against the query in `text_input`"),
+    Tensor("task", "STRING", ONE, f"One of {', '.join(f'`{task}`' for task in TASKS)}, in place of running the model"),
+    Tensor("continuous_usage", "BOOL", ONE, "Whether every response of a stream has the numbers of tokens so far"),
     Tensor("stream", "BOOL", ONE, "Whether tokens are sent as they are generated, rather than in one last response"),
     Tensor("sampling_parameters", "STRING", ONE, "Any request options as a JSON object, such as `max_tokens`"),
     _option_input("stop", "STRING", ANY, "The strings that end generation when they appear in the output"),
@@ -55,20 +80,40 @@ _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {"stream
 
 def _parse(incoming: Incoming) -> ParsedRow:
     inputs = incoming.inputs
+    options = _read_options(incoming)
+    if inputs.keys() & LIST_INPUTS:
+        return parse_element(incoming, options)
+    prompt_name, prompt = _find_prompt(inputs, options)
+    streaming = options.pop("stream", False)
+    request = Request(prompt, SamplingConfig(**options), streaming)
+    renderer = NativeRenderer(request, inputs.get("continuous_usage", False))
+    return ParsedRow(request, renderer, {"prompt": prompt_name}, reports_timeout=True)
+
+
+def _run_task(incoming: Incoming) -> Outputs:
+    """The tasks that concern the server and not a prompt never get here."""
+    inputs = incoming.inputs
+    if inputs["task"] not in TOKEN_TASKS:
+        raise RequestError(unknown_name("task", inputs["task"], TASKS))
+    if lists := inputs.keys() & LIST_INPUTS:
+        raise RequestError(f"{min(lists)} cannot be combined with task")
+    options = _read_options(incoming)
+    options.pop("stream", None)
+    return run_token_task(inputs["task"], *_find_prompt(inputs, {}), options, incoming.input_processor)
+
+
+def _read_options(incoming: Incoming) -> dict[str, Any]:
+    inputs = incoming.inputs
     # Over HTTP, a misspelled input arrives as a parameter. So options go first, and their error suggests the input.
     json_options = parse_json_object("sampling_parameters", inputs.get("sampling_parameters", ""))
     input_options, _ = direct_options(_INPUTS, inputs)
-    options = _merge_options(
+    return _merge_options(
         {
             "the request parameters": client_parameters(incoming.parameters),
             "sampling_parameters": json_options,
             "the inputs": input_options | {"stream": inputs.get("stream")},
         }
     )
-    prompt_name, prompt = _find_prompt(inputs, options)
-    streaming = options.pop("stream", False)
-    request = Request(prompt, SamplingConfig(**options), streaming)
-    return ParsedRow(request, NativeRenderer(request), {"prompt": prompt_name}, reports_timeout=True)
 
 
 def _find_prompt(inputs: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[str, Prompt]:
@@ -124,4 +169,6 @@ def _parse_messages(text: str) -> Prompt:
     return messages
 
 
-NATIVE = Dialect("native", _INPUTS, OUTPUTS, _parse)
+NATIVE = Dialect(
+    "native", _INPUTS, OUTPUTS, _parse, _run_task, task_input="task", list_inputs=LIST_INPUTS, settings=NativeSettings
+)

@@ -31,7 +31,8 @@ OUTPUTS = (
         ANY,
         "Why the sequence ended: `stop`, `length` or `abort`. A timeout gives `abort`. It is absent until the end",
     ),
-    Tensor("num_input_tokens", "INT32", ONE, f"The number of tokens in the prompt. {_LAST_ONLY}"),
+    Tensor("stop_string", "STRING", ANY, "The stop string that ended the sequence, if one did"),
+    Tensor("num_input_tokens", "INT32", ANY, f"The number of tokens in the prompt, or in each of a list. {_LAST_ONLY}"),
     Tensor("num_output_tokens", "INT32", ONE, f"The number of tokens that the request has generated. {_LAST_ONLY}"),
     Tensor("num_cached_tokens", "INT32", ONE, f"The number of prompt tokens found in the prefix cache. {_LAST_ONLY}"),
     Tensor(
@@ -117,6 +118,14 @@ OUTPUTS = (
         ANY,
         "A score for each label, from a classifier or a cross-encoder. Such a response has no text or token ids",
     ),
+    Tensor("embeddings", "FP32", MATRIX, "The embedding of each of `texts`"),
+    Tensor(
+        "scores", "FP32", MATRIX, "A classifier's score for each label, with a row for each of `texts` or `documents`"
+    ),
+    Tensor(
+        "tokens", "STRING", ONE, "From the task `tokenize`, a JSON list of the tokens as the vocabulary spells them"
+    ),
+    Tensor("description", "STRING", ONE, "From the task `describe`, the model's names, adapters and load as JSON"),
     Tensor(
         "encoder_output",
         "FP32",
@@ -133,6 +142,7 @@ OUTPUTS = (
 _ONE_VALUE_PER_SEQUENCE = (
     "text_output",
     "finish_reason",
+    "stop_string",
     "logprobs",
     "cumulative_logprob",
     "beam_score",
@@ -146,6 +156,7 @@ class NativeRenderer:
     """When streaming, each sequence has responses of its own. Otherwise all sequences share one response."""
 
     request: Request
+    has_continuous_usage: bool = False
 
     def __call__(self, result: Result, times: RowTimes) -> list[Outputs]:
         config = self.request.sampling_config
@@ -155,6 +166,7 @@ class NativeRenderer:
         has_several_sequences = config.num_returned > 1
         has_reasoning = any(completion.reasoning for completion in completions)
         has_tool_calls = any(completion.tool_calls for completion in completions)
+        has_stop_string = any(map(_stop_string, completions))
         responses = []
         for completion in completions:
             outputs = self._sequence_outputs(completion)
@@ -162,6 +174,10 @@ class NativeRenderer:
                 outputs["reasoning"] = [completion.reasoning]
             if has_tool_calls:
                 outputs["tool_calls"] = [_tool_calls_json(completion.tool_calls)]
+            if has_stop_string:
+                outputs["stop_string"] = [_stop_string(completion)]
+            if self.has_continuous_usage and self.request.streaming:
+                outputs |= _token_counts(result)
             if completion.tool_call_deltas:
                 outputs["tool_call_deltas"] = [_tool_calls_json(completion.tool_call_deltas)]
             if has_several_sequences and self.request.streaming:
@@ -213,6 +229,19 @@ class NativeRenderer:
         return outputs
 
 
+def _stop_string(completion: Completion) -> str:
+    reason = completion.stop_reason
+    return reason if completion.finish_reason == "stop" and isinstance(reason, str) else ""
+
+
+def _token_counts(result: Result) -> Outputs:
+    return {
+        "num_input_tokens": [result.num_input_tokens],
+        "num_output_tokens": [result.num_output_tokens],
+        "num_cached_tokens": [result.num_cached_tokens],
+    }
+
+
 def _tool_calls_json(calls: Iterable[ToolCall | ToolCallDelta]) -> str:
     return json.dumps([_without_none(dataclasses.asdict(call)) for call in calls])
 
@@ -234,9 +263,6 @@ def _merge_sequences(sequences: list[Outputs]) -> Outputs:
 
 def _final_outputs(result: Result, return_metrics: bool) -> Outputs:
     scalars = {
-        "num_input_tokens": result.num_input_tokens,
-        "num_output_tokens": result.num_output_tokens,
-        "num_cached_tokens": result.num_cached_tokens,
         "session_id": result.session_id,
         "session_turn": result.session_turn,
         "weight_version": result.weight_version,
@@ -248,7 +274,7 @@ def _final_outputs(result: Result, return_metrics: bool) -> Outputs:
         "encoder_output": result.encoder_output,
         "routed_experts": result.routed_experts,
     }
-    outputs: Outputs = {name: [value] for name, value in scalars.items() if value is not None}
+    outputs = _token_counts(result) | {name: [value] for name, value in scalars.items() if value is not None}
     outputs |= _without_none(arrays)
     if return_metrics and result.metrics is not None:
         outputs["request_metrics"] = [json.dumps(dataclasses.asdict(result.metrics))]

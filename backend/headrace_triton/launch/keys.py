@@ -41,7 +41,7 @@ def _take_keys(arguments: Sequence[str]) -> tuple[list[str], list[str], int]:
         flag, equals, key = argument.partition("=")
         if argument == "--":
             others += [argument, *remaining]
-        elif flag == KEY_FLAG:
+        elif flag.replace("_", "-") == KEY_FLAG:
             if not equals:
                 key = next(remaining, "")
             if not key or (not equals and key.startswith("--")):

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from types import FrameType
 
@@ -20,7 +20,7 @@ from headrace_triton.launch.output import ServerOutput
 
 logger = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.05
 _DEAD_MODEL_SECONDS = 2
 _HOUSEKEEPING_SECONDS = 0.5
@@ -29,6 +29,8 @@ _ORPHAN_SECONDS = 20  # The processes that Triton started get this long to notic
 _SECOND_SIGNAL_SECONDS = 0.5  # Both `make` and the terminal may pass on one Ctrl-C.
 _PR_SET_PDEATHSIG = 1
 _STACK_BYTES = 2**24
+_FIRST_NOTICE_SECONDS = 20
+_NOTICE_SECONDS = 30
 _DEAD_MODEL = "a model's process has died, and Triton would go on reporting it as ready"
 
 
@@ -49,7 +51,7 @@ class ServerProcess:
         """`inherited` has the descriptors that Triton keeps."""
         _make_room_on_stacks()
         self._signal_times: list[float] = []
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
             if not is_under_nohup:
                 signal.signal(number, self._on_signal)
@@ -82,12 +84,19 @@ class ServerProcess:
         # This leaves a dead Triton a zombie, so that its id still names its process group and no other.
         return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
-    def await_ready(self, is_listening: Callable[[], bool]) -> bool:
-        """Returns False if Triton ends, or a signal comes, before it listens."""
+    def await_ready(self, is_listening: Callable[[], bool], models: Collection[str]) -> bool:
+        """Returns False if Triton ends, or a signal comes, before it listens. `models` are those that it may load."""
+        started_at = time.monotonic()
+        next_notice = _FIRST_NOTICE_SECONDS
         while self._poll():
             if is_listening():
                 self._output.serving = True
                 break
+            if time.monotonic() - started_at > next_notice:
+                waiting = ", ".join(name for name in sorted(models) if name not in self._output.settled_models)
+                subject = f"load {waiting}" if waiting else "listen"
+                logger.info("waiting for Triton to %s, for %d s so far; --verbose shows its log", subject, next_notice)
+                next_notice += _NOTICE_SECONDS
         return self._output.serving
 
     def await_signal(self, has_lost_a_model: Callable[[], bool], housekeeping: Callable[[], None]) -> bool:

@@ -3,8 +3,11 @@
 import json
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from headrace.base.logs import format_as_json, logs_json
 from headrace.integration import has_chat_template, has_tokenizer, only_encodes, read_json
 from headrace_triton.api_keys import KEY_VARIABLE
 from headrace_triton.configs.deployment import Deployment
@@ -14,23 +17,72 @@ from headrace_triton.repository import ServedModels
 _TEXT_PROMPT = {"text_input": "Once upon a time"}
 
 
+@dataclass(frozen=True)
+class Samples:
+    """A route and a body that work, for each of the two ports that has any."""
+
+    openai: tuple[str, str] | None = None
+    triton: tuple[str, str] | None = None
+
+
+def announce(message: str) -> None:
+    """Prints the message to standard output, whatever the log's level."""
+    if logs_json():
+        message = format_as_json(message)
+    print(message, flush=True)
+
+
 def ready_message(
-    subject: str, models: Iterable[str], endpoints: Endpoints, sample: tuple[str, str] | None, needs_key: bool
+    subject: str,
+    models: Iterable[str],
+    endpoints: Endpoints,
+    samples: Samples,
+    openai_port: int | None,
+    needs_key: bool,
 ) -> str:
+    """`openai_port` is None if there is no gateway."""
     where = ", ".join(
         f"{SERVICE_LABELS[service]} {endpoints.address}:{port}" for service, port in endpoints.ports.items()
     )
-    message = f"Headrace is ready: {subject} ({where})\n  models: {', '.join(sorted(models))}"
-    if sample is None or "http" not in endpoints.ports:
-        return message
-    route, body = sample
-    url = f"{endpoints.reachable_at}:{endpoints.ports['http']}/v2/models/{route}"
+    lines = [f"Headrace is ready: {subject}"]
+    if openai_port is not None:
+        lines[0] += f" at http://{endpoints.address}:{openai_port}/v1 (OpenAI API)"
+    lines += [f"  Triton: {where}", f"  models: {', '.join(sorted(models))}"]
     header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if needs_key else ""
-    return f"{message}\n\n  curl -N {url}{header} -d {shlex.quote(body)}\n"
+    for sample, port in ((samples.openai, openai_port), (samples.triton, endpoints.ports.get("http"))):
+        if sample is not None and port is not None:
+            route, body = sample
+            lines += ["", f"  curl -N {endpoints.reachable_at}:{port}{route}{header} -d {shlex.quote(body)}"]
+    return "\n".join(lines) + "\n"
 
 
-def sample_request(deployment: Deployment, models: ServedModels) -> tuple[str, str] | None:
-    """Returns a route and a body that work, if there are any. `deployment.model` must be a local folder."""
+def sample_requests(deployment: Deployment, models: ServedModels) -> Samples:
+    """`deployment.model` must be a local folder."""
+    native = _triton_sample(deployment, models)
+    if native is None:
+        return Samples()
+    route, body = native
+    return Samples(_openai_sample(deployment, models.served_names[0], json.loads(body)), (f"/v2/models/{route}", body))
+
+
+def _openai_sample(deployment: Deployment, name: str, native_body: Mapping[str, Any]) -> tuple[str, str]:
+    body: dict[str, Any] = {"model": name}
+    if "messages" in native_body:
+        return "/v1/chat/completions", json.dumps(
+            body | {"messages": json.loads(native_body["messages"]), "max_tokens": 64}
+        )
+    if "max_tokens" in native_body:
+        return "/v1/completions", json.dumps(
+            body | {"prompt": native_body.get("text_input") or native_body["input_ids"]}
+        )
+    architectures = read_json(Path(deployment.model) / "config.json").get("architectures") or []
+    if any("Classification" in architecture for architecture in architectures):
+        return "/v1/rerank", json.dumps(body | {"query": "What is a headrace?", "documents": ["A channel.", "A race."]})
+    return "/v1/embeddings", json.dumps(body | {"input": native_body["text_input"]})
+
+
+def _triton_sample(deployment: Deployment, models: ServedModels) -> tuple[str, str] | None:
+    """Returns a route and a body that work, if there are any."""
     checkpoint = Path(deployment.model)
     has_native = "native" in models.dialect_groups
     reads_text = bool(deployment.config.tokenizer) or has_tokenizer(checkpoint)

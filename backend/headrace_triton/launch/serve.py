@@ -2,45 +2,57 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import os
 import re
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.api.config import ExecutorConfig
-from headrace.base.errors import HeadraceError
+from headrace.base.errors import HeadraceError, StartupError
 from headrace.integration import find_checkpoint, traces_url
 from headrace_triton.api_keys import ApiKeys
 from headrace_triton.configs.deployment import Deployment
 from headrace_triton.control import PUBLIC_ADDRESS_VARIABLE
+from headrace_triton.gateway.settings import GatewaySettings
+from headrace_triton.gateway.supervisor import Gateway
 from headrace_triton.launch.access import forwarding_arguments, restricting_arguments
 from headrace_triton.launch.endpoints import Endpoints, triton_option
+from headrace_triton.launch.gateway import GatewayOptions
 from headrace_triton.launch.installation import Installation
 from headrace_triton.launch.links import ModelLinks
 from headrace_triton.launch.process import ServerProcess
 from headrace_triton.launch.proxy.policy import Policy
 from headrace_triton.launch.proxy.server import Proxy
 from headrace_triton.launch.proxy.upstream import Upstream
-from headrace_triton.launch.ready import ready_message, sample_request
+from headrace_triton.launch.ready import Samples, announce, ready_message, sample_requests
 from headrace_triton.launch.scratch import ScratchFolder
-from headrace_triton.repository import Layout, ServedModels, write_backends, write_models
+from headrace_triton.repository import BACKEND, Layout, ServedModels, write_backends, write_models
 from headrace_triton.text_files import read_text_file
 
+logger = logging.getLogger(__name__)
+
 _AFTER_DRAINING_SECONDS = 5
+_GATEWAY_FLUSH_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class _Plan:
     """What differs between serving a model and serving a repository."""
 
-    message: str
+    subject: str
+    models: Collection[str]
+    has_native_model: bool
+    log_requests: bool
     max_request_bytes: int
     drain_timeout: float
     control_models: Collection[str]
     textless_models: Collection[str] = ()
     """The models that are known to have no output of text."""
+    samples: Samples = field(default_factory=Samples)
     traces: bool = False
     arguments: Sequence[str] = ()
     configs: dict[str, str] = field(default_factory=dict)
@@ -62,16 +74,21 @@ class Launcher:
     triton_arguments: Sequence[str]
     verbose: bool
     keys: ApiKeys
+    gateway: GatewayOptions
 
     def serve_model(self, deployment: Deployment, models: ServedModels) -> None:
         config = deployment.config
+        self._check_gateway("native" in models.dialect_groups)
         # The checkpoint is downloaded in this process, where the user can see the progress.
         checkpoint = find_checkpoint(deployment.model, config.revision, config.trust_remote_code, config.allow_pickle)
         resolved = Deployment(str(checkpoint), dataclasses.replace(config, revision=None))
         configs = models.configs(resolved)
-        sample = sample_request(resolved, models)
         plan = _Plan(
-            message=ready_message(deployment.model, configs, self.endpoints, sample, bool(self.keys)),
+            subject=models.served_names[0],
+            models=list(configs),
+            has_native_model="native" in models.dialect_groups,
+            log_requests=config.log_requests,
+            samples=sample_requests(resolved, models),
             max_request_bytes=config.max_request_bytes,
             drain_timeout=config.drain_timeout,
             control_models=[f"{models.name}_control"] if config.enable_control else [],
@@ -87,14 +104,43 @@ class Launcher:
             path.parent.name: read_text_file(path, replace_errors=True) for path in repository.glob("*/config.pbtxt")
         }
         plan = _Plan(
-            message=ready_message(str(repository), texts, self.endpoints, None, bool(self.keys)),
+            subject=str(repository),
+            models=list(texts),
+            has_native_model=any(map(_may_be_native, texts.values())),
+            log_requests=bool(_largest_setting(texts.values(), "log_requests")),
             max_request_bytes=int(_largest_setting(texts.values(), "max_request_bytes")),
             drain_timeout=_largest_setting(texts.values(), "drain_timeout"),
             control_models=[name for name, text in texts.items() if _parameter(text, "dialect") == "control"],
             textless_models=[name for name, text in texts.items() if _has_no_text(text)],
             repository=repository,
         )
+        self._check_gateway(plan.has_native_model)
         self._run(plan)
+
+    def _gateway_obstacle(self, has_native_model: bool) -> str | None:
+        if not has_native_model:
+            return "it needs a model of the native dialect"
+        if "grpc" not in self.endpoints.proxied:
+            return "it needs Triton's gRPC port, without TLS"
+        return None
+
+    def _check_gateway(self, has_native_model: bool) -> None:
+        obstacle = self._gateway_obstacle(has_native_model)
+        if obstacle is None or self.gateway.is_enabled is False:
+            return
+        if self.gateway.is_demanded:
+            raise StartupError(f"the OpenAI API cannot be served, since {obstacle}")
+        logger.info("the OpenAI API is off, since %s", obstacle)
+
+    def _open_gateway(self, plan: _Plan, guard: str) -> tuple[Gateway, int] | tuple[None, None]:
+        """Returns the gateway and its port, if there is to be one. `guard` names the abstract socket that it uses."""
+        if self.gateway.is_enabled is False or self._gateway_obstacle(plan.has_native_model):
+            return None, None
+        listener = self.gateway.listen(self.endpoints.address, self.endpoints.ports.values())
+        settings = GatewaySettings(
+            f"unix-abstract:{guard}", plan.max_request_bytes, plan.drain_timeout, plan.log_requests
+        )
+        return Gateway(listener, settings, self.gateway.num_workers, self.keys.environment()), listener.getsockname()[1]
 
     def _option(self, name: str) -> str | None:
         return triton_option(self.triton_arguments, name)
@@ -137,6 +183,10 @@ class Launcher:
 
     def _run(self, plan: _Plan) -> None:
         with contextlib.ExitStack() as cleanup:
+            guard = f"headrace-{secrets.token_hex(16)}"
+            gateway, openai_port = self._open_gateway(plan, guard)
+            if gateway is not None:
+                cleanup.callback(gateway.close, _GATEWAY_FLUSH_SECONDS)
             scratch = ScratchFolder(lambda folder: self._write(plan, folder))
             cleanup.callback(scratch.close)
             scratch.fill()
@@ -156,16 +206,25 @@ class Launcher:
             proxy.start()
             cleanup.callback(proxy.close)
             cleanup.callback(server.clean_up)
+            if gateway is not None:
+                gateway.start()
 
             def is_listening() -> bool:
                 are_private_open = all(upstream.is_listening() for upstream in upstreams.values())
-                return are_private_open and self.endpoints.is_direct_grpc_listening()
+                is_gateway_ready = gateway is None or gateway.is_ready()
+                return are_private_open and is_gateway_ready and self.endpoints.is_direct_grpc_listening()
 
-            if server.await_ready(is_listening):
+            if server.await_ready(is_listening, plan.models):
                 for service in upstreams:
                     proxy.open(service, self.endpoints.listen(service))
-                print(plan.message, flush=True)
+                if gateway is not None:
+                    proxy.open_for_gateway(guard)
+                announce(
+                    ready_message(plan.subject, plan.models, self.endpoints, plan.samples, openai_port, bool(self.keys))
+                )
                 if server.await_signal(lambda: links.has_lost_a_model, scratch.check):
+                    if gateway is not None:
+                        gateway.drain()
                     proxy.drain()
                     server.stop(timeout=float(triton_option(command, "--exit-timeout-secs") or 0))
         server.raise_if_failed()
@@ -176,6 +235,12 @@ def _parameter(config_text: str, name: str) -> str | None:
     pattern = rf"""key\s*:\s*["']{name}["'][\s,;]*value\s*:?\s*{{\s*string_value\s*:\s*["']([^"']*)"""
     match = re.search(pattern, config_text)
     return match[1] if match else None
+
+
+def _may_be_native(config_text: str) -> bool:
+    """A config of this backend that names no dialect is native, unless its inputs or files show another."""
+    dialect = _parameter(config_text, "dialect")
+    return dialect == "native" or (not dialect and bool(re.search(rf"backend\s*:\s*.{BACKEND}", config_text)))
 
 
 def _has_no_text(config_text: str) -> bool:

@@ -32,6 +32,7 @@ from headrace.base.option_types import (
     Number,
     OneOrList,
     Text,
+    TokenCount,
 )
 from headrace.base.options import Options, option
 from headrace_kernels import BACKENDS, MAX_TREE_NODES
@@ -55,7 +56,7 @@ class ExecutorConfig(Options):
     )
     dtype: str = option(
         "auto",
-        Choice("auto", "bfloat16", "float16", "float32"),
+        Choice("auto", "bfloat16", "float16", "float32", aliases={"half": "float16", "float": "float32"}),
         "The precision of the weights and the KV cache. auto keeps the checkpoint's. With float32, the activations "
         "are float32 too.",
     )
@@ -80,7 +81,7 @@ class ExecutorConfig(Options):
     )
     max_model_len: int | None = option(
         None,
-        Integer(2),
+        TokenCount(2),
         "The maximum number of tokens in a prompt and its output together. By default, it is the model's context "
         "length.",
     )
@@ -95,7 +96,7 @@ class ExecutorConfig(Options):
     )
     kv_cache_tokens: int | None = option(
         None,
-        Integer(1),
+        TokenCount(1),
         "The size of the KV cache in tokens, rounded up to blocks of 32. By default, it follows from the free memory.",
     )
     max_batch_size: int | None = option(
@@ -105,7 +106,7 @@ class ExecutorConfig(Options):
     )
     max_num_tokens: int | None = option(
         None,
-        Integer(1),
+        TokenCount(1),
         "The maximum number of tokens that one step computes. The default is 512 on a CPU and 8192 on a GPU, or the "
         "context length without chunked_prefill.",
     )

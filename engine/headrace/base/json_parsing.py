@@ -14,7 +14,18 @@ MAX_JSON_COMMAS = 2**21
 
 def parse_json(name: str, text: str) -> Any:
     """Parses `text`, or raises a RequestError that calls it `name`."""
+    num_brackets = check_json_size(name, text)
+    try:
+        value = json.loads(text, object_pairs_hook=_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
+    if num_brackets > MAX_JSON_DEPTH and _is_too_deep(value):
+        raise RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
+    return value
 
+
+def check_json_size(name: str, text: str) -> int:
+    """Refuses a text that would cost too much to parse. Returns the number of its opening brackets."""
     if len(text) > MAX_TEXT_BYTES:
         raise RequestError(f"{name} has {len(text)} characters; the limit is {MAX_TEXT_BYTES}")
     # Parsing holds the GIL, and takes far more memory than the text, so the number of values is bounded first.
@@ -24,13 +35,7 @@ def parse_json(name: str, text: str) -> Any:
     num_commas = text.count(",")
     if num_commas > MAX_JSON_COMMAS:
         raise RequestError(f"{name} has {num_commas} commas; the limit is {MAX_JSON_COMMAS}")
-    try:
-        value = json.loads(text, object_pairs_hook=_unique_keys)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{name} is not valid JSON ({error}): {show(text)}") from None
-    if num_brackets > MAX_JSON_DEPTH and _is_too_deep(value):
-        raise RequestError(f"{name} is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
-    return value
+    return num_brackets
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

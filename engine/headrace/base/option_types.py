@@ -128,6 +128,20 @@ class Integer(OptionType):
         return f"an integer of at least {self.lowest}"
 
 
+class TokenCount(Integer):
+    """As text, it may have one of vLLM's suffixes: k and m are powers of 1000, and K and M of 1024."""
+
+    def convert(self, value: Any) -> int:
+        match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?)([kKmM])", value.strip()) if isinstance(value, str) else None
+        if match:
+            base = 1000 if match[2].islower() else 1024
+            value = round(float(match[1]) * base ** (_SIZE_PREFIXES.index(match[2].upper()) + 1))
+        return super().convert(value)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, such as 4096, 4k (4,000) or 4K (4,096)"
+
+
 @dataclass(frozen=True)
 class Bytes(OptionType):
     """A size in bytes. As text, it may have a unit: KB and so on are powers of 1000, and K or KiB of 1024."""
@@ -239,10 +253,13 @@ class Address(OptionType):
 class Choice(OptionType):
     """One of a few words. An `N` in a choice stands for any number, as in `cuda:N`."""
 
-    def __init__(self, *choices: str) -> None:
+    def __init__(self, *choices: str, aliases: Mapping[str, str] | None = None) -> None:
+        """`aliases` has other spellings of some of the choices."""
         self.choices = choices
+        self._aliases = aliases or {}
 
     def convert(self, value: Any) -> str:
+        value = self._aliases.get(value, value) if isinstance(value, str) else value
         _require(isinstance(value, str) and bool(re.fullmatch("|".join(self.choices).replace("N", r"\d+"), value)))
         return str(value)
 

@@ -12,6 +12,7 @@ from typing import Any
 from headrace.api.layer_configs import ObservabilityConfig
 from headrace.base.errors import first_line
 from headrace.base.io_threads import IoHealth, IoThreads
+from headrace.base.logs import log_request
 from headrace.engine.tracing import open_tracer
 from headrace.protocol.output import EngineOutput
 from headrace.protocol.request import EngineRequest
@@ -77,6 +78,8 @@ class RequestLogger:
             self._tracer.record(request.observability, metrics, entry)
         if request.observability.no_logs:
             return
+        if last_output.finish.error is not None:
+            entry["error"] = last_output.finish.error
         if self._settings["log_requests"]:
             self._log(request, entry)
         if folder := self._settings["request_dump_folder"]:
@@ -87,8 +90,7 @@ class RequestLogger:
             prompt = request.encoder_input.token_ids if request.encoder_input else request.prompt_token_ids
             token_ids = prompt[:_MAX_LOGGED_CHARACTERS]
             entry = entry | {"prompt": self._decode(token_ids)[:_MAX_LOGGED_CHARACTERS] or token_ids}
-        # The JSON is ASCII, so a client's text cannot pose as a line of the log.
-        logger.info("request %s", json.dumps(entry))
+        log_request(logger, entry)
 
     def _dump_later(
         self, folder: str, request: EngineRequest, entry: dict[str, Any], output_token_ids: list[list[int]]

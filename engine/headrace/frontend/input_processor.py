@@ -1,11 +1,13 @@
 """Validates and tokenizes a `Request` into an `EngineRequest`. Every frontend does this before it calls the engine."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from headrace.adapters.tensors import resolve_adapter
 from headrace.api.chat_formats import Phase
-from headrace.api.request import Request, SamplingConfig
+from headrace.api.request import Prompt, Request, SamplingConfig
 from headrace.api.result import Completion
 from headrace.base.errors import RequestError
 from headrace.base.tenants import ANONYMOUS, Tenant
@@ -15,12 +17,12 @@ from headrace.frontend.inputs import Inputs, resolve_inputs
 from headrace.frontend.kv_transfer import resolve_kv_transfer
 from headrace.frontend.output_collector import OutputCollector, OutputOptions
 from headrace.frontend.output_size import fitting_max_tokens
-from headrace.frontend.prompts import PromptEncoder
+from headrace.frontend.prompts import MIN_COUNTED_TOKENS, PromptEncoder
 from headrace.frontend.retention import resolve_retention
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import DetokenizerParams, EngineRequest, RoutingParams, StopParams
 from headrace.text.chat.messages import as_mappings, is_chat
-from headrace.text.chat.replies import ReplyPlan, plan_reply
+from headrace.text.chat.replies import ReplyPlan, plan_reply, reasoning_format_of
 from headrace.text.vocabulary import ByteStream, Vocabulary
 
 _TOKEN_ID_OPTIONS = (
@@ -74,6 +76,32 @@ class InputProcessor:
             reply=reply,
         )
         return OutputCollector(engine_request, options, self._vocabulary)
+
+    @functools.cached_property
+    def has_reasoning(self) -> bool:
+        """Whether the model's default chat template marks reasoning in a known way."""
+        chats = self.prompt_encoder.chats
+        try:
+            return chats is not None and reasoning_format_of(SamplingConfig(), chats, None) is not None
+        except RequestError:
+            return False
+
+    def tokenize(self, prompt: Prompt, config: SamplingConfig, name: str) -> list[int]:
+        return self.prompt_encoder.count(prompt, config, name)
+
+    def spellings(self, token_ids: list[int]) -> list[str | None]:
+        """Returns the tokens as the vocabulary spells them."""
+        assert self.prompt_encoder.tokenizer is not None
+        return list(map(self.prompt_encoder.tokenizer.id_to_token, token_ids))
+
+    def detokenize(self, token_ids: Sequence[Any], skip_special_tokens: bool, name: str) -> str:
+        """Unlike `decode`, it takes a client's ids."""
+        if self._vocabulary is None:
+            raise RequestError(f"{name} needs a tokenizer to become text, and this model has none")
+        limit = max(MIN_COUNTED_TOKENS, 2 * self.model.max_prompt_len)
+        if len(token_ids) > limit:
+            raise RequestError(f"{name} has {len(token_ids)} tokens; the limit is {limit} (for detokenizing)")
+        return self.decode(self.prompt_encoder.check_ids(token_ids, name), skip_special_tokens)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         if self._vocabulary is None:

@@ -14,6 +14,9 @@ from headrace.text.chat.messages import is_chat
 from headrace.text.chat.prompts import NO_CHAT_TEMPLATE, ChatPrompts
 from headrace.text.tokenization import TokenLimit, encode
 
+MIN_COUNTED_TOKENS = 2**17
+"""A prompt that is only counted may have this many tokens, or twice as many as the model takes."""
+
 _CHAT_OPTIONS = ("chat_template_kwargs", "tools")
 
 
@@ -36,6 +39,8 @@ class PromptEncoder:
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(given, str | list | tuple):
             raise RequestError(f"{name} must be text, token ids or chat messages, not {show(given)}")
+        if given and isinstance(given, list | tuple) and isinstance(given[0], str):
+            raise RequestError(f"{name} is a list of texts; for many prompts, use generate_many")
         if not given:
             raise RequestError(f"{name} is empty; it needs at least 1 token")
         for option in _CHAT_OPTIONS:
@@ -55,6 +60,25 @@ class PromptEncoder:
         self._check_length(len(token_ids), name)
         embeddings = config.prompt_embedding_table
         return self.check_ids(token_ids, name, 0 if embeddings is None else len(embeddings))
+
+    def count(self, prompt: Prompt, config: SamplingConfig, name: str) -> list[int]:
+        """Returns the ids of a text or a chat, which may be empty or too long for the model."""
+        limit = TokenLimit(max(MIN_COUNTED_TOKENS, 2 * self.model.max_prompt_len), "for tokenizing")
+        if self.tokenizer is None or self.chats is None:
+            raise RequestError(f"{name} needs a tokenizer, and this model has none")
+        if not isinstance(prompt, str):
+            if not prompt:
+                raise RequestError(f"{name} is empty; it needs at least 1 message")
+            return self.chats.encode(prompt, config, limit, name, continues=False)
+        for option in _CHAT_OPTIONS:
+            if getattr(config, option):
+                raise RequestError(f"{option} applies to messages, and this request has {name}")
+        token_ids = encode(
+            self.tokenizer, limit.bounded(self.tokenizer, prompt, name), config.add_special_tokens is not False
+        )
+        if len(token_ids) > limit.max_tokens:
+            raise limit.refusal(name, len(token_ids))
+        return token_ids
 
     def check_ids(self, token_ids: Sequence[Any], name: str, num_embeddings: int = 0) -> list[int]:
         size = self.model.vocab_size + num_embeddings

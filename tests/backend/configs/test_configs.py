@@ -214,5 +214,10 @@ def test_a_compiled_engine_is_refused_until_the_model_is_named(version, tmp_path
     assert read(version, model="owner/name", **parameters).deployment.model == "owner/name"
 
 
+def test_an_engine_folder_that_is_gone_asks_for_the_model(version):
+    with pytest.raises(StartupError, match=r'no folder; add the parameter "model"'):
+        read(version, gpt_model_path="/engines/llama/1-gpu")
+
+
 def test_an_instance_on_a_gpu_runs_there(version):
     assert read(version, "vllm", gpu=2, model="a").deployment.config.device == "cuda:2"

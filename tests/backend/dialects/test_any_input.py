@@ -19,7 +19,7 @@ from headrace_triton.configs.reading import ModelConfig
 from headrace_triton.control import read_control
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.dialect import Incoming
-from headrace_triton.rows import read_row, split_rows
+from headrace_triton.rows import find_list, read_row, split_list, split_rows
 from support.checkpoints import write_speaking
 from support.library import open_executor
 
@@ -75,10 +75,11 @@ def executor(tmp_path_factory):
 
 
 def take(config, frontend, tensors, parameters):
-    for row in split_rows(config, tensors):
+    list_name = find_list(config, tensors)
+    for row in split_list(list_name, tensors, 0)[0] if list_name else split_rows(config, tensors):
         incoming = Incoming(read_row(config, row), parameters, config.settings, frontend)
-        if config.dialect.transform:
-            config.dialect.transform(incoming)
+        if transform := config.dialect.transform_for(incoming.inputs):
+            transform(incoming)
         else:
             request = frontend.prepare(1, config.dialect.parse(incoming).request).request
             # A job that the engine could not read would end its process.

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from headrace.base.logs import read_line
 from headrace_triton.launch.links import ModelLinks
 from support.checkpoints import edit_json
 from support.serving import ENDLESS, ENGINE, STUB, Server, eventually, is_alive, joined, refusal
@@ -56,8 +57,8 @@ def test_a_signal_lets_a_stream_end_and_leaves_nothing_behind(long_winded, scrat
     assert not any(map(is_alive, processes))
     assert not any(map(os.path.exists, regions))
     assert not leftovers(scratch)
-    ours = "headrace: ", "Headrace is ready", "  models: ", "  curl"
-    assert [line for line in server.log.splitlines() if line and not line.startswith(ours)] == []
+    ready = "Headrace is ready", "  Triton: ", "  models: ", "  curl"
+    assert [line for line in server.log.splitlines() if line and not (line.startswith(ready) or read_line(line))] == []
 
 
 @pytest.mark.slow
@@ -223,6 +224,18 @@ def test_wrong_arguments_get_one_message(arguments, message):
 def test_an_unsupported_architecture_gets_one_message(tiny, tmp_path):
     edit_json(shutil.copytree(tiny, tmp_path / "copy") / "config.json", model_type="mamba")
     assert "'mamba') is not supported" in refusal(tmp_path / "copy")
+
+
+def test_a_users_own_model_that_fails_to_load_has_its_error_last(tmp_path):
+    (tmp_path / "own/1").mkdir(parents=True)
+    (tmp_path / "own/config.pbtxt").write_text('backend: "python"\ninstance_group [{ kind: KIND_CPU }]')
+    (tmp_path / "own/1/model.py").write_text("import a_missing_package")
+    server = Server(tmp_path)
+    assert server.process.wait(60) == 1
+    assert "CUDA" not in server.log
+    _, found, rest = server.log.rpartition("No module named 'a_missing_package'")
+    assert found
+    assert "failed to load all models" not in rest
 
 
 def test_too_little_memory_gets_one_message(tiny):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -54,6 +55,25 @@ def test_a_bad_request_fails_alone(executor):
     assert bad.error_msg == "prompt has 999 at index 0; token ids are from 0 to 210"
     with pytest.raises(RequestError, match="did you mean 'top_k'"):
         executor.generate(PROMPT, topk=1)
+
+
+def test_any_number_of_prompts_run_in_order_through_a_short_queue(executor):
+    prompts = [random_ids(5, seed) for seed in range(30)]
+    requests = [request(prompt, max_tokens=index % 7 + 1) for index, prompt in enumerate(prompts)]
+    alone = [executor.generate(one.prompt, **one.sampling_config.changed()).token_ids for one in requests]
+    assert [result.token_ids for result in executor.generate_many(requests, max_tokens=99)] == alone
+    endless = executor.generate_many(itertools.repeat(PROMPT), max_tokens=2)
+    assert len(list(itertools.islice(endless, 10))) == 10
+    endless.close()
+    with pytest.raises(RequestError, match="use generate_many"):
+        executor.generate(["a", "b"])
+
+
+def test_a_bad_prompt_among_many_is_raised_in_its_place(executor):
+    results = executor.generate_many([PROMPT, [999], PROMPT], max_tokens=1)
+    assert next(results).num_output_tokens == 1
+    with pytest.raises(RequestError, match="999"):
+        next(results)
 
 
 def test_a_full_queue_refuses_at_once(executor, steps):

@@ -55,8 +55,7 @@ def write_decoder(folder, template):
 
 
 def embeddings(executor, texts=TEXTS, **options):
-    results = run_together(executor, [request(text, truncate=True, **options) for text in texts])
-    return [result.embedding for result in results]
+    return executor.embed(texts, truncate=True, **options)
 
 
 @pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)

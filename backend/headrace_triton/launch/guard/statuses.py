@@ -5,14 +5,12 @@ Triton has this mode too, but it then frees the stream while models are still re
 
 import re
 
+from headrace_triton.error_codes import read_error
 from headrace_triton.launch.guard.frames import MESSAGE_PREFIX_BYTES, GrpcError, Status
 
 _ERROR_FIELD = re.compile(rb"\x0a([\x80-\xff]{0,4}[\x00-\x7f])")
 """A response with an error starts with the tag of its `error_message`, and that field's length."""
 _MAX_ERROR_BYTES = 2048  # Clients take 8 KiB of trailers, and percent-encoding can triple the text.
-# A response has no field for the code. Headrace's models name it in the message, unless the request is at fault.
-_CODE = re.compile(r"(?:in ensemble '[^']*', )*(UNAVAILABLE|INTERNAL|CANCELLED): ")
-_TRITON_IS_UNAVAILABLE = ("Server not ready", "Server is stopping", "Exceeds maximum queue size")
 
 
 class ErrorFinder:
@@ -45,8 +43,5 @@ class ErrorFinder:
 
 
 def _error(message: str) -> GrpcError:
-    if code := _CODE.match(message):
-        return GrpcError(message, Status[code[1]])
-    if message.startswith(_TRITON_IS_UNAVAILABLE):
-        return GrpcError(message, Status.UNAVAILABLE)
-    return GrpcError(message, Status.INVALID_ARGUMENT)
+    code, _ = read_error(message)
+    return GrpcError(message, Status.INVALID_ARGUMENT if code == "INVALID_ARG" else Status[code])

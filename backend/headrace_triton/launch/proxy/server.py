@@ -27,8 +27,8 @@ _FLUSH_SECONDS = 2
 _POLL_SECONDS = 0.01
 
 
-def _make_room_for_connections() -> float:
-    """Raises the limit on open files, which Triton inherits, and returns the share of connections that it allows."""
+def make_room_for_connections() -> float:
+    """Raises the limit on open files, which children inherit, and returns the share of connections that it allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * (MAX_CONNECTIONS + MAX_GRPC_CONNECTIONS)
     soft = max(soft, min(wanted + _OTHER_DESCRIPTORS, hard))
@@ -42,7 +42,7 @@ class Proxy:
     def __init__(self, upstreams: Mapping[str, Upstream], policy: Policy, links: ModelLinks) -> None:
         self._links = links
         self._upstreams = upstreams
-        share = _make_room_for_connections()
+        share = make_room_for_connections()
         limits = {"http": max(int(share * MAX_CONNECTIONS), 1), "metrics": MAX_METRICS_CONNECTIONS}
         memory = BodyMemory(policy.body_memory)
         self._ports = {
@@ -67,6 +67,13 @@ class Proxy:
         """Triton must be listening for this service already."""
         self._upstreams[service].hold()
         opening = self._loop.create_server(lambda: self._new_connection(service), sock=listener, backlog=_BACKLOG)
+        self._servers.append(self._run(opening))
+
+    def open_for_gateway(self, name: str) -> None:
+        """Lets the gateway reach the guard on an abstract socket, since other servers may share the public port."""
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"\0{name}")
+        opening = self._loop.create_unix_server(lambda: self._new_connection("grpc"), sock=listener)
         self._servers.append(self._run(opening))
 
     def drain(self) -> None:

@@ -40,7 +40,7 @@ def plan_reply(
     tools = chats.tool_use(config)
     if tools and tools.is_forced and config.structured_outputs:
         raise RequestError("structured_outputs cannot be combined with a tool_choice that forces a call")
-    reasoning = _reasoning_format(config, chats, tools)
+    reasoning = reasoning_format_of(config, chats, tools)
     format = TOOL_FORMATS[tools.format] if tools and tools.format else None
     new_call_parser = functools.partial(ToolCallParser, format, tools.schemas) if tools and format else None
 
@@ -81,7 +81,7 @@ def _response_template(config: SamplingConfig, chats: ChatPrompts, tools: ToolUs
     return template
 
 
-def _reasoning_format(config: SamplingConfig, chats: ChatPrompts, tools: ToolUse | None) -> ReasoningFormat | None:
+def reasoning_format_of(config: SamplingConfig, chats: ChatPrompts, tools: ToolUse | None) -> ReasoningFormat | None:
     if config.reasoning_format is not None:
         return REASONING_FORMATS.get(config.reasoning_format)
     format = chats.conventions(config).reasoning_format
