@@ -175,7 +175,7 @@ def test_a_full_server_still_gives_what_it_has(tiny, remote, wanted, caplog):
 
 @pytest.mark.slow
 def test_a_server_that_is_down_is_a_miss_until_it_is_back(tiny, wanted, caplog, monkeypatch):
-    monkeypatch.setattr(io_threads, "_REST_SECONDS", 0)
+    monkeypatch.setattr(io_threads, "_BACKOFF_SECONDS", 0)
     server = RemoteServer()
     with open_executor(tiny, storage=server.url, storage_prefetch_policy="wait") as executor:
         assert [ask(executor, cache_salt=salt) for salt in "abc"] == [(wanted, {})] * 3
