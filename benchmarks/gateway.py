@@ -1,6 +1,5 @@
 """Measures the OpenAI gateway: beside native gRPC streaming, beside sentence-transformers, and at its limit."""
 
-import argparse
 import asyncio
 import functools
 import json
@@ -14,7 +13,7 @@ import aiohttp
 import psutil
 
 from contenders import Contender, peer, served
-from models import MINILM, compare, passages
+from models import MINILM, compare, passages, run_cases
 from server import Server
 from tiny import write_tiny_model
 from workloads import CPU_WORKLOADS, MODEL, VOCABULARY, Requests, Workload
@@ -103,14 +102,7 @@ def _print_stream_row(server: Server, pace: int, requests: Requests) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (generation, embeddings, streams)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
-    parser.add_argument("--repeats", type=int, default=7)
-    args = parser.parse_args()
-    print("| Case | Seconds | Against | Speed ratio |\n|---|---|---|---|")
-    for name in args.cases:
-        cases[name](args.repeats)
+    run_cases(__doc__, generation, embeddings, streams)
 
 
 if __name__ == "__main__":

@@ -100,15 +100,20 @@ def minilm(repeats: int) -> None:
         compare("MiniLM", {"Headrace": ours, "sentence-transformers": theirs}, passages, repeats)
 
 
-def main() -> None:
-    cases = {case.__name__: case for case in (adapters, t5, minilm)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_cases(description: str | None, *functions: Callable[[int], None]) -> None:
+    """Runs the cases that the command line names. Each function takes the number of repeats."""
+    cases = {case.__name__: case for case in functions}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     print("| Case | Seconds | Against | Speed ratio |\n|---|---|---|---|")
     for name in args.cases:
         cases[name](args.repeats)
+
+
+def main() -> None:
+    run_cases(__doc__, adapters, t5, minilm)
 
 
 if __name__ == "__main__":

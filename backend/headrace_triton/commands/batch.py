@@ -43,7 +43,7 @@ class _Row:
 
     @property
     def id(self) -> str:
-        """It depends on the row's text, so that the output of another input is not mistaken for a part of this one."""
+        """The id has a hash of the row's text, so that a run does not resume from the output of another input."""
         digest = hashlib.sha256(self.text.encode(errors="surrogateescape")).hexdigest()
         return f"batch_req_{self.line_number}_{digest[:16]}"
 

@@ -19,7 +19,7 @@ _ONLY_EMBEDS = "the model only embeds or scores text, and generates none; use /v
 
 @dataclass(frozen=True)
 class HttpClient:
-    """Its methods raise `HeadraceError`. A `name` is that of a Triton model."""
+    """Calls Triton's HTTP port. Each `name` is that of a Triton model, and failures raise `HeadraceError`."""
 
     url: str
     api_key: str | None = None
@@ -56,7 +56,7 @@ class HttpClient:
             ) from None
 
     def loaded_models(self) -> list[str]:
-        """It asks for the statistics, since API keys close the repository's index."""
+        """Reads the names from the statistics, since API keys close the repository's index."""
         (statistics,) = self._call("/v2/models/stats", None)
         return sorted({model["name"] for model in statistics["model_stats"]})
 

@@ -25,7 +25,7 @@ _RETRY_SECONDS = 5
 
 
 class Gateway:
-    """It keeps the listening socket, so that new connections wait while a worker restarts."""
+    """Supervises the workers. It keeps the listening socket, so that new connections wait while a worker restarts."""
 
     def __init__(
         self, listener: socket.socket, settings: GatewaySettings, num_workers: int, environment: Mapping[str, str]

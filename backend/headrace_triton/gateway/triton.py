@@ -106,7 +106,7 @@ class TritonClient:
         return bool(reply.ready)
 
     async def loaded_models(self) -> list[str]:
-        """It asks for the statistics, since API keys close the repository's index."""
+        """Reads the names from the statistics, since API keys close the repository's index."""
         with self._translating_errors():
             reply = await self._stub.ModelStatistics(service_pb2.ModelStatisticsRequest(), timeout=_QUESTION_SECONDS)
         return list(dict.fromkeys(model.name for model in reply.model_stats))
@@ -150,7 +150,7 @@ class TritonClient:
         return self._infer(_encode(request), metadata=metadata)
 
     async def _receive(self, call: Any, responses: asyncio.Queue[Any]) -> None:
-        """It is a task of its own, because canceling the task that reads a call cancels the call."""
+        """Reads the responses in a task of its own, because canceling the task that reads a call cancels the call."""
         try:
             with self._translating_errors():
                 async for response in call:
