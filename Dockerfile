@@ -1,6 +1,9 @@
 ARG TRITON_TAG=26.06-py3
 FROM nvcr.io/nvidia/tritonserver:${TRITON_TAG}
 
+# The Triton language compiles its interface to the GPU's driver when the engine first starts.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc python3-dev && rm -rf /var/lib/apt/lists/*
+
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY kernels /src/kernels
 COPY engine /src/engine

@@ -48,7 +48,7 @@ class _NoDevice(Kernels):
         return _Nothing()
 
 
-def _encode(outputs: list[EngineOutput]) -> None:
+def encode_outputs(outputs: list[EngineOutput]) -> None:
     report = messages.StepOutputs()
     for output in outputs:
         report.add(output)
@@ -66,7 +66,9 @@ def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     engine = build_engine(
         Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Topology()
     )
-    loop = EngineLoop(engine, config.scheduler_config, config.session_config, config.observability_config, _encode)
+    loop = EngineLoop(
+        engine, config.scheduler_config, config.session_config, config.observability_config, encode_outputs
+    )
     for request_id in range(running + waiting):
         prompt = chance.choices(range(spec.vocab_size), k=_PROMPT_TOKENS + request_id % BLOCK_TOKENS)
         priority = 0 if request_id < running else chance.randrange(4)

@@ -14,9 +14,6 @@ from support.serving import Server
 # Read when the kernels are imported, here and in the servers that tests start.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    from headrace_kernels.cuda.interpreter import prepare_interpreter
-
-    prepare_interpreter()
 
 LONG_MARKERS = {"slow", "large", "sweep"}
 LONG_TIMEOUT = 1800

@@ -11,6 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS
+from headrace_kernels.tables import Tables
+
+_SETTINGS_WORDS = SETTINGS.itemsize // 4
+_STEP_FIELDS = 7
 
 
 class StepShape(NamedTuple):
@@ -54,34 +58,49 @@ class Batch:
     that entry.
     """
 
-    def __init__(self, limits: BatchLimits, device: torch.device, span_tokens: int) -> None:
+    def __init__(
+        self,
+        limits: BatchLimits,
+        device: torch.device,
+        span_tokens: int,
+        own_tables: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> None:
+        """`own_tables` has the shapes of a backend's further tables, which are uploaded together with these."""
         self.limits = limits
         self.device = device
         self.span_tokens = span_tokens
-        self.tokens = self._zeros(limits.rows, limits.length + 1)
-        self.block_tables = self._zeros(limits.num_layer_groups, limits.rows, -(-limits.length // BLOCK_TOKENS))
-        self.settings = self._zeros(limits.rows, SETTINGS.itemsize // 4)
-        self.sampled = self._zeros(limits.tokens)
-        self.cross_block_table = self._zeros(limits.rows, max(-(-limits.max_encoder_len // BLOCK_TOKENS), 1))
-        self.lengths = self._zeros(limits.rows)
-        self.adapter_slots = self._zeros(limits.rows)
+        self._table_width = -(-limits.length // BLOCK_TOKENS)
+        self._cross_table_width = max(-(-limits.max_encoder_len // BLOCK_TOKENS), 1)
+        # Each row of the step's table starts at a multiple of 16 bytes.
+        step_width = (limits.tokens + 4) // 4 * 4
+        shapes: dict[str, tuple[int, ...]] = {
+            "tokens": (limits.rows, limits.length + 1),
+            "block_tables": (limits.num_layer_groups, limits.rows, self._table_width),
+            "settings": (limits.rows, _SETTINGS_WORDS),
+            "sampled": (limits.tokens,),
+            "cross_block_table": (limits.rows, self._cross_table_width),
+            "lengths": (limits.rows,),
+            "adapter_slots": (limits.rows,),
+            "step": (_STEP_FIELDS, step_width),
+        }
+        self.tables = Tables(device, shapes | dict(own_tables or {}))
+        """Describing a step flushes the writes to these."""
+        self.tokens = self.tables["tokens"]
+        self.block_tables = self.tables["block_tables"]
+        self.settings = self.tables["settings"]
+        self.sampled = self.tables["sampled"]
+        self.cross_block_table = self.tables["cross_block_table"]
+        self.lengths = self.tables["lengths"]
+        self.adapter_slots = self.tables["adapter_slots"]
+        step = self.tables["step"]
+        self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = step[:5]
+        self.tree_mask, self.rope_positions = step[5:]
         self._links: list[RowLinks] = [RowLinks()] * limits.rows
         self._host_lengths = np.zeros(limits.rows, np.int32)
-        # One buffer, so that describing a step takes one copy. Compiled CUDA kernels assume 16-byte alignment.
-        self._step = self._zeros(7, (limits.tokens + 4) // 4 * 4)
-        self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = self._step[:5]
-        self.tree_mask, self.rope_positions = self._step[5:]
-        # After a step has flushed the caches, each call into torch takes tens of microseconds. NumPy's take fewer.
-        self._on_host = (self._step.numpy(), self.sampled.numpy()) if device.type == "cpu" else None
-        self._decodes = np.zeros(self._step.shape, np.int32)
-        self._decodes[2:4] = np.arange(self._step.shape[1])
+        self._step_indices = np.arange(step.numel()).reshape(step.shape)
+        self._decodes = np.zeros(step.shape, np.int32)
+        self._decodes[2:4] = np.arange(step_width)
         self._decodes[4] = 1
-
-    def _zeros(self, *shape: int) -> torch.Tensor:
-        if self.device.type == "cpu":
-            # NumPy's zeros take memory only where they are written.
-            return torch.from_numpy(np.zeros(shape, np.int32))
-        return torch.zeros(shape, dtype=torch.int32, device=self.device)
 
     def upload(self, values: ArrayLike, dtype: type = np.int32) -> torch.Tensor:
         """Copies host values to the device without waiting for it."""
@@ -94,13 +113,13 @@ class Batch:
         self.write_settings(row, settings)
 
     def write_tokens(self, row: int, position: int, token_ids: ArrayLike) -> None:
-        history = self.upload(token_ids)
-        self.tokens[row, position : position + len(history)] = history
+        self.tables.write("tokens", row * (self.limits.length + 1) + position, token_ids)
 
     def write_each(self, entries: ArrayLike) -> None:
-        """Writes single tokens into rows. Each entry is (row, position, id)."""
-        row, position, token_id = self.upload(entries, np.int64).T
-        self.tokens[row, position] = token_id.int()
+        """Writes single tokens into rows, where later writes may replace them. Each entry is (row, position, id)."""
+        row, position, token_id = np.array(entries, np.int64).T
+        self.tables.scatter("tokens", row * (self.limits.length + 1) + position, token_id)
+        self.tables.flush()
 
     def keep_sampled(self, count: int) -> None:
         """Appends the sampled ids to their rows, as the sampler would have, when another rank has sampled them."""
@@ -110,19 +129,21 @@ class Batch:
         self.tokens[places] = torch.where(is_kept, self.sampled[:count].clamp(min=0), self.tokens[places])
 
     def write_settings(self, row: int, settings: NDArray[np.void]) -> None:
-        self.settings[row] = self.upload(settings.reshape(1).view(np.int32))
+        self.tables.write("settings", row * _SETTINGS_WORDS, settings.reshape(1).view(np.int32))
 
     def link(self, row: int, links: RowLinks) -> None:
         if links != self._links[row]:
             self._links[row] = links
             self._host_lengths[row] = links.length
-            self.adapter_slots[row], self.lengths[row] = self.upload(links[:2])
-            self.cross_block_table[row, : len(links.source_blocks)] = self.upload(links.source_blocks)
+            self.tables.write("adapter_slots", row, links.adapter_slot)
+            self.tables.write("lengths", row, links.length)
+            self.tables.write("cross_block_table", row * self._cross_table_width, links.source_blocks)
 
-    def assign_blocks(self, entries: ArrayLike) -> None:
+    def assign_blocks(self, entries: Sequence[tuple[int, int, int, int]]) -> None:
         """Writes into the block tables. Each entry is (layer group, row, index in the table, block)."""
-        group, row, index, block = self.upload(entries, np.int64).T
-        self.block_tables[group, row, index] = block.int()
+        num_rows = self.limits.rows
+        indices = [(group * num_rows + row) * self._table_width + index for group, row, index, _ in entries]
+        self.tables.scatter("block_tables", np.array(indices), np.array([entry[3] for entry in entries]))
 
     def describe_step(
         self,
@@ -139,21 +160,23 @@ class Batch:
         If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
         `tree_mask` is by token of the step. With `padded`, the step is filled up to that shape, which is returned.
         """
-        ends = np.cumsum(counts)
+        ends = counts.cumsum()
         num_tokens = int(ends[-1])
-        offsets = np.arange(num_tokens) - np.repeat(ends - counts, counts)
-        span_starts = np.flatnonzero(offsets % self.span_tokens == 0)
-        left = np.repeat(counts, counts) - offsets
-        outputs = np.flatnonzero(left <= np.repeat(samples if num_outputs is None else num_outputs, counts))
+        tokens = np.arange(num_tokens)
+        owners = np.arange(len(counts)).repeat(counts)
+        offsets = tokens - (ends - counts)[owners]
+        (span_starts,) = (offsets % self.span_tokens == 0).nonzero()
+        left = ends[owners] - tokens
+        (outputs,) = (left <= (samples if num_outputs is None else num_outputs)[owners]).nonzero()
 
         shape = padded or StepShape(num_tokens, len(span_starts), len(outputs))
         step = self._padding(shape)
-        step[0, :num_tokens] = np.repeat(rows, counts)
-        step[1, :num_tokens] = np.repeat(starts, counts) + offsets
+        step[0, :num_tokens] = rows[owners]
+        step[1, :num_tokens] = starts[owners] + offsets
         step[2, : len(span_starts)] = span_starts
         step[2, len(span_starts)] = num_tokens
         step[3, : len(outputs)] = outputs
-        step[4, : len(outputs)] = (left <= np.repeat(samples, counts))[outputs]
+        step[4, : len(outputs)] = (left <= samples[owners])[outputs]
         step[6] = step[1]
         for token, hidden in (tree_mask or {}).items():
             step[5, token] = hidden
@@ -167,7 +190,7 @@ class Batch:
 
     def _padding(self, shape: StepShape) -> NDArray[np.int32]:
         """A token that pads a step is the first of the last row. It lies in no span, so attention leaves it out."""
-        step = np.zeros((7, shape.tokens + 1), np.int32)
+        step = np.zeros((_STEP_FIELDS, max(shape.tokens, shape.outputs) + 1), np.int32)
         step[0] = self.limits.rows - 1
         return step
 
@@ -184,14 +207,9 @@ class Batch:
 
     def _write_step(self, step: NDArray[np.int32], shape: StepShape, num_spans: int) -> None:
         """`num_spans` counts the step's own spans, where a padded `shape` gives only a bound."""
-        if self._on_host:
-            self._on_host[0][:, : step.shape[1]] = step
-        else:
-            self._step[:, : step.shape[1]] = self.upload(step)
+        self.tables.scatter("step", self._step_indices[:, : step.shape[1]].ravel(), step.ravel())
+        self.tables.flush()
 
-    def read_sampled(self, count: int) -> NDArray[np.int32] | torch.Tensor:
-        """Returns a copy of the sampled ids on the host.
-
-        From a GPU, the copy is filled only once the step has ended.
-        """
-        return self._on_host[1][:count].copy() if self._on_host else self.sampled[:count].to("cpu", non_blocking=True)
+    def read_sampled(self, count: int) -> NDArray[np.int32]:
+        """Returns a copy of the sampled ids on the host. From a GPU, it is filled only once the step has ended."""
+        return self.tables.read("sampled", 0, count)

@@ -29,6 +29,9 @@ class Program(ABC):
     @abstractmethod
     def run(self, shape: StepShape) -> None: ...
 
+    def tune(self) -> None:  # noqa: B027 (most backends have nothing to choose)
+        """Times the ways to run its calls, and keeps the fastest. Call it before any step is captured."""
+
     def capture(self, shape: StepShape) -> None:
         """Prepares for a shape that will recur, and may run the step that the batch describes to do so."""
         self.run(shape)

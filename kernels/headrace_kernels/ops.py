@@ -265,14 +265,39 @@ class Sample:
     """
 
     logits: Tensor
+    rows: Rows = Rows.OUTPUTS
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Sets the logits of the tokens that are not allowed to minus infinity. The shape's outputs count the masks."""
+
+    logits: Tensor
+    bitmask: Tensor
+    """Each int32 row has the index of an output, and then a bit for each token, which is set if it is allowed."""
+    rows: Rows = Rows.OUTPUTS
+
+
+@dataclass(frozen=True)
+class Score:
+    """Carries out the tasks of `headrace_kernels.scoring`, after `Sample`. The shape's outputs count the tasks."""
+
+    logits: Tensor
+    saved_logits: Tensor
+    tasks: Tensor
+    records: Tensor
+    """The int32 words of the records, and of the ids that tasks name."""
+    rows: Rows = Rows.OUTPUTS
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """A break for work with other devices. The host calls `action` with the count of rows, unless that is 0."""
+    """Work with other devices. The host calls `action` with the count of rows, unless that is 0."""
 
     action: Callable[[int], object]
     rows: Rows = Rows.TOKENS
+    is_capturable: bool = False
+    """Whether `action` only queues work on the device that depends on the count alone, so that a graph can hold it."""
 
     def run(self, shape: Sequence[int]) -> None:
         if count := shape[self.rows]:
@@ -293,5 +318,7 @@ Op = (
     | Attention
     | Activation
     | Sample
+    | Mask
+    | Score
     | Exchange
 )

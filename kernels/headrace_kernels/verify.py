@@ -8,17 +8,21 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels import BLOCK_TOKENS, ops, scoring
 from headrace_kernels.batch import BatchLimits
 from headrace_kernels.interface import Kernels
 from headrace_kernels.links import RowLinks
 from headrace_kernels.reference.backend import ReferenceKernels
 from headrace_kernels.sampling import SETTINGS, seed_keys
+from headrace_kernels.scoring import ScoreQuery
 
 # The largest error allowed, as a share of a result's largest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # A value may round to its next code. With int8 weights, only the CPU backend rounds the inputs too.
 _8_BIT_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2}
+# Where a value lies on a tie, its last bit decides its FP8 code. The largest codes are a fourteenth of the peak apart.
+_ONE_FP8_CODE = 1 / 14
+_MAX_FLIPPED_SHARE = 1e-3
 
 _SAMPLING_CASES: list[dict[str, float]] = [
     {"temperature": 0},
@@ -28,6 +32,16 @@ _SAMPLING_CASES: list[dict[str, float]] = [
     {"temperature": 1.5, "min_p": 0.05, "top_k": 50, "top_p": 0.8},
     {"temperature": 0, "repetition_penalty": 9, "presence_penalty": -4, "frequency_penalty": -6, "counted_from": 3},
 ]
+_NAMED_IDS = (7, 0)
+_SCORE_QUERIES = [
+    ScoreQuery(num_top=5, choice=scoring.CHOOSE_SAMPLED, num_chosen=1),
+    ScoreQuery(reads_saved=True, num_top=1, choice=scoring.CHOOSE_LIKELIEST, num_chosen=3),
+    ScoreQuery(False, True, True, 24, scoring.CHOOSE_SAMPLED, 1, _NAMED_IDS),
+    ScoreQuery(False, True, True, 2, scoring.CHOOSE_SAMPLED, 1),
+    ScoreQuery(False, True, True, 0, scoring.CHOOSE_SAMPLED, 1, _NAMED_IDS),
+    ScoreQuery(reads_saved=True, choice=scoring.CHOOSE_PROMPT, num_chosen=1, token_ids=_NAMED_IDS),
+]
+_RECORD_WORDS = max(query.record_words for query in _SCORE_QUERIES)
 _LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160)
 # Tokens of each row in each step: a prefill, a mix that resumes inside a block, and decodes of two sizes.
 _STEPS = [[70, 33, 1, 31, 8, 9], [75, 1, 2, 1, 1, 1], [1, 1, 1, 1, 1, 1], [1]]
@@ -105,6 +119,10 @@ class Trial:
             starts[rows] += counts
             if isinstance(last, ops.Sample):
                 results += [self.batch.sampled[: shape.outputs].cpu().clone(), self.batch.tokens.cpu().clone()]
+            elif isinstance(last, ops.Mask):
+                results.append(last.logits.isinf().int().cpu())
+            elif isinstance(last, ops.Score):
+                results += _unpack_records(last.records.cpu(), shape.outputs)
             elif not isinstance(last, ops.RopeWrite | ops.Route | ops.Exchange):
                 results.append(last.out[: shape[getattr(last, "rows", ops.Rows.TOKENS)]].float().cpu().clone())
         return results + [call.load.cpu() for call in calls if isinstance(call, ops.Route)]
@@ -203,6 +221,44 @@ def _varied_attention(trial: Trial, whole: bool = False, bias: bool = False, cap
     return [write, dataclasses.replace(attention, whole=whole, bias=biases if bias else None, cap=cap)]
 
 
+def _mask(trial: Trial) -> list[ops.Op]:
+    """The masks go to the outputs in reverse order. Among their words are some that ban all, and some that ban none."""
+    vocabulary = trial.sizes.vocabulary
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, (_LIMITS.rows, 1 + -(-vocabulary // 32)), np.int32)
+    words[:, 1::3] = 0
+    words[1::2, 2::3] = -1
+    words[:, 0] = np.arange(_LIMITS.rows)[::-1]
+    logits = trial.buffer(vocabulary, _LIMITS.rows, torch.float32)
+    return [ops.Mask(logits, torch.from_numpy(words).to(trial.kernels.device))]
+
+
+def _score(trial: Trial) -> list[ops.Op]:
+    """Each output gets one of `_SCORE_QUERIES`. They all name the ids at the start of the buffer."""
+    logits, saved_logits = (trial.buffer(trial.sizes.vocabulary, _LIMITS.rows, torch.float32) for _ in range(2))
+    records = torch.zeros((1 + _LIMITS.rows) * _RECORD_WORDS, dtype=torch.int32)
+    records[: len(_NAMED_IDS)] = torch.tensor(_NAMED_IDS)
+    tasks = [
+        (output, (1 + output) * _RECORD_WORDS, 0, len(query.token_ids), *query[:-1])
+        for output, query in enumerate(_SCORE_QUERIES)
+    ]
+    device = trial.kernels.device
+    score = ops.Score(logits, saved_logits, torch.tensor(tasks, dtype=torch.int32).to(device), records.to(device))
+    return [ops.Sample(logits), score]
+
+
+def _unpack_records(words: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Returns the integers and the real numbers of the records. Minus infinity becomes 1, which is no log-prob."""
+    integers = []
+    reals = []
+    for output, query in enumerate(_SCORE_QUERIES[:count]):
+        record = words[(1 + output) * _RECORD_WORDS :][: query.record_words].numpy().tobytes()
+        header = scoring.header_of(record)
+        token_ids, logprobs, ranks = zip(*scoring.entries_of(record), strict=True)
+        integers += [header.num_top, header.num_nans, *token_ids, *ranks]
+        reals += [header.log_total, header.entropy, header.log_kept, *logprobs]
+    return [torch.tensor(integers), torch.tensor(reals).nan_to_num(torch.nan, neginf=1.0)]
+
+
 Check = Callable[[Trial], list[ops.Op]]
 
 
@@ -241,6 +297,8 @@ CHECKS: dict[str, Check] = {
     "attention with sinks and no RoPE": lambda trial: _attention(trial, rope=False, window=ops.Window(70, 35)),
     "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, _LIMITS.rows, torch.float32))],
     "sampling past the vocabulary": lambda trial: [ops.Sample(trial.buffer(50, _LIMITS.rows, torch.float32))],
+    "masks": _mask,
+    "log-probs": _score,
     "embed with given rows": lambda trial: _embed_past_the_table(trial, types=False),
     "embed with types": lambda trial: _embed_past_the_table(trial, types=True),
     **{f"pooling by {mode}": functools.partial(_pool, mode=mode) for mode in ops.POOLINGS},
@@ -273,10 +331,13 @@ def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) ->
     ]
     tolerance = max(_TOLERANCES[kernels.dtype], _8_BIT_TOLERANCES.get(check.split()[-1], 0))
     for got, wanted in zip(*(trial.results(CHECKS[check](trial)) for trial in trials), strict=True):
-        allowed = tolerance * wanted.abs().max() if wanted.is_floating_point() else 0
-        error = (got - wanted).abs().max()
-        if not error <= allowed:
-            return f"{check} is off by {error:.3g}, where {allowed:.3g} is allowed"
+        peak = wanted.abs().max() if wanted.is_floating_point() else 0
+        errors = (got - wanted).abs()
+        allowed = tolerance * peak
+        if check.endswith("fp8") and (errors > allowed).sum() <= _MAX_FLIPPED_SHARE * errors.numel():
+            allowed += _ONE_FP8_CODE * peak
+        if not errors.max() <= allowed:
+            return f"{check} is off by {errors.max():.3g}, where {allowed:.3g} is allowed"
     return None
 
 

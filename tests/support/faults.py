@@ -16,11 +16,11 @@ RAISES, NEEDS_MEMORY, BREAKS_THE_DEVICE, STALLS = ([token_id] * 2 for token_id i
 FLAGS = ("--logits-processors=faults=support.faults:install",)
 TIMING_OUT = "timing-out"
 """While a file of this name is in the engine's TMPDIR, a flush of the cache raises `TimeoutError`."""
-_launch = ModelRunner.launch
+_execute_model = ModelRunner.execute_model
 _flush = Scheduler.flush
 
 
-def faulty_launch(runner, step, *sampling):
+def faulty_execute_model(runner, step):
     starts = vars(runner).setdefault("starts", {})
     starts |= {row: token_ids[:2] for row, position, token_ids in step.token_writes if position == 0}
     present = [starts.get(row) for row in step.rows]
@@ -31,10 +31,9 @@ def faulty_launch(runner, step, *sampling):
         threading.Event().wait()
     if NEEDS_MEMORY in present and len(present) > 2:
         raise torch.OutOfMemoryError("CUDA out of memory")
-    outcome = _launch(runner, step, *sampling)
+    _execute_model(runner, step)
     if RAISES in present:
         raise ArithmeticError("a fault in the step")
-    return outcome
 
 
 def flush_that_times_out(scheduler):
@@ -46,6 +45,6 @@ def flush_that_times_out(scheduler):
 def __getattr__(name):
     if name != "install":
         raise AttributeError(name)
-    ModelRunner.launch = faulty_launch
+    ModelRunner.execute_model = faulty_execute_model
     Scheduler.flush = flush_that_times_out
     return print

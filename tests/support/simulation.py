@@ -26,7 +26,7 @@ from headrace.scheduling.state import RequestAttachments
 from headrace.scheduling.step import PLAIN_SAMPLING, StepOutput
 from headrace.speculation.drafting import Drafting
 from headrace.speculation.lookahead import LookaheadProposer
-from headrace_kernels import BLOCK_TOKENS
+from headrace_kernels import BLOCK_TOKENS, scoring
 
 VOCABULARY, STOP = 5, 4
 STEP_SECONDS = 0.001
@@ -147,10 +147,10 @@ class CheckingRunner:
                         assert held == [group, contexts[row], *history[: index + 1]]
         return {where: history for where, (_, history) in seen.items()}
 
-    def launch(self, step, sampling=PLAIN_SAMPLING):
+    def execute_model(self, step):
         """A failed check must end the test, whereas the engine would recover from an `AssertionError`."""
         try:
-            step_output = self.run(step, sampling)
+            self.step_output = self.run(step)
         except Exception as error:
             raise WrongStep from error
         seeds = [self.seeds[row] for row in step.rows]
@@ -163,16 +163,24 @@ class CheckingRunner:
             comes_late = self.num_launches % 2
         self.seeds_in_flight.append(seeds)
 
+        def fail():
+            self.spoil(step)
+            raise error("a fault in the step")
+
+        self.fail = error and fail
+        if error and not comes_late:
+            fail()
+
+    def sample_tokens(self, sampling=PLAIN_SAMPLING):
+        step_output = self.step_output(sampling)
+
         def wait():
-            if error is not None:
-                self.spoil(step)
-                raise error("a fault in the step")
             self.seeds_in_flight.popleft()
-            return step_output()
+            return step_output
 
-        return wait() if error and not comes_late else wait
+        return self.fail or wait
 
-    def run(self, step, sampling):
+    def run(self, step):
         assert step.rows or step.transfers
         assert sum(step.counts) <= self.budget
         assert all(0 < count <= self.layout.max_chunk_tokens for count in step.counts)
@@ -187,18 +195,36 @@ class CheckingRunner:
             self.histories[row] |= dict(enumerate(token_ids, position))
         self.move(step)
         self.tables |= {(group, row, index): block for group, row, index, block in step.new_blocks}
-        seen, sampled, logits = self.attend(step), [], []
+        seen, sampled, histories = self.attend(step), [], []
+        following = {}
         work = zip(step.rows, step.starts, step.counts, step.outputs, step.samples, strict=True)
         for row, start, count, outputs, samples in work:
             end = start + count
-            for history in (seen[row, place] for place in range(end - outputs, end)):
-                sampled.append(next_token(history, self.indices[row]))
-                logits.append(logits_after(history) if sampling.raw else None)
+            for place in range(end - outputs, end):
+                following[len(sampled)] = self.histories[row].get(place + 1)
+                histories.append(seen[row, place])
+                sampled.append(next_token(histories[-1], self.indices[row]))
             if samples:
                 self.histories[row][end] = sampled[-1]
-        return lambda: StepOutput(
-            sampled, *({one: logits[one] for one in wanted} for wanted in (sampling.raw, sampling.processed))
-        )
+
+        def score(query, output):
+            logits = logits_after(histories[output])
+            chosen = {
+                scoring.CHOOSE_NOTHING: [],
+                scoring.CHOOSE_SAMPLED: [sampled[output]],
+                scoring.CHOOSE_PROMPT: [following[output]],
+                scoring.CHOOSE_LIKELIEST: scoring.likeliest(logits, query.num_chosen),
+            }[query.choice]
+            return scoring.score_row(logits, 1.0, -np.inf, min(query.num_top, VOCABULARY), [*query.token_ids, *chosen])
+
+        def step_output(sampling):
+            scores = {query: {one: score(query, one) for one in wanted} for query, wanted in sampling.scores.items()}
+            rows = (
+                {one: logits_after(histories[one]) for one in wanted} for wanted in (sampling.raw, sampling.processed)
+            )
+            return StepOutput(sampled, scores, *rows)
+
+        return step_output
 
 
 class MemoryStore(dict):

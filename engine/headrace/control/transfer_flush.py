@@ -13,7 +13,9 @@ def copy_out_blocks(engine: EngineCore) -> None:
     if not transfers:
         return
     try:
-        engine.runner.launch(StepInput(transfers=transfers))()
+        engine.runner.execute_model(StepInput(transfers=transfers))
+        wait = engine.runner.sample_tokens()
+        wait()
     except Exception:
         tiers.cancel_transfers(transfers)
         tiers.flush()  # The host tier may refer to host blocks that were not filled.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class WeightControl:
         self._weights_lock = weights_lock
         self._caches = caches
         self._groups: dict[str, WeightsGroup] = {}
+        self._broadcast_lock = threading.Lock()
         self._versions = VersionCounter()
         self.last_update = AppliedUpdate()
 
@@ -153,7 +154,16 @@ class WeightControl:
             group = WeightsGroup(**dataclasses.asdict(operation), device=self._worker.kernels.device)
         except (OSError, RuntimeError, ValueError) as error:
             raise RequestError(f"cannot join the group: {first_line(error)}") from None
+        group.run_alone = self._run_broadcast
         self._groups[operation.group] = group
+
+    def _run_broadcast(self, broadcast: Callable[[], None]) -> None:
+        """Keeps an NCCL broadcast apart from those of other groups, and from the collectives of a sharded step."""
+        with self._broadcast_lock:
+            if self._worker.shard.num_ranks > 1:
+                self._loop.call(broadcast, is_slow=True)
+            else:
+                broadcast()
 
     def send_weights(self, operation: ops.SendWeights) -> Report:
         group = self._group(operation.group)

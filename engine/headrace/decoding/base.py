@@ -1,17 +1,15 @@
 """What every way of decoding does: it applies logits processors, and computes the log-probs of prompts and outputs."""
 
 import copy
-import dataclasses
 from abc import ABC, abstractmethod
 
 import numpy as np
 
-from headrace.api.result import TokenScores
 from headrace.decoding import logprobs
 from headrace.decoding.logits_processors.chain import ChainState, ProcessorChain
 from headrace.decoding.stop_checker import StopChecker
 from headrace.decoding.top_p_decay import TopPDecay
-from headrace.protocol.output import EngineOutput, Finish
+from headrace.protocol.output import EngineOutput, Finish, ScoreArrays
 from headrace.protocol.request import SamplingParams
 from headrace.scheduling.draft_tree import Path
 from headrace.scheduling.plan import ScheduledSequence
@@ -43,21 +41,28 @@ class Decoding(ABC):
         if params.sampling.top_p_decay < 1:
             self._decays = [TopPDecay(params) for _ in request.sequences]
         wanted = params.logprobs
-        has_draft_logits = params.draft is not None and params.draft.logits is not None
-        self.scores_tokens = wanted.num_logprobs is not None
-        self.reads_raw = self.scores_tokens and (wanted.mode == "raw" or wanted.logits)
-        self.reads_processed = has_draft_logits or (self.scores_tokens and wanted.mode != "raw")
+        self.output_query = logprobs.output_query(params)
+        self._prompt_query = logprobs.prompt_query(params)
+        self.queries = [self.output_query] if self.output_query else []
+        """What the kernels compute for each output that is sampled from."""
+        self.reads_raw = wanted.logits
+        self.reads_processed = False
         self.arrays: dict[str, np.ndarray] = {}
         """The arrays that go with the request's last output, by the names of the fields of `Result`."""
         self.unmasked: dict[Sequence, set[Path]] = {}
         """The nodes of each draft in flight whose masks came too late, so that what is sampled there means nothing."""
         self._routes: dict[int, np.ndarray] = {}
         self._owes_last_logits = wanted.context_logits
-        self._is_plain = request.is_plain and not params.stopping.min_tokens
+        is_scored = self.output_query or self._prompt_query or wanted.context_logits
+        self._is_plain = request.is_plain and not params.stopping.min_tokens and not is_scored
 
     @property
     def is_waiting(self) -> bool:
         """Whether it needs a grammar worker's answer before it can go on. `resume` is then called as answers come."""
+        return False
+
+    def lacks_mask(self, sequence: Sequence) -> bool:
+        """Whether the sequence's next token cannot be sampled yet, since a grammar worker has not answered."""
         return False
 
     def resume(self) -> list[EngineOutput]:
@@ -80,11 +85,16 @@ class Decoding(ABC):
             return
         sequence = scheduled.sequence
         params = self.params
-        sampling.raw += range(scheduled.first_output, scheduled.sampled_output)
+        if scheduled.num_scored and self._prompt_query:
+            sampling.scores[self._prompt_query] += self._scored_outputs(scheduled)
+        if params.logprobs.context_logits:
+            sampling.raw += range(scheduled.first_output, scheduled.sampled_output)
         sampling.reads_routes |= params.logprobs.routed_experts
         if not scheduled.samples:
             return
         output_indices = range(scheduled.sampled_output, scheduled.sampled_output + 1 + len(scheduled.draft))
+        for query in self.queries:
+            sampling.scores[query] += output_indices
         if self.reads_raw or self._owes_last_logits:
             sampling.raw += output_indices
         if self.reads_processed:
@@ -102,7 +112,7 @@ class Decoding(ABC):
         num_output_tokens = sequence.num_output_tokens + sequence.num_pending_tokens - 1
         edits = self.processors.edits(state, sequence.token_ids, num_output_tokens)
         sampling.edits += [(scheduled.sampled_output, edit) for edit in edits]
-        if scheduled.draft:
+        if scheduled.draft and (params.logits_params or params.stopping.min_tokens):
             self._add_draft_edits(scheduled, sampling, num_output_tokens)
 
     def commit(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
@@ -159,24 +169,15 @@ class Decoding(ABC):
             self.processors.request_mask(index, state)
         return finish
 
-    def score(self, step_output: StepOutput, output_index: int, sequence: Sequence, token_id: int) -> TokenScores:
-        """Computes the log-probs of a token that has not been appended to the sequence yet."""
+    def score_arrays(self, step_output: StepOutput, output_index: int) -> ScoreArrays | None:
+        """Returns the arrays that go with a token's log-probs, or None if the request wants none."""
         wanted = self.params.logprobs
-        if wanted.mode == "raw":
-            logits = step_output.raw[output_index]
-        else:
-            logits = logprobs.apply_temperature(step_output.processed[output_index], self.params.sampling)
-        log_kept = None
-        if wanted.mode == "normalized":
-            all_logits = logits
-            logits = logprobs.apply_truncation(step_output.processed[output_index], self.sampling_of(sequence))
-            log_kept = logprobs.logsumexp(logits) - logprobs.logsumexp(all_logits)
-        return dataclasses.replace(
-            logprobs.score(logits, token_id, wanted.num_logprobs or 0, wanted),
-            # These are copies, so that one row does not keep all rows of its step in memory.
-            logits=step_output.raw[output_index].copy() if wanted.logits else None,
-            hidden_state=step_output.hidden[output_index].copy() if wanted.hidden_states else None,
-            log_kept=log_kept,
+        if not (wanted.logits or wanted.hidden_states):
+            return None
+        # These are copies, so that one row does not keep all rows of its step in memory.
+        return ScoreArrays(
+            step_output.raw[output_index].copy() if wanted.logits else None,
+            step_output.hidden[output_index].copy() if wanted.hidden_states else None,
         )
 
     def _add_draft_edits(
@@ -196,25 +197,23 @@ class Decoding(ABC):
             edits = self.processors.edits(states[path], token_ids, num_output_tokens + len(path))
             sampling.edits += [(output_index, edit) for edit in edits]
 
+    def _scored_outputs(self, scheduled: ScheduledSequence) -> range:
+        """Returns the outputs that give log-probs of the prompt. The logits at a position predict the next token."""
+        num_skipped = max(self.params.logprobs.prompt_start - 1 - scheduled.first_scored, 0)
+        return range(scheduled.first_output + num_skipped, scheduled.sampled_output)
+
     def _score_prompt(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
-        wanted = self.params.logprobs
-        prompt = self.params.prompt_token_ids
-        logits = [step_output.raw[index] for index in range(scheduled.first_output, scheduled.sampled_output)]
-        output = EngineOutput(self.params.id, scheduled.sequence.index, [])
-        if wanted.num_prompt_logprobs is not None:
-            # The logits at a position predict the token after it.
-            output.prompt_scores = [
-                logprobs.score(own_logits, prompt[position], wanted.num_prompt_logprobs, wanted)
-                for position, own_logits in enumerate(logits, scheduled.first_scored + 1)
-                if position >= wanted.prompt_start
-            ]
+        end = scheduled.sampled_output
         if self._owes_last_logits and scheduled.samples:
-            logits.append(step_output.raw[scheduled.sampled_output])
+            end += 1
             self._owes_last_logits = False
-        if not logits:
+        if end == scheduled.first_output:
             return []
-        if wanted.context_logits:
-            output.context_logits = np.stack(logits)
+        output = EngineOutput(self.params.id, scheduled.sequence.index, [])
+        if query := self._prompt_query:
+            output.prompt_scores = [step_output.scores[query][index] for index in self._scored_outputs(scheduled)]
+        if self.params.logprobs.context_logits:
+            output.context_logits = np.stack([step_output.raw[index] for index in range(scheduled.first_output, end)])
         return [output]
 
 

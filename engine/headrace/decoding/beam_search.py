@@ -5,20 +5,20 @@ import itertools
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from headrace.api.result import TokenScores
-from headrace.decoding import logprobs
 from headrace.decoding.base import Decoding, awaits_grammar, with_grammar
 from headrace.decoding.logits_processors.chain import ChainState, ProcessorChain
 from headrace.decoding.stop_checker import StopChecker
-from headrace.protocol.output import EngineOutput, Finish
+from headrace.protocol.output import EngineOutput, Finish, ScoreArrays
 from headrace.protocol.request import BeamSearchParams
 from headrace.scheduling.plan import ScheduledSequence
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import RequestState
 from headrace.scheduling.step import NOT_FINITE, StepOutput
 from headrace.text.vocabulary import Vocabulary
+from headrace_kernels.scoring import CHOOSE_LIKELIEST, ScoreQuery, entries_of, header_of, with_one_chosen
+
+_Scores = tuple[bytes, ScoreArrays | None]
+"""The record of a token's log-probs, and the arrays that go with it."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -28,11 +28,11 @@ class _BeamTokens:
     earlier: "_BeamTokens | None"
     token_id: int
     length: int
-    scores: TokenScores | None = None
-    unrolled: tuple[list[int], list[TokenScores]] | None = None
+    scores: _Scores | None = None
+    unrolled: tuple[list[int], list[_Scores]] | None = None
     """All its tokens and scores, if it has been reported in the last step."""
 
-    def unroll(self) -> tuple[list[int], list[TokenScores]]:
+    def unroll(self) -> tuple[list[int], list[_Scores]]:
         links = []
         link: _BeamTokens | None = self
         while link is not None and link.unrolled is None:
@@ -70,7 +70,15 @@ class BeamSearch(Decoding):
         super().__init__(request, scheduler, processors, vocabulary)
         self._search = search
         self._width = self.params.num_sequences
-        self.reads_raw = self.reads_processed = True
+        self._num_candidates = self._width * max(2, 1 + min(len(self.params.stopping.token_ids), 8))
+        self._candidates_query = ScoreQuery(is_tempered=True, num_top=self._num_candidates)
+        # Against the total of the raw logits, a ban does not make other tokens look likelier.
+        self._total_query = self._candidates_query
+        if self.params.changes_logits:
+            self._total_query = ScoreQuery(reads_saved=True, is_tempered=True)
+        if self.output_query is not None:
+            self.output_query = self.output_query._replace(choice=CHOOSE_LIKELIEST, num_chosen=self._num_candidates)
+        self.queries = list(dict.fromkeys(filter(None, [self._candidates_query, self._total_query, self.output_query])))
         # The best beam comes first. At the start all beams are the same, so only one counts.
         self._live = [_Beam(self.stop_checkers[0], processors.states[0], 0.0)]
         self._finished: list[_Beam] = []
@@ -133,25 +141,22 @@ class BeamSearch(Decoding):
         return float(beam.logprob * math.exp(-self._search.length_penalty * math.log(max(length, 1))))
 
     def _candidates(self) -> list[tuple[float, _Beam, int]]:
-        count = self._width * max(2, 1 + min(len(self.params.stopping.token_ids), 8))
         ranked = []
         for rank, beam in enumerate(self._live):
             step_output, output = self._step_outputs[beam.parent]
-            raw, processed = (
-                logprobs.apply_temperature(rows[output], self.params.sampling)
-                for rows in (step_output.raw, step_output.processed)
-            )
-            total = logprobs.logsumexp(raw)  # With the raw logits, a ban does not make other tokens look likelier.
-            token_ids = logprobs.likeliest(processed, count).tolist()
+            record = step_output.scores[self._candidates_query][output]
+            raw_record = step_output.scores[self._total_query][output]
+            shift = header_of(record).log_total - header_of(raw_record).log_total
+            entries = entries_of(record)
             if self._constraints is not None and self._constraints.is_forced(beam.length):
                 # As in transformers, a forced token costs a beam nothing, and no beam branches there.
-                token_ids = token_ids[:1]
-                total = float(processed.max())
-            for token_id in token_ids:
-                if np.isfinite(logprob := beam.logprob + float(processed[token_id]) - total):
+                entries = entries[:1]
+                shift = -entries[0][1]
+            for token_id, token_logprob, _ in entries:
+                if math.isfinite(logprob := beam.logprob + token_logprob + shift):
                     ranked.append((logprob + rank * self._search.diversity_rate, logprob, beam, token_id))
         ranked.sort(key=lambda candidate: -candidate[0])
-        return [candidate[1:] for candidate in ranked[:count]]
+        return [candidate[1:] for candidate in ranked[: self._num_candidates]]
 
     def _choose(self) -> list[_Beam] | None:
         """Returns the candidates that live on or finish, or None until the grammar has said which are complete."""
@@ -182,12 +187,18 @@ class BeamSearch(Decoding):
 
     def _take(self, chosen: list[_Beam]) -> None:
         for beam in chosen:
-            if self.scores_tokens and beam.answer:
-                sequence = self.request.sequences[beam.parent]
-                beam.answer.scores = self.score(*self._step_outputs[beam.parent], sequence, beam.answer.token_id)
+            if self.output_query and beam.answer:
+                beam.answer.scores = self._scores_of(self.output_query, beam.parent, beam.answer.token_id)
         self._finished += [beam for beam in chosen if beam.finish is not None]
         self._finished = sorted(self._finished, key=self._score, reverse=True)[: self._width]
         self._live = sorted((beam for beam in chosen if beam.finish is None), key=lambda beam: -beam.logprob)
+
+    def _scores_of(self, query: ScoreQuery, parent: int, token_id: int) -> _Scores:
+        """The kernels have scored all candidates of the parent, and this keeps the one that was taken."""
+        step_output, output = self._step_outputs[parent]
+        candidate_ids = [entry[0] for entry in entries_of(step_output.scores[self._candidates_query][output])]
+        record = with_one_chosen(step_output.scores[query][output], len(candidate_ids), candidate_ids.index(token_id))
+        return record, self.score_arrays(step_output, output)
 
     def _is_settled(self) -> bool:
         if len(self._finished) < self._width:
@@ -231,7 +242,8 @@ class BeamSearch(Decoding):
                     index,
                     token_ids,
                     beam.finish or finish,
-                    scores=scored or None,
+                    scores=[record for record, _ in scored] or None,
+                    score_arrays=[arrays for _, arrays in scored if arrays] or None,
                     beam_scores=logprob_and_score,
                 )
             )

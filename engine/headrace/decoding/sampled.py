@@ -17,6 +17,7 @@ from headrace.scheduling.state import DraftResult, RequestState, Sequence
 from headrace.scheduling.step import NOT_FINITE, StepOutput
 from headrace.text.vocabulary import Vocabulary
 from headrace_kernels import NO_TOKEN
+from headrace_kernels.scoring import ScoreQuery
 
 
 class SampledDecoding(Decoding):
@@ -26,10 +27,18 @@ class SampledDecoding(Decoding):
         super().__init__(request, scheduler, processors, vocabulary)
         self._held: dict[Sequence, EngineOutput] = {}
         """The latest tokens of the sequences for which the grammar has yet to say whether they end the answer."""
+        if self.params.draft is not None and self.params.draft.logits is not None:
+            # The host may take another token than the sampler has, so it needs whole rows and scores them itself.
+            self.queries = []
+            self.reads_raw |= self.output_query is not None
+            self.reads_processed = True
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._held)
+
+    def lacks_mask(self, sequence: Sequence) -> bool:
+        return sequence in self._held
 
     def resume(self) -> list[EngineOutput]:
         known = [sequence for sequence in self._held if self.processors.states[sequence.index].is_ready]
@@ -89,8 +98,11 @@ class SampledDecoding(Decoding):
         token_id = step_output.sampled[output_index]
         if client_draft is not None:
             token_id = self._rejection_sample(client_draft, sequence, step_output, output_index, token_id)
-        if self.scores_tokens:
-            output.scores = [*(output.scores or ()), self.score(step_output, output_index, sequence, token_id)]
+        if self.output_query is not None:
+            record = self._score(self.output_query, step_output, output_index, sequence, token_id)
+            output.scores = [*(output.scores or ()), record]
+            if arrays := self.score_arrays(step_output, output_index):
+                output.score_arrays = [*(output.score_arrays or ()), arrays]
         self.scheduler.append_token(sequence, token_id, is_on_device=not scheduled.draft and client_draft is None)
         output.token_ids.append(token_id)
         state = self.processors.after(self.processors.states[index], token_id)
@@ -100,6 +112,15 @@ class SampledDecoding(Decoding):
         )
         if client_draft is not None and client_draft.stop_after_draft and not follows_draft(sequence, client_draft):
             output.finish = output.finish or Finish("length")
+
+    def _score(
+        self, query: ScoreQuery, step_output: StepOutput, output_index: int, sequence: Sequence, token_id: int
+    ) -> bytes:
+        """Returns the log-probs of a token that has not been appended to the sequence yet."""
+        if self.queries:
+            return step_output.scores[query][output_index]
+        rows = step_output.raw if self.params.logprobs.mode == "raw" else step_output.processed
+        return logprobs.score_on_host(rows[output_index], query, self.sampling_of(sequence), token_id)
 
     def _release(self, sequence: Sequence, output: EngineOutput) -> EngineOutput:
         output.finish = with_grammar(output.finish, self.processors.states[sequence.index])
@@ -141,5 +162,7 @@ def follows_draft(sequence: Sequence, draft: ClientDraft) -> bool:
 
 def _probabilities(logits: np.ndarray, sampling: SamplingParams) -> np.ndarray:
     with np.errstate(over="ignore"):  # With the largest at 0, a client's huge logits can only overflow to -inf.
-        weights = np.exp(logprobs.apply_truncation(logits - logits.max(), sampling), dtype=np.float64)
+        shifted = logits - logits.max()
+        weights = np.exp(shifted / np.float32(sampling.temperature), dtype=np.float64)
+    weights[shifted < logprobs.cutoff(shifted, sampling)] = 0
     return weights / weights.sum()

@@ -23,7 +23,7 @@ from headrace.protocol.request import EngineRequest
 from headrace.scheduling.plan import ScheduledSequence, StepPlan
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments, RequestState
-from headrace.scheduling.step import PLAIN_SAMPLING, SamplingMetadata, StepOutput, StepRunner
+from headrace.scheduling.step import SamplingMetadata, StepOutput, StepRunner
 from headrace.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class EngineCore:
         try:
             plan = self.scheduler.schedule()
             if plan is not None:
-                self._launch(plan, self._prepare_sampling(plan, outputs))
+                self._launch(plan, outputs)
             self.is_stalled = not self._in_flight
             # After a failed step, each runs alone, so that the next failure can be pinned on its requests.
             may_run_ahead = plan is not None and not self.scheduler.limits.suspects
@@ -238,33 +238,58 @@ class EngineCore:
         else:
             decoding = SampledDecoding(request, self.scheduler, processors, vocabulary)
         request.check_stop = decoding.stop_checkers[0].check
+        request.score_query = decoding.output_query
         self._decodings[request] = decoding
         self._without_output.add(request)
         self._without_token.add(request)
 
     def _prepare_sampling(self, plan: StepPlan, outputs: list[EngineOutput]) -> SamplingMetadata:
         """Collects what the step's requests want of the sampler. The error of one that fails goes into `outputs`."""
-        if not plan.scheduled:
-            return PLAIN_SAMPLING
         if self.scheduler.drafter is not None:
             self._ask_for_draft_masks(plan)
         sampling = SamplingMetadata()
+        plan.fast_decodes.ask_for_scores(sampling)
         for scheduled in plan.scheduled:
-            if decoding := self._decodings.get(scheduled.sequence.request):
+            if scheduled.sequence.finish is None:
+                decoding = self._decodings[scheduled.sequence.request]
                 try:
                     decoding.prepare(scheduled, sampling)
                 except Exception as error:
                     outputs += self._fail_on_host(decoding.request, error)
         return sampling
 
-    def _launch(self, plan: StepPlan, sampling: SamplingMetadata) -> None:
+    def _launch(self, plan: StepPlan, outputs: list[EngineOutput]) -> None:
+        """Starts a step. What has to be committed or fails on the way goes into `outputs`."""
         self._unretired.append(plan)
         launched_at = time.monotonic()
         try:
-            wait = self.runner.launch(plan.step, sampling)
+            self.runner.execute_model(plan.step)
+        except Exception as error:
+            raise _StepError(error) from None
+        self._await_last_tokens(plan, outputs)
+        sampling = self._prepare_sampling(plan, outputs)
+        try:
+            wait = self.runner.sample_tokens(sampling)
         except Exception as error:
             raise _StepError(error) from None
         self._in_flight.append(_StepInFlight(plan, wait, launched_at))
+
+    def _await_last_tokens(self, plan: StepPlan, outputs: list[EngineOutput]) -> None:
+        """Commits the step before if this one's sampling depends on its tokens, while the forward pass runs.
+
+        So a request with a grammar takes part in every step. If its mask comes too late, it loses this step's token.
+        """
+        dependent = [
+            scheduled
+            for scheduled in plan.scheduled
+            if scheduled.sequence.request.reads_last_token and scheduled.sequence.num_pending_tokens > 1
+        ]
+        while dependent and self._in_flight:
+            outputs += self._commit(self._in_flight.popleft())
+        for scheduled in dependent:
+            sequence = scheduled.sequence
+            if sequence.finish is None and self._decodings[sequence.request].lacks_mask(sequence):
+                self.scheduler.discard_sample(scheduled)
 
     def _commit(self, in_flight: _StepInFlight) -> list[EngineOutput]:
         try:
@@ -291,7 +316,7 @@ class EngineCore:
         return outputs
 
     def _commit_fast_decodes(self, plan: StepPlan, step_output: StepOutput) -> list[EngineOutput]:
-        result = self.scheduler.commit_fast_decodes(plan, step_output.sampled)
+        result = self.scheduler.commit_fast_decodes(plan, step_output)
         outputs = result.outputs
         for request, last_output in result.finished:
             outputs += self._add_summaries(request, [last_output])

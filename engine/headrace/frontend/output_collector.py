@@ -9,8 +9,9 @@ import numpy as np
 from headrace.api.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, TokenScores
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError
 from headrace.frontend.kv_transfer import ticket_to_params
+from headrace.frontend.token_scores import unpack_prompt_scores, unpack_token_scores
 from headrace.protocol.output import EngineOutput, Finish, RequestSummary
-from headrace.protocol.request import EngineRequest
+from headrace.protocol.request import EngineRequest, LogprobsParams
 from headrace.text.chat.replies import ReplyPlan
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.logprob_texts import LogprobsDetokenizer
@@ -91,9 +92,9 @@ class OutputCollector:
         self._arrays = output.arrays
         self.pending_cost += len(output.token_ids)
         if output.scores or output.prompt_scores or output.arrays or output.context_logits is not None:
-            self.pending_cost += _cost_of_scores(output)
+            self.pending_cost += _cost_of_scores(output, self.request.logprobs)
         if output.prompt_scores is not None or output.context_logits is not None:
-            self._prompt_scores += output.prompt_scores or []
+            self._prompt_scores += unpack_prompt_scores(output, self.request.logprobs)
             if output.context_logits is not None:
                 self._context_logits.append(output.context_logits)
             return
@@ -107,9 +108,10 @@ class OutputCollector:
         self._changed.add(output.index)
         sequence.token_ids += output.token_ids
         if output.scores:
-            sequence.scores += output.scores
+            new_scores = unpack_token_scores(output, self.request.logprobs)
+            sequence.scores += new_scores
             sequence.cumulative_logprob = sum(
-                (scores.chosen.logprob for scores in output.scores), sequence.cumulative_logprob or 0.0
+                (scores.chosen.logprob for scores in new_scores), sequence.cumulative_logprob or 0.0
             )
         if output.beam_scores is not None:
             sequence.cumulative_logprob, sequence.beam_score = output.beam_scores
@@ -243,14 +245,14 @@ class OutputCollector:
         return LogprobsDetokenizer(self._vocabulary, earlier=earlier).describe(self._prompt_scores, final=True)
 
 
-def _cost_of_scores(output: EngineOutput) -> int:
-    positions = [*(output.scores or ()), *(output.prompt_scores or ())]
+def _cost_of_scores(output: EngineOutput, wanted: LogprobsParams) -> int:
+    num_always = 1 + len(wanted.token_ids)
+    num_logprobs = len(output.scores or ()) * (num_always + (wanted.num_logprobs or 0))
+    num_logprobs += len(output.prompt_scores or ()) * (num_always + (wanted.num_prompt_logprobs or 0))
     arrays = [output.context_logits, *(output.arrays or {}).values()]
-    arrays += [array for position in output.scores or () for array in (position.logits, position.hidden_state)]
+    arrays += [array for position in output.score_arrays or () for array in (position.logits, position.hidden_state)]
     num_values = sum(array.size for array in arrays if array is not None)
-    return (
-        _LOGPROB_COST * sum(1 + len(position.others) for position in positions) + num_values // _ARRAY_VALUES_PER_TOKEN
-    )
+    return _LOGPROB_COST * num_logprobs + num_values // _ARRAY_VALUES_PER_TOKEN
 
 
 def _new_sequence(request: EngineRequest, reply: ReplyPlan | None, vocabulary: Vocabulary | None) -> _SequenceState:

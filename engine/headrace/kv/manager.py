@@ -108,7 +108,7 @@ class KvCacheManager:
 
     def allocate_slots(self, blocks: SequenceBlocks, num_tokens: int) -> None:
         """Grows the block tables until they have room for this many tokens. The pool must have enough free blocks."""
-        while self.num_blocks_to_allocate(blocks, num_tokens):
+        for _ in range(len(blocks), -(-num_tokens // self.block_tokens)):
             for table in blocks.block_tables:
                 table.append(self.tiers.allocate())
             self.num_allocated += self.num_layer_groups
@@ -136,7 +136,7 @@ class KvCacheManager:
     def free(self, blocks: SequenceBlocks, preempted: bool = False, keep: bool = True) -> None:
         """Empties the block tables. With `keep`, the blocks that have hashes stay cached."""
         # The last blocks go first, so that they are evicted first. They are of no use without those before them.
-        while len(blocks):
+        for _ in range(len(blocks)):
             for table in blocks.block_tables:
                 block = table.pop()
                 if block == NULL_BLOCK:

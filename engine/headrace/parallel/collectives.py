@@ -9,7 +9,7 @@ import torch
 from headrace.api.layer_configs import ParallelConfig
 from headrace.models.layers.moe import MoeLayer
 from headrace.models.layers.shard import Shard
-from headrace.parallel.groups import all_reduce, flat_rows, open_group
+from headrace.parallel.groups import abort_group, all_reduce, flat_rows, open_group
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 
@@ -25,7 +25,7 @@ class DistributedShard(Shard):
     reduces_in_rank_order: bool = True
 
     @classmethod
-    def join(cls, store: Any, rank: int, config: ParallelConfig, device: torch.device) -> Self:
+    def open(cls, store: Any, rank: int, config: ParallelConfig, device: torch.device) -> Self:
         """Waits for the other ranks. Rank 0 samples, so it gets the last `pp_rank`."""
         tp_size = config.tensor_parallel
         pp_size = config.pipeline_parallel
@@ -36,6 +36,24 @@ class DistributedShard(Shard):
         reduces_in_rank_order = device.type == "cpu" or config.deterministic
         return cls(tp_rank, tp_size, pp_rank, pp_size, tp_group, pp_group, reduces_in_rank_order)
 
+    def connect(self, device: torch.device) -> None:
+        """NCCL allocates its buffers at their first use. This uses each, so that the KV pool is sized after that."""
+        if device.type != "cuda":
+            return
+        probe = torch.zeros(1, device=device)
+        if self.tp_group is not None:
+            self.tp_group.allreduce(probe).wait()
+        if not self.is_first:
+            self.pp_group.recv([probe], self.pp_rank - 1, 0).wait()
+        if not self.is_last:
+            self.pp_group.send([probe], self.pp_rank + 1, 0).wait()
+        torch.cuda.current_stream(device).synchronize()
+
+    def abort(self) -> None:
+        """Ends the collectives that wait for a rank that has gone. Any thread may call it."""
+        for group in (self.tp_group, self.pp_group):
+            abort_group(group)
+
     def all_reduce(self, x: torch.Tensor, rows: ops.Rows) -> list[ops.Op]:
         if self.tp_size == 1:
             return []
@@ -43,7 +61,7 @@ class DistributedShard(Shard):
         def reduce(num_rows: int) -> None:
             all_reduce(self.tp_group, flat_rows(x, num_rows), self.reduces_in_rank_order)
 
-        return [ops.Exchange(reduce, rows)]
+        return [ops.Exchange(reduce, rows, is_capturable=True)]
 
     def with_pipeline_calls(
         self, calls: list[ops.Op], residual: torch.Tensor, moe_layer: MoeLayer | None
@@ -70,7 +88,7 @@ class DistributedShard(Shard):
                 target = logits[:num_outputs, tp_rank * width : (tp_rank + 1) * width]
                 target.copy_(rank_logits.view(num_outputs, -1)[:, : target.shape[1]])
 
-        return [ops.Exchange(gather, ops.Rows.OUTPUTS)]
+        return [ops.Exchange(gather, ops.Rows.OUTPUTS, is_capturable=True)]
 
     def broadcast_sampled(self, batch: Batch) -> list[ops.Op]:
         """The ids go from device to device, so that steps can overlap. In a pipeline, they go by `commands.Run`."""

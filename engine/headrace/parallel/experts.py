@@ -52,6 +52,8 @@ class _Rounds:
         self._wakeup_store = open_store(launch.address, launch.port or 0, hosts=False)
         self._device_group = open_group(self._store, "experts", self.rank, self.size, kernels.device)
         self._cpu_group = open_group(self._store, "rounds", self.rank, self.size, torch.device("cpu"))
+        # NCCL allocates its buffers at their first use, which must come before the KV pool is sized.
+        self._device_group.allreduce(torch.zeros(1, device=kernels.device)).wait()
         self._reduces_in_rank_order = kernels.device.type == "cpu" or config.deterministic
         self._condition = threading.Condition()
         """The thread that takes part in a round holds this from its beginning to its end. Its lock is reentrant."""

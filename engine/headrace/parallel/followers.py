@@ -60,6 +60,7 @@ class Followers:
         """The replies that are awaited, by (command id, rank)."""
         self._arrivals = list(self._replies.values())
         self._mirror_depth = 0
+        self._shard: DistributedShard | None = None
         self._has_ended = threading.Event()
         self._end_reason = "the engine has been shut down"
 
@@ -89,14 +90,20 @@ class Followers:
         """Opens the process groups. Returns rank 0's shard, and a function that waits for the replies to `Join`."""
         self._store = open_store(self._launch.address, 0, hosts=True)
         wait_for_replies = self.call(commands.Join(self._store.port))
-        shard = DistributedShard.join(self._store, 0, self._config.parallel_config, device)
-        return shard, wait_for_replies
+        self._shard = DistributedShard.open(self._store, 0, self._config.parallel_config, device)
+        self._shard.connect(device)
+        self.check()
+        return self._shard, wait_for_replies
+
+    def check(self) -> None:
+        """Raises if the ranks have ended."""
+        if self._has_ended.is_set():
+            raise RankLostError(self._end_reason)
 
     def send(self, rank: int, command: commands.Command, command_id: int = 0) -> None:
         """Sends a command to one follower. Without an id, it gets no reply."""
         with self._lock:
-            if self._has_ended.is_set():
-                raise RankLostError(self._end_reason)
+            self.check()
             with contextlib.suppress(zmq.ZMQError):
                 self._channel.send(self._identities[rank], encode((command_id, command)))
                 return
@@ -156,7 +163,8 @@ class Followers:
     def _end(self, reason: str, grace_seconds: float) -> bool:
         """Ends the children, and fails all awaited replies. Returns False if that has been done before.
 
-        Nobody learns of the end before the children have gone, which also ends a collective that waits for them.
+        Nobody learns of the end before the children have gone. That also ends a Gloo collective that waits for them,
+        whereas NCCL's would wait forever unless its group is aborted.
         """
         with self._lock:
             if self._has_ended.is_set():
@@ -168,6 +176,9 @@ class Followers:
             while self._replies:
                 _, reply = self._replies.popitem()
                 reply.set_exception(RankLostError(reason))
+            if self._shard is not None:
+                self._shard.abort()
+                self._shard = None
         return True
 
     def _watch(self) -> None:

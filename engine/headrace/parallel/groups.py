@@ -1,6 +1,8 @@
 """Opens torch.distributed groups that are apart from any default group, and that listen only where they must."""
 
+import os
 import socket
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +11,9 @@ from torch import distributed
 
 _ENGINE_TIMEOUT = timedelta(hours=1)
 """The timeout of an engine's own groups. A rank may be loading for long, and a dead one is noticed by other means."""
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_CLEAN_UP_ONLY = "2"
+_environment_lock = threading.Lock()
 
 
 def open_store(address: str, port: int, hosts: bool, timeout: timedelta = _ENGINE_TIMEOUT) -> Any:
@@ -27,12 +32,37 @@ def open_group(store: Any, name: str, rank: int, size: int, device: torch.device
     backends: Any = distributed
     group_store = distributed.PrefixStore(name, store)
     if device.type == "cuda":
-        return backends.ProcessGroupNCCL(group_store, rank, size, store.timeout)
+        return _open_nccl_group(group_store, rank, size, store.timeout)
     options = backends.ProcessGroupGloo._Options()
     options._timeout = store.timeout
     # Left to itself, Gloo would listen on other addresses too.
     options._devices = [backends.ProcessGroupGloo.create_device(hostname=_local_address(store.host, store.port))]
     return backends.ProcessGroupGloo(group_store, rank, size, options)
+
+
+def _open_nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """By default, torch ends the whole process when a collective fails. This group is only aborted instead.
+
+    The group reads that choice from the environment as it is made. A trainer's own groups must keep theirs.
+    """
+    backends: Any = distributed
+    with _environment_lock:
+        earlier = os.environ.get(_ERROR_HANDLING)
+        os.environ[_ERROR_HANDLING] = _CLEAN_UP_ONLY
+        try:
+            return backends.ProcessGroupNCCL(store, rank, size, timeout)
+        finally:
+            if earlier is None:
+                del os.environ[_ERROR_HANDLING]
+            else:
+                os.environ[_ERROR_HANDLING] = earlier
+
+
+def abort_group(group: Any) -> None:
+    """Ends the waiting collectives of an NCCL group. It does nothing for any other group, or for None."""
+    if group is not None and group.name() == "nccl":
+        # NCCL ends the collectives at once, but returns only when the graphs that hold them have been destroyed.
+        threading.Thread(target=group.abort, name="headrace-abort", daemon=True).start()
 
 
 def all_reduce(group: Any, values: torch.Tensor, in_rank_order: bool) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
@@ -11,6 +11,7 @@ from msgspec import structs
 from headrace.kv.host_blocks import BlockTransfers, HostBlock
 from headrace.parallel import commands
 from headrace.parallel.followers import Followers
+from headrace.runner.block_copier import pinned_copy
 from headrace.runner.model_runner import ModelRunner, RunnerSetup
 from headrace.scheduling.step import PLAIN_SAMPLING, SamplingMetadata, StepInput, StepOutput
 
@@ -20,7 +21,7 @@ class _SentStep:
     """A step that the followers have been sent."""
 
     step: StepInput
-    sampling: SamplingMetadata
+    sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
     wait: Callable[[], StepOutput] | None = None
     """This is set once rank 0 has launched the step too."""
 
@@ -33,6 +34,9 @@ class LeaderModelRunner(ModelRunner):
         self._followers = followers
         self._is_pipeline = is_pipeline
         self._is_warm = False
+        # In a pipeline, a CPU would wait for the earlier layers, while the next micro-batch could be sent.
+        self._defers = is_pipeline and not self._on_gpu
+        self._latest = _SentStep(StepInput())
         self._deferred: deque[_SentStep] = deque()
         """The steps that rank 0 has yet to launch."""
         self._unsent_tokens: list[tuple[int, int, int]] = []
@@ -42,31 +46,42 @@ class LeaderModelRunner(ModelRunner):
         super().warm_up()  # Every rank warms up by itself, so these steps are not sent.
         self._is_warm = True
 
-    def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+    def execute_model(self, step: StepInput) -> None:
         if not self._is_warm:
-            return super().launch(step, sampling)
+            return super().execute_model(step)
         with self._followers.lockstep():
             if step.transfers.reads:
                 self._launch_deferred()
                 self._gather_blocks(step.transfers.reads)
-            sent = _SentStep(self._send_step(step), sampling)
+            self._latest = _SentStep(self._send_step(step))
+            if not self._defers:
+                super().execute_model(self._latest.step)
+
+    def sample_tokens(self, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        if not self._is_warm:
+            return super().sample_tokens(sampling)
+        sent = self._latest
+        if self._defers:
+            sent.sampling = sampling
             self._deferred.append(sent)
-            # In a pipeline, a CPU would wait here for the earlier layers, while the next micro-batch could be sent.
-            if self._on_gpu or not self._is_pipeline:
-                self._launch_deferred()
+        else:
+            with self._followers.lockstep():
+                sent.wait = super().sample_tokens(sampling)
         return lambda: self._wait_for(sent)
 
     def _launch_deferred(self, until: _SentStep | None = None) -> None:
         """Launches the deferred steps in order: all of them, or only up to and including `until`."""
         while self._deferred and not (until and until.wait):
             sent = self._deferred.popleft()
-            sent.wait = super().launch(sent.step, sent.sampling)
+            super().execute_model(sent.step)
+            sent.wait = super().sample_tokens(sent.sampling)
 
     def _wait_for(self, sent: _SentStep) -> StepOutput:
         with self._followers.lockstep():
             self._launch_deferred(until=sent)
             assert sent.wait is not None
             output = sent.wait()
+            self._followers.check()  # The step's collectives may have been aborted, which leaves garbage.
         if self._is_pipeline:
             step = sent.step
             sequences = zip(step.rows, step.starts, step.counts, accumulate(step.outputs), step.samples, strict=True)
@@ -85,7 +100,8 @@ class LeaderModelRunner(ModelRunner):
         parts = [self.read_blocks(blocks)]
         parts += [reply.array for reply in wait_for_replies() if reply.array is not None]
         for index, (_, host_block) in enumerate(reads):
-            host_block.data = np.concatenate([part[index] for part in parts])
+            content = np.concatenate([part[index] for part in parts])
+            host_block.data = pinned_copy(content) if self._on_gpu else content
 
     def _send_step(self, step: StepInput) -> StepInput:
         """Sends each follower the step with its part of the blocks to fill. Returns the step with rank 0's part."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.api.result import FinishReason, RequestMetrics, TokenScores
+from headrace.api.result import FinishReason, RequestMetrics
 from headrace.protocol.request import KvTransferTicket
 
 INITIAL_WEIGHT_VERSION = "0"
@@ -49,6 +49,12 @@ class RequestSummary:
     replica: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class ScoreArrays:
+    logits: np.ndarray | None
+    hidden_state: np.ndarray | None
+
+
 @dataclass(slots=True)
 class EngineOutput:
     """What is new in one sequence. The last output of a request carries its summary."""
@@ -60,8 +66,11 @@ class EngineOutput:
     summary: RequestSummary | None = None
     first_summary: RequestSummary | None = None
     """The first output of a request carries the summary as of that moment."""
-    scores: list[TokenScores] | None = None
-    prompt_scores: list[TokenScores] | None = None
+    scores: list[bytes] | None = None
+    """For each token, its log-probs as the kernels have recorded them. The frontend unpacks them."""
+    score_arrays: list[ScoreArrays] | None = None
+    """For each token, the arrays that go with its log-probs, if the request wants any."""
+    prompt_scores: list[bytes] | None = None
     context_logits: np.ndarray | None = None
     draft_counts: tuple[int, int] | None = None
     """The numbers of draft tokens that the step has proposed and accepted."""
@@ -69,5 +78,27 @@ class EngineOutput:
     """A beam's cumulative log-prob and score. Its output holds all its tokens, and replaces the previous one."""
     arrays: dict[str, np.ndarray] | None = None
     """The arrays that come with the summary, each under the name of its field in `Result`."""
-    is_single_token: bool = False
-    """If true, this output is one token of a request's only sequence, and holds nothing else."""
+
+
+class SingleToken(EngineOutput):
+    """One token of a request's only sequence, with its log-probs and nothing else.
+
+    Most outputs are of this kind. Its other fields are constants of the class, which makes it much cheaper to build.
+    """
+
+    __slots__ = ()
+    index = 0
+    finish = None
+    summary = None
+    first_summary = None
+    score_arrays = None
+    prompt_scores = None
+    context_logits = None
+    draft_counts = None
+    beam_scores = None
+    arrays = None
+
+    def __init__(self, request_id: int, token_ids: list[int], scores: list[bytes] | None) -> None:
+        self.request_id = request_id
+        self.token_ids = token_ids
+        self.scores = scores

@@ -300,15 +300,26 @@ class EngineRequest:
 
     @property
     def needs_last_token(self) -> bool:
-        """Whether the host must see each token before it schedules the next."""
-        if self.logits_params is not None and self.logits_params.reads_history:
-            return True
-        return self.sampling.top_p_decay < 1 or self.beam_search is not None or self.draft is not None
+        """Whether the host may choose another token than the sampler, and so must see each before the next step."""
+        return self.beam_search is not None or self.draft is not None
+
+    @property
+    def reads_last_token(self) -> bool:
+        """Whether the host must see each token before the next is sampled. The forward pass need not wait for that."""
+        return self.sampling.top_p_decay < 1 or (self.logits_params is not None and self.logits_params.reads_history)
+
+    @property
+    def changes_logits(self) -> bool:
+        """Whether an edit or a penalty may change the logits before they are sampled."""
+        sampling = self.sampling
+        has_penalties = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        return bool(has_penalties or self.logits_params or self.stopping.min_tokens)
 
     @property
     def is_plain(self) -> bool:
-        """Whether, past `min_tokens`, the host's only work for a token is to see if it ends the sequence."""
-        return self.logprobs == LogprobsParams() and not (self.needs_last_token or self.logits_params)
+        """Whether, past `min_tokens`, the host only checks a token for a stop, and passes its log-probs on."""
+        wants_arrays = self.logprobs.logits or self.logprobs.hidden_states or self.logprobs.routed_experts
+        return not (wants_arrays or self.needs_last_token or self.reads_last_token or self.logits_params)
 
 
 MultimodalEncoder = Callable[[EngineRequest, ModelInfo], EngineRequest]

@@ -37,6 +37,8 @@ class EncoderRunner:
 
     def warm_up(self, spare_block: int) -> None:
         """Runs passes of every size. Their keys and values go into a block that no request has."""
+        for program in self._forward.programs:
+            program.tune()
         self._batch.link(self._batch.limits.rows - 1, RowLinks(0, 1, (spare_block,)))
         for shape in warm_up_shapes(self._batch.limits):
             self._batch.describe_padding(shape)

@@ -9,35 +9,44 @@ import torch
 
 from headrace.base.errors import first_line
 from headrace.runner.custom_processors import CustomProcessor
-from headrace.scheduling.step import Ban, BanUnlessLikeliest, Bias, LogitsEdit, Mask, Process, Redirect
-from headrace_kernels.batch import Batch
+from headrace.scheduling.step import Ban, BanUnlessLikeliest, Bias, LogitsEdit, Mask, Process, Redirect, bitmask_bytes
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
 
 
 class LogitsEditor:
     def __init__(
-        self, batch: Batch, logits: torch.Tensor, processors: Mapping[str, CustomProcessor], through_numpy: bool
+        self, kernels: Kernels, batch: Batch, logits: torch.Tensor, processors: Mapping[str, CustomProcessor]
     ) -> None:
-        """`through_numpy` is for CPU kernels with their own threads, with which torch's threads would compete."""
         self._batch = batch
         self._logits = logits
         self._processors = processors
-        self._numpy_logits = logits.numpy() if through_numpy else None
+        # torch's threads would compete with those of the CPU kernels.
+        self._numpy_logits = logits.numpy() if kernels.has_own_threads else None
+        num_words = 1 + bitmask_bytes(logits.shape[1]) // 4
+        self._bitmask = torch.empty(len(logits), num_words, dtype=torch.int32, device=logits.device)
+        self._mask_program = kernels.build([ops.Mask(logits, self._bitmask)], batch)
 
     def apply(self, edits: Sequence[tuple[int, LogitsEdit]]) -> dict[int, str]:
         """Returns the errors of custom processors, by output. Those run first, so that none can undo a ban."""
         calls = [(output, edit) for output, edit in edits if isinstance(edit, Process)]
         errors = self._run_processors(calls) if calls else {}
         bans: list[tuple[int, Sequence[int]]] = []
+        masks: dict[int, bytes | bytearray] = {}
         for output, edit in edits:
+            # All masks wait for one kernel call, unless an edit must see the row as an earlier mask leaves it.
+            if output in masks and isinstance(edit, BanUnlessLikeliest | Redirect):
+                self._mask({output: masks.pop(output)})
             match edit:
                 case Ban(token_ids):
                     bans.append((output, token_ids))
                 case Bias(token_ids, values):
                     self._add_bias(output, token_ids, values)
-                case Mask(banned):
-                    self._mask(output, banned)
+                case Mask(allowed):
+                    masks[output] = _allowed_by_both(masks[output], allowed) if output in masks else allowed
                 case BanUnlessLikeliest(token_id):
                     row = self._logits[output]
                     row[token_id].masked_fill_(row[token_id] < row.max(), -np.inf)
@@ -45,6 +54,8 @@ class LogitsEditor:
                     row = self._logits[output]
                     row[target] = row[self._batch.upload(np.array([*sources, target]), np.int64)].max()
                     bans.append((output, sources))
+        if masks:
+            self._mask(masks)
         if bans:
             self._ban(bans)
         return errors
@@ -61,11 +72,20 @@ class LogitsEditor:
         else:
             self._logits[output].index_add_(0, self._batch.upload(token_ids), self._batch.upload(values, np.float32))
 
-    def _mask(self, output: int, banned: np.ndarray) -> None:
-        if self._numpy_logits is not None:
-            np.putmask(self._numpy_logits[output], banned, -np.inf)
-        else:
-            self._logits[output].masked_fill_(self._batch.upload(banned, np.bool_), -np.inf)
+    def _mask(self, masks: Mapping[int, bytes | bytearray]) -> None:
+        """Uploads the masks as one packed bitmask, and applies them."""
+        count = len(masks)
+        on_gpu = self._bitmask.is_cuda
+        staged = self._bitmask[:count]
+        if on_gpu:
+            staged = torch.empty(staged.shape, dtype=torch.int32, pin_memory=True)
+        rows = staged.numpy()
+        rows[:, 0] = list(masks)
+        for row, allowed in zip(rows, masks.values(), strict=True):
+            row[1:] = np.frombuffer(allowed, np.int32)
+        if on_gpu:
+            self._bitmask[:count].copy_(staged, non_blocking=True)
+        self._mask_program.run(StepShape(count, count, count))
 
     def _ban(self, bans: list[tuple[int, Sequence[int]]]) -> None:
         """Ids past the vocabulary are left out, since a tokenizer may know more ids than its model."""
@@ -99,3 +119,7 @@ class LogitsEditor:
                 logger.exception("the logits processor %r failed", name)
                 errors |= dict.fromkeys(outputs, f"the logits processor {name!r} failed: {first_line(error)}")
         return errors
+
+
+def _allowed_by_both(first: bytes | bytearray, second: bytes | bytearray) -> bytes:
+    return (np.frombuffer(first, np.uint8) & np.frombuffer(second, np.uint8)).tobytes()

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,13 +22,23 @@ from headrace.runner.custom_processors import CustomProcessor
 from headrace.runner.encoder_runner import EncoderRunner
 from headrace.runner.logits_editor import LogitsEditor
 from headrace.runner.row_copier import RowCopier
+from headrace.runner.scorer import Scorer
 from headrace.runner.sizing import Capacity
-from headrace.scheduling.step import PLAIN_SAMPLING, RowSettings, SamplingMetadata, StepInput, StepOutput
+from headrace.scheduling.step import (
+    PLAIN_SAMPLING,
+    Mask,
+    RowSettings,
+    SamplingMetadata,
+    StepInput,
+    StepOutput,
+    bitmask_bytes,
+)
 from headrace_kernels import BLOCK_TOKENS, NO_TOKEN, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels, Program
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
+from headrace_kernels.scoring import ScoreQuery
 from headrace_kernels.streams import on_side_stream
 
 
@@ -60,6 +70,16 @@ class RunnerSetup:
     adapter_slots: ops.AdapterSlots | None
 
 
+class _ExecutedStep(NamedTuple):
+    """What sampling must know of the forward pass that has just been started."""
+
+    step: StepInput
+    encoded: dict[int, np.ndarray]
+
+
+_NOTHING_EXECUTED = _ExecutedStep(StepInput(), {})
+
+
 class ModelRunner:
     """Owns one more row and one more block than the scheduler knows of. Padding and dummy steps use those."""
 
@@ -89,37 +109,50 @@ class ModelRunner:
             self._encoder = EncoderRunner(kernels, network, memory)
         self._logits = self._forward.logits
         self._editor: LogitsEditor | None = None
+        self._scorer: Scorer | None = None
         if self._logits is not None:
-            self._editor = LogitsEditor(self._batch, self._logits, setup.processors, kernels.has_own_threads)
+            self._editor = LogitsEditor(kernels, self._batch, self._logits, setup.processors)
+            self._scorer = Scorer(kernels, self._batch, self._logits)
         self._sampler = self._build_sampler()
 
+        self._executed = _NOTHING_EXECUTED
         uses_graphs = kernels.replays_shapes and spec.generates and isinstance(network, Decoder)
-        self._buckets = Buckets(limits, spec) if uses_graphs else Buckets()
+        self._buckets = Buckets(limits) if uses_graphs else Buckets()
         self._expert_load = self._forward.expert_load
         self._side_stream = torch.cuda.Stream(kernels.device) if self._on_gpu else None
 
-    def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
-        """Starts a step, and returns a function that waits for its output."""
-        with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
+    def execute_model(self, step: StepInput) -> None:
+        """Starts a step's forward pass. `sample_tokens` must follow before the next step."""
+        encoded = {}
+        with self._on_device():
             self._copy_blocks(step)
-            if not step.rows:
-                if step.transfers.writes and self._on_gpu:
-                    torch.cuda.current_stream().synchronize()  # No later event would keep the host blocks alive.
-                return lambda: StepOutput([])
-            encoded = {}
-            if self._encoder and step.encoder_inputs:
-                encoded = self._encoder.run(step.encoder_inputs, step.has_adapters)
-            self._update_rows(step, sampling)
-            shape = self._prepare_inputs(step)
-            self._forward.programs[step.has_adapters].run(shape)
+            if step.rows:
+                if self._encoder and step.encoder_inputs:
+                    encoded = self._encoder.run(step.encoder_inputs, step.has_adapters)
+                self._update_rows(step)
+                shape = self._prepare_inputs(step)
+                self._forward.programs[step.has_adapters].run(shape)
+        self._executed = _ExecutedStep(step, encoded)
 
+    def sample_tokens(self, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        """Starts the rest of the step, and returns a function that waits for its output."""
+        step, encoded = self._executed
+        self._executed = _NOTHING_EXECUTED
+        num_outputs = sum(step.outputs)
+        scorer = self._scorer if sampling.scores else None
+        with self._on_device():
             raw = self._read_outputs(self._logits, sampling.raw)
             hidden = self._read_outputs(self._forward.states, sampling.hidden)
-            routes = self._read_routes(shape.tokens) if sampling.reads_routes else None
+            routes = self._read_routes(sum(step.counts)) if sampling.reads_routes else None
+            if scorer:
+                scorer.save_logits(sampling.scores)
             errors = self._editor.apply(sampling.edits) if self._editor and sampling.edits else {}
-            num_outputs = sum(step.outputs)
+            for settings in sampling.settings:
+                self._batch.write_settings(settings.row, _pack_settings(settings))
+            self._batch.tables.flush()
             if self._sampler and num_outputs:
-                self._sampler.run(StepShape(shape.tokens, shape.spans, num_outputs))
+                self._sampler.run(StepShape(num_outputs, num_outputs, num_outputs))
+            collect_scores = scorer.score(sampling.scores) if scorer else dict
             processed = self._read_outputs(self._logits, sampling.processed)
             # All results are copies, since the next step overwrites the buffers. The caller waits for these alone.
             sampled = self._batch.read_sampled(num_outputs)
@@ -128,20 +161,22 @@ class ModelRunner:
         def wait() -> StepOutput:
             if copied is not None:
                 copied.synchronize()
-            return StepOutput(sampled.tolist(), raw, processed, hidden, errors, routes, encoded)
+            return StepOutput(sampled.tolist(), collect_scores(), raw, processed, hidden, errors, routes, encoded)
 
         return wait
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
+        sampling = SamplingMetadata(edits=[(0, Mask(b"\xff" * bitmask_bytes(self._spec.vocab_size)))])
+        sampling.scores[ScoreQuery()].append(0)
         for index, program in enumerate(self._forward.programs):
-            self._run_dummy_step(BLOCK_TOKENS, has_adapters=index > 0)
+            program.tune()
+            self._run_dummy_step(BLOCK_TOKENS, index > 0, sampling)
             if self._kernels.compiles_by_shape:
                 for shape in warm_up_shapes(self._batch.limits):
                     self._batch.describe_padding(shape)
                     program.run(shape)
-            # The largest graph comes first, so that the smaller ones fit in the memory that it has reserved.
-            for shape in sorted(self._buckets.decodes + self._buckets.mixed, reverse=True):
+            for shape in self._buckets.captured_shapes():
                 self._batch.describe_padding(shape)
                 program.capture(shape)
         if self._encoder and self._kernels.compiles_by_shape:
@@ -167,7 +202,7 @@ class ModelRunner:
     def read_blocks(self, blocks: list[int]) -> np.ndarray:
         """Copies KV blocks to the host and waits for them. The result has a row for each."""
         host_blocks = [HostBlock() for _ in blocks]
-        with torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext():
+        with self._on_device():
             self._block_copier.read(list(zip(blocks, host_blocks, strict=True)))
         host_blocks[-1].wait()
         return np.stack([host_block.data for host_block in host_blocks if host_block.data is not None])
@@ -180,13 +215,16 @@ class ModelRunner:
         if self._is_freed:
             return
         self._is_freed = True
-        del self._forward, self._encoder, self._editor, self._sampler, self._logits
+        del self._forward, self._encoder, self._editor, self._scorer, self._sampler, self._logits
         del self._row_copier, self._block_copier, self._pool, self._batch
 
     def close(self) -> None:
         self._kernels.close()
         self.free()
         torch.cuda.empty_cache()
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext()
 
     def _build_sampler(self) -> Program | None:
         """A rank without logits samples nothing, but it may have to receive the ids that rank 0 has sampled."""
@@ -196,7 +234,9 @@ class ModelRunner:
         calls += self._forward.broadcast_sampled
         return self._kernels.build(calls, self._batch) if calls else None
 
-    def _run_dummy_step(self, max_tokens: int, has_adapters: bool) -> StepOutput:
+    def _run_dummy_step(
+        self, max_tokens: int, has_adapters: bool, sampling: SamplingMetadata = PLAIN_SAMPLING
+    ) -> StepOutput:
         limits = self._batch.limits
         row = self._spare_row
         num_tokens = min(max_tokens, limits.tokens, limits.length)
@@ -214,7 +254,8 @@ class ModelRunner:
             has_adapters=has_adapters,
             encoder_inputs=[(request, links)] if self._encoder else [],
         )
-        wait = self.launch(step)
+        self.execute_model(step)
+        wait = self.sample_tokens(sampling)
         return wait()
 
     def _copy_blocks(self, step: StepInput) -> None:
@@ -227,8 +268,8 @@ class ModelRunner:
         if step.transfers.writes:
             self._block_copier.write(step.transfers.writes)
 
-    def _update_rows(self, step: StepInput, sampling: SamplingMetadata) -> None:
-        for settings in (*step.settings, *sampling.settings):
+    def _update_rows(self, step: StepInput) -> None:
+        for settings in step.settings:
             self._batch.write_settings(settings.row, _pack_settings(settings))
         for row, position, token_ids in step.token_writes:
             self._batch.write_tokens(row, position, token_ids)
@@ -248,9 +289,10 @@ class ModelRunner:
             return self._batch.describe_decodes(
                 [*step.rows, *[self._spare_row] * padding], [*step.starts, *[0] * padding]
             )
-        rows, starts, counts, outputs = np.array([step.rows, step.starts, step.counts, step.outputs], np.int32)
+        columns = np.array([step.rows, step.starts, step.counts, step.outputs, step.samples], np.int32)
+        rows, starts, counts, outputs, samples = columns
         padded = self._buckets.mixed_shape(sum(step.counts), sum(step.outputs))
-        return self._batch.describe_step(rows, starts, counts, np.array(step.samples), outputs, step.tree_mask, padded)
+        return self._batch.describe_step(rows, starts, counts, samples != 0, outputs, step.tree_mask, padded)
 
     def _read_outputs(self, buffer: torch.Tensor | None, outputs: list[int]) -> dict[int, np.ndarray]:
         if buffer is None or not outputs:

@@ -19,6 +19,15 @@ class RowCopier:
             return buffer.numpy()[np.asarray(rows)]
         return buffer[self._batch.upload(rows, np.int64)].float().to("cpu", non_blocking=True).numpy()
 
+    def copy(self, source: torch.Tensor, target: torch.Tensor, rows: list[int]) -> None:
+        """Copies these rows from one buffer of the device into the same rows of another."""
+        if self._through_numpy:
+            for row in rows:
+                target.numpy()[row] = source.numpy()[row]
+        else:
+            indices = self._batch.upload(rows, np.int64)
+            target.index_copy_(0, indices, source.index_select(0, indices))
+
     def write(self, buffer: torch.Tensor, rows: np.ndarray, values: np.ndarray) -> None:
         if self._through_numpy:
             buffer.numpy()[rows] = values

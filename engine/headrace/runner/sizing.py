@@ -24,6 +24,9 @@ _HOST_CACHE_SHARE = 0.7
 """The largest share of the available memory that the host tier may take."""
 _GPU_RESERVE_BYTES = 2**30
 """This is left for cuBLAS, graphs, compiled kernels and staged blocks."""
+_MAX_CONTEXT_BYTES = 3 * 2**28
+_MAX_NCCL_BYTES = 2**30
+"""Memory that torch has not allocated counts as the engine's own up to these sizes, and as other programs' beyond."""
 _CHUNK_SHARE = 1 / 8
 """With sliding windows, a prefill chunk may take this share of the pool."""
 _EXTRA_OUTPUTS = 128
@@ -62,13 +65,16 @@ class Capacity:
         )
 
 
-def usable_memory(device: torch.device, gpu_memory_utilization: float) -> int:
-    """Says how many more bytes the engine may take on its device."""
+def usable_memory(device: torch.device, gpu_memory_utilization: float, has_peers: bool = False) -> int:
+    """Says how many more bytes the engine may take on its device. With `has_peers`, it has NCCL's buffers too."""
     if device.type == "cpu":
         return available_memory()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * gpu_memory_utilization) - torch.cuda.memory_reserved(device)
+    reserved = torch.cuda.memory_reserved(device)
+    max_outside_torch = _MAX_CONTEXT_BYTES + (_MAX_NCCL_BYTES if has_peers else 0)
+    outside_torch = min(total - free - reserved, max_outside_torch)
+    allowed = int(total * gpu_memory_utilization) - reserved - outside_torch
     return min(free, allowed) - _GPU_RESERVE_BYTES
 
 
@@ -87,12 +93,13 @@ def plan_capacity(
     kv_spec: KvCacheSpec,
     has_draft_trees: bool,
     min_follower_memory: float,
+    has_peers: bool,
 ) -> Capacity:
     """Divides the memory that the weights have left on this rank, or on another rank if that has less."""
     on_gpu = kernels.device.type == "cuda"
     wanted = _wanted_capacity(scheduler_config, network.spec, kv_spec, has_draft_trees, on_gpu)
 
-    usable = int(min(min_follower_memory, usable_memory(kernels.device, config.gpu_memory_utilization)))
+    usable = int(min(min_follower_memory, usable_memory(kernels.device, config.gpu_memory_utilization, has_peers)))
     buffer_bytes = network.buffer_bytes(wanted.limits)
     require_memory("the buffers of a step", buffer_bytes, usable, "lower max_num_tokens or max_batch_size")
     usable -= buffer_bytes

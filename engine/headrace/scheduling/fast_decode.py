@@ -1,18 +1,18 @@
 """The fast path for plain decodes, which are most of a large batch.
 
-Between two block boundaries, a sequence with no log-probs, logits processors or drafts needs no new block and no
-message to the device. Its step only moves its counters, and checks its new token for a stop. This module does that for
-all such sequences in a few tight loops, without a `ScheduledSequence` or a `Decoding` call for each. It is only an
-optimization: any step of such a sequence can take the general path, and gives the same token there.
+Between two block boundaries, a sequence with no logits processors or drafts needs no new block and no message to the
+device. Its step only moves its counters, checks its new token for a stop, and passes its log-probs on. This module does
+that for all such sequences in a few tight loops, without a `ScheduledSequence` or a `Decoding` call for each. It is
+only an optimization: any step of such a sequence can take the general path, and gives the same token there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import cast
 
-from headrace.protocol.output import EngineOutput, Finish
+from headrace.protocol.output import EngineOutput, Finish, SingleToken
 from headrace.scheduling.state import RequestState, Sequence
-from headrace.scheduling.step import NOT_FINITE
+from headrace.scheduling.step import NOT_FINITE, SamplingMetadata, StepOutput
 from headrace_kernels import NO_TOKEN
 
 
@@ -28,7 +28,8 @@ def extend_fast_decode(sequence: Sequence, num_slots: int) -> None:
     if sequence.length - prompt_length < params.stopping.min_tokens:
         sequence.fast_decode_until = 0
     else:
-        sequence.fast_decode_until = min(num_slots, prompt_length + params.stopping.max_tokens - 1)
+        # The last token takes the general path, so that the fast one need not count.
+        sequence.fast_decode_until = min(num_slots, prompt_length + params.stopping.max_tokens - 2)
 
 
 @dataclass(slots=True)
@@ -54,6 +55,18 @@ class FastDecodes:
             sequence.num_pending_tokens += 1
             sequence.steps_in_flight += 1
 
+    def leave(self, leaving: Container[Sequence]) -> None:
+        """Hands these sequences over to the general path, with their tokens scheduled."""
+        kept = [index for index, sequence in enumerate(self.sequences) if sequence not in leaving]
+        self.sequences = [self.sequences[index] for index in kept]
+        self.rows = [self.rows[index] for index in kept]
+        self.starts = [self.starts[index] for index in kept]
+
+    def ask_for_scores(self, sampling: SamplingMetadata) -> None:
+        for output, sequence in enumerate(self.sequences):
+            if (query := sequence.request.score_query) is not None:
+                sampling.scores[query].append(output)
+
     def retire(self, free: Callable[[Sequence], None]) -> None:
         """Notes that the step is no longer in flight, and frees the sequences that have finished meanwhile."""
         for sequence in self.sequences:
@@ -62,10 +75,15 @@ class FastDecodes:
             if sequence.finish is not None and not sequence.steps_in_flight:
                 free(sequence)
 
-    def commit(self, sampled: list[int], finish_sequence: Callable[[Sequence, Finish], None]) -> FastDecodeResult:
+    def commit(self, step_output: StepOutput, finish_sequence: Callable[[Sequence, Finish], None]) -> FastDecodeResult:
         """Appends the sampled tokens, and calls `finish_sequence` for each sequence that ends."""
         result = FastDecodeResult()
-        for sequence, token_id in zip(self.sequences, sampled, strict=False):
+        outputs = result.outputs
+        # An output of the fast path has at most one query, so its index finds its record.
+        records: dict[int, bytes] = {}
+        for by_output in step_output.scores.values():
+            records |= by_output
+        for index, (sequence, token_id) in enumerate(zip(self.sequences, step_output.sampled, strict=False)):
             if sequence.finish is not None:
                 continue  # With overlap, a sequence that has ended still had this token in flight.
             request = sequence.request
@@ -78,14 +96,16 @@ class FastDecodes:
             token_ids = sequence.token_ids
             token_ids.append(token_id)
             sequence.draft_result = None
-            try:
-                finish = request.check_stop(token_ids, len(token_ids) - len(params.prompt_token_ids))
-            except Exception as error:
-                result.failed.append((request, error))
-                continue
-            if finish is None:
-                result.outputs.append(EngineOutput(params.id, 0, [token_id], is_single_token=True))
-            else:
-                finish_sequence(sequence, finish)
-                result.finished.append((request, EngineOutput(params.id, 0, [token_id], finish)))
+            scores = None if request.score_query is None else [records[index]]
+            if request.checks_every_token or token_id in params.stopping.token_ids:
+                try:
+                    finish = request.check_stop(token_ids, sequence.num_output_tokens)
+                except Exception as error:
+                    result.failed.append((request, error))
+                    continue
+                if finish is not None:
+                    finish_sequence(sequence, finish)
+                    result.finished.append((request, EngineOutput(params.id, 0, [token_id], finish, scores=scores)))
+                    continue
+            outputs.append(SingleToken(params.id, [token_id], scores))
         return result

@@ -93,21 +93,26 @@ class StepBuilder:
         self.scheduled: list[ScheduledSequence] = []
         self.started: list[RequestState] = []
         self.block_copies: list[tuple[int, int]] = []
-        self._fast_decodes = _NO_FAST_DECODES
+        self.fast_decodes = _NO_FAST_DECODES
 
     @property
     def is_empty(self) -> bool:
-        return not (self._fast_decodes.sequences or self.scheduled)
+        return not (self.fast_decodes.sequences or self.scheduled)
 
     def add_fast_decodes(self, sequences: list[Sequence]) -> None:
         """It may be called only while the step is empty."""
-        self._fast_decodes = FastDecodes(sequences)
+        self.fast_decodes = FastDecodes(sequences)
         self.tokens_left -= len(sequences)
 
     def add(self, scheduled: ScheduledSequence) -> None:
         self.scheduled.append(scheduled)
         self.tokens_left -= scheduled.num_tokens
         self.outputs_left -= scheduled.num_scored
+
+    def leave_fast_path(self, leaving: list[ScheduledSequence]) -> None:
+        """Moves decodes that are already in the step to the general path."""
+        self.fast_decodes.leave({scheduled.sequence for scheduled in leaving})
+        self.scheduled += leaving
 
     def add_draft(self, scheduled: ScheduledSequence, draft: DraftTree) -> None:
         scheduled.draft = draft
@@ -117,7 +122,7 @@ class StepBuilder:
     def build(
         self, transfers: BlockTransfers, has_adapters: bool, encoder_inputs: list[tuple[EngineRequest, RowLinks]]
     ) -> StepPlan:
-        fast_decodes = self._fast_decodes
+        fast_decodes = self.fast_decodes
         next_token = next_output = len(fast_decodes.sequences)
         rows = list(fast_decodes.rows)
         starts = list(fast_decodes.starts)

@@ -27,6 +27,7 @@ from headrace.scheduling.prefill import PrefillPlanner
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import NO_ATTACHMENTS, DraftResult, Pace, RequestAttachments, RequestState, Sequence
+from headrace.scheduling.step import StepOutput
 from headrace.scheduling.trials import Trials
 from headrace.scheduling.waiting import WaitingQueue
 
@@ -146,10 +147,7 @@ class Scheduler:
         builder = StepBuilder(self.limits.step_tokens, self._extra_outputs)
         if not self._fill(builder, is_drafting=draft_budget > 0):
             return None
-        for scheduled in builder.scheduled:
-            if scheduled.samples and (draft_budget or scheduled.sequence.request.params.draft):
-                self._add_draft(builder, scheduled, draft_budget)
-                draft_budget = max(draft_budget - len(scheduled.draft), 0)
+        self._add_drafts(builder, draft_budget)
         transfers = self.kv.tiers.take_transfers()
         if not builder.is_empty:
             plan = builder.build(transfers, self.attachments.has_adapters, self.attachments.take_encoder_inputs())
@@ -168,8 +166,14 @@ class Scheduler:
         if self.limits.suspects:
             self._trials.note_success(plan)
 
-    def commit_fast_decodes(self, plan: StepPlan, sampled: list[int]) -> FastDecodeResult:
-        return plan.fast_decodes.commit(sampled, self.finish)
+    def commit_fast_decodes(self, plan: StepPlan, step_output: StepOutput) -> FastDecodeResult:
+        return plan.fast_decodes.commit(step_output, self.finish)
+
+    def discard_sample(self, scheduled: ScheduledSequence) -> None:
+        """Gives up the token that a decode in flight will sample. A later step computes its position again."""
+        scheduled.samples = False
+        scheduled.sequence.num_computed_tokens -= 1
+        scheduled.sequence.num_pending_tokens -= 1
 
     def append_token(self, sequence: Sequence, token_id: int, is_on_device: bool) -> None:
         """`is_on_device` says that the sampler has itself appended this token to the sequence's row."""
@@ -336,9 +340,10 @@ class Scheduler:
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
         kv = self.kv
+        may_be_fast = not (is_drafting and self.drafter and self.drafter.reads_hidden_states)
         for sequences in self._allowed_sequences():
             for sequence in sequences:
-                if not is_drafting and sequence.num_computed_tokens < sequence.fast_decode_until:
+                if may_be_fast and sequence.num_computed_tokens < sequence.fast_decode_until:
                     fast_decodes.append(sequence)
                     continue
                 num_new_tokens = sequence.num_new_tokens
@@ -393,10 +398,27 @@ class Scheduler:
             decodes = sorted(decodes, key=attrgetter("num_computed_tokens"))[:num_granted]
         return decodes + [sequence for sequence, num_tokens in wanted if num_tokens > 1]
 
+    def _add_drafts(self, builder: StepBuilder, draft_budget: int) -> None:
+        """A decode on the fast path leaves it only if it gets a draft."""
+        for scheduled in builder.scheduled:
+            if scheduled.samples and (draft_budget or scheduled.sequence.request.params.draft):
+                self._add_draft(builder, scheduled, draft_budget)
+                draft_budget = max(draft_budget - len(scheduled.draft), 0)
+        drafted = []
+        for sequence, start in zip(builder.fast_decodes.sequences, builder.fast_decodes.starts, strict=True):
+            if not draft_budget:
+                break
+            scheduled = ScheduledSequence(sequence, start, 1, 0, samples=True, num_known_blocks=len(sequence.blocks))
+            self._add_draft(builder, scheduled, draft_budget)
+            if scheduled.draft:
+                drafted.append(scheduled)
+                draft_budget = max(draft_budget - len(scheduled.draft), 0)
+        if drafted:
+            builder.leave_fast_path(drafted)
+
     def _add_draft(self, builder: StepBuilder, scheduled: ScheduledSequence, draft_budget: int) -> None:
         """A draft takes only the tokens, outputs and blocks that the step and the pool have to spare."""
         sequence = scheduled.sequence
-        sequence.fast_decode_until = 0
         if self.drafter is None or sequence.num_pending_tokens > 1:
             return
         scheduled.reads_hidden_states = self.drafter.reads_hidden_states
@@ -415,9 +437,12 @@ class Scheduler:
         if max_tokens <= 0:
             return
         draft = self.drafter.propose(sequence, max_tokens, draft_budget)
+        if not draft:
+            return
         builder.add_draft(scheduled, draft)
         sequence.num_computed_tokens += len(draft)
-        sequence.is_verifying = bool(draft)
+        sequence.is_verifying = True
+        sequence.fast_decode_until = 0
         if pace is not None:
             self.pacer.grant(pace, len(draft))
         kv.allocate_slots(sequence.blocks, sequence.num_computed_tokens)

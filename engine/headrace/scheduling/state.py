@@ -16,6 +16,7 @@ from headrace.protocol.load import TIERS
 from headrace.protocol.output import Finish
 from headrace.protocol.request import EngineRequest, KvTransferTicket
 from headrace_kernels.links import RowLinks
+from headrace_kernels.scoring import ScoreQuery
 
 StopCheck = Callable[[list[int], int], Finish | None]
 """Takes a sequence's tokens, which have grown by one, and how many of them are output. Says if the sequence ends."""
@@ -73,10 +74,16 @@ class RequestState:
     """The read of its prefix from storage, if one has begun."""
     needs_last_token: bool = False
     """A copy of `params.needs_last_token`, which is too slow to compute in each step."""
+    reads_last_token: bool = False
+    """A copy of `params.reads_last_token`, for the same reason."""
     is_plain: bool = False
     """A copy of `params.is_plain`, for the same reason."""
     check_stop: StopCheck = field(init=False)
-    """The fast path calls this for each new token. Whoever adds the request must set it before the next step."""
+    """The fast path calls this for a token that may stop. Whoever adds the request must set it before the next step."""
+    checks_every_token: bool = False
+    """Whether it has stop strings or stop sequences, so that a token may stop it without being a stop token."""
+    score_query: ScoreQuery | None = None
+    """The log-probs that the fast path asks of the kernels for each new token, if any."""
     next_scored: int | None = None
     """The first position of the prompt whose logits are wanted, and that no planned step gives yet."""
     fork_at: int | None = None
@@ -105,6 +112,8 @@ class RequestState:
         """`blocks` has an empty entry for each sequence."""
         request = cls(params, arrived_at, arrival_index, attachments, events=[("queued", arrived_at)])
         request.needs_last_token = params.needs_last_token
+        request.reads_last_token = params.reads_last_token
+        request.checks_every_token = bool(params.stopping.strings or params.stopping.sequences)
         request.is_plain = params.is_plain
         if params.logprobs.context_logits:
             request.next_scored = params.history_length

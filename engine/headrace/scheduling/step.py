@@ -4,6 +4,7 @@ A sequence has a row of the runner's batch while it runs. An output is a positio
 numbered through the step, in the order of its sequences.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -14,6 +15,7 @@ from headrace.kv.host_blocks import BlockTransfers
 from headrace.kv.manager import NULL_BLOCK, SequenceBlocks
 from headrace.protocol.request import EngineRequest, SamplingParams
 from headrace_kernels.links import RowLinks
+from headrace_kernels.scoring import ScoreQuery
 
 NOT_FINITE = "every token is banned, or the model gave NaN or infinite logits; in float16, try bfloat16"
 """The error of a request for which the sampler has reported `NO_TOKEN`."""
@@ -82,9 +84,14 @@ class Ban:
 
 @dataclass(frozen=True, slots=True)
 class Mask:
-    """Bans each id whose flag is set. There is a flag for every id of the vocabulary."""
+    """Bans each id whose bit is clear. The lowest bit comes first, and the length is `bitmask_bytes`."""
 
-    banned: np.ndarray
+    allowed: bytes | bytearray
+
+
+def bitmask_bytes(vocab_size: int) -> int:
+    """Returns the length of a mask, which is made of whole 32-bit words."""
+    return (vocab_size + 31) // 32 * 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +136,8 @@ class SamplingMetadata:
     """The changes to make to the logits before sampling, each with the index of its output."""
     settings: list[RowSettings] = field(default_factory=list)
     """These replace the settings that the rows have, as top-p decay needs."""
+    scores: defaultdict[ScoreQuery, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """For each kind of log-probs, the outputs of which the host wants them."""
     raw: list[int] = field(default_factory=list)
     """The outputs whose logits the host wants as the model gave them."""
     processed: list[int] = field(default_factory=list)
@@ -145,9 +154,11 @@ PLAIN_SAMPLING = SamplingMetadata()
 
 @dataclass(slots=True)
 class StepOutput:
-    """What a step has computed. The first five fields are indexed by output."""
+    """What a step has computed. The first six fields are indexed by output."""
 
     sampled: list[int]
+    scores: dict[ScoreQuery, dict[int, bytes]] = field(default_factory=dict)
+    """The records that answer each query, as `headrace_kernels.scoring` defines them."""
     raw: dict[int, np.ndarray] = field(default_factory=dict)
     processed: dict[int, np.ndarray] = field(default_factory=dict)
     hidden: dict[int, np.ndarray] = field(default_factory=dict)
@@ -162,8 +173,11 @@ class StepOutput:
 class StepRunner(Protocol):
     """Executes steps. `ModelRunner` is the real one."""
 
-    def launch(self, step: StepInput, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
-        """Starts a step, and returns a function that waits for its output."""
+    def execute_model(self, step: StepInput) -> None:
+        """Starts a step's forward pass. `sample_tokens` must follow before the next step."""
+
+    def sample_tokens(self, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        """Starts the rest of that step, and returns a function that waits for its output."""
 
     def probe(self) -> None:
         """Runs a step that touches no request, and raises if the device cannot."""

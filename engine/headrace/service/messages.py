@@ -11,7 +11,7 @@ from headrace.base.errors import HeadraceError, RequestError, UnavailableError
 from headrace.ipc.codec import Message, decoder
 from headrace.protocol.load import EngineLoad
 from headrace.protocol.model_info import ModelInfo
-from headrace.protocol.output import EngineOutput
+from headrace.protocol.output import EngineOutput, SingleToken
 from headrace.protocol.request import EngineRequest
 
 
@@ -62,10 +62,14 @@ class StepOutputs(Message):
     outputs: list[EngineOutput] = msgspec.field(default_factory=list)
     single_tokens: dict[int, int] = msgspec.field(default_factory=dict)
     """By request id, the token of each output that holds nothing else. Most do, and are far cheaper to send so."""
+    single_scores: dict[int, bytes] = msgspec.field(default_factory=dict)
+    """By request id, the log-probs of those single tokens that have any."""
 
     def add(self, output: EngineOutput) -> None:
-        if output.is_single_token:
+        if type(output) is SingleToken:
             self.single_tokens[output.request_id] = output.token_ids[0]
+            if output.scores:
+                self.single_scores[output.request_id] = output.scores[0]
         else:
             self.outputs.append(output)
 
@@ -74,15 +78,25 @@ def unpack_outputs(reports: list[StepOutputs]) -> list[EngineOutput]:
     """Returns the outputs of several steps, in order for each request. A request's single tokens merge into one."""
     outputs = []
     pending = defaultdict[int, list[int]](list)
+    pending_scores = defaultdict[int, list[bytes]](list)
+
+    def merged(request_id: int, token_ids: list[int]) -> EngineOutput:
+        scores = pending_scores.pop(request_id, None)
+        if len(token_ids) == 1:
+            return SingleToken(request_id, token_ids, scores)
+        return EngineOutput(request_id, 0, token_ids, scores=scores)
+
     for report in reports:
         for request_id, token_id in report.single_tokens.items():
             pending[request_id].append(token_id)
+        for request_id, record in report.single_scores.items():
+            pending_scores[request_id].append(record)
         for output in report.outputs:
             if output.request_id in pending:
-                outputs.append(EngineOutput(output.request_id, 0, pending.pop(output.request_id)))
+                outputs.append(merged(output.request_id, pending.pop(output.request_id)))
             outputs.append(output)
     for request_id, token_ids in pending.items():
-        outputs.append(EngineOutput(request_id, 0, token_ids, is_single_token=len(token_ids) == 1))
+        outputs.append(merged(request_id, token_ids))
     return outputs
 
 

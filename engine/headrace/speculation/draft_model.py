@@ -57,11 +57,12 @@ class DraftModelProposer(Proposer):
         while len(waits) < count:
             end = start + 1 if waits else min(start + self._budget, len(token_ids))
             samples = end >= len(token_ids)
-            wait = self._runner.launch(
+            self._runner.execute_model(
                 replace(
                     step, rows=[row], starts=[start], counts=[end - start], outputs=[int(samples)], samples=[samples]
                 )
             )
+            wait = self._runner.sample_tokens()
             if samples:
                 waits.append(wait)
             start = end

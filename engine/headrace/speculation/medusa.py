@@ -48,14 +48,19 @@ class MedusaProposer(Proposer):
     def propose(self, sequence: Sequence, max_tokens: int) -> Branches:
         if sequence.draft_result is None or sequence.draft_result.hidden_state is None:
             return []
-        state = torch.from_numpy(sequence.draft_result.hidden_state).to(self._device, self._dtype)
+        on_gpu = self._device.type == "cuda"
+        state = torch.from_numpy(sequence.draft_result.hidden_state)
+        state = (state.pin_memory() if on_gpu else state).to(self._device, non_blocking=True).to(self._dtype)
         guesses = []
         for *blocks, projection in self._heads:
             x = state
             for weight, bias in zip(blocks[::2], blocks[1::2], strict=True):
                 x = x + functional.silu(functional.linear(x, weight, bias))
             guesses.append(functional.linear(x, projection).topk(self._width).indices)
-        best = torch.stack(guesses).tolist()
+        on_host = torch.stack(guesses).to("cpu", non_blocking=True)
+        if on_gpu:
+            torch.cuda.current_stream(self._device).record_event().synchronize()
+        best = on_host.tolist()
         return [[best[head][rank] for head, rank in enumerate(choice)] for choice in self._choices]
 
 

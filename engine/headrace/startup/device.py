@@ -3,7 +3,10 @@
 import dataclasses
 import logging
 import os
+import shutil
+import sysconfig
 from collections.abc import Collection
+from pathlib import Path
 
 import torch
 
@@ -42,7 +45,7 @@ def open_device(model: Model, config: ExecutorConfig) -> Kernels:
     """Opens the kernels for a config that `resolve_config` has returned. A GPU's are checked against the reference."""
     device = torch.device(config.device)
     dtype = _choose_dtype(config, model, device)
-    backend = _choose_backend(config, device, dtype)
+    backend = _choose_backend(config, device)
     _warn_of_gpu_options(config, device, backend)
     kernels = open_kernels(backend, device, dtype, config.threads or 1, config.deterministic)
     try:
@@ -130,7 +133,7 @@ def _choose_dtype(config: ExecutorConfig, model: Model, device: torch.device) ->
     return torch.float32 if overflows else model.dtype
 
 
-def _choose_backend(config: ExecutorConfig, device: torch.device, dtype: torch.dtype) -> str:
+def _choose_backend(config: ExecutorConfig, device: torch.device) -> str:
     backend = device.type if config.kernels == "auto" else config.kernels
     if backend == "cpu" and device.type != "cpu":
         raise StartupError(f"kernels is cpu, but device is {config.device}")
@@ -138,9 +141,18 @@ def _choose_backend(config: ExecutorConfig, device: torch.device, dtype: torch.d
         raise StartupError("the reference kernels cannot be deterministic; set kernels to auto")
     if config.deterministic and backend == "cuda" and config.speculative_config.drafts_trees:
         raise StartupError(f"deterministic cannot go with {config.speculation} on a GPU; ngram and draft can")
-    if backend == "cuda" and device.type == "cpu":
-        if os.environ.get("TRITON_INTERPRET") != "1":
+    if backend == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        if device.type == "cpu":
             raise StartupError("kernels is cuda, which needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")
-        if dtype == torch.bfloat16:
-            raise StartupError("the interpreter's bfloat16 products are wrong; set dtype to float32 or float16")
+        _check_c_compiler()
     return backend
+
+
+def _check_c_compiler() -> None:
+    """The Triton language builds its interface to the driver from C when it first runs."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise StartupError("the CUDA kernels need a C compiler at run time; install gcc, or name one in CC")
+    # Debian's Python has its headers under the prefix of the system, and not where its own scheme says.
+    header_folders = (sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix"))
+    if not any(Path(folder, "Python.h").exists() for folder in header_folders):
+        raise StartupError("the CUDA kernels need Python.h at run time; install Python's headers, such as python3-dev")

@@ -138,6 +138,7 @@ def _build_worker(config: ExecutorConfig, setup: WorkerSetup, topology: Topology
         setup.kv_spec,
         config.speculative_config.drafts_trees,
         topology.min_follower_memory(),
+        has_peers=config.num_ranks > 1 or config.expert_parallel,
     )
     logger.info("warming up (the first start compiles the kernels)")
     worker = topology.make_worker(setup, capacity)

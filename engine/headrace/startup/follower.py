@@ -33,6 +33,7 @@ from headrace.parallel import commands
 from headrace.parallel.adapter_bank import ShardBank
 from headrace.parallel.collectives import DistributedShard
 from headrace.parallel.groups import open_store
+from headrace.runner.block_copier import pinned_copy
 from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import Capacity, usable_memory
 from headrace.runner.worker import Worker, WorkerSetup, cuda_index
@@ -128,7 +129,8 @@ class _Follower:
         match command:
             case commands.Run() if runner := self._worker.runner:
                 runner.write_sampled(command.sampled)
-                runner.launch(command.step())
+                runner.execute_model(self._pinned(command).step())
+                runner.sample_tokens()
             case commands.ReadBlocks(blocks) if runner := self._worker.runner:
                 return runner.read_blocks(blocks)
             case commands.Open(checkpoint, options):
@@ -151,6 +153,12 @@ class _Follower:
                 adapters.bank.load(slot, adapter).result()
         return None
 
+    def _pinned(self, command: commands.Run) -> commands.Run:
+        """A copy to a GPU from memory that is not pinned would make the host wait."""
+        if self._kernels.device.type == "cuda":
+            command.writes = [(block, pinned_copy(content)) for block, content in command.writes]
+        return command
+
     def _open(self, checkpoint: str, config: ExecutorConfig) -> None:
         load_config = replace(config.load_config, revision=None, tokenizer=None, chat_template=None)
         self._model = open_model(checkpoint, load_config)
@@ -165,7 +173,8 @@ class _Follower:
         kernels = self._kernels
         spec = self._model.spec
         store = open_store(self._launch.address, store_port, hosts=False)
-        shard = DistributedShard.join(store, self._rank, config.parallel_config, kernels.device)
+        shard = DistributedShard.open(store, self._rank, config.parallel_config, kernels.device)
+        shard.connect(kernels.device)
         kv_spec = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
         loaded = load_network(self._model, config.load_config, kernels, shard, with_digest=False)
         # A follower needs only the slots, since rank 0 reads the adapters and sends them.
@@ -173,7 +182,7 @@ class _Follower:
         make_bank = functools.partial(ShardBank, loaded.lora_cuts)
         adapters = open_adapters(slots_config, kernels, loaded.lora_sites, spec.names.prefixes, make_bank)
         self._worker_setup = WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors={})
-        return usable_memory(kernels.device, config.gpu_memory_utilization)
+        return usable_memory(kernels.device, config.gpu_memory_utilization, has_peers=True)
 
     def _build(self, capacity: Capacity) -> None:
         self._worker = Worker(self._worker_setup, capacity)

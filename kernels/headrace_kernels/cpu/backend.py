@@ -9,7 +9,7 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, rowwise, sampler
+from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, rowwise, sampler, scoring
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
@@ -31,6 +31,8 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Attention: attention.record_attention,
     ops.Activation: rowwise.record_activation,
     ops.Sample: sampler.record_sample,
+    ops.Mask: sampler.record_mask,
+    ops.Score: scoring.record_score,
 }
 
 

@@ -12,8 +12,8 @@ from headrace_kernels.cpu.pointers import Pointer, Record, floats, ints, record_
 from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, splat, store, where_less
 from headrace_kernels.sampling import MIX_FIRST, MIX_SECOND, SETTINGS
 
-_settings_at = record_reader(SETTINGS)
-_LOWEST = np.finfo(np.float32).min
+settings_at = record_reader(SETTINGS)
+LOWEST = np.finfo(np.float32).min
 
 
 @helper
@@ -40,7 +40,7 @@ def _penalize(
 
 
 @helper
-def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
+def highest_logit(logits: Pointer, vocabulary: int) -> tuple[float, int]:
     """Returns the largest logit and the first token that has it, or `NO_TOKEN`."""
     highest = splat(-np.inf)
     places = splat(0)
@@ -60,14 +60,14 @@ def _highest(logits: Pointer, vocabulary: int) -> tuple[float, int]:
 
 
 @helper
-def _top_k_floor(logits: Pointer, vocabulary: int, top: float, k: int) -> np.float32:
+def top_k_floor(logits: Pointer, vocabulary: int, top: float, k: int) -> np.float32:
     """Bisects for a value that exactly k logits reach, or else for the k-th largest."""
-    low = _LOWEST
+    low = LOWEST
     high = np.nextafter(np.float32(top), np.float32(np.inf))
     reach = np.float32(1)
     while True:
         # Logits crowd near the top, so step down from there until the floor is bracketed.
-        middle = max(low / np.float32(2) + high / np.float32(2), np.nextafter(high - reach, _LOWEST))
+        middle = max(low / np.float32(2) + high / np.float32(2), np.nextafter(high - reach, LOWEST))
         reach *= np.float32(2)
         if not low < middle < high:
             return low
@@ -132,7 +132,7 @@ def _race(weights: Pointer, vocabulary: int, position: int, settings: Record) ->
 
 @helper
 def _draw(logits: Pointer, vocabulary: int, top: float, position: int, settings: Record, weights: Pointer) -> int:
-    floor = _top_k_floor(logits, vocabulary, top, settings.top_k) if 0 < settings.top_k < vocabulary else _LOWEST
+    floor = top_k_floor(logits, vocabulary, top, settings.top_k) if 0 < settings.top_k < vocabulary else LOWEST
     nucleus = np.float64(settings.top_p) * _weigh(weights, logits, vocabulary, top, floor, settings)
     token = _race(weights, vocabulary, position, settings)
     # A winner outside the nucleus rules out all that is no likelier. The race among the rest keeps its noise.
@@ -145,12 +145,12 @@ def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> N
     last_token = ints(args.output_tokens)[output]
     row = ints(args.token_rows)[last_token]
     position = ints(args.positions)[last_token] + 1
-    settings = _settings_at(row_address(args.settings, row))
+    settings = settings_at(row_address(args.settings, row))
     history = ints(row_address(args.tokens, row))
     logits = floats(row_address(args.logits, output))
     if settings.repetition_penalty != 1 or settings.presence_penalty != 0 or settings.frequency_penalty != 0:
         _penalize(logits, args.vocabulary, history, position, settings, ints(scratch))
-    top, token = _highest(logits, args.vocabulary)
+    top, token = highest_logit(logits, args.vocabulary)
     if token != NO_TOKEN and settings.temperature > 0:
         token = _draw(
             logits, args.vocabulary, top, ints(args.rope_positions)[last_token] + 1, settings, floats(scratch)
@@ -175,3 +175,22 @@ def record_sample(op: ops.Sample, batch: Batch) -> Call:
         "sampled": batch.sampled,
     }
     return record_call(_sample, arguments, ops.Rows.OUTPUTS, 1, scratch_bytes=4 * vocabulary)
+
+
+def _mask(args: Record, index: int, end: int, column: int, scratch: int) -> None:
+    words = ints(row_address(args.bitmask, index))
+    logits = floats(row_address(args.logits, words[0]))
+    for first in range(0, args.vocabulary, 32):
+        allowed = words[1 + first // 32]
+        last = min(first + 32, args.vocabulary)
+        if allowed == 0:
+            for token in range(first, last, LANES):
+                store(logits, token, last, splat(-np.inf))
+        elif allowed != -1:
+            for token in range(first, last):
+                logits[token] = logits[token] if allowed >> (token - first) & 1 else -np.inf
+
+
+def record_mask(op: ops.Mask, batch: Batch) -> Call:
+    arguments: dict[str, Argument] = {"logits": op.logits, "bitmask": op.bitmask, "vocabulary": op.logits.shape[1]}
+    return record_call(_mask, arguments, ops.Rows.OUTPUTS, 1)

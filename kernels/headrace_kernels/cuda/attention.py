@@ -5,20 +5,14 @@ tile, so keys and values are read once. Where a context is split, the program th
 """
 
 import math
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from headrace_kernels import ops
-from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.batch import SMALLEST_TILE, WORK_FIELDS, WorkList
-from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
-from headrace_kernels.cuda.rowwise import paged_constants, scales_of, soft_cap
+from headrace_kernels.cuda.batch import WORK_FIELDS
+from headrace_kernels.cuda.launch import await_inputs
+from headrace_kernels.cuda.rowwise import scales_of, soft_cap
 
-_LARGE_TILE = 64 * 128
-_KEY_TILE_BYTES = 16 * 1024
 _WORK_FIELDS = tl.constexpr(len(WORK_FIELDS))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # This factor keeps a weight times an int8 value's scale clear of float16's denormals.
@@ -73,7 +67,7 @@ def _attend(
 
 @triton.jit
 def _turned_back(
-    num_heads: tl.tensor,
+    query_heads: tl.tensor,
     rotation: tl.tensor,
     turns: tl.tensor,
     live: tl.tensor,
@@ -82,8 +76,8 @@ def _turned_back(
 ) -> tl.tensor:
     HALF: tl.constexpr = HEAD_DIM // 2
     dims = tl.arange(0, DIMS)[None, :]
-    own = tl.load(num_heads + dims, live, 0.0)
-    partner = tl.load(num_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
+    own = tl.load(query_heads + dims, live, 0.0)
+    partner = tl.load(query_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
     angles = rotation + turns[:, None] * HEAD_DIM + dims % HALF
     cos = tl.load(angles, live, 0.0)
     sin = tl.load(angles + HALF, live, 0.0)
@@ -133,8 +127,8 @@ def _merge(
     return sums / total[:, None]
 
 
-@triton.jit
-def _attention(
+@triton.jit(do_not_specialize=["skipped_row"])
+def paged_attention(
     out: tl.tensor,
     partial_sums: tl.tensor,
     partial_logs: tl.tensor,
@@ -148,6 +142,7 @@ def _attention(
     rotation: tl.tensor,
     lengths: tl.tensor,
     biases: tl.tensor,
+    skipped_row: tl.tensor,
     QKV_STRIDE: tl.constexpr,
     BIAS_REACH: tl.constexpr,
     CAP_LOG2: tl.constexpr,
@@ -163,6 +158,7 @@ def _attention(
     RECENT: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
     SPLIT_ITEMS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -170,19 +166,24 @@ def _attention(
     PDL: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
-    num_items = tl.load(work)  # No kernel writes the work list.
     await_inputs(PDL)
+    num_items = tl.load(work)
+    # Where a tile holds less than a span, the grid's second axis chooses its tokens.
+    portion = tl.program_id(1)
     kv_head = tl.program_id(0) % KV_HEADS
     for item in tl.range(tl.program_id(0) // KV_HEADS, num_items, tl.num_programs(0) // KV_HEADS, disable_licm=True):
         fields = work + (1 + item) * _WORK_FIELDS
-        first_token = tl.load(fields)
-        num_tokens = tl.load(fields + 1)
         row = tl.load(fields + 2)
-        first_position = tl.load(fields + 3)
+        num_tokens = tl.minimum(tl.load(fields + 1) - portion * TILE_TOKENS, TILE_TOKENS)
+        num_tokens = tl.where(row == skipped_row, 0, tl.maximum(num_tokens, 0))
+        shift = tl.where(num_tokens > 0, portion * TILE_TOKENS, 0)
+        first_token = tl.load(fields) + shift
+        first_position = tl.load(fields + 3) + shift
         split = tl.load(fields + 4)
         num_splits = tl.load(fields + 5)
         table = block_table + row * TABLE_STRIDE
         context = first_position + num_tokens if lengths is None else tl.load(lengths + row)
+        context = tl.where(num_tokens > 0, context, 0)
         seen_by_all = first_position + 1 if lengths is None else context
 
         offsets = tl.arange(0, ROWS) // GROUP
@@ -191,7 +192,7 @@ def _attention(
         dims = tl.arange(0, DIMS)[None, :]
         live_rows = offsets < num_tokens
         live = live_rows[:, None] & (dims < HEAD_DIM)
-        num_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
+        query_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
         own_heads = blocks + kv_head * HEAD_STRIDE
         last = (first_position + offsets)[:, None]
         hidden = None if tree_mask is None else tl.load(tree_mask + tokens, live_rows, 0)[:, None]
@@ -215,9 +216,9 @@ def _attention(
                 begin = split * SINKS  # The first split takes all the sinks.
                 end = tl.minimum(context, SINKS)
             if part or rotation is None:
-                queries = tl.load(num_heads + dims, live, 0.0)
+                queries = tl.load(query_heads + dims, live, 0.0)
             else:
-                queries = _turned_back(num_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
+                queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
             for start in range(begin, end, KEYS):
                 keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
                 present = keys < end
@@ -250,7 +251,7 @@ def _attention(
         if num_splits == 1:
             tl.store(targets, results, live)
         elif SPLIT_ITEMS > 1:
-            first_slot = kv_head * SPLIT_ITEMS + item - split
+            first_slot = (portion * KV_HEADS + kv_head) * SPLIT_ITEMS + item - split
             slot_rows = (first_slot + split) * ROWS + tl.arange(0, ROWS)
             tl.store(partial_sums + slot_rows[:, None] * DIMS + dims, results, live_rows[:, None])
             tl.store(partial_logs + slot_rows, highest + tl.log2(total), live_rows)
@@ -262,95 +263,3 @@ def _attention(
                     partial_sums, partial_logs, first_slot, num_splits, num_tokens * GROUP, ROWS, DIMS, UNROLL
                 )
                 tl.store(targets, merged, live)
-
-
-class _Tile(NamedTuple):
-    rows: int
-    keys: int
-    num_warps: int
-    num_stages: int
-    skips_masks: bool = False
-    """Whether keys that every row sees are left unmasked. A low tile has too little masking to save."""
-
-
-def plan_attention(op: ops.Attention, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    batch = workspace.batch
-    launches = []
-    if not batch.is_decode_only(shape):
-        # The number of items is only estimated. Where there are more, programs take several.
-        usual_spans = shape.spans if workspace.deterministic else triton.cdiv(shape.tokens, batch.span_tokens)
-        launches.append(_launch(op, workspace, batch.prefills, usual_spans, _prefill_tile(op, workspace)))
-    if not workspace.deterministic:
-        launches.append(
-            _launch(op, workspace, batch.decodes, min(shape.spans, batch.limits.rows), _decode_tile(op, workspace))
-        )
-    return launches
-
-
-def _launch(op: ops.Attention, workspace: Workspace, work: WorkList, spans: int, tile: _Tile) -> Launch:
-    kv = op.kv
-    batch = workspace.batch
-    dims = _padded(kv.head_dim)
-    window = op.window or ops.Window(0)
-    tree_mask = batch.tree_mask if batch.limits.trees and not op.whole else None  # The mask of a tree costs registers.
-    slots = kv.num_kv_heads * work.max_split_items
-    arguments = (
-        op.out,
-        workspace.scratch("partial sums", (slots, tile.rows, dims), torch.float32),
-        workspace.scratch("partial logs", (slots, tile.rows), torch.float32),
-        workspace.scratch("arrivals", (slots,), torch.int32),
-        work.items,
-        op.qkv,
-        kv.codes,
-        kv.block_table,
-        tree_mask,
-        batch.rope_positions,
-        window.rotation,
-        batch.lengths if op.whole else None,
-        op.bias,
-    )
-    constants = paged_constants(kv) | {
-        "QKV_STRIDE": op.qkv.stride(0),
-        "BIAS_REACH": 0 if op.bias is None else op.bias.shape[1] // 2,
-        "CAP_LOG2": op.cap / math.log(2),
-        "SINKS": window.sinks,
-        "RECENT": window.recent,
-        "SCALE_LOG2": op.scale / math.log(2),
-        "SPLIT_ITEMS": work.max_split_items,
-        "ROWS": tile.rows,
-        "KEYS": tile.keys,
-        "DIMS": dims,
-        "SKIPS_MASKS": tile.skips_masks and op.window is None and tree_mask is None,
-    }
-    grid = ((spans + work.max_split_items) * kv.num_kv_heads,)
-    return Launch(_attention, grid, arguments, constants, {"num_warps": tile.num_warps, "num_stages": tile.num_stages})
-
-
-def _decode_tile(op: ops.Attention, workspace: Workspace) -> _Tile:
-    rows = _padded(op.kv.group)
-    if op.qkv.itemsize == 4:
-        return _Tile(rows, SMALLEST_TILE, 8, 3)
-    return _Tile(rows, _keys(op, rows, workspace), 4, 3)
-
-
-def _prefill_tile(op: ops.Attention, workspace: Workspace) -> _Tile:
-    rows = _padded(op.kv.group * workspace.batch.span_tokens)
-    if op.qkv.itemsize == 4:
-        # Without tensor cores, a float32 product keeps its operands in registers.
-        return _Tile(rows, SMALLEST_TILE, 8, 3)
-    # A tile of biases takes registers, as widened keys and values do.
-    needs_registers = op.kv.is_scaled or op.bias is not None or rows * _padded(op.kv.head_dim) > _LARGE_TILE
-    return _Tile(rows, _keys(op, rows, workspace), 8 if needs_registers else 4, 3, skips_masks=True)
-
-
-def _keys(op: ops.Attention, rows: int, workspace: Workspace) -> int:
-    dims = _padded(op.kv.head_dim)
-    keys = min(64, _padded(_KEY_TILE_BYTES // (2 * dims)))
-    if workspace.gpu.capability < 90 and rows * dims >= _LARGE_TILE:
-        # Before Hopper, keys and values pass through registers too.
-        return _padded(keys // 2)
-    return keys
-
-
-def _padded(size: int) -> int:
-    return max(SMALLEST_TILE, triton.next_power_of_2(size))

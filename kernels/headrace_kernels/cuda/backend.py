@@ -3,23 +3,22 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
-from headrace_kernels.cuda import adapters, attention, experts, fusion, linear, rowwise, sampler
+from headrace_kernels.cuda import adapters, attention_plans, experts, fusion, linear, rowwise, sampler, scoring, tuning
 from headrace_kernels.cuda.batch import CudaBatch
+from headrace_kernels.cuda.choices import Choices
 from headrace_kernels.cuda.gpu import Gpu
 from headrace_kernels.cuda.graphs import GraphRecorder
-from headrace_kernels.cuda.launch import Action, Launch, Workspace
+from headrace_kernels.cuda.launch import Action, Workspace, perform
 from headrace_kernels.interface import Kernels, Program
 
-
-class _Break(functools.partial[None]):
-    """An action that no graph holds."""
-
+_Call = ops.Op | fusion.FusedLinear
 
 _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] = {
     ops.Embed: rowwise.plan_embed,
@@ -33,53 +32,95 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
     ops.Route: experts.plan_route,
     ops.Experts: experts.plan_experts,
     ops.RopeWrite: rowwise.plan_rope_write,
-    ops.Attention: attention.plan_attention,
+    ops.Attention: attention_plans.plan_attention,
     ops.Activation: rowwise.plan_activation,
     ops.Sample: sampler.plan_sample,
-    ops.Exchange: lambda op, shape, _: [_Break(op.run, shape)],
+    ops.Mask: sampler.plan_mask,
+    ops.Score: scoring.plan_score,
+    ops.Exchange: lambda op, shape, _: [functools.partial(op.run, shape)],
 }
 
 
+@dataclass
+class _Stretch:
+    """Consecutive calls that all cover the step's tokens, or all its outputs. One graph holds them for each size."""
+
+    calls: list[_Call]
+    rows: ops.Rows
+    is_capturable: bool
+    replays: dict[tuple[int, ...], Action] = field(default_factory=dict)
+
+    def size_in(self, shape: StepShape) -> tuple[int, ...]:
+        """Returns the part of a shape that the launches depend on."""
+        return (shape.outputs,) if self.rows is ops.Rows.OUTPUTS else (shape.tokens, shape.spans)
+
+
+def _split_into_stretches(calls: Sequence[_Call]) -> list[_Stretch]:
+    kinds = []
+    rows = ops.Rows.TOKENS
+    for call in reversed(calls):
+        # A fetch goes with the call that reads its weights.
+        rows = rows if isinstance(call, ops.Fetch) else getattr(call, "rows", ops.Rows.TOKENS)
+        kinds.append((rows, not isinstance(call, ops.Exchange) or call.is_capturable))
+    groups = itertools.groupby(zip(reversed(kinds), calls, strict=True), lambda pair: pair[0])
+    return [_Stretch([call for _, call in members], *kind) for kind, members in groups]
+
+
 class CudaProgram(Program):
-    def __init__(self, calls: Sequence[ops.Op], batch: CudaBatch) -> None:
-        self._calls = fusion.fuse(calls)
-        self.workspace = Workspace(batch)
-        self._replays: dict[StepShape, Action] = {}
+    def __init__(self, calls: Sequence[ops.Op], batch: CudaBatch, choices: Choices) -> None:
+        self._calls = calls
+        self._stretches = _split_into_stretches(fusion.fuse(calls))
+        self.workspace = Workspace(batch, choices)
         self._graphs = GraphRecorder(batch.device) if batch.device.type == "cuda" else None
 
     def plan(self, shape: StepShape) -> list[Action]:
-        """Lists what a step of this shape launches, in order.
-
-        That depends on the shape alone, so a graph can hold it.
-        """
-        # A chunk from the middle of a prompt has no outputs, and CUDA refuses an empty grid.
-        calls = [call for call in self._calls if shape[getattr(call, "rows", ops.Rows.TOKENS)]]
-        actions = [action for call in calls for action in _PLANNERS[type(call)](call, shape, self.workspace)]
-        has_pdl = self.workspace.gpu.has_pdl
-        return [action.with_pdl(has_pdl) if isinstance(action, Launch) else action for action in actions]
+        """Lists what a step of this shape launches, in order."""
+        return [action for stretch in self._stretches for action in self._plan_stretch(stretch, shape)]
 
     def run(self, shape: StepShape) -> None:
-        if replay := self._replays.get(shape):
-            replay()
-        else:
-            _perform(self.plan(shape))
+        workspace = self.workspace
+        workspace.batch.tables.flush()
+        if workspace.uses_flash and workspace.batch.long_prompt:
+            # Flash attention takes the prompt's length from the host, so no graph can hold it.
+            perform(self.plan(shape))
+            return
+        for stretch in self._stretches:
+            if replay := stretch.replays.get(stretch.size_in(shape)):
+                replay()
+            else:
+                perform(self._plan_stretch(stretch, shape))
+
+    def tune(self) -> None:
+        workspace = self.workspace
+        if self._graphs is None or workspace.deterministic:
+            return
+        tuning.tune(self._calls, workspace)
+        # NCCL requires that all ranks run a collective from a graph, or none, and their choices may differ.
+        if not any(isinstance(call, ops.Exchange) for call in self._calls):
+            attentions = (call for call in self._calls if isinstance(call, ops.Attention))
+            workspace.uses_flash = any(attention_plans.prefers_flash(call, workspace) for call in attentions)
 
     def capture(self, shape: StepShape) -> None:
-        actions = self.plan(shape)
-        if self._graphs is None:
-            self._replays[shape] = functools.partial(_perform, actions)
-            return
-        _perform(actions)
-        replays = list[Action]()
-        for is_break, group in itertools.groupby(actions, lambda action: isinstance(action, _Break)):
-            stretch = list(group)
-            replays += stretch if is_break else [self._graphs.record(stretch)]
-        self._replays[shape] = replays[0] if len(replays) == 1 else functools.partial(_perform, replays)
+        self.workspace.batch.tables.flush()
+        planned = [(stretch, self._plan_stretch(stretch, shape)) for stretch in self._stretches]
+        if self._graphs is not None:
+            perform([action for _, actions in planned for action in actions])
+        for stretch, actions in planned:
+            size = stretch.size_in(shape)
+            if size in stretch.replays:
+                continue
+            if self._graphs is not None and stretch.is_capturable and actions:
+                stretch.replays[size] = self._graphs.record(actions)
+            else:
+                stretch.replays[size] = functools.partial(perform, actions)
 
-
-def _perform(actions: Sequence[Action]) -> None:
-    for action in actions:
-        action()
+    def _plan_stretch(self, stretch: _Stretch, shape: StepShape) -> list[Action]:
+        # A chunk from the middle of a prompt has no outputs, and CUDA refuses an empty grid.
+        if not shape[stretch.rows]:
+            return []
+        workspace = self.workspace
+        planned = (_PLANNERS[type(call)](call, shape, workspace) for call in stretch.calls)
+        return workspace.finish([action for actions in planned for action in actions])
 
 
 class CudaKernels(Kernels):
@@ -92,17 +133,21 @@ class CudaKernels(Kernels):
         super().__init__(device, dtype)
         self._deterministic = deterministic
         self._gpu = gpu or Gpu.of(device)
+        # Timings differ from start to start, and so would a deterministic engine's answers.
+        self.choices = Choices(self._gpu if device.type == "cuda" and not deterministic else None)
         self.kv_layout = "cuda" + ", deterministic" * deterministic
         self.has_fp8 = self._gpu.has_fp8
         self.compiles_by_shape = not self._gpu.is_interpreted
-        if dtype == torch.float32:
-            # A higher tile would spill registers.
-            self.span_rows //= 4
+        if self._gpu.is_interpreted:
+            from headrace_kernels.cuda.interpreter import prepare_interpreter
+
+            prepare_interpreter()
 
     def batch(self, limits: BatchLimits, group: int, num_kv_heads: int = 1) -> CudaBatch:
-        span_tokens = max(1, self.span_rows // group)
+        # In 16 bits, attention takes a span as one tile or as two. In float32, a higher tile would spill registers.
+        span_tokens = max(1, 16 // group) if self.dtype == torch.float32 else 2 * max(1, 64 // group)
         return CudaBatch(limits, self.device, span_tokens, group, num_kv_heads, self._gpu, self._deterministic)
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> CudaProgram:
         assert isinstance(batch, CudaBatch)
-        return CudaProgram(calls, batch)
+        return CudaProgram(calls, batch, self.choices)

@@ -57,8 +57,8 @@ class CheckedCacheManager(FileCacheManager):
         content = data if isinstance(data, bytes) else str(data).encode()
         path = Path(self.cache_dir, filename)
         try:
-            _write(path, content)
-            _write(_checksum_path(path), _checksum(content))
+            write_atomically(path, content)
+            write_atomically(_checksum_path(path), _checksum(content))
         except OSError as error:
             _warn_once(knobs.cache.dir, error.strerror)
             return str(_write_elsewhere(Path(self.key, filename), content))
@@ -79,7 +79,7 @@ def _checksum_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.sha256")
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{secrets.token_hex(8)}.draft")
     try:
@@ -93,10 +93,10 @@ def _write_elsewhere(name: Path, content: bytes) -> Path:
     """The temporary folder may be on the same full disk as the cache. Shared memory is then the last resort."""
     try:
         path = Path(_spare_folder(None).name, name)
-        _write(path, content)
+        write_atomically(path, content)
     except OSError:
         path = Path(_spare_folder("/dev/shm").name, name)
-        _write(path, content)
+        write_atomically(path, content)
     return path
 
 

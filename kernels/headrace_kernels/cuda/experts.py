@@ -165,7 +165,7 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
         first = weights[0]
         rounded, launches = plan_rounding(first, x, pairs // pairs_per_row, workspace)
         x, x_scales = rounded or (x, None)
-        tile, options = tile_for(first, x.itemsize, usual_rows, workspace)
+        tile = tile_for(first, x.itemsize, usual_rows, workspace)
         sizes = {
             "FIRST": op.first,
             "END": op.first + experts,
@@ -174,9 +174,9 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
             "OUTPUTS": first.outputs,
             "INPUTS": first.inputs,
         }
-        grid = triton.cdiv(usual_rows, tile["ROWS"]), triton.cdiv(first.outputs, tile["COLUMNS"]), min(experts, pairs)
+        grid = triton.cdiv(usual_rows, tile.rows), triton.cdiv(first.outputs, tile.columns), min(experts, pairs)
         tensors = out, x, x_scales, first.data, first.scales, members, counts, op.route.chosen
-        return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile, options)]
+        return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile.constants, tile.options)]
 
     activation = ops.Activation(op.widened, op.activated, op.function, gated=True)
     grid = shape.tokens, triton.cdiv(width, _COLUMNS.value)

@@ -39,7 +39,7 @@ def as_fp8(unscaled: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Divides by `scale` and rounds to FP8, exactly as the reference does.
 
     Quotients of bfloat16 values often fall on rounding ties, so the approximate `/` would change their codes.
-    The rounding is a sum that keeps three bits of fraction, since the interpreter's cast drops a carry.
+    The rounding is a sum that keeps three bits of fraction, since a cast that goes through float16 would round twice.
     """
     values = tl.div_rn(unscaled, scale)
     power = (values.to(tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+import triton
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class Gpu:
     capability: int
     """The compute capability without its dot, such as 90 for an H100."""
     is_interpreted: bool = False
+    name: str = ""
+    cache_bytes: int = 0
+    """The size of the L2 cache."""
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -20,7 +24,13 @@ class Gpu:
         if device.type != "cuda":
             return cls(processors=4, capability=90, is_interpreted=True)
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, 10 * properties.major + properties.minor)
+        return cls(
+            processors=properties.multi_processor_count,
+            capability=10 * properties.major + properties.minor,
+            is_interpreted=triton.knobs.runtime.interpret,
+            name=properties.name,
+            cache_bytes=properties.L2_cache_size,
+        )
 
     @property
     def has_fp8(self) -> bool:
@@ -32,5 +42,6 @@ class Gpu:
         return self.capability >= 90 and not self.is_interpreted
 
     @property
-    def is_hopper(self) -> bool:
-        return self.capability == 90
+    def has_large_shared_memory(self) -> bool:
+        """Whether a program may have 227 KiB of shared memory. Every other GPU allows at least 99 KiB."""
+        return 90 <= self.capability < 110

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from headrace_kernels.cuda.launch import Action
+from headrace_kernels.cuda.launch import Action, perform
 
 _capturing = threading.Lock()
 
@@ -34,8 +34,7 @@ class GraphRecorder:
         with _capturing, torch.cuda.stream(_capture_stream(self._device)):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                for action in actions:
-                    action()
+                perform(actions)
             finally:
                 graph.capture_end()
         return graph.replay

@@ -1,6 +1,6 @@
 """A kernel launch as data, so that the same description is run, counted, or compiled without a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from headrace_kernels.cuda import disk_cache
 from headrace_kernels.cuda.batch import CudaBatch
+from headrace_kernels.cuda.choices import Choices
 
 disk_cache.install()
 
@@ -30,6 +31,11 @@ def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+def perform(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,18 @@ class Launch:
 class Workspace:
     """The batch of a program, and scratch memory that its calls share."""
 
-    def __init__(self, batch: CudaBatch) -> None:
+    def __init__(self, batch: CudaBatch, choices: Choices) -> None:
         self.batch = batch
+        self.choices = choices
         self.gpu = batch.gpu
         self.deterministic = batch.deterministic
+        self.uses_flash = False
+        """Whether torch's flash attention takes a step's long prompt, in the layers where it is faster."""
         self._scratch: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def finish(self, actions: Sequence[Action]) -> list[Action]:
+        """Returns the actions with the launch options that depend on the GPU."""
+        return [action.with_pdl(self.gpu.has_pdl) if isinstance(action, Launch) else action for action in actions]
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Returns scratch memory that is zeroed once, and keeps its address ever after, as graphs need."""

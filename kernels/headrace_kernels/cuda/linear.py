@@ -1,13 +1,16 @@
 """Products with weights.
 
-A single row has a kernel of its own. More rows go to cuBLAS if the weights are plain, or on Hopper if the product is a
-large one in FP8. A tiled kernel takes the other 8-bit products, and every product of a deterministic program.
+A single row has a kernel of its own, more rows go to cuBLAS if the weights are plain, and a tiled kernel takes the
+8-bit products. Warming up times other tiles and torch's primitives against those defaults.
 
-cuBLAS picks its order of summing by the batch's size. The tiled kernel sums down the inputs in fixed steps, and its
-tiles are never so low that they would take another tensor-core instruction.
+cuBLAS picks its order of summing by the batch's size. So a deterministic program always has the tiled kernel, which
+sums down the inputs in fixed steps, with tiles that are never so low that they would take another tensor-core
+instruction.
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,10 +22,32 @@ from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_scale
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 from headrace_kernels.quantization import FP8
 
+TUNED_ROWS = (1, 16, 64, 128, 256, 512, 2048)
+"""A product is timed at these heights. A choice also serves lower heights, and the last one all higher ones."""
+
 _FEW_ROWS = 64
 _ROUNDED_COLUMNS = 4096
-_VECTOR_COLUMNS = 4
 _VECTOR_DEPTH = 2048
+_VECTOR_TILES = ((4, 8), (2, 4))
+"""Each has the columns that a program of the one-row product takes, and its warps."""
+
+_Planner = Callable[[ops.Linear, int, Workspace, Rounded | None], Action]
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    num_warps: int
+    num_stages: int
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages}
 
 
 @triton.jit
@@ -225,37 +250,86 @@ def _scaled_mm(op: ops.Linear, rounded: Rounded, product: torch.Tensor, rows: in
         op.out[:rows].add_(op.bias)
 
 
-def _uses_scaled_mm(op: ops.Linear, rows: int, workspace: Workspace) -> bool:
-    gpu = workspace.gpu
-    is_aligned = op.weight.inputs % 16 == 0 and op.weight.outputs % 16 == 0
-    is_possible = gpu.is_hopper and not gpu.is_interpreted and is_aligned and op.x.dtype == torch.bfloat16
-    return is_possible and rows > _FEW_ROWS and not workspace.deterministic
-
-
 def plan_linear(op: ops.Linear, shape: StepShape, workspace: Workspace) -> list[Action]:
     rounded, launches = plan_rounding(op.weight, op.x, shape[op.rows], workspace)
     return [*launches, plan_product(op, shape[op.rows], workspace, rounded)]
 
 
 def plan_product(op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
-    """Plans the launches of a product. For FP8 weights, `rounded` holds the input."""
+    """Plans the launch of a product. For FP8 weights, `rounded` holds the input."""
+    plan = workspace.choices.pick(tuning_key(op, rows), product_candidates(op, rows, workspace))
+    return plan(op, rows, workspace, rounded)
+
+
+def tuning_key(op: ops.Linear, rows: int) -> str:
+    weight = op.weight
+    height = next((height for height in TUNED_ROWS if rows <= height), TUNED_ROWS[-1])
+    types = f"{op.x.dtype} by {weight.data.dtype} {'onto' if op.accumulate else 'into'} {op.out.dtype}"
+    return f"product, {height} rows, {weight.outputs} by {weight.inputs}, {types}, bias {op.bias is not None}"
+
+
+def product_candidates(op: ops.Linear, rows: int, workspace: Workspace) -> dict[str, _Planner]:
+    """Lists the ways to compute a product, with the default first. They change only at `TUNED_ROWS`."""
+    weight = op.weight
+    itemsize = 1 if weight.data.dtype == FP8 else op.x.itemsize
+    default_tile = tile_for(weight, itemsize, rows, workspace)
+    if workspace.deterministic:
+        return {"tile": functools.partial(_plan_tiled, default_tile)}
+    candidates: dict[str, _Planner] = {}
+    if rows == 1:
+        for columns, num_warps in _VECTOR_TILES:
+            candidates[f"vector of {columns} columns"] = functools.partial(_plan_vector, columns, num_warps)
+    if weight.scales is None:
+        candidates["cuBLAS"] = _plan_cublas
+    if rows == 1:
+        return candidates
+
+    tiles = [default_tile] if weight.scales is not None or (rows <= _FEW_ROWS and itemsize == 2) else []
+    if weight.scales is not None and itemsize < 4:
+        # Up to a few hundred rows, the large tile would leave most processors without a program.
+        depth = default_tile.depth
+        tiles.append(Tile(_FEW_ROWS, 64, depth, num_warps=4, num_stages=4))
+        if rows > _FEW_ROWS:
+            tiles.append(Tile(128, 64, depth, num_warps=8, num_stages=4))
+    for tile in tiles:
+        candidates[f"tile of {tile.rows} by {tile.columns}"] = functools.partial(_plan_tiled, tile)
+    is_aligned = weight.inputs % 16 == 0 and weight.outputs % 16 == 0
+    if weight.data.dtype == FP8 and is_aligned and op.x.dtype == torch.bfloat16:
+        candidates["_scaled_mm"] = _plan_scaled_mm
+    return candidates
+
+
+def _arguments(op: ops.Linear, rounded: Rounded | None) -> tuple[tuple[torch.Tensor | None, ...], dict[str, int]]:
     weight = op.weight
     x, x_scales = rounded or (op.x, None)
-    arguments = op.out, x, x_scales, weight.data, weight.scales, op.bias
     sizes = {"OUTPUTS": weight.outputs, "INPUTS": weight.inputs, "ACCUMULATE": op.accumulate}
-    if rows == 1 and not workspace.deterministic:
-        tile = {"COLUMNS": _VECTOR_COLUMNS, "DEPTH": min(triton.next_power_of_2(weight.inputs), _VECTOR_DEPTH)}
-        programs = triton.cdiv(weight.outputs, _VECTOR_COLUMNS)
-        return Launch(_vector_product, (programs,), arguments, sizes | tile, {"num_warps": 8})
-    if weight.scales is None and not workspace.deterministic:
-        return functools.partial(_cublas, op, rows)
-    if rounded and _uses_scaled_mm(op, rows, workspace):
-        is_direct = op.out.dtype == op.x.dtype and not op.accumulate
-        product = op.out if is_direct else workspace.scratch("product", tuple(op.out.shape), op.x.dtype)
-        return functools.partial(_scaled_mm, op, rounded, product, rows)
-    tile, options = tile_for(weight, x.itemsize, rows, workspace)
-    grid = triton.cdiv(rows, tile["ROWS"]), triton.cdiv(weight.outputs, tile["COLUMNS"])
-    return Launch(_product, grid, (*arguments, rows), sizes | tile, options)
+    return (op.out, x, x_scales, weight.data, weight.scales, op.bias), sizes
+
+
+def _plan_vector(
+    columns: int, num_warps: int, op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None
+) -> Action:
+    tensors, sizes = _arguments(op, rounded)
+    tile = {"COLUMNS": columns, "DEPTH": min(triton.next_power_of_2(op.weight.inputs), _VECTOR_DEPTH)}
+    grid = (triton.cdiv(op.weight.outputs, columns),)
+    return Launch(_vector_product, grid, tensors, sizes | tile, {"num_warps": num_warps})
+
+
+def _plan_tiled(tile: Tile, op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
+    tensors, sizes = _arguments(op, rounded)
+    grid = triton.cdiv(rows, tile.rows), triton.cdiv(op.weight.outputs, tile.columns)
+    return Launch(_product, grid, (*tensors, rows), sizes | tile.constants, tile.options)
+
+
+def _plan_cublas(op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
+    return functools.partial(_cublas, op, rows)
+
+
+def _plan_scaled_mm(op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
+    assert rounded is not None
+    is_direct = op.out.dtype == op.x.dtype and not op.accumulate
+    product = op.out if is_direct else workspace.scratch("product", tuple(op.out.shape), op.x.dtype)
+    return functools.partial(_scaled_mm, op, rounded, product, rows)
 
 
 def plan_fetch(op: ops.Fetch, shape: StepShape, workspace: Workspace) -> list[Action]:
@@ -276,17 +350,15 @@ def plan_rounding(
     return rounded, [Launch(_round_to_fp8, (rows,), (*rounded, x), sizes)]
 
 
-def tile_for(
-    weight: ops.Weight, itemsize: int, rows: int, workspace: Workspace
-) -> tuple[dict[str, int], dict[str, int]]:
-    """Few rows get narrow tiles, so that every processor reads weights."""
+def tile_for(weight: ops.Weight, itemsize: int, rows: int, workspace: Workspace) -> Tile:
+    """Returns the default tile. Few rows get a narrow one, so that every processor reads weights."""
     if itemsize == 4:
-        return {"ROWS": 32, "COLUMNS": 32, "DEPTH": 16}, {"num_warps": 4, "num_stages": 3}
+        return Tile(32, 32, 16, num_warps=4, num_stages=3)
     depth = 128 // itemsize
     # The order in which a row's inputs are summed for int8's offsets follows the tile.
     if rows <= _FEW_ROWS or (workspace.deterministic and weight.data.dtype == torch.int8):
-        return {"ROWS": _FEW_ROWS, "COLUMNS": 32, "DEPTH": depth}, {"num_warps": 4, "num_stages": 6}
-    if workspace.gpu.capability < 90:
-        # Before Hopper, both factors pass through registers.
+        return Tile(_FEW_ROWS, 32, depth, num_warps=4, num_stages=6)
+    if not workspace.gpu.has_large_shared_memory:
+        # On these GPUs, both factors pass through registers.
         depth //= 2
-    return {"ROWS": 128, "COLUMNS": 128, "DEPTH": depth}, {"num_warps": 8, "num_stages": 3}
+    return Tile(128, 128, depth, num_warps=8, num_stages=3)

@@ -14,31 +14,31 @@ _MIX_FIRST = tl.constexpr(MIX_FIRST)
 _MIX_SECOND = tl.constexpr(MIX_SECOND)
 _LOWEST = tl.constexpr(-3e38)
 # A program reads so many tokens of the vocabulary, or of a history, at a time.
-_TOKENS = tl.constexpr(4096)
-_STAGES = tl.constexpr(4)
+LANES = tl.constexpr(4096)
+STAGES = tl.constexpr(4)
 _BOUND_ROUNDS = tl.constexpr(20)
 _NEAR_SURPLUS = tl.constexpr(6)
-_WARPS = 16
+WARPS = 16
 
 
 def _column(name: str) -> tl.constexpr:
     return tl.constexpr(SETTINGS.fields[name][1] // 4)  # type: ignore[index]
 
 
-_SETTINGS_WIDTH = tl.constexpr(SETTINGS.itemsize // 4)
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = map(_column, ("temperature", "top_k", "top_p", "min_p"))
+SETTINGS_WIDTH = tl.constexpr(SETTINGS.itemsize // 4)
+TEMPERATURE, TOP_K, TOP_P, MIN_P = map(_column, ("temperature", "top_k", "top_p", "min_p"))
 _REPETITION, _PRESENCE, _FREQUENCY = (_column(f"{kind}_penalty") for kind in ("repetition", "presence", "frequency"))
 _COUNTED_FROM, _KEY_LOW, _KEY_HIGH = map(_column, ("counted_from", "key_low", "key_high"))
 
 
 @triton.jit
-def _real(setting: tl.tensor) -> tl.tensor:
+def load_float(setting: tl.tensor) -> tl.tensor:
     return tl.load(setting).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _chunk(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    ids = start + tl.arange(0, _TOKENS)
+def load_chunk(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    ids = start + tl.arange(0, LANES)
     return tl.load(logits + ids, ids < VOCABULARY, -float("inf"))
 
 
@@ -55,19 +55,19 @@ def _penalize(
 
     A mark's lowest bit says that the token was seen, and the other bits count it. The marks are left at zero.
     """
-    repetition = _real(settings + _REPETITION)
-    presence = _real(settings + _PRESENCE)
-    frequency = _real(settings + _FREQUENCY)
+    repetition = load_float(settings + _REPETITION)
+    presence = load_float(settings + _PRESENCE)
+    frequency = load_float(settings + _FREQUENCY)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
         counted_from = tl.load(settings + _COUNTED_FROM)
-        for start in range(0, length, _TOKENS):
-            positions = start + tl.arange(0, _TOKENS)
+        for start in range(0, length, LANES):
+            positions = start + tl.arange(0, LANES)
             ids = tl.load(history + positions, positions < length, VOCABULARY)
             tl.atomic_or(marks + ids, 1, ids < VOCABULARY, sem="relaxed")
             tl.atomic_add(marks + ids, 2, (ids < VOCABULARY) & (positions >= counted_from), sem="relaxed")
         tl.debug_barrier()
-        for start in range(0, length, _TOKENS):
-            positions = start + tl.arange(0, _TOKENS)
+        for start in range(0, length, LANES):
+            positions = start + tl.arange(0, LANES)
             ids = tl.load(history + positions, positions < length, VOCABULARY)
             mark = tl.atomic_xchg(marks + ids, 0, ids < VOCABULARY, sem="relaxed")
             # Only one of a token's occurrences takes the mark.
@@ -81,19 +81,19 @@ def _penalize(
 
 @triton.jit
 def _first_best(scores: tl.tensor, starts: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    return tl.min(tl.where(scores == tl.max(scores), starts + tl.arange(0, _TOKENS), VOCABULARY))
+    return tl.min(tl.where(scores == tl.max(scores), starts + tl.arange(0, LANES), VOCABULARY))
 
 
 @triton.jit
 def _highest(logits: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns the largest logit of each lane, and the first token that has the largest of all.
 
-    A NaN counts as infinite. A lane holds the tokens whose ids are equal modulo `_TOKENS`.
+    A NaN counts as infinite. A lane holds the tokens whose ids are equal modulo `LANES`.
     """
-    highest = tl.full([_TOKENS], -float("inf"), tl.float32)
-    starts = tl.zeros([_TOKENS], tl.int32)
-    for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
-        values = _chunk(logits, start, VOCABULARY)
+    highest = tl.full([LANES], -float("inf"), tl.float32)
+    starts = tl.zeros([LANES], tl.int32)
+    for start in tl.range(0, VOCABULARY, LANES, num_stages=STAGES):
+        values = load_chunk(logits, start, VOCABULARY)
         values = tl.where(values == values, values, float("inf"))
         starts = tl.where(values > highest, start, starts)
         highest = tl.maximum(highest, values)
@@ -122,7 +122,7 @@ def _top_k_bound(lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _top_k_floor(
+def top_k_floor(
     logits: tl.tensor, lane_maxima: tl.tensor, top: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """Returns the k-th largest logit, or `_LOWEST` if fewer are finite.
@@ -133,11 +133,11 @@ def _top_k_floor(
     high = top
     pivot = low
     while low < high:
-        counts = tl.zeros([_TOKENS], tl.int32)
-        least_above = tl.full([_TOKENS], float("inf"), tl.float32)
-        max_below = tl.full([_TOKENS], -float("inf"), tl.float32)
-        for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
-            values = _chunk(logits, start, VOCABULARY)
+        counts = tl.zeros([LANES], tl.int32)
+        least_above = tl.full([LANES], float("inf"), tl.float32)
+        max_below = tl.full([LANES], -float("inf"), tl.float32)
+        for start in tl.range(0, VOCABULARY, LANES, num_stages=STAGES):
+            values = load_chunk(logits, start, VOCABULARY)
             is_above = values > pivot
             counts += is_above.to(tl.int32)
             least_above = tl.where(is_above, tl.minimum(least_above, values), least_above)
@@ -154,17 +154,17 @@ def _top_k_floor(
 
 @triton.jit
 def _weights(values: tl.tensor, top: tl.tensor, floor: tl.tensor, bar: tl.tensor, settings: tl.tensor) -> tl.tensor:
-    weights = tl.exp((values - top) / _real(settings + _TEMPERATURE))
-    return tl.where((values >= floor) & (values > bar) & (weights >= _real(settings + _MIN_P)), weights, 0.0)
+    weights = tl.exp((values - top) / load_float(settings + TEMPERATURE))
+    return tl.where((values >= floor) & (values > bar) & (weights >= load_float(settings + MIN_P)), weights, 0.0)
 
 
 @triton.jit
 def _mass(
     logits: tl.tensor, top: tl.tensor, floor: tl.tensor, bar: tl.tensor, settings: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    total = tl.zeros([_TOKENS], tl.float32)
-    for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
-        total += _weights(_chunk(logits, start, VOCABULARY), top, floor, bar, settings)
+    total = tl.zeros([LANES], tl.float32)
+    for start in tl.range(0, VOCABULARY, LANES, num_stages=STAGES):
+        total += _weights(load_chunk(logits, start, VOCABULARY), top, floor, bar, settings)
     return tl.sum(total)
 
 
@@ -187,15 +187,15 @@ def _race(
 ) -> tl.tensor:
     inner = _mix(_mix(position.to(tl.uint32)) ^ tl.load(settings + _KEY_LOW).to(tl.uint32, bitcast=True))
     outer = _mix(inner ^ tl.load(settings + _KEY_HIGH).to(tl.uint32, bitcast=True))
-    best = tl.zeros([_TOKENS], tl.float32)
-    starts = tl.zeros([_TOKENS], tl.int32)
-    for start in tl.range(0, VOCABULARY, _TOKENS, num_stages=_STAGES):
-        bits = _mix(_mix((start + tl.arange(0, _TOKENS)).to(tl.uint32) ^ inner) ^ outer)
+    best = tl.zeros([LANES], tl.float32)
+    starts = tl.zeros([LANES], tl.int32)
+    for start in tl.range(0, VOCABULARY, LANES, num_stages=STAGES):
+        bits = _mix(_mix((start + tl.arange(0, LANES)).to(tl.uint32) ^ inner) ^ outer)
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
         # Winners have little noise, and there the series is exact where 1 - uniform would round.
         series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))
         noise = tl.where(uniform < 0.03, series, -tl.log(1 - uniform))
-        scores = _weights(_chunk(logits, start, VOCABULARY), top, floor, bar, settings) / noise
+        scores = _weights(load_chunk(logits, start, VOCABULARY), top, floor, bar, settings) / noise
         starts = tl.where(scores > best, start, starts)
         best = tl.maximum(best, scores)
     return _first_best(best, starts, VOCABULARY)
@@ -210,13 +210,13 @@ def _draw(
     position: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
-    top_k = tl.load(settings + _TOP_K)
+    top_k = tl.load(settings + TOP_K)
     floor = tl.full([], _LOWEST, tl.float32)
     if (top_k > 0) & (top_k < VOCABULARY):
-        floor = _top_k_floor(logits, lane_maxima, top, top_k, VOCABULARY)
+        floor = top_k_floor(logits, lane_maxima, top, top_k, VOCABULARY)
     bar = tl.full([], _LOWEST, tl.float32)
     token = _race(logits, top, floor, bar, settings, position, VOCABULARY)
-    top_p = _real(settings + _TOP_P)
+    top_p = load_float(settings + TOP_P)
     if top_p < 1:
         nucleus = top_p * _mass(logits, top, floor, bar, settings, VOCABULARY)
         bar = tl.load(logits + token)
@@ -249,14 +249,14 @@ def _sample(
     row = tl.load(token_rows + last_token).to(tl.int64)
     position = tl.load(positions + last_token) + 1
     logits = logits + output * VOCABULARY
-    settings = settings + row * _SETTINGS_WIDTH
+    settings = settings + row * SETTINGS_WIDTH
     history = tokens + row * HISTORY
 
     _penalize(logits, history, position, settings, marks + output * VOCABULARY, VOCABULARY)
     lane_maxima, token = _highest(logits, VOCABULARY)
     top = tl.max(lane_maxima)
     finite = tl.abs(top) < float("inf")
-    if finite & (_real(settings + _TEMPERATURE) > 0):
+    if finite & (load_float(settings + TEMPERATURE) > 0):
         token = _draw(logits, lane_maxima, top, settings, tl.load(rope_positions + last_token) + 1, VOCABULARY)
     tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
     tl.store(history + position, tl.where(finite, token, 0), tl.load(output_kept + output) != 0)
@@ -276,4 +276,21 @@ def plan_sample(op: ops.Sample, shape: StepShape, workspace: Workspace) -> list[
     )
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.logits.shape[1]}
     tensors = batch.sampled, op.logits, marks, *state
-    return [Launch(_sample, (shape.outputs,), tensors, constants, {"num_warps": _WARPS})]
+    return [Launch(_sample, (shape.outputs,), tensors, constants, {"num_warps": WARPS})]
+
+
+@triton.jit
+def _mask(
+    logits: tl.tensor, bitmask: tl.tensor, WORDS: tl.constexpr, VOCABULARY: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    await_inputs(PDL)
+    words = bitmask + tl.program_id(0).to(tl.int64) * WORDS
+    ids = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    is_banned = (tl.load(words + 1 + ids // 32, ids < VOCABULARY, -1) >> (ids % 32)) & 1 == 0
+    tl.store(logits + tl.load(words).to(tl.int64) * VOCABULARY + ids, -float("inf"), is_banned)
+
+
+def plan_mask(op: ops.Mask, shape: StepShape, workspace: Workspace) -> list[Launch]:
+    vocabulary = op.logits.shape[1]
+    grid = shape.outputs, triton.cdiv(vocabulary, LANES.value)
+    return [Launch(_mask, grid, (op.logits, op.bitmask), {"WORDS": op.bitmask.stride(0), "VOCABULARY": vocabulary})]

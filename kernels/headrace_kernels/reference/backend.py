@@ -8,7 +8,7 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program
-from headrace_kernels.reference import grouped, layers, sampler
+from headrace_kernels.reference import grouped, layers, sampler, scoring
 
 _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Embed: layers.embed,
@@ -24,6 +24,8 @@ _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Attention: layers.attention,
     ops.Activation: layers.activation,
     ops.Sample: sampler.sample,
+    ops.Mask: sampler.mask,
+    ops.Score: scoring.score,
     ops.Exchange: lambda op, _, shape: op.run(shape),
 }
 

@@ -22,6 +22,13 @@ def sample(op: ops.Sample, batch: Batch, shape: StepShape) -> None:
             batch.tokens[row, position] = max(choice, 0)
 
 
+def mask(op: ops.Mask, batch: Batch, shape: StepShape) -> None:
+    token_ids = torch.arange(op.logits.shape[1], device=op.logits.device)
+    for words in op.bitmask[: shape.outputs]:
+        is_allowed = words[1 + token_ids // 32] >> token_ids % 32 & 1
+        op.logits[int(words[0])].masked_fill_(is_allowed == 0, -torch.inf)
+
+
 def _penalize(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:
     logits = logits.copy()
     penalty = settings["repetition_penalty"]

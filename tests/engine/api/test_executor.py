@@ -29,10 +29,8 @@ def executor(tiny):
 @pytest.fixture
 def steps(executor, monkeypatch):
     """Each step waits for a release of this semaphore."""
-    permits, launch = threading.Semaphore(0), ModelRunner.launch
-    monkeypatch.setattr(
-        ModelRunner, "launch", lambda runner, step, *sampling: permits.acquire() and launch(runner, step, *sampling)
-    )
+    permits, execute = threading.Semaphore(0), ModelRunner.execute_model
+    monkeypatch.setattr(ModelRunner, "execute_model", lambda runner, step: permits.acquire() and execute(runner, step))
     yield permits
     permits.release(1000)
 
@@ -112,7 +110,7 @@ def test_shutdown_aborts_open_requests_and_refuses_new_ones(executor):
 
 
 def test_a_failed_step_fails_open_requests(executor, monkeypatch):
-    monkeypatch.setattr(ModelRunner, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "execute_model", lambda *_: 1 / 0)
     with pytest.raises(UnavailableError, match="the engine failed: division by zero"):
         executor.generate(PROMPT)
 

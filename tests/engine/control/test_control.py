@@ -141,7 +141,7 @@ def test_requests_are_logged_and_dumped_unless_they_opt_out(executor, tmp_path, 
     "options", [{}, {"n": 2, "seed": 1, "temperature": 1}, {"beam_width": 2}, {"prompt_logprobs": 1}]
 )
 def test_others_keep_their_answers_when_a_step_fails(tiny, monkeypatch, overlap, options):
-    monkeypatch.setattr(ModelRunner, "launch", faults.faulty_launch)
+    monkeypatch.setattr(ModelRunner, "execute_model", faults.faulty_execute_model)
     with open_executor(tiny, overlap=overlap, max_num_tokens=48) as executor:
         requests = [request(random_ids(70, seed), max_tokens=12, **options) for seed in range(3)]
         wanted = run_together(executor, requests)

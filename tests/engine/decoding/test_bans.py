@@ -7,8 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeatNgrams
-from headrace.decoding.logprobs import score
-from headrace.protocol.request import LogprobsParams
 
 IDS = st.lists(st.integers(0, 2), min_size=1, max_size=24)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -50,12 +48,3 @@ def test_long_runs_and_long_ngrams_are_found():
     guide = NoRepeatNgrams(5000, history)
     state = functools.reduce(guide.advance, history[7:5006], guide.start)
     assert banned_by(guide, state, history + history[7:5006]) == {history[5006]}
-
-
-def test_many_named_ids_get_the_ranks_that_each_gets_alone():
-    values = np.random.default_rng(0).integers(0, 50, 500).astype(np.float32)
-    values[:20] = -np.inf
-    token_ids = tuple(range(10, 110))
-    together = score(values, 0, 0, LogprobsParams(token_ids=token_ids))
-    alone = [score(values, token_id, 0, LogprobsParams()).chosen for token_id in token_ids]
-    assert list(together.others) == alone

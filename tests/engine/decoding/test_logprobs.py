@@ -81,11 +81,11 @@ def test_the_modes_of_logprobs(executor, tiny):
 
 
 def test_a_long_prompt_is_scored_a_part_at_a_time(tiny, monkeypatch):
-    outputs, launch, prompt = [], ModelRunner.launch, random_ids(500, seed=1)
+    outputs, execute, prompt = [], ModelRunner.execute_model, random_ids(500, seed=1)
     monkeypatch.setattr(
         ModelRunner,
-        "launch",
-        lambda runner, step, *sampling: outputs.append(sum(step.outputs)) or launch(runner, step, *sampling),
+        "execute_model",
+        lambda runner, step: outputs.append(sum(step.outputs)) or execute(runner, step),
     )
     with open_executor(tiny) as executor:
         result = executor.generate(prompt, max_tokens=0, prompt_logprobs=0)

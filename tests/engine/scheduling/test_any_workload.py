@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections import defaultdict
 
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import ExecutorConfig
+from headrace.api.result import Candidate
 from headrace.base.tenants import Tenant
-from headrace.decoding.logprobs import score
 from headrace.engine.loop import EngineLoop
 from headrace.engine.preparation import Preparation
 from headrace.frontend.output_collector import OutputCollector, OutputOptions
@@ -28,6 +29,7 @@ from headrace.protocol.request import (
     StopParams,
 )
 from headrace.scheduling import fairness
+from headrace_kernels.scoring import entries_of, score_row
 from support.simulation import (
     STOP,
     VOCABULARY,
@@ -90,6 +92,8 @@ ARRIVALS = st.fixed_dictionaries(
         "transfer": st.sampled_from([None, None, "receives", "exports_kv"]),
         "blocked": st.sampled_from([(), (), range(4), range(2, 5), range(1, 40, 2)]),
         "token_seconds": st.sampled_from([0, 0.02, 0.2]),
+        "logprobs": st.sampled_from([None, None, 2]),
+        "decays": st.sampled_from([False, False, True]),
         "in_batch": st.sampled_from([False, False, False, True]),
     }
 )
@@ -144,15 +148,13 @@ def make_job(index, arrival, model, session_id, limits, events):
         index,
         prompt,
         StopParams(max_tokens, token_ids=frozenset([STOP] * arrival["stops"])),
-        SamplingParams(seed=index),
+        SamplingParams(seed=index, top_p_decay=0.5 if arrival["decays"] and not beams else 1.0),
         tenant=tenant,
         lora=adapter and LoraRequest(adapter),
         encoder_input=EncoderInput(arrival["source"]) if limits["source_blocks"] else None,
         exports_kv=exports_kv,
         batch_id="batch" if arrival["in_batch"] else None,
-        logprobs=LogprobsParams(num_prompt_logprobs=0, prompt_start=arrival["scored_from"])
-        if scores
-        else LogprobsParams(),
+        logprobs=LogprobsParams(arrival["logprobs"], *((0, arrival["scored_from"]) if scores else ())),
         num_sequences=width,
         beam_search=beams,
         draft=ClientDraft(arrival["draft"]) if arrival["draft"] and not beams else None,
@@ -354,20 +356,16 @@ def check_workload(limits, arrivals, events):
             ]
             continue
         assert answers == alone(dataclasses.replace(engine_request, session=None))
+        for completion in result.completions if engine_request.logprobs.num_logprobs else ():
+            assert [position.chosen.token_id for position in completion.scores] == completion.token_ids
         places = range(
             engine_request.logprobs.prompt_start,
             len(engine_request.prompt_token_ids) if engine_request.logprobs.num_prompt_logprobs is not None else 0,
         )
-        wanted = [
-            score(
-                logits_after(engine_request.prompt_token_ids[:place]),
-                engine_request.prompt_token_ids[place],
-                0,
-                engine_request.logprobs,
-            )
-            for place in places
-        ]
-        assert result.prompt_scores == wanted
+        prompt = engine_request.prompt_token_ids
+        records = [score_row(logits_after(prompt[:place]), 1.0, -math.inf, 0, [prompt[place]]) for place in places]
+        wanted = [Candidate(*entries_of(record)[0]) for record in records]
+        assert [position.chosen for position in result.prompt_scores] == wanted
 
 
 def check_history(request, own, turns):

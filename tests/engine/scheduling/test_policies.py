@@ -6,7 +6,7 @@ import pytest
 
 from headrace.kv.tiers import HostTier
 from headrace.protocol.kv_layout import group_layers
-from headrace.protocol.request import EngineRequest, LogprobsParams, Retention, StopParams
+from headrace.protocol.request import EngineRequest, LogitsParams, Retention, StopParams
 from headrace.scheduling.waiting import MAX_OVERTAKES
 from support.simulation import MemoryStore, make_engine
 
@@ -220,7 +220,7 @@ def test_layers_form_few_groups():
 def test_blocked_requests_are_not_preempted_and_hold_nobody_up():
     engine = make_engine()
     scheduler = engine.scheduler
-    add(engine, 0, FIRST, 4, logprobs=LogprobsParams(num_logprobs=0))
+    add(engine, 0, FIRST, 4, logits_params=LogitsParams())
     engine.step()
     add(engine, 1, SECOND)
     scheduler.find(0).is_blocked = True

@@ -12,6 +12,7 @@ from headrace.protocol.request import (
     ClientDraft,
     EncoderInput,
     EngineRequest,
+    LogitsParams,
     LogprobsParams,
     LoraRequest,
     Retention,
@@ -302,7 +303,7 @@ def test_after_a_failed_step_no_suspect_holds_up_the_others(kind, caplog):
     options = {
         "beams": {"num_sequences": 2, "beam_search": BeamSearchParams(), "max_tokens": ENDLESS},
         "long prompt": {"length": 250},
-        "blocked": {"max_tokens": 9, "logprobs": LogprobsParams(num_logprobs=0)},
+        "blocked": {"max_tokens": 9, "logits_params": LogitsParams()},
         "no tokens": {"length": 90, "max_tokens": 0},
     }
     other = bench.add(max_tokens=4, priority=-1)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from headrace.base.gil import paced
-from headrace.scheduling.step import Ban, Bias, LogitsEdit, Mask, Process
+from headrace.scheduling.step import Ban, Bias, LogitsEdit, Mask, Process, bitmask_bytes
 
 State = TypeVar("State")
 
@@ -66,9 +66,18 @@ def logit_bias(values: Mapping[int, float], vocab_size: int) -> ConstantEdit:
 
 
 def allow_only(token_ids: Sequence[int], vocab_size: int) -> Mask:
-    banned = np.ones(vocab_size, np.bool_)
-    banned[to_array(token_ids, len(token_ids), np.int64)] = False
-    return Mask(banned)
+    flags = np.zeros(8 * bitmask_bytes(vocab_size), np.bool_)
+    flags[to_array(token_ids, len(token_ids), np.int64)] = True
+    return Mask(np.packbits(flags, bitorder="little").tobytes())
+
+
+def is_allowed(bitmask: bytearray, token_id: int) -> bool:
+    return bool(bitmask[token_id // 8] >> token_id % 8 & 1)
+
+
+def set_allowed(bitmask: bytearray, token_id: int, allowed: bool) -> None:
+    if is_allowed(bitmask, token_id) != allowed:
+        bitmask[token_id // 8] ^= 1 << token_id % 8
 
 
 class CustomProcessors(LogitsProcessor[None]):

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from headrace.decoding.grammar_workers.session import GrammarPosition, GrammarSession
 from headrace.decoding.grammar_workers.wire import GrammarSpec, MatchStatus, Variant
-from headrace.decoding.logits_processors.base import LogitsProcessor, State
+from headrace.decoding.logits_processors.base import LogitsProcessor, State, set_allowed
 from headrace.decoding.logits_processors.trail import Trail
 from headrace.protocol.request import EngineRequest, Grammar
-from headrace.scheduling.step import LogitsEdit, Mask
+from headrace.scheduling.step import LogitsEdit, Mask, bitmask_bytes
 
 
 class GrammarMasks:
@@ -21,22 +19,22 @@ class GrammarMasks:
         self.session = GrammarSession(request, GrammarSpec(grammar, request.detokenizer.starts_text, variants))
         self.starts = [GrammarPosition(variant, Trail()) for variant in range(len(variants))]
         """The position before any token, for each variant."""
-        self._vocab_size = vocab_size
-        self._stop_ids = np.fromiter(request.stopping.token_ids, np.int64)
+        self._num_bytes = bitmask_bytes(vocab_size)
+        self._stop_ids = request.stopping.token_ids
 
-    def banned(self, position: GrammarPosition) -> np.ndarray | None:
-        """Flags each id that cannot come next. Returns None if the tokens so far do not match, as a draft's may not."""
+    def allowed(self, position: GrammarPosition) -> bytearray | None:
+        """Returns the bitmask of the next token, or None if the tokens so far do not match, as a draft's may not."""
         assert position.status is not None
         if position.status is MatchStatus.ERROR:
             raise self.session.refusal(position.error)
         if position.bitmask is None:
             return None
-        allowed = np.frombuffer(position.bitmask, np.uint8)
-        banned = np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
+        bitmask = bytearray(position.bitmask[: self._num_bytes])
         for token_id in self.session.eos_ids:
-            banned[token_id] = True
-        banned[self._stop_ids] = position.status is MatchStatus.OPEN
-        return banned
+            set_allowed(bitmask, token_id, False)
+        for token_id in self._stop_ids:
+            set_allowed(bitmask, token_id, position.status is not MatchStatus.OPEN)
+        return bitmask
 
 
 class ReplyProcessor(LogitsProcessor[State]):
@@ -74,5 +72,5 @@ class GrammarProcessor(ReplyProcessor[GrammarPosition | None]):
     def edits(self, state: GrammarPosition | None, token_ids: list[int]) -> Iterable[LogitsEdit]:
         if state is None:
             return []
-        banned = self.masks.banned(state)
-        return [] if banned is None else [Mask(banned)]
+        bitmask = self.masks.allowed(state)
+        return [] if bitmask is None else [Mask(bitmask)]

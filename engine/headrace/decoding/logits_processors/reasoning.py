@@ -4,12 +4,10 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from headrace.api.chat_formats import Phase
 from headrace.decoding.grammar_workers.session import GrammarPosition
 from headrace.decoding.grammar_workers.wire import Variant
-from headrace.decoding.logits_processors.base import allow_only
+from headrace.decoding.logits_processors.base import allow_only, is_allowed, set_allowed
 from headrace.decoding.logits_processors.grammar import GrammarMasks, ReplyProcessor
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.step import Ban, BanUnlessLikeliest, LogitsEdit, Mask, Redirect
@@ -74,25 +72,23 @@ class ReasoningProcessor(ReplyProcessor[_State]):
             yield from self._edits_in_reasoning(state)
         elif self.masks is not None and state.position is not None:
             opening_ids = [opening[0] for opening in state.openings]
-            yield from self._edits_in_answer(self.masks.banned(state.position), opening_ids)
+            yield from self._edits_in_answer(self.masks.allowed(state.position), opening_ids)
 
-    def _edits_in_answer(self, banned: np.ndarray | None, opening_ids: list[int]) -> Iterator[LogitsEdit]:
+    def _edits_in_answer(self, bitmask: bytearray | None, opening_ids: list[int]) -> Iterator[LogitsEdit]:
         """The model may begin to reason, but only of its own accord. Once it has left the grammar, it must."""
-        if banned is None:
+        if bitmask is None:
             if opening_ids:
                 yield allow_only(opening_ids, self._vocab_size)
             return
         for token_id in opening_ids:
-            if banned[token_id]:
-                banned[token_id] = False
+            if not is_allowed(bitmask, token_id):
+                set_allowed(bitmask, token_id, True)
                 yield BanUnlessLikeliest(token_id)
-        yield Mask(banned)
+        yield Mask(bitmask)
 
     def _edits_in_reasoning(self, state: _State) -> Iterator[LogitsEdit]:
         if state.has_tried_to_stop or (self._budget is not None and state.num_thinking_tokens >= self._budget):
-            banned = np.ones(self._vocab_size, np.bool_)
-            banned[self._next_close_ids.get(state.splitter.held, self._close_ids[0])] = False
-            yield Mask(banned)
+            yield allow_only([self._next_close_ids.get(state.splitter.held, self._close_ids[0])], self._vocab_size)
             return
         if self.masks is None:
             return

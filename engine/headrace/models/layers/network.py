@@ -52,8 +52,8 @@ def build_programs(kernels: Kernels, calls: Sequence[ops.Op], batch: Batch) -> l
 
 def sampling_bytes(spec: DecoderSpec, limits: BatchLimits) -> int:
     """Returns an upper estimate of the buffers that grow with the vocabulary or with the context."""
-    # These are the logits, the sampler's scratch space, and the logits before they are widened to float32.
-    logits_bytes = 12 * limits.outputs * spec.vocab_size
+    # These are the logits, their saved copy, the sampler's scratch space, and one copy on its way between those.
+    logits_bytes = 16 * limits.outputs * spec.vocab_size
     # These are the rows' token histories and RoPE's cosines and sines.
     context_bytes = 5 * limits.length * (limits.rows + spec.head_dim)
     return logits_bytes + context_bytes

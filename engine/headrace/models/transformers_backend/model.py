@@ -106,6 +106,10 @@ class _ModuleProgram(Program):
             ops.Attention(self._qkv, self._attended, kv_cache, scale, window, cap=spec.attention_cap),
         ]
 
+    def tune(self) -> None:
+        for program in self._attention_programs:
+            program.tune()
+
     @torch.no_grad()
     def run(self, shape: StepShape) -> None:
         batch = self._batch

@@ -33,6 +33,9 @@ class ReplicaController:
     def perform(self, operation: ops.Operation) -> Report:
         if self._replica_set.config.expert_parallel and isinstance(operation, _REBUILDING_OPERATIONS):
             raise RequestError(f"{operation.op} cannot be applied to replicas that share experts")
+        is_nccl_group = isinstance(operation, ops.InitWeightsGroup) and operation.backend == "nccl"
+        if self._replica_set.config.expert_parallel and is_nccl_group:
+            raise RequestError("backend is nccl, which replicas that share experts use for their steps; use gloo")
         with self._operation_log.performing(operation):
             if isinstance(operation, ops.Scale):
                 return self._scale(operation)
