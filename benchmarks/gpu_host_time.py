@@ -1,8 +1,8 @@
 """Measures the host's work in a GPU's step of 256 sequences of Llama-3.1-8B, without a GPU.
 
 The engine runs on the stubs of `simulated_gpu`, through the Triton language's real JIT. All that the host does is
-timed: planning, staging the uploads, launching, committing the tokens, and encoding them for the frontend. The
-simulation's own work takes the place of the driver's.
+timed: planning, staging the uploads, launching, committing the tokens, and encoding them for the frontend. Calls of
+torch go to the simulation, which is slower than the driver would be, so their time is also taken out in a column.
 """
 
 import argparse
@@ -42,6 +42,7 @@ COUNTED = ("graph replays", "kernel launches", "torch operations", "copies", "by
 COUNTED += ("bytes to the host", "waits")
 _PROMPT_TOKENS = 128
 _CHUNK_TOKENS = 512
+_CHUNKED = {"max_num_tokens": SEQUENCES - 1 + _CHUNK_TOKENS}
 _DRAFT_TOKENS = 4
 _DRAFTING_SEQUENCES = 8
 _NUM_ADAPTERS = 8
@@ -51,14 +52,16 @@ _RANK = 16
 @dataclass(frozen=True)
 class Case:
     options: dict[str, Any] = field(default_factory=dict)
-    has_prefills: bool = False
+    prompt_tokens: int = 0
+    """The length of the prompts that arrive one after the other, beside the decodes."""
     has_drafts: bool = False
     num_logprobs: int | None = None
 
 
 CASES = {
     "Plain": Case(),
-    f"With a new prompt of {_CHUNK_TOKENS} tokens": Case(has_prefills=True),
+    f"With a prefill chunk of {_CHUNK_TOKENS} tokens": Case(_CHUNKED, prompt_tokens=7 * _CHUNK_TOKENS),
+    "With a request that arrives, prefills as many and ends": Case(_CHUNKED, prompt_tokens=_CHUNK_TOKENS),
     f"With {_DRAFTING_SEQUENCES} drafts of {_DRAFT_TOKENS} tokens": Case(has_drafts=True),
     f"With {_NUM_ADAPTERS} adapters": Case({"max_loras": _NUM_ADAPTERS, "max_lora_rank": _RANK}),
     "FP8 weights and KV": Case({"quantization": "fp8", "kv_cache_dtype": "fp8"}),
@@ -92,7 +95,8 @@ class BusyEngine:
         while scheduler.running:
             self.loop.turn()
         scheduler.drafter = Drafting()
-        num_decodes = SEQUENCES - self._case.has_prefills
+        self._steps = itertools.count()
+        num_decodes = SEQUENCES - bool(self._case.prompt_tokens)
         lengths = (_PROMPT_TOKENS + index % BLOCK_TOKENS for index in range(num_decodes))
         self.loop.is_paused = True  # No sequence may get ahead while the adapters of others are prepared.
         self.loop.submit([self._request(length, max_tokens=2048) for length in lengths])
@@ -112,7 +116,9 @@ class BusyEngine:
 
     def step(self) -> float:
         """Runs one step, and returns its seconds."""
-        arrivals = [self._request(_CHUNK_TOKENS, max_tokens=1)] if self._case.has_prefills else []
+        prompt_tokens = self._case.prompt_tokens
+        is_due = prompt_tokens and next(self._steps) % (prompt_tokens // _CHUNK_TOKENS) == 0
+        arrivals = [self._request(prompt_tokens, max_tokens=1)] if is_due else []
         began = time.perf_counter()
         self.loop.submit(arrivals)
         self.loop.turn()
@@ -157,18 +163,22 @@ def main() -> None:
         engines = {name: stack.enter_context(busy_engine(case)) for name, case in CASES.items()}
         gc.freeze()  # The engine's own process does this too.
         seconds: dict[str, list[float]] = {name: [] for name in CASES}
+        own_seconds: dict[str, list[float]] = {name: [] for name in CASES}
         counts = {name: Counter[str]() for name in CASES}
         for _, (name, engine) in itertools.product(range(rounds), engines.items()):
             engine.fill()
             monitor.counts.clear()
+            monitor.torch_seconds = 0.0
             seconds[name].append(statistics.mean(engine.step() for _ in range(BLOCK_TOKENS)))
+            own_seconds[name].append(seconds[name][-1] - monitor.torch_seconds / BLOCK_TOKENS)
             counts[name] = monitor.counts.copy()
     if faults := monitor.take_faults():
         raise SystemExit("\n".join(faults))
-    print(f"| Step | Microseconds | {' | '.join(what.capitalize() for what in COUNTED)} |")
-    print("|---" * (2 + len(COUNTED)) + "|")
+    print(f"| Step | Microseconds | Without torch | {' | '.join(what.capitalize() for what in COUNTED)} |")
+    print("|---" * (3 + len(COUNTED)) + "|")
     for name in CASES:
-        cells = [statistics.median(seconds[name]) * 1e6, *(counts[name][what] / BLOCK_TOKENS for what in COUNTED)]
+        cells = [statistics.median(times[name]) * 1e6 for times in (seconds, own_seconds)]
+        cells += [counts[name][what] / BLOCK_TOKENS for what in COUNTED]
         print(f"| {name} | {' | '.join(f'{cell:,.0f}' for cell in cells)} |")
 
 

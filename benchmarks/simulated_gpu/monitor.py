@@ -15,6 +15,8 @@ class Monitor:
         self.on_fault: Callable[[str], object] = self.faults.append
         self.counts = Counter[str]()
         """What the host has asked of the GPUs. Work that is captured counts only as its graph's replay."""
+        self.torch_seconds = 0.0
+        """The time inside calls of torch. Nearly all of it is the simulation's own."""
         self.compiled: list[str] = []
         """The name of the kernel of each compilation."""
         self.contexts: set[int] = set()

@@ -1,6 +1,7 @@
 """Intercepts torch's functions, and puts those that involve a GPU on its current stream."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -240,8 +241,13 @@ class _Operation:
 
 class _GpuMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        began = time.perf_counter()
+        result = self._dispatch(function, args, dict(kwargs or {}))
+        monitor.torch_seconds += time.perf_counter() - began
+        return result
+
+    def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = function.__name__
-        kwargs = dict(kwargs or {})
         if name == "__get__":
             return _attribute(function, args[0])
         if name in _METADATA:

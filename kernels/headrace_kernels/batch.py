@@ -124,9 +124,10 @@ class Batch:
     def keep_sampled(self, count: int) -> None:
         """Appends the sampled ids to their rows, as the sampler would have, when another rank has sampled them."""
         tokens = self.output_tokens[:count].long()
-        places = self.token_rows[tokens].long(), self.positions[tokens].long() + 1
         is_kept = self.output_kept[:count] != 0
-        self.tokens[places] = torch.where(is_kept, self.sampled[:count].clamp(min=0), self.tokens[places])
+        # The other outputs, which may repeat a kept one's token, go to a position that no step computes.
+        positions = torch.where(is_kept, self.positions[tokens].long() + 1, self.limits.length)
+        self.tokens[self.token_rows[tokens].long(), positions] = self.sampled[:count].clamp(min=0)
 
     def write_settings(self, row: int, settings: NDArray[np.void]) -> None:
         self.tables.write("settings", row * _SETTINGS_WORDS, settings.reshape(1).view(np.int32))

@@ -21,6 +21,9 @@ CHOOSE_PROMPT = 2
 CHOOSE_LIKELIEST = 3
 """The chosen tokens are the likeliest after all edits and penalties, which are the candidates of a beam."""
 
+NO_OUTPUT = -1
+"""A task with this output only pads a launch, for a backend that replays shapes."""
+
 HEADER = struct.Struct("iffif")
 """Its fields are those of `RecordHeader`."""
 ENTRY = struct.Struct("ifi")

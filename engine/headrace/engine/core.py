@@ -302,7 +302,7 @@ class EngineCore:
         for request_id, encoder_output in step_output.encoded.items():
             if request := self.scheduler.find(request_id):
                 self._decodings[request].arrays["encoder_output"] = encoder_output
-        outputs = self._commit_fast_decodes(plan, step_output)
+        single_tokens, outputs = self._commit_fast_decodes(plan, step_output)
         for scheduled in plan.scheduled:
             # With overlap, a sequence that has stopped or was cancelled has one more token in flight. It is dropped.
             if scheduled.sequence.finish is None:
@@ -310,19 +310,22 @@ class EngineCore:
         if self.grammar_workers.is_busy:
             outputs += self._take_masks(self._mask_wait_seconds())
         if plan.step.rows:
-            self.recorder.end_step(plan, outputs)
+            self.recorder.end_step(plan, outputs, len(single_tokens))
         else:
             self.recorder.count_tokens(outputs)
-        return outputs
+        return single_tokens + outputs
 
-    def _commit_fast_decodes(self, plan: StepPlan, step_output: StepOutput) -> list[EngineOutput]:
+    def _commit_fast_decodes(
+        self, plan: StepPlan, step_output: StepOutput
+    ) -> tuple[list[EngineOutput], list[EngineOutput]]:
+        """Returns the tokens of the requests that go on, and the last outputs of those that have ended."""
         result = self.scheduler.commit_fast_decodes(plan, step_output)
-        outputs = result.outputs
+        outputs: list[EngineOutput] = []
         for request, last_output in result.finished:
             outputs += self._add_summaries(request, [last_output])
         for request, error in result.failed:
             outputs += self._fail_on_host(request, error)
-        return outputs
+        return result.outputs, outputs
 
     def _commit_sequence(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
         request = scheduled.sequence.request

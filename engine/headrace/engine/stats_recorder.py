@@ -127,24 +127,24 @@ class StatsRecorder:
         self._finished.append(request)
         self._num_finished += 1
 
-    def count_tokens(self, outputs: list[EngineOutput], may_have_drafts: bool = True) -> None:
+    def count_tokens(self, outputs: list[EngineOutput]) -> None:
         """Counts output and draft tokens. `end_step` does this for all but the outputs that waited for a mask."""
-        if may_have_drafts:
-            for output in outputs:
-                if output.draft_counts:
-                    num_drafted, num_accepted = output.draft_counts
-                    self.num_drafted += num_drafted
-                    self.num_accepted += num_accepted
-        # A beam's tokens may yet be replaced, so they count only at its end.
-        self._generation_tokens += sum(
-            [len(output.token_ids) for output in outputs if output.beam_scores is None or output.finish]
-        )
+        for output in outputs:
+            if output.draft_counts:
+                num_drafted, num_accepted = output.draft_counts
+                self.num_drafted += num_drafted
+                self.num_accepted += num_accepted
+            # A beam's tokens may yet be replaced, so they count only at its end.
+            if output.beam_scores is None or output.finish:
+                self._generation_tokens += len(output.token_ids)
 
-    def end_step(self, plan: StepPlan, outputs: list[EngineOutput]) -> None:
+    def end_step(self, plan: StepPlan, outputs: list[EngineOutput], num_single_tokens: int) -> None:
+        """`outputs` leaves out the single tokens of the fast path, which are only counted."""
         scheduler = self._scheduler
         if self._step_began - self._progress[-1][0] > _MEMORY_PERIOD:
             self._progress.append((self._step_began, self._generation_tokens))
-        self.count_tokens(outputs, may_have_drafts=bool(plan.scheduled) or len(outputs) != len(plan.step.rows))
+        self.count_tokens(outputs)
+        self._generation_tokens += num_single_tokens
         self._prompt_tokens += sum(request.params.num_input_tokens for request in plan.started)
         self._batching = _batching_of(plan, scheduler.num_preempted - self._preemptions)
         self._preemptions = scheduler.num_preempted

@@ -100,7 +100,7 @@ class DistributedShard(Shard):
             if not self.is_leader:
                 batch.keep_sampled(num_outputs)
 
-        return [ops.Exchange(broadcast, ops.Rows.OUTPUTS)]
+        return [ops.Exchange(broadcast, ops.Rows.OUTPUTS, is_capturable=True)]
 
     def _send(self, residual: torch.Tensor, moe_layer: MoeLayer | None, num_tokens: int) -> None:
         """Sends the residual to the next `pp_rank`. The experts' routes and loads go along, as rank 0 reports them."""

@@ -83,10 +83,10 @@ class EngineOutput:
 class SingleToken(EngineOutput):
     """One token of a request's only sequence, with its log-probs and nothing else.
 
-    Most outputs are of this kind. Its other fields are constants of the class, which makes it much cheaper to build.
+    Most outputs are of this kind. It holds no list, and its other fields are constants, so it is far cheaper to build.
     """
 
-    __slots__ = ()
+    __slots__ = ("record", "token_id")
     index = 0
     finish = None
     summary = None
@@ -98,7 +98,15 @@ class SingleToken(EngineOutput):
     beam_scores = None
     arrays = None
 
-    def __init__(self, request_id: int, token_ids: list[int], scores: list[bytes] | None) -> None:
+    def __init__(self, request_id: int, token_id: int, record: bytes | None) -> None:
         self.request_id = request_id
-        self.token_ids = token_ids
-        self.scores = scores
+        self.token_id = token_id
+        self.record = record
+
+    @property
+    def token_ids(self) -> list[int]:  # type: ignore[override]
+        return [self.token_id]
+
+    @property
+    def scores(self) -> list[bytes] | None:  # type: ignore[override]
+        return None if self.record is None else [self.record]

@@ -1,5 +1,6 @@
 """Executes steps on a device. With its helpers, this is the only part of the step loop that touches tensors."""
 
+import array
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +39,6 @@ from headrace_kernels.batch import StepShape
 from headrace_kernels.interface import Kernels, Program
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
-from headrace_kernels.scoring import ScoreQuery
 from headrace_kernels.streams import on_side_stream
 
 
@@ -74,10 +74,11 @@ class _ExecutedStep(NamedTuple):
     """What sampling must know of the forward pass that has just been started."""
 
     step: StepInput
+    shape: StepShape
     encoded: dict[int, np.ndarray]
 
 
-_NOTHING_EXECUTED = _ExecutedStep(StepInput(), {})
+_NOTHING_EXECUTED = _ExecutedStep(StepInput(), StepShape(0, 0, 0), {})
 
 
 class ModelRunner:
@@ -123,7 +124,7 @@ class ModelRunner:
 
     def execute_model(self, step: StepInput) -> None:
         """Starts a step's forward pass. `sample_tokens` must follow before the next step."""
-        encoded = {}
+        _, shape, encoded = _NOTHING_EXECUTED
         with self._on_device():
             self._copy_blocks(step)
             if step.rows:
@@ -132,11 +133,11 @@ class ModelRunner:
                 self._update_rows(step)
                 shape = self._prepare_inputs(step)
                 self._forward.programs[step.has_adapters].run(shape)
-        self._executed = _ExecutedStep(step, encoded)
+        self._executed = _ExecutedStep(step, shape, encoded)
 
     def sample_tokens(self, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
         """Starts the rest of the step, and returns a function that waits for its output."""
-        step, encoded = self._executed
+        step, shape, encoded = self._executed
         self._executed = _NOTHING_EXECUTED
         num_outputs = sum(step.outputs)
         scorer = self._scorer if sampling.scores else None
@@ -151,12 +152,12 @@ class ModelRunner:
                 self._batch.write_settings(settings.row, _pack_settings(settings))
             self._batch.tables.flush()
             if self._sampler and num_outputs:
-                self._sampler.run(StepShape(num_outputs, num_outputs, num_outputs))
+                self._sampler.run(shape)
             collect_scores = scorer.score(sampling.scores) if scorer else dict
             processed = self._read_outputs(self._logits, sampling.processed)
             # All results are copies, since the next step overwrites the buffers. The caller waits for these alone.
             sampled = self._batch.read_sampled(num_outputs)
-            copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
+            copied = torch.cuda.current_stream(self._batch.device.index).record_event() if self._on_gpu else None
 
         def wait() -> StepOutput:
             if copied is not None:
@@ -168,7 +169,8 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
         sampling = SamplingMetadata(edits=[(0, Mask(b"\xff" * bitmask_bytes(self._spec.vocab_size)))])
-        sampling.scores[ScoreQuery()].append(0)
+        if self._scorer:
+            self._scorer.warm_up()
         for index, program in enumerate(self._forward.programs):
             program.tune()
             self._run_dummy_step(BLOCK_TOKENS, index > 0, sampling)
@@ -179,6 +181,8 @@ class ModelRunner:
             for shape in self._buckets.captured_shapes():
                 self._batch.describe_padding(shape)
                 program.capture(shape)
+                if self._sampler and index == 0:
+                    self._sampler.capture(shape)
         if self._encoder and self._kernels.compiles_by_shape:
             self._encoder.warm_up(self._spare_cross_block)
 
@@ -224,7 +228,7 @@ class ModelRunner:
         torch.cuda.empty_cache()
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.device(self._batch.device) if self._on_gpu else contextlib.nullcontext()
+        return torch.cuda.device(self._batch.device.index) if self._on_gpu else contextlib.nullcontext()
 
     def _build_sampler(self) -> Program | None:
         """A rank without logits samples nothing, but it may have to receive the ids that rank 0 has sampled."""
@@ -283,16 +287,17 @@ class ModelRunner:
     def _prepare_inputs(self, step: StepInput) -> StepShape:
         """Tells the device which tokens the step computes, and returns the step's shape, padded to a graph's."""
         num_rows = len(step.rows)
-        is_plain_decode = sum(step.counts) == sum(step.samples) == num_rows
-        if is_plain_decode:
+        num_tokens = sum(step.counts)
+        if num_tokens == num_rows and all(step.samples):
             padding = self._buckets.decode_size(num_rows) - num_rows
             return self._batch.describe_decodes(
                 [*step.rows, *[self._spare_row] * padding], [*step.starts, *[0] * padding]
             )
-        columns = np.array([step.rows, step.starts, step.counts, step.outputs, step.samples], np.int32)
-        rows, starts, counts, outputs, samples = columns
-        padded = self._buckets.mixed_shape(sum(step.counts), sum(step.outputs))
-        return self._batch.describe_step(rows, starts, counts, samples != 0, outputs, step.tree_mask, padded)
+        columns = array.array("i", [*step.rows, *step.starts, *step.counts, *step.outputs])
+        rows, starts, counts, outputs = np.frombuffer(columns, np.int32).reshape(4, num_rows)
+        samples = np.frombuffer(bytes(step.samples), np.bool_)
+        padded = self._buckets.mixed_shape(num_tokens, sum(step.outputs))
+        return self._batch.describe_step(rows, starts, counts, samples, outputs, step.tree_mask, padded)
 
     def _read_outputs(self, buffer: torch.Tensor | None, outputs: list[int]) -> dict[int, np.ndarray]:
         if buffer is None or not outputs:

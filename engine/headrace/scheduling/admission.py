@@ -77,6 +77,13 @@ class Admission:
         """Says how many blocks are free, and not promised to a running request."""
         pool = self._kv.pool
         free = pool.num_free if self._counts_on_sharing else pool.capacity - pool.num_refs
+        if not self._policy.no_evict:
+            # A request on the fast path, as most are, has the block for its next token already.
+            running = [
+                request
+                for request in running
+                if (first := request.sequences[0]).num_computed_tokens >= first.fast_decode_until
+            ]
         return free - sum(map(self._outstanding, running))
 
     def blocks_needed(self, request: RequestState, prefix: PrefixHit) -> int:

@@ -1,12 +1,13 @@
 """The fast path for plain decodes, which are most of a large batch.
 
-Between two block boundaries, a sequence with no logits processors or drafts needs no new block and no message to the
-device. Its step only moves its counters, checks its new token for a stop, and passes its log-probs on. This module does
-that for all such sequences in a few tight loops, without a `ScheduledSequence` or a `Decoding` call for each. It is
-only an optimization: any step of such a sequence can take the general path, and gives the same token there.
+A sequence with no logits processors or drafts needs no message to the device, but for a new block now and then. Its
+step only moves its counters, checks its new token for a stop, and passes its log-probs on. This module does that for
+all such sequences in a few tight loops, without a `ScheduledSequence` or a `Decoding` call for each. It is only an
+optimization: any step of such a sequence can take the general path, and gives the same token there.
 """
 
-from collections.abc import Callable, Container
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -17,7 +18,7 @@ from headrace_kernels import NO_TOKEN
 
 
 def extend_fast_decode(sequence: Sequence, num_slots: int) -> None:
-    """Sets how far a sequence may take the fast path, after a general step in which it samples.
+    """Sets how far a sequence may take the fast path, after a general step in which it samples or a new block.
 
     `num_slots` is the number of tokens that its blocks have room for.
     """
@@ -49,23 +50,31 @@ class FastDecodes:
         """Schedules one token of each sequence."""
         self.sequences = sequences
         self.rows = cast(list[int], [sequence.row for sequence in sequences])
-        self.starts = [sequence.num_computed_tokens for sequence in sequences]
+        self.starts: list[int] = []
+        self._is_scored = False
         for sequence in sequences:
+            self.starts.append(sequence.num_computed_tokens)
             sequence.num_computed_tokens += 1
             sequence.num_pending_tokens += 1
             sequence.steps_in_flight += 1
+            if sequence.request.score_query is not None:
+                self._is_scored = True
 
-    def leave(self, leaving: Container[Sequence]) -> None:
+    def leave(self, leaving: list[Sequence]) -> None:
         """Hands these sequences over to the general path, with their tokens scheduled."""
-        kept = [index for index, sequence in enumerate(self.sequences) if sequence not in leaving]
-        self.sequences = [self.sequences[index] for index in kept]
-        self.rows = [self.rows[index] for index in kept]
-        self.starts = [self.starts[index] for index in kept]
+        for sequence in leaving:
+            index = self.sequences.index(sequence)
+            del self.sequences[index], self.rows[index], self.starts[index]
 
     def ask_for_scores(self, sampling: SamplingMetadata) -> None:
-        for output, sequence in enumerate(self.sequences):
-            if (query := sequence.request.score_query) is not None:
-                sampling.scores[query].append(output)
+        if not self._is_scored:
+            return
+        first_output = 0
+        for query, run in itertools.groupby([sequence.request.score_query for sequence in self.sequences]):
+            end = first_output + len(list(run))
+            if query is not None:
+                sampling.scores[query] += range(first_output, end)
+            first_output = end
 
     def retire(self, free: Callable[[Sequence], None]) -> None:
         """Notes that the step is no longer in flight, and frees the sequences that have finished meanwhile."""
@@ -80,10 +89,11 @@ class FastDecodes:
         result = FastDecodeResult()
         outputs = result.outputs
         # An output of the fast path has at most one query, so its index finds its record.
-        records: dict[int, bytes] = {}
-        for by_output in step_output.scores.values():
-            records |= by_output
-        for index, (sequence, token_id) in enumerate(zip(self.sequences, step_output.sampled, strict=False)):
+        by_output: dict[int, bytes] = {}
+        for own_records in step_output.scores.values():
+            by_output |= own_records
+        records = map(by_output.get, itertools.count()) if self._is_scored else itertools.repeat(None)
+        for sequence, token_id, record in zip(self.sequences, step_output.sampled, records, strict=False):
             if sequence.finish is not None:
                 continue  # With overlap, a sequence that has ended still had this token in flight.
             request = sequence.request
@@ -93,19 +103,18 @@ class FastDecodes:
                 finish_sequence(sequence, failure)
                 result.finished.append((request, EngineOutput(params.id, 0, [], failure)))
                 continue
-            token_ids = sequence.token_ids
-            token_ids.append(token_id)
+            sequence.token_ids.append(token_id)
             sequence.draft_result = None
-            scores = None if request.score_query is None else [records[index]]
             if request.checks_every_token or token_id in params.stopping.token_ids:
                 try:
-                    finish = request.check_stop(token_ids, sequence.num_output_tokens)
+                    finish = request.check_stop(sequence.token_ids, sequence.num_output_tokens)
                 except Exception as error:
                     result.failed.append((request, error))
                     continue
                 if finish is not None:
                     finish_sequence(sequence, finish)
+                    scores = None if record is None else [record]
                     result.finished.append((request, EngineOutput(params.id, 0, [token_id], finish, scores=scores)))
                     continue
-            outputs.append(SingleToken(params.id, [token_id], scores))
+            outputs.append(SingleToken(params.id, token_id, record))
         return result

@@ -93,6 +93,8 @@ class StepBuilder:
         self.scheduled: list[ScheduledSequence] = []
         self.started: list[RequestState] = []
         self.block_copies: list[tuple[int, int]] = []
+        self.new_blocks: list[tuple[int, int, int, int]] = []
+        """The blocks that sequences on the fast path have taken."""
         self.fast_decodes = _NO_FAST_DECODES
 
     @property
@@ -111,7 +113,7 @@ class StepBuilder:
 
     def leave_fast_path(self, leaving: list[ScheduledSequence]) -> None:
         """Moves decodes that are already in the step to the general path."""
-        self.fast_decodes.leave({scheduled.sequence for scheduled in leaving})
+        self.fast_decodes.leave([scheduled.sequence for scheduled in leaving])
         self.scheduled += leaving
 
     def add_draft(self, scheduled: ScheduledSequence, draft: DraftTree) -> None:
@@ -151,7 +153,7 @@ class StepBuilder:
             samples=samples,
             settings=updates.settings,
             token_writes=updates.token_writes,
-            new_blocks=updates.new_blocks,
+            new_blocks=self.new_blocks + updates.new_blocks,
             block_copies=self.block_copies,
             tree_mask=updates.tree_mask,
             links=updates.links,

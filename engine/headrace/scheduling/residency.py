@@ -13,6 +13,7 @@ from headrace.scheduling.fast_decode import extend_fast_decode
 from headrace.scheduling.plan import ScheduledSequence, StepBuilder
 from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import RequestAttachments, RequestState, Sequence
+from headrace.scheduling.step import block_table_entries
 
 
 class Residency:
@@ -132,6 +133,21 @@ class Residency:
             request.fork_at = None
         if scheduled.samples:
             extend_fast_decode(sequence, kv.layout.blocks_for(end) * kv.block_tokens)
+
+    def continue_fast_decode(self, builder: StepBuilder, sequence: Sequence) -> bool:
+        """Gives a sequence that has filled its block on the fast path the next one. Returns whether it stays there."""
+        kv = self._kv
+        start = sequence.num_computed_tokens
+        if sequence.fast_decode_until != start or sequence.row is None or start % kv.block_tokens:
+            return False
+        extend_fast_decode(sequence, start + kv.block_tokens)
+        if sequence.fast_decode_until <= start:
+            return False
+        kv.allocate_slots(sequence.blocks, start + 1)
+        builder.new_blocks += block_table_entries(sequence.row, sequence.blocks, start // kv.block_tokens)
+        if kv.prefix_caching:
+            kv.cache_blocks(sequence.blocks, sequence.token_ids, start + 1)
+        return True
 
     def fork(self, parents: dict[Sequence, Sequence]) -> None:
         """Makes each sequence a copy of its parent. A parent may itself be replaced, so all are read first."""

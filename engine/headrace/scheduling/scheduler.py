@@ -323,9 +323,7 @@ class Scheduler:
                 candidates = self._micro_batch(candidates, is_drafting)
             if sum(map(self.residency.blocks_needed, candidates.decodes)) > self.kv.pool.num_free:
                 return False
-            builder.add_fast_decodes(candidates.fast_decodes)
-            for sequence in candidates.decodes:
-                self.residency.schedule(builder, sequence, 1)
+            self._add_decodes(builder, candidates, is_drafting)
             if candidates.prefills or self.waiting:
                 if self.policy.static and not (self.running or self._steps_in_flight):
                     self._prefill.open_static_batch()
@@ -334,13 +332,27 @@ class Scheduler:
                 break
         return True
 
+    def _add_decodes(self, builder: StepBuilder, candidates: _Candidates, is_drafting: bool) -> None:
+        may_be_fast = self._may_be_fast(is_drafting)
+        general = []
+        for sequence in candidates.decodes:
+            stays_fast = may_be_fast and self.residency.continue_fast_decode(builder, sequence)
+            (candidates.fast_decodes if stays_fast else general).append(sequence)
+        builder.add_fast_decodes(candidates.fast_decodes)
+        for sequence in general:
+            self.residency.schedule(builder, sequence, 1)
+
+    def _may_be_fast(self, is_drafting: bool) -> bool:
+        """The fast path reads no hidden states, which some proposers need."""
+        return not (is_drafting and self.drafter and self.drafter.reads_hidden_states)
+
     def _find_candidates(self, is_drafting: bool) -> _Candidates:
         """The decodes are cut to the step's token budget."""
         fast_decodes: list[Sequence] = []
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
         kv = self.kv
-        may_be_fast = not (is_drafting and self.drafter and self.drafter.reads_hidden_states)
+        may_be_fast = self._may_be_fast(is_drafting)
         for sequences in self._allowed_sequences():
             for sequence in sequences:
                 if may_be_fast and sequence.num_computed_tokens < sequence.fast_decode_until:

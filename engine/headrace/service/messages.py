@@ -67,9 +67,9 @@ class StepOutputs(Message):
 
     def add(self, output: EngineOutput) -> None:
         if type(output) is SingleToken:
-            self.single_tokens[output.request_id] = output.token_ids[0]
-            if output.scores:
-                self.single_scores[output.request_id] = output.scores[0]
+            self.single_tokens[output.request_id] = output.token_id
+            if output.record is not None:
+                self.single_scores[output.request_id] = output.record
         else:
             self.outputs.append(output)
 
@@ -83,7 +83,7 @@ def unpack_outputs(reports: list[StepOutputs]) -> list[EngineOutput]:
     def merged(request_id: int, token_ids: list[int]) -> EngineOutput:
         scores = pending_scores.pop(request_id, None)
         if len(token_ids) == 1:
-            return SingleToken(request_id, token_ids, scores)
+            return SingleToken(request_id, token_ids[0], scores[0] if scores else None)
         return EngineOutput(request_id, 0, token_ids, scores=scores)
 
     for report in reports:

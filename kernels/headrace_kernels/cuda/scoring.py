@@ -34,6 +34,7 @@ _READS_SAVED, _IS_TEMPERED, _IS_TRUNCATED = map(_column, ("reads_saved", "is_tem
 _NUM_TOP, _CHOICE, _NUM_CHOSEN = map(_column, ("num_top", "choice", "num_chosen"))
 _HEADER_WORDS = tl.constexpr(scoring.HEADER_WORDS)
 _ENTRY_WORDS = tl.constexpr(scoring.ENTRY_WORDS)
+_NO_OUTPUT = tl.constexpr(scoring.NO_OUTPUT)
 _CHOOSE_SAMPLED = tl.constexpr(scoring.CHOOSE_SAMPLED)
 _CHOOSE_PROMPT = tl.constexpr(scoring.CHOOSE_PROMPT)
 _CHOOSE_LIKELIEST = tl.constexpr(scoring.CHOOSE_LIKELIEST)
@@ -163,6 +164,8 @@ def _score(
     await_inputs(PDL)
     task = tasks + tl.program_id(0) * _TASK_WIDTH
     output = tl.load(task + _OUTPUT).to(tl.int64)
+    if output == _NO_OUTPUT:
+        return
     choice = tl.load(task + _CHOICE)
     num_top = tl.load(task + _NUM_TOP)
     num_named = tl.load(task + _NUM_NAMED)
