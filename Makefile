@@ -12,7 +12,7 @@ COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transforme
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-quick test-all test-slow test-large test-sweep lint benchmark perf-analyzer
+.PHONY: serve test test-quick test-all test-slow test-gpu test-large test-sweep lint benchmark perf-analyzer
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -27,13 +27,17 @@ test-quick: .venv/.dev
 test-slow: .venv/.dev perf-analyzer
 	$(PYTEST) --dist worksteal -m "slow and not sweep" $(ARGS)
 
+test-gpu: .venv/.dev
+	TRITON_INTERPRET=1 $(PYTEST) --dist worksteal tests/simulated/computing $(ARGS)
+	TRITON_INTERPRET=0 $(PYTEST) --dist worksteal tests/simulated/stubs $(ARGS)
+
 test-large: .venv/.dev
 	$(BIN)/pytest -m large $(ARGS)
 
 test-sweep: .venv/.dev
 	$(PYTEST) --dist worksteal -m sweep $(ARGS)
 
-test-all: test test-slow
+test-all: test test-slow test-gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -30,8 +30,8 @@ class Ceilings:
     flops: float
 
     @classmethod
-    def measure(cls, device: torch.device, dtype: torch.dtype) -> Self:
-        side = 8192 if device.type == "cuda" else 64
+    def measure(cls, device: torch.device, dtype: torch.dtype, side: int) -> Self:
+        """Multiplies square matrices with this side, and reads sixteen such."""
         memory = torch.ones(16, side, side, device=device)
         matrix = torch.randn(side, side, device=device, dtype=dtype)
         return cls(

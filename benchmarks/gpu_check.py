@@ -1,22 +1,26 @@
-"""Every check and timing that needs a real GPU, in under nine minutes, offline, from a bare checkout.
+"""Every check and timing that needs a real GPU, offline, from a bare checkout. It writes a report in Markdown.
 
-Each stage is a process of its own, so a fault in one leaves the others' results. Checks spend their time compiling,
-so they run side by side. Timings then have the GPU to themselves. All stages share one deadline.
+Each stage is a process of its own, so a fault in one leaves the others' results. Checks spend their time compiling, so
+they run side by side, together with stages that compile what the timings will need. The timings then have the GPU to
+themselves. No stage has a deadline that a slow compiler could miss, and the report is saved after each.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from gpu.report import Report
 
 _ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(_ROOT / "engine"), str(_ROOT / "kernels")]
@@ -25,11 +29,13 @@ sys.path += [str(_ROOT / "engine"), str(_ROOT / "kernels")]
 class Stage(NamedTuple):
     kind: str
     model: str
-    dtypes: str = "bfloat16"
+    dtype: str = "bfloat16"
 
 
 _CHECKS = ("kernels", "tree-kernels", "deterministic-kernels", "engine", "models")
-_TIMINGS = ("headrace", "transformers", "fp8", "deterministic")
+_ENGINE_TIMINGS = ("headrace", "fp8", "deterministic")
+_TIMINGS = (*_ENGINE_TIMINGS, "transformers")
+_COMPILE = "compile-"
 _STAGES = [
     Stage("kernels", "Llama-3.1-8B"),
     Stage("kernels", "Qwen3-0.6B"),
@@ -41,106 +47,123 @@ _STAGES = [
     Stage("engine", "Qwen3-0.6B", "float32"),
     Stage("engine", "Qwen3-0.6B"),
     Stage("headrace", "Llama-3.1-8B"),
+    Stage("fp8", "Llama-3.1-8B"),
     Stage("headrace", "Qwen3-0.6B"),
     Stage("transformers", "Llama-3.1-8B"),
     Stage("transformers", "Qwen3-0.6B"),
 ]
-# These two modes would not fit into the same nine minutes.
-_VARIANT_STAGES = [Stage(kind, "Llama-3.1-8B") for kind in ("fp8", "headrace", "deterministic")]
+_VARIANT_STAGES = [Stage(kind, "Llama-3.1-8B") for kind in _ENGINE_TIMINGS]
 _MODEL_STAGES = [Stage("models", "SmolLM2-135M"), Stage("models", "SmolLM2-135M", "float32")]
-_DRY_STAGES = [Stage(kind, "tiny", "float32") for kind in ("deterministic-kernels", "engine", "models", *_TIMINGS)]
-_SECONDS = 530
-_DRY_SECONDS = 1800
+_DRY_STAGES = [Stage(kind, "tiny") for kind in ("kernels", "engine", "headrace", "fp8", "transformers")]
+_HANG_SECONDS = 1800
+"""A stage that lasts this long is taken to hang. Its compilations take a few minutes at most."""
 _THREADS_PER_CHECK = 2
-_COLUMNS = ("headrace", "transformers", "ceiling")
 
 
-def run_stage(device_name: str, figures: str, kind: str, model: str, dtypes: str) -> None:
+def run_stage(stage: Stage, figures: str) -> None:
     import torch
 
     from gpu import correctness, models, speed
 
-    if device_name != "cpu" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no GPU; --dry-run needs none")
-    device = torch.device(device_name)
-    if device.type == "cpu":
-        from headrace_kernels.cuda.interpreter import prepare_interpreter
-
-        prepare_interpreter()
-    print(f"torch {torch.__version__} on {'the CPU' if device.type == 'cpu' else torch.cuda.get_device_name(device)}")
-    checks: dict[str, Callable[[torch.device, str, list[str]], None]] = {
+    device = torch.device("cuda", 0)
+    checks: dict[str, Callable[[torch.device, str, str], None]] = {
         "kernels": correctness.check_kernels,
         "tree-kernels": functools.partial(correctness.check_kernels, trees=True),
         "deterministic-kernels": functools.partial(correctness.check_kernels, deterministic=True, trees=True),
         "engine": correctness.check_engine,
         "models": models.check_models,
     }
-    if check := checks.get(kind):
+    if stage.kind not in _TIMINGS:
         torch.set_num_threads(_THREADS_PER_CHECK)
-        return check(device, model, dtypes.split(","))
-    timing = speed.time_transformers if kind == "transformers" else functools.partial(speed.time_headrace, variant=kind)
+    if check := checks.get(stage.kind):
+        return check(device, stage.model, stage.dtype)
+    dtype = getattr(torch, stage.dtype)
+    if stage.kind.startswith(_COMPILE):
+        return speed.compile_headrace(device, stage.model, dtype, stage.kind.removeprefix(_COMPILE))
+    timing = functools.partial(speed.time_headrace, variant=stage.kind)
     with open(figures, "a", buffering=1) as file:
-        for figure in timing(device, model, getattr(torch, dtypes)):
+        for figure in (speed.time_transformers if stage.kind == "transformers" else timing)(device, stage.model, dtype):
             print(json.dumps(figure), file=file)
 
 
-def passes(stage: Stage, dry_run: bool, figures: str, deadline: float) -> bool:
-    """Runs a stage in a new process, and prints its output once it has ended."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(dry_run))}
-    command = [sys.executable, "-u", __file__, "--stage", "cpu" if dry_run else "cuda:0", figures, *stage]
-    began = time.monotonic()
-    with tempfile.TemporaryFile("w+") as output:
-        try:
-            done = subprocess.run(command, env=environment, timeout=deadline - began, stdout=output, stderr=output)
-            outcome = f"FAILED with status {done.returncode}" if done.returncode else "passed"
-        except subprocess.TimeoutExpired:
-            outcome = "FAILED to end in time"
-        output.seek(0)
-        title = f"== {stage.kind}: {stage.model}"
-        print(f"{title}\n{output.read()}== {outcome}, {time.monotonic() - began:.0f} s", flush=True)
-    return outcome == "passed"
+def run_simulated_stage(stage: Stage, figures: str) -> None:
+    import simulated_gpu
+    from simulated_gpu.shortcuts import skip_kernel_checks, skip_tuning
+
+    simulated_gpu.install()
+    # A stage of its own checks the kernels, and one tuning is enough.
+    with skip_kernel_checks(), contextlib.nullcontext() if stage.kind == "headrace" else skip_tuning():
+        run_stage(stage, figures)
+    if faults := simulated_gpu.monitor.take_faults():
+        raise SystemExit("\n".join(faults))
 
 
-def print_table(lines: list[str]) -> None:
-    speeds: dict[str, dict[str, float]] = defaultdict(dict)
-    for workload, contender, speed in map(json.loads, lines):
-        speeds[workload][contender] = speed
-    print("\n| Workload | Headrace | transformers | Ceiling | Ratio to transformers | Share of ceiling |")
-    print("|---" * 6 + "|")
-    for workload, row in speeds.items():
-        ours, peer, ceiling = (row.get(name, float("nan")) for name in _COLUMNS)
-        print(
-            f"| `{workload}` | {ours:,.0f} | {peer:,.0f} | {ceiling:,.0f} | {ours / peer:.2f} | {ours / ceiling:.0%} |"
-        )
-    for workload, row in speeds.items():
-        for variant in sorted(row.keys() - _COLUMNS):
-            ratio = row[variant] / row.get("headrace", float("nan"))
-            print(f"`{workload}` with {variant}: {row[variant]:,.0f}, {ratio:.2f} times the plain speed")
+class Runner:
+    def __init__(self, dry_run: bool, scratch: Path, report_path: Path) -> None:
+        self.report = Report()
+        self._dry_run = dry_run
+        self._scratch = scratch
+        self._figures = scratch / "figures"
+        self._figures.touch()
+        self._report_path = report_path
+        self._lock = threading.Lock()
+
+    def run(self, stage: Stage) -> None:
+        """Runs a stage in a new process. Once that has ended, prints its output and saves the report."""
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(self._dry_run))}
+        if self._dry_run or stage.kind not in _TIMINGS:
+            # Tiles that were timed beside other stages must not be remembered as the fastest.
+            environment["XDG_CACHE_HOME"] = str(self._scratch)
+        command = [sys.executable, "-u", __file__, "--stage", *stage, str(self._figures)]
+        command += ["--dry-run"] if self._dry_run else []
+        began = time.monotonic()
+        with tempfile.TemporaryFile("w+") as output:
+            try:
+                done = subprocess.run(command, env=environment, timeout=_HANG_SECONDS, stdout=output, stderr=output)
+                outcome = f"FAILED with status {done.returncode}" if done.returncode else "passed"
+            except subprocess.TimeoutExpired:
+                outcome = "FAILED to end"
+            output.seek(0)
+            text = output.read()
+        seconds = time.monotonic() - began
+        with self._lock:
+            print(f"== {stage.kind}: {stage.model}\n{text}== {outcome}, {seconds:.0f} s", flush=True)
+            self.report.stages.append((*stage, outcome, seconds))
+            self.report.figures = [json.loads(line) for line in self._figures.read_text().splitlines()]
+            self._report_path.write_text(self.report.markdown())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dry-run", action="store_true", help="A tiny model under the interpreter, without a GPU")
-    parser.add_argument("--only", nargs="+", choices=_CHECKS + _TIMINGS, help="Stages to run")
-    parser.add_argument("--variants", action="store_true", help="Time FP8 and deterministic beside plain, instead")
-    parser.add_argument("--models", action="store_true", help="Check adapters, experts and encoders, instead")
-    parser.add_argument("--stage", nargs=5, help=argparse.SUPPRESS)
+    parser.add_argument("--dry-run", action="store_true", help="Run a tiny model on a simulated GPU.")
+    parser.add_argument("--only", nargs="+", choices=_CHECKS + _TIMINGS, help="Run only these kinds of stage.")
+    parser.add_argument("--variants", action="store_true", help="Only time FP8 and deterministic beside plain.")
+    parser.add_argument("--models", action="store_true", help="Only check adapters, experts and encoders.")
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="Write the report to this file.")
+    parser.add_argument("--stage", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.stage:
-        run_stage(*args.stage)
+        (run_simulated_stage if args.dry_run else run_stage)(Stage(*args.stage[:3]), args.stage[3])
         return 0
 
     stages = _VARIANT_STAGES if args.variants else _MODEL_STAGES if args.models else _STAGES
-    stages = _DRY_STAGES if args.dry_run else stages
+    if args.dry_run:
+        is_default = stages is _STAGES
+        stages = _DRY_STAGES if is_default else list(dict.fromkeys(Stage(stage.kind, "tiny") for stage in stages))
     stages = [stage for stage in stages if not args.only or stage.kind in args.only]
-    deadline = time.monotonic() + (_DRY_SECONDS if args.dry_run else _SECONDS)
-    with tempfile.NamedTemporaryFile("r") as figures:
-        run = functools.partial(passes, dry_run=args.dry_run, figures=figures.name, deadline=deadline)
+    timings = [stage for stage in stages if stage.kind in _TIMINGS]
+    compilations = [stage._replace(kind=_COMPILE + stage.kind) for stage in timings if stage.kind in _ENGINE_TIMINGS]
+    with tempfile.TemporaryDirectory() as scratch:
+        runner = Runner(args.dry_run, Path(scratch), args.report)
         with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) * 3 // 4, 1)) as pool:
-            results = list(pool.map(run, [stage for stage in stages if stage.kind in _CHECKS]))
-        results += [run(stage) for stage in stages if stage.kind in _TIMINGS]
-        print_table(figures.readlines())
-    return 0 if all(results) else 1
+            checks = [stage for stage in stages if stage.kind in _CHECKS]
+            list(pool.map(runner.run, compilations[: 1 if args.dry_run else None] + checks))
+        for stage in timings:
+            runner.run(stage)
+    print(f"\n{runner.report.markdown()}")
+    return 0 if runner.report.has_passed else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from support.serving import Server
 
 # Read when the kernels are imported, here and in the servers that tests start.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 LONG_MARKERS = {"slow", "large", "sweep"}
 LONG_TIMEOUT = 1800

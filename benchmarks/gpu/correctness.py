@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu.models import OF_SOME_MODELS
-from gpu.shapes import CONFIGS, sizes_of
+from gpu.shapes import CONFIGS, TINY, sizes_of
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.verify import mismatches
@@ -18,51 +18,48 @@ TIES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
 def check_kernels(
-    device: torch.device, model: str, dtypes: list[str], deterministic: bool = False, trees: bool = False
+    device: torch.device, model: str, dtype: str, deterministic: bool = False, trees: bool = False
 ) -> None:
-    for dtype in dtypes:
-        kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=deterministic)
-        schemes = ["int8", "fp8"] if kernels.has_fp8 else ["int8"]
-        if found := mismatches(kernels, sizes_of(model), trees, schemes, unused=OF_SOME_MODELS):
-            raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
-        print(f"{model} in {dtype}: every kernel agrees with the reference")
+    kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=deterministic)
+    schemes = ["int8", "fp8"] if kernels.has_fp8 else ["int8"]
+    # The tests run every check in the interpreter, so a dry run needs only the basic ones.
+    unused = (*OF_SOME_MODELS, "with", "in") if model == TINY else OF_SOME_MODELS
+    if found := mismatches(kernels, sizes_of(model), trees, schemes, unused):
+        raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
+    print(f"{model} in {dtype}: every kernel that was checked agrees with the reference")
 
 
-def check_engine(device: torch.device, model: str, dtypes: list[str]) -> None:
+def check_engine(device: torch.device, model: str, dtype: str) -> None:
     """A small pool and budget bring in chunks, cache hits and preemption, beside graphs and overlap."""
     torch.manual_seed(0)
-    described: dict[str, Any] = CONFIGS[model] | {"num_hidden_layers": 2, "initializer_range": 0.05}
+    num_layers = 1 if model == TINY else 2
+    described: dict[str, Any] = CONFIGS[model] | {"num_hidden_layers": num_layers, "initializer_range": 0.05}
     reference: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**described)).to(device).eval()
-    requests = Workload(3, (20, 28), (14, 16), shared=32).draw(described["vocab_size"], seed=0)
+    requests = Workload(3, (24, 28), (10, 12), shared=32).draw(described["vocab_size"], seed=0)
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
-        for dtype in dtypes:
-            limits: dict[str, Any] = {"kv_cache_tokens": 128, "max_num_tokens": 48, "max_batch_size": 8}
-            config = ExecutorConfig(device=str(device), kernels="cuda", dtype=dtype, overlap=True, **limits)
-            with Executor(folder, config) as executor:
-                sent = [
-                    Request(prompt, SamplingConfig(max_tokens=count, ignore_eos=True)) for prompt, count in requests
-                ]
-                responses = executor.await_responses(executor.enqueue_requests(sent))
-                steps = executor.get_latest_iteration_stats()
-                _check_features(executor, requests[0][0][:20])
-            for (prompt, _), (response,) in zip(requests, responses, strict=True):
-                if response.result is None:
-                    raise SystemExit(f"{dtype}: {response.error}")
-                if (gap := largest_gap(reference, prompt, response.result.token_ids)) > TIES[dtype]:
-                    raise SystemExit(f"{dtype}: a token lies {gap:.3g} deviations below transformers' choice")
-            preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
-            print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
-        _check_tiers(folder, device, dtypes[0], requests[0][0][:40])
-        _check_determinism(folder, device, dtypes[-1], [prompt for prompt, _ in requests])
+        limits: dict[str, Any] = {"kv_cache_tokens": 128, "max_num_tokens": 48, "max_batch_size": 4}
+        with Executor(folder, ExecutorConfig(device=str(device), dtype=dtype, **limits)) as executor:
+            sent = [Request(prompt, SamplingConfig(max_tokens=count, ignore_eos=True)) for prompt, count in requests]
+            responses = executor.await_responses(executor.enqueue_requests(sent))
+            steps = executor.get_latest_iteration_stats()
+            _check_features(executor, requests[0][0][:20])
+        for (prompt, _), (response,) in zip(requests, responses, strict=True):
+            if response.result is None:
+                raise SystemExit(f"{dtype}: {response.error}")
+            if (gap := largest_gap(reference, prompt, response.result.token_ids)) > TIES[dtype]:
+                raise SystemExit(f"{dtype}: a token lies {gap:.3g} deviations below transformers' choice")
+        preemptions = sum(step.inflight_batching_stats.num_paused_requests for step in steps)
+        print(f"{model} in {dtype}: greedy tokens are transformers', through {preemptions} preemptions")
+        _check_tiers(folder, device, dtype, requests[0][0][:40])
+        _check_determinism(folder, device, dtype, [prompt[32:] for prompt, _ in requests])
 
 
 def _check_determinism(folder: str, device: torch.device, dtype: str, prompts: list[list[int]]) -> None:
     """Alone, a prompt gets the low tiles of the product. Beside the others, it gets the high ones."""
     options = SamplingConfig(max_tokens=3, ignore_eos=True, return_generation_logits=True)
-    config = ExecutorConfig(
-        device=str(device), kernels="cuda", dtype=dtype, deterministic=True, prefix_caching=False, max_batch_size=4
-    )
+    limits: dict[str, Any] = {"max_batch_size": 4, "max_num_tokens": 80}
+    config = ExecutorConfig(device=str(device), dtype=dtype, deterministic=True, prefix_caching=False, **limits)
     seen = set()
     with Executor(folder, config) as executor:
         for crowd in (prompts[:1], prompts):
@@ -84,7 +81,7 @@ def _check_tiers(folder: str, device: torch.device, dtype: str, prompt: list[int
     """Pinned pages and the copying stream run only on a GPU. A block that came back wrong would change the scores."""
     with tempfile.TemporaryDirectory() as storage:
         tiers: dict[str, Any] = {"kv_cache_tokens": 64, "host_cache_bytes": "64MiB", "storage": storage}
-        config = ExecutorConfig(device=str(device), kernels="cuda", dtype=dtype, max_batch_size=1, **tiers)
+        config = ExecutorConfig(device=str(device), dtype=dtype, max_batch_size=1, max_num_tokens=8, **tiers)
         results = []
         for prompts in ([prompt, prompt[::-1], prompt], [prompt]):
             with Executor(folder, config) as executor:

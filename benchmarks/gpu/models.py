@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from gpu.shapes import CONFIGS, sizes_of
+from gpu.shapes import CONFIGS, TINY, sizes_of
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.verify import CHECKS, mismatch
@@ -14,7 +14,7 @@ from headrace_kernels.verify import CHECKS, mismatch
 OF_SOME_MODELS = ("adapters", "experts", "cap", "biases", "all", "pooling", "types")
 """Words in the names of the kernel checks that a plain decoder does not need."""
 
-_TINY = CONFIGS["tiny"] | {"initializer_range": 0.1}
+_TINY = CONFIGS[TINY] | {"initializer_range": 0.1}
 _T5 = {"model_type": "t5", "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4, "vocab_size": 300}
 _GENERATING = {"max_tokens": 3, "ignore_eos": True, "return_generation_logits": True}
 _CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
@@ -31,9 +31,9 @@ _RANK = 8
 _TOLERANCE = 1e-3
 
 
-def check_models(device: torch.device, model: str, dtypes: list[str]) -> None:
-    # Without a GPU, the tests run these checks.
-    for dtype in dtypes if device.type == "cuda" else ():
+def check_models(device: torch.device, model: str, dtype: str) -> None:
+    # The tests run these checks in the interpreter, so a dry run leaves them out.
+    if model != TINY:
         kernels = open_kernels("cuda", device, getattr(torch, dtype))
         for check in (one for one in CHECKS if set(one.split()) & set(OF_SOME_MODELS)):
             if (kernels.has_fp8 or "fp8" not in check) and (found := mismatch(kernels, sizes_of(model), check)):
@@ -58,6 +58,7 @@ def _values(module: Any, options: dict[str, Any], device: str, form: str) -> np.
         Request([5, 6, 7] * count, SamplingConfig(**options, **use)) for count, use in enumerate([{}, *uses], 1)
     ]
     limits: dict[str, Any] = {"max_loras": 1, "max_lora_rank": _RANK, "max_batch_size": 2, "max_model_len": 16}
+    limits["max_num_tokens"] = 16
     config = ExecutorConfig(device=device, kernels=form, gpu_weights_percent=0.5, kv_cache_tokens=256, **limits)
     with Executor.from_weights(module.config, module.state_dict(), config) as executor:
         responses = executor.await_responses(executor.enqueue_requests(requests))

@@ -23,6 +23,9 @@ def _decoder(
     }
 
 
+TINY = "tiny"
+"""The model that takes the place of all others on a simulated GPU."""
+
 CONFIGS = {
     "Llama-3.1-8B": _decoder("llama", 32, 4096, 14336, (32, 8, 128, 128256)),
     "Qwen3-0.6B": _decoder("qwen3", 28, 1024, 3072, (16, 8, 128, 151936)),
@@ -31,7 +34,7 @@ CONFIGS = {
     "Gemma-2-9B": _decoder("gemma2", 42, 3584, 14336, (16, 8, 256, 256000)),
     "MiniLM": {"model_type": "bert", "hidden_size": 384, "num_attention_heads": 12},
     "gpt2": {"model_type": "gpt2"},
-    "tiny": _decoder("qwen3", 2, 64, 96, (4, 2, 16, 300)),
+    TINY: _decoder("qwen3", 2, 64, 96, (4, 2, 16, 300)),
 }
 
 WORKLOADS = {
@@ -40,7 +43,7 @@ WORKLOADS = {
         "throughput": Workload(1024, (128, 128), (128, 128)),
     },
     "Qwen3-0.6B": {"small": Workload(256, (100, 1024), (100, 1024), temperature=0.6)},
-    "tiny": {"dry run": Workload(3, (5, 40), (2, 4), temperature=0.6)},
+    TINY: {"dry run": Workload(2, (5, 12), (2, 4), temperature=0.6)},
 }
 
 

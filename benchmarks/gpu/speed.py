@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from ceilings import Ceilings, least_seconds
-from gpu.shapes import CONFIGS, WORKLOADS, sizes_of
+from gpu.report import NOTE, Figure
+from gpu.shapes import CONFIGS, TINY, WORKLOADS, sizes_of
 from headrace import ExecutorConfig
+from headrace.engine.core import EngineCore
 from headrace.models.loading import Model, describe_decoder
 from headrace.protocol.request import EngineRequest, SamplingParams, StopParams
 from headrace.startup.engine import start_engine
@@ -19,9 +22,6 @@ from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.batch import BatchLimits
 from workloads import Requests, Workload
-
-Figures = Iterator[tuple[str, str, float]]
-"""Each figure is a workload, a contender, and its tokens a second."""
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "headrace": {},
@@ -57,20 +57,32 @@ def _timed(run: Callable[[Requests], int], workload: Workload, vocabulary: int) 
     return generated / seconds
 
 
-def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant: str) -> Figures:
-    spec = describe_decoder(CONFIGS[model])
-    ceilings = Ceilings.measure(device, dtype)
-    print(ceilings)
-    batch_size = min(_LARGEST_BATCH, max(workload.requests for workload in WORKLOADS[model].values()))
+def _start(device: torch.device, model: str, dtype: torch.dtype, variant: str, **options: Any) -> EngineCore:
     config = ExecutorConfig(
         device=str(device),
         kernels="cuda",
-        max_batch_size=batch_size,
+        max_batch_size=min(_LARGEST_BATCH, max(workload.requests for workload in WORKLOADS[model].values())),
+        max_num_tokens=8 if model == TINY else None,
         iter_stats_max_iterations=0,
         request_stats_max_iterations=0,
-        **VARIANTS[variant],
+        **VARIANTS[variant] | options,
     )
-    engine = start_engine(Model(spec, RandomWeights(device, dtype), dtype), config)
+    return start_engine(Model(describe_decoder(CONFIGS[model]), RandomWeights(device, dtype), dtype), config)
+
+
+def compile_headrace(device: torch.device, model: str, dtype: torch.dtype, variant: str) -> None:
+    """Fills the compiler's cache for a timing. Its small pool leaves the GPU's memory to the other stages."""
+    _start(device, model, dtype, variant, kv_cache_tokens=2 * CONFIGS[model]["max_position_embeddings"]).close()
+
+
+def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant: str) -> Iterator[Figure]:
+    spec = describe_decoder(CONFIGS[model])
+    versions = f"torch {torch.__version__} and Triton language {triton.__version__}"
+    yield NOTE, "", f"The GPU is one {torch.cuda.get_device_name(device)}, with {versions}."
+    ceilings = Ceilings.measure(device, dtype, side=64 if model == TINY else 8192)
+    if variant == "headrace":
+        yield NOTE, "", f"The ceiling for {model} rests on {ceilings}."
+    engine = _start(device, model, dtype, variant)
 
     def run(temperature: float, requests: Requests) -> int:
         for index, (prompt, count) in enumerate(requests):
@@ -90,11 +102,11 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
     if variant == "headrace":
         engine.close()
         share = _attention_bytes_per_second(device, model, dtype) / ceilings.bytes_per_second
-        print(f"decode attention reads at {share:.0%} of the measured bandwidth")
+        yield NOTE, "", f"At {model}'s sizes, decode attention reads at {share:.0%} of the measured bandwidth."
 
 
 def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:
-    rows, length = (256, 2048) if device.type == "cuda" else (2, BLOCK_TOKENS)
+    rows, length = (2, BLOCK_TOKENS) if model == TINY else (256, 2048)
     kernels = open_kernels("cuda", device, dtype)
     sizes = sizes_of(model)
     indices = np.arange(rows, dtype=np.int32)
@@ -107,17 +119,21 @@ def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.d
     program = kernels.build([attention], batch)
     ones = np.ones_like(indices)
     shape = batch.describe_step(indices, ones * (length - 1), ones, ones > 0)
+    program.tune()
     program.capture(shape)
     return pool.nbytes / least_seconds(device, lambda: program.run(shape))
 
 
-def time_transformers(device: torch.device, model: str, dtype: torch.dtype) -> Figures:
+def time_transformers(device: torch.device, model: str, dtype: torch.dtype) -> Iterator[Figure]:
     from transformers import ContinuousBatchingConfig
 
+    batching = None  # On a real GPU, it sizes its own cache.
+    if model == TINY:
+        # The peer's own use of a GPU is not simulated.
+        device = torch.device("cpu")
+        batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)
     with device:
         peer: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[model]), dtype=dtype).eval()
-    # On a GPU it sizes its own cache.
-    batching = None if device.type == "cuda" else ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)
 
     def run(manager: Any, requests: Requests) -> int:
         for prompt, count in requests:

@@ -34,12 +34,28 @@ def test_cpu_kernels_agree_with_the_reference(dtype, check):
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [(torch.float32, RAGGED), pytest.param(torch.float16, UNGROUPED, marks=pytest.mark.slow)],
+    [(torch.float32, RAGGED), pytest.param(torch.float16, UNGROUPED, marks=pytest.mark.sweep)],
     ids=str,
 )
 def test_cuda_kernels_agree_with_the_reference(dtype, sizes, check):
     device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
     assert mismatch(open_kernels("cuda", device, dtype), sizes, check, trees=sizes is RAGGED) is None
+
+
+@pytest.mark.parametrize(
+    ("hidden", "num_heads", "head_dim", "vocabulary"),
+    [
+        pytest.param(4096, 4, 128, 12800, marks=pytest.mark.slow, id="Llama-3.1-8B"),
+        pytest.param(1024, 2, 128, 15193, marks=pytest.mark.sweep, id="Qwen3-0.6B"),
+        pytest.param(3584, 2, 256, 25600, marks=pytest.mark.sweep, id="Gemma-2-9B"),
+    ],
+)
+def test_the_cuda_start_up_check_passes_in_bfloat16_at_real_sizes(hidden, num_heads, head_dim, vocabulary):
+    """Each has one of the model's KV heads with its query heads, and a tenth of its vocabulary."""
+    sizes = {"hidden_size": hidden, "num_attention_heads": num_heads, "head_dim": head_dim, "vocab_size": vocabulary}
+    spec = describe_decoder({"model_type": "llama", "num_key_value_heads": 1, **sizes})
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+    check_kernels(open_kernels("cuda", device, torch.bfloat16), spec, schemes=["int8", "fp8"], adapters=True)
 
 
 @pytest.mark.parametrize("rows", [1, 7, 13, 90])

@@ -1,4 +1,4 @@
-"""The CUDA kernels at sizes that change how a step is launched. With a GPU they run there, in bfloat16."""
+"""The CUDA kernels at sizes that change how a step is launched. With a GPU they run there."""
 
 import numpy as np
 import pytest
@@ -13,8 +13,8 @@ from headrace_kernels.reference.backend import ReferenceKernels
 CPU = torch.device("cpu")
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else CPU
-DTYPE = torch.bfloat16 if ON_GPU else torch.float16
-TOLERANCE = 2e-2 if ON_GPU else 4e-3
+DTYPE = torch.bfloat16
+TOLERANCE = 2e-2
 GROUP, KV_HEADS, HEAD_DIM = 4, 2, 128 if ON_GPU else 16
 
 

@@ -1,4 +1,4 @@
-"""What holds the CUDA path up on machines that have no GPU."""
+"""What holds the CUDA path up on machines that have no GPU. The tests in `tests/simulated` do the rest."""
 
 import os
 import subprocess
@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-KERNELS = ("_embed", "_gather", "_norm", "_product", "_activation", "_rope_write", "_attention", "_sample")
+KERNELS = ("_embed", "_gather", "_norm", "_product", "_activation", "_rope_write", "paged_attention", "_sample")
 KERNELS += ("_vector_product", "_pool", "_shrink", "_expand", "_route", "_list_pairs", "_grouped_product", "_combine")
+KERNELS += ("_mask", "_score")
 
 
 def run(script, *arguments):
@@ -22,18 +23,32 @@ def run(script, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "capability", [90, pytest.param(80, marks=pytest.mark.sweep), pytest.param(89, marks=pytest.mark.sweep)]
-)
-def test_every_kernel_compiles_cleanly(capability):
-    report = run("gpu_compile.py", "--models=Llama-3.1-8B", "--dtypes=bfloat16", f"--capabilities={capability}")
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.parametrize("flags", [["--usual"], pytest.param([], marks=pytest.mark.sweep)], ids=["usual", "all"])
+def test_every_kernel_compiles_without_spills(flags, capability):
+    """The script fails on any fault that it finds."""
+    report = run("gpu_compile.py", "--models=Llama-3.1-8B", "--dtypes=bfloat16", f"--capabilities={capability}", *flags)
     assert all(f"bfloat16 sm_{capability} {kernel} " in report for kernel in KERNELS)
     assert (f"sm_{capability} _round_to_fp8 " in report) == (capability >= 89)
+    if capability == 90:
+        attentions = [line for line in report.splitlines() if "paged_attention" in line]
+        assert all("overlaps its loads" in line for line in attentions if "candidate" not in line)
+        # One candidate has a shallow pipeline, which shows that the script can tell the two apart.
+        assert flags or not all("overlaps its loads" in line for line in attentions)
 
 
 @pytest.mark.slow
-def test_the_gpu_check_has_a_dry_run():
-    report = run("gpu_check.py", "--dry-run")
-    assert report.count("== passed") == 7
-    assert "| `dry run` |" in report
-    assert "nan" not in report
+def test_the_gpu_check_runs_through_on_a_simulated_gpu(tmp_path):
+    output = run("gpu_check.py", "--dry-run", f"--report={tmp_path / 'report.md'}")
+    report = (tmp_path / "report.md").read_text()
+    assert output.count("== passed") == report.count("| passed |") == 6
+    assert "The GPU is one Simulated GPU" in report
+    rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| `dry run` |")]
+    assert [row[1] for row in rows] == ["bfloat16", "FP8 weights and KV"]
+    assert all(float(row[4]) >= 0 for row in rows)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("mode", ["--models", "--variants"])
+def test_its_other_modes_run_through_too(tmp_path, mode):
+    assert "| passed |" in run("gpu_check.py", "--dry-run", mode, f"--report={tmp_path / 'report.md'}")

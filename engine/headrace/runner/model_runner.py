@@ -243,7 +243,7 @@ class ModelRunner:
     ) -> StepOutput:
         limits = self._batch.limits
         row = self._spare_row
-        num_tokens = min(max_tokens, limits.tokens, limits.length)
+        num_tokens = min(max_tokens, limits.tokens, limits.length, limits.max_encoder_len or max_tokens)
         links = RowLinks(0, num_tokens, (self._spare_cross_block,))
         request = EngineRequest(0, [], StopParams(0), encoder_input=EncoderInput([0] * num_tokens))
         step = StepInput(

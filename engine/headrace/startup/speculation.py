@@ -85,6 +85,7 @@ def _start_draft_engine(checkpoint: str, target_config: ExecutorConfig, start_en
             "kernels": target_config.kernels,
             "threads": target_config.threads,
             "max_batch_size": target_config.max_batch_size,
+            "max_num_tokens": target_config.max_num_tokens,
             "trust_remote_code": target_config.trust_remote_code,
             "allow_pickle": target_config.allow_pickle,
             "prefix_caching": False,

@@ -30,11 +30,19 @@ def _members(
 
 @triton.jit
 def _site(
-    values: tl.tensor, directory: tl.tensor, site: tl.tensor, ROOM: tl.constexpr, SITES: tl.constexpr
+    values: tl.tensor,
+    directory: tl.tensor,
+    site: tl.tensor,
+    is_member: tl.tensor,
+    ROOM: tl.constexpr,
+    SITES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a site's matrices and its rank. A slot that no row uses may be loading, so it gets the rank 0 unread."""
     slot = tl.program_id(1).to(tl.int64)
     entry = directory + (slot * SITES + site) * 2
-    return values + slot * ROOM + tl.multiple_of(tl.load(entry), 8), tl.multiple_of(tl.load(entry + 1), 8)
+    is_used = tl.max(is_member.to(tl.int32)) > 0
+    start = tl.multiple_of(tl.load(entry, is_used, 0), 8)
+    return values + slot * ROOM + start, tl.multiple_of(tl.load(entry + 1, is_used, 0), 8)
 
 
 @triton.jit(do_not_specialize=["site", "num_rows"])
@@ -59,10 +67,10 @@ def _shrink(
 ) -> None:
     await_inputs(PDL)
     rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
-    down, rank = _site(values, directory, site, ROOM, SITES)
+    down, rank = _site(values, directory, site, is_member, ROOM, SITES)
     first_rank = tl.program_id(2) // SPLITS * _RANKS
     split = tl.program_id(2) % SPLITS
-    if (tl.max(is_member.to(tl.int32)) > 0) & (first_rank < PARTS * rank):
+    if first_rank < PARTS * rank:
         ranks = first_rank + tl.arange(0, _RANKS)
         depths = tl.arange(0, DEPTH)
         sums = tl.zeros([_ROWS, _RANKS], tl.float32)
@@ -100,8 +108,8 @@ def _expand(
     """Adds each row's LoRA product. `SECOND` and `THIRD` are where those parts start, and no tile spans two parts."""
     await_inputs(PDL)
     rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
-    down, rank = _site(values, directory, site, ROOM, SITES)
-    if (tl.max(is_member.to(tl.int32)) > 0) & (rank > 0):
+    down, rank = _site(values, directory, site, is_member, ROOM, SITES)
+    if rank > 0:
         IN_FIRST: tl.constexpr = (SECOND + _COLUMNS - 1) // _COLUMNS
         IN_TWO: tl.constexpr = IN_FIRST + (THIRD - SECOND + _COLUMNS - 1) // _COLUMNS
         tile = tl.program_id(2)

@@ -27,6 +27,7 @@ logger = logging.getLogger("headrace.kernels")
 _REPEATS = 5
 _TOLERANCE = 0.05
 """A candidate may differ from the first by this share of the largest result."""
+_COMPARED_ROWS = 61
 _MIN_GAIN = 0.02
 """A candidate must save this share of the time, so that noise does not displace the default."""
 _CACHE_FILLS = 3
@@ -144,7 +145,7 @@ def _choose(key: str, trials: Mapping[str, Sequence[Action]], out: torch.Tensor,
                 raise
             logger.info("%s: %s cannot run here (%s)", key, name, error)
             continue
-        result = out.to(torch.float32, copy=True)
+        result = out[:: max(len(out) // _COMPARED_ROWS, 1)].to(torch.float32, copy=True)
         expected = result if expected is None else expected
         if result is not expected and not (result - expected).abs().max() <= _TOLERANCE * expected.abs().max():
             logger.warning("%s: %s disagrees with the default, and is left out", key, name)

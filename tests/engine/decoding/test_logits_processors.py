@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from headrace import HeadraceError, RequestError, StartupError
+from headrace.engine.core import EngineCore
+from headrace.scheduling.scheduler import Scheduler
 from support import processors
 from support.checkpoints import SMOLLM, random_ids, reference_of
 from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
@@ -161,3 +163,25 @@ def test_a_call_that_raises_timeout_error_gets_its_own_error(executor):
     for timeout in (None, 60):
         with pytest.raises(TimeoutError, match="the store did not answer"):
             executor._loop.call(time_out, timeout=timeout)
+
+
+@pytest.mark.parametrize("mask_wait", [0.0, 10.0], ids=["late masks", "timely masks"])
+def test_with_overlap_a_request_that_reads_its_tokens_gets_the_same_answer(speaking, monkeypatch, mask_wait):
+    """Its forward pass starts before its last token is known. If its mask is late, that step's token is given up."""
+    ways = [
+        {"structured_outputs": {"regex": "([a-f]{3}-[0-9]){20}"}, "n": 2, "temperature": 1, "frequency_penalty": 0.3},
+        {"structured_outputs": {"regex": "[a-z]{37}"}},
+        {"no_repeat_ngram_size": 1, "temperature": 1, "top_p": 0.9, "top_p_decay": 0.8},
+        {"ignore_eos": True},
+    ]
+    requests = [request("a" * 25, max_tokens=45, seed=3, logprobs=1, **way) for way in ways]
+    with open_executor(speaking, overlap=False) as executor:
+        wanted = run_together(executor, requests)
+    discarded = []
+    discard = Scheduler.discard_sample
+    monkeypatch.setattr(Scheduler, "discard_sample", lambda *args: discarded.append(1) or discard(*args))
+    monkeypatch.setattr(EngineCore, "_mask_wait_seconds", lambda engine: mask_wait)
+    with open_executor(speaking, overlap=True) as executor:
+        results = run_together(executor, requests)
+    assert [result.completions for result in results] == [result.completions for result in wanted]
+    assert bool(discarded) == (not mask_wait)

@@ -1,0 +1,127 @@
+"""Small engines and requests that together reach every part of the engine that has code of its own for a GPU."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from support.checkpoints import TINY_VOCABULARY, random_ids, write_speaking, write_tiny
+from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
+from support.library import request
+from support.processors import REGISTERED
+
+PROMPT = random_ids(9, seed=0)
+SCORED = {"max_tokens": 3, "ignore_eos": True, "return_generation_logits": True}
+ONE_LAYER = {"num_hidden_layers": 1}
+_RANK = 8
+_HIDDEN = 72
+
+
+@dataclass(frozen=True)
+class Feature:
+    write_model: object
+    """It takes a folder. It may return more options for the engine."""
+    rounds: list
+    """The requests of a round are sent together, once those of the round before have ended."""
+    options: dict = field(default_factory=dict)
+
+    def prepare(self, folder):
+        """Writes the model, and returns the engine's options."""
+        more = self.write_model(folder)
+        return self.options | (more if isinstance(more, dict) else {})
+
+
+def _llama(folder):
+    write_tiny(folder, **ONE_LAYER)
+
+
+def _with_draft_model(folder):
+    return {"draft_model": write_tiny(folder, **ONE_LAYER)}
+
+
+def _with_medusa_heads(folder):
+    write_tiny(folder, **ONE_LAYER)
+    head = torch.randn(TINY_VOCABULARY, _HIDDEN, generator=torch.Generator().manual_seed(0))
+    (folder / "heads").mkdir()
+    save_file({"0.0.weight": head}, folder / "heads" / "medusa_lm_head.safetensors")
+    return {"draft_model": folder / "heads"}
+
+
+def _with_storage(folder):
+    write_tiny(folder, **ONE_LAYER)
+    return {"storage": str(folder / "blocks")}
+
+
+def _adapter(number):
+    weights = np.random.default_rng(number).normal(0, 0.1, (1, 2 * _RANK * _HIDDEN))
+    return {"lora_task_id": number, "lora_weights": weights, "lora_config": [[1, 0, _RANK]]}
+
+
+_EDITS = {"logit_bias": {9: 2.0}, "allowed_token_ids": list(range(5, 60)), "bad_token_sequences": [[7], [8, 9]]}
+_LOGPROBS = {"logprobs": 2, "prompt_logprobs": 1, "presence_penalty": 0.5, "return_hidden_states": True}
+_DRAFTING = [[request([5, 6, 7] * 3, **SCORED | {"max_tokens": 6, "allowed_token_ids": [5, 6, 7]})]]
+_LONG_PROMPTS = [random_ids(34, seed) for seed in (1, 2, 1)]
+
+FEATURES = {
+    "edits and log-probs": Feature(
+        _llama,
+        [
+            [request(PROMPT, **SCORED | _EDITS), request(PROMPT[:4], **SCORED | _LOGPROBS)],
+            [request(PROMPT[:3], **SCORED, temperature=0.8, seed=1, top_p=0.9, top_p_decay=0.5)],
+            [request([5, 211, 6], **SCORED, prompt_embedding_table=random_rows(1, _HIDDEN))],
+        ],
+    ),
+    "a custom processor": Feature(
+        _llama, [[request(PROMPT[:3], **SCORED, logits_processors=["only_even"])]], {"logits_processors": REGISTERED}
+    ),
+    "beams and forks": Feature(
+        _llama,
+        [[request(PROMPT, **SCORED, beam_width=2)], [request(PROMPT[:5], **SCORED, n=2, temperature=1, seed=0)]],
+    ),
+    "a grammar": Feature(
+        lambda folder: write_speaking(folder, **ONE_LAYER),
+        [[request("ab", max_tokens=5, logprobs=1, structured_outputs={"regex": "[a-f]{4}"}), request("cd", **SCORED)]],
+    ),
+    "adapters": Feature(
+        _llama,
+        [[request(PROMPT[:4], **SCORED | use) for use in ({}, _adapter(1), _adapter(2), _adapter(3))]],
+        {"max_loras": 2, "max_lora_rank": _RANK},
+    ),
+    "experts and streamed weights": Feature(
+        lambda folder: write_tiny(folder, "mixtral", num_local_experts=3, **ONE_LAYER),
+        [[request(PROMPT, **SCORED, return_routed_experts=True)]],
+        {"gpu_weights_percent": 0.5},
+    ),
+    "transformers' layers": Feature(
+        lambda folder: write_tiny(folder, "olmo2", **ONE_LAYER), [[request(PROMPT, **SCORED)]]
+    ),
+    "prompt lookup": Feature(_llama, _DRAFTING, {"speculation": "ngram"}),
+    "lookahead": Feature(_llama, _DRAFTING, {"speculation": "lookahead"}),
+    "a draft model": Feature(_with_draft_model, [[request(PROMPT, **SCORED)]], {"speculation": "draft"}),
+    "Medusa": Feature(_with_medusa_heads, _DRAFTING, {"speculation": "medusa"}),
+    "the host tier": Feature(
+        _llama,
+        [[request(prompt, **SCORED | {"max_tokens": 1})] for prompt in _LONG_PROMPTS],
+        {"kv_cache_tokens": 64, "host_cache_bytes": "1MiB"},
+    ),
+    "storage": Feature(
+        _with_storage,
+        [[request(prompt, **SCORED | {"max_tokens": 1})] for prompt in _LONG_PROMPTS],
+        {"kv_cache_tokens": 64},
+    ),
+    "T5": Feature(
+        lambda folder: write_encoder_decoder(folder, "t5", num_layers=1),
+        [[request(PROMPT, **SCORED), request(PROMPT[:2], **SCORED)]],
+        {"max_model_len": 16},
+    ),
+    "Whisper": Feature(
+        lambda folder: write_encoder_decoder(folder, "whisper", decoder_layers=1, max_source_positions=8),
+        [[request([1], **SCORED, encoder_input_features=random_rows(16, 8))]],
+    ),
+    "BERT": Feature(lambda folder: write_encoder(folder, **ONE_LAYER), [[request(PROMPT), request(PROMPT[:3])]]),
+    "an image": Feature(
+        lambda folder: write_vision_model(folder, "llava", **ONE_LAYER),
+        [[request("<image> w1", **SCORED | {"max_tokens": 1}, images=[as_file(picture(0))])]],
+    ),
+}
