@@ -53,8 +53,8 @@ def _sending(server: Server, output: str) -> Iterator[Callable[[list[_Sent]], li
 
 
 @contextlib.contextmanager
-def served(server: Server, stream: bool, adapters: Sequence[str] = ()) -> Iterator[Contender]:
-    """Runs Headrace behind Triton. Requests take the adapters in turn."""
+def served(server: Server, stream: bool, adapters: Sequence[str] = (), **options: Any) -> Iterator[Contender]:
+    """Runs Headrace behind Triton. Requests take the adapters in turn, and all have the sampling `options`."""
 
     def describe(index: int, prompt: list[int], max_tokens: int) -> _Sent:
         inputs = [
@@ -62,7 +62,7 @@ def served(server: Server, stream: bool, adapters: Sequence[str] = ()) -> Iterat
             _input("stream", "BOOL", np.array([stream])),
         ]
         adapter = {"lora_name": adapters[index % len(adapters)]} if adapters else {}
-        return inputs, {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0, **adapter}
+        return inputs, {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0, **adapter, **options}
 
     with _sending(server, "output_ids") as send:
         yield lambda requests: send([describe(index, *request) for index, request in enumerate(requests)])

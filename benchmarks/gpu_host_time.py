@@ -38,8 +38,15 @@ from simulated_gpu.shortcuts import skip_kernel_checks
 
 MODEL = "Llama-3.1-8B"
 SEQUENCES = 256
-COUNTED = ("graph replays", "kernel launches", "torch operations", "copies", "bytes to the device")
-COUNTED += ("bytes to the host", "waits")
+COUNTED = (
+    "graph replays",
+    "kernel launches",
+    "torch operations",
+    "copies",
+    "bytes to the device",
+    "bytes to the host",
+    "waits",
+)
 _PROMPT_TOKENS = 128
 _CHUNK_TOKENS = 512
 _CHUNKED = {"max_num_tokens": SEQUENCES - 1 + _CHUNK_TOKENS}
@@ -174,11 +181,11 @@ def main() -> None:
             counts[name] = monitor.counts.copy()
     if faults := monitor.take_faults():
         raise SystemExit("\n".join(faults))
-    print(f"| Step | Microseconds | Without torch | {' | '.join(what.capitalize() for what in COUNTED)} |")
-    print("|---" * (3 + len(COUNTED)) + "|")
+    heads = ["Step", "Median, µs", "Without torch", "Fastest round", *(what.capitalize() for what in COUNTED)]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for name in CASES:
-        cells = [statistics.median(times[name]) * 1e6 for times in (seconds, own_seconds)]
-        cells += [counts[name][what] / BLOCK_TOKENS for what in COUNTED]
+        times = statistics.median(seconds[name]), statistics.median(own_seconds[name]), min(seconds[name])
+        cells = [*(one * 1e6 for one in times), *(counts[name][what] / BLOCK_TOKENS for what in COUNTED)]
         print(f"| {name} | {' | '.join(f'{cell:,.0f}' for cell in cells)} |")
 
 

@@ -1,6 +1,7 @@
-"""Measures adapters, an encoder-decoder and an encoder, served through Triton on this CPU."""
+"""Measures adapters, log-probs, an encoder-decoder and an encoder, served through Triton on this CPU."""
 
 import argparse
+import itertools
 import json
 import random
 import statistics
@@ -73,6 +74,19 @@ def adapters(repeats: int) -> None:
             compare(f"{_ADAPTERS} adapters", contenders, lambda seed: _BATCH.draw(VOCABULARY, seed), repeats)
 
 
+def logprobs(repeats: int) -> None:
+    with (
+        Server(MODEL, "--device=cpu") as server,
+        served(server, stream=True, logprobs=5) as scored,
+        served(server, stream=True) as plain,
+    ):
+        # Each contender draws prompts of its own, since the second would find the first one's in the cache.
+        seeds = itertools.count()
+        compare(
+            "`logprobs=5`", {"with": scored, "without": plain}, lambda _: _BATCH.draw(VOCABULARY, next(seeds)), repeats
+        )
+
+
 def t5(repeats: int) -> None:
     with (
         Server(_T5, "--device=cpu") as server,
@@ -113,7 +127,7 @@ def run_cases(description: str | None, *functions: Callable[[int], None]) -> Non
 
 
 def main() -> None:
-    run_cases(__doc__, adapters, t5, minilm)
+    run_cases(__doc__, adapters, logprobs, t5, minilm)
 
 
 if __name__ == "__main__":

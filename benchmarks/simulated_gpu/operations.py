@@ -98,7 +98,7 @@ def _to(tensor: torch.Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> 
     else:
         target_gpu = gpu if device is None else _gpu_named_by(device)
     if gpu is None and target_gpu is None:
-        return tensor.to(*args, copy=copy, **kwargs)
+        return tensor.to(device, dtype, copy=copy)
     if gpu == target_gpu and dtype in (None, tensor.dtype) and not copy:
         return tensor
     target = torch.empty_like(tensor, dtype=dtype)

@@ -38,8 +38,9 @@ def _flash_attention(
 ) -> tuple[torch.Tensor]:
     if any(one.ndim != 4 or one.stride(-1) != 1 or one.itemsize != 2 for one in (queries, keys, values)):
         raise RuntimeError("the operands of flash attention do not fit")
-    widened = (one.float() for one in (queries, keys, values))
-    results = functional.scaled_dot_product_attention(*widened, is_causal=is_causal, scale=scale, enable_gqa=True)
+    results = functional.scaled_dot_product_attention(
+        queries.float(), keys.float(), values.float(), is_causal=is_causal, scale=scale, enable_gqa=True
+    )
     return (results.to(queries.dtype),)
 
 

@@ -334,7 +334,7 @@ class Scheduler:
 
     def _add_decodes(self, builder: StepBuilder, candidates: _Candidates, is_drafting: bool) -> None:
         may_be_fast = self._may_be_fast(is_drafting)
-        general = []
+        general: list[Sequence] = []
         for sequence in candidates.decodes:
             stays_fast = may_be_fast and self.residency.continue_fast_decode(builder, sequence)
             (candidates.fast_decodes if stays_fast else general).append(sequence)

@@ -62,7 +62,7 @@ def _softmax_sums(logits: Pointer, vocabulary: int, top: float, floor: float, di
 
 
 @helper
-def _cutoff(logits: Pointer, vocabulary: int, top: float, settings: Record) -> float:
+def _cutoff(logits: Pointer, vocabulary: int, top: float, settings: Record) -> np.float32:
     temperature = settings.temperature
     floor = np.float32(-np.inf)
     if temperature == 0 or settings.top_k == 1 or not abs(top) < np.inf:
@@ -76,7 +76,7 @@ def _cutoff(logits: Pointer, vocabulary: int, top: float, settings: Record) -> f
         floor = max(floor, np.float32(top - TOP_P_REACH * temperature))
         ceiling = np.nextafter(np.float32(top), np.float32(np.inf))
         for _ in range(TOP_P_ROUNDS):
-            middle = min(np.float32(floor / 2 + ceiling / 2), top)
+            middle = np.minimum(np.float32(floor / 2 + ceiling / 2), top)
             if _softmax_sums(logits, vocabulary, top, middle, temperature)[0] >= nucleus:
                 floor = middle
             else:
