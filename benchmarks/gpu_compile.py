@@ -24,12 +24,14 @@ from triton.compiler import ASTSource
 from gpu.shapes import CONFIGS, sizes_of
 from headrace.base.host import usable_cores
 from headrace_kernels.batch import StepShape
+from headrace_kernels.checks import CHECKS
 from headrace_kernels.cuda.backend import CudaKernels
 from headrace_kernels.cuda.choices import Choices
 from headrace_kernels.cuda.gpu import Gpu
 from headrace_kernels.cuda.launch import Launch
 from headrace_kernels.quantization import FP8
-from headrace_kernels.verify import CHECKS, Trial, checks_for
+from headrace_kernels.trial import Trial
+from headrace_kernels.verify import checks_for
 
 _SMALL_SHARED_BYTES = 99 * 1024
 _LARGE_SHARED_BYTES = 227 * 1024

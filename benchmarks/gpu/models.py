@@ -9,9 +9,22 @@ import transformers
 from gpu.shapes import CONFIGS, TINY, sizes_of
 from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels.backends import open_kernels
-from headrace_kernels.verify import CHECKS, mismatch
+from headrace_kernels.checks import CHECKS
+from headrace_kernels.verify import mismatch
 
-OF_SOME_MODELS = ("adapters", "experts", "cap", "biases", "all", "pooling", "types")
+OF_SOME_MODELS = (
+    "adapters",
+    "experts",
+    "cap",
+    "biases",
+    "all",
+    "pooling",
+    "types",
+    "partial",
+    "chunks",
+    "joint",
+    "learned",
+)
 """Words in the names of the kernel checks that a plain decoder does not need."""
 
 _TINY = CONFIGS[TINY] | {"initializer_range": 0.1}

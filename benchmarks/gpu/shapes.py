@@ -4,7 +4,7 @@ from typing import Any
 
 from headrace.models.loading import describe_decoder
 from headrace.startup.device import kernel_sizes
-from headrace_kernels.verify import Sizes
+from headrace_kernels.trial import Sizes
 from workloads import Workload
 
 

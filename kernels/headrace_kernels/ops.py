@@ -74,6 +74,12 @@ class Window:
     sinks: int = 0
     rotation: Tensor | None = None
     """The table of cosines and sines that `RopeWrite` has."""
+    chunk: int = 0
+    """If this is set, the sequence is cut into chunks of so many tokens, and a token sees none before its own chunk."""
+
+    @property
+    def rotary_dim(self) -> int:
+        return 0 if self.rotation is None else self.rotation.shape[1]
 
     @property
     def recent(self) -> int:
@@ -166,9 +172,13 @@ class Adapt:
     rows: Rows = Rows.TOKENS
 
 
+SMALLEST_TOTAL_SHARE = 1e-20
+"""This is added to the sum of a token's routing weights before they are divided by it, since sigmoids can all be 0."""
+
+
 @dataclass(frozen=True)
 class Route:
-    """Chooses each token's likeliest experts, in order and with ties by number, and counts them in `load`."""
+    """Chooses each token's experts of the highest scores, in order and with ties by number, and counts them."""
 
     logits: Tensor
     chosen: Tensor
@@ -179,6 +189,16 @@ class Route:
     """Whether a token's routing weights are scaled to add up to 1."""
     load: Tensor
     """An int64 count of tokens for each expert. The batch's last row pads steps, and does not count."""
+    uses_sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, instead of its share of the softmax."""
+    bias: Tensor | None = None
+    """These float32 values are added to the scores for the choice, but not to the routing weights."""
+    num_groups: int = 1
+    """Groups are equal runs of experts, and need a `bias`. A group's score is the sum of its two highest."""
+    num_chosen_groups: int = 1
+    """A token chooses its experts from so many groups, those of the highest scores."""
+    factor: float = 1.0
+    """The factor on the final routing weights."""
 
 
 @dataclass(frozen=True)
@@ -190,14 +210,17 @@ class Experts:
     route: Route
     ups: Sequence[Weight]
     downs: Sequence[Weight]
-    function: str
-    # Room for the work, with a row for each token and choice.
-    widened: Tensor
-    activated: Tensor
+    activation: "Activation"
+    """Its buffers and `results` are room for the work, with a row for each token and choice."""
     results: Tensor
     first: int = 0
     """The index of the first expert in the weights. The choice of an expert that they lack adds nothing."""
     accumulate: bool = True
+    up_biases: Tensor | None = None
+    """This and `down_biases` come from `Kernels.buffer`, and have a row for each expert in the weights."""
+    down_biases: Tensor | None = None
+    weighs_inputs: bool = False
+    """Whether a share multiplies an expert's input instead of its result. Such experts have no biases."""
 
 
 @dataclass(frozen=True)
@@ -209,16 +232,39 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class MeanSquares:
+    """Finds the mean square of each token's queries and that of its keys, over all heads, times `factor`."""
+
+    qkv: Tensor
+    out: Tensor
+    """The shape is [tokens, 2], in float32."""
+    query_width: int
+    key_width: int
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
 class RopeWrite:
     """Normalizes and rotates the query and key heads of `qkv`, then stores keys and values in the pool."""
 
     qkv: Tensor
     kv: PagedKV
     rotation: Tensor | None = None
-    """A float32 table [positions, head_dim], with the cosines and then the sines in each row."""
+    """A float32 table [positions, rotary_dim], with the cosines and then the sines in each row."""
     head_scales: Tensor | None = None
     """The RMSNorm scales for query heads and for key heads, as [2, head_dim]."""
     eps: float = 0.0
+    is_interleaved: bool = False
+    """Whether RoPE pairs neighboring values. They move into two halves, in queries and keys alike, and stay so."""
+    query_scales: Tensor | None = None
+    """A float32 factor on the queries for each position."""
+    mean_squares: Tensor | None = None
+    """With this result of `MeanSquares`, a norm spans all heads, and `head_scales` has a row for each of them."""
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many values at the start of a head are rotated."""
+        return 0 if self.rotation is None else self.rotation.shape[1]
 
 
 @dataclass(frozen=True)
@@ -236,12 +282,14 @@ class Attention:
     """A float32 table [heads, 2 * length - 1] by the key's position less the query's, with 0 in the middle."""
     cap: float = 0.0
     """If this is set, a score becomes `cap * tanh(score / cap)`."""
+    sink_logits: Tensor | None = None
+    """For each query head, a learned float32 score that joins the softmax, and has no value to add."""
 
 
 # Each of these functions is `x * sigmoid(x * (a + b * x * x))` for its own (a, b), so one kernel serves all.
 _GELU_SLOPE = math.sqrt(8 / math.pi)
 SIGMOID_CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU_SLOPE, _GELU_SLOPE * 0.044715)}
-ACTIVATIONS = (*SIGMOID_CURVES, "gelu", "relu", "tanh")
+ACTIVATIONS = (*SIGMOID_CURVES, "gelu", "relu", "tanh", "clamped_swiglu")
 
 
 @dataclass(frozen=True)
@@ -254,7 +302,13 @@ class Activation:
     gated: bool
     rows: Rows = Rows.TOKENS
     limit: float = 1.0
-    """The bound of `tanh`, whose slope at 0 stays 1."""
+    """The bound of `tanh`, whose slope at 0 stays 1, or that of both inputs of `clamped_swiglu`."""
+    slope: float = 1.0
+    """`clamped_swiglu` is gated, and gives `gate * sigmoid(slope * gate) * (up + 1)`. Its gate has no lower bound."""
+
+    @property
+    def sigmoid_curve(self) -> tuple[float, float]:
+        return SIGMOID_CURVES.get(self.function, (self.slope, 0.0))
 
 
 @dataclass(frozen=True)
@@ -314,6 +368,7 @@ Op = (
     | Route
     | Experts
     | Fetch
+    | MeanSquares
     | RopeWrite
     | Attention
     | Activation

@@ -13,8 +13,10 @@ from headrace.startup.device import check_kernels
 from headrace_kernels import ops
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.batch import StepShape
+from headrace_kernels.checks import CHECKS
 from headrace_kernels.cpu.jit import FEATURES
-from headrace_kernels.verify import CHECKS, Sizes, Trial, checks_for, mismatch
+from headrace_kernels.trial import Sizes, Trial
+from headrace_kernels.verify import checks_for, mismatch
 
 CPU = torch.device("cpu")
 RAGGED = Sizes(hidden=75, num_heads=6, num_kv_heads=2, head_dim=20, vocabulary=4201)  # no multiple of any tile

@@ -143,7 +143,10 @@ def test_experts_agree_with_the_reference_when_a_step_has_fewer_choices_than_exp
         )
         room = [kernels.buffer(tokens * choices, width) for width in (2 * inner, inner, hidden)]
         x, out = kernels.buffer(tokens, hidden).copy_(random(tokens, hidden, seed=20)), kernels.buffer(tokens, hidden)
-        calls = [route, ops.Experts(x, out, route, ups, downs, "silu", *room, held.start)]
+        calls = [
+            route,
+            ops.Experts(x, out, route, ups, downs, ops.Activation(*room[:2], "silu", gated=True), room[2], held.start),
+        ]
         kernels.build(calls, kernels.batch(BatchLimits(2, tokens, 1), GROUP)).run(StepShape(tokens, 1, 1))
         return out
 

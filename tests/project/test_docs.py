@@ -9,7 +9,6 @@ import pytest
 
 from headrace import ExecutorConfig
 from headrace.models.checkpoint import support
-from headrace.models.families import decoders
 from headrace.models.loading import open_model
 from headrace_triton.cli import main
 from support.checkpoints import SMOLLM, assert_greedy, random_ids, write_tiny
@@ -74,8 +73,8 @@ def test_the_readmes_example_runs(smollm):
 
 def test_the_example_family_runs_on_our_own_layers(tmp_path, monkeypatch):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)
-    exec(program, vars(decoders) | {"FAMILIES": (added := {})})
-    monkeypatch.setitem(support.NATIVE, *added.popitem())
+    exec(program, module := {})
+    monkeypatch.setitem(support.NATIVE, "arcee", module["describe"])
     prompt, model = random_ids(40, seed=0), write_tiny(tmp_path, "arcee", hidden_act="relu")
     assert open_model(str(model), ExecutorConfig().load_config).module is None
     with open_executor(model) as executor:

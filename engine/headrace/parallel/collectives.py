@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from headrace.api.layer_configs import ParallelConfig
-from headrace.models.layers.moe import MoeLayer
+from headrace.models.layers.moe import MoeBuffers
 from headrace.models.layers.shard import Shard
 from headrace.parallel.groups import abort_group, all_reduce, flat_rows, open_group
 from headrace_kernels import ops
@@ -63,14 +63,12 @@ class DistributedShard(Shard):
 
         return [ops.Exchange(reduce, rows, is_capturable=True)]
 
-    def with_pipeline_calls(
-        self, calls: list[ops.Op], residual: torch.Tensor, moe_layer: MoeLayer | None
-    ) -> list[ops.Op]:
+    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, moe: MoeBuffers | None) -> list[ops.Op]:
         calls = list(calls)
         if not self.is_first:
-            calls.insert(0, ops.Exchange(functools.partial(self._receive, residual, moe_layer)))
+            calls.insert(0, ops.Exchange(functools.partial(self._receive, residual, moe)))
         if not self.is_last:
-            calls.append(ops.Exchange(functools.partial(self._send, residual, moe_layer)))
+            calls.append(ops.Exchange(functools.partial(self._send, residual, moe)))
         return calls
 
     def gather_logits(self, part: torch.Tensor, logits: torch.Tensor | None) -> list[ops.Op]:
@@ -102,28 +100,27 @@ class DistributedShard(Shard):
 
         return [ops.Exchange(broadcast, ops.Rows.OUTPUTS, is_capturable=True)]
 
-    def _send(self, residual: torch.Tensor, moe_layer: MoeLayer | None, num_tokens: int) -> None:
+    def _send(self, residual: torch.Tensor, moe: MoeBuffers | None, num_tokens: int) -> None:
         """Sends the residual to the next `pp_rank`. The experts' routes and loads go along, as rank 0 reports them."""
         tensors = [flat_rows(residual, num_tokens)]
-        if moe_layer:
-            tensors += self._moe_records_before(self.pp_rank + 1, moe_layer, num_tokens)
+        if moe:
+            tensors += self._moe_records_before(self.pp_rank + 1, moe, num_tokens)
         for tensor in tensors:
             self.pp_group.send([tensor.contiguous()], self.pp_rank + 1, 0).wait()
 
-    def _receive(self, residual: torch.Tensor, moe_layer: MoeLayer | None, num_tokens: int) -> None:
+    def _receive(self, residual: torch.Tensor, moe: MoeBuffers | None, num_tokens: int) -> None:
         self.pp_group.recv([flat_rows(residual, num_tokens)], self.pp_rank - 1, 0).wait()
-        if not moe_layer:
+        if not moe:
             return
-        for tensor in self._moe_records_before(self.pp_rank, moe_layer, num_tokens):
+        for tensor in self._moe_records_before(self.pp_rank, moe, num_tokens):
             contiguous = tensor.new_empty(tensor.shape)
             self.pp_group.recv([contiguous], self.pp_rank - 1, 0).wait()
             tensor.copy_(contiguous)
 
-    def _moe_records_before(self, pp_rank: int, moe_layer: MoeLayer, num_tokens: int) -> list[torch.Tensor]:
+    def _moe_records_before(self, pp_rank: int, moe: MoeBuffers, num_tokens: int) -> list[torch.Tensor]:
         """Returns views of the routes and the expert loads of the layers that come before those of this `pp_rank`."""
-        assert moe_layer.spec.moe is not None
-        first_layer = Shard(pp_rank=pp_rank, pp_size=self.pp_size).layers(moe_layer.spec).start
-        num_earlier = sum(1 for layer in moe_layer.spec.moe.layers if layer < first_layer)
+        first_layer = Shard(pp_rank=pp_rank, pp_size=self.pp_size).layers(moe.spec).start
+        num_earlier = sum(1 for layer in moe.layers if layer < first_layer)
         if not num_earlier:
             return []
-        return [moe_layer.routes[:num_earlier, :num_tokens], moe_layer.expert_load[:num_earlier]]
+        return [moe.routes[:num_earlier, :num_tokens], moe.expert_load[:num_earlier]]

@@ -15,9 +15,8 @@ import torch
 from headrace.api.layer_configs import ParallelConfig
 from headrace.base.errors import first_line
 from headrace.ipc.launch import Launch
-from headrace.models.families.spec import MoeSpec
-from headrace.models.layers import parts
-from headrace.models.layers.moe import MoeLayer
+from headrace.models.families.modules import MoeSpec
+from headrace.models.layers.moe import MoeBuffers, RoutedExperts
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
 from headrace.parallel.groups import all_reduce, flat_rows, open_group, open_store
@@ -63,16 +62,16 @@ class _Rounds:
         """How many tokens each replica has in the latest round."""
         self._programs: list[Program] = []
 
-    def add_layer(self, local: MoeLayer, layer: int, experts: parts.Experts) -> Program:
+    def add_layer(self, experts: RoutedExperts, local: MoeBuffers) -> Program:
         """Builds the program that runs this replica's experts of one layer on the tokens of all replicas."""
         kernels = self._kernels
         if not self._programs:
             max_tokens = local.tokens * self.size
-            self._moe_layer = MoeLayer(local.spec, kernels, max_tokens)
+            self._buffers = MoeBuffers(local.spec, kernels, max_tokens)
             self._batch = kernels.batch(BatchLimits(2, max_tokens, BLOCK_TOKENS), group=1)
             self._inputs = kernels.buffer(max_tokens, local.spec.hidden_size)
             self._results = kernels.buffer(max_tokens, local.spec.hidden_size)
-        calls = self._moe_layer.calls(layer, experts, self._inputs, self._results, accumulate=False)
+        calls = experts.calls(self._buffers, self._inputs, self._results, accumulate=False)
         program = kernels.build(calls, self._batch)
         self._programs.append(program)
         return program
@@ -150,17 +149,20 @@ class _ExpertShard(Shard):
     def experts(self, moe: MoeSpec) -> slice:
         return Shard(self.rounds.rank, self.rounds.size).experts(moe)
 
-    def moe_calls(
-        self, moe_layer: MoeLayer, layer: int, experts: parts.Experts, x: torch.Tensor, residual: torch.Tensor
+    def expert_calls(
+        self, experts: RoutedExperts, buffers: MoeBuffers, x: torch.Tensor, out: torch.Tensor, accumulate: bool
     ) -> list[ops.Op]:
-        program = self.rounds.add_layer(moe_layer, layer, experts)
-        exchange = ops.Exchange(lambda _: self.rounds.run_layer(program, x, residual))
-        # The replica also routes its tokens by itself, for the requests that ask for their routes.
-        return [*moe_layer.routing(layer, experts, x), exchange]
+        program = self.rounds.add_layer(experts, buffers)
 
-    def with_pipeline_calls(
-        self, calls: list[ops.Op], residual: torch.Tensor, moe_layer: MoeLayer | None
-    ) -> list[ops.Op]:
+        def exchange(num_tokens: int) -> None:
+            if not accumulate:
+                out[:num_tokens] = 0
+            self.rounds.run_layer(program, x, out)
+
+        # The replica also routes its tokens by itself, for the requests that ask for their routes.
+        return [*experts.routing_calls(buffers, x), ops.Exchange(exchange)]
+
+    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, moe: MoeBuffers | None) -> list[ops.Op]:
         self.rounds.start()
         return [ops.Exchange(self.rounds.begin), *calls, ops.Exchange(self.rounds.end)]
 

@@ -8,7 +8,7 @@ import torch
 
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
-from headrace.models.layers.stack import ForwardContext
+from headrace.models.layers.recorder import ForwardContext
 from headrace.protocol.request import EngineRequest
 from headrace.runner.buckets import warm_up_shapes
 from headrace.runner.row_copier import RowCopier

@@ -15,7 +15,7 @@ from headrace.kv.host_blocks import HostBlock
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
-from headrace.models.layers.stack import ForwardContext
+from headrace.models.layers.recorder import ForwardContext
 from headrace.protocol.request import EncoderInput, EngineRequest, SamplingParams, StopParams
 from headrace.runner.block_copier import BlockCopier
 from headrace.runner.buckets import Buckets, warm_up_shapes

@@ -124,15 +124,7 @@ def _check_parallel_sizes(config: ExecutorConfig, spec: DecoderSpec) -> None:
 
 def _can_shard(spec: DecoderSpec, tp_size: int) -> bool:
     """Whether every rank would get an equal part of each layer, the encoder's included."""
-    widths = [spec.num_heads]
-    if spec.moe is None or len(spec.moe.layers) < spec.num_layers:
-        widths.append(spec.intermediate_size)
-    if spec.moe is not None:
-        widths.append(spec.moe.num_experts)
-    if any(width % tp_size for width in widths):
-        return False
-    # Where KV heads are fewer than ranks, several ranks hold the same one.
-    if spec.num_kv_heads % tp_size and tp_size % spec.num_kv_heads:
+    if not all(module.can_shard(tp_size) for module in spec.modules()):
         return False
     return spec.encoder is None or _can_shard(spec.encoder, tp_size)
 

@@ -22,7 +22,8 @@ from headrace.startup.adapters import count_lora_slots
 from headrace.startup.checks import check_options, check_precision
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.interface import Kernels
-from headrace_kernels.verify import Sizes, mismatches
+from headrace_kernels.trial import Sizes
+from headrace_kernels.verify import mismatches
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +68,21 @@ def check_kernels(
 ) -> None:
     """Raises if a kernel that the model needs disagrees with the reference, at the model's sizes."""
     logger.info("checking the kernels against the reference")
+    attentions = spec.attentions
+    ropes = [attention.rope for attention in attentions if attention.rope]
+    moe = spec.moe
     # Each key is a word in the names of the cases that only some models need.
     is_needed = {
         "adapters": adapters,
-        "experts": spec.moe,
-        "cap": spec.attention_cap or spec.logit_cap or spec.num_labels,
+        "experts": moe,
+        "groups": moe and moe.routing.uses_sigmoid,
+        "clamped": moe and moe.activation == "clamped_swiglu",
+        "weighted": moe and moe.weighs_inputs,
+        "partial": any(rope.may_be_partial for rope in ropes) or any(one.query_scaling for one in attentions),
+        "chunks": any(rope.is_interleaved for rope in ropes) or any(one.is_chunked for one in attentions),
+        "joint": any(one.qk_norm and one.qk_norm.kind == "joint" for one in attentions),
+        "learned": any(one.sink_logits for one in attentions),
+        "cap": any(one.cap for one in attentions) or spec.logit_cap or spec.num_labels,
         "biases": spec.relative_buckets,
         "all": spec.encoder or not spec.causal,
         "pooling": not spec.causal,

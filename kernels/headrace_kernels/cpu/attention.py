@@ -21,9 +21,9 @@ from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or,
 
 
 @helper
-def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
+def _exponentiate(scores: Pointer, visible: int, context: int, sink_logit: float) -> float:
     """Turns a row of scores into softmax weights that are not yet normalized, and returns their sum."""
-    highest = splat(-np.inf)
+    highest = splat(sink_logit)
     for index in range(0, visible, LANES):
         highest = maximum(highest, load_or(scores, index, visible, -np.inf))
     highest = splat(lane_max(highest))
@@ -32,11 +32,11 @@ def _exponentiate(scores: Pointer, visible: int, context: int) -> float:
         weights = exp(load_or(scores, index, visible, -np.inf) - highest)
         store(scores, index, context, weights)
         total = total + weights
-    return lane_sum(total)
+    return lane_sum(total) + lane_max(exp(splat(sink_logit) - highest))
 
 
 @helper
-def _exponentiate_path(scores: Pointer, visible: int, context: int, tree_mask: int) -> float:
+def _exponentiate_path(scores: Pointer, visible: int, context: int, sink_logit: float, tree_mask: int) -> float:
     """Does what `_exponentiate` does, for a node of a draft tree.
 
     The scores of its ancestors first move together, so that they are summed in the same order as those of a chain.
@@ -45,7 +45,7 @@ def _exponentiate_path(scores: Pointer, visible: int, context: int, tree_mask: i
     for position in range(first, visible):
         scores[length] = scores[position]
         length += 1 - (tree_mask << 1 >> (visible - 1 - position) & 1)
-    total = _exponentiate(scores, length, context)
+    total = _exponentiate(scores, length, context, sink_logit)
     for position in range(visible - 1, first - 1, -1):
         if tree_mask << 1 >> (visible - 1 - position) & 1:
             scores[position] = 0
@@ -119,13 +119,20 @@ def _score_stride(context: int) -> int:
 
 
 @helper
+def _window_start(args: Record, position: int) -> int:
+    """Returns the first position that a token sees besides the sinks. It may be negative."""
+    start = position + 1 - args.recent
+    return max(start, position // args.chunk * args.chunk) if args.chunk else start
+
+
+@helper
 def _close_up(args: Record, table: Pointer, first_token: int, end_token: int, closed: Pointer) -> int:
     """Lists the blocks that a span's windows reach, and returns how many positions that leaves out."""
     earliest = ints(args.rope_positions)[first_token]
     for token in range(first_token, end_token):
         earliest = min(earliest, ints(args.rope_positions)[token])
     sink_blocks = (args.sinks + BLOCK_TOKENS - 1) // BLOCK_TOKENS
-    left_out = max((earliest + 1 - args.recent) // BLOCK_TOKENS - sink_blocks, 0)
+    left_out = max(_window_start(args, earliest) // BLOCK_TOKENS - sink_blocks, 0)
     for index in range(ints(args.positions)[end_token - 1] // BLOCK_TOKENS + 1 - left_out):
         closed[index] = table[index if index < sink_blocks else index + left_out]
     return left_out * BLOCK_TOKENS
@@ -142,8 +149,8 @@ def _score_sinks(
     again = scores + rows * stride
     for row in range(rows):
         between = max(ints(args.rope_positions)[first_token + row // group] + 1 - size, 0)
-        angles = args.rotation + between * args.head_dim * 4
-        rotate(queries + row * args.row_bytes, args.head_dim, angles, factor, -factor)
+        angles = args.rotation + between * args.rotary_dim * 4
+        rotate(queries + row * args.row_bytes, args.rotary_dim, angles, factor, -factor)
     _score(args, table, head, args.sinks, rows, queries, again)
     for row in range(rows):
         if ints(args.rope_positions)[first_token + row // group] >= size:
@@ -185,18 +192,19 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
         if args.bias:
             centre = args.bias + ((head * group + row % group) * (2 * args.bias_reach + 1) + args.bias_reach) * 4
             add_into(scores + row * stride, centre - (first_position + row // group) * 4, context, np.float32(1))
-        for position in range(
-            args.sinks, ints(args.rope_positions)[token] + 1 - args.recent - left_out if args.recent else 0
-        ):
+        window_start = _window_start(args, ints(args.rope_positions)[token]) - left_out if args.recent else 0
+        for position in range(args.sinks, window_start):
             own[position] = -np.inf
         visible = first_position + row // group + 1
         tree_mask = np.int64(ints(args.tree_mask)[token])
         if args.lengths:
             visible = context
             tree_mask = np.int64(0)
-        floats(totals)[row] = (
-            _exponentiate_path(own, visible, context, tree_mask) if tree_mask else _exponentiate(own, visible, context)
-        )
+        sink_logit = floats(args.sink_logits)[head * group + row % group] if args.sink_logits else np.float32(-np.inf)
+        if tree_mask:
+            floats(totals)[row] = _exponentiate_path(own, visible, context, sink_logit, tree_mask)
+        else:
+            floats(totals)[row] = _exponentiate(own, visible, context, sink_logit)
     _mix_values(args, table, head, context, rows, scores, vectors)
     for row in range(rows):
         out = row_address(args.out, first_token + row // group) + (head * group + row % group) * dim * 4
@@ -221,6 +229,9 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
         "cap": float(op.cap),
         "sinks": window.sinks,
         "recent": window.recent,
+        "chunk": window.chunk,
+        "sink_logits": op.sink_logits,
+        "rotary_dim": window.rotary_dim,
         "rotation": None if window.rotation is None else window.rotation.view(-1),
         "table_bytes": table_bytes,
         "row_bytes": vector_bytes,

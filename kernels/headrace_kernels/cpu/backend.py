@@ -9,7 +9,7 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, rowwise, sampler, scoring
+from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, routing, rowwise, sampler, scoring
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
@@ -26,7 +26,8 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Norm: rowwise.record_norm,
     ops.Pool: rowwise.record_pool,
     ops.Adapt: adapters.record_adapt,
-    ops.Route: experts.record_route,
+    ops.Route: routing.record_route,
+    ops.MeanSquares: kv_write.record_mean_squares,
     ops.RopeWrite: kv_write.record_rope_write,
     ops.Attention: attention.record_attention,
     ops.Activation: rowwise.record_activation,

@@ -1,6 +1,5 @@
 """Mixtures of experts. Tokens are sorted by expert, so each expert is one plain product over a run of rows."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,55 +9,10 @@ from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.linear import record_linear
-from headrace_kernels.cpu.pointers import Record, atomic_add, call, floats, ints, longs, row_address
+from headrace_kernels.cpu.pointers import Record, call, floats, ints, longs, row_address
 from headrace_kernels.cpu.rowwise import TASK_ROWS, add_into, record_activation, scale_into
 
 _ALL_ROWS = 2**40
-_LOWEST = -1e30
-
-
-def _route(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    left = floats(scratch)
-    for token in range(first, end):
-        logits = floats(row_address(args.logits, token))
-        top = _LOWEST
-        total = 0.0
-        kept = 0.0
-        chosen = ints(row_address(args.chosen, token))
-        shares = floats(row_address(args.shares, token))
-        for expert in range(args.experts):
-            # A NaN is replaced, so that its token still chooses experts.
-            left[expert] = logits[expert] if logits[expert] > _LOWEST else _LOWEST
-            top = max(top, left[expert])
-        for expert in range(args.experts):
-            total += math.exp(logits[expert] - top)
-        for choice in range(args.choices):
-            best = 0
-            for expert in range(args.experts):
-                best = expert if left[expert] > left[best] else best
-            chosen[choice] = best
-            shares[choice] = math.exp(logits[best] - top)
-            left[best] = -np.inf
-            kept += shares[choice]
-            if ints(args.token_rows)[token] != args.padding_row:
-                atomic_add(args.load + best * 8, 1)
-        for choice in range(args.choices):
-            shares[choice] /= kept if args.normalize else total
-
-
-def record_route(op: ops.Route, batch: Batch) -> Call:
-    arguments: dict[str, Argument] = {
-        "logits": op.logits,
-        "chosen": op.chosen,
-        "shares": op.shares,
-        "load": op.load,
-        "experts": len(op.load),
-        "choices": op.chosen.shape[1],
-        "normalize": op.normalize,
-        "token_rows": batch.token_rows,
-        "padding_row": batch.limits.rows - 1,
-    }
-    return record_call(_route, arguments, ops.Rows.TOKENS, TASK_ROWS, scratch_bytes=4 * len(op.load))
 
 
 def _sort(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -81,7 +35,8 @@ def _sort(args: Record, first: int, end: int, column: int, scratch: int) -> None
 def _scatter(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for pair in range(first * args.choices, end * args.choices):
         row = row_address(args.rows, ints(args.places)[pair])
-        scale_into(row, row_address(args.x, pair // args.choices), args.width, np.float32(1))
+        share = floats(args.shares)[pair] if args.weighs_inputs else np.float32(1)
+        scale_into(row, row_address(args.x, pair // args.choices), args.width, share)
 
 
 def _combine(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -92,7 +47,7 @@ def _combine(args: Record, first: int, end: int, column: int, scratch: int) -> N
             for index in range(args.width):
                 floats(out)[index] = 0
         if args.first <= ints(args.chosen)[pair] < args.end:
-            add_into(out, row, args.width, floats(args.shares)[pair])
+            add_into(out, row, args.width, np.float32(1) if args.weighs_inputs else floats(args.shares)[pair])
 
 
 def _for_each_choice(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -125,17 +80,18 @@ class ExpertsRecorder:
         self._kept += [starts, places]
         shared: dict[str, Argument] = {"places": places, "choices": choices, "chosen": chosen.view(-1)}
         moving: dict[str, Argument] = shared | {"x": op.x, "out": op.out, "rows": op.results, "width": op.x.shape[1]}
+        moving |= {"shares": op.route.shares.view(-1), "weighs_inputs": op.weighs_inputs}
         held: dict[str, Argument] = {"first": op.first, "end": end, "accumulate": op.accumulate}
-        activation = record_activation(ops.Activation(op.widened, op.activated, op.function, True), self._batch)
+        activation = record_activation(op.activation, self._batch)
         return [
             record_call(
                 _sort, shared | {"starts": starts, "experts": count}, tokens, _ALL_ROWS, scratch_bytes=4 * count
             ),
             record_call(_scatter, moving, tokens, TASK_ROWS),
-            *self._products(op.results, op.widened, op.ups, starts[op.first :], choices),
+            *self._products(op.results, op.activation.x, op.ups, op.up_biases, starts[op.first :], choices),
             self._repeated(activation, choices),
-            *self._products(op.activated, op.results, op.downs, starts[op.first :], choices),
-            record_call(_combine, moving | held | {"shares": op.route.shares.view(-1)}, tokens, TASK_ROWS),
+            *self._products(op.activation.out, op.results, op.downs, op.down_biases, starts[op.first :], choices),
+            record_call(_combine, moving | held, tokens, TASK_ROWS),
         ]
 
     def _repeated(self, inner: Call, choices: int) -> Call:
@@ -144,9 +100,18 @@ class ExpertsRecorder:
         return record_call(_for_each_choice, {**arguments}, inner.rows, max(inner.task_rows // choices, 1))
 
     def _products(
-        self, x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], starts: torch.Tensor, choices: int
+        self,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        weights: Sequence[ops.Weight],
+        biases: torch.Tensor | None,
+        starts: torch.Tensor,
+        choices: int,
     ) -> list[Call]:
-        each = [record_linear(ops.Linear(x, out, weight), self._rounded) for weight in weights]
+        each = [
+            record_linear(ops.Linear(x, out, weight, None if biases is None else biases[index]), self._rounded)
+            for index, weight in enumerate(weights)
+        ]
         table = torch.tensor([calls[-1].arguments.ctypes.data for calls in each])
         (*rounding, product) = each[0]
         self._kept += [each, table]

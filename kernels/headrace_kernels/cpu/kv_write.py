@@ -1,5 +1,7 @@
 """RoPE, and storing keys and values. In int8, a block's head holds its 32 scales after its values."""
 
+import math
+
 import numpy as np
 
 from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
@@ -8,8 +10,8 @@ from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import LANES, helper
 from headrace_kernels.cpu.panels import STORAGE, padded, write_column, write_row
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
-from headrace_kernels.cpu.rowwise import TASK_ROWS, normalize
-from headrace_kernels.cpu.vectors import lane_max, load, maximum, splat, store
+from headrace_kernels.cpu.rowwise import TASK_ROWS, normalize, scale_into
+from headrace_kernels.cpu.vectors import fma, lane_max, lane_sum, load, maximum, splat, store
 
 
 @helper
@@ -24,6 +26,28 @@ def rotate(head: int, dim: int, rotation: int, cos_factor: float, sin_factor: fl
         sin = load(angles, half + index, dim) * splat(sin_factor)
         store(x, index, half, low * cos - high * sin)
         store(x, half + index, dim, high * cos + low * sin)
+
+
+@helper
+def _separate_pairs(head: int, dim: int, scratch: int) -> None:
+    """Moves the values at even places into the first half, and the others into the second."""
+    scale_into(scratch, head, dim, np.float32(1))
+    for index in range(dim // 2):
+        floats(head)[index] = floats(scratch)[2 * index]
+        floats(head)[dim // 2 + index] = floats(scratch)[2 * index + 1]
+
+
+@helper
+def _normalize_head(args: Record, head: int, token: int, index: int) -> None:
+    dim = args.head_dim
+    is_key = np.int64(index >= args.num_heads)
+    if not args.mean_squares:
+        normalize(head, head, dim, args.head_scales + is_key * dim * 4, np.int64(0), args.eps)
+        return
+    factor = splat(1 / math.sqrt(floats(args.mean_squares + token * args.mean_squares_stride)[is_key] + args.eps))
+    scales = floats(args.head_scales + index * dim * 4)
+    for place in range(0, dim, LANES):
+        store(floats(head), place, dim, load(floats(head), place, dim) * factor * load(scales, place, dim))
 
 
 @helper
@@ -46,14 +70,18 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
     one = np.float32(1)
     for token in range(first, end):
         position = ints(args.positions)[token]
+        rope_position = ints(args.rope_positions)[token]
         heads = row_address(args.qkv, token)
         for index in range(args.num_heads + args.num_kv_heads):
             head = heads + index * head_bytes
             if args.head_scales:
-                scale = args.head_scales + (index >= args.num_heads) * head_bytes
-                normalize(head, head, dim, scale, np.int64(0), args.eps)
+                _normalize_head(args, head, token, index)
+            if args.is_interleaved:
+                _separate_pairs(head, args.rotary_dim, scratch)
             if args.rotation:
-                rotate(head, dim, args.rotation + ints(args.rope_positions)[token] * head_bytes, one, one)
+                rotate(head, args.rotary_dim, args.rotation + rope_position * args.rotary_dim * 4, one, one)
+        if args.query_scales:
+            scale_into(heads, heads, args.num_heads * dim, floats(args.query_scales)[rope_position])
 
         table = ints(row_address(args.block_table, ints(args.token_rows)[token]))
         block = row_address(args.blocks, table[position // BLOCK_TOKENS])
@@ -93,5 +121,38 @@ def record_rope_write(op: ops.RopeWrite, batch: Batch) -> Call:
         "rotation": None if op.rotation is None else op.rotation.view(-1),
         "head_scales": None if op.head_scales is None else op.head_scales.view(-1),
         "eps": float(op.eps),
+        "rotary_dim": op.rotary_dim,
+        "is_interleaved": op.is_interleaved,
+        "query_scales": op.query_scales,
+        "mean_squares": None if op.mean_squares is None else op.mean_squares[0],
+        "mean_squares_stride": None if op.mean_squares is None else op.mean_squares.stride(0) * 4,
     }
-    return record_call(_rope_write, arguments, ops.Rows.TOKENS, TASK_ROWS)
+    return record_call(_rope_write, arguments, ops.Rows.TOKENS, TASK_ROWS, scratch_bytes=4 * op.rotary_dim)
+
+
+@helper
+def _mean_square(row: int, width: int) -> float:
+    squares = splat(0)
+    for index in range(0, width, LANES):
+        values = load(floats(row), index, width)
+        squares = fma(values, values, squares)
+    return lane_sum(squares) / width
+
+
+def _mean_squares(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for token in range(first, end):
+        queries = row_address(args.qkv, token)
+        out = floats(row_address(args.out, token))
+        out[0] = _mean_square(queries, args.query_width) * args.factor
+        out[1] = _mean_square(queries + args.query_width * 4, args.key_width) * args.factor
+
+
+def record_mean_squares(op: ops.MeanSquares, batch: Batch) -> Call:
+    arguments: dict[str, Argument] = {
+        "qkv": op.qkv,
+        "out": op.out,
+        "query_width": op.query_width,
+        "key_width": op.key_width,
+        "factor": float(op.factor),
+    }
+    return record_call(_mean_squares, arguments, ops.Rows.TOKENS, TASK_ROWS)

@@ -12,11 +12,23 @@ from headrace_kernels.cpu.jit import LANES, helper
 from headrace_kernels.cpu.panels import COMPACT, QUADS, STORAGE, read_column
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
 from headrace_kernels.cpu.quads import read_quad_column
-from headrace_kernels.cpu.vectors import Vector, exp, fma, lane_sum, load, load_or, maximum, soft_cap, splat, store
+from headrace_kernels.cpu.vectors import (
+    Vector,
+    exp,
+    fma,
+    lane_sum,
+    load,
+    load_or,
+    maximum,
+    soft_cap,
+    splat,
+    store,
+    where_less,
+)
 
 TASK_ROWS = 8
 _LAST, _MAX, _MEAN, _WEIGHTED = map(ops.POOLINGS.index, ("lasttoken", "max", "mean", "weightedmean"))
-_GELU, _RELU, _TANH = map(ops.ACTIVATIONS.index, ("gelu", "relu", "tanh"))
+_GELU, _RELU, _TANH, _CLAMPED_SWIGLU = map(ops.ACTIVATIONS.index, ("gelu", "relu", "tanh", "clamped_swiglu"))
 # erfc(z) is this polynomial in 1 / (1 + p * z), times exp(-z * z), to 1.5e-7: Abramowitz and Stegun, 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -178,11 +190,14 @@ def _activation(args: Record, first: int, end: int, column: int, scratch: int) -
     one = splat(1)
     linear = splat(-args.linear)
     cubic = splat(-args.cubic)
+    limit = splat(args.limit)
     for row in range(first, end):
         x = floats(row_address(args.x, row))
         out = floats(row_address(args.out, row))
         for index in range(0, width, LANES):
             value = load(x, index, width)
+            if args.function == _CLAMPED_SWIGLU:
+                value = where_less(limit, value, limit, value)
             if args.function == _GELU:
                 result = _gelu(value)
             elif args.function == _RELU:
@@ -192,17 +207,20 @@ def _activation(args: Record, first: int, end: int, column: int, scratch: int) -
             else:
                 result = value / (one + exp(value * fma(value * value, cubic, linear)))
             if args.gated:
-                result = result * load(x, width + index, 2 * width)
+                up = load(x, width + index, 2 * width)
+                if args.function == _CLAMPED_SWIGLU:
+                    up = maximum(where_less(limit, up, limit, up), splat(-args.limit)) + one
+                result = result * up
             store(out, index, width, result)
 
 
 def record_activation(op: ops.Activation, batch: Batch) -> Call:
-    linear, cubic = ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
+    linear, cubic = op.sigmoid_curve
     arguments: dict[str, Argument] = {
         "x": op.x,
         "out": op.out,
         "width": op.out.shape[1],
-        "linear": linear,
+        "linear": float(linear),
         "cubic": cubic,
         "gated": op.gated,
         "function": ops.ACTIVATIONS.index(op.function),

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from headrace_kernels.cuda.batch import WORK_FIELDS
+from headrace_kernels.cuda.kv_write import scales_of
 from headrace_kernels.cuda.launch import await_inputs
-from headrace_kernels.cuda.rowwise import scales_of, soft_cap
+from headrace_kernels.cuda.rowwise import soft_cap
 
 _WORK_FIELDS = tl.constexpr(len(WORK_FIELDS))
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -71,17 +72,18 @@ def _turned_back(
     rotation: tl.tensor,
     turns: tl.tensor,
     live: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> tl.tensor:
-    HALF: tl.constexpr = HEAD_DIM // 2
+    HALF: tl.constexpr = ROTARY_DIM // 2
     dims = tl.arange(0, DIMS)[None, :]
     own = tl.load(query_heads + dims, live, 0.0)
-    partner = tl.load(query_heads + (dims + HALF) % HEAD_DIM, live, 0.0)
-    angles = rotation + turns[:, None] * HEAD_DIM + dims % HALF
+    partner = tl.load(query_heads + (dims + HALF) % ROTARY_DIM, live, 0.0)
+    angles = rotation + turns[:, None] * ROTARY_DIM + dims % HALF
     cos = tl.load(angles, live, 0.0)
     sin = tl.load(angles + HALF, live, 0.0)
-    return ((own * cos + partner * tl.where(dims < HALF, sin, -sin)) / tl.load(rotation)).to(own.dtype)
+    turned = (own * cos + partner * tl.where(dims < HALF, sin, -sin)) / tl.load(rotation)
+    return tl.where(dims < ROTARY_DIM, turned.to(own.dtype), own)
 
 
 @triton.jit
@@ -142,6 +144,7 @@ def paged_attention(
     rotation: tl.tensor,
     lengths: tl.tensor,
     biases: tl.tensor,
+    sink_logits: tl.tensor,
     skipped_row: tl.tensor,
     QKV_STRIDE: tl.constexpr,
     BIAS_REACH: tl.constexpr,
@@ -156,6 +159,8 @@ def paged_attention(
     SCALED: tl.constexpr,
     SINKS: tl.constexpr,
     RECENT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
     SPLIT_ITEMS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -200,10 +205,16 @@ def paged_attention(
         highest = tl.full([ROWS], -1e30, tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         sums = tl.zeros([ROWS, DIMS], tl.float32)
+        if sink_logits is not None:
+            # The first split starts as if it had seen one key of this score, whose value is zero.
+            highest = tl.where(split == 0, tl.load(sink_logits + heads) * _LOG2_E, highest)
+            total = tl.where(split == 0, 1.0, total)
         earliest = 0
         if RECENT:
             query_positions = tl.load(rope_positions + tl.where(live_rows, tokens, first_token))
             oldest = tl.maximum(query_positions + 1 - RECENT, SINKS)
+            if CHUNK:
+                oldest = tl.maximum(oldest, query_positions // CHUNK * CHUNK)
             earliest = tl.min(oldest)
         # Tiles start at fixed positions, so that a token's sums do not depend on the span that it is in.
         aligned = earliest // KEYS * KEYS
@@ -218,7 +229,7 @@ def paged_attention(
             if part or rotation is None:
                 queries = tl.load(query_heads + dims, live, 0.0)
             else:
-                queries = _turned_back(query_heads, rotation, oldest - SINKS, live, HEAD_DIM, DIMS)
+                queries = _turned_back(query_heads, rotation, oldest - SINKS, live, ROTARY_DIM, DIMS)
             for start in range(begin, end, KEYS):
                 keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
                 present = keys < end

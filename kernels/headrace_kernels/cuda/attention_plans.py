@@ -11,8 +11,8 @@ from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.attention import paged_attention
 from headrace_kernels.cuda.batch import SMALLEST_TILE, LongPrompt, WorkList
+from headrace_kernels.cuda.kv_write import paged_constants
 from headrace_kernels.cuda.launch import Action, Launch, Workspace
-from headrace_kernels.cuda.rowwise import paged_constants
 
 _LARGE_TILE = 64 * 128
 _KEY_TILE_BYTES = 16 * 1024
@@ -89,6 +89,7 @@ def _launch(
         window.rotation,
         batch.lengths if op.whole else None,
         op.bias,
+        op.sink_logits,
         skipped_row,
     )
     constants = paged_constants(kv) | {
@@ -97,6 +98,8 @@ def _launch(
         "CAP_LOG2": op.cap / math.log(2),
         "SINKS": window.sinks,
         "RECENT": window.recent,
+        "CHUNK": window.chunk,
+        "ROTARY_DIM": window.rotary_dim,
         "SCALE_LOG2": op.scale / math.log(2),
         "SPLIT_ITEMS": work.max_split_items,
         "TILE_TOKENS": tile.tokens,
@@ -135,7 +138,7 @@ def tuning_key(kind: str, op: ops.Attention, workspace: Workspace) -> str:
 
 def can_use_flash(op: ops.Attention, workspace: Workspace) -> bool:
     is_plain = not (op.window or op.cap or op.whole or op.kv.is_scaled or _has_rare_masks(op, workspace))
-    return is_plain and op.qkv.itemsize == 2 and not workspace.deterministic
+    return is_plain and op.sink_logits is None and op.qkv.itemsize == 2 and not workspace.deterministic
 
 
 def prefers_flash(op: ops.Attention, workspace: Workspace) -> bool:

@@ -10,7 +10,19 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
-from headrace_kernels.cuda import adapters, attention_plans, experts, fusion, linear, rowwise, sampler, scoring, tuning
+from headrace_kernels.cuda import (
+    adapters,
+    attention_plans,
+    experts,
+    fusion,
+    kv_write,
+    linear,
+    routing,
+    rowwise,
+    sampler,
+    scoring,
+    tuning,
+)
 from headrace_kernels.cuda.batch import CudaBatch
 from headrace_kernels.cuda.choices import Choices
 from headrace_kernels.cuda.gpu import Gpu
@@ -29,9 +41,10 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
     ops.Pool: rowwise.plan_pool,
     ops.Fetch: linear.plan_fetch,
     ops.Adapt: adapters.plan_adapt,
-    ops.Route: experts.plan_route,
+    ops.Route: routing.plan_route,
     ops.Experts: experts.plan_experts,
-    ops.RopeWrite: rowwise.plan_rope_write,
+    ops.MeanSquares: kv_write.plan_mean_squares,
+    ops.RopeWrite: kv_write.plan_rope_write,
     ops.Attention: attention_plans.plan_attention,
     ops.Activation: rowwise.plan_activation,
     ops.Sample: sampler.plan_sample,

@@ -17,50 +17,6 @@ from headrace_kernels.cuda.rowwise import plan_activation
 
 _PAIRS = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(1024)
-_LOWEST = tl.constexpr(-1e30)
-
-
-@triton.jit
-def _route(
-    chosen: tl.tensor,
-    shares: tl.tensor,
-    load: tl.tensor,
-    logits: tl.tensor,
-    token_rows: tl.tensor,
-    EXPERTS: tl.constexpr,
-    CHOICES: tl.constexpr,
-    NORMALIZE: tl.constexpr,
-    PADDING_ROW: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    await_inputs(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    experts = tl.arange(0, WIDTH)
-    values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
-    # A NaN is replaced, so that its token still chooses experts.
-    left = tl.where((values > _LOWEST) | (experts >= EXPERTS), values, _LOWEST)
-    weights = tl.exp(values - tl.max(left))
-    order = tl.full([WIDTH], CHOICES, tl.int32)
-    for choice in range(CHOICES):
-        is_best = experts == tl.argmax(left, 0)
-        order = tl.where(is_best, choice, order)
-        left = tl.where(is_best, -float("inf"), left)
-    is_chosen = order < CHOICES
-    total = tl.sum(tl.where(is_chosen, weights, 0.0) if NORMALIZE else weights)
-    tl.store(chosen + token * CHOICES + order, experts, is_chosen)
-    tl.store(shares + token * CHOICES + order, weights / total, is_chosen)
-    if tl.load(token_rows + token) != PADDING_ROW:
-        tl.atomic_add(load + experts, 1, is_chosen, sem="relaxed")
-
-
-def plan_route(op: ops.Route, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    batch = workspace.batch
-    experts = len(op.load)
-    sizes = {"EXPERTS": experts, "CHOICES": op.chosen.shape[1], "WIDTH": triton.next_power_of_2(experts)}
-    constants = sizes | {"NORMALIZE": op.normalize, "PADDING_ROW": batch.limits.rows - 1}
-    tensors = op.chosen, op.shares, op.load, op.logits, batch.token_rows
-    return [Launch(_route, (shape.tokens,), tensors, constants, {"num_warps": 1})]
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
@@ -91,6 +47,7 @@ def _grouped_product(
     x_scales: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    biases: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     chosen: tl.tensor,
@@ -116,11 +73,12 @@ def _grouped_product(
         is_first = tl.load(members + expert * TOKENS, is_held, -1) == tl.program_id(2)
         count = tl.load(counts + expert, is_first, 0)
     own_scales = None if scales is None else scales + expert * 2 * OUTPUTS
+    own_bias = None if biases is None else biases + expert * OUTPUTS
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         indices = start + tl.arange(0, ROWS)
         pairs = tl.load(members + expert * TOKENS + indices, indices < count, 0).to(tl.int64)
         multiply_tile(
-            out, x, x_scales, weights + expert * OUTPUTS * INPUTS, own_scales, None,
+            out, x, x_scales, weights + expert * OUTPUTS * INPUTS, own_scales, own_bias,
             pairs // PAIRS_PER_ROW, pairs, indices < count, OUTPUTS, INPUTS, False, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
 
@@ -148,7 +106,8 @@ def _combine(
         pair = token * CHOICES + choice
         expert = tl.load(chosen + pair)
         if expert >= FIRST and expert < END:
-            total += tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32) * tl.load(shares + pair)
+            share = 1.0 if shares is None else tl.load(shares + pair)
+            total += tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32) * share
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
@@ -161,7 +120,13 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
     pairs = shape.tokens * choices
     usual_rows = triton.cdiv(pairs, len(op.route.load))
 
-    def product(x: torch.Tensor, out: torch.Tensor, weights: Sequence[ops.Weight], pairs_per_row: int) -> list[Action]:
+    def product(
+        x: torch.Tensor,
+        out: torch.Tensor,
+        weights: Sequence[ops.Weight],
+        biases: torch.Tensor | None,
+        pairs_per_row: int,
+    ) -> list[Action]:
         first = weights[0]
         rounded, launches = plan_rounding(first, x, pairs // pairs_per_row, workspace)
         x, x_scales = rounded or (x, None)
@@ -175,10 +140,11 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
             "INPUTS": first.inputs,
         }
         grid = triton.cdiv(usual_rows, tile.rows), triton.cdiv(first.outputs, tile.columns), min(experts, pairs)
-        tensors = out, x, x_scales, first.data, first.scales, members, counts, op.route.chosen
+        tensors = out, x, x_scales, first.data, first.scales, biases, members, counts, op.route.chosen
         return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile.constants, tile.options)]
 
-    activation = ops.Activation(op.widened, op.activated, op.function, gated=True)
+    # The first product is linear, so a share of its input can be taken of its result.
+    input_shares, result_shares = (op.route.shares, None) if op.weighs_inputs else (None, op.route.shares)
     grid = shape.tokens, triton.cdiv(width, _COLUMNS.value)
     held = {"FIRST": op.first, "END": op.first + experts, "ACCUMULATE": op.accumulate}
     return [
@@ -188,13 +154,13 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
             (members, counts, op.route.chosen, pairs),
             {"TOKENS": max_tokens, "FIRST": op.first},
         ),
-        *product(op.x, op.widened, op.ups, choices),
-        *plan_activation(activation, shape._replace(tokens=pairs), workspace),
-        *product(op.activated, op.results, op.downs, 1),
+        *product(op.x, op.activation.x, op.ups, op.up_biases, choices),
+        *plan_activation(op.activation, shape._replace(tokens=pairs), workspace, input_factors=input_shares),
+        *product(op.activation.out, op.results, op.downs, op.down_biases, 1),
         Launch(
             _combine,
             grid,
-            (op.out, op.results, op.route.shares, op.route.chosen),
+            (op.out, op.results, result_shares, op.route.chosen),
             held | {"CHOICES": choices, "WIDTH": width},
         ),
     ]

@@ -1,17 +1,16 @@
-"""Kernels that treat each token by itself: embedding, norms, activations, and RoPE with the KV write."""
+"""Kernels that treat each token by itself: embedding, pooling, norms and activations."""
 
+import torch
 import triton
 import triton.language as tl
 
-from headrace_kernels import BLOCK_TOKENS, SMALLEST_PEAK, ops
+from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_scale, store_rounded_row
+from headrace_kernels.cuda.fp8 import Rounded, store_rounded_row
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
 _COLUMNS = 1024
 _POOLED_COLUMNS = 128
-_HEADS_AT_ONCE = 8
-_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
 
 @triton.jit
@@ -186,6 +185,7 @@ def soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def _activation(
     out: tl.tensor,
     x: tl.tensor,
+    input_factors: tl.tensor,
     codes: tl.tensor,
     row_scales: tl.tensor,
     FUNCTION: tl.constexpr,
@@ -202,7 +202,10 @@ def _activation(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     x += token * (WIDTH * (1 + GATED))
-    values = tl.load(x + columns, inside, 0.0).to(tl.float32)
+    factor = 1.0 if input_factors is None else tl.load(input_factors + token)
+    values = tl.load(x + columns, inside, 0.0).to(tl.float32) * factor
+    if FUNCTION == "clamped_swiglu":
+        values = tl.where(values > LIMIT, LIMIT, values)
     if FUNCTION == "gelu":
         result = values * (0.5 + 0.5 * tl.erf(values * 0.5**0.5))
     elif FUNCTION == "relu":
@@ -212,7 +215,10 @@ def _activation(
     else:
         result = values / (1 + tl.exp(tl.minimum(-values * (LINEAR + CUBIC * values * values), 80.0)))
     if GATED:
-        result *= tl.load(x + WIDTH + columns, inside, 0.0).to(tl.float32)
+        up = tl.load(x + WIDTH + columns, inside, 0.0).to(tl.float32) * factor
+        if FUNCTION == "clamped_swiglu":
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        result *= up
     if out is not None:
         tl.store(out + token * WIDTH + columns, result, inside)
     if codes is not None:
@@ -220,117 +226,23 @@ def _activation(
 
 
 def plan_activation(
-    op: ops.Activation, shape: StepShape, workspace: Workspace, rounded: Rounded | None = None, keeps_out: bool = True
+    op: ops.Activation,
+    shape: StepShape,
+    workspace: Workspace,
+    rounded: Rounded | None = None,
+    keeps_out: bool = True,
+    input_factors: torch.Tensor | None = None,
 ) -> list[Launch]:
-    """Plans an activation. With `rounded`, the result is also stored there, or without `keeps_out`, only there."""
+    """Plans an activation. With `rounded`, the result is also stored there, or without `keeps_out`, only there.
+
+    `input_factors` has a factor for each row of the input.
+    """
     width = op.out.shape[1]
-    (linear, cubic) = ops.SIGMOID_CURVES.get(op.function, (0.0, 0.0))
-    curve = {"FUNCTION": op.function, "LIMIT": op.limit, "LINEAR": linear, "CUBIC": cubic}
+    linear, cubic = op.sigmoid_curve
+    curve = {"FUNCTION": op.function, "LIMIT": float(op.limit), "LINEAR": float(linear), "CUBIC": cubic}
     # A row's scale depends on all its values, so a program that rounds takes a whole row.
     columns = triton.next_power_of_2(width) if rounded else _COLUMNS
     constants = curve | {"GATED": int(op.gated), "WIDTH": width, "COLUMNS": columns}
-    tensors = op.out if keeps_out else None, op.x, *(rounded or (None, None))
+    tensors = op.out if keeps_out else None, op.x, input_factors, *(rounded or (None, None))
     grid = shape[op.rows], triton.cdiv(width, columns)
     return [Launch(_activation, grid, tensors, constants, {"num_warps": min(max(columns // 512, 4), 32)})]
-
-
-@triton.jit
-def scales_of(stored_heads: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tensor:
-    """Points to the scales of 8-bit heads. In a block, a head holds its scales after its values."""
-    return (stored_heads + BLOCK_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.float32))
-
-
-@triton.jit
-def _rope_write(
-    qkv: tl.tensor,
-    rotation: tl.tensor,
-    head_scales: tl.tensor,
-    blocks: tl.tensor,
-    block_table: tl.tensor,
-    token_rows: tl.tensor,
-    positions: tl.tensor,
-    rope_positions: tl.tensor,
-    QUERY_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    TABLE_STRIDE: tl.constexpr,
-    SCALED: tl.constexpr,
-    EPS: tl.constexpr,
-    HEADS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    await_inputs(PDL)
-    HALF: tl.constexpr = HEAD_DIM // 2
-    token = tl.program_id(0).to(tl.int64)
-    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    pairs = tl.arange(0, PAIRS)[None, :]
-    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (pairs < HALF)
-    is_query = heads < QUERY_HEADS
-    is_value = heads >= QUERY_HEADS + KV_HEADS
-    position = tl.load(positions + token)
-
-    source = qkv + token * ((QUERY_HEADS + 2 * KV_HEADS) * HEAD_DIM) + heads * HEAD_DIM + pairs
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    if head_scales is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + EPS)[:, None]
-        gains = head_scales + tl.where(is_query, 0, HEAD_DIM) + pairs
-        low *= tl.where(is_value, 1.0, factor * tl.load(gains, inside, 0.0).to(tl.float32))
-        high *= tl.where(is_value, 1.0, factor * tl.load(gains + HALF, inside, 0.0).to(tl.float32))
-    if rotation is not None:
-        angles = rotation + tl.load(rope_positions + token) * HEAD_DIM + pairs
-        cos = tl.where(is_value, 1.0, tl.load(angles, pairs < HALF, 0.0))
-        sin = tl.where(is_value, 0.0, tl.load(angles + HALF, pairs < HALF, 0.0))
-        low, high = low * cos - high * sin, high * cos + low * sin
-
-    block = tl.load(block_table + tl.load(token_rows + token) * TABLE_STRIDE + position // BLOCK_TOKENS)
-    stored_heads = blocks + block.to(tl.int64) * BLOCK_STRIDE + (heads - QUERY_HEADS) * HEAD_STRIDE
-    stored = stored_heads + position % BLOCK_TOKENS * HEAD_DIM + pairs
-    kept_low = low
-    kept_high = high
-    if SCALED:
-        peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
-        if blocks.dtype.element_ty.is_fp8():
-            scales = fp8_scale(peaks)
-            kept_low = as_fp8(low, scales)
-            kept_high = as_fp8(high, scales)
-        else:
-            scales = tl.div_rn(tl.maximum(peaks, _SMALLEST_PEAK), 127.0)
-            kept_low = tl.floor(tl.div_rn(low, scales) + 0.5)
-            kept_high = tl.floor(tl.div_rn(high, scales) + 0.5)
-        is_kept = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
-        tl.store(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + position % BLOCK_TOKENS, scales, is_kept)
-    tl.store(stored, kept_low, inside & (heads >= QUERY_HEADS))
-    tl.store(stored + HALF, kept_high, inside & (heads >= QUERY_HEADS))
-    # With small heads, two threads may hold the same element, and both must read it first.
-    tl.debug_barrier()
-    tl.store(source, low, inside & is_query)
-    tl.store(source + HALF, high, inside & is_query)
-
-
-def paged_constants(kv: ops.PagedKV) -> dict[str, float]:
-    """Returns the constants that a kernel needs to find a token's keys and values."""
-    return {
-        "QUERY_HEADS": kv.num_heads,
-        "KV_HEADS": kv.num_kv_heads,
-        "HEAD_DIM": kv.head_dim,
-        "BLOCK_TOKENS": BLOCK_TOKENS,
-        "BLOCK_STRIDE": kv.blocks.stride(0),
-        "HEAD_STRIDE": kv.blocks.stride(2),
-        "TABLE_STRIDE": kv.block_table.stride(0),
-        "SCALED": kv.is_scaled,
-    }
-
-
-def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -> list[Launch]:
-    kv = op.kv
-    batch = workspace.batch
-    grid = shape.tokens, triton.cdiv(kv.num_heads + 2 * kv.num_kv_heads, _HEADS_AT_ONCE)
-    state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.rope_positions
-    tensors = op.qkv, op.rotation, op.head_scales, *state
-    sizes = {"EPS": op.eps, "HEADS": _HEADS_AT_ONCE, "PAIRS": triton.next_power_of_2(kv.head_dim // 2)}
-    return [Launch(_rope_write, grid, tensors, paged_constants(kv) | sizes, {"num_warps": 2})]

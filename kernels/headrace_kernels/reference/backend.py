@@ -20,6 +20,7 @@ _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Adapt: grouped.adapt,
     ops.Route: grouped.route,
     ops.Experts: grouped.experts,
+    ops.MeanSquares: layers.mean_squares,
     ops.RopeWrite: layers.rope_write,
     ops.Attention: layers.attention,
     ops.Activation: layers.activation,

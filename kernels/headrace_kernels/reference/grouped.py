@@ -25,10 +25,19 @@ def adapt(op: ops.Adapt, batch: Batch, shape: StepShape) -> None:
 
 def route(op: ops.Route, batch: Batch, shape: StepShape) -> None:
     logits = op.logits[: shape.tokens]
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : op.chosen.shape[1]]
-    shares = logits.softmax(1).gather(1, chosen)
+    scores = logits.sigmoid() if op.uses_sigmoid else logits.softmax(1)
+    merits = logits if op.bias is None else scores + op.bias
+    if op.num_chosen_groups < op.num_groups:
+        groups = merits.unflatten(1, (op.num_groups, -1))
+        ranked_groups = groups.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        is_dropped = ranked_groups.argsort(dim=1) >= op.num_chosen_groups
+        merits = groups.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
+    chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : op.chosen.shape[1]]
+    shares = scores.gather(1, chosen)
+    if op.normalize:
+        shares /= shares.sum(1, keepdim=True) + ops.SMALLEST_TOTAL_SHARE
     op.chosen[: shape.tokens] = chosen
-    op.shares[: shape.tokens] = shares / shares.sum(1, keepdim=True) if op.normalize else shares
+    op.shares[: shape.tokens] = shares * op.factor
     counted = chosen[batch.token_rows[: shape.tokens] != batch.limits.rows - 1]
     op.load.add_(counted.flatten().bincount(minlength=len(op.load)))
 
@@ -36,8 +45,12 @@ def route(op: ops.Route, batch: Batch, shape: StepShape) -> None:
 def experts(op: ops.Experts, batch: Batch, shape: StepShape) -> None:
     if not op.accumulate:
         op.out[: shape.tokens] = 0
-    for expert, (up, down) in enumerate(zip(op.ups, op.downs, strict=True), op.first):
-        tokens, choices = (op.route.chosen[: shape.tokens] == expert).nonzero().T
-        if len(tokens):
-            result = multiplied(activated(multiplied(op.x[tokens], up), op.function, gated=True), down)
-            op.out[tokens] += result * op.route.shares[tokens, choices, None]
+    for index, (up, down) in enumerate(zip(op.ups, op.downs, strict=True)):
+        tokens, choices = (op.route.chosen[: shape.tokens] == op.first + index).nonzero().T
+        if not len(tokens):
+            continue
+        up_bias, down_bias = (None if biases is None else biases[index] for biases in (op.up_biases, op.down_biases))
+        shares = op.route.shares[tokens, choices, None]
+        x = op.x[tokens] * shares if op.weighs_inputs else op.x[tokens]
+        result = multiplied(activated(multiplied(x, up, up_bias), op.activation), down, down_bias)
+        op.out[tokens] += result if op.weighs_inputs else result * shares

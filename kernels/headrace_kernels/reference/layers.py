@@ -67,37 +67,59 @@ def linear(op: ops.Linear, batch: Batch, shape: StepShape) -> None:
     op.out[:count] = op.out[:count] + product if op.accumulate else product
 
 
-def activated(x: torch.Tensor, function: str, gated: bool) -> torch.Tensor:
-    gate, *factor = x.chunk(1 + gated, dim=1)
-    result = (
-        functional.gelu(gate, approximate="tanh") if function == "gelu_tanh" else getattr(functional, function)(gate)
-    )
-    return result * factor[0] if gated else result
+def activated(x: torch.Tensor, op: ops.Activation) -> torch.Tensor:
+    gate, *factor = x.chunk(1 + op.gated, dim=1)
+    match op.function:
+        case "clamped_swiglu":
+            gate = gate.clamp(max=op.limit)
+            return gate * (op.slope * gate).sigmoid() * (factor[0].clamp(-op.limit, op.limit) + 1)
+        case "tanh":
+            result = (gate / op.limit).tanh() * op.limit
+        case "gelu_tanh":
+            result = functional.gelu(gate, approximate="tanh")
+        case name:
+            result = getattr(functional, name)(gate)
+    return result * factor[0] if op.gated else result
 
 
 def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
-    x = op.x[: shape[op.rows]]
-    op.out[: len(x)] = activated(x / op.limit, op.function, op.gated) * op.limit
+    count = shape[op.rows]
+    op.out[:count] = activated(op.x[:count], op)
+
+
+def mean_squares(op: ops.MeanSquares, batch: Batch, shape: StepShape) -> None:
+    parts = op.qkv[: shape.tokens, : op.query_width + op.key_width].split([op.query_width, op.key_width], dim=1)
+    op.out[: shape.tokens] = torch.stack([part.square().mean(1) for part in parts], dim=1) * op.factor
 
 
 def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
     kv = op.kv
     positions = batch.positions[: shape.tokens]
+    rope_positions = batch.rope_positions[: shape.tokens]
     heads = op.qkv[: shape.tokens].unflatten(1, (-1, kv.head_dim))
     queries, keys, values = heads.split([kv.num_heads, kv.num_kv_heads, kv.num_kv_heads], dim=1)
     for index, part in enumerate((queries, keys)):
-        if op.head_scales is not None:
+        if op.head_scales is not None and op.mean_squares is not None:
+            part *= (op.mean_squares[: shape.tokens, index, None, None] + op.eps).rsqrt()
+            part *= op.head_scales.split([kv.num_heads, kv.num_kv_heads])[index]
+        elif op.head_scales is not None:
             part.copy_(functional.rms_norm(part, (kv.head_dim,), op.head_scales[index], op.eps))
+        if op.is_interleaved:
+            rotary = part[..., : op.rotary_dim]
+            rotary.copy_(torch.cat([rotary[..., ::2], rotary[..., 1::2]], dim=-1))
         if op.rotation is not None:
-            part.copy_(_rotated(part, *op.rotation[batch.rope_positions[: shape.tokens], None].chunk(2, dim=-1)))
+            part.copy_(_rotated(part, *op.rotation[rope_positions, None].chunk(2, dim=-1)))
+    if op.query_scales is not None:
+        queries *= op.query_scales[rope_positions, None, None]
     blocks = kv.block_table[batch.token_rows[: shape.tokens], positions // BLOCK_TOKENS]
     kv.blocks[blocks, 0, :, positions % BLOCK_TOKENS] = _as_stored(keys, kv)
     kv.blocks[blocks, 1, :, positions % BLOCK_TOKENS] = _as_stored(values, kv)
 
 
 def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    half = cos.shape[-1]
+    low, high, unchanged = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unchanged], dim=-1)
 
 
 def _as_stored(heads: torch.Tensor, kv: ops.PagedKV) -> torch.Tensor:
@@ -139,8 +161,14 @@ def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
         back = positions[:, None] - 1 - context
         skipped = (back >= 0) & (batch.tree_mask[start:end, None] >> back.clamp(0, 31) & 1).bool()
         outside = (context >= window.sinks) & (context <= rope_positions[:, None] - window.recent)
+        if window.chunk:
+            outside |= context < (rope_positions // window.chunk * window.chunk)[:, None]
         scores = (scores * op.scale / op.cap).tanh() * op.cap if op.cap else scores * op.scale
         if op.bias is not None:
             scores += op.bias[:, op.bias.shape[1] // 2 - 1 - back]
-        weights = (scores if op.whole else scores.masked_fill((back < -1) | skipped | outside, -torch.inf)).softmax(-1)
+        if not op.whole:
+            scores = scores.masked_fill((back < -1) | skipped | outside, -torch.inf)
+        if op.sink_logits is not None:
+            scores = torch.cat([scores, op.sink_logits[:, None, None].expand(-1, len(queries), 1)], dim=-1)
+        weights = scores.softmax(-1)[..., : len(context)]
         op.out[start:end] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

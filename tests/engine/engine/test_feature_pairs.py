@@ -16,6 +16,7 @@ from support import processors
 from support.adapters import write_adapter
 from support.checkpoints import GPT2, edit_json, random_ids, write_tiny
 from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
+from support.families import MECHANISMS
 from support.library import open_executor, preemptions, request, run_together
 
 FEATURES = {
@@ -46,7 +47,11 @@ FEATURES = {
     "embedding": {"embed": True},
     "decoder prompt": {"decoder_prompt": [1, *random_ids(40, seed=1), *[257, 262] * 6], "return_encoder_output": True},
 }
-APPLY_TO = {"image": ["llava"], "routes": ["llava"], "decoder prompt": ["t5", "whisper"]}
+APPLY_TO = {
+    "image": ["llava"],
+    "routes": ["llava", "llama4_text", "gpt_oss", "glm4_moe"],
+    "decoder prompt": ["t5", "whisper"],
+}
 """That LLaVA's language model has experts."""
 LACKING = {"t5": ("session", "embedding"), "whisper": ("session", "embedding", "prompt table")}
 SCRIPT = {
@@ -81,7 +86,8 @@ def write_model(folder, family):
         write_encoder_decoder(folder, family, **SIZES)
         edit_json(folder / "generation_config.json", **SCRIPT if family == "whisper" else {})
         return AutoModelForSpeechSeq2Seq if family == "whisper" else AutoModelForSeq2SeqLM, len(tokenizer)
-    write_tiny(folder, family, hidden_size=48, head_dim=8, sliding_window=45, **SIZES)
+    settings = MECHANISMS.get(family, {"family": family, "sliding_window": 45})
+    write_tiny(folder, **settings | SIZES | {"hidden_size": 48, "head_dim": 8})
     return AutoModelForCausalLM, len(tokenizer)
 
 
@@ -100,10 +106,19 @@ def outcome(response):
             pytest.param(*one, marks=pytest.mark.slow)
             for one in (
                 ("gemma2", "lookahead", WINDOWED),
-                ("llama", "draft", {}),
+                ("llama4_text", "draft", {}),
                 ("t5", "ngram", {}),
                 ("whisper", "ngram", {}),
                 ("llama", "lookahead", {"tensor_parallel": 2, "pipeline_parallel": 2}),
+            )
+        ),
+        *(
+            pytest.param(*one, marks=pytest.mark.sweep)
+            for one in (
+                ("gpt_oss", "lookahead", WINDOWED),
+                ("glm4_moe", "lookahead", WINDOWED),
+                ("ministral3", "ngram", WINDOWED),
+                ("olmo3", "lookahead", {"tensor_parallel": 2}),
             )
         ),
     ],

@@ -50,9 +50,12 @@ def test_a_decoder_that_is_not_causal_gives_sentence_transformers_embeddings(tmp
     assert_close([result.embedding for result in results], reference.encode(texts))
 
 
-def test_phi4_minis_shape_serves_a_long_context(tmp_path):
+@pytest.mark.parametrize("is_native", [True, False])
+def test_phi4_minis_shape_serves_a_long_context(tmp_path, is_native):
     """transformers turns a long prompt's first tokens by the long factors too, so every chunk must."""
     write_phi4_mini(tmp_path)
+    if not is_native:
+        edit_json(tmp_path / "config.json", hidden_act="quick_gelu")
     prompt = random_ids(3 * SHORT_CONTEXT, seed=0)
     with open_executor(tmp_path, max_model_len=8192, max_num_tokens=32, max_batch_size=2) as executor:
         result = executor.generate(prompt, **SCORED)
@@ -62,6 +65,9 @@ def test_phi4_minis_shape_serves_a_long_context(tmp_path):
     short, long = (
         open_model(str(tmp_path), ExecutorConfig(max_model_len=length).load_config).spec for length in (None, 8192)
     )
+    if is_native:
+        assert (short.default_length, short.foreign_config) == (SHORT_CONTEXT, None)
+        return
     assert (short.max_positions, long.max_positions) == (SHORT_CONTEXT, 2**17)
     assert long.foreign_config != short.foreign_config
     # This is what identifies the stored KV blocks of every earlier version.

@@ -31,6 +31,9 @@ GEMMA = DECODER | {"head_dim": 8, "sliding_window": 12, "query_pre_attn_scalar":
 GRANITE = DECODER | {"logits_scaling": 2.0, "residual_multiplier": 0.5}
 QWEN = DECODER | {"head_dim": 8, "use_sliding_window": True, "sliding_window": 12}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LLAMA4 = DECODER | EXPERTS | {"head_dim": 8, "intermediate_size_mlp": 24, "interleave_moe_layer_step": 2}
+LLAMA4 |= {"no_rope_layer_interval": 2, "attention_chunk_size": 12, "floor_scale": 8}
+LLAMA4_PROJECTOR = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 32)
 TOWER = {"vision_config": LAYERS | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4}}
 BART = TOKENS | {"d_model": 32, "decoder_start_token_id": 1}
 for side in ("encoder", "decoder"):
@@ -47,6 +50,15 @@ BASES = {
     "granitemoe": GRANITE | EXPERTS,
     "mixtral": DECODER | EXPERTS,
     "qwen3_moe": QWEN | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "glm4_moe": DECODER | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 2},
+    "gpt_oss": DECODER | EXPERTS | {"head_dim": 8, "sliding_window": 12, "swiglu_limit": 1.0},
+    "llama4_text": LLAMA4,
+    "minimax_m2": DECODER | EXPERTS | {"head_dim": 8},
+    "ministral3": DECODER | {"head_dim": 8},
+    "olmo3": DECODER | {"sliding_window": 12},
+    "smollm3": DECODER | {"use_sliding_window": True, "sliding_window": 12, "no_rope_layer_interval": 2},
+    "llama4": {"vision_config": TOWER["vision_config"] | LLAMA4_PROJECTOR, "text_config": LLAMA4},
+    "mistral3": TOWER | {"text_config": DECODER | {"model_type": "ministral3", "head_dim": 8}},
     "gemma3": TOWER | {"text_config": GEMMA | {"sliding_window_pattern": 2}, "mm_tokens_per_image": 4},
     "llava": TOWER | {"text_config": GRANITE | {"model_type": "granite"}},
     **dict.fromkeys(("idefics3", "smolvlm"), TOWER | {"text_config": DECODER, "pad_token_id": 0}),
@@ -101,6 +113,8 @@ VALUES = {
     "num_decoder_layers": [2],
     "relative_attention_max_distance": [20],
     "mlp_only_layers": [[0]],
+    "moe_layers": [[0]],
+    "no_rope_layers": [[0, 1], [0, 0], [1]],
     "classifier_dropout": [0.5],
     "summary_type": ["mean"],
     "summary_activation": ["tanh"],

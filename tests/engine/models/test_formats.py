@@ -12,11 +12,13 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
-from headrace import Executor, ExecutorConfig, StartupError
+from headrace import Executor, ExecutorConfig, RequestError, StartupError
 from headrace_kernels import ops
 from headrace_kernels.quantization import to_fp8
 from headrace_kernels.reference.backend import ReferenceKernels
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, randomised, reference_of, write_tiny
+from support.encoders import as_file, picture
+from support.families import MECHANISMS
 from support.formats import SIZES, linears, write_quantized
 from support.library import open_executor
 
@@ -171,11 +173,11 @@ def test_a_checkpoints_code_needs_the_operators_word(tiny, tmp_path, monkeypatch
     [
         ("bloom", {}, "does not use transformers' attention interface"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
-        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "learned sinks"),
+        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, "hidden_act": "relu"}, "learned sinks"),
     ],
 )
 def test_other_attention_is_refused(tmp_path, family, changes, cause):
-    with pytest.raises(StartupError, match=f"'{family}'.* is not supported, since .*{cause}"):
+    with pytest.raises(StartupError, match=f"{family}.*, since .*{cause}"):
         open_executor(write_tiny(tmp_path, family, **changes))
 
 
@@ -186,3 +188,50 @@ def test_the_text_of_gemma_3_with_a_vision_tower(tmp_path):
     model = randomised(transformers.AutoModelForImageTextToText, config)
     model.save_pretrained(tmp_path)
     assert_serves(open_executor(tmp_path), model)
+
+
+@pytest.mark.parametrize(("family", "text_family"), [("mistral3", "ministral3"), ("llama4", "llama4_text")])
+def test_the_text_of_a_model_whose_images_are_not_served(tmp_path, family, text_family):
+    text_config = transformers.AutoConfig.from_pretrained(write_tiny(tmp_path / "text", **MECHANISMS[text_family]))
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 32, "patch_size": 8}
+    if family == "llama4":
+        vision |= dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 32)
+    config = transformers.AutoConfig.for_model(family, text_config=text_config.to_dict(), vision_config=vision)
+    model = randomised(transformers.AutoModelForImageTextToText, config)
+    model.save_pretrained(tmp_path)
+    executor = open_executor(tmp_path)
+    with pytest.raises(RequestError, match="image"):
+        executor.generate(PROMPT, images=[as_file(picture(0))])
+    assert_serves(executor, model)
+
+
+def write_mxfp4(folder):
+    """Writes gpt-oss as it is published, and returns the model that the codes stand for by the MX specification."""
+    write_tiny(folder, **MECHANISMS["gpt_oss"], hidden_size=64, intermediate_size=96)
+    model = copy.deepcopy(reference_of(folder))
+    tensors = load_file(folder / "model.safetensors")
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        num_experts, num_inputs, num_outputs = tensors.pop(name).shape
+        codes = torch.randint(16, (num_experts, num_outputs, num_inputs // 32, 32))
+        exponents = torch.randint(-6, -3, codes.shape[:-1])
+        values = magnitudes[codes % 8] * (1 - codes // 8 * 2) * 2.0 ** exponents[..., None]
+        model.get_parameter(name).data = values.flatten(2).transpose(1, 2).contiguous()
+        tensors[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
+        tensors[f"{name}_scales"] = (exponents + 127).to(torch.uint8)
+    save_file(tensors, folder / "model.safetensors")
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    edit_json(folder / "config.json", quantization_config=settings)
+    return model
+
+
+def test_mxfp4_experts_are_the_matrices_that_they_stand_for(tmp_path):
+    model = write_mxfp4(tmp_path)
+    assert_serves(open_executor(tmp_path, dtype="float32", quantization="mxfp4"), model)
+
+    tensors = load_file(tmp_path / "model.safetensors")
+    name = "model.layers.1.mlp.experts.down_proj_scales"
+    save_file(tensors | {name: tensors[name][:, :-1].clone()}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"layers\.1\.mlp\.experts\.down_proj_blocks: MXFP4 needs 16 bytes"):
+        open_executor(tmp_path)

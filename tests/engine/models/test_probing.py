@@ -17,10 +17,10 @@ def starcoder(**changes):
 
 
 def test_a_window_far_past_the_probes_text_is_read_from_the_mask(monkeypatch):
-    assert describe_module(starcoder()).sliding_windows == (None,) * 4
-    assert describe_module(starcoder(sliding_window=4096)).sliding_windows == (4096,) * 4
+    assert describe_module(starcoder()).sliding_windows == [None] * 4
+    assert describe_module(starcoder(sliding_window=4096)).sliding_windows == [4096] * 4
     monkeypatch.setattr(masking_utils, "causal_mask_function", lambda _, __, q, k: (k <= q) & (q - k < 50_000))
-    assert describe_module(starcoder()).sliding_windows == (50_000,) * 4
+    assert describe_module(starcoder()).sliding_windows == [50_000] * 4
 
 
 @pytest.mark.parametrize(

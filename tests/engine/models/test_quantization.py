@@ -10,7 +10,7 @@ from headrace import StartupError
 from headrace_kernels import ops
 from headrace_kernels.backends import open_kernels
 from headrace_kernels.quantization import quantize
-from headrace_kernels.verify import Sizes, Trial
+from headrace_kernels.trial import Sizes, Trial
 from support.checkpoints import SMOLLM, random_ids, reference_logits, reference_of, tokenizer_of, write_tiny
 from support.library import open_executor
 

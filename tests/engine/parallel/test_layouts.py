@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from support.checkpoints import COUNTING, GPT2, assert_greedy, random_ids, tokenizer_of, write_tiny
+from support.families import MECHANISMS
 from support.launcher import HEADRACE, free_ports
 from support.networks import Machine
 from support.serving import ENDLESS, FOLLOWER, REPLICA, Server, eventually, is_alive, joined, refusal, rows
@@ -127,7 +128,7 @@ def test_a_rank_with_another_secret_is_not_let_in(tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["cpu", "cuda", pytest.param("reference", marks=pytest.mark.sweep)])
 def test_replicas_that_share_experts_step_together_and_idle_together(tmp_path, form):
-    model = write_tiny(tmp_path, "mixtral", num_local_experts=4, num_experts_per_tok=2)
+    model = write_tiny(tmp_path, **MECHANISMS["glm4_moe"] | {"first_k_dense_replace": 0})
     flags = "--data-parallel=2", "--expert-parallel", "--enable-control", f"--kernels={form}", "--max-batch-size=4"
     prompts = [random_ids(9 + 9 * seed, seed) for seed in range(4)]
 

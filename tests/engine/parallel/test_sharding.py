@@ -12,6 +12,7 @@ from headrace import Executor, ExecutorConfig, StartupError, UnavailableError
 from support.adapters import adapted_logits, write_adapter
 from support.checkpoints import assert_close, assert_greedy, logits_of, random_ids, reference_logits, write_tiny
 from support.encoders import random_rows, write_encoder, write_encoder_decoder
+from support.families import MECHANISMS
 from support.library import open_executor, preemptions, request, run_together
 from support.serving import FOLLOWER, is_alive
 
@@ -39,6 +40,8 @@ def followers():
         pytest.param({"num_key_value_heads": 1, "attention_bias": True}, TENSOR, id="fewer KV heads than ranks"),
         slow({"family": "gpt2"}, {"tensor_parallel": 3}, id="fused and tied, on three"),
         slow(GEMMA, BOTH, id="windows, output norms and uneven stages"),
+        slow(MECHANISMS["minimax_m2"], TENSOR, id="norms over the heads of all ranks"),
+        *(pytest.param(model, BOTH, id=family, marks=pytest.mark.sweep) for family, model in MECHANISMS.items()),
         slow({"num_hidden_layers": 3}, {"pipeline_parallel": 3}, id="three stages"),
         slow(MIXTRAL, BOTH | {"kernels": "reference"}, id="reference kernels"),
         slow(MIXTRAL, BOTH | {"kernels": "cuda"}, id="cuda kernels"),

@@ -7,6 +7,7 @@ from triton.runtime.jit import _triton_jit_function_registry
 from headrace.models.families.decoders import FAMILIES
 from support.checkpoints import write_tiny
 from support.encoders import random_rows
+from support.families import MECHANISMS
 from support.formats import write_quantized
 from support.gpu_features import FEATURES, ONE_LAYER
 from support.library import open_executor, request, run_together
@@ -38,7 +39,8 @@ def assert_warm(monitor, folder, rounds=(), loads=LOADS, asked=GENERATING, **opt
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, monitor, family):
-    assert_warm(monitor, write_tiny(tmp_path, family, **{} if family == "gpt2" else SIZES))
+    settings = MECHANISMS.get(family, {"family": family}) | ({} if family == "gpt2" else SIZES)
+    assert_warm(monitor, write_tiny(tmp_path, **settings))
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -64,6 +64,7 @@ _METHODS: dict[str, _KeyTable] = {
         "backend": _ANY,
     },
     "fp8": {"fmt": ("e4m3",), "scale_fmt": ("float",), "expert_dtype": ("fp8",), "weight_block_size": _ANY},
+    "mxfp4": {},
     "compressed-tensors": {"format": _COMPRESSED_FORMATS, **_any_value("version config_groups sparsity_config")},
 }
 

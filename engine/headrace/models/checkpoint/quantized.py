@@ -10,6 +10,7 @@ from headrace.models.checkpoint.weights import Checkpoint
 from headrace_kernels.quantization import FP8
 
 _CODE_SUFFIXES = (".qweight", ".weight_packed")
+_MXFP4_SUFFIXES = ("_blocks", "_scales")
 _SCALE_SUFFIXES = (".weight_scale", ".weight_scale_inv")
 # Tensors with these suffixes describe another tensor, and are no weights themselves.
 _COMPANION_SUFFIXES = (
@@ -32,6 +33,15 @@ def _unpack_awq(words: torch.Tensor) -> torch.Tensor:
     return _unpack(words, 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
 
 
+def _dequantize_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Returns stacked experts as [experts, inputs, outputs] in bfloat16, which holds every MXFP4 value exactly."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # This is slow to import.
+
+    if blocks.dtype != torch.uint8 or scales.dtype != torch.uint8 or blocks.shape != (*scales.shape, 16):
+        raise ValueError("MXFP4 needs 16 bytes of codes for each byte of scales")
+    return convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16)
+
+
 def _only_candidate(candidates: set[int], what: str) -> int:
     if len(candidates) != 1:
         raise ValueError(f"quantization_config does not tell its {what}")
@@ -39,7 +49,7 @@ def _only_candidate(candidates: set[int], what: str) -> int:
 
 
 class DequantizedWeights(Checkpoint):
-    """Presents each quantized matrix as a float32 tensor whose name ends in `.weight`."""
+    """Presents each quantized matrix in floating point, under the name that it would have unquantized."""
 
     def __init__(self, source: Checkpoint, settings: Mapping[str, Any]) -> None:
         super().__init__()
@@ -50,7 +60,10 @@ class DequantizedWeights(Checkpoint):
         for name in source:
             if name.endswith((".act.scales", "_global_scale")):
                 raise StartupError(f"the checkpoint is quantized in a way that is not supported: it has {name}")
-            if name.endswith(_CODE_SUFFIXES):
+            if self.method == "mxfp4" and name.endswith(_MXFP4_SUFFIXES):
+                stacked = name.rpartition("_")[0]
+                self._entries[stacked] = f"{stacked}_blocks"
+            elif name.endswith(_CODE_SUFFIXES):
                 module = name.rpartition(".")[0]
                 self._entries[f"{module}.weight"] = name
             elif not name.endswith(_COMPANION_SUFFIXES):
@@ -87,6 +100,8 @@ class DequantizedWeights(Checkpoint):
                     else self._dequantize_gptq(module, codes)
                 )
                 return matrix.T
+            if stored == f"{name}_blocks":
+                return _dequantize_mxfp4(codes, self._source.stored(f"{name}_scales"))
             if stored.endswith(".weight_packed"):
                 return self._dequantize_packed(module, codes)
             if codes.dtype in (FP8, torch.int8):

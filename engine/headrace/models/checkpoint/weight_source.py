@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -83,11 +83,10 @@ class WeightSource:
 
     def stage_model(self, other: Model) -> dict[str, torch.Tensor]:
         """Stages all weights of another checkpoint, which must have the same architecture."""
-        ours = _comparable_fields(self.model.spec)
-        theirs = _comparable_fields(other.spec)
-        differing = next((name for name in ours if ours[name] != theirs[name]), None)
-        if differing:
-            raise RequestError(f"the checkpoint is of another model: its {differing} is {show(theirs[differing])}")
+        fields = zip(_comparable_fields(self.model.spec), _comparable_fields(other.spec), strict=False)
+        if differing := next((theirs for ours, theirs in fields if ours != theirs), None):
+            name, value = differing
+            raise RequestError(f"the checkpoint is of another model: its {name} is {show(value)}")
         weights = other.weights
         assert isinstance(weights, Checkpoint)
         names = [name for name in weights if self._without_prefix(name) in self._checkpoint_names]
@@ -151,5 +150,12 @@ class _UpdatedWeights(Checkpoint):
         return self._replaced[stored_name] if stored_name in self._replaced else self._base.stored(stored_name)
 
 
-def _comparable_fields(spec: DecoderSpec) -> dict[str, object]:
-    return vars(spec) | {"rope_config": spec.rope_config and spec.rope_config.rope_parameters}
+def _comparable_fields(spec: DecoderSpec) -> Iterator[tuple[str, object]]:
+    """Yields names and values. The numbers of layers and of modules come before the modules' own fields."""
+    yield "num_layers", spec.num_layers
+    rope_parameters = spec.rope_config and spec.rope_config.rope_parameters
+    yield from (vars(spec) | {"rope_config": rope_parameters, "layers": None}).items()
+    for layer in spec.layers:
+        yield "kind of layer", [type(block.module).__name__ for block in layer]
+        for block in layer:
+            yield from (vars(block) | {"module": None} | vars(block.module)).items()

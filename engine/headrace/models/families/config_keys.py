@@ -28,16 +28,16 @@ _ACCEPTED = {
         reorder_and_upcast_attn embedding_size""",
     "They belong to heads and inputs that are not served.": """
         id2label label2id summary_.* classifier_proj_size use_weighted_layer_sum median_filter_width
-        add_cross_attention""",
+        add_cross_attention num_mtp_layers num_nextn_predict_layers""",
     "Every family that has a head to untie reads it.": "tie_word_embeddings",
     "The config class has folded them into keys that the family reads.": """
         use_sliding_window max_window_layers sliding_window_pattern feed_forward_proj rope_theta rope_local_base_freq
-        partial_rotary_factor original_max_position_embeddings""",
+        partial_rotary_factor original_max_position_embeddings no_rope_layer_interval interleave_moe_layer_step""",
     "The generation config's reader applies them.": """
         (bos|eos|pad|decoder_start|forced_bos|forced_eos)_token_id (begin_)?suppress_tokens""",
     "transformers' own vision tower, projector and processor apply them.": """
         vision_config vision_feature_(layer|select_strategy) (image|boi|eoi)_token_(id|index) image_seq_length
-        mm_tokens_per_image scale_factor projector_hidden_act multimodal_projector_bias""",
+        mm_tokens_per_image scale_factor projector_hidden_act multimodal_projector_bias spatial_merge_size""",
 }
 _ACCEPTED_KEY = re.compile("|".join(pattern for patterns in _ACCEPTED.values() for pattern in patterns.split()))
 

@@ -70,17 +70,17 @@ def describe_decoder(raw_config: dict[str, Any], source: object = "the config") 
     try:
         recording = RecordingConfig(config)
         spec = NATIVE[config.model_type](recording)
+        _check_sizes(spec)
         ignored = check_keys(recording)
         if spec.rope_config is not None:
             spec = replace(spec, rope_config=spec.rope_config.wrapped)
             # This raises for RoPE parameters that are not supported, while transformers' layers can still take over.
-            for kind in set(spec.rope_kinds):
-                positions.frequencies(spec, spec.max_positions, kind)
+            for rope in {attention.rope for attention in spec.attentions if attention.rope}:
+                positions.frequencies(spec, spec.max_positions, rope)
     except StartupError:
         raise
     except Exception as error:  # A value of the wrong type or size fails in many ways.
         raise _config_error(source, error) from None
-    _check_sizes(spec, source)
     if ignored:
         logger.info("transformers' layers do not read these keys of %s, nor do ours: %s", source, ", ".join(ignored))
     return replace(_with_tied_names(spec), generates=spec.causal and not only_encodes(raw_config))
@@ -95,14 +95,10 @@ def _with_tied_names(spec: DecoderSpec) -> DecoderSpec:
     return replace(spec, names=names, encoder=encoder)
 
 
-def _check_sizes(spec: DecoderSpec, source: object) -> None:
-    if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
-        raise _config_error(source, "KV heads must divide the query heads, and head_dim must be even")
-    if spec.num_layers < 1:
-        raise _config_error(source, "the model has no layers")
-    if any(window is not None and window < 1 for window in spec.sliding_windows):
-        raise _config_error(source, "sliding_window must be at least 1")
-    if spec.moe and not 0 < spec.moe.top_k <= spec.moe.num_experts:
-        raise _config_error(source, f"num_experts_per_tok must be from 1 to {spec.moe.num_experts}")
+def _check_sizes(spec: DecoderSpec) -> None:
+    if not spec.layers:
+        raise ValueError("the model has no layers")
+    for module in spec.modules():
+        module.check()
     if spec.encoder:
-        _check_sizes(spec.encoder, source)
+        _check_sizes(spec.encoder)

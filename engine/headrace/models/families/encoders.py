@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.base.errors import StartupError
+from headrace.models.families.modules import AttentionSpec, Block, CrossAttentionSpec, Layer, MlpSpec, ModuleSpec
 from headrace.models.families.spec import DecoderSpec, WeightNames, activation_of
 
 _T5_MAX_POSITIONS = 2**14  # T5's positions are relative, so the model itself sets no limit.
@@ -19,7 +20,6 @@ def _bert(
             raise StartupError(
                 f"{key} is {value!r}, but {config.model_type} is supported only as an encoder with absolute positions"
             )
-    head_dim = config.hidden_size // config.num_attention_heads
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     names = WeightNames(
         prefixes=("bert.", "roberta."),
@@ -28,41 +28,42 @@ def _bert(
         type_embedding="embeddings.token_type_embeddings",
         embedding_norm="embeddings.LayerNorm",
         layer="encoder.layer.{}.",
-        attention_norm="attention.output.LayerNorm",
-        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
-        attention_out="attention.output.dense",
-        mlp_norm="output.LayerNorm",
-        mlp_in=("intermediate.dense",),
-        mlp_out="output.dense",
         final_norm=None,
         classifier=classifier if classifies else (),
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        num_layers=config.num_hidden_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_attention_heads,
-        head_dim=head_dim,
+        layers=(_bert_layer(config),) * config.num_hidden_layers,
         max_positions=config.max_position_embeddings - position_offset,
-        activation=activation_of(config, "hidden_act"),
         norm_eps=config.layer_norm_eps,
         tied_embeddings=True,
-        attention_scales=(head_dim**-0.5,) * config.num_hidden_layers,
         names=names,
-        gated=False,
         causal=False,
         generates=False,
-        post_norm=True,
         position_offset=position_offset,
         token_types=config.type_vocab_size,
         num_labels=config.num_labels if classifies else 0,
         norm_bias=True,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
     )
+
+
+def _bert_layer(config: Any) -> Layer:
+    num_heads = config.num_attention_heads
+    head_dim = config.hidden_size // num_heads
+    attention = AttentionSpec(
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+        out="attention.output.dense",
+        qkv_bias=True,
+        out_bias=True,
+    )
+    activation = activation_of(config, "hidden_act")
+    mlp = MlpSpec(config.intermediate_size, activation, ("intermediate.dense",), "output.dense", gated=False, bias=True)
+    return Block(attention, residual_norm="attention.output.LayerNorm"), Block(mlp, residual_norm="output.LayerNorm")
 
 
 def _roberta(config: Any) -> DecoderSpec:
@@ -79,43 +80,39 @@ def _t5(config: Any) -> DecoderSpec:
 
 def _t5_stack(config: Any, side: str, num_layers: int) -> DecoderSpec:
     """`side` is "encoder" or "decoder"."""
-    is_decoder = side == "decoder"
-    cross_attention = ("layer.1.layer_norm", *(f"layer.1.EncDecAttention.{part}" for part in "qkvo"))
-    mlp = "layer.2." if is_decoder else "layer.1."
-    mlp_in = ("wi_0", "wi_1") if config.is_gated_act else ("wi",)
     names = WeightNames(
         prefixes=("",),
         embedding=_embedding_names(side),
         relative_bias=f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
         layer=side + ".block.{}.",
-        attention_norm="layer.0.layer_norm",
-        qkv=tuple(f"layer.0.SelfAttention.{part}" for part in "qkv"),
-        attention_out="layer.0.SelfAttention.o",
-        cross_attention=cross_attention if is_decoder else (),
-        mlp_norm=f"{mlp}layer_norm",
-        mlp_in=tuple(f"{mlp}DenseReluDense.{part}" for part in mlp_in),
-        mlp_out=f"{mlp}DenseReluDense.wo",
         final_norm=f"{side}.final_layer_norm",
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.d_model,
-        intermediate_size=config.d_ff,
-        num_layers=num_layers,
-        num_heads=config.num_heads,
-        num_kv_heads=config.num_heads,
-        head_dim=config.d_kv,
+        layers=(_t5_layer(config, side),) * num_layers,
         max_positions=_T5_MAX_POSITIONS,
-        activation=activation_of(config, "dense_act_fn"),
         norm_eps=config.layer_norm_epsilon,
         tied_embeddings=True,
-        attention_scales=(1.0,) * num_layers,
         names=names,
         default_length=getattr(config, "n_positions", 512),
-        gated=config.is_gated_act,
-        causal=is_decoder,
+        causal=side == "decoder",
         relative_buckets=(config.relative_attention_num_buckets, config.relative_attention_max_distance),
     )
+
+
+def _t5_layer(config: Any, side: str) -> Layer:
+    def attention(module: str) -> AttentionSpec:
+        qkv = tuple(f"{module}.{projection}" for projection in "qkv")
+        return AttentionSpec(config.num_heads, config.num_heads, config.d_kv, scale=1.0, qkv=qkv, out=f"{module}.o")
+
+    modules: list[ModuleSpec] = [attention("layer.0.SelfAttention")]
+    if side == "decoder":
+        modules.append(CrossAttentionSpec(attention("layer.1.EncDecAttention")))
+    mlp = f"layer.{len(modules)}.DenseReluDense"
+    up = (f"{mlp}.wi_0", f"{mlp}.wi_1") if config.is_gated_act else (f"{mlp}.wi",)
+    modules.append(MlpSpec(config.d_ff, activation_of(config, "dense_act_fn"), up, f"{mlp}.wo", config.is_gated_act))
+    return tuple(Block(module, input_norm=f"layer.{index}.layer_norm") for index, module in enumerate(modules))
 
 
 def _bart(config: Any) -> DecoderSpec:
@@ -123,11 +120,12 @@ def _bart(config: Any) -> DecoderSpec:
 
 
 def _bart_stack(config: Any, side: str) -> DecoderSpec:
-    spec = _bart_like_stack(config, side, config.max_position_embeddings)
+    modules = _bart_like_modules(config, side, has_key_bias=True)
+    layer = tuple(Block(module, residual_norm=norm) for norm, module in modules.items())
+    spec = _bart_like_stack(config, side, layer, config.max_position_embeddings)
     return replace(
         spec,
         names=replace(spec.names, embedding_norm=f"{side}.layernorm_embedding", final_norm=None),
-        post_norm=True,
         position_offset=2,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
     )
@@ -140,50 +138,58 @@ def _whisper(config: Any) -> DecoderSpec:
 
 
 def _whisper_stack(config: Any, side: str, max_positions: int) -> DecoderSpec:
-    spec = _bart_like_stack(config, side, max_positions)
-    return replace(spec, names=replace(spec.names, final_norm=f"{side}.layer_norm"), key_bias=False)
+    modules = _bart_like_modules(config, side, has_key_bias=False)
+    layer = tuple(Block(module, input_norm=norm) for norm, module in modules.items())
+    spec = _bart_like_stack(config, side, layer, max_positions)
+    return replace(spec, names=replace(spec.names, final_norm=f"{side}.layer_norm"))
 
 
-def _bart_like_stack(config: Any, side: str, max_positions: int) -> DecoderSpec:
+def _bart_like_stack(config: Any, side: str, layer: Layer, max_positions: int) -> DecoderSpec:
     """Describes what BART and Whisper share. `side` is "encoder" or "decoder"."""
-    is_decoder = side == "decoder"
-    num_layers = config.decoder_layers if is_decoder else config.encoder_layers
-    num_heads = config.decoder_attention_heads if is_decoder else config.encoder_attention_heads
-    head_dim = config.d_model // num_heads
-    cross_attention = ("encoder_attn_layer_norm", *(f"encoder_attn.{part}_proj" for part in ("q", "k", "v", "out")))
     names = WeightNames(
         embedding=_embedding_names(side),
         position_embedding=f"{side}.embed_positions",
         layer=side + ".layers.{}.",
-        attention_norm="self_attn_layer_norm",
-        attention_out="self_attn.out_proj",
-        cross_attention=cross_attention if is_decoder else (),
-        mlp_norm="final_layer_norm",
-        mlp_in=("fc1",),
-        mlp_out="fc2",
         head=("lm_head", "proj_out"),
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.d_model,
-        intermediate_size=config.decoder_ffn_dim if is_decoder else config.encoder_ffn_dim,
-        num_layers=num_layers,
-        num_heads=num_heads,
-        num_kv_heads=num_heads,
-        head_dim=head_dim,
+        layers=(layer,) * getattr(config, f"{side}_layers"),
         max_positions=max_positions,
-        activation=activation_of(config, "activation_function"),
         norm_eps=1e-5,
         tied_embeddings=config.tie_word_embeddings,
-        attention_scales=(head_dim**-0.5,) * num_layers,
         names=names,
-        gated=False,
-        causal=is_decoder,
+        causal=side == "decoder",
         norm_bias=True,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
     )
+
+
+def _bart_like_modules(config: Any, side: str, has_key_bias: bool) -> dict[str, ModuleSpec]:
+    """Returns the modules of a layer in order, each by the name of its norm."""
+    num_heads = getattr(config, f"{side}_attention_heads")
+    head_dim = config.d_model // num_heads
+
+    def attention(module: str) -> AttentionSpec:
+        return AttentionSpec(
+            num_heads=num_heads,
+            num_kv_heads=num_heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            qkv=tuple(f"{module}.{projection}_proj" for projection in "qkv"),
+            out=f"{module}.out_proj",
+            qkv_bias=True,
+            key_bias=has_key_bias,
+            out_bias=True,
+        )
+
+    modules: dict[str, ModuleSpec] = {"self_attn_layer_norm": attention("self_attn")}
+    if side == "decoder":
+        modules["encoder_attn_layer_norm"] = CrossAttentionSpec(attention("encoder_attn"))
+    size = getattr(config, f"{side}_ffn_dim")
+    activation = activation_of(config, "activation_function")
+    modules["final_layer_norm"] = MlpSpec(size, activation, ("fc1",), "fc2", gated=False, bias=True)
+    return modules
 
 
 def _embedding_names(side: str) -> tuple[str, ...]:

@@ -1,9 +1,11 @@
-"""The one description of a stack of transformer layers, which every family is translated into."""
+"""The description of a whole model, which every family is translated into."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.base.errors import StartupError
+from headrace.models.families.modules import AttentionSpec, Layer, MlpSpec, ModuleSpec, MoeSpec
 
 
 class NotNativeError(StartupError):
@@ -11,21 +13,10 @@ class NotNativeError(StartupError):
 
 
 @dataclass(frozen=True)
-class ExpertNames:
-    """The names of an MoE layer's weights. A name with `{}` is one expert's, and one without holds all, stacked."""
-
-    router: str
-    ups: tuple[str, ...]
-    """The gate and up projections, or one tensor that holds both."""
-    down: str
-
-
-@dataclass(frozen=True)
 class WeightNames:
-    """Where a checkpoint keeps each weight. The defaults are Llama's.
+    """Where a checkpoint keeps the layers, and each weight outside them. The defaults are Llama's.
 
-    The matrices that `qkv` or `mlp_in` lists are fused into one. For `embedding`, `head` and `experts`, the first entry
-    that the checkpoint has is used.
+    For `embedding` and `head`, the first entry that the checkpoint has is used.
     """
 
     prefixes: tuple[str, ...] = ("model.",)
@@ -35,20 +26,7 @@ class WeightNames:
     embedding_norm: str | None = None
     relative_bias: str | None = None
     layer: str = "layers.{}."
-    """The prefix of a layer's weights, which are named by the fields from here to `experts`."""
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    head_norms: tuple[str, ...] = ()
-    """The norms of each query head and each key head."""
-    attention_out: str = "self_attn.o_proj"
-    cross_attention: tuple[str, ...] = ()
-    """The norm of cross-attention, and then its query, key, value and output projections."""
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_out: str = "mlp.down_proj"
-    output_norms: tuple[str, ...] = ()
-    """The norms of the outputs of attention and of the MLP, before those are added to the residual."""
-    experts: tuple[ExpertNames, ...] = ()
+    """The prefix of a layer's weights."""
     final_norm: str | None = "norm"
     head: tuple[str, ...] = ("lm_head", "language_model.lm_head")
     classifier: tuple[str, ...] = ()
@@ -58,53 +36,26 @@ class WeightNames:
 
 
 @dataclass(frozen=True)
-class MoeSpec:
-    num_experts: int
-    top_k: int
-    intermediate_size: int
-    layers: tuple[int, ...]
-    """The indices of the layers that have experts in place of an MLP."""
-    normalizes: bool = True
-    """Whether the weights of a token's chosen experts are scaled to sum to 1."""
-
-
-@dataclass(frozen=True)
 class DecoderSpec:
-    """The sizes and switches of a stack of layers. It also describes an encoder, for which `causal` is false."""
+    """A list of layers, and what surrounds them. It also describes an encoder, for which `causal` is false.
+
+    Every layer attends once, and all have the same numbers and size of heads. All MoE layers have the same sizes.
+    """
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[Layer, ...]
     max_positions: int
-    activation: str
     norm_eps: float
     tied_embeddings: bool
-    attention_scales: tuple[float, ...]
-    """The factor on the attention scores, for each layer."""
     names: WeightNames = WeightNames()
     rope_config: Any = None
     """The transformers config, if positions are rotary."""
-    rope_kinds: tuple[str | None, ...] = (None,)
-    """Each layer's key in `rope_parameters`, if that has several sets. The pattern repeats over the layers."""
-    sliding_windows: tuple[int | None, ...] = (None,)
-    """Each layer's window, or None for full attention. The pattern repeats over the layers."""
     default_length: int | None = None
     """The default of `max_model_len`, if the model was made for less than `max_positions`."""
-    gated: bool = True
     norm_bias: bool = False
-    qkv_bias: bool = False
-    key_bias: bool = True
-    """Whether `qkv_bias` includes the keys."""
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
     causal: bool = True
     generates: bool = True
-    post_norm: bool = False
-    """Whether a norm follows each addition to the residual, instead of preceding each sublayer."""
     norm_offset: float = 0.0
     """This is added to the norms' stored scales."""
     position_offset: int = 0
@@ -113,14 +64,12 @@ class DecoderSpec:
     embedding_scale: float = 1.0
     input_embedding_scale: float = 1.0
     """The factor on prompt embeddings that a request brings, in place of `embedding_scale`."""
-    attention_cap: float = 0.0
-    """The soft cap on attention scores, or 0 for none. `logit_cap` does the same to the logits."""
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    """The soft cap on the logits, or 0 for none."""
     relative_buckets: tuple[int, int] | None = None
     """The number of buckets of T5's attention bias, and the distance from which all tokens share the last one."""
     num_labels: int = 0
-    moe: MoeSpec | None = None
     encoder: "DecoderSpec | None" = None
     mel_bins: int = 0
     """The height of the spectrogram, if this is an encoder that reads audio."""
@@ -128,17 +77,57 @@ class DecoderSpec:
     foreign_config: str | None = None
     """The config as JSON if transformers' layers run the model, since the other fields then do not tell all."""
 
-    @property
-    def qkv_widths(self) -> list[int]:
-        return [heads * self.head_dim for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
+    def modules(self) -> Iterator[ModuleSpec]:
+        """Yields the modules of all layers, without the encoder's."""
+        return (block.module for layer in self.layers for block in layer)
 
     @property
-    def qkv_biases(self) -> list[bool]:
-        return [self.qkv_bias, self.qkv_bias and self.key_bias, self.qkv_bias]
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """Each layer's self-attention."""
+        return [module for module in self.modules() if isinstance(module, AttentionSpec)]
+
+    @property
+    def num_heads(self) -> int:
+        return self.attentions[0].num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.attentions[0].num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.attentions[0].head_dim
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        return self.attentions[0].qkv_widths
+
+    @property
+    def sliding_windows(self) -> list[int | None]:
+        """Each layer's window or chunk, or None for full attention."""
+        return [attention.window for attention in self.attentions]
+
+    @property
+    def intermediate_size(self) -> int:
+        """The width of the widest dense MLP, or 0 if there is none."""
+        return max((module.intermediate_size for module in self.modules() if isinstance(module, MlpSpec)), default=0)
+
+    @property
+    def moe(self) -> MoeSpec | None:
+        return next((module for module in self.modules() if isinstance(module, MoeSpec)), None)
+
+    @property
+    def moe_layers(self) -> tuple[int, ...]:
+        """The indices of the layers that have experts."""
+        return tuple(index for index, layer in enumerate(self.layers) if isinstance(layer[-1].module, MoeSpec))
 
     @property
     def num_parameters(self) -> int:
-        """The number of parameters in matrices. Norms and biases are left out."""
+        """The number of parameters in matrices. Norms, biases and routers are left out."""
         embedding_rows = self.vocab_size if self.tied_embeddings else 2 * self.vocab_size
         if self.names.position_embedding:
             embedding_rows += self.max_positions
@@ -147,14 +136,7 @@ class DecoderSpec:
     @property
     def layer_parameters(self) -> int:
         """The number of parameters in the matrices of all layers, including the encoder's."""
-        attention_width = sum(self.qkv_widths) + self.qkv_widths[0]
-        if self.encoder:
-            attention_width *= 2  # Cross-attention is as large as self-attention.
-        mlp_width = self.num_layers * self.intermediate_size
-        if moe := self.moe:
-            mlp_width += len(moe.layers) * (moe.num_experts * moe.intermediate_size - self.intermediate_size)
-        num_mlp_matrices = 3 if self.gated else 2
-        total = self.hidden_size * (self.num_layers * attention_width + num_mlp_matrices * mlp_width)
+        total = sum(module.num_parameters(self.hidden_size) for module in self.modules())
         return total + (self.encoder.layer_parameters if self.encoder else 0)
 
 

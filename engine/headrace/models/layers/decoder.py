@@ -3,10 +3,13 @@
 import torch
 
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.attention import CrossAttention
 from headrace.models.layers.loader import WeightLoader
+from headrace.models.layers.moe import moe_buffers
 from headrace.models.layers.network import ForwardPass, build_programs, sampling_bytes
 from headrace.models.layers.parts import Linear
-from headrace.models.layers.stack import ForwardContext, ForwardRecorder, LayerStack
+from headrace.models.layers.recorder import ForwardContext
+from headrace.models.layers.stack import LayerStack, StackRecorder
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
@@ -40,11 +43,11 @@ class Decoder:
         return total
 
     def build(self, context: ForwardContext) -> ForwardPass:
-        recorder = ForwardRecorder(self._stack, context, outputs_only=self._shard.is_last)
+        recorder = StackRecorder(self._stack, context, outputs_only=self._shard.is_last)
         logits = None
         if self._lm_head is not None:
             logits = self._compute_logits(self._lm_head, recorder, context.batch.limits.outputs)
-        moe = recorder.moe
+        moe = moe_buffers(recorder) if self.spec.moe else None
         calls = self._shard.with_pipeline_calls(recorder.calls, recorder.inputs, moe)
         return ForwardPass(
             programs=build_programs(self._kernels, calls, context.batch),
@@ -56,7 +59,7 @@ class Decoder:
             broadcast_sampled=self._shard.broadcast_sampled(context.batch) if self._lm_head else [],
         )
 
-    def _compute_logits(self, lm_head: Linear, recorder: ForwardRecorder, max_outputs: int) -> torch.Tensor | None:
+    def _compute_logits(self, lm_head: Linear, recorder: StackRecorder, max_outputs: int) -> torch.Tensor | None:
         """Records the LM head. Returns the buffer of the whole logits, which only the leader has."""
         spec = self.spec
         rows = ops.Rows.OUTPUTS
@@ -86,12 +89,10 @@ class Decoder:
         The pass ends by writing each decoder layer's keys and values into the cross-attention blocks.
         """
         assert self._encoder is not None
-        recorder = ForwardRecorder(self._encoder, context, outputs_only=False)
-        kv = self._kernels.buffer(context.batch.limits.tokens, sum(self.spec.qkv_widths[1:]))
-        for index, layer in enumerate(self._stack.layers):
-            assert layer.cross_attention is not None
-            recorder.calls += layer.cross_attention.kv_proj(recorder.states, kv, ops.Rows.TOKENS, context.slots)
-            recorder.calls.append(ops.RopeWrite(kv, context.cross_kv_cache(index, 0, self.spec.head_dim)))
+        recorder = StackRecorder(self._encoder, context, outputs_only=False)
+        for module in self._stack.modules():
+            if isinstance(module, CrossAttention):
+                module.write_kv(recorder, recorder.states)
         return ForwardPass(
             build_programs(self._kernels, recorder.calls, context.batch), recorder.inputs, recorder.states
         )

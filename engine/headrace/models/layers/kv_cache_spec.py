@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Self
 
 from headrace.api.layer_configs import CacheConfig
@@ -90,13 +90,15 @@ def _windows(spec: DecoderSpec, config: CacheConfig) -> tuple[int | None, ...]:
         raise StartupError(f"max_attention_window has {len(wanted)} values, but the model has {spec.num_layers} layers")
     # Sinks without a window mean a window that is as long as the context.
     max_window = (spec.default_length or spec.max_positions) if config.sink_token_length else None
-    pairs = islice(zip(cycle(wanted), cycle(spec.sliding_windows)), spec.num_layers)
+    pairs = zip(cycle(wanted), spec.sliding_windows)
     return tuple(min(filter(None, (*pair, max_window)), default=None) for pair in pairs)
 
 
 def _check_window(spec: DecoderSpec, window: int, num_sinks: int, has_draft_trees: bool) -> None:
     if not spec.causal:
         raise StartupError(f"is_causal false cannot go with a sliding_window; set max_model_len to at most {window}")
+    if num_sinks and any(attention.is_chunked for attention in spec.attentions):
+        raise StartupError("sink_token_length cannot be applied to a model with chunked attention")
     if num_sinks >= window:
         raise StartupError(f"sink_token_length is {num_sinks}; it must be below the window of {window} tokens")
     if has_draft_trees and window - num_sinks <= MAX_TREE_NODES:

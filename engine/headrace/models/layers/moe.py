@@ -1,58 +1,179 @@
-"""The buffers and kernel calls of mixture-of-experts (MoE) layers."""
+"""The feed-forward part of a layer that is a mixture of experts (MoE)."""
+
+from collections.abc import Sequence
 
 import torch
 
+from headrace.models.families.modules import ExpertLayout, MoeSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts
+from headrace.models.layers.layer_loader import LayerLoader
+from headrace.models.layers.mlp import Mlp
+from headrace.models.layers.recorder import Recorder
+from headrace.models.layers.shard import LinearSlice
 from headrace_kernels import ops
 from headrace_kernels.interface import Kernels
 
 
-class MoeLayer:
-    """One instance serves all MoE layers of a stack, which take turns in its buffers."""
+class MoeBuffers:
+    """All MoE layers of a stack take turns in these."""
 
     def __init__(self, spec: DecoderSpec, kernels: Kernels, tokens: int) -> None:
         moe = spec.moe
         assert moe is not None
         self.spec = spec
-        self.kernels = kernels
         self.tokens = tokens
-        self.routes = torch.zeros(len(moe.layers), tokens, moe.top_k, dtype=torch.int32, device=kernels.device)
+        self.layers = spec.moe_layers
+        self.routes = torch.zeros(len(self.layers), tokens, moe.top_k, dtype=torch.int32, device=kernels.device)
         """The experts that each token of the step was routed to, in each MoE layer."""
-        self.expert_load = torch.zeros(len(moe.layers), moe.num_experts, dtype=torch.int64, device=kernels.device)
+        self.expert_load = torch.zeros(len(self.layers), moe.num_experts, dtype=torch.int64, device=kernels.device)
         """How many tokens have been routed to each expert of each MoE layer."""
-        self._moe = moe
-        self._topk_weights = torch.zeros(tokens, moe.top_k, device=kernels.device)
-        self._router_logits = kernels.buffer(tokens, moe.num_experts, torch.float32)
-        self._gate_up = kernels.buffer(tokens * moe.top_k, 2 * moe.intermediate_size)
-        self._activated = kernels.buffer(tokens * moe.top_k, moe.intermediate_size)
-        self._expert_outputs = kernels.buffer(tokens * moe.top_k, spec.hidden_size)
+        self.topk_weights = torch.zeros(tokens, moe.top_k, device=kernels.device)
+        self.router_logits = kernels.buffer(tokens, moe.num_experts, torch.float32)
+        self.gate_up = kernels.buffer(tokens * moe.top_k, 2 * moe.intermediate_size)
+        self.activated = kernels.buffer(tokens * moe.top_k, moe.intermediate_size)
+        self.expert_outputs = kernels.buffer(tokens * moe.top_k, spec.hidden_size)
 
-    def routing(self, layer: int, experts: parts.Experts, x: torch.Tensor) -> list[ops.Op]:
+
+def moe_buffers(recorder: Recorder) -> MoeBuffers:
+    return recorder.shared(MoeBuffers, lambda: MoeBuffers(recorder.spec, recorder.kernels, recorder.limits.tokens))
+
+
+class Moe:
+    # A request may ask which experts each of its tokens was routed to.
+    needs_all_tokens = True
+    projects_any_rows = False
+
+    def __init__(self, spec: MoeSpec, loader: LayerLoader) -> None:
+        self._spec = spec
+        self._hidden_size = loader.model_spec.hidden_size
+        self._experts = RoutedExperts(spec, loader)
+        self._shared = Mlp(spec.shared, loader, role="shared mlp") if spec.shared else None
+
+    def buffer_widths(self) -> set[tuple[str, int]]:
+        routed = self._spec.top_k * (3 * self._spec.intermediate_size + self._hidden_size)
+        return {("experts", routed), *(self._shared.buffer_widths() if self._shared else ())}
+
+    def forward(self, recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def project(self, recorder: Recorder, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
+        buffers = moe_buffers(recorder)
+        recorder.calls += recorder.shard.expert_calls(self._experts, buffers, x, out, accumulate)
+        if self._shared:
+            self._shared.project(recorder, self._shared.forward(recorder, x), out, accumulate=True)
+
+
+class RoutedExperts:
+    """The router of one layer, and the experts that this rank holds."""
+
+    def __init__(self, spec: MoeSpec, loader: LayerLoader) -> None:
+        self._spec = spec
+        self._layer = loader.index
+        self._local = range(spec.num_experts)[loader.shard.experts(spec)] if loader.is_local else range(0)
+        layout = next((layout for layout in spec.layouts if loader.has(layout.down.format(0))), spec.layouts[0])
+        kernels = loader.kernels
+        hidden_size = loader.model_spec.hidden_size
+        gate_up_size = 2 * spec.intermediate_size
+
+        self._score_bias = None
+        if layout.score_bias:
+            self._score_bias = kernels.vector(loader.read(layout.score_bias, spec.num_experts), torch.float32)
+        router_bias = self._up_biases = self._down_biases = None
+        if layout.biases:
+            router_name, up_name, down_name = layout.biases
+            router_bias = kernels.vector(loader.read(router_name, spec.num_experts))
+            up_biases = _gates_first(loader.read(up_name, spec.num_experts, gate_up_size), layout)
+            self._up_biases = self._local_rows(kernels, up_biases)
+            self._down_biases = self._local_rows(kernels, loader.read(down_name, spec.num_experts, hidden_size))
+        router = kernels.pack(loader.read(layout.router, spec.num_experts, hidden_size))
+        self._router = parts.Linear(router, router_bias)
+        self._fetches: list[ops.Fetch] = []
+        self._ups = self._load_matrices(loader, layout, layout.ups, gate_up_size, hidden_size)
+        self._downs = self._load_matrices(loader, layout, (layout.down,), hidden_size, spec.intermediate_size)
+
+    def routing_calls(self, buffers: MoeBuffers, x: torch.Tensor) -> list[ops.Op]:
         """Returns the calls that choose each token's experts."""
-        return [*experts.router(x, self._router_logits, ops.Rows.TOKENS), self._route(layer)]
+        return [*self._router(x, buffers.router_logits, ops.Rows.TOKENS), self._route(buffers)]
 
-    def calls(
-        self, layer: int, experts: parts.Experts, x: torch.Tensor, out: torch.Tensor, accumulate: bool
-    ) -> list[ops.Op]:
+    def calls(self, buffers: MoeBuffers, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> list[ops.Op]:
         """Returns the calls that route the tokens and run this rank's experts on them."""
+        spec = self._spec
+        activation = ops.Activation(
+            buffers.gate_up,
+            buffers.activated,
+            spec.activation,
+            gated=True,
+            limit=spec.activation_limit,
+            slope=spec.activation_slope,
+        )
         run_experts = ops.Experts(
             x,
             out,
-            self._route(layer),
-            experts.ups,
-            experts.downs,
-            self.spec.activation,
-            self._gate_up,
-            self._activated,
-            self._expert_outputs,
-            experts.first,
-            accumulate,
+            self._route(buffers),
+            self._ups,
+            self._downs,
+            activation,
+            buffers.expert_outputs,
+            first=self._local.start,
+            accumulate=accumulate,
+            up_biases=self._up_biases,
+            down_biases=self._down_biases,
+            weighs_inputs=spec.weighs_inputs,
         )
-        return [*self.routing(layer, experts, x), *experts.fetches, run_experts]
+        return [*self.routing_calls(buffers, x), *self._fetches, run_experts]
 
-    def _route(self, layer: int) -> ops.Route:
-        index = self._moe.layers.index(layer)
+    def _route(self, buffers: MoeBuffers) -> ops.Route:
+        routing = self._spec.routing
+        index = buffers.layers.index(self._layer)
         return ops.Route(
-            self._router_logits, self.routes[index], self._topk_weights, self._moe.normalizes, self.expert_load[index]
+            buffers.router_logits,
+            buffers.routes[index],
+            buffers.topk_weights,
+            routing.normalizes,
+            buffers.expert_load[index],
+            uses_sigmoid=routing.uses_sigmoid,
+            bias=self._score_bias,
+            num_groups=routing.num_groups,
+            num_chosen_groups=routing.num_chosen_groups,
+            factor=routing.factor,
         )
+
+    def _local_rows(self, kernels: Kernels, biases: torch.Tensor) -> torch.Tensor | None:
+        if not self._local:
+            return None
+        return kernels.buffer(len(self._local), biases.shape[1]).copy_(biases[self._local.start : self._local.stop])
+
+    def _load_matrices(
+        self, loader: LayerLoader, layout: ExpertLayout, names: Sequence[str], num_outputs: int, num_inputs: int
+    ) -> Sequence[ops.Weight]:
+        """Packs one matrix for each local expert, which fuses the named ones."""
+        model_loader = loader.model_loader
+        num_experts = self._spec.num_experts
+        if "{}" in names[0]:
+            widths = [num_outputs // len(names)] * len(names)
+            weights = []
+            for expert in range(num_experts):
+                own_names = [loader.prefix + name.format(expert) for name in names]
+                local_slice = LinearSlice.whole(widths, num_inputs) if expert in self._local else None
+                weights.append(model_loader.matrix(loader.model_spec, own_names, widths, num_inputs, local_slice))
+            weights = weights[self._local.start : self._local.stop]
+        else:
+            if layout.is_transposed:
+                stacked = loader.read(names[0], num_experts, num_inputs, num_outputs).transpose(1, 2)
+            else:
+                stacked = loader.read(names[0], num_experts, num_outputs, num_inputs)
+            stacked = stacked[self._local.start : self._local.stop]
+            if names == layout.ups:
+                stacked = _gates_first(stacked, layout)
+            weights = [model_loader.pack(matrix.contiguous()) for matrix in stacked]
+        if not weights:
+            return []
+        placed, fetches = model_loader.offloader.place(loader.kernels.stack(weights))
+        self._fetches += fetches
+        return placed
+
+
+def _gates_first(stacked: torch.Tensor, layout: ExpertLayout) -> torch.Tensor:
+    """Orders the second axis, which has the outputs of the gate and up projections, as the kernels take it."""
+    return torch.cat([stacked[:, ::2], stacked[:, 1::2]], dim=1) if layout.is_interleaved else stacked

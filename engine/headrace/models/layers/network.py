@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.stack import ForwardContext
+from headrace.models.layers.recorder import ForwardContext
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits
 from headrace_kernels.interface import Kernels, Program

@@ -1,4 +1,4 @@
-"""The parts of a layer, whose weights the kernels have packed. Calling a part returns its kernel calls."""
+"""The parts of a module, whose weights the kernels have packed. Calling a part returns its kernel calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,43 +43,3 @@ class Linear:
         if slots:
             calls.append(ops.Adapt(x, out, slots, self.lora_site, self.lora_widths, rows))
         return calls
-
-
-@dataclass(frozen=True)
-class Mlp:
-    up_proj: Linear
-    """In a gated MLP, the gate is fused into this projection."""
-    down_proj: Linear
-
-
-@dataclass(frozen=True)
-class Experts:
-    """The router of an MoE layer, and the experts that this rank holds."""
-
-    router: Linear
-    ups: Sequence[ops.Weight]
-    downs: Sequence[ops.Weight]
-    fetches: Sequence[ops.Fetch]
-    first: int = 0
-    """The index of this rank's first expert among all experts of the layer."""
-
-
-@dataclass(frozen=True)
-class CrossAttention:
-    norm: Norm
-    q_proj: Linear
-    kv_proj: Linear
-    o_proj: Linear
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv_proj: Linear
-    qk_norm_scales: torch.Tensor | None
-    o_proj: Linear
-    attention_output_norm: Norm | None
-    cross_attention: CrossAttention | None
-    mlp_norm: Norm
-    mlp: Mlp | Experts
-    mlp_output_norm: Norm | None

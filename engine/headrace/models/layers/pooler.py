@@ -5,7 +5,8 @@ import torch
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import ForwardPass, build_programs
-from headrace.models.layers.stack import ForwardContext, ForwardRecorder, LayerStack
+from headrace.models.layers.recorder import ForwardContext
+from headrace.models.layers.stack import LayerStack, StackRecorder
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
@@ -25,7 +26,7 @@ class Pooler:
         return self._stack.buffer_bytes(limits.tokens + limits.outputs)
 
     def build(self, context: ForwardContext) -> ForwardPass:
-        recorder = ForwardRecorder(self._stack, context, outputs_only=False)
+        recorder = StackRecorder(self._stack, context, outputs_only=False)
         result = self._kernels.buffer(context.batch.limits.outputs, self.spec.hidden_size)
         recorder.calls.append(ops.Pool(recorder.states, result, self._mode))
         if self._classifier:

@@ -1,28 +1,41 @@
-"""Relative position encodings: RoPE, and T5's attention bias. The formulas are transformers' own functions."""
+"""Relative position encodings: RoPE, the scaling of queries, and T5's attention bias."""
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from headrace.models.families.modules import QueryScaling, Rope
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 
 # `dynamic` changes its frequencies only past the trained length, and no two tokens are ever scored as that far apart.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
-def frequencies(spec: DecoderSpec, length: int, kind: str | None = None) -> tuple[torch.Tensor, float]:
+def frequencies(spec: DecoderSpec, length: int, rope: Rope) -> tuple[torch.Tensor, float]:
     """Returns RoPE's inverse frequencies, and the factor on its cosines and sines, for a context of `length`."""
-    rope = spec.rope_config.rope_parameters[kind] if kind else spec.rope_config.rope_parameters
-    rope_type = rope.get("rope_type", "default")
+    parameters = spec.rope_config.rope_parameters[rope.kind] if rope.kind else spec.rope_config.rope_parameters
+    rope_type = parameters.get("rope_type", "default")
     if rope_type not in _ROPE_TYPES:
         raise NotNativeError(
             f"rope_parameters has the type {rope_type!r}; these are supported: {', '.join(_ROPE_TYPES)}"
         )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise NotNativeError(f"partial_rotary_factor is {rope['partial_rotary_factor']}; only 1 is supported")
+    share = parameters.get("partial_rotary_factor", 1)
+    rotary_dim = int(spec.head_dim * share)
+    if share != 1 and not rope.may_be_partial:
+        raise NotNativeError(f"partial_rotary_factor is {share}; for this family only 1 is supported")
+    if not 0 < rotary_dim <= spec.head_dim:
+        raise ValueError(f"partial_rotary_factor is {share}, which selects no part of a head of {spec.head_dim}")
     if rope_type == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim), 1.0
+        return 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim), 1.0
     seq_len = length if rope_type == "longrope" else None
-    return ROPE_INIT_FUNCTIONS[rope_type](spec.rope_config, seq_len=seq_len, layer_type=kind)
+    inv_freq, factor = ROPE_INIT_FUNCTIONS[rope_type](spec.rope_config, seq_len=seq_len, layer_type=rope.kind)
+    # The kernels take the number of rotated values from the number of frequencies.
+    if 2 * len(inv_freq) != rotary_dim + rotary_dim % 2:
+        raise ValueError(f"rope_parameters gives {len(inv_freq)} frequencies for {rotary_dim} values of a head")
+    return inv_freq, factor
+
+
+def query_scales(scaling: QueryScaling, positions: torch.Tensor) -> torch.Tensor:
+    return 1 + scaling.beta * ((positions + scaling.offset) // scaling.period).float().log1p()
 
 
 def cos_sin_cache(inv_freq: torch.Tensor, factor: float, length: int) -> torch.Tensor:

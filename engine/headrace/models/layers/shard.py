@@ -1,33 +1,19 @@
 """The part of a model that a rank holds. By default that is all of it, and no call involves another rank."""
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import torch
 
-from headrace.models.families.spec import DecoderSpec, MoeSpec
+from headrace.models.families.modules import MoeSpec
+from headrace.models.families.spec import DecoderSpec
 from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 
 if TYPE_CHECKING:
-    from headrace.models.layers import parts
-    from headrace.models.layers.moe import MoeLayer
-
-
-class TpSplit(enum.Enum):
-    """How tensor parallelism splits a linear layer."""
-
-    COLUMN = enum.auto()
-    """Each rank computes a slice of the outputs of each fused projection."""
-    QKV = enum.auto()
-    """Like `COLUMN`, for fused queries, keys and values. KV heads are replicated if there are fewer than ranks."""
-    KV = enum.auto()
-    """Like `QKV`, for keys and values alone."""
-    ROW = enum.auto()
-    """Each rank takes a slice of the inputs, and an all-reduce adds up the results."""
+    from headrace.models.layers.moe import MoeBuffers, RoutedExperts
 
 
 @dataclass(frozen=True)
@@ -83,14 +69,11 @@ class Shard:
         return self.tp_size * self.pp_size
 
     def local_spec(self, spec: DecoderSpec) -> DecoderSpec:
-        """Returns the sizes that this rank computes with. If KV heads are too few, several ranks hold the same one."""
-        return replace(
-            spec,
-            num_heads=spec.num_heads // self.tp_size,
-            num_kv_heads=max(spec.num_kv_heads // self.tp_size, 1),
-            intermediate_size=spec.intermediate_size // self.tp_size,
-            encoder=self.local_spec(spec.encoder) if spec.encoder else None,
+        """Returns the sizes that this rank computes with."""
+        layers = tuple(
+            tuple(replace(block, module=block.module.sharded(self.tp_size)) for block in layer) for layer in spec.layers
         )
+        return replace(spec, layers=layers, encoder=self.local_spec(spec.encoder) if spec.encoder else None)
 
     def layers(self, spec: DecoderSpec) -> range:
         """Returns this rank's layers. The last stages get the fewest, since the very last also has the head."""
@@ -112,29 +95,12 @@ class Shard:
         """Returns the experts that this rank holds."""
         return self.tp_slice(moe.num_experts)
 
-    def slice_linear(self, spec: DecoderSpec, site: LoraSite, split: TpSplit) -> LinearSlice | None:
-        """Returns this rank's slice of a linear layer, or None if the layer belongs to another pipeline stage."""
-        if site.layer not in self.layers(spec):
-            return None
-        whole = LinearSlice.whole(site.widths, site.inputs)
-        match split:
-            case TpSplit.ROW:
-                return replace(whole, inputs=self.tp_slice(site.inputs))
-            case TpSplit.COLUMN:
-                outputs = [self.tp_slice(width) for width in site.widths]
-            case TpSplit.QKV:
-                q_width, *kv_widths = site.widths
-                outputs = [self.tp_slice(q_width), *(self.tp_slice(width, spec.num_kv_heads) for width in kv_widths)]
-            case TpSplit.KV:
-                outputs = [self.tp_slice(width, spec.num_kv_heads) for width in site.widths]
-        return replace(whole, outputs=tuple(outputs))
-
     def num_parameters(self, spec: DecoderSpec, resident_share: float) -> int:
         """Returns an upper bound on the parameters that this rank keeps on its device."""
         dense = spec.layer_parameters
         local_experts = 0
         if moe := spec.moe:
-            per_expert = 3 * spec.hidden_size * moe.intermediate_size * len(moe.layers)
+            per_expert = moe.expert_parameters(spec.hidden_size) * len(spec.moe_layers)
             dense -= per_expert * moe.num_experts
             local_experts = per_expert * _length(self.experts(moe))
         share = resident_share * len(self.layers(spec)) / spec.num_layers
@@ -145,14 +111,15 @@ class Shard:
         """Returns the calls that sum `x` in place over the tensor-parallel ranks."""
         return []
 
-    def moe_calls(
-        self, moe: "MoeLayer", layer: int, experts: "parts.Experts", x: torch.Tensor, residual: torch.Tensor
+    def expert_calls(
+        self, experts: "RoutedExperts", buffers: "MoeBuffers", x: torch.Tensor, out: torch.Tensor, accumulate: bool
     ) -> list[ops.Op]:
-        """Returns the calls that add the experts' results to the residual."""
-        calls = moe.calls(layer, experts, x, residual, accumulate=self.tp_rank == 0)
-        return calls + self.all_reduce(residual, ops.Rows.TOKENS)
+        """Returns the calls that write or add this rank's part of the experts' results to `out`."""
+        return experts.calls(buffers, x, out, accumulate)
 
-    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, moe: "MoeLayer | None") -> list[ops.Op]:
+    def with_pipeline_calls(
+        self, calls: list[ops.Op], residual: torch.Tensor, moe: "MoeBuffers | None"
+    ) -> list[ops.Op]:
         """Surrounds a stage's calls with those that receive from the stage before and send to the stage after."""
         return calls
 

@@ -17,7 +17,7 @@ from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.support import own_classes
 from headrace.models.checkpoint.weights import Checkpoint
 from headrace.models.families.configs import build_config
-from headrace.models.families.decoders import longrope_threshold
+from headrace.models.families.reading import longrope_threshold
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.transformers_backend.modules import build_module
 from headrace.models.transformers_backend.probing import describe_module

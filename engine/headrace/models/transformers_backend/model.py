@@ -8,7 +8,7 @@ from transformers import AttentionInterface
 
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.network import ForwardPass, sampling_bytes
-from headrace.models.layers.stack import ForwardContext
+from headrace.models.layers.recorder import ForwardContext
 from headrace.models.transformers_backend.modules import move_module
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits, StepShape
@@ -100,10 +100,10 @@ class _ModuleProgram(Program):
         )
         window_size = context.kv_cache_spec.windows[layer]
         window = ops.Window(window_size) if window_size else None
-        scale = spec.attention_scales[layer]
+        attention = spec.attentions[layer]
         return [
             ops.RopeWrite(self._qkv, kv_cache),  # The module has applied RoPE, so this only writes keys and values.
-            ops.Attention(self._qkv, self._attended, kv_cache, scale, window, cap=spec.attention_cap),
+            ops.Attention(self._qkv, self._attended, kv_cache, attention.scale, window, cap=attention.cap),
         ]
 
     def tune(self) -> None:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.masking_utils import eager_mask
 
 from headrace.base.errors import first_line
+from headrace.models.families.modules import AttentionSpec, Block, MlpSpec
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.transformers_backend.model import ATTENTION_NAME, call_attend, packed_logits
 
@@ -119,21 +120,15 @@ def _describe(module: Any) -> DecoderSpec:
     _check_isolation(module, ids, layers, context)
     _check_ends(module, ids, layers)
     intermediate = getattr(config, "intermediate_size", None)
+    # The MLP stands for all that the module computes by itself, in estimates of memory.
+    mlp = MlpSpec(intermediate if isinstance(intermediate, int) else 4 * embedding.shape[1], "transformers'")
     return DecoderSpec(
         vocab_size=min(len(embedding), wanted.shape[1]),
         hidden_size=embedding.shape[1],
-        intermediate_size=intermediate if isinstance(intermediate, int) else 4 * embedding.shape[1],
-        num_layers=len(layers),
-        num_heads=first.num_heads,
-        num_kv_heads=first.num_kv_heads,
-        head_dim=first.head_dim,
+        layers=tuple((Block(AttentionSpec(**vars(layer))), Block(mlp)) for layer in layers),
         max_positions=context,
-        activation="transformers'",
         norm_eps=0.0,
         tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
-        attention_scales=tuple(layer.scale for layer in layers),
-        attention_cap=first.cap,
-        sliding_windows=tuple(layer.window for layer in layers),
     )
 
 

@@ -1,0 +1,90 @@
+"""What modules record a forward pass with, and the interface that they implement."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers import parts
+from headrace.models.layers.kv_cache_spec import KvCacheSpec
+from headrace.models.layers.shard import Shard
+from headrace_kernels import ops
+from headrace_kernels.batch import Batch
+from headrace_kernels.interface import Kernels
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """What a forward pass reads and writes besides its weights and buffers."""
+
+    batch: Batch
+    pool: torch.Tensor
+    """The blocks of the KV cache."""
+    kv_cache_spec: KvCacheSpec
+    slots: ops.AdapterSlots | None = None
+    cross_pool: torch.Tensor | None = None
+    """The cross-attention blocks, if the model has an encoder."""
+
+    def cross_kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
+        assert self.cross_pool is not None
+        block_table = self.batch.cross_block_table
+        return ops.PagedKV(self.cross_pool[:, layer], block_table, num_heads, head_dim, self.kv_cache_spec.fp8)
+
+
+class Recorder:
+    """Collects the kernel calls of a forward pass. Code that uses it reads like a `forward`, but computes nothing."""
+
+    def __init__(self, spec: DecoderSpec, kernels: Kernels, shard: Shard, context: ForwardContext) -> None:
+        self.spec = spec
+        """This has the sizes on this rank."""
+        self.kernels = kernels
+        self.shard = shard
+        self.context = context
+        self.limits = context.batch.limits
+        self.calls: list[ops.Op] = []
+        self.rows = ops.Rows.TOKENS
+        """The rows that the calls from here on cover."""
+        self.attention_bias: torch.Tensor | None = None
+        """The bias by distance that all layers add to their scores, if the model has one."""
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns what all layers share under this key. The first to ask for it makes it."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        value: T = self._shared[key]
+        return value
+
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns a buffer with a row for each token. All layers share the one that has this name and width."""
+        return self.shared((name, width), lambda: self.kernels.buffer(self.limits.tokens, width, dtype))
+
+    def linear(self, linear: parts.Linear, x: torch.Tensor, buffer_name: str) -> torch.Tensor:
+        out = self.buffer(buffer_name, linear.weight.outputs)
+        self.linear_into(linear, x, out, accumulate=False)
+        return out
+
+    def linear_into(self, linear: parts.Linear, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
+        self.calls += linear(x, out, self.rows, self.context.slots, accumulate)
+
+
+class Module(Protocol):
+    """A mixer or a feed-forward part. It is built from its spec and a `LayerLoader`, and keeps this rank's weights."""
+
+    needs_all_tokens: bool
+    """Whether the module must also run on tokens whose result nothing reads."""
+    projects_any_rows: bool
+    """Whether `project` can be given only the tokens that get logits."""
+
+    def buffer_widths(self) -> set[tuple[str, int]]:
+        """Returns the name of each buffer that the module uses, and its number of values for each token."""
+
+    def forward(self, recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
+        """Records all calls before the last projection, and returns that projection's input."""
+
+    def project(self, recorder: Recorder, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
+        """Records the last projection, which writes or adds this rank's part of the result to `out`."""

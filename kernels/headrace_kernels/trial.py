@@ -1,0 +1,82 @@
+"""One backend's batch and random buffers, on which its kernels are checked."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from headrace_kernels import BLOCK_TOKENS, ops
+from headrace_kernels.batch import BatchLimits
+from headrace_kernels.interface import Kernels
+from headrace_kernels.links import RowLinks
+from headrace_kernels.sampling import SETTINGS, seed_keys
+
+_SAMPLING_CASES: list[dict[str, float]] = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.7, "top_k": 20},
+    {"top_p": 0.4},
+    {"temperature": 1.5, "min_p": 0.05, "top_k": 50, "top_p": 0.8},
+    {"temperature": 0, "repetition_penalty": 9, "presence_penalty": -4, "frequency_penalty": -6, "counted_from": 3},
+]
+LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160)
+FIRST_STEP = [70, 33, 1, 31, 8, 9]
+"""The length of each row's prompt."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    hidden: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocabulary: int
+
+
+class Trial:
+    """Holds one backend's buffers. Trials with the same sizes and dtype hold the same values."""
+
+    def __init__(self, kernels: Kernels, sizes: Sizes, trees: bool = False) -> None:
+        self.kernels = kernels
+        self.sizes = sizes
+        limits = dataclasses.replace(LIMITS, trees=trees)
+        self.batch = kernels.batch(limits, sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
+        self._generator = torch.Generator().manual_seed(0)
+        self.inputs: list[tuple[torch.Tensor, float]] = []
+        """The buffers to fill before each step, with the spread of their values."""
+        blocks_per_row = LIMITS.length // BLOCK_TOKENS
+        blocks = torch.randperm(LIMITS.rows * blocks_per_row, generator=self._generator).tolist()
+        self.batch.assign_blocks([(0, *divmod(place, blocks_per_row), block) for place, block in enumerate(blocks)])
+        for row, case in enumerate(_SAMPLING_CASES):
+            settings = np.zeros((), SETTINGS)
+            for name, value in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1} | case).items():
+                settings[name] = value
+            settings["key_low"], settings["key_high"] = seed_keys(row)
+            history = torch.randint(min(sizes.vocabulary, 90), [LIMITS.length], generator=self._generator)
+            self.batch.start_row(row, history.numpy(), settings)
+            self.batch.link(row, RowLinks(adapter_slot=row % 4, length=FIRST_STEP[row]))
+
+    def random(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
+        return (torch.randn(shape, generator=self._generator) * scale).to(self.kernels.dtype)
+
+    def vector(self, *shape: int) -> torch.Tensor:
+        return self.kernels.vector(self.random(*shape))
+
+    def weight(self, outputs: int, inputs: int, scheme: str | None = None) -> ops.Weight:
+        matrix = self.random(outputs, inputs, scale=inputs**-0.5)
+        return self.kernels.pack_quantized(matrix, scheme) if scheme else self.kernels.pack(matrix)
+
+    def buffer(self, width: int, rows: int = LIMITS.tokens, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns a buffer that is filled anew for every step."""
+        buffer = self.kernels.buffer(rows, width, dtype)
+        self.inputs.append((buffer, 3.0 if dtype else 1.0))
+        return buffer
+
+    def paged_kv(self, scheme: str | None) -> ops.PagedKV:
+        block = self.kernels.block_format(2, self.sizes.num_kv_heads, self.sizes.head_dim, scheme is not None)
+        pool = self.kernels.kv_pool(self.batch.block_tables.numel(), block)
+        # These bytes are a NaN in every floating-point type.
+        pool.view(torch.int8).fill_(-1)
+        heads = self.sizes.num_heads, self.sizes.head_dim
+        return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], *heads, fp8=scheme == "fp8")
