@@ -56,7 +56,9 @@ class Ceilings:
         lengths = [(len(prompt) - workload.shared, count) for prompt, count in requests]
         prompts, outputs = zip(*lengths, strict=True)
         attended = sum((count - 1) * (own + count / 2) for own, count in lengths) + max(outputs) * workload.shared
-        read = weight_bytes * max(outputs) * (layers + head) + 2 * attended * spec.num_layers * sum(spec.qkv_widths[1:])
+        read = weight_bytes * max(outputs) * (layers + head) + 2 * attended * len(spec.attentions) * sum(
+            spec.qkv_widths[1:]
+        )
         computed = workload.shared + sum(prompts) + sum(outputs) - len(outputs)
         operations = 2 * (layers * computed + head * sum(outputs))
         return float(sum(outputs) / max(read / self.bytes_per_second, operations / self.flops))

@@ -24,6 +24,8 @@ OF_SOME_MODELS = (
     "chunks",
     "joint",
     "learned",
+    "gates",
+    "recurrent",
 )
 """Words in the names of the kernel checks that a plain decoder does not need."""
 

@@ -15,6 +15,7 @@ from headrace_kernels.tables import Tables
 
 _SETTINGS_WORDS = SETTINGS.itemsize // 4
 _STEP_FIELDS = 7
+_RUN_FIELDS = 3
 
 
 class StepShape(NamedTuple):
@@ -35,6 +36,8 @@ class BatchLimits:
     """Whether a step may hold a draft with several branches."""
     max_encoder_len: int = 0
     """The most positions of an encoder's output that a row attends to."""
+    has_state: bool = False
+    """Whether layers keep a recurrent state for each row."""
 
     @property
     def outputs(self) -> int:
@@ -56,6 +59,10 @@ class Batch:
     The nodes of a draft tree follow each other like any tokens. Bit i of a node's `tree_mask` hides the token i + 1
     before it, which is no ancestor. Its entry in `rope_positions` leaves those out. RoPE and the sampler's noise go by
     that entry.
+
+    Recurrent layers take a sequence's tokens of a step as one run. A run from position 0 starts with a state of zeros.
+    It leaves the row's state as it is after its first `run_kept` tokens, since the rest are a draft. Entries past the
+    step's sequences have a length of 0.
     """
 
     def __init__(
@@ -81,7 +88,7 @@ class Batch:
             "cross_block_table": (limits.rows, self._cross_table_width),
             "lengths": (limits.rows,),
             "adapter_slots": (limits.rows,),
-            "step": (_STEP_FIELDS, step_width),
+            "step": (_STEP_FIELDS + _RUN_FIELDS * limits.has_state, step_width),
         }
         self.tables = Tables(device, shapes | dict(own_tables or {}))
         """Describing a step flushes the writes to these."""
@@ -94,13 +101,18 @@ class Batch:
         self.adapter_slots = self.tables["adapter_slots"]
         step = self.tables["step"]
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = step[:5]
-        self.tree_mask, self.rope_positions = step[5:]
+        self.tree_mask, self.rope_positions = step[5:_STEP_FIELDS]
+        if limits.has_state:
+            self.run_starts, self.run_lengths, self.run_kept = step[_STEP_FIELDS:]
         self._links: list[RowLinks] = [RowLinks()] * limits.rows
         self._host_lengths = np.zeros(limits.rows, np.int32)
         self._step_indices = np.arange(step.numel()).reshape(step.shape)
         self._decodes = np.zeros(step.shape, np.int32)
         self._decodes[2:4] = np.arange(step_width)
         self._decodes[4] = 1
+        if limits.has_state:
+            self._decodes[7] = np.arange(step_width)
+            self._decodes[8:] = 1
 
     def upload(self, values: ArrayLike, dtype: type = np.int32) -> torch.Tensor:
         """Copies host values to the device without waiting for it."""
@@ -155,11 +167,13 @@ class Batch:
         num_outputs: NDArray[np.int32] | None = None,
         tree_mask: Mapping[int, int] | None = None,
         padded: StepShape | None = None,
+        draft_lengths: Mapping[int, int] | None = None,
     ) -> StepShape:
         """Sequence i computes `counts[i]` tokens from position `starts[i]`, and its last `num_outputs[i]` get logits.
 
         If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
-        `tree_mask` is by token of the step. With `padded`, the step is filled up to that shape, which is returned.
+        `tree_mask` is by token of the step, and `draft_lengths` by sequence. With `padded`, the step is filled up to
+        that shape, which is returned.
         """
         ends = counts.cumsum()
         num_tokens = int(ends[-1])
@@ -182,6 +196,11 @@ class Batch:
         for token, hidden in (tree_mask or {}).items():
             step[5, token] = hidden
             step[6, token] = step[1, token] - hidden.bit_count()
+        if self.limits.has_state:
+            step[7, : len(counts)] = ends - counts
+            step[8:, : len(counts)] = counts
+            for sequence, length in (draft_lengths or {}).items():
+                step[9, sequence] -= length
         self._write_step(step, shape, len(span_starts))
         return shape
 
@@ -191,7 +210,7 @@ class Batch:
 
     def _padding(self, shape: StepShape) -> NDArray[np.int32]:
         """A token that pads a step is the first of the last row. It lies in no span, so attention leaves it out."""
-        step = np.zeros((_STEP_FIELDS, max(shape.tokens, shape.outputs) + 1), np.int32)
+        step = np.zeros((len(self._decodes), max(shape.tokens, shape.outputs) + 1), np.int32)
         step[0] = self.limits.rows - 1
         return step
 

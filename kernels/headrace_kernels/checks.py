@@ -167,6 +167,53 @@ def _attention_with_learned_sinks(trial: Trial) -> list[ops.Op]:
     return [write, dataclasses.replace(attention, sink_logits=sink_logits)]
 
 
+def _select(trial: Trial) -> list[ops.Op]:
+    hidden = trial.sizes.hidden
+    columns = torch.arange(hidden - 1, -1, -2, dtype=torch.int32).to(trial.kernels.device)
+    return [ops.Select(trial.buffer(hidden), trial.buffer(len(columns)), columns)]
+
+
+def _sigmoid_gate(trial: Trial, run_length: int) -> list[ops.Op]:
+    return [ops.SigmoidGate(trial.buffer(40)[:, 3:], trial.buffer(37 * run_length))]
+
+
+def _gated_norm(trial: Trial, gates_first: bool) -> list[ops.Op]:
+    group_size = trial.sizes.head_dim
+    width = 2 * group_size
+    gate = trial.buffer(width + 8)[:, 8:]
+    return [
+        ops.GatedNorm(
+            trial.buffer(width), gate, trial.buffer(width), trial.vector(width), group_size, 1e-5, gates_first
+        )
+    ]
+
+
+def _causal_conv(trial: Trial, taps: int, is_gated: bool) -> list[ops.Op]:
+    width = 75
+    x, input_gate, output_gate = trial.buffer(3 * width).chunk(3, dim=1)
+    conv = ops.CausalConv(x, trial.buffer(width), trial.state((taps - 1) * width), trial.vector(taps, width))
+    if is_gated:
+        return [dataclasses.replace(conv, input_gate=input_gate, output_gate=output_gate)]
+    return [dataclasses.replace(conv, bias=trial.vector(width), uses_silu=True)]
+
+
+def _recurrence(trial: Trial, is_delta_rule: bool) -> list[ops.Op]:
+    num_heads = 2
+    key_dim = 12
+    value_dim = 70
+    num_key_heads = 2 if is_delta_rule else 1
+    widths = [num_key_heads * key_dim, num_key_heads * key_dim, num_heads * value_dim]
+    queries, keys, values = trial.buffer(sum(widths)).split(widths, dim=1)
+    steps, betas = trial.buffer(2 * num_heads).chunk(2, dim=1)
+    rates, step_bias, skip = (trial.kernels.vector(trial.random(num_heads), torch.float32) for _ in range(3))
+    out = trial.buffer(num_heads * value_dim)
+    state = trial.state(num_heads * key_dim * value_dim)
+    recurrence = ops.Recurrence(queries, keys, values, steps, out, state, key_dim, -0.1 * rates.abs(), step_bias)
+    if is_delta_rule:
+        return [dataclasses.replace(recurrence, betas=betas)]
+    return [dataclasses.replace(recurrence, skip=skip, step_limits=(0.2, 1.5))]
+
+
 def _mask(trial: Trial) -> list[ops.Op]:
     """The masks go to the outputs in reverse order. Among their words are some that ban all, and some that ban none."""
     vocabulary = trial.sizes.vocabulary
@@ -245,6 +292,15 @@ CHECKS: dict[str, Check] = {
     "attention in chunks": lambda trial: _attention_with_partial_rope(trial, True, ops.Window(40, chunk=48)),
     "attention with joint norms": _attention_with_joint_norms,
     "attention with learned sinks": _attention_with_learned_sinks,
+    "gates from columns": _select,
+    "gates by value": lambda trial: _sigmoid_gate(trial, run_length=1),
+    "gates by head": lambda trial: _sigmoid_gate(trial, run_length=20),
+    "recurrent norm, gated before": lambda trial: _gated_norm(trial, gates_first=True),
+    "recurrent norm, gated after": lambda trial: _gated_norm(trial, gates_first=False),
+    "recurrent convolution": lambda trial: _causal_conv(trial, taps=4, is_gated=False),
+    "recurrent convolution, gated": lambda trial: _causal_conv(trial, taps=7, is_gated=True),
+    "recurrent delta rule": lambda trial: _recurrence(trial, is_delta_rule=True),
+    "recurrent scan": lambda trial: _recurrence(trial, is_delta_rule=False),
     "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, LIMITS.rows, torch.float32))],
     "sampling past the vocabulary": lambda trial: [ops.Sample(trial.buffer(50, LIMITS.rows, torch.float32))],
     "masks": _mask,
@@ -255,6 +311,7 @@ CHECKS: dict[str, Check] = {
     "RMSNorm with residual": lambda trial: _norm(trial, bias=False, rows=ops.Rows.TOKENS, accumulate=True),
     "exact GELU": lambda trial: _activation(trial, "gelu", gated=False),
     "gated ReLU": lambda trial: _activation(trial, "relu", gated=True),
+    "squared ReLU": lambda trial: _activation(trial, "relu2", gated=False),
     "soft cap": lambda trial: _activation(trial, "tanh", gated=False, limit=1.5),
     "attention with a cap": lambda trial: _varied_attention(trial, cap=1.5),
     "attention with biases": lambda trial: _varied_attention(trial, bias=True),

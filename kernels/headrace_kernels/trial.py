@@ -20,7 +20,7 @@ _SAMPLING_CASES: list[dict[str, float]] = [
     {"temperature": 1.5, "min_p": 0.05, "top_k": 50, "top_p": 0.8},
     {"temperature": 0, "repetition_penalty": 9, "presence_penalty": -4, "frequency_penalty": -6, "counted_from": 3},
 ]
-LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160)
+LIMITS = BatchLimits(rows=len(_SAMPLING_CASES), tokens=160, length=160, has_state=True)
 FIRST_STEP = [70, 33, 1, 31, 8, 9]
 """The length of each row's prompt."""
 
@@ -72,6 +72,10 @@ class Trial:
         buffer = self.kernels.buffer(rows, width, dtype)
         self.inputs.append((buffer, 3.0 if dtype else 1.0))
         return buffer
+
+    def state(self, size: int) -> torch.Tensor:
+        """Returns a recurrent state for each row. It starts as NaN, which a sequence's first token must not see."""
+        return torch.full((LIMITS.rows, size + 16), torch.nan, device=self.kernels.device)[:, 16:]
 
     def paged_kv(self, scheme: str | None) -> ops.PagedKV:
         block = self.kernels.block_format(2, self.sizes.num_kv_heads, self.sizes.head_dim, scheme is not None)

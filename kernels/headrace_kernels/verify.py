@@ -35,7 +35,15 @@ def results_of(trial: Trial, calls: list[ops.Op]) -> list[torch.Tensor]:
         rows = np.arange(len(step), dtype=np.int32)
         counts = np.array(step, np.int32)
         tree_mask = _TREE_MASK if trial.batch.limits.trees and step[0] > max(_TREE_MASK) else None
-        shape = trial.batch.describe_step(rows, starts[rows], counts, counts != 2, np.ones_like(counts), tree_mask)
+        shape = trial.batch.describe_step(
+            rows,
+            starts[rows],
+            counts,
+            counts != 2,
+            np.ones_like(counts),
+            tree_mask,
+            draft_lengths={0: min(step[0] - 1, 2)},
+        )
         program.run(shape)
         starts[rows] += counts
         if isinstance(last, ops.Sample):

@@ -74,13 +74,16 @@ def randomised(kind, config, seed=0):
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector += torch.randn_like(vector) * 0.2  # biases start at 0 and scales at 1, which would hide faults
     randomise_score_biases(model)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter -= 4  # A state that decayed within a few tokens would hide faults.
     return model.eval()
 
 
 def randomise_score_biases(model):
     """A router's bias is no parameter, since gradients do not train it."""
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(std=0.2)
 
 

@@ -33,4 +33,58 @@ MECHANISMS = {
     "olmo3": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40},
     "smollm3": {"pad_token_id": 0, "no_rope_layer_interval": 2},
 }
-MECHANISMS = {family: {"family": family, **settings} for family, settings in MECHANISMS.items()}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_DELTA_NET |= {
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_QWEN_EXPERTS = {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}
+_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS,
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | {"mlp_only_layers": [1], "attention_bias": True},
+    "lfm2": _CONVOLUTIONS | {"block_multiple_of": 16},
+    "lfm2_moe": _CONVOLUTIONS | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 24, "num_dense_layers": 1},
+    "lfm3": {
+        "head_dim": 16,
+        "pad_token_id": 0,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "conv", "full_attention"],
+        "sliding_window": 40,
+    },
+    "granitemoehybrid": {
+        **_EXPERTS,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 6,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "mamba_proj_bias": True,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.2,
+    },
+    "nemotron_h": {
+        **_EXPERTS,
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 24,
+        "moe_shared_expert_intermediate_size": 40,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 12,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+    },
+}
+"""These families have recurrent layers."""
+HYBRIDS = {family: {"family": family, **settings} for family, settings in HYBRIDS.items()}
+MECHANISMS = HYBRIDS | {family: {"family": family, **settings} for family, settings in MECHANISMS.items()}

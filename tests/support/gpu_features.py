@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from support.checkpoints import TINY_VOCABULARY, random_ids, write_speaking, write_tiny
 from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
+from support.families import HYBRIDS
 from support.library import request
 from support.processors import REGISTERED
 
@@ -92,6 +93,15 @@ FEATURES = {
         lambda folder: write_tiny(folder, "mixtral", num_local_experts=3, **ONE_LAYER),
         [[request(PROMPT, **SCORED, return_routed_experts=True)]],
         {"gpu_weights_percent": 0.5},
+    ),
+    "recurrent state": Feature(
+        lambda folder: write_tiny(
+            folder, **HYBRIDS["lfm2"] | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+        ),
+        [
+            [request(_LONG_PROMPTS[0], **SCORED | {"max_tokens": 1})],
+            [request(_LONG_PROMPTS[0], **SCORED, n=2, temperature=1, seed=0)],
+        ],
     ),
     "transformers' layers": Feature(
         lambda folder: write_tiny(folder, "olmo2", **ONE_LAYER), [[request(PROMPT, **SCORED)]]

@@ -56,6 +56,8 @@ class CheckingRunner:
         self.layout, self.budget, self.most_outputs = layout, budget, most_outputs
         self.histories, self.indices, self.tables = defaultdict(dict), {}, {}
         self.blocks = defaultdict(lambda: [None] * layout.block_tokens)
+        self.states = {}
+        """By row, the context and the tokens that its recurrent state has taken in."""
         self.num_computed = 0
         self.jobs = {}
         self.seeds = {}
@@ -116,6 +118,7 @@ class CheckingRunner:
         for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
             for place in range(start, start + count):
                 self.block(0, row, place)[place % self.layout.block_tokens] = "spoiled"
+            self.states[row] = "spoiled"
         for _, (_, _, blocks) in step.encoder_inputs:
             self.source_blocks |= dict.fromkeys(blocks, ())
 
@@ -127,6 +130,26 @@ class CheckingRunner:
             page.data = np.frombuffer(json.dumps(self.blocks[block]).encode().ljust(_PAGE_BYTES), np.uint8)
         self.blocks |= {target: list(self.blocks[source]) for source, target in step.block_copies}
         self.blocks |= {block: json.loads(page.data.tobytes()) for block, page in step.transfers.writes}
+        for copy in step.state_copies:
+            if copy.kind == "fork":
+                self.states |= dict(zip(copy.targets, [self.states.get(row) for row in copy.sources], strict=True))
+            elif copy.kind == "save":
+                for part, block in enumerate(copy.targets):
+                    self.blocks[block] = [part, self.states[copy.sources[0]], *[None] * self.layout.block_tokens]
+            else:
+                state = self.blocks[copy.sources[0]][1]
+                assert [self.blocks[block][:2] for block in copy.sources] == [
+                    [part, state] for part in range(self.layout.snapshot_blocks)
+                ]
+                self.states[copy.targets[0]] = state
+
+    def recur(self, step):
+        """A state must have taken in exactly the tokens before the step's, and never takes in a draft."""
+        for index, (row, start, count) in enumerate(zip(step.rows, step.starts, step.counts, strict=True)):
+            end = start + count - step.draft_lengths.get(index, 0)
+            state = [self.context(row, step), *(self.histories[row][place] for place in range(end))]
+            assert not start or self.states[row] == state[: 1 + start]
+            self.states[row] = state
 
     def attend(self, step):
         seen, tokens, size = {}, itertools.count(), self.layout.block_tokens
@@ -181,7 +204,7 @@ class CheckingRunner:
         return self.fail or wait
 
     def run(self, step):
-        assert step.rows or step.transfers
+        assert step.rows or step.transfers or step.state_copies
         assert sum(step.counts) <= self.budget
         assert all(0 < count <= self.layout.max_chunk_tokens for count in step.counts)
         assert sum(step.outputs) <= self.most_outputs
@@ -195,6 +218,8 @@ class CheckingRunner:
             self.histories[row] |= dict(enumerate(token_ids, position))
         self.move(step)
         self.tables |= {(group, row, index): block for group, row, index, block in step.new_blocks}
+        if self.layout.has_state:
+            self.recur(step)
         seen, sampled, histories = self.attend(step), [], []
         following = {}
         work = zip(step.rows, step.starts, step.counts, step.outputs, step.samples, strict=True)
@@ -266,9 +291,12 @@ def make_engine(
     storage=None,
     slots=2,
     source_blocks=None,
+    snapshot_blocks=None,
     **policy,
 ):
-    layout = KvLayout(windows, sinks, chunk or budget, block_tokens)
+    layout = KvLayout(
+        windows, sinks, chunk or budget, block_tokens, int(snapshot_blocks is not None), snapshot_blocks or 0
+    )
     blocks *= len(windows)
     runner = CheckingRunner(layout, budget, rows + extra)
     sources = CrossAttentionPool(source_blocks) if source_blocks else None

@@ -103,6 +103,16 @@ ENGINE_FAMILIES = (
         "The number of blocks in the KV cache. A block holds 32 tokens",
         lambda load: load.kv_blocks_capacity,
     ),
+    _gauge(
+        "headrace_state_bytes_used",
+        "The memory of the recurrent states of running sequences, on one rank",
+        lambda load: load.state_bytes_used,
+    ),
+    _gauge(
+        "headrace_state_bytes_capacity",
+        "The memory for the recurrent states of a full batch, on one rank. Their snapshots count as KV blocks",
+        lambda load: load.state_bytes_capacity,
+    ),
     _gauge("headrace_host_blocks_used", "The number of KV blocks in host memory", lambda load: load.host_blocks_used),
     _gauge(
         "headrace_host_blocks_capacity",

@@ -81,12 +81,16 @@ class StatsRecorder:
         slots = self._scheduler.attachments.slots
         experts = self.expert_load()
         by_tier: dict[str, Any] = {f"cached_from_{tier}": count for tier, count in zip(TIERS, cached, strict=True)}
+        num_rows = self._scheduler.max_batch_size
+        state_bytes = self._scheduler.kv.layout.state_bytes
         return EngineLoad(
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
             kv_blocks_used=pool.capacity - pool.num_free,
             kv_blocks_cached=len(pool.cached),
             kv_blocks_capacity=pool.capacity,
+            state_bytes_used=(num_rows - len(self._scheduler.residency.rows.free)) * state_bytes,
+            state_bytes_capacity=num_rows * state_bytes,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=sum(cached),
             generation_tokens=self._generation_tokens,

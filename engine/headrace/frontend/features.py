@@ -195,6 +195,8 @@ def _check_grammar_type(kind: str, value: Any) -> None:
 def resolve_logprobs(config: SamplingConfig, model: ModelInfo, prompt_length: int) -> LogprobsParams:
     if config.return_routed_experts and not model.num_routed_experts_per_token:
         raise RequestError("return_routed_experts needs a mixture of experts on Headrace's own layers")
+    if config.return_hidden_states and not model.has_hidden_states:
+        raise RequestError("return_hidden_states cannot be applied to a model whose cache transformers keeps")
     wants_details = (
         config.logprob_token_ids or config.return_entropy or config.return_num_nans or config.logprobs_mode != "raw"
     )

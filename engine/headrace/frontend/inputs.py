@@ -133,6 +133,8 @@ def _prompt_embeddings(config: SamplingConfig, model: ModelInfo) -> PromptEmbedd
     if len(given) > 1 or config.images:
         raise RequestError(f"{given[0]} cannot be combined with {given[-1] if len(given) > 1 else 'images'}")
     rows = getattr(config, given[0])
+    if not model.has_hidden_states:
+        raise RequestError(f"{given[0]} cannot be applied to a model whose cache transformers keeps")
     if rows.shape[1] != model.hidden_size:
         raise RequestError(f"{given[0]} has rows of {rows.shape[1]} values, but the model's have {model.hidden_size}")
     if len(rows) > model.max_prompt_len:

@@ -39,6 +39,8 @@ class SequenceBlocks:
     """The sliding windows hold what the tokens after this many full blocks attend to."""
     embedding_digests: Mapping[int, bytes] = field(default_factory=dict)
     """By block index, a digest of the prompt embeddings that the block's token ids stand for."""
+    adopted_snapshot: Sequence[int] = ()
+    """The blocks of the snapshot that came with a prefix hit. Whoever takes them from here must release them."""
 
     def __len__(self) -> int:
         return len(self.block_tables[0])
@@ -54,6 +56,8 @@ class PrefixHit:
     """Each entry is (layer group, index in the block table, tier, device block or host block)."""
     num_in_use: int
     """How many of the blocks other sequences use already. Those cost the pool nothing."""
+    num_kv_blocks: int = 0
+    """How many full blocks the hit would have if a recurrent state needed no snapshot."""
 
 
 class KvCacheManager:
@@ -208,8 +212,15 @@ class KvCacheManager:
             (group, index, *locations[group, index])
             for group, index in self.layout.needed_blocks(len(blocks), num_full)
         ]
-        num_held = sum(1 for _, _, _, block in found if isinstance(block, int) and self.pool.ref_counts[block])
-        return PrefixHit(num_full, found, num_held)
+        kv_blocks = (block for group, _, _, block in found if group < self.num_layer_groups)
+        num_held = sum(1 for block in kv_blocks if isinstance(block, int) and self.pool.ref_counts[block])
+        if not self.layout.has_state:
+            return PrefixHit(num_full, found, num_held)
+        num_kv_blocks = self.layout.longest_kv_prefix(len(blocks), max_tokens // self.block_tokens, exists)
+        # Admission does not count a snapshot's blocks, since they are held for only one step.
+        if len(found) - num_held + self.num_layer_groups > self.pool.num_free:
+            return PrefixHit(len(blocks), [], 0, num_kv_blocks)
+        return PrefixHit(num_full, found, num_held, num_kv_blocks)
 
     def adopt(self, blocks: SequenceBlocks, token_ids: list[int], prefix: PrefixHit, prompt_length: int) -> list[int]:
         """Adds a prefix hit to the block tables. Returns for each new index the farthest tier among its groups."""
@@ -218,16 +229,21 @@ class KvCacheManager:
         for table in blocks.block_tables:
             table += [NULL_BLOCK] * (prefix.num_full_blocks - first_index)
         tiers: dict[int, int] = {}
+        snapshot: dict[int, int] = {}
         # The blocks are sorted by tier. So making room for those that are not on the device cannot evict the others.
         for group, index, tier, block in sorted(prefix.blocks, key=itemgetter(2)):
             block_hash = self._block_hash(blocks, token_ids, group, index)
             tiers[index] = tier
             if isinstance(block, int):
                 self.pool.touch(block)
+            else:
+                block = self.tiers.onboard(block_hash, block)
+            if group < self.num_layer_groups:
                 blocks.block_tables[group][index] = block
             else:
-                blocks.block_tables[group][index] = self.tiers.onboard(block_hash, block)
+                snapshot[group] = block
             self.tiers.record_hit(block_hash)
+        blocks.adopted_snapshot = [snapshot[group] for group in sorted(snapshot)]
         if blocks.num_published == first_index:
             blocks.num_published = prefix.num_full_blocks
         self.num_reused += len(prefix.blocks)
@@ -239,17 +255,22 @@ class KvCacheManager:
         """Starts to read from storage the blocks that `find_prefix` would miss."""
         assert self.tiers.storage is not None
         num_blocks = max_tokens // self.block_tokens
+        # A snapshot's blocks are saved in order, so storage is asked only about the last.
+        asked_groups = [*range(self.num_layer_groups), *self.layout.snapshot_groups[-1:]]
         hashes = [
-            [self._block_hash(blocks, token_ids, group, index) for index in range(num_blocks)]
-            for group in range(self.num_layer_groups)
+            [self._block_hash(blocks, token_ids, group, index) for index in range(num_blocks)] for group in asked_groups
         ]
+        chain = replace(blocks, block_hashes=blocks.block_hashes[:num_blocks])
 
         def choose(stored: set[bytes]) -> list[bytes]:
+            def is_stored(group: int, index: int) -> bool:
+                return hashes[min(group, self.num_layer_groups)][index] in stored
+
             def exists(group: int, index: int) -> bool:
-                return hashes[group][index] in stored or self.tiers.find(hashes[group][index]) is not None
+                return is_stored(group, index) or bool(self.tiers.find(self._block_hash(chain, [], group, index)))
 
             needed = self._needed_in_token_order(self.layout.longest_prefix(0, num_blocks, exists))
-            return [hashes[group][index] for group, index in needed if hashes[group][index] in stored]
+            return [self._block_hash(chain, [], group, index) for group, index in needed if is_stored(group, index)]
 
         missing = [
             block_hash
@@ -271,6 +292,21 @@ class KvCacheManager:
         ]
         tail_hashes = self._tail_hashes(blocks, prompt)
         return full_blocks + [(group, num_full, block_hash) for group, block_hash in enumerate(tail_hashes)]
+
+    def read_for_transfer(self, blocks: SequenceBlocks, prompt: list[int], max_blocks: int) -> dict[bytes, HostBlock]:
+        """Plans to copy the first of a sequence's `blocks_to_transfer` to the host, and returns them by hash."""
+        host_blocks = {}
+        for group, index, block_hash in self.blocks_to_transfer(blocks, prompt)[:max_blocks]:
+            if group < self.num_layer_groups:
+                host_blocks[block_hash] = self.tiers.read(blocks.block_tables[group][index])
+            elif location := self.tiers.find(block_hash):  # No sequence holds a snapshot, so it may have been evicted.
+                _, block = location
+                host_blocks[block_hash] = self.tiers.read(block) if isinstance(block, int) else block
+        return host_blocks
+
+    def snapshot_hashes(self, blocks: SequenceBlocks, token_ids: list[int], num_full: int) -> list[bytes]:
+        """Returns the hashes of the blocks of the recurrent state after this many full blocks of tokens."""
+        return [self._block_hash(blocks, token_ids, group, num_full - 1) for group in self.layout.snapshot_groups]
 
     def adopt_tail(self, blocks: SequenceBlocks, prompt: list[int]) -> bool:
         """Adds a prompt's partial last block, if a peer has sent it and the sequence has all blocks before it."""
@@ -299,10 +335,12 @@ class KvCacheManager:
                 if table[index] == NULL_BLOCK:
                     # A session needs only the blocks that its last tokens attend to.
                     claims = [claim for claim in claims if not claim.session]
-                block_hash = blocks.block_hashes[index] + bytes([group]) + self.version
-                self.tiers.claim(block_hash, claims)
-                if tenant.num_tenants > 1 and any(claim.priority > DEFAULT_RETENTION for claim in claims):
-                    self._limit_claims(tenant, block_hash)
+                self.claim(blocks.block_hashes[index] + bytes([group]) + self.version, claims, tenant)
+
+    def claim(self, block_hash: bytes, claims: Sequence[Retention], tenant: Tenant) -> None:
+        self.tiers.claim(block_hash, claims)
+        if tenant.num_tenants > 1 and any(claim.priority > DEFAULT_RETENTION for claim in claims):
+            self._limit_claims(tenant, block_hash)
 
     def _limit_claims(self, tenant: Tenant, block_hash: bytes) -> None:
         """Only a tenant's share of the cache can have a raised priority. Its oldest claims beyond that lapse."""
@@ -321,10 +359,11 @@ class KvCacheManager:
     def _tail_hashes(self, blocks: SequenceBlocks, prompt: list[int]) -> list[bytes]:
         """Returns by group the hash of the partial block before a prompt's last token, if there is such a block.
 
-        The chain goes on over the tokens that there are. A suffix tells these hashes from those of full blocks.
+        The chain goes on over the tokens that there are. A suffix tells these hashes from those of full blocks. A
+        recurrent state has no snapshot within a block, so such a model computes those tokens again.
         """
         num_full, num_tail_tokens = divmod(len(prompt) - 1, self.block_tokens)
-        if not num_tail_tokens:
+        if not num_tail_tokens or self.layout.has_state:
             return []
         chain = replace(blocks, block_hashes=blocks.block_hashes[:num_full])
         return [
@@ -343,4 +382,6 @@ class KvCacheManager:
             parent_hash = chain[-1] if next_index else blocks.root_hash
             embedding_digest = blocks.embedding_digests.get(next_index, b"")
             chain.append(hashlib.sha256(parent_hash + tokens.tobytes() + embedding_digest).digest())
+        if group >= self.num_layer_groups:
+            return chain[index] + b"\0state" + (group - self.num_layer_groups).to_bytes(4) + self.version
         return chain[index] + bytes([group]) + self.version

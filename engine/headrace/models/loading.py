@@ -160,5 +160,8 @@ def _choose_layers(
             raise unsupported(raw_config, str(error)) from None
         refusal = f"{reason}, and this {family} model cannot run through transformers, since {error}"
         raise StartupError(f"{refusal}; {advice}" if runs_own_code else refusal) from None
-    logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", reason)
+    if spec.own_cache:
+        logger.warning("%s, so transformers' layers run one sequence at a time, which is the slowest path", reason)
+    else:
+        logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", reason)
     return spec, module

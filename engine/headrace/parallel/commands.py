@@ -13,7 +13,7 @@ from headrace.ipc.codec import Message, decoder
 from headrace.kv.host_blocks import BlockTransfers, HostBlock
 from headrace.protocol.request import EngineRequest
 from headrace.runner.sizing import Capacity
-from headrace.scheduling.step import StepInput
+from headrace.scheduling.step import StateCopy, StepInput
 from headrace_kernels.links import RowLinks
 
 
@@ -53,6 +53,8 @@ class Run(Message):
     has_adapters: bool
     input_embeddings: Sequence[tuple[np.ndarray, np.ndarray]]
     encoder_inputs: Sequence[tuple[EngineRequest, RowLinks]]
+    state_copies: Sequence[StateCopy]
+    draft_lengths: Mapping[int, int]
     sampled: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
     """In a pipeline, each entry is (row, position, token id) of a token that an earlier step has sampled."""
     writes: list[tuple[int, np.ndarray]] = msgspec.field(default_factory=list)
@@ -74,6 +76,8 @@ class Run(Message):
             has_adapters=step.has_adapters,
             input_embeddings=step.input_embeddings,
             encoder_inputs=step.encoder_inputs,
+            state_copies=step.state_copies,
+            draft_lengths=step.draft_lengths,
         )
 
     def step(self) -> StepInput:
@@ -91,6 +95,8 @@ class Run(Message):
             has_adapters=self.has_adapters,
             input_embeddings=self.input_embeddings,
             encoder_inputs=self.encoder_inputs,
+            state_copies=self.state_copies,
+            draft_lengths=self.draft_lengths,
             transfers=BlockTransfers(writes=[(block, HostBlock(content)) for block, content in self.writes]),
         )
 

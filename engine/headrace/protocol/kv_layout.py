@@ -2,6 +2,10 @@
 
 Layers with the same attention window form layer groups. A block holds the KV of one group's layers, and a sequence has
 a block table for each group.
+
+Recurrent layers have one state for each sequence instead, in its row of the batch. A sequence can resume only where
+there is a snapshot of that state. A snapshot is cut into blocks, which count as further groups after the layer groups,
+at the index of the last block of tokens that it covers.
 """
 
 import bisect
@@ -45,6 +49,18 @@ class KvLayout:
     max_chunk_tokens: int = _UNBOUNDED
     """The maximum number of tokens that one sequence computes in a step."""
     block_tokens: int = BLOCK_TOKENS
+    state_bytes: int = 0
+    """The size of a sequence's recurrent state on one rank, or 0 if there is none."""
+    snapshot_blocks: int = 0
+    """The number of blocks that a snapshot of the state takes, or 0 if it has no snapshots."""
+
+    @property
+    def has_state(self) -> bool:
+        return self.state_bytes > 0
+
+    @property
+    def snapshot_groups(self) -> range:
+        return range(len(self.windows), len(self.windows) + self.snapshot_blocks)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
@@ -88,14 +104,31 @@ class KvLayout:
         return min(max(with_sharing, without_sharing), limit - prompt_length)
 
     def needed_blocks(self, first: int, num_full: int) -> Iterator[tuple[int, int]]:
-        """Yields (group, index) of each block from index `first` on that a token after `num_full` blocks attends to."""
+        """Yields (group, index) of each block from index `first` on that a token after `num_full` blocks needs."""
         for group in range(len(self.windows)):
             passed = self.outside_window(group, num_full)
             for index in (*range(first, min(passed.start, num_full)), *range(max(first, passed.stop), num_full)):
                 yield group, index
+        if num_full > first:
+            for group in self.snapshot_groups:
+                yield group, num_full - 1
 
     def longest_prefix(self, first: int, max_blocks: int, exists: Callable[[int, int], bool]) -> int:
         """Returns the length in blocks of the longest prefix, up to `max_blocks`, whose needed blocks all exist."""
+        if self.has_state and not self.snapshot_blocks:
+            return first
+        num_full = self.longest_kv_prefix(first, max_blocks, exists)
+        while self.has_state and num_full > first:
+            ends = range(num_full, first, -1)
+            end = next((end for end in ends if all(exists(group, end - 1) for group in self.snapshot_groups)), first)
+            if end == num_full:
+                break
+            # A window needs other blocks at the snapshot's position.
+            num_full = self.longest_kv_prefix(first, end, exists)
+        return num_full
+
+    def longest_kv_prefix(self, first: int, max_blocks: int, exists: Callable[[int, int], bool]) -> int:
+        """Does what `longest_prefix` does, but asks only for keys and values."""
         num_full = max_blocks
         # Full attention needs every block, and every group needs the sinks, so the first gap in those ends the prefix.
         full = [group for group, window in enumerate(self.windows) if window is None]

@@ -18,6 +18,8 @@ class EngineLoad:
     kv_blocks_used: int = 0
     kv_blocks_cached: int = 0
     kv_blocks_capacity: int = 0
+    state_bytes_used: int = 0
+    state_bytes_capacity: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0

@@ -192,6 +192,8 @@ class ModelInfo:
     adapters: AdapterInfo | None = None
     num_routed_experts_per_token: int = 0
     """The number of MoE layers, times the number of experts that each token is routed to."""
+    has_hidden_states: bool = True
+    """Whether requests can bring prompt embeddings, and ask for hidden states."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
     is_routed: bool = False
     exports_kv: bool = False

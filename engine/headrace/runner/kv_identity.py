@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace.kv.storage.entries import EntryFormat
 from headrace.models.families.modules import AttentionSpec, MlpSpec, MoeSpec
+from headrace.models.families.recurrent_modules import Mamba2Spec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import positions
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
@@ -58,6 +59,9 @@ def kv_identity(
     if len(ropes) > 1:
         facts["ropes"] = [(rope_frequencies.tolist(), rope_factor) for rope_frequencies, rope_factor in ropes]
     facts |= _traits(spec)
+    if kv_spec.state_size:
+        mambas = [module for module in spec.modules() if isinstance(module, Mamba2Spec)]
+        facts["state"] = [kv_spec.state_size, [(one.num_groups, one.norm_eps, one.step_limits) for one in mambas]]
     if kv_spec.parallel_sizes != (1, 1):
         facts["split"] = kv_spec.parallel_sizes
     if quantization != "none":
@@ -122,4 +126,4 @@ def _departures(values_and_defaults: Mapping[str, tuple[object, object]]) -> dic
 
 
 def _activation(spec: DecoderSpec) -> str:
-    return next(module.activation for module in spec.modules() if isinstance(module, MlpSpec | MoeSpec))
+    return next((module.activation for module in spec.modules() if isinstance(module, MlpSpec | MoeSpec)), "none")

@@ -86,9 +86,11 @@ def _why_weights_are_fixed(model: Model, stays_in_fp8: bool) -> str | None:
 def _build_network(model: Model, loader: WeightLoader) -> Network:
     if model.module is not None:
         from headrace.models.transformers_backend.model import TransformersModel
+        from headrace.models.transformers_backend.own_cache import OwnCacheModel
 
         _register_weights(model.weights, loader.weights, lambda name: True)
-        return TransformersModel(model.spec, model.module, loader.kernels)
+        network_class = OwnCacheModel if model.spec.own_cache else TransformersModel
+        return network_class(model.spec, model.module, loader.kernels)
     if model.spec.causal:
         return Decoder(model.spec, loader)
     assert model.pooling is not None

@@ -25,6 +25,7 @@ from headrace.runner.logits_editor import LogitsEditor
 from headrace.runner.row_copier import RowCopier
 from headrace.runner.scorer import Scorer
 from headrace.runner.sizing import Capacity
+from headrace.runner.state_copier import StateCopier
 from headrace.scheduling.step import (
     PLAIN_SAMPLING,
     Mask,
@@ -36,7 +37,7 @@ from headrace.scheduling.step import (
 )
 from headrace_kernels import BLOCK_TOKENS, NO_TOKEN, ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.interface import Kernels, Program
+from headrace_kernels.interface import BlockFormat, Kernels, Program
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
 from headrace_kernels.streams import on_side_stream
@@ -48,13 +49,19 @@ class KvPools:
 
     self_attention: torch.Tensor
     cross_attention: torch.Tensor | None
+    states: torch.Tensor | None
+    """The recurrent state of each row of the batch."""
 
     @classmethod
     def allocate(cls, kernels: Kernels, capacity: Capacity, kv_spec: KvCacheSpec) -> Self:
         cross_attention = None
         if capacity.max_encoder_len:
             cross_attention = kernels.kv_pool(capacity.num_cross_blocks + 1, kv_spec.block)
-        return cls(kernels.kv_pool(capacity.num_blocks + 1, kv_spec.block), cross_attention)
+        states = None
+        if capacity.layout.snapshot_blocks:
+            state_format = BlockFormat((capacity.layout.state_bytes // 4,), torch.float32)
+            states = kernels.kv_pool(capacity.limits.rows, state_format)
+        return cls(kernels.kv_pool(capacity.num_blocks + 1, kv_spec.block), cross_attention, states)
 
 
 @dataclass(frozen=True)
@@ -102,8 +109,11 @@ class ModelRunner:
         self._block_copier = BlockCopier(self._pool, self._batch, kernels.has_own_threads)
         self._row_copier = RowCopier(self._batch, kernels.has_own_threads)
         memory = ForwardContext(
-            self._batch, self._pool, setup.kv_spec, setup.adapter_slots, setup.pools.cross_attention
+            self._batch, self._pool, setup.kv_spec, setup.adapter_slots, setup.pools.cross_attention, setup.pools.states
         )
+        self._state_copier: StateCopier | None = None
+        if setup.pools.states is not None:
+            self._state_copier = StateCopier(setup.pools.states, self._pool, self._batch, kernels.has_own_threads)
         self._forward = network.build(memory)
         self._encoder: EncoderRunner | None = None
         if isinstance(network, Decoder) and spec.encoder:
@@ -220,7 +230,7 @@ class ModelRunner:
             return
         self._is_freed = True
         del self._forward, self._encoder, self._editor, self._scorer, self._sampler, self._logits
-        del self._row_copier, self._block_copier, self._pool, self._batch
+        del self._row_copier, self._block_copier, self._state_copier, self._pool, self._batch
 
     def close(self) -> None:
         self._kernels.close()
@@ -271,6 +281,11 @@ class ModelRunner:
             self._block_copier.copy(list(sources), list(targets))
         if step.transfers.writes:
             self._block_copier.write(step.transfers.writes)
+        for copy in step.state_copies:
+            if self._state_copier:
+                self._state_copier.copy(copy)
+            elif self._forward.fork_states:
+                self._forward.fork_states(copy.sources, copy.targets)
 
     def _update_rows(self, step: StepInput) -> None:
         for settings in step.settings:
@@ -297,7 +312,9 @@ class ModelRunner:
         rows, starts, counts, outputs = np.frombuffer(columns, np.int32).reshape(4, num_rows)
         samples = np.frombuffer(bytes(step.samples), np.bool_)
         padded = self._buckets.mixed_shape(num_tokens, sum(step.outputs))
-        return self._batch.describe_step(rows, starts, counts, samples, outputs, step.tree_mask, padded)
+        return self._batch.describe_step(
+            rows, starts, counts, samples, outputs, step.tree_mask, padded, step.draft_lengths
+        )
 
     def _read_outputs(self, buffer: torch.Tensor | None, outputs: list[int]) -> dict[int, np.ndarray]:
         if buffer is None or not outputs:

@@ -29,6 +29,8 @@ _MAX_NCCL_BYTES = 2**30
 """Memory that torch has not allocated counts as the engine's own up to these sizes, and as other programs' beyond."""
 _CHUNK_SHARE = 1 / 8
 """With sliding windows, a prefill chunk may take this share of the pool."""
+_STATE_SHARE = 1 / 2
+"""By default, the recurrent states of a full batch may take this share of the memory for the KV pool."""
 _EXTRA_OUTPUTS = 128
 """How many positions of a step get logits beyond one for each sequence, for drafts and for scoring prompts."""
 
@@ -62,6 +64,7 @@ class Capacity:
             extra_outputs=_EXTRA_OUTPUTS,
             trees=self.has_draft_trees,
             max_encoder_len=self.max_encoder_len,
+            has_state=self.layout.has_state,
         )
 
 
@@ -101,12 +104,18 @@ def plan_capacity(
 
     usable = int(min(min_follower_memory, usable_memory(kernels.device, config.gpu_memory_utilization, has_peers)))
     buffer_bytes = network.buffer_bytes(wanted.limits)
-    require_memory("the buffers of a step", buffer_bytes, usable, "lower max_num_tokens or max_batch_size")
+    require_memory(
+        "the buffers of a step", buffer_bytes, usable, "lower max_num_tokens, max_batch_size or max_model_len"
+    )
     usable -= buffer_bytes
 
     num_host_blocks = _count_host_blocks(config, kv_spec.host_block_bytes, on_gpu)
     if not on_gpu:
         usable -= num_host_blocks * kv_spec.host_block_bytes
+
+    if wanted.layout.has_state:
+        wanted = _fit_states(config, scheduler_config, wanted, usable, on_gpu)
+        usable -= wanted.limits.rows * wanted.layout.state_bytes
 
     # The cross-attention pool gets its share, and at least the blocks of the longest encoder input.
     block_bytes = kv_spec.block.num_bytes
@@ -151,6 +160,24 @@ def _wanted_capacity(
     )
 
 
+def _pool_share(config: CacheConfig, on_gpu: bool) -> float:
+    return (config.free_gpu_memory_fraction or 1) if on_gpu else _CPU_POOL_SHARE / config.local_processes
+
+
+def _fit_states(
+    config: CacheConfig, scheduler_config: SchedulerConfig, wanted: Capacity, usable: int, on_gpu: bool
+) -> Capacity:
+    """Each row of the batch has a recurrent state. A batch size that the operator has asked for is never lowered."""
+    state_bytes = wanted.layout.state_bytes
+    num_fitting = max(int(usable * _pool_share(config, on_gpu) * _STATE_SHARE) // state_bytes - 1, 1)
+    if not scheduler_config.max_batch_size and num_fitting < wanted.max_batch_size:
+        logger.info("max_batch_size is %d, since a sequence's state takes %s", num_fitting, _format_bytes(state_bytes))
+        wanted = replace(wanted, max_batch_size=num_fitting)
+    advice = "lower max_batch_size" if wanted.layout.snapshot_blocks else "lower max_batch_size or max_model_len"
+    require_memory("the batch's recurrent states", wanted.limits.rows * state_bytes, usable, advice)
+    return wanted
+
+
 def _count_host_blocks(config: CacheConfig, block_bytes: int, is_pinned: bool) -> int:
     if is_pinned:
         block_bytes = 1 << (block_bytes - 1).bit_length()  # torch rounds pinned memory up to a power of two.
@@ -168,8 +195,7 @@ def _count_pool_blocks(config: CacheConfig, wanted: Capacity, usable: int, block
     if num_asked and not config.free_gpu_memory_fraction:
         require_memory(f"kv_cache_tokens {config.kv_cache_tokens}", num_asked * block_bytes, usable, "lower it")
         return num_asked
-    share = (config.free_gpu_memory_fraction or 1) if on_gpu else _CPU_POOL_SHARE / config.local_processes
-    usable = int(usable * share)
+    usable = int(usable * _pool_share(config, on_gpu))
     min_bytes = (num_groups + 1) * block_bytes
     require_memory("the smallest KV pool", min_bytes, usable, "free some, or choose a smaller model")
     # More than a full batch of full sequences could only be cache, and a tiny model would get millions of blocks.

@@ -10,7 +10,7 @@ from headrace.protocol.request import EngineRequest
 from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
 from headrace.scheduling.fast_decode import FastDecodes
 from headrace.scheduling.state import RequestState, Sequence
-from headrace.scheduling.step import RowSettings, StepInput, block_table_entries
+from headrace.scheduling.step import RowSettings, StateCopy, StepInput, block_table_entries
 from headrace_kernels.links import RowLinks
 
 
@@ -95,6 +95,7 @@ class StepBuilder:
         self.block_copies: list[tuple[int, int]] = []
         self.new_blocks: list[tuple[int, int, int, int]] = []
         """The blocks that sequences on the fast path have taken."""
+        self.state_copies: list[StateCopy] = []
         self.fast_decodes = _NO_FAST_DECODES
 
     @property
@@ -132,12 +133,15 @@ class StepBuilder:
         outputs = [1] * len(rows)
         samples = [True] * len(rows)
         updates = _RowUpdates()
+        draft_lengths = {}
         for scheduled in self.scheduled:
             row = scheduled.sequence.row
             assert row is not None
             scheduled.first_token = next_token
             scheduled.first_output = next_output
             updates.add(row, scheduled)
+            if scheduled.draft:
+                draft_lengths[len(rows)] = len(scheduled.draft)
             rows.append(row)
             starts.append(scheduled.start)
             counts.append(scheduled.num_tokens + len(scheduled.draft))
@@ -161,6 +165,8 @@ class StepBuilder:
             input_embeddings=updates.input_embeddings,
             encoder_inputs=encoder_inputs,
             transfers=transfers,
+            state_copies=self.state_copies,
+            draft_lengths=draft_lengths,
         )
         return StepPlan(step, fast_decodes, self.scheduled, self.started)
 

@@ -11,14 +11,18 @@ from headrace.protocol.request import EngineRequest, KvTransferTicket
 from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.fast_decode import extend_fast_decode
 from headrace.scheduling.plan import ScheduledSequence, StepBuilder
+from headrace.scheduling.recurrent import RecurrentStates
 from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import RequestAttachments, RequestState, Sequence
 from headrace.scheduling.step import block_table_entries
 
 
 class Residency:
-    def __init__(self, kv: KvCacheManager, rows: RowPool, attachments: Attachments) -> None:
+    def __init__(
+        self, kv: KvCacheManager, rows: RowPool, attachments: Attachments, states: RecurrentStates | None
+    ) -> None:
         self._kv = kv
+        self._states = states
         self.attachments = attachments
         self.rows = rows
         self.cached_tokens = [0] * len(TIERS)
@@ -47,8 +51,8 @@ class Residency:
         limit = first.length - 1
         if request.next_scored is not None:
             limit = min(limit, request.next_scored)
-        if request.fork_at is not None and self._kv.has_windows:
-            limit = min(limit, request.fork_at)  # The other sequences need the window that ends there.
+        if request.fork_at is not None and (self._kv.has_windows or self._states):
+            limit = min(limit, request.fork_at)  # The other sequences need the window or the state that ends there.
         return limit
 
     def find_prefix(self, request: RequestState) -> PrefixHit:
@@ -102,6 +106,8 @@ class Residency:
 
     def schedule(self, builder: StepBuilder, sequence: Sequence, max_tokens: int) -> None:
         """Puts up to `max_tokens` of the sequence into the step, and allocates their blocks."""
+        if self._states:
+            max_tokens = min(max_tokens, self._states.max_chunk(sequence))
         scheduled = ScheduledSequence.of(sequence, max_tokens, builder.outputs_left)
         if scheduled is None:
             return
@@ -126,10 +132,13 @@ class Residency:
         # can use these blocks, and requests that arrive together compute their shared prefix once.
         if kv.prefix_caching:
             kv.cache_blocks(sequence.blocks, sequence.token_ids, end)
-        if request.fork_at is not None and end >= request.fork_at:
+        # A recurrent state is copied between steps, so such a fork waits until a step starts at its position.
+        if request.fork_at is not None and (scheduled.start if self._states else end) >= request.fork_at:
             for sibling in request.unfinished[1:]:
                 sibling.blocks = kv.fork(sequence.blocks, request.fork_at)
                 sibling.num_computed_tokens = request.fork_at
+            if self._states:
+                self._states.fork(dict.fromkeys(request.unfinished[1:], sequence))
             request.fork_at = None
         if scheduled.samples:
             extend_fast_decode(sequence, kv.layout.blocks_for(end) * kv.block_tokens)
@@ -152,6 +161,8 @@ class Residency:
     def fork(self, parents: dict[Sequence, Sequence]) -> None:
         """Makes each sequence a copy of its parent. A parent may itself be replaced, so all are read first."""
         kv = self._kv
+        if self._states:
+            self._states.fork(parents)
         copies = []
         for child, parent in parents.items():
             # What both have of the prompt stays in place, so that the cost does not grow with its length.
@@ -191,6 +202,8 @@ class Residency:
             kv.cache_blocks(sequence.blocks, sequence.token_ids, sequence.num_computed_tokens)
             if params.retention:
                 kv.retain(sequence.blocks, params.retention, params.tenant)
+            if self._states:
+                self._states.keep_snapshots(sequence, is_preempted)
         kv.free(sequence.blocks, is_preempted, keeps_blocks)
         self.attachments.release(request)
         self.rows.release(sequence)
@@ -203,6 +216,8 @@ class Residency:
         kv = self._kv
         tiers = kv.adopt(first.blocks, first.token_ids, prefix, len(request.params.prompt_token_ids))
         first.num_computed_tokens = prefix.num_full_blocks * kv.block_tokens
+        if self._states:
+            self._states.adopt(first, prefix)
         if not request.num_preemptions:
             for tier in tiers:
                 self._count_cached(request, tier, kv.block_tokens)

@@ -24,6 +24,7 @@ from headrace.scheduling.pacing import Pacer
 from headrace.scheduling.plan import ScheduledSequence, StepBuilder, StepPlan
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.prefill import PrefillPlanner
+from headrace.scheduling.recurrent import RecurrentStates
 from headrace.scheduling.residency import Residency
 from headrace.scheduling.rows import RowPool
 from headrace.scheduling.state import NO_ATTACHMENTS, DraftResult, Pace, RequestAttachments, RequestState, Sequence
@@ -84,8 +85,10 @@ class Scheduler:
         self.attachments = attachments or Attachments()
         self.num_preempted = 0
         self._extra_outputs = extra_outputs
-        self._rows = RowPool(max_batch_size, lends=not policy.static)
-        self.residency = Residency(kv, self._rows, self.attachments)
+        self._states = RecurrentStates(kv, max_num_tokens) if kv.layout.has_state else None
+        # A sequence that gave up its row would lose its recurrent state.
+        self._rows = RowPool(max_batch_size, lends=not (policy.static or self._states))
+        self.residency = Residency(kv, self._rows, self.attachments, self._states)
         self._admission = Admission(kv, self.residency, self.waiting, policy, self.limits)
         self._fairness = Fairness(
             kv, self.residency, self._admission, self.waiting, self.running.values(), policy, self.limits
@@ -123,6 +126,8 @@ class Scheduler:
         self._num_arrived += 1
         blocks = self.residency.empty_blocks(params, attachments)
         request = RequestState.of(params, arrived_at, self._num_arrived, blocks, attachments)
+        if self._states and request.reads_last_token:
+            request.needs_last_token = True  # `discard_sample` could not take a token back out of the state.
         request.lane = params.tenant.name
         if params.batch_id is not None:
             request.lane += " batches"
@@ -148,11 +153,13 @@ class Scheduler:
         if not self._fill(builder, is_drafting=draft_budget > 0):
             return None
         self._add_drafts(builder, draft_budget)
+        if self._states:
+            self._states.finish_step(builder)
         transfers = self.kv.tiers.take_transfers()
         if not builder.is_empty:
             plan = builder.build(transfers, self.attachments.has_adapters, self.attachments.take_encoder_inputs())
             self.pacer.note_launch(plan)
-        elif transfers:
+        elif transfers or builder.state_copies:
             plan = builder.build(transfers, has_adapters=False, encoder_inputs=[])
         else:
             return None
@@ -181,9 +188,13 @@ class Scheduler:
         sequence.last_token_is_stale = not is_on_device
 
     def accept_draft(self, sequence: Sequence, result: DraftResult, num_computed: int) -> None:
-        """Takes the result of a verification. The KV of the first `num_computed` accepted tokens is in place."""
+        """Takes the result of a verification. The KV of the first `num_computed` accepted tokens is in place.
+
+        A recurrent state has not taken them in, so such a model computes them again.
+        """
         sequence.draft_result = result
-        sequence.num_computed_tokens += num_computed
+        if not self._states:
+            sequence.num_computed_tokens += num_computed
 
     def fork(self, parents: dict[Sequence, Sequence]) -> None:
         """Makes each sequence a copy of its parent, for beam search. None of them may be in a step."""

@@ -73,7 +73,7 @@ class RequestState:
     fetch: StorageFetch | None = None
     """The read of its prefix from storage, if one has begun."""
     needs_last_token: bool = False
-    """A copy of `params.needs_last_token`, which is too slow to compute in each step."""
+    """It starts as a copy of `params.needs_last_token`, which is too slow to compute in each step."""
     reads_last_token: bool = False
     """A copy of `params.reads_last_token`, for the same reason."""
     is_plain: bool = False
@@ -197,6 +197,10 @@ class Sequence:
     draft_result: DraftResult | None = None
     fast_decode_until: int = 0
     """While `num_computed_tokens` is below this, the sequence may take the fast path for plain decodes."""
+    branch_point: int = 0
+    """After this many blocks, it parts from the cached tokens of others, so a snapshot there is likely to be used."""
+    snapshots: list[int] = field(default_factory=list)
+    """For its latest snapshots of a recurrent state, the numbers of blocks that they cover."""
 
     @property
     def num_output_tokens(self) -> int:

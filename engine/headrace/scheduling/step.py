@@ -7,7 +7,7 @@ numbered through the step, in the order of its sequences.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -29,6 +29,19 @@ class RowSettings:
     sampling: SamplingParams
     prompt_length: int
     sequence_index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class StateCopy:
+    """Moves recurrent state before a step's forward pass.
+
+    A `load` copies a snapshot's blocks into a row, and a `save` a row into such blocks. A `fork` copies each source row
+    into its target row, and reads all before it writes any.
+    """
+
+    kind: Literal["load", "save", "fork"]
+    sources: Sequence[int]
+    targets: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +76,10 @@ class StepInput:
     """The requests whose inputs the encoder must read before the forward pass."""
     transfers: BlockTransfers = field(default_factory=BlockTransfers)
     """The copies to and from host memory. A step may consist of these alone."""
+    state_copies: Sequence[StateCopy] = ()
+    """These are made in order, after the transfers. A step may consist of these alone too."""
+    draft_lengths: Mapping[int, int] = field(default_factory=dict)
+    """By index into `rows`, how many tokens are a draft. A recurrent state does not take those in."""
 
 
 def block_table_entries(row: int, blocks: SequenceBlocks, first_index: int = 0) -> list[tuple[int, int, int, int]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
+from headrace.models.families.recurrent_modules import Mamba2Spec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.loading import Model
 from headrace_kernels.interface import Kernels
@@ -45,12 +46,21 @@ _NOT_FOR_TRANSFORMERS = (
     "gpu_weights_percent",
     *_SHARDING_OPTIONS,
 )
+_NOT_FOR_OWN_CACHES = (
+    *_KV_TRANSFER_OPTIONS,
+    "host_cache_bytes",
+    "kv_cache_dtype",
+    "max_attention_window",
+    "disable_sliding_window",
+    "storage",
+)
 
 
 def check_options(config: ExecutorConfig, model: Model) -> None:
     given = set(config.changed())
     _check_prerequisites(config, given)
     _check_model_kind(model, given)
+    _check_recurrent_layers(config, model.spec)
     _check_parallel_sizes(config, model.spec)
     _warn_of_unused_options(model.spec, given)
     if model.spec.relative_buckets and config.speculative_config.drafts_trees:
@@ -93,6 +103,15 @@ def _check_model_kind(model: Model, given: set[str]) -> None:
         refuse(["speculation"], "a model that generates nothing")
     if model.module is not None:
         refuse(_NOT_FOR_TRANSFORMERS, "a model that runs through transformers")
+    if model.spec.own_cache:
+        refuse(_NOT_FOR_OWN_CACHES, "a model whose cache transformers keeps")
+
+
+def _check_recurrent_layers(config: ExecutorConfig, spec: DecoderSpec) -> None:
+    if spec.has_state and config.speculative_config.drafts_trees:
+        raise StartupError(f"{config.speculation} cannot go with recurrent layers; ngram and draft can")
+    if config.tensor_parallel > 1 and any(isinstance(module, Mamba2Spec) for module in spec.modules()):
+        raise StartupError("tensor_parallel cannot be applied to Mamba2 layers; pipeline_parallel can")
 
 
 def _warn_of_unused_options(spec: DecoderSpec, given: set[str]) -> None:

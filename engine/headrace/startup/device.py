@@ -82,6 +82,8 @@ def check_kernels(
         "chunks": any(rope.is_interleaved for rope in ropes) or any(one.is_chunked for one in attentions),
         "joint": any(one.qk_norm and one.qk_norm.kind == "joint" for one in attentions),
         "learned": any(one.sink_logits for one in attentions),
+        "recurrent": spec.has_state and not spec.own_cache,
+        "gates": any(one.gated_queries or one.head_gate for one in attentions) or (moe and moe.shared_gate),
         "cap": any(one.cap for one in attentions) or spec.logit_cap or spec.num_labels,
         "biases": spec.relative_buckets,
         "all": spec.encoder or not spec.causal,

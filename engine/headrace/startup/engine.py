@@ -255,6 +255,7 @@ def _describe_model(model: Model, config: ExecutorConfig, setup: WorkerSetup, ca
         vision=setup.loaded.vision,
         adapters=setup.adapters.bank.info if setup.adapters else None,
         num_routed_experts_per_token=len(spec.moe_layers) * spec.moe.top_k if spec.moe else 0,
+        has_hidden_states=spec.own_cache is None,
         metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
         exports_kv=config.transfer_port is not None,
         peers=list(config.peers),

@@ -96,6 +96,8 @@ def _start_draft_engine(checkpoint: str, target_config: ExecutorConfig, start_en
     model = open_model(checkpoint, config.load_config)
     if model.spec.encoder or not model.spec.generates:
         raise StartupError(f"draft_model must be a causal language model, which {checkpoint} is not")
+    if model.spec.has_state:
+        raise StartupError(f"draft_model cannot have recurrent layers, which {checkpoint} has")
     max_model_len = min(model.spec.default_length or model.spec.max_positions, _DRAFT_POOL_TOKENS)
     config = dataclasses.replace(config, max_model_len=max_model_len, kv_cache_tokens=_DRAFT_POOL_TOKENS)
     return start_engine(model, config)

@@ -52,12 +52,9 @@ class KvConnector:
         They are copied to the host before the next step, so the sequence may free them at once.
         """
         assert self._outbox is not None
-        needed = self._kv.blocks_to_transfer(sequence.blocks, sequence.request.params.prompt_token_ids)
         room = max(self._max_blocks - self._outbox.num_blocks, 0)
-        host_blocks = {
-            self.entry_format.key(block_hash): self._kv.tiers.read(sequence.blocks.block_tables[group][index])
-            for group, index, block_hash in needed[:room]
-        }
+        by_hash = self._kv.read_for_transfer(sequence.blocks, sequence.request.params.prompt_token_ids, room)
+        host_blocks = {self.entry_format.key(block_hash): host_block for block_hash, host_block in by_hash.items()}
         return self._outbox.put(self.entry_format, host_blocks)
 
     def make_receiver(self) -> Callable[[EngineRequest, RequestAttachments], RequestAttachments]:

@@ -9,7 +9,19 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
-from headrace_kernels.cpu import adapters, attention, experts, kv_write, linear, routing, rowwise, sampler, scoring
+from headrace_kernels.cpu import (
+    adapters,
+    attention,
+    experts,
+    gates,
+    kv_write,
+    linear,
+    recurrent,
+    routing,
+    rowwise,
+    sampler,
+    scoring,
+)
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
@@ -30,6 +42,11 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.MeanSquares: kv_write.record_mean_squares,
     ops.RopeWrite: kv_write.record_rope_write,
     ops.Attention: attention.record_attention,
+    ops.Select: gates.record_select,
+    ops.SigmoidGate: gates.record_sigmoid_gate,
+    ops.GatedNorm: gates.record_gated_norm,
+    ops.CausalConv: recurrent.record_causal_conv,
+    ops.Recurrence: recurrent.record_recurrence,
     ops.Activation: rowwise.record_activation,
     ops.Sample: sampler.record_sample,
     ops.Mask: sampler.record_mask,

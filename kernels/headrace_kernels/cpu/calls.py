@@ -56,3 +56,8 @@ def _as_field(value: Argument) -> NDArray[Any]:
 @functools.cache
 def _compile(function: KernelFunction, dtype: np.dtype) -> Any:
     return by_address(function, from_dtype(dtype), *[types.int64] * 4)
+
+
+def optional_matrix(matrix: Tensor | None) -> Argument:
+    """Lets a kernel see a missing matrix as a `Matrix` at the address 0."""
+    return (0, 0) if matrix is None else matrix

@@ -28,7 +28,9 @@ from headrace_kernels.cpu.vectors import (
 
 TASK_ROWS = 8
 _LAST, _MAX, _MEAN, _WEIGHTED = map(ops.POOLINGS.index, ("lasttoken", "max", "mean", "weightedmean"))
-_GELU, _RELU, _TANH, _CLAMPED_SWIGLU = map(ops.ACTIVATIONS.index, ("gelu", "relu", "tanh", "clamped_swiglu"))
+_GELU, _RELU, _RELU2, _TANH, _CLAMPED_SWIGLU = map(
+    ops.ACTIVATIONS.index, ("gelu", "relu", "relu2", "tanh", "clamped_swiglu")
+)
 # erfc(z) is this polynomial in 1 / (1 + p * z), times exp(-z * z), to 1.5e-7: Abramowitz and Stegun, 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -202,6 +204,8 @@ def _activation(args: Record, first: int, end: int, column: int, scratch: int) -
                 result = _gelu(value)
             elif args.function == _RELU:
                 result = maximum(value, splat(0))
+            elif args.function == _RELU2:
+                result = maximum(value, splat(0)) * value
             elif args.function == _TANH:
                 result = soft_cap(value, args.limit)
             else:

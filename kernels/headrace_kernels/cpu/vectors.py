@@ -164,3 +164,8 @@ def soft_cap(x: Vector, limit: float) -> Vector:
     """Computes `limit * tanh(x / limit)`."""
     growth = exp(x * splat(2 / limit))
     return splat(limit) * (splat(1) - splat(2) / (growth + splat(1)))
+
+
+@helper
+def sigmoid(x: Vector) -> Vector:
+    return splat(1) / (splat(1) + exp(splat(0) - x))

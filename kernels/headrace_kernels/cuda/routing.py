@@ -6,6 +6,7 @@ import triton.language as tl
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
+from headrace_kernels.cuda.rowwise import sigmoid
 
 _LOWEST = tl.constexpr(-1e30)
 _SMALLEST_TOTAL_SHARE = tl.constexpr(ops.SMALLEST_TOTAL_SHARE)
@@ -57,7 +58,7 @@ def _route(
     exists = experts < EXPERTS
     values = tl.load(logits + token * EXPERTS + experts, exists, -float("inf"))
     if USES_SIGMOID:
-        scores = 1 / (1 + tl.exp(tl.minimum(-values, 80.0, tl.PropagateNan.ALL)))
+        scores = sigmoid(values)
         total = 1.0
     else:
         scores = tl.exp(values - tl.max(tl.where(values > _LOWEST, values, _LOWEST)))

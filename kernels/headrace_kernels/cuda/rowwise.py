@@ -177,6 +177,11 @@ def plan_norm(op: ops.Norm, shape: StepShape, workspace: Workspace, rounded: Rou
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0, tl.PropagateNan.ALL)))
+
+
+@triton.jit
 def soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     return LIMIT * (1 - 2 / (tl.exp(tl.minimum(x * (2 / LIMIT), 80.0, tl.PropagateNan.ALL)) + 1))
 
@@ -210,6 +215,8 @@ def _activation(
         result = values * (0.5 + 0.5 * tl.erf(values * 0.5**0.5))
     elif FUNCTION == "relu":
         result = tl.where(values < 0, 0.0, values)
+    elif FUNCTION == "relu2":
+        result = tl.where(values < 0, 0.0, values * values)
     elif FUNCTION == "tanh":
         result = soft_cap(values, LIMIT)
     else:

@@ -8,7 +8,7 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program
-from headrace_kernels.reference import grouped, layers, sampler, scoring
+from headrace_kernels.reference import grouped, layers, recurrent, sampler, scoring
 
 _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Embed: layers.embed,
@@ -23,6 +23,11 @@ _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.MeanSquares: layers.mean_squares,
     ops.RopeWrite: layers.rope_write,
     ops.Attention: layers.attention,
+    ops.Select: layers.select,
+    ops.SigmoidGate: layers.sigmoid_gate,
+    ops.GatedNorm: layers.gated_norm,
+    ops.CausalConv: recurrent.causal_conv,
+    ops.Recurrence: recurrent.recurrence,
     ops.Activation: layers.activation,
     ops.Sample: sampler.sample,
     ops.Mask: sampler.mask,

@@ -75,6 +75,8 @@ def activated(x: torch.Tensor, op: ops.Activation) -> torch.Tensor:
             return gate * (op.slope * gate).sigmoid() * (factor[0].clamp(-op.limit, op.limit) + 1)
         case "tanh":
             result = (gate / op.limit).tanh() * op.limit
+        case "relu2":
+            result = gate.relu().square()
         case "gelu_tanh":
             result = functional.gelu(gate, approximate="tanh")
         case name:
@@ -85,6 +87,23 @@ def activated(x: torch.Tensor, op: ops.Activation) -> torch.Tensor:
 def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
     count = shape[op.rows]
     op.out[:count] = activated(op.x[:count], op)
+
+
+def select(op: ops.Select, batch: Batch, shape: StepShape) -> None:
+    op.out[: shape.tokens] = op.x[: shape.tokens, op.columns]
+
+
+def sigmoid_gate(op: ops.SigmoidGate, batch: Batch, shape: StepShape) -> None:
+    run_length = op.out.shape[1] // op.gate.shape[1]
+    op.out[: shape.tokens] *= op.gate[: shape.tokens].sigmoid().repeat_interleave(run_length, dim=1)
+
+
+def gated_norm(op: ops.GatedNorm, batch: Batch, shape: StepShape) -> None:
+    gate = functional.silu(op.gate[: shape.tokens])
+    x = op.x[: shape.tokens] * gate if op.gates_first else op.x[: shape.tokens]
+    groups = functional.rms_norm(x.unflatten(1, (-1, op.group_size)), (op.group_size,), eps=op.eps)
+    result = groups.flatten(1) * op.scale
+    op.out[: shape.tokens] = result if op.gates_first else result * gate
 
 
 def mean_squares(op: ops.MeanSquares, batch: Batch, shape: StepShape) -> None:

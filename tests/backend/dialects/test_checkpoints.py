@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.checkpoints import assert_close, assert_greedy, edit_json, random_ids, reference_logits, write_tiny
+from support.families import HYBRIDS
 from support.formats import write_quantized
 from support.serving import Server, joined, rows
 from support.shrinking import write_shrunk
@@ -45,6 +46,15 @@ def test_a_quantized_checkpoint(tmp_path, settings, family):
     with Server(tmp_path, DIALECTS, "--dtype=float32") as server:
         answer = answer_of(server)
     assert model(torch.tensor([PROMPT + answer])).logits[0, -COUNT - 1 : -1].argmax(1).tolist() == answer
+
+
+def test_a_hybrid_and_the_memory_of_its_states(tmp_path):
+    write_tiny(tmp_path, **HYBRIDS["qwen3_next"])
+    prompt = random_ids(70, seed=0)
+    with Server(tmp_path, DIALECTS, "--max-batch-size=4") as server:
+        assert_greedy(tmp_path, prompt, answer_of(server, prompt))
+        server.await_idle()
+        assert server.metric("state_bytes_capacity") > 0 == server.metric("state_bytes_used")
 
 
 def test_streamed_experts_and_their_record(tmp_path):

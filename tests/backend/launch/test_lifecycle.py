@@ -222,8 +222,8 @@ def test_wrong_arguments_get_one_message(arguments, message):
 
 
 def test_an_unsupported_architecture_gets_one_message(tiny, tmp_path):
-    edit_json(shutil.copytree(tiny, tmp_path / "copy") / "config.json", model_type="mamba")
-    assert "'mamba') is not supported" in refusal(tmp_path / "copy")
+    edit_json(shutil.copytree(tiny, tmp_path / "copy") / "config.json", model_type="vit")
+    assert "'vit') is not supported" in refusal(tmp_path / "copy")
 
 
 def test_a_users_own_model_that_fails_to_load_has_its_error_last(tmp_path):

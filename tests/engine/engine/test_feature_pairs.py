@@ -49,7 +49,7 @@ FEATURES = {
 }
 APPLY_TO = {
     "image": ["llava"],
-    "routes": ["llava", "llama4_text", "gpt_oss", "glm4_moe"],
+    "routes": ["llava", "llama4_text", "gpt_oss", "glm4_moe", "granitemoehybrid"],
     "decoder prompt": ["t5", "whisper"],
 }
 """That LLaVA's language model has experts."""
@@ -102,6 +102,7 @@ def outcome(response):
     ("family", "speculation", "memory"),
     [
         ("llava", "ngram", {}),
+        pytest.param("qwen3_5_text", "ngram", {}, marks=pytest.mark.slow),
         *(
             pytest.param(*one, marks=pytest.mark.slow)
             for one in (
@@ -117,6 +118,8 @@ def outcome(response):
             for one in (
                 ("gpt_oss", "lookahead", WINDOWED),
                 ("glm4_moe", "lookahead", WINDOWED),
+                ("granitemoehybrid", "ngram", WINDOWED),
+                ("lfm3", "ngram", {"pipeline_parallel": 2}),
                 ("ministral3", "ngram", WINDOWED),
                 ("olmo3", "lookahead", {"tensor_parallel": 2}),
             )

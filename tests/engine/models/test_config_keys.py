@@ -34,6 +34,26 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA4 = DECODER | EXPERTS | {"head_dim": 8, "intermediate_size_mlp": 24, "interleave_moe_layer_step": 2}
 LLAMA4 |= {"no_rope_layer_interval": 2, "attention_chunk_size": 12, "floor_scale": 8}
 LLAMA4_PROJECTOR = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 32)
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+QWEN3_5 = DECODER | HYBRID | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+QWEN3_5_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+LFM = DECODER | {"layer_types": ["conv", "full_attention"]}
+NEMOTRON = {
+    "num_hidden_layers": 4,
+    "head_dim": 8,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "ssm_state_size": 8,
+}
+NEMOTRON |= {"chunk_size": 16, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16}
 TOWER = {"vision_config": LAYERS | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4}}
 BART = TOKENS | {"d_model": 32, "decoder_start_token_id": 1}
 for side in ("encoder", "decoder"):
@@ -57,6 +77,18 @@ BASES = {
     "ministral3": DECODER | {"head_dim": 8},
     "olmo3": DECODER | {"sliding_window": 12},
     "smollm3": DECODER | {"use_sliding_window": True, "sliding_window": 12, "no_rope_layer_interval": 2},
+    "qwen3_5_text": QWEN3_5,
+    **dict.fromkeys(("qwen3_5_moe_text", "qwen3_next"), QWEN3_5 | QWEN3_5_EXPERTS),
+    "qwen3_5": {"vision_config": QWEN_TOWER, "text_config": QWEN3_5},
+    "qwen3_5_moe": {"vision_config": QWEN_TOWER, "text_config": QWEN3_5 | QWEN3_5_EXPERTS},
+    "lfm2": LFM | {"block_multiple_of": 8},
+    "lfm2_moe": LFM | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_dense_layers": 1},
+    "lfm3": LFM | {"head_dim": 8, "sliding_window": 12},
+    "granitemoehybrid": GRANITE
+    | EXPERTS
+    | HYBRID
+    | {"shared_intermediate_size": 16, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "nemotron_h": DECODER | NEMOTRON,
     "llama4": {"vision_config": TOWER["vision_config"] | LLAMA4_PROJECTOR, "text_config": LLAMA4},
     "mistral3": TOWER | {"text_config": DECODER | {"model_type": "ministral3", "head_dim": 8}},
     "gemma3": TOWER | {"text_config": GEMMA | {"sliding_window_pattern": 2}, "mm_tokens_per_image": 4},
@@ -114,6 +146,13 @@ VALUES = {
     "relative_attention_max_distance": [20],
     "mlp_only_layers": [[0]],
     "moe_layers": [[0]],
+    "full_attn_idxs": [[0]],
+    "time_step_limit": [[0.5, 0.7]],
+    "position_embedding_type": ["rope", "nope"],
+    **dict.fromkeys(("layers_block_type", "mtp_layers_block_type"), (["full_attention", "mlp"],)),
+    **dict.fromkeys(("mlp_hidden_act", "mamba_hidden_act"), ACTIVATIONS),
+    "mamba_ssm_cache_dtype": ["bfloat16"],
+    "moe_latent_size": [16],
     "no_rope_layers": [[0, 1], [0, 0], [1]],
     "classifier_dropout": [0.5],
     "summary_type": ["mean"],

@@ -168,19 +168,6 @@ def test_a_checkpoints_code_needs_the_operators_word(tiny, tmp_path, monkeypatch
     assert_serves(open_executor(folder, trust_remote_code=True), reference_of(tiny))
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "cause"),
-    [
-        ("bloom", {}, "does not use transformers' attention interface"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
-        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, "hidden_act": "relu"}, "learned sinks"),
-    ],
-)
-def test_other_attention_is_refused(tmp_path, family, changes, cause):
-    with pytest.raises(StartupError, match=f"{family}.*, since .*{cause}"):
-        open_executor(write_tiny(tmp_path, family, **changes))
-
-
 def test_the_text_of_gemma_3_with_a_vision_tower(tmp_path):
     layers = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": 4}
     text, vision = layers | {"vocab_size": 211, "head_dim": 16}, layers | {"image_size": 32, "patch_size": 8}
@@ -190,11 +177,15 @@ def test_the_text_of_gemma_3_with_a_vision_tower(tmp_path):
     assert_serves(open_executor(tmp_path), model)
 
 
-@pytest.mark.parametrize(("family", "text_family"), [("mistral3", "ministral3"), ("llama4", "llama4_text")])
+@pytest.mark.parametrize(
+    ("family", "text_family"), [("mistral3", "ministral3"), ("llama4", "llama4_text"), ("qwen3_5", "qwen3_5_text")]
+)
 def test_the_text_of_a_model_whose_images_are_not_served(tmp_path, family, text_family):
     text_config = transformers.AutoConfig.from_pretrained(write_tiny(tmp_path / "text", **MECHANISMS[text_family]))
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 32, "patch_size": 8}
+    if family == "qwen3_5":
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 72}
     if family == "llama4":
         vision |= dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 32)
     config = transformers.AutoConfig.for_model(family, text_config=text_config.to_dict(), vision_config=vision)

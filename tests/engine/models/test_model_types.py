@@ -1,6 +1,7 @@
 """Each causal model type of the installed transformers, shrunk, gives transformers' logits or is refused by name."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -33,6 +34,10 @@ def assert_gives_transformers_logits(folder):
         assert_close(logits_of(result), reference_logits(folder, prompt, result.token_ids))
 
 
+def path_in(log):
+    return "own cache" if "slowest path" in log else "paged cache" if "slower path" in log else "native"
+
+
 def refusal_by(attempt):
     try:
         attempt()
@@ -47,7 +52,7 @@ def test_a_model_type_is_right_or_refused_by_name(tmp_path, model_type, record_p
     folder = write_shrunk(tmp_path / "float32", model_type)
     refusal = refusal_by(lambda: assert_gives_transformers_logits(folder))
     # With --junitxml, the report tells what became of each type.
-    record_property("outcome", refusal or ("transformers' layers" if "slower path" in caplog.text else "native"))
+    record_property("outcome", refusal or (path_in(caplog.text)))
     if refusal is not None:
         assert json.loads((folder / "config.json").read_text())["model_type"] in refusal.split("; Headrace serves")[0]
         assert model_type not in SERVED
@@ -83,13 +88,13 @@ def test_types_with_windows_or_unusual_configs_are_served(tmp_path, model_type):
         ("camembert", "it does not number its positions from 0"),
     ],
 )
-def test_what_a_short_text_would_not_show_is_refused(tmp_path, model_type, cause, dtype):
-    with pytest.raises(StartupError, match=f"'{model_type}'.* is not supported, since {cause}"):
-        open_executor(write_shrunk(tmp_path, model_type, dtype))
+def test_what_a_short_text_would_not_show_keeps_a_model_off_the_paged_cache(tmp_path, caplog, model_type, cause, dtype):
+    with caplog.at_level(logging.INFO):
+        assert_gives_transformers_logits(write_shrunk(tmp_path, model_type, dtype))
+    assert f"the paged cache cannot serve this model, since {cause}" in caplog.text
 
 
 def test_an_infinite_float_in_a_config_is_read(tmp_path):
-    write_shrunk(tmp_path, "bamba")
+    write_shrunk(tmp_path, "granitemoehybrid")
     assert json.loads((tmp_path / "config.json").read_text())["time_step_limit"][1] == {"__float__": "Infinity"}
-    with pytest.raises(StartupError, match=r"'bamba'.* since it does not use transformers' attention interface"):
-        open_executor(tmp_path)
+    assert_gives_transformers_logits(tmp_path)

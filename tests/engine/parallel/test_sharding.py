@@ -22,6 +22,7 @@ TENSOR, PIPELINE = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
 BOTH = TENSOR | PIPELINE
 MIXTRAL = {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 GEMMA = {"family": "gemma2", "head_dim": 16, "sliding_window": 20, "num_hidden_layers": 5}
+WITH_MAMBA2 = ("granitemoehybrid", "nemotron_h")
 SCORED = {"max_tokens": 8, "ignore_eos": True, "return_generation_logits": True}
 PROMPTS = [random_ids(length, seed=length) for length in (1, 31, 45, 70)]
 
@@ -41,7 +42,10 @@ def followers():
         slow({"family": "gpt2"}, {"tensor_parallel": 3}, id="fused and tied, on three"),
         slow(GEMMA, BOTH, id="windows, output norms and uneven stages"),
         slow(MECHANISMS["minimax_m2"], TENSOR, id="norms over the heads of all ranks"),
-        *(pytest.param(model, BOTH, id=family, marks=pytest.mark.sweep) for family, model in MECHANISMS.items()),
+        *(
+            pytest.param(model, PIPELINE if family in WITH_MAMBA2 else BOTH, id=family, marks=pytest.mark.sweep)
+            for family, model in MECHANISMS.items()
+        ),
         slow({"num_hidden_layers": 3}, {"pipeline_parallel": 3}, id="three stages"),
         slow(MIXTRAL, BOTH | {"kernels": "reference"}, id="reference kernels"),
         slow(MIXTRAL, BOTH | {"kernels": "cuda"}, id="cuda kernels"),

@@ -28,7 +28,7 @@ from headrace.protocol.request import (
     SessionParams,
     StopParams,
 )
-from headrace.scheduling import fairness
+from headrace.scheduling import fairness, recurrent
 from headrace_kernels.scoring import entries_of, score_row
 from support.simulation import (
     STOP,
@@ -60,6 +60,7 @@ LIMITS = st.fixed_dictionaries(
         ),
         "slots": st.integers(1, 3),
         "source_blocks": st.sampled_from([None, None, 2, 3]),
+        "snapshot_blocks": st.sampled_from([None, None, None, 0, 1, 3]),
         "static": st.sampled_from([False, False, True]),
     }
     | dict.fromkeys(("reuse", "chunking", "overlap", "equal_progress", "no_evict"), st.booleans())
@@ -115,6 +116,7 @@ EVENTS = st.fixed_dictionaries(
 def short_turns_and_no_logs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fairness, "TURN_TOKENS", 3)
+        patch.setattr(recurrent, "_MIN_INTERVAL_BLOCKS", 2)
         patch.setattr(logging.getLogger("headrace.engine.recovery"), "disabled", True)
         yield
 
@@ -197,10 +199,7 @@ def note_hand_overs(engine):
 
     def export_kv(sequence):
         request = sequence.request.params
-        needed = kv.blocks_to_transfer(sequence.blocks, request.prompt_token_ids)
-        outbox[request.id] = {
-            name: kv.tiers.read(sequence.blocks.block_tables[group][index]) for group, index, name in needed
-        }
+        outbox[request.id] = kv.read_for_transfer(sequence.blocks, request.prompt_token_ids, 999)
 
     engine.scheduler.residency.export_kv = export_kv
     return outbox

@@ -12,6 +12,7 @@ from headrace import RequestError, StartupError
 from support.adapters import write_adapter
 from support.checkpoints import assert_close, logits_of, random_ids, write_tiny
 from support.encoders import random_rows
+from support.families import HYBRIDS
 from support.launcher import free_ports
 from support.library import FORMS_SLOW_ON_CUDA, open_executor
 from support.serving import Server, eventually, joined, rows
@@ -47,6 +48,15 @@ def test_only_the_last_token_is_computed_again(tiny, roles, form):
             assert_close(logits_of(result), logits_of(prefill.generate(prompt, cache_salt="anew", **asked)))
         assert [figures(decode)[name] for name in ("transfers", "transfer_failures")] == [3, 0]
         eventually(lambda: figures(decode)["transfer_blocks_held"] == figures(prefill)["transfer_blocks_held"] == 0)
+
+
+def test_a_recurrent_state_goes_along(roles, tmp_path):
+    hybrid = write_tiny(tmp_path, **HYBRIDS["qwen3_5_text"])
+    asked = BRIEF | {"return_generation_logits": True}
+    with open_executor(hybrid, **roles[0]) as prefill, open_executor(hybrid, **roles[1]) as decode:
+        result = decode.generate(PROMPT, kv_transfer_params=handed_over(prefill), **asked)
+        assert result.metrics.cached_tokens["peer"] == 64
+        assert_close(logits_of(result), logits_of(prefill.generate(PROMPT, cache_salt="anew", **asked)))
 
 
 @pytest.mark.parametrize("layout", [WINDOWS, pytest.param({"tensor_parallel": 2}, marks=pytest.mark.slow)])

@@ -37,7 +37,7 @@ _SCORE_ACTIVATIONS = ("Sigmoid", "Identity")
 
 def read_pooling(folder: Path | None, raw_config: Mapping[str, Any], spec: DecoderSpec) -> PoolingInfo | None:
     """Returns None for a model that gives no embeddings."""
-    if spec.encoder:
+    if spec.encoder or spec.own_cache:
         return None
     model_config = Settings("config.json", raw_config)
     # sentence-transformers reads none of its other files unless there is a modules.json.

@@ -14,7 +14,7 @@ from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 NATIVE = FAMILIES | VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS | ENCODERS
 """By model type, every family that runs on Headrace's own layers."""
 
-_CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
+_CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "LMHead")
 # By model type, these are the suffixes that a supported architecture's name may have.
 _ARCHITECTURE_SUFFIXES = (
     dict.fromkeys(FAMILIES, (*_CAUSAL_SUFFIXES, "Model"))
@@ -36,6 +36,12 @@ def only_encodes(config: Mapping[str, Any]) -> bool:
     return family in ENCODERS or (family in FAMILIES and (not has_head or config.get("is_causal") is False))
 
 
+def wraps_language_model(config: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint holds a decoder beside towers for other media."""
+    is_composite = any(name.endswith("ForConditionalGeneration") for name in architectures_of(config))
+    return is_composite and "text_config" in config and not config.get("is_encoder_decoder")
+
+
 def own_classes(config: Mapping[str, Any]) -> dict[str, str]:
     """Returns the entries of `auto_map` that replace the config's class or the model's by the checkpoint's code."""
     named = config.get("auto_map")
@@ -49,7 +55,7 @@ def unsupported(config: Mapping[str, Any], cause: str = "") -> StartupError:
     reason = f", since {cause}" if cause else ""
     return StartupError(
         f"the architecture {', '.join(architectures_of(config)) or family} (model_type {family!r}) is not supported"
-        f"{reason}; Headrace serves causal language models with standard attention, "
+        f"{reason}; Headrace serves causal language models, "
         f"and these types: {', '.join(sorted(NATIVE))}"
     )
 
@@ -59,9 +65,8 @@ def check_supported(config: Mapping[str, Any]) -> None:
     architectures = architectures_of(config)
     if not isinstance(family, str):
         raise unsupported(config)
-    if architectures and not any(
-        name.endswith(_ARCHITECTURE_SUFFIXES.get(family, _CAUSAL_SUFFIXES)) for name in architectures
-    ):
+    has_known_head = any(name.endswith(_ARCHITECTURE_SUFFIXES.get(family, _CAUSAL_SUFFIXES)) for name in architectures)
+    if architectures and not (has_known_head or wraps_language_model(config)):
         raise unsupported(config)
     if quantization := quantization_of(config):
         check_quantization(quantization)

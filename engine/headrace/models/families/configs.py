@@ -98,6 +98,10 @@ def _with_tied_names(spec: DecoderSpec) -> DecoderSpec:
 def _check_sizes(spec: DecoderSpec) -> None:
     if not spec.layers:
         raise ValueError("the model has no layers")
+    if not spec.attentions:
+        raise NotNativeError("Headrace's layers need attention, of which num_hidden_layers and layer_types leave none")
+    if spec.has_state and not spec.causal:
+        raise NotNativeError("is_causal false cannot be applied to recurrent layers")
     for module in spec.modules():
         module.check()
     if spec.encoder:

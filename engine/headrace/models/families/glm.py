@@ -10,8 +10,8 @@ from headrace.models.families.modules import (
     MoeSpec,
     QkNorm,
     Rope,
-    Routing,
 )
+from headrace.models.families.reading import grouped_routing
 from headrace.models.families.spec import DecoderSpec, activation_of
 
 _EXPERTS_IN_MEMORY = ExpertLayout(score_bias="mlp.gate.e_score_correction_bias")
@@ -35,12 +35,6 @@ def _experts(config: Any) -> MoeSpec:
         intermediate_size=config.moe_intermediate_size,
         activation=activation,
         layouts=(_EXPERTS_IN_MEMORY.unstacked("mlp.experts"), _EXPERTS_IN_MEMORY),
-        routing=Routing(
-            normalizes=config.norm_topk_prob,
-            uses_sigmoid=True,
-            num_groups=config.n_group,
-            num_chosen_groups=config.topk_group,
-            factor=config.routed_scaling_factor,
-        ),
+        routing=grouped_routing(config),
         shared=MlpSpec(shared_size, activation).under("mlp.shared_experts") if shared_size else None,
     )

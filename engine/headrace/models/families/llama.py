@@ -19,6 +19,7 @@ from headrace.models.families.reading import (
     max_rope_positions,
     windows_by_layer,
 )
+from headrace.models.families.recurrent_modules import RecurrentSpec
 from headrace.models.families.spec import DecoderSpec, activation_of
 
 
@@ -46,11 +47,11 @@ def mlp(config: Any) -> MlpSpec:
     return MlpSpec(config.intermediate_size, activation_of(config, activation_key), bias=has_bias)
 
 
-def layer(mixer: AttentionSpec, feed_forward: MlpSpec | MoeSpec) -> Layer:
+def layer(mixer: AttentionSpec | RecurrentSpec, feed_forward: MlpSpec | MoeSpec) -> Layer:
     return Block(mixer, input_norm="input_layernorm"), Block(feed_forward, input_norm="post_attention_layernorm")
 
 
-def decoder(config: Any, layers: Iterable[Layer]) -> DecoderSpec:
+def decoder(config: Any, layers: Iterable[Layer], eps_key: str = "rms_norm_eps") -> DecoderSpec:
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -58,7 +59,7 @@ def decoder(config: Any, layers: Iterable[Layer]) -> DecoderSpec:
         max_positions=max_rope_positions(config),
         # In a longer context LongRoPE rotates all positions differently, so the operator must ask for that.
         default_length=longrope_threshold(config),
-        norm_eps=config.rms_norm_eps,
+        norm_eps=getattr(config, eps_key),
         tied_embeddings=config.tie_word_embeddings,
         rope_config=config,
         causal=is_causal(config),

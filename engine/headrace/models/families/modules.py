@@ -6,6 +6,8 @@ Names are relative to the layer, and the defaults are Llama's. Each class here h
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from headrace.models.families.recurrent_modules import RecurrentSpec
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -63,17 +65,26 @@ class AttentionSpec:
     """The soft cap on the scores, or 0 for none."""
     sink_logits: str | None = None
     """The name of a learned score for each head, which joins the softmax as a key without a value."""
+    gated_queries: bool = False
+    """Whether the query projection also gives, after each head, a sigmoid gate for each value of that head's result."""
+    head_gate: tuple[str, ...] = ()
+    """The possible names of a projection that gives one sigmoid gate for each head's result."""
 
     @property
     def qkv_widths(self) -> list[int]:
         return [heads * self.head_dim for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
 
     @property
+    def projection_widths(self) -> list[int]:
+        query_width, *kv_widths = self.qkv_widths
+        return [2 * query_width if self.gated_queries else query_width, *kv_widths]
+
+    @property
     def qkv_biases(self) -> list[bool]:
         return [self.qkv_bias, self.qkv_bias and self.key_bias, self.qkv_bias]
 
     def num_parameters(self, hidden_size: int) -> int:
-        return hidden_size * (sum(self.qkv_widths) + self.qkv_widths[0])
+        return hidden_size * (sum(self.projection_widths) + self.qkv_widths[0])
 
     def can_shard(self, tp_size: int) -> bool:
         """Where KV heads are fewer than ranks, several ranks hold the same one."""
@@ -177,7 +188,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """A mixture of experts, each a gated MLP. Tensor parallelism gives whole experts to each rank."""
+    """A mixture of experts, each an MLP. Tensor parallelism gives whole experts to each rank."""
 
     num_experts: int
     top_k: int
@@ -188,14 +199,21 @@ class MoeSpec:
     routing: Routing = Routing()
     shared: MlpSpec | None = None
     """The shared experts, as one MLP that every token passes through."""
+    shared_gate: str | None = None
+    """The name of a projection that gives one sigmoid gate for the shared experts."""
+    gated: bool = True
     weighs_inputs: bool = False
     """Whether a routing weight multiplies an expert's input instead of its result."""
     activation_limit: float = 1.0
     """This and `activation_slope` belong to the activation `clamped_swiglu`."""
     activation_slope: float = 1.0
 
+    @property
+    def up_width(self) -> int:
+        return self.intermediate_size * (2 if self.gated else 1)
+
     def expert_parameters(self, hidden_size: int) -> int:
-        return 3 * hidden_size * self.intermediate_size
+        return hidden_size * (self.up_width + self.intermediate_size)
 
     def num_parameters(self, hidden_size: int) -> int:
         shared = self.shared.num_parameters(hidden_size) if self.shared else 0
@@ -221,7 +239,7 @@ class MoeSpec:
             raise ValueError(f"num_experts_per_tok must be from 1 to {most}{reason}")
 
 
-ModuleSpec = AttentionSpec | CrossAttentionSpec | MlpSpec | MoeSpec
+ModuleSpec = AttentionSpec | CrossAttentionSpec | RecurrentSpec | MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
@@ -237,4 +255,4 @@ class Block:
 
 
 Layer = tuple[Block, ...]
-"""The first block mixes tokens, and the last is the feed-forward part."""
+"""Usually a block that mixes tokens, and then the feed-forward part."""

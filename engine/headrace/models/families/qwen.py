@@ -6,11 +6,12 @@ from typing import Any
 from headrace.models.families import llama, mistral
 from headrace.models.families.modules import (
     ExpertLayout,
+    MlpSpec,
     MoeSpec,
     QkNorm,
     Routing,
 )
-from headrace.models.families.spec import DecoderSpec
+from headrace.models.families.spec import DecoderSpec, activation_of
 
 
 def describe_qwen2(config: Any) -> DecoderSpec:
@@ -23,16 +24,24 @@ def describe_qwen3(config: Any) -> DecoderSpec:
 
 def describe_qwen3_moe(config: Any) -> DecoderSpec:
     attention = replace(mistral.attention(config), qk_norm=QkNorm())
-    mlp = llama.mlp(config)
-    experts = MoeSpec(
+    routed = replace(experts(config), routing=Routing(normalizes=config.norm_topk_prob))
+    return llama.decoder(config, [llama.layer(attention, one) for one in feed_forwards(config, routed)])
+
+
+def experts(config: Any) -> MoeSpec:
+    return MoeSpec(
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
-        activation=mlp.activation,
+        activation=activation_of(config, "hidden_act"),
         layouts=(ExpertLayout().unstacked("mlp.experts"), ExpertLayout()),
-        routing=Routing(normalizes=config.norm_topk_prob),
     )
+
+
+def feed_forwards(config: Any, moe: MoeSpec) -> list[MlpSpec | MoeSpec]:
+    """Returns each layer's feed-forward part, in a model that may have experts in only some."""
+    mlp = llama.mlp(config)
     indices = range(config.num_hidden_layers)
     step = config.decoder_sparse_step
     moe_layers = set(indices[step - 1 :: step]).difference(config.mlp_only_layers)
-    return llama.decoder(config, [llama.layer(attention, experts if index in moe_layers else mlp) for index in indices])
+    return [moe if index in moe_layers else mlp for index in indices]

@@ -1,7 +1,9 @@
 """Reads the keys that many families' configs share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+
+from headrace.models.families.modules import Routing
 
 T = TypeVar("T")
 
@@ -52,3 +54,21 @@ def for_each_layer(config: Any, key: str, convert: Callable[[Any], T]) -> list[T
     if len(entries) < config.num_hidden_layers:
         raise ValueError(f"{key} has {len(entries)} entries, but num_hidden_layers is {config.num_hidden_layers}")
     return [convert(entry) for entry in entries]
+
+
+def by_layer_type(config: Any, choices: Mapping[str, T]) -> list[T]:
+    """Returns for each layer the choice that `layer_types` names."""
+    if unknown := sorted(set(config.layer_types) - choices.keys()):
+        raise ValueError(f"layer_types has {unknown[0]}, but may have only {list(choices)}")
+    return for_each_layer(config, "layer_types", choices.__getitem__)
+
+
+def grouped_routing(config: Any) -> Routing:
+    """Reads the routing that DeepSeek-V3 introduced."""
+    return Routing(
+        normalizes=config.norm_topk_prob,
+        uses_sigmoid=True,
+        num_groups=config.n_group,
+        num_chosen_groups=config.topk_group,
+        factor=config.routed_scaling_factor,
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace.base.errors import StartupError
 from headrace.models.families.modules import AttentionSpec, Layer, MlpSpec, ModuleSpec, MoeSpec
+from headrace.models.families.recurrent_modules import RecurrentSpec
 
 
 class NotNativeError(StartupError):
@@ -36,10 +37,24 @@ class WeightNames:
 
 
 @dataclass(frozen=True)
+class OwnCache:
+    """What is known of a model whose sequences each have a cache of transformers' own."""
+
+    mode: str
+    """With `chunks`, a cache takes any number of further tokens, and with `tokens`, one at a time. With `none`, it is
+    not used, and each step computes the whole sequence."""
+    fixed_bytes: int
+    token_bytes: int
+    num_heads: int
+    """The number of attention heads, by which the memory for scores is estimated."""
+    num_parameters: int
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     """A list of layers, and what surrounds them. It also describes an encoder, for which `causal` is false.
 
-    Every layer attends once, and all have the same numbers and size of heads. All MoE layers have the same sizes.
+    A layer has at most one self-attention, and all of those have the same heads. All MoE layers have the same sizes.
     """
 
     vocab_size: int
@@ -76,6 +91,8 @@ class DecoderSpec:
     sees_images: bool = False
     foreign_config: str | None = None
     """The config as JSON if transformers' layers run the model, since the other fields then do not tell all."""
+    own_cache: OwnCache | None = None
+    """If this is set, the model does not use the paged cache, and `layers` holds only a placeholder."""
 
     def modules(self) -> Iterator[ModuleSpec]:
         """Yields the modules of all layers, without the encoder's."""
@@ -87,7 +104,7 @@ class DecoderSpec:
 
     @property
     def attentions(self) -> list[AttentionSpec]:
-        """Each layer's self-attention."""
+        """The self-attention of each layer that has one."""
         return [module for module in self.modules() if isinstance(module, AttentionSpec)]
 
     @property
@@ -108,8 +125,18 @@ class DecoderSpec:
 
     @property
     def sliding_windows(self) -> list[int | None]:
-        """Each layer's window or chunk, or None for full attention."""
-        return [attention.window for attention in self.attentions]
+        """Each layer's window or chunk, or None if it has none."""
+        windows = dict(zip(self.attention_layers, (attention.window for attention in self.attentions), strict=True))
+        return [windows.get(index) for index in range(self.num_layers)]
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer[0].module, AttentionSpec)]
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a sequence has a recurrent state besides its keys and values."""
+        return self.own_cache is not None or any(isinstance(module, RecurrentSpec) for module in self.modules())
 
     @property
     def intermediate_size(self) -> int:
@@ -128,6 +155,8 @@ class DecoderSpec:
     @property
     def num_parameters(self) -> int:
         """The number of parameters in matrices. Norms, biases and routers are left out."""
+        if self.own_cache:
+            return self.own_cache.num_parameters
         embedding_rows = self.vocab_size if self.tied_embeddings else 2 * self.vocab_size
         if self.names.position_embedding:
             embedding_rows += self.max_positions
@@ -148,6 +177,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu": "gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -157,3 +187,8 @@ def activation_of(config: Any, key: str) -> str:
     if name not in _ACTIVATIONS:
         raise NotNativeError(f"{key} {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def require_silu(config: Any, key: str) -> None:
+    if activation_of(config, key) != "silu":
+        raise NotNativeError(f"{key} {getattr(config, key)!r} is not supported in a convolution; silu is")

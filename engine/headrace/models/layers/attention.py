@@ -7,7 +7,7 @@ import torch
 from headrace.models.families.modules import AttentionSpec, CrossAttentionSpec
 from headrace.models.layers import positions
 from headrace.models.layers.layer_loader import LayerLoader
-from headrace.models.layers.recorder import Recorder
+from headrace.models.layers.recorder import Recorder, columns_by_projection
 from headrace_kernels import ops
 
 
@@ -19,9 +19,13 @@ class SelfAttention:
         self._spec = spec.sharded(loader.shard.tp_size)
         self._layer = loader.index
         head_counts = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
-        self._qkv_proj = loader.column_parallel("qkv", spec.qkv, spec.qkv_widths, spec.qkv_biases, head_counts)
+        self._qkv_proj = loader.column_parallel("qkv", spec.qkv, spec.projection_widths, spec.qkv_biases, head_counts)
         self._o_proj = loader.row_parallel("out", spec.out, spec.qkv_widths[0], spec.out_bias)
         self._qk_norm_scales = _load_qk_norm_scales(spec, loader)
+        self._gate_proj = None
+        if spec.head_gate:
+            name = next((name for name in spec.head_gate if loader.has(f"{name}.weight")), spec.head_gate[0])
+            self._gate_proj = loader.column_parallel("gate", [name], [spec.num_heads], [False])
         self._sink_logits = None
         if spec.sink_logits:
             sink_logits = loader.read(spec.sink_logits, spec.num_heads)[loader.shard.tp_slice(spec.num_heads)]
@@ -29,11 +33,13 @@ class SelfAttention:
 
     def buffer_widths(self) -> set[tuple[str, int]]:
         """The last layer keeps a second copy of the results for the tokens that get logits."""
-        return {("qkv", sum(self._spec.qkv_widths)), ("attended", 2 * self._spec.qkv_widths[0])}
+        spec = self._spec
+        projected = sum(spec.projection_widths) * (2 if spec.gated_queries else 1)
+        return {("qkv", projected + spec.num_heads), ("attended", 2 * spec.qkv_widths[0])}
 
     def forward(self, recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
         spec = self._spec
-        qkv = recorder.linear(self._qkv_proj, x, "qkv")
+        qkv, gate = self._project_inputs(recorder, x)
         attended = recorder.buffer("attended", spec.qkv_widths[0])
         kv_cache = self._kv_cache(recorder)
         rotation = self._rotation(recorder)
@@ -58,10 +64,24 @@ class SelfAttention:
             sink_logits=self._sink_logits,
         )
         recorder.calls += [write, attention]
+        if gate is not None:
+            recorder.calls.append(ops.SigmoidGate(gate, attended))
         return attended
 
     def project(self, recorder: Recorder, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
         recorder.linear_into(self._o_proj, x, out, accumulate)
+
+    def _project_inputs(self, recorder: Recorder, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns the queries, keys and values together, and the gate on the result if there is one."""
+        spec = self._spec
+        if not spec.gated_queries:
+            qkv = recorder.linear(self._qkv_proj, x, "qkv")
+            return qkv, recorder.linear(self._gate_proj, x, "gate") if self._gate_proj else None
+        projected = recorder.linear(self._qkv_proj, x, "gated qkv")
+        queries, gates = columns_by_projection(spec.num_heads, [spec.qkv_widths[0]] * 2)
+        keys_and_values = torch.arange(spec.projection_widths[0], projected.shape[1])
+        qkv = recorder.select(projected, torch.cat([queries, keys_and_values]), "qkv")
+        return qkv, recorder.select(projected, gates, "gate")
 
     def _with_qk_norm(self, recorder: Recorder, write: ops.RopeWrite) -> ops.RopeWrite:
         """Adds the norm to the call that applies RoPE, and records any calls that must come before."""

@@ -1,4 +1,4 @@
-"""The shape of the KV cache: how far back each layer attends, and where its keys and values lie."""
+"""The shape of the KV cache: how far back each layer attends, where its keys and values lie, and any state."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Self
 
 from headrace.api.layer_configs import CacheConfig
 from headrace.base.errors import StartupError
+from headrace.models.families.recurrent_modules import RecurrentSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import UNSHARDED, Shard
 from headrace.protocol.kv_layout import KvLayout, group_layers
@@ -30,6 +31,10 @@ class KvCacheSpec:
     fp8: bool = False
     parallel_sizes: tuple[int, int] = (1, 1)
     """This is (tp_size, pp_size). Each rank has its own part of a block, and `block` describes such a part."""
+    state_size: int = 0
+    """The number of float32 values in a sequence's recurrent state, on the rank that has the most."""
+    own_cache_bytes: int = 0
+    """The largest size of a sequence's cache, if transformers keeps that. It counts as a state without snapshots."""
 
     @classmethod
     def of(
@@ -45,9 +50,10 @@ class KvCacheSpec:
         if min_window:
             _check_window(spec, min_window, config.sink_token_length, trees)
         # An encoder keeps nothing from step to step, so all its layers take turns in the space of one.
-        groups = group_layers(windows, round_robin=shard.pp_size > 1) if spec.causal else [[0]]
+        groups = _group_attention_layers(spec, windows, shard.pp_size) if spec.causal else [[0]]
         layers_per_block = _layers_per_block(spec, groups, shard.pp_size)
         num_kv_heads = shard.local_spec(spec).num_kv_heads
+        own_cache = spec.own_cache
         return cls(
             windows=windows,
             sinks=config.sink_token_length if min_window else 0,
@@ -56,6 +62,8 @@ class KvCacheSpec:
             max_length=max_length,
             fp8=config.kv_cache_dtype == "fp8",
             parallel_sizes=(shard.tp_size, shard.pp_size),
+            state_size=_state_size(shard.local_spec(spec), shard.pp_size),
+            own_cache_bytes=own_cache.fixed_bytes + own_cache.token_bytes * max_length + 1 if own_cache else 0,
         )
 
     @property
@@ -65,7 +73,11 @@ class KvCacheSpec:
 
     @property
     def layout(self) -> KvLayout:
-        return KvLayout(tuple(self.windows[layers[0]] for layers in self.groups), self.sinks)
+        windows = tuple(self.windows[layers[0]] for layers in self.groups)
+        # A state is padded to whole blocks, so that its snapshots can lie in the pool and move between the tiers.
+        snapshot_blocks = -(-4 * self.state_size // self.block.num_bytes)
+        state_bytes = self.own_cache_bytes or snapshot_blocks * self.block.num_bytes
+        return KvLayout(windows, self.sinks, state_bytes=state_bytes, snapshot_blocks=snapshot_blocks)
 
     def locate_layer(self, layer: int, first_layer: int = 0) -> tuple[int, int]:
         """Returns a layer's group and its index in that group's blocks, on a rank that begins at `first_layer`."""
@@ -74,6 +86,27 @@ class KvCacheSpec:
             if layer in local_layers:
                 return group, local_layers.index(layer)
         return 0, 0  # An encoder's layers all use the space of the first.
+
+
+def aligned_state_size(size: int) -> int:
+    """Each part of a recurrent state starts on a cache line of its own."""
+    return -(-size // 16) * 16
+
+
+def _state_size(spec: DecoderSpec, pp_size: int) -> int:
+    def stage_size(pp_rank: int) -> int:
+        layers = Shard(pp_rank=pp_rank, pp_size=pp_size).layers(spec)
+        modules = [block.module for layer in layers for block in spec.layers[layer]]
+        sizes = [size for module in modules if isinstance(module, RecurrentSpec) for size in module.state_sizes]
+        return sum(map(aligned_state_size, sizes))
+
+    return max(map(stage_size, range(pp_size)))
+
+
+def _group_attention_layers(spec: DecoderSpec, windows: tuple[int | None, ...], pp_size: int) -> list[list[int]]:
+    layers = spec.attention_layers
+    groups = group_layers([windows[layer] for layer in layers], round_robin=pp_size > 1)
+    return [[layers[member] for member in group] for group in groups]
 
 
 def _layers_per_block(spec: DecoderSpec, groups: list[list[int]], pp_size: int) -> int:

@@ -30,7 +30,7 @@ class MoeBuffers:
         """How many tokens have been routed to each expert of each MoE layer."""
         self.topk_weights = torch.zeros(tokens, moe.top_k, device=kernels.device)
         self.router_logits = kernels.buffer(tokens, moe.num_experts, torch.float32)
-        self.gate_up = kernels.buffer(tokens * moe.top_k, 2 * moe.intermediate_size)
+        self.gate_up = kernels.buffer(tokens * moe.top_k, moe.up_width)
         self.activated = kernels.buffer(tokens * moe.top_k, moe.intermediate_size)
         self.expert_outputs = kernels.buffer(tokens * moe.top_k, spec.hidden_size)
 
@@ -49,9 +49,12 @@ class Moe:
         self._hidden_size = loader.model_spec.hidden_size
         self._experts = RoutedExperts(spec, loader)
         self._shared = Mlp(spec.shared, loader, role="shared mlp") if spec.shared else None
+        self._shared_gate = None
+        if spec.shared_gate:
+            self._shared_gate = loader.column_parallel("shared gate", [spec.shared_gate], [1], [False])
 
     def buffer_widths(self) -> set[tuple[str, int]]:
-        routed = self._spec.top_k * (3 * self._spec.intermediate_size + self._hidden_size)
+        routed = self._spec.top_k * (self._spec.up_width + self._spec.intermediate_size + self._hidden_size)
         return {("experts", routed), *(self._shared.buffer_widths() if self._shared else ())}
 
     def forward(self, recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
@@ -60,8 +63,14 @@ class Moe:
     def project(self, recorder: Recorder, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
         buffers = moe_buffers(recorder)
         recorder.calls += recorder.shard.expert_calls(self._experts, buffers, x, out, accumulate)
-        if self._shared:
-            self._shared.project(recorder, self._shared.forward(recorder, x), out, accumulate=True)
+        if self._shared is None:
+            return
+        activated = self._shared.forward(recorder, x)
+        if self._shared_gate:
+            # The last projection is linear, so the gate can act on its input.
+            gate = recorder.linear(self._shared_gate, x, "shared gate")
+            recorder.calls.append(ops.SigmoidGate(gate, activated))
+        self._shared.project(recorder, activated, out, accumulate=True)
 
 
 class RoutedExperts:
@@ -74,7 +83,7 @@ class RoutedExperts:
         layout = next((layout for layout in spec.layouts if loader.has(layout.down.format(0))), spec.layouts[0])
         kernels = loader.kernels
         hidden_size = loader.model_spec.hidden_size
-        gate_up_size = 2 * spec.intermediate_size
+        gate_up_size = spec.up_width
 
         self._score_bias = None
         if layout.score_bias:
@@ -103,7 +112,7 @@ class RoutedExperts:
             buffers.gate_up,
             buffers.activated,
             spec.activation,
-            gated=True,
+            gated=spec.gated,
             limit=spec.activation_limit,
             slope=spec.activation_slope,
         )

@@ -1,6 +1,6 @@
 """The interface between the model runner and a model's layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,10 +28,12 @@ class ForwardPass:
     """The chosen experts, with the shape [MoE layers, tokens, top-k]."""
     expert_load: torch.Tensor | None = None
     broadcast_sampled: Sequence[ops.Op] = ()
+    fork_states: Callable[[Sequence[int], Sequence[int]], None] | None = None
+    """If the pass keeps each row's state by itself, this copies those of the source rows to the target rows."""
 
 
 class Network(Protocol):
-    """A model whose weights are loaded. `Decoder`, `Pooler` and `TransformersModel` implement this."""
+    """A model whose weights are loaded. `Decoder`, `Pooler`, `TransformersModel` and `OwnCacheModel` are such."""
 
     spec: DecoderSpec
 

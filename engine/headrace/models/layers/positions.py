@@ -7,7 +7,7 @@ from headrace.models.families.modules import QueryScaling, Rope
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 
 # `dynamic` changes its frequencies only past the trained length, and no two tokens are ever scored as that far apart.
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 def frequencies(spec: DecoderSpec, length: int, rope: Rope) -> tuple[torch.Tensor, float]:
@@ -18,7 +18,8 @@ def frequencies(spec: DecoderSpec, length: int, rope: Rope) -> tuple[torch.Tenso
         raise NotNativeError(
             f"rope_parameters has the type {rope_type!r}; these are supported: {', '.join(_ROPE_TYPES)}"
         )
-    share = parameters.get("partial_rotary_factor", 1)
+    # Proportional RoPE spans the whole head, and gives the pairs past its share a frequency of 0.
+    share = 1 if rope_type == "proportional" else parameters.get("partial_rotary_factor", 1)
     rotary_dim = int(spec.head_dim * share)
     if share != 1 and not rope.may_be_partial:
         raise NotNativeError(f"partial_rotary_factor is {share}; for this family only 1 is supported")

@@ -1,6 +1,6 @@
 """What modules record a forward pass with, and the interface that they implement."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -8,7 +8,7 @@ import torch
 
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts
-from headrace.models.layers.kv_cache_spec import KvCacheSpec
+from headrace.models.layers.kv_cache_spec import KvCacheSpec, aligned_state_size
 from headrace.models.layers.shard import Shard
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
@@ -28,11 +28,19 @@ class ForwardContext:
     slots: ops.AdapterSlots | None = None
     cross_pool: torch.Tensor | None = None
     """The cross-attention blocks, if the model has an encoder."""
+    states: torch.Tensor | None = None
+    """For each row of the batch, the recurrent state of all this rank's layers, if the model has such layers."""
 
     def cross_kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
         assert self.cross_pool is not None
         block_table = self.batch.cross_block_table
         return ops.PagedKV(self.cross_pool[:, layer], block_table, num_heads, head_dim, self.kv_cache_spec.fp8)
+
+
+def columns_by_projection(num_groups: int, widths: Sequence[int]) -> list[torch.Tensor]:
+    """Returns the columns of each projection, where each of the groups in turn has a piece of every projection."""
+    groups = torch.arange(sum(widths)).view(num_groups, -1)
+    return [pieces.flatten() for pieces in groups.split([width // num_groups for width in widths], dim=1)]
 
 
 class Recorder:
@@ -51,6 +59,7 @@ class Recorder:
         self.attention_bias: torch.Tensor | None = None
         """The bias by distance that all layers add to their scores, if the model has one."""
         self._shared: dict[Hashable, Any] = {}
+        self._state_offset = 0
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Returns what all layers share under this key. The first to ask for it makes it."""
@@ -62,6 +71,24 @@ class Recorder:
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns a buffer with a row for each token. All layers share the one that has this name and width."""
         return self.shared((name, width), lambda: self.kernels.buffer(self.limits.tokens, width, dtype))
+
+    def take_states(self, sizes: Iterable[int]) -> list[torch.Tensor]:
+        """Hands out the next parts of the recurrent state, each with a row for each row of the batch."""
+        assert self.context.states is not None
+        states = []
+        for size in sizes:
+            states.append(self.context.states[:, self._state_offset : self._state_offset + size])
+            self._state_offset += aligned_state_size(size)
+        return states
+
+    def select(self, x: torch.Tensor, columns: torch.Tensor, buffer_name: str) -> torch.Tensor:
+        out = self.buffer(buffer_name, len(columns))
+        self.calls.append(ops.Select(x, out, columns.to(self.kernels.device, torch.int32)))
+        return out
+
+    def ungroup(self, x: torch.Tensor, num_groups: int, widths: Sequence[int], buffer_name: str) -> torch.Tensor:
+        """Brings together the columns of each projection, if `x` holds a piece of each in every group."""
+        return self.select(x, torch.cat(columns_by_projection(num_groups, widths)), buffer_name)
 
     def linear(self, linear: parts.Linear, x: torch.Tensor, buffer_name: str) -> torch.Tensor:
         out = self.buffer(buffer_name, linear.weight.outputs)

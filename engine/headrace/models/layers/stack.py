@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from headrace.models.families.modules import AttentionSpec, Block, CrossAttentionSpec, MlpSpec, MoeSpec
+from headrace.models.families.recurrent_modules import GatedDeltaNetSpec, Mamba2Spec, ShortConvSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts, positions
 from headrace.models.layers.attention import CrossAttention, SelfAttention
@@ -17,6 +18,7 @@ from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.mlp import Mlp
 from headrace.models.layers.moe import Moe
 from headrace.models.layers.recorder import ForwardContext, Module, Recorder
+from headrace.models.layers.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from headrace_kernels import ops
 
 logger = logging.getLogger(__name__)
@@ -25,6 +27,9 @@ _PROGRESS_SECONDS = 3
 _MODULES: dict[type, Callable[[Any, LayerLoader], Module]] = {
     AttentionSpec: SelfAttention,
     CrossAttentionSpec: CrossAttention,
+    ShortConvSpec: ShortConv,
+    GatedDeltaNetSpec: GatedDeltaNet,
+    Mamba2Spec: Mamba2,
     MlpSpec: Mlp,
     MoeSpec: Moe,
 }
@@ -114,7 +119,7 @@ class StackRecorder(Recorder):
             self._embed(stack)
         blocks = [block for layer in stack.layers for block in layer]
         # After the last module that needs all tokens, only those that get logits go on.
-        last_full_block = [block for block in blocks if block.module.needs_all_tokens][-1]
+        last_full_block = next((block for block in reversed(blocks) if block.module.needs_all_tokens), blocks[0])
         for block in blocks:
             self._block(block, ends_with_outputs=outputs_only and block is last_full_block)
         return self._norm(stack.final_norm)

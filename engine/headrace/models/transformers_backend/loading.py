@@ -3,24 +3,28 @@
 import hashlib
 import inspect
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from headrace.api.layer_configs import LoadConfig
 from headrace.base.errors import StartupError, first_line
-from headrace.models.checkpoint.support import own_classes
+from headrace.models.checkpoint.support import own_classes, wraps_language_model
 from headrace.models.checkpoint.weights import Checkpoint
 from headrace.models.families.configs import build_config
 from headrace.models.families.reading import longrope_threshold
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.transformers_backend.modules import build_module
-from headrace.models.transformers_backend.probing import describe_module
+from headrace.models.transformers_backend.own_cache_probing import describe_with_own_cache
+from headrace.models.transformers_backend.probing import UnreliableCacheError, describe_module
+
+logger = logging.getLogger(__name__)
 
 _CAUSAL_CLASS = "AutoModelForCausalLM"
 
@@ -32,8 +36,6 @@ def load_module(
     try:
         runs_own_code = options.trust_remote_code and bool(own_classes(raw_config))
         config, model_class = _load_remote_code(raw_config, folder) if runs_own_code else _load_built_in(raw_config)
-        if not model_class.is_backend_compatible():
-            raise NotNativeError("it does not use transformers' attention interface")
         _reset_run_options(config)
         tensors = {name: weights.stored(name) for name in weights}
         dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
@@ -42,7 +44,7 @@ def load_module(
     finally:
         weights.close()
 
-    spec = describe_module(module)
+    spec = _describe(module)
     # Stored KV blocks are found by these facts, so a new one may be added only where the arithmetic differs.
     facts = dict(raw_config)
     if runs_own_code and raw_config["model_type"] in CONFIG_MAPPING:
@@ -51,8 +53,20 @@ def load_module(
         if (options.max_model_len or 0) > threshold and _pin_long_factors(module, threshold):
             facts["long factors"] = True
         else:
-            spec = replace(spec, max_positions=min(threshold, spec.max_positions))
+            spec = replace(spec, max_positions=min(threshold, spec.max_positions), default_length=None)
     return replace(spec, foreign_config=json.dumps(facts, sort_keys=True, default=str)), module
+
+
+def _describe(module: Any) -> DecoderSpec:
+    """The paged cache is preferred, since it lets sequences share a forward pass and a prefix."""
+    try:
+        if not module.is_backend_compatible():
+            raise NotNativeError("it does not use transformers' attention interface")
+        return describe_module(module)
+    except NotNativeError as error:
+        spec = describe_with_own_cache(module, trusts_cache=not isinstance(error, UnreliableCacheError))
+        logger.info("the paged cache cannot serve this model, since %s", error)
+        return spec
 
 
 def _load_built_in(raw_config: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -60,6 +74,8 @@ def _load_built_in(raw_config: Mapping[str, Any]) -> tuple[Any, Any]:
         has_code = bool(own_classes(raw_config))
         raise NotNativeError("its own code runs only with trust_remote_code" if has_code else "transformers lacks it")
     config = build_config(raw_config, f"the checkpoint's {raw_config['model_type']} config")
+    if wraps_language_model(raw_config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return config, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     return config, _causal_class(config)
 
 

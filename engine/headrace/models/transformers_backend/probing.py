@@ -96,12 +96,12 @@ def _describe(module: Any) -> DecoderSpec:
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not context:
         raise NotNativeError("its config has no max_position_embeddings")
-    ids = _probe_ids(len(embedding), getattr(config, "pad_token_id", None))
+    ids = probe_ids(len(embedding), getattr(config, "pad_token_id", None))
 
     module.set_attn_implementation("eager")
     wanted = module(input_ids=ids[None], use_cache=False).logits[0]
     numbered = module(input_ids=ids[None], position_ids=torch.arange(len(ids))[None], use_cache=False).logits[0]
-    if not _is_close(numbered, wanted, _exact_tolerance(module)):
+    if not is_close(numbered, wanted, exact_tolerance(module)):
         raise NotNativeError("it does not number its positions from 0")
     module.set_attn_implementation(_PROBE_NAME)
     layers = _observe_layers(module, ids, context)
@@ -132,7 +132,7 @@ def _describe(module: Any) -> DecoderSpec:
     )
 
 
-def _probe_ids(vocab_size: int, pad_token_id: int | None) -> torch.Tensor:
+def probe_ids(vocab_size: int, pad_token_id: int | None) -> torch.Tensor:
     """The text has a padding token in its middle, since some models mask those or do not count them."""
     ids = (torch.arange(_PROBE_TOKENS) * 7 + 11) % vocab_size
     if pad_token_id is not None and 0 <= pad_token_id < vocab_size:
@@ -194,22 +194,26 @@ def _window_of(rule: MaskRule, context: int) -> int | None:
     return width if width < context else None
 
 
+class UnreliableCacheError(NotNativeError):
+    """transformers' own cache for the model changes its answers, in a way that a short text does not show."""
+
+
 def _check_cache_windows(config: Any, layers: list[_AttentionCall], context: int) -> None:
     """transformers' cache forgets by the config. If the masks do not, its answers depend on how a text is chunked."""
     for layer, cached in zip(layers, DynamicCache(config=config).layers, strict=False):
         kept = getattr(cached, "sliding_window", None) or context
         if kept < (layer.window or context):
-            raise NotNativeError(
+            raise UnreliableCacheError(
                 f"transformers applies its sliding_window of {kept} to its cache, but not to its masks"
             )
 
 
-def _exact_tolerance(module: Any) -> float:
+def exact_tolerance(module: Any) -> float:
     """Returns the tolerance for two passes that do the same arithmetic, though perhaps not in the same order."""
     return 1e-4 if module.dtype == torch.float32 else 0.01
 
 
-def _is_close(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool:
+def is_close(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool:
     """Compares the median token, since rounding may send a few tokens to other experts."""
     wanted = wanted.float().flatten(1)
     errors = (got.float().flatten(1) - wanted).norm(dim=1)
@@ -235,7 +239,7 @@ def _check_chunks(module: Any, ids: torch.Tensor, layers: list[_AttentionCall], 
     packed_logits(module, ids[first], first, attend, torch.arange(len(first)))
     got = packed_logits(module, ids[second], second, attend, torch.arange(len(second)))
     tolerance = 2e-3 if module.dtype == torch.float32 else 0.08
-    if calls != 2 * len(layers) or not _is_close(got, wanted[second], tolerance):
+    if calls != 2 * len(layers) or not is_close(got, wanted[second], tolerance):
         raise NotNativeError("its attention is not standard, or it keeps more than keys and values")
 
 
@@ -279,7 +283,7 @@ def _check_isolation(module: Any, ids: torch.Tensor, layers: list[_AttentionCall
     cache = {cache_name: _LongCache(max(context - len(ids), 0))}
     reversed_inputs.append(packed_logits(module, ids.flip(0), order.flip(0), replay, order, **cache))
     for got, wanted in zip(reversed_inputs, inputs, strict=True):
-        if not _is_close(got.flip(0), wanted, _exact_tolerance(module)):
+        if not is_close(got.flip(0), wanted, exact_tolerance(module)):
             raise NotNativeError("its tokens depend on their neighbors or on the cache's length outside attention")
 
 

@@ -1,0 +1,111 @@
+"""The startup check of a model that keeps a cache of its own: how it can go on from that, and how large that gets."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from headrace.base.errors import first_line
+from headrace.models.families.modules import AttentionSpec, Block, MlpSpec
+from headrace.models.families.spec import DecoderSpec, NotNativeError, OwnCache
+from headrace.models.transformers_backend.own_cache import SequenceCache, Stepper
+from headrace.models.transformers_backend.probing import exact_tolerance, is_close, probe_ids
+
+_DEFAULT_LENGTHS = {"chunks": 8192, "tokens": 2048, "none": 2048}
+"""Memory is kept for a whole context in each row of the batch, and without chunks, attention's grows by its square."""
+_UNLIMITED_POSITIONS = 2**20
+_CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_MEASURED_LENGTHS = (8, 16)
+_NO_ATTENTION = AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=2, scale=1.0)
+"""The scheduler counts tokens in KV blocks. These are the smallest there can be, and nothing is written to them."""
+
+
+@torch.no_grad()
+def describe_with_own_cache(module: Any, trusts_cache: bool) -> DecoderSpec:
+    """Raises `NotNativeError` if the module cannot generate. Without `trusts_cache`, its cache is not used."""
+    config = module.config.get_text_config()
+    embedding = module.get_input_embeddings().weight
+    ids = probe_ids(len(embedding), getattr(config, "pad_token_id", None))
+    half = len(ids) // 2
+    try:
+        module.set_attn_implementation("eager")
+        wanted = module(input_ids=ids[None], use_cache=False).logits[0]
+        changed = module(input_ids=torch.cat([ids[:half], ids[:half].flip(0)])[None], use_cache=False).logits[0]
+    except MemoryError:
+        raise
+    except Exception as error:  # The model's code may fail in any way.
+        raise NotNativeError(f"it does not run on token ids alone ({first_line(error)})") from error
+    if len(wanted) != len(ids) or not is_close(changed[:half], wanted[:half], exact_tolerance(module)):
+        raise NotNativeError("its tokens see later ones")
+
+    modes = ("chunks", "tokens", "none") if trusts_cache else ("none",)
+    mode = next((mode for mode in modes if _continues(module, mode, ids, wanted)), None)
+    if mode is None:
+        raise NotNativeError("its logits depend on the length of the text")
+    short, long = (_cache_bytes(module, mode, ids, length) for length in _MEASURED_LENGTHS)
+    token_bytes = max(long - short, 0) // (_MEASURED_LENGTHS[1] - _MEASURED_LENGTHS[0])
+    attends = token_bytes > 0 or mode == "none"
+    num_heads = getattr(config, "num_attention_heads", 1) if attends else 0
+    intermediate_size = getattr(config, "intermediate_size", None)
+    mlp = MlpSpec(intermediate_size if isinstance(intermediate_size, int) else 4 * embedding.shape[1], "transformers'")
+    max_positions = _max_positions(module, config)
+    return DecoderSpec(
+        vocab_size=min(len(embedding), wanted.shape[1]),
+        hidden_size=embedding.shape[1],
+        layers=((Block(_NO_ATTENTION), Block(mlp)),),
+        max_positions=max_positions,
+        default_length=min(max_positions, _DEFAULT_LENGTHS[mode]),
+        norm_eps=0.0,
+        tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
+        own_cache=OwnCache(mode, long, token_bytes, num_heads, module.num_parameters()),
+    )
+
+
+def _continues(module: Any, mode: str, ids: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Whether a text in two chunks and some single tokens gives the logits of the whole, also from a copied cache."""
+    stepper = Stepper(module, mode)
+    state = SequenceCache()
+    tolerance = 2e-3 if module.dtype == torch.float32 else 0.08
+    third = len(ids) // 3
+    try:
+        chunks = [stepper.advance(state, ids[:end], third) for end in (third, 2 * third)]
+        state = copy.deepcopy(state)
+        singles = [stepper.advance(state, ids[: end + 1], 1) for end in range(2 * third, 3 * third)]
+        parts = [*chunks, torch.cat([single for single in singles if single is not None])]
+    except MemoryError:
+        raise
+    except Exception:  # The model's code may fail in any way when it is called with a cache.
+        return False
+    pairs = zip(parts, wanted.split(third), strict=False)
+    return all(got is not None and is_close(got, expected, tolerance) for got, expected in pairs)
+
+
+def _cache_bytes(module: Any, mode: str, ids: torch.Tensor, length: int) -> int:
+    """Returns the size of the cache after so many tokens, if all its values were float32."""
+    state = SequenceCache()
+    Stepper(module, mode).advance(state, ids.repeat(length)[:length], 1)
+    return 4 * sum(tensor.numel() for tensor in _tensors_in(state.cache, set()))
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen or isinstance(value, type | torch.nn.Module):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _tensors_in(member, seen)
+    else:
+        members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for member in members.values():
+            yield from _tensors_in(member, seen)
+
+
+def _max_positions(module: Any, config: Any) -> int:
+    """RoBERTa and its kin number their positions from after the padding token's id."""
+    context = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), _UNLIMITED_POSITIONS)
+    tables = (part for name, part in module.named_modules() if name.endswith("position_embeddings"))
+    padding_ids = [table.padding_idx for table in tables if getattr(table, "padding_idx", None) is not None]
+    return int(context if context > 0 else _UNLIMITED_POSITIONS) - 1 - max(padding_ids, default=-1)
