@@ -108,7 +108,7 @@ def reference_of(model):
 @torch.no_grad()
 def reference_logits(model, prompt, answer):
     """transformers' logits at each place of the answer."""
-    return reference_of(model)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return reference_of(model)(torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
 
 
 def assert_greedy(model, prompt, answer, tie=_TIE):

@@ -50,7 +50,7 @@ _EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 2},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {
         "swa_num_attention_heads": 4,
@@ -69,9 +69,11 @@ _EXCEPTIONS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "nemotron_h": {"sliding_window": None},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16]},
-    "zamba": _HYBRID,
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _HYBRID | {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zamba2": _HYBRID,
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -125,5 +127,6 @@ def write_shrunk(folder, model_type, dtype=torch.float32):
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(config).num_parameters()
     assert size < _MOST_PARAMETERS, f"{model_type} still has {size} parameters"
+    torch.manual_seed(0)
     scramble(AutoModelForCausalLM.from_config(config, dtype=torch.float32)).to(dtype).save_pretrained(folder)
     return folder

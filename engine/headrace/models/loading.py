@@ -18,7 +18,7 @@ from headrace.models.checkpoint.generation import Generation, read_generation
 from headrace.models.checkpoint.pooling import read_pooling, trained_length
 from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.quantized import DequantizedWeights
-from headrace.models.checkpoint.support import NATIVE, check_supported, own_classes, unsupported
+from headrace.models.checkpoint.support import NATIVE, check_supported, is_causal_lm, own_classes, unsupported
 from headrace.models.checkpoint.tokenizer import open_tokenizer
 from headrace.models.checkpoint.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, load_pickles
 from headrace.models.families.configs import describe_decoder as describe_decoder
@@ -132,7 +132,7 @@ def _choose_layers(
     """Returns the model's description, and transformers' module if Headrace's own layers cannot run it."""
     family = raw_config["model_type"]
     has_own_code = bool(own_classes(raw_config))
-    is_decoder = family in FAMILIES or family not in NATIVE
+    is_decoder = family in FAMILIES or family not in NATIVE or is_causal_lm(raw_config)
     # transformers prefers a checkpoint's code to its own class for the same type, but only if that code is trusted.
     runs_own_code = has_own_code and config.trust_remote_code
     advice = f"without trust_remote_code, the built-in layers for {family} run instead"

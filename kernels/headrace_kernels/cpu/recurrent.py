@@ -131,7 +131,7 @@ def _advance_strip(args: Record, token: int, head: int, column: int, source: int
     keys = floats(row_address(args.keys, token) + key_offset)
     value_offset = (head * args.value_dim + column) * 4
     value_a, value_b, value_c, value_d = _load_strip(row_address(args.values, token) + value_offset, width)
-    raw_step = np.float64(floats(row_address(args.steps, token))[head] + floats(args.step_bias)[head])
+    raw_step = float(floats(row_address(args.steps, token))[head] + floats(args.step_bias)[head])
     step = max(raw_step, 0.0) + math.log1p(math.exp(-abs(raw_step)))
     step = min(max(step, args.min_step), args.max_step)
     decay = exp(splat(step * floats(args.decay_rates)[head]))

@@ -180,7 +180,11 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
     ) as cramped:
         assert answers(cramped) == wanted
         monkeypatch.setattr(core, "_MAX_MASK_WAIT_SECONDS", 0)
-        assert answers(cramped) == wanted
+        # Which requests share the pool depends on when their masks come, so it may take some rounds to fill it.
+        for _ in range(10):
+            assert answers(cramped) == wanted
+            if preemptions(cramped):
+                break
         assert preemptions(cramped)
         server = fork_server_of(cramped)
         started = [server, *server.children()]

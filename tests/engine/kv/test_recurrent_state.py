@@ -146,9 +146,9 @@ def test_the_batch_is_sized_from_free_memory(tmp_path, monkeypatch, caplog):
     write_tiny(tmp_path, **HYBRIDS["qwen3_5_text"] | {"linear_key_head_dim": 256, "linear_value_head_dim": 256})
     monkeypatch.setattr(sizing, "available_memory", lambda: 100 * 2**20)
     with caplog.at_level(logging.INFO), open_executor(tmp_path, device="cpu", max_num_tokens=32) as executor:
-        assert "max_batch_size is 7, since a sequence's state takes 2.0 MiB" in caplog.text
-        with pytest.raises(RequestError, match="7"):
-            executor.generate([5], n=8, temperature=1.0)
+        assert "max_batch_size is 8, since a sequence's state takes 2.0 MiB" in caplog.text
+        with pytest.raises(RequestError, match="8"):
+            executor.generate([5], n=9, temperature=1.0)
     with pytest.raises(StartupError, match=r"the batch's recurrent states would take .* lower max_batch_size"):
         open_executor(tmp_path, device="cpu", max_batch_size=64)
 

@@ -19,7 +19,7 @@ def copy(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*not supported.*qwen3"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, "ViTModel.*not supported.*qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ({"hidden_act": "none such"}, "none such"),

@@ -34,8 +34,14 @@ def assert_gives_transformers_logits(folder):
         assert_close(logits_of(result), reference_logits(folder, prompt, result.token_ids))
 
 
-def path_in(log):
-    return "own cache" if "slowest path" in log else "paged cache" if "slower path" in log else "native"
+def path_of(folder):
+    try:
+        model = open_model(str(folder), ExecutorConfig().load_config)
+    except StartupError:
+        return "refused"
+    if model.spec.own_cache:
+        return f"own cache, {model.spec.own_cache.stepping.mode}"
+    return "native" if model.module is None else "paged cache"
 
 
 def refusal_by(attempt):
@@ -48,18 +54,19 @@ def refusal_by(attempt):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - set(UNBUILDABLE)))
-def test_a_model_type_is_right_or_refused_by_name(tmp_path, model_type, record_property, caplog):
+def test_a_model_type_is_right_or_refused_by_name(tmp_path, model_type, record_property):
     folder = write_shrunk(tmp_path / "float32", model_type)
     refusal = refusal_by(lambda: assert_gives_transformers_logits(folder))
     # With --junitxml, the report tells what became of each type.
-    record_property("outcome", refusal or (path_in(caplog.text)))
+    record_property("outcome", refusal or (path_of(folder)))
     if refusal is not None:
         assert json.loads((folder / "config.json").read_text())["model_type"] in refusal.split("; Headrace serves")[0]
         assert model_type not in SERVED
 
     # Real checkpoints have 16 bits, whose rounding must neither hide a fault from the start-up check nor fail it.
     rounded = write_shrunk(tmp_path / "bfloat16", model_type, torch.bfloat16)
-    assert (refusal_by(lambda: open_model(str(rounded), ExecutorConfig().load_config)) is None) == (refusal is None)
+    # MiniMax stores its decay rates. Once those are rounded, its own cache no longer gives the logits of a whole text.
+    assert path_of(rounded) == ("own cache, none" if model_type == "minimax" else path_of(folder))
 
 
 @pytest.mark.sweep

@@ -30,7 +30,7 @@ def executor(bamba):
 def test_forks_drafts_and_prompt_logprobs_follow_transformers(executor, bamba):
     ways = [
         {"n": 2, "temperature": 1.0, "seed": 0},
-        {"allowed_token_ids": [5, 6], "max_tokens": 30},
+        {"allowed_token_ids": [5, 6], "max_tokens": 30, "temperature": 5.0, "seed": 0},
         {"prompt_logprobs": 0},
     ]
     forked, drafted, scored = run_together(executor, [request(PROMPT, **SCORED | way) for way in ways])
@@ -40,7 +40,7 @@ def test_forks_drafts_and_prompt_logprobs_follow_transformers(executor, bamba):
     assert 0 < drafted.drafts.num_accepted < drafted.drafts.num_drafted
     assert_close(logits_of(drafted), reference_logits(bamba, PROMPT, drafted.token_ids))
     wanted = reference_logits(bamba, PROMPT[:1], PROMPT[1:]).log_softmax(1)[range(len(PROMPT) - 1), PROMPT[1:]]
-    assert_close([place.chosen.logprob for place in scored.prompt_scores[1:]], wanted)
+    assert_close([place.chosen.logprob for place in scored.prompt_scores], wanted)
 
 
 def test_a_prompt_that_comes_again_is_computed_again(executor, bamba):
@@ -91,3 +91,13 @@ def test_the_language_model_under_a_tower_that_has_no_family(tmp_path):
         with pytest.raises(RequestError, match="image"):
             executor.generate(PROMPT, images=[as_file(picture(0))])
     assert_close(logits_of(result), model(torch.tensor([PROMPT + result.token_ids])).logits[0, len(PROMPT) - 1 : -1])
+
+
+def test_a_cache_that_loses_its_state_between_chunks_is_found_in_16_bits_too(tmp_path):
+    """Mamba's layers start a chunk from an empty state, whose effect here is smaller than bfloat16's rounding."""
+    write_shrunk(tmp_path, "mamba", torch.bfloat16)
+    model = open_model(str(tmp_path), ExecutorConfig().load_config)
+    assert (model.spec.own_cache.stepping.mode, model.dtype) == ("tokens", torch.bfloat16)
+    with open_executor(tmp_path, **LIMITS) as executor:
+        result = executor.generate(PROMPT, **SCORED)
+    assert_close(logits_of(result), reference_logits(tmp_path, PROMPT, result.token_ids))

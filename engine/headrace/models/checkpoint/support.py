@@ -14,7 +14,7 @@ from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 NATIVE = FAMILIES | VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS | ENCODERS
 """By model type, every family that runs on Headrace's own layers."""
 
-_CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "LMHead")
+_CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "LMHead", "GenerationDecoder")
 # By model type, these are the suffixes that a supported architecture's name may have.
 _ARCHITECTURE_SUFFIXES = (
     dict.fromkeys(FAMILIES, (*_CAUSAL_SUFFIXES, "Model"))
@@ -28,12 +28,20 @@ def architectures_of(config: Mapping[str, Any]) -> list[str]:
     return [str(name) for name in (named if isinstance(named, list) else [named])]
 
 
+def is_causal_lm(config: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint names a causal language model. Even BERT and BART have such a form."""
+    names = architectures_of(config)
+    return any(name.endswith(_CAUSAL_SUFFIXES) and name != "T5WithLMHeadModel" for name in names)
+
+
 def only_encodes(config: Mapping[str, Any]) -> bool:
     """Whether the model is an encoder, or a decoder that lacks its head or attends in both directions."""
     family = config.get("model_type")
     architectures = architectures_of(config)
     has_head = not architectures or any(name.endswith(_CAUSAL_SUFFIXES) for name in architectures)
-    return family in ENCODERS or (family in FAMILIES and (not has_head or config.get("is_causal") is False))
+    return (family in ENCODERS and not is_causal_lm(config)) or (
+        family in FAMILIES and (not has_head or config.get("is_causal") is False)
+    )
 
 
 def wraps_language_model(config: Mapping[str, Any]) -> bool:
@@ -66,7 +74,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
     if not isinstance(family, str):
         raise unsupported(config)
     has_known_head = any(name.endswith(_ARCHITECTURE_SUFFIXES.get(family, _CAUSAL_SUFFIXES)) for name in architectures)
-    if architectures and not (has_known_head or wraps_language_model(config)):
+    if architectures and not (has_known_head or is_causal_lm(config) or wraps_language_model(config)):
         raise unsupported(config)
     if quantization := quantization_of(config):
         check_quantization(quantization)

@@ -13,8 +13,9 @@ from transformers.configuration_utils import get_configuration_file
 
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.files import read_json
-from headrace.models.checkpoint.support import NATIVE, only_encodes
+from headrace.models.checkpoint.support import NATIVE, is_causal_lm, only_encodes
 from headrace.models.families.config_keys import RecordingConfig, check_keys
+from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.layers import positions
 
@@ -64,6 +65,8 @@ def describe_decoder(raw_config: dict[str, Any], source: object = "the config") 
     """Raises `NotNativeError` if Headrace's layers would not compute what transformers does with this config."""
     if raw_config["model_type"] not in NATIVE:
         raise NotNativeError(f"Headrace has no layers of its own for {raw_config['model_type']}")
+    if raw_config["model_type"] in ENCODERS | ENCODER_DECODERS and is_causal_lm(raw_config):
+        raise NotNativeError(f"Headrace has no layers of its own for {raw_config['model_type']} as a decoder alone")
     config = build_config(raw_config, source)
     if config.model_type not in NATIVE:
         raise NotNativeError(f"Headrace has no layers of its own for {config.model_type}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from headrace.base.errors import StartupError
 from headrace.models.families.modules import AttentionSpec, Layer, MlpSpec, ModuleSpec, MoeSpec
@@ -37,12 +37,21 @@ class WeightNames:
 
 
 @dataclass(frozen=True)
+class Stepping:
+    """How a module of transformers is made to go on with a sequence."""
+
+    mode: Literal["chunks", "tokens", "none"]
+    """With `chunks`, its cache takes any number of further tokens, and with `tokens`, one at a time. With `none`, the
+    cache is not used, and each step computes the whole sequence."""
+    passes_positions: bool = False
+    """Whether it must be told the positions, which most modules infer from the cache."""
+
+
+@dataclass(frozen=True)
 class OwnCache:
     """What is known of a model whose sequences each have a cache of transformers' own."""
 
-    mode: str
-    """With `chunks`, a cache takes any number of further tokens, and with `tokens`, one at a time. With `none`, it is
-    not used, and each step computes the whole sequence."""
+    stepping: Stepping
     fixed_bytes: int
     token_bytes: int
     num_heads: int

@@ -111,7 +111,11 @@ def _digest_of_code(model_class: Any) -> str:
 
 def _reset_run_options(config: Any) -> None:
     """A saved config may choose kernels and extra outputs, which change no logits. The weights come dequantized."""
-    for part in (config, config.get_text_config()):
+    try:
+        text_config = config.get_text_config()
+    except ValueError:
+        raise NotNativeError("it has several language models") from None
+    for part in (config, text_config):
         vars(part).pop("quantization_config", None)
         part.return_dict = True
         part.output_attentions = False

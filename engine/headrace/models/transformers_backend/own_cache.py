@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from headrace.models.families.spec import DecoderSpec, OwnCache
+from headrace.models.families.spec import DecoderSpec, OwnCache, Stepping
 from headrace.models.layers.network import ForwardPass, sampling_bytes
 from headrace.models.layers.recorder import ForwardContext
 from headrace.models.transformers_backend.modules import move_module
@@ -28,12 +28,13 @@ class SequenceCache:
 
 
 class Stepper:
-    """Calls a module on a sequence's new tokens, in the way that `OwnCache.mode` names."""
+    """Calls a module on a sequence's new tokens."""
 
-    def __init__(self, module: Any, mode: str) -> None:
+    def __init__(self, module: Any, stepping: Stepping) -> None:
         arguments = inspect.signature(module.forward).parameters
         self._module = module
-        self._mode = mode
+        self._mode = stepping.mode
+        self._passes_positions = stepping.passes_positions
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), _CACHE_ARGUMENTS[0])
         self._keeps_some_logits = "logits_to_keep" in arguments
 
@@ -47,7 +48,10 @@ class Stepper:
         logits = []
         for piece in pieces:
             num_kept = min(max(num_outputs, 1), len(piece))
-            result = self._call(piece, num_kept, use_cache=True, **{self._cache_argument: state.cache})
+            options = {self._cache_argument: state.cache}
+            if self._passes_positions:
+                options["position_ids"] = torch.arange(state.length, state.length + len(piece), device=ids.device)[None]
+            result = self._call(piece, num_kept, use_cache=True, **options)
             state.cache = result[self._cache_argument]
             state.length += len(piece)
             logits.append(result.logits[0, -num_kept:])
@@ -71,7 +75,7 @@ class OwnCacheModel:
         move_module(module, kernels.device, kernels.activation_dtype)
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
-        num_tokens = min(limits.tokens, limits.length) if self.own_cache.mode == "chunks" else limits.length
+        num_tokens = min(limits.tokens, limits.length) if self.own_cache.stepping.mode == "chunks" else limits.length
         scores = _SCORE_BYTES * self.own_cache.num_heads * limits.length
         activations = 4 * 4 * (self.spec.hidden_size + self.spec.intermediate_size)
         return num_tokens * (scores + activations) + sampling_bytes(self.spec, limits)
@@ -85,7 +89,7 @@ class OwnCacheModel:
 class _SequenceProgram(Program):
     def __init__(self, network: OwnCacheModel, context: ForwardContext) -> None:
         self._batch = context.batch
-        self._stepper = Stepper(network.module, network.own_cache.mode)
+        self._stepper = Stepper(network.module, network.own_cache.stepping)
         self._caches: dict[int, SequenceCache] = {}
         """By row of the batch. Memory is kept for each row, so a cache stays until another sequence takes it."""
         self.logits = network.kernels.buffer(context.batch.limits.outputs, network.spec.vocab_size, torch.float32)

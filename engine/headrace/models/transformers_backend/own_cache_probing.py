@@ -8,10 +8,19 @@ import torch
 
 from headrace.base.errors import first_line
 from headrace.models.families.modules import AttentionSpec, Block, MlpSpec
-from headrace.models.families.spec import DecoderSpec, NotNativeError, OwnCache
+from headrace.models.families.spec import DecoderSpec, NotNativeError, OwnCache, Stepping
 from headrace.models.transformers_backend.own_cache import SequenceCache, Stepper
 from headrace.models.transformers_backend.probing import exact_tolerance, is_close, probe_ids
 
+_STEPPINGS = (
+    Stepping("chunks"),
+    Stepping("chunks", passes_positions=True),
+    Stepping("tokens"),
+    Stepping("tokens", passes_positions=True),
+    Stepping("none"),
+)
+"""These are tried in order, from the fastest."""
+_TOLERANCE = 1e-3
 _DEFAULT_LENGTHS = {"chunks": 8192, "tokens": 2048, "none": 2048}
 """Memory is kept for a whole context in each row of the batch, and without chunks, attention's grows by its square."""
 _UNLIMITED_POSITIONS = 2**20
@@ -23,27 +32,45 @@ _NO_ATTENTION = AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=2, scale=1.0
 
 @torch.no_grad()
 def describe_with_own_cache(module: Any, trusts_cache: bool) -> DecoderSpec:
-    """Raises `NotNativeError` if the module cannot generate. Without `trusts_cache`, its cache is not used."""
+    """Raises `NotNativeError` if the module cannot generate. Without `trusts_cache`, its cache is not used.
+
+    The check runs in float32, since the rounding of 16 bits would hide a cache that loses a part of its state.
+    """
+    stored_dtypes = [(tensor, tensor.dtype) for tensor in module.parameters()]
+    module.float()
+    try:
+        spec = _describe(module, trusts_cache)
+    except (NotNativeError, MemoryError):
+        raise
+    except Exception as error:  # The model's code may fail in any way.
+        raise NotNativeError(f"it does not run on token ids alone ({first_line(error)})") from error
+    for parameter, dtype in stored_dtypes:
+        parameter.data = parameter.data.to(dtype)
+    assert spec.own_cache is not None
+    try:
+        _cache_bytes(Stepper(module, spec.own_cache.stepping), torch.arange(2), max(_MEASURED_LENGTHS))
+    except RuntimeError:
+        module.float()  # Some of transformers' models mix float32 tensors of their own with the weights.
+    return spec
+
+
+def _describe(module: Any, trusts_cache: bool) -> DecoderSpec:
     config = module.config.get_text_config()
     embedding = module.get_input_embeddings().weight
     ids = probe_ids(len(embedding), getattr(config, "pad_token_id", None))
     half = len(ids) // 2
-    try:
-        module.set_attn_implementation("eager")
-        wanted = module(input_ids=ids[None], use_cache=False).logits[0]
-        changed = module(input_ids=torch.cat([ids[:half], ids[:half].flip(0)])[None], use_cache=False).logits[0]
-    except MemoryError:
-        raise
-    except Exception as error:  # The model's code may fail in any way.
-        raise NotNativeError(f"it does not run on token ids alone ({first_line(error)})") from error
+    module.set_attn_implementation("eager")
+    wanted = module(input_ids=ids[None], use_cache=False).logits[0]
+    changed = module(input_ids=torch.cat([ids[:half], ids[:half].flip(0)])[None], use_cache=False).logits[0]
     if len(wanted) != len(ids) or not is_close(changed[:half], wanted[:half], exact_tolerance(module)):
         raise NotNativeError("its tokens see later ones")
 
-    modes = ("chunks", "tokens", "none") if trusts_cache else ("none",)
-    mode = next((mode for mode in modes if _continues(module, mode, ids, wanted)), None)
-    if mode is None:
+    steppings = _STEPPINGS if trusts_cache else _STEPPINGS[-1:]
+    stepping = next((way for way in steppings if _continues(Stepper(module, way), ids, wanted)), None)
+    if stepping is None:
         raise NotNativeError("its logits depend on the length of the text")
-    short, long = (_cache_bytes(module, mode, ids, length) for length in _MEASURED_LENGTHS)
+    mode = stepping.mode
+    short, long = (_cache_bytes(Stepper(module, stepping), ids, length) for length in _MEASURED_LENGTHS)
     token_bytes = max(long - short, 0) // (_MEASURED_LENGTHS[1] - _MEASURED_LENGTHS[0])
     attends = token_bytes > 0 or mode == "none"
     num_heads = getattr(config, "num_attention_heads", 1) if attends else 0
@@ -58,18 +85,20 @@ def describe_with_own_cache(module: Any, trusts_cache: bool) -> DecoderSpec:
         default_length=min(max_positions, _DEFAULT_LENGTHS[mode]),
         norm_eps=0.0,
         tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
-        own_cache=OwnCache(mode, long, token_bytes, num_heads, module.num_parameters()),
+        own_cache=OwnCache(stepping, long, token_bytes, num_heads, module.num_parameters()),
     )
 
 
-def _continues(module: Any, mode: str, ids: torch.Tensor, wanted: torch.Tensor) -> bool:
-    """Whether a text in two chunks and some single tokens gives the logits of the whole, also from a copied cache."""
-    stepper = Stepper(module, mode)
+def _continues(stepper: Stepper, ids: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Whether a text in two chunks and some single tokens gives the logits of the whole.
+
+    In between, another text runs and the cache is copied, since the module itself must remember nothing.
+    """
     state = SequenceCache()
-    tolerance = 2e-3 if module.dtype == torch.float32 else 0.08
     third = len(ids) // 3
     try:
         chunks = [stepper.advance(state, ids[:end], third) for end in (third, 2 * third)]
+        stepper.advance(SequenceCache(), ids.flip(0), 1)
         state = copy.deepcopy(state)
         singles = [stepper.advance(state, ids[: end + 1], 1) for end in range(2 * third, 3 * third)]
         parts = [*chunks, torch.cat([single for single in singles if single is not None])]
@@ -78,13 +107,13 @@ def _continues(module: Any, mode: str, ids: torch.Tensor, wanted: torch.Tensor) 
     except Exception:  # The model's code may fail in any way when it is called with a cache.
         return False
     pairs = zip(parts, wanted.split(third), strict=False)
-    return all(got is not None and is_close(got, expected, tolerance) for got, expected in pairs)
+    return all(got is not None and is_close(got, expected, _TOLERANCE) for got, expected in pairs)
 
 
-def _cache_bytes(module: Any, mode: str, ids: torch.Tensor, length: int) -> int:
+def _cache_bytes(stepper: Stepper, ids: torch.Tensor, length: int) -> int:
     """Returns the size of the cache after so many tokens, if all its values were float32."""
     state = SequenceCache()
-    Stepper(module, mode).advance(state, ids.repeat(length)[:length], 1)
+    stepper.advance(state, ids.repeat(length)[:length], 1)
     return 4 * sum(tensor.numel() for tensor in _tensors_in(state.cache, set()))
 
 
