@@ -1,4 +1,4 @@
-"""Checks adapters, experts, encoders and streamed weights on the CUDA kernels against the reference kernels."""
+"""Checks adapters, each mechanism of the families, encoders and streamed weights against the reference kernels."""
 
 from typing import Any
 
@@ -32,12 +32,31 @@ OF_SOME_MODELS = (
 _TINY = CONFIGS[TINY] | {"initializer_range": 0.1}
 _T5 = {"model_type": "t5", "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4, "vocab_size": 300}
 _GENERATING = {"max_tokens": 3, "ignore_eos": True, "return_generation_logits": True}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0}
+_SMALL_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_HYBRID = {"layer_types": ["full_attention", "linear_attention"]}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_DECODERS: dict[str, dict[str, Any]] = {
+    "mixtral": _EXPERTS,
+    "glm4_moe": _SMALL_EXPERTS | {"n_routed_experts": 4, "n_group": 2},
+    "minimax_m2": _EXPERTS | {"rotary_dim": 8},
+    "llama4_text": _EXPERTS | {"attention_chunk_size": 4, "no_rope_layer_interval": 2, "floor_scale": 4},
+    "gpt_oss": _EXPERTS,
+    "qwen3_next": _HYBRID | _DELTA_NET | _SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "granitemoehybrid": _HYBRID | _EXPERTS | {"mamba_n_heads": 2, "mamba_d_state": 16, "shared_intermediate_size": 32},
+    "lfm2": {"layer_types": ["full_attention", "conv"]},
+}
+"""Together these have every mechanism. Each begins with an attention layer, whose output projection is adapted."""
 _CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
-    "experts": (
-        transformers.AutoModelForCausalLM,
-        _TINY | {"model_type": "mixtral", "num_local_experts": 4},
-        _GENERATING,
-    ),
+    **{
+        family: (transformers.AutoModelForCausalLM, _TINY | {"model_type": family} | settings, _GENERATING)
+        for family, settings in _DECODERS.items()
+    },
     "T5": (transformers.AutoModelForSeq2SeqLM, _T5 | {"decoder_start_token_id": 0}, _GENERATING),
     "BERT": (transformers.AutoModel, _TINY | {"model_type": "bert", "max_position_embeddings": 64}, {}),
 }
@@ -67,7 +86,7 @@ def _values(module: Any, options: dict[str, Any], device: str, form: str) -> np.
     """Two adapters take turns in one slot, beside the base model."""
     weights = np.random.default_rng(0).normal(0, 0.1, (2, 1, 2 * _RANK * _HIDDEN))
     uses = [
-        {"lora_task_id": one, "lora_weights": own, "lora_config": [[1, 0, _RANK]]} for one, own in enumerate(weights)
+        {"lora_task_id": one, "lora_weights": own, "lora_config": [[4, 0, _RANK]]} for one, own in enumerate(weights)
     ]
     requests = [
         Request([5, 6, 7] * count, SamplingConfig(**options, **use)) for count, use in enumerate([{}, *uses], 1)

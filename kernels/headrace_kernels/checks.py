@@ -199,7 +199,7 @@ def _causal_conv(trial: Trial, taps: int, is_gated: bool) -> list[ops.Op]:
 
 def _recurrence(trial: Trial, is_delta_rule: bool) -> list[ops.Op]:
     num_heads = 2
-    key_dim = 12
+    key_dim = min(trial.sizes.head_dim, 128)
     value_dim = 70
     num_key_heads = 2 if is_delta_rule else 1
     widths = [num_key_heads * key_dim, num_key_heads * key_dim, num_heads * value_dim]

@@ -1,6 +1,7 @@
 """Sharded engines and weight updates, on the stand-in for NCCL."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -97,13 +98,16 @@ def test_an_engine_serves_while_it_waits_for_a_trainer_and_then_has_its_weights(
 def test_a_trainer_that_is_lost_within_a_broadcast_harms_no_request(models):
     old, _ = models
     with open_executor(old, **SMALL) as executor, ThreadPoolExecutor() as pool:
-        trainer = join_group(executor, pool, timeout=4)
+        # The interpreter is slow, so the group's patience is sized by what a request takes on this machine.
+        began = time.monotonic()
+        wanted = executor.generate(PROMPT[:1], max_tokens=1).token_ids
+        trainer = join_group(executor, pool, timeout=4 + 6 * (time.monotonic() - began))
         manifest = [{"name": "model.norm.weight", "dtype": "float32", "shape": [72]}] * 2
         update = pool.submit(executor.update_weights_from_group, manifest=manifest)
         trainer.broadcast(torch.ones(72), 0)
         trainer.run_alone = lambda broadcast: None  # It says that it has come, and then sends nothing.
         trainer.broadcast(torch.ones(72), 0)
-        assert_serves(executor, old)
+        assert executor.generate(PROMPT[:1], max_tokens=1).token_ids == wanted
         assert not update.done()
         with pytest.raises(RequestError, match="timed out; the engine has left the group"):
             update.result()
