@@ -50,7 +50,7 @@ _MAX_CANDIDATES = 4
 _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]
 _USUAL_CHECKS = {"embed", "gather", "RMSNorm", "gated SiLU", "linear with residual", "attention with RoPE", "sampling"}
 _USUAL_CHECKS |= {"masks", "log-probs", "pooling by mean", "adapters", "experts"}
-_USUAL_CHECKS |= {"linear with residual in fp8", "attention in fp8"}
+_USUAL_CHECKS |= {"linear with residual in int8", "linear with residual in fp8", "attention in fp8"}
 
 
 class Variant(NamedTuple):

@@ -6,6 +6,8 @@ from headrace import Executor, ExecutorConfig, Request, SamplingConfig
 from headrace_kernels import BACKENDS
 
 FORMS_SLOW_ON_CUDA = [pytest.param(form, marks=[pytest.mark.slow] * (form == "cuda")) for form in BACKENDS]
+FORMS_SWEPT_ON_CUDA = [pytest.param(form, marks=[pytest.mark.sweep] * (form == "cuda")) for form in BACKENDS]
+"""This is for features whose CUDA path `make test-gpu` checks already."""
 
 
 def open_executor(model, **options):

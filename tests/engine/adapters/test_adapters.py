@@ -14,7 +14,7 @@ from headrace.adapters.bank import AdapterBank
 from support.adapters import adapted_logits, as_tensors, with_adapter, write_adapter
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, reference_logits, write_tiny
 from support.encoders import write_encoder, write_encoder_decoder
-from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
+from support.library import FORMS_SWEPT_ON_CUDA, open_executor, request, run_together
 
 PROMPT = random_ids(70, seed=0)
 SCORED = {"max_tokens": 4, "ignore_eos": True, "return_generation_logits": True}
@@ -35,7 +35,7 @@ def adapters(tiny, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
+@pytest.mark.parametrize("form", FORMS_SWEPT_ON_CUDA)
 def test_a_mixed_batch_gives_pefts_logits(tiny, adapters, form):
     names, limits = [*adapters, None, "all"], {"max_loras": 3, "max_num_tokens": 100, "max_batch_size": 4}
     with open_executor(tiny, lora=adapters, kernels=form, max_lora_rank=20, overlap=True, **limits) as executor:

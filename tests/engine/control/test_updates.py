@@ -10,7 +10,7 @@ from headrace import RequestError, UnavailableError
 from headrace.training import WeightsGroup, share_weights
 from support.checkpoints import assert_greedy, random_ids, write_tiny
 from support.launcher import free_ports
-from support.library import FORMS_SLOW_ON_CUDA, open_executor, request
+from support.library import FORMS_SWEPT_ON_CUDA, open_executor, request
 from support.serving import eventually
 
 PROMPT, NORM = random_ids(70, seed=0), "model.norm.weight"
@@ -87,7 +87,7 @@ def test_each_way_brings_the_new_weights_and_no_old_block(executor, tiny, traine
     assert executor.checksum_weights().items() & before.items() == {("op", "checksum_weights")}
 
 
-@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
+@pytest.mark.parametrize("form", FORMS_SWEPT_ON_CUDA)
 def test_updates_in_parts_and_released_memory_on_every_form(tiny, trained, form):
     with open_executor(tiny, kernels=form, max_batch_size=2) as executor:
         first, *rest = weights_of(trained).items()

@@ -16,7 +16,7 @@ from headrace.kv.storage.directory import DirectoryStore
 from headrace.kv.storage.remote import RemoteStore
 from headrace.runner import block_copier
 from support.checkpoints import assert_greedy, random_ids, write_tiny
-from support.library import FORMS_SLOW_ON_CUDA, open_executor, preemptions, request, run_together
+from support.library import FORMS_SWEPT_ON_CUDA, open_executor, preemptions, request, run_together
 from support.serving import eventually
 from support.stores import RemoteServer
 
@@ -50,7 +50,7 @@ def remote():
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
-@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
+@pytest.mark.parametrize("form", FORMS_SWEPT_ON_CUDA)
 def test_blocks_return_from_the_host_and_after_a_restart(tiny, tmp_path, monkeypatch, form, kv_cache_dtype):
     monkeypatch.setattr(block_copier, "_STAGING_BYTES", 1)
     options = {"kernels": form, "kv_cache_dtype": kv_cache_dtype, "kv_cache_tokens": 128, "max_batch_size": 1}

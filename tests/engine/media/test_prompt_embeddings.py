@@ -28,7 +28,7 @@ FAMILIES = {
 
 def on_forms(names):
     cases = [(name, form) for name in names for form in BACKENDS if form == "cpu" or name == next(iter(names))]
-    return [pytest.param(*case, marks=[pytest.mark.slow] * (case[1] == "cuda")) for case in cases]
+    return [pytest.param(*case, marks=[pytest.mark.sweep] * (case[1] == "cuda")) for case in cases]
 
 
 @pytest.mark.parametrize(("family", "form"), on_forms(FAMILIES))

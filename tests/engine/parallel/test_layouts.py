@@ -126,7 +126,9 @@ def test_a_rank_with_another_secret_is_not_let_in(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["cpu", "cuda", pytest.param("reference", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "form", ["cpu", *(pytest.param(form, marks=pytest.mark.sweep) for form in ("cuda", "reference"))]
+)
 def test_replicas_that_share_experts_step_together_and_idle_together(tmp_path, form):
     model = write_tiny(tmp_path, **MECHANISMS["glm4_moe"] | {"first_k_dense_replace": 0})
     flags = "--data-parallel=2", "--expert-parallel", "--enable-control", f"--kernels={form}", "--max-batch-size=4"

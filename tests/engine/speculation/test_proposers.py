@@ -53,7 +53,7 @@ def options_for(speculation, model, folder):
     ("model", "form"),
     [
         *itertools.product(["llama", "gpt2"], ["cpu", "reference"]),
-        pytest.param("llama", "cuda", marks=pytest.mark.slow),
+        pytest.param("llama", "cuda", marks=pytest.mark.sweep),
         pytest.param("gpt2", "cuda", marks=pytest.mark.sweep),
     ],
     indirect=["model"],

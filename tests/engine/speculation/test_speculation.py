@@ -6,7 +6,7 @@ import torch
 
 from headrace import RequestError
 from support.checkpoints import TINY_VOCABULARY, random_ids, reference_logits
-from support.library import FORMS_SLOW_ON_CUDA, open_executor, request, run_together
+from support.library import FORMS_SWEPT_ON_CUDA, open_executor, request, run_together
 
 PROMPT = random_ids(28, seed=0)
 WAYS = [{}, {"seed": 1, "temperature": 0.7, "frequency_penalty": 0.3}]
@@ -18,7 +18,7 @@ def plain(tiny):
         yield opened
 
 
-@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
+@pytest.mark.parametrize("form", FORMS_SWEPT_ON_CUDA)
 def test_drafts_of_the_client_and_of_the_engine_change_nothing(tiny, plain, form):
     options = {"max_tokens": 16, "allowed_token_ids": [5, 6]}  # so few that the answer repeats itself
     wanted = [plain.generate(PROMPT, **options, **way).token_ids for way in WAYS]

@@ -14,7 +14,7 @@ from support.checkpoints import assert_close, logits_of, random_ids, write_tiny
 from support.encoders import random_rows
 from support.families import HYBRIDS
 from support.launcher import free_ports
-from support.library import FORMS_SLOW_ON_CUDA, open_executor
+from support.library import FORMS_SWEPT_ON_CUDA, open_executor
 from support.serving import Server, eventually, joined, rows
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None, "remote_block_ids": None}
@@ -37,7 +37,7 @@ def roles():
     return {"transfer_port": port}, {"peers": [f"127.0.0.1:{port}"]}
 
 
-@pytest.mark.parametrize("form", FORMS_SLOW_ON_CUDA)
+@pytest.mark.parametrize("form", FORMS_SWEPT_ON_CUDA)
 def test_only_the_last_token_is_computed_again(tiny, roles, form):
     common, asked = {"kernels": form, "max_batch_size": 2}, BRIEF | {"return_generation_logits": True}
     with open_executor(tiny, **roles[0], **common) as prefill, open_executor(tiny, **roles[1], **common) as decode:
