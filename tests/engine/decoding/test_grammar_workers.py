@@ -176,15 +176,11 @@ def test_late_masks_preemption_and_drafts_change_no_token(executor, chatting, mo
 
     wanted = answers(executor)
     with open_executor(
-        chatting, threads=1, kv_cache_tokens=320, overlap=True, max_batch_size=5, speculation="lookahead"
+        chatting, threads=1, kv_cache_tokens=320, overlap=True, max_batch_size=10, speculation="lookahead"
     ) as cramped:
         assert answers(cramped) == wanted
         monkeypatch.setattr(core, "_MAX_MASK_WAIT_SECONDS", 0)
-        # Which requests share the pool depends on when their masks come, so it may take some rounds to fill it.
-        for _ in range(10):
-            assert answers(cramped) == wanted
-            if preemptions(cramped):
-                break
+        assert answers(cramped) == wanted
         assert preemptions(cramped)
         server = fork_server_of(cramped)
         started = [server, *server.children()]

@@ -110,12 +110,12 @@ def outcome(response):
                 ("llama4_text", "draft", {}),
                 ("t5", "ngram", {}),
                 ("whisper", "ngram", {}),
-                ("llama", "lookahead", {"tensor_parallel": 2, "pipeline_parallel": 2}),
             )
         ),
         *(
             pytest.param(*one, marks=pytest.mark.sweep)
             for one in (
+                ("llama", "lookahead", {"tensor_parallel": 2, "pipeline_parallel": 2}),
                 ("gpt_oss", "lookahead", WINDOWED),
                 ("glm4_moe", "lookahead", WINDOWED),
                 ("granitemoehybrid", "ngram", WINDOWED),
