@@ -51,7 +51,7 @@ class ServedModels:
     served_names: Sequence[str] = ()
     """The names by which the OpenAI gateway serves the model."""
     prefix: str = ""
-    """It precedes the names of the other dialects' models, which are otherwise fixed."""
+    """The prefix of the Triton models' names in all dialects but the native one. The rest of each name is fixed."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}", self.name):

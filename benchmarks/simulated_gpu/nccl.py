@@ -34,7 +34,7 @@ class _Work(NamedTuple):
     group: "_Group"
     stream: Stream
     end: Event | None
-    """It is None for a collective that has been captured."""
+    """The event that marks the collective's end, or None if the collective was captured in a graph."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.end is None:

@@ -31,7 +31,7 @@ class Moment(NamedTuple):
 Work = Callable[[Moment], object]
 
 progress = threading.Condition()
-"""Its reentrant lock guards all state of the simulation, and lets one kernel run at a time."""
+"""This condition's reentrant lock guards all state of the simulation, and lets one kernel run at a time."""
 host_clock: Clock = {}
 """What some thread of the host has waited for."""
 after_wait: list[Callable[[], None]] = []

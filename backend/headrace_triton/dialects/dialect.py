@@ -77,7 +77,7 @@ class Dialect:
     outputs: tuple[Tensor, ...]
     parse: Callable[[Incoming], ParsedRow] | None = None
     transform: Callable[[Incoming], Outputs] | None = None
-    """It answers without the engine. A model that needs only the tokenizer has this in place of `parse`."""
+    """Answers a request without the engine. A model that needs only the tokenizer has this in place of `parse`."""
     task_input: str | None = None
     """A request with this input asks for something other than a run of the model, such as `transform`."""
     list_inputs: tuple[str, ...] = ()

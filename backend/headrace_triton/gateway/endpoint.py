@@ -39,7 +39,7 @@ class ApiRoute:
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
-    """It takes the `Call` and any body, and returns JSON data or `Events`. Its docstring is the route's summary."""
+    """The handler maps the `Call` and any body to JSON data or `Events`. Its docstring is the route's summary."""
     body: type[Body] | None = None
     id_prefix: str = "req-"
     is_anthropic: bool = False

@@ -29,7 +29,7 @@ class GatewayOptions:
     """None stands for the default port or, if that is taken, for any free one."""
     num_workers: int = 1
     is_enabled: bool | None = None
-    """By default, the gateway runs if there is a model for it."""
+    """Whether the OpenAI gateway runs. With None, it runs if there is a model for it."""
 
     @property
     def is_demanded(self) -> bool:

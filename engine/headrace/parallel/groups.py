@@ -41,7 +41,7 @@ def open_group(store: Any, name: str, rank: int, size: int, device: torch.device
 
 
 def _open_nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """By default, torch ends the whole process when a collective fails. This group is only aborted instead.
+    """Opens a NCCL group that is aborted when a collective fails, where torch would end the whole process.
 
     The group reads that choice from the environment as it is made. A trainer's own groups must keep theirs.
     """

@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
     asked: ScoreQuery
     query: ScoreQuery
-    """It is `asked`, but for no more tokens than the vocabulary has."""
+    """The query that the kernels get: the request's own, cut to as many tokens as the vocabulary has."""
     outputs: list[int]
     first_task: int
     first_word: int

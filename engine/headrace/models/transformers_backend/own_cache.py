@@ -64,7 +64,7 @@ class Stepper:
 
 
 class OwnCacheModel:
-    """The `Network` of such a model."""
+    """The `Network` of a model whose sequences each have a cache of transformers' own."""
 
     def __init__(self, spec: DecoderSpec, module: Any, kernels: Kernels) -> None:
         assert spec.own_cache is not None
@@ -91,7 +91,7 @@ class _SequenceProgram(Program):
         self._batch = context.batch
         self._stepper = Stepper(network.module, network.own_cache.stepping)
         self._caches: dict[int, SequenceCache] = {}
-        """By row of the batch. Memory is kept for each row, so a cache stays until another sequence takes it."""
+        """The cache of each batch row. Memory is kept for every row, so a cache stays until its row is reused."""
         self.logits = network.kernels.buffer(context.batch.limits.outputs, network.spec.vocab_size, torch.float32)
 
     def fork(self, sources: Sequence[int], targets: Sequence[int]) -> None:

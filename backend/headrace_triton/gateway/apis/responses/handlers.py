@@ -38,7 +38,7 @@ class _Run:
     writer: ResponseWriter
     owner: Tenant
     input_items: bytes | None
-    """It is None if the response is not to be stored."""
+    """The request's encoded input items, or None if the response is not to be stored."""
 
     @property
     def id(self) -> str:
