@@ -1,6 +1,6 @@
 """The fixed buffers that tell kernels which tokens a step holds and where their state lives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,16 @@ class StepShape(NamedTuple):
     tokens: int
     spans: int
     outputs: int
+
+
+class Run(NamedTuple):
+    """One sequence's tokens in a step."""
+
+    row: int
+    first_token: int
+    first_position: int
+    length: int
+    num_kept: int
 
 
 @dataclass(frozen=True)
@@ -229,6 +239,13 @@ class Batch:
         """`num_spans` counts the step's own spans, where a padded `shape` gives only a bound."""
         self.tables.scatter("step", self._step_indices[:, : step.shape[1]].ravel(), step.ravel())
         self.tables.flush()
+
+    def read_runs(self, shape: StepShape) -> Iterator[Run]:
+        """Reads the step's runs back from the device, for code that computes them one by one on the host."""
+        fields = (field[: shape.spans].tolist() for field in (self.run_starts, self.run_lengths, self.run_kept))
+        for token, length, num_kept in zip(*fields, strict=True):
+            if length:
+                yield Run(int(self.token_rows[token]), token, int(self.positions[token]), length, num_kept)
 
     def read_sampled(self, count: int) -> NDArray[np.int32]:
         """Returns a copy of the sampled ids on the host. From a GPU, it is filled only once the step has ended."""

@@ -107,6 +107,10 @@ class Kernels(ABC):
             for weight, own_data, own_scales in zip(weights, data, stacked, strict=True)
         ]
 
+    def pack_heads(self, matrices: torch.Tensor) -> torch.Tensor:
+        """Lays out the matrices of `ops.HeadLinear`, which come in the shape [heads, outputs, inputs]."""
+        return matrices.to(self.device, self.dtype, copy=True).contiguous()
+
     def pack_adapter(self, down: torch.Tensor, ups: Sequence[torch.Tensor]) -> torch.Tensor:
         """Packs one site of a LoRA adapter on the host.
 
@@ -133,6 +137,11 @@ class Kernels(ABC):
         # All layers of a block lie together, so that one copy moves it.
         width = head_dim + int8 * torch.float32.itemsize
         return BlockFormat((layers, 2, num_kv_heads, BLOCK_TOKENS, width), torch.int8 if int8 else self.dtype)
+
+    def rows_format(self, num_heads: int, dim: int, int8: bool = False, entry_tokens: int = 1) -> BlockFormat:
+        """Returns the part of a block that one `ops.PagedRows` takes."""
+        width = dim + int8 * torch.float32.itemsize
+        return BlockFormat((num_heads, BLOCK_TOKENS // entry_tokens, width), torch.int8 if int8 else self.dtype)
 
     def kv_pool(self, num_blocks: int, block: BlockFormat) -> torch.Tensor:
         """Allocates the KV pool without clearing it, since no kernel lets an unwritten slot reach a result."""

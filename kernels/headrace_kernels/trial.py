@@ -1,6 +1,7 @@
 """One backend's batch and random buffers, on which its kernels are checked."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits
-from headrace_kernels.interface import Kernels
+from headrace_kernels.interface import BlockFormat, Kernels
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
 
@@ -32,6 +33,7 @@ class Sizes:
     num_kv_heads: int
     head_dim: int
     vocabulary: int
+    latent_dim: int = 40
 
 
 class Trial:
@@ -43,8 +45,8 @@ class Trial:
         limits = dataclasses.replace(LIMITS, trees=trees)
         self.batch = kernels.batch(limits, sizes.num_heads // sizes.num_kv_heads, sizes.num_kv_heads)
         self._generator = torch.Generator().manual_seed(0)
-        self.inputs: list[tuple[torch.Tensor, float]] = []
-        """The buffers to fill before each step, with the spread of their values."""
+        self._inputs: list[tuple[torch.Tensor, float, bool]] = []
+        """The buffers to fill before each step, with the spread of their values and whether those are whole."""
         blocks_per_row = LIMITS.length // BLOCK_TOKENS
         blocks = torch.randperm(LIMITS.rows * blocks_per_row, generator=self._generator).tolist()
         self.batch.assign_blocks([(0, *divmod(place, blocks_per_row), block) for place, block in enumerate(blocks)])
@@ -67,11 +69,23 @@ class Trial:
         matrix = self.random(outputs, inputs, scale=inputs**-0.5)
         return self.kernels.pack_quantized(matrix, scheme) if scheme else self.kernels.pack(matrix)
 
-    def buffer(self, width: int, rows: int = LIMITS.tokens, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def buffer(
+        self, width: int, rows: int = LIMITS.tokens, dtype: torch.dtype | None = None, is_whole: bool = False
+    ) -> torch.Tensor:
         """Returns a buffer that is filled anew for every step."""
         buffer = self.kernels.buffer(rows, width, dtype)
-        self.inputs.append((buffer, 3.0 if dtype else 1.0))
+        self._inputs.append((buffer, 3.0 if dtype else 1.0, is_whole))
         return buffer
+
+    def fill_buffers(self) -> None:
+        for buffer, scale, is_whole in self._inputs:
+            values = self.random(*buffer.shape, scale=scale)
+            buffer.copy_(values.round() if is_whole else values)
+
+    def rotation(self, rotary_dim: int) -> torch.Tensor:
+        angles = self.random(LIMITS.length, rotary_dim // 2).float()
+        angles[0] = 0
+        return torch.cat([angles.cos(), angles.sin()], dim=1).to(self.kernels.device)
 
     def state(self, size: int) -> torch.Tensor:
         """Returns a recurrent state for each row. It starts as NaN, which a sequence's first token must not see."""
@@ -79,8 +93,19 @@ class Trial:
 
     def paged_kv(self, scheme: str | None) -> ops.PagedKV:
         block = self.kernels.block_format(2, self.sizes.num_kv_heads, self.sizes.head_dim, scheme is not None)
+        pool = self._pool(block)
+        heads = self.sizes.num_heads, self.sizes.head_dim
+        return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], *heads, fp8=scheme == "fp8")
+
+    def paged_rows(self, num_heads: int, dim: int, scheme: str | None = None, entry_tokens: int = 1) -> ops.PagedRows:
+        pool = self._pool(self.kernels.rows_format(num_heads, dim, scheme is not None, entry_tokens))
+        return ops.PagedRows(pool, self.batch.block_tables[0], fp8=scheme == "fp8")
+
+    def _pool(self, block: BlockFormat) -> torch.Tensor:
         pool = self.kernels.kv_pool(self.batch.block_tables.numel(), block)
         # These bytes are a NaN in every floating-point type.
         pool.view(torch.int8).fill_(-1)
-        heads = self.sizes.num_heads, self.sizes.head_dim
-        return ops.PagedKV(pool[:, 1], self.batch.block_tables[0], *heads, fp8=scheme == "fp8")
+        return pool
+
+
+Check = Callable[[Trial], list[ops.Op]]

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from headrace_kernels import ops
-from headrace_kernels.checks import CHECKS, unpack_records
+from headrace_kernels.checks import CHECKS
+from headrace_kernels.checks.layers import unpack_records
 from headrace_kernels.interface import Kernels
 from headrace_kernels.reference.backend import ReferenceKernels
 from headrace_kernels.trial import FIRST_STEP, LIMITS, Sizes, Trial
@@ -30,8 +31,7 @@ def results_of(trial: Trial, calls: list[ops.Op]) -> list[torch.Tensor]:
     results = []
     starts = np.zeros(LIMITS.rows, np.int32)
     for step in _STEPS[: 1 if isinstance(last, ops.Pool) else None]:
-        for buffer, scale in trial.inputs:
-            buffer.copy_(trial.random(*buffer.shape, scale=scale))
+        trial.fill_buffers()
         rows = np.arange(len(step), dtype=np.int32)
         counts = np.array(step, np.int32)
         tree_mask = _TREE_MASK if trial.batch.limits.trees and step[0] > max(_TREE_MASK) else None
@@ -52,7 +52,7 @@ def results_of(trial: Trial, calls: list[ops.Op]) -> list[torch.Tensor]:
             results.append(last.logits.isinf().int().cpu())
         elif isinstance(last, ops.Score):
             results += unpack_records(last.records.cpu(), shape.outputs)
-        elif not isinstance(last, ops.RopeWrite | ops.Route | ops.Exchange):
+        elif not isinstance(last, ops.RopeWrite | ops.Store | ops.Route | ops.Exchange):
             results.append(last.out[: shape[getattr(last, "rows", ops.Rows.TOKENS)]].float().cpu().clone())
     return results + [call.load.cpu() for call in calls if isinstance(call, ops.Route)]
 

@@ -21,7 +21,7 @@ from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or,
 
 
 @helper
-def _exponentiate(scores: Pointer, visible: int, context: int, sink_logit: float) -> float:
+def exponentiate(scores: Pointer, visible: int, context: int, sink_logit: float) -> float:
     """Turns a row of scores into softmax weights that are not yet normalized, and returns their sum."""
     highest = splat(sink_logit)
     for index in range(0, visible, LANES):
@@ -37,7 +37,7 @@ def _exponentiate(scores: Pointer, visible: int, context: int, sink_logit: float
 
 @helper
 def _exponentiate_path(scores: Pointer, visible: int, context: int, sink_logit: float, tree_mask: int) -> float:
-    """Does what `_exponentiate` does, for a node of a draft tree.
+    """Does what `exponentiate` does, for a node of a draft tree.
 
     The scores of its ancestors first move together, so that they are summed in the same order as those of a chain.
     """
@@ -45,7 +45,7 @@ def _exponentiate_path(scores: Pointer, visible: int, context: int, sink_logit: 
     for position in range(first, visible):
         scores[length] = scores[position]
         length += 1 - (tree_mask << 1 >> (visible - 1 - position) & 1)
-    total = _exponentiate(scores, length, context, sink_logit)
+    total = exponentiate(scores, length, context, sink_logit)
     for position in range(visible - 1, first - 1, -1):
         if tree_mask << 1 >> (visible - 1 - position) & 1:
             scores[position] = 0
@@ -66,14 +66,14 @@ def _apply_scales(args: Record, table: Pointer, head: int, context: int, rows: i
         stored = floats(_stored_head(args, table, position, head) + args.scales_offset)
         scales = load(stored, position % BLOCK_TOKENS, BLOCK_TOKENS)
         for row in range(rows):
-            own = floats(scores + row * _score_stride(context))
+            own = floats(scores + row * score_stride(context))
             store(own, position, context, load(own, position, context) * scales)
 
 
 @helper
 def _score(args: Record, table: Pointer, head: int, context: int, rows: int, queries: int, scores: int) -> None:
     panel_bytes = args.head_dim * args.panel_row_bytes
-    stride = _score_stride(context)
+    stride = score_stride(context)
     keys = _stored_head(args, table, np.int64(0), head)
     for position in range(0, context, PANEL):
         following = position + PANEL
@@ -90,7 +90,7 @@ def _score(args: Record, table: Pointer, head: int, context: int, rows: int, que
 @helper
 def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int, weights: int, sums: int) -> None:
     panel_bytes = BLOCK_TOKENS * args.panel_row_bytes
-    stride = _score_stride(context)
+    stride = score_stride(context)
     _apply_scales(args, table, args.num_kv_heads + head, context, rows, weights)
     for position in range(0, context, BLOCK_TOKENS):
         # Slots past the context may hold anything, NaN included, so they are left out rather than weighted by 0.
@@ -113,7 +113,7 @@ def _mix_values(args: Record, table: Pointer, head: int, context: int, rows: int
 
 
 @helper
-def _score_stride(context: int) -> int:
+def score_stride(context: int) -> int:
     # An odd number of cache lines spreads the rows over the cache's sets.
     return ((context + BLOCK_TOKENS - 1) // BLOCK_TOKENS * BLOCK_TOKENS + 16) * 4
 
@@ -154,7 +154,7 @@ def _score_sinks(
     _score(args, table, head, args.sinks, rows, queries, again)
     for row in range(rows):
         if ints(args.rope_positions)[first_token + row // group] >= size:
-            scale_into(scores + row * stride, again + row * _score_stride(args.sinks), args.sinks, np.float32(1))
+            scale_into(scores + row * stride, again + row * score_stride(args.sinks), args.sinks, np.float32(1))
 
 
 def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> None:
@@ -177,7 +177,7 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
     vectors = scratch + args.table_bytes
     totals = vectors + rows * args.row_bytes
     scores = totals + (rows + 15) // 16 * 64
-    stride = _score_stride(context)
+    stride = score_stride(context)
     for row in range(rows):
         query = row_address(args.qkv, first_token + row // group) + (head * group + row % group) * dim * 4
         scale_into(vectors + row * args.row_bytes, query, dim, args.scale)
@@ -204,7 +204,7 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
         if tree_mask:
             floats(totals)[row] = _exponentiate_path(own, visible, context, sink_logit, tree_mask)
         else:
-            floats(totals)[row] = _exponentiate(own, visible, context, sink_logit)
+            floats(totals)[row] = exponentiate(own, visible, context, sink_logit)
     _mix_values(args, table, head, context, rows, scores, vectors)
     for row in range(rows):
         out = row_address(args.out, first_token + row // group) + (head * group + row % group) * dim * 4
@@ -238,6 +238,6 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
         "panel_row_bytes": row_bytes(storage),
         "product": product_for(storage, Tile).address,
     }
-    bytes_per_row = vector_bytes + 64 + _score_stride.py_func(length) + _score_stride.py_func(window.sinks)
+    bytes_per_row = vector_bytes + 64 + score_stride.py_func(length) + score_stride.py_func(window.sinks)
     scratch_bytes = table_bytes + batch.span_tokens * op.kv.group * bytes_per_row
     return record_call(_attention, arguments, ops.Rows.SPANS, 1, op.kv.num_kv_heads, scratch_bytes)

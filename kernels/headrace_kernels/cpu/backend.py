@@ -14,8 +14,12 @@ from headrace_kernels.cpu import (
     attention,
     experts,
     gates,
+    gathered_attention,
+    indexer,
     kv_write,
     linear,
+    paged_rows,
+    plain_rows,
     recurrent,
     routing,
     rowwise,
@@ -43,7 +47,14 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.RopeWrite: kv_write.record_rope_write,
     ops.Attention: attention.record_attention,
     ops.Select: gates.record_select,
-    ops.SigmoidGate: gates.record_sigmoid_gate,
+    ops.NormRope: kv_write.record_norm_rope,
+    ops.Store: paged_rows.record_store,
+    ops.Index: indexer.record_index,
+    ops.GatheredAttention: gathered_attention.record_gathered_attention,
+    ops.HeadLinear: linear.record_head_linear,
+    ops.EmbedNgrams: plain_rows.record_embed_ngrams,
+    ops.Multiply: gates.record_multiply,
+    ops.Match: gates.record_match,
     ops.GatedNorm: gates.record_gated_norm,
     ops.CausalConv: recurrent.record_causal_conv,
     ops.Recurrence: recurrent.record_recurrence,
@@ -138,6 +149,10 @@ class CpuKernels(Kernels):
 
     def stack(self, weights: Sequence[ops.Weight]) -> Sequence[ops.Weight]:
         return weights
+
+    def pack_heads(self, matrices: torch.Tensor) -> torch.Tensor:
+        packed = torch.stack([as_panels(matrix) for matrix in matrices.to(self.weight_dtype(matrices.dtype))])
+        return self._arena.zeros(packed.shape, packed.dtype).copy_(packed)
 
     def pack_adapter(self, down: torch.Tensor, ups: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([as_panels(matrix.to(self.dtype)).flatten() for matrix in (down, *ups)])

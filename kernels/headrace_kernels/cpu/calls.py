@@ -49,7 +49,8 @@ def record_call(
 def _as_field(value: Argument) -> NDArray[Any]:
     if isinstance(value, Tensor):
         address = value.data_ptr()
-        return np.array([address, value.stride(0) * value.itemsize] if value.ndim > 1 else address, np.int64)
+        strides = [stride * value.itemsize for stride in value.stride()]
+        return np.array([address, *strides] if value.ndim > 1 else address, np.int64)
     return np.array(value, np.float32) if isinstance(value, float) else np.array(value or 0, np.int64)
 
 
@@ -58,6 +59,6 @@ def _compile(function: KernelFunction, dtype: np.dtype) -> Any:
     return by_address(function, from_dtype(dtype), *[types.int64] * 4)
 
 
-def optional_matrix(matrix: Tensor | None) -> Argument:
+def optional_matrix(matrix: Tensor | None, ndim: int = 2) -> Argument:
     """Lets a kernel see a missing matrix as a `Matrix` at the address 0."""
-    return (0, 0) if matrix is None else matrix
+    return (0,) * (1 + ndim) if matrix is None else matrix

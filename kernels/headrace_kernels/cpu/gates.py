@@ -2,13 +2,17 @@
 
 import math
 
+import numpy as np
+
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
-from headrace_kernels.cpu.calls import Argument, Call, record_call
-from headrace_kernels.cpu.jit import LANES
-from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
-from headrace_kernels.cpu.rowwise import TASK_ROWS, scale_into
-from headrace_kernels.cpu.vectors import fma, lane_max, lane_sum, load, sigmoid, splat, store
+from headrace_kernels.cpu.calls import Argument, Call, optional_matrix, record_call
+from headrace_kernels.cpu.jit import LANES, helper
+from headrace_kernels.cpu.pointers import Record, floats, head_address, ints, row_address
+from headrace_kernels.cpu.rowwise import TASK_ROWS, dot
+from headrace_kernels.cpu.vectors import Vector, fma, lane_sum, load, sigmoid, splat, store
+
+_SMALLEST_MATCH = ops.SMALLEST_MATCH
 
 
 def _select(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -25,26 +29,55 @@ def record_select(op: ops.Select, batch: Batch) -> Call:
     return record_call(_select, arguments, ops.Rows.TOKENS, TASK_ROWS)
 
 
-def _sigmoid_gate(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    width = args.num_gates
+@helper
+def _gated(args: Record, row: int, group: int, index: int) -> Vector:
+    values = load(floats(head_address(args.x, row, group)), index, args.width) * splat(args.factor)
+    if not args.gate[0]:
+        return values
+    gates = floats(head_address(args.gate, row, group))
+    gate = load(gates, index, args.width) if args.gate[3] else splat(gates[0])
+    return values * (sigmoid(gate) if args.uses_sigmoid else gate)
+
+
+def _multiply(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    for row in range(first, end):
+        for group in range(args.out_groups):
+            out = floats(head_address(args.out, row, group))
+            for index in range(0, args.width, LANES):
+                total = _gated(args, row, group, index)
+                for summed in range(args.out_groups, args.groups):
+                    total = total + _gated(args, row, summed, index)
+                if args.accumulate:
+                    total = total + load(out, index, args.width)
+                store(out, index, args.width, total)
+
+
+def record_multiply(op: ops.Multiply, batch: Batch) -> Call:
+    arguments: dict[str, Argument] = {
+        "x": op.x,
+        "out": op.out,
+        "gate": optional_matrix(op.gate, ndim=3),
+        "groups": op.x.shape[1],
+        "out_groups": op.out.shape[1],
+        "width": op.x.shape[2],
+        "uses_sigmoid": op.uses_sigmoid,
+        "factor": float(op.factor),
+        "accumulate": op.accumulate,
+    }
+    return record_call(_multiply, arguments, op.rows, TASK_ROWS)
+
+
+def _match(args: Record, first: int, end: int, group: int, scratch: int) -> None:
     for token in range(first, end):
-        gates = floats(row_address(args.gate, token))
-        out = row_address(args.out, token)
-        if args.run_length == 1:
-            for index in range(0, width, LANES):
-                store(floats(out), index, width, load(floats(out), index, width) * sigmoid(load(gates, index, width)))
-        else:
-            for index in range(width):
-                run = out + index * args.run_length * 4
-                scale_into(run, run, args.run_length, lane_max(sigmoid(splat(gates[index]))))
+        product = dot(head_address(args.x, token, group), head_address(args.other, token, group), args.width)
+        root = math.sqrt(max(abs(product * args.factor), _SMALLEST_MATCH))
+        floats(row_address(args.out, token))[group] = root * np.sign(product)
 
 
-def record_sigmoid_gate(op: ops.SigmoidGate, batch: Batch) -> Call:
-    num_gates = op.gate.shape[1]
-    arguments: dict[str, Argument] = {"gate": op.gate, "out": op.out, "num_gates": num_gates}
-    return record_call(
-        _sigmoid_gate, arguments | {"run_length": op.out.shape[1] // num_gates}, ops.Rows.TOKENS, TASK_ROWS
-    )
+def record_match(op: ops.Match, batch: Batch) -> Call:
+    _, num_groups, width = op.x.shape
+    arguments: dict[str, Argument] = {"x": op.x, "other": op.other, "out": op.out, "width": width}
+    return record_call(_match, arguments | {"factor": float(op.factor)}, ops.Rows.TOKENS, TASK_ROWS, num_groups)
 
 
 def _gated_norm(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -58,7 +91,7 @@ def _gated_norm(args: Record, first: int, end: int, column: int, scratch: int) -
             for index in range(start, stop, LANES):
                 values = load(x, index, stop)
                 gate = load(gates, index, stop)
-                gated = values * gate * sigmoid(gate)
+                gated = (values if args.uses_sigmoid else values * gate) * sigmoid(gate)
                 store(out, index, stop, gated)
                 measured = gated if args.gates_first else values
                 squares = fma(measured, measured, squares)
@@ -77,5 +110,6 @@ def record_gated_norm(op: ops.GatedNorm, batch: Batch) -> Call:
         "group_size": op.group_size,
         "eps": float(op.eps),
         "gates_first": op.gates_first,
+        "uses_sigmoid": op.uses_sigmoid,
     }
     return record_call(_gated_norm, arguments, ops.Rows.TOKENS, TASK_ROWS)

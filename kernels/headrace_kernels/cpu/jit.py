@@ -53,7 +53,7 @@ def _cache_folder() -> Path:
     processor = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
     digest = hashlib.sha256(f"{numba.__version__} {llvmlite.__version__} {processor} {FEATURES}".encode())
     package = Path(__file__).parent
-    for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py")]):
+    for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py"), *package.parent.glob("ops/*.py")]):
         digest.update(source.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return root / "headrace" / "kernels" / digest.hexdigest()[:16]

@@ -9,9 +9,9 @@ from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import LANES, helper
 from headrace_kernels.cpu.panels import STORAGE, padded, write_column, write_row
-from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
-from headrace_kernels.cpu.rowwise import TASK_ROWS, normalize, scale_into
-from headrace_kernels.cpu.vectors import fma, lane_max, lane_sum, load, maximum, splat, store
+from headrace_kernels.cpu.pointers import Record, floats, head_address, ints, row_address
+from headrace_kernels.cpu.rowwise import TASK_ROWS, dot, normalize, scale_into
+from headrace_kernels.cpu.vectors import lane_max, load, maximum, splat, store
 
 
 @helper
@@ -51,7 +51,7 @@ def _normalize_head(args: Record, head: int, token: int, index: int) -> None:
 
 
 @helper
-def _fit_in_bytes(head: int, dim: int) -> float:
+def fit_in_bytes(head: int, dim: int) -> float:
     """Divides a head by its scale, and returns the scale."""
     x = floats(head)
     peak = splat(SMALLEST_PEAK)
@@ -90,7 +90,7 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
             head = heads + (args.num_heads + index) * head_bytes
             stored = block + index * args.stored_head_bytes
             if args.scales_offset:
-                floats(stored + args.scales_offset)[slot] = _fit_in_bytes(head, dim)
+                floats(stored + args.scales_offset)[slot] = fit_in_bytes(head, dim)
             if index < args.num_kv_heads:
                 # Keys are stored transposed, so that both products of attention run across a panel's columns.
                 write_column(stored, args.storage, dim, slot, head)
@@ -130,21 +130,48 @@ def record_rope_write(op: ops.RopeWrite, batch: Batch) -> Call:
     return record_call(_rope_write, arguments, ops.Rows.TOKENS, TASK_ROWS, scratch_bytes=4 * op.rotary_dim)
 
 
-@helper
-def _mean_square(row: int, width: int) -> float:
-    squares = splat(0)
-    for index in range(0, width, LANES):
-        values = load(floats(row), index, width)
-        squares = fma(values, values, squares)
-    return lane_sum(squares) / width
+def _norm_rope(args: Record, first: int, end: int, column: int, scratch: int) -> None:
+    one = np.float32(1)
+    for row in range(first, end):
+        for index in range(args.num_heads):
+            source = head_address(args.x, row, index)
+            head = head_address(args.out, row, index)
+            if args.scales:
+                normalize(head, source, args.dim, args.scales + index * args.scales_stride, np.int64(0), args.eps)
+            else:
+                scale_into(head, source, args.dim, one)
+            if args.is_interleaved:
+                _separate_pairs(head, args.rotary_dim, scratch)
+            if args.rotation:
+                angles = args.rotation + ints(args.rope_positions)[row] * args.rotary_dim * 4
+                rotate(head, args.rotary_dim, angles, one, one)
+
+
+def record_norm_rope(op: ops.NormRope, batch: Batch) -> Call:
+    _, num_heads, dim = op.x.shape
+    arguments: dict[str, Argument] = {
+        "x": op.x,
+        "out": op.out,
+        "num_heads": num_heads,
+        "dim": dim,
+        "scales": None if op.scales is None else op.scales[0],
+        "scales_stride": 4 * dim if op.scales is not None and len(op.scales) > 1 else 0,
+        "eps": float(op.eps),
+        "rotation": None if op.rotation is None else op.rotation.view(-1),
+        "rotary_dim": op.rotary_dim,
+        "is_interleaved": op.is_interleaved,
+        "rope_positions": batch.rope_positions,
+    }
+    return record_call(_norm_rope, arguments, op.rows, TASK_ROWS, scratch_bytes=4 * op.rotary_dim)
 
 
 def _mean_squares(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for token in range(first, end):
         queries = row_address(args.qkv, token)
         out = floats(row_address(args.out, token))
-        out[0] = _mean_square(queries, args.query_width) * args.factor
-        out[1] = _mean_square(queries + args.query_width * 4, args.key_width) * args.factor
+        out[0] = dot(queries, queries, args.query_width) / args.query_width * args.factor
+        keys = queries + args.query_width * 4
+        out[1] = dot(keys, keys, args.key_width) / args.key_width * args.factor
 
 
 def record_mean_squares(op: ops.MeanSquares, batch: Batch) -> Call:

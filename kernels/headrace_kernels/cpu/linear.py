@@ -2,22 +2,26 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from headrace_kernels import ops
+from headrace_kernels.batch import Batch
 from headrace_kernels.cpu import amx_linear
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.compact import CompactTile
 from headrace_kernels.cpu.jit import L2_BYTES, PANEL, TILE_ROWS
 from headrace_kernels.cpu.panels import BFLOAT16, COMPACT, PAIRS, QUADS, STORAGE, padded, round_to_pairs
-from headrace_kernels.cpu.pointers import Record, call, longs, row_address
+from headrace_kernels.cpu.pointers import Record, call, head_address, longs, row_address
 from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for
 from headrace_kernels.cpu.quads import GROUP, QuadTile, num_groups, round_to_quads
+from headrace_kernels.cpu.rowwise import scale_into
 
 # A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
 _ROW_BLOCK_BYTES = max(400 * 1024, L2_BYTES // 2)
 _FEWEST_TILES = 4
 _ROUNDED_ROWS = 16
+_HEAD_ROWS = 8 * TILE_ROWS
 
 
 def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> None:
@@ -104,3 +108,30 @@ def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type) -> 
         return record_call(_linear, arguments, op.rows, rows, columns)
     arguments["plain_product"] = product_for(BFLOAT16, Tile).address
     return record_call(_compact_linear, arguments, op.rows, rows, columns, scratch_bytes=2 * PANEL * depth)
+
+
+def _head_linear(args: Record, first: int, end: int, head: int, scratch: int) -> None:
+    """A last panel that the outputs do not fill goes through scratch memory, since the next head may follow at once."""
+    x = head_address(args.x, first, head)
+    rows = end - first
+    for column in range(0, args.outputs, PANEL):
+        width = min(PANEL, args.outputs - column)
+        target = head_address(args.out, first, head) + 4 * column
+        out, stride = (target, args.out[1]) if width == PANEL else (scratch, np.int64(4 * PANEL))
+        panel = head_address(args.panels, head, column // PANEL)
+        call(args.product, (out, stride, x, args.x[1], rows, panel, args.inputs, 0, REPLACE, panel + args.panels[2], 0))
+        for row in range(rows if width < PANEL else 0):
+            scale_into(target + row * args.out[1], scratch + row * stride, width, np.float32(1))
+
+
+def record_head_linear(op: ops.HeadLinear, batch: Batch) -> Call:
+    _, num_heads, outputs = op.out.shape
+    arguments: dict[str, Argument] = {
+        "x": op.x,
+        "out": op.out,
+        "panels": op.weights,
+        "inputs": op.x.shape[2],
+        "outputs": outputs,
+        "product": product_for(STORAGE[op.weights.dtype], Tile).address,
+    }
+    return record_call(_head_linear, arguments, ops.Rows.TOKENS, _HEAD_ROWS, num_heads, 4 * PANEL * _HEAD_ROWS)

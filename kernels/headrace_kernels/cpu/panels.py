@@ -29,8 +29,8 @@ STORAGE = {
 }
 
 _I16 = ir.IntType(16)
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
+BYTES = ir.VectorType(ir.IntType(8), LANES)
 
 
 def padded(width: int) -> int:
@@ -62,7 +62,7 @@ def widen_bfloat16(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
 
 def emit_row_load(builder: ir.IRBuilder, address: ir.Value, storage: int) -> list[ir.Value]:
     """Reads one row of a panel as two vectors."""
-    stored = {BFLOAT16: WORDS, FLOAT16: _HALVES, INT8: _BYTES}.get(storage, FLOATS)
+    stored = {BFLOAT16: WORDS, FLOAT16: HALVES, INT8: BYTES}.get(storage, FLOATS)
     pointer = builder.inttoptr(address, stored.as_pointer())
     if storage == BFLOAT16:
         return widen_bfloat16(builder, builder.load(pointer, align=4))
@@ -86,7 +86,7 @@ def _to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 @primitive(types.float32, types.uint16)
-def _from_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+def from_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
 
 
@@ -117,12 +117,12 @@ def read_column(out: int, panels: int, storage: int, depth: int, column: int, ac
         elif storage == PAIRS:
             value = from_bfloat16(shorts(panels)[(first + row // 2 * PANEL) * 2 + row % 2])
         else:
-            value = _from_float16(shorts(panels)[index])
+            value = from_float16(shorts(panels)[index])
         result[row] = result[row] + value if accumulate else value
 
 
 @helper
-def _write(panels: int, storage: int, index: int, value: float) -> None:
+def write_value(panels: int, storage: int, index: int, value: float) -> None:
     if storage == FLOAT32:
         floats(panels)[index] = value
     elif storage == BFLOAT16:
@@ -143,10 +143,10 @@ def round_to_pairs(out: int, values: int, width: int) -> None:
 def write_column(panels: int, storage: int, depth: int, column: int, values: int) -> None:
     first = _element(storage, depth, 0, column)
     for row in range(depth):
-        _write(panels, storage, first + row * PANEL, floats(values)[row])
+        write_value(panels, storage, first + row * PANEL, floats(values)[row])
 
 
 @helper
 def write_row(panels: int, storage: int, depth: int, row: int, values: int, width: int) -> None:
     for column in range(width):
-        _write(panels, storage, _element(storage, depth, row, column), floats(values)[column])
+        write_value(panels, storage, _element(storage, depth, row, column), floats(values)[column])

@@ -15,7 +15,7 @@ Pointer: TypeAlias = Any
 Record: TypeAlias = Any
 """A NumPy record, whose fields compiled code reads as attributes."""
 Matrix: TypeAlias = Any
-"""A record field of two integers: an address, and the bytes from one row to the next."""
+"""A record field of integers: an address, and then the stride of each dimension in bytes."""
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -60,6 +60,11 @@ def record_reader(dtype: np.dtype) -> Any:
 @helper
 def row_address(matrix: Matrix, row: int) -> int:
     return matrix[0] + row * matrix[1]
+
+
+@helper
+def head_address(matrix: Matrix, row: int, head: int) -> int:
+    return matrix[0] + row * matrix[1] + head * matrix[2]
 
 
 def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:

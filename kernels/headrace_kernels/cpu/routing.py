@@ -39,7 +39,7 @@ def _drop_weak_groups(args: Record, merits: Pointer, group_merits: Pointer) -> N
         for expert in range(group * size, (group + 1) * size):
             second = max(second, min(highest, merits[expert]))
             highest = max(highest, merits[expert])
-        group_merits[group] = highest + second
+        group_merits[group] = highest if args.ranks_groups_by_best else highest + second
     for _ in range(args.chosen_groups):
         _take_best(group_merits, args.groups)
     for expert in range(args.experts):
@@ -81,6 +81,8 @@ def _route(args: Record, first: int, end: int, column: int, scratch: int) -> Non
         for choice in range(args.choices):
             shares[choice] /= kept + _SMALLEST_TOTAL_SHARE if args.normalize else total
             shares[choice] *= args.factor
+            if args.expert_factors:
+                shares[choice] *= floats(args.expert_factors)[chosen[choice]]
 
 
 def record_route(op: ops.Route, batch: Batch) -> Call:
@@ -96,6 +98,8 @@ def record_route(op: ops.Route, batch: Batch) -> Call:
         "bias": op.bias,
         "groups": op.num_groups,
         "chosen_groups": op.num_chosen_groups,
+        "ranks_groups_by_best": op.ranks_groups_by_best,
+        "expert_factors": op.expert_factors,
         "factor": float(op.factor),
         "token_rows": batch.token_rows,
         "padding_row": batch.limits.rows - 1,

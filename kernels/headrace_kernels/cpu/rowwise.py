@@ -50,6 +50,14 @@ def add_into(out: int, source: int, width: int, factor: float) -> None:
 
 
 @helper
+def dot(left: int, right: int, width: int) -> float:
+    total = splat(0)
+    for index in range(0, width, LANES):
+        total = fma(load(floats(left), index, width), load(floats(right), index, width), total)
+    return lane_sum(total)
+
+
+@helper
 def _look_up(out: int, table: int, storage: int, width: int, index: int, accumulate: bool) -> None:
     # A table of positions or of token types is never in int8.
     if storage == QUADS:

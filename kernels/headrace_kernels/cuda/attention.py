@@ -12,12 +12,13 @@ import triton.language as tl
 from headrace_kernels.cuda.batch import WORK_FIELDS
 from headrace_kernels.cuda.kv_write import scales_of
 from headrace_kernels.cuda.launch import await_inputs
+from headrace_kernels.cuda.paged_rows import is_hidden
 from headrace_kernels.cuda.rowwise import soft_cap
 
 _WORK_FIELDS = tl.constexpr(len(WORK_FIELDS))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # This factor keeps a weight times an int8 value's scale clear of float16's denormals.
-_HEADROOM = tl.constexpr(128.0)
+HEADROOM = tl.constexpr(128.0)
 
 
 @triton.jit
@@ -62,7 +63,7 @@ def _attend(
     total = total * decay + tl.sum(weights, 1)
     if SCALED:
         scales = tl.load(scales_of(stored_heads + VALUES_OFFSET, HEAD_DIM, BLOCK_TOKENS) + slots, present, 0.0)
-        weights *= scales[None, :] * _HEADROOM
+        weights *= scales[None, :] * HEADROOM
     return raised, total, tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
 
 
@@ -99,7 +100,7 @@ def _blocks_of(
 
 
 @triton.jit
-def _merge(
+def merge_splits(
     partial_sums: tl.tensor,
     partial_logs: tl.tensor,
     first_slot: tl.tensor,
@@ -244,8 +245,7 @@ def paged_attention(
                     present &= keys >= earliest
                     visible &= keys[None, :] >= oldest[:, None]
                 if hidden is not None:
-                    back = last - 1 - keys[None, :]
-                    visible &= (back < 0) | ((hidden >> tl.minimum(tl.maximum(back, 0), 31)) & 1 == 0)
+                    visible &= ~is_hidden(hidden, last, keys[None, :])
                 needs_mask = start + KEYS > seen_by_all if SKIPS_MASKS else True
                 block = _blocks_of(table, start, end, BLOCK_TOKENS, KEYS)
                 highest, total, sums = _attend(
@@ -255,7 +255,7 @@ def paged_attention(
                 )  # fmt: skip
 
         if SCALED:
-            sums /= _HEADROOM
+            sums /= HEADROOM
         total = tl.where(total == 0, 1.0, total)  # A split that shows a row no key gets no weight in the merge.
         results = sums / total[:, None]
         targets = out + (tokens * QUERY_HEADS + heads)[:, None] * HEAD_DIM + dims
@@ -270,7 +270,7 @@ def paged_attention(
             if tl.atomic_add(arrivals + first_slot, 1, sem="acq_rel") == num_splits - 1:
                 tl.store(arrivals + first_slot, 0)
                 UNROLL: tl.constexpr = 4 if ROWS * DIMS <= 2048 else 1
-                merged = _merge(
+                merged = merge_splits(
                     partial_sums, partial_logs, first_slot, num_splits, num_tokens * GROUP, ROWS, DIMS, UNROLL
                 )
                 tl.store(targets, merged, live)

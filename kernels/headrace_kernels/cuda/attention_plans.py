@@ -70,8 +70,8 @@ def _launch(
 ) -> Launch:
     kv = op.kv
     batch = workspace.batch
-    rows = _padded(tile.tokens * kv.group)
-    dims = _padded(kv.head_dim)
+    rows = tile_size(tile.tokens * kv.group)
+    dims = tile_size(kv.head_dim)
     window = op.window or ops.Window(0)
     tree_mask = batch.tree_mask if _has_trees(op, workspace) else None  # The mask of a tree costs registers.
     slots = portions * kv.num_kv_heads * work.max_split_items
@@ -149,11 +149,11 @@ def decode_tiles(op: ops.Attention, workspace: Workspace) -> dict[str, Tile]:
     tokens = workspace.batch.decode_tokens
     if op.qkv.itemsize == 4:
         return _by_name([Tile(tokens, SMALLEST_TILE, 8, 3)])
-    keys = _keys(op, _padded(op.kv.group), workspace)
+    keys = _keys(op, tile_size(op.kv.group), workspace)
     tiles = [Tile(tokens, keys, 4, _PREFETCHING_STAGES)]
     if not _has_rare_masks(op, workspace):
         # Smaller tiles and shallower pipelines let more programs share a processor.
-        tiles += [Tile(tokens, _padded(keys // 2), 4, _PREFETCHING_STAGES + 2), Tile(tokens, keys, 4, 3)]
+        tiles += [Tile(tokens, tile_size(keys // 2), 4, _PREFETCHING_STAGES + 2), Tile(tokens, keys, 4, 3)]
     return _by_name(tiles)
 
 
@@ -162,9 +162,9 @@ def prefill_tiles(op: ops.Attention, workspace: Workspace) -> dict[str, Tile]:
     if op.qkv.itemsize == 4:
         # Without tensor cores, a float32 product keeps its operands in registers.
         return _by_name([Tile(span_tokens, SMALLEST_TILE, 8, 3)])
-    half = span_tokens // 2
-    rows = _padded(op.kv.group * half)
-    size = rows * _padded(op.kv.head_dim)
+    half = max(min(span_tokens // 2, 2 * _LARGE_TILE // tile_size(op.kv.head_dim) // op.kv.group), 1)
+    rows = tile_size(op.kv.group * half)
+    size = rows * tile_size(op.kv.head_dim)
     keys = _keys(op, rows, workspace)
     # A tile of biases takes registers, as widened keys and values do.
     needs_registers = op.kv.is_scaled or op.bias is not None or size > _LARGE_TILE
@@ -193,13 +193,14 @@ def _has_rare_masks(op: ops.Attention, workspace: Workspace) -> bool:
 
 
 def _keys(op: ops.Attention, rows: int, workspace: Workspace) -> int:
-    dims = _padded(op.kv.head_dim)
-    keys = min(64, _padded(_KEY_TILE_BYTES // (2 * dims)))
+    dims = tile_size(op.kv.head_dim)
+    keys = min(64, tile_size(_KEY_TILE_BYTES // (2 * dims)))
     if not workspace.gpu.has_large_shared_memory and rows * dims >= _LARGE_TILE:
         # On these GPUs, keys and values pass through registers too.
-        return _padded(keys // 2)
+        return tile_size(keys // 2)
     return keys
 
 
-def _padded(size: int) -> int:
+def tile_size(size: int) -> int:
+    """Returns the smallest side of a tile that holds so many values."""
     return max(SMALLEST_TILE, triton.next_power_of_2(size))

@@ -29,12 +29,13 @@ class FusedLinear:
 
 
 def fuse(calls: Sequence[ops.Op]) -> list[ops.Op | FusedLinear]:
-    read_unrounded = {id(x) for call in calls if (x := getattr(call, "x", None)) is not None and not _is_fp8(call)}
+    inputs = (getattr(call, "x", None) for call in calls if not _is_fp8(call))
+    read_unrounded = {x.data_ptr() for x in inputs if x is not None}
     fused: list[ops.Op | FusedLinear] = []
     for call in calls:
         producer = fused[-1] if fused else None
         if isinstance(producer, ops.Norm | ops.Activation) and isinstance(call, ops.Linear) and _feeds(producer, call):
-            fused[-1] = FusedLinear(producer, call, id(producer.out) in read_unrounded)
+            fused[-1] = FusedLinear(producer, call, producer.out.data_ptr() in read_unrounded)
         else:
             fused.append(call)
     return fused

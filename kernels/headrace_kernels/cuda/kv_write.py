@@ -48,6 +48,18 @@ def scales_of(stored_heads: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.
 
 
 @triton.jit
+def codes_and_scales(values: tl.tensor, peaks: tl.tensor, IS_FP8: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Rounds heads to 8 bits, given the largest magnitude in each."""
+    if IS_FP8:
+        scales = fp8_scale(peaks)
+        codes = as_fp8(values, scales)
+    else:
+        scales = tl.div_rn(tl.maximum(peaks, _SMALLEST_PEAK), 127.0)
+        codes = tl.floor(tl.div_rn(values, scales) + 0.5)
+    return codes, scales
+
+
+@triton.jit
 def _rope_write(
     qkv: tl.tensor,
     rotation: tl.tensor,
@@ -128,14 +140,8 @@ def _rope_write(
     kept_high = high
     if SCALED:
         peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
-        if blocks.dtype.element_ty.is_fp8():
-            scales = fp8_scale(peaks)
-            kept_low = as_fp8(low, scales)
-            kept_high = as_fp8(high, scales)
-        else:
-            scales = tl.div_rn(tl.maximum(peaks, _SMALLEST_PEAK), 127.0)
-            kept_low = tl.floor(tl.div_rn(low, scales) + 0.5)
-            kept_high = tl.floor(tl.div_rn(high, scales) + 0.5)
+        kept_low, scales = codes_and_scales(low, peaks, blocks.dtype.element_ty.is_fp8())
+        kept_high, _ = codes_and_scales(high, peaks, blocks.dtype.element_ty.is_fp8())
         is_kept = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
         tl.store(scales_of(stored_heads, HEAD_DIM, BLOCK_TOKENS) + position % BLOCK_TOKENS, scales, is_kept)
     tl.store(stored + lows, kept_low, inside & (heads >= QUERY_HEADS))

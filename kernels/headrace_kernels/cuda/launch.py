@@ -33,6 +33,15 @@ def await_inputs(PDL: tl.constexpr) -> None:
         gdc_wait()
 
 
+def head_strides(**views: torch.Tensor | None) -> dict[str, Any]:
+    """Returns the constants `NAME_ROW` and `NAME_HEAD` for each view of the shape [rows, heads, width]."""
+    return {
+        f"{name.upper()}_{axis}": 0 if view is None else view.stride(index)
+        for name, view in views.items()
+        for index, axis in enumerate(("ROW", "HEAD"))
+    }
+
+
 def perform(actions: Sequence[Action]) -> None:
     for action in actions:
         action()

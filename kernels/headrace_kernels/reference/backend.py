@@ -8,7 +8,7 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels, Program
-from headrace_kernels.reference import grouped, layers, recurrent, sampler, scoring
+from headrace_kernels.reference import attention, gathered, grouped, layers, recurrent, sampler, scoring
 
 _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Embed: layers.embed,
@@ -20,11 +20,18 @@ _KERNELS: dict[type, Callable[[Any, Batch, StepShape], None]] = {
     ops.Adapt: grouped.adapt,
     ops.Route: grouped.route,
     ops.Experts: grouped.experts,
-    ops.MeanSquares: layers.mean_squares,
-    ops.RopeWrite: layers.rope_write,
-    ops.Attention: layers.attention,
+    ops.MeanSquares: attention.mean_squares,
+    ops.RopeWrite: attention.rope_write,
+    ops.NormRope: attention.norm_rope,
+    ops.Attention: attention.attention,
+    ops.Store: gathered.store,
+    ops.Index: gathered.index,
+    ops.GatheredAttention: gathered.gathered_attention,
+    ops.HeadLinear: layers.head_linear,
+    ops.EmbedNgrams: layers.embed_ngrams,
     ops.Select: layers.select,
-    ops.SigmoidGate: layers.sigmoid_gate,
+    ops.Multiply: layers.multiply,
+    ops.Match: layers.match,
     ops.GatedNorm: layers.gated_norm,
     ops.CausalConv: recurrent.causal_conv,
     ops.Recurrence: recurrent.recurrence,

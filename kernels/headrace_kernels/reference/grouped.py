@@ -29,13 +29,16 @@ def route(op: ops.Route, batch: Batch, shape: StepShape) -> None:
     merits = logits if op.bias is None else scores + op.bias
     if op.num_chosen_groups < op.num_groups:
         groups = merits.unflatten(1, (op.num_groups, -1))
-        ranked_groups = groups.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        group_merits = groups.topk(1 if op.ranks_groups_by_best else 2).values.sum(2)
+        ranked_groups = group_merits.argsort(dim=1, descending=True, stable=True)
         is_dropped = ranked_groups.argsort(dim=1) >= op.num_chosen_groups
         merits = groups.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
     chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : op.chosen.shape[1]]
     shares = scores.gather(1, chosen)
     if op.normalize:
         shares /= shares.sum(1, keepdim=True) + ops.SMALLEST_TOTAL_SHARE
+    if op.expert_factors is not None:
+        shares *= op.expert_factors[chosen]
     op.chosen[: shape.tokens] = chosen
     op.shares[: shape.tokens] = shares * op.factor
     counted = chosen[batch.token_rows[: shape.tokens] != batch.limits.rows - 1]

@@ -11,14 +11,11 @@ from headrace_kernels.batch import Batch, StepShape
 
 def _runs(states: torch.Tensor, batch: Batch, shape: StepShape) -> Iterator[tuple[slice, int, torch.Tensor]]:
     """Yields each sequence's tokens, how many of them are kept, and its state."""
-    for start, length, num_kept in zip(
-        *(field[: shape.spans].tolist() for field in (batch.run_starts, batch.run_lengths, batch.run_kept)), strict=True
-    ):
-        if length:
-            state = states[int(batch.token_rows[start])]
-            if batch.positions[start] == 0:
-                state.zero_()
-            yield slice(start, start + length), num_kept, state
+    for run in batch.read_runs(shape):
+        state = states[run.row]
+        if run.first_position == 0:
+            state.zero_()
+        yield slice(run.first_token, run.first_token + run.length), run.num_kept, state
 
 
 def causal_conv(op: ops.CausalConv, batch: Batch, shape: StepShape) -> None:

@@ -65,7 +65,7 @@ class SelfAttention:
         )
         recorder.calls += [write, attention]
         if gate is not None:
-            recorder.calls.append(ops.SigmoidGate(gate, attended))
+            recorder.calls.append(ops.sigmoid_gate(gate, attended))
         return attended
 
     def project(self, recorder: Recorder, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:

@@ -69,7 +69,7 @@ class Moe:
         if self._shared_gate:
             # The last projection is linear, so the gate can act on its input.
             gate = recorder.linear(self._shared_gate, x, "shared gate")
-            recorder.calls.append(ops.SigmoidGate(gate, activated))
+            recorder.calls.append(ops.sigmoid_gate(gate, activated))
         self._shared.project(recorder, activated, out, accumulate=True)
 
 

@@ -102,13 +102,8 @@ class _SequenceProgram(Program):
     def run(self, shape: StepShape) -> None:
         batch = self._batch
         output_tokens = batch.output_tokens[: shape.outputs].tolist()
-        fields = (field[: shape.spans].tolist() for field in (batch.run_starts, batch.run_lengths, batch.run_kept))
         logits = []
-        for start, length, num_kept in zip(*fields, strict=True):
-            if not length:
-                break
-            row = int(batch.token_rows[start])
-            position = int(batch.positions[start])
+        for row, start, position, length, num_kept in batch.read_runs(shape):
             if position == 0:
                 self._caches[row] = SequenceCache()
             ids = batch.tokens[row, : position + length].long()

@@ -1,15 +1,14 @@
-"""The kernel calls on which each backend is compared with the reference, by name."""
+"""The checks of the kernels that most models need."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from headrace_kernels import ops, scoring
 from headrace_kernels.scoring import ScoreQuery
-from headrace_kernels.trial import LIMITS, Trial
+from headrace_kernels.trial import LIMITS, Check, Trial
 
 _NAMED_IDS = (7, 0)
 _SCORE_QUERIES = [
@@ -97,6 +96,15 @@ def _varied_experts(
     return [route, dataclasses.replace(experts, route=route, weighs_inputs=weighs_inputs)]
 
 
+def _experts_with_factors(trial: Trial) -> list[ops.Op]:
+    route, experts = _varied_experts(trial, in_groups=True)
+    assert isinstance(route, ops.Route)
+    assert isinstance(experts, ops.Experts)
+    factors = trial.kernels.vector(trial.random(len(route.load)), torch.float32)
+    route = dataclasses.replace(route, uses_sigmoid=False, ranks_groups_by_best=True, expert_factors=factors)
+    return [route, dataclasses.replace(experts, route=route)]
+
+
 def _linear(
     trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS, scheme: str | None = None
 ) -> list[ops.Op]:
@@ -124,9 +132,7 @@ def _attention(
     sizes = trial.sizes
     kv = trial.paged_kv(scheme)
     qkv = trial.buffer((sizes.num_heads + 2 * sizes.num_kv_heads) * sizes.head_dim)
-    angles = trial.random(LIMITS.length, (rotary_dim or sizes.head_dim) // 2).float()
-    angles[0] = 0
-    rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(trial.kernels.device) if rope else None
+    rotation = trial.rotation(rotary_dim or sizes.head_dim) if rope else None
     write = ops.RopeWrite(qkv, kv, rotation, trial.vector(2, sizes.head_dim) if head_norm else None, 1e-6)
     if window is not None and window.sinks:
         window = dataclasses.replace(window, rotation=rotation)
@@ -174,16 +180,23 @@ def _select(trial: Trial) -> list[ops.Op]:
 
 
 def _sigmoid_gate(trial: Trial, run_length: int) -> list[ops.Op]:
-    return [ops.SigmoidGate(trial.buffer(40)[:, 3:], trial.buffer(37 * run_length))]
+    return [ops.sigmoid_gate(trial.buffer(40)[:, 3:], trial.buffer(37 * run_length))]
 
 
-def _gated_norm(trial: Trial, gates_first: bool) -> list[ops.Op]:
+def _gated_norm(trial: Trial, gates_first: bool, uses_sigmoid: bool = False) -> list[ops.Op]:
     group_size = trial.sizes.head_dim
     width = 2 * group_size
     gate = trial.buffer(width + 8)[:, 8:]
     return [
         ops.GatedNorm(
-            trial.buffer(width), gate, trial.buffer(width), trial.vector(width), group_size, 1e-5, gates_first
+            trial.buffer(width),
+            gate,
+            trial.buffer(width),
+            trial.vector(width),
+            group_size,
+            1e-5,
+            gates_first,
+            uses_sigmoid,
         )
     ]
 
@@ -252,9 +265,6 @@ def unpack_records(words: torch.Tensor, count: int) -> list[torch.Tensor]:
     return [torch.tensor(integers), torch.tensor(reals).nan_to_num(torch.nan, neginf=1.0)]
 
 
-Check = Callable[[Trial], list[ops.Op]]
-
-
 def _in_8_bits(scheme: str) -> dict[str, Check]:
     checks: dict[str, Check] = {
         "embed": lambda trial: _embed(trial, positions=True, scheme=scheme),
@@ -297,6 +307,7 @@ CHECKS: dict[str, Check] = {
     "gates by head": lambda trial: _sigmoid_gate(trial, run_length=20),
     "recurrent norm, gated before": lambda trial: _gated_norm(trial, gates_first=True),
     "recurrent norm, gated after": lambda trial: _gated_norm(trial, gates_first=False),
+    "recurrent norm, gated by a sigmoid": lambda trial: _gated_norm(trial, gates_first=False, uses_sigmoid=True),
     "recurrent convolution": lambda trial: _causal_conv(trial, taps=4, is_gated=False),
     "recurrent convolution, gated": lambda trial: _causal_conv(trial, taps=7, is_gated=True),
     "recurrent delta rule": lambda trial: _recurrence(trial, is_delta_rule=True),
@@ -322,6 +333,7 @@ CHECKS: dict[str, Check] = {
     "experts": lambda trial: _experts(trial, normalize=False),
     "some experts": lambda trial: _experts(trial, normalize=True, held=slice(2, 4)),
     "experts in groups": lambda trial: _varied_experts(trial, in_groups=True),
+    "experts with factors": _experts_with_factors,
     "experts that are clamped": lambda trial: _varied_experts(trial, biased=True),
     "experts of weighted inputs": lambda trial: _varied_experts(trial, weighs_inputs=True),
     **_in_8_bits("int8"),

@@ -1,0 +1,5 @@
+"""The kernel calls on which each backend is compared with the reference, by name."""
+
+from headrace_kernels.checks import heads, layers
+
+CHECKS = layers.CHECKS | heads.CHECKS
