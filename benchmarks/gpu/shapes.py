@@ -48,4 +48,4 @@ WORKLOADS = {
 
 
 def sizes_of(model: str) -> Sizes:
-    return kernel_sizes(describe_decoder(CONFIGS[model]))
+    return kernel_sizes(describe_decoder(CONFIGS[model]))[0]

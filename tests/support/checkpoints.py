@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import torch
+import transformers
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -37,10 +38,15 @@ _TINY = {
 }
 
 
+def causal_class(config):
+    """transformers' auto class lacks Mistral 4, which is published only under a vision tower."""
+    return transformers.Mistral4ForCausalLM if config.model_type == "mistral4" else AutoModelForCausalLM
+
+
 def write_tiny(folder, family="llama", seed=0, dtype=torch.float32, shard_size="1GB", **changes):
     grouped = {} if family == "gpt2" else {"intermediate_size": 100, "num_key_value_heads": 2}
     config = AutoConfig.for_model(family, **_TINY | grouped | changes)
-    randomised(AutoModelForCausalLM, config, seed).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    randomised(causal_class(config), config, seed).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
@@ -70,21 +76,23 @@ def write_chatting(folder, seed=0):
 @torch.no_grad()
 def randomised(kind, config, seed=0):
     torch.manual_seed(seed)
-    model = kind.from_config(config)
+    model = kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector += torch.randn_like(vector) * 0.2  # biases start at 0 and scales at 1, which would hide faults
-    randomise_score_biases(model)
+    randomise_buffers(model)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter -= 4  # A state that decayed within a few tokens would hide faults.
     return model.eval()
 
 
-def randomise_score_biases(model):
-    """A router's bias is no parameter, since gradients do not train it."""
+def randomise_buffers(model):
+    """A router's bias and a layer's scalar are no parameters, since gradients do not train them."""
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(std=0.2)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
 
 
 def edit_json(path, **changes):
@@ -102,7 +110,8 @@ def tokenizer_of(model):
 
 @functools.lru_cache(maxsize=3)
 def reference_of(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    kind = causal_class(AutoConfig.from_pretrained(model))
+    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

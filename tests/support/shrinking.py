@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
-from support.checkpoints import TINY_VOCABULARY, randomise_score_biases
+from support.checkpoints import TINY_VOCABULARY, randomise_buffers
 
 WINDOW = 24
 LAYERS = 4
@@ -118,7 +118,7 @@ def scramble(model, seed=0):
             parameter.normal_(std=0.15)
         else:
             parameter += 0.2 * torch.randn_like(parameter)
-    randomise_score_biases(model)
+    randomise_buffers(model)
     return model.eval()
 
 

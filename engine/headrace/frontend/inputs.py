@@ -135,6 +135,8 @@ def _prompt_embeddings(config: SamplingConfig, model: ModelInfo) -> PromptEmbedd
     rows = getattr(config, given[0])
     if not model.has_hidden_states:
         raise RequestError(f"{given[0]} cannot be applied to a model whose cache transformers keeps")
+    if model.needs_token_ids:
+        raise RequestError(f"{given[0]} cannot be applied to a model whose layers look up each token's id")
     if rows.shape[1] != model.hidden_size:
         raise RequestError(f"{given[0]} has rows of {rows.shape[1]} values, but the model's have {model.hidden_size}")
     if len(rows) > model.max_prompt_len:

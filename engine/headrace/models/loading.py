@@ -15,6 +15,7 @@ from headrace.base.errors import StartupError
 from headrace.models.checkpoint.files import find_checkpoint, has_safetensors, weight_files
 from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.models.checkpoint.generation import Generation, read_generation
+from headrace.models.checkpoint.ngram_hashes import with_ngram_hashes
 from headrace.models.checkpoint.pooling import read_pooling, trained_length
 from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.quantized import DequantizedWeights
@@ -102,6 +103,7 @@ def _open(
         raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
     spec, module = _choose_layers(raw_config, weights, folder, config)
     if module is None:
+        spec = with_ngram_hashes(spec, weights)
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
         dtype = weights.read(embedding, (spec.vocab_size, spec.hidden_size)).dtype
     else:

@@ -1,6 +1,7 @@
 """The tensors that the ranks of one engine exchange within a step."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -63,12 +64,14 @@ class DistributedShard(Shard):
 
         return [ops.Exchange(reduce, rows, is_capturable=True)]
 
-    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, moe: MoeBuffers | None) -> list[ops.Op]:
+    def with_pipeline_calls(
+        self, calls: list[ops.Op], carried: Sequence[torch.Tensor], moe: MoeBuffers | None
+    ) -> list[ops.Op]:
         calls = list(calls)
         if not self.is_first:
-            calls.insert(0, ops.Exchange(functools.partial(self._receive, residual, moe)))
+            calls.insert(0, ops.Exchange(functools.partial(self._receive, carried, moe)))
         if not self.is_last:
-            calls.append(ops.Exchange(functools.partial(self._send, residual, moe)))
+            calls.append(ops.Exchange(functools.partial(self._send, carried, moe)))
         return calls
 
     def gather_logits(self, part: torch.Tensor, logits: torch.Tensor | None) -> list[ops.Op]:
@@ -100,16 +103,17 @@ class DistributedShard(Shard):
 
         return [ops.Exchange(broadcast, ops.Rows.OUTPUTS, is_capturable=True)]
 
-    def _send(self, residual: torch.Tensor, moe: MoeBuffers | None, num_tokens: int) -> None:
-        """Sends the residual to the next `pp_rank`. The experts' routes and loads go along, as rank 0 reports them."""
-        tensors = [flat_rows(residual, num_tokens)]
+    def _send(self, carried: Sequence[torch.Tensor], moe: MoeBuffers | None, num_tokens: int) -> None:
+        """Sends the buffers to the next `pp_rank`. The experts' routes and loads go along, as rank 0 reports them."""
+        tensors = [flat_rows(buffer, num_tokens) for buffer in carried]
         if moe:
             tensors += self._moe_records_before(self.pp_rank + 1, moe, num_tokens)
         for tensor in tensors:
             self.pp_group.send([tensor.contiguous()], self.pp_rank + 1, 0).wait()
 
-    def _receive(self, residual: torch.Tensor, moe: MoeBuffers | None, num_tokens: int) -> None:
-        self.pp_group.recv([flat_rows(residual, num_tokens)], self.pp_rank - 1, 0).wait()
+    def _receive(self, carried: Sequence[torch.Tensor], moe: MoeBuffers | None, num_tokens: int) -> None:
+        for buffer in carried:
+            self.pp_group.recv([flat_rows(buffer, num_tokens)], self.pp_rank - 1, 0).wait()
         if not moe:
             return
         for tensor in self._moe_records_before(self.pp_rank, moe, num_tokens):

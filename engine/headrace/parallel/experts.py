@@ -6,7 +6,7 @@ make of them. A replica with no step of its own takes part with no tokens, and w
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -162,7 +162,9 @@ class _ExpertShard(Shard):
         # The replica also routes its tokens by itself, for the requests that ask for their routes.
         return [*experts.routing_calls(buffers, x), ops.Exchange(exchange)]
 
-    def with_pipeline_calls(self, calls: list[ops.Op], residual: torch.Tensor, moe: MoeBuffers | None) -> list[ops.Op]:
+    def with_pipeline_calls(
+        self, calls: list[ops.Op], carried: Sequence[torch.Tensor], moe: MoeBuffers | None
+    ) -> list[ops.Op]:
         self.rounds.start()
         return [ops.Exchange(self.rounds.begin), *calls, ops.Exchange(self.rounds.end)]
 

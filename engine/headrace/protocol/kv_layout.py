@@ -18,21 +18,31 @@ _UNBOUNDED = 2**40
 _MAX_PADDING_FRACTION = 1 / 8
 
 
-def group_layers(windows: Sequence[int | None], round_robin: bool = False) -> list[list[int]]:
+def group_layers(
+    windows: Sequence[int | None], round_robin: bool = False, sizes: Sequence[int] | None = None
+) -> list[list[int]]:
     """Splits the layers into the largest groups that leave little padding, since all blocks have one size.
 
     With `round_robin`, the groups take layers in turn, which keeps the padding low in each pipeline stage too.
+    `sizes` says how much of a block each layer takes, if they differ.
     """
     layers_by_window: dict[int | None, list[int]] = {}
     for layer, window in enumerate(windows):
         layers_by_window.setdefault(window, []).append(layer)
-    counts = [len(layers) for layers in layers_by_window.values()]
-    max_padding = _MAX_PADDING_FRACTION * len(windows)
-    sizes = [size for size in range(1, len(windows) + 1) if sum(-count % size for count in counts) <= max_padding]
-    group_size = min(max(sizes), max(counts))
+    kinds = [(layers, max(sizes[layer] for layer in layers) if sizes else 1) for layers in layers_by_window.values()]
+    total = sum(len(layers) * size for layers, size in kinds)
+    smallest = max(size for _, size in kinds)
+
+    def has_little_padding(capacity: int) -> bool:
+        num_groups = sum(-(-len(layers) // (capacity // size)) for layers, size in kinds)
+        return num_groups * capacity - total <= _MAX_PADDING_FRACTION * total
+
+    capacities = {capacity for _, size in kinds for capacity in range(size, total + 1, size) if capacity >= smallest}
+    capacity = max(filter(has_little_padding, capacities), default=smallest)
 
     groups = []
-    for layers in layers_by_window.values():
+    for layers, size in kinds:
+        group_size = capacity // size
         starts = range(0, len(layers), group_size)
         if round_robin:
             groups += [layers[first :: len(starts)] for first in range(len(starts))]

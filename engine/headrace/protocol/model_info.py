@@ -194,6 +194,8 @@ class ModelInfo:
     """The number of MoE layers, times the number of experts that each token is routed to."""
     has_hidden_states: bool = True
     """Whether requests can bring prompt embeddings, and ask for hidden states."""
+    needs_token_ids: bool = False
+    """Whether the model's layers look tokens up again, so that requests cannot bring prompt embeddings."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
     is_routed: bool = False
     exports_kv: bool = False

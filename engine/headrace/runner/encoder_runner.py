@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from headrace.models.layers.block_layout import lay_out_blocks
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.recorder import ForwardContext
@@ -27,11 +28,10 @@ class EncoderRunner:
         max_length = decoder_limits.max_encoder_len
         limits = BatchLimits(decoder_limits.rows, decoder_limits.encoder_tokens, max_length, max_encoder_len=max_length)
         self._batch = kernels.batch(limits, group=1, num_kv_heads=spec.num_kv_heads)
-        block_format = kernels.block_format(1, spec.num_kv_heads, spec.head_dim)
+        windows = (None,) * spec.num_layers
+        groups, block_format, caches = lay_out_blocks(spec, windows, kernels, is_8_bit=False)
         pool: torch.Tensor = kernels.kv_pool(limits.tokens // BLOCK_TOKENS + limits.rows, block_format)
-        kv_spec = KvCacheSpec(
-            (None,) * spec.num_layers, 0, [[0]], block_format, limits.length, memory.kv_cache_spec.fp8
-        )
+        kv_spec = KvCacheSpec(windows, 0, groups, block_format, limits.length, memory.kv_cache_spec.fp8, caches=caches)
         self._forward = decoder.build_encoder(replace(memory, batch=self._batch, pool=pool, kv_cache_spec=kv_spec))
         self._row_copier = RowCopier(self._batch, kernels.has_own_threads)
 

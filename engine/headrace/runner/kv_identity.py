@@ -7,12 +7,15 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import astuple
 
 import numpy as np
 
 from headrace.kv.storage.entries import EntryFormat
+from headrace.models.families.embedding_modules import NgramSpec
+from headrace.models.families.gathered_modules import GatheredAttentionSpec
 from headrace.models.families.modules import AttentionSpec, MlpSpec, MoeSpec
-from headrace.models.families.recurrent_modules import Mamba2Spec
+from headrace.models.families.recurrent_modules import GatedDeltaNetSpec, Mamba2Spec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import positions
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
@@ -71,6 +74,8 @@ def kv_identity(
 
 def _traits(spec: DecoderSpec) -> dict[str, object]:
     """Returns the facts in which a model departs from the defaults."""
+    ngrams = [module for module in spec.modules() if isinstance(module, NgramSpec)]
+    delta_nets = [module for module in spec.modules() if isinstance(module, GatedDeltaNetSpec)]
     values_and_defaults = {
         "post_norm": (spec.layers[0][0].residual_norm is not None, False),
         "norm_offset": (spec.norm_offset, 0.0),
@@ -80,6 +85,8 @@ def _traits(spec: DecoderSpec) -> dict[str, object]:
         "attention_cap": (spec.attentions[0].cap, 0.0),
         "relative_buckets": (spec.relative_buckets, None),
         "foreign_config": (spec.foreign_config, None),
+        "ngrams": ([(one.boundary_id, *astuple(one.hashes)) for one in ngrams if one.hashes], []),
+        "sigmoid_gates": (any(one.has_sigmoid_gate for one in delta_nets), False),
     }
     traits = _departures(values_and_defaults)
     if moe := spec.moe:
@@ -101,6 +108,7 @@ def _expert_traits(moe: MoeSpec) -> dict[str, object]:
     values_and_defaults = {
         "sigmoid_routing": (routing.uses_sigmoid, False),
         "expert_groups": ((routing.num_groups, routing.num_chosen_groups), (1, 1)),
+        "groups_by_best": (routing.ranks_groups_by_best, False),
         "routing_factor": (float(routing.factor), 1.0),
         "weighs_inputs": (moe.weighs_inputs, False),
         "activation_shape": ((float(moe.activation_limit), float(moe.activation_slope)), (1.0, 1.0)),
@@ -111,12 +119,15 @@ def _expert_traits(moe: MoeSpec) -> dict[str, object]:
 def _attention_traits(spec: DecoderSpec, attention: AttentionSpec) -> dict[str, object]:
     """A mechanism that has weights is left out, since their digest tells it."""
     scaling = attention.query_scaling
+    indexer = attention.indexer if isinstance(attention, GatheredAttentionSpec) else None
     values_and_defaults = {
         "no_rope": (spec.rope_config is not None and attention.rope is None, False),
         "interleaved": (attention.rope is not None and attention.rope.is_interleaved, False),
         "weightless_norm": (attention.qk_norm is not None and attention.qk_norm.kind == "weightless", False),
         "query_scaling": (scaling and (float(scaling.beta), scaling.period, scaling.offset), None),
         "chunk": (attention.window if attention.is_chunked else None, None),
+        "shared_kv": ((attention.earlier_layer, attention.keys_are_values), (None, False)),
+        "indexer": (indexer and astuple(indexer), None),
     }
     return _departures(values_and_defaults)
 

@@ -104,7 +104,7 @@ class ModelRunner:
         self._spare_block = setup.capacity.num_blocks
         self._spare_cross_block = setup.capacity.num_cross_blocks
 
-        self._batch = kernels.batch(limits, spec.num_heads // spec.num_kv_heads, spec.num_kv_heads)
+        self._batch = kernels.batch(limits, spec.max_group, spec.num_kv_heads)
         self._pool = setup.pools.self_attention
         self._block_copier = BlockCopier(self._pool, self._batch, kernels.has_own_threads)
         self._row_copier = RowCopier(self._batch, kernels.has_own_threads)

@@ -132,7 +132,10 @@ def _check_parallel_sizes(config: ExecutorConfig, spec: DecoderSpec) -> None:
     widths = f"{spec.num_heads} heads, {spec.num_kv_heads} KV heads and {mlp}"
     _check_size("tensor_parallel", config.tensor_parallel, widths, spec.num_heads, lambda size: _can_shard(spec, size))
     layers = f"{spec.num_layers} layers"
-    _check_size("pipeline_parallel", config.pipeline_parallel, layers, spec.num_layers, lambda size: True)
+    max_stages = len(spec.stage_starts)
+    if max_stages < spec.num_layers:
+        layers += ", some of which use the cache of an earlier one"
+    _check_size("pipeline_parallel", config.pipeline_parallel, layers, max_stages, lambda size: True)
     if config.expert_parallel:
         if spec.moe is None:
             raise StartupError("expert_parallel cannot be applied to a model without experts of Headrace's own")

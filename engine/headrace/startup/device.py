@@ -14,6 +14,9 @@ from headrace.api.config import ExecutorConfig
 from headrace.api.layer_configs import STORED_FORMATS
 from headrace.base.errors import StartupError
 from headrace.base.host import usable_cores
+from headrace.models.families.embedding_modules import NgramSpec
+from headrace.models.families.gathered_modules import GatheredAttentionSpec, LatentAttentionSpec
+from headrace.models.families.modules import AttentionSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
@@ -59,8 +62,18 @@ def open_device(model: Model, config: ExecutorConfig) -> Kernels:
     return kernels
 
 
-def kernel_sizes(spec: DecoderSpec) -> Sizes:
-    return Sizes(spec.hidden_size, spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.vocab_size)
+def kernel_sizes(spec: DecoderSpec) -> list[Sizes]:
+    """Returns the sizes to check the kernels at, one for each shape of heads that the model has."""
+
+    def sizes_of(attention: AttentionSpec) -> Sizes:
+        num_heads = attention.num_heads
+        if isinstance(attention, LatentAttentionSpec):
+            return Sizes(
+                spec.hidden_size, num_heads, num_heads, attention.rope_dim, spec.vocab_size, attention.latent_dim
+            )
+        return Sizes(spec.hidden_size, num_heads, attention.num_kv_heads, attention.head_dim, spec.vocab_size)
+
+    return list(dict.fromkeys(map(sizes_of, spec.attentions)))
 
 
 def check_kernels(
@@ -71,11 +84,19 @@ def check_kernels(
     attentions = spec.attentions
     ropes = [attention.rope for attention in attentions if attention.rope]
     moe = spec.moe
+    gathered = [attention for attention in attentions if isinstance(attention, GatheredAttentionSpec)]
     # Each key is a word in the names of the cases that only some models need.
     is_needed = {
         "adapters": adapters,
         "experts": moe,
-        "groups": moe and moe.routing.uses_sigmoid,
+        "groups": moe and (moe.routing.uses_sigmoid or moe.routing.num_groups > 1),
+        "factors": moe and (moe.routing.ranks_groups_by_best or moe.layouts[0].expert_factors),
+        "heads": gathered or any(one.normalizes_values for one in attentions),
+        "latent": any(isinstance(one, LatentAttentionSpec) for one in gathered),
+        "indexed": any(one.indexer for one in gathered),
+        "pooled": any(one.indexer and one.indexer.entry_tokens > 1 for one in gathered),
+        "streams": spec.streams or spec.needs_token_ids or spec.layers[0][-1].residual_scale,
+        "n-grams": any(isinstance(module, NgramSpec) for module in spec.modules()),
         "clamped": moe and moe.activation == "clamped_swiglu",
         "weighted": moe and moe.weighs_inputs,
         "partial": any(rope.may_be_partial for rope in ropes) or any(one.query_scaling for one in attentions),
@@ -91,7 +112,7 @@ def check_kernels(
         "types": not spec.causal,
     }
     skipped = [word for word, needed in is_needed.items() if not needed]
-    if found := mismatches(kernels, kernel_sizes(spec), trees, schemes, skipped):
+    if found := [one for sizes in kernel_sizes(spec) for one in mismatches(kernels, sizes, trees, schemes, skipped)]:
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 

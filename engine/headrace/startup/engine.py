@@ -256,6 +256,7 @@ def _describe_model(model: Model, config: ExecutorConfig, setup: WorkerSetup, ca
         adapters=setup.adapters.bank.info if setup.adapters else None,
         num_routed_experts_per_token=len(spec.moe_layers) * spec.moe.top_k if spec.moe else 0,
         has_hidden_states=spec.own_cache is None,
+        needs_token_ids=spec.needs_token_ids,
         metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
         exports_kv=config.transfer_port is not None,
         peers=list(config.peers),

@@ -101,8 +101,8 @@ CHECKS: dict[str, Check] = {
     "latent attention in fp8": lambda trial: _gathered_attention(trial, True, False, "fp8"),
     "indexed latent attention": lambda trial: _gathered_attention(trial, is_latent=True, is_sparse=True),
     "indexed attention by pooled keys": lambda trial: _gathered_attention(trial, is_latent=False, is_sparse=True),
-    "gates that mix streams": _mix_streams,
-    "gates that add to streams": _add_to_streams,
+    "mixing of streams": _mix_streams,
+    "adding to streams": _add_to_streams,
     "matches of n-grams": _match,
     "embed of n-grams": _embed_ngrams,
 }

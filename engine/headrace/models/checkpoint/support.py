@@ -15,10 +15,11 @@ NATIVE = FAMILIES | VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS | ENCODERS
 """By model type, every family that runs on Headrace's own layers."""
 
 _CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "LMHead", "GenerationDecoder")
-# By model type, these are the suffixes that a supported architecture's name may have.
+_OLD_T5_SUFFIX = "WithLMHeadModel"
+# By model type, these are the suffixes that a supported architecture's name may have, besides the causal ones.
 _ARCHITECTURE_SUFFIXES = (
-    dict.fromkeys(FAMILIES, (*_CAUSAL_SUFFIXES, "Model"))
-    | dict.fromkeys(VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS, ("ForConditionalGeneration", "WithLMHeadModel"))
+    dict.fromkeys(FAMILIES, ("Model",))
+    | dict.fromkeys(VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS, ("ForConditionalGeneration", _OLD_T5_SUFFIX))
     | dict.fromkeys(ENCODERS, ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"))
 )
 
@@ -30,8 +31,9 @@ def architectures_of(config: Mapping[str, Any]) -> list[str]:
 
 def is_causal_lm(config: Mapping[str, Any]) -> bool:
     """Whether the checkpoint names a causal language model. Even BERT and BART have such a form."""
-    names = architectures_of(config)
-    return any(name.endswith(_CAUSAL_SUFFIXES) and name != "T5WithLMHeadModel" for name in names)
+    return any(
+        name.endswith(_CAUSAL_SUFFIXES) and not name.endswith(_OLD_T5_SUFFIX) for name in architectures_of(config)
+    )
 
 
 def only_encodes(config: Mapping[str, Any]) -> bool:
@@ -73,7 +75,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
     architectures = architectures_of(config)
     if not isinstance(family, str):
         raise unsupported(config)
-    has_known_head = any(name.endswith(_ARCHITECTURE_SUFFIXES.get(family, _CAUSAL_SUFFIXES)) for name in architectures)
+    has_known_head = any(name.endswith(_ARCHITECTURE_SUFFIXES.get(family, ())) for name in architectures)
     if architectures and not (has_known_head or is_causal_lm(config) or wraps_language_model(config)):
         raise unsupported(config)
     if quantization := quantization_of(config):

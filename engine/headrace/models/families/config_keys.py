@@ -29,20 +29,23 @@ _ACCEPTED = {
         residual_in_fp32 moe_shared_expert_overlap num_logits_to_keep""",
     "They belong to heads and inputs that are not served.": """
         id2label label2id summary_.* classifier_proj_size use_weighted_layer_sum median_filter_width
-        add_cross_attention num_mtp_layers num_nextn_predict_layers mtp_layers_block_type""",
+        add_cross_attention num_mtp_layers num_nextn_predict_layers mtp_layers_block_type mtp_layer_types""",
     "Every family that has a head to untie reads it.": "tie_word_embeddings",
     "The config class has folded them into keys that the family reads.": """
         use_sliding_window max_window_layers sliding_window_pattern feed_forward_proj rope_theta rope_local_base_freq
         partial_rotary_factor original_max_position_embeddings no_rope_layer_interval interleave_moe_layer_step
-        full_attn_idxs full_attention_interval expand""",
+        full_attn_idxs full_attention_interval expand number_of_conv_states""",
     "The generation config's reader applies them.": """
         (bos|eos|pad|decoder_start|forced_bos|forced_eos)_token_id (begin_)?suppress_tokens""",
-    "transformers' own vision tower, projector and processor apply them.": """
+    "transformers' own towers, projectors and processor apply them.": """
         vision_config vision_feature_(layer|select_strategy) image_seq_length mm_tokens_per_image scale_factor
-        (image|video|boi|eoi|vision_start|vision_end)_token_(id|index) projector_hidden_act multimodal_projector_bias
-        spatial_merge_size""",
+        (image|video|audio|bo[ia]|eo[ia]|vision_start|vision_end)_token_(id|index) projector_hidden_act audio_config
+        multimodal_projector_bias spatial_merge_size projection_(hidden_size|layer_norm_eps)""",
 }
 _ACCEPTED_KEY = re.compile("|".join(pattern for patterns in _ACCEPTED.values() for pattern in patterns.split()))
+
+# These families read these keys from `per_layer_config`.
+_KEYS_BY_LAYER = dict.fromkeys(("gemma4_text", "gemma4_unified_text"), frozenset({"head_dim", "num_key_value_heads"}))
 
 # These two ways to read a config cover transformers' modeling code.
 _CONFIG_READ = re.compile(r"""config\.(\w+)|(?:get|has)attr\(\s*[\w.]*config,\s*["'](\w+)""")
@@ -55,10 +58,12 @@ class RecordingConfig:
     """Stands in for a transformers config, and records which keys are read from it."""
 
     def __init__(self, config: Any) -> None:
-        if getattr(config, "is_heterogeneous", False) and config.to_dict().get("per_layer_config"):
-            raise NotNativeError("per_layer_config is not supported")
+        by_layer = _KEYS_BY_LAYER.get(config.model_type, frozenset())
+        overrides = config.to_dict().get("per_layer_config") if getattr(config, "is_heterogeneous", False) else None
+        if unread := {key for keys in (overrides or {}).values() for key in keys} - by_layer:
+            raise NotNativeError(f"per_layer_config is not supported for {min(unread)}")
         self.wrapped = config
-        self.read_keys: set[str] = set()
+        self.read_keys = set(by_layer)
         self.sub_recordings: dict[str, RecordingConfig] = {}
 
     def __getattr__(self, name: str) -> Any:

@@ -15,7 +15,9 @@ from headrace.base.errors import StartupError
 from headrace.models.checkpoint.files import read_json
 from headrace.models.checkpoint.support import NATIVE, is_causal_lm, only_encodes
 from headrace.models.families.config_keys import RecordingConfig, check_keys
+from headrace.models.families.decoders import READ_AS
 from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
+from headrace.models.families.gathered_modules import GatheredAttentionSpec, LatentAttentionSpec
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.layers import positions
 
@@ -40,6 +42,8 @@ def build_config(raw_config: Mapping[str, Any], source: object = "the config") -
     Only `from_pretrained` decodes infinite floats and redirects model types, and it takes nothing but a file.
     """
     keys = {key: value for key, value in raw_config.items() if key != "configuration_files"}
+    if keys["model_type"] in READ_AS:
+        keys["model_type"] = READ_AS[keys["model_type"]]
     try:
         with tempfile.TemporaryDirectory(prefix="headrace-config-") as folder:
             Path(folder, "config.json").write_text(json.dumps(keys, default=_as_json))
@@ -77,9 +81,7 @@ def describe_decoder(raw_config: dict[str, Any], source: object = "the config") 
         ignored = check_keys(recording)
         if spec.rope_config is not None:
             spec = replace(spec, rope_config=spec.rope_config.wrapped)
-            # This raises for RoPE parameters that are not supported, while transformers' layers can still take over.
-            for rope in {attention.rope for attention in spec.attentions if attention.rope}:
-                positions.frequencies(spec, spec.max_positions, rope)
+            _check_ropes(spec)
     except StartupError:
         raise
     except Exception as error:  # A value of the wrong type or size fails in many ways.
@@ -87,6 +89,18 @@ def describe_decoder(raw_config: dict[str, Any], source: object = "the config") 
     if ignored:
         logger.info("transformers' layers do not read these keys of %s, nor do ours: %s", source, ", ".join(ignored))
     return replace(_with_tied_names(spec), generates=spec.causal and not only_encodes(raw_config))
+
+
+def _check_ropes(spec: DecoderSpec) -> None:
+    """Raises for RoPE parameters that are not supported, while transformers' layers can still take over."""
+    for attention in set(spec.attentions):
+        if attention.rope is None:
+            continue
+        inv_freq, _ = positions.frequencies(spec, spec.max_positions, attention.rope)
+        if isinstance(attention, LatentAttentionSpec) and 2 * len(inv_freq) != attention.rope_dim:
+            raise NotNativeError(
+                f"rope_parameters gives {len(inv_freq)} frequencies, which do not fit qk_rope_head_dim"
+            )
 
 
 def _with_tied_names(spec: DecoderSpec) -> DecoderSpec:
@@ -105,6 +119,10 @@ def _check_sizes(spec: DecoderSpec) -> None:
         raise NotNativeError("Headrace's layers need attention, of which num_hidden_layers and layer_types leave none")
     if spec.has_state and not spec.causal:
         raise NotNativeError("is_causal false cannot be applied to recurrent layers")
+    if not spec.causal and any(
+        isinstance(one, GatheredAttentionSpec) or one.kv_source is not None for one in spec.attentions
+    ):
+        raise NotNativeError("is_causal false cannot be applied to latent, sparse or shared keys and values")
     for module in spec.modules():
         module.check()
     if spec.encoder:

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.models.families import (
+    deepseek,
     gemma,
+    gemma4,
     glm,
     gpt2,
     gpt_oss,
@@ -19,6 +21,7 @@ from headrace.models.families import (
     olmo,
     phi,
     qwen,
+    qwen4,
     qwen_hybrid,
     smollm,
 )
@@ -26,14 +29,22 @@ from headrace.models.families.reading import is_causal
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 
 FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
+    "deepseek_v2": deepseek.describe_v2,
+    "deepseek_v3": deepseek.describe_v3,
+    "deepseek_v32": deepseek.describe_v32,
     "gemma2": gemma.describe_gemma2,
     "gemma3_text": gemma.describe_gemma3,
-    "glm4_moe": glm.describe,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
+    "glm4_moe": glm.describe_glm4_moe,
+    "glm4_moe_lite": glm.describe_glm4_moe_lite,
+    "glm_moe_dsa": glm.describe_glm5,
     "gpt2": gpt2.describe,
     "gpt_oss": gpt_oss.describe,
     "granite": granite.describe_granite,
     "granitemoe": granite.describe_granite_moe,
     "granitemoehybrid": granite.describe_granite_hybrid,
+    "kimi_k2": deepseek.describe_v3,
     "lfm2": lfm.describe_lfm2,
     "lfm2_moe": lfm.describe_lfm2_moe,
     "lfm3": lfm.describe_lfm3,
@@ -43,6 +54,7 @@ FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "ministral": mistral.describe_ministral,
     "ministral3": mistral.describe_ministral3,
     "mistral": mistral.describe_mistral,
+    "mistral4": mistral.describe_mistral4,
     "mixtral": mistral.describe_mixtral,
     "nemotron_h": nemotron.describe,
     "olmo3": olmo.describe,
@@ -53,8 +65,14 @@ FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "qwen3_5_text": qwen_hybrid.describe_qwen3_5,
     "qwen3_moe": qwen.describe_qwen3_moe,
     "qwen3_next": qwen_hybrid.describe_qwen3_next,
+    "qwen4_exp_text": qwen4.describe_moe,
+    "qwen4_moe_text": qwen4.describe_moe,
+    "qwen4_text": qwen4.describe,
     "smollm3": smollm.describe,
 }
+
+READ_AS = {"kimi_k2": "deepseek_v3"}
+"""For a type that transformers lacks, this has the type whose config and layers its checkpoints have."""
 
 
 def _vision_language_model(config: Any) -> DecoderSpec:
@@ -80,13 +98,23 @@ def _language_model_only(config: Any) -> DecoderSpec:
     return replace(_vision_language_model(config), sees_images=False)
 
 
+def _capped_language_model(config: Any) -> DecoderSpec:
+    return replace(_language_model_only(config), logit_cap=config.text_config.final_logit_softcapping or 0.0)
+
+
 VISION_LANGUAGE_FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "gemma3": _language_model_only,
+    "gemma4": _capped_language_model,
+    "gemma4_unified": _capped_language_model,
     "idefics3": _vision_language_model,
+    "kimi_k25": _language_model_only,
     "llama4": _language_model_only,
     "llava": _vision_language_model,
     "mistral3": _language_model_only,
     "qwen3_5": _language_model_only,
     "qwen3_5_moe": _language_model_only,
+    "qwen4": _language_model_only,
+    "qwen4_exp": _language_model_only,
+    "qwen4_moe": _language_model_only,
     "smolvlm": _vision_language_model,
 }

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace.models.families import llama
+from headrace.models.families import deepseek, llama
 from headrace.models.families.modules import (
     AttentionSpec,
     ExpertLayout,
     MoeSpec,
     QueryScaling,
 )
+from headrace.models.families.reading import grouped_routing
 from headrace.models.families.spec import DecoderSpec, activation_of
 
 
@@ -23,12 +24,21 @@ def describe_ministral(config: Any) -> DecoderSpec:
 
 
 def describe_ministral3(config: Any) -> DecoderSpec:
+    mixer = replace(attention(config), query_scaling=_query_scaling(config))
+    return llama.decoder(config, [llama.layer(mixer, llama.mlp(config))] * config.num_hidden_layers)
+
+
+def describe_mistral4(config: Any) -> DecoderSpec:
+    mixer = replace(deepseek.attention(config, config.rope_interleave), query_scaling=_query_scaling(config))
+    moe = deepseek.experts(config, replace(grouped_routing(config), uses_sigmoid=False), has_score_bias=False)
+    return llama.decoder(config, [llama.layer(mixer, one) for one in deepseek.dense_first(config, moe)])
+
+
+def _query_scaling(config: Any) -> QueryScaling:
     rope = config.rope_parameters
     if missing := {"llama_4_scaling_beta", "original_max_position_embeddings"} - rope.keys():
         raise ValueError(f"rope_parameters has no {min(missing)}")
-    scaling = QueryScaling(float(rope["llama_4_scaling_beta"]), int(rope["original_max_position_embeddings"]))
-    mixer = replace(attention(config), query_scaling=scaling)
-    return llama.decoder(config, [llama.layer(mixer, llama.mlp(config))] * config.num_hidden_layers)
+    return QueryScaling(float(rope["llama_4_scaling_beta"]), int(rope["original_max_position_embeddings"]))
 
 
 def describe_mixtral(config: Any) -> DecoderSpec:

@@ -4,8 +4,9 @@ Names are relative to the layer, and the defaults are Llama's. Each class here h
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
+from headrace.models.families.embedding_modules import NgramSpec, PerLayerEmbeddingSpec
 from headrace.models.families.recurrent_modules import RecurrentSpec
 
 
@@ -17,6 +18,8 @@ class Rope:
     """Whether the family applies `partial_rotary_factor`."""
     is_interleaved: bool = False
     """Whether neighboring values form a pair, instead of one from each half."""
+    head_dim: int | None = None
+    """The size that the frequencies are computed for, if it is not that of the first attention layer's heads."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class QueryScaling:
     beta: float
     period: int
     offset: int = 0
+
+
+class CacheShape(NamedTuple):
+    """One of the things that a layer keeps in the KV cache."""
+
+    kind: Literal["blocks", "rows", "index"]
+    """`blocks` is an `ops.PagedKV`. The others are `ops.PagedRows`, and an indexer's keys are never in 8 bits."""
+    num_heads: int
+    dim: int
+    entry_tokens: int = 1
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,25 @@ class AttentionSpec:
     """Whether the query projection also gives, after each head, a sigmoid gate for each value of that head's result."""
     head_gate: tuple[str, ...] = ()
     """The possible names of a projection that gives one sigmoid gate for each head's result."""
+    normalizes_values: bool = False
+    """Whether each value head has an RMSNorm without scales."""
+    keys_are_values: bool = False
+    """Whether the key projection also gives the values, which then have no projection of their own."""
+    kv_source: int | None = None
+    """The earlier layer whose keys and values this layer attends to. It then projects only queries."""
+
+    @property
+    def cache_shapes(self) -> tuple[CacheShape, ...]:
+        return (CacheShape("blocks", self.num_kv_heads, self.head_dim),) if self.kv_source is None else ()
+
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def earlier_layer(self) -> int | None:
+        """The layer whose cache or whose choice of tokens this one uses, if that is another."""
+        return self.kv_source
 
     @property
     def qkv_widths(self) -> list[int]:
@@ -77,7 +109,9 @@ class AttentionSpec:
     @property
     def projection_widths(self) -> list[int]:
         query_width, *kv_widths = self.qkv_widths
-        return [2 * query_width if self.gated_queries else query_width, *kv_widths]
+        if self.kv_source is not None:
+            return [query_width]
+        return [2 * query_width if self.gated_queries else query_width, *kv_widths[: 1 if self.keys_are_values else 2]]
 
     @property
     def qkv_biases(self) -> list[bool]:
@@ -164,6 +198,10 @@ class ExpertLayout:
     """The bias on the router's scores, which changes the choice of experts but not their weights."""
     biases: tuple[str, str, str] | None = None
     """The biases of the router, of the stacked gate and up projections, and of the stacked down projections."""
+    expert_factors: str | None = None
+    """A factor on the routing weight of each expert."""
+    input_scales: tuple[str, str] | None = None
+    """If the router and the experts each have an RMSNorm of their own, these name the scales of the two."""
     is_transposed: bool = False
     """Whether stacked matrices are stored as [experts, inputs, outputs]."""
     is_interleaved: bool = False
@@ -183,6 +221,7 @@ class Routing:
     uses_sigmoid: bool = False
     num_groups: int = 1
     num_chosen_groups: int = 1
+    ranks_groups_by_best: bool = False
     factor: float = 1.0
 
 
@@ -239,7 +278,12 @@ class MoeSpec:
             raise ValueError(f"num_experts_per_tok must be from 1 to {most}{reason}")
 
 
-ModuleSpec = AttentionSpec | CrossAttentionSpec | RecurrentSpec | MlpSpec | MoeSpec
+ModuleSpec = AttentionSpec | CrossAttentionSpec | RecurrentSpec | MlpSpec | MoeSpec | PerLayerEmbeddingSpec | NgramSpec
+
+
+def state_sizes(module: ModuleSpec) -> tuple[int, ...]:
+    """Returns the number of float32 values in each part of the module's recurrent state."""
+    return module.state_sizes if isinstance(module, AttentionSpec | RecurrentSpec | NgramSpec) else ()
 
 
 @dataclass(frozen=True)
@@ -252,6 +296,14 @@ class Block:
     """The norm of the module's result, before that is added."""
     residual_norm: str | None = None
     """The norm of the residual, after the addition."""
+    residual_scale: str | None = None
+    """A stored factor on the residual, after the addition."""
+    joins_next: bool = False
+    """Whether the normalized result is added to that of the next block instead, which reads the same residual."""
+    joint_norm: str | None = None
+    """The norm of the sum with the result of the block before, if that one has `joins_next`."""
+    stream_gate: str | None = None
+    """If the residual has several streams, this names the gate that takes the place of the norms."""
 
 
 Layer = tuple[Block, ...]

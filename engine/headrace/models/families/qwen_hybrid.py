@@ -17,22 +17,29 @@ from headrace.models.families.reading import by_layer_type
 from headrace.models.families.recurrent_modules import GatedDeltaNetSpec, RecurrentSpec
 from headrace.models.families.spec import DecoderSpec, WeightNames, require_silu
 
+NAMES = WeightNames(prefixes=("model.", "model.language_model."))
+
 
 def describe_qwen3_5(config: Any) -> DecoderSpec:
-    return _decoder(config, _delta_net(config), [llama.mlp(config)] * config.num_hidden_layers)
+    return _decoder(config, gated_delta_net(config), [llama.mlp(config)] * config.num_hidden_layers)
 
 
 def describe_qwen3_5_moe(config: Any) -> DecoderSpec:
     getattr(config, "intermediate_size", None)  # Of transformers' layers, only the vision tower reads such a key.
-    return _decoder(config, _delta_net(config), [_experts(config)] * config.num_hidden_layers)
+    return _decoder(config, gated_delta_net(config), [experts(config)] * config.num_hidden_layers)
 
 
 def describe_qwen3_next(config: Any) -> DecoderSpec:
-    experts = replace(_experts(config), routing=Routing(normalizes=config.norm_topk_prob))
-    return _decoder(config, replace(_delta_net(config), is_grouped_by_head=True), qwen.feed_forwards(config, experts))
+    moe = replace(experts(config), routing=Routing(normalizes=config.norm_topk_prob))
+    return _decoder(config, replace(gated_delta_net(config), is_grouped_by_head=True), qwen.feed_forwards(config, moe))
 
 
-def _delta_net(config: Any) -> GatedDeltaNetSpec:
+def attention(config: Any) -> AttentionSpec:
+    """For text, the three axes of multimodal RoPE have the same position, which makes it plain RoPE."""
+    return replace(llama.attention(config), rope=Rope(may_be_partial=True), qk_norm=QkNorm(), gated_queries=True)
+
+
+def gated_delta_net(config: Any) -> GatedDeltaNetSpec:
     require_silu(config, "hidden_act")
     return GatedDeltaNetSpec(
         num_key_heads=config.linear_num_key_heads,
@@ -43,15 +50,16 @@ def _delta_net(config: Any) -> GatedDeltaNetSpec:
     )
 
 
-def _experts(config: Any) -> MoeSpec:
+def experts(config: Any) -> MoeSpec:
     routed = qwen.experts(config)
     shared = MlpSpec(config.shared_expert_intermediate_size, routed.activation).under("mlp.shared_expert")
     return replace(routed, shared=shared, shared_gate="mlp.shared_expert_gate")
 
 
 def _decoder(config: Any, delta_net: GatedDeltaNetSpec, feed_forwards: Iterable[MlpSpec | MoeSpec]) -> DecoderSpec:
-    """For text, the three axes of multimodal RoPE have the same position, which makes it plain RoPE."""
-    attention = replace(llama.attention(config), rope=Rope(may_be_partial=True), qk_norm=QkNorm(), gated_queries=True)
-    mixers: dict[str, AttentionSpec | RecurrentSpec] = {"full_attention": attention, "linear_attention": delta_net}
+    mixers: dict[str, AttentionSpec | RecurrentSpec] = {
+        "full_attention": attention(config),
+        "linear_attention": delta_net,
+    }
     spec = llama.decoder(config, map(llama.layer, by_layer_type(config, mixers), feed_forwards))
-    return replace(spec, norm_offset=1.0, names=WeightNames(prefixes=("model.", "model.language_model.")))
+    return replace(spec, norm_offset=1.0, names=NAMES)

@@ -56,11 +56,11 @@ def for_each_layer(config: Any, key: str, convert: Callable[[Any], T]) -> list[T
     return [convert(entry) for entry in entries]
 
 
-def by_layer_type(config: Any, choices: Mapping[str, T]) -> list[T]:
-    """Returns for each layer the choice that `layer_types` names."""
-    if unknown := sorted(set(config.layer_types) - choices.keys()):
-        raise ValueError(f"layer_types has {unknown[0]}, but may have only {list(choices)}")
-    return for_each_layer(config, "layer_types", choices.__getitem__)
+def by_layer_type(config: Any, choices: Mapping[str, T], key: str = "layer_types") -> list[T]:
+    """Returns for each layer the choice that the list under `key` names."""
+    if unknown := sorted(set(getattr(config, key)) - choices.keys()):
+        raise ValueError(f"{key} has {unknown[0]}, but may have only {list(choices)}")
+    return for_each_layer(config, key, choices.__getitem__)
 
 
 def grouped_routing(config: Any) -> Routing:

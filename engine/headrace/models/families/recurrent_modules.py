@@ -48,6 +48,8 @@ class GatedDeltaNetSpec:
     num_taps: int
     is_grouped_by_head: bool = False
     """Whether the input projections are Qwen3-Next's two, whose outputs are ordered by key head."""
+    has_sigmoid_gate: bool = False
+    """Whether the output gate is a sigmoid instead of a SiLU."""
     name: str = "linear_attn"
 
     @property

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from headrace.base.errors import StartupError
-from headrace.models.families.modules import AttentionSpec, Layer, MlpSpec, ModuleSpec, MoeSpec
-from headrace.models.families.recurrent_modules import RecurrentSpec
+from headrace.models.families.embedding_modules import NgramSpec, PerLayerEmbeddingSpec
+from headrace.models.families.modules import AttentionSpec, Layer, MlpSpec, ModuleSpec, MoeSpec, state_sizes
 
 
 class NotNativeError(StartupError):
@@ -60,10 +60,20 @@ class OwnCache:
 
 
 @dataclass(frozen=True)
+class Streams:
+    """The residual is several streams. A module reads a gated mean of them, and adds its result to each by a gate."""
+
+    count: int
+    gate_rank: int
+    final_gate: str
+    """The name of the gate that takes the place of the final norm."""
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     """A list of layers, and what surrounds them. It also describes an encoder, for which `causal` is false.
 
-    A layer has at most one self-attention, and all of those have the same heads. All MoE layers have the same sizes.
+    A layer has at most one self-attention. The heads given here are those of the first. All MoE layers have the same sizes.
     """
 
     vocab_size: int
@@ -77,6 +87,7 @@ class DecoderSpec:
     """The transformers config, if positions are rotary."""
     default_length: int | None = None
     """The default of `max_model_len`, if the model was made for less than `max_positions`."""
+    streams: Streams | None = None
     norm_bias: bool = False
     causal: bool = True
     generates: bool = True
@@ -135,17 +146,43 @@ class DecoderSpec:
     @property
     def sliding_windows(self) -> list[int | None]:
         """Each layer's window or chunk, or None if it has none."""
-        windows = dict(zip(self.attention_layers, (attention.window for attention in self.attentions), strict=True))
+        windows = {index: attention.window for index, attention in self.attention_by_layer.items()}
         return [windows.get(index) for index in range(self.num_layers)]
 
     @property
     def attention_layers(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if isinstance(layer[0].module, AttentionSpec)]
+        return list(self._layers_with(AttentionSpec))
+
+    @property
+    def attention_by_layer(self) -> dict[int, AttentionSpec]:
+        return dict(zip(self.attention_layers, self.attentions, strict=True))
+
+    @property
+    def max_group(self) -> int:
+        """The most query heads that share a KV head."""
+        return max(attention.num_heads // attention.num_kv_heads for attention in self.attentions)
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """The layers at which a pipeline stage may start. A layer stays with any earlier one whose cache it uses."""
+        starts = set(range(self.num_layers))
+        for index, attention in self.attention_by_layer.items():
+            if attention.earlier_layer is not None:
+                starts -= set(range(attention.earlier_layer + 1, index + 1))
+        return sorted(starts)
+
+    @property
+    def needs_token_ids(self) -> bool:
+        """Whether layers look tokens up again, so that an embedding cannot stand for a token."""
+        return any(isinstance(module, PerLayerEmbeddingSpec | NgramSpec) for module in self.modules())
+
+    def _layers_with(self, kind: type) -> Iterator[int]:
+        return (index for index, layer in enumerate(self.layers) for block in layer if isinstance(block.module, kind))
 
     @property
     def has_state(self) -> bool:
         """Whether a sequence has a recurrent state besides its keys and values."""
-        return self.own_cache is not None or any(isinstance(module, RecurrentSpec) for module in self.modules())
+        return self.own_cache is not None or any(map(state_sizes, self.modules()))
 
     @property
     def intermediate_size(self) -> int:
@@ -159,7 +196,7 @@ class DecoderSpec:
     @property
     def moe_layers(self) -> tuple[int, ...]:
         """The indices of the layers that have experts."""
-        return tuple(index for index, layer in enumerate(self.layers) if isinstance(layer[-1].module, MoeSpec))
+        return tuple(self._layers_with(MoeSpec))
 
     @property
     def num_parameters(self) -> int:
@@ -175,6 +212,8 @@ class DecoderSpec:
     def layer_parameters(self) -> int:
         """The number of parameters in the matrices of all layers, including the encoder's."""
         total = sum(module.num_parameters(self.hidden_size) for module in self.modules())
+        if self.streams:
+            total += 2 * sum(map(len, self.layers)) * self.streams.count * self.hidden_size * self.streams.gate_rank
         return total + (self.encoder.layer_parameters if self.encoder else 0)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from headrace.models.families.modules import AttentionSpec, CrossAttentionSpec
-from headrace.models.layers import positions
+from headrace.models.layers import parts, positions
 from headrace.models.layers.layer_loader import LayerLoader
 from headrace.models.layers.recorder import Recorder, columns_by_projection
 from headrace_kernels import ops
@@ -18,10 +18,9 @@ class SelfAttention:
     def __init__(self, spec: AttentionSpec, loader: LayerLoader) -> None:
         self._spec = spec.sharded(loader.shard.tp_size)
         self._layer = loader.index
-        head_counts = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
-        self._qkv_proj = loader.column_parallel("qkv", spec.qkv, spec.projection_widths, spec.qkv_biases, head_counts)
+        self._qkv_proj = load_qkv(spec, loader)
         self._o_proj = loader.row_parallel("out", spec.out, spec.qkv_widths[0], spec.out_bias)
-        self._qk_norm_scales = _load_qk_norm_scales(spec, loader)
+        self._qk_norm_scales = load_qk_norm_scales(spec, loader)
         self._gate_proj = None
         if spec.head_gate:
             name = next((name for name in spec.head_gate if loader.has(f"{name}.weight")), spec.head_gate[0])
@@ -34,24 +33,23 @@ class SelfAttention:
     def buffer_widths(self) -> set[tuple[str, int]]:
         """The last layer keeps a second copy of the results for the tokens that get logits."""
         spec = self._spec
-        projected = sum(spec.projection_widths) * (2 if spec.gated_queries else 1)
+        projected = sum(spec.projection_widths) * (3 if spec.keys_are_values else 2 if spec.gated_queries else 1)
         return {("qkv", projected + spec.num_heads), ("attended", 2 * spec.qkv_widths[0])}
 
     def forward(self, recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
         spec = self._spec
         qkv, gate = self._project_inputs(recorder, x)
         attended = recorder.buffer("attended", spec.qkv_widths[0])
-        kv_cache = self._kv_cache(recorder)
-        rotation = self._rotation(recorder)
+        kv_cache = recorder.context.kv_cache(self._layer, spec.num_heads, spec.head_dim)
+        rotation = recorder.rotation(spec.rope) if spec.rope else None
         window = self._window(recorder, rotation)
-        write = ops.RopeWrite(
-            qkv,
-            kv_cache,
-            rotation,
-            is_interleaved=spec.rope is not None and spec.rope.is_interleaved,
-            query_scales=self._query_scales(recorder, window),
-        )
-        write = self._with_qk_norm(recorder, write)
+        if spec.kv_source is None:
+            self._write_kv(recorder, qkv, kv_cache, rotation, window)
+        else:
+            queries = qkv.unflatten(1, (spec.num_heads, -1))
+            recorder.calls.append(
+                ops.NormRope(queries, queries, self._qk_norm_scales, recorder.spec.norm_eps, rotation)
+            )
         attention = ops.Attention(
             qkv,
             attended,
@@ -63,7 +61,7 @@ class SelfAttention:
             cap=spec.cap,
             sink_logits=self._sink_logits,
         )
-        recorder.calls += [write, attention]
+        recorder.calls.append(attention)
         if gate is not None:
             recorder.calls.append(ops.sigmoid_gate(gate, attended))
         return attended
@@ -71,9 +69,36 @@ class SelfAttention:
     def project(self, recorder: Recorder, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> None:
         recorder.linear_into(self._o_proj, x, out, accumulate)
 
+    def _write_kv(
+        self,
+        recorder: Recorder,
+        qkv: torch.Tensor,
+        kv_cache: ops.PagedKV,
+        rotation: torch.Tensor | None,
+        window: ops.Window | None,
+    ) -> None:
+        spec = self._spec
+        if spec.normalizes_values:
+            values = qkv.split(spec.qkv_widths, dim=1)[2].unflatten(1, (spec.num_kv_heads, -1))
+            ones = recorder.kernels.vector(torch.ones(1, spec.head_dim))
+            recorder.calls.append(ops.NormRope(values, values, ones, recorder.spec.norm_eps))
+        write = ops.RopeWrite(
+            qkv,
+            kv_cache,
+            rotation,
+            is_interleaved=spec.rope is not None and spec.rope.is_interleaved,
+            query_scales=recorder.query_scales(spec.query_scaling, window),
+        )
+        write = self._with_qk_norm(recorder, write)
+        recorder.calls.append(write)
+
     def _project_inputs(self, recorder: Recorder, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Returns the queries, keys and values together, and the gate on the result if there is one."""
         spec = self._spec
+        if spec.keys_are_values and spec.kv_source is None:
+            projected = recorder.linear(self._qkv_proj, x, "queries and keys")
+            columns = torch.arange(projected.shape[1])
+            return recorder.select(projected, torch.cat([columns, columns[spec.qkv_widths[0] :]]), "qkv"), None
         if not spec.gated_queries:
             qkv = recorder.linear(self._qkv_proj, x, "qkv")
             return qkv, recorder.linear(self._gate_proj, x, "gate") if self._gate_proj else None
@@ -106,14 +131,6 @@ class SelfAttention:
             return replace(write, head_scales=scales, eps=write.eps / factor**2)
         return write
 
-    def _kv_cache(self, recorder: Recorder) -> ops.PagedKV:
-        context = recorder.context
-        first_layer = recorder.shard.layers(recorder.spec).start
-        group, index = context.kv_cache_spec.locate_layer(self._layer, first_layer)
-        block_table = context.batch.block_tables[group]
-        is_fp8 = context.kv_cache_spec.fp8 and recorder.spec.causal
-        return ops.PagedKV(context.pool[:, index], block_table, self._spec.num_heads, self._spec.head_dim, is_fp8)
-
     def _window(self, recorder: Recorder, rotation: torch.Tensor | None) -> ops.Window | None:
         """To the KV cache, a chunk is a sliding window of the same size, which holds all that a token can see."""
         size = recorder.context.kv_cache_spec.windows[self._layer]
@@ -123,37 +140,20 @@ class SelfAttention:
         chunk = self._spec.window if self._spec.is_chunked else None
         return ops.Window(size, num_sinks, rotation if num_sinks else None, chunk or 0)
 
-    def _rotation(self, recorder: Recorder) -> torch.Tensor | None:
-        rope = self._spec.rope
-        if rope is None:
-            return None
 
-        def make() -> torch.Tensor:
-            inv_freq, factor = positions.frequencies(recorder.spec, recorder.context.kv_cache_spec.max_length, rope)
-            return positions.cos_sin_cache(inv_freq, factor, recorder.limits.length).to(recorder.kernels.device)
-
-        return recorder.shared(rope, make)
-
-    def _query_scales(self, recorder: Recorder, window: ops.Window | None) -> torch.Tensor | None:
-        scaling = self._spec.query_scaling
-        if scaling is None:
-            return None
-        # With sinks, a token attends as if it were the last of a sequence no longer than the window.
-        last_position = window.size - 1 if window and window.sinks else recorder.limits.length
-
-        def make() -> torch.Tensor:
-            token_positions = torch.arange(recorder.limits.length).clamp(max=last_position)
-            return positions.query_scales(scaling, token_positions).to(recorder.kernels.device)
-
-        return recorder.shared((scaling, last_position), make)
+def load_qkv(spec: AttentionSpec, loader: LayerLoader) -> parts.Linear:
+    widths = spec.projection_widths
+    head_counts = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)[: len(widths)]
+    return loader.column_parallel("qkv", spec.qkv[: len(widths)], widths, spec.qkv_biases, head_counts)
 
 
-def _load_qk_norm_scales(spec: AttentionSpec, loader: LayerLoader) -> torch.Tensor | None:
+def load_qk_norm_scales(spec: AttentionSpec, loader: LayerLoader) -> torch.Tensor | None:
     """Returns the scales as `ops.RopeWrite` takes them."""
     if spec.qk_norm is None or spec.qk_norm.kind == "weightless":
         return None
     rows = []
-    for name, num_heads in zip(spec.qk_norm.names, (spec.num_heads, spec.num_kv_heads), strict=True):
+    names = spec.qk_norm.names if spec.kv_source is None else spec.qk_norm.names[:1]
+    for name, num_heads in zip(names, (spec.num_heads, spec.num_kv_heads), strict=False):
         if spec.qk_norm.kind == "joint":
             scales = loader.read(f"{name}.weight", num_heads * spec.head_dim).view(num_heads, -1)
             rows.append(scales[loader.shard.tp_slice(num_heads, num_heads)])

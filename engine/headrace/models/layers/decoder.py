@@ -6,7 +6,7 @@ from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.attention import CrossAttention
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.moe import moe_buffers
-from headrace.models.layers.network import ForwardPass, build_programs, sampling_bytes
+from headrace.models.layers.network import MAX_PROGRAMS, ForwardPass, build_programs, sampling_bytes
 from headrace.models.layers.parts import Linear
 from headrace.models.layers.recorder import ForwardContext
 from headrace.models.layers.stack import LayerStack, StackRecorder
@@ -38,6 +38,9 @@ class Decoder:
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         total = self._stack.buffer_bytes(limits.tokens) + sampling_bytes(self.spec, limits)
+        if any(shape.kind == "index" for attention in self.spec.attentions for shape in attention.cache_shapes):
+            # Each of the pass's programs has the indexer's scores in scratch memory of its own.
+            total += MAX_PROGRAMS * 4 * min(ops.INDEXED_TOKENS, limits.tokens) * limits.length
         if self._encoder:
             total += 2 * self._encoder.buffer_bytes(limits.encoder_tokens)
         return total
@@ -48,7 +51,7 @@ class Decoder:
         if self._lm_head is not None:
             logits = self._compute_logits(self._lm_head, recorder, context.batch.limits.outputs)
         moe = moe_buffers(recorder) if self.spec.moe else None
-        calls = self._shard.with_pipeline_calls(recorder.calls, recorder.inputs, moe)
+        calls = self._shard.with_pipeline_calls(recorder.calls, recorder.carried, moe)
         return ForwardPass(
             programs=build_programs(self._kernels, calls, context.batch),
             inputs=recorder.inputs,

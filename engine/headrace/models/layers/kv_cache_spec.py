@@ -1,16 +1,19 @@
 """The shape of the KV cache: how far back each layer attends, where its keys and values lie, and any state."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Self
 
 from headrace.api.layer_configs import CacheConfig
 from headrace.base.errors import StartupError
-from headrace.models.families.recurrent_modules import RecurrentSpec
+from headrace.models.families.gathered_modules import GatheredAttentionSpec
+from headrace.models.families.modules import state_sizes
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.block_layout import LayerCache, lay_out_blocks
 from headrace.models.layers.shard import UNSHARDED, Shard
-from headrace.protocol.kv_layout import KvLayout, group_layers
+from headrace.protocol.kv_layout import KvLayout
 from headrace_kernels import MAX_TREE_NODES
 from headrace_kernels.interface import BlockFormat, Kernels
 
@@ -35,6 +38,8 @@ class KvCacheSpec:
     """The number of float32 values in a sequence's recurrent state, on the rank that has the most."""
     own_cache_bytes: int = 0
     """The largest size of a sequence's cache, if transformers keeps that. It counts as a state without snapshots."""
+    caches: Mapping[int, LayerCache] = field(default_factory=dict)
+    """Where each layer's cache lies in the blocks of its pipeline stage."""
 
     @classmethod
     def of(
@@ -49,21 +54,20 @@ class KvCacheSpec:
         min_window = min(filter(None, windows), default=None)
         if min_window:
             _check_window(spec, min_window, config.sink_token_length, trees)
-        # An encoder keeps nothing from step to step, so all its layers take turns in the space of one.
-        groups = _group_attention_layers(spec, windows, shard.pp_size) if spec.causal else [[0]]
-        layers_per_block = _layers_per_block(spec, groups, shard.pp_size)
-        num_kv_heads = shard.local_spec(spec).num_kv_heads
+        is_8_bit = config.kv_cache_dtype != "auto"
+        groups, block, caches = lay_out_blocks(shard.local_spec(spec), windows, kernels, is_8_bit, shard.pp_size)
         own_cache = spec.own_cache
         return cls(
             windows=windows,
             sinks=config.sink_token_length if min_window else 0,
             groups=groups,
-            block=kernels.block_format(layers_per_block, num_kv_heads, spec.head_dim, config.kv_cache_dtype != "auto"),
+            block=block,
             max_length=max_length,
             fp8=config.kv_cache_dtype == "fp8",
             parallel_sizes=(shard.tp_size, shard.pp_size),
             state_size=_state_size(shard.local_spec(spec), shard.pp_size),
             own_cache_bytes=own_cache.fixed_bytes + own_cache.token_bytes * max_length + 1 if own_cache else 0,
+            caches=caches,
         )
 
     @property
@@ -79,14 +83,6 @@ class KvCacheSpec:
         state_bytes = self.own_cache_bytes or snapshot_blocks * self.block.num_bytes
         return KvLayout(windows, self.sinks, state_bytes=state_bytes, snapshot_blocks=snapshot_blocks)
 
-    def locate_layer(self, layer: int, first_layer: int = 0) -> tuple[int, int]:
-        """Returns a layer's group and its index in that group's blocks, on a rank that begins at `first_layer`."""
-        for group, layers in enumerate(self.groups):
-            local_layers = [member for member in layers if member >= first_layer]
-            if layer in local_layers:
-                return group, local_layers.index(layer)
-        return 0, 0  # An encoder's layers all use the space of the first.
-
 
 def aligned_state_size(size: int) -> int:
     """Each part of a recurrent state starts on a cache line of its own."""
@@ -97,22 +93,10 @@ def _state_size(spec: DecoderSpec, pp_size: int) -> int:
     def stage_size(pp_rank: int) -> int:
         layers = Shard(pp_rank=pp_rank, pp_size=pp_size).layers(spec)
         modules = [block.module for layer in layers for block in spec.layers[layer]]
-        sizes = [size for module in modules if isinstance(module, RecurrentSpec) for size in module.state_sizes]
+        sizes = [size for module in modules for size in state_sizes(module)]
         return sum(map(aligned_state_size, sizes))
 
     return max(map(stage_size, range(pp_size)))
-
-
-def _group_attention_layers(spec: DecoderSpec, windows: tuple[int | None, ...], pp_size: int) -> list[list[int]]:
-    layers = spec.attention_layers
-    groups = group_layers([windows[layer] for layer in layers], round_robin=pp_size > 1)
-    return [[layers[member] for member in group] for group in groups]
-
-
-def _layers_per_block(spec: DecoderSpec, groups: list[list[int]], pp_size: int) -> int:
-    """Returns the largest number of layers that any group has in any pipeline stage."""
-    stages = [Shard(pp_rank=pp_rank, pp_size=pp_size).layers(spec) for pp_rank in range(pp_size)]
-    return max(len(set(layers).intersection(stage)) for layers in groups for stage in stages)
 
 
 def _windows(spec: DecoderSpec, config: CacheConfig) -> tuple[int | None, ...]:
@@ -124,7 +108,17 @@ def _windows(spec: DecoderSpec, config: CacheConfig) -> tuple[int | None, ...]:
     # Sinks without a window mean a window that is as long as the context.
     max_window = (spec.default_length or spec.max_positions) if config.sink_token_length else None
     pairs = zip(cycle(wanted), spec.sliding_windows)
-    return tuple(min(filter(None, (*pair, max_window)), default=None) for pair in pairs)
+    windows = [min(filter(None, (*pair, max_window)), default=None) for pair in pairs]
+    for layer, attention in spec.attention_by_layer.items():
+        if isinstance(attention, GatheredAttentionSpec) and windows[layer]:
+            name = "sink_token_length" if config.sink_token_length else "max_attention_window"
+            raise StartupError(f"{name} cannot be applied to latent or sparse attention")
+        if attention.kv_source is not None and windows[layer] != windows[attention.kv_source]:
+            raise StartupError(
+                f"max_attention_window must be the same for the layers {attention.kv_source} and {layer}, "
+                "which share their keys and values"
+            )
+    return tuple(windows)
 
 
 def _check_window(spec: DecoderSpec, window: int, num_sinks: int, has_draft_trees: bool) -> None:

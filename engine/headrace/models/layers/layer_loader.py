@@ -19,11 +19,12 @@ class LayerLoader:
     is how `adapters/tensors.py` finds it for one of TensorRT-LLM's module ids.
     """
 
-    def __init__(self, loader: WeightLoader, spec: DecoderSpec, index: int) -> None:
+    def __init__(self, loader: WeightLoader, spec: DecoderSpec, index: int, prefix: str | None = None) -> None:
+        """With another `prefix`, it loads weights that lie outside the layers but run together with this one."""
         self.model_loader = loader
         self.model_spec = spec
         self.index = index
-        self.prefix = spec.names.layer.format(index)
+        self.prefix = spec.names.layer.format(index) if prefix is None else prefix
         self.kernels = loader.kernels
         self.shard = loader.shard
         self.is_local = index in loader.shard.layers(spec)
@@ -41,6 +42,11 @@ class LayerLoader:
     def norm_scale(self, scale: torch.Tensor) -> torch.Tensor:
         return self.model_loader.norm_scale(self.model_spec, scale)
 
+    def head_scales(self, name: str, num_heads: int, head_dim: int, factor: float = 1.0) -> torch.Tensor:
+        """Loads the scales of an RMSNorm as `ops.NormRope` takes them, in float32."""
+        stored = self.read(f"{name}.weight", num_heads * head_dim).float().view(num_heads, head_dim)
+        return self.kernels.vector((stored + self.model_spec.norm_offset) * factor, torch.float32)
+
     def column_parallel(
         self,
         role: str,
@@ -48,20 +54,49 @@ class LayerLoader:
         widths: Sequence[int],
         has_biases: Sequence[bool],
         max_slices: Sequence[int] | None = None,
+        num_inputs: int | None = None,
     ) -> parts.Linear:
-        """Fuses projections of the hidden state, and keeps this rank's slice of the outputs of each.
+        """Fuses projections, by default of the hidden state, and keeps this rank's slice of the outputs of each.
 
         A projection is cut into at most its `max_slices`, so that several ranks can hold the same KV head.
         """
-        site = self._site(role, modules, widths, self.model_spec.hidden_size)
+        site = self._site(role, modules, widths, num_inputs or self.model_spec.hidden_size)
         outputs = tuple(map(self.shard.tp_slice, widths, max_slices or widths))
         return self._linear(site, LinearSlice(site.widths, outputs, slice(0, site.inputs)), has_biases)
 
+    def replicated(
+        self,
+        role: str,
+        modules: Sequence[str],
+        widths: Sequence[int],
+        num_inputs: int | None = None,
+        has_bias: bool = False,
+    ) -> parts.Linear:
+        """Fuses projections that every rank keeps whole."""
+        return self.column_parallel(role, modules, widths, [has_bias] * len(widths), [1] * len(widths), num_inputs)
+
     def row_parallel(self, role: str, module: str, num_inputs: int, has_bias: bool) -> parts.Linear:
         """Loads a projection onto the hidden state, and keeps this rank's slice of its inputs."""
-        site = self._site(role, [module], [self.model_spec.hidden_size], num_inputs)
+        return self.fused_row_parallel(role, [module], [self.model_spec.hidden_size], num_inputs, has_bias)
+
+    def fused_row_parallel(
+        self, role: str, modules: Sequence[str], widths: Sequence[int], num_inputs: int, has_bias: bool = False
+    ) -> parts.Linear:
+        site = self._site(role, modules, widths, num_inputs)
         local_slice = replace(LinearSlice.whole(site.widths, num_inputs), inputs=self.shard.tp_slice(num_inputs))
-        return self._linear(site, local_slice, [has_bias])
+        return self._linear(site, local_slice, [has_bias] * len(widths))
+
+    def latent_projection(
+        self, module: str, num_heads: int, widths: tuple[int, int], latent_dim: int
+    ) -> tuple[parts.HeadLinear, parts.HeadLinear]:
+        """Loads the projection that makes each head's key and value of a latent, and keeps this rank's heads.
+
+        Returns the transpose of its key half, and its value half.
+        """
+        matrices = self.read(f"{module}.weight", num_heads * sum(widths), latent_dim).view(num_heads, -1, latent_dim)
+        local_heads = self.shard.tp_slice(num_heads) if self.is_local else slice(0, 1)
+        keys, values = matrices[local_heads].split(list(widths), dim=1)
+        return parts.HeadLinear(self.kernels.pack_heads(keys.mT)), parts.HeadLinear(self.kernels.pack_heads(values))
 
     def _site(self, role: str, modules: Sequence[str], widths: Sequence[int], num_inputs: int) -> LoraSite:
         if self.model_spec.generates and not self.model_spec.causal:

@@ -30,6 +30,7 @@ class MoeBuffers:
         """How many tokens have been routed to each expert of each MoE layer."""
         self.topk_weights = torch.zeros(tokens, moe.top_k, device=kernels.device)
         self.router_logits = kernels.buffer(tokens, moe.num_experts, torch.float32)
+        self.normed = kernels.buffer(tokens, spec.hidden_size)
         self.gate_up = kernels.buffer(tokens * moe.top_k, moe.up_width)
         self.activated = kernels.buffer(tokens * moe.top_k, moe.intermediate_size)
         self.expert_outputs = kernels.buffer(tokens * moe.top_k, spec.hidden_size)
@@ -55,7 +56,7 @@ class Moe:
 
     def buffer_widths(self) -> set[tuple[str, int]]:
         routed = self._spec.top_k * (self._spec.up_width + self._spec.intermediate_size + self._hidden_size)
-        return {("experts", routed), *(self._shared.buffer_widths() if self._shared else ())}
+        return {("experts", routed + self._hidden_size), *(self._shared.buffer_widths() if self._shared else ())}
 
     def forward(self, recorder: Recorder, x: torch.Tensor) -> torch.Tensor:
         return x
@@ -88,6 +89,19 @@ class RoutedExperts:
         self._score_bias = None
         if layout.score_bias:
             self._score_bias = kernels.vector(loader.read(layout.score_bias, spec.num_experts), torch.float32)
+        elif spec.routing.num_groups > 1:
+            # With a bias, the kernel ranks scores instead of logits, as groups need.
+            self._score_bias = kernels.vector(torch.zeros(spec.num_experts), torch.float32)
+        self._expert_factors = None
+        if layout.expert_factors:
+            self._expert_factors = kernels.vector(loader.read(layout.expert_factors, spec.num_experts), torch.float32)
+        self._router_norm = self._input_norm = None
+        if layout.input_scales:
+            router_scale, input_scale = (loader.read(name, hidden_size).float() for name in layout.input_scales)
+            self._router_norm, self._input_norm = (
+                parts.Norm(kernels.vector(scale, torch.float32), None, loader.model_spec.norm_eps)
+                for scale in (router_scale * hidden_size**-0.5, input_scale)
+            )
         router_bias = self._up_biases = self._down_biases = None
         if layout.biases:
             router_name, up_name, down_name = layout.biases
@@ -103,7 +117,8 @@ class RoutedExperts:
 
     def routing_calls(self, buffers: MoeBuffers, x: torch.Tensor) -> list[ops.Op]:
         """Returns the calls that choose each token's experts."""
-        return [*self._router(x, buffers.router_logits, ops.Rows.TOKENS), self._route(buffers)]
+        calls, x = _normed(self._router_norm, x, buffers)
+        return [*calls, *self._router(x, buffers.router_logits, ops.Rows.TOKENS), self._route(buffers)]
 
     def calls(self, buffers: MoeBuffers, x: torch.Tensor, out: torch.Tensor, accumulate: bool) -> list[ops.Op]:
         """Returns the calls that route the tokens and run this rank's experts on them."""
@@ -116,8 +131,9 @@ class RoutedExperts:
             limit=spec.activation_limit,
             slope=spec.activation_slope,
         )
+        norm_calls, inputs = _normed(self._input_norm, x, buffers)
         run_experts = ops.Experts(
-            x,
+            inputs,
             out,
             self._route(buffers),
             self._ups,
@@ -130,7 +146,7 @@ class RoutedExperts:
             down_biases=self._down_biases,
             weighs_inputs=spec.weighs_inputs,
         )
-        return [*self.routing_calls(buffers, x), *self._fetches, run_experts]
+        return [*self.routing_calls(buffers, x), *norm_calls, *self._fetches, run_experts]
 
     def _route(self, buffers: MoeBuffers) -> ops.Route:
         routing = self._spec.routing
@@ -145,7 +161,9 @@ class RoutedExperts:
             bias=self._score_bias,
             num_groups=routing.num_groups,
             num_chosen_groups=routing.num_chosen_groups,
+            ranks_groups_by_best=routing.ranks_groups_by_best,
             factor=routing.factor,
+            expert_factors=self._expert_factors,
         )
 
     def _local_rows(self, kernels: Kernels, biases: torch.Tensor) -> torch.Tensor | None:
@@ -181,6 +199,11 @@ class RoutedExperts:
         placed, fetches = model_loader.offloader.place(loader.kernels.stack(weights))
         self._fetches += fetches
         return placed
+
+
+def _normed(norm: parts.Norm | None, x: torch.Tensor, buffers: MoeBuffers) -> tuple[list[ops.Op], torch.Tensor]:
+    """Returns the calls that apply the norm if there is one, and the buffer that then holds the input."""
+    return (norm(x, buffers.normed, ops.Rows.TOKENS), buffers.normed) if norm else ([], x)
 
 
 def _gates_first(stacked: torch.Tensor, layout: ExpertLayout) -> torch.Tensor:

@@ -12,6 +12,8 @@ from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits
 from headrace_kernels.interface import Kernels, Program
 
+MAX_PROGRAMS = 2
+
 
 @dataclass(frozen=True)
 class ForwardPass:

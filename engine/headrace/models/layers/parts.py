@@ -43,3 +43,11 @@ class Linear:
         if slots:
             calls.append(ops.Adapt(x, out, slots, self.lora_site, self.lora_widths, rows))
         return calls
+
+
+@dataclass(frozen=True)
+class HeadLinear:
+    weights: torch.Tensor
+
+    def __call__(self, x: torch.Tensor, out: torch.Tensor, slots: ops.AdapterSlots | None) -> list[ops.Op]:
+        return [ops.HeadLinear(x, out, self.weights)]

@@ -20,15 +20,17 @@ def frequencies(spec: DecoderSpec, length: int, rope: Rope) -> tuple[torch.Tenso
         )
     # Proportional RoPE spans the whole head, and gives the pairs past its share a frequency of 0.
     share = 1 if rope_type == "proportional" else parameters.get("partial_rotary_factor", 1)
-    rotary_dim = int(spec.head_dim * share)
+    head_dim = rope.head_dim or spec.head_dim
+    rotary_dim = int(head_dim * share)
     if share != 1 and not rope.may_be_partial:
         raise NotNativeError(f"partial_rotary_factor is {share}; for this family only 1 is supported")
-    if not 0 < rotary_dim <= spec.head_dim:
-        raise ValueError(f"partial_rotary_factor is {share}, which selects no part of a head of {spec.head_dim}")
+    if not 0 < rotary_dim <= head_dim:
+        raise ValueError(f"partial_rotary_factor is {share}, which selects no part of a head of {head_dim}")
     if rope_type == "default":
         return 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim), 1.0
     seq_len = length if rope_type == "longrope" else None
-    inv_freq, factor = ROPE_INIT_FUNCTIONS[rope_type](spec.rope_config, seq_len=seq_len, layer_type=rope.kind)
+    config = spec.rope_config.per_layer_config[rope.kind] if rope.kind and rope.head_dim else spec.rope_config
+    inv_freq, factor = ROPE_INIT_FUNCTIONS[rope_type](config, seq_len=seq_len, layer_type=rope.kind)
     # The kernels take the number of rotated values from the number of frequencies.
     if 2 * len(inv_freq) != rotary_dim + rotary_dim % 2:
         raise ValueError(f"rope_parameters gives {len(inv_freq)} frequencies for {rotary_dim} values of a head")

@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from headrace.models.families.modules import QueryScaling, Rope
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers import parts
+from headrace.models.layers import parts, positions
 from headrace.models.layers.kv_cache_spec import KvCacheSpec, aligned_state_size
 from headrace.models.layers.shard import Shard
 from headrace_kernels import ops
@@ -30,6 +31,21 @@ class ForwardContext:
     """The cross-attention blocks, if the model has an encoder."""
     states: torch.Tensor | None = None
     """For each row of the batch, the recurrent state of all this rank's layers, if the model has such layers."""
+
+    def kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
+        cache = self.kv_cache_spec.caches[layer]
+        (blocks,) = cache.views(self.pool)
+        is_fp8 = self.kv_cache_spec.fp8 and not blocks.is_floating_point()
+        return ops.PagedKV(blocks, self.batch.block_tables[cache.group], num_heads, head_dim, is_fp8)
+
+    def row_caches(self, layer: int) -> list[ops.PagedRows]:
+        """Returns one cache for each of the layer's `cache_shapes`."""
+        cache = self.kv_cache_spec.caches[layer]
+        block_table = self.batch.block_tables[cache.group]
+        return [
+            ops.PagedRows(blocks, block_table, self.kv_cache_spec.fp8 and not blocks.is_floating_point())
+            for blocks in cache.views(self.pool)
+        ]
 
     def cross_kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
         assert self.cross_pool is not None
@@ -72,6 +88,31 @@ class Recorder:
         """Returns a buffer with a row for each token. All layers share the one that has this name and width."""
         return self.shared((name, width), lambda: self.kernels.buffer(self.limits.tokens, width, dtype))
 
+    def heads(self, name: str, num_heads: int, head_dim: int) -> torch.Tensor:
+        """Returns a `buffer` as a view of the shape [tokens, heads, head_dim]."""
+        return self.buffer(name, num_heads * head_dim).unflatten(1, (num_heads, head_dim))
+
+    def rotation(self, rope: Rope, delay: int = 0) -> torch.Tensor:
+        """Returns RoPE's cosines and sines. With a `delay`, each position has those of so many before it."""
+
+        def make() -> torch.Tensor:
+            inv_freq, factor = positions.frequencies(self.spec, self.context.kv_cache_spec.max_length, rope)
+            return positions.cos_sin_cache(inv_freq, factor, self.limits.length).roll(delay, 0).to(self.kernels.device)
+
+        return self.shared((rope, delay), make)
+
+    def query_scales(self, scaling: QueryScaling | None, window: ops.Window | None = None) -> torch.Tensor | None:
+        if scaling is None:
+            return None
+        # With sinks, a token attends as if it were the last of a sequence no longer than the window.
+        last_position = window.size - 1 if window and window.sinks else self.limits.length
+
+        def make() -> torch.Tensor:
+            token_positions = torch.arange(self.limits.length).clamp(max=last_position)
+            return positions.query_scales(scaling, token_positions).to(self.kernels.device)
+
+        return self.shared((scaling, last_position), make)
+
     def take_states(self, sizes: Iterable[int]) -> list[torch.Tensor]:
         """Hands out the next parts of the recurrent state, each with a row for each row of the batch."""
         assert self.context.states is not None
@@ -80,6 +121,14 @@ class Recorder:
             states.append(self.context.states[:, self._state_offset : self._state_offset + size])
             self._state_offset += aligned_state_size(size)
         return states
+
+    def normed(self, norm: parts.Norm | None, x: torch.Tensor) -> torch.Tensor:
+        """Returns hidden states that are normalized if there is a norm."""
+        if norm is None:
+            return x
+        normed = self.buffer("normed", self.spec.hidden_size)
+        self.calls += norm(x, normed, self.rows)
+        return normed
 
     def select(self, x: torch.Tensor, columns: torch.Tensor, buffer_name: str) -> torch.Tensor:
         out = self.buffer(buffer_name, len(columns))

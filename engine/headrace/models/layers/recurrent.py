@@ -92,7 +92,14 @@ class GatedDeltaNet:
                 queries, keys, values, steps, mixed, matrices, spec.key_dim, self._decay_rates, self._step_bias, betas
             ),
             ops.GatedNorm(
-                mixed, gate, gated, self._norm_scale, spec.value_dim, recorder.spec.norm_eps, gates_first=False
+                mixed,
+                gate,
+                gated,
+                self._norm_scale,
+                spec.value_dim,
+                recorder.spec.norm_eps,
+                gates_first=False,
+                uses_sigmoid=spec.has_sigmoid_gate,
             ),
         ]
         return gated

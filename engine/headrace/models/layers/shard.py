@@ -1,5 +1,6 @@
 """The part of a model that a rank holds. By default that is all of it, and no call involves another rank."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -77,9 +78,18 @@ class Shard:
 
     def layers(self, spec: DecoderSpec) -> range:
         """Returns this rank's layers. The last stages get the fewest, since the very last also has the head."""
-        start = _ceil_div(spec.num_layers * self.pp_rank, self.pp_size)
-        stop = _ceil_div(spec.num_layers * (self.pp_rank + 1), self.pp_size)
-        return range(start, stop)
+        if self.pp_size == 1:
+            return range(spec.num_layers)
+        allowed = spec.stage_starts
+        bounds = []
+        for stage in range(self.pp_size):
+            even_start = _ceil_div(spec.num_layers * stage, self.pp_size)
+            # Each later stage must be left a start of its own.
+            index = min(bisect.bisect_left(allowed, even_start), len(allowed) - (self.pp_size - stage))
+            bounds.append(allowed[index])
+            allowed = allowed[index + 1 :]
+        bounds.append(spec.num_layers)
+        return range(bounds[self.pp_rank], bounds[self.pp_rank + 1])
 
     def tp_slice(self, width: int, max_slices: int | None = None) -> slice:
         """Returns this rank's slice of a dimension. All slices have one length, so the last may reach past the end.
@@ -118,9 +128,12 @@ class Shard:
         return experts.calls(buffers, x, out, accumulate)
 
     def with_pipeline_calls(
-        self, calls: list[ops.Op], residual: torch.Tensor, moe: "MoeBuffers | None"
+        self, calls: list[ops.Op], carried: Sequence[torch.Tensor], moe: "MoeBuffers | None"
     ) -> list[ops.Op]:
-        """Surrounds a stage's calls with those that receive from the stage before and send to the stage after."""
+        """Surrounds a stage's calls with those that receive from the stage before and send to the stage after.
+
+        `carried` has the buffers that go from stage to stage, each with a row for each token.
+        """
         return calls
 
     def gather_logits(self, part: torch.Tensor, logits: torch.Tensor | None) -> list[ops.Op]:

@@ -1,5 +1,6 @@
 """The model definition that all families share: embeddings, a list of layers and a final norm."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -8,17 +9,24 @@ from typing import Any
 
 import torch
 
+from headrace.models.families.embedding_modules import NgramSpec, PerLayerEmbeddingSpec
+from headrace.models.families.gathered_modules import LatentAttentionSpec, SparseAttentionSpec
 from headrace.models.families.modules import AttentionSpec, Block, CrossAttentionSpec, MlpSpec, MoeSpec
 from headrace.models.families.recurrent_modules import GatedDeltaNetSpec, Mamba2Spec, ShortConvSpec
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers import parts, positions
+from headrace.models.layers import positions
 from headrace.models.layers.attention import CrossAttention, SelfAttention
+from headrace.models.layers.latent_attention import LatentAttention
 from headrace.models.layers.layer_loader import LayerLoader
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.mlp import Mlp
 from headrace.models.layers.moe import Moe
+from headrace.models.layers.ngram_embedding import NgramEmbedding
+from headrace.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerInputs
 from headrace.models.layers.recorder import ForwardContext, Module, Recorder
 from headrace.models.layers.recurrent import GatedDeltaNet, Mamba2, ShortConv
+from headrace.models.layers.residual import NormConnection, StreamConnection
+from headrace.models.layers.sparse_attention import SparseAttention
 from headrace_kernels import ops
 
 logger = logging.getLogger(__name__)
@@ -26,12 +34,16 @@ logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 3
 _MODULES: dict[type, Callable[[Any, LayerLoader], Module]] = {
     AttentionSpec: SelfAttention,
+    LatentAttentionSpec: LatentAttention,
+    SparseAttentionSpec: SparseAttention,
     CrossAttentionSpec: CrossAttention,
     ShortConvSpec: ShortConv,
     GatedDeltaNetSpec: GatedDeltaNet,
     Mamba2Spec: Mamba2,
     MlpSpec: Mlp,
     MoeSpec: Moe,
+    PerLayerEmbeddingSpec: PerLayerEmbedding,
+    NgramSpec: NgramEmbedding,
 }
 
 
@@ -40,14 +52,12 @@ class LoadedBlock:
     """A `Block` with its weights."""
 
     module: Module
-    input_norm: parts.Norm | None
-    output_norm: parts.Norm | None
-    residual_norm: parts.Norm | None
+    connection: NormConnection | StreamConnection
 
 
 def _load_block(block: Block, loader: LayerLoader) -> LoadedBlock:
-    norms = [loader.norm(name) for name in (block.input_norm, block.output_norm, block.residual_norm)]
-    return LoadedBlock(_MODULES[type(block.module)](block.module, loader), *norms)
+    connection = StreamConnection(block.stream_gate, loader) if block.stream_gate else NormConnection(block, loader)
+    return LoadedBlock(_MODULES[type(block.module)](block.module, loader), connection)
 
 
 def _load_layers(spec: DecoderSpec, loader: WeightLoader) -> Iterator[list[LoadedBlock]]:
@@ -86,15 +96,24 @@ class LayerStack:
             num_buckets, _ = spec.relative_buckets
             bias = loader.read(spec, f"{names.relative_bias}.weight", num_buckets, spec.num_heads)
             self.relative_bias = bias[:, shard.tp_slice(spec.num_heads)].clone()
+        self.per_layer_inputs = None
+        if per_layer := next((module for module in spec.modules() if isinstance(module, PerLayerEmbeddingSpec)), None):
+            self.per_layer_inputs = PerLayerInputs(per_layer, LayerLoader(loader, spec, 0, prefix=""))
         self.layers = list(_load_layers(spec, loader))
         self.final_norm = loader.norm(spec, names.final_norm) if names.final_norm and shard.is_last else None
+        self.final_gate = None
+        if spec.streams:
+            last_loader = LayerLoader(loader, spec, spec.num_layers - 1, prefix="")
+            self.final_gate = StreamConnection(spec.streams.final_gate, last_loader, only_reads=True)
 
     def modules(self) -> Iterator[Module]:
         return (block.module for layer in self.layers for block in layer)
 
     def buffer_bytes(self, num_tokens: int) -> int:
         buffers = {buffer for module in self.modules() for buffer in module.buffer_widths()}
-        width = 3 * self.spec.hidden_size + sum(width for _, width in buffers)
+        width = 4 * self.spec.hidden_size + sum(width for _, width in buffers)
+        if streams := self.spec.streams:
+            width += 4 * streams.count * self.spec.hidden_size + streams.gate_rank
         return num_tokens * width * self.kernels.activation_dtype.itemsize
 
 
@@ -109,6 +128,12 @@ class StackRecorder(Recorder):
         super().__init__(stack.spec, stack.kernels, stack.shard, context)
         self.inputs = self.buffer("hidden", self.spec.hidden_size)
         self.residual = self.inputs
+        if self.spec.streams:
+            self.residual = self.buffer("streams", self.spec.streams.count * self.spec.hidden_size)
+        self.carried = [self.residual]
+        """The buffers that go from one pipeline stage to the next."""
+        if stack.per_layer_inputs:
+            self.carried.append(self.buffer("per-layer inputs", stack.per_layer_inputs.width))
         if stack.relative_bias is not None:
             bias = positions.relative_attention_bias(self.spec, stack.relative_bias, self.limits.length)
             self.attention_bias = bias.to(self.kernels.device)
@@ -122,43 +147,33 @@ class StackRecorder(Recorder):
         last_full_block = next((block for block in reversed(blocks) if block.module.needs_all_tokens), blocks[0])
         for block in blocks:
             self._block(block, ends_with_outputs=outputs_only and block is last_full_block)
-        return self._norm(stack.final_norm)
+        if stack.final_gate and self.shard.is_last:
+            return stack.final_gate.read(self, self.residual)
+        return self.normed(stack.final_norm, self.residual)
 
     def _embed(self, stack: LayerStack) -> None:
         scale = self.spec.embedding_scale
         self.calls.append(
-            ops.Embed(stack.embed_tokens, self.residual, stack.embed_positions, scale, stack.embed_token_types)
+            ops.Embed(stack.embed_tokens, self.inputs, stack.embed_positions, scale, stack.embed_token_types)
         )
         if stack.embedding_norm:
-            self.calls += stack.embedding_norm(self.residual, self.residual, self.rows)
+            self.calls += stack.embedding_norm(self.inputs, self.inputs, self.rows)
+        if stack.per_layer_inputs:
+            stack.per_layer_inputs.record(self, self.inputs)
+        if self.spec.streams:
+            streams = self.residual.unflatten(1, (self.spec.streams.count, -1))
+            self.calls.append(ops.Multiply(self.inputs[:, None].expand_as(streams), streams))
 
     def _block(self, block: LoadedBlock, ends_with_outputs: bool) -> None:
         module = block.module
-        x = module.forward(self, self._norm(block.input_norm))
-        if ends_with_outputs and module.projects_any_rows:
+        x = module.forward(self, block.connection.read(self, self.residual))
+        gathers_early = module.projects_any_rows and block.connection.writes_any_rows
+        if ends_with_outputs and gathers_early:
             self._keep_outputs_only()
             x = self._gather_outputs(x)
-        if block.output_norm is None:
-            # Only the first rank keeps the residual, so that the all-reduce counts it once.
-            module.project(self, x, self.residual, accumulate=self.shard.tp_rank == 0)
-            self.calls += self.shard.all_reduce(self.residual, self.rows)
-        else:
-            out = self.buffer("output", self.spec.hidden_size)
-            module.project(self, x, out, accumulate=False)
-            self.calls += self.shard.all_reduce(out, self.rows)
-            self.calls += block.output_norm(out, self.residual, self.rows, accumulate=True)
-        if block.residual_norm:
-            self.calls += block.residual_norm(self.residual, self.residual, self.rows)
-        if ends_with_outputs and not module.projects_any_rows:
+        block.connection.write(self, functools.partial(module.project, self, x), self.residual)
+        if ends_with_outputs and not gathers_early:
             self._keep_outputs_only()
-
-    def _norm(self, norm: parts.Norm | None) -> torch.Tensor:
-        """Returns the residual, normalized if there is a norm."""
-        if norm is None:
-            return self.residual
-        normed = self.buffer("normed", self.spec.hidden_size)
-        self.calls += norm(self.residual, normed, self.rows)
-        return normed
 
     def _keep_outputs_only(self) -> None:
         """Makes the rest of the pass compute only the tokens that get logits."""

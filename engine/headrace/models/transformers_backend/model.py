@@ -93,11 +93,7 @@ class _ModuleProgram(Program):
         ]
 
     def _attention_calls(self, spec: DecoderSpec, context: ForwardContext, layer: int) -> list[ops.Op]:
-        group, index = context.kv_cache_spec.locate_layer(layer)
-        block_table = context.batch.block_tables[group]
-        kv_cache = ops.PagedKV(
-            context.pool[:, index], block_table, spec.num_heads, spec.head_dim, context.kv_cache_spec.fp8
-        )
+        kv_cache = context.kv_cache(layer, spec.num_heads, spec.head_dim)
         window_size = context.kv_cache_spec.windows[layer]
         window = ops.Window(window_size) if window_size else None
         attention = spec.attentions[layer]
