@@ -9,7 +9,7 @@ import torch
 
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
-from headrace_kernels.ops import AdapterSlots, Op, Weight
+from headrace_kernels.ops import AdapterSlots, Op, SavedTables, Weight
 from headrace_kernels.quantization import quantize
 
 
@@ -125,6 +125,10 @@ class Kernels(ABC):
     def adapter_slots(self, slots: int, room: int, sites: int, max_rank: int) -> AdapterSlots:
         values = self.kv_pool(slots, BlockFormat((-(-room // 64) * 64,), self.dtype))
         return AdapterSlots(values, torch.zeros(slots, sites, 2, dtype=torch.int32, device=self.device), max_rank)
+
+    def saved_tables(self, slots: int, max_rows: int, width: int) -> SavedTables:
+        values = self.kv_pool(slots, BlockFormat((max_rows, width), self.dtype))
+        return SavedTables(values, torch.zeros(slots, dtype=torch.int32, device=self.device))
 
     def vector(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Puts a bias or a norm's scale on the device."""

@@ -77,6 +77,10 @@ class Trial:
         self._inputs.append((buffer, 3.0 if dtype else 1.0, is_whole))
         return buffer
 
+    def heads(self, num_heads: int, dim: int, is_whole: bool = False) -> torch.Tensor:
+        """Returns a `buffer` as a view whose heads lie apart."""
+        return self.buffer(num_heads * (dim + 8), is_whole=is_whole).unflatten(1, (num_heads, -1))[..., 8:]
+
     def fill_buffers(self) -> None:
         for buffer, scale, is_whole in self._inputs:
             values = self.random(*buffer.shape, scale=scale)

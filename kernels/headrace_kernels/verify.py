@@ -50,6 +50,9 @@ def results_of(trial: Trial, calls: list[ops.Op]) -> list[torch.Tensor]:
             results += [trial.batch.sampled[: shape.outputs].cpu().clone(), trial.batch.tokens.cpu().clone()]
         elif isinstance(last, ops.Mask):
             results.append(last.logits.isinf().int().cpu())
+        elif isinstance(last, ops.SavedHead):
+            logits = last.out[: shape.outputs].cpu()
+            results += [logits.isinf().int(), logits.nan_to_num(torch.nan, neginf=0.0)]
         elif isinstance(last, ops.Score):
             results += unpack_records(last.records.cpu(), shape.outputs)
         elif not isinstance(last, ops.RopeWrite | ops.Store | ops.Route | ops.Exchange):

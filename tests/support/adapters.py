@@ -12,26 +12,40 @@ from transformers import AutoModelForCausalLM
 MODULE_IDS = {"q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "gate_proj": 5, "down_proj": 6, "up_proj": 7}
 
 
-def write_adapter(folder, model, seed=0, kind=AutoModelForCausalLM, dtype=torch.float32, spread=0.05, **settings):
+def write_adapter(
+    folder, model, seed=0, kind=AutoModelForCausalLM, dtype=torch.float32, spread=0.05, vocab_size=None, **settings
+):
+    """With `vocab_size`, the model's embedding and head are resized before the adapter is made."""
     torch.manual_seed(seed)
     config = LoraConfig(**{"r": 8, "lora_alpha": 32, "target_modules": "all-linear"} | settings)
-    adapted = get_peft_model(kind.from_pretrained(model, dtype=torch.float32), config)
+    adapted = get_peft_model(resized(model, kind, vocab_size), config)
     for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "lora_embedding" in name:
             parameter.data.normal_(std=spread)
+        elif parameter.requires_grad and "lora_A" not in name:
+            parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
     adapted.save_pretrained(folder)
     path = folder / "adapter_model.safetensors"
     save_file({name: tensor.to(dtype, copy=True) for name, tensor in load_file(path).items()}, path)
     return folder
 
 
-def with_adapter(model, folder, kind=AutoModelForCausalLM):
-    return PeftModel.from_pretrained(kind.from_pretrained(model, dtype=torch.float32), folder).eval()
+def resized(model, kind, vocab_size):
+    network = kind.from_pretrained(model, dtype=torch.float32)
+    if vocab_size:
+        network.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return network
+
+
+def with_adapter(model, folder, kind=AutoModelForCausalLM, vocab_size=None):
+    return PeftModel.from_pretrained(resized(model, kind, vocab_size), folder).eval()
 
 
 @torch.no_grad()
-def adapted_logits(model, folder, prompt, answer):
-    return with_adapter(model, folder)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+def adapted_logits(model, folder, prompt, answer, vocab_size=None):
+    return with_adapter(model, folder, vocab_size=vocab_size)(torch.tensor([prompt + answer])).logits[
+        0, len(prompt) - 1 : -1
+    ]
 
 
 def as_tensors(folder, module_ids=MODULE_IDS):

@@ -57,7 +57,15 @@ ENGINE_GROUPS = {
         "storage_prefetch_policy",
         "storage_timeout",
     ),
-    "LoRA": ("lora", "lora_folders", "max_loras", "max_lora_rank", "lora_cache_bytes", "pinned_loras"),
+    "LoRA": (
+        "lora",
+        "lora_folders",
+        "max_loras",
+        "max_lora_rank",
+        "max_lora_vocab_size",
+        "lora_cache_bytes",
+        "pinned_loras",
+    ),
     "speculative decoding": (
         "speculation",
         "draft_model",

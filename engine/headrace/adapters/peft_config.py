@@ -13,6 +13,7 @@ APPLIED_KEYS = frozenset(
     {
         *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("use_dora", "modules_to_save", "trainable_token_indices"),
     }
 )
 INERT_KEYS = frozenset(
@@ -41,7 +42,7 @@ _DEFAULT_ALPHA = 8
 
 @dataclass(frozen=True)
 class PeftConfig:
-    """A config of plain LoRA. A `path` is a module's name in the model that the adapter was trained on."""
+    """A config of LoRA or DoRA. A `path` is a module's name in the model that the adapter was trained on."""
 
     settings: Mapping[str, Any]
 
@@ -52,7 +53,26 @@ class PeftConfig:
                 continue
             is_supported = value in SUPPORTED_VALUES[name] if name in SUPPORTED_VALUES else not value
             if not is_supported:
-                raise HeadraceError(f"it has {name} {show(value)}, and only plain LoRA is supported")
+                raise HeadraceError(f"it has {name} {show(value)}, and only LoRA and DoRA are supported")
+
+    @property
+    def uses_dora(self) -> bool:
+        return bool(self.settings.get("use_dora"))
+
+    def trainable_tokens(self, path: str, is_embedding: bool) -> list[int] | None:
+        """Returns the ids whose rows the adapter replaces in this module. A plain list applies to the embedding."""
+        indices = self.settings.get("trainable_token_indices")
+        if isinstance(indices, Mapping):
+            return next((ids for name, ids in indices.items() if _matches([name], path)), None)
+        return indices if is_embedding else None
+
+    def check_saved_modules(self, saved_paths: list[str]) -> None:
+        """Raises unless each of `modules_to_save` is among the modules whose tensors have been applied."""
+        for name in self.settings.get("modules_to_save") or ():
+            if not any(path.endswith(name) for path in saved_paths):
+                raise HeadraceError(
+                    f"it has modules_to_save {show(name)}, which names no embedding or LM head among its tensors"
+                )
 
     def rank(self, path: str) -> int:
         return Integer(1).convert(self._by_pattern("rank_pattern", path, self.settings.get("r", _DEFAULT_RANK)))

@@ -3,18 +3,21 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.adapters.adapter import Adapter, LoraMatrices
+from headrace.adapters.adapter import Adapter, AdapterWeights
 from headrace.adapters.bank import AdapterBank
 from headrace.adapters.folders import folder_stamp, holds_adapter, read_folder
 from headrace.adapters.tensors import read_tensors
+from headrace.adapters.vocabularies import check_vocabulary
 from headrace.base.errors import HeadraceError, RequestError
 from headrace.base.messages import show, unknown_name
+from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.protocol.request import LoraRequest
 
 
@@ -27,14 +30,19 @@ _Key = str | _ClientId
 """The operator's adapters go by their names, and each tenant's by numbers of its own."""
 
 
+_Read = Callable[[WeightSource], AdapterWeights]
+
+
 @dataclass(eq=False)
 class _Entry:
-    read: Callable[[], LoraMatrices] | None
-    """Reads the matrices. It is None once `adapter` is set."""
+    read: _Read | None
+    """It is dropped once `adapter` is set, unless that depends on the model's weights."""
     stamp: object = None
     """The `folder_stamp` from before the adapter was read, if it has a folder."""
     size: int = 0
     adapter: Adapter | None = None
+    source: Callable[[], WeightSource | None] | None = None
+    """A weak reference to the model's weights that `adapter` was computed from, if it depends on them."""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -42,12 +50,13 @@ class AdapterStore:
     """Any thread may call it. A request keeps the adapter that it claimed, whatever is evicted or replaced later."""
 
     def __init__(
-        self, bank: AdapterBank, capacity: int, prefixes: Sequence[str], allow_pickle: bool, roots: Sequence[Path] = ()
+        self, bank: AdapterBank, capacity: int, source: WeightSource, allow_pickle: bool, roots: Sequence[Path] = ()
     ) -> None:
         """Requests may name any adapter under `roots` by its path."""
         self._roots = roots
         self.bank = bank
-        self.prefixes = prefixes
+        self.source = source
+        """The model's current weights, from which DoRA's factors and merged embeddings are computed."""
         self._capacity = capacity
         self._allow_pickle = allow_pickle
         self._folders: dict[str, Path | None] = {}
@@ -62,7 +71,7 @@ class AdapterStore:
     def add_folder(self, name: str, folder: Path, pinned: bool) -> None:
         self._add(name, folder, self._entry_for(folder), pinned)
 
-    def add_pairs(self, name: str, read: Callable[[], LoraMatrices], pinned: bool) -> None:
+    def add_tensors(self, name: str, read: _Read, pinned: bool) -> None:
         self._add(name, None, _Entry(read), pinned)
 
     def _add(self, name: str, folder: Path | None, entry: _Entry, pinned: bool) -> None:
@@ -103,7 +112,7 @@ class AdapterStore:
 
     def _entry_for(self, folder: Path) -> _Entry:
         return _Entry(
-            lambda: read_folder(folder, self.bank.info, self.prefixes, self._allow_pickle), folder_stamp(folder)
+            lambda source: read_folder(folder, self.bank.info, source, self._allow_pickle), folder_stamp(folder)
         )
 
     def _is_permanent(self, key: _Key) -> bool:
@@ -117,6 +126,8 @@ class AdapterStore:
         """
         with self._lock:
             key, entry = self._find(lora)
+            if entry.source and entry.source() is not self.source:
+                entry = _Entry(entry.read, entry.stamp)
             self._entries.pop(key, None)
             self._entries[key] = entry
             self._evict()
@@ -127,8 +138,8 @@ class AdapterStore:
         if task_id is not None and str(task_id) not in self._folders:
             key = _ClientId(lora.tenant, task_id)
             if lora.weights is not None:
-                pairs = read_tensors(lora.weights, lora.lora_config, self.bank.info)
-                return key, _Entry(lambda: pairs, size=self._checked_size(key, pairs))
+                weights = AdapterWeights(read_tensors(lora.weights, lora.lora_config, self.bank.info))
+                return key, _Entry(lambda _: weights, size=self._checked_size(key, weights))
             if key in self._entries:
                 return key, self._entries[key]
         elif lora.weights is not None and not lora.is_resent:
@@ -155,7 +166,8 @@ class AdapterStore:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             folder = Path(path).resolve()
             for name, known_folder in self._folders.items():
-                if known_folder is not None and known_folder.resolve() == folder:
+                # A frontend knows an adapter's own vocabulary only by the adapter's name.
+                if known_folder and known_folder.resolve() == folder and name not in self.bank.info.vocabularies:
                     return name, self._current_entry(name, known_folder)
             if any(map(folder.is_relative_to, self._roots)) and holds_adapter(folder):
                 return str(folder), self._current_entry(str(folder), folder)
@@ -167,11 +179,11 @@ class AdapterStore:
         fresh = self._entry_for(folder)
         return known if known and known.stamp == fresh.stamp else fresh
 
-    def _checked_size(self, key: _Key, pairs: LoraMatrices) -> int:
+    def _checked_size(self, key: _Key, weights: AdapterWeights) -> int:
         with self._lock:
             permanent = [entry for other, entry in self._entries.items() if other != key and self._is_permanent(other)]
             available = self._capacity - sum(entry.size for entry in permanent)
-        size = self.bank.bytes_for(pairs)
+        size = self.bank.bytes_for(weights)
         if size > available:
             raise RequestError(
                 f"the adapter takes {size} bytes; lora_cache_bytes leaves {available} beside pinned ones"
@@ -180,15 +192,20 @@ class AdapterStore:
 
     def _load(self, key: _Key, entry: _Entry, pinned: bool) -> Adapter:
         with entry.lock:
-            if entry.read is not None:
+            if entry.adapter is None and entry.read is not None:
+                source = self.source
                 try:
-                    pairs = entry.read()
-                    entry.size = self._checked_size(key, pairs)
+                    weights = entry.read(source)
+                    check_vocabulary(key if isinstance(key, str) else None, weights, self.bank.info, source.model)
+                    entry.size = self._checked_size(key, weights)
                 except HeadraceError as error:
                     name = key if isinstance(key, str) else key.task_id
                     raise RequestError(f"the adapter {name!r} cannot be used: {error}") from None
-                entry.adapter = self.bank.pack(pairs, str(key) if pinned else None)
-                entry.read = None
+                entry.adapter = self.bank.pack(weights, str(key) if pinned else None)
+                if weights.depends_on_model:
+                    entry.source = weakref.ref(source)
+                else:
+                    entry.read = None
                 self._evict()
         assert entry.adapter is not None
         return entry.adapter
@@ -213,4 +230,5 @@ class AdapterStore:
 
     def close(self) -> None:
         self._entries.clear()
+        del self.source
         self.bank.close()

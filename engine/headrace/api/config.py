@@ -203,6 +203,12 @@ class ExecutorConfig(Options):
         Integer(1, 1024),
         "The highest rank that a LoRA adapter may have, which sets the size of each slot. The default is 64.",
     )
+    max_lora_vocab_size: int | None = option(
+        None,
+        Integer(1, 2**24),
+        "The most rows of an embedding or LM head that an adapter may replace. By default, it fits the adapters in "
+        "lora. If none of those replaces one, it is the model's vocabulary on a CPU, and there is no room on a GPU.",
+    )
     lora_cache_bytes: int | None = option(
         None, Bytes(1), "The host memory that caches LoRA adapters. The default is 1 GiB."
     )

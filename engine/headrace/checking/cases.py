@@ -103,7 +103,8 @@ def logits_difference(result: Result, logits: torch.Tensor) -> Difference:
 
     Each row is centered first, since a shift changes no probability.
     """
-    ours = np.stack([np.asarray(scores.logits) for scores in result.completions[0].scores])
+    # Headrace's rows may go on with the tokens that some adapter adds.
+    ours = np.stack([np.asarray(scores.logits)[: logits.shape[1]] for scores in result.completions[0].scores])
     theirs = logits[-len(ours) :].numpy()
     return Difference.between(ours - ours.mean(axis=1, keepdims=True), theirs - theirs.mean(axis=1, keepdims=True))
 

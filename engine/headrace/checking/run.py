@@ -1,6 +1,7 @@
 """Runs a check. Headrace runs first and is shut down, so that it never shares the memory with the library."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from headrace.adapters.folders import TOKENIZER, saved_table_rows
 from headrace.api.config import ExecutorConfig
 from headrace.api.request import Request, SamplingConfig
 from headrace.api.result import Response
@@ -54,7 +56,7 @@ def check(model: str, config: ExecutorConfig, prompt_tokens: int | None = None) 
             suites = _suites(subject, prompt_tokens)
         report = Report(list(dict.fromkeys(suite.library for suite in suites)))
         report.notes += [note for suite in suites for note in suite.notes]
-        adapters = _peft_adapters(config, report)
+        adapters = _peft_adapters(subject, config, report)
 
         case_runs = []
         runs = plan_runs(subject, prompt_tokens)
@@ -92,11 +94,14 @@ def _suites(subject: Subject, prompt_tokens: int | None) -> list[Suite]:
     return suites
 
 
-def _peft_adapters(config: ExecutorConfig, report: Report) -> dict[str, Path]:
+def _peft_adapters(subject: Subject, config: ExecutorConfig, report: Report) -> dict[str, Path]:
     adapters = {}
     for name, given in (config.lora or {}).items():
         folder = Path(given).expanduser()
-        if (folder / "adapter_config.json").exists():
+        num_rows = saved_table_rows(folder, subject.spec, config.allow_pickle)
+        if num_rows and (num_rows != subject.spec.vocab_size or (folder / TOKENIZER).exists()):
+            report.notes.append(f"The adapter {name} has a vocabulary of its own, so it is not compared.")
+        elif (folder / "adapter_config.json").exists():
             import_library("peft")  # If it is missing, the user learns so before Headrace runs.
             adapters[name] = folder
         else:
@@ -162,10 +167,24 @@ def _finding(model: Any, case_run: _CaseRun) -> Finding:
 
 @contextlib.contextmanager
 def _adapted(model: torch.nn.Module, folder: Path) -> Iterator[None]:
-    """PEFT puts its layers into the model in place, and takes them out again."""
+    """PEFT puts its layers into the model in place, and takes them out again.
+
+    It would also overwrite the embedding and the LM head with those that the adapter has saved, so it gets copies.
+    """
     peft = import_library("peft")
-    network = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    network: Any = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    has_tables = not network.config.is_encoder_decoder and network.get_output_embeddings() is not None
+    tables = (network.get_input_embeddings(), network.get_output_embeddings()) if has_tables else None
+    if tables:
+        _set_tables(network, *copy.deepcopy(tables))
     with explained(f"open {folder} in PEFT"):
         adapted = peft.PeftModel.from_pretrained(network, str(folder), torch_device="cpu").eval()
     yield
     adapted.unload()
+    if tables:
+        _set_tables(network, *tables)
+
+
+def _set_tables(network: Any, embedding: torch.nn.Module, head: torch.nn.Module) -> None:
+    network.set_input_embeddings(embedding)
+    network.set_output_embeddings(head)

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 
-from headrace.adapters.folders import read_peft
+from headrace.adapters.peft_weights import read_peft
 from headrace.adapters.store import AdapterStore
 from headrace.api import operations as ops
 from headrace.api.control_methods import Report
@@ -99,8 +99,8 @@ class CacheControl:
         else:
             weights = MemoryWeights(as_tensors(operation.tensors))
             peft_config = operation.config
-            store.add_pairs(
-                name, lambda: read_peft(peft_config, weights, store.bank.info, store.prefixes), operation.pinned
+            store.add_tensors(
+                name, lambda source: read_peft(peft_config, weights, store.bank.info, source), operation.pinned
             )
         if not operation.pinned:
             self._unpin(name)

@@ -229,7 +229,7 @@ class EngineCore:
         self, params: EngineRequest, arrived_at: float, processors: ProcessorChain, attachments: RequestAttachments
     ) -> None:
         request = self.scheduler.add(params, arrived_at, attachments)
-        vocabulary = self.processor_factory.vocabulary
+        vocabulary = self.processor_factory.vocabulary_of(params)
         decoding: Decoding
         if params.beam_search:
             decoding = BeamSearch(request, self.scheduler, processors, vocabulary, params.beam_search)

@@ -221,7 +221,7 @@ def resolve_logprobs(config: SamplingConfig, model: ModelInfo, prompt_length: in
 def resolve_draft(config: SamplingConfig, model: ModelInfo) -> ClientDraft | None:
     if not config.draft_token_ids:
         return None
-    shape = len(config.draft_token_ids), model.vocab_size
+    shape = len(config.draft_token_ids), model.logits_size
     if config.draft_logits is not None and config.draft_logits.shape != shape:
         raise RequestError(f"draft_logits has the shape {list(config.draft_logits.shape)}, but must have {list(shape)}")
     token_ids = list(config.draft_token_ids)

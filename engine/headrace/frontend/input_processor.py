@@ -40,6 +40,13 @@ class InputProcessor:
         self.model = model
         self.prompt_encoder = PromptEncoder(model)
         self._vocabulary = Vocabulary(self.prompt_encoder.tokenizer) if self.prompt_encoder.tokenizer else None
+        self._by_adapter: dict[str, InputProcessor] = {}
+        """The processors of the adapters that have a vocabulary of their own."""
+        if model.adapters:
+            without_vocabularies = dataclasses.replace(model.adapters, vocabularies={})
+            for name in model.adapters.vocabularies:
+                own_model = dataclasses.replace(model.for_adapter(name), adapters=without_vocabularies)
+                self._by_adapter[name] = InputProcessor(own_model)
 
     def prepare(
         self,
@@ -55,6 +62,8 @@ class InputProcessor:
         Raises `RequestError` for anything that the engine could not serve.
         """
         config = request.sampling_config
+        if own := self._by_adapter.get(config.lora_name or str(config.lora_task_id)):
+            return own.prepare(request_id, request, prompt_name, label, tenant)
         features.check_combinations(config, request.streaming)
         prompt = as_mappings(request.prompt)
         inputs = resolve_inputs(prompt, config, self.prompt_encoder, prompt_name)

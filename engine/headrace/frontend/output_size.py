@@ -15,7 +15,7 @@ def _prompt_bytes(config: SamplingConfig, model: ModelInfo, prompt_length: int) 
     """Returns the bytes that each option adds to the output for the prompt."""
     sizes = {}
     if config.return_context_logits:
-        sizes["return_context_logits"] = _VALUE_BYTES * prompt_length * model.vocab_size
+        sizes["return_context_logits"] = _VALUE_BYTES * prompt_length * model.logits_size
     if config.return_routed_experts:
         sizes["return_routed_experts"] = _VALUE_BYTES * prompt_length * model.num_routed_experts_per_token
     if config.prompt_logprobs is not None:
@@ -28,7 +28,7 @@ def _token_bytes(config: SamplingConfig, model: ModelInfo) -> dict[str, int]:
     """Returns the bytes that each option adds to the output when every sequence generates one token."""
     sizes = {}
     if config.return_generation_logits:
-        sizes["return_generation_logits"] = _VALUE_BYTES * model.vocab_size
+        sizes["return_generation_logits"] = _VALUE_BYTES * model.logits_size
     if config.return_hidden_states:
         sizes["return_hidden_states"] = _VALUE_BYTES * model.hidden_size
     if config.return_routed_experts:

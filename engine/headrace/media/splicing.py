@@ -20,7 +20,7 @@ def check_length(request: EngineRequest, expansions: Sequence[list[int]], model:
             f"with its images, the prompt has {length} tokens, which leaves room for {max(room, 0)} new ones; "
             f"the limit is {model.max_prompt_len}"
         )
-    if request.logprobs.context_logits and 4 * length * model.vocab_size > model.max_logits_bytes:
+    if request.logprobs.context_logits and 4 * length * model.logits_size > model.max_logits_bytes:
         raise RequestError(
             f"with its images, the prompt's logits exceed {model.max_logits_bytes} bytes (max_logits_bytes)"
         )
@@ -43,7 +43,7 @@ def splice_images(
             f"the checkpoint's processor gave {len(embedded_positions)} image tokens, "
             f"but its tower {len(embeddings)} embeddings"
         )
-    for token_id, position in enumerate(embedded_positions, model.vocab_size):
+    for token_id, position in enumerate(embedded_positions, model.logits_size):
         prompt[position] = token_id
     image_positions = _positions_of(placeholder, request.prompt_token_ids)
 
@@ -55,7 +55,7 @@ def splice_images(
         request,
         prompt_token_ids=prompt,
         images=(),
-        prompt_embeddings=PromptEmbeddings(embeddings, model.vocab_size),
+        prompt_embeddings=PromptEmbeddings(embeddings, model.logits_size),
         stopping=replace(request.stopping, max_tokens=min(request.stopping.max_tokens, room)),
         logprobs=replace(request.logprobs, prompt_start=shift(request.logprobs.prompt_start)),
         retention=tuple(

@@ -136,6 +136,10 @@ class LoadAdapter(Message):
     slot: int
     pairs: list[tuple[int, int, np.ndarray, np.ndarray]]
     """Each entry is (site, part, down matrix, up matrix) of the whole adapter."""
+    factors: list[tuple[int, int, np.ndarray]]
+    """Each entry is (site, part, DoRA's factors)."""
+    embeddings: list[np.ndarray]
+    """This holds the adapter's embedding, if it has one. Only rank 0 needs its LM head."""
 
 
 class Weight(Message):

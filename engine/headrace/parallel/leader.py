@@ -34,7 +34,7 @@ class ShardedTopology(Topology):
         return shard
 
     def bank_factory(self, loaded: LoadedModel) -> MakeBank:
-        return functools.partial(LeaderBank, self._followers, loaded.lora_cuts)
+        return functools.partial(LeaderBank, self._followers, loaded)
 
     def min_follower_memory(self) -> float:
         return min(reply.value for reply in self._wait_until_loaded())

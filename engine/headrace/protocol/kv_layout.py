@@ -34,8 +34,12 @@ def group_layers(
     smallest = max(size for _, size in kinds)
 
     def has_little_padding(capacity: int) -> bool:
-        num_groups = sum(-(-len(layers) // (capacity // size)) for layers, size in kinds)
-        return num_groups * capacity - total <= _MAX_PADDING_FRACTION * total
+        used = [len(layers) * size for layers, size in kinds]
+        padding = [-(-len(layers) // (capacity // size)) * capacity - len(layers) * size for layers, size in kinds]
+        if len({size for _, size in kinds}) == 1:
+            return sum(padding) <= _MAX_PADDING_FRACTION * total
+        # Small layers of full attention are little of the total, but most of what a long sequence holds.
+        return all(own <= _MAX_PADDING_FRACTION * limit for own, limit in zip(padding, used, strict=True))
 
     capacities = {capacity for _, size in kinds for capacity in range(size, total + 1, size) if capacity >= smallest}
     capacity = max(filter(has_little_padding, capacities), default=smallest)

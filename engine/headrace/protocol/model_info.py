@@ -1,7 +1,7 @@
 """What an engine tells its frontends about the model, as plain data."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,6 +32,17 @@ class LoraSite:
     """The names of its modules in the checkpoint. There is one for each part of a fused layer, or one for all."""
     widths: tuple[int, ...]
     inputs: int
+    is_by_head: bool = False
+    """Whether `ops.AdaptHeads` applies the site, which needs another layout of its matrices."""
+
+
+@dataclass(frozen=True)
+class AdapterVocabulary:
+    """What requests for an adapter with added tokens use in place of the model's own."""
+
+    size: int
+    tokenizer: TokenizerInfo | None
+    eos_token_ids: list[int]
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,10 @@ class AdapterInfo:
     max_rank: int
     max_value: float
     """The largest finite value of the dtype that the adapter slots have."""
+    table_shape: tuple[int, int] | None = None
+    """The largest embedding or LM head that a slot has room for, if it has any."""
+    vocabularies: dict[str, AdapterVocabulary] = field(default_factory=dict)
+    """The vocabulary of each of the operator's adapters that adds tokens, by the adapter's name."""
 
     def can_hold(self, values: np.ndarray) -> bool:
         return bool(-self.max_value <= values.min() and values.max() <= self.max_value)
@@ -200,6 +215,19 @@ class ModelInfo:
     is_routed: bool = False
     exports_kv: bool = False
     peers: list[str] = field(default_factory=list)
+
+    @property
+    def logits_size(self) -> int:
+        """The width of the logits, which also have room for the tokens that adapters add."""
+        shape = self.adapters and self.adapters.table_shape
+        return max(self.vocab_size, shape[0]) if shape else self.vocab_size
+
+    def for_adapter(self, name: str | None) -> Self:
+        """Returns the model as the requests for this adapter see it."""
+        own = self.adapters.vocabularies.get(name) if self.adapters and name else None
+        if own is None:
+            return self
+        return replace(self, vocab_size=own.size, tokenizer=own.tokenizer, eos_token_ids=own.eos_token_ids)
 
     def max_new_tokens(self, prompt_length: int, num_sequences: int) -> int:
         """Returns the maximum number of new tokens that each sequence of a request can be given."""

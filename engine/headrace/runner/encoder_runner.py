@@ -45,8 +45,11 @@ class EncoderRunner:
             for program in self._forward.programs:
                 program.run(shape)
 
-    def run(self, inputs: Sequence[tuple[EngineRequest, RowLinks]], has_adapters: bool) -> dict[int, np.ndarray]:
-        """Encodes the inputs in one pass. Returns, by request id, the encoder's outputs that were asked for."""
+    def run(self, inputs: Sequence[tuple[EngineRequest, RowLinks]], variant: int) -> dict[int, np.ndarray]:
+        """Encodes the inputs in one pass. Returns, by request id, the encoder's outputs that were asked for.
+
+        `variant` is an index into the pass's programs.
+        """
         new_blocks: list[tuple[int, int, int, int]] = []
         wanted_tokens = {}
         first_token = 0
@@ -65,7 +68,7 @@ class EncoderRunner:
             first_token += links.length
         self._batch.assign_blocks(new_blocks)
         shape = self._prepare_inputs([links.length for _, links in inputs])
-        self._forward.programs[has_adapters].run(shape)
+        self._forward.programs[variant].run(shape)
         states = self._forward.states
         return {request_id: self._row_copier.read(states, tokens) for request_id, tokens in wanted_tokens.items()}
 

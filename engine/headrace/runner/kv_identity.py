@@ -76,7 +76,7 @@ def _traits(spec: DecoderSpec) -> dict[str, object]:
     """Returns the facts in which a model departs from the defaults."""
     ngrams = [module for module in spec.modules() if isinstance(module, NgramSpec)]
     delta_nets = [module for module in spec.modules() if isinstance(module, GatedDeltaNetSpec)]
-    values_and_defaults = {
+    values_and_defaults: dict[str, tuple[object, object]] = {
         "post_norm": (spec.layers[0][0].residual_norm is not None, False),
         "norm_offset": (spec.norm_offset, 0.0),
         "position_offset": (spec.position_offset, 0),

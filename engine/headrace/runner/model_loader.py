@@ -90,7 +90,7 @@ def _build_network(model: Model, loader: WeightLoader) -> Network:
 
         _register_weights(model.weights, loader.weights, lambda name: True)
         network_class = OwnCacheModel if model.spec.own_cache else TransformersModel
-        return network_class(model.spec, model.module, loader.kernels)
+        return network_class(model.spec, model.module, loader)
     if model.spec.causal:
         return Decoder(model.spec, loader)
     assert model.pooling is not None

@@ -15,6 +15,7 @@ from headrace.kv.host_blocks import HostBlock
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
+from headrace.models.layers.programs import WITH_EXTRAS, program_variant
 from headrace.models.layers.recorder import ForwardContext
 from headrace.protocol.request import EncoderInput, EngineRequest, SamplingParams, StopParams
 from headrace.runner.block_copier import BlockCopier
@@ -99,6 +100,7 @@ class ModelRunner:
         self._kernels = kernels
         self._on_gpu = kernels.device.type == "cuda"
         self._spec = spec
+        self._adapter_slots = setup.adapter_slots
         self._is_freed = False
         self._spare_row = limits.rows - 1
         self._spare_block = setup.capacity.num_blocks
@@ -138,11 +140,12 @@ class ModelRunner:
         with self._on_device():
             self._copy_blocks(step)
             if step.rows:
+                variant = program_variant(step.has_adapters, self._adapter_slots)
                 if self._encoder and step.encoder_inputs:
-                    encoded = self._encoder.run(step.encoder_inputs, step.has_adapters)
+                    encoded = self._encoder.run(step.encoder_inputs, variant)
                 self._update_rows(step)
                 shape = self._prepare_inputs(step)
-                self._forward.programs[step.has_adapters].run(shape)
+                self._forward.programs[variant].run(shape)
         self._executed = _ExecutedStep(step, shape, encoded)
 
     def sample_tokens(self, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
@@ -178,10 +181,14 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
-        sampling = SamplingMetadata(edits=[(0, Mask(b"\xff" * bitmask_bytes(self._spec.vocab_size)))])
+        logits_size = 0 if self._logits is None else self._logits.shape[1]
+        sampling = SamplingMetadata(edits=[(0, Mask(b"\xff" * bitmask_bytes(logits_size)))])
         if self._scorer:
             self._scorer.warm_up()
-        for index, program in enumerate(self._forward.programs):
+        # Only a backend that replays graphs needs to prepare the program for adapters' extras ahead of its use.
+        for index, program in enumerate(
+            self._forward.programs[: None if self._kernels.replays_shapes else WITH_EXTRAS]
+        ):
             program.tune()
             self._run_dummy_step(BLOCK_TOKENS, index > 0, sampling)
             if self._kernels.compiles_by_shape:
@@ -230,7 +237,7 @@ class ModelRunner:
             return
         self._is_freed = True
         del self._forward, self._encoder, self._editor, self._scorer, self._sampler, self._logits
-        del self._row_copier, self._block_copier, self._state_copier, self._pool, self._batch
+        del self._row_copier, self._block_copier, self._state_copier, self._pool, self._batch, self._adapter_slots
 
     def close(self) -> None:
         self._kernels.close()

@@ -101,7 +101,7 @@ class Worker:
         """Replaces the weights. The KV pool makes room, so that the old ones can stay until the new ones are whole."""
         released = self.released
         if "weights" in released:
-            self.source = source
+            self._use_source(source)
             return
         self.release(["kv_cache"])
         try:
@@ -166,7 +166,12 @@ class Worker:
         source.check_restorable()  # The files may have been rewritten while they were read.
         self._network = loaded.network
         self.tower = loaded.tower
+        self._use_source(source)
+
+    def _use_source(self, source: WeightSource) -> None:
         self.source = source
+        if self.adapters:
+            self.adapters.source = source
 
     def _try_load(self, source: WeightSource) -> bool:
         try:

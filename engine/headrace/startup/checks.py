@@ -40,7 +40,6 @@ _NOT_FOR_ENCODERS = (
     "logits_processors",
 )
 _NOT_FOR_TRANSFORMERS = (
-    "quantization",
     "deterministic",
     "sink_token_length",
     "gpu_weights_percent",

@@ -33,7 +33,7 @@ from headrace.scheduling.attachments import Attachments
 from headrace.scheduling.policy import Policy
 from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.drafting import Drafting
-from headrace.startup.adapters import open_adapters
+from headrace.startup.adapters import open_adapters, with_lora_vocab_size
 from headrace.startup.device import open_device, resolve_config
 from headrace.startup.speculation import lookahead_sizes, make_drafting
 from headrace.startup.tiers import build_tiers
@@ -55,6 +55,7 @@ def start_engine(
 ) -> EngineCore:
     """Returns an engine that is warmed up. If its ranks fall out of step, any thread may tell `on_loss` why."""
     launch = launch or Launch()
+    config = with_lora_vocab_size(config, model.spec)
     resolved = resolve_config(config, model, launch.gpu_index)
     with contextlib.ExitStack() as on_failure:
         try:
@@ -124,7 +125,7 @@ def _load_model(
     kv_spec = KvCacheSpec.of(model.spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
     loaded = load_network(model, config.load_config, kernels, shard, with_digest)
     make_bank = topology.bank_factory(loaded)
-    adapters = open_adapters(config, kernels, loaded.lora_sites, model.spec.names.prefixes, make_bank)
+    adapters = open_adapters(config, kernels, loaded, make_bank)
     return WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors)
 
 

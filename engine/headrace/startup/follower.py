@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 import zmq
 
+from headrace.adapters.adapter import AdapterWeights
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import HeadraceError, first_line
 from headrace.base.host import release_freed_memory
@@ -148,9 +149,13 @@ class _Follower:
                 self._worker.load_weights(replace(self._worker.source, tied_aliases={}, replaced=updated))
             case commands.Checksum():
                 return self._worker.checksum()
-            case commands.LoadAdapter(slot, pairs) if adapters := self._worker.adapters:
-                adapter = adapters.bank.pack({(site, part): (down, up) for site, part, down, up in pairs}, None)
-                adapters.bank.load(slot, adapter).result()
+            case commands.LoadAdapter(slot, pairs, factors, embeddings) if adapters := self._worker.adapters:
+                weights = AdapterWeights(
+                    {(site, part): (down, up) for site, part, down, up in pairs},
+                    {(site, part): values for site, part, values in factors},
+                    next(iter(embeddings), None),
+                )
+                adapters.bank.load(slot, adapters.bank.pack(weights, None)).result()
         return None
 
     def _pinned(self, command: commands.Run) -> commands.Run:
@@ -179,8 +184,8 @@ class _Follower:
         loaded = load_network(self._model, config.load_config, kernels, shard, with_digest=False)
         # A follower needs only the slots, since rank 0 reads the adapters and sends them.
         slots_config = replace(config, lora=None, pinned_loras=(), max_loras=count_lora_slots(config, kernels))
-        make_bank = functools.partial(ShardBank, loaded.lora_cuts)
-        adapters = open_adapters(slots_config, kernels, loaded.lora_sites, spec.names.prefixes, make_bank)
+        make_bank = functools.partial(ShardBank, loaded)
+        adapters = open_adapters(slots_config, kernels, loaded, make_bank)
         self._worker_setup = WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors={})
         return usable_memory(kernels.device, config.gpu_memory_utilization, has_peers=True)
 

@@ -11,23 +11,18 @@ _MAX_HEADS = 20
 _BUDGET = 12
 
 
-def _heads(trial: Trial, num_heads: int, dim: int, is_whole: bool = False) -> torch.Tensor:
-    """Returns a view whose heads lie apart in their buffer."""
-    return trial.buffer(num_heads * (dim + 8), is_whole=is_whole).unflatten(1, (num_heads, -1))[..., 8:]
-
-
 def _norm_rope(trial: Trial, num_scales: int, rotates: bool, is_interleaved: bool = False) -> list[ops.Op]:
     dim = trial.sizes.head_dim
-    heads = _heads(trial, 3, dim)
+    heads = trial.heads(3, dim)
     scales = trial.vector(num_scales, dim) if num_scales else None
     rotation = trial.rotation(dim * 3 // 8 * 2) if rotates else None
-    return [ops.NormRope(heads, heads if rotates else _heads(trial, 3, dim), scales, 1e-6, rotation, is_interleaved)]
+    return [ops.NormRope(heads, heads if rotates else trial.heads(3, dim), scales, 1e-6, rotation, is_interleaved)]
 
 
 def _head_linear(trial: Trial) -> list[ops.Op]:
     dim = trial.sizes.head_dim
     weights = trial.kernels.pack_heads(trial.random(3, 70, dim, scale=dim**-0.5))
-    return [ops.HeadLinear(_heads(trial, 3, dim), _heads(trial, 3, 70), weights)]
+    return [ops.HeadLinear(trial.heads(3, dim), trial.heads(3, 70), weights)]
 
 
 def _index(trial: Trial, entry_tokens: int, has_weights: bool) -> list[ops.Op]:
@@ -36,8 +31,8 @@ def _index(trial: Trial, entry_tokens: int, has_weights: bool) -> list[ops.Op]:
     cache = trial.paged_rows(1, dim, entry_tokens=entry_tokens)
     weights = trial.buffer(5, is_whole=True) if has_weights else None
     out = torch.zeros(LIMITS.tokens, (_BUDGET + 1) * entry_tokens, dtype=torch.int32, device=trial.kernels.device)
-    index = ops.Index(_heads(trial, 5, dim, is_whole=True), weights, cache, _BUDGET, out)
-    return [ops.Store(_heads(trial, 1, dim, is_whole=True), cache), index]
+    index = ops.Index(trial.heads(5, dim, is_whole=True), weights, cache, _BUDGET, out)
+    return [ops.Store(trial.heads(1, dim, is_whole=True), cache), index]
 
 
 def _gathered_attention(trial: Trial, is_latent: bool, is_sparse: bool, scheme: str | None = None) -> list[ops.Op]:
@@ -47,19 +42,19 @@ def _gathered_attention(trial: Trial, is_latent: bool, is_sparse: bool, scheme: 
     key_dim = min(sizes.head_dim, 64) if is_latent else sizes.head_dim
     value_dim = sizes.latent_dim if is_latent else sizes.head_dim
     keys, values = (trial.paged_rows(num_kv_heads, dim, scheme) for dim in (key_dim, value_dim))
-    calls: list[ops.Op] = [ops.Store(_heads(trial, num_kv_heads, cache.dim), cache) for cache in (keys, values)]
+    calls: list[ops.Op] = [ops.Store(trial.heads(num_kv_heads, cache.dim), cache) for cache in (keys, values)]
     selection = None
     if is_sparse:
         calls += _index(trial, 1 if is_latent or trial.batch.limits.trees else 4, has_weights=is_latent)
         assert isinstance(calls[-1], ops.Index)
         selection = calls[-1].out
     attention = ops.GatheredAttention(
-        _heads(trial, num_heads, key_dim),
-        _heads(trial, num_heads, value_dim),
+        trial.heads(num_heads, key_dim),
+        trial.heads(num_heads, value_dim),
         keys,
         values,
         scale=(key_dim + value_dim) ** -0.5,
-        latent_queries=_heads(trial, num_heads, value_dim) if is_latent else None,
+        latent_queries=trial.heads(num_heads, value_dim) if is_latent else None,
         selection=selection,
         query_scales=None if is_sparse else trial.kernels.vector(trial.random(LIMITS.length), torch.float32),
     )
@@ -68,19 +63,19 @@ def _gathered_attention(trial: Trial, is_latent: bool, is_sparse: bool, scheme: 
 
 def _mix_streams(trial: Trial) -> list[ops.Op]:
     hidden = trial.sizes.hidden
-    return [ops.Multiply(_heads(trial, 3, hidden), _heads(trial, 1, hidden), _heads(trial, 3, hidden))]
+    return [ops.Multiply(trial.heads(3, hidden), trial.heads(1, hidden), trial.heads(3, hidden))]
 
 
 def _add_to_streams(trial: Trial) -> list[ops.Op]:
-    streams = _heads(trial, 3, trial.sizes.hidden)
-    x = _heads(trial, 1, trial.sizes.hidden).expand_as(streams)
-    gate = _heads(trial, 3, 1).expand_as(streams)
+    streams = trial.heads(3, trial.sizes.hidden)
+    x = trial.heads(1, trial.sizes.hidden).expand_as(streams)
+    gate = trial.heads(3, 1).expand_as(streams)
     return [ops.Multiply(x, streams, gate, uses_sigmoid=True, factor=2.0, accumulate=True, rows=ops.Rows.OUTPUTS)]
 
 
 def _match(trial: Trial) -> list[ops.Op]:
     """Whole numbers keep a rounding error away from the root's steep start."""
-    x, other = (_heads(trial, 3, trial.sizes.hidden, is_whole=True) for _ in range(2))
+    x, other = (trial.heads(3, trial.sizes.hidden, is_whole=True) for _ in range(2))
     return [ops.Match(x, other, trial.buffer(3), 0.125)]
 
 

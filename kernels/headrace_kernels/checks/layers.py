@@ -44,20 +44,6 @@ def _norm(trial: Trial, bias: bool, rows: ops.Rows, accumulate: bool = False) ->
     return [ops.Norm(trial.buffer(hidden), trial.buffer(hidden), trial.vector(hidden), shift, 1e-5, rows, accumulate)]
 
 
-def _adapt(trial: Trial, widths: tuple[int, ...], rows: ops.Rows) -> list[ops.Op]:
-    """Checks three adapter slots: two of different ranks, and one that leaves the site unchanged."""
-    kernels = trial.kernels
-    hidden = trial.sizes.hidden
-    start = 64
-    slots = kernels.adapter_slots(3, start + kernels.adapter_size(hidden, widths, 24), 2, 24)
-    for slot, rank in enumerate((8, 24)):
-        down = trial.random(len(widths) * rank, hidden, scale=hidden**-0.5)
-        packed = kernels.pack_adapter(down, [trial.random(width, rank, scale=rank**-0.5) for width in widths])
-        slots.values[slot, start : start + len(packed)] = packed
-        slots.directory[slot, 1] = torch.tensor([start, rank])
-    return [ops.Adapt(trial.buffer(hidden), trial.buffer(sum(widths)), slots, 1, widths, rows)]
-
-
 def _experts(
     trial: Trial, normalize: bool, scheme: str | None = None, held: slice = slice(0, 5), count: int = 5
 ) -> list[ops.Op]:
@@ -328,8 +314,6 @@ CHECKS: dict[str, Check] = {
     "attention with biases": lambda trial: _varied_attention(trial, bias=True),
     "attention to all": lambda trial: _varied_attention(trial, whole=True),
     "attention to all with biases": lambda trial: _varied_attention(trial, whole=True, bias=True),
-    "adapters": lambda trial: _adapt(trial, (150, 40, 64), ops.Rows.TOKENS),
-    "adapters of outputs": lambda trial: _adapt(trial, (104,), ops.Rows.OUTPUTS),
     "experts": lambda trial: _experts(trial, normalize=False),
     "some experts": lambda trial: _experts(trial, normalize=True, held=slice(2, 4)),
     "experts in groups": lambda trial: _varied_experts(trial, in_groups=True),

@@ -10,8 +10,10 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.cpu import (
+    adapter_extras,
     adapters,
     attention,
+    embedding,
     experts,
     gates,
     gathered_attention,
@@ -19,7 +21,6 @@ from headrace_kernels.cpu import (
     kv_write,
     linear,
     paged_rows,
-    plain_rows,
     recurrent,
     routing,
     rowwise,
@@ -37,11 +38,14 @@ from headrace_kernels.interface import BlockFormat, Kernels, Program
 from headrace_kernels.quantization import quantize
 
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
-    ops.Embed: rowwise.record_embed,
+    ops.Embed: embedding.record_embed,
     ops.Gather: rowwise.record_gather,
     ops.Norm: rowwise.record_norm,
     ops.Pool: rowwise.record_pool,
     ops.Adapt: adapters.record_adapt,
+    ops.AdaptHeads: adapter_extras.record_adapt_heads,
+    ops.Rescale: adapter_extras.record_rescale,
+    ops.SavedHead: adapter_extras.record_saved_head,
     ops.Route: routing.record_route,
     ops.MeanSquares: kv_write.record_mean_squares,
     ops.RopeWrite: kv_write.record_rope_write,
@@ -52,7 +56,7 @@ _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Index: indexer.record_index,
     ops.GatheredAttention: gathered_attention.record_gathered_attention,
     ops.HeadLinear: linear.record_head_linear,
-    ops.EmbedNgrams: plain_rows.record_embed_ngrams,
+    ops.EmbedNgrams: embedding.record_embed_ngrams,
     ops.Multiply: gates.record_multiply,
     ops.Match: gates.record_match,
     ops.GatedNorm: gates.record_gated_norm,

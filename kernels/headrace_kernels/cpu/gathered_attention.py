@@ -94,7 +94,7 @@ def _attend(args: Record, first_token: int, end_token: int, first_head: int, scr
     totals = floats(scratch + args.totals_offset)
     scores = scratch + args.weights_offset
     if args.selection[0]:
-        count = np.int64(ints(row_address(args.selection, end_token - 1))[0])
+        count = int(ints(row_address(args.selection, end_token - 1))[0])
         entries = ints(row_address(args.selection, end_token - 1) + 4)
     else:
         entries = ints(scratch + args.entries_offset)

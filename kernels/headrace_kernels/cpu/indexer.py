@@ -49,13 +49,13 @@ def _count_at_least(ranks: Pointer, count: int, threshold: int) -> int:
     found = np.int32(0)
     for index in range(count):
         found = np.int32(found + (ranks[index] >= bound))
-    return found
+    return int(found)
 
 
 @helper
 def _find_threshold(ranks: Pointer, count: int, budget: int) -> tuple[int, int]:
     """Returns the lowest rank that is taken, and how many entries of just that rank are."""
-    threshold = np.int64(-(2**31))
+    threshold = -(2**31)
     for bit in range(31, -1, -1):
         if _count_at_least(ranks, count, threshold + (1 << bit)) >= budget:
             threshold += 1 << bit

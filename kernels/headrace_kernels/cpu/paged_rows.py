@@ -118,7 +118,7 @@ def scoring_bytes(depth: int, max_queries: int) -> int:
 @helper
 def visible_positions(args: Record, token: int, out: Pointer) -> int:
     """Lists the positions that a token can see, and returns their number."""
-    last = np.int64(ints(args.positions)[token])
+    last = int(ints(args.positions)[token])
     hidden = np.int64(ints(args.tree_mask)[token]) << 1
     count = max(last - MAX_TREE_NODES, 0)
     for position in range(count):

@@ -1,16 +1,14 @@
 """Reads rows whose values lie in their plain order, in any of the storage types of the KV pool."""
 
+from typing import Any
+
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from headrace_kernels import ops
-from headrace_kernels.batch import Batch
-from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import LANES, PANEL, helper
-from headrace_kernels.cpu.panels import BFLOAT16, BYTES, FLOAT16, FLOAT32, HALVES, STORAGE, from_bfloat16, from_float16
-from headrace_kernels.cpu.pointers import Record, floats, ints, longs, octets, primitive, row_address, shorts
-from headrace_kernels.cpu.rowwise import TASK_ROWS
+from headrace_kernels.cpu.panels import BFLOAT16, BYTES, FLOAT16, FLOAT32, HALVES, from_bfloat16, from_float16
+from headrace_kernels.cpu.pointers import floats, octets, primitive, shorts
 from headrace_kernels.cpu.vectors import FLOATS, VECTOR, WORDS, Vector, load, splat, store
 
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
@@ -46,7 +44,7 @@ def _read_vector(row: int, storage: int, index: int) -> Vector:
 
 
 @helper
-def _read_value(row: int, storage: int, index: int) -> float:
+def _read_value(row: int, storage: int, index: int) -> Any:
     if storage == BFLOAT16:
         return from_bfloat16(shorts(row)[index])
     if storage == FLOAT32:
@@ -68,36 +66,3 @@ def widen_into_panels(out: int, panel_bytes: int, row: int, storage: int, width:
 @helper
 def widen(out: int, row: int, storage: int, width: int, factor: float) -> None:
     widen_into_panels(out, np.int64(4 * PANEL), row, storage, width, factor)
-
-
-def _embed_ngrams(args: Record, first: int, end: int, head: int, scratch: int) -> None:
-    multipliers = longs(row_address(args.multipliers, head))
-    for token in range(first, end):
-        history = ints(row_address(args.tokens, ints(args.token_rows)[token]))
-        position = ints(args.positions)[token]
-        hashed = history[position] * multipliers[0]
-        has_ended = False
-        for back in range(1, args.length):
-            has_ended = has_ended or position < back or history[position - back] == args.boundary_id
-            hashed ^= (args.boundary_id if has_ended else history[position - back]) * multipliers[back]
-        row = row_address(args.table, hashed % longs(args.sizes)[head] + longs(args.offsets)[head])
-        widen(row_address(args.out, token) + head * args.dim * 4, row, args.storage, args.dim, np.float32(1))
-
-
-def record_embed_ngrams(op: ops.EmbedNgrams, batch: Batch) -> Call:
-    num_heads, length = op.multipliers.shape
-    arguments: dict[str, Argument] = {
-        "table": op.table,
-        "storage": STORAGE[op.table.dtype],
-        "dim": op.table.shape[1],
-        "out": op.out,
-        "multipliers": op.multipliers,
-        "length": length,
-        "sizes": op.sizes,
-        "offsets": op.offsets,
-        "boundary_id": op.boundary_id,
-        "tokens": batch.tokens,
-        "token_rows": batch.token_rows,
-        "positions": batch.positions,
-    }
-    return record_call(_embed_ngrams, arguments, ops.Rows.TOKENS, TASK_ROWS, num_heads)

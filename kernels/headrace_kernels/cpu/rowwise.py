@@ -1,4 +1,4 @@
-"""Kernels that treat each row by itself: embedding, pooling, norms and activations."""
+"""Kernels that treat each row by itself: pooling, norms and activations."""
 
 import math
 
@@ -7,11 +7,8 @@ import numpy as np
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
-from headrace_kernels.cpu.compact import read_compact_column
 from headrace_kernels.cpu.jit import LANES, helper
-from headrace_kernels.cpu.panels import COMPACT, QUADS, STORAGE, read_column
 from headrace_kernels.cpu.pointers import Record, floats, ints, row_address
-from headrace_kernels.cpu.quads import read_quad_column
 from headrace_kernels.cpu.vectors import (
     Vector,
     exp,
@@ -55,51 +52,6 @@ def dot(left: int, right: int, width: int) -> float:
     for index in range(0, width, LANES):
         total = fma(load(floats(left), index, width), load(floats(right), index, width), total)
     return lane_sum(total)
-
-
-@helper
-def _look_up(out: int, table: int, storage: int, width: int, index: int, accumulate: bool) -> None:
-    # A table of positions or of token types is never in int8.
-    if storage == QUADS:
-        read_quad_column(out, table, width, index)
-    elif storage == COMPACT:
-        read_compact_column(out, table, width, index, accumulate)
-    else:
-        read_column(out, table, storage, width, index, accumulate)
-
-
-def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    for token in range(first, end):
-        position = np.int64(ints(args.positions)[token])
-        token_id = np.int64(ints(row_address(args.tokens, ints(args.token_rows)[token]))[position])
-        out = row_address(args.out, token)
-        place = np.int64(ints(args.rope_positions)[token])
-        token_type, plain_id = divmod(token_id, args.vocabulary)
-        if args.type_table or not token_type:
-            _look_up(out, args.table, args.storage, args.width, plain_id, False)
-            scale_into(out, out, args.width, args.scale)
-        if args.type_table:
-            _look_up(out, args.type_table, args.type_storage, args.width, token_type, True)
-        if args.position_table:
-            _look_up(out, args.position_table, args.position_storage, args.width, place, True)
-
-
-def record_embed(op: ops.Embed, batch: Batch) -> Call:
-    """Reads the packed table, so that a tied output head shares it."""
-    arguments: dict[str, Argument] = {
-        "out": op.out,
-        "tokens": batch.tokens,
-        "token_rows": batch.token_rows,
-        "positions": batch.positions,
-        "rope_positions": batch.rope_positions,
-        "width": op.table.inputs,
-        "vocabulary": op.table.outputs,
-        "scale": float(op.scale),
-    }
-    for prefix, table in (("", op.table), ("position_", op.position_table), ("type_", op.type_table)):
-        arguments[f"{prefix}table"] = table.data.flatten() if table else None
-        arguments[f"{prefix}storage"] = STORAGE[table.data.dtype] if table else None
-    return record_call(_embed, arguments, ops.Rows.TOKENS, TASK_ROWS)
 
 
 def _gather(args: Record, first: int, end: int, column: int, scratch: int) -> None:

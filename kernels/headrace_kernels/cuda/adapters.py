@@ -11,7 +11,7 @@ from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
-_ROWS = tl.constexpr(32)
+ROWS = tl.constexpr(32)
 _RANKS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
 _SPLITS = 8
@@ -19,10 +19,10 @@ _MAX_SPLIT_ROWS = 256
 
 
 @triton.jit
-def _members(
+def slot_members(
     adapter_slots: tl.tensor, token_rows: tl.tensor, output_tokens: tl.tensor, num_rows: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    rows = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens = rows if output_tokens is None else tl.load(output_tokens + rows, rows < num_rows, 0)
     slots = tl.load(adapter_slots + tl.load(token_rows + tokens, rows < num_rows, 0), rows < num_rows, 0)
     return rows, slots == tl.program_id(1) + 1
@@ -66,14 +66,14 @@ def _shrink(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
+    rows, is_member = slot_members(adapter_slots, token_rows, output_tokens, num_rows)
     down, rank = _site(values, directory, site, is_member, ROOM, SITES)
     first_rank = tl.program_id(2) // SPLITS * _RANKS
     split = tl.program_id(2) % SPLITS
     if first_rank < PARTS * rank:
         ranks = first_rank + tl.arange(0, _RANKS)
         depths = tl.arange(0, DEPTH)
-        sums = tl.zeros([_ROWS, _RANKS], tl.float32)
+        sums = tl.zeros([ROWS, _RANKS], tl.float32)
         live = ranks < PARTS * rank
         for start in range(split * DEPTH, INPUTS, SPLITS * DEPTH):
             inside = depths < INPUTS - start
@@ -107,7 +107,7 @@ def _expand(
 ) -> None:
     """Adds each row's LoRA product. `SECOND` and `THIRD` are where those parts start, and no tile spans two parts."""
     await_inputs(PDL)
-    rows, is_member = _members(adapter_slots, token_rows, output_tokens, num_rows)
+    rows, is_member = slot_members(adapter_slots, token_rows, output_tokens, num_rows)
     down, rank = _site(values, directory, site, is_member, ROOM, SITES)
     if rank > 0:
         IN_FIRST: tl.constexpr = (SECOND + _COLUMNS - 1) // _COLUMNS
@@ -118,10 +118,10 @@ def _expand(
         columns = tile * _COLUMNS + shift + tl.arange(0, _COLUMNS)
         live = columns < tl.where(part == 0, SECOND, tl.where(part == 1, THIRD, OUTPUTS))
         up = down + PARTS * rank * INPUTS
-        sums = tl.zeros([_ROWS, _COLUMNS], tl.float32)
+        sums = tl.zeros([ROWS, _COLUMNS], tl.float32)
         for start in range(0, rank, _RANKS):
             ranks = start + tl.arange(0, _RANKS)
-            low = tl.zeros([_ROWS, _RANKS], tl.float32)
+            low = tl.zeros([ROWS, _RANKS], tl.float32)
             for split in tl.static_range(SPLITS):
                 sources = lows + (rows[:, None] * SPLITS + split) * LOWS + part * rank + ranks
                 low += tl.load(sources, is_member[:, None] & (ranks < rank), 0.0)
@@ -146,7 +146,7 @@ def plan_adapt(op: ops.Adapt, shape: StepShape, workspace: Workspace) -> list[La
     sizes = {"ROOM": slots.values.stride(0), "SITES": slots.directory.shape[1], "INPUTS": op.x.shape[1]}
     sizes |= {"PARTS": parts, "LOWS": lows.shape[1], "SPLITS": splits}
     bounds = {"SECOND": op.widths[0], "THIRD": sum(op.widths[:2]), "OUTPUTS": sum(op.widths)}
-    grid = (triton.cdiv(rows, _ROWS.value), len(slots.values))
+    grid = (triton.cdiv(rows, ROWS.value), len(slots.values))
     depth = 32 if op.x.itemsize == 4 else 128
     ranks = triton.cdiv(lows.shape[1], _RANKS.value)
     tiles = sum(triton.cdiv(width, _COLUMNS.value) for width in op.widths)

@@ -11,6 +11,7 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
 from headrace_kernels.cuda import (
+    adapter_extras,
     adapters,
     attention_plans,
     experts,
@@ -47,6 +48,9 @@ _PLANNERS: dict[type, Callable[[Any, StepShape, Workspace], Sequence[Action]]] =
     ops.Pool: rowwise.plan_pool,
     ops.Fetch: linear.plan_fetch,
     ops.Adapt: adapters.plan_adapt,
+    ops.AdaptHeads: adapter_extras.plan_adapt_heads,
+    ops.Rescale: adapter_extras.plan_rescale,
+    ops.SavedHead: adapter_extras.plan_saved_head,
     ops.Route: routing.plan_route,
     ops.Experts: experts.plan_experts,
     ops.MeanSquares: kv_write.plan_mean_squares,

@@ -20,12 +20,16 @@ def _embed(
     scales: tl.tensor,
     position_table: tl.tensor,
     type_table: tl.tensor,
+    saved: tl.tensor,
+    saved_rows: tl.tensor,
+    adapter_slots: tl.tensor,
     tokens: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
     rope_positions: tl.tensor,
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
+    SAVED_ROWS: tl.constexpr,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -48,6 +52,10 @@ def _embed(
     elif token_type > 0:
         result = tl.load(out + token * WIDTH + columns, inside).to(tl.float32)
         tl.debug_barrier()
+    if saved is not None:
+        slot = tl.load(adapter_slots + tl.load(token_rows + token)).to(tl.int64) - 1
+        if token_id < tl.load(saved_rows + slot, slot >= 0, 0):
+            result = tl.load(saved + (slot * SAVED_ROWS + token_id) * WIDTH + columns, inside).to(tl.float32) * SCALE
     if position_table is not None:
         result += tl.load(position_table + tl.load(rope_positions + token).to(tl.int64) * WIDTH + columns, inside).to(
             tl.float32
@@ -59,9 +67,11 @@ def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[La
     batch = workspace.batch
     width = op.table.inputs
     tables = (table.data if table else None for table in (op.position_table, op.type_table))
-    state = batch.tokens, batch.token_rows, batch.positions, batch.rope_positions
-    tensors = op.out, op.table.data, op.table.scales, *tables, *state
+    saved = (op.saved.values, op.saved.num_rows) if op.saved else (None, None)
+    state = batch.adapter_slots, batch.tokens, batch.token_rows, batch.positions, batch.rope_positions
+    tensors = op.out, op.table.data, op.table.scales, *tables, *saved, *state
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.table.outputs, "WIDTH": width, "COLUMNS": _COLUMNS}
+    constants["SAVED_ROWS"] = op.saved.values.shape[1] if op.saved else 0
     return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants | {"SCALE": op.scale})]
 
 

@@ -3,7 +3,15 @@
 A model lists these once, over fixed buffers. Each backend turns the list into a program that runs for any step.
 """
 
-from headrace_kernels.ops.adapters import Adapt, AdapterSlots
+from headrace_kernels.ops.adapters import (
+    Adapt,
+    AdapterExtras,
+    AdapterSlots,
+    AdaptHeads,
+    Rescale,
+    SavedHead,
+    SavedTables,
+)
 from headrace_kernels.ops.attention import Attention, MeanSquares, NormRope, PagedKV, RopeWrite, Window
 from headrace_kernels.ops.common import Exchange, Rows, Weight
 from headrace_kernels.ops.gathered import INDEXED_TOKENS, GatheredAttention, Index, PagedRows, Store
@@ -38,6 +46,8 @@ __all__ = [
     "SMALLEST_TOTAL_SHARE",
     "Activation",
     "Adapt",
+    "AdaptHeads",
+    "AdapterExtras",
     "AdapterSlots",
     "Attention",
     "CausalConv",
@@ -63,10 +73,13 @@ __all__ = [
     "PagedRows",
     "Pool",
     "Recurrence",
+    "Rescale",
     "RopeWrite",
     "Route",
     "Rows",
     "Sample",
+    "SavedHead",
+    "SavedTables",
     "Score",
     "Select",
     "Store",
@@ -93,6 +106,9 @@ Op = (
     | Route
     | Experts
     | Adapt
+    | AdaptHeads
+    | Rescale
+    | SavedHead
     | MeanSquares
     | RopeWrite
     | NormRope

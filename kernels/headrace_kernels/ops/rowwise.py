@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from headrace_kernels.ops.adapters import SavedTables
 from headrace_kernels.ops.common import Rows, Weight
 
 
@@ -21,6 +22,8 @@ class Embed:
     position_table: Weight | None = None
     scale: float = 1.0
     type_table: Weight | None = None
+    saved: SavedTables | None = None
+    """An id that the table of its row's adapter has is looked up there instead."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Layers whose weights differ from token to token: adapters and experts."""
 
+from collections.abc import Iterator
+
 import torch
 
 from headrace_kernels import ops
@@ -7,20 +9,51 @@ from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.reference.layers import activated, multiplied
 
 
-def adapt(op: ops.Adapt, batch: Batch, shape: StepShape) -> None:
-    count = shape[op.rows]
-    parts = len(op.widths)
-    inputs = op.x.shape[1]
-    tokens = batch.output_tokens[:count] if op.rows is ops.Rows.OUTPUTS else slice(count)
+def _rows_by_slot(batch: Batch, rows: ops.Rows, shape: StepShape) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yields the index of each slot that the step uses, and the rows that use it."""
+    tokens = batch.output_tokens[: shape.outputs] if rows is ops.Rows.OUTPUTS else slice(shape[rows])
     slots = batch.adapter_slots[batch.token_rows[tokens]]
     for slot in set(slots.tolist()) - {0}:
-        start, rank = op.slots.directory[slot - 1, op.site].tolist()
+        yield slot - 1, (slots == slot).nonzero()[:, 0]
+
+
+def adapt(op: ops.Adapt, batch: Batch, shape: StepShape) -> None:
+    parts = len(op.widths)
+    inputs = op.x.shape[1]
+    for slot, members in _rows_by_slot(batch, op.rows, shape):
+        start, rank = op.slots.directory[slot, op.site].tolist()
         if rank:
             sizes = [rank * width for width in (parts * inputs, *op.widths)]
-            down, *ups = op.slots.values[slot - 1, start : start + sum(sizes)].float().split(sizes)
-            members = (slots == slot).nonzero()[:, 0]
+            down, *ups = op.slots.values[slot, start : start + sum(sizes)].float().split(sizes)
             lows = (op.x[members] @ down.view(-1, inputs).T).chunk(parts, dim=1)
             op.out[members] += torch.cat([low @ up.view(-1, rank).T for low, up in zip(lows, ups, strict=True)], dim=1)
+
+
+def adapt_heads(op: ops.AdaptHeads, batch: Batch, shape: StepShape) -> None:
+    heads = torch.arange(op.x.shape[1], device=batch.device)[:, None]
+    for slot, members in _rows_by_slot(batch, ops.Rows.TOKENS, shape):
+        start, rank = op.slots.directory[slot, op.site].tolist()
+        matrix = op.slots.values[slot, start : start + rank * op.row_width].float().view(rank, op.row_width)
+        down, up = (
+            matrix[:, first + heads * step + torch.arange(view.shape[2], device=batch.device)]
+            for view, (first, step) in ((op.x, op.x_columns), (op.out, op.out_columns))
+        )
+        op.out[members] += torch.einsum("thr,rho->tho", torch.einsum("thi,rhi->thr", op.x[members], down), up)
+
+
+def rescale(op: ops.Rescale, batch: Batch, shape: StepShape) -> None:
+    result = op.x[: shape[op.rows]].clone()
+    for slot, members in _rows_by_slot(batch, op.rows, shape):
+        result[members] += op.gains[slot] * (result[members] - (0 if op.bias is None else op.bias))
+    op.out[: len(result)] = op.out[: len(result)] + result if op.accumulate else result
+
+
+def saved_head(op: ops.SavedHead, batch: Batch, shape: StepShape) -> None:
+    for slot, members in _rows_by_slot(batch, op.rows, shape):
+        if num_rows := int(op.tables.num_rows[slot]):
+            logits = op.x[members] @ op.tables.values[slot, :num_rows].float().T
+            op.out[members] = -torch.inf
+            op.out[members, :num_rows] = (logits / op.cap).tanh() * op.cap if op.cap else logits
 
 
 def route(op: ops.Route, batch: Batch, shape: StepShape) -> None:

@@ -22,6 +22,10 @@ def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
         result += op.type_table.data[ids // op.table.outputs]
     else:
         result = torch.where(ids[:, None] < op.table.outputs, result, op.out[: shape.tokens])
+    if op.saved is not None:
+        slots = batch.adapter_slots[batch.token_rows[: shape.tokens]] - 1
+        is_saved = (slots >= 0) & (ids < op.saved.num_rows[slots])
+        result[is_saved] = op.saved.values[slots[is_saved], ids[is_saved]].float() * op.scale
     if op.position_table is not None:
         result += op.position_table.data[batch.rope_positions[: shape.tokens]]
     op.out[: shape.tokens] = result

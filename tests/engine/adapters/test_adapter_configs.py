@@ -15,10 +15,9 @@ from support.library import open_executor
 PROMPT = random_ids(20, seed=0)
 REFUSED = [
     *({"init_lora_weights": name} for name in ("astra", "pissa_niter_4", "OLoRA", "corda", "loftq", "lora_ga", "new")),
-    *({name: True} for name in ("use_dora", "use_qalora", "lora_bias", "use_a_later_method")),
+    *({name: True} for name in ("use_qalora", "lora_bias", "use_a_later_method")),
     *({name: {}} for name in ("kasa_config", "monteclora_config", "arrow_config", "use_bdlora")),
-    *({name: [1]} for name in ("alora_invocation_tokens", "trainable_token_indices")),
-    {"modules_to_save": ["lm_head"]},
+    {"alora_invocation_tokens": [1]},
     {"target_parameters": ["mlp.experts.down_proj"]},
     {"layer_replication": [[0, 2], [1, 2]]},
     {"bias": "all"},
@@ -62,9 +61,9 @@ def test_every_key_of_the_installed_peft_has_been_judged():
 
 
 @pytest.mark.parametrize("change", REFUSED, ids=str)
-def test_what_is_not_plain_lora_is_refused_by_name(executor, adapter, change):
+def test_what_is_neither_lora_nor_dora_is_refused_by_name(executor, adapter, change):
     edit_json(adapter / "adapter_config.json", **change)
-    with pytest.raises(RequestError, match=f"it has {next(iter(change))} .*only plain LoRA"):
+    with pytest.raises(RequestError, match=f"it has {next(iter(change))} .*only LoRA and DoRA"):
         executor.generate(PROMPT, lora_name=str(adapter), max_tokens=1)
 
 

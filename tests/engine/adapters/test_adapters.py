@@ -149,7 +149,7 @@ def test_others_run_while_an_adapter_loads(tiny, adapters, monkeypatch, stage):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "use_dora True, and only plain LoRA"),
+        ({"use_dora": True}, "it has no tensor .*lora_magnitude_vector"),
         ({"peft_type": "IA3"}, "peft_type 'IA3'"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "all"}, "bias 'all'"),
@@ -173,7 +173,7 @@ def test_other_kinds_of_adapter_are_refused(tiny, adapters, tmp_path, changes, m
         ({"num_hidden_layers": 3}, ["q_proj"], "it changes model.layers.2.self_attn.q_proj"),
         ({"num_hidden_layers": 1}, ["q_proj"], "made for another model"),
         ({"hidden_size": 48}, ["q_proj"], "but this model needs"),
-        ({}, ["lm_head"], "it changes .*lm_head"),
+        ({"vocab_size": 200, "hidden_size": 48}, ["lm_head"], "lm_head.* but this model needs"),
     ],
 )
 def test_an_adapter_for_another_model_is_refused(tiny, tmp_path, other, targets, message):

@@ -49,11 +49,22 @@ FEATURES = {
 }
 APPLY_TO = {
     "image": ["llava"],
-    "routes": ["llava", "llama4_text", "gpt_oss", "glm4_moe", "granitemoehybrid"],
+    "routes": [
+        "llava",
+        "llama4_text",
+        "gpt_oss",
+        "glm4_moe",
+        "granitemoehybrid",
+        "glm_moe_dsa",
+        "deepseek_v3",
+        "gemma4_text",
+        "qwen4_moe_text",
+    ],
     "decoder prompt": ["t5", "whisper"],
 }
 """That LLaVA's language model has experts."""
 LACKING = {"t5": ("session", "embedding"), "whisper": ("session", "embedding", "prompt table")}
+WITHOUT_TABLES = ("gemma4_text", "qwen4_moe_text")
 SCRIPT = {
     "is_multilingual": True,
     "lang_to_id": {"en": 300, "de": 301},
@@ -87,7 +98,7 @@ def write_model(folder, family):
         edit_json(folder / "generation_config.json", **SCRIPT if family == "whisper" else {})
         return AutoModelForSpeechSeq2Seq if family == "whisper" else AutoModelForSeq2SeqLM, len(tokenizer)
     settings = MECHANISMS.get(family, {"family": family, "sliding_window": 45})
-    write_tiny(folder, **settings | SIZES | {"hidden_size": 48, "head_dim": 8})
+    write_tiny(folder, **settings | SIZES | {"hidden_size": 48, "head_dim": 8, "vocab_size_per_layer_input": 50257})
     return AutoModelForCausalLM, len(tokenizer)
 
 
@@ -120,6 +131,10 @@ def outcome(response):
                 ("glm4_moe", "lookahead", WINDOWED),
                 ("granitemoehybrid", "ngram", WINDOWED),
                 ("lfm3", "ngram", {"pipeline_parallel": 2}),
+                ("deepseek_v3", "draft", {"tensor_parallel": 2}),
+                ("glm_moe_dsa", "lookahead", {"kv_cache_dtype": "int8", "quantization": "int8"}),
+                ("gemma4_text", "lookahead", {"pipeline_parallel": 2}),
+                ("qwen4_moe_text", "ngram", {}),
                 ("ministral3", "ngram", WINDOWED),
                 ("olmo3", "lookahead", {"tensor_parallel": 2}),
             )
@@ -127,10 +142,15 @@ def outcome(response):
     ],
 )
 def test_every_pair(tmp_path, family, speculation, memory):
-    (kind, row_id), lacking = write_model(tmp_path, family), LACKING.get(family, ())
+    (kind, row_id), lacking = (
+        write_model(tmp_path, family),
+        LACKING.get(family, ["prompt table"] * (family in WITHOUT_TABLES)),
+    )
     names = [name for name in FEATURES if family in APPLY_TO.get(name, [family]) and name not in lacking]
     pairs = list(itertools.combinations_with_replacement(names, 2))
-    targets = r".*(SelfAttention\.q|EncDecAttention\.v|encoder_attn\.k_proj|(language_|^)model\.layers.*[qv]_proj)"
+    targets = (
+        r".*(SelfAttention\.q|EncDecAttention\.v|encoder_attn\.k_proj|(language_|^)model\.layers.*([qv]|kv_b)_proj)"
+    )
     lora = {name: write_adapter(tmp_path / name, tmp_path, ord(name), kind, target_modules=targets) for name in "ab"}
     common = {"device": "cpu", "logits_processors": processors.REGISTERED, "lora": lora} | memory
 

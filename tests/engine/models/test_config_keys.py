@@ -58,7 +58,27 @@ TOWER = {"vision_config": LAYERS | {"num_hidden_layers": 1, "image_size": 16, "p
 BART = TOKENS | {"d_model": 32, "decoder_start_token_id": 1}
 for side in ("encoder", "decoder"):
     BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 40}
+LATENTS = DECODER | {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 12, "v_head_dim": 8}
+LATENTS |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
+LATENTS |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+INDEXER = {"index_topk": 12, "index_head_dim": 8, "index_n_heads": 32}
+GEMMA4 = DECODER | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 12, "final_logit_softcapping": 3.0}
+GEMMA4_EMBEDDINGS = {"vocab_size_per_layer_input": 100, "hidden_size_per_layer_input": 8}
+QWEN4 = QWEN3_5 | {"hc_lowrank": 8, "indexer_n_heads": 32, "indexer_head_dim": 16, "indexer_budget": 16}
+QWEN4_EXPERTS = QWEN4 | QWEN3_5_EXPERTS | {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
+KIMI_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 BASES = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), LATENTS),
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), LATENTS | INDEXER),
+    "kimi_k25": {"vision_config": KIMI_TOWER, "projection_hidden_size": 32, "text_config": LATENTS},
+    "gemma4_text": GEMMA4 | GEMMA4_EMBEDDINGS,
+    "gemma4": {"text_config": GEMMA4 | GEMMA4_EMBEDDINGS},
+    "gemma4_unified_text": GEMMA4,
+    "gemma4_unified": {"text_config": GEMMA4},
+    "qwen4_text": QWEN4,
+    "qwen4": {"vision_config": QWEN_TOWER, "text_config": QWEN4},
+    **dict.fromkeys(("qwen4_moe_text", "qwen4_exp_text"), QWEN4_EXPERTS),
+    **{family: {"vision_config": QWEN_TOWER, "text_config": QWEN4_EXPERTS} for family in ("qwen4_moe", "qwen4_exp")},
     **dict.fromkeys(("llama", "mistral", "phi3"), DECODER),
     **dict.fromkeys(("qwen2", "qwen3"), QWEN | {"max_window_layers": 1}),
     **dict.fromkeys(ENCODERS, TOKENS | LAYERS | {"max_position_embeddings": 64}),
@@ -90,7 +110,7 @@ BASES = {
     | {"shared_intermediate_size": 16, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
     "nemotron_h": DECODER | NEMOTRON,
     "llama4": {"vision_config": TOWER["vision_config"] | LLAMA4_PROJECTOR, "text_config": LLAMA4},
-    "mistral3": TOWER | {"text_config": DECODER | {"model_type": "ministral3", "head_dim": 8}},
+    "mistral3": TOWER | {"text_config": LATENTS | {"model_type": "mistral4"}},
     "gemma3": TOWER | {"text_config": GEMMA | {"sliding_window_pattern": 2}, "mm_tokens_per_image": 4},
     "llava": TOWER | {"text_config": GRANITE | {"model_type": "granite"}},
     **dict.fromkeys(("idefics3", "smolvlm"), TOWER | {"text_config": DECODER, "pad_token_id": 0}),
@@ -273,7 +293,7 @@ def fault_of(folder, key, described):
 
 @pytest.mark.lengthy
 @pytest.mark.parametrize(
-    "family", [pytest.param(family, marks=[] if family in IN_EVERY_RUN else [pytest.mark.sweep]) for family in NATIVE]
+    "family", [pytest.param(family, marks=[] if family in IN_EVERY_RUN else [pytest.mark.sweep]) for family in BASES]
 )
 def test_each_key_is_followed_or_refused_by_name(tmp_path, family):
     faults = []
@@ -282,6 +302,11 @@ def test_each_key_is_followed_or_refused_by_name(tmp_path, family):
             value = described.get("text_config", {}).get(key, described.get(key))
             faults.append(f"{key} = {value}: {' '.join(fault.split())}")
     assert not faults, "\n".join(faults)
+
+
+def test_every_family_has_its_keys_tried():
+    """transformers cannot open the first alone, and opens the second only under `mistral3`, where it is tried."""
+    assert NATIVE.keys() - BASES.keys() == {"kimi_k2", "mistral4"}
 
 
 def test_a_key_that_transformers_never_reads_is_named_in_the_log_and_changes_nothing(caplog):

@@ -81,7 +81,7 @@ def test_greedy_tokens_are_transformers(tmp_path, caplog, name, form):
     with open_executor(tmp_path, **options) as executor:
         asked = {"max_tokens": 8, "ignore_eos": True, "return_generation_logits": True}
         results = run_together(executor, [request(prompt, **asked) for prompt in prompts])
-    assert ("the slower path" in caplog.text) == name.endswith("transformers")
+    assert ("so transformers' layers run" in caplog.text) == name.endswith("transformers")
     for prompt, result in zip(prompts, results, strict=True):
         assert len(result.token_ids) == 8
         assert_greedy(tmp_path, prompt, result.token_ids)

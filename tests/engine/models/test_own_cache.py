@@ -83,7 +83,7 @@ def test_a_model_whose_tokens_see_later_ones_is_refused(tmp_path):
 @pytest.mark.lengthy
 @torch.no_grad()
 def test_the_language_model_under_a_tower_that_has_no_family(tmp_path):
-    config = tiny_config("gemma4")
+    config = tiny_config("got_ocr2")
     model = scramble(transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
     model.save_pretrained(tmp_path)
     with open_executor(tmp_path, **LIMITS) as executor:

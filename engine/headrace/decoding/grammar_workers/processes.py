@@ -34,7 +34,7 @@ class ForkServer:
         with child_end, open(os.memfd_create("tokenizer"), "w+b") as file:
             file.write(model.tokenizer.serialized.encode())
             file.seek(0)
-            arguments = json.dumps([file.fileno(), model.vocab_size, list(model.eos_token_ids)])
+            arguments = json.dumps([file.fileno(), model.logits_size, list(model.eos_token_ids)])
             python_path = os.pathsep.join(filter(None, map(str, sys.path)))
             self._process = subprocess.Popen(
                 module_command(FORK_SERVER, [arguments]),

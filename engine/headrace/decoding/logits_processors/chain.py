@@ -34,6 +34,16 @@ class ProcessorFactory:
         self.model = model
         self.vocabulary = vocabulary
         self.workers = GrammarWorkerPool(model)
+        by_adapter = model.adapters.vocabularies if model.adapters else {}
+        self._adapter_vocabularies = {
+            name: Vocabulary(own.tokenizer.load()) for name, own in by_adapter.items() if own.tokenizer
+        }
+
+    def vocabulary_of(self, request: EngineRequest) -> Vocabulary | None:
+        """Returns the vocabulary of the request's adapter if that adds tokens, and otherwise the model's."""
+        if request.lora is None:
+            return self.vocabulary
+        return self._adapter_vocabularies.get(request.lora.name or str(request.lora.task_id), self.vocabulary)
 
     def lane(self, request: EngineRequest) -> str | None:
         """Names the threads that should build the chain, or returns None if it is quick enough for the loop's lock."""
@@ -59,13 +69,13 @@ class ProcessorFactory:
             constraints = GenerationConfigProcessors(request, params.constraints, self.model)
             processors += constraints.history_processors
         if params.logit_bias:
-            processors.append(base.logit_bias(params.logit_bias, self.model.vocab_size))
+            processors.append(base.logit_bias(params.logit_bias, self.model.logits_size))
         if params.allowed_token_ids:
-            processors.append(base.ConstantEdit(base.allow_only(params.allowed_token_ids, self.model.vocab_size)))
+            processors.append(base.ConstantEdit(base.allow_only(params.allowed_token_ids, self.model.logits_size)))
         if params.bad_sequences:
             processors.append(BadSequences(params.bad_sequences))
-        if params.bad_words and self.vocabulary:
-            processors.append(BadWords(request, params.bad_words, self.vocabulary))
+        if params.bad_words and (vocabulary := self.vocabulary_of(request)):
+            processors.append(BadWords(request, params.bad_words, vocabulary))
         if params.no_repeat_ngram_size:
             processors.append(NoRepeatNgrams(params.no_repeat_ngram_size, request.prompt_token_ids))
         if params.processors:
@@ -75,12 +85,12 @@ class ProcessorFactory:
     def _reply_processor(self, request: EngineRequest, params: LogitsParams) -> ReplyProcessor[Any] | None:
         if (
             request.detokenizer.reasoning
-            and self.vocabulary
+            and (vocabulary := self.vocabulary_of(request))
             and (params.grammar or params.thinking_token_budget is not None)
         ):
-            return ReasoningProcessor(request, self.vocabulary, self.model.vocab_size)
+            return ReasoningProcessor(request, vocabulary, self.model.logits_size)
         if params.grammar:
-            return GrammarProcessor(request, params.grammar, self.model.vocab_size)
+            return GrammarProcessor(request, params.grammar, self.model.logits_size)
         return None
 
 

@@ -60,7 +60,7 @@ class GenerationConfigProcessors:
         eos_id = forced_eos_id(request)
         if eos_id is not None:
             forced[request.stopping.max_tokens - 1] = (eos_id,)
-        self._forced = {index: base.allow_only(token_ids, model.vocab_size) for index, token_ids in forced.items()}
+        self._forced = {index: base.allow_only(token_ids, model.logits_size) for index, token_ids in forced.items()}
 
     def is_forced(self, num_generated: int) -> bool:
         """Whether the checkpoint alone decides the next token, so that no other logits processor may ban it."""

@@ -25,7 +25,6 @@ def describe_qwen3_5(config: Any) -> DecoderSpec:
 
 
 def describe_qwen3_5_moe(config: Any) -> DecoderSpec:
-    getattr(config, "intermediate_size", None)  # Of transformers' layers, only the vision tower reads such a key.
     return _decoder(config, gated_delta_net(config), [experts(config)] * config.num_hidden_layers)
 
 
@@ -51,6 +50,7 @@ def gated_delta_net(config: Any) -> GatedDeltaNetSpec:
 
 
 def experts(config: Any) -> MoeSpec:
+    getattr(config, "intermediate_size", None)  # Only a dense layer or the vision tower reads such a key.
     routed = qwen.experts(config)
     shared = MlpSpec(config.shared_expert_intermediate_size, routed.activation).under("mlp.shared_expert")
     return replace(routed, shared=shared, shared_gate="mlp.shared_expert_gate")

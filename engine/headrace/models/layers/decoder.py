@@ -6,8 +6,9 @@ from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.attention import CrossAttention
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.moe import moe_buffers
-from headrace.models.layers.network import MAX_PROGRAMS, ForwardPass, build_programs, sampling_bytes
+from headrace.models.layers.network import ForwardPass, sampling_bytes
 from headrace.models.layers.parts import Linear
+from headrace.models.layers.programs import VARIANTS, build_programs
 from headrace.models.layers.recorder import ForwardContext
 from headrace.models.layers.stack import LayerStack, StackRecorder
 from headrace_kernels import ops
@@ -40,7 +41,7 @@ class Decoder:
         total = self._stack.buffer_bytes(limits.tokens) + sampling_bytes(self.spec, limits)
         if any(shape.kind == "index" for attention in self.spec.attentions for shape in attention.cache_shapes):
             # Each of the pass's programs has the indexer's scores in scratch memory of its own.
-            total += MAX_PROGRAMS * 4 * min(ops.INDEXED_TOKENS, limits.tokens) * limits.length
+            total += len(VARIANTS) * 4 * min(ops.INDEXED_TOKENS, limits.tokens) * limits.length
         if self._encoder:
             total += 2 * self._encoder.buffer_bytes(limits.encoder_tokens)
         return total
@@ -67,11 +68,14 @@ class Decoder:
         spec = self.spec
         rows = ops.Rows.OUTPUTS
         local_logits = self._kernels.buffer(max_outputs, lm_head.weight.outputs, torch.float32)
+        extras = recorder.context.slots and recorder.context.slots.extras
+        saved_heads = extras.heads if extras else None
+        logits_size = max(spec.vocab_size, saved_heads.values.shape[1] if saved_heads else 0)
         logits: torch.Tensor | None = None
-        if self._shard.tp_size == 1:
+        if self._shard.tp_size == 1 and logits_size == spec.vocab_size:
             logits = local_logits
         elif self._shard.is_leader:
-            logits = self._kernels.buffer(max_outputs, spec.vocab_size, torch.float32)
+            logits = self._kernels.buffer(max_outputs, logits_size, torch.float32)
 
         states = recorder.states
         norm = self._stack.final_norm
@@ -84,6 +88,14 @@ class Decoder:
         if spec.logit_cap:
             recorder.calls.append(ops.Activation(local_logits, local_logits, "tanh", False, rows, spec.logit_cap))
         recorder.calls += self._shard.gather_logits(local_logits, logits)
+        if logits is not None and logits_size > spec.vocab_size:
+            own, added = logits[:, None].tensor_split([spec.vocab_size], dim=2)
+            if self._shard.tp_size == 1:
+                recorder.calls.append(ops.Multiply(local_logits[:, None], own, rows=rows))
+            banned = self._kernels.vector(torch.full(added.shape[2:], -torch.inf), torch.float32)
+            recorder.calls.append(ops.Multiply(banned.expand_as(added), added, rows=rows))
+        if logits is not None and saved_heads:
+            recorder.calls.append(ops.SavedHead(states, logits, saved_heads, spec.logit_cap))
         return logits
 
     def build_encoder(self, context: ForwardContext) -> ForwardPass:

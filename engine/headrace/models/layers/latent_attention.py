@@ -40,7 +40,7 @@ class LatentAttention:
                 "latent in", names, [query_width, kv_width], [False, spec.qkv_bias], [spec.num_heads, 1]
             )
         self._latent_scales = loader.head_scales("self_attn.kv_a_layernorm", 1, spec.latent_dim)
-        self._absorb_keys, self._expand_values = loader.latent_projection(
+        self._kv_b_proj = loader.latent_projection(
             "self_attn.kv_b_proj", spec.num_heads, (spec.plain_dim, spec.value_dim), spec.latent_dim
         )
         self._o_proj = loader.row_parallel("out", spec.out, spec.num_heads * spec.value_dim, spec.out_bias)
@@ -79,7 +79,7 @@ class LatentAttention:
             ops.Store(latents, latent_cache),
             ops.Store(keys, key_cache),
             ops.NormRope(rope_queries, rope_queries, rotation=rotation, is_interleaved=spec.rope.is_interleaved),
-            *self._absorb_keys(plain_queries, absorbed, recorder.context.slots),
+            *self._kv_b_proj.absorb(plain_queries, absorbed, recorder.context.slots),
             ops.GatheredAttention(
                 rope_queries,
                 mixed,
@@ -90,7 +90,7 @@ class LatentAttention:
                 selection=selection_buffer(recorder) if is_sparse else None,
                 query_scales=recorder.query_scales(spec.query_scaling),
             ),
-            *self._expand_values(mixed, attended.unflatten(1, (spec.num_heads, -1)), recorder.context.slots),
+            *self._kv_b_proj.expand(mixed, attended.unflatten(1, (spec.num_heads, -1)), recorder.context.slots),
         ]
         return attended
 

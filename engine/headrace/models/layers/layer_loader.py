@@ -88,15 +88,18 @@ class LayerLoader:
 
     def latent_projection(
         self, module: str, num_heads: int, widths: tuple[int, int], latent_dim: int
-    ) -> tuple[parts.HeadLinear, parts.HeadLinear]:
-        """Loads the projection that makes each head's key and value of a latent, and keeps this rank's heads.
-
-        Returns the transpose of its key half, and its value half.
-        """
-        matrices = self.read(f"{module}.weight", num_heads * sum(widths), latent_dim).view(num_heads, -1, latent_dim)
+    ) -> parts.LatentProjection:
+        """Loads the projection that makes each head's key and value of a latent, and keeps this rank's heads."""
+        loader = self.model_loader
+        width = num_heads * sum(widths)
+        loader.sites.append(replace(self._site("latent kv", [module], [width], latent_dim), is_by_head=True))
+        local_slice = LinearSlice((width,), (self.shard.tp_slice(width),), slice(0, latent_dim))
+        loader.linear_slices.append(local_slice if self.is_local else None)
+        matrices = self.read(f"{module}.weight", width, latent_dim).view(num_heads, -1, latent_dim)
         local_heads = self.shard.tp_slice(num_heads) if self.is_local else slice(0, 1)
         keys, values = matrices[local_heads].split(list(widths), dim=1)
-        return parts.HeadLinear(self.kernels.pack_heads(keys.mT)), parts.HeadLinear(self.kernels.pack_heads(values))
+        pack = self.kernels.pack_heads
+        return parts.LatentProjection(pack(keys.mT), pack(values), widths, len(loader.sites) - 1)
 
     def _site(self, role: str, modules: Sequence[str], widths: Sequence[int], num_inputs: int) -> LoraSite:
         if self.model_spec.generates and not self.model_spec.causal:

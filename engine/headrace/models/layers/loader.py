@@ -54,6 +54,10 @@ class WeightLoader:
         self._stored_embeddings: dict[str, tuple[str, torch.Tensor]] = {}
         self._packed_embeddings: dict[tuple[str, int, int], ops.Weight] = {}
 
+    @property
+    def is_quantizing(self) -> bool:
+        return self._quantization != "none"
+
     def has(self, spec: DecoderSpec, *names: str) -> bool:
         return stored_name(self.weights, spec, *names) in self.weights
 
@@ -125,9 +129,9 @@ class WeightLoader:
 
     def pack(self, matrix: torch.Tensor) -> ops.Weight:
         """Packs a matrix in the precision that the engine's options ask for."""
-        if self._quantization == "none":
-            return self.kernels.pack(matrix)
-        return self.kernels.pack_quantized(matrix, self._quantization)
+        if self.is_quantizing:
+            return self.kernels.pack_quantized(matrix, self._quantization)
+        return self.kernels.pack(matrix)
 
     def _read_embedding(self, spec: DecoderSpec, name: str) -> tuple[str, torch.Tensor]:
         """Returns the name and the values of the first embedding read that equals this one.

@@ -9,10 +9,8 @@ import torch
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.recorder import ForwardContext
 from headrace_kernels import ops
-from headrace_kernels.batch import Batch, BatchLimits
-from headrace_kernels.interface import Kernels, Program
-
-MAX_PROGRAMS = 2
+from headrace_kernels.batch import BatchLimits
+from headrace_kernels.interface import Program
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class ForwardPass:
     """A forward pass that is ready to run, and the buffers through which the runner talks to it."""
 
     programs: Sequence[Program]
-    """The first is for steps without LoRA. If there are adapter slots, a second is for steps with LoRA."""
+    """`program_variant` chooses among these. Without adapter slots there is only one."""
     inputs: torch.Tensor
     """The runner writes prompt embeddings here, in the rows of the tokens whose ids are past the vocabulary."""
     states: torch.Tensor
@@ -43,15 +41,6 @@ class Network(Protocol):
         """Returns an upper estimate of the memory that a runner needs besides the weights and the KV cache."""
 
     def build(self, context: ForwardContext) -> ForwardPass: ...
-
-
-def build_programs(kernels: Kernels, calls: Sequence[ops.Op], batch: Batch) -> list[Program]:
-    """Builds `ForwardPass.programs`."""
-    calls_without_lora = [call for call in calls if not isinstance(call, ops.Adapt)]
-    programs = [kernels.build(calls_without_lora, batch)]
-    if len(calls_without_lora) < len(calls):
-        programs.append(kernels.build(calls, batch))
-    return programs
 
 
 def sampling_bytes(spec: DecoderSpec, limits: BatchLimits) -> int:

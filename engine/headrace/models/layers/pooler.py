@@ -4,7 +4,8 @@ import torch
 
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
-from headrace.models.layers.network import ForwardPass, build_programs
+from headrace.models.layers.network import ForwardPass
+from headrace.models.layers.programs import build_programs
 from headrace.models.layers.recorder import ForwardContext
 from headrace.models.layers.stack import LayerStack, StackRecorder
 from headrace_kernels import ops

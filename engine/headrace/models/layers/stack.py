@@ -153,8 +153,10 @@ class StackRecorder(Recorder):
 
     def _embed(self, stack: LayerStack) -> None:
         scale = self.spec.embedding_scale
+        extras = self.context.slots and self.context.slots.extras
+        saved = extras.embeddings if extras else None
         self.calls.append(
-            ops.Embed(stack.embed_tokens, self.inputs, stack.embed_positions, scale, stack.embed_token_types)
+            ops.Embed(stack.embed_tokens, self.inputs, stack.embed_positions, scale, stack.embed_token_types, saved)
         )
         if stack.embedding_norm:
             self.calls += stack.embedding_norm(self.inputs, self.inputs, self.rows)

@@ -7,12 +7,13 @@ import torch
 from transformers import AttentionInterface
 
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import ForwardPass, sampling_bytes
 from headrace.models.layers.recorder import ForwardContext
-from headrace.models.transformers_backend.modules import move_module
+from headrace.models.transformers_backend.modules import place_language_model
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits, StepShape
-from headrace_kernels.interface import Kernels, Program
+from headrace_kernels.interface import Program
 
 ATTENTION_NAME = "headrace"
 
@@ -57,11 +58,11 @@ def packed_logits(
 class TransformersModel:
     """The `Network` of a decoder that has no family."""
 
-    def __init__(self, spec: DecoderSpec, module: Any, kernels: Kernels) -> None:
+    def __init__(self, spec: DecoderSpec, module: Any, loader: WeightLoader) -> None:
         self.spec = spec
         self.module = module
-        self.kernels = kernels
-        move_module(module, kernels.device, kernels.activation_dtype)
+        self.kernels = loader.kernels
+        self.packed_weights = place_language_model(module, loader)
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         activations = 4 * limits.tokens * (4 * sum(self.spec.qkv_widths) + 4 * self.spec.intermediate_size)

@@ -9,6 +9,9 @@ from transformers.utils import logging
 
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.weights import check_dtype
+from headrace.models.layers.loader import WeightLoader
+from headrace.models.transformers_backend.packing import pack_module
+from headrace_kernels import ops
 
 
 @contextlib.contextmanager
@@ -43,6 +46,17 @@ def build_module(
     if missing:
         raise StartupError(f"the checkpoint has no tensor {min(missing)}, which its config.json calls for")
     return module.eval().requires_grad_(False)
+
+
+def place_language_model(module: Any, loader: WeightLoader) -> list[ops.Weight]:
+    """Puts the module on the loader's device, and returns the matrices that the kernels have packed.
+
+    On a GPU, torch's own products are the same as the kernels' unless the weights are quantized.
+    """
+    kernels = loader.kernels
+    packed = pack_module(module, loader) if kernels.has_own_threads or loader.is_quantizing else []
+    move_module(module, kernels.device, kernels.activation_dtype)
+    return packed
 
 
 def move_module(module: Any, device: torch.device, dtype: torch.dtype) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from headrace.models.families.spec import DecoderSpec, OwnCache, Stepping
+from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import ForwardPass, sampling_bytes
 from headrace.models.layers.recorder import ForwardContext
-from headrace.models.transformers_backend.modules import move_module
+from headrace.models.transformers_backend.modules import place_language_model
 from headrace_kernels.batch import BatchLimits, StepShape
-from headrace_kernels.interface import Kernels, Program
+from headrace_kernels.interface import Program
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 _SCORE_BYTES = 12
@@ -66,13 +67,13 @@ class Stepper:
 class OwnCacheModel:
     """The `Network` of a model whose sequences each have a cache of transformers' own."""
 
-    def __init__(self, spec: DecoderSpec, module: Any, kernels: Kernels) -> None:
+    def __init__(self, spec: DecoderSpec, module: Any, loader: WeightLoader) -> None:
         assert spec.own_cache is not None
         self.spec = spec
         self.module = module
-        self.kernels = kernels
+        self.kernels = loader.kernels
         self.own_cache: OwnCache = spec.own_cache
-        move_module(module, kernels.device, kernels.activation_dtype)
+        self.packed_weights = place_language_model(module, loader)
 
     def buffer_bytes(self, limits: BatchLimits) -> int:
         num_tokens = min(limits.tokens, limits.length) if self.own_cache.stepping.mode == "chunks" else limits.length
