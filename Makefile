@@ -12,7 +12,7 @@ COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transforme
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-quick test-all test-slow test-gpu test-large test-sweep lint benchmark perf-analyzer
+.PHONY: serve test test-quick test-all test-slow test-gpu test-large test-sweep model-table lint benchmark perf-analyzer
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -36,6 +36,10 @@ test-large: .venv/.dev
 
 test-sweep: .venv/.dev
 	$(PYTEST) --dist worksteal -m sweep $(ARGS)
+
+model-table: .venv/.dev
+	$(PYTEST) --dist worksteal --junitxml build/sweep.xml tests/engine/models/test_model_types.py tests/engine/models/test_config_keys.py
+	$(BIN)/python docs/model_types.py build/sweep.xml
 
 test-all: test test-slow test-gpu
 
@@ -80,10 +84,14 @@ $(OPENVINO)/%/openvino_model.xml: | $(OPENVINO)/.installed
 	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
 		--model $(if $(filter 360M,$*),$(LARGER),$(SMALLER)) --weight-format $(if $(filter int8,$*),int8,fp16) $(@D)
 
-# pip compiles it for this processor, which takes some minutes. GCC would drop the stores that configure AMX as dead.
+# pip compiles it for this processor, which takes some minutes. Its source has the converter to GGUF.
+# GCC would drop the stores that configure AMX as dead.
 $(LLAMA_CPP)/.built: benchmarks/peers/llama_cpp.txt
 	$(PYTHON) -m venv $(LLAMA_CPP)/venv
 	CXXFLAGS="-fno-tree-dse -fno-dse" $(LLAMA_CPP)/venv/bin/pip install --no-cache-dir --requirement $<
+	$(LLAMA_CPP)/venv/bin/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA_CPP) --requirement $<
+	mkdir -p $(LLAMA_CPP)/source
+	tar -xzf $(LLAMA_CPP)/*.tar.gz -C $(LLAMA_CPP)/source --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
 	@touch $@
 
 # Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.

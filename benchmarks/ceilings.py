@@ -46,19 +46,35 @@ class Ceilings:
     def __str__(self) -> str:
         return f"{self.bytes_per_second / 1e9:,.1f} GB/s of reads, {self.flops / 1e9:,.0f} G operations a second"
 
-    def tokens_per_second(self, spec: DecoderSpec, workload: Workload, weight_bytes: int = 2) -> float:
+    def tokens_per_second(self, spec: DecoderSpec, workload: Workload, weight_bytes: float = 2) -> float:
         """Computes the ceiling for 16-bit KV, with all requests in one batch, a shared prefix computed once, and memory
         reads overlapping the arithmetic.
         """
         head = spec.vocab_size * spec.hidden_size
         requests = workload.draw(spec.vocab_size, seed=0)
-        layers = spec.num_parameters - head * (2 - spec.tied_embeddings)
         lengths = [(len(prompt) - workload.shared, count) for prompt, count in requests]
         prompts, outputs = zip(*lengths, strict=True)
+        layers = _parameters_in_use(spec, num_tokens=1)
         attended = sum((count - 1) * (own + count / 2) for own, count in lengths) + max(outputs) * workload.shared
-        read = weight_bytes * max(outputs) * (layers + head) + 2 * attended * len(spec.attentions) * sum(
-            spec.qkv_widths[1:]
-        )
+        step_sizes = (sum(count > step for count in outputs) for step in range(max(outputs)))
+        weights = sum(_parameters_in_use(spec, size) + head for size in step_sizes)
+        read = weight_bytes * weights + attended * kv_bytes_per_token(spec)
         computed = workload.shared + sum(prompts) + sum(outputs) - len(outputs)
         operations = 2 * (layers * computed + head * sum(outputs))
         return float(sum(outputs) / max(read / self.bytes_per_second, operations / self.flops))
+
+
+def kv_bytes_per_token(spec: DecoderSpec) -> float:
+    """Counts a 16-bit cache."""
+    shapes = [shape for attention in spec.attentions for shape in attention.cache_shapes]
+    return sum(
+        2 * (1 + (shape.kind == "blocks")) * shape.num_heads * shape.dim / shape.entry_tokens for shape in shapes
+    )
+
+
+def _parameters_in_use(spec: DecoderSpec, num_tokens: int) -> float:
+    """Returns how many of the layers' parameters a step reads, if its tokens choose experts at random."""
+    if not (moe := spec.moe):
+        return spec.layer_parameters
+    num_unused = moe.num_experts * (1 - moe.top_k / moe.num_experts) ** num_tokens
+    return spec.layer_parameters - num_unused * moe.expert_parameters(spec.hidden_size) * len(spec.moe_layers)

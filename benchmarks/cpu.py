@@ -13,8 +13,9 @@ from pathlib import Path
 
 import cpu_ceilings
 from contenders import Contender, in_process, peer, primed, served
-from headrace.models.checkpoint.files import find_checkpoint, read_json
-from headrace.models.loading import describe_decoder
+from headrace import ExecutorConfig
+from headrace.models.loading import open_model
+from peers.gguf_files import gguf_of
 from server import Server
 from workloads import CPU_WORKLOADS, MODEL, Requests, Workload
 
@@ -72,8 +73,8 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
         contenders[_PRIMED] = primed(contenders["OpenVINO"])
     if args.llama_cpp:
         python = args.llama_cpp / "venv/bin/python"
-        checkpoint = find_checkpoint(args.model, None)
-        contenders[_LLAMA_CPP] = stack.enter_context(peer(python, "run_llama_cpp.py", checkpoint, args.quantization))
+        path = gguf_of(args.model, args.quantization, args.llama_cpp)
+        contenders[_LLAMA_CPP] = stack.enter_context(peer(python, "run_llama_cpp.py", path))
     if args.transformers:
         contenders["transformers"] = stack.enter_context(peer(Path(sys.executable), "run_transformers.py", args.model))
     if args.in_process:
@@ -102,7 +103,7 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
 
 def main() -> None:
     args, serve_arguments = _parse()
-    spec = describe_decoder(read_json(find_checkpoint(args.model, None) / "config.json"))
+    spec = open_model(args.model, ExecutorConfig().load_config).spec
     quantized = args.quantization != "none"
     workloads = {name: CPU_WORKLOADS[name] for name in args.workloads}
     ceilings = cpu_ceilings.measure(quantized)

@@ -5,6 +5,7 @@ import time
 
 import psutil
 
+from ceilings import kv_bytes_per_token
 from contenders import served
 from headrace.models.checkpoint.files import find_checkpoint, read_json
 from headrace.models.loading import describe_decoder
@@ -24,9 +25,7 @@ def main() -> None:
     model = parser.parse_args().model
     spec = describe_decoder(read_json(find_checkpoint(model, None) / "config.json"))
     requests = CPU_WORKLOADS["batch"].draw(spec.vocab_size, seed=0)
-    kv_bytes = (
-        2 * len(spec.attentions) * sum(spec.qkv_widths[1:]) * sum(len(prompt) + count for prompt, count in requests)
-    )
+    kv_bytes = kv_bytes_per_token(spec) * sum(len(prompt) + count for prompt, count in requests)
     print(
         "| `quantization` | Weights, MB | KV | The engine, resident | All processes, proportional | Idle, of a core |"
     )

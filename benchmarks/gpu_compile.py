@@ -44,7 +44,17 @@ _POINTERS = {
     torch.int8: "*i8",
     FP8: "*fp8e4nv",
 }
-_PRODUCTS = ("paged_attention", "_product", "_grouped_product", "_shrink", "_expand")
+_PRODUCTS = (
+    "paged_attention",
+    "_product",
+    "_grouped_product",
+    "_shrink",
+    "_expand",
+    "_gathered_attention",
+    "_rank_entries",
+    "_head_linear",
+    "_saved_head",
+)
 _H100_PROCESSORS = 132
 _MAX_CANDIDATES = 4
 _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]

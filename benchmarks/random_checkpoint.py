@@ -26,6 +26,31 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "full_attn_idxs": [2, 5, 8, 10, 12, 14],
     },
+    "DeepSeek-V2-Lite-4-layers": {
+        "model_type": "deepseek_v2",
+        "hidden_size": 2048,
+        "intermediate_size": 10944,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 1408,
+        "num_experts_per_tok": 6,
+        "max_position_embeddings": 4096,
+    },
+    # Headrace has no layers of its own for this type, which has SmolLM2-135M's sizes here.
+    "OLMo2-135M": {
+        "model_type": "olmo2",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "eos_token_id": 2,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
 }
 
 

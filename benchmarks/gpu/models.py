@@ -26,6 +26,11 @@ OF_SOME_MODELS = (
     "learned",
     "gates",
     "recurrent",
+    "heads",
+    "latent",
+    "indexed",
+    "streams",
+    "n-grams",
 )
 """Words in the names of the kernel checks that a plain decoder does not need."""
 
@@ -41,13 +46,25 @@ _DELTA_NET = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
+_LATENTS = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_LATENTS |= {"qk_nope_head_dim": 8, "n_routed_experts": 4, "first_k_dense_replace": 1}
+_QWEN_EXPERTS = _SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+_QWEN4 = {"hc_lowrank": 16, "indexer_n_heads": 24, "indexer_head_dim": 16, "indexer_budget": 4, "eos_token_id": 2}
+_NGRAMS = {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+_GEMMA4 = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+_GEMMA4_SIZES = {"global_head_dim": 32, "vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 16}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 _DECODERS: dict[str, dict[str, Any]] = {
     "mixtral": _EXPERTS,
     "glm4_moe": _SMALL_EXPERTS | {"n_routed_experts": 4, "n_group": 2},
     "minimax_m2": _EXPERTS | {"rotary_dim": 8},
     "llama4_text": _EXPERTS | {"attention_chunk_size": 4, "no_rope_layer_interval": 2, "floor_scale": 4},
     "gpt_oss": _EXPERTS,
-    "qwen3_next": _HYBRID | _DELTA_NET | _SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_next": _HYBRID | _DELTA_NET | _QWEN_EXPERTS,
+    "qwen4_moe_text": _HYBRID | _DELTA_NET | _QWEN_EXPERTS | _QWEN4 | _NGRAMS,
+    "deepseek_v2": _LATENTS | _SMALL_EXPERTS | {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1},
+    "glm_moe_dsa": _LATENTS | _SMALL_EXPERTS | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 24},
+    "gemma4_text": _GEMMA4 | _GEMMA4_SIZES | _GEMMA4_EXPERTS | {"num_kv_shared_layers": 1, "attention_k_eq_v": True},
     "granitemoehybrid": _HYBRID | _EXPERTS | {"mamba_n_heads": 2, "mamba_d_state": 16, "shared_intermediate_size": 32},
     "lfm2": {"layer_types": ["full_attention", "conv"]},
 }

@@ -32,6 +32,9 @@ CONFIGS = {
     "Qwen2.5-7B": _decoder("qwen2", 28, 3584, 18944, (28, 4, 128, 152064)),
     "SmolLM2-135M": _decoder("llama", 30, 576, 1536, (9, 3, 64, 49152)),
     "Gemma-2-9B": _decoder("gemma2", 42, 3584, 14336, (16, 8, 256, 256000)),
+    "Gemma-4-31B": _decoder("gemma4_text", 60, 5376, 21504, (32, 16, 256, 262144))
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0},
+    "DeepSeek-V3.2": {"model_type": "deepseek_v32"},
     "MiniLM": {"model_type": "bert", "hidden_size": 384, "num_attention_heads": 12},
     "gpt2": {"model_type": "gpt2"},
     TINY: _decoder("qwen3", 2, 64, 96, (4, 2, 16, 300)),
@@ -48,4 +51,5 @@ WORKLOADS = {
 
 
 def sizes_of(model: str) -> Sizes:
-    return kernel_sizes(describe_decoder(CONFIGS[model]))[0]
+    """Of a model with several shapes of heads, it returns the last, which in Gemma 4 is the largest."""
+    return kernel_sizes(describe_decoder(CONFIGS[model]))[-1]

@@ -21,10 +21,17 @@ from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.quantized import DequantizedWeights
 from headrace.models.checkpoint.support import NATIVE, check_supported, is_causal_lm, own_classes, unsupported
 from headrace.models.checkpoint.tokenizer import open_tokenizer
-from headrace.models.checkpoint.weights import Checkpoint, MemoryWeights, SafetensorsWeights, Weights, load_pickles
+from headrace.models.checkpoint.weights import (
+    Checkpoint,
+    MemoryWeights,
+    RenamedWeights,
+    SafetensorsWeights,
+    Weights,
+    load_pickles,
+)
 from headrace.models.families.configs import describe_decoder as describe_decoder
 from headrace.models.families.configs import read_config_file
-from headrace.models.families.decoders import FAMILIES
+from headrace.models.families.decoders import FAMILIES, SAVED_PREFIXES
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.layers.loader import stored_name
 from headrace.protocol.model_info import PoolingInfo
@@ -95,7 +102,10 @@ def _open(
     raw_config.pop("quantization_config", None)
 
     def reopen() -> Checkpoint:
-        return DequantizedWeights(open_stored(), quantization) if quantization else open_stored()
+        stored = open_stored()
+        if prefixes := SAVED_PREFIXES.get(raw_config["model_type"]):
+            stored = RenamedWeights(stored, *prefixes)
+        return DequantizedWeights(stored, quantization) if quantization else stored
 
     weights = reopen()
     stored_format = weights.method if isinstance(weights, DequantizedWeights) else None

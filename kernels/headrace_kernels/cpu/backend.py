@@ -113,7 +113,7 @@ class CpuKernels(Kernels):
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
         rounded = functools.cache(self.buffer)
-        mixtures = experts.ExpertsRecorder(batch, rounded)
+        mixtures = experts.ExpertsRecorder(batch, rounded, self._team.threads)
         stretches = list[Program | ops.Exchange]()
 
         def record(call: ops.Op) -> list[Call]:

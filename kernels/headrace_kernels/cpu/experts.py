@@ -8,11 +8,13 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
+from headrace_kernels.cpu.jit import TILE_ROWS, helper
 from headrace_kernels.cpu.linear import record_linear
 from headrace_kernels.cpu.pointers import Record, call, floats, ints, longs, row_address
 from headrace_kernels.cpu.rowwise import TASK_ROWS, add_into, record_activation, scale_into
 
 _ALL_ROWS = 2**40
+_PIECES_PER_THREAD = 16
 
 
 def _sort(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -54,19 +56,36 @@ def _for_each_choice(args: Record, first: int, end: int, column: int, scratch: i
     call(args.function, (args.arguments, first * args.choices, end * args.choices, column, scratch))
 
 
-def _for_each_expert(args: Record, first: int, end: int, column: int, scratch: int) -> None:
-    expert, panel = divmod(column, args.panels)
-    start = np.int64(ints(args.starts)[expert])
-    stop = np.int64(ints(args.starts)[expert + 1])
-    if start < stop:
-        call(args.function, (longs(args.arguments)[expert], start, stop, panel, scratch))
+@helper
+def _tiles_of(starts: int, expert: int) -> int:
+    return (ints(starts)[expert + 1] - ints(starts)[expert] + TILE_ROWS - 1) // TILE_ROWS
+
+
+def _for_each_expert(args: Record, first: int, end: int, piece: int, scratch: int) -> None:
+    """Computes one of the equal pieces of all experts' work, so an expert that no token chose costs no task."""
+    work = 0
+    for expert in range(args.experts):
+        work += _tiles_of(args.starts, expert) * args.panels
+    low = work * piece // args.pieces
+    high = work * (piece + 1) // args.pieces
+    for expert in range(args.experts):
+        tiles = _tiles_of(args.starts, expert)
+        if tiles == 0:
+            continue
+        start = np.int64(ints(args.starts)[expert])
+        stop = np.int64(ints(args.starts)[expert + 1])
+        for panel in range(max((low + tiles - 1) // tiles, 0), min((high + tiles - 1) // tiles, args.panels)):
+            call(args.function, (longs(args.arguments)[expert], start, stop, panel, scratch))
+        low -= tiles * args.panels
+        high -= tiles * args.panels
 
 
 class ExpertsRecorder:
     """Records the calls of MoE layers, and owns the memory that they point to."""
 
-    def __init__(self, batch: Batch, rounded: Callable[[int, int], torch.Tensor]) -> None:
+    def __init__(self, batch: Batch, rounded: Callable[[int, int], torch.Tensor], threads: int) -> None:
         self._batch = batch
+        self._pieces = threads * _PIECES_PER_THREAD
         self._rounded = rounded
         self._kept: list[object] = []
 
@@ -116,6 +135,6 @@ class ExpertsRecorder:
         (*rounding, product) = each[0]
         self._kept += [each, table]
         arguments: dict[str, Argument] = {"function": product.function, "arguments": table, "starts": starts}
-        grid = product.rows, _ALL_ROWS, len(weights) * product.columns
-        grouped = record_call(_for_each_expert, arguments | {"panels": product.columns}, *grid, product.scratch_bytes)
+        arguments |= {"experts": len(weights), "panels": product.columns, "pieces": self._pieces}
+        grouped = record_call(_for_each_expert, arguments, product.rows, _ALL_ROWS, self._pieces, product.scratch_bytes)
         return [*(self._repeated(call, choices) for call in rounding), grouped]

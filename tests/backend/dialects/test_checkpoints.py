@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 
+from support.adapters import adapted_logits, write_adapter
 from support.checkpoints import assert_close, assert_greedy, edit_json, random_ids, reference_logits, write_tiny
-from support.families import HYBRIDS
+from support.families import HYBRIDS, MECHANISMS
 from support.formats import write_quantized
 from support.serving import Server, joined, rows
 from support.shrinking import write_shrunk
@@ -49,12 +50,31 @@ def test_a_quantized_checkpoint(tmp_path, settings, family):
 
 
 def test_a_hybrid_and_the_memory_of_its_states(tmp_path):
-    write_tiny(tmp_path, **HYBRIDS["qwen3_next"])
+    write_tiny(tmp_path, **HYBRIDS["qwen4_moe_text"])
     prompt = random_ids(70, seed=0)
     with Server(tmp_path, DIALECTS, "--max-batch-size=4") as server:
         assert_greedy(tmp_path, prompt, answer_of(server, prompt))
         server.await_idle()
         assert server.metric("state_bytes_capacity") > 0 == server.metric("state_bytes_used")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "gemma4_text", "mamba"])
+def test_other_kinds_of_cache(tmp_path, family):
+    write_tiny(tmp_path, **MECHANISMS.get(family, {"family": family}))
+    with Server(tmp_path, DIALECTS, "--max-batch-size=4") as server:
+        assert_greedy(tmp_path, PROMPT, answer_of(server))
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_dora_with_added_tokens(tmp_path):
+    model = write_tiny(tmp_path / "model")
+    settings = {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head"], "vocab_size": 220}
+    adapter = write_adapter(tmp_path / "adapter", model, **settings)
+    with Server(model, DIALECTS, f"--lora=a={adapter}") as server:
+        answer = server.generate(input_ids=[215, *PROMPT], lora_name="a", max_tokens=COUNT)["output_ids"]
+    assert adapted_logits(model, adapter, [215, *PROMPT], answer, 220).argmax(1).tolist() == answer
 
 
 def test_streamed_experts_and_their_record(tmp_path):

@@ -65,6 +65,7 @@ INDEXER = {"index_topk": 12, "index_head_dim": 8, "index_n_heads": 32}
 GEMMA4 = DECODER | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 12, "final_logit_softcapping": 3.0}
 GEMMA4_EMBEDDINGS = {"vocab_size_per_layer_input": 100, "hidden_size_per_layer_input": 8}
 QWEN4 = QWEN3_5 | {"hc_lowrank": 8, "indexer_n_heads": 32, "indexer_head_dim": 16, "indexer_budget": 16}
+QWEN4 |= {"indexer_kv_heads": 1, "indexer_compress_ratio": 4}
 QWEN4_EXPERTS = QWEN4 | QWEN3_5_EXPERTS | {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
 KIMI_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 BASES = {
@@ -180,10 +181,21 @@ VALUES = {
     "use_bidirectional_attention": [True],
     "vision_feature_select_strategy": ["full"],
     "vision_feature_layer": [-1],
+    "topk_method": ["greedy", "group_limited_greedy"],
+    **dict.fromkeys(("num_mtp_layers", "top_k_experts"), (1,)),
+    "mtp_layer_types": [["full_attention"]],
+    "mlp_layer_types": [["sparse", "dense"]],
+    "indexer_types": [["full", "shared"]],
+    "num_experts": [8],
+    "moe_intermediate_size": [32],
+    "output_gate_type": ["sigmoid", "silu"],
+    "ple_layer_ids": [[]],
 }
 # All families together take two minutes, so the others run under `make test-sweep`.
 IN_EVERY_RUN = ("llama", "qwen2", "bert", "t5")
-NOT_CHANGED = ("architectures", "text_config", "vision_config")
+# An indexer chooses among earlier tokens whatever `is_causal` says, so these families go on generating.
+ALWAYS_CAUSAL = ("deepseek_v32", "glm_moe_dsa", "qwen4")
+NOT_CHANGED = ("architectures", "text_config", "vision_config", "audio_config")
 
 
 def other_values(key, value):
@@ -202,7 +214,7 @@ def other_values(key, value):
 def changes_of(config):
     keys = [field.name for field in dataclasses.fields(config) if field.name not in NOT_CHANGED]
     for key in dict.fromkeys([*keys, *UNDECLARED]):
-        for value in other_values(key, getattr(config, key, None)):
+        for value in other_values(key, None if key in VALUES else getattr(config, key, None)):
             yield key, value
 
 
@@ -259,7 +271,7 @@ def assert_follows(folder, described, wanted):
     ) as executor:
         if family in ENCODERS:
             assert_close(executor.generate(PROMPT, normalize=False).class_scores, wanted.logits[0])
-        elif described.get("is_causal") is False:
+        elif described.get("is_causal") is False and not family.startswith(ALWAYS_CAUSAL):
             assert_close(executor.generate(PROMPT, normalize=False).embedding, wanted.hidden_states[-1][0].mean(0))
         else:
             asked = {"max_tokens": 1, "return_generation_logits": True}

@@ -17,6 +17,8 @@ LOADS = [(1, 1), (1, 17), (1, 90), (2, 2), (3, 70), (9, 5), (20, 1), (70, 3)]
 GENERATING = {"max_tokens": 3, "ignore_eos": True}
 LIMITS = {"device": "cuda:0", "dtype": "bfloat16", "max_batch_size": 70, "max_num_tokens": 300}
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "dtype": torch.bfloat16, "pad_token_id": 0}
+# These are other names for `deepseek_v3` and `qwen4_moe_text`.
+SAME_LAYERS = {"kimi_k2", "qwen4_exp_text"}
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +30,7 @@ def nothing_is_compiled_yet():
 def assert_warm(monitor, folder, rounds=(), loads=LOADS, asked=GENERATING, **options):
     monitor.compiled.clear()
     with open_executor(folder, **LIMITS | options) as executor:
-        assert "paged_attention" in monitor.compiled
+        assert {"paged_attention", "_gathered_attention"} & set(monitor.compiled)
         monitor.compiled.clear()
         for requests in rounds:
             run_together(executor, requests)
@@ -37,7 +39,7 @@ def assert_warm(monitor, folder, rounds=(), loads=LOADS, asked=GENERATING, **opt
     assert monitor.compiled == []
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - SAME_LAYERS))
 def test_every_family(tmp_path, monitor, family):
     settings = MECHANISMS.get(family, {"family": family}) | ({} if family == "gpt2" else SIZES)
     assert_warm(monitor, write_tiny(tmp_path, **settings))

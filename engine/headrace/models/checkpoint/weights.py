@@ -96,6 +96,24 @@ class MemoryWeights(Checkpoint):
             raise StartupError(f"the weight {name} is no tensor with data: {first_line(error)}") from None
 
 
+class RenamedWeights(Checkpoint):
+    """Presents the tensors whose names start with one prefix under another."""
+
+    def __init__(self, source: Checkpoint, stored_prefix: str, prefix: str) -> None:
+        super().__init__()
+        self._source = source
+        for name in source:
+            renamed = prefix + name.removeprefix(stored_prefix) if name.startswith(stored_prefix) else name
+            self._entries[renamed] = name
+
+    def _load(self, name: str) -> torch.Tensor:
+        return self._source.stored(self._entries[name])
+
+    def close(self) -> None:
+        super().close()
+        self._source.close()
+
+
 def load_pickles(paths: Sequence[Path]) -> MemoryWeights:
     tensors: dict[str, Any] = {}
     for path in paths:

@@ -99,7 +99,8 @@ def _check_ropes(spec: DecoderSpec) -> None:
         inv_freq, _ = positions.frequencies(spec, spec.max_positions, attention.rope)
         if isinstance(attention, LatentAttentionSpec) and 2 * len(inv_freq) != attention.rope_dim:
             raise NotNativeError(
-                f"rope_parameters gives {len(inv_freq)} frequencies, which do not fit qk_rope_head_dim"
+                f"rope_parameters, partial_rotary_factor and head_dim give {len(inv_freq)} frequencies, "
+                "which do not fit qk_rope_head_dim"
             )
 
 

@@ -74,6 +74,9 @@ FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
 READ_AS = {"kimi_k2": "deepseek_v3"}
 """For a type that transformers lacks, this has the type whose config and layers its checkpoints have."""
 
+SAVED_PREFIXES = {"kimi_k25": ("language_model.model.blocks.", "language_model.model.layers.")}
+"""For a type that transformers saves under other names than its publisher, this has both prefixes in that order."""
+
 
 def _vision_language_model(config: Any) -> DecoderSpec:
     """Describes the language model of a checkpoint that also holds a vision tower."""

@@ -36,6 +36,8 @@ def _attention(config: Any) -> SparseAttentionSpec:
     ratio = config.indexer_compress_ratio
     if ratio < 2 or BLOCK_TOKENS % ratio:
         raise NotNativeError(f"indexer_compress_ratio must be a power of 2, from 2 to {BLOCK_TOKENS}")
+    if config.indexer_kv_heads != 1:
+        raise NotNativeError("indexer_kv_heads must be 1")
     indexer = IndexerSpec(config.indexer_n_heads, config.indexer_head_dim, config.indexer_budget // ratio, ratio)
     return SparseAttentionSpec(**vars(qwen_hybrid.attention(config)), indexer=indexer)
 
