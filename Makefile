@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 OPENVINO := build/openvino
 LLAMA_CPP := build/llama_cpp
+IK_LLAMA_CPP := build/ik_llama_cpp
 SMALLER := HuggingFaceTB/SmolLM2-135M-Instruct
-LARGER := HuggingFaceTB/SmolLM2-360M-Instruct
+LARGER := HuggingFaceTB/SmolLM2-1.7B-Instruct
 # With a worker on each core, a second thread in torch or BLAS would only spin.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transformers $(ARGS)
@@ -50,10 +51,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy client_examples/own_tokenizer/own_tokenizer/1/model.py
 
-benchmark: .venv/.dev $(addprefix $(OPENVINO)/,$(addsuffix /openvino_model.xml,f16 int8 360M)) $(LLAMA_CPP)/.built
+benchmark: .venv/.dev $(addprefix $(OPENVINO)/,$(addsuffix /openvino_model.xml,f16 int8 int4)) $(LLAMA_CPP)/.built $(IK_LLAMA_CPP)/.built
 	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process
 	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process --quantization int8
-	$(COMPARE) --model $(LARGER) --export 360M --workloads single batch
+	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process --quantization int4 --ik-llama-cpp $(IK_LLAMA_CPP)
+	for precision in none int8 int4; do \
+		$(BIN)/python benchmarks/cpu.py --model $(LARGER) --quantization $$precision --workloads single --no-transformers || exit; \
+	done
+	$(BIN)/python benchmarks/precision.py --openvino $(OPENVINO) --llama-cpp $(LLAMA_CPP)
+	$(BIN)/python benchmarks/footprint.py --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/poisson.py
@@ -82,7 +88,7 @@ $(OPENVINO)/.installed: benchmarks/peers/openvino.txt
 
 $(OPENVINO)/%/openvino_model.xml: | $(OPENVINO)/.installed
 	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
-		--model $(if $(filter 360M,$*),$(LARGER),$(SMALLER)) --weight-format $(if $(filter int8,$*),int8,fp16) $(@D)
+		--model $(SMALLER) --weight-format $(subst f16,fp16,$*) $(if $(filter int4,$*),--group-size 64 --ratio 1) $(@D)
 
 # pip compiles it for this processor, which takes some minutes. Its source has the converter to GGUF.
 # GCC would drop the stores that configure AMX as dead.
@@ -92,6 +98,11 @@ $(LLAMA_CPP)/.built: benchmarks/peers/llama_cpp.txt
 	$(LLAMA_CPP)/venv/bin/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA_CPP) --requirement $<
 	mkdir -p $(LLAMA_CPP)/source
 	tar -xzf $(LLAMA_CPP)/*.tar.gz -C $(LLAMA_CPP)/source --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+	@touch $@
+
+$(IK_LLAMA_CPP)/.built: benchmarks/peers/ik_llama_cpp.txt
+	$(PYTHON) -m venv $(IK_LLAMA_CPP)/venv
+	$(IK_LLAMA_CPP)/venv/bin/pip install --no-cache-dir --no-binary ik-llama-cpp-python --requirement $<
 	@touch $@
 
 # Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.

@@ -6,6 +6,7 @@ median of the repeats' ratios.
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -24,6 +25,8 @@ _SETTLE_SECONDS = 0.5
 _WARM_UP = Workload(4, (40, 80), (8, 8))
 _PRIMED = "OpenVINO, primed"
 _LLAMA_CPP = "llama.cpp"
+_IK_LLAMA_CPP = "ik_llama.cpp"
+_WEIGHT_BYTES = {"none": 2, "int8": 1, "int4": 4.625 / 8}
 
 
 def tokens_per_second(contender: Contender, requests: Requests) -> float:
@@ -60,7 +63,11 @@ def table_row(workload: str, speeds: dict[str, list[float]], peers: list[str], c
 
 
 def _takes_part(name: str, workload: Workload) -> bool:
-    return {_PRIMED: workload.shared > 0, _LLAMA_CPP: workload.requests == 1}.get(name, True)
+    return {
+        _PRIMED: workload.shared > 0,
+        _LLAMA_CPP: workload.requests == 1,
+        _IK_LLAMA_CPP: workload.requests == 1,
+    }.get(name, True)
 
 
 def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib.ExitStack) -> dict[str, Contender]:
@@ -75,6 +82,10 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
         python = args.llama_cpp / "venv/bin/python"
         path = gguf_of(args.model, args.quantization, args.llama_cpp)
         contenders[_LLAMA_CPP] = stack.enter_context(peer(python, "run_llama_cpp.py", path))
+    if args.ik_llama_cpp:
+        python = args.ik_llama_cpp / "venv/bin/python"
+        path = gguf_of(args.model, args.quantization, args.llama_cpp)
+        contenders[_IK_LLAMA_CPP] = stack.enter_context(peer(python, "run_ik_llama_cpp.py", path))
     if args.transformers:
         contenders["transformers"] = stack.enter_context(peer(Path(sys.executable), "run_transformers.py", args.model))
     if args.in_process:
@@ -87,17 +98,20 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
 def _parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `headrace serve`.")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--quantization", choices=("none", "int8"), default="none", help="Of all contenders' weights")
+    parser.add_argument("--quantization", choices=_WEIGHT_BYTES, default="none", help="Of all contenders' weights")
     parser.add_argument(
-        "--openvino", type=Path, help="A folder with OpenVINO's `venv`, and exports in `f16` and `int8`"
+        "--openvino", type=Path, help="A folder with OpenVINO's `venv`, and exports in `f16`, `int8` and `int4`"
     )
     parser.add_argument("--export", help="Another export in that folder")
     parser.add_argument("--llama-cpp", type=Path, help="A folder with llama-cpp-python's `venv`")
+    parser.add_argument(
+        "--ik-llama-cpp", type=Path, help="A folder with ik-llama-cpp-python's `venv`; it needs --llama-cpp"
+    )
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--in-process", action="store_true", help="Headrace's `Executor` too")
     parser.add_argument("--stream", action=argparse.BooleanOptionalAction, default=True, help="Of Headrace's answers")
     parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, default=list(CPU_WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", nargs="+", type=int, default=[5], help="One count, or one for each workload")
     return parser.parse_known_args()
 
 
@@ -113,16 +127,16 @@ def main() -> None:
         server = stack.enter_context(Server(args.model, *options))
         print(f"`headrace serve` was ready in {time.monotonic() - server.started_at:.1f} s", file=sys.stderr)
         contenders = _open_contenders(args, server, stack)
-        measure(contenders, _WARM_UP, spec.vocab_size, repeats=2)
+        measure(contenders, _WARM_UP, spec.vocab_size, repeats=1)
 
         peers = [name for name in list(contenders)[1:] if any(_takes_part(name, one) for one in workloads.values())]
         columns = ["Workload", "Headrace", "Of the ceiling", *peers]
         print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-        for name, workload in workloads.items():
+        for (name, workload), repeats in zip(workloads.items(), itertools.cycle(args.repeats)):
             present = {name: one for name, one in contenders.items() if _takes_part(name, workload)}
-            speeds = measure(present, workload, spec.vocab_size, args.repeats)
+            speeds = measure(present, workload, spec.vocab_size, repeats)
             ceilings = ceilings.best(cpu_ceilings.measure(quantized))
-            ceiling = ceilings.tokens_per_second(spec, workload, weight_bytes=2 - quantized)
+            ceiling = ceilings.tokens_per_second(spec, workload, weight_bytes=_WEIGHT_BYTES[args.quantization])
             print(table_row(name, speeds, peers, ceiling), flush=True)
     print(f"The ceiling is from {ceilings}")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from pathlib import Path
 
 import psutil
 
@@ -9,10 +10,11 @@ from ceilings import kv_bytes_per_token
 from contenders import served
 from headrace.models.checkpoint.files import find_checkpoint, read_json
 from headrace.models.loading import describe_decoder
+from precision import formats
 from server import Server
 from workloads import CPU_WORKLOADS, MODEL
 
-_IDLE_SECONDS = 10
+_IDLE_SECONDS = 5
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:
@@ -21,17 +23,15 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    model = parser.parse_args().model
-    spec = describe_decoder(read_json(find_checkpoint(model, None) / "config.json"))
+    parser.add_argument("--llama-cpp", type=Path, help="A folder with llama-cpp-python's `venv`, to make GGUF files")
+    args = parser.parse_args()
+    spec = describe_decoder(read_json(find_checkpoint(MODEL, None) / "config.json"))
     requests = CPU_WORKLOADS["batch"].draw(spec.vocab_size, seed=0)
     kv_bytes = kv_bytes_per_token(spec) * sum(len(prompt) + count for prompt, count in requests)
-    print(
-        "| `quantization` | Weights, MB | KV | The engine, resident | All processes, proportional | Idle, of a core |"
-    )
-    print("|---" * 6 + "|")
-    for quantization, weight_bytes in (("none", 2), ("int8", 1)):
-        with Server(model, "--device=cpu", f"--quantization={quantization}") as server, served(server, True) as run:
+    print("| | The engine, resident | All processes, proportional | Idle, of a core |\n|---|---|---|---|")
+    for name, (model, settings) in formats(args.llama_cpp).items():
+        flags = (f"--{key.replace('_', '-')}={value}" for key, value in settings.items())
+        with Server(model, "--device=cpu", *flags) as server, served(server, True) as run:
             run(requests)
             root = psutil.Process(server.process.pid)
             processes = [root, *root.children(recursive=True)]
@@ -41,8 +41,8 @@ def main() -> None:
             before = _cpu_seconds(processes)
             time.sleep(_IDLE_SECONDS)
             idle = (_cpu_seconds(processes) - before) / _IDLE_SECONDS
-        sizes = (f"{size / 1e6:,.0f}" for size in (spec.num_parameters * weight_bytes, kv_bytes, engine, total))
-        print(f"| `{quantization}` | {' | '.join(sizes)} | {idle:.1%} |")
+        print(f"| {name} | {engine / 1e6:,.0f} | {total / 1e6:,.0f} | {idle:.1%} |", flush=True)
+    print(f"The workload fills {kv_bytes / 1e6:,.0f} MB of a 16-bit KV cache.")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class Stage(NamedTuple):
 
 
 _CHECKS = ("kernels", "tree-kernels", "deterministic-kernels", "engine", "models")
-_ENGINE_TIMINGS = ("headrace", "fp8", "deterministic")
+_ENGINE_TIMINGS = ("headrace", "fp8", "int4", "deterministic")
 _TIMINGS = (*_ENGINE_TIMINGS, "transformers")
 _COMPILE = "compile-"
 _STAGES = [
@@ -48,13 +48,14 @@ _STAGES = [
     Stage("engine", "Qwen3-0.6B"),
     Stage("headrace", "Llama-3.1-8B"),
     Stage("fp8", "Llama-3.1-8B"),
+    Stage("int4", "Llama-3.1-8B"),
     Stage("headrace", "Qwen3-0.6B"),
     Stage("transformers", "Llama-3.1-8B"),
     Stage("transformers", "Qwen3-0.6B"),
 ]
 _VARIANT_STAGES = [Stage(kind, "Llama-3.1-8B") for kind in _ENGINE_TIMINGS]
 _MODEL_STAGES = [Stage("models", "SmolLM2-135M"), Stage("models", "SmolLM2-135M", "float32")]
-_DRY_STAGES = [Stage(kind, "tiny") for kind in ("kernels", "engine", "headrace", "fp8", "transformers")]
+_DRY_STAGES = [Stage(kind, "tiny") for kind in ("kernels", "engine", "headrace", "fp8", "int4", "transformers")]
 _HANG_SECONDS = 1800
 """A stage that lasts this long is taken to hang. Its compilations take a few minutes at most."""
 _THREADS_PER_CHECK = 2

@@ -42,6 +42,7 @@ _POINTERS = {
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.int8: "*i8",
+    torch.uint8: "*u8",
     FP8: "*fp8e4nv",
 }
 _PRODUCTS = (
@@ -61,6 +62,7 @@ _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in
 _USUAL_CHECKS = {"embed", "gather", "RMSNorm", "gated SiLU", "linear with residual", "attention with RoPE", "sampling"}
 _USUAL_CHECKS |= {"masks", "log-probs", "pooling by mean", "adapters", "experts"}
 _USUAL_CHECKS |= {"linear with residual in int8", "linear with residual in fp8", "attention in fp8"}
+_USUAL_CHECKS |= {"embedding and linear in int4 codes"}
 
 
 class Variant(NamedTuple):
@@ -93,7 +95,7 @@ def specializations(
     model: str, dtype: torch.dtype, gpu: Gpu, only_usual: bool
 ) -> Iterator[tuple[str, Variant, ASTSource, Launch]]:
     seen = set()
-    checks = checks_for(["int8", "fp8"] if gpu.has_fp8 else ["int8"])
+    checks = checks_for(["int8", "codes", *["fp8"] * gpu.has_fp8])
     checks = [check for check in checks if check in _USUAL_CHECKS or not only_usual]
     for check, variant in itertools.product(checks, _USUAL_VARIANTS if only_usual else _ALL_VARIANTS):
         kernels = CudaKernels(torch.device("cpu"), dtype, variant.deterministic, gpu)

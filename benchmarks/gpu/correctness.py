@@ -21,7 +21,7 @@ def check_kernels(
     device: torch.device, model: str, dtype: str, deterministic: bool = False, trees: bool = False
 ) -> None:
     kernels = open_kernels("cuda", device, getattr(torch, dtype), deterministic=deterministic)
-    schemes = ["int8", "fp8"] if kernels.has_fp8 else ["int8"]
+    schemes = ["int8", "codes", *["fp8"] * kernels.has_fp8]
     # The tests run every check in the interpreter, so a dry run needs only the basic ones.
     unused = (*OF_SOME_MODELS, "with", "in") if model == TINY else OF_SOME_MODELS
     if found := mismatches(kernels, sizes_of(model), trees, schemes, unused):

@@ -10,7 +10,12 @@ Figure = tuple[str, str, float | str]
 """A figure is a workload, a contender, and its tokens a second."""
 
 _GOALS = {("latency", "headrace"): 185, ("small", "headrace"): 20_000, ("throughput", "fp8"): 30_000}
-_VARIANT_NAMES = {"headrace": "bfloat16", "fp8": "FP8 weights and KV", "deterministic": "`--deterministic`"}
+_VARIANT_NAMES = {
+    "headrace": "bfloat16",
+    "fp8": "FP8 weights and KV",
+    "int4": "4-bit weights",
+    "deterministic": "`--deterministic`",
+}
 _UNKNOWN = "-"
 
 

@@ -26,6 +26,7 @@ from workloads import Requests, Workload
 VARIANTS: dict[str, dict[str, Any]] = {
     "headrace": {},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "int4": {"quantization": "int4"},
     "deterministic": {"deterministic": True},
 }
 _LARGEST_BATCH = 1024
@@ -41,6 +42,9 @@ class RandomWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return self._empty(shape).normal_(mean=float(len(shape) == 1), std=0.02)
+
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> None:
+        return None
 
     def close(self) -> None:
         pass

@@ -1,17 +1,25 @@
 """Opens a kernel backend by name. Each imports its compiler only when it is chosen."""
 
+from collections.abc import Collection, Sequence
+
 import torch
 
 from headrace_kernels.interface import Kernels
 
 
 def open_kernels(
-    backend: str, device: torch.device, dtype: torch.dtype, threads: int = 1, deterministic: bool = False
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int = 1,
+    deterministic: bool = False,
+    cores: Sequence[Collection[int]] = (),
 ) -> Kernels:
+    """`cores` has the CPUs to which each of the CPU backend's threads is pinned."""
     if backend == "cpu":
         from headrace_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(dtype, threads)
+        return CpuKernels(dtype, threads, cores)
     if backend == "cuda":
         from headrace_kernels.cuda.backend import CudaKernels
 

@@ -4,11 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from headrace_kernels import BLOCK_TOKENS
 from headrace_kernels.batch import Batch, BatchLimits, StepShape
+from headrace_kernels.formats import QuantizedMatrix
+from headrace_kernels.formats.rows import as_rows
 from headrace_kernels.ops import AdapterSlots, Op, SavedTables, Weight
 from headrace_kernels.quantization import quantize
 
@@ -92,6 +95,12 @@ class Kernels(ABC):
         codes, scales = quantize(matrix.to(self.device), scheme)
         return Weight(codes.contiguous(), len(matrix), matrix.shape[1], scales)
 
+    def pack_codes(self, matrix: QuantizedMatrix) -> Weight:
+        """Packs a quantized matrix as it is, so that no weight changes."""
+        padded = matrix.padded(len(matrix), matrix.depth)
+        order = None if padded.input_order is None else padded.input_order.to(self.device)
+        return Weight(as_rows(padded).to(self.device), *matrix.shape, format=matrix.format, input_order=order)
+
     def pack_fp8(self, codes: torch.Tensor, output_scales: torch.Tensor) -> Weight:
         """Packs a checkpoint's own FP8 codes, with a scale for each output. It needs `has_fp8`."""
         scales = torch.stack([output_scales, torch.zeros_like(output_scales)]).to(self.device, torch.float32)
@@ -99,13 +108,11 @@ class Kernels(ABC):
 
     def stack(self, weights: Sequence[Weight]) -> Sequence[Weight]:
         """Lays experts' matrices end to end, so that a kernel finds all from the first."""
-        data = torch.stack([weight.data for weight in weights])
-        scales = [weight.scales for weight in weights if weight.scales is not None]
-        stacked = torch.stack(scales) if scales else [None] * len(weights)
-        return [
-            replace(weight, data=own_data, scales=own_scales)
-            for weight, own_data, own_scales in zip(weights, data, stacked, strict=True)
-        ]
+        for name in ("data", "scales", "input_order"):
+            if getattr(weights[0], name) is not None:
+                stacked: Any = torch.stack([getattr(weight, name) for weight in weights])
+                weights = [replace(weight, **{name: own}) for weight, own in zip(weights, stacked, strict=True)]
+        return weights
 
     def pack_heads(self, matrices: torch.Tensor) -> torch.Tensor:
         """Lays out the matrices of `ops.HeadLinear`, which come in the shape [heads, outputs, inputs]."""

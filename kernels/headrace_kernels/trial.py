@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits
+from headrace_kernels.formats import Format, QuantizedMatrix, Table
 from headrace_kernels.interface import BlockFormat, Kernels
 from headrace_kernels.links import RowLinks
 from headrace_kernels.sampling import SETTINGS, seed_keys
@@ -34,6 +36,11 @@ class Sizes:
     head_dim: int
     vocabulary: int
     latent_dim: int = 40
+
+
+class StoredAs(NamedTuple):
+    format: Format
+    is_reordered: bool = False
 
 
 class Trial:
@@ -65,9 +72,29 @@ class Trial:
     def vector(self, *shape: int) -> torch.Tensor:
         return self.kernels.vector(self.random(*shape))
 
-    def weight(self, outputs: int, inputs: int, scheme: str | None = None) -> ops.Weight:
+    def weight(self, outputs: int, inputs: int, scheme: str | StoredAs | None = None) -> ops.Weight:
+        if isinstance(scheme, StoredAs):
+            return self.kernels.pack_codes(self._quantized(outputs, inputs, scheme))
         matrix = self.random(outputs, inputs, scale=inputs**-0.5)
         return self.kernels.pack_quantized(matrix, scheme) if scheme else self.kernels.pack(matrix)
+
+    def _quantized(self, outputs: int, inputs: int, stored_as: StoredAs) -> QuantizedMatrix:
+        """Returns random codes and tables, whose weights have about the size of a plain matrix's."""
+        format = stored_as.format
+        codes = torch.randint(2**format.bits, (outputs, inputs), generator=self._generator, dtype=torch.uint8)
+        if format.kind == "fp8":
+            codes &= 0xBF  # This leaves out NaN, and keeps the levels under 2.
+        unit = inputs**-0.5 * (2.0 ** (1 - format.bits) if format.kind == "int" else 0.3)
+        sizes = {"scales": unit, "offsets": inputs**-0.5, "zero_points": 2.0 ** (format.bits - 3)}
+        for name in ("scales", "offsets"):
+            if any(table.name == f"block_{name}" for table in format.tables):
+                sizes |= {name: 30.0, f"block_{name}": sizes[name] / 30}
+        tables = {}
+        for table in format.tables:
+            values = torch.rand(outputs, table.num_entries(inputs), generator=self._generator) * 3 - 1.5
+            tables[table.name] = Table((values * sizes[table.name]).to(table.dtype), table.span)
+        order = torch.randperm(inputs, generator=self._generator).int() if stored_as.is_reordered else None
+        return QuantizedMatrix(codes, format.bits, tables, format.zero, format.kind, order)
 
     def buffer(
         self, width: int, rows: int = LIMITS.tokens, dtype: torch.dtype | None = None, is_whole: bool = False

@@ -10,12 +10,12 @@ from headrace_kernels.checks import CHECKS
 from headrace_kernels.checks.layers import unpack_records
 from headrace_kernels.interface import Kernels
 from headrace_kernels.reference.backend import ReferenceKernels
-from headrace_kernels.trial import FIRST_STEP, LIMITS, Sizes, Trial
+from headrace_kernels.trial import FIRST_STEP, LIMITS, Check, Sizes, Trial
 
 # The largest error allowed, as a share of a result's largest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# A value may round to its next code. With int8 weights, only the CPU backend rounds the inputs too.
-_8_BIT_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2}
+# A value may round to its next code. With quantized weights, only the CPU backend rounds the inputs too.
+_SCHEME_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2, "codes": 1e-2}
 # Where a value lies on a tie, its last bit decides its FP8 code. The largest codes are a fourteenth of the peak apart.
 _ONE_FP8_CODE = 1 / 14
 _MAX_FLIPPED_SHARE = 1e-3
@@ -61,17 +61,22 @@ def results_of(trial: Trial, calls: list[ops.Op]) -> list[torch.Tensor]:
 
 
 def checks_for(schemes: Collection[str]) -> list[str]:
-    """Lists all checks but those of the 8-bit schemes that are not named."""
-    return [check for check in CHECKS if (last := check.split()[-1]) in schemes or last not in _8_BIT_TOLERANCES]
+    """Lists all checks but those of the schemes that are not named: `int8`, `fp8`, and `codes` for other formats."""
+    return [check for check in CHECKS if (last := check.split()[-1]) in schemes or last not in _SCHEME_TOLERANCES]
 
 
-def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False) -> str | None:
-    """Says how the backend differs from the reference in one of `CHECKS`, or returns None if they agree."""
+def mismatch(kernels: Kernels, sizes: Sizes, check: str, trees: bool = False, calls: Check | None = None) -> str | None:
+    """Says how the backend differs from the reference, or returns None if they agree.
+
+    The check is one of `CHECKS`, unless its `calls` are given.
+    """
     trials = [
         Trial(backend, sizes, trees) for backend in (kernels, ReferenceKernels(torch.device("cpu"), kernels.dtype))
     ]
-    tolerance = max(_TOLERANCES[kernels.dtype], _8_BIT_TOLERANCES.get(check.split()[-1], 0))
-    for got, wanted in zip(*(results_of(trial, CHECKS[check](trial)) for trial in trials), strict=True):
+    tolerance = max(_TOLERANCES[kernels.dtype], _SCHEME_TOLERANCES.get(check.split()[-1], 0))
+    if check.endswith("codes") and kernels.dtype == torch.float32:
+        tolerance = _TOLERANCES[torch.float32]
+    for got, wanted in zip(*(results_of(trial, (calls or CHECKS[check])(trial)) for trial in trials), strict=True):
         peak = wanted.abs().max() if wanted.is_floating_point() else 0
         errors = (got - wanted).abs()
         allowed = tolerance * peak

@@ -23,7 +23,7 @@ RAGGED = Sizes(hidden=75, num_heads=6, num_kv_heads=2, head_dim=20, vocabulary=4
 UNGROUPED = Sizes(hidden=128, num_heads=2, num_kv_heads=2, head_dim=64, vocabulary=512)
 
 
-@pytest.mark.parametrize("check", checks_for(["int8"]))
+@pytest.mark.parametrize("check", checks_for(["int8", "codes"]))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_cpu_kernels_agree_with_the_reference(dtype, check):
     kernels = open_kernels("cpu", CPU, dtype, threads=3)

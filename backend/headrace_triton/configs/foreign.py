@@ -195,7 +195,7 @@ VLLM = ForeignSettings(
         "task": ("auto", "generate", "embed", "pooling"),
         "runner": ("auto", "generate", "embed", "pooling"),
         "skip_tokenizer_init": ("false",),
-        "load_format": ("auto", "safetensors"),
+        "load_format": ("auto", "safetensors", "gguf"),
         "generation_config": ("auto", "vllm"),
         # A backend's name alone changes no output, but the options that may follow it do.
         "guided_decoding_backend": ("auto", "xgrammar", "guidance", "outlines", "lm-format-enforcer"),

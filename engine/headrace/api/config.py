@@ -62,9 +62,9 @@ class ExecutorConfig(Options):
     )
     quantization: str = option(
         "none",
-        Choice("none", "int8", "fp8", *STORED_FORMATS),
-        "int8 and fp8 round the weights to 8 bits as they load. awq, gptq and compressed-tensors convert nothing, "
-        "and only require that the checkpoint is stored in that format.",
+        Choice("none", "int8", "int4", "fp8", *STORED_FORMATS, aliases={"modelopt_fp4": "modelopt"}),
+        "int8 and fp8 round the weights to 8 bits as they load, and int4 to 4 bits. The other values convert "
+        "nothing, and only require that the checkpoint is stored in that format.",
     )
     deterministic: bool = option(
         False,

@@ -6,7 +6,7 @@ A field has the name of its option, and `ExecutorConfig` has its default and its
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "mxfp4")
+STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "mxfp4", "modelopt", "gguf")
 """These values of `quantization` only require that the checkpoint is stored in that format."""
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -55,3 +57,21 @@ def usable_cores(root: Path = Path("/")) -> int:
         if all(limit.isdigit() for limit in limits):
             cores = min(cores, int(limits[0]) // int(limits[1]))
     return max(cores, 1)
+
+
+class Core(NamedTuple):
+    node: int
+    """The number of its NUMA node."""
+    cpus: frozenset[int]
+    """Its hardware threads."""
+
+
+def allowed_cores(root: Path = Path("/")) -> list[Core]:
+    """Returns the physical cores on which this thread may run, node by node."""
+    cpus_by_core = defaultdict[tuple[int, str], set[int]](set)
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
+        cpus_by_core[node, _read(folder / "topology/thread_siblings_list") or str(cpu)].add(cpu)
+    cores = (Core(node, frozenset(cpus)) for (node, _), cpus in cpus_by_core.items())
+    return sorted(cores, key=lambda core: core.node)

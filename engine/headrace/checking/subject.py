@@ -14,10 +14,12 @@ from tokenizers import Tokenizer
 from headrace.api.config import ExecutorConfig
 from headrace.base.option_types import is_integer
 from headrace.checking import samples
-from headrace.models.checkpoint.files import find_small_files, read_json
+from headrace.models.checkpoint.files import find_small_files, is_gguf, read_json
 from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.gguf.weights import GgufWeights
 from headrace.models.loading import open_model
+from headrace.models.transformers_backend.modules import build_module
 from headrace.protocol.model_info import PoolingInfo
 
 
@@ -50,6 +52,8 @@ class Subject:
     @property
     def quantization(self) -> Mapping[str, Any]:
         """The `quantization_config` of a checkpoint that is stored quantized. For any other, it is empty."""
+        if is_gguf(self.folder):
+            return {"quant_method": "gguf"}
         return quantization_of(read_json(self.folder / "config.json")) or {}
 
     @property
@@ -87,6 +91,8 @@ class Subject:
 
         It uses eager attention, since only that applies every feature, such as soft caps.
         """
+        if is_gguf(self.folder):
+            return self._load_gguf()
         options = {}
         if self.quantization.get("quant_method") == "fp8":
             # On a machine with a GPU, transformers would otherwise choose kernels that cannot run on the CPU.
@@ -104,6 +110,13 @@ class Subject:
         if unread:
             raise ValueError(f"it does not read the quantized tensor {min(unread)}")
         return model
+
+    def _load_gguf(self) -> Any:
+        """transformers gets the config that Headrace has made, and the weights as the gguf package dequantizes them."""
+        config = transformers.AutoConfig.from_pretrained(self.folder, attn_implementation="eager")
+        weights = GgufWeights(self.folder)
+        tensors = {name: weights.stored(name) for name in weights}
+        return build_module(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, tensors, torch.float32)
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -12,13 +12,13 @@ import torch
 
 from headrace.api.layer_configs import STORED_FORMATS, LoadConfig
 from headrace.base.errors import StartupError
-from headrace.models.checkpoint.files import find_checkpoint, has_safetensors, weight_files
+from headrace.models.checkpoint.files import find_checkpoint, has_safetensors, is_gguf, weight_files
 from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.models.checkpoint.generation import Generation, read_generation
 from headrace.models.checkpoint.ngram_hashes import with_ngram_hashes
 from headrace.models.checkpoint.pooling import read_pooling, trained_length
 from headrace.models.checkpoint.quantization_config import quantization_of
-from headrace.models.checkpoint.quantized import DequantizedWeights
+from headrace.models.checkpoint.quantized import QuantizedWeights
 from headrace.models.checkpoint.support import NATIVE, check_supported, is_causal_lm, own_classes, unsupported
 from headrace.models.checkpoint.tokenizer import open_tokenizer
 from headrace.models.checkpoint.weights import (
@@ -33,11 +33,15 @@ from headrace.models.families.configs import describe_decoder as describe_decode
 from headrace.models.families.configs import read_config_file
 from headrace.models.families.decoders import FAMILIES, SAVED_PREFIXES
 from headrace.models.families.spec import DecoderSpec, NotNativeError
+from headrace.models.gguf.weights import GgufWeights
 from headrace.models.layers.loader import stored_name
 from headrace.protocol.model_info import PoolingInfo
 from headrace.protocol.tokenizer_info import TokenizerInfo
+from headrace_kernels.trial import StoredAs
 
 logger = logging.getLogger(__name__)
+
+_SAMPLED_MATRICES = 7
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Model:
     """Opens the weights again after `weights` is closed. It is None if `module` holds them."""
     fingerprint: Fingerprint | None = None
     """The fingerprint of the weight files as they were when the model was opened."""
+    stored_format: str | None = None
+    """The value of the option `quantization` that names the checkpoint's format, if it is stored quantized."""
+    sampled_formats: frozenset[StoredAs] = frozenset()
+    """The formats of its first few quantized matrices, at which a GPU's kernels are checked."""
 
 
 def open_model(model: str, config: LoadConfig) -> Model:
@@ -79,6 +87,8 @@ def open_model(model: str, config: LoadConfig) -> Model:
             raise StartupError(
                 "the checkpoint's files have changed since they were loaded; update the weights from them"
             )
+        if is_gguf(folder):
+            return GgufWeights(folder)
         return load_pickles(paths) if is_pickled else SafetensorsWeights(paths)
 
     return replace(_open(read_config_file(folder), open_weights, folder, config), fingerprint=fingerprint)
@@ -105,19 +115,25 @@ def _open(
         stored = open_stored()
         if prefixes := SAVED_PREFIXES.get(raw_config["model_type"]):
             stored = RenamedWeights(stored, *prefixes)
-        return DequantizedWeights(stored, quantization) if quantization else stored
+        return QuantizedWeights(stored, quantization) if quantization else stored
 
     weights = reopen()
-    stored_format = weights.method if isinstance(weights, DequantizedWeights) else None
+    stored_format = weights.method if isinstance(weights, QuantizedWeights | GgufWeights) else None
     if config.quantization in STORED_FORMATS and config.quantization != stored_format:
         raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
+    stored_names = [name for name in weights if name.endswith("proj.weight")] if stored_format else []
+    samples = (weights.quantized(name) for name in stored_names[:_SAMPLED_MATRICES])
+    formats = frozenset(StoredAs(one.format, one.input_order is not None) for one in samples if one is not None)
     spec, module = _choose_layers(raw_config, weights, folder, config)
     if module is None:
         spec = with_ngram_hashes(spec, weights)
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
-        dtype = weights.read(embedding, (spec.vocab_size, spec.hidden_size)).dtype
+        shape = spec.vocab_size, spec.hidden_size
+        dtype = torch.bfloat16 if weights.read_quantized(embedding, shape) else weights.read(embedding, shape).dtype
     else:
-        weights = MemoryWeights(module.state_dict())
+        from headrace.models.transformers_backend.stored_codes import ModuleWeights
+
+        weights = ModuleWeights(module)
         dtype = module.dtype
     if not spec.causal:
         default_length = min(trained_length(folder, spec), spec.default_length or spec.max_positions)
@@ -135,6 +151,8 @@ def _open(
         folder=folder,
         module=module,
         reopen=reopen if module is None else None,
+        stored_format=stored_format,
+        sampled_formats=formats,
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headrace.api.layer_configs import LoadConfig
 from headrace.media.audio import AudioTower
-from headrace.models.checkpoint.quantized import DequantizedWeights
+from headrace.models.checkpoint.quantized import QuantizedWeights
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, Weights
 from headrace.models.layers.decoder import Decoder
@@ -41,21 +41,19 @@ class LoadedModel:
 def keeps_fp8(model: Model, config: LoadConfig, kernels: Kernels) -> bool:
     """Whether the checkpoint's FP8 weights stay as they are stored. They do unless another precision is asked for."""
     is_wanted = kernels.has_fp8 and (config.dtype, config.quantization) == ("auto", "none")
-    return is_wanted and isinstance(model.weights, DequantizedWeights) and model.weights.has_fp8_codes
+    return is_wanted and isinstance(model.weights, QuantizedWeights) and model.weights.has_fp8_codes
 
 
 def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shard, with_digest: bool) -> LoadedModel:
     """Reads the weights and closes the checkpoint. `with_digest` also hashes them, for the identity of KV blocks."""
     weights = DigestedWeights(model.weights, with_digest)
     fp8_codes = None
-    if isinstance(model.weights, DequantizedWeights) and keeps_fp8(model, config, kernels):
+    if isinstance(model.weights, QuantizedWeights) and keeps_fp8(model, config, kernels):
         fp8_codes = model.weights.fp8_codes
     resident_share = 1.0 if kernels.has_own_threads else config.gpu_weights_percent
-    is_quantized = fp8_codes is not None or config.quantization != "none"
-    itemsize = 1 if is_quantized else kernels.weight_dtype(model.dtype).itemsize
     require_memory(
         "the weights",
-        shard.num_parameters(model.spec, resident_share) * itemsize,
+        round(shard.num_parameters(model.spec, resident_share) * _bytes_per_weight(model, config, kernels)),
         usable_memory(kernels.device, config.gpu_memory_utilization),
         "choose a smaller model or dtype, or more ranks",
     )
@@ -72,6 +70,15 @@ def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shar
     # This string goes into the identity of stored KV blocks.
     quantization = "stored fp8" if fp8_codes else config.quantization
     return LoadedModel(network, shard, loader.sites, loader.linear_slices, tower, vision, source, quantization)
+
+
+def _bytes_per_weight(model: Model, config: LoadConfig, kernels: Kernels) -> float:
+    if config.quantization != "none":
+        return 0.6 if config.quantization == "int4" else 1
+    plain = kernels.weight_dtype(model.dtype).itemsize
+    if model.stored_format is None:
+        return plain
+    return min(model.fingerprint.num_bytes / model.spec.num_parameters, plain) if model.fingerprint else 0.5
 
 
 def _why_weights_are_fixed(model: Model, stays_in_fp8: bool) -> str | None:

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import sysconfig
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from headrace.api.config import ExecutorConfig
 from headrace.api.layer_configs import STORED_FORMATS
 from headrace.base.errors import StartupError
-from headrace.base.host import usable_cores
+from headrace.base.host import Core, usable_cores
 from headrace.models.families.embedding_modules import NgramSpec
 from headrace.models.families.gathered_modules import GatheredAttentionSpec, LatentAttentionSpec
 from headrace.models.families.modules import AttentionSpec
@@ -24,9 +24,10 @@ from headrace.runner.model_loader import keeps_fp8
 from headrace.startup.adapters import count_lora_slots
 from headrace.startup.checks import check_options, check_precision
 from headrace_kernels.backends import open_kernels
+from headrace_kernels.checks.formats import SAMPLE_FORMATS, checks_of
 from headrace_kernels.interface import Kernels
-from headrace_kernels.trial import Sizes
-from headrace_kernels.verify import mismatches
+from headrace_kernels.trial import Sizes, StoredAs
+from headrace_kernels.verify import mismatch, mismatches
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +46,15 @@ def resolve_config(config: ExecutorConfig, model: Model, position: int = 0) -> E
     return dataclasses.replace(config, device=_choose_device(config, position), device_ids=(), threads=threads)
 
 
-def open_device(model: Model, config: ExecutorConfig) -> Kernels:
+def open_device(model: Model, config: ExecutorConfig, cores: Sequence[Core] = ()) -> Kernels:
     """Opens the kernels for a config that `resolve_config` has returned. A GPU's are checked against the reference."""
     device = torch.device(config.device)
     dtype = _choose_dtype(config, model, device)
     backend = _choose_backend(config, device)
     _warn_of_gpu_options(config, device, backend)
-    kernels = open_kernels(backend, device, dtype, config.threads or 1, config.deterministic)
+    kernels = open_kernels(
+        backend, device, dtype, config.threads or 1, config.deterministic, [core.cpus for core in cores]
+    )
     try:
         check_precision(config, kernels)
         if device.type == "cuda" and backend == "cuda":
@@ -77,7 +80,12 @@ def kernel_sizes(spec: DecoderSpec) -> list[Sizes]:
 
 
 def check_kernels(
-    kernels: Kernels, spec: DecoderSpec, trees: bool = False, schemes: Collection[str] = (), adapters: bool = False
+    kernels: Kernels,
+    spec: DecoderSpec,
+    trees: bool = False,
+    schemes: Collection[str] = (),
+    adapters: bool = False,
+    formats: Collection[StoredAs] = (),
 ) -> None:
     """Raises if a kernel that the model needs disagrees with the reference, at the model's sizes."""
     logger.info("checking the kernels against the reference")
@@ -112,18 +120,27 @@ def check_kernels(
         "types": not spec.causal,
     }
     skipped = [word for word, needed in is_needed.items() if not needed]
-    if found := [one for sizes in kernel_sizes(spec) for one in mismatches(kernels, sizes, trees, schemes, skipped)]:
+    found = [one for sizes in kernel_sizes(spec) for one in mismatches(kernels, sizes, trees, schemes, skipped)]
+    for stored_as in formats:
+        for name, calls in checks_of(str(stored_as.format), stored_as).items():
+            if moe or not name.startswith("experts"):
+                found += filter(None, [mismatch(kernels, kernel_sizes(spec)[0], name, calls=calls)])
+    if found:
         raise StartupError(f"refusing to serve, since kernels disagree with the reference: {'; '.join(found)}")
 
 
 def _check_gpu_kernels(model: Model, config: ExecutorConfig, kernels: Kernels) -> None:
     schemes: set[str] = {config.quantization, config.kv_cache_dtype}
-    if keeps_fp8(model, config.load_config, kernels):
+    stays_in_fp8 = keeps_fp8(model, config.load_config, kernels)
+    if stays_in_fp8:
         schemes.add("fp8")
     local_spec = Shard(tp_size=config.tensor_parallel).local_spec(model.spec)
     has_adapters = count_lora_slots(config, kernels) > 0
+    formats = set(model.sampled_formats) if config.quantization in ("none", "int4") and not stays_in_fp8 else set()
+    if config.quantization == "int4":
+        formats.add(SAMPLE_FORMATS["int4"])
     with torch.cuda.device(kernels.device):
-        check_kernels(kernels, local_spec, config.speculative_config.drafts_trees, schemes, has_adapters)
+        check_kernels(kernels, local_spec, config.speculative_config.drafts_trees, schemes, has_adapters, formats)
 
 
 def _warn_of_gpu_options(config: ExecutorConfig, device: torch.device, backend: str) -> None:

@@ -35,6 +35,7 @@ from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.drafting import Drafting
 from headrace.startup.adapters import open_adapters, with_lora_vocab_size
 from headrace.startup.device import open_device, resolve_config
+from headrace.startup.pinning import cores_to_pin, on_nodes_of
 from headrace.startup.speculation import lookahead_sizes, make_drafting
 from headrace.startup.tiers import build_tiers
 from headrace.text.vocabulary import Vocabulary
@@ -61,9 +62,10 @@ def start_engine(
         try:
             topology = _open_topology(config, launch, on_loss)
             on_failure.callback(topology.close)
-            kernels = open_device(model, resolved)
+            cores = cores_to_pin(resolved, launch.gpu_index)
+            kernels = open_device(model, resolved, cores)
             on_failure.callback(kernels.close)
-            with torch.cuda.device(cuda_index(kernels.device)):
+            with torch.cuda.device(cuda_index(kernels.device)), on_nodes_of(cores):
                 engine = build_engine(model, resolved, kernels, topology)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"too little memory: {first_line(error)}") from None

@@ -40,6 +40,7 @@ from headrace.runner.sizing import Capacity, usable_memory
 from headrace.runner.worker import Worker, WorkerSetup, cuda_index
 from headrace.startup.adapters import count_lora_slots, open_adapters
 from headrace.startup.device import open_device, resolve_config
+from headrace.startup.pinning import cores_to_pin, on_nodes_of
 
 logger = logging.getLogger("headrace.follower")
 
@@ -168,7 +169,8 @@ class _Follower:
         load_config = replace(config.load_config, revision=None, tokenizer=None, chat_template=None)
         self._model = open_model(checkpoint, load_config)
         self._config = replace(resolve_config(config, self._model, self._launch.gpu_index), storage=None)
-        self._kernels = open_device(self._model, self._config)
+        self._cores = cores_to_pin(self._config, self._launch.gpu_index)
+        self._kernels = open_device(self._model, self._config, self._cores)
         torch.set_num_threads(self._config.threads or 1)
         torch.cuda.set_device(cuda_index(self._kernels.device))
 
@@ -181,7 +183,8 @@ class _Follower:
         shard = DistributedShard.open(store, self._rank, config.parallel_config, kernels.device)
         shard.connect(kernels.device)
         kv_spec = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
-        loaded = load_network(self._model, config.load_config, kernels, shard, with_digest=False)
+        with on_nodes_of(self._cores):
+            loaded = load_network(self._model, config.load_config, kernels, shard, with_digest=False)
         # A follower needs only the slots, since rank 0 reads the adapters and sends them.
         slots_config = replace(config, lora=None, pinned_loras=(), max_loras=count_lora_slots(config, kernels))
         make_bank = functools.partial(ShardBank, loaded)

@@ -8,7 +8,7 @@ import torch
 
 from headrace_kernels import ops, scoring
 from headrace_kernels.scoring import ScoreQuery
-from headrace_kernels.trial import LIMITS, Check, Trial
+from headrace_kernels.trial import LIMITS, Check, StoredAs, Trial
 
 _NAMED_IDS = (7, 0)
 _SCORE_QUERIES = [
@@ -22,7 +22,7 @@ _SCORE_QUERIES = [
 _RECORD_WORDS = max(query.record_words for query in _SCORE_QUERIES)
 
 
-def _embed(trial: Trial, positions: bool, scheme: str | None = None) -> list[ops.Op]:
+def embed_calls(trial: Trial, positions: bool, scheme: str | StoredAs | None = None) -> list[ops.Op]:
     hidden = trial.sizes.hidden
     position_table = trial.weight(LIMITS.length, hidden) if positions else None
     return [ops.Embed(trial.weight(90, hidden, scheme), trial.buffer(hidden), position_table)]
@@ -44,8 +44,8 @@ def _norm(trial: Trial, bias: bool, rows: ops.Rows, accumulate: bool = False) ->
     return [ops.Norm(trial.buffer(hidden), trial.buffer(hidden), trial.vector(hidden), shift, 1e-5, rows, accumulate)]
 
 
-def _experts(
-    trial: Trial, normalize: bool, scheme: str | None = None, held: slice = slice(0, 5), count: int = 5
+def experts_calls(
+    trial: Trial, normalize: bool, scheme: str | StoredAs | None = None, held: slice = slice(0, 5), count: int = 5
 ) -> list[ops.Op]:
     kernels = trial.kernels
     hidden = min(trial.sizes.hidden, 256)
@@ -67,7 +67,7 @@ def _experts(
 def _varied_experts(
     trial: Trial, in_groups: bool = False, biased: bool = False, weighs_inputs: bool = False
 ) -> list[ops.Op]:
-    route, experts = _experts(trial, normalize=not weighs_inputs, held=slice(1, 8), count=9)
+    route, experts = experts_calls(trial, normalize=not weighs_inputs, held=slice(1, 8), count=9)
     assert isinstance(route, ops.Route)
     assert isinstance(experts, ops.Experts)
     route = dataclasses.replace(route, uses_sigmoid=not biased)
@@ -91,8 +91,8 @@ def _experts_with_factors(trial: Trial) -> list[ops.Op]:
     return [route, dataclasses.replace(experts, route=route)]
 
 
-def _linear(
-    trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS, scheme: str | None = None
+def linear_calls(
+    trial: Trial, bias: bool, accumulate: bool, rows: ops.Rows = ops.Rows.TOKENS, scheme: str | StoredAs | None = None
 ) -> list[ops.Op]:
     hidden = trial.sizes.hidden
     outputs = 104
@@ -253,11 +253,11 @@ def unpack_records(words: torch.Tensor, count: int) -> list[torch.Tensor]:
 
 def _in_8_bits(scheme: str) -> dict[str, Check]:
     checks: dict[str, Check] = {
-        "embed": lambda trial: _embed(trial, positions=True, scheme=scheme),
-        "linear": lambda trial: _linear(trial, bias=False, accumulate=False, scheme=scheme),
-        "linear with residual": lambda trial: _linear(trial, bias=True, accumulate=True, scheme=scheme),
-        "linear to logits": lambda trial: _linear(trial, False, False, ops.Rows.OUTPUTS, scheme),
-        "experts": lambda trial: _experts(trial, normalize=True, scheme=scheme),
+        "embed": lambda trial: embed_calls(trial, positions=True, scheme=scheme),
+        "linear": lambda trial: linear_calls(trial, bias=False, accumulate=False, scheme=scheme),
+        "linear with residual": lambda trial: linear_calls(trial, bias=True, accumulate=True, scheme=scheme),
+        "linear to logits": lambda trial: linear_calls(trial, False, False, ops.Rows.OUTPUTS, scheme),
+        "experts": lambda trial: experts_calls(trial, normalize=True, scheme=scheme),
         "attention": lambda trial: _attention(trial, rope=True, scheme=scheme),
         "attention with sinks": lambda trial: _attention(trial, rope=True, window=ops.Window(50, 4), scheme=scheme),
     }
@@ -265,17 +265,17 @@ def _in_8_bits(scheme: str) -> dict[str, Check]:
 
 
 CHECKS: dict[str, Check] = {
-    "embed": lambda trial: _embed(trial, positions=False),
-    "embed with positions": lambda trial: _embed(trial, positions=True),
+    "embed": lambda trial: embed_calls(trial, positions=False),
+    "embed with positions": lambda trial: embed_calls(trial, positions=True),
     "gather": lambda trial: [ops.Gather(trial.buffer(trial.sizes.hidden), trial.buffer(trial.sizes.hidden))],
     "RMSNorm": lambda trial: _norm(trial, bias=False, rows=ops.Rows.TOKENS),
     "RMSNorm of outputs": lambda trial: _norm(trial, bias=False, rows=ops.Rows.OUTPUTS),
     "LayerNorm": lambda trial: _norm(trial, bias=True, rows=ops.Rows.TOKENS),
     "LayerNorm of outputs": lambda trial: _norm(trial, bias=True, rows=ops.Rows.OUTPUTS),
-    "linear": lambda trial: _linear(trial, bias=False, accumulate=False),
-    "linear with bias": lambda trial: _linear(trial, bias=True, accumulate=False),
-    "linear with residual": lambda trial: _linear(trial, bias=True, accumulate=True),
-    "linear to logits": lambda trial: _linear(trial, bias=False, accumulate=False, rows=ops.Rows.OUTPUTS),
+    "linear": lambda trial: linear_calls(trial, bias=False, accumulate=False),
+    "linear with bias": lambda trial: linear_calls(trial, bias=True, accumulate=False),
+    "linear with residual": lambda trial: linear_calls(trial, bias=True, accumulate=True),
+    "linear to logits": lambda trial: linear_calls(trial, bias=False, accumulate=False, rows=ops.Rows.OUTPUTS),
     "gated SiLU": lambda trial: _activation(trial, "silu", gated=True),
     "GELU": lambda trial: _activation(trial, "gelu_tanh", gated=False),
     "attention": lambda trial: _attention(trial, rope=False),
@@ -314,8 +314,8 @@ CHECKS: dict[str, Check] = {
     "attention with biases": lambda trial: _varied_attention(trial, bias=True),
     "attention to all": lambda trial: _varied_attention(trial, whole=True),
     "attention to all with biases": lambda trial: _varied_attention(trial, whole=True, bias=True),
-    "experts": lambda trial: _experts(trial, normalize=False),
-    "some experts": lambda trial: _experts(trial, normalize=True, held=slice(2, 4)),
+    "experts": lambda trial: experts_calls(trial, normalize=False),
+    "some experts": lambda trial: experts_calls(trial, normalize=True, held=slice(2, 4)),
     "experts in groups": lambda trial: _varied_experts(trial, in_groups=True),
     "experts with factors": _experts_with_factors,
     "experts that are clamped": lambda trial: _varied_experts(trial, biased=True),

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -29,11 +29,13 @@ from headrace_kernels.cpu import (
 )
 from headrace_kernels.cpu.allocation import Arena, lazy_zeros
 from headrace_kernels.cpu.calls import Call
+from headrace_kernels.cpu.code_panels import as_code_panels
 from headrace_kernels.cpu.compact import ROUND_ROWS, compacted
 from headrace_kernels.cpu.jit import HAS_AMX, HAS_VNNI, LANES, MULTIPLIES_PAIRS
 from headrace_kernels.cpu.panels import ROUNDING_COMPACT, as_pairs, as_panels, padded
 from headrace_kernels.cpu.quads import as_quads
 from headrace_kernels.cpu.team import Team, TeamProgram
+from headrace_kernels.formats import QuantizedMatrix
 from headrace_kernels.interface import BlockFormat, Kernels, Program
 from headrace_kernels.quantization import quantize
 
@@ -97,28 +99,30 @@ def _kv_layouts(dtype: torch.dtype) -> tuple[str, str | None]:
 
 class CpuKernels(Kernels):
     """Activations and sums are float32, whatever the weights and the KV pool are. In pairs or on AMX, a product
-    first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8.
+    first rounds its inputs to bfloat16, as a GPU's does. With int8 weights, it rounds them to int8. With other
+    quantized weights it does so too, unless the dtype is float32 or the codes are FP8.
     """
 
     has_own_threads = True
     span_rows = 48
     has_fp8 = False
 
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, cores: Sequence[Collection[int]] = ()) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
         self.kv_layout, self.earlier_kv_layout = _kv_layouts(dtype)
-        self._team = Team(threads)
+        self._team = Team(threads, cores)
         self._arena = Arena()
 
     def build(self, calls: Sequence[ops.Op], batch: Batch) -> Program:
         rounded = functools.cache(self.buffer)
-        mixtures = experts.ExpertsRecorder(batch, rounded, self._team.threads)
+        record_linear = functools.partial(linear.record_linear, rounded=rounded, is_exact=self.dtype == torch.float32)
+        mixtures = experts.ExpertsRecorder(batch, record_linear, self._team.threads)
         stretches = list[Program | ops.Exchange]()
 
         def record(call: ops.Op) -> list[Call]:
             if isinstance(call, ops.Linear):
-                return linear.record_linear(call, rounded)
+                return record_linear(call)
             return mixtures.record(call) if isinstance(call, ops.Experts) else [_RECORDERS[type(call)](call, batch)]
 
         for is_break, run in itertools.groupby(calls, lambda call: isinstance(call, ops.Exchange)):
@@ -147,6 +151,12 @@ class CpuKernels(Kernels):
 
     def pack_quantized(self, matrix: torch.Tensor, scheme: str) -> ops.Weight:
         return self._keep(as_panels(as_quads(*quantize(matrix, scheme))).view(torch.uint32), matrix)
+
+    def pack_codes(self, matrix: QuantizedMatrix) -> ops.Weight:
+        panels = as_code_panels(matrix)
+        data = self._arena.zeros(panels.shape, panels.dtype).copy_(panels)
+        order = None if matrix.input_order is None else matrix.padded(len(matrix), matrix.depth).input_order
+        return ops.Weight(data, *matrix.shape, format=matrix.format, input_order=order)
 
     def _keep(self, packed: torch.Tensor, matrix: torch.Tensor) -> ops.Weight:
         return ops.Weight(self._arena.zeros(packed.shape, packed.dtype).copy_(packed), *matrix.shape)

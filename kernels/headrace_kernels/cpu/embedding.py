@@ -5,6 +5,7 @@ import numpy as np
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, optional_matrix, record_call
+from headrace_kernels.cpu.code_linear import lookup_arguments, read_code_column
 from headrace_kernels.cpu.compact import read_compact_column
 from headrace_kernels.cpu.jit import helper
 from headrace_kernels.cpu.panels import COMPACT, QUADS, STORAGE, read_column
@@ -36,7 +37,10 @@ def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> Non
         if slot >= 0 and token_id < ints(args.saved_rows)[slot]:
             widen(out, head_address(args.saved, slot, token_id), args.saved_storage, args.width, args.scale)
         elif args.type_table or not token_type:
-            _look_up(out, args.table, args.storage, args.width, plain_id, False)
+            if args.widen:
+                read_code_column(args, out, plain_id, scratch)
+            else:
+                _look_up(out, args.table, args.storage, args.width, plain_id, False)
             scale_into(out, out, args.width, args.scale)
         if args.type_table:
             _look_up(out, args.type_table, args.type_storage, args.width, token_type, True)
@@ -62,8 +66,9 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
     }
     for prefix, table in (("", op.table), ("position_", op.position_table), ("type_", op.type_table)):
         arguments[f"{prefix}table"] = table.data.flatten() if table else None
-        arguments[f"{prefix}storage"] = STORAGE[table.data.dtype] if table else None
-    return record_call(_embed, arguments, ops.Rows.TOKENS, TASK_ROWS)
+        arguments[f"{prefix}storage"] = STORAGE[table.data.dtype] if table and not table.format else None
+    code_arguments, scratch_bytes = lookup_arguments(op.table)
+    return record_call(_embed, arguments | code_arguments, ops.Rows.TOKENS, TASK_ROWS, scratch_bytes=scratch_bytes)
 
 
 def _embed_ngrams(args: Record, first: int, end: int, head: int, scratch: int) -> None:

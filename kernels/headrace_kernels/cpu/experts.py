@@ -9,7 +9,6 @@ from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.jit import TILE_ROWS, helper
-from headrace_kernels.cpu.linear import record_linear
 from headrace_kernels.cpu.pointers import Record, call, floats, ints, longs, row_address
 from headrace_kernels.cpu.rowwise import TASK_ROWS, add_into, record_activation, scale_into
 
@@ -83,10 +82,10 @@ def _for_each_expert(args: Record, first: int, end: int, piece: int, scratch: in
 class ExpertsRecorder:
     """Records the calls of MoE layers, and owns the memory that they point to."""
 
-    def __init__(self, batch: Batch, rounded: Callable[[int, int], torch.Tensor], threads: int) -> None:
+    def __init__(self, batch: Batch, record_linear: Callable[[ops.Linear], list[Call]], threads: int) -> None:
         self._batch = batch
         self._pieces = threads * _PIECES_PER_THREAD
-        self._rounded = rounded
+        self._record_linear = record_linear
         self._kept: list[object] = []
 
     def record(self, op: ops.Experts) -> list[Call]:
@@ -128,13 +127,22 @@ class ExpertsRecorder:
         choices: int,
     ) -> list[Call]:
         each = [
-            record_linear(ops.Linear(x, out, weight, None if biases is None else biases[index]), self._rounded)
+            self._record_linear(ops.Linear(x, out, weight, None if biases is None else biases[index]))
             for index, weight in enumerate(weights)
         ]
-        table = torch.tensor([calls[-1].arguments.ctypes.data for calls in each])
-        (*rounding, product) = each[0]
-        self._kept += [each, table]
-        arguments: dict[str, Argument] = {"function": product.function, "arguments": table, "starts": starts}
-        arguments |= {"experts": len(weights), "panels": product.columns, "pieces": self._pieces}
-        grouped = record_call(_for_each_expert, arguments, product.rows, _ALL_ROWS, self._pieces, product.scratch_bytes)
-        return [*(self._repeated(call, choices) for call in rounding), grouped]
+        *preparations, products = zip(*each, strict=True)
+        if weights[0].input_order is None:
+            # All experts prepare their inputs in the same way.
+            prepared = [self._repeated(calls[0], choices) for calls in preparations]
+        else:
+            prepared = [self._grouped(calls, starts) for calls in preparations]
+        return [*prepared, self._grouped(products, starts)]
+
+    def _grouped(self, calls: Sequence[Call], starts: torch.Tensor) -> Call:
+        """Takes one call for each expert, and runs it on that expert's rows."""
+        first = calls[0]
+        table = torch.tensor([one.arguments.ctypes.data for one in calls])
+        self._kept += [calls, table]
+        arguments: dict[str, Argument] = {"function": first.function, "arguments": table, "starts": starts}
+        arguments |= {"experts": len(calls), "panels": first.columns, "pieces": self._pieces}
+        return record_call(_for_each_expert, arguments, first.rows, _ALL_ROWS, self._pieces, first.scratch_bytes)

@@ -46,14 +46,15 @@ def _l2_bytes() -> int:
 
 
 L2_BYTES = _l2_bytes()
+_SOURCES = ("*.py", "cpu/*.py", "formats/matrix.py", "ops/*.py")
 
 
 def _cache_folder() -> Path:
     """The name covers the processor and every source file, since a kernel includes code from other files."""
     processor = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
     digest = hashlib.sha256(f"{numba.__version__} {llvmlite.__version__} {processor} {FEATURES}".encode())
-    package = Path(__file__).parent
-    for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py"), *package.parent.glob("ops/*.py")]):
+    package = Path(__file__).parents[1]
+    for source in sorted(path for pattern in _SOURCES for path in package.glob(pattern)):
         digest.update(source.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return root / "headrace" / "kernels" / digest.hexdigest()[:16]

@@ -9,17 +9,15 @@ from headrace_kernels import ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu import amx_linear
 from headrace_kernels.cpu.calls import Argument, Call, record_call
+from headrace_kernels.cpu.code_linear import record_code_linear
 from headrace_kernels.cpu.compact import CompactTile
-from headrace_kernels.cpu.jit import L2_BYTES, PANEL, TILE_ROWS
+from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
 from headrace_kernels.cpu.panels import BFLOAT16, COMPACT, PAIRS, QUADS, STORAGE, padded, round_to_pairs
 from headrace_kernels.cpu.pointers import Record, call, head_address, longs, row_address
-from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for
+from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for, row_block
 from headrace_kernels.cpu.quads import GROUP, QuadTile, num_groups, round_to_quads
 from headrace_kernels.cpu.rowwise import scale_into
 
-# A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
-_ROW_BLOCK_BYTES = max(400 * 1024, L2_BYTES // 2)
-_FEWEST_TILES = 4
 _ROUNDED_ROWS = 16
 _HEAD_ROWS = 8 * TILE_ROWS
 
@@ -68,8 +66,13 @@ def _round_to_quads(args: Record, first: int, end: int, column: int, scratch: in
         round_to_quads(row_address(args.out, row), row_address(args.x, row), args.width)
 
 
-def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor]) -> list[Call]:
-    """Records the calls of a product. `rounded` gives a buffer for so many rows of so many words."""
+def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor], is_exact: bool) -> list[Call]:
+    """Records the calls of a product. `rounded` gives a buffer for so many rows of so many words.
+
+    With `is_exact`, a quantized matrix multiplies its inputs as they are.
+    """
+    if op.weight.format:
+        return record_code_linear(op, rounded, is_exact)
     storage = STORAGE[op.weight.data.dtype]
     inputs = op.weight.inputs
     on_amx = amx_linear.takes(op.weight)
@@ -102,7 +105,7 @@ def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type) -> 
         "accumulate": ADD if op.accumulate else REPLACE,
         "product": product_for(STORAGE[panels.dtype], tile).address,
     }
-    rows = TILE_ROWS * max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * depth * TILE_ROWS))
+    rows = row_block(depth)
     columns = padded(op.weight.outputs) // PANEL
     if tile is not CompactTile:
         return record_call(_linear, arguments, op.rows, rows, columns)

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headrace_kernels.cpu.jit import LANES, TILE_ROWS, by_address
+from headrace_kernels.cpu.jit import L2_BYTES, LANES, TILE_ROWS, by_address
 from headrace_kernels.cpu.panels import PAIRS, emit_row_load, row_bytes
 from headrace_kernels.cpu.pointers import primitive
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, multiply_add
@@ -25,6 +25,14 @@ I64 = ir.IntType(64)
 # So many pages are read at once, since memory then delivers more.
 STREAMS = 4
 CACHE_LINE = 64
+# A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
+_ROW_BLOCK_BYTES = max(400 * 1024, L2_BYTES // 2)
+_FEWEST_TILES = 4
+
+
+def row_block(row_words: int) -> int:
+    """Returns how many rows of inputs one task of a product takes."""
+    return TILE_ROWS * max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * row_words * TILE_ROWS))
 
 
 def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:

@@ -62,7 +62,7 @@ def read_quad_column(out: int, panels: int, width: int, column: int) -> None:
 
 
 @primitive(types.void, types.int64, VECTOR)
-def _store_codes(builder: ir.IRBuilder, address: ir.Value, codes: ir.Value) -> None:
+def store_codes(builder: ir.IRBuilder, address: ir.Value, codes: ir.Value) -> None:
     narrow = builder.trunc(builder.fptosi(codes, WORDS), ir.VectorType(_I8, LANES))
     builder.store(narrow, builder.inttoptr(address, narrow.type.as_pointer()), align=1)
 
@@ -82,7 +82,7 @@ def round_to_quads(out: int, values: int, width: int) -> None:
         scales[group] = scale = lane_max(peak) * np.float32(1 / 127)
         for lane in range(0, GROUP, LANES):
             codes = nearest(load(x, group * GROUP + lane, width) * splat(np.float32(1) / scale))
-            _store_codes(out + group * GROUP + lane, codes)
+            store_codes(out + group * GROUP + lane, codes)
             total = fma(codes, splat(scale), total)
     scales[groups] = lane_sum(total)
 
@@ -120,13 +120,13 @@ def _add_quads_anywhere(builder: ir.IRBuilder, weights: ir.Value, x: ir.Value, t
 
 
 if HAS_VNNI:
-    _add_quads = _add_quads_vnni
+    add_quads = _add_quads_vnni
 elif LANES == 16 and "+avx512bw" in FEATURES:
-    _add_quads = _add_quads_avx512
+    add_quads = _add_quads_avx512
 elif LANES == 8 and "+avx2" in FEATURES:
-    _add_quads = _add_quads_avx2
+    add_quads = _add_quads_avx2
 else:
-    _add_quads = _add_quads_anywhere
+    add_quads = _add_quads_anywhere
 
 
 class QuadTile(Tile):
@@ -147,7 +147,7 @@ class QuadTile(Tile):
             weights = [builder.bitcast(half, quads) for half in self._panel_row(k)]
             for row, pair in enumerate(exact):
                 x = builder.bitcast(self._input(row, k), quads)
-                pair[:] = [_add_quads(builder, weight, x, total) for weight, total in zip(weights, pair, strict=True)]
+                pair[:] = [add_quads(builder, weight, x, total) for weight, total in zip(weights, pair, strict=True)]
         for row, (pair, totals) in enumerate(zip(exact, self.sums, strict=True)):
             scale = self._input(row, builder.add(self.depth, index))
             for own, total in zip(pair, totals, strict=True):

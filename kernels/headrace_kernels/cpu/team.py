@@ -1,12 +1,15 @@
 """The threads that replay recorded calls.
 
 Each thread owns a share of a call's tasks, so that it reads weights in one run, and then takes what the others
-have left. A call ends when its tasks are done, not when all threads have arrived: a thread that the system gave
+have left, nearest first. Threads report their tasks to a group of eight, and only a group that is done reports to the
+team, so no counter has many writers. A call ends when its tasks are done, not when all threads have arrived: a thread that the system gave
 to another process holds up the rest only while it is inside a task. Between programs the threads sleep.
 """
 
+import contextlib
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -22,6 +25,7 @@ from headrace_kernels.interface import Program
 # Every counter has a cache line to itself.
 _LINE = 64
 _SPINS_BEFORE_YIELD = 2000
+_GROUP_THREADS = 8
 
 _CALL = np.dtype([(name, "i8") for name in ("function", "arguments", "rows", "task_rows", "columns")])
 _JOB = np.dtype(
@@ -56,30 +60,53 @@ def _row_blocks(request: Record, recorded: Record) -> int:
 
 
 @helper
+def _num_counters(threads: int) -> int:
+    """A call has a counter for the team, one for each group, and one for each thread's claims."""
+    return 1 + (threads + _GROUP_THREADS - 1) // _GROUP_THREADS + threads
+
+
+@helper
+def _take_tasks(request: Record, recorded: Record, claimed: int, first: int, end: int, scratch: int) -> int:
+    """Does what is left of one thread's tasks, and returns how many that were."""
+    rows = request.shape[recorded.rows]
+    row_blocks = _row_blocks(request, recorded)
+    done = 0
+    while first + atomic_load(claimed) < end:
+        task = first + atomic_add(claimed, 1)
+        if task < end:
+            block, column = divmod(task, recorded.columns)
+            first_row = rows * block // row_blocks
+            end_row = rows * (block + 1) // row_blocks
+            call(recorded.function, (recorded.arguments, first_row, end_row, column, scratch))
+            done += 1
+    return done
+
+
+@helper
 def _replay(request: Record, thread: int) -> None:
     scratch = request.scratch + thread * request.scratch_stride
+    threads = request.threads
+    groups = (threads + _GROUP_THREADS - 1) // _GROUP_THREADS
     for index in range(request.num_calls):
         recorded = _call_at(request.calls + index * _CALL_BYTES)
-        rows = request.shape[recorded.rows]
-        row_blocks = _row_blocks(request, recorded)
-        tasks = row_blocks * recorded.columns
-        finished = request.counters + index * (request.threads + 1) * _LINE
-        for turn in range(request.threads):
-            owner = (thread + turn) % request.threads
-            claimed = finished + (owner + 1) * _LINE
-            first = tasks * owner // request.threads
-            end = tasks * (owner + 1) // request.threads
+        tasks = _row_blocks(request, recorded) * recorded.columns
+        finished = request.counters + index * _num_counters(threads) * _LINE
+        for group_turn in range(groups):
+            group = (thread // _GROUP_THREADS + group_turn) % groups
+            lowest = group * _GROUP_THREADS
+            size = min(_GROUP_THREADS, threads - lowest)
+            group_tasks = tasks * (lowest + size) // threads - tasks * lowest // threads
+            group_finished = finished + (1 + group) * _LINE if groups > 1 else finished
+            if group_turn and atomic_load(group_finished) == group_tasks:
+                continue
             done = 0
-            while first + atomic_load(claimed) < end:
-                task = first + atomic_add(claimed, 1)
-                if task < end:
-                    block, column = divmod(task, recorded.columns)
-                    first_row = rows * block // row_blocks
-                    end_row = rows * (block + 1) // row_blocks
-                    call(recorded.function, (recorded.arguments, first_row, end_row, column, scratch))
-                    done += 1
-            if done:
-                atomic_add(finished, done)
+            for turn in range(size):
+                owner = lowest + (thread + turn) % size
+                claimed = finished + (1 + groups + owner) * _LINE
+                first = tasks * owner // threads
+                done += _take_tasks(request, recorded, claimed, first, tasks * (owner + 1) // threads, scratch)
+            if done and atomic_add(group_finished, done) + done == group_tasks and groups > 1:
+                atomic_add(finished, group_tasks)
         _await_value(finished, tasks)
 
 
@@ -91,7 +118,7 @@ def _lead(shared: int, address: int, tokens: int, spans: int, outputs: int) -> N
     request.shape[0] = tokens
     request.shape[1] = spans
     request.shape[2] = outputs
-    for counter in range(request.num_calls * (request.threads + 1)):
+    for counter in range(request.num_calls * _num_counters(request.threads)):
         longs(request.counters + counter * _LINE)[0] = 0
     for index in range(request.num_calls):
         recorded = _call_at(request.calls + index * _CALL_BYTES)
@@ -130,7 +157,9 @@ def _dismiss(shared: int, followers: int) -> None:
 class Team:
     """The calling thread and `threads - 1` more. Only one thread may call it at a time."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cores: Sequence[Collection[int]] = ()) -> None:
+        """`cores` has the CPUs to which each thread is pinned. The calling thread stays free, so the first is spare."""
+        self._cores = cores
         self.threads = threads
         self._shared = lazy_zeros([_CURRENT_JOB + _LINE], torch.uint8)
         self._address = self._shared.data_ptr()
@@ -143,6 +172,10 @@ class Team:
             follower.start()
 
     def _serve(self, thread: int) -> None:
+        if self._cores:
+            # A sandbox may forbid this, and the thread then runs wherever the system puts it.
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, self._cores[thread])
         # As a method, this keeps the shared memory alive for as long as the thread.
         _follow(self._address, thread)
 
@@ -167,7 +200,7 @@ class TeamProgram(Program):
             ],
             _CALL,
         )
-        self._counters = lazy_zeros([len(calls), team.threads + 1, _LINE], torch.uint8)
+        self._counters = lazy_zeros([len(calls), _num_counters.py_func(team.threads), _LINE], torch.uint8)
         scratch_lines = max(recorded.scratch_bytes for recorded in calls) // _LINE + 1
         self._scratch = lazy_zeros([team.threads, scratch_lines * _LINE], torch.uint8)
         memory = self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0)

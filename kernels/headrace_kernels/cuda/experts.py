@@ -11,6 +11,7 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.codes import layout_of
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 from headrace_kernels.cuda.linear import multiply_tile, plan_rounding, tile_for
 from headrace_kernels.cuda.rowwise import plan_activation
@@ -47,6 +48,7 @@ def _grouped_product(
     x_scales: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    input_orders: tl.tensor,
     biases: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -57,6 +59,7 @@ def _grouped_product(
     PAIRS_PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -73,13 +76,15 @@ def _grouped_product(
         is_first = tl.load(members + expert * TOKENS, is_held, -1) == tl.program_id(2)
         count = tl.load(counts + expert, is_first, 0)
     own_scales = None if scales is None else scales + expert * 2 * OUTPUTS
+    own_weights = weights + expert * OUTPUTS * (INPUTS if LAYOUT is None else LAYOUT.row_bytes)
+    own_order = None if input_orders is None else input_orders + expert * LAYOUT.depth
     own_bias = None if biases is None else biases + expert * OUTPUTS
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         indices = start + tl.arange(0, ROWS)
         pairs = tl.load(members + expert * TOKENS + indices, indices < count, 0).to(tl.int64)
         multiply_tile(
-            out, x, x_scales, weights + expert * OUTPUTS * INPUTS, own_scales, own_bias,
-            pairs // PAIRS_PER_ROW, pairs, indices < count, OUTPUTS, INPUTS, False, ROWS, COLUMNS, DEPTH,
+            out, x, x_scales, own_weights, own_scales, own_order, own_bias,
+            pairs // PAIRS_PER_ROW, pairs, indices < count, OUTPUTS, INPUTS, LAYOUT, False, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
 
 
@@ -138,9 +143,21 @@ def plan_experts(op: ops.Experts, shape: StepShape, workspace: Workspace) -> lis
             "PAIRS_PER_ROW": pairs_per_row,
             "OUTPUTS": first.outputs,
             "INPUTS": first.inputs,
+            "LAYOUT": layout_of(first),
         }
         grid = triton.cdiv(usual_rows, tile.rows), triton.cdiv(first.outputs, tile.columns), min(experts, pairs)
-        tensors = out, x, x_scales, first.data, first.scales, biases, members, counts, op.route.chosen
+        tensors = (
+            out,
+            x,
+            x_scales,
+            first.data,
+            first.scales,
+            first.input_order,
+            biases,
+            members,
+            counts,
+            op.route.chosen,
+        )
         return [*launches, Launch(_grouped_product, grid, tensors, sizes | tile.constants, tile.options)]
 
     # The first product is linear, so a share of its input can be taken of its result.

@@ -1,7 +1,7 @@
 """Products with weights.
 
 A single row has a kernel of its own, more rows go to cuBLAS if the weights are plain, and a tiled kernel takes the
-8-bit products. Warming up times other tiles and torch's primitives against those defaults.
+quantized products. Warming up times other tiles and torch's primitives against those defaults.
 
 cuBLAS picks its order of summing by the batch's size. So a deterministic program always has the tiled kernel, which
 sums down the inputs in fixed steps, with tiles that are never so low that they would take another tensor-core
@@ -18,6 +18,7 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.codes import layout_of, load_inputs, load_weights
 from headrace_kernels.cuda.fp8 import Rounded, as_fp8, fp8_scale
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 from headrace_kernels.quantization import FP8
@@ -114,12 +115,14 @@ def multiply_tile(
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    input_order: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
     out_rows: tl.tensor,
     live_rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -134,10 +137,14 @@ def multiply_tile(
     own_weights = weight + columns[:, None] * INPUTS + depths
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     x_sums = tl.zeros([ROWS], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        inside = depths < INPUTS - start
-        factors = tl.load(own_x + start, live_rows[:, None] & inside, 0.0)
-        weights = tl.load(own_weights + start, live_columns[:, None] & inside, 0.0).to(factors.dtype)
+    for start in range(0, INPUTS if LAYOUT is None else LAYOUT.depth, DEPTH):
+        if LAYOUT is None:
+            inside = depths < INPUTS - start
+            factors = tl.load(own_x + start, live_rows[:, None] & inside, 0.0)
+            weights = tl.load(own_weights + start, live_columns[:, None] & inside, 0.0).to(factors.dtype)
+        else:
+            factors = load_inputs(x + rows * INPUTS, live_rows, input_order, start + depths, INPUTS, LAYOUT)
+            weights = load_weights(weight, columns, live_columns, start, DEPTH, LAYOUT).to(factors.dtype)
         # Hopper sums FP8 products in fewer bits than float32, so each step's sum is added apart.
         sums = tl.dot(factors, tl.trans(weights), sums, input_precision="ieee", max_num_imprecise_acc=DEPTH)
         if HAS_OFFSETS:
@@ -191,6 +198,34 @@ def _vector_product(
     )  # fmt: skip
 
 
+@triton.jit
+def _code_vector_product(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    input_order: tl.tensor,
+    bias: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The product of one row and a `QuantizedMatrix`."""
+    await_inputs(PDL)
+    columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.zeros([1], tl.int64)
+    sums = tl.zeros([COLUMNS, DEPTH], tl.float32)
+    for start in range(0, LAYOUT.depth, DEPTH):
+        factors = load_inputs(x + row, row == 0, input_order, start + tl.arange(0, DEPTH), INPUTS, LAYOUT)
+        sums += load_weights(weight, columns, columns < OUTPUTS, start, DEPTH, LAYOUT) * factors.to(tl.float32)
+    _store_product(
+        out, tl.sum(sums, 1)[None, :], None, None, None, bias, row, row, row == 0, columns, OUTPUTS, False, ACCUMULATE
+    )
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _product(
     out: tl.tensor,
@@ -199,9 +234,11 @@ def _product(
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    input_order: tl.tensor,
     num_rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -211,8 +248,8 @@ def _product(
     await_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     multiply_tile(
-        out, x, x_scales, weight, scales, bias, rows, rows, rows < num_rows,
-        OUTPUTS, INPUTS, ACCUMULATE, ROWS, COLUMNS, DEPTH,
+        out, x, x_scales, weight, scales, input_order, bias, rows, rows, rows < num_rows,
+        OUTPUTS, INPUTS, LAYOUT, ACCUMULATE, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
 
 
@@ -264,7 +301,7 @@ def plan_product(op: ops.Linear, rows: int, workspace: Workspace, rounded: Round
 def tuning_key(op: ops.Linear, rows: int) -> str:
     weight = op.weight
     height = next((height for height in TUNED_ROWS if rows <= height), TUNED_ROWS[-1])
-    types = f"{op.x.dtype} by {weight.data.dtype} {'onto' if op.accumulate else 'into'} {op.out.dtype}"
+    types = f"{op.x.dtype} by {weight.format or weight.data.dtype} {'onto' if op.accumulate else 'into'} {op.out.dtype}"
     return f"product, {height} rows, {weight.outputs} by {weight.inputs}, {types}, bias {op.bias is not None}"
 
 
@@ -278,14 +315,16 @@ def product_candidates(op: ops.Linear, rows: int, workspace: Workspace) -> dict[
     candidates: dict[str, _Planner] = {}
     if rows == 1:
         for columns, num_warps in _VECTOR_TILES:
-            candidates[f"vector of {columns} columns"] = functools.partial(_plan_vector, columns, num_warps)
-    if weight.scales is None:
+            plan_vector = _plan_code_vector if weight.format else _plan_vector
+            candidates[f"vector of {columns} columns"] = functools.partial(plan_vector, columns, num_warps)
+    is_quantized = weight.scales is not None or weight.format is not None
+    if not is_quantized:
         candidates["cuBLAS"] = _plan_cublas
     if rows == 1:
         return candidates
 
-    tiles = [default_tile] if weight.scales is not None or (rows <= _FEW_ROWS and itemsize == 2) else []
-    if weight.scales is not None and itemsize < 4:
+    tiles = [default_tile] if is_quantized or (rows <= _FEW_ROWS and itemsize == 2) else []
+    if is_quantized and itemsize < 4:
         # Up to a few hundred rows, the large tile would leave most processors without a program.
         depth = default_tile.depth
         tiles.append(Tile(_FEW_ROWS, 64, depth, num_warps=4, num_stages=4))
@@ -315,10 +354,24 @@ def _plan_vector(
     return Launch(_vector_product, grid, tensors, sizes | tile, {"num_warps": num_warps})
 
 
+def _plan_code_vector(
+    columns: int, num_warps: int, op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None
+) -> Action:
+    weight = op.weight
+    _, sizes = _arguments(op, rounded)
+    tile = {"COLUMNS": columns, "DEPTH": min(triton.next_power_of_2(weight.depth), _VECTOR_DEPTH)}
+    tensors = op.out, op.x, weight.data, weight.input_order, op.bias
+    constants = {**sizes, **tile, "LAYOUT": layout_of(weight)}
+    return Launch(
+        _code_vector_product, (triton.cdiv(weight.outputs, columns),), tensors, constants, {"num_warps": num_warps}
+    )
+
+
 def _plan_tiled(tile: Tile, op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
     tensors, sizes = _arguments(op, rounded)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(op.weight.outputs, tile.columns)
-    return Launch(_product, grid, (*tensors, rows), sizes | tile.constants, tile.options)
+    constants = {**sizes, **tile.constants, "LAYOUT": layout_of(op.weight)}
+    return Launch(_product, grid, (*tensors, op.weight.input_order, rows), constants, tile.options)
 
 
 def _plan_cublas(op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> Action:
@@ -353,7 +406,7 @@ def plan_rounding(
 def tile_for(weight: ops.Weight, itemsize: int, rows: int, workspace: Workspace) -> Tile:
     """Returns the default tile. Few rows get a narrow one, so that every processor reads weights."""
     if itemsize == 4:
-        return Tile(32, 32, 16, num_warps=4, num_stages=3)
+        return Tile(32, 32, 32 if weight.format else 16, num_warps=4, num_stages=3)
     depth = 128 // itemsize
     # The order in which a row's inputs are summed for int8's offsets follows the tile.
     if rows <= _FEW_ROWS or (workspace.deterministic and weight.data.dtype == torch.int8):

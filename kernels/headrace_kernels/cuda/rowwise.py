@@ -6,6 +6,7 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
+from headrace_kernels.cuda.codes import layout_of, load_weights
 from headrace_kernels.cuda.fp8 import Rounded, store_rounded_row
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
@@ -31,6 +32,7 @@ def _embed(
     VOCABULARY: tl.constexpr,
     SAVED_ROWS: tl.constexpr,
     SCALE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -43,7 +45,11 @@ def _embed(
     token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
     token_type = token_id // VOCABULARY
     plain_id = token_id % VOCABULARY
-    result = tl.load(table + plain_id * WIDTH + columns, inside).to(tl.float32)
+    if LAYOUT is None:
+        result = tl.load(table + plain_id * WIDTH + columns, inside).to(tl.float32)
+    else:
+        row = plain_id + tl.zeros([1], tl.int64)
+        result = tl.reshape(load_weights(table, row, row >= 0, tl.program_id(1) * COLUMNS, COLUMNS, LAYOUT), [COLUMNS])
     if scales is not None:
         result = result * tl.load(scales + plain_id) + tl.load(scales + VOCABULARY + plain_id)
     result *= SCALE
@@ -72,7 +78,8 @@ def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[La
     tensors = op.out, op.table.data, op.table.scales, *tables, *saved, *state
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.table.outputs, "WIDTH": width, "COLUMNS": _COLUMNS}
     constants["SAVED_ROWS"] = op.saved.values.shape[1] if op.saved else 0
-    return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, constants | {"SCALE": op.scale})]
+    others = {"SCALE": op.scale, "LAYOUT": layout_of(op.table)}
+    return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, {**constants, **others})]
 
 
 @triton.jit

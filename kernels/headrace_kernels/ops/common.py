@@ -6,6 +6,8 @@ from enum import IntEnum
 
 from torch import Tensor
 
+from headrace_kernels.formats.matrix import ROUND, Format
+
 
 class Rows(IntEnum):
     """Says which of a step's counts is the number of rows that a call covers. It is an index into a `StepShape`."""
@@ -24,6 +26,15 @@ class Weight:
     inputs: int
     scales: Tensor | None = None
     """The scales of 8-bit codes, as `quantize` gives them, unless the backend keeps them in `data`."""
+    format: Format | None = None
+    """For a `QuantizedMatrix`, this says what the bytes of `data` hold."""
+    input_order: Tensor | None = None
+    """The int32 input that each column of such a matrix multiplies, or -1 for none, if columns are not inputs."""
+
+    @property
+    def depth(self) -> int:
+        """The number of columns that a quantized matrix is padded to."""
+        return -(-self.inputs // ROUND) * ROUND if self.input_order is None else len(self.input_order)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,14 @@ from torch.nn import functional
 
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
+from headrace_kernels.formats.rows import from_rows
 from headrace_kernels.quantization import FP8, to_fp8
 
 
 def _values(weight: ops.Weight, outputs: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+    if weight.format:
+        matrix = from_rows(weight.data[outputs], weight.format, weight.depth, weight.input_order)
+        return matrix.dequantize()[:, : weight.inputs]
     values = weight.data[outputs].float()
     return (
         values if weight.scales is None else values * weight.scales[0, outputs, None] + weight.scales[1, outputs, None]

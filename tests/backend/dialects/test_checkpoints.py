@@ -10,6 +10,7 @@ from support.adapters import adapted_logits, write_adapter
 from support.checkpoints import assert_close, assert_greedy, edit_json, random_ids, reference_logits, write_tiny
 from support.families import HYBRIDS, MECHANISMS
 from support.formats import write_quantized
+from support.gguf_files import write_gguf
 from support.serving import Server, joined, rows
 from support.shrinking import write_shrunk
 from support.variants import (
@@ -36,7 +37,7 @@ def answer_of(server, prompt=PROMPT):
 @pytest.mark.parametrize(
     ("settings", "family"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 32}, "llama"),
+        pytest.param({"quant_method": "awq", "bits": 4, "group_size": 32}, "llama", marks=pytest.mark.sweep),
         pytest.param({"quant_method": "gptq", "bits": 4, "group_size": 32}, "olmo2", marks=pytest.mark.sweep),
         pytest.param({"quant_method": "fp8"}, "granite", marks=pytest.mark.sweep),
     ],
@@ -46,6 +47,15 @@ def test_a_quantized_checkpoint(tmp_path, settings, family):
     model = write_quantized(tmp_path, settings, family)
     with Server(tmp_path, DIALECTS, "--dtype=float32") as server:
         answer = answer_of(server)
+    assert model(torch.tensor([PROMPT + answer])).logits[0, -COUNT - 1 : -1].argmax(1).tolist() == answer
+
+
+@torch.no_grad()
+def test_a_gguf_file(tmp_path):
+    model = write_gguf(tmp_path / "tiny.gguf")
+    with Server(tmp_path / "tiny.gguf", DIALECTS, "--dtype=float32") as server:
+        answer = answer_of(server)
+        assert server.generate(text_input="Hello", max_tokens=3, ignore_eos=True)["text_output"]
     assert model(torch.tensor([PROMPT + answer])).logits[0, -COUNT - 1 : -1].argmax(1).tolist() == answer
 
 

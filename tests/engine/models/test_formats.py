@@ -1,6 +1,7 @@
 """Weights that are quantized, pickled, in memory or streamed, and checkpoints with code of their own."""
 
 import copy
+import json
 import shutil
 
 import pytest
@@ -9,11 +10,14 @@ import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
 from headrace import Executor, ExecutorConfig, RequestError, StartupError
+from headrace.models.checkpoint.quantized import QuantizedWeights
 from headrace_kernels import ops
+from headrace_kernels.cpu.backend import CpuKernels
+from headrace_kernels.formats.search import quantize_in_groups
 from headrace_kernels.quantization import to_fp8
 from headrace_kernels.reference.backend import ReferenceKernels
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, randomised, reference_of, write_tiny
@@ -47,6 +51,54 @@ def test_quantized_checkpoints_are_the_matrices_that_they_stand_for(tmp_path, se
     assert_serves(open_executor(tmp_path, dtype="float32", quantization=named), model)
 
 
+@pytest.mark.parametrize("family", ["llama", "olmo2", "qwen3_moe"])
+def test_4_bits_stay_4_bits_and_nothing_is_widened_on_the_way(tmp_path, monkeypatch, family):
+    model = write_quantized(tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, family)
+    packed = []
+    pack_codes = CpuKernels.pack_codes
+    monkeypatch.setattr(CpuKernels, "pack_codes", lambda *args: packed.append(pack_codes(*args)) or packed[-1])
+    load = QuantizedWeights._load
+    widened = []
+    monkeypatch.setattr(QuantizedWeights, "_load", lambda weights, name: widened.append(name) or load(weights, name))
+    assert_serves(open_executor(tmp_path, dtype="float32"), model)
+    num_weights = sum(one.numel() for name, one in model.named_parameters() if "_proj" in name)
+    assert sum(weight.outputs * weight.inputs for weight in packed) == num_weights
+    assert sum(weight.data.nbytes for weight in packed) < 0.65 * num_weights
+    assert not [name for name in widened if "_proj" in name]
+
+
+def test_nvfp4_as_the_model_optimizer_writes_it(tmp_path):
+    model = write_quantized(tmp_path, {"quant_method": "modelopt"})
+    edit_json(tmp_path / "config.json", quantization_config=None)
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16, "exclude_modules": ["lm_head"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": settings}))
+    assert_serves(open_executor(tmp_path, dtype="float32", quantization="modelopt_fp4"), model)
+
+
+@pytest.mark.parametrize("part", ["weight", "weight_scale_inv"])
+def test_a_nan_among_the_codes_or_the_scales_is_refused(tmp_path, part):
+    write_quantized(tmp_path, {"quant_method": "fp8", "weight_block_size": [64, 128]})
+    tensors = {name: one.clone() for name, one in load_file(tmp_path / "model.safetensors").items()}
+    tensors[f"model.layers.1.mlp.up_proj.{part}"][0, 0] = torch.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(
+        StartupError, match=r"layers\.1\.mlp\.up_proj\.weight: it has codes or scales that are not finite"
+    ):
+        open_executor(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "olmo2"])
+@torch.no_grad()
+def test_int4_serves_the_matrices_that_the_search_gives(tmp_path, family):
+    model = copy.deepcopy(reference_of(write_tiny(tmp_path, family, tie_word_embeddings=False)))
+    is_native = family != "olmo2"
+    for name, parameter in model.named_parameters():
+        if "_proj" in name or "lm_head" in name or ("embed" in name and is_native):
+            bits = 6 if "_proj" not in name and is_native else 4
+            parameter.copy_(quantize_in_groups(parameter.flatten(0, -2), bits).dequantize().view(parameter.shape))
+    assert_serves(open_executor(tmp_path, dtype="float32", quantization="int4"), model)
+
+
 def test_fp8_stays_in_8_bits_where_there_is_a_kernel(tmp_path, monkeypatch):
     model, built, build = write_quantized(tmp_path, {"quant_method": "fp8"}), [], ReferenceKernels.build
     monkeypatch.setattr(ReferenceKernels, "build", lambda *args: built.extend(args[1]) or build(*args))
@@ -63,6 +115,13 @@ def test_fp8_stays_in_8_bits_where_there_is_a_kernel(tmp_path, monkeypatch):
         {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False},
         {"num_bits": 8, "type": "int", "strategy": "channel", "format": "int-quantized"},
         {"num_bits": 8, "type": "float", "strategy": "channel", "format": "float-quantized"},
+        {
+            "num_bits": 4,
+            "type": "float",
+            "strategy": "tensor_group",
+            "group_size": 16,
+            "format": "nvfp4-pack-quantized",
+        },
     ],
     ids=str,
 )
@@ -74,12 +133,15 @@ def test_what_compressed_tensors_writes(tmp_path, scheme):
     apply_quantization_config(model, QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"]))
     for module, plain in zip(linears(model).values(), linears(wanted).values(), strict=True):
         own = module.quantization_scheme.weights
+        factor = None
+        if hasattr(module, "weight_global_scale"):
+            factor = module.weight_global_scale.copy_(generate_gparam(*module.weight.aminmax()))
         scale, zero = calculate_qparams(
-            *module.weight.unflatten(1, (module.weight_scale.shape[1], -1)).aminmax(dim=2), own
+            *module.weight.unflatten(1, (module.weight_scale.shape[1], -1)).aminmax(dim=2), own, factor
         )
         module.weight_scale.copy_(scale)
         module.weight_zero_point.copy_(zero)
-        plain.weight.copy_(fake_quantize(module.weight, scale, zero, own))
+        plain.weight.copy_(fake_quantize(module.weight, scale, zero, own, global_scale=factor))
     compressor = ModelCompressor.from_pretrained_model(
         model, quantization_format=scheme.get("format", "pack-quantized")
     )
@@ -96,7 +158,7 @@ def test_what_compressed_tensors_writes(tmp_path, scheme):
         ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "format 'nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "format 'marlin-24"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "cannot read the quantized tensor"),
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, "do not fit group_size 64"),
         (None, "has no tensor model.layers.0.self_attn.q_proj.weight"),

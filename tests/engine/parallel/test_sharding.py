@@ -13,6 +13,7 @@ from support.adapters import adapted_logits, write_adapter
 from support.checkpoints import assert_close, assert_greedy, logits_of, random_ids, reference_logits, write_tiny
 from support.encoders import random_rows, write_encoder, write_encoder_decoder
 from support.families import MECHANISMS
+from support.formats import write_quantized
 from support.library import open_executor, preemptions, request, run_together
 from support.serving import FOLLOWER, is_alive
 
@@ -64,6 +65,16 @@ def test_logits_are_transformers(tmp_path, model, options):
         assert_greedy(tmp_path, prompt, result.token_ids)
         assert_close(logits_of(result), reference_logits(tmp_path, prompt, result.token_ids))
     assert not followers()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.sweep)])
+@torch.no_grad()
+def test_reordered_4_bit_groups_split_by_tensor(tmp_path, family):
+    model = write_quantized(tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, family)
+    with open_executor(tmp_path, dtype="float32", **TENSOR) as executor:
+        result = executor.generate(PROMPTS[1], max_tokens=1, return_generation_logits=True)
+    assert_close(logits_of(result), model(torch.tensor([PROMPTS[1]])).logits[0, -1:])
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from typing import Any
 
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.support import check_supported
+from headrace.models.gguf.index import GGUF_INDEX
+from headrace.models.gguf.locating import find_gguf, names_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ _SMALL_FILES = [
     *_TOKENIZER_FILES,
     *_TEMPLATE_FILES,
     *("config.json", "config.[0-9]*.json", "generation_config.json", "adapter_config.json", _INDEX, _PICKLE_INDEX),
+    *(GGUF_INDEX, "hf_quant_config.json"),
     *("preprocessor_config.json", "processor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *(f"*_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
@@ -66,12 +69,19 @@ def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
+def is_gguf(folder: Path) -> bool:
+    """Whether the folder stands for a GGUF model."""
+    return (folder / GGUF_INDEX).exists()
+
+
 def has_safetensors(folder: Path) -> bool:
     return all(path.exists() for path in weight_files(folder))
 
 
 def _weights_or_index(folder: Path, pickled: bool) -> Path:
     """Returns the file that transformers would open first."""
+    if is_gguf(folder):
+        return folder / GGUF_INDEX
     if named := read_json(folder / "config.json").get("transformers_weights"):
         path = Path(str(named))
         if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX_ENDING)):
@@ -131,7 +141,7 @@ def find_checkpoint(
 ) -> Path:
     """Returns a folder with a supported model's files. Weights are downloaded only once the config has passed."""
     folder = find_supported_config(model, revision, with_code=trust_remote_code)
-    if _missing_weights(folder, pickled=False) and not _as_path(model).is_dir():
+    if _missing_weights(folder, pickled=False) and not (_as_path(model).is_dir() or is_gguf(folder)):
         _download_weights(model, folder, allow_pickle)
     missing = _missing_weights(folder, pickled=False)
     if missing and (not allow_pickle or _missing_weights(folder, pickled=True)):
@@ -161,7 +171,10 @@ def find_supported_config(model: str, revision: str | None = None, with_code: bo
     """Returns a folder with a supported model's files, perhaps without the weights."""
     folder = find_small_files(model, revision, with_code)
     if not (folder / "config.json").exists():
-        raise StartupError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+        raise StartupError(
+            f"{model} has no config.json, so it is not a Hugging Face checkpoint; "
+            "for GGUF, name the file, or the repository and the type, as in REPOSITORY:Q4_K_M"
+        )
     check_supported(read_json(folder / "config.json"))
     return folder
 
@@ -172,6 +185,8 @@ def find_small_files(model: str, revision: str | None = None, with_code: bool = 
         if revision:
             raise StartupError(f"revision {revision!r} applies to hub models, and {model} is a folder")
         return _as_path(model).resolve()
+    if names_gguf(model):
+        return find_gguf(model, revision)
     if model.startswith(("/", ".", "~")):
         raise StartupError(f"there is no folder {model}")
     from headrace.models.checkpoint.hub import download_matching

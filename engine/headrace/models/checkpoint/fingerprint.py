@@ -36,6 +36,10 @@ class Fingerprint:
         if not self._digests:
             self._digests = {path: _start_hashing(path, stamp) for path, stamp in self._stamps.items()}
 
+    @property
+    def num_bytes(self) -> int:
+        return sum(stamp[2] for stamp in self._stamps.values() if stamp)
+
     def has_changed(self) -> bool:
         return any(map(self._differs, self._stamps))
 

@@ -48,7 +48,16 @@ _AWQ_BACKENDS = (
     *("autoawq", "auto", "auto_trainable", "gemm", "gemm_triton", "marlin", "machete"),
     *("exllama_v1", "exllama_v2", "torch_awq", "torch_fused_awq"),
 )
-_COMPRESSED_FORMATS = ("dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_COMPRESSED_FORMATS = (
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mixed-precision",
+)
 _METHODS: dict[str, _KeyTable] = {
     "awq": {
         **_GROUPED,
@@ -63,8 +72,13 @@ _METHODS: dict[str, _KeyTable] = {
         "bits": (2, 4, 8),
         "backend": _ANY,
     },
-    "fp8": {"fmt": ("e4m3",), "scale_fmt": ("float",), "expert_dtype": ("fp8",), "weight_block_size": _ANY},
+    "fp8": {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",), "weight_block_size": _ANY},
     "mxfp4": {},
+    "modelopt": {
+        "quant_algo": ("nvfp4", "fp8"),
+        "group_size": (16,),
+        **_any_value("producer config_groups exclude_modules kv_cache_quant_algo"),
+    },
     "compressed-tensors": {"format": _COMPRESSED_FORMATS, **_any_value("version config_groups sparsity_config")},
 }
 
@@ -76,7 +90,7 @@ _SPARSITY: _KeyTable = {
 _GROUP: _KeyTable = {"format": _COMPRESSED_FORMATS, "weights": _ANY}
 _WEIGHTS: _KeyTable = {
     "type": ("int", "float"),
-    "strategy": ("tensor", "channel", "group", "block"),
+    "strategy": ("tensor", "channel", "group", "block", "tensor_group"),
     "dynamic": (False,),
     **_any_value("num_bits group_size block_structure zp_dtype"),
 }

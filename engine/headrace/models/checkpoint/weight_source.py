@@ -13,6 +13,7 @@ from headrace.base.messages import show, unknown_name
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, MemoryWeights
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.loading import Model
+from headrace_kernels.formats import QuantizedMatrix
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,10 @@ class _UpdatedWeights(Checkpoint):
     def _load(self, name: str) -> torch.Tensor:
         stored_name = self._entries[name]
         return self._replaced[stored_name] if stored_name in self._replaced else self._base.stored(stored_name)
+
+    def quantized(self, name: str) -> QuantizedMatrix | None:
+        stored_name = self._entries[name]
+        return None if stored_name in self._replaced else self._base.quantized(stored_name)
 
 
 def _comparable_fields(spec: DecoderSpec) -> Iterator[tuple[str, object]]:

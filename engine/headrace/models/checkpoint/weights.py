@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from headrace.base.errors import StartupError, first_line
 from headrace.base.messages import show
+from headrace_kernels.formats import QuantizedMatrix
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -26,6 +27,8 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor: ...
+
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> QuantizedMatrix | None: ...
 
     def close(self) -> None: ...
 
@@ -61,6 +64,23 @@ class Checkpoint(ABC):
                 f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
         return tensor
+
+    def quantized(self, name: str) -> QuantizedMatrix | None:
+        """Returns the codes of a tensor that is stored quantized, and None for any other.
+
+        A stack of the shape [experts, inputs, outputs] comes as one matrix, with the outputs of each expert in turn.
+        """
+        return None
+
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> QuantizedMatrix | None:
+        """Does what `quantized` does, for a tensor that must have this shape."""
+        matrix = self.quantized(name) if name in self._entries else None
+        expected = (shape[0] * shape[2], shape[1]) if len(shape) == 3 else shape
+        if matrix is not None and matrix.shape != expected:
+            raise StartupError(
+                f"the tensor {name} has shape {list(matrix.shape)}, but config.json implies {list(expected)}"
+            )
+        return matrix
 
     def close(self) -> None:
         """Unmaps the files, so that only the kernels' copy stays resident."""
@@ -144,6 +164,15 @@ class DigestedWeights:
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
             self._digests.add(digest.digest())
         return tensor
+
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> QuantizedMatrix | None:
+        matrix = self._source.read_quantized(name, shape)
+        if matrix is not None:
+            self.shapes[name] = shape
+            if self._hashes:
+                # The digest covers the weights that the codes stand for, however they are kept.
+                self.read(name, shape)
+        return matrix
 
     def close(self) -> None:
         self._source.close()

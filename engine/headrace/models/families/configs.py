@@ -13,6 +13,7 @@ from transformers.configuration_utils import get_configuration_file
 
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.files import read_json
+from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.support import NATIVE, is_causal_lm, only_encodes
 from headrace.models.families.config_keys import RecordingConfig, check_keys
 from headrace.models.families.decoders import READ_AS
@@ -33,6 +34,12 @@ def read_config_file(folder: Path) -> dict[str, Any]:
         except (TypeError, ValueError, AttributeError) as error:
             raise StartupError(f"cannot use configuration_files in {folder / 'config.json'}: {error}") from None
         return read_json(folder / Path(name).name)
+    if not quantization_of(raw_config) and (folder / "hf_quant_config.json").exists():
+        # Earlier versions of NVIDIA's Model Optimizer wrote their settings only to this file.
+        settings = read_json(folder / "hf_quant_config.json").get("quantization")
+        raw_config["quantization_config"] = (
+            {"quant_method": "modelopt", **settings} if isinstance(settings, dict) else settings
+        )
     return raw_config
 
 

@@ -1,6 +1,7 @@
 """Reads weights by a family's names, checks their shapes, and hands them to the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,9 +12,24 @@ from headrace.models.layers.offloading import WeightOffloader
 from headrace.models.layers.shard import UNSHARDED, LinearSlice, Shard
 from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
+from headrace_kernels.formats import QuantizedMatrix
+from headrace_kernels.formats.fusing import in_one_format
+from headrace_kernels.formats.search import quantize_in_groups
 from headrace_kernels.interface import Kernels
 
 _ON_ANOTHER_RANK = ops.Weight(torch.empty(0), 0, 0)
+# With `int4`, the embedding and the LM head keep more bits, since a token's logit rests on a single row of each.
+_VOCABULARY_BITS = 6
+
+Matrix = torch.Tensor | QuantizedMatrix
+
+
+class Fp8Matrix(NamedTuple):
+    """A checkpoint's FP8 codes with a scale for each output, which multiply inputs in FP8."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
 
 Fp8Codes = Callable[[str], tuple[torch.Tensor, torch.Tensor] | None]
 """Takes a weight's name, and returns its FP8 codes and scales if the kernels can use them as they are stored."""
@@ -26,6 +42,16 @@ def stored_name(weights: Weights, spec: DecoderSpec, *names: str) -> str:
     """
     candidates = (prefix + name for name in names for prefix in ("", *spec.names.prefixes))
     return next((name for name in candidates if name in weights), spec.names.prefixes[0] + names[0])
+
+
+def _are_equal(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, QuantizedMatrix):
+        return isinstance(second, QuantizedMatrix) and first.equals(second)
+    return isinstance(second, torch.Tensor) and torch.equal(first, second)
+
+
+def _widened(matrix: Matrix) -> torch.Tensor:
+    return matrix.dequantize() if isinstance(matrix, QuantizedMatrix) else matrix
 
 
 class WeightLoader:
@@ -51,7 +77,7 @@ class WeightLoader:
         self.offloader = WeightOffloader(resident_share)
         self._quantization = quantization
         self._fp8_codes = fp8_codes
-        self._stored_embeddings: dict[str, tuple[str, torch.Tensor]] = {}
+        self._stored_embeddings: dict[str, tuple[str, Matrix]] = {}
         self._packed_embeddings: dict[tuple[str, int, int], ops.Weight] = {}
 
     @property
@@ -63,6 +89,11 @@ class WeightLoader:
 
     def read(self, spec: DecoderSpec, name: str, *shape: int) -> torch.Tensor:
         return self.weights.read(stored_name(self.weights, spec, name), shape)
+
+    def read_matrix(self, spec: DecoderSpec, name: str, *shape: int) -> Matrix:
+        """Returns the codes of a matrix that is stored quantized, and otherwise its values."""
+        quantized = self.weights.read_quantized(stored_name(self.weights, spec, name), shape)
+        return self.read(spec, name, *shape) if quantized is None else quantized
 
     def vocab_embedding(self, spec: DecoderSpec, names: Sequence[str], rows: slice | None) -> ops.Weight:
         """Loads rows of the input embedding or the LM head, or none on a rank that needs none.
@@ -78,9 +109,11 @@ class WeightLoader:
         key = (first_name, rows.start, rows.stop)
         if key not in self._packed_embeddings:
             local = embedding[rows]
-            if padding := rows.stop - rows.start - len(local):
+            if isinstance(local, QuantizedMatrix):
+                local = local.padded(rows.stop - rows.start, spec.hidden_size)
+            elif padding := rows.stop - rows.start - len(local):
                 local = torch.nn.functional.pad(local, (0, 0, 0, padding))
-            self._packed_embeddings[key] = self.pack(local)
+            self._packed_embeddings[key] = self.pack(local, _VOCABULARY_BITS)
         return self._packed_embeddings[key]
 
     def small_embedding(self, spec: DecoderSpec, name: str | None, num_rows: int, offset: int = 0) -> ops.Weight | None:
@@ -111,36 +144,76 @@ class WeightLoader:
         local_slice: LinearSlice | None,
     ) -> ops.Weight:
         """Fuses the named matrices, and packs this rank's slice of them."""
+        fused = self.fused(spec, names, widths, num_inputs, local_slice)
+        return _ON_ANOTHER_RANK if fused is None else self.pack(fused)
+
+    def fused(
+        self,
+        spec: DecoderSpec,
+        names: Sequence[str],
+        widths: Sequence[int],
+        num_inputs: int,
+        local_slice: LinearSlice | None,
+    ) -> Matrix | Fp8Matrix | None:
+        """Returns this rank's slice of the named matrices as one. It is widened only if no format holds them all."""
         if local_slice is None and not self.shard.is_leader:
-            return _ON_ANOTHER_RANK
+            return None
         named_widths = zip(names, widths, strict=True)
+        matrices: list[Matrix]
         if spec.names.transposed:
             matrices = [self.read(spec, name, num_inputs, width).T for name, width in named_widths]
         else:
-            matrices = [self.read(spec, name, width, num_inputs) for name, width in named_widths]
+            matrices = [self.read_matrix(spec, name, width, num_inputs) for name, width in named_widths]
         if local_slice is None:
-            return _ON_ANOTHER_RANK
+            return None
         if self._fp8_codes and not spec.names.transposed:
             stored = [self._fp8_codes(stored_name(self.weights, spec, name)) for name in names]
             if None not in stored:
                 codes, scales = zip(*stored, strict=True)
-                return self.kernels.pack_fp8(local_slice.take(codes), local_slice.take(scales))
-        return self.pack(local_slice.take(matrices))
+                return Fp8Matrix(local_slice.take(codes), local_slice.take(scales))
+        quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
+        fused = local_slice.take_quantized(quantized) if len(quantized) == len(matrices) else None
+        return local_slice.take(list(map(_widened, matrices))) if fused is None else fused
 
-    def pack(self, matrix: torch.Tensor) -> ops.Weight:
-        """Packs a matrix in the precision that the engine's options ask for."""
+    def pack(self, matrix: Matrix | Fp8Matrix, bits: int = 4) -> ops.Weight:
+        """Packs a matrix in the precision that the engine's options ask for. With `int4`, it gets so many `bits`."""
+        if isinstance(matrix, Fp8Matrix):
+            return self.kernels.pack_fp8(*matrix)
+        if isinstance(matrix, QuantizedMatrix):
+            if not self.is_quantizing or (self._quantization == "int4" and matrix.bits <= bits):
+                return self.kernels.pack_codes(matrix)
+            matrix = matrix.dequantize()
+        if self._quantization == "int4":
+            return self.kernels.pack_codes(quantize_in_groups(matrix.to(self.kernels.device), bits))
         if self.is_quantizing:
             return self.kernels.pack_quantized(matrix, self._quantization)
-        return self.kernels.pack(matrix)
+        return self.kernels.pack(matrix.contiguous())
 
-    def _read_embedding(self, spec: DecoderSpec, name: str) -> tuple[str, torch.Tensor]:
+    def pack_experts(self, matrices: Iterable[Matrix | Fp8Matrix]) -> Sequence[ops.Weight]:
+        """Packs the matrices of a layer's experts, which must all get one format."""
+        packed = []
+        quantized = {}
+        for index, matrix in enumerate(matrices):
+            if isinstance(matrix, QuantizedMatrix) and self._quantization in ("none", "int4"):
+                quantized[index] = matrix
+            else:
+                packed.append(self.pack(matrix))
+        if quantized and not packed and (alike := in_one_format(list(quantized.values()))):
+            return self.kernels.stack([self.pack(matrix) for matrix in alike])
+        for index, matrix in quantized.items():
+            packed.insert(index, self.pack(matrix.dequantize()))
+        return self.kernels.stack(packed)
+
+    def _read_embedding(self, spec: DecoderSpec, name: str) -> tuple[str, Matrix]:
         """Returns the name and the values of the first embedding read that equals this one.
 
         Values are compared because tied embeddings may be stored twice, while some that a config calls tied differ.
         """
         if name not in self._stored_embeddings:
-            embedding = self.weights.read(name, (spec.vocab_size, spec.hidden_size))
-            equal = (known for known in self._stored_embeddings.values() if torch.equal(known[1], embedding))
+            embedding = self.read_matrix(spec, name, spec.vocab_size, spec.hidden_size)
+            if isinstance(embedding, QuantizedMatrix) and embedding.input_order is not None:
+                embedding = embedding.dequantize()  # A lookup cannot reorder a row.
+            equal = (known for known in self._stored_embeddings.values() if _are_equal(known[1], embedding))
             first_name, embedding = next(equal, (name, embedding))
             self._stored_embeddings[name] = (first_name, embedding)
             if first_name != name and spec.tied_embeddings:

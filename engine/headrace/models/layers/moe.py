@@ -1,6 +1,6 @@
 """The feed-forward part of a layer that is a mixture of experts (MoE)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -8,10 +8,12 @@ from headrace.models.families.modules import ExpertLayout, MoeSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts
 from headrace.models.layers.layer_loader import LayerLoader
+from headrace.models.layers.loader import Fp8Matrix, Matrix
 from headrace.models.layers.mlp import Mlp
 from headrace.models.layers.recorder import Recorder
 from headrace.models.layers.shard import LinearSlice
 from headrace_kernels import ops
+from headrace_kernels.formats import QuantizedMatrix
 from headrace_kernels.interface import Kernels
 
 
@@ -175,30 +177,43 @@ class RoutedExperts:
         self, loader: LayerLoader, layout: ExpertLayout, names: Sequence[str], num_outputs: int, num_inputs: int
     ) -> Sequence[ops.Weight]:
         """Packs one matrix for each local expert, which fuses the named ones."""
-        model_loader = loader.model_loader
-        num_experts = self._spec.num_experts
-        if "{}" in names[0]:
-            widths = [num_outputs // len(names)] * len(names)
-            weights = []
-            for expert in range(num_experts):
-                own_names = [loader.prefix + name.format(expert) for name in names]
-                local_slice = LinearSlice.whole(widths, num_inputs) if expert in self._local else None
-                weights.append(model_loader.matrix(loader.model_spec, own_names, widths, num_inputs, local_slice))
-            weights = weights[self._local.start : self._local.stop]
-        else:
-            if layout.is_transposed:
-                stacked = loader.read(names[0], num_experts, num_inputs, num_outputs).transpose(1, 2)
-            else:
-                stacked = loader.read(names[0], num_experts, num_outputs, num_inputs)
-            stacked = stacked[self._local.start : self._local.stop]
-            if names == layout.ups:
-                stacked = _gates_first(stacked, layout)
-            weights = [model_loader.pack(matrix.contiguous()) for matrix in stacked]
-        if not weights:
+        read = self._read_each if "{}" in names[0] else self._read_stack
+        matrices = read(loader, layout, names, num_outputs, num_inputs)
+        if not self._local:
+            list(matrices)  # The leader checks the tensors that other ranks hold.
             return []
-        placed, fetches = model_loader.offloader.place(loader.kernels.stack(weights))
+        placed, fetches = loader.model_loader.offloader.place(loader.model_loader.pack_experts(matrices))
         self._fetches += fetches
         return placed
+
+    def _read_each(
+        self, loader: LayerLoader, layout: ExpertLayout, names: Sequence[str], num_outputs: int, num_inputs: int
+    ) -> Iterator[Matrix | Fp8Matrix]:
+        widths = [num_outputs // len(names)] * len(names)
+        for expert in range(self._spec.num_experts):
+            own_names = [loader.prefix + name.format(expert) for name in names]
+            local_slice = LinearSlice.whole(widths, num_inputs) if expert in self._local else None
+            fused = loader.model_loader.fused(loader.model_spec, own_names, widths, num_inputs, local_slice)
+            if fused is not None:
+                yield fused
+
+    def _read_stack(
+        self, loader: LayerLoader, layout: ExpertLayout, names: Sequence[str], num_outputs: int, num_inputs: int
+    ) -> Iterator[Matrix | Fp8Matrix]:
+        num_experts = self._spec.num_experts
+        outputs = torch.arange(num_outputs)
+        if names == layout.ups:
+            outputs = _gates_first(outputs[None], layout)[0]
+        if layout.is_transposed:
+            shape = num_experts, num_inputs, num_outputs
+            stacked = loader.model_loader.read_matrix(loader.model_spec, loader.prefix + names[0], *shape)
+        else:
+            stacked = loader.read(names[0], num_experts, num_outputs, num_inputs).mT
+        for expert in self._local:
+            if isinstance(stacked, QuantizedMatrix):
+                yield stacked[expert * num_outputs + outputs]
+            else:
+                yield stacked[expert].T[outputs]
 
 
 def _normed(norm: parts.Norm | None, x: torch.Tensor, buffers: MoeBuffers) -> tuple[list[ops.Op], torch.Tensor]:

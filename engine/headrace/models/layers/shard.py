@@ -1,6 +1,7 @@
 """The part of a model that a rank holds. By default that is all of it, and no call involves another rank."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -12,6 +13,9 @@ from headrace.models.families.spec import DecoderSpec
 from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch
+from headrace_kernels.formats import QuantizedMatrix
+from headrace_kernels.formats.fusing import fuse
+from headrace_kernels.formats.grouping import take_inputs
 
 if TYPE_CHECKING:
     from headrace.models.layers.moe import MoeBuffers, RoutedExperts
@@ -35,6 +39,14 @@ class LinearSlice:
         projections = tensors if len(tensors) > 1 else tensors[0].split(list(self.widths))
         slices = (tensor[rows] for tensor, rows in zip(projections, self.outputs, strict=True))
         return torch.cat([tensor[:, self.inputs] if tensor.ndim > 1 else tensor for tensor in slices])
+
+    def take_quantized(self, matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix | None:
+        """Does what `take` does. Returns None if no format holds all the projections."""
+        if len(matrices) < len(self.widths):
+            ends = itertools.accumulate(self.widths)
+            matrices = [matrices[0][end - width : end] for width, end in zip(self.widths, ends, strict=True)]
+        fused = fuse([matrix[rows] for matrix, rows in zip(matrices, self.outputs, strict=True)])
+        return None if fused is None else take_inputs(fused, self.inputs)
 
     def local_site(self, site: LoraSite) -> LoraSite:
         """Returns the site with the sizes that it has on this rank."""

@@ -23,6 +23,7 @@ from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.transformers_backend.modules import build_module
 from headrace.models.transformers_backend.own_cache_probing import describe_with_own_cache
 from headrace.models.transformers_backend.probing import UnreliableCacheError, describe_module
+from headrace.models.transformers_backend.stored_codes import install_codes, placeholders, read_linear_codes
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +38,12 @@ def load_module(
         runs_own_code = options.trust_remote_code and bool(own_classes(raw_config))
         config, model_class = _load_remote_code(raw_config, folder) if runs_own_code else _load_built_in(raw_config)
         _reset_run_options(config)
-        tensors = {name: weights.stored(name) for name in weights}
+        codes = read_linear_codes(model_class, config, weights)
+        tensors = {name: weights.stored(name) for name in weights if name not in codes}
         dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
         dtype = min(dtypes, key=lambda candidate: candidate.itemsize, default=torch.float32)
-        module = build_module(model_class, config, tensors, dtype)
+        module = build_module(model_class, config, tensors | placeholders(codes, dtype), dtype)
+        install_codes(module, codes)
     finally:
         weights.close()
 
@@ -110,7 +113,7 @@ def _digest_of_code(model_class: Any) -> str:
 
 
 def _reset_run_options(config: Any) -> None:
-    """A saved config may choose kernels and extra outputs, which change no logits. The weights come dequantized."""
+    """A saved config may choose kernels and extra outputs, which change no logits. Headrace reads quantized weights."""
     try:
         text_config = config.get_text_config()
     except ValueError:

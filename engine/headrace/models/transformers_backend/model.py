@@ -1,6 +1,7 @@
 """Runs transformers' layers, with Headrace's paged attention behind their attention interface."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +56,17 @@ def packed_logits(
     return torch.as_tensor(result.logits[0])
 
 
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """After each operation, torch's threads would spin on the cores that the kernels' threads need."""
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(num_threads)
+
+
 class TransformersModel:
     """The `Network` of a decoder that has no family."""
 
@@ -81,6 +93,7 @@ class _ModuleProgram(Program):
         kernels = network.kernels
         limits = context.batch.limits
         self._module = network.module
+        self._has_own_threads = kernels.has_own_threads
         self._batch = context.batch
         self._vocab_size = spec.vocab_size
         self.inputs = kernels.buffer(limits.tokens, spec.hidden_size)
@@ -126,6 +139,7 @@ class _ModuleProgram(Program):
             self.states[: shape.outputs] = inputs[0][0]
 
         with (
+            _on_one_thread() if self._has_own_threads else contextlib.nullcontext(),
             self._module.get_input_embeddings().register_forward_hook(embed),
             self._module.get_output_embeddings().register_forward_pre_hook(keep_states),
         ):

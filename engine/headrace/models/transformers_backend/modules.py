@@ -11,6 +11,7 @@ from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.weights import check_dtype
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.transformers_backend.packing import pack_module
+from headrace.models.transformers_backend.stored_codes import has_codes
 from headrace_kernels import ops
 
 
@@ -54,7 +55,8 @@ def place_language_model(module: Any, loader: WeightLoader) -> list[ops.Weight]:
     On a GPU, torch's own products are the same as the kernels' unless the weights are quantized.
     """
     kernels = loader.kernels
-    packed = pack_module(module, loader) if kernels.has_own_threads or loader.is_quantizing else []
+    is_quantized = loader.is_quantizing or any(map(has_codes, module.modules()))
+    packed = pack_module(module, loader) if kernels.has_own_threads or is_quantized else []
     move_module(module, kernels.device, kernels.activation_dtype)
     return packed
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from headrace.models.layers.loader import WeightLoader
+from headrace.models.layers.loader import Matrix, WeightLoader
 from headrace.models.transformers_backend.packed_weights import PackedMatrix, PackedWeight, Products
+from headrace.models.transformers_backend.stored_codes import codes_of
 from headrace_kernels import ops
 
 _ROUTER_NAMES = ("gate", "router", "wg")
@@ -20,13 +21,17 @@ def pack_module(module: Any, loader: WeightLoader) -> list[ops.Weight]:
     products = Products(kernels)
     packed = []
 
-    def pack(matrix: torch.Tensor, may_quantize: bool = True) -> PackedMatrix:
-        packed.append(loader.pack(matrix.contiguous()) if may_quantize else kernels.pack(matrix))
+    def pack(matrix: Matrix, may_quantize: bool = True) -> PackedMatrix:
+        packed.append(
+            kernels.pack(matrix) if isinstance(matrix, torch.Tensor) and not may_quantize else loader.pack(matrix)
+        )
         return PackedMatrix(packed[-1], products)
 
     for name, part in module.named_modules():
         if isinstance(part, torch.nn.Linear) and part.weight.ndim == 2 and part.weight.numel():
-            matrix = pack(part.weight.data, may_quantize=set(name.split(".")[-2:]).isdisjoint(_ROUTER_NAMES))
+            matrix = pack(
+                codes_of(part) or part.weight.data, may_quantize=set(name.split(".")[-2:]).isdisjoint(_ROUTER_NAMES)
+            )
             del part.weight
             part.weight = PackedWeight(matrix, kernels)
             if type(part).forward is torch.nn.Linear.forward:

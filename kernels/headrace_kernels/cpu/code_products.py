@@ -1,0 +1,150 @@
+"""Products of quantized weights and int8 inputs.
+
+Each step of 16 or 32 columns is an exact sum of integers, which is then scaled. The codes count as unsigned, and the
+step's sum of inputs makes up for their zero and their offset. A row of inputs holds its codes, then a scale for each
+round, then the sum of what the codes stand for in each step.
+"""
+
+import numpy as np
+from llvmlite import ir
+
+from headrace_kernels import SMALLEST_PEAK
+from headrace_kernels.cpu.code_panels import PLACES, CodeTile, every
+from headrace_kernels.cpu.jit import FEATURES, HAS_VNNI, LANES, helper
+from headrace_kernels.cpu.pointers import floats
+from headrace_kernels.cpu.product import I64
+from headrace_kernels.cpu.quads import add_quads, store_codes
+from headrace_kernels.cpu.vectors import (
+    FLOATS,
+    WORDS,
+    lane_max,
+    lane_sum,
+    llvm,
+    load,
+    maximum,
+    multiply_add,
+    nearest,
+    splat,
+)
+from headrace_kernels.formats import Format
+from headrace_kernels.formats.matrix import FP4_LEVELS, ROUND
+
+_OCTETS = ir.VectorType(ir.IntType(8), 4 * LANES)
+_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_HAS_BYTE_OPERATIONS = ("+avx512bw" if LANES == 16 else "+avx2") in FEATURES
+# These multiply bytes in pairs, add those in pairs, and look bytes up in a table of 16.
+_MULTIPLY, _ADD_PAIRS, _LOOK_UP = (
+    ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512", "x86.avx512.pshuf.b.512")
+    if LANES == 16
+    else ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd", "x86.avx2.pshuf.b")
+)
+# Twice a level of FP4 is an integer, and adding this makes it unsigned.
+_FP4_ZERO = 12
+
+
+def has_integer_product(format: Format) -> bool:
+    return format.kind == "int" or (format.kind == "fp4" and _HAS_BYTE_OPERATIONS)
+
+
+def rounded_words(depth: int, step: int) -> int:
+    return depth // 4 + depth // ROUND + depth // step
+
+
+@helper
+def round_in_steps(out: int, values: int, width: int, depth: int, step: int) -> None:
+    """Rounds a row of inputs to int8. A NaN reaches its step's sum, and through it every output."""
+    x = floats(values)
+    scales = floats(out + depth)
+    sums = floats(out + depth + depth // ROUND * 4)
+    index = 0
+    for start in range(0, depth, ROUND):
+        peak = splat(SMALLEST_PEAK)
+        for lane in range(0, ROUND, LANES):
+            own = load(x, start + lane, width)
+            peak = maximum(maximum(peak, own), splat(0) - own)
+        scales[start // ROUND] = scale = lane_max(peak) * np.float32(1 / 127)
+        total = splat(0)
+        for lane in range(0, ROUND, LANES):
+            codes = nearest(load(x, start + lane, width) * splat(np.float32(1) / scale))
+            store_codes(out + start + lane, codes)
+            total = total + codes
+            if (lane + LANES) & (step - 1) == 0:
+                sums[index] = lane_sum(total) * scale
+                total = splat(0)
+                index += 1
+
+
+class IntegerTile(CodeTile):
+    """A row's integer sums take two registers. Its float sums change once in a step, so they may stay in memory."""
+
+    max_rows = 8 if LANES == 16 else 4
+
+    def _add_round(self, index: ir.Value) -> None:
+        builder = self.builder
+        step = self.format.step // 4
+        rounds = builder.udiv(self.depth, I64(PLACES))
+        for first in range(0, PLACES, step):
+            exact = self._exact_sums(index, range(first, first + step))
+            sum_index = self._offset(builder.add(rounds, I64(first // step)), index, I64(PLACES // step))
+            for half in range(2):
+                scales, offsets = self._line(index, first, half)
+                for row, pair in enumerate(self.sums):
+                    x_scale = self._input(row, builder.add(self.depth, index))
+                    x_sum = self._input(row, builder.add(self.depth, sum_index))
+                    scaled = builder.fmul(builder.sitofp(exact[row][half], FLOATS), scales)
+                    total = multiply_add(builder, x_sum, offsets, builder.load(pair[half]))
+                    builder.store(multiply_add(builder, scaled, x_scale, total), pair[half])
+
+    @property
+    def _is_signed(self) -> bool:
+        """Without VNNI, two products of whole unsigned bytes could overflow 16 bits."""
+        return self.format.bits == 8 and not HAS_VNNI
+
+    def _line(self, index: ir.Value, place: int, half: int) -> tuple[ir.Value, ir.Value]:
+        """Returns the scales and offsets that turn the integers of `_integers` into weights."""
+        builder = self.builder
+        scales, zero_points, offsets = self._terms(index, place, half)
+        zero = self.format.zero - 128 * self._is_signed
+        if self.format.kind == "fp4":
+            scales = builder.fmul(scales, FLOATS([0.5] * LANES))
+            zero = _FP4_ZERO
+        if offsets is not None and zero_points is None and not zero:
+            return scales, offsets
+        shifts = FLOATS([float(-zero)] * LANES)
+        shifts = shifts if zero_points is None else builder.fsub(shifts, zero_points)
+        return scales, builder.fmul(shifts, scales) if offsets is None else multiply_add(
+            builder, shifts, scales, offsets
+        )
+
+    def _integers(self, index: ir.Value, place: int, half: int) -> ir.Value:
+        builder = self.builder
+        codes = self._codes(index, place, half)
+        octets = builder.bitcast(builder.xor(codes, every(0x80808080 * self._is_signed)), _OCTETS)
+        if self.format.kind != "fp4":
+            return octets
+        table = [int(2 * level) + _FP4_ZERO for level in FP4_LEVELS]
+        return llvm(builder, _LOOK_UP, _OCTETS, _OCTETS(table * (LANES // 4)), octets)
+
+    def _exact_sums(self, index: ir.Value, places: range) -> list[list[ir.Value]]:
+        """Small codes let several places add up in 16 bits, which saves nearly half of the multiplications."""
+        builder = self.builder
+        largest = 2 * _FP4_ZERO if self.format.kind == "fp4" else 2**self.format.bits - 1
+        in_16_bits = 0 if HAS_VNNI or not _HAS_BYTE_OPERATIONS else (2**15 - 1) // (2 * 127 * largest)
+        exact = [[WORDS(None), WORDS(None)] for _ in self.sums]
+        short = [[_PAIRS(None), _PAIRS(None)] for _ in self.sums]
+        for count, place in enumerate(places, start=1):
+            weights = [self._integers(index, place, half) for half in range(2)]
+            for row in range(len(self.sums)):
+                x = builder.bitcast(self._input(row, self._offset(I64(place), index, I64(PLACES))), _OCTETS)
+                for half in range(2):
+                    if not in_16_bits:
+                        exact[row][half] = add_quads(builder, weights[half], x, exact[row][half])
+                        continue
+                    products = llvm(builder, _MULTIPLY, _PAIRS, weights[half], x)
+                    # This sum never saturates. LLVM would reorder a plain one, and run out of registers.
+                    short[row][half] = llvm(builder, f"sadd.sat.v{2 * LANES}i16", _PAIRS, short[row][half], products)
+                    if count % in_16_bits == 0 or count == len(places):
+                        widened = llvm(builder, _ADD_PAIRS, WORDS, short[row][half], _PAIRS([1] * 2 * LANES))
+                        exact[row][half] = builder.add(exact[row][half], widened)
+                        short[row][half] = _PAIRS(None)
+        return exact
