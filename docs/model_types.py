@@ -18,13 +18,14 @@ _PATHS = {
 _REFUSED = "Nothing: they are refused by name"
 _INTRODUCTION = """# Model types
 
-`make model-table` writes this page. It shrinks each of the {total} causal model types of transformers {version} to a tiny random
-checkpoint, and compares the logits with transformers' in float32, on prompts that pass the model's window in chunks. Of those types,
-{served} are served, and none gives other logits. For a family on Headrace's layers, it also changes each key of the config in turn.
-[Models](models.md) describes the paths, and names the real checkpoints that were tested.
+`make model-table` writes this page. It shrinks each of the {total} causal model types of transformers {version} to a
+tiny random checkpoint, and compares the logits with transformers' in float32, on prompts that pass the model's window
+in chunks. Of those types, {served} are served, and none gives other logits. For a family on Headrace's layers, it also
+changes each key of the config in turn. [Models](models.md) describes the paths, and names the real checkpoints that
+were tested.
 
-A refused type's tokens see later ones, or it needs more than token ids, or it cannot be built from a config alone. A real checkpoint
-may take another path than its tiny version.
+A refused type's tokens see later ones, or it needs more than token ids, or it cannot be built from a config alone. A
+real checkpoint may take another path than its tiny version.
 
 """
 

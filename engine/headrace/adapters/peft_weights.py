@@ -1,4 +1,4 @@
-"""Turns the tensors of a PEFT adapter into what the slots hold: LoRA, DoRA, and saved or adapted embeddings and heads."""
+"""Turns a PEFT adapter's tensors into what the slots hold: LoRA, DoRA, and saved or adapted embeddings and heads."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The vocabularies of adapters that add tokens. Frontends learn of them at the start, so no later adapter can add any."""
+"""The vocabularies of adapters that add tokens. Frontends learn of them at the start, so later ones can add none."""
 
 import json
 from dataclasses import replace

@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 def cores_to_pin(config: ExecutorConfig, position: int) -> list[Core]:
     """Returns a core for each kernel thread of the process at this position, or none if its threads should float.
 
-    Threads are pinned only if the processes fill all allowed cores. Under a smaller quota, other containers would choose
-    the same cores, and leave the rest idle.
+    Threads are pinned only if the processes fill all allowed cores. Under a smaller quota, other containers would
+    choose the same cores, and leave the rest idle.
     """
     cores = allowed_cores()
     threads = config.threads or 1

@@ -118,7 +118,7 @@ def _gathered_attention(args: Record, span: int, end: int, column: int, scratch:
     for token in range(first_token, end_token):
         is_sparse = args.selection[0] and ints(row_address(args.selection, token))[0] <= ints(args.positions)[token]
         if is_sparse or ints(args.tree_mask)[token]:
-            step = 1
+            step = np.int64(1)
     for token in range(first_token, end_token, step):
         _attend(args, token, token + step, column * args.task_heads, scratch)
 

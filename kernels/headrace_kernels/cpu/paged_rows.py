@@ -125,5 +125,5 @@ def visible_positions(args: Record, token: int, out: Pointer) -> int:
         out[position] = position
     for position in range(count, last + 1):
         out[count] = position
-        count += 1 - (hidden >> (last - position) & 1)
+        count += 1 - int(hidden >> (last - position) & 1)
     return count

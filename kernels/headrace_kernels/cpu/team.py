@@ -1,9 +1,11 @@
 """The threads that replay recorded calls.
 
-Each thread owns a share of a call's tasks, so that it reads weights in one run, and then takes what the others
-have left, nearest first. Threads report their tasks to a group of eight, and only a group that is done reports to the
-team, so no counter has many writers. A call ends when its tasks are done, not when all threads have arrived: a thread that the system gave
-to another process holds up the rest only while it is inside a task. Between programs the threads sleep.
+Each thread owns a share of a call's tasks, so that it reads weights in one run, and then takes what the others have
+left, nearest first. Threads report their tasks to a group of eight, and only a group that is done reports to the team,
+so no counter has many writers.
+
+A call ends when its tasks are done, not when all threads have arrived: a thread that the system gave to another process
+holds up the rest only while it is inside a task. Between programs the threads sleep.
 """
 
 import contextlib

@@ -9,7 +9,7 @@ from support.library import open_executor, preemptions, request, run_together
 SHARED = random_ids(64, seed=0)
 OPTIONS = [{}, {"temperature": 1.3, "top_p": 0.9, "seed": 1}, {"top_k": 50, "seed": 2, "frequency_penalty": 0.5}]
 PRECISIONS = {dtype: {"dtype": dtype} for dtype in ("float32", "bfloat16", "float16")} | {
-    "int8": {"quantization": "int8"}
+    scheme: {"quantization": scheme} for scheme in ("int8", "int4")
 }
 REQUESTS = [
     request(
@@ -43,6 +43,7 @@ def logits_seen(monkeypatch):
     [
         *((None, precision) for precision in PRECISIONS),
         *(pytest.param(SMOLLM, precision, marks=pytest.mark.slow) for precision in ("bfloat16", "int8")),
+        pytest.param(SMOLLM, "int4", marks=pytest.mark.sweep),
         *(pytest.param(SMOLLM, precision, marks=pytest.mark.sweep) for precision in ("float32", "float16")),
     ],
 )

@@ -18,7 +18,7 @@ from headrace.models.checkpoint.quantized import QuantizedWeights
 from headrace_kernels import ops
 from headrace_kernels.cpu.backend import CpuKernels
 from headrace_kernels.formats.search import quantize_in_groups
-from headrace_kernels.quantization import to_fp8
+from headrace_kernels.quantization import FP8, to_fp8
 from headrace_kernels.reference.backend import ReferenceKernels
 from support.checkpoints import assert_close, edit_json, logits_of, random_ids, randomised, reference_of, write_tiny
 from support.encoders import as_file, picture
@@ -27,6 +27,7 @@ from support.formats import SIZES, linears, write_quantized
 from support.library import open_executor
 
 PROMPT = random_ids(20, seed=0)
+FP4 = {"num_bits": 4, "type": "float"}
 SCORED = {"max_tokens": 1, "return_generation_logits": True}
 
 
@@ -115,13 +116,8 @@ def test_fp8_stays_in_8_bits_where_there_is_a_kernel(tmp_path, monkeypatch):
         {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False},
         {"num_bits": 8, "type": "int", "strategy": "channel", "format": "int-quantized"},
         {"num_bits": 8, "type": "float", "strategy": "channel", "format": "float-quantized"},
-        {
-            "num_bits": 4,
-            "type": "float",
-            "strategy": "tensor_group",
-            "group_size": 16,
-            "format": "nvfp4-pack-quantized",
-        },
+        FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": FP8, "format": "nvfp4-pack-quantized"},
+        FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8, "format": "mxfp4-pack-quantized"},
     ],
     ids=str,
 )

@@ -89,7 +89,7 @@ def test_a_model_in_several_files_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.models.checkpoint.hub.download_matching", lambda *args, **options: snapshot)
     monkeypatch.setattr("headrace.models.gguf.locating._cache_root", lambda: tmp_path)
     assert_close(*both_logits("someone/tiny-GGUF:q4_k_m", model, dtype="float32"))
-    with pytest.raises(StartupError, match="someone/tiny-GGUF has no GGUF file of the type Q4_K$"):
+    with pytest.raises(StartupError, match=r"someone/tiny-GGUF has no GGUF file of the type Q4_K$"):
         open_executor("someone/tiny-GGUF:Q4_K")
     (snapshot / "tiny-Q4_K_M-00002-of-00002.gguf").unlink()
     with pytest.raises(StartupError, match=r"00002-of-00002\.gguf is missing"):

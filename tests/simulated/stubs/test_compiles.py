@@ -54,6 +54,7 @@ def test_every_family(tmp_path, monitor, family):
         {"quantization": "fp8", "deterministic": True},
         {"dtype": "float16", "max_attention_window": 64, "sink_token_length": 4},
         {"dtype": "float32"},
+        {"quantization": "int4"},
     ],
     ids=str,
 )

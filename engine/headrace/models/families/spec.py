@@ -73,7 +73,8 @@ class Streams:
 class DecoderSpec:
     """A list of layers, and what surrounds them. It also describes an encoder, for which `causal` is false.
 
-    A layer has at most one self-attention. The heads given here are those of the first. All MoE layers have the same sizes.
+    A layer has at most one self-attention. The heads given here are those of the first. All MoE layers have
+    the same sizes.
     """
 
     vocab_size: int

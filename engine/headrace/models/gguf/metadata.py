@@ -12,7 +12,11 @@ _WITHOUT_EFFECT = {
     *("vocab_size", "attention.value_length", "feed_forward_length"),
     *("rope.scaling.finetuned", "rope.dimension_sections"),
 }
-_DEFAULTS = {"attention.causal": (True,), "expert_count": (0,), "expert_used_count": (0,)}
+_DEFAULTS: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+}
 _DEFAULTS |= dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1))
 
 
