@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from headrace.models.checkpoint.files import find_checkpoint, has_tokenizer, read_json
+from headrace.models.checkpoint.files import find_checkpoint, read_json
 
 GGUF_TYPES = {"none": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 """The type that stands beside each of Headrace's precisions."""
@@ -46,7 +46,7 @@ def _convert(source: Path, checkpoint: Path, path: Path, dtype: str) -> None:
     if not (checkpoint / "tokenizer.model").exists():
         # The converter would import sentencepiece before it looks for the file.
         base._set_vocab_sentencepiece = lambda converter: (checkpoint / "tokenizer.model").stat()
-    if not has_tokenizer(checkpoint):
+    if not (checkpoint / "tokenizer_config.json").exists():
         initialize = base.__init__
 
         def without_vocabulary(converter: Any, *arguments: object, **options: object) -> None:

@@ -1,6 +1,7 @@
 """GGUF files are served as the weights that the gguf package reads from them."""
 
 import importlib
+import json
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +15,15 @@ from tokenizers import Tokenizer
 from headrace import ExecutorConfig, StartupError
 from headrace.models.gguf.unpacking import unpack
 from headrace.models.loading import open_model
-from support.checkpoints import SMOLLM, assert_close, logits_of, random_ids, reference_of, tokenizer_of, write_tiny
+from support.checkpoints import (
+    SMOLLM,
+    TINY_VOCABULARY,
+    assert_close,
+    logits_of,
+    random_ids,
+    reference_of,
+    write_tiny,
+)
 from support.families import MECHANISMS
 from support.gguf_files import MIXED, write_gguf
 from support.library import open_executor
@@ -153,7 +162,8 @@ CONVERTED = {
         "query_pre_attn_scalar": 16,
         "sliding_window": 12,
     },
-    **{family: MECHANISMS[family] for family in ("lfm2", "qwen3_5_text")},
+    "lfm2": MECHANISMS["lfm2"] | {"conv_bias": False},
+    "qwen3_5_text": MECHANISMS["qwen3_5_text"],
     "qwen3_5_moe_text": MECHANISMS["qwen3_5_text"]
     | {
         "family": "qwen3_5_moe_text",
@@ -169,6 +179,9 @@ CONVERTED = {
 @pytest.mark.parametrize("name", CONVERTED)
 def test_each_architecture_as_llama_cpp_converts_it(tmp_path, converted, name):
     source = write_tiny(tmp_path / "source", **CONVERTED[name])
+    if name == "gemma3":  # Its converter counts the tokens in this file.
+        vocabulary = {"model": {"vocab": dict.fromkeys(range(TINY_VOCABULARY))}, "added_tokens": []}
+        (source / "tokenizer.json").write_text(json.dumps(vocabulary))
     converted.convert(source, tmp_path / "a.gguf", LLAMA_CPP, "f32")
     assert_close(*both_logits(unpacked(tmp_path / "a.gguf"), reference_of(source)))
 
@@ -183,4 +196,4 @@ def test_smollm_as_llama_cpp_quantizes_it(converted, kind):
     assert_close(*both_logits(path, model, dtype="float32"))
     tokenizer = Tokenizer.from_str(open_model(str(path), ExecutorConfig().load_config).tokenizer.serialized)
     text = (ROOT / "docs/performance.md").read_text() + "<|im_start|>naïve  東京 😀"
-    assert tokenizer.encode(text).ids == tokenizer_of(SMOLLM).encode(text)
+    assert tokenizer.encode(text).ids == Tokenizer.from_pretrained(SMOLLM).encode(text).ids

@@ -22,6 +22,7 @@ _LLAMA_NAMES = {
 _QWEN_EXPERTS = {f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")}
 _QWEN_EXPERTS["ffn_gate_inp"] = "mlp.gate"
 _NUMBERED = {"gate": "w1", "down": "w2", "up": "w3"}
+_MERGED: dict[str, tuple[str, str, int | None]] = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps", None)}
 _LESS_ONE = Restoring(function="less one")
 _GEMMA_27B_LAYERS = 62
 
@@ -33,8 +34,19 @@ class Architecture:
     """For the name of each module or tensor of a layer, this has transformers' name."""
     restorings: dict[str, Restoring] = field(default_factory=dict)
     outside_layers: dict[str, str] = field(default_factory=_OUTSIDE_LAYERS.copy)
+    merged: dict[str, tuple[str, str, int | None]] = field(default_factory=_MERGED.copy)
+    """For a module that holds the outputs of two, this has their names, and the first's outputs unless that is half."""
     num_draft_layers: int = 0
     """The layers for multi-token prediction follow the model's own, and are not read."""
+
+    def parts_of(self, stored: str, num_outputs: int) -> dict[str, range]:
+        """Returns the names of the tensors that a stored one holds, each with its outputs."""
+        for module, (first, second, first_outputs) in self.merged.items():
+            if f".{module}." in stored:
+                middle = min(first_outputs or num_outputs // 2, num_outputs)
+                outputs = {first: range(middle), second: range(middle, num_outputs)}
+                return {stored.replace(module, part): rows for part, rows in outputs.items()}
+        return {stored: range(num_outputs)}
 
     def transformers_name(self, stored: str) -> tuple[str, Restoring] | None:
         """Returns None for a tensor that is not read. An expert's name has braces for its number."""
@@ -224,6 +236,8 @@ def _qwen3_5(keys: Keys, model_type: str = "qwen3_5_text", class_name: str = "Qw
     for stored, (name, restoring) in delta_net.items():
         qwen.names[stored] = f"linear_attn.{name}"
         qwen.restorings[stored.removesuffix(".bias")] = restoring
+    qwen.merged["ssm_beta_alpha"] = "ssm_beta", "ssm_alpha", None
+    qwen.merged["attn_qkv_gate"] = "attn_qkv", "attn_gate", after_keys.start + num_value_heads * value_dim
     qwen.names["post_attention_norm"] = "post_attention_layernorm"
     return _with_norms_less_one(qwen)
 

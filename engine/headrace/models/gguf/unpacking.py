@@ -62,23 +62,26 @@ def _shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 def _entries_of(tensor: Any, architecture: Architecture) -> Iterator[tuple[str, Entry]]:
-    """A stack of experts gives an entry for each."""
-    named = architecture.transformers_name(tensor.name)
-    if named is None:
-        return
-    name, restoring = named
+    """A stack of experts gives an entry for each expert, and a merged tensor one for each of its parts."""
     shape = _shape_of(tensor)
+    num_experts, (num_outputs, *inputs) = (shape[0], shape[1:]) if "_exps." in tensor.name else (1, shape)
+    row_bytes = int(tensor.n_bytes) // (num_experts * num_outputs)
+    for part, rows in architecture.parts_of(tensor.name, num_outputs).items():
+        if named := architecture.transformers_name(part):
+            _check_type(tensor)
+            name, restoring = named
+            for expert in range(num_experts):
+                offset = int(tensor.data_offset) + (expert * num_outputs + rows.start) * row_bytes
+                entry = Entry(offset, len(rows) * row_bytes, int(tensor.tensor_type), (len(rows), *inputs), restoring)
+                yield name.format(expert), entry
+
+
+def _check_type(tensor: Any) -> None:
     try:
         gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1], tensor.tensor_type)
     except NotImplementedError:
-        raise StartupError(
-            f"the tensor {tensor.name} has the type {tensor.tensor_type.name}, which is not supported"
-        ) from None
-    count, own_shape = (shape[0], shape[1:]) if "{}" in name else (1, shape)
-    num_bytes = int(tensor.n_bytes) // count
-    for expert in range(count):
-        offset = int(tensor.data_offset) + expert * num_bytes
-        yield name.format(expert), Entry(offset, num_bytes, int(tensor.tensor_type), own_shape, restoring)
+        kind = tensor.tensor_type.name
+        raise StartupError(f"the tensor {tensor.name} has the type {kind}, which is not supported") from None
 
 
 if __name__ == "__main__":
