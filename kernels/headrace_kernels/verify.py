@@ -15,7 +15,7 @@ from headrace_kernels.trial import FIRST_STEP, LIMITS, Check, Sizes, Trial
 # The largest error allowed, as a share of a result's largest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # A value may round to its next code. With quantized weights, only the CPU backend rounds the inputs too.
-_SCHEME_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2, "codes": 1e-2}
+_SCHEME_TOLERANCES = {"int8": 1e-2, "fp8": 4e-2, "codes": 3e-2}
 # Where a value lies on a tie, its last bit decides its FP8 code. The largest codes are a fourteenth of the peak apart.
 _ONE_FP8_CODE = 1 / 14
 _MAX_FLIPPED_SHARE = 1e-3

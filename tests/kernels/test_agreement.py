@@ -33,7 +33,13 @@ def test_cpu_kernels_agree_with_the_reference(dtype, check):
         kernels.close()
 
 
-@pytest.mark.parametrize("check", CHECKS)
+def in_sweep_if_repeated(check):
+    """Experts read their codes as linear layers do, so the interpreter runs only one of their formats each time."""
+    is_repeated = check.startswith("experts") and check.endswith("codes") and check != "experts in GPTQ codes"
+    return pytest.param(check, marks=[pytest.mark.sweep] * is_repeated)
+
+
+@pytest.mark.parametrize("check", [in_sweep_if_repeated(check) for check in CHECKS])
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
     [(torch.float32, RAGGED), pytest.param(torch.float16, UNGROUPED, marks=pytest.mark.sweep)],

@@ -33,7 +33,6 @@ from headrace.models.families.configs import describe_decoder as describe_decode
 from headrace.models.families.configs import read_config_file
 from headrace.models.families.decoders import FAMILIES, SAVED_PREFIXES
 from headrace.models.families.spec import DecoderSpec, NotNativeError
-from headrace.models.gguf.weights import GgufWeights
 from headrace.models.layers.loader import stored_name
 from headrace.protocol.model_info import PoolingInfo
 from headrace.protocol.tokenizer_info import TokenizerInfo
@@ -88,6 +87,8 @@ def open_model(model: str, config: LoadConfig) -> Model:
                 "the checkpoint's files have changed since they were loaded; update the weights from them"
             )
         if is_gguf(folder):
+            from headrace.models.gguf.weights import GgufWeights  # Only GGUF needs the packages that this imports.
+
             return GgufWeights(folder)
         return load_pickles(paths) if is_pickled else SafetensorsWeights(paths)
 
@@ -118,7 +119,7 @@ def _open(
         return QuantizedWeights(stored, quantization) if quantization else stored
 
     weights = reopen()
-    stored_format = weights.method if isinstance(weights, QuantizedWeights | GgufWeights) else None
+    stored_format = weights.method
     if config.quantization in STORED_FORMATS and config.quantization != stored_format:
         raise StartupError(f"quantization is {config.quantization}, but the checkpoint is not stored that way")
     stored_names = [name for name in weights if name.endswith("proj.weight")] if stored_format else []

@@ -113,7 +113,8 @@ def _rescale(
     columns = places % WIDTH
     values = tl.load(x + row * X_ROW + heads * X_HEAD + columns, inside, 0.0).to(tl.float32)
     unbiased = values if bias is None else values - tl.load(bias + columns, inside, 0.0).to(tl.float32)
-    values += tl.load(gains + slot * GAINS_ROW + heads * GAINS_HEAD + columns, inside & (slot >= 0), 0.0) * unbiased
+    has_gain = tl.where(inside, slot, -1) >= 0
+    values += tl.load(gains + slot * GAINS_ROW + heads * GAINS_HEAD + columns, has_gain, 0.0) * unbiased
     targets = out + row * OUT_ROW + heads * OUT_HEAD + columns
     if ACCUMULATE:
         values += tl.load(targets, inside, 0.0).to(tl.float32)

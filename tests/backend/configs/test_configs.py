@@ -59,7 +59,7 @@ def test_files_load_the_same_however_they_were_saved(version, name, content, sav
         *(
             ("model.json", json.dumps({"model": "a"} | setting), f"in .*model.json, {message}")
             for setting, message in [
-                ({"quantization": "hqq"}, "quantization is 'hqq', which cannot be applied.*none, int8, fp8"),
+                ({"quantization": "hqq"}, "quantization is 'hqq', which cannot be applied.*none, int8, int4, fp8"),
                 ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
                 ({"enable_lora": "true"}, "enable_lora is true, which needs"),
                 ({"context_parallel_size": 2}, "context_parallel_size is 2"),

@@ -175,7 +175,7 @@ def compressed(**weights):
         (DENSE_SPARSITY | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format"),
         (DENSE_SPARSITY | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (DENSE_SPARSITY | {"config_groups": ["all"]}, "config_groups"),
-        (compressed(strategy="tensor_group"), "config_groups.all.weights.strategy"),
+        (compressed(strategy="attn_head"), "config_groups.all.weights.strategy"),
         (compressed(sub_block_structure=[2, 2]), "config_groups.all.weights.sub_block_structure"),
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*mlp.*": {}}}, "dynamic"),

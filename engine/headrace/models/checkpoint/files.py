@@ -10,8 +10,7 @@ from typing import Any
 
 from headrace.base.errors import StartupError, first_line
 from headrace.models.checkpoint.support import check_supported
-from headrace.models.gguf.index import GGUF_INDEX
-from headrace.models.gguf.locating import find_gguf, names_gguf
+from headrace.models.gguf.locating import GGUF_INDEX, find_gguf, names_gguf
 
 logger = logging.getLogger(__name__)
 

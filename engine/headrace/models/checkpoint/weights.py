@@ -36,6 +36,9 @@ class Weights(Protocol):
 class Checkpoint(ABC):
     """Weights whose names can be listed."""
 
+    method: str | None = None
+    """The value of the option `quantization` that names the format, if the weights are stored quantized."""
+
     def __init__(self) -> None:
         self._entries: dict[str, Any] = {}
 

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import msgspec
 
-GGUF_INDEX = "gguf.index.json"
+from headrace.models.gguf.locating import GGUF_INDEX
 
 
 class Swap(msgspec.Struct, frozen=True):

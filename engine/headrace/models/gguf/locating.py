@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import hashlib
+import json
 import logging
 import os
 import re
@@ -12,9 +13,10 @@ from pathlib import Path
 
 from headrace.base.errors import StartupError
 from headrace.ipc.processes import module_command
-from headrace.models.gguf.index import GGUF_INDEX, Index
 
 logger = logging.getLogger(__name__)
+
+GGUF_INDEX = "gguf.index.json"
 
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/[\w.-]+)"
 _BY_TYPE = re.compile(_REPOSITORY + r":(?P<type>[\w-]+)")
@@ -38,7 +40,7 @@ def find_gguf(model: str, revision: str | None) -> Path:
     else:
         raise StartupError(f"there is no file {model}")
     folder = _folder_for(_parts_of(path.absolute()))
-    if fault := Index.read(folder).tokenizer_fault:
+    if fault := json.loads((folder / GGUF_INDEX).read_bytes())["tokenizer_fault"]:
         logger.warning(
             "the tokenizer in %s is not used, since %s; the option tokenizer can name another", path.name, fault
         )

@@ -11,7 +11,8 @@ import msgspec
 
 from headrace.base.errors import StartupError, first_line
 from headrace.models.gguf.architectures import Architecture, architecture_of
-from headrace.models.gguf.index import GGUF_INDEX, Entry, FileHeader, Index
+from headrace.models.gguf.index import Entry, FileHeader, Index
+from headrace.models.gguf.locating import GGUF_INDEX
 from headrace.models.gguf.vocabulary import generation_config, write_tokenizer
 
 _ROPE_FACTORS = "rope_freqs.weight"

@@ -22,7 +22,7 @@ _CONVERTED_BITS = 6
 
 
 class GgufWeights(Checkpoint):
-    method = "gguf"
+    method: str | None = "gguf"
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

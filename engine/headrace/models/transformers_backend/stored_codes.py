@@ -16,7 +16,7 @@ from headrace_kernels.reference.backend import ReferenceKernels
 
 def read_linear_codes(model_class: Any, config: Any, weights: Checkpoint) -> dict[str, ops.Weight]:
     """Returns the quantized matrices that the module takes, under their stored names, as those of linear layers."""
-    if type(weights).quantized is Checkpoint.quantized:
+    if weights.method is None:
         return {}
     with torch.device("meta"):
         skeleton = model_class(config)
