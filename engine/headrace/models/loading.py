@@ -130,7 +130,9 @@ def _open(
         spec = with_ngram_hashes(spec, weights)
         embedding = stored_name(weights, spec, *(f"{name}.weight" for name in spec.names.embedding))
         shape = spec.vocab_size, spec.hidden_size
-        dtype = torch.bfloat16 if weights.read_quantized(embedding, shape) else weights.read(embedding, shape).dtype
+        # A GGUF file does not say in which dtype its model was trained.
+        is_unknown = stored_format == "gguf" and weights.read_quantized(embedding, shape) is not None
+        dtype = torch.bfloat16 if is_unknown else weights.read(embedding, shape).dtype
     else:
         from headrace.models.transformers_backend.stored_codes import ModuleWeights
 

@@ -211,7 +211,7 @@ assert "torch" not in sys.modules
 tokenizer = ByteLevelBPETokenizer()
 tokenizer.train_from_iterator([], 256, show_progress=False)
 tokenizer = types.SimpleNamespace(serialized=tokenizer.to_str())
-server = ForkServer(types.SimpleNamespace(tokenizer=tokenizer, vocab_size=256, eos_token_ids=[0]))
+server = ForkServer(types.SimpleNamespace(tokenizer=tokenizer, logits_size=256, eos_token_ids=[0]))
 connection = server.start(0, False)
 time.sleep(120)
 """
