@@ -42,6 +42,8 @@ def assert_warm(monitor, folder, rounds=(), loads=LOADS, asked=GENERATING, **opt
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - SAME_LAYERS))
 def test_every_family(tmp_path, monitor, family):
     settings = MECHANISMS.get(family, {"family": family}) | ({} if family == "gpt2" else SIZES)
+    if "kv_lora_rank" in settings:  # Latent attention has head sizes of its own.
+        del settings["head_dim"]
     assert_warm(monitor, write_tiny(tmp_path, **settings))
 
 
