@@ -43,7 +43,8 @@ _SWITCHES = {"use_sliding_window": True, "is_decoder": True}
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _HYBRID = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+# With few heads, ReLU leaves many scores at exactly zero, and torch orders such ties in no defined way.
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
 _INDEXER |= {"indexer_compress_ratio": 2}
 # These types need more than smaller numbers, or have a feature that their defaults leave off.
 _EXCEPTIONS = {
