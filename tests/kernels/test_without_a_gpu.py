@@ -41,7 +41,7 @@ def test_every_kernel_compiles_without_spills(flags, capability):
 def test_the_gpu_check_runs_through_on_a_simulated_gpu(tmp_path):
     output = run("gpu_check.py", "--dry-run", f"--report={tmp_path / 'report.md'}")
     report = (tmp_path / "report.md").read_text()
-    assert output.count("== passed") == report.count("| passed |") == 6
+    assert output.count("== passed") == report.count("| passed |") == 7
     assert "The GPU is one Simulated GPU" in report
     rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| `dry run` |")]
     assert [row[1] for row in rows] == ["bfloat16", "FP8 weights and KV"]
