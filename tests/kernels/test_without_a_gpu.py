@@ -44,7 +44,7 @@ def test_the_gpu_check_runs_through_on_a_simulated_gpu(tmp_path):
     assert output.count("== passed") == report.count("| passed |") == 7
     assert "The GPU is one Simulated GPU" in report
     rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| `dry run` |")]
-    assert [row[1] for row in rows] == ["bfloat16", "FP8 weights and KV"]
+    assert [row[1] for row in rows] == ["bfloat16", "FP8 weights and KV", "4-bit weights"]
     assert all(float(row[4]) >= 0 for row in rows)
 
 
