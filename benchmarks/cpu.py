@@ -98,7 +98,9 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
 def _parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `headrace serve`.")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--quantization", choices=_WEIGHT_BYTES, default="none", help="Of all contenders' weights")
+    parser.add_argument(
+        "--quantization", choices=_WEIGHT_BYTES, default="none", help="The precision of every contender's weights"
+    )
     parser.add_argument(
         "--openvino", type=Path, help="A folder with OpenVINO's `venv`, and exports in `f16`, `int8` and `int4`"
     )

@@ -51,5 +51,5 @@ WORKLOADS = {
 
 
 def sizes_of(model: str) -> Sizes:
-    """Of a model with several shapes of heads, it returns the last, which in Gemma 4 is the largest."""
+    """Returns the sizes to check kernels at. Of several shapes of heads it takes the last, Gemma 4's largest."""
     return kernel_sizes(describe_decoder(CONFIGS[model]))[-1]

@@ -36,7 +36,7 @@ _Read = Callable[[WeightSource], AdapterWeights]
 @dataclass(eq=False)
 class _Entry:
     read: _Read | None
-    """It is dropped once `adapter` is set, unless that depends on the model's weights."""
+    """The read of the adapter's tensors. It is kept after packing only if the adapter depends on the base weights."""
     stamp: object = None
     """The `folder_stamp` from before the adapter was read, if it has a folder."""
     size: int = 0

@@ -61,9 +61,9 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 class Core(NamedTuple):
     node: int
-    """The number of its NUMA node."""
+    """The number of the NUMA node that the core belongs to."""
     cpus: frozenset[int]
-    """Its hardware threads."""
+    """The numbers of the logical CPUs that share this physical core."""
 
 
 def allowed_cores(root: Path = Path("/")) -> list[Core]:

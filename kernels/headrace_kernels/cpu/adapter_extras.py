@@ -14,7 +14,7 @@ from headrace_kernels.cpu.vectors import fma, lane_max, load, soft_cap, splat, s
 
 _TASK_COLUMNS = 256
 _SHARING_ROWS = 64
-"""So many rows share the widening of an adapter's row."""
+"""A task takes so many tokens, so that an adapter's row is converted to float32 once for all of them."""
 
 
 def _slot_arguments(batch: Batch, rows: ops.Rows) -> dict[str, Argument]:

@@ -86,7 +86,7 @@ class Rescale:
     gains: Tensor
     """A view of `AdapterExtras.gains`, whose rows are the slots."""
     bias: Tensor | None = None
-    """It needs a single head."""
+    """The layer's bias, which the gains must not scale. It can be given only if there is a single head."""
     accumulate: bool = False
     rows: Rows = Rows.TOKENS
 

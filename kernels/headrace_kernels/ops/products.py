@@ -82,7 +82,7 @@ class Experts:
     ups: Sequence[Weight]
     downs: Sequence[Weight]
     activation: Activation
-    """Its buffers and `results` are room for the work, with a row for each token and choice."""
+    """The activation between an expert's products. Its buffers and `results` have a row for each token and choice."""
     results: Tensor
     first: int = 0
     """The index of the first expert in the weights. The choice of an expert that they lack adds nothing."""

@@ -79,7 +79,7 @@ class GatedNorm:
     gate: Tensor
     out: Tensor
     scale: Tensor
-    """It has a value for each column."""
+    """The norm's weight, with a value for each column."""
     group_size: int
     eps: float
     gates_first: bool
