@@ -32,7 +32,7 @@ class Stage(NamedTuple):
     dtype: str = "bfloat16"
 
 
-_CHECKS = ("kernels", "tree-kernels", "deterministic-kernels", "engine", "models")
+_CHECKS = ("kernels", "tree-kernels", "deterministic-kernels", "engine", "model-kernels", "model")
 _ENGINE_TIMINGS = ("headrace", "fp8", "int4", "deterministic")
 _TIMINGS = (*_ENGINE_TIMINGS, "transformers")
 _COMPILE = "compile-"
@@ -53,15 +53,14 @@ _STAGES = [
     Stage("transformers", "Llama-3.1-8B"),
     Stage("transformers", "Qwen3-0.6B"),
 ]
-_VARIANT_STAGES = [Stage(kind, "Llama-3.1-8B") for kind in _ENGINE_TIMINGS]
-_MODEL_STAGES = [Stage("models", "SmolLM2-135M"), Stage("models", "SmolLM2-135M", "float32")]
+_MODEL_KERNEL_STAGES = [Stage("model-kernels", "SmolLM2-135M", dtype) for dtype in ("bfloat16", "float32")]
 _DRY_STAGES = [Stage(kind, "tiny") for kind in ("kernels", "engine", "headrace", "fp8", "int4", "transformers")]
 _HANG_SECONDS = 1800
 """A stage that lasts this long is taken to hang. Its compilations take a few minutes at most."""
 _THREADS_PER_CHECK = 2
 
 
-def run_stage(stage: Stage, figures: str) -> None:
+def run_stage(stage: Stage, figures: str, profiles: bool = False) -> None:
     import torch
 
     from gpu import correctness, models, speed
@@ -74,7 +73,8 @@ def run_stage(stage: Stage, figures: str) -> None:
         "tree-kernels": functools.partial(correctness.check_kernels, trees=True),
         "deterministic-kernels": functools.partial(correctness.check_kernels, deterministic=True, trees=True),
         "engine": correctness.check_engine,
-        "models": models.check_models,
+        "model-kernels": models.check_model_kernels,
+        "model": models.check_model,
     }
     if stage.kind not in _TIMINGS:
         torch.set_num_threads(_THREADS_PER_CHECK)
@@ -83,7 +83,7 @@ def run_stage(stage: Stage, figures: str) -> None:
     dtype = getattr(torch, stage.dtype)
     if stage.kind.startswith(_COMPILE):
         return speed.compile_headrace(device, stage.model, dtype, stage.kind.removeprefix(_COMPILE))
-    timing = functools.partial(speed.time_headrace, variant=stage.kind)
+    timing = functools.partial(speed.time_headrace, variant=stage.kind, profiles=profiles)
     with open(figures, "a", buffering=1) as file:
         for figure in (speed.time_transformers if stage.kind == "transformers" else timing)(device, stage.model, dtype):
             print(json.dumps(figure), file=file)
@@ -102,9 +102,10 @@ def run_simulated_stage(stage: Stage, figures: str) -> None:
 
 
 class Runner:
-    def __init__(self, dry_run: bool, scratch: Path, report_path: Path) -> None:
+    def __init__(self, dry_run: bool, profiles: bool, scratch: Path, report_path: Path) -> None:
         self.report = Report()
         self._dry_run = dry_run
+        self._profiles = profiles
         self._scratch = scratch
         self._figures = scratch / "figures"
         self._figures.touch()
@@ -119,6 +120,7 @@ class Runner:
             environment["XDG_CACHE_HOME"] = str(self._scratch)
         command = [sys.executable, "-u", __file__, "--stage", *stage, str(self._figures)]
         command += ["--dry-run"] if self._dry_run else []
+        command += ["--profile"] if self._profiles else []
         began = time.monotonic()
         with tempfile.TemporaryFile("w+") as output:
             try:
@@ -136,28 +138,38 @@ class Runner:
             self._report_path.write_text(self.report.markdown())
 
 
+def _stages_for(args: argparse.Namespace) -> list[Stage]:
+    if args.models:
+        from gpu.models import CASES
+
+        # The tests check these kernels in the interpreter, so a dry run leaves them out.
+        kernel_stages = [] if args.dry_run else _MODEL_KERNEL_STAGES
+        return kernel_stages + [Stage("model", name, "float32") for name in CASES]
+    if args.variants:
+        return [Stage(kind, "tiny" if args.dry_run else "Llama-3.1-8B") for kind in _ENGINE_TIMINGS]
+    return _DRY_STAGES if args.dry_run else _STAGES
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="Run a tiny model on a simulated GPU.")
     parser.add_argument("--only", nargs="+", choices=_CHECKS + _TIMINGS, help="Run only these kinds of stage.")
     parser.add_argument("--variants", action="store_true", help="Only time FP8 and deterministic beside plain.")
     parser.add_argument("--models", action="store_true", help="Only check adapters, experts and encoders.")
+    parser.add_argument("--profile", action="store_true", help="Print where the GPU's time goes in each workload.")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="Write the report to this file.")
     parser.add_argument("--stage", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.stage:
-        (run_simulated_stage if args.dry_run else run_stage)(Stage(*args.stage[:3]), args.stage[3])
+        run = run_simulated_stage if args.dry_run else functools.partial(run_stage, profiles=args.profile)
+        run(Stage(*args.stage[:3]), args.stage[3])
         return 0
 
-    stages = _VARIANT_STAGES if args.variants else _MODEL_STAGES if args.models else _STAGES
-    if args.dry_run:
-        is_default = stages is _STAGES
-        stages = _DRY_STAGES if is_default else list(dict.fromkeys(Stage(stage.kind, "tiny") for stage in stages))
-    stages = [stage for stage in stages if not args.only or stage.kind in args.only]
+    stages = [stage for stage in _stages_for(args) if not args.only or stage.kind in args.only]
     timings = [stage for stage in stages if stage.kind in _TIMINGS]
     compilations = [stage._replace(kind=_COMPILE + stage.kind) for stage in timings if stage.kind in _ENGINE_TIMINGS]
     with tempfile.TemporaryDirectory() as scratch:
-        runner = Runner(args.dry_run, Path(scratch), args.report)
+        runner = Runner(args.dry_run, args.profile, Path(scratch), args.report)
         with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) * 3 // 4, 1)) as pool:
             checks = [stage for stage in stages if stage.kind in _CHECKS]
             list(pool.map(runner.run, compilations[: 1 if args.dry_run else None] + checks))

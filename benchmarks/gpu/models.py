@@ -50,6 +50,7 @@ _LATENTS = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "qk
 _LATENTS |= {"qk_nope_head_dim": 8, "n_routed_experts": 4, "first_k_dense_replace": 1}
 _QWEN_EXPERTS = _SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 _QWEN4 = {"hc_lowrank": 16, "indexer_n_heads": 24, "indexer_head_dim": 16, "indexer_budget": 4, "eos_token_id": 2}
+_QWEN4 |= {"indexer_kv_heads": 1, "indexer_compress_ratio": 2}
 _NGRAMS = {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
 _GEMMA4 = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
 _GEMMA4_SIZES = {"global_head_dim": 32, "vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 16}
@@ -61,7 +62,7 @@ _DECODERS: dict[str, dict[str, Any]] = {
     "llama4_text": _EXPERTS | {"attention_chunk_size": 4, "no_rope_layer_interval": 2, "floor_scale": 4},
     "gpt_oss": _EXPERTS,
     "qwen3_next": _HYBRID | _DELTA_NET | _QWEN_EXPERTS,
-    "qwen4_moe_text": _HYBRID | _DELTA_NET | _QWEN_EXPERTS | _QWEN4 | _NGRAMS,
+    "qwen4_exp_text": _HYBRID | _DELTA_NET | _QWEN_EXPERTS | _QWEN4 | _NGRAMS,
     "deepseek_v2": _LATENTS | _SMALL_EXPERTS | {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1},
     "glm_moe_dsa": _LATENTS | _SMALL_EXPERTS | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 24},
     "gemma4_text": _GEMMA4 | _GEMMA4_SIZES | _GEMMA4_EXPERTS | {"num_kv_shared_layers": 1, "attention_k_eq_v": True},
@@ -69,7 +70,7 @@ _DECODERS: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["full_attention", "conv"]},
 }
 """Together these have every mechanism. Each begins with an attention layer, whose output projection is adapted."""
-_CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
+CASES: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
     **{
         family: (transformers.AutoModelForCausalLM, _TINY | {"model_type": family} | settings, _GENERATING)
         for family, settings in _DECODERS.items()
@@ -82,21 +83,24 @@ _RANK = 8
 _TOLERANCE = 1e-3
 
 
-def check_models(device: torch.device, model: str, dtype: str) -> None:
-    # The tests run these checks in the interpreter, so a dry run leaves them out.
-    if model != TINY:
-        kernels = open_kernels("cuda", device, getattr(torch, dtype))
-        for check in (one for one in CHECKS if set(one.split()) & set(OF_SOME_MODELS)):
-            if (kernels.has_fp8 or "fp8" not in check) and (found := mismatch(kernels, sizes_of(model), check)):
-                raise SystemExit(f"{model} in {dtype}: {found}")
-    for name, (kind, described, options) in _CASES.items():
-        torch.manual_seed(0)
-        module = kind.from_config(transformers.AutoConfig.for_model(**described))
-        forms = (str(device), "cuda"), ("cpu", "reference")
-        got, wanted = (_values(module, options, *form) for form in forms)
-        if not np.abs(got - wanted).max() <= _TOLERANCE * np.abs(wanted).max():
-            raise SystemExit(f"{name} with adapters and streamed weights differs from the reference")
-        print(f"{name} with adapters and streamed weights agrees with the reference")
+def check_model_kernels(device: torch.device, model: str, dtype: str) -> None:
+    """Checks the kernels that only some models need, at this model's sizes."""
+    kernels = open_kernels("cuda", device, getattr(torch, dtype))
+    checks = [one for one in CHECKS if set(one.split()) & set(OF_SOME_MODELS) and (kernels.has_fp8 or "fp8" not in one)]
+    if found := list(filter(None, (mismatch(kernels, sizes_of(model), check) for check in checks))):
+        raise SystemExit(f"{model} in {dtype}: {'; '.join(found)}")
+
+
+def check_model(device: torch.device, name: str, dtype: str) -> None:
+    """Serves one of `CASES`."""
+    kind, described, options = CASES[name]
+    torch.manual_seed(0)
+    module = kind.from_config(transformers.AutoConfig.for_model(**described), dtype=getattr(torch, dtype))
+    got = _values(module, options, str(device), "cuda")
+    wanted = _values(module, options, "cpu", "reference")
+    if not np.abs(got - wanted).max() <= _TOLERANCE * np.abs(wanted).max():
+        raise SystemExit(f"{name} with adapters and streamed weights differs from the reference")
+    print(f"{name} with adapters and streamed weights agrees with the reference")
 
 
 def _values(module: Any, options: dict[str, Any], device: str, form: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from ceilings import Ceilings, least_seconds
 from gpu.report import NOTE, Figure
 from gpu.shapes import CONFIGS, TINY, WORKLOADS, sizes_of
+from gpu.timeline import print_timeline
 from headrace import ExecutorConfig
 from headrace.engine.core import EngineCore
 from headrace.models.loading import Model, describe_decoder
@@ -79,7 +80,9 @@ def compile_headrace(device: torch.device, model: str, dtype: torch.dtype, varia
     _start(device, model, dtype, variant, kv_cache_tokens=2 * CONFIGS[model]["max_position_embeddings"]).close()
 
 
-def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant: str) -> Iterator[Figure]:
+def time_headrace(
+    device: torch.device, model: str, dtype: torch.dtype, variant: str, profiles: bool
+) -> Iterator[Figure]:
     spec = describe_decoder(CONFIGS[model])
     versions = f"torch {torch.__version__} and Triton language {triton.__version__}"
     yield NOTE, "", f"The GPU is one {torch.cuda.get_device_name(device)}, with {versions}."
@@ -103,6 +106,8 @@ def time_headrace(device: torch.device, model: str, dtype: torch.dtype, variant:
         if variant == "headrace":
             yield name, "ceiling", ceilings.tokens_per_second(spec, workload)
         yield name, variant, _timed(functools.partial(run, workload.temperature), workload, spec.vocab_size)
+        if profiles:
+            print_timeline(functools.partial(run, workload.temperature, workload.draw(spec.vocab_size, seed=2)))
     if variant == "headrace":
         engine.close()
         share = _attention_bytes_per_second(device, model, dtype) / ceilings.bytes_per_second

@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from support.checkpoints import TINY_VOCABULARY, random_ids, write_speaking, write_tiny
+from support.checkpoints import TINY_VOCABULARY, assert_close, random_ids, write_speaking, write_tiny
 from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
 from support.families import HYBRIDS
-from support.library import request
+from support.library import open_executor, request, run_together
 from support.processors import REGISTERED
 
 PROMPT = random_ids(9, seed=0)
 SCORED = {"max_tokens": 3, "ignore_eos": True, "return_generation_logits": True}
 ONE_LAYER = {"num_hidden_layers": 1}
+SMALL = {"max_batch_size": 2, "max_num_tokens": 16}
 _RANK = 8
 _HIDDEN = 72
 
@@ -135,3 +136,33 @@ FEATURES = {
         [[request("<image> w1", **SCORED | {"max_tokens": 1}, images=[as_file(picture(0))])]],
     ),
 }
+
+
+def assert_agrees_with_the_reference(name, folder, device):
+    """Serves one of `FEATURES` on a GPU, and with the reference kernels on the CPU."""
+    feature = FEATURES[name]
+    options = feature.prepare(folder)
+    wanted = _serve(folder, feature, options | {"device": "cpu", "kernels": "reference"})
+    results = _serve(folder, feature, options | {"device": device})
+    for result, other in zip(results, wanted, strict=True):
+        assert [one.token_ids for one in result.completions] == [one.token_ids for one in other.completions]
+        assert_close(_numbers_of(result), _numbers_of(other))
+    if "speculation" in options:
+        assert results[0].drafts.num_drafted
+    if tier := {"the host tier": "host", "storage": "storage"}.get(name):
+        assert results[-1].metrics.cached_tokens[tier] == 32
+
+
+def _serve(folder, feature, options):
+    with open_executor(folder, **SMALL | options) as executor:
+        return [result for requests in feature.rounds for result in run_together(executor, requests)]
+
+
+def _numbers_of(result):
+    positions = [position for completion in result.completions for position in completion.scores]
+    arrays = [array for position in positions for array in (position.logits, position.hidden_state)]
+    arrays += [
+        [one.logprob for one in (position.chosen, *position.others)] for position in positions + result.prompt_scores
+    ]
+    arrays += [result.embedding, result.routed_experts]
+    return np.concatenate([np.ravel(array) for array in arrays if array is not None])

@@ -120,15 +120,15 @@ def load_weights(
     firsts = start + tl.arange(0, STEPS) * LAYOUT.step
     live = live_outputs[:, None] & (firsts < LAYOUT.depth)
     if LAYOUT.zero_points is not None:
-        weights -= _entries(rows, live, firsts, LAYOUT.zero_points)
-    scales = _entries(rows, live, firsts, LAYOUT.scales)
+        weights -= _entries(rows, live, firsts, tl.constexpr(LAYOUT.zero_points))
+    scales = _entries(rows, live, firsts, tl.constexpr(LAYOUT.scales))
     if LAYOUT.block_scales is not None:
-        scales *= _entries(rows, live, firsts, LAYOUT.block_scales)
+        scales *= _entries(rows, live, firsts, tl.constexpr(LAYOUT.block_scales))
     weights *= scales
     if LAYOUT.offsets is not None:
-        offsets = _entries(rows, live, firsts, LAYOUT.offsets)
+        offsets = _entries(rows, live, firsts, tl.constexpr(LAYOUT.offsets))
         if LAYOUT.block_offsets is not None:
-            offsets *= _entries(rows, live, firsts, LAYOUT.block_offsets)
+            offsets *= _entries(rows, live, firsts, tl.constexpr(LAYOUT.block_offsets))
         weights += offsets
     return tl.reshape(weights, [outputs.shape[0], DEPTH])
 

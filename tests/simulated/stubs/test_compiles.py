@@ -1,8 +1,10 @@
 """Nothing compiles once an engine has warmed up, so no request waits for the compiler."""
 
+import sys
+
 import pytest
 import torch
-from triton.runtime.jit import _triton_jit_function_registry
+from triton import JITFunction
 
 from headrace.models.families.decoders import FAMILIES
 from support.checkpoints import write_tiny
@@ -23,8 +25,10 @@ SAME_LAYERS = {"kimi_k2", "qwen4_exp_text"}
 
 @pytest.fixture(autouse=True)
 def nothing_is_compiled_yet():
-    for kernel in _triton_jit_function_registry.values():
-        kernel.device_caches.clear()
+    modules = [module for name, module in sys.modules.items() if name.startswith("headrace_kernels.cuda.")]
+    for member in (member for module in modules for member in vars(module).values()):
+        if isinstance(member, JITFunction):
+            member.device_caches.clear()
 
 
 def assert_warm(monitor, folder, rounds=(), loads=LOADS, asked=GENERATING, **options):

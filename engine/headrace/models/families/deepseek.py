@@ -1,5 +1,6 @@
 """DeepSeek V2, V3 and V3.2, and the parts of them that Kimi, GLM and Mistral 4 share."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -35,9 +36,14 @@ def describe_v32(config: Any) -> DecoderSpec:
     return llama.decoder(config, map(llama.layer, indexed_attentions(config, False), listed_feed_forwards(config)))
 
 
-def attention(config: Any, is_interleaved: bool) -> LatentAttentionSpec:
-    from transformers.modeling_rope_utils import yarn_apply_mscale  # This imports torch.
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    """With `mscale_all_dim`, YaRN enlarges whole queries and keys by this factor, and not only their rotated parts."""
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1)))
 
+
+def attention(config: Any, is_interleaved: bool) -> LatentAttentionSpec:
     if config.num_key_value_heads != config.num_attention_heads:
         raise NotNativeError("latent attention needs num_key_value_heads to equal num_attention_heads")
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
@@ -47,7 +53,7 @@ def attention(config: Any, is_interleaved: bool) -> LatentAttentionSpec:
         num_heads=config.num_attention_heads,
         num_kv_heads=1,
         head_dim=head_dim,
-        scale=yarn_apply_mscale(config.rope_parameters, head_dim**-0.5),
+        scale=head_dim**-0.5 * _yarn_gain(config.rope_parameters) ** 2,
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
         rope=Rope(may_be_partial=True, is_interleaved=bool(is_interleaved), head_dim=config.head_dim),
@@ -62,7 +68,8 @@ def indexed_attentions(config: Any, has_interleaved_indexer: bool) -> list[Laten
     if config.q_lora_rank is None or config.index_head_dim < config.qk_rope_head_dim:
         raise ValueError("the indexer needs q_lora_rank, and an index_head_dim of at least qk_rope_head_dim")
     indexer = IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk, 1, has_interleaved_indexer)
-    return by_layer_type(config, {"indexed_attention": replace(attention(config, True), indexer=indexer)})
+    layer_types = "indexed_attention", "deepseek_sparse_attention"  # The name depends on transformers' release.
+    return by_layer_type(config, dict.fromkeys(layer_types, replace(attention(config, True), indexer=indexer)))
 
 
 def experts(config: Any, routing: Routing, has_score_bias: bool = True) -> MoeSpec:

@@ -29,8 +29,9 @@ def describe(config: Any) -> DecoderSpec:
         intermediate_size=config.intermediate_size,
         activation="clamped_swiglu",
         layouts=(_EXPERTS,),
-        activation_limit=config.swiglu_limit,
-        activation_slope=config.swiglu_alpha,
+        # Older releases of transformers have these two values in the model's code.
+        activation_limit=getattr(config, "swiglu_limit", 7.0),
+        activation_slope=getattr(config, "swiglu_alpha", 1.702),
     )
     layers = [llama.layer(replace(attention, window=window), experts) for window in windows_by_layer(config)]
     return llama.decoder(config, layers)

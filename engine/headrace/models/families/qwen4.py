@@ -28,6 +28,7 @@ def describe_moe(config: Any) -> DecoderSpec:
 def _layers(config: Any, feed_forward: MlpSpec | MoeSpec) -> list[Layer]:
     delta_net = replace(qwen_hybrid.gated_delta_net(config), has_sigmoid_gate=config.output_gate_type == "sigmoid")
     mixers: dict[str, ModuleSpec] = {"indexed_attention": _attention(config), "linear_attention": delta_net}
+    mixers["qwen_sparse_attention"] = mixers["indexed_attention"]  # The name depends on transformers' release.
     second = Block(feed_forward, stream_gate="mlp_hyper_connection")
     return [(Block(mixer, stream_gate="attn_hyper_connection"), second) for mixer in by_layer_type(config, mixers)]
 
