@@ -13,8 +13,9 @@ from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.codes import layout_of
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
-from headrace_kernels.cuda.linear import multiply_tile, plan_rounding, tile_for
+from headrace_kernels.cuda.linear import plan_rounding
 from headrace_kernels.cuda.rowwise import plan_activation
+from headrace_kernels.cuda.tile_products import multiply_tile, store_product, tile_for
 
 _PAIRS = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(1024)
@@ -79,13 +80,15 @@ def _grouped_product(
     own_weights = weights + expert * OUTPUTS * (INPUTS if LAYOUT is None else LAYOUT.row_bytes)
     own_order = None if input_orders is None else input_orders + expert * LAYOUT.depth
     own_bias = None if biases is None else biases + expert * OUTPUTS
+    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         indices = start + tl.arange(0, ROWS)
         pairs = tl.load(members + expert * TOKENS + indices, indices < count, 0).to(tl.int64)
-        multiply_tile(
-            out, x, x_scales, own_weights, own_scales, own_order, own_bias,
-            pairs // PAIRS_PER_ROW, pairs, indices < count, OUTPUTS, INPUTS, LAYOUT, False, ROWS, COLUMNS, DEPTH,
+        sums = multiply_tile(
+            x, x_scales, own_weights, own_scales, own_order, pairs // PAIRS_PER_ROW, indices < count, columns, 0, 1,
+            OUTPUTS, INPUTS, LAYOUT, DEPTH,
         )  # fmt: skip
+        store_product(out, sums, own_bias, pairs, indices < count, columns, OUTPUTS, False)
 
 
 @triton.jit

@@ -56,4 +56,4 @@ def plan_fused_linear(op: FusedLinear, shape: StepShape, workspace: Workspace) -
         launches = plan_norm(op.producer, shape, workspace, rounded)
     else:
         launches = plan_activation(op.producer, shape, workspace, rounded, keeps_out=op.has_other_readers)
-    return [*launches, plan_product(op.linear, shape[op.rows], workspace, rounded)]
+    return [*launches, *plan_product(op.linear, shape[op.rows], workspace, rounded)]

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from headrace_kernels import ops
 from headrace_kernels.batch import StepShape
-from headrace_kernels.cuda.codes import layout_of, load_weights
+from headrace_kernels.cuda.codes import SHRUNK, layout_of, load_weights
 from headrace_kernels.cuda.fp8 import Rounded, store_rounded_row
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs
 
@@ -49,7 +49,8 @@ def _embed(
         result = tl.load(table + plain_id * WIDTH + columns, inside).to(tl.float32)
     else:
         row = plain_id + tl.zeros([1], tl.int64)
-        result = tl.reshape(load_weights(table, row, row >= 0, tl.program_id(1) * COLUMNS, COLUMNS, LAYOUT), [COLUMNS])
+        weights = load_weights(table, row, row >= 0, tl.program_id(1) * COLUMNS, COLUMNS, LAYOUT)
+        result = tl.reshape(weights, [COLUMNS]) * (1 / SHRUNK)
     if scales is not None:
         result = result * tl.load(scales + plain_id) + tl.load(scales + VOCABULARY + plain_id)
     result *= SCALE

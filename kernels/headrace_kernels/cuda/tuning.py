@@ -61,13 +61,14 @@ def _tune_product(alike: Sequence[ops.Linear], rows: int, shared: Workspace) -> 
     if len(candidates) == 1 or key in shared.choices.fastest:
         return
     workspace = Workspace(shared.batch, shared.choices)  # Its scratch memory is freed after the trial.
-    layers = alike[: 1 + _CACHE_FILLS * workspace.gpu.cache_bytes // first.weight.data.nbytes]
     x = _random_like(first.x[:rows])
     out = torch.zeros_like(first.out[:rows])
+    num_layers = 1 + _CACHE_FILLS * workspace.gpu.cache_bytes // first.weight.data.nbytes
+    layers = [dataclasses.replace(op, x=x, out=out) for op in alike[:num_layers]]
     rounded, rounding = linear.plan_rounding(first.weight, x, rows, workspace)
     perform(workspace.finish(rounding))
     trials = {
-        name: [plan(dataclasses.replace(op, x=x, out=out), rows, workspace, rounded) for op in layers]
+        name: [action for op in layers for action in plan(op, rows, workspace, rounded)]
         for name, plan in candidates.items()
     }
     _choose(key, trials, out, workspace)
@@ -151,6 +152,7 @@ def _choose(key: str, trials: Mapping[str, Sequence[Action]], out: torch.Tensor,
             logger.warning("%s: %s disagrees with the default, and is left out", key, name)
             continue
         seconds = _least_seconds(GraphRecorder(out.device).record(actions))
+        logger.debug("%s: %s takes %.1f µs", key, name, seconds * 1e6)
         if seconds < least_seconds * (1 - _MIN_GAIN):
             least_seconds = seconds
             workspace.choices.fastest[key] = name
