@@ -7,11 +7,19 @@ import torch
 from headrace_kernels import ops
 from headrace_kernels.cpu.calls import Argument, Call, record_call
 from headrace_kernels.cpu.code_panels import WideningTile, code_product_for
-from headrace_kernels.cpu.code_products import IntegerTile, has_integer_product, round_in_steps, rounded_words
+from headrace_kernels.cpu.code_products import (
+    IntegerTile,
+    UnpackedTile,
+    UnpackingTile,
+    has_integer_product,
+    round_in_steps,
+    rounded_words,
+)
 from headrace_kernels.cpu.jit import PANEL, helper
 from headrace_kernels.cpu.panels import FLOAT32
 from headrace_kernels.cpu.pointers import Record, call, floats, ints, row_address
-from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for, row_block
+from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for, row_block, window_ahead
+from headrace_kernels.formats import Format
 
 _PREPARED_ROWS = 16
 # A smaller task would spend much of its time on being claimed.
@@ -40,16 +48,18 @@ def _prepare_inputs(args: Record, first: int, end: int, column: int, scratch: in
 def _code_linear(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     x = row_address(args.x, first)
     rows = end - first
+    expands = rows > args.max_packed_rows
+    product = args.expanded_product if expands else args.packed_product
     for panel in range(column * args.task_panels, min((column + 1) * args.task_panels, args.num_panels)):
         offset = panel * PANEL * 4
         out = row_address(args.out, first) + offset
         weights = row_address(args.panels, panel)
-        ahead = row_address(args.panels, panel + 1)
+        ahead = window_ahead(weights, args.panels[1])
         bias = args.bias + offset if args.bias else 0
-        if args.widen:
-            call(args.widen, (0, 0, 0, 0, 1, weights, args.places, 0, 0, ahead, scratch))
-            weights = ahead = scratch
-        call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead, 0))
+        if expands:
+            call(args.expand, (0, 0, 0, 0, 1, weights, args.places, 0, 0, ahead, scratch))
+            weights = scratch
+        call(product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead, 0))
 
 
 def record_code_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor], is_exact: bool) -> list[Call]:
@@ -79,11 +89,29 @@ def record_code_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tenso
         "depth": depth // 4 if step else width,
         "bias": op.bias,
         "accumulate": ADD if op.accumulate else REPLACE,
-        "widen": None if step else code_product_for(weight.format, WideningTile).address,
-        "product": (code_product_for(weight.format, IntegerTile) if step else product_for(FLOAT32, Tile)).address,
+        **(_integer_products(weight.format) if step else _float_products(weight.format)),
     }
     grid = op.rows, row_block(x.shape[1]), -(-num_panels // task_panels)
-    return [*calls, record_call(_code_linear, arguments, *grid, scratch_bytes=0 if step else 4 * PANEL * depth)]
+    return [*calls, record_call(_code_linear, arguments, *grid, scratch_bytes=4 * PANEL * depth)]
+
+
+def _integer_products(format: Format) -> dict[str, Argument]:
+    """Several tiles share the work of unpacking a panel."""
+    return {
+        "max_packed_rows": 2 * IntegerTile.max_rows,
+        "packed_product": code_product_for(format, IntegerTile).address,
+        "expand": code_product_for(format, UnpackingTile).address,
+        "expanded_product": code_product_for(format, UnpackedTile).address,
+    }
+
+
+def _float_products(format: Format) -> dict[str, Argument]:
+    return {
+        "max_packed_rows": 0,
+        "packed_product": None,
+        "expand": code_product_for(format, WideningTile).address,
+        "expanded_product": product_for(FLOAT32, Tile).address,
+    }
 
 
 def lookup_arguments(table: ops.Weight) -> tuple[dict[str, Argument], int]:

@@ -56,6 +56,7 @@ class CodeTile(Tile):
 
     format: Format
     round_rows = PLACES
+    fetches_windows = True
 
     @classmethod
     def stream_step(cls, storage: int) -> int:

@@ -5,14 +5,16 @@ step's sum of inputs makes up for their zero and their offset. A row of inputs h
 round, then the sum of what the codes stand for in each step.
 """
 
+import itertools
+
 import numpy as np
 from llvmlite import ir
 
 from headrace_kernels import SMALLEST_PEAK
 from headrace_kernels.cpu.code_panels import PLACES, CodeTile, every
-from headrace_kernels.cpu.jit import FEATURES, HAS_VNNI, LANES, helper
+from headrace_kernels.cpu.jit import FEATURES, HAS_VNNI, LANES, PANEL, helper
 from headrace_kernels.cpu.pointers import floats
-from headrace_kernels.cpu.product import I64
+from headrace_kernels.cpu.product import I64, emit_prefetch
 from headrace_kernels.cpu.quads import add_quads, store_codes
 from headrace_kernels.cpu.vectors import (
     FLOATS,
@@ -24,6 +26,7 @@ from headrace_kernels.cpu.vectors import (
     maximum,
     multiply_add,
     nearest,
+    settled,
     splat,
 )
 from headrace_kernels.formats import Format
@@ -138,13 +141,63 @@ class IntegerTile(CodeTile):
                 x = builder.bitcast(self._input(row, self._offset(I64(place), index, I64(PLACES))), _OCTETS)
                 for half in range(2):
                     if not in_16_bits:
-                        exact[row][half] = add_quads(builder, weights[half], x, exact[row][half])
+                        exact[row][half] = settled(builder, add_quads(builder, weights[half], x, exact[row][half]))
                         continue
                     products = llvm(builder, _MULTIPLY, _PAIRS, weights[half], x)
-                    # This sum never saturates. LLVM would reorder a plain one, and run out of registers.
-                    short[row][half] = llvm(builder, f"sadd.sat.v{2 * LANES}i16", _PAIRS, short[row][half], products)
+                    short[row][half] = settled(builder, builder.add(short[row][half], products))
                     if count % in_16_bits == 0 or count == len(places):
                         widened = llvm(builder, _ADD_PAIRS, WORDS, short[row][half], _PAIRS([1] * 2 * LANES))
                         exact[row][half] = builder.add(exact[row][half], widened)
                         short[row][half] = _PAIRS(None)
         return exact
+
+
+class UnpackingTile(IntegerTile):
+    """Multiplies nothing, but writes the panel to `copy` with a byte for each code, and its lines in float32."""
+
+    max_rows = 1
+
+    def _add_round(self, index: ir.Value) -> None:
+        for place, half in itertools.product(range(PLACES), range(2)):
+            vectors = [self._integers(index, place, half)]
+            vectors += self._line(index, place, half) if place % (self.format.step // 4) == 0 else ()
+            for part, vector in enumerate(vectors):
+                target = _unpacked_at(self, self.copy, index, place, half, part)
+                self.builder.store(self.builder.bitcast(vector, FLOATS), target, align=4)
+
+    def _prefetch(self, address: ir.Value) -> None:
+        pass
+
+    def _start_sums(self) -> None:
+        pass
+
+    def _store_sums(self, finish: object) -> None:
+        pass
+
+
+class UnpackedTile(IntegerTile):
+    """Reads what `UnpackingTile` has written, and gives exactly the sums of `IntegerTile`."""
+
+    def _prefetch(self, address: ir.Value) -> None:
+        """Three or more tiles share the fetching, so a line of each stream keeps pace."""
+        emit_prefetch(self.builder, address)
+
+    def _integers(self, index: ir.Value, place: int, half: int) -> ir.Value:
+        return self.builder.bitcast(self._load(index, place, half, 0), _OCTETS)
+
+    def _line(self, index: ir.Value, place: int, half: int) -> tuple[ir.Value, ir.Value]:
+        return self._load(index, place, half, 1), self._load(index, place, half, 2)
+
+    def _load(self, index: ir.Value, place: int, half: int, part: int) -> ir.Value:
+        return self.builder.load(_unpacked_at(self, self.panel, index, place, half, part), align=4)
+
+
+def unpacked_round_bytes(format: Format) -> int:
+    return (PLACES + 2 * ROUND // format.step) * 4 * PANEL
+
+
+def _unpacked_at(tile: CodeTile, panel: ir.Value, index: ir.Value, place: int, half: int, part: int) -> ir.Value:
+    """Points to a place's codes, scales or offsets, which are the parts 0 to 2. A round has its codes first."""
+    row = PLACES + 2 * (4 * place // tile.format.step) + part - 1 if part else place
+    start = tile._offset(panel, index, I64(unpacked_round_bytes(tile.format)))
+    return tile._half(tile.builder.add(start, I64(row * 4 * PANEL)), half)

@@ -14,7 +14,7 @@ from headrace_kernels.cpu.compact import CompactTile
 from headrace_kernels.cpu.jit import PANEL, TILE_ROWS
 from headrace_kernels.cpu.panels import BFLOAT16, COMPACT, PAIRS, QUADS, STORAGE, padded, round_to_pairs
 from headrace_kernels.cpu.pointers import Record, call, head_address, longs, row_address
-from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for, row_block
+from headrace_kernels.cpu.product import ADD, REPLACE, Tile, product_for, row_block, window_ahead
 from headrace_kernels.cpu.quads import GROUP, QuadTile, num_groups, round_to_quads
 from headrace_kernels.cpu.rowwise import scale_into
 
@@ -27,7 +27,7 @@ def _linear(args: Record, first: int, end: int, panel: int, scratch: int) -> Non
     out = row_address(args.out, first) + offset
     x = row_address(args.x, first)
     weights = row_address(args.panels, panel)
-    ahead = row_address(args.panels, panel + 1)
+    ahead = window_ahead(weights, args.panels[1]) if args.fetches_windows else weights + args.panels[1]
     bias = args.bias + offset if args.bias else 0
     rows = end - first
     call(args.product, (out, args.out[1], x, args.x[1], rows, weights, args.depth, bias, args.accumulate, ahead, 0))
@@ -94,13 +94,14 @@ def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor], i
     return [record_call(rounding, arguments, op.rows, _ROUNDED_ROWS), product]
 
 
-def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type) -> Call:
+def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type[Tile]) -> Call:
     panels = op.weight.data
     arguments: dict[str, Argument] = {
         "x": x,
         "out": op.out,
         "panels": panels,
         "depth": depth,
+        "fetches_windows": tile.fetches_windows,
         "bias": op.bias,
         "accumulate": ADD if op.accumulate else REPLACE,
         "product": product_for(STORAGE[panels.dtype], tile).address,

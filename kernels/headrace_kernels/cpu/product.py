@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headrace_kernels.cpu.jit import L2_BYTES, LANES, TILE_ROWS, by_address
+from headrace_kernels.cpu.jit import L2_BYTES, LANES, TILE_ROWS, by_address, helper
 from headrace_kernels.cpu.panels import PAIRS, emit_row_load, row_bytes
 from headrace_kernels.cpu.pointers import primitive
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, multiply_add
@@ -25,6 +25,8 @@ I64 = ir.IntType(64)
 # So many pages are read at once, since memory then delivers more.
 STREAMS = 4
 CACHE_LINE = 64
+_PAGE_BYTES = 4096
+WINDOW_BYTES = STREAMS * _PAGE_BYTES
 # A block of rows stays in the L2 cache while the panels pass by. With under four tiles, memory would set the pace.
 _ROW_BLOCK_BYTES = max(400 * 1024, L2_BYTES // 2)
 _FEWEST_TILES = 4
@@ -35,19 +37,25 @@ def row_block(row_words: int) -> int:
     return TILE_ROWS * max(_FEWEST_TILES, _ROW_BLOCK_BYTES // (4 * row_words * TILE_ROWS))
 
 
+@helper
+def window_ahead(panel: int, panel_bytes: int) -> int:
+    """Returns the address to fetch beside a panel, for a tile that fetches windows."""
+    return panel + max(panel_bytes, WINDOW_BYTES)
+
+
 def _add_pair_products(builder: ir.IRBuilder, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
     # llvmlite has no bfloat16 type. LLVM still takes this intrinsic's older signature, with words.
     pairs = builder.bitcast(weights, WORDS), builder.bitcast(x, WORDS)
     return llvm(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
-def _emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     # The arguments ask for a read of data into the L1 cache.
     llvm(builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
-prefetch = primitive(types.void, types.int64)(_emit_prefetch)
+prefetch = primitive(types.void, types.int64)(emit_prefetch)
 
 
 class Tile:
@@ -56,6 +64,11 @@ class Tile:
     max_rows = TILE_ROWS
     round_rows = STREAMS
     """The number of the panel's rows that one turn of the loop takes."""
+    fetches_windows = False
+    """Whether the streams are the pages of an aligned window, and not the quarters of the next panel.
+
+    That suits panels of only a page or two. They must lie end to end, and `ahead` must be `window_ahead`.
+    """
 
     def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, arguments: list[ir.Value]) -> None:
         self.builder = builder
@@ -73,9 +86,8 @@ class Tile:
         builder = self.builder
         self._start_sums()
         rounds = builder.udiv(self.depth, I64(self.round_rows))
-        stream_bytes = builder.mul(rounds, I64(self.stream_step(self.storage)))
         with cgutils.for_range(builder, rounds) as loop:
-            ahead = self._offset(self.ahead, loop.index, self.ahead_step)
+            ahead, stream_bytes = self._first_stream(loop.index, rounds)
             for stream in range(STREAMS):
                 self._prefetch(self._offset(ahead, I64(stream), stream_bytes))
             self._add_round(loop.index)
@@ -85,6 +97,15 @@ class Tile:
                 self._store_sums(lambda total, target: builder.fadd(builder.load(target, align=4), total))
             with replacing:
                 self._store_sums(lambda total, target: total)
+
+    def _first_stream(self, index: ir.Value, rounds: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Returns the address that a round fetches in the first stream, and the distance between two streams."""
+        builder = self.builder
+        ahead = self._offset(self.ahead, index, self.ahead_step)
+        if not self.fetches_windows:
+            return ahead, builder.mul(rounds, I64(self.stream_step(self.storage)))
+        progress = builder.udiv(builder.and_(ahead, I64(WINDOW_BYTES - 1)), I64(STREAMS))
+        return builder.add(builder.and_(ahead, I64(-WINDOW_BYTES)), progress), I64(_PAGE_BYTES)
 
     def _offset(self, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
         return self.builder.add(base, self.builder.mul(index, stride))
@@ -125,7 +146,7 @@ class Tile:
 
     def _prefetch(self, address: ir.Value) -> None:
         for line in range(0, self.stream_step(self.storage), CACHE_LINE):
-            _emit_prefetch(self.builder, self.builder.add(address, I64(line)))
+            emit_prefetch(self.builder, self.builder.add(address, I64(line)))
 
     def _add_round(self, index: ir.Value) -> None:
         for place in range(self.round_rows):
@@ -179,7 +200,7 @@ def product_for(storage: int, tile: type[Tile]) -> Any:
     _TILES[storage] = tile
     max_rows = tile.max_rows
     round_rows = tile.round_rows
-    stream_step = tile.stream_step(storage)
+    round_bytes = tile.stream_step(storage) * (STREAMS if tile.fetches_windows else 1)
 
     def product(
         out: int,
@@ -196,7 +217,7 @@ def product_for(storage: int, tile: type[Tile]) -> Any:
     ) -> None:
         """`ahead` is the panel that comes next. Each tile fetches a share of it, so memory keeps pace."""
         tiles = (rows + max_rows - 1) // max_rows
-        ahead_step = (stream_step + tiles - 1) // tiles
+        ahead_step = (round_bytes + tiles - 1) // tiles
         for done in range(tiles):
             height = (rows + tiles - done - 1) // (tiles - done)
             arguments = out, out_stride, x, x_stride, panel, depth, bias, accumulate, ahead, ahead_step, copy

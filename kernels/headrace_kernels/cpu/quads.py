@@ -27,6 +27,7 @@ from headrace_kernels.cpu.vectors import (
     maximum,
     multiply_add,
     nearest,
+    settled,
     splat,
 )
 
@@ -134,6 +135,7 @@ class QuadTile(Tile):
 
     max_rows = Tile.max_rows // 2
     round_rows = _GROUP_ROWS
+    fetches_windows = True
 
     def _start_sums(self) -> None:
         self._clear_sums()
@@ -147,7 +149,8 @@ class QuadTile(Tile):
             weights = [builder.bitcast(half, quads) for half in self._panel_row(k)]
             for row, pair in enumerate(exact):
                 x = builder.bitcast(self._input(row, k), quads)
-                pair[:] = [add_quads(builder, weight, x, total) for weight, total in zip(weights, pair, strict=True)]
+                for half, weight in enumerate(weights):
+                    pair[half] = settled(builder, add_quads(builder, weight, x, pair[half]))
         for row, (pair, totals) in enumerate(zip(exact, self.sums, strict=True)):
             scale = self._input(row, builder.add(self.depth, index))
             for own, total in zip(pair, totals, strict=True):

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from headrace_kernels.cpu.jit import LANES, helper
+from headrace_kernels.cpu.jit import FEATURES, LANES, helper
 from headrace_kernels.cpu.pointers import Pointer, primitive
 
 Vector: TypeAlias = Any
@@ -54,6 +54,23 @@ def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
 
 
+def _needs_no_mask(builder: ir.IRBuilder, index: ir.Value, end: ir.Value) -> ir.Value:
+    """Masks cost little with AVX-512. With AVX2, a masked store takes AMD's processors over ten cycles."""
+    if LANES == 16:
+        return cgutils.false_bit
+    return builder.icmp_signed("<=", builder.add(index, index.type(LANES)), end)
+
+
+def settled(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Returns the vector, and makes LLVM compute it at this point.
+
+    Left alone, LLVM starts all the integer products of a tile at once, and runs out of registers.
+    """
+    if "+avx2" not in FEATURES:
+        return vector
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0,~{memory}", [vector], side_effect=True)
+
+
 def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
     return builder.bitcast(builder.gep(pointer, [index], source_etype=ir.FloatType()), FLOATS.as_pointer())
 
@@ -65,8 +82,15 @@ fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(multiply_add)
 @primitive(VECTOR, None, types.int64, types.int64, types.float32)
 def load_or(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, end: ir.Value, fill: ir.Value) -> ir.Value:
     """Reads `pointer[index:]`, with `fill` in the lanes from `end` on."""
-    arguments = _vector_at(builder, pointer, index), I32(4), _first_lanes(builder, builder.sub(end, index))
-    return llvm(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *arguments, broadcast(builder, fill))
+    source = _vector_at(builder, pointer, index)
+    result = cgutils.alloca_once(builder, FLOATS)
+    with builder.if_else(_needs_no_mask(builder, index, end), likely=True) as (whole, partial):
+        with whole:
+            builder.store(builder.load(source, align=4), result)
+        with partial:
+            arguments = source, I32(4), _first_lanes(builder, builder.sub(end, index)), broadcast(builder, fill)
+            builder.store(llvm(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *arguments), result)
+    return builder.load(result)
 
 
 @helper
@@ -77,8 +101,13 @@ def load(pointer: Pointer, index: int, end: int) -> Vector:
 @primitive(types.void, None, types.int64, types.int64, VECTOR)
 def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, end: ir.Value, value: ir.Value) -> None:
     """Writes `pointer[index:]`, but nothing from `end` on."""
-    arguments = _vector_at(builder, pointer, index), I32(4), _first_lanes(builder, builder.sub(end, index))
-    llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), value, *arguments)
+    target = _vector_at(builder, pointer, index)
+    with builder.if_else(_needs_no_mask(builder, index, end), likely=True) as (whole, partial):
+        with whole:
+            builder.store(value, target, align=4)
+        with partial:
+            arguments = target, I32(4), _first_lanes(builder, builder.sub(end, index))
+            llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), value, *arguments)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
