@@ -12,6 +12,7 @@ from headrace_kernels.cpu.code_products import (
     UnpackedTile,
     UnpackingTile,
     has_integer_product,
+    needs_limited_pairs,
     round_in_steps,
     rounded_words,
 )
@@ -42,7 +43,7 @@ def _prepare_inputs(args: Record, first: int, end: int, column: int, scratch: in
             _put_in_order(scratch if args.step else out, x, args.order, args.depth)
             x = scratch
         if args.step:
-            round_in_steps(out, x, args.width, args.depth, args.step)
+            round_in_steps(out, x, args.width, args.depth, args.step, args.limits_pairs != 0)
 
 
 def _code_linear(args: Record, first: int, end: int, column: int, scratch: int) -> None:
@@ -73,7 +74,7 @@ def record_code_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tenso
     x = op.x
     if step or weight.input_order is not None:
         x = rounded(len(op.x), rounded_words(depth, step) if step else depth)
-        sizes = {"width": width, "depth": depth, "step": step}
+        sizes = {"width": width, "depth": depth, "step": step, "limits_pairs": needs_limited_pairs(weight.format)}
         preparing: dict[str, Argument] = {"x": op.x, "out": x, "order": weight.input_order, **sizes}
         calls.append(record_call(_prepare_inputs, preparing, op.rows, _PREPARED_ROWS, scratch_bytes=4 * depth))
 

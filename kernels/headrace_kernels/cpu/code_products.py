@@ -10,20 +10,28 @@ import itertools
 import numpy as np
 from llvmlite import ir
 
-from headrace_kernels import SMALLEST_PEAK
-from headrace_kernels.cpu.code_panels import PLACES, CodeTile, every
-from headrace_kernels.cpu.jit import FEATURES, HAS_VNNI, LANES, PANEL, helper
+from headrace_kernels.cpu.byte_products import (
+    ADDS_PAIRS,
+    HAS_BYTE_OPERATIONS,
+    OCTETS,
+    PAIR_LIMIT,
+    SHORT_SUMS,
+    add_quads,
+    group_scale,
+    look_up,
+    multiply_pairs,
+    store_codes,
+    widen_sums,
+)
+from headrace_kernels.cpu.code_panels import PLACES, CodeTile
+from headrace_kernels.cpu.jit import LANES, PANEL, helper
 from headrace_kernels.cpu.pointers import floats
 from headrace_kernels.cpu.product import I64, emit_prefetch
-from headrace_kernels.cpu.quads import add_quads, store_codes
 from headrace_kernels.cpu.vectors import (
     FLOATS,
     WORDS,
-    lane_max,
     lane_sum,
-    llvm,
     load,
-    maximum,
     multiply_add,
     nearest,
     settled,
@@ -32,21 +40,17 @@ from headrace_kernels.cpu.vectors import (
 from headrace_kernels.formats import Format
 from headrace_kernels.formats.matrix import FP4_LEVELS, ROUND
 
-_OCTETS = ir.VectorType(ir.IntType(8), 4 * LANES)
-_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
-_HAS_BYTE_OPERATIONS = ("+avx512bw" if LANES == 16 else "+avx2") in FEATURES
-# These multiply bytes in pairs, add those in pairs, and look bytes up in a table of 16.
-_MULTIPLY, _ADD_PAIRS, _LOOK_UP = (
-    ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512", "x86.avx512.pshuf.b.512")
-    if LANES == 16
-    else ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd", "x86.avx2.pshuf.b")
-)
 # Twice a level of FP4 is an integer, and adding this makes it unsigned.
 _FP4_ZERO = 12
 
 
 def has_integer_product(format: Format) -> bool:
-    return format.kind == "int" or (format.kind == "fp4" and _HAS_BYTE_OPERATIONS)
+    return format.kind == "int" or (format.kind == "fp4" and HAS_BYTE_OPERATIONS)
+
+
+def needs_limited_pairs(format: Format) -> bool:
+    """Without the limit, codes of more than 5 bits would fill 16 bits with the products of one or two places."""
+    return ADDS_PAIRS and format.bits > 5
 
 
 def rounded_words(depth: int, step: int) -> int:
@@ -54,18 +58,14 @@ def rounded_words(depth: int, step: int) -> int:
 
 
 @helper
-def round_in_steps(out: int, values: int, width: int, depth: int, step: int) -> None:
+def round_in_steps(out: int, values: int, width: int, depth: int, step: int, limits_pairs: bool) -> None:
     """Rounds a row of inputs to int8. A NaN reaches its step's sum, and through it every output."""
     x = floats(values)
     scales = floats(out + depth)
     sums = floats(out + depth + depth // ROUND * 4)
     index = 0
     for start in range(0, depth, ROUND):
-        peak = splat(SMALLEST_PEAK)
-        for lane in range(0, ROUND, LANES):
-            own = load(x, start + lane, width)
-            peak = maximum(maximum(peak, own), splat(0) - own)
-        scales[start // ROUND] = scale = lane_max(peak) * np.float32(1 / 127)
+        scales[start // ROUND] = scale = group_scale(x, start, ROUND, width, limits_pairs)
         total = splat(0)
         for lane in range(0, ROUND, LANES):
             codes = nearest(load(x, start + lane, width) * splat(np.float32(1) / scale))
@@ -98,16 +98,11 @@ class IntegerTile(CodeTile):
                     total = multiply_add(builder, x_sum, offsets, builder.load(pair[half]))
                     builder.store(multiply_add(builder, scaled, x_scale, total), pair[half])
 
-    @property
-    def _is_signed(self) -> bool:
-        """Without VNNI, two products of whole unsigned bytes could overflow 16 bits."""
-        return self.format.bits == 8 and not HAS_VNNI
-
     def _line(self, index: ir.Value, place: int, half: int) -> tuple[ir.Value, ir.Value]:
         """Returns the scales and offsets that turn the integers of `_integers` into weights."""
         builder = self.builder
         scales, zero_points, offsets = self._terms(index, place, half)
-        zero = self.format.zero - 128 * self._is_signed
+        zero = self.format.zero
         if self.format.kind == "fp4":
             scales = builder.fmul(scales, FLOATS([0.5] * LANES))
             zero = _FP4_ZERO
@@ -121,34 +116,32 @@ class IntegerTile(CodeTile):
 
     def _integers(self, index: ir.Value, place: int, half: int) -> ir.Value:
         builder = self.builder
-        codes = self._codes(index, place, half)
-        octets = builder.bitcast(builder.xor(codes, every(0x80808080 * self._is_signed)), _OCTETS)
+        octets = builder.bitcast(self._codes(index, place, half), OCTETS)
         if self.format.kind != "fp4":
             return octets
-        table = [int(2 * level) + _FP4_ZERO for level in FP4_LEVELS]
-        return llvm(builder, _LOOK_UP, _OCTETS, _OCTETS(table * (LANES // 4)), octets)
+        return look_up(builder, [int(2 * level) + _FP4_ZERO for level in FP4_LEVELS], octets)
 
     def _exact_sums(self, index: ir.Value, places: range) -> list[list[ir.Value]]:
         """Small codes let several places add up in 16 bits, which saves nearly half of the multiplications."""
         builder = self.builder
         largest = 2 * _FP4_ZERO if self.format.kind == "fp4" else 2**self.format.bits - 1
-        in_16_bits = 0 if HAS_VNNI or not _HAS_BYTE_OPERATIONS else (2**15 - 1) // (2 * 127 * largest)
+        largest_pair = PAIR_LIMIT if needs_limited_pairs(self.format) else 2 * 127
+        in_16_bits = (2**15 - 1) // (largest_pair * largest) if ADDS_PAIRS else 0
         exact = [[WORDS(None), WORDS(None)] for _ in self.sums]
-        short = [[_PAIRS(None), _PAIRS(None)] for _ in self.sums]
+        short = [[SHORT_SUMS(None), SHORT_SUMS(None)] for _ in self.sums]
         for count, place in enumerate(places, start=1):
             weights = [self._integers(index, place, half) for half in range(2)]
             for row in range(len(self.sums)):
-                x = builder.bitcast(self._input(row, self._offset(I64(place), index, I64(PLACES))), _OCTETS)
+                x = builder.bitcast(self._input(row, self._offset(I64(place), index, I64(PLACES))), OCTETS)
                 for half in range(2):
-                    if not in_16_bits:
+                    if in_16_bits <= 1:
                         exact[row][half] = settled(builder, add_quads(builder, weights[half], x, exact[row][half]))
                         continue
-                    products = llvm(builder, _MULTIPLY, _PAIRS, weights[half], x)
+                    products = multiply_pairs(builder, weights[half], x)
                     short[row][half] = settled(builder, builder.add(short[row][half], products))
                     if count % in_16_bits == 0 or count == len(places):
-                        widened = llvm(builder, _ADD_PAIRS, WORDS, short[row][half], _PAIRS([1] * 2 * LANES))
-                        exact[row][half] = builder.add(exact[row][half], widened)
-                        short[row][half] = _PAIRS(None)
+                        exact[row][half] = builder.add(exact[row][half], widen_sums(builder, short[row][half]))
+                        short[row][half] = SHORT_SUMS(None)
         return exact
 
 
@@ -183,7 +176,7 @@ class UnpackedTile(IntegerTile):
         emit_prefetch(self.builder, address)
 
     def _integers(self, index: ir.Value, place: int, half: int) -> ir.Value:
-        return self.builder.bitcast(self._load(index, place, half, 0), _OCTETS)
+        return self.builder.bitcast(self._load(index, place, half, 0), OCTETS)
 
     def _line(self, index: ir.Value, place: int, half: int) -> tuple[ir.Value, ir.Value]:
         return self._load(index, place, half, 1), self._load(index, place, half, 2)

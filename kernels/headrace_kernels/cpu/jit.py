@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numba
 from numba.core import codegen, config
 from numba.core.ccallback import CFunc
 
+from headrace_kernels.cache import cache_folder
 from headrace_kernels.cpu.disk_cache import DiskCache
 
 FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
@@ -56,8 +56,7 @@ def _cache_folder() -> Path:
     package = Path(__file__).parents[1]
     for source in sorted(path for pattern in _SOURCES for path in package.glob(pattern)):
         digest.update(source.read_bytes())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return root / "headrace" / "kernels" / digest.hexdigest()[:16]
+    return cache_folder("kernels") / digest.hexdigest()[:16]
 
 
 _CACHE = _cache_folder()

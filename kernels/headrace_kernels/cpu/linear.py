@@ -1,6 +1,7 @@
 """Products with packed weights. A task is one panel for a block of rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,7 +95,7 @@ def record_linear(op: ops.Linear, rounded: Callable[[int, int], torch.Tensor], i
     return [record_call(rounding, arguments, op.rows, _ROUNDED_ROWS), product]
 
 
-def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: type[Tile]) -> Call:
+def _record_product(op: ops.Linear, x: torch.Tensor, depth: int, tile: Any) -> Call:
     panels = op.weight.data
     arguments: dict[str, Argument] = {
         "x": x,

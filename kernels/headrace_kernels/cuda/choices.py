@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +11,7 @@ from typing import TypeVar
 import torch
 import triton
 
+from headrace_kernels.cache import cache_folder
 from headrace_kernels.cuda.disk_cache import write_atomically
 from headrace_kernels.cuda.gpu import Gpu
 
@@ -47,8 +47,7 @@ class Choices:
 def _path_for(gpu: Gpu) -> Path:
     """The name covers the GPU's model, the libraries and the kernels' source, since each changes the timings."""
     digest = hashlib.sha256(f"{gpu} {torch.__version__} {triton.__version__} {_source_digest()}".encode())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return root / "headrace" / "tuning" / f"{digest.hexdigest()[:16]}.json"
+    return cache_folder("tuning") / f"{digest.hexdigest()[:16]}.json"
 
 
 @functools.cache

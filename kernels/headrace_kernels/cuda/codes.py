@@ -76,14 +76,14 @@ def _log2(count: int) -> int:
 @triton.jit
 def unstack(values: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Splits [rows, runs * COUNT] into the first value of each run, the second, and so on."""
-    parts = (values,)
+    parts: tl.tuple = (values,)
     for _ in tl.static_range(_log2(COUNT)):
-        evens = ()
-        odds = ()
+        evens: tl.tuple = ()
+        odds: tl.tuple = ()
         for index in tl.static_range(len(parts)):
             even, odd = tl.split(tl.reshape(parts[index], [values.shape[0], parts[index].shape[1] // 2, 2]))
-            evens = evens + (even,)
-            odds = odds + (odd,)
+            evens += (even,)
+            odds += (odd,)
         parts = evens + odds
     return parts
 
@@ -92,9 +92,9 @@ def unstack(values: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
 def _stack(parts: tl.tuple) -> tl.tensor:
     """Undoes `unstack` for the columns of a round."""
     for _ in tl.static_range(_log2(ROUND_COLUMNS)):
-        joined = ()
+        joined: tl.tuple = ()
         for index in tl.static_range(len(parts) // 2):
-            joined = joined + (tl.interleave(parts[index], parts[index + len(parts) // 2]),)
+            joined += (tl.interleave(parts[index], parts[index + len(parts) // 2]),)
         parts = joined
     return parts[0]
 
@@ -110,7 +110,7 @@ def _load_plane(
     LAYOUT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Returns the words of a plane, of which a round has as many as a field has bits."""
-    words = ()
+    words: tl.tuple = ()
     if PLANE is not None:
         COUNT: tl.constexpr = DEPTH // ROUND_COLUMNS * WIDTH
         places = tl.multiple_of(start // ROUND_COLUMNS * WIDTH, COUNT) + tl.arange(0, COUNT)
@@ -126,8 +126,8 @@ def load_words(
 ) -> tuple[tl.tensor, ...]:
     """Returns the words of all planes, the widest first, for the rounds from the column `start` on."""
     words = _load_plane(rows, live_rows, start, DEPTH, LAYOUT.plane_of_8, 8, LAYOUT)
-    words = words + _load_plane(rows, live_rows, start, DEPTH, LAYOUT.plane_of_4, 4, LAYOUT)
-    words = words + _load_plane(rows, live_rows, start, DEPTH, LAYOUT.plane_of_2, 2, LAYOUT)
+    words += _load_plane(rows, live_rows, start, DEPTH, LAYOUT.plane_of_4, 4, LAYOUT)
+    words += _load_plane(rows, live_rows, start, DEPTH, LAYOUT.plane_of_2, 2, LAYOUT)
     return words + _load_plane(rows, live_rows, start, DEPTH, LAYOUT.plane_of_1, 1, LAYOUT)
 
 
@@ -163,17 +163,17 @@ def level_of(words: tl.tuple, COLUMN: tl.constexpr, LAYOUT: tl.constexpr) -> tup
     if LAYOUT.is_float:
         EXPONENT_BITS: tl.constexpr = LAYOUT.bits // 2
         MAGNITUDE: tl.constexpr = (1 << LAYOUT.bits - 1) - 1 << 24 + EXPONENT_BITS - LAYOUT.bits
-        POWER: tl.constexpr = 128 - (1 << EXPONENT_BITS - 1)
+        unit = tl.full([], SHRUNK * 2.0 ** (128 - (1 << EXPONENT_BITS - 1)), tl.float32)
         leading = words[COLUMN * LAYOUT.bits // 32] << 32 - LAYOUT.bits - COLUMN * LAYOUT.bits % 32
         bits = leading >> 8 - EXPONENT_BITS & MAGNITUDE - 2**31
     else:
         # The code stays where it is in its half of a word. The lowest bit of a float32 is worth 2 to the -149th.
         PLACE: tl.constexpr = COLUMN * LAYOUT.widest_plane % 16
-        POWER: tl.constexpr = 149 - PLACE
+        unit = tl.full([], SHRUNK * 2.0 ** (149 - PLACE), tl.float32)
         bits = tl.zeros_like(words[0])
         for plane in tl.static_range(4):
             bits = _add_field(bits, words, COLUMN, 1 << plane, PLACE, LAYOUT)
-    return bits.to(tl.float32, bitcast=True), tl.full([], SHRUNK * 2.0**POWER, tl.float32)
+    return bits.to(tl.float32, bitcast=True), unit
 
 
 @triton.jit
@@ -222,12 +222,12 @@ def load_weights(
     rows = data + outputs * LAYOUT.row_bytes
     words = load_words(rows, live_outputs, start, DEPTH, LAYOUT)
     STEP: tl.constexpr = LAYOUT.step
-    weights = ()
+    weights: tl.tuple = ()
     for first in tl.static_range(0, ROUND_COLUMNS, STEP):
         scales, offsets = load_tables(rows, live_outputs, start + first, DEPTH, LAYOUT)
         for column in tl.static_range(first, first + STEP):
             level, unit = level_of(words, column, LAYOUT)
-            weights = weights + (level * (scales * unit) + offsets * SHRUNK,)
+            weights += (level * (scales * unit) + offsets * SHRUNK,)
     return _stack(weights)
 
 

@@ -103,10 +103,10 @@ def _code_vector_product(
         words = upcoming
         if DEPTH < LAYOUT.depth:
             upcoming = load_words(own_weights, live_columns, start + DEPTH, DEPTH, LAYOUT)
-        factors = ()
+        factors: tl.tuple = ()
         for first in tl.static_range(0, ROUND_COLUMNS, _LOADED_INPUTS):
             inputs = load_inputs(x + row, row == 0, input_order, start + first + runs, INPUTS, LAYOUT)
-            factors = factors + unstack(inputs, _LOADED_INPUTS)
+            factors += unstack(inputs, _LOADED_INPUTS)
         for first in tl.static_range(0, ROUND_COLUMNS, STEP):
             scales, offsets = load_tables(own_weights, live_columns, start + first, DEPTH, LAYOUT)
             level_sums = tl.zeros_like(sums)

@@ -77,6 +77,22 @@ def test_the_tokenizer_the_template_and_the_ends_of_an_answer(mixed):
     assert transformers.GenerationConfig.from_pretrained(mixed[1]).temperature == 0.6
 
 
+@pytest.mark.parametrize(
+    ("keys", "refused_when_greedy", "refused_when_sampling"),
+    [
+        ({"mirostat": 0, "mirostat_tau": 5.0, "xtc_probability": 0.0, "penalty_last_n": 64}, [], []),
+        ({"mirostat": 2, "xtc_threshold": 0.1}, [], ["mirostat"]),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 64}, ["penalty_last_n"], ["penalty_last_n"]),
+        ({"a_later_sampler": 1}, ["a_later_sampler"], ["a_later_sampler"]),
+    ],
+)
+def test_sampling_keys_that_cannot_be_applied_are_refused(tmp_path, keys, refused_when_greedy, refused_when_sampling):
+    write_gguf(tmp_path / "tiny.gguf", keys={f"general.sampling.{key}": value for key, value in keys.items()})
+    rules = open_model(str(unpacked(tmp_path / "tiny.gguf")), ExecutorConfig().load_config).generation.rules
+    for mode, refused in (("greedy", refused_when_greedy), ("sampling", refused_when_sampling)):
+        assert rules.unsupported.get(mode, []) == [f"general.sampling.{key}" for key in refused]
+
+
 def test_an_unknown_way_of_splitting_text_gives_no_tokenizer_rather_than_a_wrong_one(tmp_path):
     write_gguf(tmp_path / "a.gguf", keys={"tokenizer.ggml.pre": "tomorrow"})
     assert open_model(str(unpacked(tmp_path / "a.gguf")), ExecutorConfig().load_config).tokenizer is None
@@ -96,7 +112,7 @@ def test_a_model_in_several_files_on_the_hub(tmp_path, monkeypatch):
     (snapshot / "mmproj-Q4_K_M.gguf").touch()
     (snapshot / "tiny-Q4_K_S.gguf").touch()
     monkeypatch.setattr("headrace.models.checkpoint.hub.download_matching", lambda *args, **options: snapshot)
-    monkeypatch.setattr("headrace.models.gguf.locating._cache_root", lambda: tmp_path)
+    monkeypatch.setattr("headrace.models.gguf.locating.cache_folder", lambda name: tmp_path)
     assert_close(*both_logits("someone/tiny-GGUF:q4_k_m", model, dtype="float32"))
     with pytest.raises(StartupError, match=r"someone/tiny-GGUF has no GGUF file of the type Q4_K$"):
         open_executor("someone/tiny-GGUF:Q4_K")

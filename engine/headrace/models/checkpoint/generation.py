@@ -17,7 +17,7 @@ from headrace.base.messages import show
 from headrace.base.option_types import Integer, ListOf, Number, OptionType, Text, is_integer
 from headrace.models.checkpoint import whisper_prompt
 from headrace.models.checkpoint.files import read_json
-from headrace.models.checkpoint.generation_keys import LEFT_TO_THE_REQUEST, unsupported_keys
+from headrace.models.checkpoint.generation_keys import GGUF_SAMPLING, LEFT_TO_THE_REQUEST, unsupported_keys
 from headrace.models.families.spec import DecoderSpec
 from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstraints, GenerationRules
 
@@ -82,8 +82,9 @@ def _reads_audio(spec: DecoderSpec) -> bool:
     return spec.encoder is not None and spec.encoder.mel_bins > 0
 
 
-def _keys_that_transformers_reads(spec: DecoderSpec) -> set[str]:
-    declared = set(vars(GenerationConfig()))
+def _effective_keys(settings: Mapping[str, Any], spec: DecoderSpec) -> set[str]:
+    """Returns the keys that the checkpoint's own library reads, which is transformers or llama.cpp."""
+    declared = set(vars(GenerationConfig())) | {key for key in settings if key.startswith(GGUF_SAMPLING)}
     return declared | whisper_prompt.UNSUPPORTED if _reads_audio(spec) else declared
 
 
@@ -148,7 +149,7 @@ def _rules(settings: Mapping[str, Any], spec: DecoderSpec) -> GenerationRules:
         # transformers adds Whisper's prompt to `max_length`.
         max_new_tokens = max_length
         max_length = None
-    effective = _keys_that_transformers_reads(spec)
+    effective = _effective_keys(settings, spec)
     return GenerationRules(
         constraints=constraints,
         forced_bos_id=read("forced_bos_token_id", Integer(0, spec.vocab_size - 1), None),
@@ -184,7 +185,7 @@ def _log_what_is_not_applied(settings: Mapping[str, Any], rules: GenerationRules
             "unless it sets ignore_generation_config",
             ", ".join(unsupported),
         )
-    known = _keys_that_transformers_reads(spec)
+    known = _effective_keys(settings, spec)
     if _reads_audio(spec):
         known |= whisper_prompt.APPLIED | whisper_prompt.HARMLESS
     if unread := sorted(key for key in settings.keys() - known if not key.startswith("_")):

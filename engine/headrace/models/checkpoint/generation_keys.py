@@ -6,6 +6,8 @@ from typing import Any
 from headrace.protocol.model_info import CHECKPOINT_OPTIONS
 
 DECODING_MODES = ("greedy", "sampling", "beams")
+GGUF_SAMPLING = "general.sampling."
+"""A GGUF file's keys with this prefix keep their names in its generation config, if transformers has none for them."""
 
 APPLIED = {
     *CHECKPOINT_OPTIONS,
@@ -39,9 +41,11 @@ _OFF: dict[str, object] = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"), 0),
     **dict.fromkeys(("renormalize_logits", "token_healing", "is_assistant", "return_timestamps"), False),
 }
+_LLAMA_CPP_SAMPLERS = "sequence", "xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"
 _ONLY_IN_MODE = {
     **dict.fromkeys(("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"), "sampling"),
     **dict.fromkeys(("num_beam_groups", "diversity_penalty", "renormalize_logits"), "beams"),
+    **{GGUF_SAMPLING + key: "sampling" for key in _LLAMA_CPP_SAMPLERS},
     "penalty_alpha": "greedy",
 }
 

@@ -5,7 +5,6 @@ import glob
 import hashlib
 import json
 import logging
-import os
 import re
 import subprocess
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from headrace.base.errors import StartupError
 from headrace.ipc.processes import module_command
+from headrace_kernels.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -76,17 +76,13 @@ def _parts_of(path: Path) -> list[Path]:
     return parts or [path]
 
 
-def _cache_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "headrace", "gguf")
-
-
 def _folder_for(parts: list[Path]) -> Path:
     """The folder's path covers the files' status and the code that reads them, so a change of either makes another."""
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py"))))
     for part in parts:
         status = part.stat()
         digest.update(repr((part, status.st_ino, status.st_size, status.st_mtime_ns)).encode())
-    folder = (_cache_root() / digest.hexdigest()[:16] / _PART.sub("", parts[0].name)).with_suffix("")
+    folder = (cache_folder("gguf") / digest.hexdigest()[:16] / _PART.sub("", parts[0].name)).with_suffix("")
     if not (folder / GGUF_INDEX).exists():
         try:
             _unpack(parts, folder)

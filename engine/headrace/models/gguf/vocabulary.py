@@ -10,6 +10,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 
 from headrace.base.errors import first_line
 from headrace.base.messages import show
+from headrace.models.checkpoint.generation_keys import GGUF_SAMPLING
 
 # A file only names the rules by which its text is split. transformers would take GPT-2's for a name that it lacks.
 _SPLITS_LIKE_GPT2 = {"gpt-2", "phi-2"}
@@ -72,12 +73,26 @@ def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     eos_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
     eos_ids += [index for index, (text, kind) in enumerate(tokens) if kind == _CONTROL_TOKEN and text in _ENDS_OF_TURNS]
-    sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
+    sampling = {name: metadata.get(GGUF_SAMPLING + key) for key, name in _SAMPLING_KEYS.items()}
     config = {
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": [token_id for token_id in dict.fromkeys(eos_ids) if token_id is not None] or None,
         "do_sample": True if sampling["temperature"] else None,
         # The file holds these in float32, which is not quite what their author wrote.
         **{name: round(value, 6) for name, value in sampling.items() if value is not None},
+        **_other_sampling_keys(metadata),
     }
     return {key: value for key, value in config.items() if value is not None}
+
+
+def _other_sampling_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that would change llama.cpp's answers and that Headrace cannot apply, so that it refuses them."""
+    stored = {key.removeprefix(GGUF_SAMPLING): metadata[key] for key in metadata if key.startswith(GGUF_SAMPLING)}
+    has_effect = {
+        **dict.fromkeys(_SAMPLING_KEYS, False),
+        **dict.fromkeys(("xtc_probability", "xtc_threshold"), stored.get("xtc_probability")),
+        **dict.fromkeys(("mirostat", "mirostat_tau", "mirostat_eta"), stored.get("mirostat")),
+        # Headrace's penalty covers the whole context, as a window of -1 does.
+        "penalty_last_n": stored.get("penalty_repeat", 1) != 1 and stored.get("penalty_last_n") != -1,
+    }
+    return {GGUF_SAMPLING + key: value for key, value in stored.items() if has_effect.get(key, True)}

@@ -1,7 +1,6 @@
 """Reads weights by a family's names, checks their shapes, and hands them to the kernels."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -9,27 +8,16 @@ from headrace.models.checkpoint.weights import Weights
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts
 from headrace.models.layers.offloading import WeightOffloader
+from headrace.models.layers.packer import Fp8Matrix, Matrix, WeightPacker
 from headrace.models.layers.shard import UNSHARDED, LinearSlice, Shard
 from headrace.protocol.model_info import LoraSite
 from headrace_kernels import ops
 from headrace_kernels.formats import QuantizedMatrix
-from headrace_kernels.formats.fusing import in_one_format
-from headrace_kernels.formats.search import quantize_in_groups
 from headrace_kernels.interface import Kernels
 
 _ON_ANOTHER_RANK = ops.Weight(torch.empty(0), 0, 0)
 # With `int4`, the embedding and the LM head keep more bits, since a token's logit rests on a single row of each.
 _VOCABULARY_BITS = 6
-
-Matrix = torch.Tensor | QuantizedMatrix
-
-
-class Fp8Matrix(NamedTuple):
-    """A checkpoint's FP8 codes with a scale for each output, which multiply inputs in FP8."""
-
-    codes: torch.Tensor
-    scales: torch.Tensor
-
 
 Fp8Codes = Callable[[str], tuple[torch.Tensor, torch.Tensor] | None]
 """Takes a weight's name, and returns its FP8 codes and scales if the kernels can use them as they are stored."""
@@ -75,14 +63,10 @@ class WeightLoader:
         self.tied_aliases: dict[str, str] = {}
         """Maps the name of a tied embedding that the checkpoint stores again to the name of its first copy."""
         self.offloader = WeightOffloader(resident_share)
-        self._quantization = quantization
+        self.packer = WeightPacker(kernels, quantization)
         self._fp8_codes = fp8_codes
         self._stored_embeddings: dict[str, tuple[str, Matrix]] = {}
         self._packed_embeddings: dict[tuple[str, int, int], ops.Weight] = {}
-
-    @property
-    def is_quantizing(self) -> bool:
-        return self._quantization != "none"
 
     def has(self, spec: DecoderSpec, *names: str) -> bool:
         return stored_name(self.weights, spec, *names) in self.weights
@@ -113,7 +97,7 @@ class WeightLoader:
                 local = local.padded(rows.stop - rows.start, spec.hidden_size)
             elif padding := rows.stop - rows.start - len(local):
                 local = torch.nn.functional.pad(local, (0, 0, 0, padding))
-            self._packed_embeddings[key] = self.pack(local, _VOCABULARY_BITS)
+            self._packed_embeddings[key] = self.packer.pack(local, _VOCABULARY_BITS)
         return self._packed_embeddings[key]
 
     def small_embedding(self, spec: DecoderSpec, name: str | None, num_rows: int, offset: int = 0) -> ops.Weight | None:
@@ -145,7 +129,7 @@ class WeightLoader:
     ) -> ops.Weight:
         """Fuses the named matrices, and packs this rank's slice of them."""
         fused = self.fused(spec, names, widths, num_inputs, local_slice)
-        return _ON_ANOTHER_RANK if fused is None else self.pack(fused)
+        return _ON_ANOTHER_RANK if fused is None else self.packer.pack(fused)
 
     def fused(
         self,
@@ -174,35 +158,6 @@ class WeightLoader:
         quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
         fused = local_slice.take_quantized(quantized) if len(quantized) == len(matrices) else None
         return local_slice.take(list(map(_widened, matrices))) if fused is None else fused
-
-    def pack(self, matrix: Matrix | Fp8Matrix, bits: int = 4) -> ops.Weight:
-        """Packs a matrix in the precision that the engine's options ask for. With `int4`, it gets so many `bits`."""
-        if isinstance(matrix, Fp8Matrix):
-            return self.kernels.pack_fp8(*matrix)
-        if isinstance(matrix, QuantizedMatrix):
-            if not self.is_quantizing or (self._quantization == "int4" and matrix.bits <= bits):
-                return self.kernels.pack_codes(matrix)
-            matrix = matrix.dequantize()
-        if self._quantization == "int4":
-            return self.kernels.pack_codes(quantize_in_groups(matrix.to(self.kernels.device), bits))
-        if self.is_quantizing:
-            return self.kernels.pack_quantized(matrix, self._quantization)
-        return self.kernels.pack(matrix.contiguous())
-
-    def pack_experts(self, matrices: Iterable[Matrix | Fp8Matrix]) -> Sequence[ops.Weight]:
-        """Packs the matrices of a layer's experts, which must all get one format."""
-        packed = []
-        quantized = {}
-        for index, matrix in enumerate(matrices):
-            if isinstance(matrix, QuantizedMatrix) and self._quantization in ("none", "int4"):
-                quantized[index] = matrix
-            else:
-                packed.append(self.pack(matrix))
-        if quantized and not packed and (alike := in_one_format(list(quantized.values()))):
-            return self.kernels.stack([self.pack(matrix) for matrix in alike])
-        for index, matrix in quantized.items():
-            packed.insert(index, self.pack(matrix.dequantize()))
-        return self.kernels.stack(packed)
 
     def _read_embedding(self, spec: DecoderSpec, name: str) -> tuple[str, Matrix]:
         """Returns the name and the values of the first embedding read that equals this one.

@@ -8,8 +8,8 @@ from headrace.models.families.modules import ExpertLayout, MoeSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts
 from headrace.models.layers.layer_loader import LayerLoader
-from headrace.models.layers.loader import Fp8Matrix, Matrix
 from headrace.models.layers.mlp import Mlp
+from headrace.models.layers.packer import Fp8Matrix, Matrix
 from headrace.models.layers.recorder import Recorder
 from headrace.models.layers.shard import LinearSlice
 from headrace_kernels import ops
@@ -182,7 +182,7 @@ class RoutedExperts:
         if not self._local:
             list(matrices)  # The leader checks the tensors that other ranks hold.
             return []
-        placed, fetches = loader.model_loader.offloader.place(loader.model_loader.pack_experts(matrices))
+        placed, fetches = loader.model_loader.offloader.place(loader.model_loader.packer.pack_experts(matrices))
         self._fetches += fetches
         return placed
 

@@ -55,7 +55,7 @@ def place_language_model(module: Any, loader: WeightLoader) -> list[ops.Weight]:
     On a GPU, torch's own products are the same as the kernels' unless the weights are quantized.
     """
     kernels = loader.kernels
-    is_quantized = loader.is_quantizing or any(map(has_codes, module.modules()))
+    is_quantized = loader.packer.is_quantizing or any(map(has_codes, module.modules()))
     packed = pack_module(module, loader) if kernels.has_own_threads or is_quantized else []
     move_module(module, kernels.device, kernels.activation_dtype)
     return packed

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from headrace.models.layers.loader import Matrix, WeightLoader
+from headrace.models.layers.loader import WeightLoader
+from headrace.models.layers.packer import Matrix
 from headrace.models.transformers_backend.packed_weights import PackedMatrix, PackedWeight, Products
 from headrace.models.transformers_backend.stored_codes import codes_of
 from headrace_kernels import ops
@@ -23,7 +24,9 @@ def pack_module(module: Any, loader: WeightLoader) -> list[ops.Weight]:
 
     def pack(matrix: Matrix, may_quantize: bool = True) -> PackedMatrix:
         packed.append(
-            kernels.pack(matrix) if isinstance(matrix, torch.Tensor) and not may_quantize else loader.pack(matrix)
+            kernels.pack(matrix)
+            if isinstance(matrix, torch.Tensor) and not may_quantize
+            else loader.packer.pack(matrix)
         )
         return PackedMatrix(packed[-1], products)
 
