@@ -9,11 +9,15 @@ LARGER := HuggingFaceTB/SmolLM2-1.7B-Instruct
 # With a worker on each core, a second thread in torch or BLAS would only spin.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 COMPARE = $(BIN)/python benchmarks/cpu.py --openvino $(OPENVINO) --no-transformers $(ARGS)
+SMALLER_CASES := --llama-cpp $(LLAMA_CPP) --workloads single batch prefix long --repeats 9 5 1 5
+LARGER_CASES := --model $(LARGER) --workloads decode single batch --repeats 5 2 1
+EXPORTS := f16 int8 int4
 
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-quick test-all test-slow test-gpu test-large test-sweep model-table lint benchmark perf-analyzer
+.PHONY: serve test test-quick test-all test-slow test-gpu test-large test-sweep model-table lint perf-analyzer
+.PHONY: benchmark benchmark-peers benchmark-larger benchmark-formats benchmark-others
 
 serve: .venv/.server
 	@exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -51,15 +55,24 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy client_examples/own_tokenizer/own_tokenizer/1/model.py
 
-benchmark: .venv/.dev $(addprefix $(OPENVINO)/,$(addsuffix /openvino_model.xml,f16 int8 int4)) $(LLAMA_CPP)/.built $(IK_LLAMA_CPP)/.built
-	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process
-	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process --quantization int8
-	$(COMPARE) --llama-cpp $(LLAMA_CPP) --in-process --quantization int4 --ik-llama-cpp $(IK_LLAMA_CPP)
-	for precision in none int8 int4; do \
-		$(BIN)/python benchmarks/cpu.py --model $(LARGER) --quantization $$precision --workloads single --no-transformers || exit; \
-	done
+benchmark: benchmark-peers benchmark-larger benchmark-formats benchmark-others
+
+# `prefix` has one repeat, since OpenVINO computes the shared prefix for each request and takes over a minute.
+benchmark-peers: .venv/.dev $(EXPORTS:%=$(OPENVINO)/%/openvino_model.xml) $(LLAMA_CPP)/.built $(IK_LLAMA_CPP)/.built
+	$(COMPARE) $(SMALLER_CASES) --quantization int4 --ik-llama-cpp $(IK_LLAMA_CPP)
+	$(COMPARE) $(SMALLER_CASES) --quantization int8
+	$(COMPARE) $(SMALLER_CASES) --in-process
+
+benchmark-larger: .venv/.dev $(EXPORTS:%=$(OPENVINO)/larger-%/openvino_model.xml)
+	$(COMPARE) $(LARGER_CASES) --export larger-int4 --quantization int4
+	$(COMPARE) $(LARGER_CASES) --export larger-int8 --quantization int8
+	$(COMPARE) $(LARGER_CASES) --export larger-f16
+
+benchmark-formats: .venv/.dev $(OPENVINO)/int8/openvino_model.xml $(LLAMA_CPP)/.built
 	$(BIN)/python benchmarks/precision.py --openvino $(OPENVINO) --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python benchmarks/footprint.py --llama-cpp $(LLAMA_CPP)
+
+benchmark-others: .venv/.dev
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/poisson.py
@@ -88,7 +101,8 @@ $(OPENVINO)/.installed: benchmarks/peers/openvino.txt
 
 $(OPENVINO)/%/openvino_model.xml: | $(OPENVINO)/.installed
 	OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/venv/bin/optimum-cli export openvino --task text-generation-with-past \
-		--model $(SMALLER) --weight-format $(subst f16,fp16,$*) $(if $(filter int4,$*),--group-size 64 --ratio 1) $(@D)
+		--model $(if $(findstring larger,$*),$(LARGER),$(SMALLER)) --weight-format $(subst f16,fp16,$(*:larger-%=%)) \
+		$(if $(findstring int4,$*),--group-size 64 --ratio 1) $(@D)
 
 # pip compiles it for this processor, which takes some minutes. Its source has the converter to GGUF.
 # GCC would drop the stores that configure AMX as dead.

@@ -63,6 +63,8 @@ def table_row(workload: str, speeds: dict[str, list[float]], peers: list[str], c
 
 
 def _takes_part(name: str, workload: Workload) -> bool:
+    if workload == CPU_WORKLOADS["decode"]:  # This is measured against the ceiling alone.
+        return name == "Headrace"
     return {
         _PRIMED: workload.shared > 0,
         _LLAMA_CPP: workload.requests == 1,

@@ -32,6 +32,7 @@ class Workload:
 
 CPU_WORKLOADS = {
     "single": Workload(1, (128, 128), (128, 128)),
+    "decode": Workload(1, (1, 1), (64, 64)),
     "batch": Workload(32, (64, 256), (32, 128)),
     "prefix": Workload(32, (32, 32), (32, 32), shared=512),
     "long": Workload(2, (2000, 2000), (64, 64)),
