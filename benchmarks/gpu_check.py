@@ -54,7 +54,7 @@ _STAGES = [
     Stage("transformers", "Qwen3-0.6B"),
 ]
 _MODEL_KERNEL_STAGES = [Stage("model-kernels", "SmolLM2-135M", dtype) for dtype in ("bfloat16", "float32")]
-_DRY_STAGES = [Stage(kind, "tiny") for kind in ("kernels", "engine", "headrace", "fp8", "int4", "transformers")]
+_DRY_STAGES = [Stage(kind, "tiny") for kind in ("kernels", "engine", "headrace", "transformers")]
 _HANG_SECONDS = 1800
 """A stage that lasts this long is taken to hang. Its compilations take a few minutes at most."""
 _THREADS_PER_CHECK = 2

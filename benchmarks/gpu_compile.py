@@ -57,7 +57,7 @@ _PRODUCTS = (
     "_saved_head",
 )
 _H100_PROCESSORS = 132
-_MAX_CANDIDATES = 4
+_MAX_CANDIDATES = 5
 _SHAPES = [StepShape(100, 4, 4), *(StepShape(2**power, 2**power, 1) for power in range(10))]
 _USUAL_CHECKS = {"embed", "gather", "RMSNorm", "gated SiLU", "linear with residual", "attention with RoPE", "sampling"}
 _USUAL_CHECKS |= {"masks", "log-probs", "pooling by mean", "adapters", "experts"}

@@ -6,9 +6,12 @@ import torch
 
 from headrace_kernels import BLOCK_TOKENS, ops
 from headrace_kernels.batch import BatchLimits, StepShape
+from headrace_kernels.checks.formats import SAMPLE_FORMATS
+from headrace_kernels.cuda import library_products, linear
 from headrace_kernels.cuda.backend import CudaKernels
 from headrace_kernels.cuda.gpu import Gpu
 from headrace_kernels.reference.backend import ReferenceKernels
+from headrace_kernels.trial import Sizes, Trial
 
 CPU = torch.device("cpu")
 ON_GPU = torch.cuda.is_available()
@@ -104,6 +107,39 @@ def test_products_of_every_height_agree_with_the_reference(rows, scheme):
         assert_close(multiply(cuda_kernels(), rows, scheme, *case), wanted)
 
 
+def multiply_twice(kernels, rows, scheme, sizes, candidate=None):
+    """Adds a product to its output twice, since a merge must leave its counters ready for reuse."""
+    trial = Trial(kernels, Sizes(1, 1, 1, 1, 1))
+    weight = trial.weight(*sizes, SAMPLE_FORMATS.get(scheme, scheme))
+    x, out = trial.buffer(weight.inputs, rows), trial.buffer(weight.outputs, rows)
+    call = ops.Linear(x, out, weight, trial.vector(weight.outputs), accumulate=True)
+    trial.fill_buffers()
+    program = kernels.build([call], trial.batch)
+    if candidate:
+        assert candidate in linear.product_candidates(call, rows, program.workspace)
+        kernels.choices.fastest[linear.tuning_key(call, rows)] = candidate
+    for _ in range(2):
+        program.run(StepShape(rows, 1, 1))
+    return out.float(), program
+
+
+@pytest.mark.parametrize("scheme", [None, "int8", "fp8", "int4"])
+def test_programs_that_share_a_tile_add_up_to_its_product(scheme):
+    case = 5, scheme, (70, 800)
+    got, program = multiply_twice(cuda_kernels(), *case, "tile of 16 by 64, 2 for each processor")
+    assert program.plan(StepShape(5, 1, 1))[-1].grid[2] >= 3
+    assert_close(got, multiply_twice(ReferenceKernels(CPU, DTYPE), *case)[0])
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_matrix_that_is_widened_in_several_slabs(monkeypatch, scheme):
+    monkeypatch.setattr(library_products, "_MAX_WIDENED_WEIGHTS", 1)
+    case = 65, scheme, (270, 40)
+    got, program = multiply_twice(cuda_kernels(), *case, "widened for cuBLAS")
+    assert len(program.plan(StepShape(65, 1, 1))) == 4
+    assert_close(got, multiply_twice(ReferenceKernels(CPU, DTYPE), *case)[0])
+
+
 @pytest.mark.parametrize("rows", [1, 300 if ON_GPU else 3])
 def test_rounding_to_fp8_inside_a_norm_or_an_activation_changes_nothing(rows):
     kernels = cuda_kernels()
@@ -111,18 +147,18 @@ def test_rounding_to_fp8_inside_a_norm_or_an_activation_changes_nothing(rows):
     batch = kernels.batch(BatchLimits(1, rows, 1), GROUP)
     x, gated = (kernels.buffer(rows, one).copy_(random(rows, one, seed=0)) for one in (width, 2 * width))
     between, out = kernels.buffer(rows, width), kernels.buffer(rows, 32)
-    linear = ops.Linear(between, out, kernels.pack_quantized(random(32, width, seed=1), "fp8"))
+    product = ops.Linear(between, out, kernels.pack_quantized(random(32, width, seed=1), "fp8"))
     producers = [
         ops.Norm(x, between, kernels.vector(random(width, seed=2)), None, 1e-5),
         ops.Activation(gated, between, "silu", gated=True),
     ]
     shape = StepShape(rows, 1, 1)
     for producer in producers:
-        fused = kernels.build([producer, linear], batch)
+        fused = kernels.build([producer, product], batch)
         assert len(fused.plan(shape)) == 2
         fused.run(shape)
         got = out.clone()
-        for call in (producer, linear):
+        for call in (producer, product):
             kernels.build([call], batch).run(shape)
         assert torch.equal(got, out)
 

@@ -41,14 +41,18 @@ def test_every_kernel_compiles_without_spills(flags, capability):
 def test_the_gpu_check_runs_through_on_a_simulated_gpu(tmp_path):
     output = run("gpu_check.py", "--dry-run", f"--report={tmp_path / 'report.md'}")
     report = (tmp_path / "report.md").read_text()
-    assert output.count("== passed") == report.count("| passed |") == 7
+    assert output.count("== passed") == report.count("| passed |") == 5
     assert "The GPU is one Simulated GPU" in report
     rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| `dry run` |")]
-    assert [row[1] for row in rows] == ["bfloat16", "FP8 weights and KV", "4-bit weights"]
+    assert [row[1] for row in rows] == ["bfloat16"]
     assert all(float(row[4]) >= 0 for row in rows)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("mode", ["--models", "--variants"])
-def test_its_other_modes_run_through_too(tmp_path, mode):
-    assert "| passed |" in run("gpu_check.py", "--dry-run", mode, f"--report={tmp_path / 'report.md'}")
+@pytest.mark.parametrize(
+    ("mode", "rows"),
+    [("--models", ["| BERT | float32 | passed |"]), ("--variants", ["| FP8 weights and KV |", "| 4-bit weights |"])],
+)
+def test_its_other_modes_run_through_too(tmp_path, mode, rows):
+    output = run("gpu_check.py", "--dry-run", mode, f"--report={tmp_path / 'report.md'}")
+    assert all(row in output for row in rows)

@@ -11,6 +11,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from support.checkpoints import edit_json, write_tiny
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160}
+_EXPERTS = {
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    # transformers renames this family's experts as it stacks them. With over ten, their order is not that of text.
+    "phimoe": {"num_local_experts": 11},
+}
 
 
 def linears(model):
@@ -69,13 +74,12 @@ def in_nvfp4(settings, outputs, inputs, seed):
 
 def write_quantized(folder, settings, family="llama"):
     """Returns transformers' model with the weights that the codes stand for."""
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64} if family == "qwen3_moe" else {}
-    write_tiny(folder, family, **SIZES | experts)
+    write_tiny(folder, family, **SIZES | _EXPERTS.get(family, {}))
     plain = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     tensors = dict(plain)
     quantize = {"fp8": in_fp8, "modelopt": in_nvfp4}.get(settings["quant_method"], grouped)
-    for name in [name for name in plain if name.endswith("_proj.weight")]:
-        seed = zlib.crc32(re.sub(r"\b([qkv]|gate|up)_proj", "", name).encode())
+    for name in [name for name in plain if re.search(r"(_proj|\.w[123])\.weight$", name)]:
+        seed = zlib.crc32(re.sub(r"\b(([qkv]|gate|up)_proj|w[13])", "", name).encode())
         stored, plain[name] = quantize(settings, *tensors.pop(name).shape, seed)
         tensors |= {name.removesuffix("weight") + part: tensor.contiguous() for part, tensor in stored.items()}
     config = AutoConfig.from_pretrained(folder, attn_implementation="eager")

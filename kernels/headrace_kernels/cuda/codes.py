@@ -141,17 +141,14 @@ def _add_field(
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """Adds a plane's part of a column's code, whose lowest bit goes to `PLACE`."""
-    if LAYOUT.bits & WIDTH:
-        # This counts both the bits and the words of the wider planes.
-        WIDER: tl.constexpr = LAYOUT.bits & -2 * WIDTH
-        SHIFT: tl.constexpr = COLUMN * WIDTH % 32 - PLACE - WIDER
-        word = words[WIDER + COLUMN * WIDTH // 32]
-        if SHIFT >= 0:
-            word >>= SHIFT
-        else:
-            word <<= -SHIFT
-        bits |= word & ((1 << WIDTH) - 1 << PLACE + WIDER)
-    return bits
+    WIDER: tl.constexpr = LAYOUT.bits & -2 * WIDTH  # This counts both the bits and the words of the wider planes.
+    SHIFT: tl.constexpr = COLUMN * WIDTH % 32 - PLACE - WIDER
+    word = words[WIDER + COLUMN * WIDTH // 32]
+    if SHIFT > 0:
+        word >>= SHIFT
+    elif SHIFT < 0:
+        word <<= -SHIFT
+    return bits | word & ((1 << WIDTH) - 1 << PLACE + WIDER)
 
 
 @triton.jit
@@ -172,7 +169,8 @@ def level_of(words: tl.tuple, COLUMN: tl.constexpr, LAYOUT: tl.constexpr) -> tup
         unit = tl.full([], SHRUNK * 2.0 ** (149 - PLACE), tl.float32)
         bits = tl.zeros_like(words[0])
         for plane in tl.static_range(4):
-            bits = _add_field(bits, words, COLUMN, 1 << plane, PLACE, LAYOUT)
+            if LAYOUT.bits >> plane & 1:
+                bits = _add_field(bits, words, COLUMN, 1 << plane, PLACE, LAYOUT)
     return bits.to(tl.float32, bitcast=True), unit
 
 

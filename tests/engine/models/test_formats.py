@@ -52,7 +52,7 @@ def test_quantized_checkpoints_are_the_matrices_that_they_stand_for(tmp_path, se
     assert_serves(open_executor(tmp_path, dtype="float32", quantization=named), model)
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "olmo2", "qwen3_moe", "phimoe"])
 def test_4_bits_stay_4_bits_and_nothing_is_widened_on_the_way(tmp_path, monkeypatch, family):
     model = write_quantized(tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, family)
     packed = []
@@ -65,7 +65,7 @@ def test_4_bits_stay_4_bits_and_nothing_is_widened_on_the_way(tmp_path, monkeypa
     num_weights = sum(one.numel() for name, one in model.named_parameters() if "_proj" in name)
     assert sum(weight.outputs * weight.inputs for weight in packed) == num_weights
     assert sum(weight.data.nbytes for weight in packed) < 0.65 * num_weights
-    assert not [name for name in widened if "_proj" in name]
+    assert not [name for name in widened if "_proj" in name or "experts" in name]
 
 
 def test_nvfp4_as_the_model_optimizer_writes_it(tmp_path):

@@ -16,6 +16,7 @@ from support.checkpoints import assert_close
 
 GPU = torch.device("cuda", 0)
 HEADS, HEAD_DIM = 4, 16
+SPLIT_TILES = [f"tile of {rows} by 64, 4 for each processor" for rows in (16, 64)]
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +39,8 @@ def tuned_product(kernels, scheme, rows=70):
 @pytest.mark.parametrize(
     ("scheme", "winners"),
     [
-        (None, ["cuBLAS", "tile of 64 by 32", "tile of 64 by 32"]),
-        ("int8", ["vector of 2 columns", "tile of 64 by 64", "tile of 64 by 64", "tile of 128 by 64"]),
+        (None, ["cuBLAS", *SPLIT_TILES]),
+        ("int8", ["vector of 2 columns", *SPLIT_TILES, "widened for cuBLAS"]),
         ("fp8", ["vector of 2 columns", "_scaled_mm", "_scaled_mm", "_scaled_mm"]),
     ],
 )
@@ -57,7 +58,7 @@ def test_a_candidate_that_fails_or_is_wrong_is_left_out(monkeypatch):
         monkeypatch.setattr(linear, "_scaled_mm", planted)
         kernels = CudaKernels(GPU, torch.bfloat16)
         kernels.choices.fastest.clear()
-        assert tuned_product(kernels, "fp8", rows=2) == ["vector of 2 columns", "tile of 64 by 64"]
+        assert tuned_product(kernels, "fp8", rows=2) == ["vector of 2 columns", SPLIT_TILES[0]]
 
 
 def test_choices_are_remembered_unless_the_file_is_damaged_or_the_engine_is_deterministic(tmp_path, monitor):

@@ -23,7 +23,7 @@ from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.transformers_backend.modules import build_module
 from headrace.models.transformers_backend.own_cache_probing import describe_with_own_cache
 from headrace.models.transformers_backend.probing import UnreliableCacheError, describe_module
-from headrace.models.transformers_backend.stored_codes import install_codes, placeholders, read_linear_codes
+from headrace.models.transformers_backend.stored_codes import StoredCodes
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +38,12 @@ def load_module(
         runs_own_code = options.trust_remote_code and bool(own_classes(raw_config))
         config, model_class = _load_remote_code(raw_config, folder) if runs_own_code else _load_built_in(raw_config)
         _reset_run_options(config)
-        codes = read_linear_codes(model_class, config, weights)
-        tensors = {name: weights.stored(name) for name in weights if name not in codes}
+        codes = StoredCodes(model_class, config, weights)
+        tensors = {name: weights.stored(name) for name in weights if name not in codes.stored_names}
         dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
         dtype = min(dtypes, key=lambda candidate: candidate.itemsize, default=torch.float32)
-        module = build_module(model_class, config, tensors | placeholders(codes, dtype), dtype)
-        install_codes(module, codes)
+        module = build_module(model_class, config, tensors | codes.placeholders(dtype), dtype)
+        codes.install(module)
     finally:
         weights.close()
 

@@ -1,7 +1,7 @@
 """Moves the linear layers and the experts of a transformers module onto Headrace's kernels."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.packer import Matrix
+from headrace.models.transformers_backend.packed_experts import install_experts, installed_experts, stack_names
 from headrace.models.transformers_backend.packed_weights import PackedMatrix, PackedWeight, Products
-from headrace.models.transformers_backend.stored_codes import codes_of
+from headrace.models.transformers_backend.stored_codes import as_codes, codes_of
 from headrace_kernels import ops
 
 _ROUTER_NAMES = ("gate", "router", "wg")
@@ -42,48 +43,17 @@ def pack_module(module: Any, loader: WeightLoader) -> list[ops.Weight]:
         elif isinstance(part, Conv1D):
             _replace_forward(part, functools.partial(pack(part.weight.data.T), bias=part.bias))
             del part.weight
-        elif hasattr(part, "has_gate") and hasattr(part, "is_transposed"):
-            # transformers gives these attributes to experts whose arithmetic it can replace.
-            names = "gate_up_proj" if part.has_gate else "up_proj", "down_proj"
-            ups, downs = (
-                [pack(matrix.T if part.is_transposed else matrix) for matrix in getattr(part, name).data]
-                for name in names
-            )
-            _replace_forward(part, functools.partial(_run_experts, part, ups, downs))
-            for name in names:
-                delattr(part, name)
+        elif names := stack_names(part):
+            install_experts(part, {name: list(map(pack, _expert_matrices(part, name))) for name in names})
     return packed
+
+
+def _expert_matrices(part: Any, name: str) -> Iterator[Matrix]:
+    if installed := installed_experts(part):
+        return map(as_codes, installed[name])
+    return (matrix.T if part.is_transposed else matrix for matrix in getattr(part, name).data)
 
 
 def _replace_forward(part: Any, forward: Callable[..., torch.Tensor]) -> None:
     """The module stays in its place, so its hooks and its other attributes go on working."""
     part.forward = forward
-
-
-def _run_experts(
-    experts: Any,
-    ups: Sequence[PackedMatrix],
-    downs: Sequence[PackedMatrix],
-    hidden_states: torch.Tensor,
-    top_k_index: torch.Tensor,
-    top_k_weights: torch.Tensor,
-) -> torch.Tensor:
-    """Sorts the tokens by expert, so that each expert's matrices are read once."""
-    choices = top_k_index.flatten()
-    order = choices.argsort(stable=True)
-    tokens = order // top_k_index.shape[-1]
-    chosen, counts = (values.tolist() for values in choices[order].unique_consecutive(return_counts=True))
-
-    def apply(matrices: Sequence[PackedMatrix], name: str, x: torch.Tensor) -> torch.Tensor:
-        result = torch.cat([matrices[expert](rows) for expert, rows in zip(chosen, x.split(counts), strict=True)])
-        return result + getattr(experts, f"{name}_bias")[choices[order]] if experts.has_bias else result
-
-    if experts.has_gate:
-        activated = experts._apply_gate(apply(ups, "gate_up_proj", hidden_states[tokens]))
-    else:
-        activated = experts.act_fn(apply(ups, "up_proj", hidden_states[tokens]))
-    results = apply(downs, "down_proj", activated)
-    if getattr(experts, "has_post_expert_norm", False):
-        results = experts._apply_post_expert_norm(results, choices[order])
-    weighted = (results * top_k_weights.flatten()[order, None]).to(hidden_states.dtype)
-    return torch.zeros_like(hidden_states).index_add_(0, tokens, weighted)
