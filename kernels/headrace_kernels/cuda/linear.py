@@ -83,7 +83,8 @@ def product_candidates(op: ops.Linear, rows: int, workspace: Workspace) -> dict[
     candidates: dict[str, _Planner] = {}
     if rows == 1:
         for vector in vector_tiles(weight):
-            candidates[f"vector of {vector.columns} columns"] = functools.partial(plan_vector, vector)
+            name = f"vector of {vector.columns} columns on {vector.num_warps} warps"
+            candidates[name] = functools.partial(plan_vector, vector)
     is_quantized = weight.scales is not None or weight.format is not None
     if not is_quantized:
         candidates["cuBLAS"] = plan_cublas

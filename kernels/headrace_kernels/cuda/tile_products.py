@@ -218,7 +218,12 @@ def plan_tiled(tile: Tile, op: ops.Linear, rows: int, workspace: Workspace, roun
 def tile_for(weight: ops.Weight, itemsize: int, rows: int, workspace: Workspace) -> Tile:
     """Returns the default tile, which splits no sum."""
     if itemsize == 4:
-        return Tile(32, 32, 32 if weight.format else 16, num_warps=4, num_stages=3)
+        # Without tensor cores, the factors stay in registers, and a step over codes is at least a round deep.
+        return (
+            Tile(16, 32, 32, num_warps=4, num_stages=3)
+            if weight.format
+            else Tile(32, 32, 16, num_warps=4, num_stages=3)
+        )
     depth = 128 // itemsize
     # The order in which a row's inputs are summed for int8's offsets follows the tile.
     if workspace.deterministic and weight.data.dtype == torch.int8:

@@ -16,6 +16,7 @@ from support.checkpoints import assert_close
 
 GPU = torch.device("cuda", 0)
 HEADS, HEAD_DIM = 4, 16
+VECTOR = "vector of 2 columns on 4 warps"
 SPLIT_TILES = [f"tile of {rows} by 64, 4 for each processor" for rows in (16, 64)]
 
 
@@ -40,8 +41,8 @@ def tuned_product(kernels, scheme, rows=70):
     ("scheme", "winners"),
     [
         (None, ["cuBLAS", *SPLIT_TILES]),
-        ("int8", ["vector of 2 columns", *SPLIT_TILES, "widened for cuBLAS"]),
-        ("fp8", ["vector of 2 columns", "_scaled_mm", "_scaled_mm", "_scaled_mm"]),
+        ("int8", [VECTOR, *SPLIT_TILES, "widened for cuBLAS"]),
+        ("fp8", [VECTOR, "_scaled_mm", "_scaled_mm", "_scaled_mm"]),
     ],
 )
 def test_all_candidates_of_a_product_run_and_agree(caplog, scheme, winners):
@@ -58,7 +59,7 @@ def test_a_candidate_that_fails_or_is_wrong_is_left_out(monkeypatch):
         monkeypatch.setattr(linear, "_scaled_mm", planted)
         kernels = CudaKernels(GPU, torch.bfloat16)
         kernels.choices.fastest.clear()
-        assert tuned_product(kernels, "fp8", rows=2) == ["vector of 2 columns", SPLIT_TILES[0]]
+        assert tuned_product(kernels, "fp8", rows=2) == [VECTOR, SPLIT_TILES[0]]
 
 
 def test_choices_are_remembered_unless_the_file_is_damaged_or_the_engine_is_deterministic(tmp_path, monitor):
