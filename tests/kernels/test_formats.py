@@ -92,6 +92,20 @@ def test_a_row_has_the_same_product_in_any_batch_and_on_any_number_of_threads(na
         assert torch.equal(part.nan_to_num(), whole[: len(part)].nan_to_num())
 
 
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_the_largest_codes_and_equal_inputs_overflow_no_sum(bits):
+    """Without VNNI, products are first added in 16 bits."""
+    kernels = open_kernels("cpu", torch.device("cpu"), torch.bfloat16)
+    trial = Trial(kernels, Sizes(8, 1, 1, 8, 8))
+    codes = torch.full((16, 64), 2**bits - 1, dtype=torch.uint8)
+    matrix = grouped(codes, bits, {"scales": (torch.ones(16, 2).half(), torch.arange(64) // 32)})
+    x = trial.buffer(64, rows=2).copy_(torch.tensor([[1.0], [-1.0]]))
+    out = trial.buffer(16, rows=2)
+    kernels.build([ops.Linear(x, out, kernels.pack_codes(matrix))], trial.batch).run(StepShape(2, 1, 1))
+    kernels.close()
+    torch.testing.assert_close(out, x @ codes.float().T, atol=0, rtol=0.01)
+
+
 def test_the_search_beats_rounding_to_the_nearest_step_and_q4_0():
     torch.manual_seed(0)
     matrix = torch.randn(64, 1024) * torch.rand(64, 1) * 0.1

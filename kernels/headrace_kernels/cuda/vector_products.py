@@ -101,7 +101,7 @@ def _code_vector_product(
     await_inputs(PDL)
     for start in range(0, LAYOUT.depth, DEPTH):
         words = upcoming
-        if DEPTH < LAYOUT.depth:
+        if LAYOUT.depth > DEPTH:
             upcoming = load_words(own_weights, live_columns, start + DEPTH, DEPTH, LAYOUT)
         factors: tl.tuple = ()
         for first in tl.static_range(0, ROUND_COLUMNS, _LOADED_INPUTS):

@@ -86,7 +86,7 @@ def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _other_sampling_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the keys that would change llama.cpp's answers and that Headrace cannot apply, so that it refuses them."""
+    """Returns the keys that would change llama.cpp's answers and that Headrace cannot apply, and so must refuse."""
     stored = {key.removeprefix(GGUF_SAMPLING): metadata[key] for key in metadata if key.startswith(GGUF_SAMPLING)}
     has_effect = {
         **dict.fromkeys(_SAMPLING_KEYS, False),
