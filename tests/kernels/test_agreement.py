@@ -34,8 +34,9 @@ def test_cpu_kernels_agree_with_the_reference(dtype, check):
 
 
 def in_sweep_if_repeated(check):
-    """Experts read their codes as linear layers do, so the interpreter runs only one of their formats each time."""
+    """Experts read their codes as linear layers do, and the other formats have every plane and table of these two."""
     is_repeated = check.startswith("experts") and check.endswith("codes") and check != "experts in GPTQ codes"
+    is_repeated |= check.endswith(("int4 codes", "8-bit GPTQ codes"))
     return pytest.param(check, marks=[pytest.mark.sweep] * is_repeated)
 
 

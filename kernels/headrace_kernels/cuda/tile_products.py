@@ -16,8 +16,8 @@ from headrace_kernels.cuda.fp8 import Rounded
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 
 FEW_ROWS = 64
-_MAX_SPLIT_TILE = 64 * 128
-_MAX_PROGRAMS_PER_PROCESSOR = 8
+_MAX_SPLIT_TILE = FEW_ROWS * 64
+_MAX_PROGRAMS_PER_PROCESSOR = 4
 _MIN_STEPS_PER_SPLIT = 2
 
 

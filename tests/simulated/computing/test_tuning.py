@@ -9,7 +9,7 @@ import torch
 
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
-from headrace_kernels.cuda import attention_plans, batch, linear, tuning
+from headrace_kernels.cuda import attention_plans, batch, library_products, tuning
 from headrace_kernels.cuda.backend import CudaKernels
 from headrace_kernels.reference.backend import ReferenceKernels
 from support.checkpoints import assert_close
@@ -56,7 +56,7 @@ def test_a_candidate_that_fails_or_is_wrong_is_left_out(monkeypatch):
         raise RuntimeError("not supported on this GPU")
 
     for planted in (refuse, lambda op, *_: op.out.fill_(1)):
-        monkeypatch.setattr(linear, "_scaled_mm", planted)
+        monkeypatch.setattr(library_products, "_scaled_mm", planted)
         kernels = CudaKernels(GPU, torch.bfloat16)
         kernels.choices.fastest.clear()
         assert tuned_product(kernels, "fp8", rows=2) == [VECTOR, SPLIT_TILES[0]]
