@@ -137,5 +137,5 @@ def plan_vector(
 
 def vector_tiles(weight: ops.Weight) -> list[VectorTile]:
     if weight.format:
-        return [VectorTile(4, 4096, 4), VectorTile(4, 2048, 2)]
+        return [VectorTile(4, 4096, 4), VectorTile(2, 2048, 2)]
     return [VectorTile(4, 2048, 8), VectorTile(2, 2048, 4)]

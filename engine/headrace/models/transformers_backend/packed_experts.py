@@ -30,7 +30,8 @@ def install_experts(part: Any, matrices: ExpertMatrices) -> None:
         for name in matrices:
             delattr(part, name)
     part.packed_matrices = matrices
-    part.forward = functools.partial(_run_experts, part, *(matrices[name] for name in stack_names(part)))
+    ups, downs = (matrices[name] for name in stack_names(part))
+    part.forward = functools.partial(_run_experts, part, ups, downs)
 
 
 def _run_experts(
