@@ -25,9 +25,9 @@ from headrace_kernels.cpu.vectors import (
 )
 
 GROUP = 16 if ADDS_PAIRS else 32
-"""So many inputs share a scale, and one huge activation costs only these their precision.
+"""The number of activations that share a scale when they are rounded to int8, so that an outlier coarsens only them.
 
-Where pairs are limited, the smaller group wins back the precision that the limit takes.
+Without VNNI, the scale must also keep the sum of two neighbors within a byte. A smaller group makes up for that.
 """
 _GROUP_ROWS = GROUP // 4
 # The products take the weights unsigned.

@@ -16,8 +16,6 @@ from headrace_kernels.cuda.fp8 import Rounded
 from headrace_kernels.cuda.launch import Action, Launch, Workspace, await_inputs
 
 FEW_ROWS = 64
-_MAX_SPLIT_TILE = FEW_ROWS * 64
-_MAX_PROGRAMS_PER_PROCESSOR = 4
 _MIN_STEPS_PER_SPLIT = 2
 
 
@@ -201,13 +199,13 @@ def product_arguments(
 def plan_tiled(tile: Tile, op: ops.Linear, rows: int, workspace: Workspace, rounded: Rounded | None) -> list[Action]:
     tensors, sizes = product_arguments(op, rounded)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(op.weight.outputs, tile.columns)
-    wanted_splits = workspace.gpu.processors * tile.programs_per_processor // (grid[0] * grid[1])
+    max_programs = workspace.gpu.processors * tile.programs_per_processor
+    wanted_splits = max_programs // (grid[0] * grid[1])
     num_splits = max(min(wanted_splits, op.weight.inputs // tile.depth // _MIN_STEPS_PER_SPLIT), 1)
     merging: tuple[torch.Tensor | None, ...] = None, None
     if tile.programs_per_processor:
-        max_programs = workspace.gpu.processors * _MAX_PROGRAMS_PER_PROCESSOR
         merging = (
-            workspace.scratch("partial products", (max_programs, _MAX_SPLIT_TILE), torch.float32),
+            workspace.scratch("partial products", (max_programs, tile.rows, tile.columns), torch.float32),
             workspace.scratch("product arrivals", (max_programs,), torch.int32),
         )
     arguments = *tensors, op.weight.input_order, *merging, rows
