@@ -8,7 +8,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY kernels /src/kernels
 COPY engine /src/engine
 COPY backend /src/backend
-RUN python3 -m pip install --no-cache-dir --constraint /src/constraints.txt "/src[ray,tracing]"
+RUN python3 -m pip install --no-cache-dir --constraint /src/constraints.txt "/src[ray,tracing,video]"
 
 # These let a plain `tritonserver` load Headrace's repositories, and those made for NVIDIA's two backends.
 COPY backend/model.py /opt/tritonserver/backends/headrace/model.py

@@ -1,9 +1,11 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+VISION := .venv/vision
 OPENVINO := build/openvino
 LLAMA_CPP := build/llama_cpp
 IK_LLAMA_CPP := build/ik_llama_cpp
+FASTER_WHISPER := build/faster_whisper
 SMALLER := HuggingFaceTB/SmolLM2-135M-Instruct
 LARGER := HuggingFaceTB/SmolLM2-1.7B-Instruct
 # With a worker on each core, a second thread in torch or BLAS would only spin.
@@ -16,7 +18,7 @@ EXPORTS := f16 int8 int4
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-quick test-all test-slow test-gpu test-large test-sweep model-table lint perf-analyzer
+.PHONY: serve test test-quick test-all test-slow test-gpu test-multimodal test-large test-sweep model-table lint perf-analyzer
 .PHONY: benchmark benchmark-peers benchmark-larger benchmark-formats benchmark-others
 
 serve: .venv/.server
@@ -36,17 +38,22 @@ test-gpu: .venv/.dev
 	TRITON_INTERPRET=1 $(PYTEST) --dist worksteal tests/simulated/computing $(ARGS)
 	TRITON_INTERPRET=0 $(PYTEST) --dist worksteal tests/simulated/stubs $(ARGS)
 
+test-multimodal: $(VISION)/.installed
+	PYTHONPATH=$(CURDIR)/$(VISION) $(PYTEST) --dist loadgroup -m "not sweep" tests/multimodal $(ARGS)
+
 test-large: .venv/.dev
 	$(BIN)/pytest -m large $(ARGS)
 
-test-sweep: .venv/.dev
+test-sweep: $(VISION)/.installed
 	$(PYTEST) --dist worksteal -m sweep $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(VISION) $(PYTEST) --dist worksteal -m sweep tests/multimodal $(ARGS)
 
-model-table: .venv/.dev
+model-table: $(VISION)/.installed
 	$(PYTEST) --dist worksteal --junitxml build/sweep.xml tests/engine/models/test_model_types.py tests/engine/models/test_config_keys.py
-	$(BIN)/python docs/model_types.py build/sweep.xml
+	PYTHONPATH=$(CURDIR)/$(VISION) $(PYTEST) --dist worksteal --junitxml build/image-sweep.xml tests/multimodal/test_model_types.py
+	$(BIN)/python docs/model_types.py build/sweep.xml build/image-sweep.xml
 
-test-all: test test-slow test-gpu
+test-all: test test-slow test-gpu test-multimodal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -72,8 +79,9 @@ benchmark-formats: .venv/.dev $(OPENVINO)/int8/openvino_model.xml $(LLAMA_CPP)/.
 	$(BIN)/python benchmarks/precision.py --openvino $(OPENVINO) --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python benchmarks/footprint.py --llama-cpp $(LLAMA_CPP)
 
-benchmark-others: .venv/.dev
+benchmark-others: .venv/.dev $(FASTER_WHISPER)/model/model.bin
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/media.py --repeats 3
 	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/poisson.py
 
@@ -89,6 +97,13 @@ perf-analyzer: $(BIN)/perf_analyzer
 .venv/.dev: .venv/.server
 	$(BIN)/pip install --constraint constraints.txt --editable '.[server,dev]'
 	$(BIN)/pip install --constraint constraints.txt --no-deps trl
+	@touch $@
+
+# PyPI's torchvision does not import beside a CPU build of torch, since it describes compiled operators that did not
+# load. transformers uses none of those, so that description is emptied.
+$(VISION)/.installed: .venv/.dev
+	$(BIN)/pip install --constraint constraints.txt --no-deps --upgrade --target $(VISION) torchvision
+	: > $(VISION)/torchvision/_meta_registrations.py
 	@touch $@
 
 # OpenVINO's exporter needs an older transformers, and its own dependencies would bring another torch.
@@ -118,6 +133,12 @@ $(IK_LLAMA_CPP)/.built: benchmarks/peers/ik_llama_cpp.txt
 	$(PYTHON) -m venv $(IK_LLAMA_CPP)/venv
 	$(IK_LLAMA_CPP)/venv/bin/pip install --no-cache-dir --no-binary ik-llama-cpp-python --requirement $<
 	@touch $@
+
+# Its converter needs torch and transformers, so it is put beside this environment's.
+$(FASTER_WHISPER)/model/model.bin: benchmarks/peers/faster_whisper.txt | .venv/.dev
+	$(BIN)/pip install --no-deps --upgrade --target $(FASTER_WHISPER)/packages --requirement $<
+	PYTHONPATH=$(FASTER_WHISPER)/packages $(BIN)/python -m ctranslate2.converters.transformers --force \
+		--model openai/whisper-base --copy_files tokenizer.json --output_dir $(@D)
 
 # Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.
 $(BIN)/perf_analyzer: | .venv/.server

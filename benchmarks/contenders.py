@@ -80,6 +80,17 @@ def embedding(server: Server) -> Iterator[Callable[[list[str]], list[int]]]:
 
 
 @contextlib.contextmanager
+def transcribing(server: Server) -> Iterator[Callable[[list[str]], list[int]]]:
+    """Transcribes through Triton, with a request for each path. It counts one transcript for each."""
+
+    def describe(path: str) -> _Sent:
+        return [_input("audio", "BYTES", np.array([Path(path).read_bytes()], object))], {"language": "en"}
+
+    with _sending(server, "text_output") as send:
+        yield lambda paths: send(list(map(describe, paths)))
+
+
+@contextlib.contextmanager
 def in_process(model: str, **options: Any) -> Iterator[Contender]:
     def run(requests: Requests) -> list[int]:
         sent = [

@@ -1,4 +1,4 @@
-"""Measures adapters, log-probs, an encoder-decoder and an encoder, served through Triton on this CPU."""
+"""Measures adapters, log-probs, an encoder-decoder and encoders, served through Triton on this CPU."""
 
 import argparse
 import itertools
@@ -33,10 +33,14 @@ _BATCH = CPU_WORKLOADS["batch"]
 _PYTHON = Path(sys.executable)
 
 
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def compare(
     case: str, contenders: Mapping[str, Callable[[Any], list[int]]], draw: Callable[[int], Any], repeats: int
 ) -> None:
-    """Two contenders take turns on the same requests, after one round of warming up."""
+    """Contenders take turns on the same requests, after a round of warming up. The first is set against each other."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for repeat in range(repeats + 1):
         counts = set()
@@ -48,11 +52,11 @@ def compare(
             seconds[name] += [time.perf_counter() - began] * bool(repeat)
         if len(counts) > 1:
             raise RuntimeError(f"the contenders of {case} gave answers of different sizes")
-    ratios = [theirs / ours for ours, theirs in zip(*seconds.values(), strict=True)]
-    times = " | ".join(f"{name}: {statistics.median(own):.2f}" for name, own in seconds.items())
-    print(
-        f"| {case} | {times} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |", flush=True
-    )
+    first, *others = seconds
+    for other in others:
+        ratios = [theirs / ours for ours, theirs in zip(seconds[first], seconds[other], strict=True)]
+        times = " | ".join(f"{name}: {statistics.median(seconds[name]):.2f}" for name in (first, other))
+        print(f"| {case} | {times} | {spread(ratios)} |", flush=True)
 
 
 def adapters(repeats: int) -> None:
@@ -97,21 +101,34 @@ def t5(repeats: int) -> None:
         compare("t5-small", contenders, lambda seed: _BATCH.draw(_T5_VOCABULARY, seed), repeats)
 
 
-def passages(seed: int) -> list[str]:
+def passages(seed: int, count: int = _TEXTS) -> list[str]:
     """Every seed gives other texts of the same lengths."""
     words = python_reference().split()
     lengths = random.Random(0)
-    starts = random.Random(seed).choices(range(len(words) - 200), k=_TEXTS)
+    starts = random.Random(seed).choices(range(len(words) - 200), k=count)
     return [" ".join(words[start : start + lengths.randint(5, 150)]) for start in starts]
 
 
-def minilm(repeats: int) -> None:
+def _compare_embedder(case: str, name: str, num_texts: int, repeats: int) -> None:
     with (
-        Server(MINILM, "--device=cpu") as server,
+        Server(name, "--device=cpu") as server,
         embedding(server) as ours,
-        peer(_PYTHON, "run_sentence_transformers.py", MINILM) as theirs,
+        peer(_PYTHON, "run_sentence_transformers.py", name) as theirs,
     ):
-        compare("MiniLM", {"Headrace": ours, "sentence-transformers": theirs}, passages, repeats)
+        contenders = {"Headrace": ours, "sentence-transformers": theirs}
+        compare(case, contenders, lambda seed: passages(seed, num_texts), repeats)
+
+
+def minilm(repeats: int) -> None:
+    _compare_embedder("MiniLM", MINILM, _TEXTS, repeats)
+
+
+def mpnet(repeats: int) -> None:
+    _compare_embedder("MPNet", "sentence-transformers/all-mpnet-base-v2", _TEXTS // 4, repeats)
+
+
+def modernbert(repeats: int) -> None:
+    _compare_embedder("ModernBERT", "answerdotai/ModernBERT-base", _TEXTS // 4, repeats)
 
 
 def run_cases(description: str | None, *functions: Callable[[int], None]) -> None:
@@ -127,7 +144,7 @@ def run_cases(description: str | None, *functions: Callable[[int], None]) -> Non
 
 
 def main() -> None:
-    run_cases(__doc__, adapters, logprobs, t5, minilm)
+    run_cases(__doc__, adapters, logprobs, t5, minilm, mpnet, modernbert)
 
 
 if __name__ == "__main__":

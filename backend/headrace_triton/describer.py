@@ -75,4 +75,5 @@ class Describer:
             load=Load(load.requests_running, load.requests_waiting, load.kv_blocks_used, load.kv_blocks_capacity),
             tenant=exchange.tenant.name,
             num_tenants=exchange.tenant.num_tenants,
+            gives_scores=classifies,
         )

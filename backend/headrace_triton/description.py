@@ -30,3 +30,5 @@ class Description(msgspec.Struct, frozen=True):
     tenant: str
     """An opaque name of the caller's API key. It is empty if the model has no keys."""
     num_tenants: int
+    gives_scores: bool = False
+    """Whether the model scores pairs of texts itself, which a reranker that can also generate does."""

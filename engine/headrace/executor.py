@@ -194,6 +194,18 @@ class Executor(Controls):
         scores = self._rows_of(reranking_request(query, document, config, model) for document in documents)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
+    def classify(self, texts: Iterable[Prompt], **options: Any) -> list[Result]:
+        """Returns a result for each text, which has a classifier's `labels`, or a token classifier's `entities`."""
+        pooling = self._input_processor.model.pooling
+        if pooling is None or not pooling.labels:
+            raise RequestError("classify needs a classifier, and this model has no labels")
+        _check_is_list(texts, "texts")
+        return list(self.generate_many(texts, **options))
+
+    def transcribe(self, audio: bytes | str, **options: Any) -> Result:
+        """Returns Whisper's transcript of an audio file, which is given as its bytes or in base64."""
+        return self.generate([], audio=[audio], **options)
+
     async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Result, None]:
         """Yields the results of one request as they are generated. Closing the generator cancels the request."""
         request_id, responses = self._start_stream(prompt, options)
@@ -259,6 +271,8 @@ class Executor(Controls):
         rows: list[np.ndarray] = []
         for result in self._run_in_order(iter(requests)):
             row = result.class_scores if result.embedding is None else result.embedding
+            if result.token_logits is not None:
+                raise RequestError("this model labels each token, so use classify")
             if row is None:
                 raise UnavailableError(f"the request at index {len(rows)} was aborted")
             rows.append(row)

@@ -14,6 +14,9 @@ MAX_TREE_NODES = 31
 SMALLEST_PEAK = 1e-6
 """An 8-bit head is scaled as if its largest value were at least this, so that a head of zeros has a scale."""
 
+EMBEDDED_BIT = 2**30
+"""A token id with this bit stands for a prompt embedding. `EmbedNgrams` hashes it as the id without the bit."""
+
 NO_TOKEN = -1
 """The sampler reports this id for logits that hold a NaN or have no finite maximum."""
 

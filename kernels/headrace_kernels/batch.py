@@ -70,6 +70,9 @@ class Batch:
     before it, which is no ancestor. Its entry in `rope_positions` leaves those out. RoPE and the sampler's noise go by
     that entry.
 
+    Two tables have an entry for each token of a step, which is 0 except around images. RoPE reads the row of its table
+    that lies `rope_offsets` past the token's position. Attention may let a token see `lookahead` tokens after itself.
+
     Recurrent layers take a sequence's tokens of a step as one run. A run from position 0 starts with a state of zeros.
     It leaves the row's state as it is after its first `run_kept` tokens, since the rest are a draft. Entries past the
     step's sequences have a length of 0.
@@ -98,6 +101,8 @@ class Batch:
             "cross_block_table": (limits.rows, self._cross_table_width),
             "lengths": (limits.rows,),
             "adapter_slots": (limits.rows,),
+            "rope_offsets": (step_width,),
+            "lookahead": (step_width,),
             "step": (_STEP_FIELDS + _RUN_FIELDS * limits.has_state, step_width),
         }
         self.tables = Tables(device, shapes | dict(own_tables or {}))
@@ -109,6 +114,8 @@ class Batch:
         self.cross_block_table = self.tables["cross_block_table"]
         self.lengths = self.tables["lengths"]
         self.adapter_slots = self.tables["adapter_slots"]
+        self.rope_offsets = self.tables["rope_offsets"]
+        self.lookahead = self.tables["lookahead"]
         step = self.tables["step"]
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = step[:5]
         self.tree_mask, self.rope_positions = step[5:_STEP_FIELDS]

@@ -30,7 +30,9 @@ def results_of(trial: Trial, calls: list[ops.Op]) -> list[torch.Tensor]:
     last = calls[-1]
     results = []
     starts = np.zeros(LIMITS.rows, np.int32)
-    for step in _STEPS[: 1 if isinstance(last, ops.Pool) else None]:
+    # These calls need all of an input, or all of an image, in one step.
+    sees_ahead = isinstance(last, ops.Attention) and (last.looks_ahead or (last.whole and last.window is not None))
+    for step in _STEPS[: 1 if isinstance(last, ops.Pool) or sees_ahead else None]:
         trial.fill_buffers()
         rows = np.arange(len(step), dtype=np.int32)
         counts = np.array(step, np.int32)

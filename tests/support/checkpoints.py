@@ -15,7 +15,11 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5, WHISPER = "google-t5/t5-small", "openai/whisper-tiny"
 MINILM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 FLAN_T5 = "google/flan-t5-small"
-HUB_MODELS = frozenset({GPT2, SMOLLM, T5, FLAN_T5, WHISPER, MINILM, CROSS_ENCODER})
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NER = "dslim/bert-base-NER"
+HUB_MODELS = frozenset({MPNET, MODERNBERT, SENTIMENT, NER, GPT2, SMOLLM, T5, FLAN_T5, WHISPER, MINILM, CROSS_ENCODER})
 """A test that names one of these downloads it, so it is not among the quick tests."""
 COUNTING = "1, 2, 3, 4,"
 COUNTING_IDS = [16, 11, 362, 11, 513, 11, 604, 11]

@@ -26,6 +26,14 @@ ENCODER_DECODERS = {
     "bart": ("bart", _BART | {"max_position_embeddings": 200, "scale_embedding": True, "forced_eos_token_id": None}),
     "whisper": ("whisper", _BART | {"num_mel_bins": 8, "max_source_positions": 40, "begin_suppress_tokens": None}),
 }
+_ENCODER_SIZES = {
+    "distilbert": {"hidden_dim": 70},
+    "modernbert": {"num_hidden_layers": 3, "local_attention": 14, "global_attn_every_n_layers": 2}
+    | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
+    "gemma3_text": {"use_bidirectional_attention": True, "sliding_window": 14, "num_key_value_heads": 1}
+    | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": 0},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 16, "pad_token_id": 0},
+}
 IMAGE_ID = 3
 
 
@@ -41,6 +49,7 @@ def write_encoder_decoder(folder, name, **changes):
 
 def write_encoder(folder, family="bert", kind=transformers.AutoModel, **changes):
     sizes = _LAYERS | {"vocab_size": TINY_VOCABULARY, "max_position_embeddings": 100, "initializer_range": 0.2}
+    sizes |= _ENCODER_SIZES.get(family, {})
     model = randomised(kind, transformers.AutoConfig.for_model(family, **sizes | changes))
     model.save_pretrained(folder)
     return model

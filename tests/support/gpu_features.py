@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForTokenClassification
 
 from support.checkpoints import TINY_VOCABULARY, assert_close, random_ids, write_speaking, write_tiny
 from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
@@ -65,6 +66,7 @@ _LOGPROBS = {"logprobs": 2, "prompt_logprobs": 1, "presence_penalty": 0.5, "retu
 _DRAFTING = [[request([5, 6, 7] * 3, **SCORED | {"max_tokens": 6, "allowed_token_ids": [5, 6, 7]})]]
 _LONG_PROMPTS = [random_ids(34, seed) for seed in (1, 2, 1)]
 
+_PICTURES = [as_file(picture(seed)) for seed in range(3)]
 FEATURES = {
     "edits and log-probs": Feature(
         _llama,
@@ -131,9 +133,19 @@ FEATURES = {
         [[request([1], **SCORED, encoder_input_features=random_rows(16, 8))]],
     ),
     "BERT": Feature(lambda folder: write_encoder(folder, **ONE_LAYER), [[request(PROMPT), request(PROMPT[:3])]]),
+    "ModernBERT's labels for tokens": Feature(
+        lambda folder: write_encoder(
+            folder, "modernbert", AutoModelForTokenClassification, num_hidden_layers=2, local_attention=6
+        ),
+        [[request(PROMPT), request(PROMPT[:3])]],
+    ),
     "an image": Feature(
         lambda folder: write_vision_model(folder, "llava", **ONE_LAYER),
-        [[request("<image> w1", **SCORED | {"max_tokens": 1}, images=[as_file(picture(0))])]],
+        # The second round takes one image from the encoder cache, and the tower gets two others together.
+        [
+            [request("<image> w1", **SCORED | {"max_tokens": 1}, images=[as_file(picture(0))])],
+            [request("w2 <image><image><image>", max_tokens=1, logprobs=1, images=_PICTURES)],
+        ],
     ),
 }
 
@@ -164,5 +176,5 @@ def _numbers_of(result):
     arrays += [
         [one.logprob for one in (position.chosen, *position.others)] for position in positions + result.prompt_scores
     ]
-    arrays += [result.embedding, result.routed_experts]
+    arrays += [result.embedding, result.token_logits, result.routed_experts]
     return np.concatenate([np.ravel(array) for array in arrays if array is not None])

@@ -20,7 +20,8 @@ def request(prompt, streaming=False, client_id=None, **options):
 
 def run_together(executor, requests):
     responses = executor.await_responses(executor.enqueue_requests(requests), timeout=300)
-    assert [response.error for (response,) in responses] == [None] * len(requests)
+    errors = [response.error for (response,) in responses]
+    assert errors == [None] * len(requests), errors
     return [response.result for (response,) in responses]
 
 

@@ -80,14 +80,14 @@ _EXCEPTIONS = {
 }
 
 
-def _tiny_settings(config):
+def tiny_settings(config):
     """Returns the arguments that make a small config of the same kind, parts included."""
     settings = {}
     fields = {field.name: field for field in dataclasses.fields(config)}
     for name, field in fields.items():
         value = vars(config).get(config.attribute_map.get(name, name))
         if isinstance(value, PreTrainedConfig):
-            settings[name] = _tiny_settings(value) | {"model_type": value.model_type}
+            settings[name] = tiny_settings(value) | {"model_type": value.model_type}
         elif name in _SWITCHES:
             settings[name] = _SWITCHES[name]
         elif name in _SIZES and (type(value) is int or (value is None and name in _SET_IF_NONE)):
@@ -103,9 +103,11 @@ def _tiny_settings(config):
     return settings | _EXCEPTIONS.get(config.model_type, {})
 
 
-def tiny_config(model_type):
+def tiny_config(model_type, **changes):
+    """A change applies only if the type has that key."""
     kind = CONFIG_MAPPING[model_type]
-    return kind(**_tiny_settings(kind()))
+    settings = tiny_settings(kind())
+    return kind(**settings | {name: value for name, value in changes.items() if name in settings})
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.base.errors import StartupError
 from headrace.base.messages import show
+from headrace.protocol.media import MEDIA_LIMITS
 from headrace_triton.configs.foreign import VLLM
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ _SWITCHES = {
     "disable_log_stats",
     "disable_uvicorn_access_log",
 }
-_APPLIED = {**VLLM.applied, "enable_log_requests": "log_requests"}
+_APPLIED = {name: option for name, option in VLLM.applied.items() if "." not in name}
+_APPLIED["enable_log_requests"] = "log_requests"
 UNUSED = (
     *(name for name in VLLM.unused if name.islower() and name not in ("served_model_name", *_APPLIED)),
     # Adapters and tools need no switch, and the formats of calls and reasoning are read from the chat template.
@@ -60,6 +62,7 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lora-modules", dest="lora", action="extend", nargs="+", type=_adapter, help=argparse.SUPPRESS
     )
+    _add(parser, "limit_mm_per_prompt", "vllm_media_limits", _media_limits)
     parser.add_argument("-q", dest="quantization", help=argparse.SUPPRESS)
 
 
@@ -68,6 +71,8 @@ def settle_vllm_flags(args: argparse.Namespace) -> None:
     for name, option in _APPLIED.items():
         if name == option and getattr(args, name) is not None:
             setattr(args, name, VLLM.convert(name, getattr(args, name)))
+    for option, limit in (args.vllm_media_limits or {}).items():
+        setattr(args, option, limit)
     if args.max_model_len in ("auto", "-1"):
         args.max_model_len = None  # By default, the length is what both the model and the KV cache allow.
     for name, accepted in _REFUSED.items():
@@ -98,6 +103,14 @@ def _converter(name: str) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"{show(text)} cannot be applied") from None
 
     return convert
+
+
+def _media_limits(text: str) -> dict[str, Any]:
+    """Returns by Headrace's options the limits of a JSON object such as {"image": 2, "video": 0}."""
+    try:
+        return {MEDIA_LIMITS[kind]: limit for kind, limit in json.loads(text).items()}
+    except (ValueError, KeyError, AttributeError):
+        raise argparse.ArgumentTypeError(f"{show(text)} cannot be applied") from None
 
 
 def _adapter(text: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from headrace.protocol.media import MEDIA_LIMITS
+
 
 @dataclass(frozen=True)
 class ForeignSettings:
@@ -75,12 +77,6 @@ def _adapters_in(folder: str) -> dict[str, str]:
 
 def _quantization(value: Any) -> Any:
     return str(value).removesuffix("_marlin")  # The suffix names vLLM's kernel, not the checkpoint's format.
-
-
-def _max_images(value: Any) -> Any:
-    if not isinstance(value, dict) or any(count for kind, count in value.items() if kind != "image"):
-        raise ValueError
-    return value.get("image")
 
 
 TENSORRT = ForeignSettings(
@@ -154,7 +150,7 @@ VLLM = ForeignSettings(
         "kv_cache_dtype": "kv_cache_dtype",
         "dtype": "dtype",
         "quantization": "quantization",
-        "limit_mm_per_prompt": "max_images",
+        **{f"limit_mm_per_prompt.{kind}": option for kind, option in MEDIA_LIMITS.items()},
         "distributed_executor_backend": "workers",
         "enable_expert_parallel": "expert_parallel",
         "tensor_parallel_size": "tensor_parallel",
@@ -206,7 +202,6 @@ VLLM = ForeignSettings(
         "host_cache_bytes": _gibibytes,
         "kv_cache_dtype": _kv_cache_dtype,
         "quantization": _quantization,
-        "max_images": _max_images,
         "workers": _workers,
     },
 )

@@ -53,6 +53,8 @@ _INPUTS = (
     Tensor("sampling_parameters", "STRING", ONE, "Any request options as a JSON object, such as `max_tokens`"),
     _option_input("stop", "STRING", ANY, "The strings that end generation when they appear in the output"),
     _option_input("images", "STRING", ANY, "The images for a vision-language model", binary=True),
+    _option_input("videos", "STRING", ANY, "The video files for a vision-language model", binary=True),
+    _option_input("audio", "STRING", ANY, "The audio file for Whisper, or those for a decoder that hears", binary=True),
     _option_input("token_type_ids", "INT32", ANY, "The segment id of each prompt token, for an encoder such as BERT"),
     Tensor(
         "decoder_input_ids",
@@ -74,7 +76,7 @@ _INPUTS = (
 )
 _INPUT_NAMES = {tensor.name for tensor in _INPUTS}
 _PROMPT_INPUTS = ("text_input", "input_ids", "messages")
-_OPTIONS_THAT_NEED_NO_PROMPT = {"open_session", "session_id", "prompt_embeds", "encoder_input_features"}
+_OPTIONS_THAT_NEED_NO_PROMPT = {"open_session", "session_id", "prompt_embeds", "encoder_input_features", "audio"}
 _OPTION_NAMES = {option.name for option in SamplingConfig.declared()} | {"stream"}
 
 

@@ -8,6 +8,7 @@ from headrace.api.result import Result
 from headrace.base.errors import RequestError
 from headrace.integration import embedding_request, reranking_request
 from headrace_triton.dialects.dialect import Incoming, Outputs, ParsedRow, RowTimes
+from headrace_triton.dialects.native_outputs import named_outputs
 
 LIST_INPUTS = ("texts", "documents")
 
@@ -37,7 +38,7 @@ def parse_element(incoming: Incoming, options: Mapping[str, Any]) -> ParsedRow:
 
 def _render(result: Result, times: RowTimes) -> list[Outputs]:
     """The rows' outputs are joined along their first axis."""
-    outputs: Outputs = {"num_input_tokens": [result.num_input_tokens]}
+    outputs: Outputs = {"num_input_tokens": [result.num_input_tokens]} | named_outputs(result)
     if result.embedding is not None:
         outputs["embeddings"] = result.embedding[None]
     if result.class_scores is not None:

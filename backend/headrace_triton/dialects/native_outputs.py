@@ -123,6 +123,27 @@ OUTPUTS = (
         "scores", "FP32", MATRIX, "A classifier's score for each label, with a row for each of `texts` or `documents`"
     ),
     Tensor(
+        "labels", "STRING", ANY, "For each text, a JSON object with the probability of each of a classifier's labels"
+    ),
+    Tensor(
+        "entities",
+        "STRING",
+        ANY,
+        "For each text, a token classifier's JSON list of objects with `label`, `score`, `start`, `end` and `text`",
+    ),
+    Tensor("token_logits", "FP32", MATRIX, "A token classifier's logits, with a row for each token of the prompt"),
+    Tensor(
+        "sparse_embeddings", "STRING", ANY, "For each text, a sparse encoder's weights as a JSON object by token id"
+    ),
+    Tensor(
+        "segments",
+        "STRING",
+        ONE,
+        "A JSON list of a transcript's new segments. Each has `start` and `end` in seconds, `text` and `token_ids`",
+    ),
+    Tensor("language", "STRING", ONE, f"The code of the language of the audio that Whisper has heard. {_LAST_ONLY}"),
+    Tensor("audio_seconds", "FP32", ONE, f"The length of the audio that Whisper has heard. {_LAST_ONLY}"),
+    Tensor(
         "tokens", "STRING", ONE, "From the task `tokenize`, a JSON list of the tokens as the vocabulary spells them"
     ),
     Tensor("description", "STRING", ONE, "From the task `describe`, the model's names, adapters and load as JSON"),
@@ -160,8 +181,8 @@ class NativeRenderer:
 
     def __call__(self, result: Result, times: RowTimes) -> list[Outputs]:
         config = self.request.sampling_config
-        if result.embedding is not None or result.class_scores is not None:
-            return [_final_outputs(result, config.return_metrics)]
+        if any(array is not None for array in (result.embedding, result.class_scores, result.token_logits)):
+            return [_final_outputs(result, config.return_metrics) | named_outputs(result)]
         completions = result.completions
         has_several_sequences = config.num_returned > 1
         has_reasoning = any(completion.reasoning for completion in completions)
@@ -186,6 +207,8 @@ class NativeRenderer:
         if has_several_sequences and not self.request.streaming:
             responses = [_merge_sequences(responses)]
         responses[0] |= self._prompt_outputs(result)
+        if result.segments:
+            responses[0]["segments"] = [json.dumps(list(map(dataclasses.asdict, result.segments)))]
         if result.is_final:
             responses[-1] |= _final_outputs(result, config.return_metrics)
         return responses
@@ -229,6 +252,13 @@ class NativeRenderer:
         return outputs
 
 
+def named_outputs(result: Result) -> Outputs:
+    """Returns what an encoder has said about one text, as far as that is JSON."""
+    entities = None if result.entities is None else list(map(dataclasses.asdict, result.entities))
+    values = {"labels": result.labels, "entities": entities, "sparse_embeddings": result.sparse_embedding}
+    return {name: [json.dumps(value)] for name, value in _without_none(values).items()}
+
+
 def _stop_string(completion: Completion) -> str:
     reason = completion.stop_reason
     return reason if completion.finish_reason == "stop" and isinstance(reason, str) else ""
@@ -267,10 +297,13 @@ def _final_outputs(result: Result, return_metrics: bool) -> Outputs:
         "session_turn": result.session_turn,
         "weight_version": result.weight_version,
         "replica": result.replica,
+        "language": result.language,
+        "audio_seconds": result.audio_seconds,
     }
     arrays = {
         "embedding": result.embedding,
         "class_scores": result.class_scores,
+        "token_logits": result.token_logits,
         "encoder_output": result.encoder_output,
         "routed_experts": result.routed_experts,
     }

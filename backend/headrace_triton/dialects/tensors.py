@@ -54,6 +54,8 @@ class Tensor:
             return None
         if len(self.dims) > 1:
             return self._read_matrix(array)
+        if self.binary and array.dtype.kind == "f":
+            return array.ravel().copy()
         self._check_size(array)
         values = array.ravel().tolist()
         if array.dtype == np.object_ and not self.binary:

@@ -145,7 +145,8 @@ def _parse_embedding(incoming: Incoming) -> ParsedRow:
     request = Request(body["input"], SamplingConfig.from_mapping({**_sampling_keys(incoming), **options}))
 
     def render(result: Result, times: RowTimes) -> list[Outputs]:
-        assert result.embedding is not None
+        if result.embedding is None:
+            raise RequestError("embedding_request needs a model that embeds, and this one gives scores")
         optional = {
             "num_input_tokens": [result.num_input_tokens],
             "num_output_tokens": [0],

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from headrace.base.messages import show
 from headrace_triton.gateway import openapi
-from headrace_triton.gateway.apis import anthropic, chat, completions, models, pooling, tokens
+from headrace_triton.gateway.apis import anthropic, audio, chat, completions, labels, models, pooling, tokens
 from headrace_triton.gateway.apis.anthropic_request import CountBody, MessageBody
 from headrace_triton.gateway.apis.responses import handlers as responses
 from headrace_triton.gateway.apis.responses.request import ResponseBody
@@ -30,6 +30,10 @@ ROUTES = (
         for path in ("/v1/rerank", "/v2/rerank", "/rerank")
     ),
     *(ApiRoute("POST", path, pooling.score, pooling.ScoreBody, "score-") for path in ("/v1/score", "/score")),
+    ApiRoute("POST", "/classify", labels.classify, labels.ClassifyBody, "classify-"),
+    ApiRoute("POST", "/embed_sparse", labels.embed_sparse, labels.SparseBody, "embd-"),
+    ApiRoute("POST", "/v1/audio/transcriptions", audio.transcribe, audio.AudioBody, "transcribe-"),
+    ApiRoute("POST", "/v1/audio/translations", audio.translate, audio.AudioBody, "translate-"),
     ApiRoute("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
     ApiRoute("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
     ApiRoute("POST", "/v1/responses", responses.create, ResponseBody, "resp_"),

@@ -1,10 +1,12 @@
-"""Parses the JSON body of a request. Each of its fields is applied, known to change no answer, or refused."""
+"""Parses the JSON or the form that a request sends. Each of its fields is applied, known to change no answer, or refused."""
 
+import io
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
+import python_multipart
 
 from headrace.base.errors import RequestError
 from headrace.base.json_parsing import check_json_size
@@ -25,6 +27,8 @@ class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
     request_id: str | None = None
 
+    is_form: ClassVar[bool] = False
+    """Whether it is sent as `multipart/form-data`, which has only text and files."""
     engine_options: ClassVar[Collection[str]] = ()
     """These fields are request options of the native dialect, and go to the model as they are."""
     without_effect: ClassVar[Collection[str]] = ()
@@ -36,11 +40,13 @@ class Body(msgspec.Struct, kw_only=True):
 BodyType = TypeVar("BodyType", bound=Body)
 
 
-def parse_body(kind: type[BodyType], content: bytes | bytearray) -> tuple[BodyType, dict[str, Any]]:
+def parse_body(
+    kind: type[BodyType], content: bytes | bytearray, content_type: str = ""
+) -> tuple[BodyType, dict[str, Any]]:
     """Returns the declared fields, and the engine's options. A null stands for the default."""
     declared = {}
     options = {}
-    for name, value in _decode(content).items():
+    for name, value in (_decode_form(content, content_type) if kind.is_form else _decode(content)).items():
         if value is None or name in kind.without_effect:
             continue
         if isinstance(value, dict) and name not in _FIELDS_WITH_MEANINGFUL_NULLS:
@@ -54,13 +60,16 @@ def parse_body(kind: type[BodyType], content: bytes | bytearray) -> tuple[BodyTy
             raise ApiError(unknown_name("field", name, known), param=name[:100], code="unknown_parameter")
         elif value not in kind.fixed[name]:
             raise unsupported(name, value)
-    return convert(declared, kind), options
+    return convert(declared, kind, is_strict=not kind.is_form), options
 
 
-def convert(value: Any, kind: Any, name: str = "") -> Any:
-    """Checks a value against a type. `name` is the value's path in the body."""
+def convert(value: Any, kind: Any, name: str = "", is_strict: bool = True) -> Any:
+    """Checks a value against a type. `name` is the value's path in the body.
+
+    Unless `is_strict`, a number or a flag may be given as text.
+    """
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=is_strict, builtin_types=[bytes])
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
         path = f"{name}{place.removesuffix('`')}".removeprefix(".")
@@ -92,4 +101,39 @@ def _decode(content: bytes | bytearray) -> dict[str, Any]:
         raise ApiError(f"the body must be a JSON object, not {show(values)}")
     if len(values) > _MAX_FIELDS:
         raise ApiError(f"the body has {len(values)} fields; the limit is {_MAX_FIELDS}")
+    return values
+
+
+def _decode_form(content: bytes | bytearray, content_type: str) -> dict[str, Any]:
+    """A name that ends with `[]` collects a list, and an empty text stands for the default."""
+    if not content_type.lower().startswith("multipart/form-data"):
+        raise ApiError("the body must be multipart/form-data, with the file in it")
+    parts: list[tuple[str, str | bytes]] = []
+
+    def add(name: bytes | None, value: str | bytes) -> None:
+        parts.append(((name or b"").decode(), value))
+        if len(parts) > _MAX_FIELDS:
+            raise ApiError(f"the body has over {_MAX_FIELDS} fields, which is the limit")
+
+    _, parameters = python_multipart.multipart.parse_options_header(content_type)
+    try:
+        parser = python_multipart.FormParser(
+            "multipart/form-data",
+            lambda field: add(field.field_name, (field.value or b"").decode()),
+            lambda file: add(file.field_name, cast(io.BytesIO, file.file_object).getvalue()),
+            boundary=parameters.get(b"boundary"),
+            config={"MAX_MEMORY_FILE_SIZE": len(content)},
+        )
+        parser.write(bytes(content))
+        parser.finalize()
+    except ValueError as error:
+        raise ApiError(f"the body is not a valid form: {error}") from None
+    values: dict[str, Any] = {}
+    for name, value in parts:
+        if name.endswith("[]"):
+            values[name.removesuffix("[]")] = [member for other, member in parts if other == name]
+        elif name in values:
+            raise ApiError(f"the body has {show(name)} twice", param=name[:100])
+        elif value != "":
+            values[name] = value
     return values

@@ -39,7 +39,10 @@ class ApiRoute:
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
-    """The handler maps the `Call` and any body to JSON data or `Events`. Its docstring is the route's summary."""
+    """The handler maps the `Call` and any body to JSON data, a `Response` or `Events`.
+
+    Its docstring is the route's summary.
+    """
     body: type[Body] | None = None
     id_prefix: str = "req-"
     is_anthropic: bool = False
@@ -81,7 +84,8 @@ class Endpoint:
         content = bytearray()
         cleanup.enter_context(self._counting(call))
         await self._read_body(request, call, content)
-        body, call.options = await offload(len(content), parse_body, self._route.body, content)
+        content_type = headers.get("content-type", "")
+        body, call.options = await offload(len(content), parse_body, self._route.body, content, content_type)
         self._name(call, body.request_id)
         call.options |= {name: headers[name] for name in _TRACE_HEADERS if headers.get(name)}
         return [body]
@@ -142,7 +146,9 @@ class Endpoint:
             raise ApiError(message, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _check_size(self, size: int) -> None:
-        limit = min(self._services.settings.max_request_bytes, MAX_TEXT_BYTES)
+        limit = self._services.settings.max_request_bytes
+        if not (self._route.body and self._route.body.is_form):
+            limit = min(limit, MAX_TEXT_BYTES)
         if size > limit:
             reason = "for JSON" if limit == MAX_TEXT_BYTES else "(max_request_bytes)"
             message = f"the request's body has {size} bytes or more; the limit is {limit} {reason}"
@@ -153,6 +159,9 @@ class Endpoint:
         if isinstance(answer, AsyncGenerator):
             async with contextlib.aclosing(answer):
                 await self._stream(call, answer, send)
+        elif isinstance(answer, Response):
+            answer.headers.update(_id_headers(call))
+            await answer(request.scope, request.receive, send)
         else:
             await json_response(answer, HTTPStatus.OK, _id_headers(call))(request.scope, request.receive, send)
 

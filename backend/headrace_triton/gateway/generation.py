@@ -125,7 +125,7 @@ async def generate(
 ) -> AsyncGenerator[Output, None]:
     """Closing the generator cancels the request."""
     if model.description.kind != "generation":
-        routes = "/v1/embeddings" if model.description.kind == "embedding" else "/v1/rerank or /v1/score"
+        routes = "/v1/embeddings" if model.description.kind == "embedding" else "/v1/rerank or /v1/score, or /classify"
         raise ApiError(f"the model {model.name!r} does not generate text; use {routes}", param="model")
     inputs = {**generation.prompt, "stream": generation.streams}
     if generation.has_continuous_usage:

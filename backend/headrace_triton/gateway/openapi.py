@@ -62,5 +62,6 @@ def _operation(route: ApiRoute) -> dict[str, Any]:
         operation["security"] = [{"key": []}]
     if route.body is not None:
         schema = {"$ref": _REFERENCE.format(name=route.body.__name__)}
-        operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+        media_type = "multipart/form-data" if route.body.is_form else "application/json"
+        operation["requestBody"] = {"required": True, "content": {media_type: {"schema": schema}}}
     return operation

@@ -16,6 +16,7 @@ from headrace.api.layer_configs import (
     SpeculativeConfig,
     StorageConfig,
 )
+from headrace.api.media_options import MediaOptions
 from headrace.base.errors import StartupError
 from headrace.base.option_types import (
     Address,
@@ -34,7 +35,7 @@ from headrace.base.option_types import (
     Text,
     TokenCount,
 )
-from headrace.base.options import Options, option
+from headrace.base.options import option
 from headrace_kernels import BACKENDS, MAX_TREE_NODES
 
 SECONDS = Number(0, 1e9, above_lowest=True)
@@ -44,10 +45,8 @@ _LayerConfig = TypeVar("_LayerConfig")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExecutorConfig(Options):
+class ExecutorConfig(MediaOptions):
     """How an engine runs. Except for `LIBRARY_ONLY`, a field is also a flag and a model-config parameter."""
-
-    error = StartupError
 
     device: str = option(
         "auto",
@@ -182,9 +181,6 @@ class ExecutorConfig(Options):
         Number(0.01, 0.99),
         "The fraction of an encoder-decoder model's KV cache that is set aside for cross-attention.",
     )
-    max_images: int = option(8, Integer(0, 256), "The maximum number of images in one request.")
-    max_image_pixels: int = option(2**25, Integer(1), "The maximum number of pixels in one image.")
-    encoder_cache_bytes: int = option(2**28, Bytes(), "The host memory that caches the embeddings of images.")
 
     lora: Mapping[str, str] | None = option(
         None, NamedPaths(), "The LoRA adapters that requests may select with lora_name."
@@ -461,6 +457,10 @@ class ExecutorConfig(Options):
     @property
     def load_config(self) -> LoadConfig:
         return self._view(LoadConfig)
+
+    @property
+    def media_config(self) -> MediaOptions:
+        return self._view(MediaOptions)
 
     @property
     def cache_config(self) -> CacheConfig:

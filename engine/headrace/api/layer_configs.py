@@ -6,6 +6,8 @@ A field has the name of its option, and `ExecutorConfig` has its default and its
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from headrace.api.media_options import MediaOptions
+
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "mxfp4", "modelopt", "gguf")
 """These values of `quantization` only require that the checkpoint is stored in that format."""
 
@@ -24,9 +26,8 @@ class LoadConfig:
     max_model_len: int | None
     gpu_weights_percent: float
     gpu_memory_utilization: float
-    max_images: int
-    max_image_pixels: int
-    encoder_cache_bytes: int
+    media_config: MediaOptions
+    deterministic: bool
     hashes_checkpoint: bool
 
 

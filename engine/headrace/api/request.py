@@ -354,6 +354,35 @@ class SamplingConfig(Options):
     images: Sequence[str | bytes] = option(
         (), ListOf(Content(), 256), "The images of the prompt, one for each of its image tokens."
     )
+    videos: Sequence[str | bytes] = option(
+        (), ListOf(Content(), 256), "The video files of the prompt, one for each of its video tokens."
+    )
+    audio: Sequence[str | bytes] = option(
+        (),
+        ListOf(Content(), 256),
+        "The audio files of the prompt, one for each of its audio tokens, or the one file that Whisper transcribes.",
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None, JsonObject(), "Arguments for the checkpoint's processor, such as max_pixels, do_image_splitting or fps."
+    )
+    mrope_cos_sin: Any = option(
+        None,
+        FiniteMatrix(),
+        "For a client that encodes images itself: for each prompt token, multimodal RoPE's cosines and then its sines.",
+    )
+    mrope_position_delta: int = option(
+        0, Integer(-(2**31), 2**31), "With mrope_cos_sin, each generated token lies at its index plus this value."
+    )
+    language: str | None = option(
+        None, Text(64), "The language that is spoken in audio, as a code or a name. By default, Whisper detects it."
+    )
+    translate: bool | None = option(None, Flag(), "Have Whisper translate the audio into English.")
+    return_timestamps: bool | None = option(
+        None, Flag(), "Return Whisper's transcript in segments with times. Audio of over 30 seconds always has them."
+    )
+    transcript_prompt: str | None = option(
+        None, Text(may_be_empty=True), "Text that Whisper takes to precede the audio, such as names to spell."
+    )
     decoder_prompt: str | Sequence[int] | None = option(
         None, TextOrIds(), "The start of an encoder-decoder model's output."
     )
@@ -388,6 +417,11 @@ class SamplingConfig(Options):
         (), ListOf(Integer(0), 2**20), "The token type of each token id of the prompt. By default, all are 0."
     )
     truncate: bool = option(False, Flag(), "Truncate a text that is too long to embed, instead of refusing it.")
+    aggregation_strategy: str = option(
+        "none",
+        Choice("none", "simple"),
+        "With simple, a token classifier joins the neighboring tokens of an entity, as transformers' pipeline does.",
+    )
 
     open_session: bool = option(
         False, Flag(), "Open a session. This request is its first turn, unless it has no prompt."

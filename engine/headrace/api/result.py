@@ -141,6 +141,28 @@ class ToolCallDelta:
     id: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A stretch of a transcript, with its times in seconds."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Entity:
+    """A token, or a run of them, to which a token classifier has given a label."""
+
+    label: str
+    score: float
+    start: int
+    """This and `end` are offsets in the characters of the request's text."""
+    end: int
+    text: str
+
+
 @dataclass(frozen=True)
 class Completion:
     """One sequence of a request's output. When streaming, it holds only what is new."""
@@ -197,11 +219,24 @@ class Result:
     kv_transfer_params: dict[str, Any] | None = None
     """The final result of a request with `do_remote_decode` has these parameters for the request to the peer."""
     embedding: np.ndarray | None = None
-    """Only the final result has `embedding`, `class_scores`, `encoder_output` and `routed_experts`."""
+    """Only the final result has this field and those after it, up to `routed_experts`."""
+    sparse_embedding: dict[int, float] | None = None
+    """A sparse encoder's `embedding` without its zeros, by token id."""
     class_scores: np.ndarray | None = None
+    labels: dict[str, float] | None = None
+    """The probability of each of a classifier's labels, as transformers' pipeline gives it."""
+    token_logits: np.ndarray | None = None
+    """A token classifier's logits, with the shape [tokens, labels]."""
+    entities: list[Entity] | None = None
+    """A token classifier's findings in a text. Tokens with the label O are left out."""
     encoder_output: np.ndarray | None = None
     routed_experts: np.ndarray | None = None
     """The experts of all tokens but the last generated one, with the shape [tokens, MoE layers, top-k]."""
+    segments: list[Segment] = field(default_factory=list)
+    """The new segments of a transcript with timestamps."""
+    language: str | None = None
+    """The code of the language that Whisper has heard in an audio file, or was told."""
+    audio_seconds: float | None = None
 
     @property
     def text(self) -> str:

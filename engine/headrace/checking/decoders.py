@@ -63,8 +63,8 @@ def decoder_suite(subject: Subject, asked_length: int | None) -> Suite:
         compare_state = functools.partial(_compare_last_state, subject, short_prompt)
         cases.append(Case("embedding", short_prompt, {"embed": True}, compare_state, needs_float32=True))
 
-    sees_images = subject.spec.sees_images
-    auto_class = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
+    has_towers = subject.spec.towers is not None
+    auto_class = transformers.AutoModelForMultimodalLM if has_towers else transformers.AutoModelForCausalLM
     return Suite("transformers", functools.partial(subject.load, auto_class), cases, list(_notes(subject, length)))
 
 
@@ -87,7 +87,7 @@ def _chat_cases(subject: Subject) -> Iterator[Case]:
     for name, (messages, tools) in chats.items():
         options = {**LOGITS_OPTIONS, "tools": tools or ()}
         yield Case(name, messages, options, functools.partial(_compare_chat, subject, messages, tools))
-    if subject.spec.sees_images:
+    if subject.has_processor and hasattr(subject.processor, "image_processor"):
         options = {**LOGITS_OPTIONS, "images": [samples.as_png(samples.picture())]}
         yield Case("image", samples.image_chat(), options, functools.partial(_compare_image, subject))
 
@@ -99,7 +99,7 @@ def _compare(subject: Subject, prompt: str | list[int], model: Any, result: Resu
 
 
 def _compare_chat(subject: Subject, messages: list[Any], tools: Any, model: Any, result: Result) -> Difference:
-    if subject.spec.sees_images:
+    if subject.has_processor:
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     token_ids = _chat_inputs(subject, messages, tools)["input_ids"][0].tolist()
     return _compare(subject, token_ids, model, result)
@@ -110,8 +110,10 @@ def _compare_image(subject: Subject, model: Any, result: Result) -> Difference:
     token_ids = inputs["input_ids"][0].tolist()
     if result.num_input_tokens != len(token_ids):
         raise MismatchError(f"the prompt has {result.num_input_tokens} tokens, and the library's has {len(token_ids)}")
-    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
-    return logits_difference(result, _logits(model, token_ids, result, **pixels))
+    others = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+    for name in others.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        others[name] = torch.nn.functional.pad(others[name], (0, len(new_tokens(result)) - 1))
+    return logits_difference(result, _logits(model, token_ids, result, **others))
 
 
 def _compare_greedy(subject: Subject, model: Any, result: Result) -> Difference:
@@ -127,7 +129,7 @@ def _compare_last_state(subject: Subject, prompt: str | list[int], model: Any, r
 
 
 def _chat_inputs(subject: Subject, messages: list[Any], tools: Any) -> Any:
-    templater = subject.processor if subject.spec.sees_images else subject.tokenizer
+    templater = subject.processor if subject.has_processor else subject.tokenizer
     return templater.apply_chat_template(
         messages,
         tools=tools,

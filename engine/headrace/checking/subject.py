@@ -130,12 +130,22 @@ class Subject:
     def processor(self) -> Any:
         return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=self.config.trust_remote_code)
 
+    @functools.cached_property
+    def has_processor(self) -> bool:
+        """Whether the model has towers, and transformers can load their processor with what is installed."""
+        if self.spec.towers is None or not self.config.max_images:
+            return False
+        try:
+            return hasattr(self.processor, "tokenizer")
+        except (ImportError, OSError, ValueError):
+            return False
+
     def chat_template(self, tools: Any = None) -> str | None:
         """Returns the template that transformers would use, or the one of the option `chat_template`."""
         if given := self.config.chat_template:
             path = os.path.expanduser(given)
             return Path(path).read_text("utf-8-sig") if os.path.isfile(path) else given
-        if self.spec.sees_images and isinstance(self.processor.chat_template, str):
+        if self.has_processor and isinstance(self.processor.chat_template, str):
             template = self.processor.chat_template
         elif self.has_tokenizer and self.tokenizer.chat_template:
             template = self.tokenizer.get_chat_template(tools=tools)

@@ -11,7 +11,16 @@ from headrace.scheduling.step import SamplingMetadata, StepOutput
 
 class PoolingDecoding(Decoding):
     def prepare(self, scheduled: ScheduledSequence, sampling: SamplingMetadata) -> None:
-        if scheduled.samples:
+        pooling = self.params.pooling
+        assert pooling is not None
+        if not scheduled.samples:
+            return
+        if pooling.per_token:
+            first_token = scheduled.first_token
+            sampling.token_states[scheduled.sampled_output] = range(first_token, first_token + scheduled.num_tokens)
+        elif pooling.score_token_ids:
+            sampling.raw.append(scheduled.sampled_output)
+        else:
             sampling.hidden.append(scheduled.sampled_output)
 
     def commit(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
@@ -20,12 +29,17 @@ class PoolingDecoding(Decoding):
     def advance(self, scheduled: ScheduledSequence, step_output: StepOutput) -> list[EngineOutput]:
         pooling = self.params.pooling
         assert pooling is not None
-        values = run_head(pooling.head, step_output.hidden[scheduled.sampled_output])[: pooling.dimensions].copy()
+        if pooling.score_token_ids:
+            true_logit, *false_logits = step_output.raw[scheduled.sampled_output][list(pooling.score_token_ids)]
+            values = np.array([true_logit - sum(false_logits)], np.float32)
+        else:
+            values = run_head(pooling.head, step_output.hidden[scheduled.sampled_output])[: pooling.dimensions].copy()
         if not np.isfinite(values).all():
             return self.end(Finish("error", error="the model gave NaN or infinite values; in float16, try bfloat16"))
         if pooling.normalizes and pooling.classifies:
             values = sigmoid(values)
         elif pooling.normalizes:
             values = normalized(values)
-        self.arrays["class_scores" if pooling.classifies else "embedding"] = values[: pooling.truncate_dim]
+        name = "token_logits" if pooling.per_token else "class_scores" if pooling.classifies else "embedding"
+        self.arrays[name] = values[: pooling.truncate_dim]
         return self.end(Finish("stop"))

@@ -1,22 +1,24 @@
 """Prepares arriving requests for the engine. Slow preparations run on thread pools, so that no step waits for them."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from headrace.base.errors import RequestError, first_line
+from headrace.base.errors import RequestError, UnavailableError, first_line
 from headrace.decoding.logits_processors.chain import ProcessorChain
 from headrace.engine.core import EngineCore
 from headrace.engine.preparation import Preparation
-from headrace.protocol.output import Finish
+from headrace.engine.transcription import Transcription
+from headrace.protocol.output import EngineOutput, Finish
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.state import NO_ATTACHMENTS, RequestAttachments
 
 # The threads of each pool. Logits processors have pools by size, so that large word lists hold up no small ones.
 _PROCESSOR_POOLS = {"small-processors": 1, "medium-processors": 1, "large-processors": 1}
-# A vision or audio tower takes all the cores, so one thread is enough for it.
-_TORCH_POOLS = {"tensors": 2, "tower": 1, "transfers": 4}
+# A thread for media mostly waits, for a process that decodes or for the tower's own thread.
+_TORCH_POOLS = {"tensors": 2, "media": 4, "transfers": 4}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class PreparedRequest:
 
 
 class RequestIntake:
-    """It shares the engine loop's lock. Hold that to call `add` or `cancel`, and to use `prepared`."""
+    """It shares the engine loop's lock. Hold that to call any method but `close`, and to use `prepared`."""
 
     def __init__(self, engine: EngineCore, lock: threading.Condition, notify: Callable[[], None]) -> None:
         """`notify` is called, with the lock held, when a pool's thread has added to `prepared`."""
@@ -45,15 +47,36 @@ class RequestIntake:
         """The ids of the requests that are in a pool, and have not been cancelled."""
         self.prepared: list[PreparedRequest] = []
         """The requests that the loop has yet to take."""
+        self._transcriptions: dict[int, Transcription] = {}
 
     def add(self, request: EngineRequest, arrived_at: float) -> None:
-        preparation = self._engine.preparer.begin(request)
+        if request.recording is not None and request.id not in self._transcriptions:
+            self._transcriptions[request.id] = Transcription(request, self._engine.model)
+        preparation = self._engine.preparer.begin(request, self._transcriptions.get(request.id))
         pool_name = preparation.lane or self._engine.processor_factory.lane(request)
         if pool_name:
             self._preparing.add(request.id)
             self._pools[pool_name].submit(self._prepare_in_pool, request, arrived_at, preparation)
         else:
             self.prepared.append(self._prepare(request, arrived_at, preparation))
+
+    def follow_transcriptions(self, outputs: list[EngineOutput]) -> list[EngineOutput]:
+        """Turns the outputs of windows into those of their recordings, and prepares the windows that come next."""
+        if not self._transcriptions:
+            return outputs
+        passed_on = []
+        for output in outputs:
+            transcription = self._transcriptions.get(output.request_id)
+            if transcription is None:
+                passed_on.append(output)
+                continue
+            own, goes_on = transcription.add(output)
+            passed_on += own
+            if goes_on:
+                self.add(transcription.request, time.monotonic())
+            elif output.summary is not None:
+                del self._transcriptions[output.request_id]
+        return passed_on
 
     def cancel(self, request_ids: Iterable[int]) -> set[int]:
         """Drops those of the requests that are still in a pool, and returns their ids."""
@@ -71,7 +94,12 @@ class RequestIntake:
             request, attachments = preparation.finish()
             return PreparedRequest(request, arrived_at, self._engine.processor_factory.make(request), attachments)
         except BaseException as error:  # A panic in a Rust library is no Exception, and must fail only this request.
-            failure = Finish("error", error=first_line(error), is_request_error=isinstance(error, RequestError))
+            failure = Finish(
+                "error",
+                error=first_line(error),
+                is_request_error=isinstance(error, RequestError),
+                is_retryable=isinstance(error, UnavailableError),
+            )
             return PreparedRequest(request, arrived_at, failure=failure)
 
     def _prepare_in_pool(self, request: EngineRequest, arrived_at: float, preparation: Preparation) -> None:

@@ -302,6 +302,7 @@ class EngineLoop:
 
     def _report(self, outputs: list[EngineOutput]) -> None:
         with self._changed:
+            outputs = self._intake.follow_transcriptions(outputs)
             self.sessions.observe(outputs)
             ended = [(self._open.pop(output.request_id), output) for output in outputs if output.summary is not None]
             for request, _ in ended:

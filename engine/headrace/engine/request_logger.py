@@ -132,7 +132,7 @@ class RequestLogger:
 
 
 def _describe(request: EngineRequest) -> dict[str, Any]:
-    """Returns enough to send the request again, except for its tensors and images."""
+    """Returns enough to send the request again, except for its tensors and media."""
     description: dict[str, Any] = {"id": request.observability.label, "input_ids": request.prompt_token_ids}
     if request.encoder_input:
         description["source_ids"] = request.encoder_input.token_ids

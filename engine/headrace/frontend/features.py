@@ -36,6 +36,7 @@ _NEEDS = {
     "draft_logits": "draft_token_ids",
     "stop_after_draft": "draft_token_ids",
     "draft_acceptance_threshold": "draft_logits",
+    "mrope_position_delta": "mrope_cos_sin",
     "tool_choice": "tools",
     "tool_format": "tools",
     "lora_config": "lora_weights",

@@ -15,9 +15,11 @@ from headrace.frontend import features
 from headrace.frontend.defaults import resolve_sampling, resolve_stopping
 from headrace.frontend.inputs import Inputs, resolve_inputs
 from headrace.frontend.kv_transfer import resolve_kv_transfer
+from headrace.frontend.media import processor_options
 from headrace.frontend.output_collector import OutputCollector, OutputOptions
 from headrace.frontend.output_size import fitting_max_tokens
 from headrace.frontend.prompts import MIN_COUNTED_TOKENS, PromptEncoder
+from headrace.frontend.recordings import without_applied_keys
 from headrace.frontend.retention import resolve_retention
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.request import DetokenizerParams, EngineRequest, RoutingParams, StopParams
@@ -69,7 +71,7 @@ class InputProcessor:
         inputs = resolve_inputs(prompt, config, self.prompt_encoder, prompt_name)
         engine_request = self._base_request(request_id, inputs, config, label, tenant)
         if inputs.pooling is not None:
-            return OutputCollector(engine_request, OutputOptions(), None)
+            return OutputCollector(engine_request, OutputOptions(labeler=inputs.labeler), None)
 
         self._check_token_options(config)
         reply = self._plan_reply(prompt, inputs.token_ids, config)
@@ -137,7 +139,9 @@ class InputProcessor:
             session=inputs.session,
             lora=lora,
             prompt_embeddings=inputs.prompt_embeddings,
-            images=inputs.images,
+            media=inputs.media,
+            processor_options=processor_options(config),
+            mrope_positions=inputs.mrope_positions,
             encoder_input=inputs.encoder_input,
             pooling=inputs.pooling,
             observability=observability,
@@ -149,7 +153,7 @@ class InputProcessor:
         self, base: EngineRequest, request: Request, inputs: Inputs, reply: ReplyPlan | None
     ) -> EngineRequest:
         config = request.sampling_config
-        model = self.model
+        model = without_applied_keys(self.model) if base.recording else self.model
         prompt_length = len(inputs.token_ids)
         stopping = self._stop_params(config, inputs, reply)
         exports_kv, ticket = resolve_kv_transfer(config, model)
@@ -177,6 +181,8 @@ class InputProcessor:
     def _stop_params(self, config: SamplingConfig, inputs: Inputs, reply: ReplyPlan | None) -> StopParams:
         prompt_length = len(inputs.token_ids)
         kv_cache_room = features.room_for_sequences(config, self.model, prompt_length)
+        if inputs.mrope_positions is not None:
+            kv_cache_room = min(kv_cache_room, self.model.max_model_len - prompt_length - inputs.mrope_positions.delta)
         stopping = resolve_stopping(config, self.model, prompt_length, kv_cache_room, inputs.constraints)
         max_tokens = fitting_max_tokens(config, self.model, prompt_length, stopping.max_tokens)
         if max_tokens < stopping.max_tokens:

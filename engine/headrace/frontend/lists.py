@@ -18,7 +18,7 @@ def embedding_request(text: Prompt, config: SamplingConfig, model: ModelInfo) ->
 
 
 def reranking_request(query: str, document: str, config: SamplingConfig, model: ModelInfo) -> Request:
-    if model.pooling is None or not model.pooling.classifies:
+    if model.pooling is None or not (model.pooling.classifies and model.pooling.modes):
         raise RequestError("documents needs a cross-encoder, and this model gives no scores")
     if config.text_pair is not None:
         raise RequestError("documents cannot be combined with text_pair")

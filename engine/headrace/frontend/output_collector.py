@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.api.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, TokenScores
+from headrace.api.result import OPERATOR, TIMEOUT, Completion, DraftStats, Result, Segment, TokenScores
 from headrace.base.errors import HeadraceError, RequestError, UnavailableError
 from headrace.frontend.kv_transfer import ticket_to_params
+from headrace.frontend.labels import Labeler
 from headrace.frontend.token_scores import unpack_prompt_scores, unpack_token_scores
-from headrace.protocol.output import EngineOutput, Finish, RequestSummary
+from headrace.protocol.output import EngineOutput, Finish, RequestSummary, TranscriptUpdate
 from headrace.protocol.request import EngineRequest, LogprobsParams
 from headrace.text.chat.replies import ReplyPlan
 from headrace.text.detokenizer import Detokenizer
@@ -36,6 +37,7 @@ class OutputOptions:
     num_returned: int = 1
     echo: Completion | None = None
     reply: ReplyPlan | None = None
+    labeler: Labeler | None = None
 
 
 @dataclass
@@ -81,6 +83,8 @@ class OutputCollector:
         self._context_logits: list[np.ndarray] = []
         self._drafts = DraftStats()
         self._arrays: dict[str, Any] | None = None
+        self._transcript: TranscriptUpdate | None = None
+        self._segments: list[Segment] = []
 
     @property
     def num_output_tokens(self) -> int:
@@ -115,11 +119,31 @@ class OutputCollector:
             )
         if output.beam_scores is not None:
             sequence.cumulative_logprob, sequence.beam_score = output.beam_scores
+        if output.transcript is not None:
+            self._add_segments(output.transcript, output.token_ids)
         if output.draft_counts is not None:
             self._drafts = self._drafts.plus(*output.draft_counts)
         sequence.finish = output.finish
         if output.finish is not None:
             self._note_finish(output.finish)
+
+    def _add_segments(self, transcript: TranscriptUpdate, token_ids: list[int]) -> None:
+        self._transcript = transcript
+        first = len(token_ids) - sum(num_tokens for *_, num_tokens in transcript.segments)
+        for start, end, num_tokens in transcript.segments:
+            own = token_ids[first : first + num_tokens]
+            first += num_tokens
+            self._segments.append(Segment(start, end, self._vocabulary.text(own) if self._vocabulary else "", own))
+
+    def _further_fields(self) -> dict[str, Any]:
+        """Returns the fields of the next result that only some kinds of request have."""
+        fields = dict(self._arrays or {})
+        if self._options.labeler is not None:
+            fields |= self._options.labeler(fields)
+        if transcript := self._transcript:
+            fields |= {"segments": self._segments, "language": transcript.language, "audio_seconds": transcript.seconds}
+            self._segments = []
+        return fields
 
     def _note_finish(self, finish: Finish) -> None:
         if finish.reason == "abort":
@@ -170,7 +194,7 @@ class OutputCollector:
             kv_transfer_params=ticket_to_params(self.latest_summary.kv_ticket)
             if self.latest_summary.kv_ticket
             else None,
-            **self._arrays or {},
+            **self._further_fields(),
         )
         self._prompt_scores = []
         self._context_logits = []

@@ -11,12 +11,14 @@ from tokenizers import Encoding, Tokenizer, normalizers
 from headrace.api.request import Prompt, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.messages import unknown_name
+from headrace.frontend.labels import TokenOffsets
 from headrace.frontend.prompts import PromptEncoder
 from headrace.protocol.model_info import ChatWrapping, ModelInfo
 from headrace.text.chat.control_tokens import ControlTokens
 from headrace.text.chat.encoding import Chat, client_variables, encode_chat
 from headrace.text.chat.escaping import Escaper, Spellings, reply_markers
 from headrace.text.chat.limits import check_chat_size
+from headrace.text.chat.prompts import placeholders_in_text
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.tokenization import TokenLimit, without_added_tokens
 
@@ -37,14 +39,13 @@ class _TextEncoder:
         assert model.tokenizer is not None
         self._info = model.tokenizer
         self._text = model.pooling.text
-        self._sees_images = model.vision is not None
+        self._placeholder_ids = model.media.placeholders
         self._limit = min(model.max_prompt_len, self._text.max_length or model.max_prompt_len)
         limit_name = "max_model_len" if self._limit == model.max_prompt_len else "the checkpoint's max_seq_length"
         self._strict_limit = TokenLimit(self._limit, f"{limit_name}; truncate cuts a text")
         self._truncating_limit = TokenLimit(self._limit, truncation_side=self._info.truncation_side)
         self._shared_tokenizer = tokenizer
         self._tokenizer = self._new_tokenizer() if self._text.lowercases else tokenizer
-        self._placeholder = tokenizer.id_to_token(model.vision.token_id) if model.vision else None
 
     def encode(self, given: str | Messages, config: SamplingConfig, name: str) -> tuple[list[int], list[int]]:
         """Returns the token ids and their token types."""
@@ -67,6 +68,19 @@ class _TextEncoder:
         if len(token_ids) > self._limit:
             raise self._strict_limit.refusal(name, len(token_ids))
         return token_ids, types
+
+    def offsets(self, text: str, config: SamplingConfig, name: str) -> TokenOffsets:
+        """Returns where in the text the tokens lie that `encode` has given for it."""
+        limit = self._truncating_limit if config.truncate else self._strict_limit
+        kept = limit.bounded(self._tokenizer, text, name)
+        shift = len(text) - len(kept) if self._info.truncation_side == "left" else 0
+        tokenizer = self._truncating_tokenizer if config.truncate else self._tokenizer
+        (encoding,) = tokenizer.encode_batch([kept], add_special_tokens=config.add_special_tokens is not False)
+        spans = [
+            None if is_added else (start + shift, end + shift)
+            for (start, end), is_added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True)
+        ]
+        return TokenOffsets(text, spans)
 
     def _named_prompt(self, config: SamplingConfig) -> str:
         name = config.prompt_name or self._text.default_prompt_name
@@ -109,7 +123,8 @@ class _TextEncoder:
 
         def ids_of(conversation: Messages, truncates: bool) -> list[int]:
             client_chat = Chat(self._template.normalize(conversation), conversation, arguments)
-            escaper = Escaper(self._spellings, self._reply_markers, self._placeholder if config.images else None)
+            placeholders = placeholders_in_text(client_chat.messages, config, self._placeholder_ids, self._tokenizer)
+            escaper = Escaper(self._spellings, self._reply_markers, placeholders)
             limit = self._truncating_limit if truncates else self._strict_limit
             token_ids, _ = encode_chat(client_chat, render, self._controls, escaper, limit, name)
             if truncates:
@@ -171,7 +186,7 @@ class _TextEncoder:
         source = self._info.chat_template
         if not source:
             raise RequestError("the checkpoint's modality_config has message, but it has no chat template")
-        takes_parts = self._text.chat.format == "structured" or self._sees_images
+        takes_parts = self._text.chat.format == "structured" or bool(self._placeholder_ids)
         if self._text.chat.format == "auto":
             takes_parts |= any(sign in source for sign in _SIGNS_OF_PARTS)
         return ChatTemplate(source, self._info.special_tokens, takes_parts)
@@ -205,6 +220,8 @@ def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEn
     else:
         token_ids = encoder.encode(given, config, name)
         types = list(config.token_type_ids)
+    while len(token_ids) > 1 and token_ids[-1] == model.pooling.skipped_last_id:
+        token_ids.pop()
     if not types:
         return token_ids
     if len(types) != len(token_ids) or max(types) >= model.pooling.num_token_types:
@@ -212,6 +229,11 @@ def encode_for_pooling(prompt: Prompt, config: SamplingConfig, encoder: PromptEn
             f"token_type_ids must have {len(token_ids)} values, each below {model.pooling.num_token_types}"
         )
     return [token_id + token_type * model.vocab_size for token_id, token_type in zip(token_ids, types, strict=True)]
+
+
+def token_offsets(text: str, config: SamplingConfig, encoder: PromptEncoder, name: str) -> TokenOffsets:
+    """It must follow `encode_for_pooling` of the same text."""
+    return _text_encoders[encoder].offsets(text, config, name)
 
 
 def _pair_as_messages(query: str, document: str) -> Messages:

@@ -26,7 +26,7 @@ class PromptEncoder:
         self.tokenizer = model.tokenizer.load() if model.tokenizer else None
         self.chats = None
         if model.tokenizer and self.tokenizer:
-            self.chats = ChatPrompts(model.tokenizer, self.tokenizer, model.vision.token_id if model.vision else None)
+            self.chats = ChatPrompts(model.tokenizer, self.tokenizer, model.media.placeholders)
         self._limit = TokenLimit(model.max_prompt_len, _limit_reason(model))
 
     def encode(self, prompt: Prompt, config: SamplingConfig, name: str, continues: bool = False) -> list[int]:

@@ -1,4 +1,5 @@
-"""Turns a request's images and audio into prompt embeddings, on a thread beside the step loop.
+"""Turns a request's images, video and audio into prompt embeddings, on threads beside the step loop.
 
-`ImageTower` and `AudioTower` take a request, and return one that has embeddings in place of its media.
+`files` decodes a file in another process. For a decoder, transformers' `Processor` and `Tower` then do all that depends
+on the model, and `splicing` puts the result into the prompt. `WhisperTower` makes the input of Whisper's encoder.
 """

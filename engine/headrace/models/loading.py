@@ -16,10 +16,17 @@ from headrace.models.checkpoint.files import find_checkpoint, has_safetensors, i
 from headrace.models.checkpoint.fingerprint import Fingerprint
 from headrace.models.checkpoint.generation import Generation, read_generation
 from headrace.models.checkpoint.ngram_hashes import with_ngram_hashes
-from headrace.models.checkpoint.pooling import read_pooling, trained_length
+from headrace.models.checkpoint.pooling import read_pooling, read_task, trained_length
 from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.quantized import QuantizedWeights
-from headrace.models.checkpoint.support import NATIVE, check_supported, is_causal_lm, own_classes, unsupported
+from headrace.models.checkpoint.support import (
+    NATIVE,
+    check_supported,
+    is_causal_lm,
+    names_encoder,
+    own_classes,
+    unsupported,
+)
 from headrace.models.checkpoint.tokenizer import open_tokenizer
 from headrace.models.checkpoint.weights import (
     Checkpoint,
@@ -165,35 +172,40 @@ def _choose_layers(
     """Returns the model's description, and transformers' module if Headrace's own layers cannot run it."""
     family = raw_config["model_type"]
     has_own_code = bool(own_classes(raw_config))
-    is_decoder = family in FAMILIES or family not in NATIVE or is_causal_lm(raw_config)
+    is_encoder = names_encoder(raw_config)
+    has_other_layers = is_encoder or family in FAMILIES or family not in NATIVE or is_causal_lm(raw_config)
+    task = read_task(folder, raw_config)
     # transformers prefers a checkpoint's code to its own class for the same type, but only if that code is trusted.
     runs_own_code = has_own_code and config.trust_remote_code
     advice = f"without trust_remote_code, the built-in layers for {family} run instead"
     if runs_own_code:
         reason = "auto_map names the checkpoint's own code"
-        if not is_decoder:
-            raise StartupError(f"{reason}, which can run only for a causal language model; {advice}")
+        if not has_other_layers:
+            raise StartupError(f"{reason}, which can run only for a causal language model or an encoder; {advice}")
     else:
         if has_own_code:
             logger.info("the code that auto_map names is not run, since trust_remote_code is off")
         try:
-            return describe_decoder(raw_config, folder / "config.json" if folder else "the config"), None
+            return describe_decoder(raw_config, folder / "config.json" if folder else "the config", task), None
         except NotNativeError as error:
-            if not is_decoder:
+            if not has_other_layers:
                 raise
             reason = str(error)
 
     # This imports transformers' modeling code, which is slow.
-    from headrace.models.transformers_backend.loading import load_module
+    from headrace.models.transformers_backend.loading import load_encoder, load_module
 
     try:
-        spec, module = load_module(raw_config, weights, folder, config)
+        if is_encoder:
+            spec, module = load_encoder(raw_config, weights, folder, config, task)
+        else:
+            spec, module = load_module(raw_config, weights, folder, config)
     except NotNativeError as error:
         if family not in NATIVE:
             raise unsupported(raw_config, str(error)) from None
         refusal = f"{reason}, and this {family} model cannot run through transformers, since {error}"
         raise StartupError(f"{refusal}; {advice}" if runs_own_code else refusal) from None
-    if spec.own_cache:
+    if spec.own_cache or is_encoder:
         logger.warning("%s, so transformers' layers run one sequence at a time, which is the slowest path", reason)
     else:
         logger.warning("%s, so transformers' layers run on the paged cache, which is the slower path", reason)

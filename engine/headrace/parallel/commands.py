@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace.ipc.codec import Message, decoder
 from headrace.kv.host_blocks import BlockTransfers, HostBlock
+from headrace.protocol.media import MropePositions
 from headrace.protocol.request import EngineRequest
 from headrace.runner.sizing import Capacity
 from headrace.scheduling.step import StateCopy, StepInput
@@ -52,6 +53,8 @@ class Run(Message):
     links: Sequence[tuple[int, RowLinks]]
     has_adapters: bool
     input_embeddings: Sequence[tuple[np.ndarray, np.ndarray]]
+    mrope_positions: Sequence[tuple[int, MropePositions]]
+    bidirectional_spans: Sequence[tuple[int, int]]
     encoder_inputs: Sequence[tuple[EngineRequest, RowLinks]]
     state_copies: Sequence[StateCopy]
     draft_lengths: Mapping[int, int]
@@ -75,6 +78,8 @@ class Run(Message):
             links=step.links,
             has_adapters=step.has_adapters,
             input_embeddings=step.input_embeddings,
+            mrope_positions=step.mrope_positions,
+            bidirectional_spans=step.bidirectional_spans,
             encoder_inputs=step.encoder_inputs,
             state_copies=step.state_copies,
             draft_lengths=step.draft_lengths,
@@ -94,6 +99,8 @@ class Run(Message):
             links=self.links,
             has_adapters=self.has_adapters,
             input_embeddings=self.input_embeddings,
+            mrope_positions=self.mrope_positions,
+            bidirectional_spans=self.bidirectional_spans,
             encoder_inputs=self.encoder_inputs,
             state_copies=self.state_copies,
             draft_lengths=self.draft_lengths,

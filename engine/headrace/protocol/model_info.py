@@ -89,7 +89,7 @@ class TextPreparation:
 
 @dataclass(frozen=True)
 class HeadModule:
-    """One of sentence-transformers' modules after the pooling: `Dense`, `LayerNorm` or `Normalize`."""
+    """One of sentence-transformers' modules after the pooling: `Dense`, `LayerNorm`, `Normalize` or `SpladePooling`."""
 
     kind: str
     path: str
@@ -102,7 +102,8 @@ class HeadModule:
 
 @dataclass(frozen=True)
 class PoolingInfo:
-    mode: str
+    modes: tuple[str, ...]
+    """The poolings whose results are joined. A model that classifies tokens has none."""
     normalizes: bool
     """Whether, by default, an embedding is scaled to length 1, or a classifier's logits go through a sigmoid."""
     width: int
@@ -115,6 +116,41 @@ class PoolingInfo:
     truncate_dim: int | None = None
     refusal: str | None = None
     """The reason why this model cannot embed, though it can generate."""
+    labels: tuple[str, ...] = ()
+    """The name of each of a classifier's scores."""
+    problem_type: str | None = None
+    """transformers' key of this name, which decides how logits become the labels' probabilities."""
+    score_token_ids: tuple[int, ...] = ()
+    """A reranker that can generate scores with the first token's logit, less the second's if there is one."""
+    skipped_last_id: int | None = None
+    """A decoder's score head reads the last token that is not this padding."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(module.kind == "SpladePooling" for module in self.head)
+
+
+@dataclass(frozen=True, slots=True)
+class TimestampRules:
+    """What Whisper's rules for timestamps need to know. The ids of timestamps follow `no_timestamps_id`."""
+
+    no_timestamps_id: int
+    eos_id: int
+    max_initial_index: int | None = None
+
+
+@dataclass(frozen=True)
+class TranscriptionInfo:
+    """What Whisper's generation config says about transcribing files."""
+
+    timestamps: TimestampRules | None = None
+    language_ids: dict[str, int] = field(default_factory=dict)
+    """The token of each language, by its code and by its English name."""
+    task_ids: dict[str, int] = field(default_factory=dict)
+    earlier_text_id: int | None = None
+    """The token that opens text which precedes the audio."""
+    returns_timestamps: bool = False
+    conditions_on_earlier_windows: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,10 +176,11 @@ class GenerationConstraints:
     """An output that reaches its length limit ends with this id."""
     length_offset: int = 0
     """transformers counts this many more new tokens than Headrace, since it ends the decoder's prompt elsewhere."""
+    timestamps: TimestampRules | None = None
 
     @property
     def reads_history(self) -> bool:
-        if self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size or self.bad_sequences:
+        if self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size or self.bad_sequences or self.timestamps:
             return True
         return any(len(token_ids) > 1 for token_ids, _ in self.sequence_bias)
 
@@ -167,12 +204,21 @@ class EncoderInfo:
     max_length: int
     max_decoder_prompt: int
     mel_bins: int = 0
+    transcription: TranscriptionInfo | None = None
 
 
 @dataclass(frozen=True)
-class VisionInfo:
-    token_id: int
-    max_images: int
+class MediaInfo:
+    """The kinds of media that a decoder takes, out of `image`, `video` and `audio`."""
+
+    placeholders: dict[str, int] = field(default_factory=dict)
+    """For each kind, the token that marks the place of a file in a prompt."""
+    limits: dict[str, int] = field(default_factory=dict)
+    """For each kind that is served, the most files in one request."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """For a kind that the model may have but that is not served, the reason."""
+    frame: tuple[int, int] | None = None
+    """The tokens around a placeholder that the processor must see with it, since it may replace them too."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +249,11 @@ class ModelInfo:
     pooling: PoolingInfo | None = None
     encoder: EncoderInfo | None = None
     """Only an encoder-decoder model has this."""
-    vision: VisionInfo | None = None
+    media: MediaInfo = MediaInfo()
+    mrope_dim: int = 0
+    """With multimodal RoPE on Headrace's layers, the number of a head's values that it rotates."""
+    max_bidirectional_tokens: int = 0
+    """The longest image whose tokens can attend to each other, which needs them all in one step."""
     adapters: AdapterInfo | None = None
     num_routed_experts_per_token: int = 0
     """The number of MoE layers, times the number of experts that each token is routed to."""

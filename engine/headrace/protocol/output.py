@@ -55,6 +55,15 @@ class ScoreArrays:
     hidden_state: np.ndarray | None
 
 
+@dataclass(frozen=True, slots=True)
+class TranscriptUpdate:
+    seconds: float
+    """The length of the whole recording."""
+    language: str | None
+    segments: list[tuple[float, float, int]]
+    """Each new segment's start and end in seconds, and the number of the output's tokens that belong to it."""
+
+
 @dataclass(slots=True)
 class EngineOutput:
     """What is new in one sequence. The last output of a request carries its summary."""
@@ -78,6 +87,7 @@ class EngineOutput:
     """A beam's cumulative log-prob and score. Its output holds all its tokens, and replaces the previous one."""
     arrays: dict[str, np.ndarray] | None = None
     """The arrays that come with the summary, each under the name of its field in `Result`."""
+    transcript: TranscriptUpdate | None = None
 
 
 class SingleToken(EngineOutput):
@@ -96,6 +106,7 @@ class SingleToken(EngineOutput):
     context_logits = None
     draft_counts = None
     beam_scores = None
+    transcript = None
     arrays = None
 
     def __init__(self, request_id: int, token_id: int, record: bytes | None) -> None:

@@ -74,8 +74,15 @@ def _layer_norm(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
     return result
 
 
+def _splade(layer: HeadLayer, values: np.ndarray) -> np.ndarray:
+    """Both of SPLADE's activations keep the order of values, so they may follow the pooling of the largest."""
+    activated: np.ndarray = np.log1p(np.maximum(values, 0))
+    return np.log1p(activated) if layer.module.activation == "log1p_relu" else activated
+
+
 _MODULES: dict[str, Callable[[HeadLayer, np.ndarray], np.ndarray]] = {
     "Dense": _dense,
     "LayerNorm": _layer_norm,
     "Normalize": lambda layer, values: normalized(values),
+    "SpladePooling": _splade,
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace.api.chat_formats import Phase, ReasoningFormat
 from headrace.base.tenants import ANONYMOUS, Tenant
+from headrace.protocol.media import MediaFile, MropePositions, PromptEmbeddings, Recording
 from headrace.protocol.model_info import GenerationConstraints, LookaheadConfig, ModelInfo
 from headrace.protocol.pooling_head import HeadLayer
 
@@ -189,23 +190,6 @@ class LoraRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class PromptEmbeddings:
-    """The embeddings that the token ids from `first_id` on stand for.
-
-    Those ids are in the request's encoder input if it has one, and otherwise in its prompt.
-    """
-
-    rows: np.ndarray
-    first_id: int
-
-    def lookup(self, token_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the positions of the ids that stand for embeddings, and those embeddings."""
-        indices = np.array(token_ids, np.int64) - self.first_id
-        positions = np.flatnonzero(indices >= 0)
-        return positions, self.rows[indices[positions]]
-
-
-@dataclass(frozen=True, slots=True)
 class EncoderInput:
     """What an encoder-decoder's encoder reads. The request's prompt is then the decoder's."""
 
@@ -213,6 +197,8 @@ class EncoderInput:
     features: np.ndarray | None = None
     """A spectrogram with the shape [frames, mel bins], which the engine turns into ids and prompt embeddings."""
     returns_output: bool = False
+    recording: Recording | None = None
+    """The engine makes a request with `features` of each of its windows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,6 +212,9 @@ class PoolingParams:
     """As in sentence-transformers, this cut follows the normalization, whereas that of `dimensions` precedes it."""
     head: tuple[HeadLayer, ...] = ()
     """The engine fills this in, so that the weights never pass between processes."""
+    per_token: bool = False
+    """Whether each token gets scores."""
+    score_token_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -277,8 +266,13 @@ class EngineRequest:
     """The number of tokens at the prompt's start that come from its session."""
     lora: LoraRequest | None = None
     prompt_embeddings: PromptEmbeddings | None = None
-    images: tuple[bytes, ...] = ()
-    """Each image has one placeholder token in the prompt, which the engine replaces."""
+    media: tuple[MediaFile, ...] = ()
+    """Each file has one placeholder token in the prompt, which the engine replaces. They are in the same order."""
+    processor_options: str = "{}"
+    """The arguments for the checkpoint's processor, as a JSON object."""
+    mrope_positions: MropePositions | None = None
+    bidirectional_spans: tuple[tuple[int, int], ...] = ()
+    """The start and the end of each run of prompt tokens that attend to each other in both directions."""
     encoder_input: EncoderInput | None = None
     pooling: PoolingParams | None = None
     observability: ObservabilityParams = ObservabilityParams()
@@ -297,6 +291,10 @@ class EngineRequest:
     @property
     def num_input_tokens(self) -> int:
         return len(self.encoder_input.token_ids if self.encoder_input else self.prompt_token_ids)
+
+    @property
+    def recording(self) -> Recording | None:
+        return self.encoder_input.recording if self.encoder_input else None
 
     @property
     def needs_last_token(self) -> bool:
@@ -323,4 +321,4 @@ class EngineRequest:
 
 
 MultimodalEncoder = Callable[[EngineRequest, ModelInfo], EngineRequest]
-"""Replaces a request's images or spectrogram with ids past the vocabulary, and their prompt embeddings."""
+"""Replaces a request's media or spectrogram with ids past the vocabulary, and their prompt embeddings."""

@@ -9,7 +9,17 @@ import torch
 
 from headrace.base.errors import first_line
 from headrace.runner.custom_processors import CustomProcessor
-from headrace.scheduling.step import Ban, BanUnlessLikeliest, Bias, LogitsEdit, Mask, Process, Redirect, bitmask_bytes
+from headrace.scheduling.step import (
+    Ban,
+    BanUnlessLikeliest,
+    Bias,
+    LogitsEdit,
+    Mask,
+    Process,
+    Redirect,
+    TextOrTimestamp,
+    bitmask_bytes,
+)
 from headrace_kernels import ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.interface import Kernels
@@ -36,6 +46,7 @@ class LogitsEditor:
         errors = self._run_processors(calls) if calls else {}
         bans: list[tuple[int, Sequence[int]]] = []
         masks: dict[int, bytes | bytearray] = {}
+        timestamps: dict[int, TextOrTimestamp] = {}
         for output, edit in edits:
             # All masks wait for one kernel call, unless an edit must see the row as an earlier mask leaves it.
             if output in masks and isinstance(edit, BanUnlessLikeliest | Redirect):
@@ -54,10 +65,17 @@ class LogitsEditor:
                     row = self._logits[output]
                     row[target] = row[self._batch.upload(np.array([*sources, target]), np.int64)].max()
                     bans.append((output, sources))
+                case TextOrTimestamp():
+                    timestamps[output] = edit
         if masks:
             self._mask(masks)
         if bans:
             self._ban(bans)
+        if timestamps and self._numpy_logits is not None:
+            for output, edit in timestamps.items():
+                _choose_on_host(self._numpy_logits[output], edit)
+        elif timestamps:
+            self._choose_on_device(timestamps)
         return errors
 
     def _add_bias(self, output: int, token_ids: np.ndarray, values: np.ndarray) -> None:
@@ -101,6 +119,17 @@ class LogitsEditor:
         indices = indices[:, indices[1] < vocab_size]
         self._logits[tuple(self._batch.upload(indices, np.int64))] = self._batch.upload(-np.inf, np.float32)
 
+    def _choose_on_device(self, edits: Mapping[int, TextOrTimestamp]) -> None:
+        outputs = self._batch.upload(list(edits), np.int64)
+        ranges = [(one.text.start, one.text.stop, one.timestamps.start, one.timestamps.stop) for one in edits.values()]
+        bounds = self._batch.upload(ranges)
+        ids = torch.arange(self._logits.shape[1], device=self._logits.device)
+        logits = self._logits[outputs]
+        text = logits.masked_fill((ids < bounds[:, 0:1]) | (ids >= bounds[:, 1:2]), -np.inf)
+        timestamps = logits.masked_fill((ids < bounds[:, 2:3]) | (ids >= bounds[:, 3:4]), -np.inf)
+        needs_timestamp = timestamps.logsumexp(1, keepdim=True) > text.amax(1, keepdim=True)
+        self._logits[outputs] = torch.maximum(timestamps, text.masked_fill(needs_timestamp, -np.inf))
+
     def _run_processors(self, calls: list[tuple[int, Process]]) -> dict[int, str]:
         # A request's processors run in its own order, one in each turn. The outputs that have the same batched
         # processor in the same turn share a call.
@@ -119,6 +148,17 @@ class LogitsEditor:
                 logger.exception("the logits processor %r failed", name)
                 errors |= dict.fromkeys(outputs, f"the logits processor {name!r} failed: {first_line(error)}")
         return errors
+
+
+def _choose_on_host(logits: np.ndarray, edit: TextOrTimestamp) -> None:
+    text = slice(edit.text.start, edit.text.stop)
+    timestamps = slice(edit.timestamps.start, edit.timestamps.stop)
+    text_logits = logits[text].copy()
+    timestamp_logits = logits[timestamps].copy()
+    logits[:] = -np.inf
+    logits[timestamps] = timestamp_logits
+    if not np.logaddexp.reduce(timestamp_logits, initial=-np.inf) > text_logits.max(initial=-np.inf):
+        logits[text] = text_logits
 
 
 def _allowed_by_both(first: bytes | bytearray, second: bytes | bytearray) -> bytes:

@@ -1,11 +1,11 @@
-"""Loads a model onto the device: its network, and its image or audio tower if it has one."""
+"""Loads a model onto the device: its network, and its towers if it has any."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.api.layer_configs import LoadConfig
-from headrace.media.audio import AudioTower
+from headrace.media.whisper import WhisperTower
 from headrace.models.checkpoint.quantized import QuantizedWeights
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, Weights
@@ -15,12 +15,16 @@ from headrace.models.layers.network import Network
 from headrace.models.layers.pooler import Pooler
 from headrace.models.layers.shard import LinearSlice, Shard
 from headrace.models.loading import Model
-from headrace.protocol.model_info import LoraSite, VisionInfo
+from headrace.protocol.model_info import LoraSite, MediaInfo
 from headrace.protocol.request import MultimodalEncoder
 from headrace.runner.sizing import require_memory, usable_memory
 from headrace_kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
+
+# Block hashes cover a tower's output, so its weights need no part in the identity of stored KV blocks. That of these
+# types has them all the same, and would no longer find its blocks without them.
+_TYPES_WITH_DIGESTED_TOWERS = ("idefics3", "llava", "smolvlm")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class LoadedModel:
     lora_cuts: list[LinearSlice | None]
     """For each LoRA site, the part of it that this rank holds, if any."""
     tower: MultimodalEncoder | None
-    vision: VisionInfo | None
+    media: MediaInfo
     source: WeightSource
     quantization: str
 
@@ -61,7 +65,7 @@ def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shar
 
     loader = WeightLoader(weights, kernels, config.quantization, resident_share, fp8_codes, shard)
     network = _build_network(model, loader)
-    tower, vision = _build_tower(model, config, loader) if shard.is_leader else (None, None)
+    tower, media = _build_tower(model, config, loader, weights) if shard.is_leader else (None, MediaInfo())
     model.weights.close()
 
     fixed_because = _why_weights_are_fixed(model, stays_in_fp8=fp8_codes is not None)
@@ -69,7 +73,7 @@ def load_network(model: Model, config: LoadConfig, kernels: Kernels, shard: Shar
     source = WeightSource(model, weights.shapes, loader.tied_aliases, fixed_because, digest)
     # This string goes into the identity of stored KV blocks.
     quantization = "stored fp8" if fp8_codes else config.quantization
-    return LoadedModel(network, shard, loader.sites, loader.linear_slices, tower, vision, source, quantization)
+    return LoadedModel(network, shard, loader.sites, loader.linear_slices, tower, media, source, quantization)
 
 
 def _bytes_per_weight(model: Model, config: LoadConfig, kernels: Kernels) -> float:
@@ -91,6 +95,11 @@ def _why_weights_are_fixed(model: Model, stays_in_fp8: bool) -> str | None:
 
 
 def _build_network(model: Model, loader: WeightLoader) -> Network:
+    if model.module is not None and not model.spec.causal:
+        from headrace.models.transformers_backend.encoder import TransformersEncoder
+
+        assert model.pooling is not None
+        return TransformersEncoder(model.spec, model.module, loader, model.pooling.modes)
     if model.module is not None:
         from headrace.models.transformers_backend.model import TransformersModel
         from headrace.models.transformers_backend.own_cache import OwnCacheModel
@@ -101,22 +110,28 @@ def _build_network(model: Model, loader: WeightLoader) -> Network:
     if model.spec.causal:
         return Decoder(model.spec, loader)
     assert model.pooling is not None
-    return Pooler(model.spec, loader, model.pooling.mode)
+    return Pooler(model.spec, loader, model.pooling.modes)
 
 
 def _build_tower(
-    model: Model, config: LoadConfig, loader: WeightLoader
-) -> tuple[MultimodalEncoder | None, VisionInfo | None]:
+    model: Model, config: LoadConfig, loader: WeightLoader, digested: DigestedWeights
+) -> tuple[MultimodalEncoder | None, MediaInfo]:
     if model.spec.encoder and model.spec.encoder.mel_bins:
-        return AudioTower(model.spec.encoder, loader), None
-    if not (model.spec.sees_images and config.max_images):
-        return None, None
-    # This imports transformers' modeling code, which is slow.
-    from headrace.media.images import ImageTower, is_vision_weight
+        return WhisperTower(model.spec.encoder, loader, model.folder, config.media_config), MediaInfo()
+    if model.spec.towers is None:
+        return None, MediaInfo()
+    from headrace.media.opening import is_tower_weight, open_towers
 
-    _register_weights(model.weights, loader.weights, is_vision_weight)
-    tower = ImageTower(model, config, loader.kernels)
-    return tower, VisionInfo(tower.token_id, config.max_images)
+    tower, media = open_towers(
+        model, config, loader.kernels, is_sharded=loader.shard.tp_size * loader.shard.pp_size > 1
+    )
+    assert isinstance(model.weights, Checkpoint)
+    if tower is not None and model.raw_config["model_type"] in _TYPES_WITH_DIGESTED_TOWERS:
+        _register_weights(model.weights, digested, is_tower_weight)
+    elif tower is not None:
+        for name in filter(is_tower_weight, model.weights):
+            digested.note(name, tuple(model.weights.stored(name).shape))
+    return tower, media
 
 
 def _register_weights(checkpoint: Weights, digested: Weights, is_wanted: Callable[[str], bool]) -> None:

@@ -23,6 +23,7 @@ from headrace.runner.buckets import Buckets, warm_up_shapes
 from headrace.runner.custom_processors import CustomProcessor
 from headrace.runner.encoder_runner import EncoderRunner
 from headrace.runner.logits_editor import LogitsEditor
+from headrace.runner.media_writer import MediaWriter
 from headrace.runner.row_copier import RowCopier
 from headrace.runner.scorer import Scorer
 from headrace.runner.sizing import Capacity
@@ -99,7 +100,6 @@ class ModelRunner:
         limits = setup.capacity.limits
         self._kernels = kernels
         self._on_gpu = kernels.device.type == "cuda"
-        self._spec = spec
         self._adapter_slots = setup.adapter_slots
         self._is_freed = False
         self._spare_row = limits.rows - 1
@@ -117,6 +117,7 @@ class ModelRunner:
         if setup.pools.states is not None:
             self._state_copier = StateCopier(setup.pools.states, self._pool, self._batch, kernels.has_own_threads)
         self._forward = network.build(memory)
+        self._media_writer = MediaWriter(spec, self._forward, self._batch, self._row_copier)
         self._encoder: EncoderRunner | None = None
         if isinstance(network, Decoder) and spec.encoder:
             self._encoder = EncoderRunner(kernels, network, memory)
@@ -157,6 +158,8 @@ class ModelRunner:
         with self._on_device():
             raw = self._read_outputs(self._logits, sampling.raw)
             hidden = self._read_outputs(self._forward.states, sampling.hidden)
+            for output, tokens in sampling.token_states.items():
+                hidden[output] = self._row_copier.read(self._forward.states, tokens)
             routes = self._read_routes(sum(step.counts)) if sampling.reads_routes else None
             if scorer:
                 scorer.save_logits(sampling.scores)
@@ -236,6 +239,7 @@ class ModelRunner:
         if self._is_freed:
             return
         self._is_freed = True
+        del self._media_writer
         del self._forward, self._encoder, self._editor, self._scorer, self._sampler, self._logits
         del self._row_copier, self._block_copier, self._state_copier, self._pool, self._batch, self._adapter_slots
 
@@ -303,8 +307,7 @@ class ModelRunner:
             self._batch.assign_blocks(step.new_blocks)
         for row, links in step.links:
             self._batch.link(row, links)
-        for token_indices, embeddings in step.input_embeddings:
-            self._row_copier.write(self._forward.inputs, token_indices, embeddings * self._spec.input_embedding_scale)
+        self._media_writer.write(step)
 
     def _prepare_inputs(self, step: StepInput) -> StepShape:
         """Tells the device which tokens the step computes, and returns the step's shape, padded to a graph's."""

@@ -28,8 +28,18 @@ class RowCopier:
             indices = self._batch.upload(rows, np.int64)
             target.index_copy_(0, indices, source.index_select(0, indices))
 
-    def write(self, buffer: torch.Tensor, rows: np.ndarray, values: np.ndarray) -> None:
-        if self._through_numpy:
+    def write(self, buffer: torch.Tensor, rows: np.ndarray, values: np.ndarray | torch.Tensor) -> None:
+        if isinstance(values, torch.Tensor):
+            # A tower's stream has allocated them, and must not reuse their memory before this copy has run.
+            values.record_stream(torch.cuda.current_stream(values.device))
+            buffer[self._batch.upload(rows, np.int64)] = values.to(buffer.dtype)
+        elif self._through_numpy:
             buffer.numpy()[rows] = values
         else:
             buffer[self._batch.upload(rows, np.int64)] = self._batch.upload(values, np.float32).to(buffer.dtype)
+
+    def clear(self, buffer: torch.Tensor, num_rows: int) -> None:
+        if self._through_numpy:
+            buffer.numpy()[:num_rows] = 0
+        else:
+            buffer[:num_rows].zero_()

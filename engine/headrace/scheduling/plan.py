@@ -1,11 +1,12 @@
 """A step while the scheduler puts it together, and the plan that results."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from headrace.kv.host_blocks import BlockTransfers
+from headrace.protocol.media import MropePositions
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
 from headrace.scheduling.fast_decode import FastDecodes
@@ -109,7 +110,8 @@ class StepBuilder:
 
     def add(self, scheduled: ScheduledSequence) -> None:
         self.scheduled.append(scheduled)
-        self.tokens_left -= scheduled.num_tokens
+        # An image that cannot be split may exceed a budget that the operator has lowered.
+        self.tokens_left = max(self.tokens_left - scheduled.num_tokens, 0)
         self.outputs_left -= scheduled.num_scored
 
     def leave_fast_path(self, leaving: list[ScheduledSequence]) -> None:
@@ -163,6 +165,8 @@ class StepBuilder:
             links=updates.links,
             has_adapters=has_adapters,
             input_embeddings=updates.input_embeddings,
+            mrope_positions=updates.mrope_positions,
+            bidirectional_spans=updates.bidirectional_spans,
             encoder_inputs=encoder_inputs,
             transfers=transfers,
             state_copies=self.state_copies,
@@ -183,7 +187,9 @@ class _RowUpdates:
         self.token_writes: list[tuple[int, int, list[int]]] = []
         self.new_blocks: list[tuple[int, int, int, int]] = []
         self.tree_mask: dict[int, int] = {}
-        self.input_embeddings: list[tuple[np.ndarray, np.ndarray]] = []
+        self.input_embeddings: list[tuple[np.ndarray, Any]] = []
+        self.mrope_positions: list[tuple[int, MropePositions]] = []
+        self.bidirectional_spans: list[tuple[int, int]] = []
 
     def add(self, row: int, scheduled: ScheduledSequence) -> None:
         sequence = scheduled.sequence
@@ -194,9 +200,17 @@ class _RowUpdates:
         if sequence.row_is_stale:
             self.settings.append(RowSettings(row, params.sampling, len(prompt), sequence.index))
             self.links.append((row, sequence.links))
-            self.token_writes.append((row, 0, sequence.token_ids + draft.token_ids))
+            token_ids = sequence.token_ids + draft.token_ids
+            if params.prompt_embeddings is not None:
+                token_ids = params.prompt_embeddings.device_ids(token_ids)
+            self.token_writes.append((row, 0, token_ids))
+            if params.mrope_positions is not None:
+                self.mrope_positions.append((row, params.mrope_positions))
         elif sequence.last_token_is_stale or draft:
-            self.token_writes.append((row, start, sequence.token_ids[start:] + draft.token_ids))
+            token_ids = sequence.token_ids[start:] + draft.token_ids
+            if params.prompt_embeddings is not None and start < len(prompt):
+                token_ids = params.prompt_embeddings.device_ids(token_ids)
+            self.token_writes.append((row, start, token_ids))
         first_new_block = 0 if sequence.row_is_stale else scheduled.num_known_blocks
         self.new_blocks += block_table_entries(row, sequence.blocks, first_new_block)
         sequence.row_is_stale = False
@@ -205,5 +219,12 @@ class _RowUpdates:
             nodes = enumerate(draft.tree_mask(), scheduled.first_token + scheduled.num_tokens)
             self.tree_mask |= {token: hidden_bits for token, hidden_bits in nodes if hidden_bits}
         if params.prompt_embeddings is not None and params.encoder_input is None and start < len(prompt):
-            offsets, embeddings = params.prompt_embeddings.lookup(prompt[start : start + scheduled.num_tokens])
+            end = start + scheduled.num_tokens
+            offsets, embeddings = params.prompt_embeddings.lookup(prompt[start:end], on_device=True)
             self.input_embeddings.append((scheduled.first_token + offsets, embeddings))
+            shift = scheduled.first_token - start
+            self.bidirectional_spans += [
+                (max(span_start, start) + shift, span_end + shift)
+                for span_start, span_end in params.bidirectional_spans
+                if start < span_end <= end
+            ]

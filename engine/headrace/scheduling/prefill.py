@@ -131,18 +131,16 @@ class PrefillPlanner:
         if builder.tokens_left:
             if not is_new:
                 self._residency.catch_up(sequence)
-            room = min(
-                max_tokens,
-                builder.tokens_left,
-                self._kv.layout.max_chunk_tokens,
-                self._residency.num_free_slots(sequence),
-            )
-            num_tokens = min(sequence.num_new_tokens, room)
+            kv_room = min(self._kv.layout.max_chunk_tokens, self._residency.num_free_slots(sequence))
+            num_tokens = min(sequence.num_new_tokens, max_tokens, builder.tokens_left, kv_room)
             request = sequence.request
             request.was_crowded_out = False
             if request.pace is not None and self._policy.chunking:
                 # A request that starts needs a place in the step, so that the encoder reads its input.
                 num_tokens = max(self._pacer.grant(request.pace, num_tokens), min(num_tokens, 1) if is_new else 0)
+            if request.params.bidirectional_spans and num_tokens:
+                budget = self._max_num_tokens if builder.is_empty else builder.tokens_left
+                num_tokens = _keeping_images_whole(sequence, num_tokens, min(budget, kv_room))
             self._residency.schedule(builder, sequence, num_tokens)
             if sequence.num_new_tokens <= self._kv.block_tokens:
                 sequence.request.fetch = None
@@ -211,3 +209,12 @@ class PrefillPlanner:
         request.record_event("scheduled")
         self._fairness.note_start(request)
         self._residency.admit(request, prefix)
+
+
+def _keeping_images_whole(sequence: Sequence, num_tokens: int, room: int) -> int:
+    """A chunk cannot end among tokens that see each other. It takes the rest of them if there is room, or none."""
+    start = sequence.num_computed_tokens
+    for span_start, span_end in sequence.request.params.bidirectional_spans:
+        if span_start < start + num_tokens < span_end:
+            return span_end - start if span_end - start <= room else max(span_start - start, 0)
+    return num_tokens

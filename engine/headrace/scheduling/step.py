@@ -7,12 +7,13 @@ numbered through the step, in the order of its sequences.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from headrace.kv.host_blocks import BlockTransfers
 from headrace.kv.manager import NULL_BLOCK, SequenceBlocks
+from headrace.protocol.media import MropePositions
 from headrace.protocol.request import EngineRequest, SamplingParams
 from headrace_kernels.links import RowLinks
 from headrace_kernels.scoring import ScoreQuery
@@ -70,8 +71,12 @@ class StepInput:
     links: Sequence[tuple[int, RowLinks]] = ()
     """By row, the adapter slot and the cross-attention blocks of each sequence that is new in its row."""
     has_adapters: bool = False
-    input_embeddings: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+    input_embeddings: Sequence[tuple[np.ndarray, Any]] = ()
     """Each entry has the indices of tokens in the step whose ids are past the vocabulary, and their embeddings."""
+    mrope_positions: Sequence[tuple[int, MropePositions]] = ()
+    """By row, the positions of each sequence that is new in its row, if its prompt has images."""
+    bidirectional_spans: Sequence[tuple[int, int]] = ()
+    """The start and the end of each run of the step's tokens that attend to each other in both directions."""
     encoder_inputs: Sequence[tuple[EngineRequest, RowLinks]] = ()
     """The requests whose inputs the encoder must read before the forward pass."""
     transfers: BlockTransfers = field(default_factory=BlockTransfers)
@@ -142,7 +147,18 @@ class Redirect:
     target: int
 
 
-LogitsEdit = Ban | Mask | Bias | Process | BanUnlessLikeliest | Redirect
+@dataclass(frozen=True, slots=True)
+class TextOrTimestamp:
+    """Allows only these two ranges of ids. If the timestamps together are likelier than any other id, one must come.
+
+    It sees the logits as all other edits leave them.
+    """
+
+    text: range
+    timestamps: range
+
+
+LogitsEdit = Ban | Mask | Bias | Process | BanUnlessLikeliest | Redirect | TextOrTimestamp
 
 
 @dataclass(slots=True)
@@ -161,6 +177,8 @@ class SamplingMetadata:
     """The outputs whose logits the host wants after the edits and the penalties."""
     hidden: list[int] = field(default_factory=list)
     """The outputs whose last hidden states the host wants."""
+    token_states: dict[int, range] = field(default_factory=dict)
+    """Where the model keeps a state for each token, an output's entry in `StepOutput.hidden` has these tokens'."""
     reads_routes: bool = False
     """Whether the host wants the experts that each token of the step was routed to."""
 

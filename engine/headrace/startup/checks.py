@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 
 from headrace.api.config import ExecutorConfig
+from headrace.api.media_options import MediaOptions
 from headrace.base.errors import StartupError
 from headrace.models.families.recurrent_modules import Mamba2Spec
 from headrace.models.families.spec import DecoderSpec
@@ -120,8 +121,10 @@ def _warn_of_unused_options(spec: DecoderSpec, given: set[str]) -> None:
         unused.append("host_cache_bytes")
     if not spec.encoder:
         unused.append("cross_kv_cache_fraction")
-    if not spec.sees_images:
-        unused += ["max_images", "max_image_pixels", "encoder_cache_bytes"]
+    if spec.towers is None:
+        reads_audio = spec.encoder is not None and spec.encoder.mel_bins > 0
+        names = (option.name for option in MediaOptions.declared())
+        unused += [name for name in names if not (reads_audio and name == "max_media_seconds")]
     for name in sorted(given.intersection(unused)):
         logger.warning("%s has no effect on this model", name)
 

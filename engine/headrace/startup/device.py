@@ -103,7 +103,7 @@ def check_kernels(
         "latent": any(isinstance(one, LatentAttentionSpec) for one in gathered),
         "indexed": any(one.indexer for one in gathered),
         "pooled": any(one.indexer and one.indexer.entry_tokens > 1 for one in gathered),
-        "streams": spec.streams or spec.needs_token_ids or spec.layers[0][-1].residual_scale,
+        "streams": spec.streams or spec.towers or spec.needs_token_ids or spec.layers[0][-1].residual_scale,
         "n-grams": any(isinstance(module, NgramSpec) for module in spec.modules()),
         "clamped": moe and moe.activation == "clamped_swiglu",
         "weighted": moe and moe.weighs_inputs,
@@ -116,6 +116,8 @@ def check_kernels(
         "cap": any(one.cap for one in attentions) or spec.logit_cap or spec.num_labels,
         "biases": spec.relative_buckets,
         "all": spec.encoder or not spec.causal,
+        "radius": any(one.radius is not None for one in attentions),
+        "lookahead": any(one.sees_whole_images for one in attentions),
         "pooling": not spec.causal,
         "types": not spec.causal,
     }
@@ -179,8 +181,9 @@ def _wants_gpu(config: ExecutorConfig) -> bool:
 def _choose_dtype(config: ExecutorConfig, model: Model, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
-    # T5, the only family with relative position biases, overflows float16 activations. A CPU's are float32 anyway.
-    overflows = model.dtype == torch.float16 and bool(model.spec.relative_buckets) and device.type == "cuda"
+    # T5 overflows float16 activations. A CPU's are float32 anyway.
+    is_t5 = model.raw_config.get("model_type") in ("t5", "mt5", "umt5")
+    overflows = model.dtype == torch.float16 and is_t5 and device.type == "cuda"
     return torch.float32 if overflows else model.dtype
 
 

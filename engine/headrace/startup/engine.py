@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,7 +22,6 @@ from headrace.kv.storage.tier import Store
 from headrace.models.checkpoint.pooling_head import load_head
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.loading import Model
-from headrace.protocol.model_info import EncoderInfo, ModelInfo
 from headrace.runner.custom_processors import CustomProcessor, load_processors
 from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import Capacity, plan_capacity
@@ -35,8 +33,9 @@ from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.drafting import Drafting
 from headrace.startup.adapters import open_adapters, with_lora_vocab_size
 from headrace.startup.device import open_device, resolve_config
+from headrace.startup.model_info import describe_model
 from headrace.startup.pinning import cores_to_pin, on_nodes_of
-from headrace.startup.speculation import lookahead_sizes, make_drafting
+from headrace.startup.speculation import make_drafting
 from headrace.startup.tiers import build_tiers
 from headrace.text.vocabulary import Vocabulary
 from headrace_kernels import BLOCK_TOKENS
@@ -96,7 +95,7 @@ def build_engine(model: Model, config: ExecutorConfig, kernels: Kernels, topolog
     recorder = _build_stats_recorder(config, worker, scheduler, kv_connector)
     vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
     overlap = kernels.device.type == "cuda" if config.overlap is None else config.overlap
-    info = _describe_model(model, config, setup, capacity)
+    info = describe_model(model, config, setup, capacity)
     preparer = Preparer(info, setup.adapters, worker.tower, kv_connector, embedding_head)
     return EngineCore(info, scheduler, worker.runner, recorder, vocabulary, overlap, preparer, worker)
 
@@ -212,55 +211,4 @@ def _build_stats_recorder(
         gpu_memory,
         worker.expert_load,
         transfer_stats,
-    )
-
-
-def _describe_model(model: Model, config: ExecutorConfig, setup: WorkerSetup, capacity: Capacity) -> ModelInfo:
-    """Collects what the frontend must know of the engine."""
-    spec = model.spec
-    # A causal model needs room for at least one output token.
-    max_prompt_len = capacity.max_model_len - 1 if spec.causal else capacity.max_model_len
-    if not config.chunked_prefill:
-        max_prompt_len = min(max_prompt_len, capacity.max_num_tokens)
-    encoder = None
-    if spec.encoder and model.generation.constraints:
-        encoder = EncoderInfo(
-            model.generation.constraints, capacity.max_encoder_len, max_prompt_len, spec.encoder.mel_bins
-        )
-        if not encoder.mel_bins:
-            max_prompt_len = encoder.max_length  # A text prompt is the encoder's input.
-    pooling = model.pooling
-    if pooling is not None and not spec.generates and config.max_model_len is not None:
-        pooling = replace(pooling, text=replace(pooling.text, max_length=None))  # The operator's limit comes first.
-    return ModelInfo(
-        vocab_size=spec.vocab_size,
-        max_model_len=capacity.max_model_len,
-        max_prompt_len=max_prompt_len,
-        eos_token_ids=model.generation.eos_token_ids,
-        samples_by_default=model.generation.samples_by_default,
-        sampling_defaults=model.generation.sampling_defaults,
-        generation_rules=model.generation.rules,
-        tokenizer=model.tokenizer,
-        hidden_size=spec.hidden_size,
-        max_batch_size=capacity.max_batch_size,
-        num_blocks=capacity.num_blocks,
-        max_logits_bytes=config.max_logits_bytes,
-        logits_processors=list(setup.processors),
-        max_draft_tokens=0 if config.speculation == "none" else config.max_draft_tokens,
-        lookahead=lookahead_sizes(config.speculative_config) if config.speculation == "lookahead" else None,
-        kv_layout=capacity.layout,
-        prefix_caching=config.prefix_caching,
-        request_timeout=config.request_timeout,
-        batching_type=config.batching_type,
-        is_generative=spec.generates,
-        pooling=pooling,
-        encoder=encoder,
-        vision=setup.loaded.vision,
-        adapters=setup.adapters.bank.info if setup.adapters else None,
-        num_routed_experts_per_token=len(spec.moe_layers) * spec.moe.top_k if spec.moe else 0,
-        has_hidden_states=spec.own_cache is None,
-        needs_token_ids=spec.needs_token_ids,
-        metric_labels={name: list(values) for name, values in (config.metric_labels or {}).items()},
-        exports_kv=config.transfer_port is not None,
-        peers=list(config.peers),
     )

@@ -8,7 +8,7 @@ import torch
 
 from headrace_kernels import ops, scoring
 from headrace_kernels.scoring import ScoreQuery
-from headrace_kernels.trial import LIMITS, Check, StoredAs, Trial
+from headrace_kernels.trial import FIRST_STEP, LIMITS, Check, StoredAs, Trial
 
 _NAMED_IDS = (7, 0)
 _SCORE_QUERIES = [
@@ -131,6 +131,22 @@ def _varied_attention(trial: Trial, whole: bool = False, bias: bool = False, cap
     assert isinstance(attention, ops.Attention)
     biases = trial.random(trial.sizes.num_heads, 2 * LIMITS.length - 1).float().to(trial.kernels.device)
     return [write, dataclasses.replace(attention, whole=whole, bias=biases if bias else None, cap=cap)]
+
+
+def _attention_within_a_radius(trial: Trial) -> list[ops.Op]:
+    write, attention = _attention(trial, rope=True, window=ops.Window(20))
+    assert isinstance(attention, ops.Attention)
+    return [write, dataclasses.replace(attention, whole=True)]
+
+
+def _attention_with_lookahead(trial: Trial, window: ops.Window | None) -> list[ops.Op]:
+    """The second prompt has an image, whose tokens also take other rows of RoPE's table."""
+    image = np.arange(31)
+    trial.batch.tables.write("lookahead", FIRST_STEP[0] + 2, image[::-1].copy())
+    trial.batch.tables.write("rope_offsets", FIRST_STEP[0] + 2, -(image // 2))
+    write, attention = _attention(trial, rope=True, window=window)
+    assert isinstance(attention, ops.Attention)
+    return [write, dataclasses.replace(attention, looks_ahead=True)]
 
 
 def _attention_with_partial_rope(trial: Trial, is_interleaved: bool, window: ops.Window) -> list[ops.Op]:
@@ -312,6 +328,9 @@ CHECKS: dict[str, Check] = {
     "soft cap": lambda trial: _activation(trial, "tanh", gated=False, limit=1.5),
     "attention with a cap": lambda trial: _varied_attention(trial, cap=1.5),
     "attention with biases": lambda trial: _varied_attention(trial, bias=True),
+    "attention within a radius": _attention_within_a_radius,
+    "attention with lookahead": lambda trial: _attention_with_lookahead(trial, None),
+    "attention with lookahead in a window": lambda trial: _attention_with_lookahead(trial, ops.Window(40)),
     "attention to all": lambda trial: _varied_attention(trial, whole=True),
     "attention to all with biases": lambda trial: _varied_attention(trial, whole=True, bias=True),
     "experts": lambda trial: experts_calls(trial, normalize=False),

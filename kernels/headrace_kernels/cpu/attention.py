@@ -126,6 +126,16 @@ def _window_start(args: Record, position: int) -> int:
 
 
 @helper
+def _visible_end(args: Record, token: int) -> int:
+    """Returns the position after the last one that a token sees."""
+    position: int = ints(args.positions)[token]
+    if args.lengths:
+        length: int = ints(args.lengths)[ints(args.token_rows)[token]]
+        return min(length, position + args.recent) if args.recent else length
+    return position + 1 + (ints(args.lookahead)[token] if args.lookahead else 0)
+
+
+@helper
 def _close_up(args: Record, table: Pointer, first_token: int, end_token: int, closed: Pointer) -> int:
     """Lists the blocks that a span's windows reach, and returns how many positions that leaves out."""
     earliest = ints(args.rope_positions)[first_token]
@@ -133,7 +143,7 @@ def _close_up(args: Record, table: Pointer, first_token: int, end_token: int, cl
         earliest = min(earliest, ints(args.rope_positions)[token])
     sink_blocks = (args.sinks + BLOCK_TOKENS - 1) // BLOCK_TOKENS
     left_out = max(_window_start(args, earliest) // BLOCK_TOKENS - sink_blocks, 0)
-    for index in range(ints(args.positions)[end_token - 1] // BLOCK_TOKENS + 1 - left_out):
+    for index in range((_visible_end(args, end_token - 1) - 1) // BLOCK_TOKENS + 1 - left_out):
         closed[index] = table[index if index < sink_blocks else index + left_out]
     return left_out * BLOCK_TOKENS
 
@@ -169,9 +179,7 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
     dim = args.head_dim
     first_position = ints(args.positions)[first_token] - left_out
     rows = (end_token - first_token) * group
-    context = first_position + end_token - first_token
-    if args.lengths:
-        context = np.int64(ints(args.lengths)[ints(args.token_rows)[first_token]])
+    context = _visible_end(args, end_token - 1) - left_out
 
     # This memory holds the queries, and later the weighted sums.
     vectors = scratch + args.table_bytes
@@ -195,11 +203,8 @@ def _attention(args: Record, span: int, end: int, head: int, scratch: int) -> No
         window_start = _window_start(args, ints(args.rope_positions)[token]) - left_out if args.recent else 0
         for position in range(args.sinks, window_start):
             own[position] = -np.inf
-        visible = first_position + row // group + 1
-        tree_mask = np.int64(ints(args.tree_mask)[token])
-        if args.lengths:
-            visible = context
-            tree_mask = np.int64(0)
+        visible = _visible_end(args, token) - left_out
+        tree_mask = np.int64(0 if args.lengths else ints(args.tree_mask)[token])
         sink_logit = floats(args.sink_logits)[head * group + row % group] if args.sink_logits else np.float32(-np.inf)
         if tree_mask:
             floats(totals)[row] = _exponentiate_path(own, visible, context, sink_logit, tree_mask)
@@ -224,6 +229,7 @@ def record_attention(op: ops.Attention, batch: Batch) -> Call:
         "span_starts": batch.span_starts,
         "scale": float(op.scale),
         "lengths": batch.lengths if op.whole else None,
+        "lookahead": batch.lookahead if op.looks_ahead else None,
         "bias": None if op.bias is None else op.bias.view(-1),
         "bias_reach": None if op.bias is None else op.bias.shape[1] // 2,
         "cap": float(op.cap),

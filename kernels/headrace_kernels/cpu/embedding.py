@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace_kernels import ops
+from headrace_kernels import EMBEDDED_BIT, ops
 from headrace_kernels.batch import Batch
 from headrace_kernels.cpu.calls import Argument, Call, optional_matrix, record_call
 from headrace_kernels.cpu.code_linear import lookup_arguments, read_code_column
@@ -76,11 +76,11 @@ def _embed_ngrams(args: Record, first: int, end: int, head: int, scratch: int) -
     for token in range(first, end):
         history = ints(row_address(args.tokens, ints(args.token_rows)[token]))
         position = ints(args.positions)[token]
-        hashed = history[position] * multipliers[0]
+        hashed = history[position] % EMBEDDED_BIT * multipliers[0]
         has_ended = False
         for back in range(1, args.length):
             has_ended = has_ended or position < back or history[position - back] == args.boundary_id
-            hashed ^= (args.boundary_id if has_ended else history[position - back]) * multipliers[back]
+            hashed ^= (args.boundary_id if has_ended else history[position - back] % EMBEDDED_BIT) * multipliers[back]
         row = row_address(args.table, hashed % longs(args.sizes)[head] + longs(args.offsets)[head])
         widen(row_address(args.out, token) + head * args.dim * 4, row, args.storage, args.dim, np.float32(1))
 

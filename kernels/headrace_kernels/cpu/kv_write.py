@@ -71,6 +71,7 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
     for token in range(first, end):
         position = ints(args.positions)[token]
         rope_position = ints(args.rope_positions)[token]
+        rope_row = np.int64(rope_position) + ints(args.rope_offsets)[token]
         heads = row_address(args.qkv, token)
         for index in range(args.num_heads + args.num_kv_heads):
             head = heads + index * head_bytes
@@ -79,7 +80,7 @@ def _rope_write(args: Record, first: int, end: int, column: int, scratch: int) -
             if args.is_interleaved:
                 _separate_pairs(head, args.rotary_dim, scratch)
             if args.rotation:
-                rotate(head, args.rotary_dim, args.rotation + rope_position * args.rotary_dim * 4, one, one)
+                rotate(head, args.rotary_dim, args.rotation + rope_row * args.rotary_dim * 4, one, one)
         if args.query_scales:
             scale_into(heads, heads, args.num_heads * dim, floats(args.query_scales)[rope_position])
 
@@ -117,6 +118,7 @@ def paged_arguments(kv: ops.PagedKV, batch: Batch) -> dict[str, Argument]:
 def record_rope_write(op: ops.RopeWrite, batch: Batch) -> Call:
     arguments = paged_arguments(op.kv, batch) | {
         "qkv": op.qkv,
+        "rope_offsets": batch.rope_offsets,
         "storage": STORAGE[op.kv.blocks.dtype],
         "rotation": None if op.rotation is None else op.rotation.view(-1),
         "head_scales": None if op.head_scales is None else op.head_scales.view(-1),
@@ -143,7 +145,8 @@ def _norm_rope(args: Record, first: int, end: int, column: int, scratch: int) ->
             if args.is_interleaved:
                 _separate_pairs(head, args.rotary_dim, scratch)
             if args.rotation:
-                angles = args.rotation + ints(args.rope_positions)[row] * args.rotary_dim * 4
+                rope_row = np.int64(ints(args.rope_positions)[row]) + ints(args.rope_offsets)[row]
+                angles = args.rotation + rope_row * args.rotary_dim * 4
                 rotate(head, args.rotary_dim, angles, one, one)
 
 
@@ -161,6 +164,7 @@ def record_norm_rope(op: ops.NormRope, batch: Batch) -> Call:
         "rotary_dim": op.rotary_dim,
         "is_interleaved": op.is_interleaved,
         "rope_positions": batch.rope_positions,
+        "rope_offsets": batch.rope_offsets,
     }
     return record_call(_norm_rope, arguments, op.rows, TASK_ROWS, scratch_bytes=4 * op.rotary_dim)
 

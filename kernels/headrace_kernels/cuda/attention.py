@@ -144,6 +144,7 @@ def paged_attention(
     rope_positions: tl.tensor,
     rotation: tl.tensor,
     lengths: tl.tensor,
+    lookahead: tl.tensor,
     biases: tl.tensor,
     sink_logits: tl.tensor,
     skipped_row: tl.tensor,
@@ -189,6 +190,10 @@ def paged_attention(
         num_splits = tl.load(fields + 5)
         table = block_table + row * TABLE_STRIDE
         context = first_position + num_tokens if lengths is None else tl.load(lengths + row)
+        if lookahead is not None:
+            context += tl.load(lookahead + first_token + tl.maximum(num_tokens - 1, 0))
+        if lengths is not None and RECENT:
+            context = tl.minimum(context, first_position + num_tokens + RECENT - 1)
         context = tl.where(num_tokens > 0, context, 0)
         seen_by_all = first_position + 1 if lengths is None else context
 
@@ -201,6 +206,7 @@ def paged_attention(
         query_heads = qkv + (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None]
         own_heads = blocks + kv_head * HEAD_STRIDE
         last = (first_position + offsets)[:, None]
+        last_visible = last if lookahead is None else last + tl.load(lookahead + tokens, live_rows, 0)[:, None]
         hidden = None if tree_mask is None else tl.load(tree_mask + tokens, live_rows, 0)[:, None]
 
         highest = tl.full([ROWS], -1e30, tl.float32)
@@ -234,7 +240,7 @@ def paged_attention(
             for start in range(begin, end, KEYS):
                 keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
                 present = keys < end
-                visible = keys[None, :] <= last if lengths is None else present[None, :]
+                visible = keys[None, :] <= last_visible if lengths is None else present[None, :]
                 bias = None
                 if biases is not None:
                     centres = biases + (heads * (2 * BIAS_REACH + 1) + BIAS_REACH)[:, None]
@@ -244,6 +250,8 @@ def paged_attention(
                 elif RECENT:
                     present &= keys >= earliest
                     visible &= keys[None, :] >= oldest[:, None]
+                    if lengths is not None:
+                        visible &= keys[None, :] < last + RECENT
                 if hidden is not None:
                     visible &= ~is_hidden(hidden, last, keys[None, :])
                 needs_mask = start + KEYS > seen_by_all if SKIPS_MASKS else True

@@ -88,6 +88,7 @@ def _launch(
         batch.rope_positions,
         window.rotation,
         batch.lengths if op.whole else None,
+        batch.lookahead if op.looks_ahead else None,
         op.bias,
         op.sink_logits,
         skipped_row,
@@ -130,6 +131,7 @@ def tuning_key(kind: str, op: ops.Attention, workspace: Workspace) -> str:
         "window": op.window is not None,
         "cap": op.cap > 0,
         "no mask": op.whole,
+        "lookahead": op.looks_ahead,
         "rare masks": _has_rare_masks(op, workspace),
     }
     sizes = f"{kv.num_heads} on {kv.num_kv_heads} heads of {kv.head_dim}, {op.qkv.dtype} on {kv.codes.dtype}"
@@ -137,7 +139,8 @@ def tuning_key(kind: str, op: ops.Attention, workspace: Workspace) -> str:
 
 
 def can_use_flash(op: ops.Attention, workspace: Workspace) -> bool:
-    is_plain = not (op.window or op.cap or op.whole or op.kv.is_scaled or _has_rare_masks(op, workspace))
+    is_plain = not (op.window or op.cap or op.whole or op.looks_ahead or op.kv.is_scaled)
+    is_plain &= not _has_rare_masks(op, workspace)
     return is_plain and op.sink_logits is None and op.qkv.itemsize == 2 and not workspace.deterministic
 
 

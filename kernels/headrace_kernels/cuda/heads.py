@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
-from headrace_kernels import ops
+from headrace_kernels import EMBEDDED_BIT, ops
 from headrace_kernels.batch import StepShape
 from headrace_kernels.cuda.launch import Launch, Workspace, await_inputs, head_strides
 
 _TILE_VALUES = 2048
+_ID_BITS = tl.constexpr(EMBEDDED_BIT - 1)
 _PRODUCT_ROWS = tl.constexpr(32)
 _PRODUCT_COLUMNS = tl.constexpr(64)
 
@@ -19,6 +20,7 @@ def _norm_rope(
     scales: tl.tensor,
     rotation: tl.tensor,
     rope_positions: tl.tensor,
+    rope_offsets: tl.tensor,
     OUT_ROW: tl.constexpr,
     OUT_HEAD: tl.constexpr,
     X_ROW: tl.constexpr,
@@ -60,7 +62,7 @@ def _norm_rope(
         others = tl.load(own_heads + partners, is_rotated, 0.0).to(tl.float32)
         if scales is not None:
             others *= factor * tl.load(scales + heads * SCALES_HEAD + partners, is_rotated, 0.0).to(tl.float32)
-        angles = rotation + tl.load(rope_positions + row) * ROTARY_DIM + dims % HALF
+        angles = rotation + (tl.load(rope_positions + row) + tl.load(rope_offsets + row)) * ROTARY_DIM + dims % HALF
         cos = tl.load(angles, dims < ROTARY_DIM, 1.0)
         sin = tl.load(angles + HALF, dims < ROTARY_DIM, 0.0)
         values = values * cos + others * tl.where(dims < HALF, -sin, sin)
@@ -82,7 +84,7 @@ def plan_norm_rope(op: ops.NormRope, shape: StepShape, workspace: Workspace) -> 
         "HEADS": heads,
         "DIMS": dims,
     }
-    tensors = op.out, op.x, op.scales, op.rotation, workspace.batch.rope_positions
+    tensors = op.out, op.x, op.scales, op.rotation, workspace.batch.rope_positions, workspace.batch.rope_offsets
     grid = shape[op.rows], triton.cdiv(num_heads, heads)
     return [Launch(_norm_rope, grid, tensors, constants, {"num_warps": 4 if dims <= _TILE_VALUES else 8})]
 
@@ -147,10 +149,10 @@ def _embed_ngrams(
     head = tl.program_id(1)
     position = tl.load(positions + token)
     latest = tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position
-    hashed = tl.load(latest).to(tl.int64) * tl.load(multipliers + head * LENGTH)
+    hashed = (tl.load(latest) & _ID_BITS).to(tl.int64) * tl.load(multipliers + head * LENGTH)
     has_ended = position < 0
     for back in tl.static_range(1, LENGTH):
-        token_id = tl.load(latest - back, (position >= back) & ~has_ended, BOUNDARY_ID)
+        token_id = tl.load(latest - back, (position >= back) & ~has_ended, BOUNDARY_ID) & _ID_BITS
         has_ended = token_id == BOUNDARY_ID
         hashed ^= token_id.to(tl.int64) * tl.load(multipliers + head * LENGTH + back)
     size = tl.load(sizes + head)

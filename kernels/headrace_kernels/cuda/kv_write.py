@@ -71,6 +71,7 @@ def _rope_write(
     token_rows: tl.tensor,
     positions: tl.tensor,
     rope_positions: tl.tensor,
+    rope_offsets: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -124,7 +125,7 @@ def _rope_write(
         low *= tl.where(is_value, 1.0, factor * tl.load(gains + low_sources, inside, 0.0).to(tl.float32))
         high *= tl.where(is_value, 1.0, factor * tl.load(gains + high_sources, inside, 0.0).to(tl.float32))
     if rotation is not None:
-        angles = rotation + tl.load(rope_positions + token) * ROTARY_DIM + pairs
+        angles = rotation + (tl.load(rope_positions + token) + tl.load(rope_offsets + token)) * ROTARY_DIM + pairs
         cos = tl.where(is_value, 1.0, tl.load(angles, pairs < ROTARY_HALF, 1.0))
         sin = tl.where(is_value, 0.0, tl.load(angles + ROTARY_HALF, pairs < ROTARY_HALF, 0.0))
         low, high = low * cos - high * sin, high * cos + low * sin
@@ -170,7 +171,7 @@ def plan_rope_write(op: ops.RopeWrite, shape: StepShape, workspace: Workspace) -
     kv = op.kv
     batch = workspace.batch
     grid = shape.tokens, triton.cdiv(kv.num_heads + 2 * kv.num_kv_heads, _HEADS_AT_ONCE)
-    state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.rope_positions
+    state = kv.codes, kv.block_table, batch.token_rows, batch.positions, batch.rope_positions, batch.rope_offsets
     tensors = op.qkv, op.rotation, op.head_scales, op.mean_squares, op.query_scales, *state
     sizes = {"EPS": op.eps, "HEADS": _HEADS_AT_ONCE, "PAIRS": triton.next_power_of_2(kv.head_dim // 2)}
     rope = {"ROTARY_DIM": op.rotary_dim, "INTERLEAVED": op.is_interleaved}

@@ -114,6 +114,7 @@ def _pool(
     output_tokens: tl.tensor,
     positions: tl.tensor,
     MODE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -141,13 +142,19 @@ def _pool(
         result *= tl.rsqrt(size)
     elif MODE == "weightedmean":
         result /= size * (size + 1) / 2
-    tl.store(out + output * WIDTH + columns, result, columns < WIDTH)
+    tl.store(out + output * OUT_STRIDE + columns, result, columns < WIDTH)
 
 
 def plan_pool(op: ops.Pool, shape: StepShape, workspace: Workspace) -> list[Launch]:
     width = op.x.shape[1]
     tensors = (op.out, op.x, workspace.batch.output_tokens, workspace.batch.positions)
-    constants = {"MODE": op.mode, "WIDTH": width, "ROWS": 32, "COLUMNS": _POOLED_COLUMNS}
+    constants = {
+        "MODE": op.mode,
+        "OUT_STRIDE": op.out.stride(0),
+        "WIDTH": width,
+        "ROWS": 32,
+        "COLUMNS": _POOLED_COLUMNS,
+    }
     return [Launch(_pool, (shape.outputs, triton.cdiv(width, _POOLED_COLUMNS)), tensors, constants)]
 
 

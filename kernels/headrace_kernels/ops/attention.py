@@ -127,10 +127,15 @@ class Attention:
     scale: float
     window: Window | None = None
     whole: bool = False
-    """If this is set, attention is not causal, and a token sees the first `Batch.lengths` positions of its row."""
+    """If this is set, attention is not causal, and a token sees the first `Batch.lengths` positions of its row.
+
+    A window then reaches as far ahead of a token as behind it.
+    """
     bias: Tensor | None = None
     """A float32 table [heads, 2 * length - 1] by the key's position less the query's, with 0 in the middle."""
     cap: float = 0.0
     """If this is set, a score becomes `cap * tanh(score / cap)`."""
     sink_logits: Tensor | None = None
     """For each query head, a learned float32 score that joins the softmax, and has no value to add."""
+    looks_ahead: bool = False
+    """Whether a token also sees the next `Batch.lookahead` tokens, which must be in the same step."""

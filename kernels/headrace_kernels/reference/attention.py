@@ -30,7 +30,7 @@ def rope_write(op: ops.RopeWrite, batch: Batch, shape: StepShape) -> None:
         if op.is_interleaved:
             _separate_pairs(part[..., : op.rotary_dim])
         if op.rotation is not None:
-            part.copy_(_rotated(part, *op.rotation[rope_positions, None].chunk(2, dim=-1)))
+            part.copy_(_rotated(part, *op.rotation[_rope_rows(batch, shape.tokens), None].chunk(2, dim=-1)))
     if op.query_scales is not None:
         queries *= op.query_scales[rope_positions, None, None]
     blocks = kv.block_table[batch.token_rows[: shape.tokens], positions // BLOCK_TOKENS]
@@ -45,8 +45,12 @@ def norm_rope(op: ops.NormRope, batch: Batch, shape: StepShape) -> None:
     if op.is_interleaved:
         _separate_pairs(heads[..., : op.rotary_dim])
     if op.rotation is not None:
-        heads = _rotated(heads, *op.rotation[batch.rope_positions[: len(heads)], None].chunk(2, dim=-1))
+        heads = _rotated(heads, *op.rotation[_rope_rows(batch, len(heads)), None].chunk(2, dim=-1))
     op.out[: len(heads)] = heads
+
+
+def _rope_rows(batch: Batch, num_tokens: int) -> torch.Tensor:
+    return batch.rope_positions[:num_tokens] + batch.rope_offsets[:num_tokens]
 
 
 def _separate_pairs(heads: torch.Tensor) -> None:
@@ -77,12 +81,15 @@ def widened(stored: torch.Tensor, kv: ops.PagedKV | ops.PagedRows) -> torch.Tens
 
 def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
     kv = op.kv
-    window = op.window or ops.Window(batch.limits.length)
+    window = op.window or ops.Window(max(batch.limits.length, batch.limits.max_encoder_len))
     for start, end in pairwise(batch.span_starts[: shape.spans + 1].tolist()):
         positions = batch.positions[start:end]
         rope_positions = batch.rope_positions[start:end]
         row = batch.token_rows[start]
-        context = torch.arange(int(batch.lengths[row] if op.whole else positions[-1] + 1), device=positions.device)
+        last_visible = positions + batch.lookahead[start:end] if op.looks_ahead else positions
+        if op.whole:
+            last_visible = torch.minimum(positions + window.recent, batch.lengths[row]) - 1
+        context = torch.arange(int(last_visible[-1]) + 1, device=positions.device)
         context = context[(context < window.sinks) | (context > rope_positions.min() - window.recent)]
         blocks = kv.block_table[row, context // BLOCK_TOKENS]
         stored = widened(kv.blocks[blocks, :, :, context % BLOCK_TOKENS], kv)
@@ -103,8 +110,12 @@ def attention(op: ops.Attention, batch: Batch, shape: StepShape) -> None:
         scores = (scores * op.scale / op.cap).tanh() * op.cap if op.cap else scores * op.scale
         if op.bias is not None:
             scores += op.bias[:, op.bias.shape[1] // 2 - 1 - back]
+        hidden = context > last_visible[:, None]
+        if op.window is not None:
+            hidden |= outside
         if not op.whole:
-            scores = scores.masked_fill((back < -1) | skipped | outside, -torch.inf)
+            hidden |= skipped
+        scores = scores.masked_fill(hidden, -torch.inf)
         if op.sink_logits is not None:
             scores = torch.cat([scores, op.sink_logits[:, None, None].expand(-1, len(queries), 1)], dim=-1)
         weights = scores.softmax(-1)[..., : len(context)]

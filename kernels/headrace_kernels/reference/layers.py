@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from headrace_kernels import ops
+from headrace_kernels import EMBEDDED_BIT, ops
 from headrace_kernels.batch import Batch, StepShape
 from headrace_kernels.formats.rows import from_rows
 from headrace_kernels.quantization import FP8, to_fp8
@@ -117,10 +117,10 @@ def match(op: ops.Match, batch: Batch, shape: StepShape) -> None:
 def embed_ngrams(op: ops.EmbedNgrams, batch: Batch, shape: StepShape) -> None:
     rows = batch.token_rows[: shape.tokens]
     positions = batch.positions[: shape.tokens]
-    hashes = batch.tokens[rows, positions, None] * op.multipliers[:, 0]
+    hashes = batch.tokens[rows, positions, None] % EMBEDDED_BIT * op.multipliers[:, 0]
     has_ended = torch.zeros_like(positions, dtype=torch.bool)
     for back in range(1, op.multipliers.shape[1]):
-        ids = batch.tokens[rows, (positions - back).clamp(min=0)]
+        ids = batch.tokens[rows, (positions - back).clamp(min=0)] % EMBEDDED_BIT
         has_ended |= (positions < back) | (ids == op.boundary_id)
         hashes ^= ids.masked_fill(has_ended, op.boundary_id)[:, None] * op.multipliers[:, back]
     op.out[: shape.tokens] = op.table[hashes % op.sizes + op.offsets].flatten(1)

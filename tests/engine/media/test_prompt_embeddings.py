@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from headrace import RequestError
-from headrace.media.images import ImageTower
+from headrace.media.tower import Tower
 from headrace_kernels import BACKENDS
 from support.checkpoints import TINY_VOCABULARY, assert_close, logits_of, random_ids, reference_of, write_tiny
 from support.encoders import as_file, picture, random_rows, vision_logits, write_vision_model
@@ -70,8 +70,8 @@ def test_bad_embeddings_are_refused(tiny):
 
 @pytest.mark.parametrize(("family", "form"), on_forms(["llava", "idefics3"]))
 def test_images_give_transformers_logits(tmp_path, monkeypatch, family, form):
-    (model, processor), count, encode = write_vision_model(tmp_path, family), itertools.count(), ImageTower._encode
-    monkeypatch.setattr(ImageTower, "_encode", lambda *args: (next(count), encode(*args))[1])
+    (model, processor), count, encode = write_vision_model(tmp_path, family), itertools.count(), Tower.encode
+    monkeypatch.setattr(Tower, "encode", lambda *args: (next(count), encode(*args))[1])
     first, second = picture(0), picture(1, width=20)
     asked = [(f"{WORDS} <image> w1 <image> w0", own) for own in ([first, second], [second, first], [first, second])]
     asked += [(WORDS, [])]

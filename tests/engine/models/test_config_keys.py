@@ -14,8 +14,9 @@ from headrace import ExecutorConfig, StartupError
 from headrace.models.checkpoint.support import NATIVE
 from headrace.models.families import config_keys
 from headrace.models.families.configs import describe_decoder
-from headrace.models.families.decoders import VISION_LANGUAGE_FAMILIES
-from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
+from headrace.models.families.encoder_decoders import ENCODER_DECODERS
+from headrace.models.families.encoders import ENCODERS
+from headrace.models.families.multimodal import MULTIMODAL_FAMILIES
 from headrace.models.families.spec import NotNativeError
 from headrace.models.loading import open_model
 from support.checkpoints import assert_close, logits_of, random_ids
@@ -67,6 +68,9 @@ GEMMA4_EMBEDDINGS = {"vocab_size_per_layer_input": 100, "hidden_size_per_layer_i
 QWEN4 = QWEN3_5 | {"hc_lowrank": 8, "indexer_n_heads": 32, "indexer_head_dim": 16, "indexer_budget": 16}
 QWEN4 |= {"indexer_kv_heads": 1, "indexer_compress_ratio": 4}
 QWEN4_EXPERTS = QWEN4 | QWEN3_5_EXPERTS | {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
+QWEN_VL = DECODER | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+QWEN3_VL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+ASR_TOWER = {"encoder_layers": 1, "d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "output_dim": 32}
 KIMI_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 BASES = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), LATENTS),
@@ -83,6 +87,15 @@ BASES = {
     **dict.fromkeys(("llama", "mistral", "phi3"), DECODER),
     **dict.fromkeys(("qwen2", "qwen3"), QWEN | {"max_window_layers": 1}),
     **dict.fromkeys(ENCODERS, TOKENS | LAYERS | {"max_position_embeddings": 64}),
+    "distilbert": TOKENS | {"dim": 32, "hidden_dim": 40, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 64},
+    "modernbert": TOKENS
+    | LAYERS
+    | {"max_position_embeddings": 64, "local_attention": 12, "global_attn_every_n_layers": 2}
+    | {"cls_token_id": 1, "sep_token_id": 2},
+    "qwen2_vl": {"vision_config": QWEN_TOWER | {"embed_dim": 32}, "text_config": QWEN_VL},
+    **{family: {"vision_config": QWEN_TOWER, "text_config": QWEN_VL} for family in ("qwen2_5_vl", "qwen3_vl")},
+    "qwen3_vl_moe": {"vision_config": QWEN_TOWER, "text_config": QWEN_VL | QWEN3_VL_EXPERTS},
+    "qwen3_asr": {"audio_config": ASR_TOWER, "text_config": QWEN | {"max_window_layers": 1}},
     "ministral": DECODER | {"head_dim": 8, "sliding_window": 12},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA | {"sliding_window_pattern": 2},
@@ -225,14 +238,14 @@ def changed_configs(family):
     yield "model_type", base
     for key, value in changes_of(config):
         yield key, base | {key: value}
-    if family in VISION_LANGUAGE_FAMILIES:
+    if family in MULTIMODAL_FAMILIES:
         for key, value in changes_of(config.text_config):
             yield key, base | {"text_config": base["text_config"] | {key: value}}
 
 
 def auto_class(family):
-    if family in VISION_LANGUAGE_FAMILIES:
-        return transformers.AutoModelForImageTextToText
+    if family in MULTIMODAL_FAMILIES:
+        return transformers.AutoModelForMultimodalLM
     if family in ENCODERS:
         return transformers.AutoModelForSequenceClassification
     if family == "whisper":
@@ -263,15 +276,22 @@ def features_for(described):
     return random_rows(described["num_mel_bins"], 2 * described["max_source_positions"])
 
 
+def is_bidirectional(described):
+    family = described["model_type"]
+    if family == "gemma3_text" and described.get("use_bidirectional_attention"):
+        return True
+    return described.get("is_causal") is False and not family.startswith(ALWAYS_CAUSAL)
+
+
 def assert_follows(folder, described, wanted):
     family = described["model_type"]
-    options = {"max_images": 0} if family in VISION_LANGUAGE_FAMILIES else {}
+    options = {"max_images": 0} if family in MULTIMODAL_FAMILIES else {}
     with open_executor(
         folder, dtype="float32", kernels="reference", max_model_len=48, max_batch_size=1, **options
     ) as executor:
         if family in ENCODERS:
             assert_close(executor.generate(PROMPT, normalize=False).class_scores, wanted.logits[0])
-        elif described.get("is_causal") is False and not family.startswith(ALWAYS_CAUSAL):
+        elif is_bidirectional(described):
             assert_close(executor.generate(PROMPT, normalize=False).embedding, wanted.hidden_states[-1][0].mean(0))
         else:
             asked = {"max_tokens": 1, "return_generation_logits": True}

@@ -1,4 +1,4 @@
-"""Each causal model type of the installed transformers, shrunk, gives transformers' logits or is refused by name."""
+"""Each causal or encoder type of the installed transformers, shrunk, gives its results or is refused by name."""
 
 import json
 import logging
@@ -6,13 +6,14 @@ import logging
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from headrace import ExecutorConfig, StartupError
 from headrace.models.loading import open_model
 from support.checkpoints import assert_close, logits_of, random_ids, reference_logits
 from support.library import open_executor, request, run_together
-from support.shrinking import WINDOW, write_shrunk
+from support.shrinking import WINDOW, scramble, tiny_config, write_shrunk
 
 # transformers cannot build these from a config alone, or not without timm, so they are tried with no real weights.
 UNBUILDABLE = ("gemma3n", "gemma4_assistant", "musicgen", "musicgen_melody")
@@ -22,6 +23,8 @@ SERVED = (
     *("ministral3", "olmo2", "olmo3", "olmoe", "opt", "phi", "phimoe", "qwen2_moe", "seed_oss", "smollm3"),
     "starcoder2",
 )
+ENCODER_TYPES = {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "canine", "lilt", "markuplm", "splinter"}
+SERVED_ENCODERS = ("albert", "camembert", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet", "nomic_bert")
 
 
 def assert_gives_transformers_logits(folder):
@@ -105,3 +108,38 @@ def test_an_infinite_float_in_a_config_is_read(tmp_path):
     write_shrunk(tmp_path, "granitemoehybrid")
     assert json.loads((tmp_path / "config.json").read_text())["time_step_limit"][1] == {"__float__": "Infinity"}
     assert_gives_transformers_logits(tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", sorted(ENCODER_TYPES))
+def test_an_encoder_type_is_right_or_refused_by_name(tmp_path, model_type, record_property):
+    inputs = [random_ids(3 * WINDOW + 3, seed=0), random_ids(9, seed=1)]
+    outcomes = []
+    for kind in (AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification):
+        folder = tmp_path / kind.__name__
+        try:
+            config = tiny_config(model_type, is_decoder=False)
+            with torch.device("meta"):
+                assert kind.from_config(config).num_parameters() < 30_000_000
+            scramble(kind.from_config(config)).save_pretrained(folder)
+            with torch.no_grad():
+                model = kind.from_pretrained(folder, attn_implementation="eager")
+                wanted = [model(input_ids=torch.tensor([token_ids]))[0][0] for token_ids in inputs]
+        except Exception:
+            continue  # The type lacks this head, or transformers does not run its tiny version on token ids.
+        try:
+            with open_executor(folder, dtype="float32") as executor:
+                results = run_together(executor, [request(token_ids) for token_ids in inputs])
+        except StartupError as error:
+            outcomes.append(f"refused: {error}")
+            continue
+        for result, rows in zip(results, wanted, strict=True):
+            if kind is AutoModel:
+                assert_close(result.embedding, rows.mean(0))
+            else:
+                assert_close(result.token_logits if result.class_scores is None else result.class_scores, rows)
+        outcomes.append("native" if path_of(folder) == "native" else "transformers")
+    assert model_type not in SERVED_ENCODERS or set(outcomes) in ({"native"}, {"transformers"}), outcomes
+    if not outcomes:
+        pytest.skip("transformers does not run its tiny version on token ids")
+    record_property("outcome", outcomes[0])

@@ -16,7 +16,7 @@ from headrace.api.chat_formats import Phase
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.pooling_inputs import encode_for_pooling
 from headrace.frontend.prompts import PromptEncoder
-from headrace.protocol.model_info import ChatWrapping, ModelInfo, TextPreparation
+from headrace.protocol.model_info import ChatWrapping, MediaInfo, ModelInfo, TextPreparation
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from support.chats import ASK, TIDE, byte_tokenizer, call_of, trl_templates
 from support.checkpoints import SMOLLM
@@ -235,7 +235,7 @@ def test_spellings_are_found_all_through_a_long_text_up_to_a_limit():
 def test_the_image_placeholder_is_a_control_token_only_where_an_image_needs_it():
     chat = with_bytes(trl_templates()["smolvlm"], "<image>")
     image_id = chat.tokenizer.token_to_id("<image>")
-    model = dataclasses.replace(chat.frontend.model, vision=SimpleNamespace(token_id=image_id, max_images=8))
+    model = dataclasses.replace(chat.frontend.model, media=MediaInfo({"image": image_id}, {"image": 8}))
     part = {"type": "text", "text": "What is <image>?"}
     for content, images, count in (([part], [], 0), ([part], [b"1"], 1), ([{"type": "image"}, part], [b"1"], 1)):
         request = InputProcessor(model).prepare(0, Request([user(content)], SamplingConfig(images=images))).request

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import random
-from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -12,9 +11,9 @@ from tokenizers import Tokenizer
 
 from headrace import OutputParser, Request, RequestError, SamplingConfig, parse_output
 from headrace.decoding.stop_checker import StopChecker
-from headrace.frontend import images
+from headrace.frontend import media
 from headrace.frontend.input_processor import InputProcessor
-from headrace.media import pictures
+from headrace.media.files import pictures
 from headrace.protocol.model_info import ModelInfo
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from headrace.text import tokenization
@@ -171,10 +170,9 @@ def test_an_image_that_is_slow_to_decode_is_refused(monkeypatch):
 
 
 def test_base64_is_decoded_across_slices_and_up_to_a_size(monkeypatch):
-    model = SimpleNamespace(vision=SimpleNamespace(max_images=1, token_id=7))
     content = random.Random(0).randbytes(2**21)
-    config = SamplingConfig(images=["data:image/png;base64," + base64.encodebytes(content).decode()])
-    assert images.resolve_images("", [7], config, model) == (content,)
-    monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 2**21)
+    url = "data:image/png;base64," + base64.encodebytes(content).decode()
+    assert media.file_content("images[0]", "image", url) == content
+    monkeypatch.setattr(media, "MAX_IMAGE_BYTES", 2**21)
     with pytest.raises(RequestError, match="the limit is 2097152"):
-        images.resolve_images("", [7], config, model)
+        media.file_content("images[0]", "image", url)

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from headrace.api.request import Request, SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.messages import show
@@ -31,7 +33,9 @@ def parse_core(incoming: Incoming, renamed_inputs: Mapping[str, str] | None = No
         raise RequestError("this model only encodes, and TensorRT-LLM's tensors have no place for its answer")
     options, input_names = direct_options(INPUTS, inputs)
     options["decoder_prompt"] = _decoder_prompt(inputs, incoming.input_processor)
-    options["images"] = inputs.get("images")
+    options |= {name: inputs.get(name) for name in ("images", "videos", "mm_processor_kwargs")}
+    options["mrope_cos_sin"] = _mrope_cos_sin(inputs, incoming.input_processor.model.mrope_dim)
+    input_names["mrope_cos_sin"] = "mrope_rotary_cos_sin"
     if renamed_inputs is not None:
         refuse_phases(incoming.parameters)
     options["kv_transfer_params"] = unpack_transfer_params(incoming.parameters, inputs.get("context_phase_params"))
@@ -57,6 +61,19 @@ def _prompt(inputs: Mapping[str, Any], config: SamplingConfig) -> list[int]:
     if has_audio and (config.decoder_prompt or not inputs.get("input_ids")):
         return []
     return _unpadded_ids(inputs, "input_ids", "input_lengths")
+
+
+def _mrope_cos_sin(inputs: Mapping[str, Any], rotary_dim: int) -> np.ndarray | None:
+    """TensorRT-LLM has a row for every position of the context, in which each cosine is followed by its sine."""
+    values = inputs.get("mrope_rotary_cos_sin", np.empty(0))
+    if not values.size:
+        return None
+    if not rotary_dim:
+        raise RequestError("mrope_rotary_cos_sin needs a model with multimodal RoPE on Headrace's own layers")
+    if values.size % rotary_dim:
+        raise RequestError(f"mrope_rotary_cos_sin has {values.size} values, which are no rows of {rotary_dim}")
+    pairs = values.reshape(-1, rotary_dim // 2, 2)[: len(inputs.get("input_ids", ()))]
+    return np.concatenate([pairs[..., 0], pairs[..., 1]], axis=1)
 
 
 def _decoder_prompt(inputs: Mapping[str, Any], input_processor: InputProcessor) -> list[int] | None:

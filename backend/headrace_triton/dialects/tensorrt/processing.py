@@ -29,7 +29,7 @@ _PREPROCESSING_INPUTS = (
     Tensor("PROMPT_TABLE_EXTRA_ID", "UINT64", ONE),
     Tensor("IMAGE_BYTES", "UINT8", IMAGES, needs="a separate vision model"),
     Tensor("IMAGE_URL", "STRING", ONE, needs="a separate vision model"),
-    Tensor("VIDEO_BYTES", "UINT8", IMAGES, needs="video input"),
+    Tensor("VIDEO_BYTES", "UINT8", IMAGES, needs="a separate vision model"),
 )
 _PREPROCESSING_OUTPUTS = (
     Tensor("INPUT_ID", "INT32", ANY),

@@ -120,11 +120,13 @@ _REDUNDANT_INPUTS = (
 _REFUSED_INPUTS = (
     Tensor("cross_attention_mask", "BOOL", MATRIX, needs="mllama"),
     Tensor("skip_cross_attn_blocks", "BOOL", ONE, needs="mllama"),
-    Tensor("mrope_rotary_cos_sin", "FP32", ANY, needs="multimodal RoPE"),
-    Tensor("mrope_position_deltas", "INT64", ONE, needs="multimodal RoPE"),
+)
+_MROPE_INPUTS = (
+    Tensor("mrope_rotary_cos_sin", "FP32", ANY, binary=True),
+    Tensor("mrope_position_deltas", "INT64", ONE, option="mrope_position_delta"),
 )
 
-INPUTS = (*_APPLIED_INPUTS, *ADDED_INPUTS, *_REDUNDANT_INPUTS, *_REFUSED_INPUTS)
+INPUTS = (*_APPLIED_INPUTS, *ADDED_INPUTS, *_REDUNDANT_INPUTS, *_REFUSED_INPUTS, *_MROPE_INPUTS)
 
 PERFORMANCE_OUTPUTS = (
     Tensor("kv_cache_alloc_new_blocks", "INT32", ONE),

@@ -114,10 +114,11 @@ _BLS_INPUTS = (
     Tensor("image_bytes_input", "UINT8", IMAGES, binary=True),
     Tensor("image_url_input", "STRING", ONE),
     Tensor("image_input", "FP16", (-1, 3, -1, -1), needs="a separate vision model"),
-    Tensor("video_bytes_input", "UINT8", IMAGES, needs="video input"),
+    Tensor("video_bytes_input", "UINT8", IMAGES, binary=True),
 )
 _CLIENT_NAMES = TO_CORE | {
     "input_ids": "text_input",
+    "videos": "video_bytes_input",
     "request_output_len": "max_tokens",
     "decoder_input_ids": "decoder_text_input",
     "stop_words_list": "stop_words",
@@ -140,7 +141,13 @@ def _parse(incoming: Incoming) -> ParsedRow:
     core_inputs = {
         name: _CORE_INPUTS[name].read(np.array(preprocessed[feeder])) for name, feeder in PREPROCESSING_TO_CORE.items()
     }
-    core_inputs["images"] = _images(incoming.inputs)
+    core_inputs["images"] = [
+        *_ppm_files("image_bytes_input", incoming.inputs),
+        incoming.inputs.get("image_url_input", ""),
+    ]
+    if frames := _ppm_files("video_bytes_input", incoming.inputs):
+        # The client has sampled these frames already. FFmpeg reads PPM files in a row as a video.
+        core_inputs |= {"videos": [b"".join(frames)], "mm_processor_kwargs": {"do_sample_frames": False}}
     core_inputs |= _route(incoming.inputs, TO_CORE)
     core_row = parse_core(dataclasses.replace(incoming, inputs=core_inputs), _CLIENT_NAMES)
     text_so_far: dict[int, str] = defaultdict(str)
@@ -161,12 +168,11 @@ def _route(tensors: Mapping[str, Any], wiring: Mapping[str, str]) -> dict[str, A
     return {name: tensors[feeder] for name, feeder in wiring.items() if feeder in tensors}
 
 
-def _images(inputs: Mapping[str, Any]) -> list[str | bytes]:
-    pixels = inputs.get("image_bytes_input", np.empty(0))
+def _ppm_files(name: str, inputs: Mapping[str, Any]) -> list[bytes]:
+    pixels = inputs.get(name, np.empty(0))
     if pixels.size and (pixels.ndim != 4 or pixels.shape[-1] != 3):
-        raise RequestError(f"image_bytes_input must be [images, height, width, 3], not {list(pixels.shape)}")
-    files = [_ppm_file(image) for image in pixels if image.size]
-    return [*files, inputs.get("image_url_input", "")]
+        raise RequestError(f"{name} must be [images, height, width, 3], not {list(pixels.shape)}")
+    return [_ppm_file(image) for image in pixels if image.size]
 
 
 def _ppm_file(image: np.ndarray) -> bytes:

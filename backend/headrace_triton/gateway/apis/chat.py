@@ -46,7 +46,7 @@ class ChatBody(CompletionFields, kw_only=True):
     continue_final_message: bool | None = None
     documents: list[dict[str, Any]] | None = None
 
-    engine_options: ClassVar[tuple[str, ...]] = (*CompletionFields.engine_options, *CHAT_OPTIONS)
+    engine_options: ClassVar[tuple[str, ...]] = (*CompletionFields.engine_options, *CHAT_OPTIONS, "mm_processor_kwargs")
     without_effect: ClassVar[tuple[str, ...]] = (*OPENAI_HINTS, "metadata", "store", "prediction")
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {
         "modalities": (["text"],),
@@ -59,7 +59,6 @@ class ChatBody(CompletionFields, kw_only=True):
         "moderation": (),
         "web_search_options": (),
         "truncate_prompt_tokens": (),
-        "mm_processor_kwargs": ({},),
         "vllm_xargs": ({},),
     }
 

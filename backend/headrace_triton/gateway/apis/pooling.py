@@ -20,11 +20,11 @@ from headrace_triton.gateway.errors import ApiError
 from headrace_triton.gateway.generation import MAX_PROMPTS, interleave
 from headrace_triton.gateway.triton import Input
 
-_Texts = Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
+Texts = Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 _VECTOR_OUTPUTS = ("embeddings", "scores", "embedding", "class_scores")
 
 
-class _PoolingFields(Body, kw_only=True):
+class PoolingFields(Body, kw_only=True):
     truncate_prompt_tokens: int | None = None
     use_activation: bool | None = None
 
@@ -43,16 +43,17 @@ class _PoolingFields(Body, kw_only=True):
         return options
 
 
-class EmbeddingBody(_PoolingFields, kw_only=True):
+class EmbeddingBody(PoolingFields, kw_only=True):
     input: str | list[Any] | None = None
     messages: list[dict[str, Any]] | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
     engine_options: ClassVar[tuple[str, ...]] = (
-        *_PoolingFields.engine_options,
+        *PoolingFields.engine_options,
         "dimensions",
         "prompt_name",
         "chat_template_kwargs",
+        "mm_processor_kwargs",
     )
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {"embed_dtype": ("float32",), "endianness": ("native", "little")}
 
@@ -61,20 +62,20 @@ class _Document(Strict):
     text: str
 
 
-class RerankBody(_PoolingFields, kw_only=True):
+class RerankBody(PoolingFields, kw_only=True):
     query: str
     documents: Annotated[list[str | _Document], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0
     return_documents: bool = True
 
 
-class ScoreBody(_PoolingFields, kw_only=True):
+class ScoreBody(PoolingFields, kw_only=True):
     """`queries` and `documents` are the newer names of `text_1` and `text_2`."""
 
-    text_1: str | _Texts | None = None
-    text_2: str | _Texts | None = None
-    queries: str | _Texts | None = None
-    documents: str | _Texts | None = None
+    text_1: str | Texts | None = None
+    text_2: str | Texts | None = None
+    queries: str | Texts | None = None
+    documents: str | Texts | None = None
 
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {"encoding_format": ("float",)}
 
@@ -92,12 +93,12 @@ class _Vectors:
 async def embed(call: Call, body: EmbeddingBody) -> dict[str, Any]:
     """Embeds each of a list of texts."""
     model = await call.resolve(body.model)
-    if model.description.kind == "classification":
+    if model.description.gives_scores:
         raise ApiError(f"the model {model.name!r} gives scores; use /v1/rerank or /v1/score", param="model")
     options = body.options(call, model) | {"embed": True}
     vectors = await _run(call, model, _embedding_inputs(body), options, "input")
     data = await offload(vectors.rows.nbytes, _embedding_data, vectors.rows, body.encoding_format)
-    return _head(call, model) | {"data": data, "usage": vectors.usage}
+    return list_head(call, model) | {"data": data, "usage": vectors.usage}
 
 
 def _embedding_inputs(body: EmbeddingBody) -> list[dict[str, Input]]:
@@ -145,7 +146,7 @@ async def score(call: Call, body: ScoreBody) -> dict[str, Any]:
     model = await call.resolve(body.model)
     scores = await _score_pairs(call, model, queries, documents, body.options(call, model))
     data = [{"object": "score", "index": index, "score": value} for index, value in enumerate(scores.rows.tolist())]
-    return _head(call, model) | {"data": data, "usage": scores.usage}
+    return list_head(call, model) | {"data": data, "usage": scores.usage}
 
 
 def _either(first: str | list[str] | None, second: str | list[str] | None, names: str) -> list[str]:
@@ -160,7 +161,7 @@ async def _score_pairs(
 ) -> _Vectors:
     """As in vLLM, a model that embeds gives the cosine of the two embeddings."""
     requests: list[dict[str, Input]]
-    if model.description.kind != "classification":
+    if not model.description.gives_scores:
         requests = [{"texts": queries}, {"texts": documents}]
         vectors = await _run(call, model, requests, options | {"normalize": True}, "a text")
         cosines = (vectors.rows[: len(queries)] * vectors.rows[len(queries) :]).sum(axis=1)
@@ -184,7 +185,9 @@ async def _run(
     async def run(index: int) -> AsyncGenerator[_Vectors, None]:
         number = index if len(requests) > 1 else None
         response = await call.services.triton.ask(call.request(model, requests[index], options, names, (), number))
-        output = next(output for output in _VECTOR_OUTPUTS if output in response)
+        output = next((output for output in _VECTOR_OUTPUTS if output in response), None)
+        if output is None:
+            raise ApiError(f"the model {model.name!r} labels each token; use /classify", param="model")
         num_tokens = int(response.array("num_input_tokens", np.int32).sum())
         yield _Vectors(np.atleast_2d(response.array(output, np.float32)), num_tokens)
 
@@ -194,5 +197,5 @@ async def _run(
     return _Vectors(np.concatenate([part.rows for part in parts]), sum(part.num_tokens for part in parts))
 
 
-def _head(call: Call, model: ServedModel) -> dict[str, Any]:
+def list_head(call: Call, model: ServedModel) -> dict[str, Any]:
     return {"id": call.id, "object": "list", "created": int(time.time()), "model": model.name}

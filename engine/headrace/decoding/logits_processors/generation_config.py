@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.decoding.logits_processors import base
+from headrace.decoding.logits_processors.timestamps import Timestamps
 from headrace.decoding.logits_processors.token_sequences import BadSequences, NoRepeatNgrams
 from headrace.protocol.model_info import GenerationConstraints, ModelInfo
 from headrace.protocol.request import EngineRequest
@@ -51,6 +52,9 @@ class GenerationConfigProcessors:
         self._constraints = constraints
         self.history_processors = _history_processors(request, constraints)
         """These apply the rules that read the earlier tokens. They are run by the request's chain."""
+        if constraints.timestamps is not None:
+            start = len(request.prompt_token_ids) + len(constraints.opening)
+            self.history_processors.append(Timestamps(constraints.timestamps, start, model.vocab_size))
         self._eos_ids = sorted(request.stopping.token_ids & {*model.eos_token_ids, request.stopping.end_id})
         self._min_new_tokens = max(
             constraints.min_new_tokens - constraints.length_offset,

@@ -32,9 +32,10 @@ _SMALL_FILES = [
     *_TEMPLATE_FILES,
     *("config.json", "config.[0-9]*.json", "generation_config.json", "adapter_config.json", _INDEX, _PICKLE_INDEX),
     *(GGUF_INDEX, "hf_quant_config.json"),
-    *("preprocessor_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *(f"*_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
+    *(f"*_{module}/config.json" for module in ("SpladePooling", "LogitScore")),
     *(f"*_{module}/model.safetensors" for module in ("Dense", "LayerNorm")),
 ]
 

@@ -19,7 +19,7 @@ from headrace.models.checkpoint import whisper_prompt
 from headrace.models.checkpoint.files import read_json
 from headrace.models.checkpoint.generation_keys import GGUF_SAMPLING, LEFT_TO_THE_REQUEST, unsupported_keys
 from headrace.models.families.spec import DecoderSpec
-from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstraints, GenerationRules
+from headrace.protocol.model_info import CHECKPOINT_OPTIONS, GenerationConstraints, GenerationRules, TranscriptionInfo
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class Generation:
     constraints: GenerationConstraints | None = None
     """How an encoder-decoder's output begins. Unlike `rules`, this holds in every dialect."""
     rules: GenerationRules = field(default_factory=GenerationRules)
+    transcription: TranscriptionInfo | None = None
 
 
 def read_generation(
@@ -46,7 +47,7 @@ def read_generation(
     if not spec.generates:
         return Generation()
     settings = _read_settings(folder, raw_config)
-    # Chat models often name the end of a turn in only one of these three allowed_ids.
+    # Chat models often name the end of a turn in only one of these three places.
     named = [raw_config.get("eos_token_id"), settings.get("eos_token_id"), tokenizer_eos]
     eos_token_ids = sorted({token_id for value in named for token_id in _ids_in_vocabulary(value, spec)})
     # transformers samples from Whisper only if its caller passes a temperature.
@@ -58,6 +59,7 @@ def read_generation(
             sampling_defaults=SamplingConfig.check_all({name: settings.get(name) for name in options}),
             constraints=_decoder_start(settings, raw_config, spec) if spec.encoder else None,
             rules=_rules(settings, spec),
+            transcription=whisper_prompt.transcription_info(settings, eos_token_ids) if _reads_audio(spec) else None,
         )
     except ValueError as error:
         raise StartupError(f"in the checkpoint's generation config, {error}") from None

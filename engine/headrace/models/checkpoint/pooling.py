@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.base.option_types import Flag, Integer
+from headrace.base.option_types import Flag, Integer, Text
 from headrace.models.checkpoint.files import has_chat_template
-from headrace.models.checkpoint.pooling_head import activation_name, read_head
+from headrace.models.checkpoint.pooling_head import activation_name, read_head, splade_module
 from headrace.models.checkpoint.pooling_text import read_text_preparation, text_length
 from headrace.models.checkpoint.sentence_files import Module, Settings, read_modules
-from headrace.models.families.spec import DecoderSpec
+from headrace.models.checkpoint.support import only_encodes, task_of
+from headrace.models.families.spec import FILL_MASK, TOKEN_CLASSIFICATION, DecoderSpec
 from headrace.protocol.model_info import ChatWrapping, PoolingInfo, TextPreparation
 from headrace_kernels.ops import POOLINGS
 
@@ -32,7 +33,16 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _POOLING_KEYS = {"pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension", *_POOLING_FLAGS}
+_LAST_TOKEN = ("lasttoken",)
 _SCORE_ACTIVATIONS = ("Sigmoid", "Identity")
+
+
+def read_task(folder: Path | None, raw_config: Mapping[str, Any]) -> str | None:
+    """Returns the task whose head the model needs. A masked language model needs its own only as a sparse encoder."""
+    if folder is None or not only_encodes(raw_config) or not (folder / "modules.json").exists():
+        return task_of(raw_config)
+    is_sparse = any(module.kind == "SpladePooling" for module in read_modules(folder))
+    return FILL_MASK if is_sparse else task_of(raw_config)
 
 
 def read_pooling(folder: Path | None, raw_config: Mapping[str, Any], spec: DecoderSpec) -> PoolingInfo | None:
@@ -49,7 +59,7 @@ def read_pooling(folder: Path | None, raw_config: Mapping[str, Any], spec: Decod
         if not spec.generates:
             raise
         logger.warning("this model will generate, but not embed, since %s", error)
-        return PoolingInfo("lasttoken", False, spec.hidden_size, refusal=str(error))
+        return PoolingInfo(_LAST_TOKEN, False, spec.hidden_size, refusal=str(error))
 
 
 def trained_length(folder: Path | None, spec: DecoderSpec) -> int:
@@ -59,60 +69,112 @@ def trained_length(folder: Path | None, spec: DecoderSpec) -> int:
 
 
 def _without_modules(folder: Path | None, model_config: Settings, spec: DecoderSpec) -> PoolingInfo:
-    if spec.causal:
-        return PoolingInfo("lasttoken", True, spec.hidden_size)
-    text = TextPreparation(chat=ChatWrapping("auto", {}) if folder and has_chat_template(folder) else None)
+    is_decoder = spec.causal or spec.hides_later_tokens
+    has_template = folder is not None and has_chat_template(folder)
+    wraps_text = has_template and not is_decoder and spec.task != TOKEN_CLASSIFICATION
+    text = TextPreparation(chat=ChatWrapping("auto", {}) if wraps_text else None)
     if spec.num_labels:
         return _classifier(Settings("", {}), model_config, spec, text)
-    return PoolingInfo("mean", False, spec.hidden_size, False, spec.token_types, text)
+    if is_decoder:
+        return PoolingInfo(_LAST_TOKEN, True, spec.hidden_size)
+    return PoolingInfo(("mean",), False, spec.hidden_size, False, spec.token_types, text)
 
 
 def _with_modules(folder: Path, model_config: Settings, spec: DecoderSpec) -> PoolingInfo:
     transformer, *modules = read_modules(folder)
     general = Settings.read(folder, "config_sentence_transformers.json")
-    is_cross_encoder = general.choice("model_type", "SentenceTransformer", "CrossEncoder") == "CrossEncoder"
+    kinds = ("SparseEncoder",) if spec.task == FILL_MASK else ("SentenceTransformer", "CrossEncoder")
+    is_cross_encoder = general.choice("model_type", *kinds) == "CrossEncoder"
     general.allow_only(_GENERAL_KEYS)
-    task = "sequence-classification" if spec.num_labels else "feature-extraction"
+    scores_logits = spec.generates and [module.kind for module in modules] == ["LogitScore"]
+    task = "text-generation" if scores_logits else spec.task or "feature-extraction"
+    if task == TOKEN_CLASSIFICATION:
+        raise StartupError("modules.json is not supported beside a token classifier")
     text = read_text_preparation(transformer.settings, general, task)
     if spec.causal:
         text = replace(text, max_length=trained_length(folder, spec))
 
+    if scores_logits:
+        return _logit_scorer(modules[0].settings, general, model_config, spec, text)
+    if spec.task == FILL_MASK:
+        if len(modules) > 1:
+            raise StartupError("modules.json has other modules beside SpladePooling, which is not supported")
+        splade = (splade_module(modules[0], spec.num_labels),)
+        return PoolingInfo(("max",), False, spec.num_labels, False, spec.token_types, text, splade)
     if spec.num_labels:
         if modules:
             raise StartupError(
                 f"modules.json has a {modules[0].kind} module after a classifier, which is not supported"
             )
         return _classifier(general, model_config, spec, text)
+    return _pooled(modules, general, model_config, spec, text, is_cross_encoder)
 
+
+def _pooled(
+    modules: list[Module],
+    general: Settings,
+    model_config: Settings,
+    spec: DecoderSpec,
+    text: TextPreparation,
+    is_cross_encoder: bool,
+) -> PoolingInfo:
     if not modules or modules[0].kind != "Pooling":
         found = f"a {modules[0].kind} module" if modules else "nothing"
         raise StartupError(f"modules.json must have a Pooling module after the Transformer, and it has {found}")
-    mode = _pooling_mode(modules[0], ("lasttoken",) if spec.causal else POOLINGS)
+    modes = _pooling_modes(modules[0], _LAST_TOKEN if spec.causal else POOLINGS)
     # The library cannot tell where a prompt ends inside a chat, and the last token never belongs to the prompt.
-    if mode != "lasttoken" and text.chat is None:
+    if modes != _LAST_TOKEN and text.chat is None:
         text = replace(text, pools_prompt=modules[0].settings.get("include_prompt", Flag(), True))
-    head = read_head(modules[1:], spec.hidden_size, is_cross_encoder)
-    width = head[-1].outputs if head else spec.hidden_size
+    pooled_width = len(modes) * spec.hidden_size
+    head = read_head(modules[1:], pooled_width, is_cross_encoder)
+    width = head[-1].outputs if head else pooled_width
 
     if is_cross_encoder:
         if modules[-1].settings.values.get("module_output_name") != "scores":
             raise StartupError("modules.json describes a CrossEncoder, but its last module gives no scores")
         has_sigmoid = _has_sigmoid(general, model_config, width)
-        return PoolingInfo(mode, has_sigmoid, width, True, spec.token_types, text, tuple(head))
+        return PoolingInfo(modes, has_sigmoid, width, True, spec.token_types, text, tuple(head))
     # A request may switch the last normalization off, so that one is no part of the head.
     normalizes = bool(head) and head[-1].kind == "Normalize"
     if normalizes:
         head.pop()
     truncate_dim = general.get("truncate_dim", Integer(1))
-    return PoolingInfo(mode, normalizes, width, False, spec.token_types, text, tuple(head), truncate_dim)
+    return PoolingInfo(modes, normalizes, width, False, spec.token_types, text, tuple(head), truncate_dim)
 
 
 def _classifier(general: Settings, model_config: Settings, spec: DecoderSpec, text: TextPreparation) -> PoolingInfo:
-    has_sigmoid = _has_sigmoid(general, model_config, spec.num_labels)
-    return PoolingInfo("cls", has_sigmoid, spec.num_labels, True, spec.token_types, text)
+    per_token = spec.task == TOKEN_CLASSIFICATION
+    has_sigmoid = not per_token and _has_sigmoid(general, model_config, spec.num_labels)
+    names = {str(index): name for index, name in model_config.section("id2label").values.items()}
+    pad_token_id = model_config.values.get("pad_token_id")
+    return PoolingInfo(
+        modes=() if per_token else ("cls",),
+        normalizes=has_sigmoid,
+        width=spec.num_labels,
+        classifies=True,
+        num_token_types=spec.token_types,
+        text=text,
+        labels=tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(spec.num_labels)),
+        problem_type=model_config.get("problem_type", Text()),
+        skipped_last_id=pad_token_id if spec.causal and isinstance(pad_token_id, int) else None,
+    )
 
 
-def _pooling_mode(pooling: Module, supported: tuple[str, ...]) -> str:
+def _logit_scorer(
+    settings: Settings, general: Settings, model_config: Settings, spec: DecoderSpec, text: TextPreparation
+) -> PoolingInfo:
+    keys = ("true_token_id", "false_token_id")
+    settings.allow_only((*keys, "module_input_name"))
+    settings.choice("module_input_name", "causal_logits")
+    true_id, false_id = (settings.get(key, Integer(0, spec.vocab_size - 1)) for key in keys)
+    if true_id is None:
+        raise StartupError(f"modules.json has a LogitScore module, but there is no {settings.name} with true_token_id")
+    token_ids = (true_id,) if false_id is None else (true_id, false_id)
+    has_sigmoid = _has_sigmoid(general, model_config, num_labels=1)
+    return PoolingInfo(_LAST_TOKEN, has_sigmoid, 1, classifies=True, text=text, score_token_ids=token_ids)
+
+
+def _pooling_modes(pooling: Module, supported: tuple[str, ...]) -> tuple[str, ...]:
     settings = pooling.settings
     if not settings.values:
         raise StartupError(f"modules.json has a Pooling module, but there is no {settings.name}")
@@ -120,11 +182,9 @@ def _pooling_mode(pooling: Module, supported: tuple[str, ...]) -> str:
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.values.get(flag)]
     named = settings.values.get("pooling_mode") or flagged or "mean"
     modes = named if isinstance(named, list) else [named]
-    if len(modes) != 1 or modes[0] not in supported:
-        raise StartupError(
-            f"{settings.name} asks for the pooling {modes}; this model supports one of {', '.join(supported)}"
-        )
-    return str(modes[0])
+    if not 0 < len(modes) <= len(supported) or any(mode not in supported for mode in modes):
+        raise StartupError(f"{settings.name} asks for the pooling {modes}; this model supports {', '.join(supported)}")
+    return tuple(modes)
 
 
 def _has_sigmoid(general: Settings, model_config: Settings, num_labels: int) -> bool:

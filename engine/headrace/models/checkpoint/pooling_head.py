@@ -40,6 +40,15 @@ def read_head(modules: Sequence[Module], width: int, gives_scores: bool) -> list
     return head
 
 
+def splade_module(module: Module, width: int) -> HeadModule:
+    settings = module.settings
+    sizes = ("embedding_dimension", "word_embedding_dimension", "chunk_size")
+    settings.allow_only(("pooling_strategy", "activation_function", *sizes))
+    settings.choice("pooling_strategy", "max")
+    activation = settings.choice("activation_function", "relu", "log1p_relu")
+    return HeadModule(module.kind, module.path, width, width, activation=activation)
+
+
 def activation_name(settings: Settings, key: str, supported: Collection[str]) -> str | None:
     """Returns the name of the class in `torch.nn` whose import path this key holds."""
     path = settings.get(key, Text())

@@ -13,6 +13,8 @@ _LENGTH = Integer(1, 10**40)  # A tokenizer without a limit saves 10**30.
 _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+    "fill-mask": ("logits", "token_embeddings"),
 }
 _TOKENIZER_SECTIONS = ("tokenizer_args", "processor_kwargs")
 _TRANSFORMER_KEYS = {

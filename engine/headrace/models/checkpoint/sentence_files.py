@@ -80,6 +80,8 @@ def read_modules(folder: Path) -> list[Module]:
 
     modules = []
     for entry, (package, _, kind), module_path in zip(entries, classes, paths, strict=True):
+        if kind == "MLMTransformer":
+            kind = "Transformer"
         Settings("modules.json", entry).allow_only(("idx", "name", "path", "type", "kwargs"))
         if package.partition(".")[0] != "sentence_transformers":
             raise StartupError(f"modules.json has {entry['type']}, which is the checkpoint's own code, and is not run")

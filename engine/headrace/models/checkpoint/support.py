@@ -8,20 +8,19 @@ from typing import Any
 
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.quantization_config import check_quantization, quantization_of
-from headrace.models.families.decoders import FAMILIES, VISION_LANGUAGE_FAMILIES
-from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
+from headrace.models.families.decoders import FAMILIES
+from headrace.models.families.encoder_decoders import ENCODER_DECODERS
+from headrace.models.families.encoders import ENCODERS
+from headrace.models.families.multimodal import MULTIMODAL_FAMILIES
+from headrace.models.families.spec import SEQUENCE_CLASSIFICATION, TOKEN_CLASSIFICATION
 
-NATIVE = FAMILIES | VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS | ENCODERS
+NATIVE = FAMILIES | MULTIMODAL_FAMILIES | ENCODER_DECODERS | ENCODERS
 """By model type, every family that runs on Headrace's own layers."""
 
 _CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "LMHead", "GenerationDecoder")
 _OLD_T5_SUFFIX = "WithLMHeadModel"
-# By model type, these are the suffixes that a supported architecture's name may have, besides the causal ones.
-_ARCHITECTURE_SUFFIXES = (
-    dict.fromkeys(FAMILIES, ("Model",))
-    | dict.fromkeys(VISION_LANGUAGE_FAMILIES | ENCODER_DECODERS, ("ForConditionalGeneration", _OLD_T5_SUFFIX))
-    | dict.fromkeys(ENCODERS, ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"))
-)
+_TASKS = {"ForSequenceClassification": SEQUENCE_CLASSIFICATION, "ForTokenClassification": TOKEN_CLASSIFICATION}
+_ENCODER_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", *_TASKS)
 
 
 def architectures_of(config: Mapping[str, Any]) -> list[str]:
@@ -36,20 +35,38 @@ def is_causal_lm(config: Mapping[str, Any]) -> bool:
     )
 
 
+def task_of(config: Mapping[str, Any]) -> str | None:
+    """Returns the task of the classifier that the checkpoint names, if it names one."""
+    return next((task for name in architectures_of(config) for end, task in _TASKS.items() if name.endswith(end)), None)
+
+
+def names_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint names a model of text that gives hidden states or labels, and no next token."""
+    architectures = architectures_of(config)
+    if is_causal_lm(config) or not any(name.endswith(_ENCODER_SUFFIXES) for name in architectures):
+        return False
+    if any(name.endswith("EncoderModel") for name in architectures):
+        return "vocab_size" in config
+    family = config.get("model_type")
+    if config.get("is_encoder_decoder") or family in ENCODER_DECODERS:
+        return False
+    return family in FAMILIES or family in ENCODERS or "vocab_size" in config
+
+
 def only_encodes(config: Mapping[str, Any]) -> bool:
     """Whether the model is an encoder, or a decoder that lacks its head or attends in both directions."""
     family = config.get("model_type")
-    architectures = architectures_of(config)
-    has_head = not architectures or any(name.endswith(_CAUSAL_SUFFIXES) for name in architectures)
-    return (family in ENCODERS and not is_causal_lm(config)) or (
-        family in FAMILIES and (not has_head or config.get("is_causal") is False)
-    )
+    is_bidirectional = config.get("is_causal") is False or config.get("use_bidirectional_attention") is True
+    if family in FAMILIES and is_bidirectional:
+        return True
+    return names_encoder(config) or (family in ENCODERS and not is_causal_lm(config))
 
 
 def wraps_language_model(config: Mapping[str, Any]) -> bool:
     """Whether the checkpoint holds a decoder beside towers for other media."""
     is_composite = any(name.endswith("ForConditionalGeneration") for name in architectures_of(config))
-    return is_composite and "text_config" in config and not config.get("is_encoder_decoder")
+    has_decoder = "text_config" in config or config.get("model_type") in MULTIMODAL_FAMILIES
+    return is_composite and has_decoder and not config.get("is_encoder_decoder")
 
 
 def own_classes(config: Mapping[str, Any]) -> dict[str, str]:
@@ -65,7 +82,7 @@ def unsupported(config: Mapping[str, Any], cause: str = "") -> StartupError:
     reason = f", since {cause}" if cause else ""
     return StartupError(
         f"the architecture {', '.join(architectures_of(config)) or family} (model_type {family!r}) is not supported"
-        f"{reason}; Headrace serves causal language models, "
+        f"{reason}; Headrace serves causal language models, text encoders, "
         f"and these types: {', '.join(sorted(NATIVE))}"
     )
 
@@ -75,8 +92,11 @@ def check_supported(config: Mapping[str, Any]) -> None:
     architectures = architectures_of(config)
     if not isinstance(family, str):
         raise unsupported(config)
-    has_known_head = any(name.endswith(_ARCHITECTURE_SUFFIXES.get(family, ())) for name in architectures)
-    if architectures and not (has_known_head or is_causal_lm(config) or wraps_language_model(config)):
+    is_encoder_decoder = family in ENCODER_DECODERS and any(
+        name.endswith(("ForConditionalGeneration", _OLD_T5_SUFFIX)) for name in architectures
+    )
+    is_known = is_encoder_decoder or names_encoder(config) or is_causal_lm(config) or wraps_language_model(config)
+    if architectures and not is_known:
         raise unsupported(config)
     if quantization := quantization_of(config):
         check_quantization(quantization)

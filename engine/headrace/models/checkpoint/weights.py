@@ -168,6 +168,10 @@ class DigestedWeights:
             self._digests.add(digest.digest())
         return tensor
 
+    def note(self, name: str, shape: tuple[int, ...]) -> None:
+        """Records a weight that has no part in the digest."""
+        self.shapes[name] = shape
+
     def read_quantized(self, name: str, shape: tuple[int, ...]) -> QuantizedMatrix | None:
         matrix = self._source.read_quantized(name, shape)
         if matrix is not None:

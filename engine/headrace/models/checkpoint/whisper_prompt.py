@@ -5,12 +5,16 @@ from typing import Any
 
 from headrace.base.messages import show
 from headrace.base.option_types import is_integer
+from headrace.protocol.model_info import TimestampRules, TranscriptionInfo
 
-APPLIED = {"language", "task", "lang_to_id", "task_to_id", "forced_decoder_ids", "no_timestamps_token_id"}
-# These keys matter only with timestamps, with several segments or with several temperatures.
+APPLIED = {
+    *("language", "task", "lang_to_id", "task_to_id", "forced_decoder_ids", "no_timestamps_token_id"),
+    *("max_initial_timestamp_index", "prev_sot_token_id", "condition_on_prev_tokens"),
+}
+# These keys matter only with timestamps for words, or with several temperatures.
 HARMLESS = {
-    *("is_multilingual", "alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id", "num_frames"),
-    *("condition_on_prev_tokens", "prompt_condition_type", "force_unique_generate_call", "return_token_timestamps"),
+    *("is_multilingual", "alignment_heads", "num_frames"),
+    *("prompt_condition_type", "force_unique_generate_call", "return_token_timestamps"),
     *("compression_ratio_threshold", "logprob_threshold"),
 }
 UNSUPPORTED = {"return_timestamps", "no_speech_threshold"}
@@ -44,6 +48,30 @@ def transcript_opening(settings: Mapping[str, Any], model_config: Mapping[str, A
     if no_timestamps is not None and opening[-1:] != [[no_timestamps]]:
         opening.append([no_timestamps])
     return opening
+
+
+def transcription_info(settings: Mapping[str, Any], eos_token_ids: list[int]) -> TranscriptionInfo:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    def integer(key: str) -> int | None:
+        value = settings.get(key)
+        if value is not None and not is_integer(value):
+            raise ValueError(f"{key} must be an integer, not {show(value)}")
+        return value
+
+    by_code = {token.strip("<|>"): token_id for token, token_id in _ids_by_name(settings, "lang_to_id").items()}
+    by_name = {name: by_code[code] for name, code in TO_LANGUAGE_CODE.items() if code in by_code}
+    timestamps = None
+    if (no_timestamps_id := integer("no_timestamps_token_id")) is not None and eos_token_ids:
+        timestamps = TimestampRules(no_timestamps_id, eos_token_ids[0], integer("max_initial_timestamp_index"))
+    return TranscriptionInfo(
+        timestamps,
+        language_ids=by_code | by_name,
+        task_ids=dict(_ids_by_name(settings, "task_to_id")),
+        earlier_text_id=integer("prev_sot_token_id"),
+        returns_timestamps=bool(settings.get("return_timestamps")),
+        conditions_on_earlier_windows=bool(settings.get("condition_on_prev_tokens")),
+    )
 
 
 def _ids_by_name(settings: Mapping[str, Any], key: str) -> Mapping[str, int]:

@@ -21,26 +21,30 @@ _ACCEPTED = {
     "They describe the file, or are applied before the config is built.": """
         architectures model_type transformers_version transformers_weights auto_map quantization_config dtype""",
     "They only matter in training.": """
-        .*dropout.* .*_pdrop .*_layerdrop initializer_(range|factor) init_std router_aux_loss_coef router_jitter_noise
+        .*dropout.* .*_pdrop .*_layerdrop initializer_(range|factor|cutoff_factor) init_std
+        router_aux_loss_coef router_jitter_noise
         apply_spec_augment mask_(time|feature)_.* problem_type time_step_(min|max|floor) rescale_prenorm_residual""",
     "They change how transformers computes or packs a result, but not its value.": """
         use_cache return_dict output_hidden_states output_router_logits chunk_size_feed_forward pretraining_tp
         reorder_and_upcast_attn embedding_size (mamba_)?chunk_size use_mamba_kernels mamba_ssm_cache_dtype
-        residual_in_fp32 moe_shared_expert_overlap num_logits_to_keep""",
+        residual_in_fp32 moe_shared_expert_overlap num_logits_to_keep deterministic_flash_attn reference_compile
+        sparse_pred(iction|_ignore_index)""",
     "They belong to heads and inputs that are not served.": """
         id2label label2id summary_.* classifier_proj_size use_weighted_layer_sum median_filter_width
-        add_cross_attention num_mtp_layers num_nextn_predict_layers mtp_layers_block_type mtp_layer_types""",
+        add_cross_attention num_mtp_layers num_nextn_predict_layers mtp_layers_block_type mtp_layer_types
+        classifier_(activation|pooling)""",
+    "A head's bias is applied if the checkpoint has it.": "(classifier|decoder)_bias",
     "Every family that has a head to untie reads it.": "tie_word_embeddings",
     "The config class has folded them into keys that the family reads.": """
         use_sliding_window max_window_layers sliding_window_pattern feed_forward_proj rope_theta rope_local_base_freq
         partial_rotary_factor original_max_position_embeddings no_rope_layer_interval interleave_moe_layer_step
-        full_attn_idxs full_attention_interval expand number_of_conv_states""",
+        full_attn_idxs full_attention_interval global_attn_every_n_layers expand number_of_conv_states""",
     "The generation config's reader applies them.": """
-        (bos|eos|pad|decoder_start|forced_bos|forced_eos)_token_id (begin_)?suppress_tokens""",
+        (bos|eos|pad|cls|sep|decoder_start|forced_bos|forced_eos)_token_id (begin_)?suppress_tokens""",
     "transformers' own towers, projectors and processor apply them.": """
         vision_config vision_feature_(layer|select_strategy) image_seq_length mm_tokens_per_image scale_factor
         (image|video|audio|bo[ia]|eo[ia]|vision_start|vision_end)_token_(id|index) projector_hidden_act audio_config
-        multimodal_projector_bias spatial_merge_size projection_(hidden_size|layer_norm_eps)""",
+        multimodal_projector_bias spatial_merge_size projection_(hidden_size|layer_norm_eps) timestamp_token_id""",
 }
 _ACCEPTED_KEY = re.compile("|".join(pattern for patterns in _ACCEPTED.values() for pattern in patterns.split()))
 

@@ -17,7 +17,8 @@ from headrace.models.checkpoint.quantization_config import quantization_of
 from headrace.models.checkpoint.support import NATIVE, is_causal_lm, only_encodes
 from headrace.models.families.config_keys import RecordingConfig, check_keys
 from headrace.models.families.decoders import READ_AS
-from headrace.models.families.encoders import ENCODER_DECODERS, ENCODERS
+from headrace.models.families.encoder_decoders import ENCODER_DECODERS
+from headrace.models.families.encoders import ENCODERS, with_task_head
 from headrace.models.families.gathered_modules import GatheredAttentionSpec, LatentAttentionSpec
 from headrace.models.families.spec import DecoderSpec, NotNativeError
 from headrace.models.layers import positions
@@ -72,8 +73,11 @@ def _config_error(source: object, cause: object) -> StartupError:
     return StartupError(f"cannot use {source}: {' '.join(str(cause).split())}")
 
 
-def describe_decoder(raw_config: dict[str, Any], source: object = "the config") -> DecoderSpec:
-    """Raises `NotNativeError` if Headrace's layers would not compute what transformers does with this config."""
+def describe_decoder(raw_config: dict[str, Any], source: object = "the config", task: str | None = None) -> DecoderSpec:
+    """Raises `NotNativeError` if Headrace's layers would not compute what transformers does with this config.
+
+    With a `task`, the model has the head for that.
+    """
     if raw_config["model_type"] not in NATIVE:
         raise NotNativeError(f"Headrace has no layers of its own for {raw_config['model_type']}")
     if raw_config["model_type"] in ENCODERS | ENCODER_DECODERS and is_causal_lm(raw_config):
@@ -84,6 +88,8 @@ def describe_decoder(raw_config: dict[str, Any], source: object = "the config") 
     try:
         recording = RecordingConfig(config)
         spec = NATIVE[config.model_type](recording)
+        if task is not None:
+            spec = with_task_head(spec, recording, task)
         _check_sizes(spec)
         ignored = check_keys(recording)
         if spec.rope_config is not None:

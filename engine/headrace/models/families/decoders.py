@@ -1,7 +1,6 @@
-"""The families of decoders by model type, alone and under a vision tower."""
+"""The families of decoders by model type."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from headrace.models.families import (
@@ -25,8 +24,7 @@ from headrace.models.families import (
     qwen_hybrid,
     smollm,
 )
-from headrace.models.families.reading import is_causal
-from headrace.models.families.spec import DecoderSpec, NotNativeError
+from headrace.models.families.spec import DecoderSpec
 
 FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "deepseek_v2": deepseek.describe_v2,
@@ -76,48 +74,3 @@ READ_AS = {"kimi_k2": "deepseek_v3"}
 
 SAVED_PREFIXES = {"kimi_k25": ("language_model.model.blocks.", "language_model.model.layers.")}
 """For a type that transformers saves under other names than its publisher, this has both prefixes in that order."""
-
-
-def _vision_language_model(config: Any) -> DecoderSpec:
-    """Describes the language model of a checkpoint that also holds a vision tower."""
-    family = config.text_config.model_type
-    if family not in FAMILIES:
-        raise NotNativeError(f"the language model of type {family!r} is not supported under {config.model_type}")
-    spec = FAMILIES[family](config.text_config)
-    if not (spec.causal and is_causal(config)):
-        raise NotNativeError(f"is_causal false is not supported under {config.model_type}")
-    return replace(
-        spec,
-        names=replace(spec.names, prefixes=("model.text_model.", "language_model.model.", "model.language_model.")),
-        tied_embeddings=spec.tied_embeddings or config.tie_word_embeddings,
-        sees_images=True,
-        # transformers puts a plain head on the language model's layers, without that family's scale or cap.
-        logit_scale=1.0,
-        logit_cap=0.0,
-    )
-
-
-def _language_model_only(config: Any) -> DecoderSpec:
-    return replace(_vision_language_model(config), sees_images=False)
-
-
-def _capped_language_model(config: Any) -> DecoderSpec:
-    return replace(_language_model_only(config), logit_cap=config.text_config.final_logit_softcapping or 0.0)
-
-
-VISION_LANGUAGE_FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
-    "gemma3": _language_model_only,
-    "gemma4": _capped_language_model,
-    "gemma4_unified": _capped_language_model,
-    "idefics3": _vision_language_model,
-    "kimi_k25": _language_model_only,
-    "llama4": _language_model_only,
-    "llava": _vision_language_model,
-    "mistral3": _language_model_only,
-    "qwen3_5": _language_model_only,
-    "qwen3_5_moe": _language_model_only,
-    "qwen4": _language_model_only,
-    "qwen4_exp": _language_model_only,
-    "qwen4_moe": _language_model_only,
-    "smolvlm": _vision_language_model,
-}

@@ -11,6 +11,8 @@ class PerLayerEmbeddingSpec:
     width: int
     vocab_size: int
     activation: str
+    media_token_id: int = 0
+    """The id that is looked up for the tokens of images and audio."""
 
     def num_parameters(self, hidden_size: int) -> int:
         return self.width * (self.vocab_size + 3 * hidden_size)

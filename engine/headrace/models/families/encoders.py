@@ -1,201 +1,219 @@
-"""The families that have an encoder, either alone or before a decoder."""
+"""The families that are an encoder alone, with the heads that each has for its tasks."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from headrace.base.errors import StartupError
-from headrace.models.families.modules import AttentionSpec, Block, CrossAttentionSpec, Layer, MlpSpec, ModuleSpec
-from headrace.models.families.spec import DecoderSpec, WeightNames, activation_of
+from headrace.models.families.modules import AttentionSpec, Block, Layer, MlpSpec, Rope
+from headrace.models.families.reading import by_layer_type, for_each_layer, max_rope_positions
+from headrace.models.families.spec import (
+    FILL_MASK,
+    SEQUENCE_CLASSIFICATION,
+    TOKEN_CLASSIFICATION,
+    DecoderSpec,
+    NotNativeError,
+    TaskHead,
+    WeightNames,
+    activation_of,
+)
 
-_T5_MAX_POSITIONS = 2**14  # T5's positions are relative, so the model itself sets no limit.
+_BERT_NAMES = WeightNames(
+    prefixes=("bert.", "roberta."),
+    embedding=("embeddings.word_embeddings",),
+    position_embedding="embeddings.position_embeddings",
+    type_embedding="embeddings.token_type_embeddings",
+    embedding_norm="embeddings.LayerNorm",
+    layer="encoder.layer.{}.",
+    final_norm=None,
+)
+_MPNET_BUCKETS = (32, 128)
+_MPNET_POSITION_OFFSET = 2
 
 
-def _bert(
-    config: Any, classifier: tuple[str, str] = ("pooler.dense", "classifier"), position_offset: int = 0
-) -> DecoderSpec:
-    for key, supported in (("is_decoder", False), ("is_causal", False), ("position_embedding_type", "absolute")):
-        value = getattr(config, key, supported)
-        if value != supported:
-            raise StartupError(
-                f"{key} is {value!r}, but {config.model_type} is supported only as an encoder with absolute positions"
-            )
-    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    names = WeightNames(
-        prefixes=("bert.", "roberta."),
-        embedding=("embeddings.word_embeddings",),
-        position_embedding="embeddings.position_embeddings",
-        type_embedding="embeddings.token_type_embeddings",
-        embedding_norm="embeddings.LayerNorm",
-        layer="encoder.layer.{}.",
-        final_norm=None,
-        classifier=classifier if classifies else (),
-    )
+def _encoder(config: Any, layers: tuple[Layer, ...], names: WeightNames, norm_eps: float) -> DecoderSpec:
+    for key in ("is_decoder", "is_causal"):
+        if value := getattr(config, key, False):
+            raise StartupError(f"{key} is {value!r}, but {config.model_type} is supported only as an encoder")
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        layers=(_bert_layer(config),) * config.num_hidden_layers,
-        max_positions=config.max_position_embeddings - position_offset,
-        norm_eps=config.layer_norm_eps,
+        layers=layers,
+        max_positions=config.max_position_embeddings,
+        norm_eps=norm_eps,
         tied_embeddings=True,
         names=names,
         causal=False,
         generates=False,
-        position_offset=position_offset,
-        token_types=config.type_vocab_size,
-        num_labels=config.num_labels if classifies else 0,
         norm_bias=True,
     )
 
 
-def _bert_layer(config: Any) -> Layer:
+def _attention(config: Any, qkv: tuple[str, ...], out: str, has_bias: bool = True) -> AttentionSpec:
     num_heads = config.num_attention_heads
     head_dim = config.hidden_size // num_heads
-    attention = AttentionSpec(
-        num_heads=num_heads,
-        num_kv_heads=num_heads,
-        head_dim=head_dim,
-        scale=head_dim**-0.5,
-        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
-        out="attention.output.dense",
-        qkv_bias=True,
-        out_bias=True,
-    )
+    return AttentionSpec(num_heads, num_heads, head_dim, head_dim**-0.5, qkv, out, qkv_bias=has_bias, out_bias=has_bias)
+
+
+def _bert_mlp(config: Any) -> Block:
     activation = activation_of(config, "hidden_act")
     mlp = MlpSpec(config.intermediate_size, activation, ("intermediate.dense",), "output.dense", gated=False, bias=True)
-    return Block(attention, residual_norm="attention.output.LayerNorm"), Block(mlp, residual_norm="output.LayerNorm")
+    return Block(mlp, residual_norm="output.LayerNorm")
+
+
+def _bert(config: Any) -> DecoderSpec:
+    if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
+        raise StartupError(
+            f"position_embedding_type is {kind!r}, but {config.model_type} is supported only with absolute positions"
+        )
+    qkv = ("attention.self.query", "attention.self.key", "attention.self.value")
+    attention = Block(_attention(config, qkv, "attention.output.dense"), residual_norm="attention.output.LayerNorm")
+    layers = ((attention, _bert_mlp(config)),) * config.num_hidden_layers
+    return replace(_encoder(config, layers, _BERT_NAMES, config.layer_norm_eps), token_types=config.type_vocab_size)
+
+
+def _skipping_positions(spec: DecoderSpec, offset: int) -> DecoderSpec:
+    return replace(spec, position_offset=offset, max_positions=spec.max_positions - offset)
 
 
 def _roberta(config: Any) -> DecoderSpec:
-    return _bert(config, ("classifier.dense", "classifier.out_proj"), position_offset=config.pad_token_id + 1)
+    return _skipping_positions(_bert(config), config.pad_token_id + 1)
 
 
-def _t5(config: Any) -> DecoderSpec:
-    return replace(
-        _t5_stack(config, "decoder", config.num_decoder_layers),
-        encoder=_t5_stack(config, "encoder", config.num_layers),
-        logit_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
+def _mpnet(config: Any) -> DecoderSpec:
+    if config.relative_attention_num_buckets != _MPNET_BUCKETS[0]:
+        raise NotNativeError(f"relative_attention_num_buckets is supported only as {_MPNET_BUCKETS[0]}")
+    qkv = tuple(f"attention.attn.{projection}" for projection in "qkv")
+    attention = Block(_attention(config, qkv, "attention.attn.o"), residual_norm="attention.LayerNorm")
+    layers = ((attention, _bert_mlp(config)),) * config.num_hidden_layers
+    names = replace(
+        _BERT_NAMES, prefixes=("mpnet.",), type_embedding=None, relative_bias="encoder.relative_attention_bias"
     )
+    spec = replace(_encoder(config, layers, names, config.layer_norm_eps), relative_buckets=_MPNET_BUCKETS)
+    return _skipping_positions(spec, _MPNET_POSITION_OFFSET)
 
 
-def _t5_stack(config: Any, side: str, num_layers: int) -> DecoderSpec:
-    """`side` is "encoder" or "decoder"."""
+def _distilbert(config: Any) -> DecoderSpec:
+    _ = config.sinusoidal_pos_embds  # It decides only how the stored table of positions was initialized.
+    qkv = tuple(f"attention.{projection}_lin" for projection in "qkv")
+    attention = Block(_attention(config, qkv, "attention.out_lin"), residual_norm="sa_layer_norm")
+    activation = activation_of(config, "activation")
+    mlp = MlpSpec(config.hidden_dim, activation, ("ffn.lin1",), "ffn.lin2", gated=False, bias=True)
+    layers = ((attention, Block(mlp, residual_norm="output_layer_norm")),) * config.n_layers
+    names = replace(_BERT_NAMES, prefixes=("distilbert.",), type_embedding=None, layer="transformer.layer.{}.")
+    return _encoder(config, layers, names, norm_eps=1e-12)
+
+
+def _modernbert(config: Any) -> DecoderSpec:
+    attention = _attention(config, ("attn.Wqkv",), "attn.Wo", config.attention_bias)
+    activation = activation_of(config, "hidden_activation")
+    mlp = Block(MlpSpec(config.intermediate_size, activation, ("mlp.Wi",), "mlp.Wo", bias=config.mlp_bias), "mlp_norm")
+    radii = by_layer_type(config, {"full_attention": None, "sliding_attention": config.local_attention // 2})
+    ropes = for_each_layer(config, "layer_types", Rope)
+    layers = tuple(
+        # The first layer has no norm of its own, since it follows that of the embeddings.
+        (Block(replace(attention, radius=radius, rope=rope), "attn_norm" if index else None), mlp)
+        for index, (radius, rope) in enumerate(zip(radii, ropes, strict=True))
+    )
     names = WeightNames(
-        prefixes=("",),
-        embedding=_embedding_names(side),
-        relative_bias=f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
-        layer=side + ".block.{}.",
-        final_norm=f"{side}.final_layer_norm",
+        embedding=("embeddings.tok_embeddings",), embedding_norm="embeddings.norm", final_norm="final_norm"
     )
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.d_model,
-        layers=(_t5_layer(config, side),) * num_layers,
-        max_positions=_T5_MAX_POSITIONS,
-        norm_eps=config.layer_norm_epsilon,
-        tied_embeddings=True,
-        names=names,
-        default_length=getattr(config, "n_positions", 512),
-        causal=side == "decoder",
-        relative_buckets=(config.relative_attention_num_buckets, config.relative_attention_max_distance),
-    )
-
-
-def _t5_layer(config: Any, side: str) -> Layer:
-    def attention(module: str) -> AttentionSpec:
-        qkv = tuple(f"{module}.{projection}" for projection in "qkv")
-        return AttentionSpec(config.num_heads, config.num_heads, config.d_kv, scale=1.0, qkv=qkv, out=f"{module}.o")
-
-    modules: list[ModuleSpec] = [attention("layer.0.SelfAttention")]
-    if side == "decoder":
-        modules.append(CrossAttentionSpec(attention("layer.1.EncDecAttention")))
-    mlp = f"layer.{len(modules)}.DenseReluDense"
-    up = (f"{mlp}.wi_0", f"{mlp}.wi_1") if config.is_gated_act else (f"{mlp}.wi",)
-    modules.append(MlpSpec(config.d_ff, activation_of(config, "dense_act_fn"), up, f"{mlp}.wo", config.is_gated_act))
-    return tuple(Block(module, input_norm=f"layer.{index}.layer_norm") for index, module in enumerate(modules))
-
-
-def _bart(config: Any) -> DecoderSpec:
-    return replace(_bart_stack(config, "decoder"), encoder=_bart_stack(config, "encoder"))
-
-
-def _bart_stack(config: Any, side: str) -> DecoderSpec:
-    modules = _bart_like_modules(config, side, has_key_bias=True)
-    layer = tuple(Block(module, residual_norm=norm) for norm, module in modules.items())
-    spec = _bart_like_stack(config, side, layer, config.max_position_embeddings)
+    spec = _encoder(config, layers, replace(names, head=("decoder",)), config.norm_eps)
     return replace(
         spec,
-        names=replace(spec.names, embedding_norm=f"{side}.layernorm_embedding", final_norm=None),
-        position_offset=2,
-        embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
+        rope_config=config,
+        max_positions=max_rope_positions(config),
+        norm_bias=config.norm_bias,
+        centers_norms=True,
     )
 
 
-def _whisper(config: Any) -> DecoderSpec:
-    encoder = _whisper_stack(config, "encoder", config.max_source_positions)
-    decoder = _whisper_stack(config, "decoder", config.max_target_positions)
-    return replace(decoder, encoder=replace(encoder, mel_bins=config.num_mel_bins))
-
-
-def _whisper_stack(config: Any, side: str, max_positions: int) -> DecoderSpec:
-    modules = _bart_like_modules(config, side, has_key_bias=False)
-    layer = tuple(Block(module, input_norm=norm) for norm, module in modules.items())
-    spec = _bart_like_stack(config, side, layer, max_positions)
-    return replace(spec, names=replace(spec.names, final_norm=f"{side}.layer_norm"))
-
-
-def _bart_like_stack(config: Any, side: str, layer: Layer, max_positions: int) -> DecoderSpec:
-    """Describes what BART and Whisper share. `side` is "encoder" or "decoder"."""
-    names = WeightNames(
-        embedding=_embedding_names(side),
-        position_embedding=f"{side}.embed_positions",
-        layer=side + ".layers.{}.",
-        head=("lm_head", "proj_out"),
+def _nomic_bert(config: Any) -> DecoderSpec:
+    attention = replace(
+        _attention(config, ("attn.Wqkv",), "attn.out_proj", has_bias=False),
+        head_dim=config.head_dim,
+        scale=config.head_dim**-0.5,
+        rope=Rope(),
     )
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.d_model,
-        layers=(layer,) * getattr(config, f"{side}_layers"),
-        max_positions=max_positions,
-        norm_eps=1e-5,
-        tied_embeddings=config.tie_word_embeddings,
-        names=names,
-        causal=side == "decoder",
-        norm_bias=True,
+    mlp = MlpSpec(config.intermediate_size, activation_of(config, "hidden_act"), ("mlp.fc12", "mlp.fc11"), "mlp.fc2")
+    layer = Block(attention, residual_norm="norm1"), Block(mlp, residual_norm="norm2")
+    names = replace(
+        _BERT_NAMES,
+        prefixes=("nomic_bert.",),
+        position_embedding=None,
+        embedding_norm="emb_ln",
+        layer="encoder.layers.{}.",
+    )
+    spec = _encoder(config, (layer,) * config.num_hidden_layers, names, config.layer_norm_eps)
+    return replace(
+        spec, rope_config=config, max_positions=max_rope_positions(config), token_types=config.type_vocab_size
     )
 
 
-def _bart_like_modules(config: Any, side: str, has_key_bias: bool) -> dict[str, ModuleSpec]:
-    """Returns the modules of a layer in order, each by the name of its norm."""
-    num_heads = getattr(config, f"{side}_attention_heads")
-    head_dim = config.d_model // num_heads
-
-    def attention(module: str) -> AttentionSpec:
-        return AttentionSpec(
-            num_heads=num_heads,
-            num_kv_heads=num_heads,
-            head_dim=head_dim,
-            scale=head_dim**-0.5,
-            qkv=tuple(f"{module}.{projection}_proj" for projection in "qkv"),
-            out=f"{module}.out_proj",
-            qkv_bias=True,
-            key_bias=has_key_bias,
-            out_bias=True,
-        )
-
-    modules: dict[str, ModuleSpec] = {"self_attn_layer_norm": attention("self_attn")}
-    if side == "decoder":
-        modules["encoder_attn_layer_norm"] = CrossAttentionSpec(attention("encoder_attn"))
-    size = getattr(config, f"{side}_ffn_dim")
-    activation = activation_of(config, "activation_function")
-    modules["final_layer_norm"] = MlpSpec(size, activation, ("fc1",), "fc2", gated=False, bias=True)
-    return modules
+ENCODERS: dict[str, Callable[[Any], DecoderSpec]] = {
+    "bert": _bert,
+    "distilbert": _distilbert,
+    "modernbert": _modernbert,
+    "mpnet": _mpnet,
+    "nomic_bert": _nomic_bert,
+    "roberta": _roberta,
+    "xlm-roberta": _roberta,
+}
 
 
-def _embedding_names(side: str) -> tuple[str, ...]:
-    """A checkpoint with tied embeddings may keep them under any one of these names."""
-    return f"{side}.embed_tokens", "shared", "decoder.embed_tokens", "encoder.embed_tokens"
+def _sequence_head(config: Any) -> TaskHead:
+    match config.model_type:
+        case "bert" | "nomic_bert":
+            return TaskHead(config.num_labels, dense="pooler.dense")
+        case "distilbert":
+            return TaskHead(config.num_labels, dense="pre_classifier", activation="relu")
+        case "modernbert":
+            if config.classifier_pooling not in ("cls", "mean"):
+                raise ValueError(f"classifier_pooling must be cls or mean, not {config.classifier_pooling!r}")
+            return replace(_token_head(config), pooling=config.classifier_pooling)
+        case "mpnet" | "roberta" | "xlm-roberta":
+            return TaskHead(config.num_labels, ("classifier.out_proj",), dense="classifier.dense")
+    return TaskHead(config.num_labels, ("score",), pooling="lasttoken")
 
 
-ENCODERS: dict[str, Callable[[Any], DecoderSpec]] = {"bert": _bert, "roberta": _roberta, "xlm-roberta": _roberta}
-ENCODER_DECODERS: dict[str, Callable[[Any], DecoderSpec]] = {"bart": _bart, "t5": _t5, "whisper": _whisper}
+def _token_head(config: Any) -> TaskHead:
+    head = TaskHead(config.num_labels, pooling=None)
+    if config.model_type != "modernbert":
+        return head
+    activation = activation_of(config, "classifier_activation")
+    return replace(head, dense="head.dense", activation=activation, norm="head.norm")
+
+
+def _masked_lm_head(config: Any, embedding: tuple[str, ...]) -> TaskHead:
+    """A projection that is tied to the embedding may not be stored again."""
+
+    def head(projection: str, dense: str, activation: str, norm: str, bias: str | None = None) -> TaskHead:
+        tied = embedding if config.tie_word_embeddings else ()
+        return TaskHead(config.vocab_size, (projection, *tied), dense, activation, norm, pooling=None, bias=bias)
+
+    match config.model_type:
+        case "bert" | "nomic_bert":
+            transform = "cls.predictions.transform"
+            activation = activation_of(config, "hidden_act")
+            bias = "cls.predictions.bias"
+            norm = "LayerNorm" if config.model_type == "bert" else "layer_norm"
+            return head("cls.predictions.decoder", f"{transform}.dense", activation, f"{transform}.{norm}", bias)
+        case "distilbert":
+            return head("vocab_projector", "vocab_transform", activation_of(config, "activation"), "vocab_layer_norm")
+        case "modernbert":
+            return head("decoder", "head.dense", activation_of(config, "classifier_activation"), "head.norm")
+    return head("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm", "lm_head.bias")
+
+
+def with_task_head(spec: DecoderSpec, config: Any, task: str) -> DecoderSpec:
+    """Adds the head that transformers' class for the task has. Of the decoders' heads, only the scores' is known."""
+    if task == SEQUENCE_CLASSIFICATION:
+        head = _sequence_head(config)
+    elif config.model_type not in ENCODERS:
+        raise NotNativeError(f"Headrace has no layers of its own for {task} on {config.model_type}")
+    elif task == TOKEN_CLASSIFICATION:
+        head = _token_head(config)
+    else:
+        assert task == FILL_MASK
+        head = _masked_lm_head(config, spec.names.embedding)
+    return replace(spec, task=task, task_head=head, generates=False)

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3, which have a norm before and after each module."""
+"""Gemma 2, Gemma 3 and EmbeddingGemma, which have a norm before and after each module."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,8 @@ from headrace.models.families.spec import DecoderSpec, NotNativeError
 
 
 def describe_gemma2(config: Any) -> DecoderSpec:
+    if getattr(config, "use_bidirectional_attention", False):
+        raise NotNativeError("use_bidirectional_attention is not supported")
     attention = replace(_attention(config), cap=config.attn_logit_softcapping or 0.0)
     return _decoder(config, [replace(attention, window=window) for window in windows_by_layer(config)])
 
@@ -26,12 +28,13 @@ def describe_gemma3(config: Any) -> DecoderSpec:
     _ = config.attn_logit_softcapping  # transformers' layers for Gemma 3 read this key, but never apply it.
     attention = replace(_attention(config), qk_norm=QkNorm())
     pairs = zip(windows_by_layer(config), for_each_layer(config, "layer_types", Rope), strict=True)
+    if config.use_bidirectional_attention:
+        spec = _decoder(config, [replace(attention, radius=window, rope=rope) for window, rope in pairs])
+        return replace(spec, causal=False)
     return _decoder(config, [replace(attention, window=window, rope=rope) for window, rope in pairs])
 
 
 def _attention(config: Any) -> AttentionSpec:
-    if getattr(config, "use_bidirectional_attention", False):
-        raise NotNativeError("use_bidirectional_attention is not supported")
     return replace(llama.attention(config), scale=config.query_pre_attn_scalar**-0.5)
 
 

@@ -48,6 +48,7 @@ def _attention(config: Any, index: int, window: int | None) -> AttentionSpec:
         rope=Rope(kind, head_dim=config.per_layer_config[kind].head_dim),
         qk_norm=QkNorm(),
         window=window,
+        sees_whole_images=config.use_bidirectional_attention == "vision" and window is not None,
         normalizes_values=True,
         keys_are_values=config.attention_k_eq_v and window is None,
         kv_source=alike[-1] if index >= num_unshared else None,
@@ -80,4 +81,6 @@ def _per_layer_embedding(config: Any) -> PerLayerEmbeddingSpec | None:
         return None
     if vocab_size < config.vocab_size:
         raise ValueError("vocab_size_per_layer_input must be at least vocab_size")
-    return PerLayerEmbeddingSpec(width, vocab_size, activation_of(config, "hidden_activation"))
+    return PerLayerEmbeddingSpec(
+        width, vocab_size, activation_of(config, "hidden_activation"), config.pad_token_id or 0
+    )

@@ -72,6 +72,10 @@ class AttentionSpec:
     query_scaling: QueryScaling | None = None
     window: int | None = None
     """The most tokens that one attends to, or None for full attention."""
+    radius: int | None = None
+    """In an encoder, a token sees only so many tokens on each side of itself."""
+    sees_whole_images: bool = False
+    """Whether the tokens of an image attend to each other in both directions."""
     is_chunked: bool = False
     """Whether the window does not slide, so that a token sees only its own chunk of that many tokens."""
     cap: float = 0.0
@@ -130,6 +134,8 @@ class AttentionSpec:
     def check(self) -> None:
         if self.num_kv_heads < 1 or self.num_heads % self.num_kv_heads or self.head_dim % 2:
             raise ValueError("KV heads must divide the query heads, and head_dim must be even")
+        if self.radius is not None and self.radius < 0:
+            raise ValueError("sliding_window and local_attention must not be negative")
         if self.window is not None and self.window < 1:
             raise ValueError(f"{'attention_chunk_size' if self.is_chunked else 'sliding_window'} must be at least 1")
 
@@ -204,6 +210,8 @@ class ExpertLayout:
     """If the router and the experts each have an RMSNorm of their own, these name the scales of the two."""
     is_transposed: bool = False
     """Whether stacked matrices are stored as [experts, inputs, outputs]."""
+    may_be_transposed: bool = False
+    """Whether checkpoints exist in both orders, so that only the shapes tell."""
     is_interleaved: bool = False
     """Whether the outputs of stacked gate and up projections alternate."""
 

@@ -8,6 +8,10 @@ from headrace.base.errors import StartupError
 from headrace.models.families.embedding_modules import NgramSpec, PerLayerEmbeddingSpec
 from headrace.models.families.modules import AttentionSpec, Layer, MlpSpec, ModuleSpec, MoeSpec, state_sizes
 
+SEQUENCE_CLASSIFICATION = "sequence-classification"
+TOKEN_CLASSIFICATION = "token-classification"
+FILL_MASK = "fill-mask"
+
 
 class NotNativeError(StartupError):
     """Headrace's own layers cannot run the model, though those of transformers may."""
@@ -30,10 +34,36 @@ class WeightNames:
     """The prefix of a layer's weights."""
     final_norm: str | None = "norm"
     head: tuple[str, ...] = ("lm_head", "language_model.lm_head")
-    classifier: tuple[str, ...] = ()
-    """The classifier's two linear layers, which have a tanh between them."""
     transposed: bool = False
     """Whether the layers' matrices are stored as [inputs, outputs]."""
+
+
+@dataclass(frozen=True)
+class TaskHead:
+    """Turns hidden states into the logits of labels. It has a dense layer, its activation, a norm and a projection."""
+
+    width: int
+    projection: tuple[str, ...] = ("classifier",)
+    """The first of these modules that the checkpoint has is used. A bias is applied where there is one."""
+    dense: str | None = None
+    activation: str = "tanh"
+    norm: str | None = None
+    pooling: str | None = "cls"
+    """How a sequence's states are pooled before the head, or None if every token gets logits."""
+    bias: str | None = None
+    """The name of the projection's bias, if that may be stored outside its module."""
+
+
+@dataclass(frozen=True)
+class Towers:
+    """What a decoder takes from the towers that encode images, video and audio."""
+
+    mrope_axes: tuple[int, ...] = ()
+    """With multimodal RoPE, each frequency turns by one axis of a token's position: 0 is time, 1 height, 2 width."""
+    num_deepstack_layers: int = 0
+    """After each of so many first layers, further features of the tower are added to the tokens of an image."""
+    max_image_tokens: int | None = None
+    """In a longer image, transformers would let tokens see past their window, which the kernels cannot do."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +120,12 @@ class DecoderSpec:
     """The default of `max_model_len`, if the model was made for less than `max_positions`."""
     streams: Streams | None = None
     norm_bias: bool = False
+    centers_norms: bool = False
+    """Whether the norms are LayerNorms even if they have no bias."""
     causal: bool = True
     generates: bool = True
+    hides_later_tokens: bool = False
+    """Whether a model that runs as an encoder, on whole inputs, is a decoder inside."""
     norm_offset: float = 0.0
     """This is added to the norms' stored scales."""
     position_offset: int = 0
@@ -105,11 +139,13 @@ class DecoderSpec:
     """The soft cap on the logits, or 0 for none."""
     relative_buckets: tuple[int, int] | None = None
     """The number of buckets of T5's attention bias, and the distance from which all tokens share the last one."""
-    num_labels: int = 0
+    task: str | None = None
+    """The task, by transformers' name, whose logits the model gives in place of hidden states."""
+    task_head: TaskHead | None = None
     encoder: "DecoderSpec | None" = None
     mel_bins: int = 0
     """The height of the spectrogram, if this is an encoder that reads audio."""
-    sees_images: bool = False
+    towers: Towers | None = None
     foreign_config: str | None = None
     """The config as JSON if transformers' layers run the model, since the other fields then do not tell all."""
     own_cache: OwnCache | None = None
@@ -118,6 +154,10 @@ class DecoderSpec:
     def modules(self) -> Iterator[ModuleSpec]:
         """Yields the modules of all layers, without the encoder's."""
         return (block.module for layer in self.layers for block in layer)
+
+    @property
+    def num_labels(self) -> int:
+        return self.task_head.width if self.task_head else 0
 
     @property
     def num_layers(self) -> int:

@@ -60,6 +60,7 @@ class SelfAttention:
             bias=recorder.attention_bias,
             cap=spec.cap,
             sink_logits=self._sink_logits,
+            looks_ahead=spec.sees_whole_images and recorder.spec.towers is not None,
         )
         recorder.calls.append(attention)
         if gate is not None:
@@ -133,6 +134,8 @@ class SelfAttention:
 
     def _window(self, recorder: Recorder, rotation: torch.Tensor | None) -> ops.Window | None:
         """To the KV cache, a chunk is a sliding window of the same size, which holds all that a token can see."""
+        if self._spec.radius is not None:
+            return ops.Window(self._spec.radius + 1)
         size = recorder.context.kv_cache_spec.windows[self._layer]
         num_sinks = recorder.context.kv_cache_spec.sinks
         if not size:

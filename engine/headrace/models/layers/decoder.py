@@ -11,6 +11,7 @@ from headrace.models.layers.parts import Linear
 from headrace.models.layers.programs import VARIANTS, build_programs
 from headrace.models.layers.recorder import ForwardContext
 from headrace.models.layers.stack import LayerStack, StackRecorder
+from headrace.models.layers.task_head import LoadedTaskHead
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 
@@ -25,6 +26,9 @@ class Decoder:
         self._stack = LayerStack(spec, loader)
         self._encoder = LayerStack(spec.encoder, loader) if spec.encoder else None
         self._lm_head = self._load_lm_head(loader) if spec.generates and loader.shard.is_last else None
+        self._score_head = None
+        if spec.task_head and loader.shard.is_last:
+            self._score_head = LoadedTaskHead(spec.task_head, spec, loader)
 
     def _load_lm_head(self, loader: WeightLoader) -> Linear:
         spec = self.spec
@@ -51,12 +55,18 @@ class Decoder:
         logits = None
         if self._lm_head is not None:
             logits = self._compute_logits(self._lm_head, recorder, context.batch.limits.outputs)
+        states = recorder.states
+        if self._score_head is not None:
+            outputs = states[: context.batch.limits.outputs]
+            states = self._score_head.record(recorder.calls, outputs, ops.Rows.OUTPUTS, torch.float32)
         moe = moe_buffers(recorder) if self.spec.moe else None
         calls = self._shard.with_pipeline_calls(recorder.calls, recorder.carried, moe)
         return ForwardPass(
             programs=build_programs(self._kernels, calls, context.batch),
             inputs=recorder.inputs,
-            states=recorder.states,
+            states=states,
+            deepstack_inputs=recorder.deepstack_inputs,
+            rope_tables=recorder.rope_tables,
             logits=logits,
             routes=moe.routes if moe else None,
             expert_load=moe.expert_load if moe else None,

@@ -111,13 +111,21 @@ class WeightLoader:
         bias = None
         if spec.norm_bias:
             bias = self.kernels.vector(self.read(spec, f"{name}.{bias_name}", spec.hidden_size))
+        elif spec.centers_norms:
+            bias = self.kernels.vector(torch.zeros(spec.hidden_size))
         scale = self.read(spec, f"{name}.{scale_name}", spec.hidden_size)
         return parts.Norm(self.norm_scale(spec, scale), bias, spec.norm_eps)
 
-    def replicated_linear(self, spec: DecoderSpec, name: str, num_outputs: int) -> parts.Linear:
-        """Loads a linear layer with a bias that lies outside the stack. It is neither sharded nor quantized."""
-        weight = self.kernels.pack(self.read(spec, f"{name}.weight", num_outputs, spec.hidden_size))
-        return parts.Linear(weight, self.kernels.vector(self.read(spec, f"{name}.bias", num_outputs)))
+    def replicated_linear(
+        self, spec: DecoderSpec, modules: Sequence[str], num_outputs: int, other_bias: str | None = None
+    ) -> parts.Linear:
+        """Loads the first of these modules that the checkpoint has, with any bias. It is not sharded or quantized."""
+        name = stored_name(self.weights, spec, *(f"{module}.weight" for module in modules))
+        weight = self.kernels.pack(self.weights.read(name, (num_outputs, spec.hidden_size)))
+        bias_name = stored_name(self.weights, spec, f"{modules[0]}.bias", *filter(None, [other_bias]))
+        if bias_name not in self.weights:
+            return parts.Linear(weight)
+        return parts.Linear(weight, self.kernels.vector(self.weights.read(bias_name, (num_outputs,))))
 
     def matrix(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from headrace.base.errors import StartupError
 from headrace.models.families.modules import ExpertLayout, MoeSpec
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers import parts
@@ -204,7 +205,13 @@ class RoutedExperts:
         outputs = torch.arange(num_outputs)
         if names == layout.ups:
             outputs = _gates_first(outputs[None], layout)[0]
-        if layout.is_transposed:
+        is_transposed = layout.is_transposed
+        if layout.may_be_transposed:
+            try:
+                loader.read(names[0], num_experts, num_outputs, num_inputs)
+            except StartupError:
+                is_transposed = True
+        if is_transposed:
             shape = num_experts, num_inputs, num_outputs
             stacked = loader.model_loader.read_matrix(loader.model_spec, loader.prefix + names[0], *shape)
         else:

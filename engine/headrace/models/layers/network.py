@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.positions import RopeTable
 from headrace.models.layers.recorder import ForwardContext
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
@@ -22,7 +23,14 @@ class ForwardPass:
     inputs: torch.Tensor
     """The runner writes prompt embeddings here, in the rows of the tokens whose ids are past the vocabulary."""
     states: torch.Tensor
-    """For each output, the hidden state before the LM head, or an encoder's pooled vector."""
+    """For each output, the hidden state before the LM head, or a pooled vector, or a classifier's logits.
+
+    A model that classifies tokens has a row for each token instead.
+    """
+    deepstack_inputs: Sequence[torch.Tensor] = ()
+    """Each is added to the residual after one of the first layers. The runner keeps it zero except for images."""
+    rope_tables: Sequence[RopeTable] = ()
+    """The tables of multimodal RoPE."""
     logits: torch.Tensor | None = None
     routes: torch.Tensor | None = None
     """The chosen experts, with the shape [MoE layers, tokens, top-k]."""
@@ -33,7 +41,7 @@ class ForwardPass:
 
 
 class Network(Protocol):
-    """A model whose weights are loaded. `Decoder`, `Pooler`, `TransformersModel` and `OwnCacheModel` are such."""
+    """A model whose weights are loaded. `Decoder`, `Pooler` and the classes for transformers' layers are such."""
 
     spec: DecoderSpec
 

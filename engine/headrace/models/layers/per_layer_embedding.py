@@ -15,9 +15,18 @@ class PerLayerInputs:
     def __init__(self, spec: PerLayerEmbeddingSpec, loader: LayerLoader) -> None:
         self._spec = spec
         self.width = loader.model_spec.num_layers * spec.width
-        rows = LinearSlice.whole([spec.vocab_size], self.width) if loader.is_local else None
+        # An id past the model's vocabulary stands for an embedding, so the table must end there.
+        known_ids = (slice(0, loader.model_spec.vocab_size),)
+        rows = LinearSlice((spec.vocab_size,), known_ids, slice(0, self.width)) if loader.is_local else None
         names = ["embed_tokens_per_layer.weight"]
         self._table = loader.model_loader.matrix(loader.model_spec, names, [spec.vocab_size], self.width, rows)
+        self._scale = (spec.width / 2) ** 0.5
+        self._media_row = None
+        if loader.model_spec.towers and loader.is_local:
+            table = loader.model_loader.read_matrix(loader.model_spec, names[0], spec.vocab_size, self.width)
+            row = table[spec.media_token_id : spec.media_token_id + 1]
+            row = row if isinstance(row, torch.Tensor) else row.dequantize()
+            self._media_row = loader.kernels.vector(row.float() * self._scale, torch.float32)
         self._projection = loader.replicated("per-layer inputs", ["per_layer_model_projection"], [self.width])
         # The two terms of the sum each carry its factor.
         self._norm_scales = loader.head_scales("per_layer_projection_norm", 1, spec.width, factor=0.5**0.5)
@@ -28,9 +37,12 @@ class PerLayerInputs:
         looked_up = recorder.buffer("per-layer rows", self.width)
         # The projection is to be divided by the root of the hidden size, which matters to the norm only through eps.
         eps = recorder.spec.norm_eps * recorder.spec.hidden_size
+        if self._media_row is not None:
+            # The lookup leaves this row in place for the tokens of images and audio.
+            recorder.calls.append(ops.Multiply(self._media_row.expand_as(looked_up)[:, None], looked_up[:, None]))
         recorder.calls += [
             ops.NormRope(by_layer, by_layer, self._norm_scales, eps),
-            ops.Embed(self._table, looked_up, scale=(self._spec.width / 2) ** 0.5),
+            ops.Embed(self._table, looked_up, scale=self._scale),
             ops.Multiply(looked_up[:, None], inputs[:, None], accumulate=True),
         ]
 

@@ -1,5 +1,7 @@
 """Relative position encodings: RoPE, the scaling of queries, and T5's attention bias."""
 
+from dataclasses import dataclass
+
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -8,6 +10,20 @@ from headrace.models.families.spec import DecoderSpec, NotNativeError
 
 # `dynamic` changes its frequencies only past the trained length, and no two tokens are ever scored as that far apart.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+
+
+@dataclass(frozen=True)
+class RopeTable:
+    """A table by position, followed by a spare row for each token of a step.
+
+    A token of an image has a position on three axes. The runner puts its row together in its spare row.
+    """
+
+    values: torch.Tensor
+    axes: tuple[int, ...]
+    """For each column, the axis whose position it is read at."""
+    delay: int = 0
+    """Each position has the values of the one so many before it."""
 
 
 def frequencies(spec: DecoderSpec, length: int, rope: Rope) -> tuple[torch.Tensor, float]:

@@ -74,6 +74,7 @@ class Recorder:
         """The rows that the calls from here on cover."""
         self.attention_bias: torch.Tensor | None = None
         """The bias by distance that all layers add to their scores, if the model has one."""
+        self.rope_tables: list[positions.RopeTable] = []
         self._shared: dict[Hashable, Any] = {}
         self._state_offset = 0
 
@@ -97,7 +98,13 @@ class Recorder:
 
         def make() -> torch.Tensor:
             inv_freq, factor = positions.frequencies(self.spec, self.context.kv_cache_spec.max_length, rope)
-            return positions.cos_sin_cache(inv_freq, factor, self.limits.length).roll(delay, 0).to(self.kernels.device)
+            table = positions.cos_sin_cache(inv_freq, factor, self.limits.length).roll(delay, 0)
+            if not (self.spec.towers and self.spec.towers.mrope_axes):
+                return table.to(self.kernels.device)
+            table = torch.nn.functional.pad(table, (0, 0, 0, self.limits.tokens)).to(self.kernels.device)
+            axes = (*self.spec.towers.mrope_axes, *[0] * len(inv_freq))[: len(inv_freq)]
+            self.rope_tables.append(positions.RopeTable(table, 2 * axes, delay))
+            return table
 
         return self.shared((rope, delay), make)
 

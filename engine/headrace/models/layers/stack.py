@@ -112,6 +112,8 @@ class LayerStack:
     def buffer_bytes(self, num_tokens: int) -> int:
         buffers = {buffer for module in self.modules() for buffer in module.buffer_widths()}
         width = 4 * self.spec.hidden_size + sum(width for _, width in buffers)
+        if towers := self.spec.towers:
+            width += towers.num_deepstack_layers * self.spec.hidden_size
         if streams := self.spec.streams:
             width += 4 * streams.count * self.spec.hidden_size + streams.gate_rank
         return num_tokens * width * self.kernels.activation_dtype.itemsize
@@ -137,6 +139,10 @@ class StackRecorder(Recorder):
         if stack.relative_bias is not None:
             bias = positions.relative_attention_bias(self.spec, stack.relative_bias, self.limits.length)
             self.attention_bias = bias.to(self.kernels.device)
+        num_deepstack_layers = self.spec.towers.num_deepstack_layers if self.spec.towers else 0
+        self.deepstack_inputs = [
+            self.kernels.buffer(self.limits.tokens, self.spec.hidden_size).zero_() for _ in range(num_deepstack_layers)
+        ]
         self.states = self._forward(stack, outputs_only)
 
     def _forward(self, stack: LayerStack, outputs_only: bool) -> torch.Tensor:
@@ -145,8 +151,11 @@ class StackRecorder(Recorder):
         blocks = [block for layer in stack.layers for block in layer]
         # After the last module that needs all tokens, only those that get logits go on.
         last_full_block = next((block for block in reversed(blocks) if block.module.needs_all_tokens), blocks[0])
-        for block in blocks:
-            self._block(block, ends_with_outputs=outputs_only and block is last_full_block)
+        for index, layer in zip(self.shard.layers(self.spec), stack.layers, strict=True):
+            for block in layer:
+                self._block(block, ends_with_outputs=outputs_only and block is last_full_block)
+            if index < len(self.deepstack_inputs):
+                self._add_to_residual(self.deepstack_inputs[index])
         if stack.final_gate and self.shard.is_last:
             return stack.final_gate.read(self, self.residual)
         return self.normed(stack.final_norm, self.residual)
@@ -176,6 +185,11 @@ class StackRecorder(Recorder):
         block.connection.write(self, functools.partial(module.project, self, x), self.residual)
         if ends_with_outputs and not gathers_early:
             self._keep_outputs_only()
+
+    def _add_to_residual(self, x: torch.Tensor) -> None:
+        if self.rows == ops.Rows.OUTPUTS:
+            x = self._gather_outputs(x)
+        self.calls.append(ops.Multiply(x[:, None], self.residual[:, None], accumulate=True, rows=self.rows))
 
     def _keep_outputs_only(self) -> None:
         """Makes the rest of the pass compute only the tokens that get logits."""

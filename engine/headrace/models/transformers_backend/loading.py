@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+import transformers
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from headrace.api.layer_configs import LoadConfig
@@ -19,8 +20,16 @@ from headrace.models.checkpoint.support import own_classes, wraps_language_model
 from headrace.models.checkpoint.weights import Checkpoint
 from headrace.models.families.configs import build_config
 from headrace.models.families.reading import longrope_threshold
-from headrace.models.families.spec import DecoderSpec, NotNativeError
-from headrace.models.transformers_backend.modules import build_module
+from headrace.models.families.spec import (
+    FILL_MASK,
+    SEQUENCE_CLASSIFICATION,
+    TOKEN_CLASSIFICATION,
+    DecoderSpec,
+    NotNativeError,
+    Towers,
+)
+from headrace.models.transformers_backend.encoder import describe_encoder
+from headrace.models.transformers_backend.modules import build_module, multimodal_class
 from headrace.models.transformers_backend.own_cache_probing import describe_with_own_cache
 from headrace.models.transformers_backend.probing import UnreliableCacheError, describe_module
 from headrace.models.transformers_backend.stored_codes import StoredCodes
@@ -28,6 +37,12 @@ from headrace.models.transformers_backend.stored_codes import StoredCodes
 logger = logging.getLogger(__name__)
 
 _CAUSAL_CLASS = "AutoModelForCausalLM"
+_ENCODER_CLASSES = {
+    None: "AutoModel",
+    SEQUENCE_CLASSIFICATION: "AutoModelForSequenceClassification",
+    TOKEN_CLASSIFICATION: "AutoModelForTokenClassification",
+    FILL_MASK: "AutoModelForMaskedLM",
+}
 
 
 def load_module(
@@ -37,17 +52,14 @@ def load_module(
     try:
         runs_own_code = options.trust_remote_code and bool(own_classes(raw_config))
         config, model_class = _load_remote_code(raw_config, folder) if runs_own_code else _load_built_in(raw_config)
-        _reset_run_options(config)
-        codes = StoredCodes(model_class, config, weights)
-        tensors = {name: weights.stored(name) for name in weights if name not in codes.stored_names}
-        dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
-        dtype = min(dtypes, key=lambda candidate: candidate.itemsize, default=torch.float32)
-        module = build_module(model_class, config, tensors | codes.placeholders(dtype), dtype)
-        codes.install(module)
+        module = _build(model_class, config, weights)
     finally:
         weights.close()
 
     spec = _describe(module)
+    if wraps_language_model(raw_config) and not spec.own_cache:
+        # The module makes its own cosines and sines, so it needs only the three positions of each token.
+        spec = replace(spec, towers=Towers((0, 1, 2) if hasattr(module.base_model, "get_rope_index") else ()))
     # Stored KV blocks are found by these facts, so a new one may be added only where the arithmetic differs.
     facts = dict(raw_config)
     if runs_own_code and raw_config["model_type"] in CONFIG_MAPPING:
@@ -58,6 +70,48 @@ def load_module(
         else:
             spec = replace(spec, max_positions=min(threshold, spec.max_positions), default_length=None)
     return replace(spec, foreign_config=json.dumps(facts, sort_keys=True, default=str)), module
+
+
+def load_encoder(
+    raw_config: dict[str, Any], weights: Checkpoint, folder: Path | None, options: LoadConfig, task: str | None
+) -> tuple[DecoderSpec, Any]:
+    """Does what `load_module` does, for a model that gives hidden states, or the logits of its `task`."""
+    auto_name = _ENCODER_CLASSES[task]
+    try:
+        if options.trust_remote_code and auto_name in own_classes(raw_config):
+            config, model_class = _load_remote_code(raw_config, folder, auto_name)
+        else:
+            config = _built_in_config(raw_config)
+            model_class = _encoder_class(config, auto_name)
+        # sentence-transformers pools the hidden states, so a pooler that a masked language model lacks is not missed.
+        module = _build(model_class, config, weights, unused=() if task else ("pooler.",))
+    finally:
+        weights.close()
+    spec = describe_encoder(module, task)
+    return replace(spec, foreign_config=json.dumps(raw_config, sort_keys=True, default=str)), module
+
+
+def _build(model_class: Any, config: Any, weights: Checkpoint, unused: tuple[str, ...] = ()) -> Any:
+    _reset_run_options(config)
+    codes = StoredCodes(model_class, config, weights)
+    tensors = {name: weights.stored(name) for name in weights if name not in codes.stored_names}
+    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1 and tensor.is_floating_point()}
+    dtype = min(dtypes, key=lambda candidate: candidate.itemsize, default=torch.float32)
+    module = build_module(model_class, config, tensors | codes.placeholders(dtype), dtype, unused)
+    codes.install(module)
+    return module
+
+
+def _encoder_class(config: Any, auto_name: str) -> Any:
+    """An encoder-decoder's type, such as T5's, has a class for its encoder alone."""
+    is_half = auto_name == "AutoModel" and any(name.endswith("EncoderModel") for name in config.architectures)
+    for name in ("AutoModelForTextEncoding", auto_name) if is_half else (auto_name,):
+        classes = getattr(transformers, name)._model_mapping
+        if type(config) in classes:
+            found = classes[type(config)]
+            named = (one for one in found if one.__name__ in config.architectures) if isinstance(found, tuple) else None
+            return found if named is None else next(named, found[0])
+    raise NotNativeError(f"transformers has no {auto_name} for it")
 
 
 def _describe(module: Any) -> DecoderSpec:
@@ -72,14 +126,17 @@ def _describe(module: Any) -> DecoderSpec:
         return spec
 
 
-def _load_built_in(raw_config: Mapping[str, Any]) -> tuple[Any, Any]:
+def _built_in_config(raw_config: Mapping[str, Any]) -> Any:
     if raw_config["model_type"] not in CONFIG_MAPPING:
         has_code = bool(own_classes(raw_config))
         raise NotNativeError("its own code runs only with trust_remote_code" if has_code else "transformers lacks it")
-    config = build_config(raw_config, f"the checkpoint's {raw_config['model_type']} config")
-    if wraps_language_model(raw_config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return config, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    return config, _causal_class(config)
+    return build_config(raw_config, f"the checkpoint's {raw_config['model_type']} config")
+
+
+def _load_built_in(raw_config: Mapping[str, Any]) -> tuple[Any, Any]:
+    config = _built_in_config(raw_config)
+    wrapper = multimodal_class(config) if wraps_language_model(raw_config) else None
+    return config, wrapper or _causal_class(config)
 
 
 def _causal_class(config: Any) -> Any:
@@ -88,15 +145,17 @@ def _causal_class(config: Any) -> Any:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def _load_remote_code(raw_config: Mapping[str, Any], folder: Path | None) -> tuple[Any, Any]:
+def _load_remote_code(
+    raw_config: Mapping[str, Any], folder: Path | None, auto_name: str = _CAUSAL_CLASS
+) -> tuple[Any, Any]:
     classes = own_classes(raw_config)
     if folder is None:
         raise NotNativeError("the code that auto_map names cannot be found for a model in memory")
-    if _CAUSAL_CLASS not in classes and classes.keys() != {"AutoConfig"}:
-        raise NotNativeError(f"its auto_map names no {_CAUSAL_CLASS}")
+    if auto_name not in classes and classes.keys() != {"AutoConfig"}:
+        raise NotNativeError(f"its auto_map names no {auto_name}")
     try:
         config = AutoConfig.from_pretrained(str(folder), trust_remote_code=True)
-        reference = classes.get(_CAUSAL_CLASS)
+        reference = classes.get(auto_name)
         model_class = get_class_from_dynamic_module(reference, str(folder)) if reference else None
     except Exception as error:  # The checkpoint's code may fail in any way.
         raise NotNativeError(f"the code that its auto_map names does not load ({first_line(error)})") from None

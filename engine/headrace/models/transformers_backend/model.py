@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.network import ForwardPass, sampling_bytes
+from headrace.models.layers.positions import RopeTable
 from headrace.models.layers.recorder import ForwardContext
 from headrace.models.transformers_backend.modules import place_language_model
 from headrace_kernels import ops
@@ -44,10 +45,13 @@ AttentionInterface.register(ATTENTION_NAME, call_attend)
 def packed_logits(
     module: Any, ids: torch.Tensor, positions: torch.Tensor, attend: Attend, outputs: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """Runs the tokens as one sequence, and returns the logits of those at the indices `outputs`."""
+    """Runs the tokens as one sequence, and returns the logits of those at the indices `outputs`.
+
+    With multimodal RoPE, `positions` has a row for each axis.
+    """
     result = module(
         input_ids=ids[None],
-        position_ids=positions[None],
+        position_ids=positions.unsqueeze(-2),
         use_cache=False,
         logits_to_keep=outputs,
         headrace_attend=attend,
@@ -57,7 +61,7 @@ def packed_logits(
 
 
 @contextlib.contextmanager
-def _on_one_thread() -> Iterator[None]:
+def on_one_thread() -> Iterator[None]:
     """After each operation, torch's threads would spin on the cores that the kernels' threads need."""
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -82,7 +86,9 @@ class TransformersModel:
 
     def build(self, context: ForwardContext) -> ForwardPass:
         program = _ModuleProgram(self, context)
-        return ForwardPass([program], program.inputs, program.states, program.logits)
+        return ForwardPass(
+            [program], program.inputs, program.states, logits=program.logits, rope_tables=program.rope_tables
+        )
 
 
 class _ModuleProgram(Program):
@@ -99,6 +105,11 @@ class _ModuleProgram(Program):
         self.inputs = kernels.buffer(limits.tokens, spec.hidden_size)
         self.states = kernels.buffer(limits.outputs, spec.hidden_size)
         self.logits = kernels.buffer(limits.outputs, spec.vocab_size, torch.float32)
+        self.rope_tables: list[RopeTable] = []
+        if spec.towers and spec.towers.mrope_axes:
+            axes = spec.towers.mrope_axes
+            by_position = torch.arange(float(limits.length + limits.tokens))[:, None].repeat(1, len(axes))
+            self.rope_tables.append(RopeTable(by_position.to(kernels.device), axes))
         self._qkv = kernels.buffer(limits.tokens, sum(spec.qkv_widths))
         self._attended = kernels.buffer(limits.tokens, spec.qkv_widths[0])
         self._attention_programs = [
@@ -139,11 +150,13 @@ class _ModuleProgram(Program):
             self.states[: shape.outputs] = inputs[0][0]
 
         with (
-            _on_one_thread() if self._has_own_threads else contextlib.nullcontext(),
+            on_one_thread() if self._has_own_threads else contextlib.nullcontext(),
             self._module.get_input_embeddings().register_forward_hook(embed),
             self._module.get_output_embeddings().register_forward_pre_hook(keep_states),
         ):
             positions = batch.rope_positions[:num_tokens].long()
+            for table in self.rope_tables:
+                positions = table.values[positions + batch.rope_offsets[:num_tokens]].T.long()
             outputs = batch.output_tokens[: shape.outputs].long()
             logits = packed_logits(self._module, ids % self._vocab_size, positions, attend, outputs)
         self.logits[: shape.outputs] = logits[:, : self._vocab_size]

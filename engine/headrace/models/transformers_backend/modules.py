@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING
 from transformers.utils import logging
 
 from headrace.base.errors import StartupError, first_line
@@ -27,6 +28,12 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if shows_bars:
             logging.enable_progress_bar()
+
+
+def multimodal_class(config: Any) -> Any:
+    """Returns the class that has this config's towers and its decoder, or None if transformers has none."""
+    mappings = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING)
+    return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
 
 
 def build_module(

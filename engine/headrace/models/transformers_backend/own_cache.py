@@ -84,7 +84,7 @@ class OwnCacheModel:
     def build(self, context: ForwardContext) -> ForwardPass:
         program = _SequenceProgram(self, context)
         unused = self.kernels.buffer(1, self.spec.hidden_size)
-        return ForwardPass([program], unused, unused, program.logits, fork_states=program.fork)
+        return ForwardPass([program], unused, unused, logits=program.logits, fork_states=program.fork)
 
 
 class _SequenceProgram(Program):

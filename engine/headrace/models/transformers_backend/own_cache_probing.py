@@ -26,7 +26,7 @@ _DEFAULT_LENGTHS = {"chunks": 8192, "tokens": 2048, "none": 2048}
 _UNLIMITED_POSITIONS = 2**20
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _MEASURED_LENGTHS = (8, 16)
-_NO_ATTENTION = AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=2, scale=1.0)
+NO_ATTENTION = AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=2, scale=1.0)
 """The scheduler counts tokens in KV blocks. These are the smallest there can be, and nothing is written to them."""
 
 
@@ -76,11 +76,11 @@ def _describe(module: Any, trusts_cache: bool) -> DecoderSpec:
     num_heads = getattr(config, "num_attention_heads", 1) if attends else 0
     intermediate_size = getattr(config, "intermediate_size", None)
     mlp = MlpSpec(intermediate_size if isinstance(intermediate_size, int) else 4 * embedding.shape[1], "transformers'")
-    max_positions = _max_positions(module, config)
+    max_positions = context_length(module, config)
     return DecoderSpec(
         vocab_size=min(len(embedding), wanted.shape[1]),
         hidden_size=embedding.shape[1],
-        layers=((Block(_NO_ATTENTION), Block(mlp)),),
+        layers=((Block(NO_ATTENTION), Block(mlp)),),
         max_positions=max_positions,
         default_length=min(max_positions, _DEFAULT_LENGTHS[mode]),
         norm_eps=0.0,
@@ -132,7 +132,7 @@ def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
             yield from _tensors_in(member, seen)
 
 
-def _max_positions(module: Any, config: Any) -> int:
+def context_length(module: Any, config: Any) -> int:
     """RoBERTa and its kin number their positions from after the padding token's id."""
     context = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), _UNLIMITED_POSITIONS)
     tables = (part for name, part in module.named_modules() if name.endswith("position_embeddings"))

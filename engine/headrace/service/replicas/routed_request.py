@@ -55,7 +55,9 @@ class RoutedRequest:
             cache_salt=request.cache_salt,
             lora=request.lora,
             prompt_embeddings=request.prompt_embeddings,
-            images=request.images,
+            media=request.media,
+            processor_options=request.processor_options,
+            mrope_positions=request.mrope_positions,
             observability=replace(request.observability, no_logs=True),
             exports_kv=True,
             tenant=request.tenant,
@@ -73,7 +75,7 @@ class RoutedRequest:
             return request
         logprobs = replace(request.logprobs, num_prompt_logprobs=None, context_logits=False)
         request = replace(request, kv_ticket=None, logprobs=logprobs)
-        if request.beam_search:
+        if request.beam_search and not request.recording:
             return request  # Beam search begins again, since only the engine knows the beams that have finished.
         resumed = tuple(None if token_ids is None else tuple(token_ids) for token_ids in self._output_token_ids)
         return replace(request, resumed_token_ids=resumed)

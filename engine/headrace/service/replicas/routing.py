@@ -17,7 +17,7 @@ def block_hashes(request: EngineRequest, output_token_ids: Sequence[int] = ()) -
     adapter = (request.lora.name, request.lora.task_id) if request.lora else None
     encoder_token_ids = tuple(request.encoder_input.token_ids) if request.encoder_input else None
     token_ids = [*request.prompt_token_ids, *output_token_ids]
-    block_hash = hash((request.cache_salt, adapter, encoder_token_ids, request.images))
+    block_hash = hash((request.cache_salt, adapter, encoder_token_ids, request.media))
     hashes = []
     for end in range(BLOCK_TOKENS, len(token_ids), BLOCK_TOKENS):
         block_hash = hash((block_hash, *token_ids[end - BLOCK_TOKENS : end]))

@@ -106,10 +106,10 @@ def _middles(spelling: str) -> set[str]:
 class Escaper:
     """Marks the texts of one request, so that the control tokens that they spell stay text."""
 
-    def __init__(self, spellings: Spellings, in_replies: Iterable[str] = (), placeholder: str | None = None) -> None:
-        """`in_replies` stay control tokens in an assistant's turn, and the image `placeholder` in any content."""
+    def __init__(self, spellings: Spellings, in_replies: Iterable[str] = (), placeholders: Iterable[str] = ()) -> None:
+        """`in_replies` stay control tokens in an assistant's turn, and the `placeholders` of media in any content."""
         self._spellings = spellings
-        self._in_content = [placeholder] if placeholder else []
+        self._in_content = list(placeholders)
         self._in_replies = [*in_replies, *self._in_content]
         # Only the first digit is 0, so a mark cannot overlap the digits beside it.
         self.mark = "0" + str(secrets.randbits(80)).replace("0", "1")

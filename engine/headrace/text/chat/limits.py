@@ -6,7 +6,7 @@ from typing import Any
 from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.json_parsing import MAX_JSON_DEPTH
-from headrace.text.chat.messages import as_plain, is_image_part
+from headrace.text.chat.messages import as_plain, media_kind
 from headrace.text.tokenization import max_characters
 
 MAX_MESSAGES = 2**14
@@ -29,8 +29,8 @@ def check_chat_size(messages: Sequence[Any], config: SamplingConfig, max_tokens:
         content = message.get("content") if isinstance(message, Mapping) else None
         if isinstance(content, list | tuple):
             size.count_values(len(content))
-            # Images have limits of their own, and never reach the template.
-            size.add([part for part in content if not is_image_part(part)], is_counted=True)
+            # Media have limits of their own, and never reach the template.
+            size.add([part for part in content if not media_kind(part)], is_counted=True)
             size.add({**message, "content": None})
         else:
             size.add(message)

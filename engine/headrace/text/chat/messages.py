@@ -14,6 +14,11 @@ Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MISTRAL_ID_LENGTH = 9
+_MEDIA_KINDS = {
+    **dict.fromkeys(("image", "image_url"), "image"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+}
 
 
 def is_chat(prompt: Any) -> bool:
@@ -35,15 +40,17 @@ def is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def is_image_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+def media_kind(part: Any) -> str | None:
+    """Returns `image`, `video` or `audio`, or None if the part is none of these."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    return _MEDIA_KINDS.get(kind) if isinstance(kind, str) else None
 
 
 def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def normalize_message(name: str, raw: Any, takes_images: bool) -> Message:
+def normalize_message(name: str, raw: Any, takes_media: bool) -> Message:
     """`name` is what an error calls the message."""
     raw = as_plain(raw)
     if not isinstance(raw, Mapping) or not isinstance(raw.get("role"), str):
@@ -55,7 +62,7 @@ def normalize_message(name: str, raw: Any, takes_images: bool) -> Message:
     else:
         message.pop("tool_calls", None)
     if "content" in message:
-        message["content"] = _normalize_content(f"{name}.content", message, takes_images)
+        message["content"] = _normalize_content(f"{name}.content", message, takes_media)
     elif message["role"] == "user":
         raise RequestError(f"{name}.content must be text or a list of text parts, not None")
     elif "content" in raw or "refusal" in message:
@@ -63,7 +70,7 @@ def normalize_message(name: str, raw: Any, takes_images: bool) -> Message:
     return message
 
 
-def _normalize_content(name: str, message: Message, takes_images: bool) -> Any:
+def _normalize_content(name: str, message: Message, takes_media: bool) -> Any:
     content = message["content"]
     if isinstance(content, str):
         return content
@@ -72,22 +79,21 @@ def _normalize_content(name: str, message: Message, takes_images: bool) -> Any:
         return content  # A tool's result may be any JSON value.
     if parts is None:
         raise RequestError(f"{name} must be text or a list of text parts, not {show(content)}")
-    return [_normalize_part(name, part, takes_images) for part in parts]
+    return [_normalize_part(name, part, takes_media) for part in parts]
 
 
 def _is_media_or_text(part: Any) -> bool:
-    is_sound_or_video = isinstance(part, Mapping) and part.get("type") in ("audio", "input_audio", "video", "video_url")
-    return is_text_part(part) or is_image_part(part) or is_sound_or_video
+    return is_text_part(part) or media_kind(part) is not None
 
 
-def _normalize_part(name: str, part: Any, takes_images: bool) -> dict[str, Any]:
+def _normalize_part(name: str, part: Any, takes_media: bool) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if is_text_part(part) or kind == "thinking":
         return _without_nulls(part)
     if kind == "refusal" and isinstance(part.get("refusal"), str):
         return {"type": "text", "text": part["refusal"]}
-    if takes_images and is_image_part(part):
-        return {"type": "image"}
+    if takes_media and media_kind(part):
+        return {"type": media_kind(part)}
     raise RequestError(f"{name} must be text or a list of text parts, and it has {show(part)}")
 
 

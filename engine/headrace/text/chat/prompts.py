@@ -11,13 +11,14 @@ from headrace.api.request import SamplingConfig
 from headrace.base.errors import RequestError
 from headrace.base.messages import show
 from headrace.base.option_types import is_integer
+from headrace.protocol.media import MEDIA_OPTIONS
 from headrace.protocol.tokenizer_info import TokenizerInfo
 from headrace.text.chat.control_tokens import ControlTokens
 from headrace.text.chat.conventions import TemplateConventions
 from headrace.text.chat.encoding import Chat, client_variables, encode_chat
 from headrace.text.chat.escaping import Escaper, Spellings, reply_markers
 from headrace.text.chat.limits import check_chat_size
-from headrace.text.chat.messages import Message, is_image_part
+from headrace.text.chat.messages import Message, media_kind
 from headrace.text.chat.template import ChatTemplate
 from headrace.text.chat.tools import ToolUse, resolve_tools, show_tools
 from headrace.text.parsers.response_template import ResponseTemplate
@@ -39,18 +40,18 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 class ChatPrompts:
     """Encodes chats for one model, with whichever of its templates a request calls for."""
 
-    def __init__(self, info: TokenizerInfo, tokenizer: Tokenizer, image_token_id: int | None) -> None:
-        """`image_token_id` is None for a model without a vision tower."""
-        has_vision = image_token_id is not None
-        self._placeholder = None if image_token_id is None else tokenizer.id_to_token(image_token_id)
+    def __init__(self, info: TokenizerInfo, tokenizer: Tokenizer, placeholder_ids: Mapping[str, int]) -> None:
+        """`placeholder_ids` has a token for each kind of media that the model's processor knows."""
+        has_processor = bool(placeholder_ids)
+        self._placeholder_ids = placeholder_ids
         self._info = info
         self._tokenizer = tokenizer
-        self._has_vision = has_vision
-        preferred = info.processor_templates if has_vision else info.chat_templates
+        self._has_processor = has_processor
+        preferred = info.processor_templates if has_processor else info.chat_templates
         sources = preferred or info.chat_templates or info.processor_templates
         added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         self._conventions_by_name = {
-            name: TemplateConventions(ChatTemplate(source, info.special_tokens, has_vision), added_tokens)
+            name: TemplateConventions(ChatTemplate(source, info.special_tokens, has_processor), added_tokens)
             for name, source in sources.items()
         }
         self.response_template = ResponseTemplate(info.response_template) if info.response_template else None
@@ -120,15 +121,12 @@ class ChatPrompts:
         return text
 
     def _escaper(self, messages: list[Message], config: SamplingConfig) -> Escaper:
-        """The image placeholder is a control token only in a request that has images without a part for them."""
         conventions = self.conventions(config)
-        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
-        num_image_parts = sum(is_image_part(part) for content in contents for part in content)
-        placeholder = self._placeholder if len(config.images) > num_image_parts else None
+        placeholders = placeholders_in_text(messages, config, self._placeholder_ids, self._tokenizer)
         in_replies: set[str] = set()
         if any(message["role"] == "assistant" for message in messages):
             in_replies = self._reply_markers(conventions)
-        return Escaper(self._spellings(conventions), in_replies, placeholder)
+        return Escaper(self._spellings(conventions), in_replies, placeholders)
 
     def _spellings_under(self, conventions: TemplateConventions) -> Spellings:
         return Spellings(self.controls.ids, conventions.template.source)
@@ -142,7 +140,7 @@ class ChatPrompts:
         if config.add_special_tokens is not None:
             return config.add_special_tokens
         bos_token = self._info.special_tokens.get("bos_token")
-        return self._has_vision and not (bos_token and text.startswith(bos_token))
+        return self._has_processor and not (bos_token and text.startswith(bos_token))
 
     def _max_length(self, config: SamplingConfig) -> int | None:
         """Returns the number of tokens to which the request truncates its prompt, if it does."""
@@ -155,6 +153,19 @@ class ChatPrompts:
         if not is_integer(length) or length < 1:
             raise RequestError(f"max_length in chat_template_kwargs must be a positive integer, not {show(length)}")
         return int(length)
+
+
+def placeholders_in_text(
+    messages: Sequence[Message], config: SamplingConfig, placeholder_ids: Mapping[str, int], tokenizer: Tokenizer
+) -> list[str]:
+    """A placeholder is a control token only in a request that has files of its kind without a part for them."""
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    kinds = [media_kind(part) for content in contents for part in content]
+    return [
+        str(tokenizer.id_to_token(token_id))
+        for kind, token_id in placeholder_ids.items()
+        if len(getattr(config, MEDIA_OPTIONS[kind])) > kinds.count(kind)
+    ]
 
 
 def _variables(config: SamplingConfig) -> dict[str, Any]:

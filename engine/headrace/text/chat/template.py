@@ -11,7 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from headrace.base.errors import RequestError, first_line
 from headrace.base.messages import show
-from headrace.text.chat.messages import Message, alternative_spellings, is_image_part, is_text_part, normalize_message
+from headrace.text.chat.messages import Message, alternative_spellings, is_text_part, media_kind, normalize_message
 from headrace.text.chat.metering import Meter, RenderLimitError, render_metered
 
 _PROBE = "PROBE7291"
@@ -29,10 +29,10 @@ _SURROUNDINGS: dict[str, tuple[list[Message], list[Message]]] = {
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], takes_images: bool = False) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], takes_media: bool = False) -> None:
         self.source = source
         self._special_tokens = special_tokens
-        self._takes_images = takes_images
+        self._takes_media = takes_media
         self._shows_string = functools.cache(functools.partial(self._probe_content, as_parts=False))
         self._shows_parts = functools.cache(functools.partial(self._probe_content, as_parts=True))
 
@@ -42,7 +42,7 @@ class ChatTemplate:
 
     def normalize(self, messages: Sequence[Any]) -> list[Message]:
         return [
-            normalize_message(f"messages[{index}]", message, self._takes_images)
+            normalize_message(f"messages[{index}]", message, self._takes_media)
             for index, message in enumerate(messages)
         ]
 
@@ -82,7 +82,7 @@ class ChatTemplate:
         content = message.get("content")
         if isinstance(content, str) and not self._shows_string(role) and self._shows_parts(role):
             return message | {"content": [{"type": "text", "text": content}]}
-        if not isinstance(content, list) or self._shows_parts(role) or any(map(is_image_part, content)):
+        if not isinstance(content, list) or self._shows_parts(role) or any(map(media_kind, content)):
             return message
         if all(map(is_text_part, content)):
             return message | {"content": "\n".join(part["text"] for part in content)}
