@@ -49,7 +49,7 @@ test-sweep: $(VISION)/.installed
 	PYTHONPATH=$(CURDIR)/$(VISION) $(PYTEST) --dist worksteal -m sweep tests/multimodal $(ARGS)
 
 model-table: $(VISION)/.installed
-	$(PYTEST) --dist worksteal --junitxml build/sweep.xml tests/engine/models/test_model_types.py tests/engine/models/test_config_keys.py
+	$(PYTEST) --dist worksteal --junitxml build/sweep.xml tests/engine/models/test_model_types.py
 	PYTHONPATH=$(CURDIR)/$(VISION) $(PYTEST) --dist worksteal --junitxml build/image-sweep.xml tests/multimodal/test_model_types.py
 	$(BIN)/python docs/model_types.py build/sweep.xml build/image-sweep.xml
 
@@ -137,7 +137,7 @@ $(IK_LLAMA_CPP)/.built: benchmarks/peers/ik_llama_cpp.txt
 # Its converter needs torch and transformers, so it is put beside this environment's.
 $(FASTER_WHISPER)/model/model.bin: benchmarks/peers/faster_whisper.txt | .venv/.dev
 	$(BIN)/pip install --no-deps --upgrade --target $(FASTER_WHISPER)/packages --requirement $<
-	PYTHONPATH=$(FASTER_WHISPER)/packages $(BIN)/python -m ctranslate2.converters.transformers --force \
+	PYTHONPATH=$(FASTER_WHISPER)/packages $(FASTER_WHISPER)/packages/bin/ct2-transformers-converter --force \
 		--model openai/whisper-base --copy_files tokenizer.json --output_dir $(@D)
 
 # Its own wheel needs glibc 2.38. The one in this tritonclient runs on older systems, with two of the server's libraries.

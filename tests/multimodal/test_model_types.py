@@ -12,7 +12,20 @@ from support.library import open_executor
 from support.multimodal import Reference, write_multimodal
 
 # Refusing everything would pass the sweep, so these types must be served.
-SERVED = ("gemma3", "gemma4", "llava", "llava_next", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl", "qwen4")
+SERVED = (
+    "gemma3",
+    "gemma4",
+    "glm4v",
+    "internvl",
+    "lfm2_vl",
+    "llava",
+    "llava_next",
+    "mistral3",
+    "qwen2_5_vl",
+    "qwen3_5",
+    "qwen3_vl",
+    "qwen4",
+)
 _IMAGES = [picture(0, 150, 100), picture(1, 70, 130)]
 
 
@@ -42,6 +55,7 @@ def test_an_image_text_type_is_right_or_refused_by_name(tmp_path, model_type, re
         outcome = f"refused: {error}"
     except RequestError as error:
         outcome = "served" if "the limit is 1 (max_images)" in str(error) else f"text only: {error}"
+        assert outcome == "served" or "images" in str(error)
     assert outcome == "served" or model_type not in SERVED, outcome
     if outcome == "served":
         outcome = "native" if open_model(str(tmp_path), ExecutorConfig().load_config).module is None else "paged cache"

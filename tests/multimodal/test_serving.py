@@ -4,7 +4,6 @@ import base64
 import json
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from transformers.video_utils import VideoMetadata
@@ -14,7 +13,7 @@ from support.encoders import as_file, humming, picture
 from support.gateway import openai_client
 from support.multimodal import Reference, write_multimodal
 from support.recordings import as_16_bits, moving_frames, video_file, wav_file
-from support.serving import Server, eventually, joined, rows
+from support.serving import Server, eventually, is_alive, joined, rows
 
 _FRAMES = moving_frames(8)
 _IMAGE = picture(0, 150, 100)
@@ -32,7 +31,7 @@ def seer(folder):
 
 @pytest.fixture(scope="module")
 def server(folder, seer):
-    with Server(folder / "seer", "--max-model-len=512", "--tower-device=cpu", openai=True) as server:
+    with Server(folder / "seer", "--max-model-len=1024", "--tower-device=cpu", openai=True) as server:
         yield server
 
 
@@ -69,9 +68,10 @@ def test_video_in_each_dialect(server, seer):
 
     # TensorRT-LLM's clients send the frames that they have sampled.
     inputs = seer.inputs(text, videos=[(_FRAMES, VideoMetadata(8, 25.0, 64, 48, 0.32))])
-    asked = rows(text_input=text, max_tokens=1, return_generation_logits=True)
+    asked = rows(text_input=text, max_tokens=1, return_log_probs=True)
     (answer,) = server.call("tensorrt_llm_bls", **asked, video_bytes_input=_FRAMES[None]).rest()
-    assert_close(np.ravel(answer["generation_logits"]), seer.logits(inputs, [5])[0])
+    assert "error" not in answer, answer
+    assert_close(np.ravel(answer["output_log_probs"]), seer.logits(inputs, [5]).log_softmax(1).amax(1), 1e-3)
 
 
 @torch.no_grad()
@@ -90,6 +90,7 @@ def test_a_client_that_encodes_images_itself_sends_tensorrt_llms_mrope_inputs(se
         "tensorrt_llm",
         **rows(input_ids=sent_ids.tolist(), input_lengths=len(sent_ids), request_output_len=3, end_id=-1),
         **rows(return_generation_logits=True, prompt_vocab_size=len(features)),
+        embedding_bias=np.where(np.isin(np.arange(vocab_size), seer.media_ids()), -1e9, 0).astype(np.float32)[None],
         prompt_embedding_table=features[None].half().numpy(),
         mrope_rotary_cos_sin=cos_sin.reshape(1, -1).numpy(),
         mrope_position_deltas=delta.numpy(),
@@ -106,7 +107,7 @@ def test_the_towers_process_is_started_again(server, seer):
     image = base64.b64encode(as_file(_IMAGE)).decode()
     (tower,) = server.children("headrace.media.remote")
     tower.kill()
-    eventually(lambda: tower.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: not is_alive(tower))
     assert server.generate(text_input="Text goes on.", max_tokens=1)["num_output_tokens"] == 1
     native = server.generate(text_input=text, images=[image], max_tokens=1, temperature=0)
     assert native["output_ids"] == wanted

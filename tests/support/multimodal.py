@@ -19,11 +19,13 @@ from support.shrinking import scramble, tiny_settings
 VOCABULARY = 448
 _MOST_PARAMETERS = 60_000_000
 _NAMED_TOKENS = """image video audio boi eoi boa eoa audio_bos audio_eos vision_start vision_end image_start image_end
-    start_image end_image context_image image_break video_start video_end""".split()
+    start_image end_image context_image image_break video_start video_end img_line_break image_boundary slice_start
+    slice_end image_patch image_id_start image_id_end""".split()
+_GEOMETRY = ("image_size", "patch_size", "vision_use_head")
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}\n{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ part.text if part.type == 'text' else MARKS[part.type] }}{% endfor %}"
-    "{% endif %}\n{% endfor %}answer:"
+    "{% endif %}{{ '\n' }}{% endfor %}answer:"
 )
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
 _PARTIAL_ROPE = _QWEN_ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
@@ -34,6 +36,30 @@ _QWEN4_EXP = _QWEN3_5 | {"text_config": {"rope_parameters": _PARTIAL_ROPE, "ple_
 _GEMMA4 = {"text_config": {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 2}}
 # These types need more than smaller numbers, or have a feature that their defaults leave off.
 _CONFIGS = {
+    **dict.fromkeys(("glm4v", "glm46v", "paddleocr_vl"), _QWEN),
+    "glm4v_moe": {"text_config": {"rope_parameters": _PARTIAL_ROPE}},
+    "llama4": {
+        "vision_config": {"intermediate_size": 256, "vision_output_dim": 64}
+        | dict.fromkeys(("projector_input_dim", "projector_output_dim"), 64)
+    },
+    "hy_v4_vl": {"text_config": {"rope_parameters": _QWEN_ROPE | {"mrope_section": [2, 1, 1]}}},
+    "glm5_next": {"text_config": {"index_topk": 32, "qk_rope_head_dim": 0}},
+    "aria": {"vision_config": {"image_size": 490, "patch_size": 14}},
+    "deepseek_vl": {"vision_config": {"image_size": 384, "patch_size": 16}},
+    **dict.fromkeys(
+        ("exaone4_5", "hyperclovax_vision_v2", "ovis2_5"),
+        {"vision_config": {"window_size": 128, "fullatt_block_indexes": [1]}},
+    ),
+    **dict.fromkeys(
+        ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), {"vision_config": {"patch_size": 14}, "insert_layer_id": 1}
+    ),
+    "vipllava": {"vision_feature_layers": [-2, 1]},
+    "kimi_k25": {"projection_hidden_size": 64},
+    "aya_vision": {"vision_config": {"image_size": 364}},
+    "internvl": {"vision_config": {"image_size": [448, 448]}},
+    "idefics3": {"vision_config": {"image_size": 364, "patch_size": 14}},
+    "paligemma": {"projection_dim": 64, "vision_config": {"projection_dim": 64}},
+    **dict.fromkeys(("inkling2", "inkling2_loop"), {"vision_config": {"text_hidden_size": 64}}),
     "gemma3": {"mm_tokens_per_image": 49, "vision_config": {"image_size": 56, "patch_size": 4}},
     "gemma4": _GEMMA4 | {"vision_config": {"position_embedding_size": 128}, "audio_config": {"output_proj_dims": 64}},
     "gemma4_unified": {"text_config": _GEMMA4["text_config"] | {"sliding_window": 72}}
@@ -51,11 +77,20 @@ _CONFIGS = {
 }
 _GEMMA4_PARTS = {"image_processor": {"max_soft_tokens": 70}, "video_processor": {"num_frames": 2}}
 _PARTS = {
+    "aria": {"image_processor": {"max_image_size": 490}},
+    "paligemma": {"image_processor": {"image_seq_length": 256}},
+    "internvl": {"image_processor": {"size": {"height": 448, "width": 448}}},
     "gemma3": {"image_processor": {"size": {"height": 56, "width": 56}}},
     "gemma4": _GEMMA4_PARTS,
     "gemma4_unified": _GEMMA4_PARTS,
 }
-_PROCESSORS = {"gemma3": {"image_seq_length": 49}, "mistral3": {"patch_size": 16, "spatial_merge_size": 2}}
+_PROCESSORS = {
+    "lighton_ocr": {"patch_size": 14, "spatial_merge_size": 2},
+    "mistral_large4": {"patch_size": 14, "spatial_merge_size": 2},
+    "llava_onevision": {"num_image_tokens": 729},
+    "gemma3": {"image_seq_length": 49},
+    "mistral3": {"patch_size": 16, "spatial_merge_size": 2},
+}
 
 
 def _tokenizer(further_tokens=()):
@@ -96,6 +131,8 @@ def _part(model_type, config, name):
     if isinstance(size := getattr(vision, "image_size", None), int) and getattr(kind, "crop_size", None):
         settings |= {"crop_size": {"height": size, "width": size}}
         settings |= {"size": dict.fromkeys(kind.size, size)}
+    elif isinstance(size, int) and "height" in (getattr(kind, "size", None) or ()):
+        settings["size"] = {"height": size, "width": size}
     return kind(**settings | _PARTS.get(model_type, {}).get(name, {}))
 
 
@@ -105,7 +142,7 @@ def _processor(model_type, config):
     settings = {}
     parameters = inspect.signature(kind.__init__).parameters
     if "vision_feature_select_strategy" in parameters:
-        settings["vision_feature_select_strategy"] = config.vision_feature_select_strategy
+        settings["vision_feature_select_strategy"] = getattr(config, "vision_feature_select_strategy", "default")
     if "num_additional_image_tokens" in parameters:
         settings |= {"num_additional_image_tokens": 1, "patch_size": config.vision_config.patch_size}
     settings |= _PROCESSORS.get(model_type, {})
@@ -120,9 +157,15 @@ def _config(model_type):
     changes = _CONFIGS.get(model_type, {})
     default = kind(**{name: {} for name in changes if name.endswith("_config") and getattr(kind(), name) is None})
     text = {"vocab_size": VOCABULARY, "max_position_embeddings": 8192}
-    if hasattr(default.text_config, "vocab_size_per_layer_input"):
-        text["vocab_size_per_layer_input"] = VOCABULARY
-    return kind(**_merged(_merged(tiny_settings(default), {"text_config": text}), changes))
+    for name in ("vocab_size_per_layer_input", "unpadded_vocab_size"):
+        if hasattr(default.text_config, name):
+            text[name] = VOCABULARY
+    settings = tiny_settings(default)
+    if vision := getattr(default, "vision_config", None):
+        # A tower's own defaults may be those of another model that shares it.
+        geometry = {name: getattr(vision, name) for name in _GEOMETRY if hasattr(vision, name)}
+        settings["vision_config"] = geometry | settings["vision_config"]
+    return kind(**_merged(_merged(settings, {"text_config": text}), changes))
 
 
 def marks_of(processor):
@@ -145,6 +188,8 @@ def write_multimodal(folder, model_type):
         token = getattr(tokenizer if model_type == "gemma3" else processor, name, None) or getattr(
             tokenizer, name, None
         )
+        if name == "image_token":
+            token = getattr(processor, "img_patch_token", None) or token
         setattr(config, key, tokenizer.convert_tokens_to_ids(str(token)) if token else VOCABULARY - 1 - number)
     kind = multimodal_class(config)
     with torch.device("meta"):
@@ -170,7 +215,12 @@ class Reference:
         files = {"images": [list(images)] if images else None, "audio": list(audio) or None}
         if videos:
             files |= {"videos": [frames for frames, _ in videos], "video_metadata": [facts for _, facts in videos]}
-        return dict(self.processor(text=[text], **files, return_tensors="pt", **options))
+        inputs = self.processor(text=[text], **files, return_tensors="pt", **options)
+        inputs.pop("labels", None)
+        return {
+            name: value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+            for name, value in inputs.items()
+        }
 
     @torch.no_grad()
     def logits(self, inputs, answer):
@@ -184,4 +234,5 @@ class Reference:
 
     def media_ids(self):
         """An answer must not hold these, since transformers would take them for the places of files."""
-        return list(self.processor.tokenizer.get_added_vocab().values()) + list(range(VOCABULARY - 16, VOCABULARY))
+        added = self.processor.tokenizer.get_added_vocab().values()
+        return [*(token_id for token_id in added if token_id < VOCABULARY), *range(VOCABULARY - 16, VOCABULARY)]

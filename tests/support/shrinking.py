@@ -51,6 +51,7 @@ _EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "distilbert": {"dim": 64, "hidden_dim": 96},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 2},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {

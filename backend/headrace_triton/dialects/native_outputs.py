@@ -139,7 +139,8 @@ OUTPUTS = (
         "segments",
         "STRING",
         ONE,
-        "A JSON list of a transcript's new segments. Each has `start` and `end` in seconds, `text` and `token_ids`",
+        "A JSON list of a transcript's new segments. Each has `start` and `end` in seconds, `text`, `token_ids` and "
+        "`no_speech_prob`, which is null without `logprobs`",
     ),
     Tensor("language", "STRING", ONE, f"The code of the language of the audio that Whisper has heard. {_LAST_ONLY}"),
     Tensor("audio_seconds", "FP32", ONE, f"The length of the audio that Whisper has heard. {_LAST_ONLY}"),

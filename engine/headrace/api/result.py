@@ -149,6 +149,8 @@ class Segment:
     end: float
     text: str
     token_ids: list[int]
+    no_speech_prob: float | None = None
+    """With `logprobs`, Whisper's probability that nobody speaks in the 30 seconds that the segment is from."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The cases of embedders and cross-encoders."""
+"""The cases of embedders, cross-encoders and classifiers."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from headrace.checking import samples
 from headrace.checking.cases import Case, Difference, Suite
 from headrace.checking.libraries import import_library
 from headrace.checking.subject import Subject
+from headrace.models.families.spec import TOKEN_CLASSIFICATION
 
 _DEFAULT_LENGTH = 1024
 
@@ -20,6 +21,8 @@ _DEFAULT_LENGTH = 1024
 def pooled_suite(subject: Subject, asked_length: int | None) -> Suite:
     assert subject.pooling is not None
     length = min(asked_length or _DEFAULT_LENGTH, subject.context_length - 1)
+    if subject.spec.task == TOKEN_CLASSIFICATION:
+        return _token_classifier_suite(subject, length)
     if not subject.has_tokenizer or (subject.spec.causal and not subject.has_modules):
         return _bare_suite(subject, length)
     # Texts have more tokens than words, so this one is cut by both sides if the model's limit is near.
@@ -28,15 +31,20 @@ def pooled_suite(subject: Subject, asked_length: int | None) -> Suite:
     if subject.pooling.classifies:
         return _cross_encoder_suite(subject, texts)
     options = {"embed": True, "truncate": True}
+    is_sparse = subject.pooling.is_sparse
+    dense = {"convert_to_sparse_tensor": False} if is_sparse else {}
+    is_essential = not subject.spec.generates
     cases = [
-        Case(f"embedding, {name}", text, options, _embedding_comparison(text), is_essential=not subject.spec.generates)
+        Case(f"embedding, {name}", text, options, _embedding_comparison(text, **dense), is_essential=is_essential)
         for name, text in texts.items()
     ]
     for name, prefix in subject.pooling.text.prompts.items():
         if prefix:
-            compare = _embedding_comparison(samples.QUESTION, prompt_name=name)
+            compare = _embedding_comparison(samples.QUESTION, prompt_name=name, **dense)
             cases.append(Case(f"embedding, prompt {name}", samples.QUESTION, options | {"prompt_name": name}, compare))
-    return Suite("sentence-transformers", _loader(subject, "SentenceTransformer"), cases)
+    return Suite(
+        "sentence-transformers", _loader(subject, "SparseEncoder" if is_sparse else "SentenceTransformer"), cases
+    )
 
 
 def _embedding_comparison(text: str, **arguments: Any) -> Any:
@@ -75,6 +83,20 @@ def _load(subject: Subject, model_class: Any) -> Any:
         # The option replaces the checkpoint's length for a model that only embeds, and otherwise can only lower it.
         model.max_seq_length = min(limit, model.max_seq_length) if subject.spec.generates else limit
     return model
+
+
+def _token_classifier_suite(subject: Subject, length: int) -> Suite:
+    def compare(token_ids: list[int], model: Any, result: Result) -> Difference:
+        logits = model(input_ids=torch.tensor([token_ids])).logits[0]
+        return Difference.between(result.token_logits, logits, min_scale=1.0)
+
+    cases = [
+        Case(
+            f"logits, {len(token_ids)} tokens", token_ids, {}, functools.partial(compare, token_ids), is_essential=True
+        )
+        for token_ids in (subject.long_prompt(min(length, 9)), subject.long_prompt(length))
+    ]
+    return Suite("transformers", functools.partial(subject.load, transformers.AutoModelForTokenClassification), cases)
 
 
 def _bare_suite(subject: Subject, length: int) -> Suite:

@@ -1,6 +1,7 @@
 """Transcribes a recording window by window, as transformers does. To the engine, each window is a request."""
 
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from headrace.base.errors import RequestError
 from headrace.protocol.model_info import GenerationConstraints, ModelInfo
 from headrace.protocol.output import EngineOutput, Finish, RequestSummary, TranscriptUpdate
 from headrace.protocol.request import EncoderInput, EngineRequest, LogitsParams
+from headrace_kernels.scoring import entries_of
 
 if TYPE_CHECKING:
     from headrace.media.whisper import Spectrogram, WhisperTower
@@ -76,6 +78,13 @@ class Transcription:
     def has_begun(self) -> bool:
         return self._spectrogram is not None
 
+    @property
+    def _no_speech_id(self) -> int | None:
+        """It is None unless the request gets segments and log-probs."""
+        rules = self._info.timestamps
+        is_wanted = self._has_timestamps and self.request.logprobs.num_logprobs is not None
+        return rules.no_timestamps_id - 1 if rules and is_wanted else None
+
     def next_window(self, tower: "WhisperTower") -> EngineRequest:
         if self._spectrogram is None:
             self._spectrogram = tower.read(self._recording.content, self.request.tenant)
@@ -88,6 +97,11 @@ class Transcription:
         if rules is not None and not self._has_timestamps:
             opening += ((rules.no_timestamps_id,),)
         fixed = [token_id for (token_id,) in itertools.takewhile(lambda choices: len(choices) == 1, opening)]
+        logprobs = self.request.logprobs
+        if self._no_speech_id is not None:
+            # The model tells of silence in the place of the language, so that position needs log-probs too.
+            fixed = []
+            logprobs = replace(logprobs, token_ids=(self._no_speech_id,))
         prompt = self.request.prompt_token_ids + fixed
         opening = opening[len(fixed) :]
         self._window = _Window(len(opening))
@@ -107,6 +121,7 @@ class Transcription:
             stopping=replace(
                 self.request.stopping, max_tokens=min(self.request.stopping.max_tokens + len(opening), room)
             ),
+            logprobs=logprobs,
             logits_params=replace(params, constraints=constraints),
             beam_search=replace(beams, report_every_step=False) if beams else None,
             encoder_input=EncoderInput([], features),
@@ -207,7 +222,9 @@ class Transcription:
         if window.scores:
             output.scores = [window.scores[index] for index in indices]
         if self._spectrogram is not None:
-            output.transcript = TranscriptUpdate(self._spectrogram.seconds, self._language(), segments)
+            entries = entries_of(window.scores[0]) if window.scores else ()
+            silence = next((math.exp(logprob) for one, logprob, _ in entries if one == self._no_speech_id), None)
+            output.transcript = TranscriptUpdate(self._spectrogram.seconds, self._language(), segments, silence)
         if not self._has_output:
             self._has_output = True
             output.first_summary = self._first_summary

@@ -133,7 +133,8 @@ class OutputCollector:
         for start, end, num_tokens in transcript.segments:
             own = token_ids[first : first + num_tokens]
             first += num_tokens
-            self._segments.append(Segment(start, end, self._vocabulary.text(own) if self._vocabulary else "", own))
+            text = self._vocabulary.text(own) if self._vocabulary else ""
+            self._segments.append(Segment(start, end, text, own, transcript.no_speech_prob))
 
     def _further_fields(self) -> dict[str, Any]:
         """Returns the fields of the next result that only some kinds of request have."""

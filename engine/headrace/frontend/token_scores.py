@@ -1,5 +1,7 @@
 """Unpacks the log-probs that the kernels have recorded. The engine passes them on unread, to keep its steps short."""
 
+from dataclasses import replace
+
 from headrace.api.result import Candidate, Candidates, TokenScores
 from headrace.protocol.output import EngineOutput, ScoreArrays
 from headrace.protocol.request import LogprobsParams
@@ -12,7 +14,14 @@ def unpack_token_scores(output: EngineOutput, wanted: LogprobsParams) -> list[To
     records = output.scores or []
     arrays = output.score_arrays or [_NO_ARRAYS] * len(records)
     is_truncated = wanted.mode == "normalized"
-    return [_unpack(record, own, wanted, is_truncated) for record, own in zip(records, arrays, strict=True)]
+    scores = [_unpack(record, own, wanted, is_truncated) for record, own in zip(records, arrays, strict=True)]
+    return scores if output.transcript is None else [_likeliest_only(one, wanted.num_logprobs or 0) for one in scores]
+
+
+def _likeliest_only(scores: TokenScores, count: int) -> TokenScores:
+    """Leaves out the token for no speech, which the engine has scored for its own use."""
+    kept = [row[:3] for row in scores.others.rows() if row[2] <= count]
+    return replace(scores, others=Candidates(*zip(*kept, strict=True)))
 
 
 def unpack_prompt_scores(output: EngineOutput, wanted: LogprobsParams) -> list[TokenScores]:

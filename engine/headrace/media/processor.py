@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 from PIL import Image
 from transformers.image_utils import load_image
@@ -92,6 +91,9 @@ class Processor:
         start_id, end_id = (getattr(self._processor, f"vision_{side}_token_id", None) for side in ("start", "end"))
         frame = None if start_id is None or end_id is None else (start_id, end_id)
         self.info = MediaInfo(placeholder_ids, counts, refusals, frame)
+        if counts.get("image") and not self._leaves_text_alone():
+            refusals["image"] = "this model's processor changes the text that follows an image"
+            del counts["image"]
         if counts.get("image", 0) > 1 and not self._treats_images_apart():
             logger.warning("a request may have only one image, since this model's processor treats several together")
             counts["image"] = 1
@@ -118,13 +120,26 @@ class Processor:
         with self._lock:
             return dict(self._processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments))
 
+    def _probe(self, text: str) -> list[int]:
+        """Returns the tokens of a text with a blank image for each placeholder, less the token that ends the text."""
+        images = [Image.new("RGB", (224, 224))] * text.count(self._placeholders["image"])
+        token_ids: list[int] = self._call(text + self._end, {"images": [images]})["input_ids"][0, :-1].tolist()
+        return token_ids
+
+    def _spell_the_same(self, one: list[int], other: list[int]) -> bool:
+        """Line breaks merge into one token where two texts meet."""
+        decode = self._processor.tokenizer.decode
+        return one == other or decode(one) == decode(other)
+
+    def _leaves_text_alone(self) -> bool:
+        placeholder = self._placeholders["image"]
+        word = self._processor.tokenizer.encode(placeholder + "word", add_special_tokens=False)[1:]
+        return self._spell_the_same(self._probe(placeholder + "word"), self._probe(placeholder) + word)
+
     def _treats_images_apart(self) -> bool:
         """Whether an image has the same tokens beside another as alone. Some processors number them or tile less."""
-        text = self._placeholders["image"] + self._end
-        image = Image.new("RGB", (224, 224))
-        alone = self._call(text, {"images": [[image]]})["input_ids"]
-        together = self._call(2 * text, {"images": [[image, image]]})["input_ids"]
-        return torch.equal(alone.repeat(1, 2), together)
+        placeholder = self._placeholders["image"]
+        return self._spell_the_same(self._probe(2 * placeholder), 2 * self._probe(placeholder))
 
     def _image_arguments(self, file: MediaFile, options: dict[str, Any]) -> dict[str, Any]:
         image = self._decoders.image(file.name, file.content)

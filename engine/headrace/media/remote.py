@@ -1,5 +1,6 @@
 """Runs a `MediaEncoder` in a process of its own, which the option `tower_device` asks for."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ class _Encode(Message):
 
 
 class RemoteEncoder:
-    """Takes one request at a time. If the process dies, that request fails, and the next one starts another."""
+    """Takes one request at a time. If the process has died, another is started, and gets the request once more."""
 
     def __init__(self, setup: TowerSetup, tensors: Mapping[str, torch.Tensor]) -> None:
         self._setup = setup
@@ -42,12 +43,16 @@ class RemoteEncoder:
 
     def encode(self, job: EncodingJob) -> list[EncodedMedia]:
         with self._lock:
+            with contextlib.suppress(ChildDiedError):
+                return self._call(job)
             try:
-                if not self._process.is_alive:
-                    self._process, _ = self._start()
-                items: list[EncodedMedia] = self._process.call(_Encode(job), list[EncodedMedia])
+                self._process, _ = self._start()
+                return self._call(job)
             except ChildDiedError as error:
                 raise UnavailableError(str(error)) from None
+
+    def _call(self, job: EncodingJob) -> list[EncodedMedia]:
+        items: list[EncodedMedia] = self._process.call(_Encode(job), list[EncodedMedia])
         return items
 
 

@@ -62,6 +62,8 @@ class TranscriptUpdate:
     language: str | None
     segments: list[tuple[float, float, int]]
     """Each new segment's start and end in seconds, and the number of the output's tokens that belong to it."""
+    no_speech_prob: float | None = None
+    """With log-probs, Whisper's probability that nobody speaks in the window of these segments."""
 
 
 @dataclass(slots=True)

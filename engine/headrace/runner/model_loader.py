@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from headrace.api.layer_configs import LoadConfig
 from headrace.media.whisper import WhisperTower
 from headrace.models.checkpoint.quantized import QuantizedWeights
+from headrace.models.checkpoint.support import wraps_language_model
 from headrace.models.checkpoint.weight_source import WeightSource
 from headrace.models.checkpoint.weights import Checkpoint, DigestedWeights, Weights
 from headrace.models.layers.decoder import Decoder
@@ -15,6 +16,7 @@ from headrace.models.layers.network import Network
 from headrace.models.layers.pooler import Pooler
 from headrace.models.layers.shard import LinearSlice, Shard
 from headrace.models.loading import Model
+from headrace.protocol.media import MEDIA_LIMITS
 from headrace.protocol.model_info import LoraSite, MediaInfo
 from headrace.protocol.request import MultimodalEncoder
 from headrace.runner.sizing import require_memory, usable_memory
@@ -119,7 +121,9 @@ def _build_tower(
     if model.spec.encoder and model.spec.encoder.mel_bins:
         return WhisperTower(model.spec.encoder, loader, model.folder, config.media_config), MediaInfo()
     if model.spec.towers is None:
-        return None, MediaInfo()
+        has_idle_towers = model.spec.own_cache is not None and wraps_language_model(model.raw_config)
+        reason = "this model runs on transformers' own cache, and has multimodal RoPE or takes no chunks"
+        return None, MediaInfo(refusals=dict.fromkeys(MEDIA_LIMITS, reason) if has_idle_towers else {})
     from headrace.media.opening import is_tower_weight, open_towers
 
     tower, media = open_towers(

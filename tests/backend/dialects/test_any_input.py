@@ -58,7 +58,7 @@ def any_array(tensor, batch):
 def requests(draw, dialect):
     """A sound one with a few tensors changed, since wholly random ones all fail at the first check."""
     batch = [draw(st.integers(1, 2))] * dialect.batched
-    needed = [one for one in dialect.inputs if one.required] or [dialect.inputs[0]]
+    needed = [dialect.inputs[0], *(one for one in dialect.inputs if one.required)]
     tensors = {
         one.name: np.full([*batch, *map(abs, one.dims)], PLAIN.get(one.name, 1), dtype_of(one)) for one in needed
     }

@@ -109,7 +109,7 @@ def test_what_stock_clients_send_every_day_is_accepted(gpt2):
         ({"bad_words_list": [[60000], [1]]}, "bad_words_list has 60000"),
         ({"beam_width": 999}, "beam_width is 999; the limit is 128"),
         ({"lora_task_id": 7}, "lora_task_id 7 is unknown"),
-        ({"mrope_rotary_cos_sin": [0.5]}, "mrope_rotary_cos_sin has 0.5"),
+        ({"mrope_rotary_cos_sin": [0.5]}, "mrope_rotary_cos_sin needs a model with multimodal RoPE"),
         ({"guided_decoding_guide_type": "xml"}, "guided_decoding_guide_type must be one of json"),
         ({"decoder_input_ids": [1, 2]}, "needs an encoder"),
         ({"stop": True}, "this request has no id"),

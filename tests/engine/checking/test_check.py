@@ -6,16 +6,17 @@ import sys
 
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
-from transformers import AutoModelForSequenceClassification
+from sentence_transformers.sparse_encoder.modules import SpladePooling
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from headrace.checking import run
 from headrace.executor import Executor
 from headrace_triton.cli import main
 from support.adapters import write_adapter
 from support.checkpoints import edit_json, write_speaking, write_tiny
-from support.encoders import linked_copy, write_bert, write_encoder_decoder, write_vision_model
+from support.encoders import linked_copy, write_bert, write_encoder, write_encoder_decoder, write_vision_model
 from support.formats import SIZES, write_quantized
 
 pytestmark = pytest.mark.lengthy
@@ -165,6 +166,22 @@ def test_a_cross_encoder_passes_and_fails_without_its_sigmoid(check, misread, tm
     edit_json(misread(folder) / "config.json", sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")
     outcome = check(folder)
     assert (outcome.status, outcome.inputs("DIFFERS")) == (1, {"score"})
+
+
+@pytest.mark.parametrize("task", ["tokens", "sparse", "score head"])
+def test_another_head_passes_and_fails_with_a_wrong_activation(check, misread, tmp_path, task):
+    folder = tmp_path / "model"
+    if task == "tokens":
+        write_bert(folder, kind=AutoModelForTokenClassification)
+    elif task == "sparse":
+        base = Transformer(str(write_bert(tmp_path / "base", kind=AutoModelForMaskedLM)), transformer_task="fill-mask")
+        SparseEncoder(modules=[base, SpladePooling("max")], device="cpu").save(str(folder), create_model_card=False)
+    else:
+        write_encoder(folder, "qwen3", AutoModelForSequenceClassification)
+    outcome = check(folder)
+    assert outcome.status == 0, outcome
+    edit_json(misread(folder) / "config.json", hidden_act="relu")
+    assert check(folder).status == 1
 
 
 @pytest.mark.parametrize(

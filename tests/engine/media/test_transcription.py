@@ -67,6 +67,20 @@ def test_two_minutes_have_transformers_segments_whole_and_streamed(whisper, refe
     assert (results[-1].language, results[-1].audio_seconds, results[-1].finish_reason) == ("en", 120, "stop")
 
 
+@torch.no_grad()
+def test_the_probability_of_no_speech_is_the_models_and_changes_no_answer(whisper):
+    model = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=torch.float32)
+    inputs = WhisperProcessor.from_pretrained(WHISPER)(as_16_bits(speech()), sampling_rate=RATE, return_tensors="pt")
+    wanted = model(**inputs, decoder_input_ids=torch.tensor([[50258]])).logits[0, 0].softmax(0)[50362]
+    plain, scored = (
+        whisper.transcribe(wav_file(speech()), language="en", return_timestamps=True, logprobs=count)
+        for count in (None, 0)
+    )
+    assert scored.segments[0].no_speech_prob == pytest.approx(float(wanted), rel=1e-2)
+    assert _segments(scored) == _segments(plain)
+    assert not any(position.others for position in scored.completions[0].scores)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

@@ -126,6 +126,8 @@ BASES = {
     "llama4": {"vision_config": TOWER["vision_config"] | LLAMA4_PROJECTOR, "text_config": LLAMA4},
     "mistral3": TOWER | {"text_config": LATENTS | {"model_type": "mistral4"}},
     "gemma3": TOWER | {"text_config": GEMMA | {"sliding_window_pattern": 2}, "mm_tokens_per_image": 4},
+    "lfm2_vl": TOWER | {"text_config": LFM | {"block_multiple_of": 8}, "projector_hidden_size": 32},
+    "lfm3_vl": TOWER | {"text_config": LFM | {"head_dim": 8, "sliding_window": 12}, "projector_hidden_size": 32},
     "llava": TOWER | {"text_config": GRANITE | {"model_type": "granite"}},
     **dict.fromkeys(("idefics3", "smolvlm"), TOWER | {"text_config": DECODER, "pad_token_id": 0}),
     "bart": BART | {"max_position_embeddings": 64},
@@ -162,6 +164,8 @@ UNDECLARED = {
 # These are for keys whose type or default suggests no other value, or too few.
 VALUES = {
     **dict.fromkeys(("hidden_act", "activation_function", "projector_hidden_act"), ACTIVATIONS),
+    **dict.fromkeys(("activation", "classifier_activation"), ACTIVATIONS),
+    "classifier_pooling": ["mean"],
     **UNDECLARED,
     "final_logit_softcapping": [0.5, None],
     "attn_logit_softcapping": [0.5, None],

@@ -19,8 +19,9 @@ def copy(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "vit", "architectures": ["ViTModel"]}, "ViTModel.*not supported.*qwen3"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*not supported"),
+        ({"model_type": "vit", "architectures": ["ViTModel"], "vocab_size": None}, "ViTModel.*not supported.*qwen3"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering.*not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, r"no tensor .*score\.weight"),
         ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ({"hidden_act": "none such"}, "none such"),
         ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2"),

@@ -124,7 +124,8 @@ def test_an_encoder_type_is_right_or_refused_by_name(tmp_path, model_type, recor
             scramble(kind.from_config(config)).save_pretrained(folder)
             with torch.no_grad():
                 model = kind.from_pretrained(folder, attn_implementation="eager")
-                wanted = [model(input_ids=torch.tensor([token_ids]))[0][0] for token_ids in inputs]
+                batches = [torch.tensor([token_ids]) for token_ids in inputs]
+                wanted = [model(input_ids=ids, attention_mask=torch.ones_like(ids))[0][0] for ids in batches]
         except Exception:
             continue  # The type lacks this head, or transformers does not run its tiny version on token ids.
         try:

@@ -98,7 +98,7 @@ def test_the_checkpoint_names_the_pooling(tmp_path, pooling, pool):
     ("pooling", "kinds", "options", "message"),
     [
         ({"pooling_mode": "mean"}, ["CNN"], {}, "a CNN module"),
-        ({"pooling_mode": ["mean", "max"]}, [], {}, "asks for the pooling"),
+        ({"pooling_mode": ["mean", "median"]}, [], {}, "asks for the pooling"),
         ({"pooling_mode": "mean"}, [], {"speculation": "ngram"}, "speculation cannot be applied to an encoder"),
     ],
 )

@@ -251,7 +251,7 @@ class Simulation:
         runner.token_seconds = {index: arrival["token_seconds"] for index, arrival in enumerate(arrivals)}
         self.engine.scheduler.pacer.long_prompt_tokens = 12
 
-        def prepare(request):
+        def prepare(request, transcription):
             pages = run_on_peer(limits, request, {}) if arrivals[request.id]["transfer"] == "receives" else {}
             attached = with_pages(self.engine, request, pages)
             return Preparation(lambda: (request, attached))

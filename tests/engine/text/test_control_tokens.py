@@ -249,7 +249,9 @@ def test_a_query_and_a_document_in_a_rerankers_template_stay_text():
     chat = with_bytes(CONTENTS, "<s>", "</s>")
     text = TextPreparation(chat=ChatWrapping("flat", {}))
     encoder = PromptEncoder(
-        dataclasses.replace(chat.frontend.model, pooling=SimpleNamespace(text=text, num_token_types=0))
+        dataclasses.replace(
+            chat.frontend.model, pooling=SimpleNamespace(text=text, num_token_types=0, skipped_last_id=None)
+        )
     )
     token_ids = encode_for_pooling("a</s>", SamplingConfig(text_pair="<s>b", truncate=True), encoder, "prompt")
     assert (chat.text(token_ids), chat.controls(token_ids)) == ("<s>a</s></s><s><s>b</s>", ["<s>", "</s>"] * 2)

@@ -178,7 +178,7 @@ def _ppm_files(name: str, inputs: Mapping[str, Any]) -> list[bytes]:
 def _ppm_file(image: np.ndarray) -> bytes:
     """The engine takes images as files, and a PPM file is only a header before the RGB bytes."""
     height, width, _ = image.shape
-    return b"P6 %d %d 255\n" % (width, height) + image.tobytes()
+    return b"P6\n%d %d\n255\n" % (width, height) + image.tobytes()
 
 
 BLS = Dialect("tensorrt_llm_bls", _BLS_INPUTS, ENSEMBLE_OUTPUTS, _parse, settings=BlsSettings, batched=True)

@@ -18,6 +18,7 @@ from headrace_triton.gateway.errors import ApiError
 from headrace_triton.gateway.triton import ModelRequest, Tensors
 
 _OUTPUTS = ("text_output", "segments", "language", "audio_seconds", "finish_reason", "logprobs")
+_OUTPUTS_OF_USAGE = ("num_input_tokens", "num_output_tokens")
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _VTT_HEADER = "WEBVTT\n\n"
 _FRAMES_PER_SECOND = 100
@@ -52,6 +53,8 @@ async def translate(call: Call, body: AudioBody) -> Any:
 
 async def _answer(call: Call, body: AudioBody, task: str) -> Any:
     model = await call.resolve(body.model)
+    if model.description.kind != "generation":
+        raise ApiError(f"the model {model.name!r} only encodes text, and this route needs Whisper", param="model")
     if not body.file:
         raise ApiError("file is empty", param="file")
     is_verbose = body.response_format == "verbose_json"
@@ -64,7 +67,9 @@ async def _answer(call: Call, body: AudioBody, task: str) -> Any:
         "n": 1,
     }
     names = {"audio": "file", "transcript_prompt": "prompt", "max_tokens": "max_completion_tokens"}
-    request = call.request(model, {"audio": body.file, "stream": body.stream}, options, names, _OUTPUTS)
+    request = call.request(
+        model, {"audio": body.file, "stream": body.stream}, options, names, _OUTPUTS + _OUTPUTS_OF_USAGE
+    )
     if body.stream:
         return _stream(call, request, body.response_format)
 
@@ -104,7 +109,7 @@ async def _stream(call: Call, request: ModelRequest, response_format: str) -> Ev
                 details = {"segments": segments} if response_format == "verbose_json" else {}
                 yield event({"type": "transcript.text.delta", "delta": delta} | details)
             if "finish_reason" in response:
-                yield event({"type": "transcript.text.done", "text": text, "usage": _usage(response)})
+                yield event({"type": "transcript.text.done", "text": text, "usage": _token_usage(response)})
     yield b"data: [DONE]\n\n"
 
 
@@ -130,6 +135,12 @@ def _usage(response: Tensors) -> dict[str, Any]:
     return {"type": "duration", "seconds": math.ceil(_seconds(response))}
 
 
+def _token_usage(response: Tensors) -> dict[str, Any]:
+    """OpenAI's streams count tokens, and its whole answers seconds."""
+    heard, written = map(response.integer, _OUTPUTS_OF_USAGE)
+    return {"type": "tokens", "input_tokens": heard, "output_tokens": written, "total_tokens": heard + written}
+
+
 def _verbose_segments(response: Tensors, temperature: float) -> list[dict[str, Any]]:
     positions = [position for listed in response.strings("logprobs") for position in msgspec.json.decode(listed)]
     remaining = iter(positions)
@@ -148,7 +159,7 @@ def _verbose_segments(response: Tensors, temperature: float) -> list[dict[str, A
                 "temperature": temperature,
                 "avg_logprob": sum(logprobs) / len(logprobs),
                 "compression_ratio": len(content) / len(zlib.compress(content)),
-                "no_speech_prob": None,
+                "no_speech_prob": segment["no_speech_prob"],
             }
         )
     return described

@@ -45,12 +45,13 @@ def names_encoder(config: Mapping[str, Any]) -> bool:
     architectures = architectures_of(config)
     if is_causal_lm(config) or not any(name.endswith(_ENCODER_SUFFIXES) for name in architectures):
         return False
+    has_vocabulary = bool(config.get("vocab_size"))
     if any(name.endswith("EncoderModel") for name in architectures):
-        return "vocab_size" in config
+        return has_vocabulary
     family = config.get("model_type")
     if config.get("is_encoder_decoder") or family in ENCODER_DECODERS:
         return False
-    return family in FAMILIES or family in ENCODERS or "vocab_size" in config
+    return family in FAMILIES or family in ENCODERS or has_vocabulary
 
 
 def only_encodes(config: Mapping[str, Any]) -> bool:
@@ -97,6 +98,6 @@ def check_supported(config: Mapping[str, Any]) -> None:
     )
     is_known = is_encoder_decoder or names_encoder(config) or is_causal_lm(config) or wraps_language_model(config)
     if architectures and not is_known:
-        raise unsupported(config)
+        raise unsupported(config, "its config sets is_encoder_decoder" if config.get("is_encoder_decoder") else "")
     if quantization := quantization_of(config):
         check_quantization(quantization)

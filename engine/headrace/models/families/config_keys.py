@@ -43,7 +43,8 @@ _ACCEPTED = {
         (bos|eos|pad|cls|sep|decoder_start|forced_bos|forced_eos)_token_id (begin_)?suppress_tokens""",
     "transformers' own towers, projectors and processor apply them.": """
         vision_config vision_feature_(layer|select_strategy) image_seq_length mm_tokens_per_image scale_factor
-        (image|video|audio|bo[ia]|eo[ia]|vision_start|vision_end)_token_(id|index) projector_hidden_act audio_config
+        (image|video|audio|bo[ia]|eo[ia]|vision_start|vision_end)_token_(id|index) audio_config
+        projector_(hidden_act|hidden_size|bias|use_layernorm) downsample_factor
         multimodal_projector_bias spatial_merge_size projection_(hidden_size|layer_norm_eps) timestamp_token_id""",
 }
 _ACCEPTED_KEY = re.compile("|".join(pattern for patterns in _ACCEPTED.values() for pattern in patterns.split()))

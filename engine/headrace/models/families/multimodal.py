@@ -125,6 +125,8 @@ MULTIMODAL_FAMILIES: dict[str, Callable[[Any], DecoderSpec]] = {
     "gemma4_unified": _gemma4_unified,
     "idefics3": _plain,
     "kimi_k25": _plain,
+    "lfm2_vl": _plain,
+    "lfm3_vl": _plain,
     "llama4": _plain,
     "llava": _plain,
     "mistral3": _plain,

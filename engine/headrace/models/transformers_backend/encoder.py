@@ -26,6 +26,7 @@ from headrace_kernels.interface import Program
 _MAX_DEFAULT_LENGTH = 8192
 # Eager attention keeps several float32 matrices of scores for each head.
 _SCORE_BYTES = 12
+_ROUNDING = 0.02
 
 
 def _forward(module: Any, ids: torch.Tensor, token_types: torch.Tensor | None, has_head: bool) -> torch.Tensor:
@@ -40,19 +41,27 @@ def _forward(module: Any, ids: torch.Tensor, token_types: torch.Tensor | None, h
 def describe_encoder(module: Any, task: str | None) -> DecoderSpec:
     """Raises `NotNativeError` if the module does not turn token ids alone into what the task calls for."""
     config = module.config.get_text_config()
+    takes_types = "token_type_ids" in inspect.signature(module.forward).parameters
+    num_token_types = max(getattr(config, "type_vocab_size", 2) or 0, 1) if takes_types else 1
     try:
         vocab_size = config.vocab_size
         ids = probe_ids(vocab_size, getattr(config, "pad_token_id", None))
-        rows = _forward(module, ids, None, task is not None)
+        types = torch.zeros_like(ids) if num_token_types > 1 else None
+        rows = _forward(module, ids, types, task is not None)
+        untyped = _forward(module, ids, None, task is not None)
+        reversed_start = _forward(module, torch.cat([ids[:-1].flip(0), ids[-1:]]), types, task is not None)
         half = len(ids) // 2
-        changed = _forward(module, torch.cat([ids[:half], ids[half:].flip(0)]), None, task is not None)
+        changed = _forward(module, torch.cat([ids[:half], ids[half:].flip(0)]), types, task is not None)
     except MemoryError:
         raise
     except Exception as error:  # The model's code may fail in any way.
         raise NotNativeError(f"it does not run on token ids alone ({first_line(error)})") from error
     if len(rows) != (1 if task == SEQUENCE_CLASSIFICATION else len(ids)):
         raise NotNativeError("it does not give one result for each token")
-    takes_types = "token_type_ids" in inspect.signature(module.forward).parameters
+    if not torch.allclose(rows, untyped, rtol=_ROUNDING, atol=_ROUNDING * float(rows.abs().max())):
+        raise NotNativeError("token_type_ids of 0 give another result than none, and its tokenizer may give either")
+    if task != SEQUENCE_CLASSIFICATION and torch.equal(rows[-1], reversed_start[-1]):
+        raise NotNativeError("its tokens do not see each other, as happens if a kernel that it needs is missing")
     width = rows.shape[1]
     hidden_size = width if task is None else config.hidden_size
     max_positions = context_length(module, config)
@@ -67,7 +76,7 @@ def describe_encoder(module: Any, task: str | None) -> DecoderSpec:
         causal=False,
         generates=False,
         hides_later_tokens=task is None and torch.allclose(rows[:half], changed[:half], atol=1e-5),
-        token_types=max(getattr(config, "type_vocab_size", 2) or 0, 1) if takes_types else 1,
+        token_types=num_token_types,
         task=task,
         task_head=TaskHead(width) if task else None,
     )

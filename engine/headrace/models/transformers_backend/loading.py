@@ -57,9 +57,11 @@ def load_module(
         weights.close()
 
     spec = _describe(module)
-    if wraps_language_model(raw_config) and not spec.own_cache:
+    has_mrope = hasattr(module.base_model, "get_rope_index")
+    takes_embeddings = spec.own_cache is None or (spec.own_cache.stepping.mode == "chunks" and not has_mrope)
+    if wraps_language_model(raw_config) and takes_embeddings:
         # The module makes its own cosines and sines, so it needs only the three positions of each token.
-        spec = replace(spec, towers=Towers((0, 1, 2) if hasattr(module.base_model, "get_rope_index") else ()))
+        spec = replace(spec, towers=Towers((0, 1, 2) if has_mrope else ()))
     # Stored KV blocks are found by these facts, so a new one may be added only where the arithmetic differs.
     facts = dict(raw_config)
     if runs_own_code and raw_config["model_type"] in CONFIG_MAPPING:

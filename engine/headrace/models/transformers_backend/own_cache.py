@@ -1,5 +1,6 @@
 """Runs a model that the paged cache cannot serve. Each sequence has a cache of transformers' own, and runs alone."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Sequence
@@ -84,13 +85,16 @@ class OwnCacheModel:
     def build(self, context: ForwardContext) -> ForwardPass:
         program = _SequenceProgram(self, context)
         unused = self.kernels.buffer(1, self.spec.hidden_size)
-        return ForwardPass([program], unused, unused, logits=program.logits, fork_states=program.fork)
+        return ForwardPass([program], program.inputs, unused, logits=program.logits, fork_states=program.fork)
 
 
 class _SequenceProgram(Program):
     def __init__(self, network: OwnCacheModel, context: ForwardContext) -> None:
         self._batch = context.batch
+        self._spec = spec = network.spec
+        self._embedding = network.module.get_input_embeddings()
         self._stepper = Stepper(network.module, network.own_cache.stepping)
+        self.inputs = network.kernels.buffer(context.batch.limits.tokens if spec.towers else 1, spec.hidden_size)
         self._caches: dict[int, SequenceCache] = {}
         """The cache of each batch row. Memory is kept for every row, so a cache stays until its row is reused."""
         self.logits = network.kernels.buffer(context.batch.limits.outputs, network.spec.vocab_size, torch.float32)
@@ -98,6 +102,19 @@ class _SequenceProgram(Program):
     def fork(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         copies = [copy.deepcopy(self._caches.get(source, SequenceCache())) for source in sources]
         self._caches.update(zip(targets, copies, strict=True))
+
+    def _with_embeddings(self, new_ids: torch.Tensor, start: int) -> contextlib.AbstractContextManager[Any]:
+        """Within it, an id past the vocabulary is looked up in `inputs`. The ids are the step's from `start` on."""
+        if self._spec.towers is None:
+            return contextlib.nullcontext()
+        is_text = new_ids[:, None] < self._spec.vocab_size
+        rows = self.inputs[start : start + len(new_ids)]
+
+        def embed(_: Any, __: Any, looked_up: torch.Tensor) -> torch.Tensor:
+            return torch.where(is_text, looked_up, rows.to(looked_up.dtype))
+
+        hook: contextlib.AbstractContextManager[Any] = self._embedding.register_forward_hook(embed)
+        return hook
 
     @torch.no_grad()
     def run(self, shape: StepShape) -> None:
@@ -109,7 +126,9 @@ class _SequenceProgram(Program):
                 self._caches[row] = SequenceCache()
             ids = batch.tokens[row, : position + length].long()
             num_outputs = sum(start <= token < start + num_kept for token in output_tokens)
-            logits.append(self._stepper.advance(self._caches[row], ids[: position + num_kept], num_outputs))
+            with self._with_embeddings(ids[position : position + num_kept], start):
+                ids = ids % self._spec.vocab_size
+                logits.append(self._stepper.advance(self._caches[row], ids[: position + num_kept], num_outputs))
             if num_drafted := length - num_kept:
                 logits.append(self._stepper.advance(copy.deepcopy(self._caches[row]), ids, num_drafted))
         if found := [part[:, : self.logits.shape[1]] for part in logits if part is not None]:
