@@ -98,6 +98,7 @@ TABLES = {
     "TensorRT-LLM settings": _settings(foreign.TENSORRT),
     "LLM API settings": _settings(foreign.LLM_API),
     "vLLM settings": _settings(foreign.VLLM),
+    "media settings": _between(ExecutorConfig, "max_images", "device"),
     "engine options": _between(ExecutorConfig, "device", "trust_remote_code"),
     "model settings": _between(ExecutorConfig, "trust_remote_code", "lora"),
     "adapter settings": _between(ExecutorConfig, "lora", "capacity_policy"),

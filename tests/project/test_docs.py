@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace import ExecutorConfig
+from headrace import ExecutorConfig, SamplingConfig
 from headrace.models.checkpoint import support
 from headrace.models.loading import open_model
 from headrace_triton.cli import main
@@ -39,6 +39,12 @@ def test_init_replaces_a_changed_config_only_when_forced(tmp_path):
 def test_reference_tables_are_current():
     check = subprocess.run([sys.executable, ROOT / "docs/tables.py", "--check"], capture_output=True, text=True)
     assert check.returncode == 0, check.stderr
+
+
+def test_the_reference_has_every_option():
+    reference = (ROOT / "docs/reference.md").read_text()
+    options = (*ExecutorConfig.declared(), *SamplingConfig.declared())
+    assert [option.name for option in options if f"| `{option.name}` |" not in reference] == []
 
 
 def anchors(page):
