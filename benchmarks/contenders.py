@@ -99,7 +99,7 @@ def in_process(model: str, **options: Any) -> Iterator[Contender]:
         responses = executor.await_responses(executor.enqueue_requests(sent))
         return [response.result.num_output_tokens if response.result else 0 for (response,) in responses]
 
-    with Executor(model, ExecutorConfig(**options)) as executor:
+    with Executor(model, ExecutorConfig(speculation="none", **options)) as executor:
         yield run
 
 

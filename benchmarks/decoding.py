@@ -32,7 +32,15 @@ def mean_level(path):
     return sum(levels) / len(levels)
 '''
 EDIT = f"Rename the variable `file` to `stream` in this code, and give the whole code back.\n\n```python\n{CODE}```"
-CHATS = ["Why is the sky blue?", "Write a short story about a mill.", "How do I brew good tea?", "What is inflation?"]
+_QUESTIONS = """Why is the sky blue?|Write a short story about a mill.|How do I brew good tea?|What is inflation?
+    |How do tides work?|Suggest a name for a bakery, and say why.|What makes a good teacher?|Who built the pyramids?
+    |Plan a rainy Sunday for me.|Why do leaves fall?|How does a lock work?|Compare apples with pears.
+    |My laptop is slow. What can I do?|What is a black hole?|How should I prepare for an interview?|Where does salt come from?
+    |Recommend a way to learn Spanish.|Why do we dream?|Invent a board game.|How are candles made?
+    |What did the Romans eat?|I have to move house next week. Help!|How far away is the moon?|What is a metaphor?
+    |Convince me to visit Norway.|How do I fix a leaking tap?|Why is the sea salty?|What happens in a thunderstorm?
+    |Thank my neighbor for a favor.|How do owls hunt?|What is the point of a budget?|Which knots should I know?"""
+CHATS = [question.strip() for question in _QUESTIONS.split("|")]
 PERSON = "Describe a fictional engineer as JSON, with a name, an age, a city and a long biography."
 SCHEMA = {
     "type": "object",
@@ -43,6 +51,23 @@ SCHEMA = {
         "biography": {"type": "string"},
     },
     "required": ["name", "age", "city", "biography"],
+}
+RECORDS = [
+    f"Extract the order as JSON: {name} of {city} ordered {count} {thing} at {price} dollars each, and has {paid}."
+    for name, city, count, thing, price, paid in (
+        ("Mara Quinn", "Leeds", 3, "lamps", 40, "paid"),
+        ("Tomas Berg", "Oslo", 12, "mugs", 6, "not paid"),
+        ("Ines Costa", "Porto", 2, "chairs", 85, "paid"),
+        ("Kenji Mori", "Osaka", 7, "notebooks", 4, "not paid"),
+        ("Lena Vogel", "Bern", 5, "blankets", 30, "paid"),
+    )
+]
+_RECORD_TYPES = dict.fromkeys(("customer_name", "shipping_city", "product_name"), "string")
+_RECORD_TYPES |= {"quantity": "integer", "unit_price": "number", "is_paid": "boolean"}
+RECORD_SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _RECORD_TYPES.items()},
+    "required": list(_RECORD_TYPES),
 }
 _SETTLE_SECONDS = 0.2
 
@@ -84,35 +109,59 @@ def transformers_beams(text: str, width: int, tokens: int) -> Run:
     return lambda _: model.generate(**inputs, **options).shape[1] - inputs["input_ids"].shape[1]
 
 
+def batches(executor: Executor, texts: list[str], **options: Any) -> Run:
+    return lambda _: sum(result.num_output_tokens for result in executor.generate_many(map(chat, texts), **options))
+
+
+def open_engine(**options: Any) -> Executor:
+    """Without the prefix cache, a repeat costs what the first run did."""
+    return Executor(MODEL, ExecutorConfig(device="cpu", prefix_caching=False, **options))
+
+
+def compare_speculation(plain: Executor, repeats: int) -> None:
+    record = {"structured_outputs": {"json": RECORD_SCHEMA}, "max_tokens": 160}
+    cases: dict[str, tuple[Callable[[Executor], Run], int]] = {
+        "copy and edit": (lambda engine: answers(engine, [EDIT], max_tokens=160), repeats),
+        "JSON under a schema": (lambda engine: answers(engine, RECORDS, **record), 2 * repeats),
+        "open chat": (lambda engine: answers(engine, CHATS, max_tokens=64), len(CHATS)),
+        "32 open chats at once": (lambda engine: batches(engine, CHATS, max_tokens=64), repeats),
+    }
+    with open_engine() as auto:
+        for title, (run_on, count) in cases.items():
+            compare(f"`auto` to `none`, {title}", run_on(auto), run_on(plain), count)
+
+
+def compare_head(plain: Executor, head: str) -> None:
+    wanted = answers(plain, CHATS, max_tokens=128)
+    for speculation in ("eagle3", "auto"):
+        with open_engine(speculation=speculation, draft_model=head) as engine:
+            title = f"`{speculation}` with the head to `none`, open chat"
+            compare(title, answers(engine, CHATS, max_tokens=128), wanted, len(CHATS))
+    with open_engine(speculation="eagle3", draft_model=head, adaptive_drafts=False, max_draft_tokens=3) as engine:
+        drafts = [result.drafts for result in engine.generate_many(map(chat, CHATS), max_tokens=128)]
+    length = 1 + sum(one.num_accepted for one in drafts) / sum(one.num_verifications for one in drafts)
+    print(f"With chains of 3 tokens, the head's acceptance length is {length:.2f}.")
+
+
+def compare_other_decoding(plain: Executor, repeats: int) -> None:
+    guided = answers(plain, [PERSON], max_tokens=40, structured_outputs={"json": SCHEMA})
+    compare("A JSON schema to plain", guided, answers(plain, [PERSON], max_tokens=40), 8 * repeats)
+    beams = answers(plain, CHATS[:1], beam_width=4, n=1, min_tokens=32, max_tokens=32)
+    compare("4 beams to transformers'", lambda repeat: beams(repeat) // 4, transformers_beams(CHATS[0], 4, 32), repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5, help="Small costs get eight times as many")
-    repeats = parser.parse_args().repeats
-    # One engine for both sides, so that its memory is the same. Without the cache, a repeat costs what the first did.
-    with Executor(MODEL, ExecutorConfig(device="cpu", speculation="ngram", prefix_caching=False)) as executor:
-
-        def plain(texts: list[str], **options: Any) -> Run:
-            return answers(executor, texts, num_draft_tokens=0, **options)
-
-        print("| Case | Speed ratio | Middle half | Repeats |\n|---|---|---|---|")
-        compare(
-            "`ngram` to plain, copy and edit",
-            answers(executor, [EDIT], max_tokens=160),
-            plain([EDIT], max_tokens=160),
-            repeats,
-        )
-        compare(
-            "`ngram` to plain, open chat",
-            answers(executor, CHATS, max_tokens=64),
-            plain(CHATS, max_tokens=64),
-            8 * repeats,
-        )
-        guided = plain([PERSON], max_tokens=40, structured_outputs={"json": SCHEMA})
-        compare("A JSON schema to plain", guided, plain([PERSON], max_tokens=40), 8 * repeats)
-        beams = plain(CHATS[:1], beam_width=4, n=1, min_tokens=32, max_tokens=32)
-        compare(
-            "4 beams to transformers'", lambda repeat: beams(repeat) // 4, transformers_beams(CHATS[0], 4, 32), repeats
-        )
+    parser.add_argument("--repeats", type=int, default=5, help="Small costs get several times as many")
+    parser.add_argument("--head", help="Only measure this EAGLE-3 head, such as the one that distill_eagle.py writes")
+    arguments = parser.parse_args()
+    print("| Case | Speed ratio | Middle half | Repeats |\n|---|---|---|---|")
+    with open_engine(speculation="none") as plain:
+        if arguments.head:
+            compare_head(plain, arguments.head)
+        else:
+            compare_speculation(plain, arguments.repeats)
+            compare_other_decoding(plain, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class Stage(NamedTuple):
 
 _CHECKS = ("kernels", "tree-kernels", "deterministic-kernels", "engine", "model-kernels", "model")
 _ENGINE_TIMINGS = ("headrace", "fp8", "int4", "deterministic")
-_TIMINGS = (*_ENGINE_TIMINGS, "transformers")
+_TIMINGS = (*_ENGINE_TIMINGS, "drafts", "transformers")
 _COMPILE = "compile-"
 _STAGES = [
     Stage("kernels", "Llama-3.1-8B"),
@@ -83,9 +83,12 @@ def run_stage(stage: Stage, figures: str, profiles: bool = False) -> None:
     dtype = getattr(torch, stage.dtype)
     if stage.kind.startswith(_COMPILE):
         return speed.compile_headrace(device, stage.model, dtype, stage.kind.removeprefix(_COMPILE))
-    timing = functools.partial(speed.time_headrace, variant=stage.kind, profiles=profiles)
+    own_timings = {"transformers": speed.time_transformers, "drafts": speed.time_drafts}
+    timing = own_timings.get(stage.kind) or functools.partial(
+        speed.time_headrace, variant=stage.kind, profiles=profiles
+    )
     with open(figures, "a", buffering=1) as file:
-        for figure in (speed.time_transformers if stage.kind == "transformers" else timing)(device, stage.model, dtype):
+        for figure in timing(device, stage.model, dtype):
             print(json.dumps(figure), file=file)
 
 
@@ -146,7 +149,7 @@ def _stages_for(args: argparse.Namespace) -> list[Stage]:
         kernel_stages = [] if args.dry_run else _MODEL_KERNEL_STAGES
         return kernel_stages + [Stage("model", name, "float32") for name in CASES]
     if args.variants:
-        return [Stage(kind, "tiny" if args.dry_run else "Llama-3.1-8B") for kind in _ENGINE_TIMINGS]
+        return [Stage(kind, "tiny" if args.dry_run else "Llama-3.1-8B") for kind in (*_ENGINE_TIMINGS, "drafts")]
     return _DRY_STAGES if args.dry_run else _STAGES
 
 
@@ -154,7 +157,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="Run a tiny model on a simulated GPU.")
     parser.add_argument("--only", nargs="+", choices=_CHECKS + _TIMINGS, help="Run only these kinds of stage.")
-    parser.add_argument("--variants", action="store_true", help="Only time FP8 and deterministic beside plain.")
+    parser.add_argument("--variants", action="store_true", help="Only time the precisions, deterministic and drafts.")
     parser.add_argument("--models", action="store_true", help="Only check adapters, experts and encoders.")
     parser.add_argument("--profile", action="store_true", help="Print where the GPU's time goes in each workload.")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="Write the report to this file.")

@@ -22,14 +22,12 @@ import torch
 
 import simulated_gpu
 from gpu.shapes import CONFIGS
-from gpu.speed import RandomWeights
+from gpu.speed import DRAFT_TOKENS, DRAFTING_SEQUENCES, RandomWeights, random_eagle3
 from headrace import ExecutorConfig
 from headrace.api.config import LIBRARY_ONLY
 from headrace.engine.loop import EngineLoop
 from headrace.models.loading import Model, describe_decoder
 from headrace.protocol.request import EngineRequest, LogprobsParams, LoraRequest, SamplingParams, StopParams
-from headrace.speculation.drafting import Drafting
-from headrace.speculation.ngram import NgramProposer
 from headrace.startup.engine import start_engine
 from headrace_kernels import BLOCK_TOKENS
 from scheduling import encode_outputs
@@ -50,8 +48,7 @@ COUNTED = (
 _PROMPT_TOKENS = 128
 _CHUNK_TOKENS = 512
 _CHUNKED = {"max_num_tokens": SEQUENCES - 1 + _CHUNK_TOKENS}
-_DRAFT_TOKENS = 4
-_DRAFTING_SEQUENCES = 8
+_SETTLING_STEPS = 8
 _NUM_ADAPTERS = 8
 _RANK = 16
 
@@ -62,6 +59,7 @@ class Case:
     prompt_tokens: int = 0
     """The length of the prompts that arrive one after the other, beside the decodes."""
     has_drafts: bool = False
+    num_sequences: int = SEQUENCES
     num_logprobs: int | None = None
 
 
@@ -69,7 +67,9 @@ CASES = {
     "Plain": Case(),
     f"With a prefill chunk of {_CHUNK_TOKENS} tokens": Case(_CHUNKED, prompt_tokens=7 * _CHUNK_TOKENS),
     "With a request that arrives, prefills as many and ends": Case(_CHUNKED, prompt_tokens=_CHUNK_TOKENS),
-    f"With {_DRAFTING_SEQUENCES} drafts of {_DRAFT_TOKENS} tokens": Case(has_drafts=True),
+    f"{DRAFTING_SEQUENCES} sequences with EAGLE-3 drafts of {DRAFT_TOKENS} tokens": Case(
+        has_drafts=True, num_sequences=DRAFTING_SEQUENCES
+    ),
     f"With {_NUM_ADAPTERS} adapters": Case({"max_loras": _NUM_ADAPTERS, "max_lora_rank": _RANK}),
     "FP8 weights and KV": Case({"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "`logprobs=5` for all": Case(num_logprobs=5),
@@ -86,10 +86,11 @@ class BusyEngine:
         self._spec = describe_decoder(CONFIGS[MODEL])
         # A prompt's row is free again two steps after it was taken.
         sizes = {"max_batch_size": SEQUENCES + 2, "kv_cache_tokens": SEQUENCES * 400, "device": "cuda:0"}
-        config = ExecutorConfig.from_mapping(sizes | case.options | dict.fromkeys(LIBRARY_ONLY, 0))
-        weights = RandomWeights(torch.device("cuda", 0), torch.bfloat16)
-        with skip_kernel_checks():
-            engine = start_engine(Model(self._spec, weights, torch.bfloat16), config)
+        device = torch.device("cuda", 0)
+        with skip_kernel_checks(), random_eagle3(self._spec, device, torch.bfloat16) as drafting:
+            options = (drafting if case.has_drafts else {"speculation": "none"}) | case.options
+            config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
+            engine = start_engine(Model(self._spec, RandomWeights(device, torch.bfloat16), torch.bfloat16), config)
         self.loop = EngineLoop(
             engine, config.scheduler_config, config.session_config, config.observability_config, encode_outputs
         )
@@ -101,9 +102,8 @@ class BusyEngine:
             self.loop.cancel(request_id)
         while scheduler.running:
             self.loop.turn()
-        scheduler.drafter = Drafting()
         self._steps = itertools.count()
-        num_decodes = SEQUENCES - bool(self._case.prompt_tokens)
+        num_decodes = self._case.num_sequences - bool(self._case.prompt_tokens)
         lengths = (_PROMPT_TOKENS + index % BLOCK_TOKENS for index in range(num_decodes))
         self.loop.is_paused = True  # No sequence may get ahead while the adapters of others are prepared.
         self.loop.submit([self._request(length, max_tokens=2048) for length in lengths])
@@ -114,11 +114,7 @@ class BusyEngine:
             if self.loop.num_open < num_decodes:
                 raise SystemExit("a request has failed")
             self.loop.turn()
-        if self._case.has_drafts:
-            # By default, no proposer drafts in so large a batch. Here, prompt lookup is given a budget.
-            budget = SEQUENCES + _DRAFTING_SEQUENCES * _DRAFT_TOKENS
-            scheduler.drafter = Drafting(NgramProposer(), _DRAFT_TOKENS, budget)
-        for _ in range(2 * _DRAFT_TOKENS):
+        for _ in range(_SETTLING_STEPS):
             self.step()
 
     def step(self) -> float:

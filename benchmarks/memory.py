@@ -23,7 +23,7 @@ _SINKS = 4
 
 
 def _open(**options: Any) -> Executor:
-    return Executor(MODEL, ExecutorConfig(device="cpu", **options))
+    return Executor(MODEL, ExecutorConfig(device="cpu", speculation="none", **options))
 
 
 def _first_token_seconds(executor: Executor, prompt: list[int], tier: str | None) -> float:

@@ -62,7 +62,7 @@ def _busy_loop(running: int, waiting: int, policy: str) -> EngineLoop:
     chance = random.Random(0)
     sizes = {"max_batch_size": running + (policy != _POLICIES[0]), "max_queue_size": waiting, "max_num_tokens": 8192}
     options = {"capacity_policy": policy, "overlap": True, "kv_cache_tokens": running * _LENGTH}
-    config = ExecutorConfig.from_mapping(sizes | options | dict.fromkeys(LIBRARY_ONLY, 0))
+    config = ExecutorConfig.from_mapping(sizes | {"speculation": "none"} | options | dict.fromkeys(LIBRARY_ONLY, 0))
     engine = build_engine(
         Model(spec, RandomWeights(cpu, torch.float16), torch.float16), config, _NoDevice(cpu, torch.float16), Topology()
     )

@@ -28,6 +28,8 @@ class Server:
         ports = free_ports(len(SERVICES))
         self.http, self.grpc, self.metrics, self.openai = (f"127.0.0.1:{port}" for port in ports)
         flags = [f"--{service}-port={port}" for service, port in zip(SERVICES, ports, strict=True)]
+        # Greedy answers to random ids repeat themselves, which would flatter a drafter.
+        flags.append("--speculation=none")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (outlives the process, for its last words)
         self.started_at = time.monotonic()
         self.process = subprocess.Popen(

@@ -238,7 +238,7 @@ def main() -> None:
         for seed, checkpoint in enumerate(checkpoints):
             write_tiny_model(str(checkpoint), clients.VOCABULARY, seed=seed, initializer_range=0.3, **_SIZES)
         keys = [f"--api-key={key}" for key in _KEYS]
-        with Server(checkpoints[0], *options, *keys, f"--control-folders={folder}") as server:
+        with Server(checkpoints[0], "--speculation=auto", *options, *keys, f"--control-folders={folder}") as server:
             operator = Operator(server.http, _KEYS[0], checkpoints, _SIZES["hidden_size"])
             faults = asyncio.run(_soak(server, operator, args.requests))
     raise SystemExit("; ".join(faults) or None)

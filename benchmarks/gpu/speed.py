@@ -1,9 +1,12 @@
 """Times a model's workloads on random weights: on the engine, and on transformers' continuous batching."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +19,8 @@ from gpu.shapes import CONFIGS, TINY, WORKLOADS, sizes_of
 from gpu.timeline import print_timeline
 from headrace import ExecutorConfig
 from headrace.engine.core import EngineCore
+from headrace.models.families.spec import DecoderSpec, WeightNames
+from headrace.models.heads.spec import LayerHeadSpec
 from headrace.models.loading import Model, describe_decoder
 from headrace.protocol.request import EngineRequest, SamplingParams, StopParams
 from headrace.startup.engine import start_engine
@@ -30,6 +35,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "int4": {"quantization": "int4"},
     "deterministic": {"deterministic": True},
 }
+_WITHOUT_DRAFTS: dict[str, Any] = {"speculation": "none"}
+DRAFT_TOKENS = 3
+DRAFTING_SEQUENCES = 32
 _LARGEST_BATCH = 1024
 
 
@@ -51,6 +59,35 @@ class RandomWeights:
         pass
 
 
+class _RandomHeadWeights(RandomWeights):
+    def __init__(self, device: torch.device, dtype: torch.dtype, draft_vocab_size: int) -> None:
+        super().__init__(device, dtype)
+        self._draft_vocab_size = draft_vocab_size
+
+    def stored(self, name: str) -> torch.Tensor:
+        """The only tensor that is no weight is `d2t`."""
+        return torch.zeros(self._draft_vocab_size, dtype=torch.long)
+
+
+@contextlib.contextmanager
+def random_eagle3(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
+    """Gives the options with which an engine that starts within it verifies whole drafts of a random EAGLE-3 head."""
+    attention, mlp = spec.layers[0]
+    decoder = replace(spec, layers=((replace(attention, input_norm=None), mlp),), names=WeightNames(embedding=()))
+    draft_vocab_size = spec.vocab_size // 4
+    weights: Any = _RandomHeadWeights(device, dtype, draft_vocab_size)
+    taps = 0, spec.num_layers // 2, spec.num_layers - 1
+    names = "fc", "input_layernorm", "hidden_norm"
+    head = LayerHeadSpec(True, decoder, lambda: weights, taps, *names, spec.hidden_size, False, draft_vocab_size)
+    with mock.patch("headrace.startup.heads.open_eagle3", return_value=head):
+        yield {
+            "speculation": "eagle3",
+            "draft_model": "random",
+            "adaptive_drafts": False,
+            "max_draft_tokens": DRAFT_TOKENS,
+        }
+
+
 def _timed(run: Callable[[Requests], int], workload: Workload, vocabulary: int) -> float:
     run([(prompt, 2) for prompt, _ in workload.draw(vocabulary, seed=0)[:64]])
     requests = workload.draw(vocabulary, seed=1)
@@ -70,7 +107,7 @@ def _start(device: torch.device, model: str, dtype: torch.dtype, variant: str, *
         max_num_tokens=8 if model == TINY else None,
         iter_stats_max_iterations=0,
         request_stats_max_iterations=0,
-        **VARIANTS[variant] | options,
+        **_WITHOUT_DRAFTS | VARIANTS[variant] | options,
     )
     return start_engine(Model(describe_decoder(CONFIGS[model]), RandomWeights(device, dtype), dtype), config)
 
@@ -112,6 +149,28 @@ def time_headrace(
         engine.close()
         share = _attention_bytes_per_second(device, model, dtype) / ceilings.bytes_per_second
         yield NOTE, "", f"At {model}'s sizes, decode attention reads at {share:.0%} of the measured bandwidth."
+
+
+def time_drafts(device: torch.device, model: str, dtype: torch.dtype) -> Iterator[Figure]:
+    """A random head is never right, so this times the steps, and not the tokens that a real head would gain."""
+    spec = describe_decoder(CONFIGS[model])
+    workload = Workload(2, (5, 5), (6, 6)) if model == TINY else Workload(DRAFTING_SEQUENCES, (128, 128), (200, 200))
+    with random_eagle3(spec, device, dtype) as options:
+        engine = _start(device, model, dtype, "headrace", **options)
+    milliseconds = []
+    for num_draft_tokens in (0, DRAFT_TOKENS):
+        for index, (prompt, count) in enumerate(workload.draw(spec.vocab_size, num_draft_tokens)):
+            request = EngineRequest(index, prompt, StopParams(count), max_draft_tokens=num_draft_tokens)
+            engine.add(request, time.monotonic())
+        times = []
+        while engine.busy:
+            if engine.step():
+                times.append(time.perf_counter())
+        milliseconds.append(1000 * float(np.median(np.diff(times))))
+    engine.close()
+    plain, drafting = milliseconds
+    steps = f"a step of {workload.requests} sequences takes {plain:.2f} ms without drafts"
+    yield NOTE, "", f"On {model} with an EAGLE-3 head, {steps}, and {drafting:.2f} ms with {DRAFT_TOKENS} tokens each."
 
 
 def _attention_bytes_per_second(device: torch.device, model: str, dtype: torch.dtype) -> float:

@@ -103,6 +103,7 @@ class Batch:
             "adapter_slots": (limits.rows,),
             "rope_offsets": (step_width,),
             "lookahead": (step_width,),
+            "draft_sources": (step_width,),
             "step": (_STEP_FIELDS + _RUN_FIELDS * limits.has_state, step_width),
         }
         self.tables = Tables(device, shapes | dict(own_tables or {}))
@@ -116,6 +117,8 @@ class Batch:
         self.adapter_slots = self.tables["adapter_slots"]
         self.rope_offsets = self.tables["rope_offsets"]
         self.lookahead = self.tables["lookahead"]
+        self.draft_sources = self.tables["draft_sources"]
+        """For each token of a draft head's pass, the row of the hidden states that it starts from."""
         step = self.tables["step"]
         self.token_rows, self.positions, self.span_starts, self.output_tokens, self.output_kept = step[:5]
         self.tree_mask, self.rope_positions = step[5:_STEP_FIELDS]
@@ -150,12 +153,12 @@ class Batch:
         self.tables.scatter("tokens", row * (self.limits.length + 1) + position, token_id)
         self.tables.flush()
 
-    def keep_sampled(self, count: int) -> None:
+    def keep_sampled(self, count: int, shift: int = 0) -> None:
         """Appends the sampled ids to their rows, as the sampler would have, when another rank has sampled them."""
         tokens = self.output_tokens[:count].long()
         is_kept = self.output_kept[:count] != 0
         # The other outputs, which may repeat a kept one's token, go to a position that no step computes.
-        positions = torch.where(is_kept, self.positions[tokens].long() + 1, self.limits.length)
+        positions = torch.where(is_kept, self.positions[tokens].long() + 1 + shift, self.limits.length)
         self.tokens[self.token_rows[tokens].long(), positions] = self.sampled[:count].clamp(min=0)
 
     def write_settings(self, row: int, settings: NDArray[np.void]) -> None:
@@ -180,7 +183,7 @@ class Batch:
         rows: NDArray[np.int32],
         starts: NDArray[np.int32],
         counts: NDArray[np.int32],
-        samples: NDArray[np.bool_],
+        samples: NDArray[np.bool_] | NDArray[np.int32],
         num_outputs: NDArray[np.int32] | None = None,
         tree_mask: Mapping[int, int] | None = None,
         padded: StepShape | None = None,
@@ -188,7 +191,7 @@ class Batch:
     ) -> StepShape:
         """Sequence i computes `counts[i]` tokens from position `starts[i]`, and its last `num_outputs[i]` get logits.
 
-        If `samples[i]`, what is sampled from the last of those joins its row. By default only that one gets logits.
+        What is sampled from the last `samples[i]` of those joins its row. By default only these get logits.
         `tree_mask` is by token of the step, and `draft_lengths` by sequence. With `padded`, the step is filled up to
         that shape, which is returned.
         """

@@ -51,7 +51,10 @@ def test_the_gpu_check_runs_through_on_a_simulated_gpu(tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("mode", "rows"),
-    [("--models", ["| BERT | float32 | passed |"]), ("--variants", ["| FP8 weights and KV |", "| 4-bit weights |"])],
+    [
+        ("--models", ["| BERT | float32 | passed |"]),
+        ("--variants", ["| FP8 weights and KV |", "| 4-bit weights |", "with an EAGLE-3 head"]),
+    ],
 )
 def test_its_other_modes_run_through_too(tmp_path, mode, rows):
     output = run("gpu_check.py", "--dry-run", mode, f"--report={tmp_path / 'report.md'}")

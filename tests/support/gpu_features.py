@@ -10,6 +10,7 @@ from transformers import AutoModelForTokenClassification
 from support.checkpoints import TINY_VOCABULARY, assert_close, random_ids, write_speaking, write_tiny
 from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
 from support.families import HYBRIDS
+from support.heads import Eagle3, Mtp
 from support.library import open_executor, request, run_together
 from support.processors import REGISTERED
 
@@ -49,6 +50,20 @@ def _with_medusa_heads(folder):
     (folder / "heads").mkdir()
     save_file({"0.0.weight": head}, folder / "heads" / "medusa_lm_head.safetensors")
     return {"draft_model": folder / "heads"}
+
+
+def _with_eagle_head(folder):
+    Eagle3(write_tiny(folder, **ONE_LAYER), folder / "head", "speculators", token_ids=[5, 6])
+    return {"draft_model": folder / "head"}
+
+
+def _with_mtp_head(folder):
+    Mtp(write_tiny(folder, **ONE_LAYER))
+
+
+def _drafts_by(method):
+    limit = {} if method in ("lookahead", "medusa") else {"max_draft_tokens": 2}
+    return {"speculation": method, "adaptive_drafts": False} | limit
 
 
 def _with_storage(folder):
@@ -109,10 +124,14 @@ FEATURES = {
     "transformers' layers": Feature(
         lambda folder: write_tiny(folder, "olmo2", **ONE_LAYER), [[request(PROMPT, **SCORED)]]
     ),
-    "prompt lookup": Feature(_llama, _DRAFTING, {"speculation": "ngram"}),
-    "lookahead": Feature(_llama, _DRAFTING, {"speculation": "lookahead"}),
-    "a draft model": Feature(_with_draft_model, [[request(PROMPT, **SCORED)]], {"speculation": "draft"}),
-    "Medusa": Feature(_with_medusa_heads, _DRAFTING, {"speculation": "medusa"}),
+    "prompt lookup": Feature(_llama, _DRAFTING, _drafts_by("ngram")),
+    "lookahead": Feature(_llama, _DRAFTING, _drafts_by("lookahead")),
+    "a draft model": Feature(_with_draft_model, [[request(PROMPT, **SCORED)]], _drafts_by("draft")),
+    "Medusa": Feature(_with_medusa_heads, _DRAFTING, _drafts_by("medusa")),
+    "EAGLE-3": Feature(_with_eagle_head, _DRAFTING, _drafts_by("eagle3")),
+    "MTP with a tree": Feature(
+        _with_mtp_head, _DRAFTING, _drafts_by("mtp") | {"eagle_choices": [[0, 0], [1, 0]], "max_draft_tokens": 4}
+    ),
     "the host tier": Feature(
         _llama,
         [[request(prompt, **SCORED | {"max_tokens": 1})] for prompt in _LONG_PROMPTS],

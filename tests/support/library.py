@@ -11,7 +11,9 @@ FORMS_SWEPT_ON_CUDA = [pytest.param(form, marks=[pytest.mark.sweep] * (form == "
 
 
 def open_executor(model, **options):
-    return Executor(model, ExecutorConfig(**options))
+    """By default, drafts would depend on measured times. So there are none, or all of the method that a test names."""
+    steady = {"adaptive_drafts": False} if "speculation" in options else {"speculation": "none"}
+    return Executor(model, ExecutorConfig(**steady | options))
 
 
 def request(prompt, streaming=False, client_id=None, **options):

@@ -306,7 +306,7 @@ def make_engine(
         budget,
         Policy(**policy),
         extra,
-        Drafting(LookaheadProposer(LookaheadConfig(2, 3, 2)), 8, room),
+        Drafting([LookaheadProposer(LookaheadConfig(2, 3, 2))] if room else [], room, VOCABULARY),
         Attachments(SlotCache(slots, runner.load_adapter), sources, 2 * BLOCK_TOKENS),
         clock=lambda: runner.now,
     )

@@ -78,6 +78,8 @@ ENGINE_GROUPS = {
         "speculation",
         "draft_model",
         "max_draft_tokens",
+        "adaptive_drafts",
+        "eagle_choices",
         "medusa_choices",
         "lookahead_window_size",
         "lookahead_ngram_size",

@@ -75,6 +75,12 @@ def _adapters_in(folder: str) -> dict[str, str]:
     return {path.name: str(path.absolute()) for path in sorted(Path(folder).iterdir()) if path.is_dir()}
 
 
+def _paths(value: Any) -> Any:
+    """TensorRT-LLM writes the paths of a draft tree as `{0, 0}, {1}`."""
+    text = str(value)
+    return f"[{text.replace('{', '[').replace('}', ']')}]" if text.startswith("{") else value
+
+
 def _quantization(value: Any) -> Any:
     return str(value).removesuffix("_marlin")  # The suffix names vLLM's kernel, not the checkpoint's format.
 
@@ -98,6 +104,8 @@ TENSORRT = ForeignSettings(
         "lora_cache_max_adapter_size": "max_lora_rank",
         "lora_cache_host_memory_bytes": "lora_cache_bytes",
         "lora_prefetch_dir": "lora",
+        "eagle_choices": "eagle_choices",
+        "medusa_choices": "medusa_choices",
     },
     unused=(
         "encoder_model_path",
@@ -126,13 +134,14 @@ TENSORRT = ForeignSettings(
         "num_nodes",
     ),
     refused={
-        "eagle_choices": (),
         "tensorrt_llm_draft_model_name": (),
     },
     conversions={
         "batching_type": _batching_type,
         "capacity_policy": _policy,
         "lora": _adapters_in,
+        "eagle_choices": _paths,
+        "medusa_choices": _paths,
         "device_ids": _single_instance_ids,
         "participant_ids": _single_instance_ids,
     },

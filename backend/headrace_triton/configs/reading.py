@@ -21,6 +21,7 @@ from headrace_triton.dialects.tensorrt.llm_api import LlmApiSettings
 from headrace_triton.dialects.tensors import Tensor
 from headrace_triton.dialects.vllm import VllmSettings
 
+_METHODS_BY_DECODING_MODE = {"medusa": "medusa", "lookahead": "lookahead", "eagle": "eagle3"}
 _PARALLEL_OPTIONS = (
     "tensor_parallel",
     "pipeline_parallel",
@@ -65,8 +66,8 @@ def read_config(config: Mapping[str, Any], version_folder: Path, gpu: int | None
     values = _triton_settings(config, dialect, gpu) | _read_settings(dialect, parameters, version_folder, config_path)
     if "model" not in values:
         raise StartupError(f'{config_path} needs the parameter "model": a Hugging Face name or folder')
-    if values.get("decoding_mode") in ("medusa", "lookahead"):
-        values.setdefault("speculation", values["decoding_mode"])
+    if method := _METHODS_BY_DECODING_MODE.get(str(values.get("decoding_mode"))):
+        values.setdefault("speculation", method)
     _reconcile_parallelism(values)
     settings = _pop_dialect_settings(values, dialect, version_folder)
     deployment = Deployment.of(values, config_path.parent, Path.cwd(), version_folder)

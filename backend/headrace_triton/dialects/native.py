@@ -88,7 +88,9 @@ def _parse(incoming: Incoming) -> ParsedRow:
     prompt_name, prompt = _find_prompt(inputs, options)
     streaming = options.pop("stream", False)
     request = Request(prompt, SamplingConfig(**options), streaming)
-    renderer = NativeRenderer(request, inputs.get("continuous_usage", False))
+    renderer = NativeRenderer(
+        request, inputs.get("continuous_usage", False), incoming.input_processor.model.speculates_by_default
+    )
     return ParsedRow(request, renderer, {"prompt": prompt_name}, reports_timeout=True)
 
 

@@ -39,7 +39,7 @@ OUTPUTS = (
         "draft_stats",
         "STRING",
         ONE,
-        f"The numbers of drafted and accepted tokens as JSON, if speculative decoding was used. {_LAST_ONLY}",
+        f"The numbers of drafted and accepted tokens as JSON, if there were drafts. With `speculation: auto`, the request must set `return_metrics` or an option for drafts. {_LAST_ONLY}",
     ),
     Tensor(
         "request_metrics",
@@ -179,6 +179,7 @@ class NativeRenderer:
 
     request: Request
     has_continuous_usage: bool = False
+    speculates_by_default: bool = False
 
     def __call__(self, result: Result, times: RowTimes) -> list[Outputs]:
         config = self.request.sampling_config
@@ -211,7 +212,7 @@ class NativeRenderer:
         if result.segments:
             responses[0]["segments"] = [json.dumps(list(map(dataclasses.asdict, result.segments)))]
         if result.is_final:
-            responses[-1] |= _final_outputs(result, config.return_metrics)
+            responses[-1] |= _final_outputs(result, config.return_metrics) | self._draft_stats(result)
         return responses
 
     def _sequence_outputs(self, completion: Completion) -> Outputs:
@@ -251,6 +252,14 @@ class NativeRenderer:
                 positions += completion.scores
             outputs["num_nans"] = [sum(scores.num_nans or 0 for scores in positions)]
         return outputs
+
+    def _draft_stats(self, result: Result) -> Outputs:
+        """These depend on measured times, so a reply has them only if someone has asked for drafts or for metrics."""
+        config = self.request.sampling_config
+        is_asked_for = config.return_metrics or config.draft_token_ids or config.num_draft_tokens
+        if not result.drafts.num_verifications or (self.speculates_by_default and not is_asked_for):
+            return {}
+        return {"draft_stats": [json.dumps(dataclasses.asdict(result.drafts))]}
 
 
 def named_outputs(result: Result) -> Outputs:
@@ -314,6 +323,4 @@ def _final_outputs(result: Result, return_metrics: bool) -> Outputs:
         outputs["request_metrics"] = [json.dumps(dataclasses.asdict(result.metrics))]
     if result.kv_transfer_params:
         outputs["kv_transfer_params"] = [json.dumps(result.kv_transfer_params)]
-    if result.drafts.num_verifications:
-        outputs["draft_stats"] = [json.dumps(dataclasses.asdict(result.drafts))]
     return outputs

@@ -131,15 +131,27 @@ class ExecutorConfig(MediaOptions):
         "The number of threads for the CPU kernels. By default, there is one for each core that the process may use.",
     )
     speculation: str = option(
-        "none",
-        Choice("none", "ngram", "lookahead", "medusa", "draft"),
-        "The method that proposes draft tokens for speculative decoding.",
+        "auto",
+        Choice("auto", "none", "ngram", "mtp", "eagle3", "lookahead", "medusa", "draft"),
+        "The method that proposes draft tokens. With auto, it is draft_model or the checkpoint's MTP head, and ngram.",
     )
-    draft_model: str | None = option(None, Text(), "The Hub name or folder of the draft model, or of the Medusa heads.")
+    draft_model: str | None = option(
+        None, Text(), "The Hub name or folder of an EAGLE-3 head, of Medusa's heads, or of a draft model."
+    )
+    adaptive_drafts: bool = option(
+        True,
+        Flag(),
+        "Verify only the draft tokens that pay, by measured acceptance and step times. Otherwise, verify all.",
+    )
+    eagle_choices: Sequence[Sequence[int]] = option(
+        (),
+        InJson(ListOf(ListOf(Integer(0), 16), 256)),
+        "The tree that an EAGLE-3 or MTP head drafts, as paths through the ranks of its guesses. The default is a chain.",
+    )
     medusa_choices: Sequence[Sequence[int]] = option(
         (),
         InJson(ListOf(ListOf(Integer(0), 16), 256)),
-        "The tree of Medusa's draft, as paths through the heads' guesses, with the likeliest path first.",
+        "The tree of Medusa's draft, as paths through the ranks of the heads' guesses.",
     )
     lookahead_window_size: int = option(
         2, Integer(1, 31), "The number of future positions that lookahead decoding guesses."

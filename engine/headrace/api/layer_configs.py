@@ -104,6 +104,8 @@ class SpeculativeConfig:
     speculation: str
     draft_model: str | None
     max_draft_tokens: int
+    adaptive_drafts: bool
+    eagle_choices: Sequence[Sequence[int]]
     medusa_choices: Sequence[Sequence[int]]
     lookahead_window_size: int
     lookahead_ngram_size: int
@@ -112,7 +114,14 @@ class SpeculativeConfig:
     @property
     def drafts_trees(self) -> bool:
         """Whether a draft may have several branches, which needs a tree mask in attention."""
-        return self.speculation in ("lookahead", "medusa")
+        return self.cause_of_trees is not None
+
+    @property
+    def cause_of_trees(self) -> str | None:
+        """The method or the option that makes drafts branch, if one does."""
+        if self.speculation in ("lookahead", "medusa"):
+            return self.speculation
+        return "eagle_choices" if any(map(any, self.eagle_choices)) else None
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from headrace.api.config import ExecutorConfig
+from headrace.models.checkpoint.draft_files import draft_files
 from headrace.models.checkpoint.files import (
     checkpoint_files,
-    find_checkpoint,
-    find_heads,
     find_small_files,
     tokenizer_files,
 )
@@ -23,11 +22,7 @@ def files_read(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
         template = os.path.expanduser(config.chat_template)
         if os.path.isfile(template):
             paths.append(Path(template))
-    if config.draft_model and config.speculation == "medusa":
-        paths.append(find_heads(config.draft_model))
-    if config.draft_model and config.speculation == "draft":
-        draft = find_checkpoint(config.draft_model, None, config.trust_remote_code, config.allow_pickle)
-        paths += checkpoint_files(draft, config.trust_remote_code)
+    paths += draft_files(config)
     for processor in (config.logits_processors or "").split(","):
         # Each entry has the form name=module:attribute.
         module = processor.partition("=")[2].partition(":")[0]

@@ -81,7 +81,7 @@ class Decoding(ABC):
 
     def prepare(self, scheduled: ScheduledSequence, sampling: SamplingMetadata) -> None:
         """Adds what must be done around the sampler for this sequence's outputs. May raise `RequestError`."""
-        if self._is_plain and not scheduled.reads_hidden_states:
+        if self._is_plain:
             return
         sequence = scheduled.sequence
         params = self.params
@@ -99,7 +99,7 @@ class Decoding(ABC):
             sampling.raw += output_indices
         if self.reads_processed:
             sampling.processed += output_indices
-        if params.logprobs.hidden_states or scheduled.reads_hidden_states:
+        if params.logprobs.hidden_states:
             sampling.hidden += output_indices
         if self._decays:
             assert sequence.row is not None

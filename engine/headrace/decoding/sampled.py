@@ -78,10 +78,10 @@ class SampledDecoding(Decoding):
                 num_computed += 1
         if draft:
             output.draft_counts = (len(draft), num_accepted)
-        if draft or scheduled.reads_hidden_states or sequence.draft_result:
+        if draft or sequence.draft_result:
             first_node = scheduled.sampled_output + 1
             sampled = {path: step_output.sampled[first_node + node] for path, node in draft.nodes.items()}
-            result = DraftResult(num_accepted, sampled, step_output.hidden.get(output_index))
+            result = DraftResult(num_accepted, sampled)
             self.scheduler.accept_draft(sequence, result, num_computed)
         if awaits_grammar(output.finish, states[sequence.index]):
             self._held[sequence] = output

@@ -239,6 +239,8 @@ class EngineCore:
             decoding = SampledDecoding(request, self.scheduler, processors, vocabulary)
         request.check_stop = decoding.stop_checkers[0].check
         request.score_query = decoding.output_query
+        if processors.session is not None:
+            request.forced_tokens = processors.forced_tokens
         self._decodings[request] = decoding
         self._without_output.add(request)
         self._without_token.add(request)

@@ -91,7 +91,7 @@ class DistributedShard(Shard):
 
         return [ops.Exchange(gather, ops.Rows.OUTPUTS, is_capturable=True)]
 
-    def broadcast_sampled(self, batch: Batch) -> list[ops.Op]:
+    def broadcast_sampled(self, batch: Batch, shift: int = 0) -> list[ops.Op]:
         """The ids go from device to device, so that steps can overlap. In a pipeline, they go by `commands.Run`."""
         if self.pp_size > 1:
             return []
@@ -99,7 +99,7 @@ class DistributedShard(Shard):
         def broadcast(num_outputs: int) -> None:
             self.tp_group.broadcast(batch.sampled[:num_outputs], 0).wait()
             if not self.is_leader:
-                batch.keep_sampled(num_outputs)
+                batch.keep_sampled(num_outputs, shift)
 
         return [ops.Exchange(broadcast, ops.Rows.OUTPUTS, is_capturable=True)]
 

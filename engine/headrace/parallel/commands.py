@@ -58,6 +58,7 @@ class Run(Message):
     encoder_inputs: Sequence[tuple[EngineRequest, RowLinks]]
     state_copies: Sequence[StateCopy]
     draft_lengths: Mapping[int, int]
+    client_drafts: Sequence[int]
     sampled: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
     """In a pipeline, each entry is (row, position, token id) of a token that an earlier step has sampled."""
     writes: list[tuple[int, np.ndarray]] = msgspec.field(default_factory=list)
@@ -83,6 +84,7 @@ class Run(Message):
             encoder_inputs=step.encoder_inputs,
             state_copies=step.state_copies,
             draft_lengths=step.draft_lengths,
+            client_drafts=step.client_drafts,
         )
 
     def step(self) -> StepInput:
@@ -104,8 +106,17 @@ class Run(Message):
             encoder_inputs=self.encoder_inputs,
             state_copies=self.state_copies,
             draft_lengths=self.draft_lengths,
+            client_drafts=self.client_drafts,
             transfers=BlockTransfers(writes=[(block, HostBlock(content)) for block, content in self.writes]),
         )
+
+
+class Draft(Message):
+    """Runs a pass of the draft head. It has the fields of `DraftPass`, and gets no reply."""
+
+    run: Run
+    sources: Sequence[int]
+    depth: int
 
 
 class ReadBlocks(Message):
@@ -194,6 +205,7 @@ Command = (
     | Join
     | Build
     | Run
+    | Draft
     | ReadBlocks
     | Release
     | Resume

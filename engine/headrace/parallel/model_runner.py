@@ -13,7 +13,7 @@ from headrace.parallel import commands
 from headrace.parallel.followers import Followers
 from headrace.runner.block_copier import pinned_copy
 from headrace.runner.model_runner import ModelRunner, RunnerSetup
-from headrace.scheduling.step import PLAIN_SAMPLING, SamplingMetadata, StepInput, StepOutput
+from headrace.scheduling.step import PLAIN_SAMPLING, DraftPass, SamplingMetadata, StepInput, StepOutput
 
 
 @dataclass(eq=False)
@@ -34,6 +34,7 @@ class LeaderModelRunner(ModelRunner):
         self._followers = followers
         self._is_pipeline = is_pipeline
         self._is_warm = False
+        self._has_sharded_head = setup.head is not None and setup.head.layer_spec is not None
         # In a pipeline, a CPU would wait for the earlier layers, while the next micro-batch could be sent.
         self._defers = is_pipeline and not self._on_gpu
         self._latest = _SentStep(StepInput())
@@ -68,6 +69,15 @@ class LeaderModelRunner(ModelRunner):
             with self._followers.lockstep():
                 sent.wait = super().sample_tokens(sampling)
         return lambda: self._wait_for(sent)
+
+    def draft(self, draft_pass: DraftPass, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        if not self._has_sharded_head:
+            return super().draft(draft_pass, sampling)
+        command = commands.Draft(commands.Run.of(draft_pass.step), draft_pass.sources, draft_pass.depth)
+        with self._followers.lockstep():
+            for rank in self._followers.ranks:
+                self._followers.send(rank, command)
+            return super().draft(draft_pass, sampling)
 
     def _launch_deferred(self, until: _SentStep | None = None) -> None:
         """Launches the deferred steps in order: all of them, or only up to and including `until`."""

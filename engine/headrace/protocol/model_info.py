@@ -262,6 +262,8 @@ class ModelInfo:
     needs_token_ids: bool = False
     """Whether the model's layers look tokens up again, so that requests cannot bring prompt embeddings."""
     metric_labels: dict[str, list[str]] = field(default_factory=dict)
+    speculates_by_default: bool = False
+    """Whether the operator has left `speculation` at `auto`."""
     is_routed: bool = False
     exports_kv: bool = False
     peers: list[str] = field(default_factory=list)

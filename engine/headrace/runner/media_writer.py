@@ -93,6 +93,6 @@ def _rope_rows(
     if positions.axes is not None:
         places[is_listed] = positions.axes[sources[is_listed]][:, axes]
     rows: np.ndarray = np.take_along_axis(table, (places + delay) % len(table), axis=0)
-    if positions.cos_sin is not None:
+    if positions.cos_sin is not None and positions.cos_sin.shape[1] == len(axes):  # A draft head's may be narrower.
         rows[is_listed] = positions.cos_sin[sources[is_listed]]
     return rows

@@ -3,7 +3,7 @@
 import array
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.base.errors import HeadraceError
 from headrace.kv.host_blocks import HostBlock
+from headrace.models.heads.interface import DraftHead, HeadPrograms
 from headrace.models.layers.decoder import Decoder
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
@@ -30,6 +31,7 @@ from headrace.runner.sizing import Capacity
 from headrace.runner.state_copier import StateCopier
 from headrace.scheduling.step import (
     PLAIN_SAMPLING,
+    DraftPass,
     Mask,
     RowSettings,
     SamplingMetadata,
@@ -77,6 +79,7 @@ class RunnerSetup:
     kv_spec: KvCacheSpec
     pools: KvPools
     adapter_slots: ops.AdapterSlots | None
+    head: DraftHead | None = None
 
 
 class _ExecutedStep(NamedTuple):
@@ -106,7 +109,9 @@ class ModelRunner:
         self._spare_block = setup.capacity.num_blocks
         self._spare_cross_block = setup.capacity.num_cross_blocks
 
-        self._batch = kernels.batch(limits, spec.max_group, spec.num_kv_heads)
+        head = setup.head
+        max_group = max(spec.max_group, head.layer_spec.max_group if head and head.layer_spec else 1)
+        self._batch = kernels.batch(limits, max_group, spec.num_kv_heads)
         self._pool = setup.pools.self_attention
         self._block_copier = BlockCopier(self._pool, self._batch, kernels.has_own_threads)
         self._row_copier = RowCopier(self._batch, kernels.has_own_threads)
@@ -116,7 +121,9 @@ class ModelRunner:
         self._state_copier: StateCopier | None = None
         if setup.pools.states is not None:
             self._state_copier = StateCopier(setup.pools.states, self._pool, self._batch, kernels.has_own_threads)
-        self._forward = network.build(memory)
+        self._forward = network.build(replace(memory, taps=head.taps if head else ()))
+        self._head = head.build(memory, self._forward) if head else HeadPrograms(())
+        self._forward = replace(self._forward, rope_tables=[*self._forward.rope_tables, *self._head.rope_tables])
         self._media_writer = MediaWriter(spec, self._forward, self._batch, self._row_copier)
         self._encoder: EncoderRunner | None = None
         if isinstance(network, Decoder) and spec.encoder:
@@ -171,16 +178,22 @@ class ModelRunner:
                 self._sampler.run(shape)
             collect_scores = scorer.score(sampling.scores) if scorer else dict
             processed = self._read_outputs(self._logits, sampling.processed)
-            # All results are copies, since the next step overwrites the buffers. The caller waits for these alone.
-            sampled = self._batch.read_sampled(num_outputs)
-            copied = torch.cuda.current_stream(self._batch.device.index).record_event() if self._on_gpu else None
+            wait_for_sampled = self._read_sampled(num_outputs)
+            if self._head.kv_writer and step.rows:
+                self._head.kv_writer.run(shape)
+        return lambda: StepOutput(wait_for_sampled(), collect_scores(), raw, processed, hidden, errors, routes, encoded)
 
-        def wait() -> StepOutput:
-            if copied is not None:
-                copied.synchronize()
-            return StepOutput(sampled.tolist(), collect_scores(), raw, processed, hidden, errors, routes, encoded)
-
-        return wait
+    def draft(self, draft_pass: DraftPass, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        """Starts a pass of the draft head, and returns a function that waits for its sampled ids and its scores."""
+        step = draft_pass.step
+        passes = self._head.passes
+        with self._on_device():
+            self._update_rows(step)
+            self._batch.tables.write("draft_sources", 0, draft_pass.sources)
+            passes[min(draft_pass.depth, len(passes) - 1)].run(self._prepare_inputs(step))
+            collect_scores = self._scorer.score(sampling.scores) if self._scorer and sampling.scores else dict
+            wait_for_sampled = self._read_sampled(sum(step.outputs))
+        return lambda: StepOutput(wait_for_sampled(), collect_scores())
 
     def warm_up(self) -> None:
         """Runs every kind of step through the real path, so that no request waits for a compiler."""
@@ -194,15 +207,10 @@ class ModelRunner:
         ):
             program.tune()
             self._run_dummy_step(BLOCK_TOKENS, index > 0, sampling)
-            if self._kernels.compiles_by_shape:
-                for shape in warm_up_shapes(self._batch.limits):
-                    self._batch.describe_padding(shape)
-                    program.run(shape)
-            for shape in self._buckets.captured_shapes():
-                self._batch.describe_padding(shape)
-                program.capture(shape)
-                if self._sampler and index == 0:
-                    self._sampler.capture(shape)
+            self._prepare_shapes(program, self._sampler if index == 0 else None)
+        for program in filter(None, [self._head.kv_writer, *self._head.passes]):
+            program.tune()
+            self._prepare_shapes(program)
         if self._encoder and self._kernels.compiles_by_shape:
             self._encoder.warm_up(self._spare_cross_block)
 
@@ -239,7 +247,7 @@ class ModelRunner:
         if self._is_freed:
             return
         self._is_freed = True
-        del self._media_writer
+        del self._media_writer, self._head
         del self._forward, self._encoder, self._editor, self._scorer, self._sampler, self._logits
         del self._row_copier, self._block_copier, self._state_copier, self._pool, self._batch, self._adapter_slots
 
@@ -247,6 +255,30 @@ class ModelRunner:
         self._kernels.close()
         self.free()
         torch.cuda.empty_cache()
+
+    def _prepare_shapes(self, program: Program, sampler: Program | None = None) -> None:
+        if self._kernels.compiles_by_shape:
+            for shape in warm_up_shapes(self._batch.limits):
+                self._batch.describe_padding(shape)
+                program.run(shape)
+        for shape in self._buckets.captured_shapes():
+            self._batch.describe_padding(shape)
+            program.capture(shape)
+            if sampler:
+                sampler.capture(shape)
+
+    def _read_sampled(self, num_outputs: int) -> Callable[[], list[int]]:
+        """All results are copies, since the next step overwrites the buffers. The wait is for those made so far."""
+        sampled = self._batch.read_sampled(num_outputs)
+        copied = torch.cuda.current_stream(self._batch.device.index).record_event() if self._on_gpu else None
+
+        def wait() -> list[int]:
+            if copied is not None:
+                copied.synchronize()
+            token_ids: list[int] = sampled.tolist()
+            return token_ids
+
+        return wait
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.device(self._batch.device.index) if self._on_gpu else contextlib.nullcontext()
@@ -313,14 +345,17 @@ class ModelRunner:
         """Tells the device which tokens the step computes, and returns the step's shape, padded to a graph's."""
         num_rows = len(step.rows)
         num_tokens = sum(step.counts)
-        if num_tokens == num_rows and all(step.samples):
+        if num_tokens == num_rows and all(step.samples) and not step.tree_mask:
             padding = self._buckets.decode_size(num_rows) - num_rows
             return self._batch.describe_decodes(
                 [*step.rows, *[self._spare_row] * padding], [*step.starts, *[0] * padding]
             )
-        columns = array.array("i", [*step.rows, *step.starts, *step.counts, *step.outputs])
-        rows, starts, counts, outputs = np.frombuffer(columns, np.int32).reshape(4, num_rows)
-        samples = np.frombuffer(bytes(step.samples), np.bool_)
+        columns = array.array("i", [*step.rows, *step.starts, *step.counts, *step.outputs, *step.samples])
+        rows, starts, counts, outputs, samples = np.frombuffer(columns, np.int32).reshape(5, num_rows)
+        if self._head.kv_writer:
+            # What is sampled within a draft replaces it in the row, so that the head reads each true next token.
+            for index in step.draft_lengths.keys() - step.client_drafts:
+                samples[index] += step.draft_lengths[index]
         padded = self._buckets.mixed_shape(num_tokens, sum(step.outputs))
         return self._batch.describe_step(
             rows, starts, counts, samples, outputs, step.tree_mask, padded, step.draft_lengths

@@ -9,6 +9,7 @@ from headrace.api.layer_configs import CacheConfig, SchedulerConfig
 from headrace.base.errors import StartupError
 from headrace.base.host import available_memory
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.heads.interface import DraftHead
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
 from headrace.protocol.kv_layout import KvLayout
@@ -97,13 +98,14 @@ def plan_capacity(
     has_draft_trees: bool,
     min_follower_memory: float,
     has_peers: bool,
+    head: DraftHead | None = None,
 ) -> Capacity:
     """Divides the memory that the weights have left on this rank, or on another rank if that has less."""
     on_gpu = kernels.device.type == "cuda"
     wanted = _wanted_capacity(scheduler_config, network.spec, kv_spec, has_draft_trees, on_gpu)
 
     usable = int(min(min_follower_memory, usable_memory(kernels.device, config.gpu_memory_utilization, has_peers)))
-    buffer_bytes = network.buffer_bytes(wanted.limits)
+    buffer_bytes = network.buffer_bytes(wanted.limits) + (head.buffer_bytes(wanted.limits) if head else 0)
     require_memory(
         "the buffers of a step", buffer_bytes, usable, "lower max_num_tokens, max_batch_size or max_model_len"
     )

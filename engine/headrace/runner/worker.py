@@ -13,6 +13,7 @@ from headrace.base.host import release_freed_memory
 from headrace.kv.storage.entries import EntryFormat
 from headrace.kv.storage.tier import StorageTier, Store
 from headrace.models.checkpoint.weight_source import WeightSource
+from headrace.models.heads.interface import DraftHead
 from headrace.models.layers.kv_cache_spec import KvCacheSpec
 from headrace.models.layers.network import Network
 from headrace.runner.block_copier import pinned_copy
@@ -40,6 +41,7 @@ class WorkerSetup:
     adapters: AdapterStore | None
     kv_spec: KvCacheSpec
     processors: Mapping[str, CustomProcessor]
+    head: DraftHead | None = None
 
 
 class Worker:
@@ -59,6 +61,7 @@ class Worker:
         self._load_config = setup.load_config
         self._kv_spec = setup.kv_spec
         self._processors = setup.processors
+        self._head = setup.head
         self._quantization = setup.loaded.quantization
         self._capacity = capacity
         self._network: Network | None = setup.loaded.network
@@ -114,6 +117,7 @@ class Worker:
 
     def entry_format(self, weights_digest: str) -> EntryFormat:
         """Returns the format of the blocks that leave the process, for a store or for a peer."""
+        weights_digest += self._head.digest if self._head else ""
         return entry_format(weights_digest, self.source.model.spec, self._kv_spec, self.kernels, self._quantization)
 
     def open_storage(self, store: Store, config: StorageConfig, weights_digest: str) -> StorageTier:
@@ -145,13 +149,16 @@ class Worker:
         self._pools = None
         self.runner = None
         self.tower = None
+        self._head = None
         model = dataclasses.replace(self.source.model, module=None, reopen=None)
         self.source = WeightSource(model, {}, {}, "the engine has been shut down")
 
     def _start_runner(self, network: Network, pools: KvPools) -> None:
         adapter_slots = self.adapters.bank.slots if self.adapters else None
         runner = self._make_runner(
-            RunnerSetup(self.kernels, network, self._capacity, self._processors, self._kv_spec, pools, adapter_slots)
+            RunnerSetup(
+                self.kernels, network, self._capacity, self._processors, self._kv_spec, pools, adapter_slots, self._head
+            )
         )
         runner.warm_up()
         self.runner = runner

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 Path = tuple[int, ...]
 """The draft tokens that lead from the sequence's last token to a node."""
 
+Branches = list[Sequence[int]]
+"""Possible continuations of a sequence, with the likeliest first."""
+
 
 @dataclass(frozen=True, slots=True)
 class DraftTree:

@@ -62,9 +62,11 @@ class FastDecodes:
 
     def leave(self, leaving: list[Sequence]) -> None:
         """Hands these sequences over to the general path, with their tokens scheduled."""
-        for sequence in leaving:
-            index = self.sequences.index(sequence)
-            del self.sequences[index], self.rows[index], self.starts[index]
+        gone = set(leaving)
+        stays = [sequence not in gone for sequence in self.sequences]
+        self.sequences = list(itertools.compress(self.sequences, stays))
+        self.rows = list(itertools.compress(self.rows, stays))
+        self.starts = list(itertools.compress(self.starts, stays))
 
     def ask_for_scores(self, sampling: SamplingMetadata) -> None:
         if not self._is_scored:

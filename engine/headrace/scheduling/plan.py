@@ -31,8 +31,8 @@ class ScheduledSequence:
     """The positions of the prompt, short of its last, that get logits."""
     samples: bool
     draft: DraftTree = NO_DRAFT
-    reads_hidden_states: bool = False
-    """Whether the proposer of drafts needs the hidden states of its outputs."""
+    num_lookahead_slots: int = 0
+    """How many slots it has at least past its draft."""
     num_known_blocks: int = 0
     """How many entries of its block tables the device has already."""
     first_token: int = 0
@@ -136,6 +136,7 @@ class StepBuilder:
         samples = [True] * len(rows)
         updates = _RowUpdates()
         draft_lengths = {}
+        client_drafts = []
         for scheduled in self.scheduled:
             row = scheduled.sequence.row
             assert row is not None
@@ -144,6 +145,8 @@ class StepBuilder:
             updates.add(row, scheduled)
             if scheduled.draft:
                 draft_lengths[len(rows)] = len(scheduled.draft)
+                if scheduled.sequence.request.params.draft:
+                    client_drafts.append(len(rows))
             rows.append(row)
             starts.append(scheduled.start)
             counts.append(scheduled.num_tokens + len(scheduled.draft))
@@ -171,6 +174,7 @@ class StepBuilder:
             transfers=transfers,
             state_copies=self.state_copies,
             draft_lengths=draft_lengths,
+            client_drafts=client_drafts,
         )
         return StepPlan(step, fast_decodes, self.scheduled, self.started)
 

@@ -9,14 +9,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from headrace.kv.manager import KvCacheManager
 from headrace.protocol.output import Finish
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.admission import Admission
 from headrace.scheduling.attachments import Attachments
-from headrace.scheduling.draft_tree import DraftTree
+from headrace.scheduling.drafts import Drafter, DraftPlanner
 from headrace.scheduling.fairness import Fairness
 from headrace.scheduling.fast_decode import FastDecodeResult
 from headrace.scheduling.limits import Limits
@@ -32,19 +32,8 @@ from headrace.scheduling.step import StepOutput
 from headrace.scheduling.trials import Trials
 from headrace.scheduling.waiting import WaitingQueue
 
-
-class Drafter(Protocol):
-    """Proposes draft tokens for speculative decoding."""
-
-    reads_hidden_states: bool
-
-    def budget(self, num_running: int) -> int:
-        """Says how many draft tokens of its own it may add to a step with so many requests."""
-
-    def propose(self, sequence: Sequence, max_tokens: int, budget: int) -> DraftTree:
-        """Drafts up to `max_tokens`. Only a client's own draft may exceed what is left of the `budget`."""
-
-    def close(self) -> None: ...
+_MAX_PIPELINED_DRAFTERS = 11
+"""Drafts leave a pipeline only one step in flight, so more running requests than this get none."""
 
 
 class _Candidates(NamedTuple):
@@ -144,21 +133,31 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """Plans the next step. Returns None if nothing can run before a step is retired, or storage has answered."""
         self.pacer.begin_step()
-        draft_budget = self.drafter.budget(len(self.running)) if self.drafter else 0
-        if draft_budget and self._steps_in_flight:
-            return None  # A draft continues from the last token, which only the device knows yet.
+        drafter = self.drafter
+        is_drafting = drafter is not None and drafter.is_active
+        is_drafting &= self.pp_size == 1 or len(self.running) <= _MAX_PIPELINED_DRAFTERS
+        if drafter and is_drafting and self._steps_in_flight:
+            if self.pp_size > 1 or drafter.awaits_tokens(self.running.values()):
+                return None  # A draft continues from the last token, which only the device knows yet.
+            is_drafting = False
         self.kv.tiers.begin_step()
         self.attachments.begin_step()
         builder = StepBuilder(self.limits.step_tokens, self._extra_outputs)
-        if not self._fill(builder, is_drafting=draft_budget > 0):
+        if not self._fill(builder, is_drafting):
             return None
-        self._add_drafts(builder, draft_budget)
+        if drafter:
+            planner = DraftPlanner(drafter, self.kv, self.pacer)
+            planner.add_client_drafts(builder)
+            if is_drafting:
+                planner.add_own_drafts(builder, self.limits.step_tokens - builder.tokens_left)
         if self._states:
             self._states.finish_step(builder)
         transfers = self.kv.tiers.take_transfers()
         if not builder.is_empty:
             plan = builder.build(transfers, self.attachments.has_adapters, self.attachments.take_encoder_inputs())
             self.pacer.note_launch(plan)
+            if drafter:
+                drafter.note_launch(plan)
         elif transfers or builder.state_copies:
             plan = builder.build(transfers, has_adapters=False, encoder_inputs=[])
         else:
@@ -170,6 +169,8 @@ class Scheduler:
     def retire(self, plan: StepPlan) -> None:
         """Notes that a step has run. It must precede the appending of that step's tokens."""
         self._end_flight(plan)
+        if self.drafter:
+            self.drafter.note_retirement(plan)
         if self.limits.suspects:
             self._trials.note_success(plan)
 
@@ -329,12 +330,12 @@ class Scheduler:
         """Returns False if the running decodes need more blocks than are free."""
         for party in self._trials.parties():
             self.limits.on_trial = party
-            candidates = self._find_candidates(is_drafting)
+            candidates = self._find_candidates()
             if self.pp_size > 1:
                 candidates = self._micro_batch(candidates, is_drafting)
             if sum(map(self.residency.blocks_needed, candidates.decodes)) > self.kv.pool.num_free:
                 return False
-            self._add_decodes(builder, candidates, is_drafting)
+            self._add_decodes(builder, candidates)
             if candidates.prefills or self.waiting:
                 if self.policy.static and not (self.running or self._steps_in_flight):
                     self._prefill.open_static_batch()
@@ -343,30 +344,24 @@ class Scheduler:
                 break
         return True
 
-    def _add_decodes(self, builder: StepBuilder, candidates: _Candidates, is_drafting: bool) -> None:
-        may_be_fast = self._may_be_fast(is_drafting)
+    def _add_decodes(self, builder: StepBuilder, candidates: _Candidates) -> None:
         general: list[Sequence] = []
         for sequence in candidates.decodes:
-            stays_fast = may_be_fast and self.residency.continue_fast_decode(builder, sequence)
+            stays_fast = self.residency.continue_fast_decode(builder, sequence)
             (candidates.fast_decodes if stays_fast else general).append(sequence)
         builder.add_fast_decodes(candidates.fast_decodes)
         for sequence in general:
             self.residency.schedule(builder, sequence, 1)
 
-    def _may_be_fast(self, is_drafting: bool) -> bool:
-        """The fast path reads no hidden states, which some proposers need."""
-        return not (is_drafting and self.drafter and self.drafter.reads_hidden_states)
-
-    def _find_candidates(self, is_drafting: bool) -> _Candidates:
+    def _find_candidates(self) -> _Candidates:
         """The decodes are cut to the step's token budget."""
         fast_decodes: list[Sequence] = []
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
         kv = self.kv
-        may_be_fast = self._may_be_fast(is_drafting)
         for sequences in self._allowed_sequences():
             for sequence in sequences:
-                if may_be_fast and sequence.num_computed_tokens < sequence.fast_decode_until:
+                if sequence.num_computed_tokens < sequence.fast_decode_until:
                     fast_decodes.append(sequence)
                     continue
                 num_new_tokens = sequence.num_new_tokens
@@ -420,55 +415,6 @@ class Scheduler:
         if num_granted < len(decodes):
             decodes = sorted(decodes, key=attrgetter("num_computed_tokens"))[:num_granted]
         return decodes + [sequence for sequence, num_tokens in wanted if num_tokens > 1]
-
-    def _add_drafts(self, builder: StepBuilder, draft_budget: int) -> None:
-        """A decode on the fast path leaves it only if it gets a draft."""
-        for scheduled in builder.scheduled:
-            if scheduled.samples and (draft_budget or scheduled.sequence.request.params.draft):
-                self._add_draft(builder, scheduled, draft_budget)
-                draft_budget = max(draft_budget - len(scheduled.draft), 0)
-        drafted = []
-        for sequence, start in zip(builder.fast_decodes.sequences, builder.fast_decodes.starts, strict=True):
-            if not draft_budget:
-                break
-            scheduled = ScheduledSequence(sequence, start, 1, 0, samples=True, num_known_blocks=len(sequence.blocks))
-            self._add_draft(builder, scheduled, draft_budget)
-            if scheduled.draft:
-                drafted.append(scheduled)
-                draft_budget = max(draft_budget - len(scheduled.draft), 0)
-        if drafted:
-            builder.leave_fast_path(drafted)
-
-    def _add_draft(self, builder: StepBuilder, scheduled: ScheduledSequence, draft_budget: int) -> None:
-        """A draft takes only the tokens, outputs and blocks that the step and the pool have to spare."""
-        sequence = scheduled.sequence
-        if self.drafter is None or sequence.num_pending_tokens > 1:
-            return
-        scheduled.reads_hidden_states = self.drafter.reads_hidden_states
-        kv = self.kv
-        pace = sequence.request.pace
-        num_blocks = len(sequence.blocks) + kv.pool.num_free // kv.num_layer_groups
-        max_tokens = min(
-            builder.tokens_left,
-            builder.outputs_left,
-            num_blocks * kv.block_tokens - sequence.num_computed_tokens,
-            sequence.request.params.stopping.max_tokens - sequence.num_output_tokens - 1,
-            kv.layout.max_chunk_tokens - scheduled.num_tokens,
-        )
-        if pace is not None:
-            max_tokens = min(max_tokens, self.pacer.tokens_left(pace))
-        if max_tokens <= 0:
-            return
-        draft = self.drafter.propose(sequence, max_tokens, draft_budget)
-        if not draft:
-            return
-        builder.add_draft(scheduled, draft)
-        sequence.num_computed_tokens += len(draft)
-        sequence.is_verifying = True
-        sequence.fast_decode_until = 0
-        if pace is not None:
-            self.pacer.grant(pace, len(draft))
-        kv.allocate_slots(sequence.blocks, sequence.num_computed_tokens)
 
     def _preempt(self, request: RequestState) -> None:
         for sequence in request.unfinished:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-import numpy as np
-
 from headrace.adapters.adapter import Adapter
 from headrace.api.result import EventKind
 from headrace.kv.host_blocks import HostBlock
@@ -80,6 +78,8 @@ class RequestState:
     """A copy of `params.is_plain`, for the same reason."""
     check_stop: StopCheck = field(init=False)
     """The fast path calls this for a token that may stop. Whoever adds the request must set it before the next step."""
+    forced_tokens: Callable[[int], list[int]] | None = None
+    """If the request has a grammar, this takes a sequence's index, and gives the tokens that must come next."""
     checks_every_token: bool = False
     """Whether it has stop strings or stop sequences, so that a token may stop it without being a stop token."""
     score_query: ScoreQuery | None = None
@@ -166,7 +166,6 @@ class DraftResult:
     """How many draft tokens were accepted."""
     sampled: dict[tuple[int, ...], int]
     """The token that was sampled after each node of the draft, by the node's path."""
-    hidden_state: np.ndarray | None
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)

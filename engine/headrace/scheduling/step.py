@@ -85,6 +85,19 @@ class StepInput:
     """These are made in order, after the transfers. A step may consist of these alone too."""
     draft_lengths: Mapping[int, int] = field(default_factory=dict)
     """By index into `rows`, how many tokens are a draft. A recurrent state does not take those in."""
+    client_drafts: Sequence[int] = ()
+    """The indices into `rows` of the drafts that clients sent. The host may accept a token there that was not sampled."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraftPass:
+    """One pass of a draft head. It runs between two steps, and each of its outputs guesses one token."""
+
+    step: StepInput
+    """The head reads the token after each of these positions, and appends its guess one further on."""
+    sources: Sequence[int]
+    """For each token, the row of its hidden state: in the last step at depth 0, and else among the last pass's outputs."""
+    depth: int
 
 
 def block_table_entries(row: int, blocks: SequenceBlocks, first_index: int = 0) -> list[tuple[int, int, int, int]]:
@@ -213,6 +226,9 @@ class StepRunner(Protocol):
 
     def sample_tokens(self, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
         """Starts the rest of that step, and returns a function that waits for its output."""
+
+    def draft(self, draft_pass: DraftPass, sampling: SamplingMetadata = PLAIN_SAMPLING) -> Callable[[], StepOutput]:
+        """Starts a pass of the draft head, and returns a function that waits for its sampled ids and its scores."""
 
     def probe(self) -> None:
         """Runs a step that touches no request, and raises if the device cannot."""

@@ -1,6 +1,7 @@
 """Proposes the draft tokens of speculative decoding.
 
-A `Proposer` guesses what follows a sequence: from its own n-grams, by lookahead decoding, with Medusa's heads or with a
-smaller model. `Drafting` decides when that is worth a try. No proposer can change an answer, since the verifier in
+A `Proposer` guesses what follows a sequence: from its grammar, from its own n-grams, by lookahead decoding, with a draft
+head or with a smaller model. Each guess has a chance of being accepted, which is learned. `Drafting` verifies those
+whose chance is worth their share of a step's time. No proposer can change an answer, since the verifier in
 `decoding.sampled` accepts only what was sampled anyway.
 """

@@ -1,87 +1,255 @@
-"""Decides who drafts for a sequence, and when drafting is not worth it."""
+"""Asks the proposers for guesses, and chooses for each step those that are worth verifying."""
 
 import logging
+import time
 import weakref
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
+from operator import attrgetter
 
 from headrace.decoding.sampled import follows_draft
 from headrace.protocol.request import EngineRequest
-from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
-from headrace.scheduling.state import Sequence
-from headrace.speculation.proposer import Branches, Proposer
+from headrace.scheduling.draft_tree import Branches
+from headrace.scheduling.drafts import DraftOffer
+from headrace.scheduling.plan import StepPlan
+from headrace.scheduling.state import RequestState, Sequence
+from headrace.speculation.costs import FREE, Prices, StepCosts
+from headrace.speculation.guesses import Guess, Guesses
+from headrace.speculation.model_proposer import ModelProposer
+from headrace.speculation.proposer import Proposer
 
 logger = logging.getLogger(__name__)
 
-_MAX_PAUSE = 15
+_LOOKUPS_PER_STEP = 8
+"""Of the sequences whose last guesses were poor, about this many are looked at again in a step."""
+_MAX_PROMPT_TOKENS = 64
+"""A step with more tokens of prompts than this is bound by arithmetic, so no draft pays in it."""
+_SURE_SURPLUS = 1.0
+"""If guesses from the host promise to gain this many tokens, the model on the device is not asked."""
 
 
-@dataclass
-class _Backoff:
-    """After each draft of which no token was accepted, a sequence passes up twice as many chances to draft."""
-
-    pause: int = 0
-    chances_to_skip: int = 0
-    has_drafted: bool = False
+@dataclass(slots=True)
+class _SequenceState:
+    guesses: list[Guesses]
+    """Those of each proposer."""
+    max_tokens: int
+    resume_at: int = 0
+    """The proposers on the host pass over the sequence until it has so many tokens."""
 
 
 class Drafting:
-    """The scheduler's `Drafter`. Without a proposer, it only passes on the drafts that clients send."""
+    """The scheduler's `Drafter`. Without proposers, it only passes on the drafts that clients send."""
 
-    def __init__(self, proposer: Proposer | None = None, max_draft_tokens: int = 0, free_tokens: int = 0) -> None:
-        """A step of up to `free_tokens` tokens takes little longer than a step of one, so drafts fill it that far."""
-        self._proposer = proposer
+    def __init__(
+        self,
+        proposers: abc.Sequence[Proposer] = (),
+        max_draft_tokens: int = 0,
+        vocab_size: int = 0,
+        costs: StepCosts | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """A `ModelProposer` must come last. Without `costs`, all guesses are verified."""
+        self.is_active = bool(proposers)
+        self.num_lookahead_slots = max((proposer.num_lookahead_slots for proposer in proposers), default=0)
+        self._proposers = list(proposers)
+        self._on_host = [proposer for proposer in proposers if not isinstance(proposer, ModelProposer)]
+        self._model = next((proposer for proposer in proposers if isinstance(proposer, ModelProposer)), None)
         self._max_draft_tokens = max_draft_tokens
-        self._free_tokens = free_tokens
-        self.reads_hidden_states = proposer is not None and proposer.reads_hidden_states
-        self._backoffs = weakref.WeakKeyDictionary[Sequence, _Backoff]()
+        self._vocab_size = vocab_size
+        self._costs = costs
+        self._clock = clock
+        self._states = weakref.WeakKeyDictionary[Sequence, _SequenceState]()
+        self._has_drafted = False
+        self._busy_since = 0.0
+        """When the last step was retired, plus the time that proposers have taken since."""
 
-    def budget(self, num_running: int) -> int:
-        return max(self._free_tokens - num_running, 0)
-
-    def propose(self, sequence: Sequence, max_tokens: int, budget: int) -> DraftTree:
+    def client_draft(self, sequence: Sequence) -> abc.Sequence[int]:
         params = sequence.request.params
-        if not _may_draft(params):
-            return NO_DRAFT
-        if params.draft and follows_draft(sequence, params.draft):
-            rest = params.draft.token_ids[sequence.num_output_tokens :]
-            if rest:
-                return DraftTree.of([rest[:max_tokens]], max_tokens)
-        max_tokens = min(max_tokens, budget, self._max_draft_tokens)
-        if params.max_draft_tokens is not None:
-            max_tokens = min(max_tokens, params.max_draft_tokens)
-        if self._proposer is None or not max_tokens or (params.draft and params.draft.stop_after_draft):
-            return NO_DRAFT
-        return self._ask(self._proposer, sequence, max_tokens)
+        if params.draft and _may_draft(params) and follows_draft(sequence, params.draft):
+            return params.draft.token_ids[sequence.num_output_tokens :]
+        return ()
+
+    def awaits_tokens(self, running: abc.Collection[RequestState]) -> bool:
+        """The guesses here start at the token that is in flight, so only those after the first could be drafted."""
+        if self._has_drafted:
+            return True
+        sequences = [sequence for request in running for sequence in request.sequences if sequence.num_pending_tokens]
+        prices = self._prices(len(sequences))
+        if not sequences or prices.min_chance >= 1:
+            return False
+        may_use_model = self._model is not None and any(self._state(sequence).max_tokens for sequence in sequences)
+        if self._model and may_use_model and self._model.would_pay(len(sequences), prices):
+            return True
+        best = self._guess_on_host(sequences, lambda sequence: self._max_draft_tokens, prices)
+        chances = (node.chance for guesses in best.values() for node in guesses.nodes if node.depth)
+        return sum(max(chance - prices.min_chance, 0) for chance in chances) > prices.overhead
+
+    def propose(self, offer: DraftOffer) -> dict[Sequence, Branches]:
+        sequences = offer.sequences
+        prices = self._prices(len(sequences))
+        is_prefill = self._costs and offer.num_step_tokens > _MAX_PROMPT_TOKENS + len(sequences) * self._replay_room
+        if not sequences or offer.max_tokens <= 0 or is_prefill:
+            return {}
+        began = self._clock()
+        best = {}
+        if prices.min_chance < 1:
+            best = self._guess_on_host(sequences, offer.room_of, prices)
+            if self._model is not None:
+                self._guess_on_device(self._model, offer, prices, best)
+        chosen = self._choose(best, prices, offer.max_tokens)
+        seconds = self._clock() - began
+        self._busy_since += seconds
+        if self._costs:
+            chances = [node.chance for nodes in chosen.values() for node in nodes]
+            self._costs.note_choice(len(sequences), len(chances), sum(chances), seconds)
+        return {sequence: self._branches(sequence, nodes) for sequence, nodes in chosen.items()}
+
+    def note_launch(self, plan: StepPlan) -> None:
+        self._has_drafted = bool(plan.step.draft_lengths)
+        if self._model is not None:
+            self._model.note_launch(plan)
+
+    def note_retirement(self, plan: StepPlan) -> None:
+        """A step's time runs from the retirement of the one before, so it includes whatever overlap has not hidden."""
+        if self._costs is None:
+            return
+        now = self._clock()
+        step = plan.step
+        if all(one.samples and one.sequence.num_output_tokens for one in plan.scheduled):
+            self._costs.note_step(len(step.rows), sum(step.counts) - len(step.rows), now - self._busy_since)
+        else:
+            self._costs.note_gap()
+        self._busy_since = now
 
     def close(self) -> None:
-        if self._proposer is not None:
-            self._proposer.close()
+        for proposer in self._proposers:
+            proposer.close()
 
-    def _ask(self, proposer: Proposer, sequence: Sequence, max_tokens: int) -> DraftTree:
-        params = sequence.request.params
-        backoff = self._backoffs.setdefault(sequence, _Backoff())
-        if backoff.has_drafted and sequence.draft_result:
-            backoff.pause = 0 if sequence.draft_result.accepted else min(2 * backoff.pause + 1, _MAX_PAUSE)
-            backoff.chances_to_skip = backoff.pause
-        backoff.has_drafted = False
-        if backoff.chances_to_skip and not proposer.is_sure(sequence):
-            if proposer.would_draft(sequence):
-                backoff.chances_to_skip -= 1
-            return NO_DRAFT
+    @property
+    def _replay_room(self) -> int:
+        """The most tokens that a decoding sequence has in a step before it gets a draft."""
+        return 1 + self._max_draft_tokens if self._has_drafted else 1
+
+    def _prices(self, num_sequences: int) -> Prices:
+        return self._costs.prices(num_sequences) if self._costs and num_sequences else FREE
+
+    def _state(self, sequence: Sequence) -> _SequenceState:
+        state = self._states.get(sequence)
+        if state is None:
+            params = sequence.request.params
+            max_tokens = self._max_draft_tokens
+            if params.max_draft_tokens is not None:
+                max_tokens = min(max_tokens, params.max_draft_tokens)
+            if not _may_draft(params) or (params.draft and params.draft.stop_after_draft):
+                max_tokens = 0
+            guesses = [Guesses() for _ in self._proposers]
+            state = self._states[sequence] = _SequenceState(guesses, max_tokens)
+        return state
+
+    def _guess_on_host(
+        self, sequences: list[Sequence], room_of: Callable[[Sequence], int], prices: Prices
+    ) -> dict[Sequence, Guesses]:
+        """Returns the most promising guesses of each sequence that has any."""
+        rooms = {}
+        for sequence in sequences:
+            state = self._state(sequence)
+            if state.max_tokens and len(sequence.token_ids) >= state.resume_at:
+                rooms[sequence] = state, min(state.max_tokens, room_of(sequence))
+        best: dict[Sequence, Guesses] = {}
+        for index, proposer in enumerate(self._on_host):
+            self._ask(
+                proposer, {one: (state.guesses[index], room) for one, (state, room) in rooms.items()}, prices, best
+            )
+        if self._costs:
+            pause = len(sequences) // _LOOKUPS_PER_STEP
+            for sequence, (state, _) in rooms.items():
+                if sequence not in best and sequence.request.forced_tokens is None:
+                    state.resume_at = len(sequence.token_ids) + pause
+        return best
+
+    def _guess_on_device(
+        self, model: ModelProposer, offer: DraftOffer, prices: Prices, best: dict[Sequence, Guesses]
+    ) -> None:
+        if not model.would_pay(len(offer.sequences), prices):
+            return
+        rooms = {}
+        for sequence in offer.sequences:
+            if sequence not in best or best[sequence].surplus(prices.min_chance) < _SURE_SURPLUS:
+                state = self._state(sequence)
+                rooms[sequence] = state.guesses[-1], min(state.max_tokens, offer.room_of(sequence))
+        self._ask(model, rooms, prices, best)
+
+    def _ask(
+        self,
+        proposer: Proposer,
+        rooms: dict[Sequence, tuple[Guesses, int]],
+        prices: Prices,
+        best: dict[Sequence, Guesses],
+    ) -> None:
+        """Puts the proposer's guesses into `best` where they promise more than what is there."""
+        batch = {}
+        for sequence, (guesses, room) in rooms.items():
+            if room > 0:
+                guesses.restart(sequence, room)
+                batch[sequence] = guesses
         try:
-            branches = proposer.propose(sequence, max_tokens)
+            proposer.propose(batch, prices)
         except Exception:
-            logger.exception("drafting failed, so a request goes on without")
-            backoff.chances_to_skip = params.stopping.max_tokens
-            return NO_DRAFT
-        draft = DraftTree.of(_usable_branches(params, branches), max_tokens)
-        backoff.has_drafted = bool(draft)
-        return draft
+            logger.exception("drafting failed, so some requests go on without")
+            for sequence in batch:
+                self._state(sequence).max_tokens = 0
+            return
+        for sequence, guesses in batch.items():
+            other = best.get(sequence)
+            if guesses.nodes and guesses.surplus(prices.min_chance) > (
+                other.surplus(prices.min_chance) if other else 0
+            ):
+                best[sequence] = guesses
+
+    def _choose(self, best: dict[Sequence, Guesses], prices: Prices, max_tokens: int) -> dict[Sequence, list[Guess]]:
+        """Takes the likeliest guesses of all sequences. No guess is likelier than its parent, so it never comes first."""
+        candidates = []
+        for sequence, guesses in best.items():
+            nodes = [node for node in guesses.nodes if node.chance > prices.min_chance]
+            nodes.sort(key=attrgetter("chance"), reverse=True)
+            candidates += [(node, sequence) for node in nodes[: guesses.max_tokens]]
+        if len(candidates) > max_tokens:
+            candidates.sort(key=lambda candidate: candidate[0].chance, reverse=True)
+            del candidates[max_tokens:]
+        chosen: dict[Sequence, list[Guess]] = {}
+        if sum(node.chance - prices.min_chance for node, _ in candidates) > prices.overhead:
+            for node, sequence in candidates:
+                chosen.setdefault(sequence, []).append(node)
+        return chosen
+
+    def _branches(self, sequence: Sequence, nodes: list[Guess]) -> Branches:
+        """The likeliest branch comes first, since its keys and values land where they belong."""
+        first: list[int] = []
+        others = []
+        last = None
+        for node in nodes:
+            if node.parent is last:
+                first.append(node.token_id)
+                last = node
+            else:
+                others.append(node.path)
+        sampling = sequence.request.params.sampling
+        if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+            # The sampler's penalties read the row's history, in which only the first branch follows the sequence.
+            others = []
+        return [_valid_start(branch, self._vocab_size) for branch in (first, *others)]
+
+
+def _valid_start(branch: abc.Sequence[int], vocab_size: int) -> abc.Sequence[int]:
+    """A guess may be no token at all, or an id that stands for a prompt embedding or belongs to another vocabulary."""
+    if min(branch) >= 0 and max(branch) < vocab_size:
+        return branch
+    return branch[: next(index for index, token_id in enumerate(branch) if not 0 <= token_id < vocab_size)]
 
 
 def _may_draft(params: EngineRequest) -> bool:
-    if params.beam_search:
+    if params.beam_search or params.pooling:
         return False  # Beams have no single continuation.
     if params.sampling.top_p_decay < 1:
         return False  # A step has one top-p for each row.
@@ -89,15 +257,3 @@ def _may_draft(params: EngineRequest) -> bool:
         return False  # The operator's processor may keep state.
     # Routed experts are kept only for a step's own tokens.
     return not params.logprobs.routed_experts
-
-
-def _usable_branches(params: EngineRequest, branches: Branches) -> Branches:
-    sampling = params.sampling
-    if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
-        # The sampler's penalties read the row's history, in which only the first branch follows the sequence.
-        branches = branches[:1]
-    if params.prompt_embeddings:
-        # The model never samples an id that stands for a prompt embedding.
-        first_id = params.prompt_embeddings.first_id
-        branches = [list(takewhile(lambda token_id: token_id < first_id, branch)) for branch in branches]
-    return branches

@@ -5,10 +5,16 @@ The window's oldest level is a chain, and each column hangs from its token there
 
 import weakref
 from collections import defaultdict
+from collections.abc import Mapping
 
 from headrace.protocol.model_info import LookaheadConfig
 from headrace.scheduling.state import Sequence
-from headrace.speculation.proposer import Branches, Proposer
+from headrace.speculation.costs import Prices
+from headrace.speculation.guesses import Guess, Guesses
+from headrace.speculation.proposer import Proposer
+
+_MAX_WINDOW_PRICE = 0.25
+"""The window is seldom accepted itself, so it is verified only while a token costs less than this."""
 
 
 class _Window:
@@ -39,13 +45,27 @@ class _Window:
 
 
 class LookaheadProposer(Proposer):
-    is_cheap = True
-
     def __init__(self, sizes: LookaheadConfig) -> None:
+        super().__init__()
         self._sizes = sizes
         self._windows = weakref.WeakKeyDictionary[Sequence, _Window]()
 
-    def propose(self, sequence: Sequence, max_tokens: int) -> Branches:
+    def propose(self, batch: Mapping[Sequence, Guesses], prices: Prices) -> None:
+        for sequence, guesses in batch.items():
+            window = self._advance(sequence)
+            node: Guess | None
+            for age, ngram in enumerate(window.pool.get(sequence.token_ids[-1], ())):
+                node = None
+                for depth, token_id in enumerate(ngram):
+                    node = guesses.add(node, token_id, self.acceptance.odds_of((age, depth), 0.4))
+            if prices.min_chance < _MAX_WINDOW_PRICE:
+                trials: dict[tuple[int, ...], Guess] = {}
+                for branch in window.branches():
+                    for path in (tuple(branch[: depth + 1]) for depth in range(len(branch))):
+                        if path not in trials:
+                            trials[path] = guesses.add_trial(trials.get(path[:-1]), path[-1], prices.min_chance + 1e-6)
+
+    def _advance(self, sequence: Sequence) -> _Window:
         if sequence not in self._windows:
             self._windows[sequence] = _Window(sequence, sequence.request.params.lookahead or self._sizes)
         window = self._windows[sequence]
@@ -55,4 +75,4 @@ class LookaheadProposer(Proposer):
                 window.remember([*column, guess])
                 column[:] = [*column[1:], guess]
         window.read(sequence.token_ids)
-        return [*window.pool.get(sequence.token_ids[-1], ()), *window.branches()]
+        return window

@@ -1,41 +1,51 @@
 """Prompt lookup decoding. It proposes what followed the sequence's last tokens when they occurred before."""
 
+import bisect
 import weakref
+from collections.abc import Mapping
 
 from headrace.scheduling.state import Sequence
-from headrace.speculation.proposer import Branches, Proposer
+from headrace.speculation.costs import Prices
+from headrace.speculation.guesses import Guess, Guesses
+from headrace.speculation.proposer import Proposer
 
-_MATCH_LENGTHS = (8, 5, 3)
+_MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 32)
+"""A longer match is surer, so each of these lengths has its own odds."""
 
 
 class NgramProposer(Proposer):
-    is_cheap = True
-
     def __init__(self) -> None:
+        super().__init__()
         # Each token is kept as one character, since `rfind` searches a string at the speed of memory.
         self._texts = weakref.WeakKeyDictionary[Sequence, str]()
+        classes = (bisect.bisect_right(_MATCH_LENGTHS, length) - 1 for length in range(_MATCH_LENGTHS[-1] + 1))
+        lengths = (_MATCH_LENGTHS[max(index, 0)] for index in classes)
+        self._odds_by_length = [self.acceptance.odds_of(length, length / (length + 3)) for length in lengths]
 
-    def _find(self, sequence: Sequence, length: int) -> int:
-        """Returns where the last `length` tokens most recently occurred before, or -1."""
+    def propose(self, batch: Mapping[Sequence, Guesses], prices: Prices) -> None:
+        for sequence, guesses in batch.items():
+            length, end = self._longest_match(sequence)
+            if not length:
+                continue
+            following = sequence.token_ids[end : end + guesses.max_tokens]
+            node: Guess | None = None
+            for depth in range(guesses.max_tokens):
+                # A match that runs into the sequence's end is a loop, so its tokens repeat.
+                token_id = following[depth % len(following)]
+                node = guesses.add(node, token_id, self._odds_by_length[min(length + depth, _MATCH_LENGTHS[-1])])
+                if node.chance <= prices.min_chance:
+                    break
+
+    def _longest_match(self, sequence: Sequence) -> tuple[int, int]:
+        """Returns how many of the last tokens have occurred before, or 0, and where they most recently ended."""
         text = self._texts.get(sequence, "")
         if len(text) < len(sequence.token_ids):
             text += "".join(map(chr, sequence.token_ids[len(text) :]))
             self._texts[sequence] = text
-        return text.rfind(text[-length:], 0, -1)
-
-    def would_draft(self, sequence: Sequence) -> bool:
-        return self._find(sequence, _MATCH_LENGTHS[-1]) >= 0
-
-    def is_sure(self, sequence: Sequence) -> bool:
-        return self._find(sequence, _MATCH_LENGTHS[0]) >= 0
-
-    def propose(self, sequence: Sequence, max_tokens: int) -> Branches:
+        match = 0, len(text) - 1
         for length in _MATCH_LENGTHS:
-            start = self._find(sequence, length)
-            if start >= 0:
-                # A longer match is surer, so it gets a longer draft.
-                count = max_tokens if length == _MATCH_LENGTHS[0] else min(max_tokens, length)
-                following = sequence.token_ids[start + length : start + length + count]
-                # A match that runs into the sequence's end is a loop, so its tokens repeat.
-                return [(following * count)[:count]]
-        return []
+            start = text.rfind(text[-length:], 0, match[1])
+            if start < 0:
+                break
+            match = length, start + length
+        return match

@@ -1,30 +1,26 @@
 """The interface of a proposer of draft tokens."""
 
 from abc import ABC, abstractmethod
-from collections import abc
+from collections.abc import Mapping
 
+from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.state import Sequence
-
-Branches = list[abc.Sequence[int]]
-"""Possible continuations of a sequence. They are merged into one draft tree."""
+from headrace.speculation.costs import Prices
+from headrace.speculation.guesses import AcceptanceModel, Guesses
 
 
 class Proposer(ABC):
-    reads_hidden_states = False
-    is_cheap = False
-    """Whether a draft costs little enough to make one for many sequences in a step."""
+    num_lookahead_slots = 0
+
+    def __init__(self) -> None:
+        self.acceptance = AcceptanceModel()
 
     @abstractmethod
-    def propose(self, sequence: Sequence, max_tokens: int) -> Branches:
-        """Guesses what follows, with the likeliest branch first. The caller drops tokens beyond `max_tokens`."""
+    def propose(self, batch: Mapping[Sequence, Guesses], prices: Prices) -> None:
+        """Adds its guesses for each sequence. Those that are too unlikely to pay are only learned from."""
 
-    def would_draft(self, sequence: Sequence) -> bool:
-        """Whether `propose` would have any guess now."""
-        return True
-
-    def is_sure(self, sequence: Sequence) -> bool:
-        """Whether its guess is so good that it should be tried even after earlier drafts have failed."""
-        return False
+    def note_launch(self, plan: StepPlan) -> None:  # noqa: B027 (Most proposers read only tokens.)
+        pass
 
     def close(self) -> None:  # noqa: B027 (Most proposers hold nothing.)
         pass

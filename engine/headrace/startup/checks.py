@@ -31,6 +31,16 @@ _PREREQUISITES = {
 }
 """For an option, this has the other option without which it would have no effect."""
 
+_METHODS_BY_OPTION = {
+    "draft_model": ("draft", "eagle3", "medusa"),
+    "eagle_choices": ("eagle3", "mtp"),
+    "medusa_choices": ("medusa",),
+    "lookahead_window_size": ("lookahead",),
+    "lookahead_ngram_size": ("lookahead",),
+    "lookahead_verification_set_size": ("lookahead",),
+}
+"""For an option, this has the values of `speculation` to which it applies."""
+
 _NOT_FOR_ENCODER_DECODERS = (*_WINDOW_OPTIONS, *_KV_TRANSFER_OPTIONS, "pipeline_parallel")
 _NOT_FOR_ENCODERS = (
     *_NOT_FOR_ENCODER_DECODERS,
@@ -58,13 +68,14 @@ _NOT_FOR_OWN_CACHES = (
 
 def check_options(config: ExecutorConfig, model: Model) -> None:
     given = set(config.changed())
+    if config.speculation == "none":
+        given.discard("speculation")
     _check_prerequisites(config, given)
     _check_model_kind(model, given)
     _check_recurrent_layers(config, model.spec)
     _check_parallel_sizes(config, model.spec)
     _warn_of_unused_options(model.spec, given)
-    if model.spec.relative_buckets and config.speculative_config.drafts_trees:
-        raise StartupError(f"{config.speculation} cannot go with T5's position biases; ngram and draft can")
+    _check_speculation(config, model.spec, given)
 
 
 def check_precision(config: ExecutorConfig, kernels: Kernels) -> None:
@@ -107,9 +118,19 @@ def _check_model_kind(model: Model, given: set[str]) -> None:
         refuse(_NOT_FOR_OWN_CACHES, "a model whose cache transformers keeps")
 
 
+def _check_speculation(config: ExecutorConfig, spec: DecoderSpec, given: set[str]) -> None:
+    for name in sorted(given & _METHODS_BY_OPTION.keys()):
+        methods = _METHODS_BY_OPTION[name]
+        if config.speculation not in methods:
+            raise StartupError(f"{name} applies only if speculation is {' or '.join(methods)}")
+    if cause := config.speculative_config.cause_of_trees:
+        if spec.has_state:
+            raise StartupError(f"{cause} cannot go with recurrent layers; ngram and draft can, and a head's chain")
+        if spec.relative_buckets:
+            raise StartupError(f"{cause} cannot go with T5's position biases; ngram and draft can")
+
+
 def _check_recurrent_layers(config: ExecutorConfig, spec: DecoderSpec) -> None:
-    if spec.has_state and config.speculative_config.drafts_trees:
-        raise StartupError(f"{config.speculation} cannot go with recurrent layers; ngram and draft can")
     if config.tensor_parallel > 1 and any(isinstance(module, Mamba2Spec) for module in spec.modules()):
         raise StartupError("tensor_parallel cannot be applied to Mamba2 layers; pipeline_parallel can")
 

@@ -86,6 +86,7 @@ def check_kernels(
     schemes: Collection[str] = (),
     adapters: bool = False,
     formats: Collection[StoredAs] = (),
+    has_head: bool = False,
 ) -> None:
     """Raises if a kernel that the model needs disagrees with the reference, at the model's sizes."""
     logger.info("checking the kernels against the reference")
@@ -96,6 +97,7 @@ def check_kernels(
     # Each key is a word in the names of the cases that only some models need.
     is_needed = {
         "adapters": adapters,
+        "drafts": has_head,
         "experts": moe,
         "groups": moe and (moe.routing.uses_sigmoid or moe.routing.num_groups > 1),
         "factors": moe and (moe.routing.ranks_groups_by_best or moe.layouts[0].expert_factors),
@@ -103,7 +105,7 @@ def check_kernels(
         "latent": any(isinstance(one, LatentAttentionSpec) for one in gathered),
         "indexed": any(one.indexer for one in gathered),
         "pooled": any(one.indexer and one.indexer.entry_tokens > 1 for one in gathered),
-        "streams": spec.streams or spec.towers or spec.needs_token_ids or spec.layers[0][-1].residual_scale,
+        "streams": has_head or spec.streams or spec.towers or spec.needs_token_ids or spec.layers[0][-1].residual_scale,
         "n-grams": any(isinstance(module, NgramSpec) for module in spec.modules()),
         "clamped": moe and moe.activation == "clamped_swiglu",
         "weighted": moe and moe.weighs_inputs,
@@ -142,7 +144,9 @@ def _check_gpu_kernels(model: Model, config: ExecutorConfig, kernels: Kernels) -
     if config.quantization == "int4":
         formats.add(SAMPLE_FORMATS["int4"])
     with torch.cuda.device(kernels.device):
-        check_kernels(kernels, local_spec, config.speculative_config.drafts_trees, schemes, has_adapters, formats)
+        trees = config.speculative_config.drafts_trees
+        has_head = config.speculation in ("mtp", "eagle3", "medusa")
+        check_kernels(kernels, local_spec, trees, schemes, has_adapters, formats, has_head)
 
 
 def _warn_of_gpu_options(config: ExecutorConfig, device: torch.device, backend: str) -> None:
@@ -193,8 +197,8 @@ def _choose_backend(config: ExecutorConfig, device: torch.device) -> str:
         raise StartupError(f"kernels is cpu, but device is {config.device}")
     if config.deterministic and backend == "reference":
         raise StartupError("the reference kernels cannot be deterministic; set kernels to auto")
-    if config.deterministic and backend == "cuda" and config.speculative_config.drafts_trees:
-        raise StartupError(f"deterministic cannot go with {config.speculation} on a GPU; ngram and draft can")
+    if config.deterministic and backend == "cuda" and (cause := config.speculative_config.cause_of_trees):
+        raise StartupError(f"deterministic cannot go with {cause} on a GPU; ngram and draft can, and a head's chain")
     if backend == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         if device.type == "cpu":
             raise StartupError("kernels is cuda, which needs a GPU, or TRITON_INTERPRET=1 to run slowly on the CPU")

@@ -1,6 +1,8 @@
 """Builds an engine from a model and a configuration."""
 
 import contextlib
+import dataclasses
+import gc
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -33,9 +35,10 @@ from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.drafting import Drafting
 from headrace.startup.adapters import open_adapters, with_lora_vocab_size
 from headrace.startup.device import open_device, resolve_config
+from headrace.startup.heads import load_layer_head, load_medusa, with_method
 from headrace.startup.model_info import describe_model
 from headrace.startup.pinning import cores_to_pin, on_nodes_of
-from headrace.startup.speculation import make_drafting
+from headrace.startup.speculation import make_drafting, start_draft_model
 from headrace.startup.tiers import build_tiers
 from headrace.text.vocabulary import Vocabulary
 from headrace_kernels import BLOCK_TOKENS
@@ -56,6 +59,24 @@ def start_engine(
     """Returns an engine that is warmed up. If its ranks fall out of step, any thread may tell `on_loss` why."""
     launch = launch or Launch()
     config = with_lora_vocab_size(config, model.spec)
+    is_auto = config.speculation == "auto"
+    settled = with_method(config, model)
+    try:
+        return _start(model, settled, launch, on_loss, is_auto=is_auto)
+    except StartupError as error:
+        # Ranks that were started from outside cannot be started again.
+        may_retry = is_auto and not config.eagle_choices and not launch.port
+        if not (may_retry and settled.speculation == "mtp" and model.reopen):
+            raise
+        logger.warning("starting again without the checkpoint's MTP head, since with it: %s", error)
+    gc.collect()
+    model = dataclasses.replace(model, weights=model.reopen())
+    return _start(model, with_method(config, model, may_use_mtp=False), launch, on_loss, is_auto=True)
+
+
+def _start(
+    model: Model, config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object], is_auto: bool
+) -> EngineCore:
     resolved = resolve_config(config, model, launch.gpu_index)
     with contextlib.ExitStack() as on_failure:
         try:
@@ -65,7 +86,7 @@ def start_engine(
             kernels = open_device(model, resolved, cores)
             on_failure.callback(kernels.close)
             with torch.cuda.device(cuda_index(kernels.device)), on_nodes_of(cores):
-                engine = build_engine(model, resolved, kernels, topology)
+                engine = build_engine(model, resolved, kernels, topology, is_auto)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"too little memory: {first_line(error)}") from None
         except UnavailableError as error:
@@ -74,8 +95,13 @@ def start_engine(
     return engine
 
 
-def build_engine(model: Model, config: ExecutorConfig, kernels: Kernels, topology: Topology) -> EngineCore:
-    """Builds an engine on a device that is open. `config` is a result of `resolve_config`."""
+def build_engine(
+    model: Model, config: ExecutorConfig, kernels: Kernels, topology: Topology, is_auto: bool = False
+) -> EngineCore:
+    """Builds an engine on a device that is open. `config` is a result of `with_method` and `resolve_config`.
+
+    `is_auto` says that the operator has left the method of speculation open.
+    """
     # These come first, so that a mistake in them shows before the weights are loaded.
     processors = load_processors(config.logits_processors)
     store = open_store(config.storage_config)
@@ -85,9 +111,10 @@ def build_engine(model: Model, config: ExecutorConfig, kernels: Kernels, topolog
         model, config, kernels, topology, processors, with_digest=store is not None or config.uses_kv_transfer
     )
     # A draft model must be loaded before the KV pool takes the memory that is left.
-    drafting = make_drafting(model, config, kernels, start_engine)
+    draft_model = start_draft_model(config, start_engine)
     worker, capacity = _build_worker(config, setup, topology)
     assert worker.runner is not None
+    drafting = make_drafting(config, setup, worker, capacity, draft_model, is_auto)
 
     kv = _build_kv_cache(config, setup, worker, capacity, store)
     scheduler = _build_scheduler(config, setup, capacity, kv, drafting)
@@ -95,7 +122,7 @@ def build_engine(model: Model, config: ExecutorConfig, kernels: Kernels, topolog
     recorder = _build_stats_recorder(config, worker, scheduler, kv_connector)
     vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
     overlap = kernels.device.type == "cuda" if config.overlap is None else config.overlap
-    info = describe_model(model, config, setup, capacity)
+    info = dataclasses.replace(describe_model(model, config, setup, capacity), speculates_by_default=is_auto)
     preparer = Preparer(info, setup.adapters, worker.tower, kv_connector, embedding_head)
     return EngineCore(info, scheduler, worker.runner, recorder, vocabulary, overlap, preparer, worker)
 
@@ -124,10 +151,14 @@ def _load_model(
     """Joins the other ranks, and loads this rank's weights and LoRA adapters."""
     shard = topology.join(model, kernels)
     kv_spec = KvCacheSpec.of(model.spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
+    layer_head = load_layer_head(model, config, kernels, shard, with_digest)
+    if layer_head is not None:
+        kv_spec = kv_spec.with_head(layer_head.layer_spec, kernels)
+    head = layer_head or load_medusa(model, config, kernels)
     loaded = load_network(model, config.load_config, kernels, shard, with_digest)
     make_bank = topology.bank_factory(loaded)
     adapters = open_adapters(config, kernels, loaded, make_bank)
-    return WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors)
+    return WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors, head)
 
 
 def _build_worker(config: ExecutorConfig, setup: WorkerSetup, topology: Topology) -> tuple[Worker, Capacity]:
@@ -141,6 +172,7 @@ def _build_worker(config: ExecutorConfig, setup: WorkerSetup, topology: Topology
         config.speculative_config.drafts_trees,
         topology.min_follower_memory(),
         has_peers=config.num_ranks > 1 or config.expert_parallel,
+        head=setup.head,
     )
     logger.info("warming up (the first start compiles the kernels)")
     worker = topology.make_worker(setup, capacity)

@@ -38,8 +38,10 @@ from headrace.runner.block_copier import pinned_copy
 from headrace.runner.model_loader import load_network
 from headrace.runner.sizing import Capacity, usable_memory
 from headrace.runner.worker import Worker, WorkerSetup, cuda_index
+from headrace.scheduling.step import DraftPass
 from headrace.startup.adapters import count_lora_slots, open_adapters
 from headrace.startup.device import open_device, resolve_config
+from headrace.startup.heads import load_layer_head
 from headrace.startup.pinning import cores_to_pin, on_nodes_of
 
 logger = logging.getLogger("headrace.follower")
@@ -133,6 +135,8 @@ class _Follower:
                 runner.write_sampled(command.sampled)
                 runner.execute_model(self._pinned(command).step())
                 runner.sample_tokens()
+            case commands.Draft(run, sources, depth) if runner := self._worker.runner:
+                runner.draft(DraftPass(run.step(), sources, depth))
             case commands.ReadBlocks(blocks) if runner := self._worker.runner:
                 return runner.read_blocks(blocks)
             case commands.Open(checkpoint, options):
@@ -184,12 +188,15 @@ class _Follower:
         shard.connect(kernels.device)
         kv_spec = KvCacheSpec.of(spec, config.cache_config, kernels, config.speculative_config.drafts_trees, shard)
         with on_nodes_of(self._cores):
+            head = load_layer_head(self._model, config, kernels, shard, with_digest=False)
             loaded = load_network(self._model, config.load_config, kernels, shard, with_digest=False)
+        if head is not None:
+            kv_spec = kv_spec.with_head(head.layer_spec, kernels)
         # A follower needs only the slots, since rank 0 reads the adapters and sends them.
         slots_config = replace(config, lora=None, pinned_loras=(), max_loras=count_lora_slots(config, kernels))
         make_bank = functools.partial(ShardBank, loaded)
         adapters = open_adapters(slots_config, kernels, loaded, make_bank)
-        self._worker_setup = WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, processors={})
+        self._worker_setup = WorkerSetup(config.load_config, kernels, loaded, adapters, kv_spec, {}, head)
         return usable_memory(kernels.device, config.gpu_memory_utilization, has_peers=True)
 
     def _build(self, capacity: Capacity) -> None:

@@ -1,79 +1,106 @@
-"""Builds the proposer for speculative decoding that a configuration asks for."""
+"""Builds the proposers for speculative decoding that a configuration asks for."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from headrace.api.config import LIBRARY_ONLY, ExecutorConfig
 from headrace.api.layer_configs import SpeculativeConfig
 from headrace.base.errors import StartupError
 from headrace.engine.core import EngineCore
-from headrace.models.checkpoint.files import find_heads
+from headrace.models.heads.medusa import MedusaHeads
 from headrace.models.loading import Model, open_model
 from headrace.protocol.model_info import LookaheadConfig
+from headrace.runner.sizing import Capacity
+from headrace.runner.worker import Worker, WorkerSetup
+from headrace.scheduling.step import StepRunner
+from headrace.speculation.costs import StepCosts
 from headrace.speculation.draft_model import DraftModelProposer
 from headrace.speculation.drafting import Drafting
+from headrace.speculation.grammar import GrammarProposer
+from headrace.speculation.heads import LayerHeadProposer, MedusaProposer
 from headrace.speculation.lookahead import LookaheadProposer
-from headrace.speculation.medusa import MedusaProposer
+from headrace.speculation.model_proposer import chain
 from headrace.speculation.ngram import NgramProposer
 from headrace.speculation.proposer import Proposer
-from headrace_kernels.interface import Kernels
+from headrace.startup.heads import required_draft_model
 
-_FREE_TOKENS = {"cpu": 12, "cuda": 64}
-"""Up to about this many tokens, memory sets a step's pace, so drafts cost little. The GPU's figure is a guess."""
+_FREE_TOKENS = {"cpu": 8, "cuda": 200}
+"""A step's fixed time is about that of so many tokens. It is only the first estimate, and the GPU's is a guess."""
 _DRAFT_POOL_TOKENS = 16384
 """The size of a draft model's KV pool, which also limits its context."""
-
-_METHODS_BY_OPTION = {
-    "draft_model": ("draft", "medusa"),
-    "medusa_choices": ("medusa",),
-    "lookahead_window_size": ("lookahead",),
-    "lookahead_ngram_size": ("lookahead",),
-    "lookahead_verification_set_size": ("lookahead",),
-}
-"""For an option, this has the values of `speculation` to which it applies."""
+_MEDUSA_CHOICES = [[0], [0, 0], [1], [0, 1], [0, 0, 0], [2], [1, 0], [0, 2], [0, 0, 1], [3], [0, 1, 0]]
 
 StartEngine = Callable[[Model, ExecutorConfig], EngineCore]
 
 
-def make_drafting(model: Model, config: ExecutorConfig, kernels: Kernels, start_engine: StartEngine) -> Drafting:
+def start_draft_model(config: ExecutorConfig, start_engine: StartEngine) -> DraftModelProposer | None:
     """A draft model runs in a small engine of its own, which `start_engine` builds."""
-    for name in sorted(config.changed().keys() & _METHODS_BY_OPTION.keys()):
-        methods = _METHODS_BY_OPTION[name]
-        if config.speculation not in methods:
-            raise StartupError(f"{name} applies only if speculation is {' or '.join(methods)}")
+    if config.speculation != "draft":
+        return None
+    engine = _start_draft_engine(required_draft_model(config), config, start_engine)
+    scheduler = engine.scheduler
+    return DraftModelProposer(
+        engine.runner,
+        scheduler.kv,
+        engine.model,
+        scheduler.max_num_tokens,
+        config.max_draft_tokens,
+        config.device == "cpu",
+    )
+
+
+def make_drafting(
+    config: ExecutorConfig,
+    setup: WorkerSetup,
+    worker: Worker,
+    capacity: Capacity,
+    draft_model: DraftModelProposer | None,
+    adds_lookup: bool,
+) -> Drafting:
+    """With `adds_lookup`, prompt lookup drafts beside the method's own proposer."""
     if config.speculation == "none":
         return Drafting()
-    proposer = _make_proposer(model, config, kernels, start_engine)
-    free_tokens = config.max_draft_tokens + 1
-    if proposer.is_cheap:
-        free_tokens = max(free_tokens, _FREE_TOKENS[kernels.device.type])
-    return Drafting(proposer, config.max_draft_tokens, free_tokens)
+    proposers: list[Proposer] = [GrammarProposer()]
+    if adds_lookup or config.speculation == "ngram":
+        proposers.append(NgramProposer())
+    if config.speculation == "lookahead":
+        proposers.append(LookaheadProposer(lookahead_sizes(config.speculative_config)))
+    if draft_model is not None:
+        proposers.append(draft_model)
+    if setup.head is not None:
+        proposers.append(_head_proposer(config, setup, worker, capacity))
+    spec = setup.loaded.network.spec
+    costs = StepCosts(_FREE_TOKENS[setup.kernels.device.type], spec.has_state) if config.adaptive_drafts else None
+    return Drafting(proposers, config.max_draft_tokens, spec.vocab_size, costs)
 
 
 def lookahead_sizes(config: SpeculativeConfig) -> LookaheadConfig:
-    return LookaheadConfig(
+    sizes = LookaheadConfig(
         config.lookahead_window_size, config.lookahead_ngram_size, config.lookahead_verification_set_size
     )
+    if sizes.num_tokens > config.max_draft_tokens:
+        raise StartupError(f"the lookahead sizes make {sizes.num_tokens} tokens, above max_draft_tokens")
+    return sizes
 
 
-def _make_proposer(model: Model, config: ExecutorConfig, kernels: Kernels, start_engine: StartEngine) -> Proposer:
-    if config.speculation == "ngram":
-        return NgramProposer()
-    if config.speculation == "lookahead":
-        sizes = lookahead_sizes(config.speculative_config)
-        if sizes.num_tokens > config.max_draft_tokens:
-            raise StartupError(f"the lookahead sizes make {sizes.num_tokens} tokens, above max_draft_tokens")
-        return LookaheadProposer(sizes)
-    if not config.draft_model:
-        raise StartupError(f"speculation is {config.speculation}, which needs draft_model")
-    if config.speculation == "medusa":
-        heads = find_heads(config.draft_model)
-        return MedusaProposer(heads, config.medusa_choices, model.spec, kernels.device, kernels.dtype)
-    engine = _start_draft_engine(config.draft_model, config, start_engine)
-    scheduler = engine.scheduler
-    return DraftModelProposer(
-        engine.runner, scheduler.kv, engine.model, scheduler.max_num_tokens, model.spec.vocab_size
-    )
+def _head_proposer(config: ExecutorConfig, setup: WorkerSetup, worker: Worker, capacity: Capacity) -> Proposer:
+    def get_runner() -> StepRunner:
+        assert worker.runner is not None
+        return worker.runner
+
+    max_outputs = min(capacity.limits.outputs, capacity.limits.tokens)
+    waits_are_free = setup.kernels.device.type == "cpu"
+    if isinstance(setup.head, MedusaHeads):
+        return MedusaProposer(get_runner, _medusa_choices(config, len(setup.head)), max_outputs, waits_are_free)
+    choices = [choice for choice in config.eagle_choices if choice] or chain(config.max_draft_tokens)
+    return LayerHeadProposer(get_runner, choices, max_outputs, waits_are_free)
+
+
+def _medusa_choices(config: ExecutorConfig, num_heads: int) -> Sequence[Sequence[int]]:
+    choices = [choice for choice in config.medusa_choices if choice]
+    if (depth := max(map(len, choices), default=0)) > num_heads:
+        raise StartupError(f"medusa_choices is {depth} deep, but {config.draft_model} has {num_heads} heads")
+    return choices or [choice for choice in _MEDUSA_CHOICES if len(choice) <= num_heads]
 
 
 def _start_draft_engine(checkpoint: str, target_config: ExecutorConfig, start_engine: StartEngine) -> EngineCore:
@@ -90,6 +117,7 @@ def _start_draft_engine(checkpoint: str, target_config: ExecutorConfig, start_en
             "allow_pickle": target_config.allow_pickle,
             "prefix_caching": False,
             "max_loras": 0,
+            "speculation": "none",
             **dict.fromkeys(LIBRARY_ONLY, 0),
         }
     )

@@ -175,10 +175,16 @@ def _attention_with_learned_sinks(trial: Trial) -> list[ops.Op]:
     return [write, dataclasses.replace(attention, sink_logits=sink_logits)]
 
 
-def _select(trial: Trial) -> list[ops.Op]:
+def _select(trial: Trial, rows: ops.Rows = ops.Rows.TOKENS) -> list[ops.Op]:
     hidden = trial.sizes.hidden
     columns = torch.arange(hidden - 1, -1, -2, dtype=torch.int32).to(trial.kernels.device)
-    return [ops.Select(trial.buffer(hidden), trial.buffer(len(columns)), columns)]
+    return [ops.Select(trial.buffer(hidden), trial.buffer(len(columns)), columns, rows)]
+
+
+def _gather_named_rows(trial: Trial) -> list[ops.Op]:
+    hidden = trial.sizes.hidden
+    sources = torch.arange(LIMITS.tokens, dtype=torch.int32).flip(0).to(trial.kernels.device)
+    return [ops.Gather(trial.buffer(hidden), trial.buffer(hidden), ops.Rows.TOKENS, sources)]
 
 
 def _sigmoid_gate(trial: Trial, run_length: int) -> list[ops.Op]:
@@ -316,6 +322,12 @@ CHECKS: dict[str, Check] = {
     "recurrent scan": lambda trial: _recurrence(trial, is_delta_rule=False),
     "sampling": lambda trial: [ops.Sample(trial.buffer(trial.sizes.vocabulary, LIMITS.rows, torch.float32))],
     "sampling past the vocabulary": lambda trial: [ops.Sample(trial.buffer(50, LIMITS.rows, torch.float32))],
+    "embed for drafts": lambda trial: [
+        ops.Embed(trial.weight(90, trial.sizes.hidden), trial.buffer(trial.sizes.hidden), shift=1)
+    ],
+    "gather for drafts": _gather_named_rows,
+    "columns for drafts": lambda trial: _select(trial, ops.Rows.OUTPUTS),
+    "sampling for drafts": lambda trial: [ops.Sample(trial.buffer(50, LIMITS.rows, torch.float32), shift=1)],
     "masks": _mask,
     "log-probs": _score,
     "embed with given rows": lambda trial: _embed_past_the_table(trial, types=False),

@@ -28,7 +28,7 @@ def _look_up(out: int, table: int, storage: int, width: int, index: int, accumul
 
 def _embed(args: Record, first: int, end: int, column: int, scratch: int) -> None:
     for token in range(first, end):
-        position = np.int64(ints(args.positions)[token])
+        position = np.int64(ints(args.positions)[token]) + args.shift
         token_id = np.int64(ints(row_address(args.tokens, ints(args.token_rows)[token]))[position])
         out = row_address(args.out, token)
         place = np.int64(ints(args.rope_positions)[token])
@@ -59,6 +59,7 @@ def record_embed(op: ops.Embed, batch: Batch) -> Call:
         "width": op.table.inputs,
         "vocabulary": op.table.outputs,
         "scale": float(op.scale),
+        "shift": op.shift,
         "adapter_slots": batch.adapter_slots,
         "saved": optional_matrix(op.saved.values if op.saved else None, ndim=3),
         "saved_rows": op.saved.num_rows if op.saved else None,

@@ -26,7 +26,7 @@ def _select(args: Record, first: int, end: int, column: int, scratch: int) -> No
 
 def record_select(op: ops.Select, batch: Batch) -> Call:
     arguments: dict[str, Argument] = {"x": op.x, "out": op.out, "columns": op.columns, "width": len(op.columns)}
-    return record_call(_select, arguments, ops.Rows.TOKENS, TASK_ROWS)
+    return record_call(_select, arguments, op.rows, TASK_ROWS)
 
 
 @helper

@@ -63,7 +63,8 @@ def _gather(args: Record, first: int, end: int, column: int, scratch: int) -> No
 
 
 def record_gather(op: ops.Gather, batch: Batch) -> Call:
-    arguments: dict[str, Argument] = {"x": op.x, "out": op.out, "sources": batch.output_tokens, "width": op.x.shape[1]}
+    sources = batch.output_tokens if op.sources is None else op.sources
+    arguments: dict[str, Argument] = {"x": op.x, "out": op.out, "sources": sources, "width": op.x.shape[1]}
     return record_call(_gather, arguments, op.rows, TASK_ROWS)
 
 

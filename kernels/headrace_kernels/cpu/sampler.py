@@ -144,7 +144,7 @@ def _draw(logits: Pointer, vocabulary: int, top: float, position: int, settings:
 def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> None:
     last_token = ints(args.output_tokens)[output]
     row = ints(args.token_rows)[last_token]
-    position = ints(args.positions)[last_token] + 1
+    position = ints(args.positions)[last_token] + args.step
     settings = settings_at(row_address(args.settings, row))
     history = ints(row_address(args.tokens, row))
     logits = floats(row_address(args.logits, output))
@@ -153,7 +153,7 @@ def _sample(args: Record, output: int, end: int, column: int, scratch: int) -> N
     top, token = highest_logit(logits, args.vocabulary)
     if token != NO_TOKEN and settings.temperature > 0:
         token = _draw(
-            logits, args.vocabulary, top, ints(args.rope_positions)[last_token] + 1, settings, floats(scratch)
+            logits, args.vocabulary, top, ints(args.rope_positions)[last_token] + args.step, settings, floats(scratch)
         )
     ints(args.sampled)[output] = token
     if ints(args.output_kept)[output]:
@@ -165,6 +165,7 @@ def record_sample(op: ops.Sample, batch: Batch) -> Call:
     arguments: dict[str, Argument] = {
         "logits": op.logits,
         "vocabulary": vocabulary,
+        "step": 1 + op.shift,
         "tokens": batch.tokens,
         "settings": batch.settings,
         "token_rows": batch.token_rows,

@@ -26,7 +26,7 @@ def _select(
 
 def plan_select(op: ops.Select, shape: StepShape, workspace: Workspace) -> list[Launch]:
     width = len(op.columns)
-    grid = shape.tokens, triton.cdiv(width, _COLUMNS.value)
+    grid = shape[op.rows], triton.cdiv(width, _COLUMNS.value)
     return [Launch(_select, grid, (op.out, op.x, op.columns), {"X_STRIDE": op.x.stride(0), "WIDTH": width})]
 
 

@@ -31,6 +31,7 @@ def _embed(
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
     SAVED_ROWS: tl.constexpr,
+    SHIFT: tl.constexpr,
     SCALE: tl.constexpr,
     LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -41,7 +42,7 @@ def _embed(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    position = tl.load(positions + token).to(tl.int64)
+    position = tl.load(positions + token).to(tl.int64) + SHIFT
     token_id = tl.load(tokens + tl.load(token_rows + token).to(tl.int64) * HISTORY + position).to(tl.int64)
     token_type = token_id // VOCABULARY
     plain_id = token_id % VOCABULARY
@@ -79,7 +80,7 @@ def plan_embed(op: ops.Embed, shape: StepShape, workspace: Workspace) -> list[La
     tensors = op.out, op.table.data, op.table.scales, *tables, *saved, *state
     constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.table.outputs, "WIDTH": width, "COLUMNS": _COLUMNS}
     constants["SAVED_ROWS"] = op.saved.values.shape[1] if op.saved else 0
-    others = {"SCALE": op.scale, "LAYOUT": layout_of(op.table)}
+    others = {"SHIFT": op.shift, "SCALE": op.scale, "LAYOUT": layout_of(op.table)}
     return [Launch(_embed, (shape.tokens, triton.cdiv(width, _COLUMNS)), tensors, {**constants, **others})]
 
 
@@ -101,9 +102,9 @@ def _gather(
 
 def plan_gather(op: ops.Gather, shape: StepShape, workspace: Workspace) -> list[Launch]:
     width = op.x.shape[1]
-    tensors = (op.out, op.x, workspace.batch.output_tokens)
+    tensors = (op.out, op.x, workspace.batch.output_tokens if op.sources is None else op.sources)
     return [
-        Launch(_gather, (shape.outputs, triton.cdiv(width, _COLUMNS)), tensors, {"WIDTH": width, "COLUMNS": _COLUMNS})
+        Launch(_gather, (shape[op.rows], triton.cdiv(width, _COLUMNS)), tensors, {"WIDTH": width, "COLUMNS": _COLUMNS})
     ]
 
 

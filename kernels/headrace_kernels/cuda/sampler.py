@@ -241,13 +241,14 @@ def _sample(
     output_kept: tl.tensor,
     HISTORY: tl.constexpr,
     VOCABULARY: tl.constexpr,
+    STEP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
     output = tl.program_id(0).to(tl.int64)
     last_token = tl.load(output_tokens + output)
     row = tl.load(token_rows + last_token).to(tl.int64)
-    position = tl.load(positions + last_token) + 1
+    position = tl.load(positions + last_token) + STEP
     logits = logits + output * VOCABULARY
     settings = settings + row * SETTINGS_WIDTH
     history = tokens + row * HISTORY
@@ -257,7 +258,7 @@ def _sample(
     top = tl.max(lane_maxima)
     finite = tl.abs(top) < float("inf")
     if finite & (load_float(settings + TEMPERATURE) > 0):
-        token = _draw(logits, lane_maxima, top, settings, tl.load(rope_positions + last_token) + 1, VOCABULARY)
+        token = _draw(logits, lane_maxima, top, settings, tl.load(rope_positions + last_token) + STEP, VOCABULARY)
     tl.store(sampled + output, tl.where(finite, token, _NO_TOKEN))
     tl.store(history + position, tl.where(finite, token, 0), tl.load(output_kept + output) != 0)
 
@@ -274,7 +275,7 @@ def plan_sample(op: ops.Sample, shape: StepShape, workspace: Workspace) -> list[
         batch.output_tokens,
         batch.output_kept,
     )
-    constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.logits.shape[1]}
+    constants = {"HISTORY": batch.tokens.stride(0), "VOCABULARY": op.logits.shape[1], "STEP": 1 + op.shift}
     tensors = batch.sampled, op.logits, marks, *state
     return [Launch(_sample, (shape.outputs,), tensors, constants, {"num_warps": WARPS})]
 

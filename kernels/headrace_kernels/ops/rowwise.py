@@ -24,15 +24,18 @@ class Embed:
     type_table: Weight | None = None
     saved: SavedTables | None = None
     """An id that the table of its row's adapter has is looked up there instead."""
+    shift: int = 0
+    """How many positions past the token the id lies in its row. A draft head embeds the next token."""
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Copies the rows of the tokens that get logits."""
+    """Copies the rows of the tokens that get logits, or those that the int32 vector `sources` names."""
 
     x: Tensor
     out: Tensor
     rows: Rows = Rows.OUTPUTS
+    sources: Tensor | None = None
 
 
 POOLINGS = ("cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean")
@@ -69,6 +72,7 @@ class Select:
     x: Tensor
     out: Tensor
     columns: Tensor
+    rows: Rows = Rows.TOKENS
 
 
 @dataclass(frozen=True)

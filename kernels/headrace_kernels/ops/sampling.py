@@ -16,6 +16,8 @@ class Sample:
 
     logits: Tensor
     rows: Rows = Rows.OUTPUTS
+    shift: int = 0
+    """The token is for the position that lies so many past the next one, and has that position's noise."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def _values(weight: ops.Weight, outputs: torch.Tensor | slice = slice(None)) -> 
 
 
 def embed(op: ops.Embed, batch: Batch, shape: StepShape) -> None:
-    ids = batch.tokens[batch.token_rows[: shape.tokens], batch.positions[: shape.tokens]]
+    ids = batch.tokens[batch.token_rows[: shape.tokens], batch.positions[: shape.tokens] + op.shift]
     result = _values(op.table, ids % op.table.outputs) * op.scale
     if op.type_table is not None:
         result += op.type_table.data[ids // op.table.outputs]
@@ -48,7 +48,8 @@ def fetch(op: ops.Fetch, batch: Batch, shape: StepShape) -> None:
 
 
 def gather(op: ops.Gather, batch: Batch, shape: StepShape) -> None:
-    op.out[: shape.outputs] = op.x[batch.output_tokens[: shape.outputs]]
+    sources = batch.output_tokens if op.sources is None else op.sources
+    op.out[: shape[op.rows]] = op.x[sources[: shape[op.rows]]]
 
 
 def norm(op: ops.Norm, batch: Batch, shape: StepShape) -> None:
@@ -96,7 +97,7 @@ def activation(op: ops.Activation, batch: Batch, shape: StepShape) -> None:
 
 
 def select(op: ops.Select, batch: Batch, shape: StepShape) -> None:
-    op.out[: shape.tokens] = op.x[: shape.tokens, op.columns]
+    op.out[: shape[op.rows]] = op.x[: shape[op.rows], op.columns]
 
 
 def multiply(op: ops.Multiply, batch: Batch, shape: StepShape) -> None:

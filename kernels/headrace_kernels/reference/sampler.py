@@ -12,12 +12,12 @@ from headrace_kernels.sampling import MIX_FIRST, MIX_SECOND, SETTINGS
 def sample(op: ops.Sample, batch: Batch, shape: StepShape) -> None:
     for output, token in enumerate(batch.output_tokens[: shape.outputs].tolist()):
         row = int(batch.token_rows[token])
-        position = int(batch.positions[token]) + 1
+        position = int(batch.positions[token]) + 1 + op.shift
         settings = batch.settings[row].cpu().numpy().view(SETTINGS)[0]
         history = batch.tokens[row, :position].cpu().numpy()
         logits = _penalize(op.logits[output].cpu().numpy(), history, settings)
         op.logits[output] = torch.from_numpy(logits)
-        batch.sampled[output] = choice = _choose(logits, int(batch.rope_positions[token]) + 1, settings)
+        batch.sampled[output] = choice = _choose(logits, int(batch.rope_positions[token]) + 1 + op.shift, settings)
         if batch.output_kept[output]:
             batch.tokens[row, position] = max(choice, 0)
 

@@ -3,6 +3,8 @@
 import itertools
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -17,6 +19,7 @@ from support.adapters import write_adapter
 from support.checkpoints import GPT2, edit_json, random_ids, write_tiny
 from support.encoders import as_file, picture, random_rows, write_encoder, write_encoder_decoder, write_vision_model
 from support.families import MECHANISMS
+from support.heads import Eagle3, Mtp
 from support.library import open_executor, preemptions, request, run_together
 
 FEATURES = {
@@ -98,8 +101,24 @@ def write_model(folder, family):
         edit_json(folder / "generation_config.json", **SCRIPT if family == "whisper" else {})
         return AutoModelForSpeechSeq2Seq if family == "whisper" else AutoModelForSeq2SeqLM, len(tokenizer)
     settings = MECHANISMS.get(family, {"family": family, "sliding_window": 45})
+    if family == "qwen3_5_text":
+        settings = settings | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
     write_tiny(folder, **settings | SIZES | {"hidden_size": 48, "head_dim": 8, "vocab_size_per_layer_input": 50257})
     return AutoModelForCausalLM, len(tokenizer)
+
+
+def write_head(folder, speculation):
+    """A random head is right now and then, since it samples with the same noise, or guesses the tokens with a bias."""
+    if speculation == "mtp":
+        Mtp(folder)
+    elif speculation == "eagle3":
+        Eagle3(folder, folder / "head", "speculators", token_ids=[257, 262])
+    elif speculation == "medusa":
+        (folder / "head").mkdir()
+        projection = torch.zeros(SIZES["vocab_size"], 48)
+        projection[257] = 1
+        projection[262] = -1
+        save_file({f"{head}.0.weight": projection.clone() for head in range(2)}, folder / "head/model.safetensors")
 
 
 def outcome(response):
@@ -112,15 +131,15 @@ def outcome(response):
 @pytest.mark.parametrize(
     ("family", "speculation", "memory"),
     [
-        ("llava", "ngram", {}),
-        pytest.param("qwen3_5_text", "ngram", {}, marks=pytest.mark.slow),
+        ("llava", "auto", {}),
+        pytest.param("qwen3_5_text", "mtp", {}, marks=pytest.mark.slow),
         *(
             pytest.param(*one, marks=pytest.mark.slow)
             for one in (
                 ("gemma2", "lookahead", WINDOWED),
                 ("llama4_text", "draft", {}),
+                ("mistral", "eagle3", {}),
                 ("t5", "ngram", {}),
-                ("whisper", "ngram", {}),
             )
         ),
         *(
@@ -128,6 +147,11 @@ def outcome(response):
             for one in (
                 ("llama", "lookahead", {"tensor_parallel": 2, "pipeline_parallel": 2}),
                 ("gpt_oss", "lookahead", WINDOWED),
+                ("whisper", "ngram", {}),
+                ("llama", "medusa", {}),
+                ("llava", "ngram", {}),
+                ("gemma2", "eagle3", WINDOWED),
+                ("deepseek_v3", "mtp", {"tensor_parallel": 2}),
                 ("glm4_moe", "lookahead", WINDOWED),
                 ("granitemoehybrid", "ngram", WINDOWED),
                 ("lfm3", "ngram", {"pipeline_parallel": 2}),
@@ -146,6 +170,7 @@ def test_every_pair(tmp_path, family, speculation, memory):
         write_model(tmp_path, family),
         LACKING.get(family, ["prompt table"] * (family in WITHOUT_TABLES)),
     )
+    write_head(tmp_path, speculation)
     names = [name for name in FEATURES if family in APPLY_TO.get(name, [family]) and name not in lacking]
     pairs = list(itertools.combinations_with_replacement(names, 2))
     targets = (
@@ -171,7 +196,9 @@ def test_every_pair(tmp_path, family, speculation, memory):
         "kv_cache_tokens": 384,
         "max_num_tokens": 19,
         "speculation": speculation,
-        "draft_model": tmp_path if speculation == "draft" else None,
+        "draft_model": {"draft": tmp_path, "eagle3": tmp_path / "head", "medusa": tmp_path / "head"}.get(speculation),
+        "adaptive_drafts": speculation == "auto",
+        "max_draft_tokens": 11 if speculation in ("auto", "ngram", "lookahead") else 3,
         "overlap": True,
         "host_cache_bytes": "200KB",
         "storage": tmp_path / "storage",

@@ -115,7 +115,7 @@ def test_without_sinks_the_context_is_the_limit(tiny):
         ({"max_attention_window": "64,8", "sink_token_length": 8}, "must be below the window of 8"),
         ({"max_attention_window": [8, 8, 8]}, "has 3 values, but the model has 2 layers"),
         ({"max_attention_window": "8,x"}, "max_attention_window must be an integer"),
-        ({"max_attention_window": 16, "speculation": "lookahead"}, "lookahead and medusa need a window of over 31"),
+        ({"max_attention_window": 16, "speculation": "lookahead"}, "draft trees need a window of over 31"),
     ],
 )
 def test_a_wrong_window_is_refused(tiny, options, message):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from headrace import RequestError, StartupError
 from support import processors
 from support.checkpoints import TINY_VOCABULARY, random_ids, write_tiny
+from support.heads import Eagle3
 from support.launcher import SUPPORT_ON_PATH
 from support.library import open_executor, request, run_together
 from support.serving import Server, joined, rows
@@ -45,6 +46,9 @@ def fit_heads(model, folder):
 def options_for(speculation, model, folder):
     if speculation == "medusa":
         return {"draft_model": fit_heads(model, folder), "medusa_choices": "[[0], [1], [2], [0, 0], [1, 0], [1, 1]]"}
+    if speculation == "eagle3":
+        Eagle3(model, folder, "speculators", token_ids=[5, 6, 7])
+        return {"draft_model": folder, "eagle_choices": "[[0, 0], [1, 0], [2]]"}
     return {"draft_model": model} if speculation == "draft" else {}
 
 
@@ -64,7 +68,8 @@ def test_a_proposer_changes_nothing(model, tmp_path, form, speculation):
     ]
     with open_executor(model) as executor:
         wanted = run_together(executor, requests)
-    options = {"kernels": form, "max_batch_size": 2, "overlap": True} | options_for(speculation, model, tmp_path)
+    options = {"kernels": form, "max_batch_size": 2, "overlap": True}
+    options |= options_for(speculation, model, tmp_path)
     with open_executor(model, speculation=speculation, **options) as executor:
         results = [run_together(executor, [one])[0] for one in requests]
     assert [one.token_ids for one in results] == [one.token_ids for one in wanted]
@@ -74,22 +79,24 @@ def test_a_proposer_changes_nothing(model, tmp_path, form, speculation):
         assert all(one.drafts.num_accepted == one.drafts.num_drafted for one in results)
 
 
-def test_a_poor_draft_model_changes_nothing_in_a_crowd_and_is_soon_rested(tiny, tmp_path):
+def test_a_poor_draft_model_changes_nothing_in_a_crowd_and_is_seldom_verified(tiny, tmp_path):
     requests = [request(random_ids(20 + seed * 30, seed), max_tokens=60, ignore_eos=True) for seed in range(4)]
     with open_executor(tiny) as executor:
         wanted = run_together(executor, requests)
     other = write_tiny(tmp_path, seed=1, vocab_size=TINY_VOCABULARY + 50, max_position_embeddings=128)
-    with open_executor(tiny, speculation="draft", draft_model=other, kv_cache_tokens=256) as executor:
+    with open_executor(
+        tiny, speculation="draft", draft_model=other, adaptive_drafts=True, kv_cache_tokens=256
+    ) as executor:
         results = run_together(executor, requests)
     assert [one.token_ids for one in results] == [one.token_ids for one in wanted]
-    assert 0 < results[0].drafts.num_verifications < 20
+    assert results[0].drafts.num_drafted < 20
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"speculation": "draft"}, "needs draft_model"),
-        ({"medusa_choices": "[[0]]"}, "medusa_choices applies only if speculation is medusa"),
+        ({"medusa_choices": "[[0]]", "speculation": "auto"}, "medusa_choices applies only if speculation is medusa"),
         ({"speculation": "lookahead", "lookahead_window_size": 9}, "24 tokens, above max_draft_tokens"),
         ({"speculation": "medusa", "draft_model": "./nowhere"}, "has no medusa_lm_head.safetensors"),
     ],
@@ -109,7 +116,7 @@ def test_a_request_cannot_ask_for_speculation_that_the_engine_lacks(tiny):
 @pytest.mark.slow
 def test_lookahead_through_triton_with_a_requests_own_sizes(tiny):
     inputs = {"input_ids": PROMPT, "input_lengths": 27, "request_output_len": 30, "return_perf_metrics": True}
-    with Server(tiny, "--speculation=lookahead", "--dialects=tensorrt_llm") as server:
+    with Server(tiny, "--speculation=lookahead", "--no-adaptive-drafts", "--dialects=tensorrt_llm") as server:
         cases = [
             {"num_draft_tokens": 0},
             {},
@@ -129,10 +136,17 @@ def test_lookahead_through_triton_with_a_requests_own_sizes(tiny):
     assert "lookahead_window_size makes 24 tokens; the limit is 11" in refused["error"]
 
 
-@pytest.mark.parametrize("speculation", ["draft", pytest.param("medusa", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "speculation", ["eagle3", *(pytest.param(one, marks=pytest.mark.sweep) for one in ("draft", "medusa"))]
+)
 def test_models_that_draft_and_processors_through_triton(tiny, tmp_path, speculation):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options_for(speculation, tiny, tmp_path).items()]
-    flags += [f"--speculation={speculation}", f"--logits-processors={processors.REGISTERED}", "--dialects=native"]
+    flags += [
+        f"--speculation={speculation}",
+        "--no-adaptive-drafts",
+        f"--logits-processors={processors.REGISTERED}",
+        "--dialects=native",
+    ]
     options = json.dumps(SAME | ({"allowed_token_ids": []} if speculation == "draft" else {}))
     with Server(tiny, *flags, environment=SUPPORT_ON_PATH) as server:
         plain = server.generate(input_ids=PROMPT, sampling_parameters=options, num_draft_tokens=0)

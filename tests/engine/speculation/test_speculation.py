@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from headrace import RequestError
-from support.checkpoints import TINY_VOCABULARY, random_ids, reference_logits
+from support.checkpoints import TINY_VOCABULARY, random_ids, reference_logits, write_speaking
 from support.library import FORMS_SWEPT_ON_CUDA, open_executor, request, run_together
 
 PROMPT = random_ids(28, seed=0)
@@ -40,13 +40,14 @@ def test_an_answer_can_end_after_the_draft(plain):
         assert plain.generate(PROMPT, draft_token_ids=draft, stop_after_draft=True).token_ids == answer[:length]
 
 
-def test_drafting_backs_off_under_load_and_after_failures(tiny):
-    with open_executor(tiny, speculation="ngram", device="cpu") as executor:
-        looping = request([5] * 20, max_tokens=30, allowed_token_ids=[5])
-        assert run_together(executor, [looping])[0].drafts.num_accepted > 20
-        assert sum(one.drafts.num_drafted for one in run_together(executor, [looping] * 16)[:12]) <= 12
-        noise = executor.generate(PROMPT, max_tokens=400, allowed_token_ids=list(range(5, 14)), temperature=1e4, seed=0)
-    assert 0 < noise.drafts.num_verifications < 40
+def test_what_a_grammar_forces_is_drafted_and_changes_nothing(tmp_path):
+    schema = {"type": "object", "properties": {"a rather long name for a key": {"const": "and a value that is fixed"}}}
+    asked = {"structured_outputs": {"json": schema | {"required": list(schema["properties"])}}, "max_tokens": 90}
+    folder = write_speaking(tmp_path)
+    with open_executor(folder, speculation="ngram") as executor:
+        drafted = executor.generate("x", **asked)
+        assert drafted.token_ids == executor.generate("x", num_draft_tokens=0, **asked).token_ids
+    assert drafted.drafts.num_accepted > len(drafted.token_ids) / 2
 
 
 @pytest.mark.lengthy

@@ -31,14 +31,20 @@ def test_a_step_is_a_few_graph_replays_one_upload_and_one_wait(monitor, monkeypa
         monkeypatch.undo()
 
     assert after.steps - before.steps == STEPS
-    assert after.requests_scheduled == gpu_host_time.SEQUENCES
+    assert after.requests_scheduled == case.num_sequences
     assert after.context_tokens == (512 if case.prompt_tokens else 0)
-    assert recorder.num_drafted - num_drafted == (32 * STEPS if case.has_drafts else 0)
+    num_passes = gpu_host_time.DRAFT_TOKENS * case.has_drafts
+    assert recorder.num_drafted - num_drafted == num_passes * case.num_sequences * STEPS
     is_scored = case.num_logprobs is not None
-    # The graphs hold the layers, the LM head and the sampler. The one operation scatters the upload.
-    assert counts["graph replays"] == 3 + is_scored
-    assert (counts["kernel launches"], counts["torch operations"], counts["waits"]) == (0, 1, 1)
-    assert counts["copies"] == 2 + is_scored
+    # The graphs hold the layers, the LM head and the sampler. The one operation scatters the upload. A draft head adds
+    # a graph for its keys and values, and for each pass two graphs, an upload and a result.
+    assert counts["graph replays"] == 3 + is_scored + case.has_drafts + 2 * num_passes
+    assert (counts["kernel launches"], counts["torch operations"], counts["waits"]) == (
+        0,
+        1 + num_passes,
+        1 + num_passes,
+    )
+    assert counts["copies"] == 2 + is_scored + 2 * num_passes
     assert counts["bytes to the device"] < (100_000 if case.prompt_tokens else 50_000)
     assert counts["bytes to the host"] <= (256 + 32) * 4 + (256 * 92 if is_scored else 0)
 

@@ -23,6 +23,7 @@ from llguidance import LLMatcher
 from headrace.decoding.grammar_workers import limits, wire
 from headrace.decoding.grammar_workers.compiler import GrammarCompiler
 from headrace.decoding.grammar_workers.wire import GrammarSpec, MatchStatus
+from headrace_kernels import MAX_TREE_NODES
 
 _RECURSION_LIMIT = 20_000
 # Replaying this many tokens may take as much CPU time as one mask.
@@ -162,16 +163,16 @@ class _Worker:
         for query in queries:
             _allow_cpu_time(limits.MASK_SECONDS)
             started_at = time.thread_time()
-            status, error = self._answer(bitmasks, *query)
-            results.append((int(status), round(time.thread_time() - started_at, 6), error))
+            status, error, forced_ids = self._answer(bitmasks, *query)
+            results.append((int(status), round(time.thread_time() - started_at, 6), error, forced_ids))
         self._send([wire.RESULTS, self._memory_bytes(), results], b"".join(bitmasks))
         for session_id in closed_sessions:
             self._sessions.pop(session_id, None)
 
     def _answer(
         self, bitmasks: list[bytes], session_id: int, index: int, variant: int, num_kept: int, token_ids: list[int]
-    ) -> tuple[MatchStatus, str]:
-        """Returns the status and any error. If the status has a bitmask, that is appended to `bitmasks`."""
+    ) -> tuple[MatchStatus, str, list[int]]:
+        """Returns the status, any error, and any forced tokens. A status that has a bitmask adds it to `bitmasks`."""
         native = self._compiled[variant]
         # A request that is still queued asks only for its first mask, and needs no matcher.
         if num_kept or token_ids:
@@ -181,17 +182,17 @@ class _Worker:
             fits = matchers[index, variant].follow(num_kept, token_ids)
             native = matchers[index, variant].native
             if not fits and not native.is_error():
-                return MatchStatus.MISMATCH, ""
+                return MatchStatus.MISMATCH, "", []
         is_complete = native.is_stopped() and not native.is_error()
         bitmask = native.compute_bitmask()
         if native.is_error():
-            return MatchStatus.ERROR, _shortened(native.get_error())
+            return MatchStatus.ERROR, _shortened(native.get_error()), []
         bitmasks.append(bitmask)
         if is_complete:
-            return MatchStatus.COMPLETE, ""
+            return MatchStatus.COMPLETE, "", []
         if native.is_accepting():
-            return MatchStatus.ACCEPTING, ""
-        return MatchStatus.OPEN, ""
+            return MatchStatus.ACCEPTING, "", []
+        return MatchStatus.OPEN, "", native.compute_ff_tokens()[:MAX_TREE_NODES]
 
     def _memory_bytes(self) -> int:
         return _peak_memory() - self._memory_at_start

@@ -1,7 +1,7 @@
 """Holds one request's state in the grammar workers, with all that is needed to go on in a new worker."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.base.errors import HeadraceError, RequestError
@@ -17,7 +17,7 @@ _session_ids = itertools.count()
 
 @dataclass(slots=True, eq=False)
 class GrammarPosition:
-    """A position in a grammar. The worker's result fills in `status`, `bitmask` and `error`."""
+    """A position in a grammar. The worker's result fills in the fields from `status` on."""
 
     variant: int
     trail: Trail
@@ -27,6 +27,8 @@ class GrammarPosition:
     status: MatchStatus | None = None
     bitmask: memoryview | None = None
     error: str = ""
+    forced_ids: list[int] = field(default_factory=list)
+    """The usual tokens for the text that must come next. The mask also allows other ways to spell it."""
 
     def after(self, token_id: int) -> "GrammarPosition":
         position = GrammarPosition(self.variant, self.trail.after(token_id))

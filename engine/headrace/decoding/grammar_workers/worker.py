@@ -80,9 +80,12 @@ class GrammarWorker:
         rest = memoryview(payload)
         sessions = set()
         total_seconds = 0.0
-        for (session, (_, position), num_tokens), (status, seconds, error) in zip(self.in_flight, results, strict=True):
+        for (session, (_, position), num_tokens), (status, seconds, error, forced_ids) in zip(
+            self.in_flight, results, strict=True
+        ):
             position.status = _STATUSES[status]
             position.error = error
+            position.forced_ids = forced_ids
             if status <= MatchStatus.COMPLETE:
                 # A first mask may wait long in the queue, where a view would keep the whole payload in memory.
                 position.bitmask = rest[:bitmask_bytes] if num_tokens else memoryview(bytes(rest[:bitmask_bytes]))

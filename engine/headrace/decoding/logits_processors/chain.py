@@ -206,6 +206,11 @@ class ProcessorChain:
         for processor, processor_state in zip(self._processors, state.processor_states, strict=True):
             yield from processor.edits(processor_state, token_ids)
 
+    def forced_tokens(self, index: int) -> list[int]:
+        """Returns the tokens of the text with which the grammar says that this sequence must go on."""
+        position = self.states[index].position
+        return position.forced_ids if position else []
+
     def owes_answer(self, state: ChainState) -> bool:
         """Whether the model is still reasoning and has a grammar to meet. A stop token then ends only the reasoning."""
         return self._reply is not None and self._reply.owes_answer(state.processor_states[-1])

@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 _INDEX_ENDING = ".safetensors.index.json"
 _INDEX = f"model{_INDEX_ENDING}"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
-_MEDUSA_FILES = ["medusa_lm_head.safetensors", "model.safetensors"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = (
     *_VOCABULARY_FILES,
@@ -140,7 +139,11 @@ def find_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False, allow_pickle: bool = False
 ) -> Path:
     """Returns a folder with a supported model's files. Weights are downloaded only once the config has passed."""
-    folder = find_supported_config(model, revision, with_code=trust_remote_code)
+    return with_weights(model, find_supported_config(model, revision, with_code=trust_remote_code), allow_pickle)
+
+
+def with_weights(model: str, folder: Path, allow_pickle: bool) -> Path:
+    """Downloads the weights into the folder that has the model's config, unless they are there."""
     if _missing_weights(folder, pickled=False) and not (_as_path(model).is_dir() or is_gguf(folder)):
         _download_weights(model, folder, allow_pickle)
     missing = _missing_weights(folder, pickled=False)
@@ -192,19 +195,6 @@ def find_small_files(model: str, revision: str | None = None, with_code: bool = 
     from headrace.models.checkpoint.hub import download_matching
 
     return download_matching(model, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
-
-
-def find_heads(model: str) -> Path:
-    """Returns the file with Medusa's heads."""
-    folder = _as_path(model)
-    if not folder.is_dir() and not model.startswith(("/", ".", "~")):
-        from headrace.models.checkpoint.hub import download_matching
-
-        folder = download_matching(model, None, _MEDUSA_FILES, quiet=False)
-    for name in _MEDUSA_FILES:
-        if (folder / name).exists():
-            return folder / name
-    raise StartupError(f"{model} has no {_MEDUSA_FILES[0]}; Medusa's heads must be in safetensors")
 
 
 def _as_path(model: str) -> Path:

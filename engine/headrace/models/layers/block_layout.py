@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from headrace.models.families.modules import CacheShape
+from headrace.models.families.modules import AttentionSpec, CacheShape
 from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.shard import Shard
 from headrace.protocol.kv_layout import group_layers
@@ -69,6 +69,16 @@ def lay_out_blocks(
         block_bytes = max(block_bytes, offset)
     caches |= {layer: caches[one.kv_source] for layer, one in attentions.items() if one.kv_source is not None}
     return BlockLayout(groups, _block_format(spec, block_bytes, kernels, is_8_bit), caches)
+
+
+def append_layer(
+    block: BlockFormat, attention: AttentionSpec, group: int, kernels: Kernels, is_8_bit: bool
+) -> tuple[BlockFormat, LayerCache]:
+    """Returns a larger block, and the cache of one more layer at its end."""
+    parts = tuple(_part_format(shape, kernels, is_8_bit) for shape in attention.cache_shapes)
+    offset = _aligned_bytes(block)
+    num_bytes = offset + sum(map(_aligned_bytes, parts))
+    return BlockFormat((num_bytes // block.dtype.itemsize,), block.dtype), LayerCache(group, offset, parts)
 
 
 def _part_format(shape: CacheShape, kernels: Kernels, is_8_bit: bool) -> BlockFormat:

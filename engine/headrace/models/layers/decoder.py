@@ -6,7 +6,7 @@ from headrace.models.families.spec import DecoderSpec
 from headrace.models.layers.attention import CrossAttention
 from headrace.models.layers.loader import WeightLoader
 from headrace.models.layers.moe import moe_buffers
-from headrace.models.layers.network import ForwardPass, sampling_bytes
+from headrace.models.layers.network import ForwardPass, Taps, sampling_bytes
 from headrace.models.layers.parts import Linear
 from headrace.models.layers.programs import VARIANTS, build_programs
 from headrace.models.layers.recorder import ForwardContext
@@ -59,6 +59,9 @@ class Decoder:
         if self._score_head is not None:
             outputs = states[: context.batch.limits.outputs]
             states = self._score_head.record(recorder.calls, outputs, ops.Rows.OUTPUTS, torch.float32)
+        taps = None
+        if recorder.tapped is not None and self._lm_head is not None:
+            taps = Taps(recorder.tapped, self._stack.embed_tokens, self._lm_head, recorder.buffers)
         moe = moe_buffers(recorder) if self.spec.moe else None
         calls = self._shard.with_pipeline_calls(recorder.calls, recorder.carried, moe)
         return ForwardPass(
@@ -71,6 +74,7 @@ class Decoder:
             routes=moe.routes if moe else None,
             expert_load=moe.expert_load if moe else None,
             broadcast_sampled=self._shard.broadcast_sampled(context.batch) if self._lm_head else [],
+            taps=taps,
         )
 
     def _compute_logits(self, lm_head: Linear, recorder: StackRecorder, max_outputs: int) -> torch.Tensor | None:

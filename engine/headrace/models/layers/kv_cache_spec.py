@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Self
 
@@ -11,7 +11,7 @@ from headrace.base.errors import StartupError
 from headrace.models.families.gathered_modules import GatheredAttentionSpec
 from headrace.models.families.modules import state_sizes
 from headrace.models.families.spec import DecoderSpec
-from headrace.models.layers.block_layout import LayerCache, lay_out_blocks
+from headrace.models.layers.block_layout import LayerCache, append_layer, lay_out_blocks
 from headrace.models.layers.shard import UNSHARDED, Shard
 from headrace.protocol.kv_layout import KvLayout
 from headrace_kernels import MAX_TREE_NODES
@@ -40,6 +40,8 @@ class KvCacheSpec:
     """The largest size of a sequence's cache, if transformers keeps that. It counts as a state without snapshots."""
     caches: Mapping[int, LayerCache] = field(default_factory=dict)
     """Where each layer's cache lies in the blocks of its pipeline stage."""
+    head_cache: LayerCache | None = None
+    """Where a draft head's cache lies."""
 
     @classmethod
     def of(
@@ -69,6 +71,20 @@ class KvCacheSpec:
             own_cache_bytes=own_cache.fixed_bytes + own_cache.token_bytes * max_length + 1 if own_cache else 0,
             caches=caches,
         )
+
+    def with_head(self, head_spec: DecoderSpec, kernels: Kernels) -> Self:
+        """Adds room for a draft head's layer, which joins the layer group that attends furthest back."""
+        windows = [self.windows[layers[0]] or math.inf for layers in self.groups]
+        group = windows.index(max(windows))
+        is_8_bit = not self.block.dtype.is_floating_point
+        block, cache = append_layer(self.block, head_spec.attentions[0], group, kernels, is_8_bit)
+        return replace(self, block=block, head_cache=cache)
+
+    def of_head(self) -> Self:
+        """Returns the cache as a draft head sees it, whose only layer is layer 0."""
+        assert self.head_cache is not None
+        window = self.windows[self.groups[self.head_cache.group][0]]
+        return replace(self, windows=(window,), caches={0: self.head_cache})
 
     @property
     def host_block_bytes(self) -> int:
@@ -129,7 +145,7 @@ def _check_window(spec: DecoderSpec, window: int, num_sinks: int, has_draft_tree
     if num_sinks >= window:
         raise StartupError(f"sink_token_length is {num_sinks}; it must be below the window of {window} tokens")
     if has_draft_trees and window - num_sinks <= MAX_TREE_NODES:
-        raise StartupError(f"lookahead and medusa need a window of over {MAX_TREE_NODES} tokens besides sinks")
+        raise StartupError(f"draft trees need a window of over {MAX_TREE_NODES} tokens besides sinks")
 
 
 def _within_sliding_window(spec: DecoderSpec, config: CacheConfig, length: int) -> int:

@@ -19,8 +19,19 @@ class LayerLoader:
     is how `adapters/tensors.py` finds it for one of TensorRT-LLM's module ids.
     """
 
-    def __init__(self, loader: WeightLoader, spec: DecoderSpec, index: int, prefix: str | None = None) -> None:
-        """With another `prefix`, it loads weights that lie outside the layers but run together with this one."""
+    def __init__(
+        self,
+        loader: WeightLoader,
+        spec: DecoderSpec,
+        index: int,
+        prefix: str | None = None,
+        input_size: int | None = None,
+    ) -> None:
+        """With another `prefix`, it loads weights that lie outside the layers but run together with this one.
+
+        `input_size` is the width of what a module reads, if that is not the hidden size.
+        """
+        self._input_size = input_size or spec.hidden_size
         self.model_loader = loader
         self.model_spec = spec
         self.index = index
@@ -60,7 +71,7 @@ class LayerLoader:
 
         A projection is cut into at most its `max_slices`, so that several ranks can hold the same KV head.
         """
-        site = self._site(role, modules, widths, num_inputs or self.model_spec.hidden_size)
+        site = self._site(role, modules, widths, num_inputs or self._input_size)
         outputs = tuple(map(self.shard.tp_slice, widths, max_slices or widths))
         return self._linear(site, LinearSlice(site.widths, outputs, slice(0, site.inputs)), has_biases)
 

@@ -7,11 +7,23 @@ from typing import Protocol
 import torch
 
 from headrace.models.families.spec import DecoderSpec
+from headrace.models.layers.parts import Linear
 from headrace.models.layers.positions import RopeTable
 from headrace.models.layers.recorder import ForwardContext
 from headrace_kernels import ops
 from headrace_kernels.batch import BatchLimits
 from headrace_kernels.interface import Program
+
+
+@dataclass(frozen=True)
+class Taps:
+    """What a model's pass shares with a draft head."""
+
+    states: torch.Tensor
+    """Each token's row has the hidden states that `ForwardContext.taps` names, side by side."""
+    embed_tokens: ops.Weight
+    lm_head: Linear
+    buffers: dict[tuple[str, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,7 @@ class ForwardPass:
     broadcast_sampled: Sequence[ops.Op] = ()
     fork_states: Callable[[Sequence[int], Sequence[int]], None] | None = None
     """If the pass keeps each row's state by itself, this copies those of the source rows to the target rows."""
+    taps: Taps | None = None
 
 
 class Network(Protocol):

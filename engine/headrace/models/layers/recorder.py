@@ -17,6 +17,9 @@ from headrace_kernels.interface import Kernels
 
 T = TypeVar("T")
 
+FINAL_STATES = -1
+"""Among the taps, this stands for the hidden states after the final norm."""
+
 
 @dataclass(frozen=True)
 class ForwardContext:
@@ -31,6 +34,8 @@ class ForwardContext:
     """The cross-attention blocks, if the model has an encoder."""
     states: torch.Tensor | None = None
     """For each row of the batch, the recurrent state of all this rank's layers, if the model has such layers."""
+    taps: tuple[int, ...] = ()
+    """The hidden states of all tokens that a draft head reads. Each entry is the number of layers that they have passed."""
 
     def kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
         cache = self.kv_cache_spec.caches[layer]
@@ -62,7 +67,15 @@ def columns_by_projection(num_groups: int, widths: Sequence[int]) -> list[torch.
 class Recorder:
     """Collects the kernel calls of a forward pass. Code that uses it reads like a `forward`, but computes nothing."""
 
-    def __init__(self, spec: DecoderSpec, kernels: Kernels, shard: Shard, context: ForwardContext) -> None:
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        kernels: Kernels,
+        shard: Shard,
+        context: ForwardContext,
+        buffers: dict[tuple[str, int], torch.Tensor] | None = None,
+    ) -> None:
+        """A pass that never runs at the same time as another can use that one's `buffers`."""
         self.spec = spec
         """This has the sizes on this rank."""
         self.kernels = kernels
@@ -75,6 +88,7 @@ class Recorder:
         self.attention_bias: torch.Tensor | None = None
         """The bias by distance that all layers add to their scores, if the model has one."""
         self.rope_tables: list[positions.RopeTable] = []
+        self.buffers = {} if buffers is None else buffers
         self._shared: dict[Hashable, Any] = {}
         self._state_offset = 0
 
@@ -87,7 +101,9 @@ class Recorder:
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns a buffer with a row for each token. All layers share the one that has this name and width."""
-        return self.shared((name, width), lambda: self.kernels.buffer(self.limits.tokens, width, dtype))
+        if (name, width) not in self.buffers:
+            self.buffers[name, width] = self.kernels.buffer(self.limits.tokens, width, dtype)
+        return self.buffers[name, width]
 
     def heads(self, name: str, num_heads: int, head_dim: int) -> torch.Tensor:
         """Returns a `buffer` as a view of the shape [tokens, heads, head_dim]."""

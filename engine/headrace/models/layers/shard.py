@@ -152,8 +152,8 @@ class Shard:
         """Returns the calls that bring each rank's part of the logits to rank 0."""
         return []
 
-    def broadcast_sampled(self, batch: Batch) -> list[ops.Op]:
-        """Returns the calls that send the sampled ids to the other ranks that embed them."""
+    def broadcast_sampled(self, batch: Batch, shift: int = 0) -> list[ops.Op]:
+        """Returns the calls that send the sampled ids to the other ranks that embed them. `shift` is the sampler's."""
         return []
 
 

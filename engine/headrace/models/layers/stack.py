@@ -23,7 +23,7 @@ from headrace.models.layers.mlp import Mlp
 from headrace.models.layers.moe import Moe
 from headrace.models.layers.ngram_embedding import NgramEmbedding
 from headrace.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerInputs
-from headrace.models.layers.recorder import ForwardContext, Module, Recorder
+from headrace.models.layers.recorder import FINAL_STATES, ForwardContext, Module, Recorder
 from headrace.models.layers.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from headrace.models.layers.residual import NormConnection, StreamConnection
 from headrace.models.layers.sparse_attention import SparseAttention
@@ -55,7 +55,7 @@ class LoadedBlock:
     connection: NormConnection | StreamConnection
 
 
-def _load_block(block: Block, loader: LayerLoader) -> LoadedBlock:
+def load_block(block: Block, loader: LayerLoader) -> LoadedBlock:
     connection = StreamConnection(block.stream_gate, loader) if block.stream_gate else NormConnection(block, loader)
     return LoadedBlock(_MODULES[type(block.module)](block.module, loader), connection)
 
@@ -68,7 +68,7 @@ def _load_layers(spec: DecoderSpec, loader: WeightLoader) -> Iterator[list[Loade
             logger.info("loaded %d of %d layers", index, spec.num_layers)
             reported_at = time.monotonic()
         layer_loader = LayerLoader(loader, spec, index)
-        blocks = [_load_block(block, layer_loader) for block in layer]
+        blocks = [load_block(block, layer_loader) for block in layer]
         if layer_loader.is_local:
             yield blocks
 
@@ -143,6 +143,7 @@ class StackRecorder(Recorder):
         self.deepstack_inputs = [
             self.kernels.buffer(self.limits.tokens, self.spec.hidden_size).zero_() for _ in range(num_deepstack_layers)
         ]
+        self.tapped = self.buffer("taps", len(context.taps) * self.spec.hidden_size) if context.taps else None
         self.states = self._forward(stack, outputs_only)
 
     def _forward(self, stack: LayerStack, outputs_only: bool) -> torch.Tensor:
@@ -151,14 +152,28 @@ class StackRecorder(Recorder):
         blocks = [block for layer in stack.layers for block in layer]
         # After the last module that needs all tokens, only those that get logits go on.
         last_full_block = next((block for block in reversed(blocks) if block.module.needs_all_tokens), blocks[0])
+        last_full_layer = next(index for index, layer in enumerate(stack.layers) if last_full_block in layer)
+        has_late_taps = any(tap == FINAL_STATES or tap > last_full_layer for tap in self.context.taps)
         for index, layer in zip(self.shard.layers(self.spec), stack.layers, strict=True):
+            self._tap(index, self.residual)
             for block in layer:
-                self._block(block, ends_with_outputs=outputs_only and block is last_full_block)
+                self._block(block, ends_with_outputs=outputs_only and not has_late_taps and block is last_full_block)
             if index < len(self.deepstack_inputs):
                 self._add_to_residual(self.deepstack_inputs[index])
+        self._tap(self.spec.num_layers, self.residual)
+        if FINAL_STATES in self.context.taps:
+            self._tap(FINAL_STATES, self.normed(stack.final_norm, self.residual))
+        if outputs_only and has_late_taps:
+            self._keep_outputs_only()
         if stack.final_gate and self.shard.is_last:
             return stack.final_gate.read(self, self.residual)
         return self.normed(stack.final_norm, self.residual)
+
+    def _tap(self, tap: int, x: torch.Tensor) -> None:
+        for index, wanted in enumerate(self.context.taps):
+            if wanted == tap and self.tapped is not None:
+                slots = self.tapped.unflatten(1, (len(self.context.taps), -1))
+                self.calls.append(ops.Multiply(x[:, None], slots[:, index : index + 1]))
 
     def _embed(self, stack: LayerStack) -> None:
         scale = self.spec.embedding_scale
