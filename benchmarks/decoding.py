@@ -35,8 +35,9 @@ EDIT = f"Rename the variable `file` to `stream` in this code, and give the whole
 _QUESTIONS = """Why is the sky blue?|Write a short story about a mill.|How do I brew good tea?|What is inflation?
     |How do tides work?|Suggest a name for a bakery, and say why.|What makes a good teacher?|Who built the pyramids?
     |Plan a rainy Sunday for me.|Why do leaves fall?|How does a lock work?|Compare apples with pears.
-    |My laptop is slow. What can I do?|What is a black hole?|How should I prepare for an interview?|Where does salt come from?
-    |Recommend a way to learn Spanish.|Why do we dream?|Invent a board game.|How are candles made?
+    |My laptop is slow. What can I do?|What is a black hole?|How should I prepare for an interview?
+    |Where does salt come from?|Why do we dream?
+    |Recommend a way to learn Spanish.|Invent a board game.|How are candles made?
     |What did the Romans eat?|I have to move house next week. Help!|How far away is the moon?|What is a metaphor?
     |Convince me to visit Norway.|How do I fix a leaking tap?|Why is the sea salty?|What happens in a thunderstorm?
     |Thank my neighbor for a favor.|How do owls hunt?|What is the point of a budget?|Which knots should I know?"""

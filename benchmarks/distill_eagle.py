@@ -54,7 +54,7 @@ class Head(nn.Module):
         self.attention["k_proj"].weight.data.copy_(self.attention["q_proj"].weight.data)
 
     def forward(self, taps: torch.Tensor, embeddings: torch.Tensor) -> list[torch.Tensor]:
-        """Returns the final states of two passes. The second starts from the first's, as a draft's second token does."""
+        """Returns the final states of two passes. The second starts from the first's, as in a draft."""
         length = len(taps)
         rotation = self.rope(taps, torch.arange(length)[None])
         earlier = torch.ones(length, length, dtype=torch.bool).tril(-1)

@@ -22,28 +22,29 @@ _TEXT_ONLY = "Text alone: an image is refused with the cause"
 _UNTRIED = "Not tried: transformers does not run their tiny version"
 _PAGE = """# Model types
 
-`make model-table` writes this page. It shrinks each model type of transformers {version} to a tiny random checkpoint, and
-compares the results with transformers' in float32. **None gives other results.** A real checkpoint may take another
-path than its tiny version. [Models](models.md) describes the paths, and names the real checkpoints that were tested.
+`make model-table` writes this page. It shrinks each model type of transformers {version} to a tiny random checkpoint,
+and compares the results with transformers' in float32. **None gives other results.** A real checkpoint may take
+another path than its tiny version. [Models](models.md) describes the paths, and names the real checkpoints tested.
 
 ## Causal language models
 
-Of {causal.total} types, {causal.served} are served. Their prompts pass the model's window in chunks. A refused type's tokens see
-later ones, or it needs more than token ids, or it cannot be built from a config alone.
+Of {causal.total} types, {causal.served} are served. Their prompts pass the model's window in chunks.
+A refused type's tokens see later ones, or it needs more than token ids, or it cannot be built from a config alone.
 
 {causal.table}
 
 ## Image-text models
 
-Of {images.total} types, {images.tried} can be shrunk with their processor, and {images.served} of those are served with images. Each gets a
-prompt with one image and a prompt with two.
+Of {images.total} types, {images.tried} can be shrunk with their processor,
+and {images.served} of those are served with images. Each gets a prompt with one image and a prompt with two.
 
 {images.table}
 
 ## Encoders
 
-Of {encoders.total} types, {encoders.tried} run on token ids alone when they are shrunk, and {encoders.served} of those are served. Each is tried
-as an embedder, as a classifier of texts and as a classifier of tokens, where it has those heads.
+Of {encoders.total} types, {encoders.tried} run on token ids alone when they are shrunk,
+and {encoders.served} of those are served. Each is tried as an embedder, as a classifier of texts and
+as a classifier of tokens, where it has those heads.
 
 {encoders.table}
 """

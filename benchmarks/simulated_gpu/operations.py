@@ -123,6 +123,7 @@ _TRANSFERS: dict[str, Callable[..., Any]] = {
     "numpy": _numpy,
     "pin_memory": lambda tensor: memory.pin(tensor.clone()),
     "is_pinned": memory.is_pinned,
+    "record_stream": lambda tensor, stream: None,  # No memory is ever reused here.
 }
 
 

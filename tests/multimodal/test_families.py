@@ -7,9 +7,11 @@ from transformers.video_utils import VideoMetadata
 from headrace import RequestError
 from support.checkpoints import assert_close, logits_of
 from support.encoders import as_file, humming, picture
+from support.heads import Eagle3
 from support.library import open_executor, request, run_together
 from support.multimodal import Reference, write_multimodal
 from support.recordings import as_16_bits, moving_frames, video_file, wav_file
+from support.serving import Server
 
 _MAIN = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4_exp", "gemma3", "gemma4", "mistral3"]
 _VARIANTS = ["qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "qwen4", "qwen4_moe", "gemma4_unified"]
@@ -84,6 +86,32 @@ def test_media_go_with_other_backends_ranks_and_drafts(tmp_path, model_type, opt
     with open_executor(tmp_path, **_SMALL_STEPS | options) as executor:
         result = executor.generate(text, **_asked(reference, **files, max_tokens=6))
     _assert_matches(reference, result, reference.inputs(text, **theirs))
+
+
+def test_a_draft_head_goes_with_multimodal_rope(tmp_path, caplog):
+    reference = Reference(write_multimodal(tmp_path / "model", "qwen3_vl"))
+    Eagle3(tmp_path / "model", tmp_path / "head", "specforge", token_ids=[5], kind=type(reference.model))
+    text, files, theirs = _cases(reference)[1]
+    asked = _asked(reference, **files, max_tokens=8, allowed_token_ids=[5])
+    with open_executor(
+        tmp_path / "model", speculation="eagle3", draft_model=tmp_path / "head", **_SMALL_STEPS
+    ) as executor:
+        result = executor.generate(text, **asked)
+    _assert_matches(reference, result, reference.inputs(text, **theirs))
+    assert result.drafts.num_accepted == result.drafts.num_drafted > 3
+    assert "drafting failed" not in caplog.text
+
+
+def test_without_torchvision_images_are_served_and_video_is_refused_with_the_cause(tmp_path):
+    reference = Reference(write_multimodal(tmp_path, "qwen2_5_vl"))
+    (text, files, theirs), (video_text, video_files, _) = _cases(reference)[1:3]
+    with Server(tmp_path, "--dialects=native", "--max-model-len=2048", environment={"PYTHONPATH": ""}) as server:
+        (answer,) = server.call("headrace", text_input=text, max_tokens=1, **files).rest()
+        (refusal,) = server.call("headrace", text_input=video_text, **video_files).rest()
+    inputs = reference.inputs(text, **theirs)
+    assert answer["num_input_tokens"] == [inputs["input_ids"].shape[1]]
+    assert np.ravel(answer["output_ids"]).tolist() == [reference.logits(inputs, [5]).argmax()]
+    assert "video processors need torchvision" in refusal["error"]
 
 
 def test_an_image_that_differs_only_at_its_end_shares_no_keys_with_the_other(tmp_path):

@@ -55,7 +55,7 @@ def test_an_image_text_type_is_right_or_refused_by_name(tmp_path, model_type, re
         outcome = f"refused: {error}"
     except RequestError as error:
         outcome = "served" if "the limit is 1 (max_images)" in str(error) else f"text only: {error}"
-        assert outcome == "served" or "images" in str(error)
+    assert not outcome.startswith("text only") or "images" in outcome, outcome
     assert outcome == "served" or model_type not in SERVED, outcome
     if outcome == "served":
         outcome = "native" if open_model(str(tmp_path), ExecutorConfig().load_config).module is None else "paged cache"

@@ -15,8 +15,8 @@ _QWEN_NAMES = ("mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", 
 _DEEPSEEK_NAMES = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
 
-def _load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+def _load(folder, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 class Mtp:
@@ -71,8 +71,10 @@ class Eagle3:
     """Writes an EAGLE-3 head for a model, which drafts only some of its tokens, with other heads than the model's."""
 
     @torch.no_grad()
-    def __init__(self, target, folder, layout="authors", token_ids=None, **changes):
-        self.model = _load(target)
+    def __init__(
+        self, target, folder, layout="authors", token_ids=None, kind=transformers.AutoModelForCausalLM, **changes
+    ):
+        self.model = _load(target, kind)
         own = self.model.config.get_text_config()
         size = own.hidden_size
         num_layers = own.num_hidden_layers

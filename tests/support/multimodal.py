@@ -18,9 +18,20 @@ from support.shrinking import scramble, tiny_settings
 
 VOCABULARY = 448
 _MOST_PARAMETERS = 60_000_000
-_NAMED_TOKENS = """image video audio boi eoi boa eoa audio_bos audio_eos vision_start vision_end image_start image_end
-    start_image end_image context_image image_break video_start video_end img_line_break image_boundary slice_start
-    slice_end image_patch image_id_start image_id_end""".split()
+_NAMED_TOKENS = (
+    *("image", "video", "audio", "boi", "eoi", "boa", "eoa", "audio_bos", "audio_eos", "vision_start", "vision_end"),
+    *(
+        "image_start",
+        "image_end",
+        "start_image",
+        "end_image",
+        "context_image",
+        "image_break",
+        "video_start",
+        "video_end",
+    ),
+    *("img_line_break", "image_boundary", "slice_start", "slice_end", "image_patch", "image_id_start", "image_id_end"),
+)
 _GEOMETRY = ("image_size", "patch_size", "vision_use_head")
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}\n{% if message.content is string %}{{ message.content }}{% else %}"
@@ -34,6 +45,9 @@ _QWEN3_VL = _QWEN | {"vision_config": {"deepstack_visual_indexes": [0, 2], "num_
 _QWEN3_5 = {"text_config": {"rope_parameters": _PARTIAL_ROPE}, "vision_config": {"num_position_embeddings": 64}}
 _QWEN4_EXP = _QWEN3_5 | {"text_config": {"rope_parameters": _PARTIAL_ROPE, "ple_layer_ids": [1], "eos_token_id": 2}}
 _GEMMA4 = {"text_config": {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 2}}
+_WINDOWED_TOWER = {"vision_config": {"window_size": 128, "fullatt_block_indexes": [1]}}
+_MINICPM = {"vision_config": {"patch_size": 14}, "insert_layer_id": 1}
+_INKLING = {"vision_config": {"text_hidden_size": 64}}
 # These types need more than smaller numbers, or have a feature that their defaults leave off.
 _CONFIGS = {
     **dict.fromkeys(("glm4v", "glm46v", "paddleocr_vl"), _QWEN),
@@ -46,20 +60,15 @@ _CONFIGS = {
     "glm5_next": {"text_config": {"index_topk": 32, "qk_rope_head_dim": 0}},
     "aria": {"vision_config": {"image_size": 490, "patch_size": 14}},
     "deepseek_vl": {"vision_config": {"image_size": 384, "patch_size": 16}},
-    **dict.fromkeys(
-        ("exaone4_5", "hyperclovax_vision_v2", "ovis2_5"),
-        {"vision_config": {"window_size": 128, "fullatt_block_indexes": [1]}},
-    ),
-    **dict.fromkeys(
-        ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), {"vision_config": {"patch_size": 14}, "insert_layer_id": 1}
-    ),
+    **dict.fromkeys(("exaone4_5", "hyperclovax_vision_v2", "ovis2_5"), _WINDOWED_TOWER),
+    **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _MINICPM),
     "vipllava": {"vision_feature_layers": [-2, 1]},
     "kimi_k25": {"projection_hidden_size": 64},
     "aya_vision": {"vision_config": {"image_size": 364}},
     "internvl": {"vision_config": {"image_size": [448, 448]}},
     "idefics3": {"vision_config": {"image_size": 364, "patch_size": 14}},
     "paligemma": {"projection_dim": 64, "vision_config": {"projection_dim": 64}},
-    **dict.fromkeys(("inkling2", "inkling2_loop"), {"vision_config": {"text_hidden_size": 64}}),
+    **dict.fromkeys(("inkling2", "inkling2_loop"), _INKLING),
     "gemma3": {"mm_tokens_per_image": 49, "vision_config": {"image_size": 56, "patch_size": 4}},
     "gemma4": _GEMMA4 | {"vision_config": {"position_embedding_size": 128}, "audio_config": {"output_proj_dims": 64}},
     "gemma4_unified": {"text_config": _GEMMA4["text_config"] | {"sliding_window": 72}}

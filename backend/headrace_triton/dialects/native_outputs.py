@@ -39,7 +39,8 @@ OUTPUTS = (
         "draft_stats",
         "STRING",
         ONE,
-        f"The numbers of drafted and accepted tokens as JSON, if there were drafts. With `speculation: auto`, the request must set `return_metrics` or an option for drafts. {_LAST_ONLY}",
+        "The numbers of drafted and accepted tokens as JSON, if there were drafts. With `speculation: auto`, the "
+        f"request must set `return_metrics` or an option for drafts. {_LAST_ONLY}",
     ),
     Tensor(
         "request_metrics",

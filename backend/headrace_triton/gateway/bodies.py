@@ -1,4 +1,4 @@
-"""Parses the JSON or the form that a request sends. Each of its fields is applied, known to change no answer, or refused."""
+"""Parses a request's JSON or form. Each of its fields is applied, known to change no answer, or refused."""
 
 import io
 import re

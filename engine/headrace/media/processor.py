@@ -121,9 +121,9 @@ class Processor:
             return dict(self._processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments))
 
     def _probe(self, text: str) -> list[int]:
-        """Returns the tokens of a text with a blank image for each placeholder, less the token that ends the text."""
+        """Returns the tokens of a text with a blank image for each placeholder, and with one token that ends it."""
         images = [Image.new("RGB", (224, 224))] * text.count(self._placeholders["image"])
-        token_ids: list[int] = self._call(text + self._end, {"images": [images]})["input_ids"][0, :-1].tolist()
+        token_ids: list[int] = self._call(text + self._end, {"images": [images]})["input_ids"][0].tolist()
         return token_ids
 
     def _spell_the_same(self, one: list[int], other: list[int]) -> bool:
@@ -133,13 +133,14 @@ class Processor:
 
     def _leaves_text_alone(self) -> bool:
         placeholder = self._placeholders["image"]
-        word = self._processor.tokenizer.encode(placeholder + "word", add_special_tokens=False)[1:]
-        return self._spell_the_same(self._probe(placeholder + "word"), self._probe(placeholder) + word)
+        word = self._processor.tokenizer.encode(placeholder + "word" + self._end, add_special_tokens=False)[1:]
+        return self._spell_the_same(self._probe(placeholder + "word"), self._probe(placeholder)[:-1] + word)
 
     def _treats_images_apart(self) -> bool:
         """Whether an image has the same tokens beside another as alone. Some processors number them or tile less."""
         placeholder = self._placeholders["image"]
-        return self._spell_the_same(self._probe(2 * placeholder), 2 * self._probe(placeholder))
+        alone = self._probe(placeholder)
+        return self._spell_the_same(self._probe(2 * placeholder), alone[:-1] + alone)
 
     def _image_arguments(self, file: MediaFile, options: dict[str, Any]) -> dict[str, Any]:
         image = self._decoders.image(file.name, file.content)

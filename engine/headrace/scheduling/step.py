@@ -86,7 +86,7 @@ class StepInput:
     draft_lengths: Mapping[int, int] = field(default_factory=dict)
     """By index into `rows`, how many tokens are a draft. A recurrent state does not take those in."""
     client_drafts: Sequence[int] = ()
-    """The indices into `rows` of the drafts that clients sent. The host may accept a token there that was not sampled."""
+    """The indices into `rows` of clients' drafts, in which the host may accept a token that was not sampled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +96,7 @@ class DraftPass:
     step: StepInput
     """The head reads the token after each of these positions, and appends its guess one further on."""
     sources: Sequence[int]
-    """For each token, the row of its hidden state: in the last step at depth 0, and else among the last pass's outputs."""
+    """The row of each token's hidden state. At depth 0 that is a row of the last step, and else of the last pass."""
     depth: int
 
 

@@ -208,7 +208,7 @@ class Drafting:
                 best[sequence] = guesses
 
     def _choose(self, best: dict[Sequence, Guesses], prices: Prices, max_tokens: int) -> dict[Sequence, list[Guess]]:
-        """Takes the likeliest guesses of all sequences. No guess is likelier than its parent, so it never comes first."""
+        """Takes the likeliest guesses of all sequences. No guess is likelier than its parent, so each follows it."""
         candidates = []
         for sequence, guesses in best.items():
             nodes = [node for node in guesses.nodes if node.chance > prices.min_chance]

@@ -1,4 +1,4 @@
-"""Grows the drafts of a whole batch with a model on the device, in one pass for each depth, for as long as that pays."""
+"""Grows the drafts of a whole batch with a model on the device, in one pass for each depth, while that pays."""
 
 import math
 import time

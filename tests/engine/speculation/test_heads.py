@@ -14,6 +14,7 @@ from support.adapters import write_adapter
 from support.checkpoints import random_ids, write_tiny
 from support.families import MECHANISMS
 from support.heads import Eagle3, Mtp, logits_after
+from support.launcher import free_ports
 from support.library import FORMS_SWEPT_ON_CUDA, open_executor, preemptions, request, run_together
 
 pytestmark = pytest.mark.lengthy
@@ -144,6 +145,39 @@ def test_a_session_goes_on_with_the_heads_keys_and_values(target, eagle, guesses
         executor.generate(PROMPTS[1], session_id=session_id, **ANSWER)
         guesses.clear()
         assert executor.generate(PROMPTS[0], session_id=session_id, **ANSWER).num_cached_tokens == 64
+    assert_are_the_references(guesses, head, every=2)
+
+
+def test_a_peer_sends_the_heads_keys_and_values_too(target, plain, eagle, guesses):
+    head, options = eagle
+    (port,) = free_ports(1)
+    with (
+        open_executor(target, transfer_port=port, **options) as prefill,
+        open_executor(target, peers=[f"127.0.0.1:{port}"], **options) as decode,
+    ):
+        params = prefill.generate(PROMPTS[1], kv_transfer_params={"do_remote_decode": True}).kv_transfer_params
+        result = decode.generate(PROMPTS[1], kv_transfer_params=params, **ANSWER)
+    assert (result.token_ids, result.metrics.cached_tokens["peer"]) == (plain[1], len(PROMPTS[1]) - 1)
+    assert_are_the_references(guesses, head, every=2)
+
+
+def test_a_snapshot_of_a_recurrent_state_is_still_found(tmp_path, guesses):
+    layers = {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+    head = Mtp(write_tiny(tmp_path, **{"family": "qwen3_5_text"} | MECHANISMS["qwen3_5_text"] | layers))
+    # Only the noise decides at this temperature, so every draft is accepted, and computed again for the state.
+    noisy = {"max_tokens": 40, "ignore_eos": True, "temperature": 1e6, "seed": 1}
+
+    def two_turns(**options):
+        with open_executor(tmp_path, **options) as executor:
+            first = executor.generate(PROMPTS[1], **noisy)
+            guesses.clear()
+            second = executor.generate([*PROMPTS[1], *first.token_ids, 5], max_tokens=6, ignore_eos=True)
+        return first.drafts.num_accepted, first.token_ids, second.token_ids, second.num_cached_tokens
+
+    _, *wanted = two_turns(speculation="none", dtype="float32")
+    num_accepted, *got = two_turns(speculation="mtp", **EVERY_DRAFT)
+    assert (got, wanted[-1]) == (wanted, 96)
+    assert num_accepted > 20
     assert_are_the_references(guesses, head, every=2)
 
 

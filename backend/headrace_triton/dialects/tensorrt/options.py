@@ -69,7 +69,7 @@ class CoreSettings(Settings):
     decoding_mode: str = option(
         "auto",
         Choice("auto", "top_k", "top_p", "top_k_top_p", "beam_search", "medusa", "lookahead", "eagle"),
-        "Which sampling inputs apply. The modes `medusa`, `lookahead` and `eagle` switch on that kind of speculative decoding",
+        "Which sampling inputs apply. The modes `medusa`, `lookahead` and `eagle` switch on that kind of speculation",
     )
 
 

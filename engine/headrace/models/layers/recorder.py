@@ -35,7 +35,7 @@ class ForwardContext:
     states: torch.Tensor | None = None
     """For each row of the batch, the recurrent state of all this rank's layers, if the model has such layers."""
     taps: tuple[int, ...] = ()
-    """The hidden states of all tokens that a draft head reads. Each entry is the number of layers that they have passed."""
+    """The hidden states that a draft head reads. Each entry is the number of layers that they have passed."""
 
     def kv_cache(self, layer: int, num_heads: int, head_dim: int) -> ops.PagedKV:
         cache = self.kv_cache_spec.caches[layer]
