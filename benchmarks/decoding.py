@@ -125,7 +125,7 @@ def compare_speculation(plain: Executor, repeats: int) -> None:
         "copy and edit": (lambda engine: answers(engine, [EDIT], max_tokens=160), repeats),
         "JSON under a schema": (lambda engine: answers(engine, RECORDS, **record), 2 * repeats),
         "open chat": (lambda engine: answers(engine, CHATS, max_tokens=64), len(CHATS)),
-        "32 open chats at once": (lambda engine: batches(engine, CHATS, max_tokens=64), repeats),
+        "32 open chats at once": (lambda engine: batches(engine, CHATS, max_tokens=64), 4 * repeats),
     }
     with open_engine() as auto:
         for title, (run_on, count) in cases.items():

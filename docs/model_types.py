@@ -16,10 +16,11 @@ _PATHS = {
     "own cache, tokens": "transformers' layers, on their own cache, with a prompt in one piece",
     "own cache, none": "transformers' layers, computing the whole sequence in each step",
 }
+_IMAGE_PATHS = {"native": "Headrace's layers", "transformers": "transformers' layers"}
 _ENCODER_PATHS = {"native": "Headrace's layers", "transformers": "transformers' layers, one input at a time"}
 _REFUSED = "Nothing: they are refused by name"
 _TEXT_ONLY = "Text alone: an image is refused with the cause"
-_UNTRIED = "Not tried: transformers does not run their tiny version"
+_UNTRIED = "Not tried: no tiny version of theirs could be built"
 _PAGE = """# Model types
 
 `make model-table` writes this page. It shrinks each model type of transformers {version} to a tiny random checkpoint,
@@ -91,7 +92,7 @@ class Sweep:
 
 def page_of(reports: list[Path]) -> str:
     causal = Sweep(_PATHS)
-    images = Sweep(_PATHS)
+    images = Sweep(_IMAGE_PATHS)
     encoders = Sweep(_ENCODER_PATHS)
     by_test = {"test_a_model_type_": causal, "test_an_image_text_type_": images, "test_an_encoder_type_": encoders}
     for case in (case for report in reports for case in ElementTree.parse(report).iter("testcase")):

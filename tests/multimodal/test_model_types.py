@@ -58,5 +58,5 @@ def test_an_image_text_type_is_right_or_refused_by_name(tmp_path, model_type, re
     assert not outcome.startswith("text only") or "images" in outcome, outcome
     assert outcome == "served" or model_type not in SERVED, outcome
     if outcome == "served":
-        outcome = "native" if open_model(str(tmp_path), ExecutorConfig().load_config).module is None else "paged cache"
+        outcome = "native" if open_model(str(tmp_path), ExecutorConfig().load_config).module is None else "transformers"
     record_property("outcome", outcome)

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.draft_files import find_medusa_heads, method_of
@@ -52,7 +54,10 @@ def load_layer_head(
     num_bytes = shard.num_parameters(spec.decoder, 1.0) * kernels.weight_dtype(model.dtype).itemsize
     usable = usable_memory(kernels.device, config.gpu_memory_utilization)
     require_memory("the draft head", num_bytes, usable, "set speculation to ngram")
-    return LayerHead(spec, kernels, shard, config.quantization, with_digest)
+    quantization = config.quantization
+    if quantization == "none" and kernels.has_own_threads and kernels.dtype != torch.float32:
+        quantization = "int8"  # On a CPU, a pass lasts as long as reading its weights, and rounding changes no answer.
+    return LayerHead(spec, kernels, shard, quantization, with_digest)
 
 
 def load_medusa(model: Model, config: ExecutorConfig, kernels: Kernels) -> MedusaHeads | None:
