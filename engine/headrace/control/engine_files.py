@@ -22,7 +22,7 @@ def files_read(checkpoint: Path, config: ExecutorConfig) -> list[Path]:
         template = os.path.expanduser(config.chat_template)
         if os.path.isfile(template):
             paths.append(Path(template))
-    paths += draft_files(config)
+    paths += draft_files(config.speculative_config, config.load_config)
     for processor in (config.logits_processors or "").split(","):
         # Each entry has the form name=module:attribute.
         module = processor.partition("=")[2].partition(":")[0]

@@ -25,7 +25,7 @@ def with_method(config: ExecutorConfig, model: Model, may_use_mtp: bool = True) 
     if config.speculation != "auto":
         return config
     if config.draft_model:
-        method = method_of(config.draft_model, config)
+        method = method_of(config.draft_model, config.speculative_config)
     elif not model.spec.generates or model.spec.own_cache or config.pipeline_parallel > 1 or config.expert_parallel:
         method = "none"  # A draft would stop the pipeline, hold up the other replicas, or copy a whole cache.
     elif config.eagle_choices or (may_use_mtp and _is_usable(config, model, find_mtp(model))):

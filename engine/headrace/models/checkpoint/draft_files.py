@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.api.config import ExecutorConfig
+from headrace.api.layer_configs import LoadConfig, SpeculativeConfig
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.files import (
     checkpoint_files,
@@ -23,7 +23,7 @@ def is_eagle3(raw_config: Mapping[str, Any]) -> bool:
     return "eagle3" in names.lower() or "draft_vocab_size" in raw_config
 
 
-def method_of(draft_model: str, config: ExecutorConfig) -> str:
+def method_of(draft_model: str, config: SpeculativeConfig) -> str:
     """Returns the value of `speculation` that uses these files."""
     if config.speculation != "auto":
         return config.speculation
@@ -56,15 +56,15 @@ def find_medusa_heads(model: str) -> Path:
     raise StartupError(f"{model} has no {_MEDUSA_FILES[0]}; Medusa's heads must be in safetensors")
 
 
-def draft_files(config: ExecutorConfig) -> list[Path]:
+def draft_files(config: SpeculativeConfig, load: LoadConfig) -> list[Path]:
     if not config.draft_model:
         return []
     match method_of(config.draft_model, config):
         case "medusa":
             return [find_medusa_heads(config.draft_model)]
         case "eagle3":
-            return checkpoint_files(find_eagle3(config.draft_model, config.allow_pickle), False)
+            return checkpoint_files(find_eagle3(config.draft_model, load.allow_pickle), False)
         case "draft":
-            folder = find_checkpoint(config.draft_model, None, config.trust_remote_code, config.allow_pickle)
-            return checkpoint_files(folder, config.trust_remote_code)
+            folder = find_checkpoint(config.draft_model, None, load.trust_remote_code, load.allow_pickle)
+            return checkpoint_files(folder, load.trust_remote_code)
     return []
