@@ -123,7 +123,6 @@ _TRANSFERS: dict[str, Callable[..., Any]] = {
     "numpy": _numpy,
     "pin_memory": lambda tensor: memory.pin(tensor.clone()),
     "is_pinned": memory.is_pinned,
-    "record_stream": lambda tensor, stream: None,  # No memory is ever reused here.
 }
 
 
@@ -286,3 +285,6 @@ def install() -> None:
 
     thread_class._bootstrap_inner = bootstrap_in_mode
     _GpuMode().__enter__()
+    # This method takes only real streams. It has nothing to do here, since no memory is ever reused.
+    tensor_class: Any = torch.Tensor
+    tensor_class.record_stream = lambda tensor, stream: None

@@ -87,6 +87,10 @@ class Kernels(ABC):
         """Returns the dtype that `pack` gives to a matrix which a checkpoint stores as `stored`."""
         return self.dtype
 
+    def narrowed(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Returns the same values in a smaller dtype, if they fit one that `pack` would keep."""
+        return matrix
+
     def pack(self, matrix: torch.Tensor) -> Weight:
         """Lays out a matrix of the shape [outputs, inputs] for this backend's products."""
         return Weight(matrix.to(self.device, self.dtype, copy=True).contiguous(), *matrix.shape)

@@ -106,7 +106,7 @@ def test_without_torchvision_images_are_served_and_video_is_refused_with_the_cau
     reference = Reference(write_multimodal(tmp_path, "qwen2_5_vl"))
     (text, files, theirs), (video_text, video_files, _) = _cases(reference)[1:3]
     with Server(tmp_path, "--dialects=native", "--max-model-len=2048", environment={"PYTHONPATH": ""}) as server:
-        (answer,) = server.call("headrace", text_input=text, max_tokens=1, **files).rest()
+        (answer,) = server.call("headrace", {"max_tokens": 1}, text_input=text, **files).rest()
         (refusal,) = server.call("headrace", text_input=video_text, **video_files).rest()
     inputs = reference.inputs(text, **theirs)
     assert answer["num_input_tokens"] == [inputs["input_ids"].shape[1]]

@@ -49,12 +49,6 @@ def _load(folder: str, model_config: Any) -> Any:
     if "video_processor" not in attributes:
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
-    class WithoutVideo(base):
-        get_attributes = classmethod(lambda _: [name for name in attributes if name != "video_processor"])
-
-    arguments = WithoutVideo._get_arguments_from_pretrained(folder, base.get_processor_dict(folder)[0])
-    arguments.insert(attributes.index("video_processor"), None)
-
     class WithAbsentVideo(base):
         def check_argument_for_proper_class(self, name: str, argument: Any) -> Any:
             return None if argument is None else super().check_argument_for_proper_class(name, argument)
@@ -62,7 +56,16 @@ def _load(folder: str, model_config: Any) -> Any:
         def __repr__(self) -> str:
             return str(base.__name__)
 
-    return WithAbsentVideo.from_args_and_dict(arguments, base.get_processor_dict(folder)[0])
+    class PartsLoader(base):
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return [name for name in attributes if name != "video_processor"]
+
+        @classmethod
+        def from_dict(cls, parts: dict[str, Any], **options: Any) -> Any:
+            return WithAbsentVideo.from_dict(parts | {"video_processor": None}, **options)
+
+    return PartsLoader.from_pretrained(folder, trust_remote_code=False)
 
 
 class Processor:

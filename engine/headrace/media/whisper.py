@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from headrace.media.files.pool import FileDecoders
 
 _KERNEL_SIZE = 3
+_KEPT_SILENT_FRAMES = 8
 _PIECE_FRAMES = 6000
 _DYNAMIC_RANGE = 2.0
 """No value of a spectrogram lies further than this below its largest."""
@@ -39,6 +40,17 @@ class Spectrogram:
     """The number of frames without that silence."""
     frame_seconds: float
     seconds: float
+
+
+def _without_silence(features: np.ndarray) -> tuple[np.ndarray, int]:
+    """Shortens the equal frames that end a window, and says how many of the convolutions' outputs that leaves out.
+
+    Each of those would equal the last output but one, since only the last one reaches past the window.
+    """
+    (sounding,) = (features != features[-1]).any(axis=1).nonzero()
+    num_silent = len(features) - 1 - sounding.max(initial=-1)
+    num_left_out = max(int(num_silent) - _KEPT_SILENT_FRAMES, 0) // 2
+    return features[: len(features) - 2 * num_left_out], num_left_out
 
 
 class WhisperTower:
@@ -65,11 +77,15 @@ class WhisperTower:
     def __call__(self, request: EngineRequest, model: ModelInfo) -> EngineRequest:
         """Replaces the encoder input's spectrogram by ids past the vocabulary, which index prompt embeddings."""
         assert request.encoder_input is not None
+        features, num_left_out = _without_silence(np.asarray(request.encoder_input.features))
         with self._stream.computing():
-            x = torch.tensor(request.encoder_input.features).T.to(self._stream.device, self._stream.dtype)
+            x = torch.tensor(features).T.to(self._stream.device, self._stream.dtype)
             x = functional.gelu(functional.conv1d(x, self._conv1_weight, self._conv1_bias, stride=1, padding=1))
             x = functional.gelu(functional.conv1d(x, self._conv2_weight, self._conv2_bias, stride=2, padding=1))
-            embeddings = PromptEmbeddings(x.T.float().cpu().contiguous().numpy(), self._first_id)
+            rows = x.T.float().cpu().numpy()
+        repeats = np.ones(len(rows), np.int64)
+        repeats[-2] += num_left_out
+        embeddings = PromptEmbeddings(np.ascontiguousarray(rows.repeat(repeats, axis=0)), self._first_id)
         token_ids = list(range(self._first_id, self._first_id + len(embeddings.rows)))
         return replace(
             request,

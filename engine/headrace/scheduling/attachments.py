@@ -92,7 +92,8 @@ class Attachments:
         if request.attachments.adapter is not None and self.slots is not None:
             self.slots.release(request.attachments.adapter)
         if self.cross_pool is not None:
-            self.cross_pool.release(encoder_input_key(request))
+            is_transcribed = request.params.recording is not None and not request.unfinished
+            self.cross_pool.release(encoder_input_key(request), is_disposable=is_transcribed)
 
     def take_encoder_inputs(self) -> list[tuple[EngineRequest, RowLinks]]:
         """Returns the requests that the encoder must read before the next forward pass."""

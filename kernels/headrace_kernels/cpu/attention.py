@@ -17,18 +17,38 @@ from headrace_kernels.cpu.panels import STORAGE, padded, row_bytes
 from headrace_kernels.cpu.pointers import Pointer, Record, call, floats, ints, row_address
 from headrace_kernels.cpu.product import CONTINUE, REPLACE, Tile, product_for
 from headrace_kernels.cpu.rowwise import add_into, scale_into
-from headrace_kernels.cpu.vectors import exp, lane_max, lane_sum, load, load_or, maximum, soft_cap, splat, store
+from headrace_kernels.cpu.vectors import (
+    RUN_LANES,
+    exp,
+    exp_run,
+    lane_max,
+    lane_sum,
+    load,
+    load_or,
+    maximum,
+    soft_cap,
+    splat,
+    store,
+)
 
 
 @helper
 def exponentiate(scores: Pointer, visible: int, context: int, sink_logit: float) -> float:
     """Turns a row of scores into softmax weights that are not yet normalized, and returns their sum."""
     highest = splat(sink_logit)
-    for index in range(0, visible, LANES):
+    runs_end = visible // RUN_LANES * RUN_LANES
+    for start in range(0, runs_end, RUN_LANES):
+        own = splat(-np.inf)
+        for lane in range(0, RUN_LANES, LANES):
+            own = maximum(own, load(scores, start + lane, start + RUN_LANES))
+        highest = maximum(highest, own)
+    for index in range(runs_end, visible, LANES):
         highest = maximum(highest, load_or(scores, index, visible, -np.inf))
     highest = splat(lane_max(highest))
     total = splat(0)
-    for index in range(0, context, LANES):
+    for start in range(0, runs_end, RUN_LANES):
+        total = exp_run(scores, start, highest, total)
+    for index in range(runs_end, context, LANES):
         weights = exp(load_or(scores, index, visible, -np.inf) - highest)
         store(scores, index, context, weights)
         total = total + weights

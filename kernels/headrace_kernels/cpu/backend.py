@@ -39,6 +39,9 @@ from headrace_kernels.formats import QuantizedMatrix
 from headrace_kernels.interface import BlockFormat, Kernels, Program
 from headrace_kernels.quantization import quantize
 
+_CHECKED_ROWS = 1024
+"""A matrix is checked in pieces of so many rows, so that one which needs float32 is known at once."""
+
 _RECORDERS: dict[type, Callable[[Any, Batch], Call]] = {
     ops.Embed: embedding.record_embed,
     ops.Gather: rowwise.record_gather,
@@ -139,6 +142,14 @@ class CpuKernels(Kernels):
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         # Widening in registers is exact, so 16-bit weights can stay small under float32.
         return stored if self.dtype == torch.float32 else self.dtype
+
+    def narrowed(self, matrix: torch.Tensor) -> torch.Tensor:
+        # Many float32 checkpoints, such as Whisper's, were trained in 16 bits.
+        if self.weight_dtype(matrix.dtype) == torch.float32:
+            for dtype in (torch.bfloat16, torch.float16):
+                if all(torch.equal(rows.to(dtype).to(rows.dtype), rows) for rows in matrix.split(_CHECKED_ROWS)):
+                    return matrix.to(dtype)
+        return matrix
 
     def pack(self, matrix: torch.Tensor) -> ops.Weight:
         stored = matrix.to(self.weight_dtype(matrix.dtype))

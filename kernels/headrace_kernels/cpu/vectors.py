@@ -20,6 +20,8 @@ Vector: TypeAlias = Any
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
+_RUN_VECTORS = 4
+RUN_LANES = _RUN_VECTORS * LANES
 
 
 class _VectorType(types.Type):
@@ -47,7 +49,7 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    return llvm(builder, f"fmuladd.v{LANES}f32", FLOATS, a, b, c)
+    return llvm(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
@@ -167,12 +169,13 @@ _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512
 
 
-@primitive(VECTOR, VECTOR)
-def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _emit_exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Is exact to two units in the last place. It gives 0 below -70, saturates above 70, and keeps a NaN."""
+    width = x.type.count
+    words = ir.VectorType(I32, width)
 
     def constant(value: float) -> ir.Value:
-        return FLOATS([value] * LANES)
+        return x.type([value] * width)
 
     vanishes = builder.fcmp_ordered("<", x, constant(-_EXP_LIMIT))
     x = builder.select(vanishes, constant(0.0), x)
@@ -184,8 +187,27 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     series = constant(1 / math.factorial(7))
     for degree in reversed(range(7)):
         series = multiply_add(builder, series, rest, constant(1 / math.factorial(degree)))
-    power = builder.shl(builder.add(builder.bitcast(rounded, WORDS), WORDS([127] * LANES)), WORDS([23] * LANES))
-    return builder.select(vanishes, constant(0.0), builder.fmul(series, builder.bitcast(power, FLOATS)))
+    power = builder.shl(builder.add(builder.bitcast(rounded, words), words([127] * width)), words([23] * width))
+    return builder.select(vanishes, constant(0.0), builder.fmul(series, builder.bitcast(power, x.type)))
+
+
+exp = primitive(VECTOR, VECTOR)(_emit_exp)
+
+
+@primitive(VECTOR, None, types.int64, VECTOR, VECTOR)
+def exp_run(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, offset: ir.Value, total: ir.Value) -> ir.Value:
+    """Replaces `RUN_LANES` values by `exp(value - offset)`, and adds them to `total` a vector at a time.
+
+    One exponential is a long chain of instructions, so the processor keeps busy only with several side by side.
+    """
+    run_type = ir.VectorType(ir.FloatType(), RUN_LANES)
+    run = builder.bitcast(_vector_at(builder, pointer, index), run_type.as_pointer())
+    offsets = builder.shuffle_vector(offset, offset, ir.VectorType(I32, RUN_LANES)([*range(LANES)] * _RUN_VECTORS))
+    results = _emit_exp(builder, builder.fsub(builder.load(run, align=4), offsets))
+    builder.store(results, run, align=4)
+    for first in range(0, RUN_LANES, LANES):
+        total = builder.fadd(total, builder.shuffle_vector(results, results, WORDS([*range(first, first + LANES)])))
+    return total
 
 
 @helper

@@ -34,7 +34,7 @@ def cache_spec_of(config):
     [
         ("glm_moe_dsa", {"speculation": "lookahead"}),
         ("gemma4_text", {"speculation": "lookahead"}),
-        ("qwen4_moe_text", {"speculation": "ngram"}),
+        ("qwen4_moe_text", {"speculation": "ngram", "kv_cache_tokens": 288}),  # A snapshot takes three blocks.
         ("deepseek_v2", {"speculation": "lookahead", "dtype": "bfloat16"}),
     ],
     ids=str,

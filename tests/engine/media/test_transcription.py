@@ -99,6 +99,17 @@ def test_a_sentence_has_transformers_text(whisper, reference, ours, theirs):
     assert result.segments == []
 
 
+@pytest.mark.parametrize("num_sounding", [0, 1, 1501, 2990, 2991, 2993, 3000])
+def test_the_silence_that_ends_a_window_changes_no_state_of_the_encoder(whisper, num_sounding):
+    features = torch.full((3000, 80), -0.7)
+    features[:num_sounding] = torch.rand(num_sounding, 80, generator=torch.Generator().manual_seed(0))
+    result = whisper.generate([], encoder_input_features=features.numpy(), return_encoder_output=True, max_tokens=1)
+    with torch.no_grad():
+        encoder = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=torch.float32).get_encoder()
+        wanted = encoder(features.T[None]).last_hidden_state[0]
+    torch.testing.assert_close(torch.tensor(result.encoder_output), wanted, atol=5e-3, rtol=1e-3)
+
+
 def test_every_format_gives_the_same_words(whisper):
     files = [
         wav_file(speech()),

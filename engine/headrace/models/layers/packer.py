@@ -32,6 +32,11 @@ class WeightPacker:
 
     def pack(self, matrix: Matrix | Fp8Matrix, bits: int = 4) -> ops.Weight:
         """Packs a matrix in the precision that the engine's options ask for. With `int4`, it gets so many `bits`."""
+        if isinstance(matrix, torch.Tensor) and not self.is_quantizing:
+            matrix = self._kernels.narrowed(matrix)
+        return self._pack(matrix, bits)
+
+    def _pack(self, matrix: Matrix | Fp8Matrix, bits: int = 4) -> ops.Weight:
         if isinstance(matrix, Fp8Matrix):
             return self._kernels.pack_fp8(*matrix)
         if isinstance(matrix, QuantizedMatrix):
@@ -52,9 +57,9 @@ class WeightPacker:
             if isinstance(matrix, QuantizedMatrix) and self._quantization in ("none", "int4"):
                 quantized[index] = matrix
             else:
-                packed.append(self.pack(matrix))
+                packed.append(self._pack(matrix))
         if quantized and not packed and (alike := in_one_format(list(quantized.values()))):
-            return self._kernels.stack([self.pack(matrix) for matrix in alike])
+            return self._kernels.stack([self._pack(matrix) for matrix in alike])
         for index, matrix in quantized.items():
-            packed.insert(index, self.pack(matrix.dequantize()))
+            packed.insert(index, self._pack(matrix.dequantize()))
         return self._kernels.stack(packed)
