@@ -82,10 +82,10 @@ def run(block, folder, server=None):
     return subprocess.check_output([*interpreter, text], cwd=folder, env=environment, text=True, timeout=300)
 
 
-def start(task, folder):
+def start(task, folder, openai=False):
     for block in task.setup:
         run(block, folder)
-    return Server(*task.serve_arguments, program=("env", f"--chdir={folder}", *HEADRACE))
+    return Server(*task.serve_arguments, program=("env", f"--chdir={folder}", *HEADRACE), openai=openai)
 
 
 def merge_events(text):
@@ -170,7 +170,7 @@ def test_a_task_with_its_own_server(title, tmp_path):
 @pytest.mark.slow
 def test_speech(tmp_path):
     write_speech(tmp_path)
-    with start(TASKS["Speech"], tmp_path) as server:
+    with start(TASKS["Speech"], tmp_path, openai=True) as server:
         check(TASKS["Speech"], tmp_path, server, compare_values=RECORDING.exists())
 
 

@@ -1,5 +1,6 @@
 """Starts `headrace serve` on free loopback ports, and keeps its log."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -14,15 +15,32 @@ SUPPORT_ON_PATH = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 _READY_MESSAGE = "Headrace is ready"
 _STOP_SECONDS = 60
+_PORTS_PER_WORKER = 1000
+
+
+def _own_ports():
+    """Each worker has a range of its own, below the ports that the system hands out to other sockets."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 12000 + worker % 20 * _PORTS_PER_WORKER
+    ports = itertools.cycle(range(first, first + _PORTS_PER_WORKER))
+    # Two runs of the tests on one machine start at different ports.
+    return itertools.islice(ports, os.getpid() * 101 % _PORTS_PER_WORKER, None)
+
+
+_PORTS = _own_ports()
+
+
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def free_ports(count):
-    """All sockets stay open until the last is bound, so that the ports differ."""
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+    """A server may bind these some seconds later, so no other socket must get them meanwhile."""
+    return list(itertools.islice(filter(_is_free, _PORTS), count))
 
 
 class ServerProcess:

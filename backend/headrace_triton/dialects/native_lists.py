@@ -1,5 +1,6 @@
 """The native dialect's lists: many `texts` to embed, or many `documents` to score against one query."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,14 @@ def parse_element(incoming: Incoming, options: Mapping[str, Any]) -> ParsedRow:
         request = embedding_request(element, config, model)
     else:
         request = reranking_request(inputs["text_input"], element, config, model)
-    return ParsedRow(request, _render, {"prompt": name, "text_pair": name}, cancel_is_error=True)
+    render = _render if name == "texts" else _render_document
+    return ParsedRow(request, render, {"prompt": name, "text_pair": name}, cancel_is_error=True)
+
+
+def _render_document(result: Result, times: RowTimes) -> list[Outputs]:
+    """A reranker has one score, whose label would say nothing."""
+    is_reranker = result.labels is not None and len(result.labels) == 1
+    return _render(dataclasses.replace(result, labels=None) if is_reranker else result, times)
 
 
 def _render(result: Result, times: RowTimes) -> list[Outputs]:
