@@ -320,9 +320,9 @@ class EngineCore:
     def _commit_fast_decodes(
         self, plan: StepPlan, step_output: StepOutput
     ) -> tuple[list[EngineOutput], list[EngineOutput]]:
-        """Returns the tokens of the requests that go on, and the last outputs of those that have ended."""
+        """Returns the single tokens of the requests that go on, and all other outputs of the fast path."""
         result = self.scheduler.commit_fast_decodes(plan, step_output)
-        outputs: list[EngineOutput] = []
+        outputs = result.verified
         for request, last_output in result.finished:
             outputs += self._add_summaries(request, [last_output])
         for request, error in result.failed:

@@ -44,3 +44,10 @@ class DraftTree:
 
 
 NO_DRAFT = DraftTree()
+
+
+def valid_start(branch: Sequence[int], vocab_size: int) -> Sequence[int]:
+    """A guess may be no token at all, or an id that stands for a prompt embedding or belongs to another vocabulary."""
+    if min(branch) >= 0 and max(branch) < vocab_size:
+        return branch
+    return branch[: next(index for index, token_id in enumerate(branch) if not 0 <= token_id < vocab_size)]

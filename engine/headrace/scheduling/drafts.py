@@ -3,13 +3,16 @@
 from collections import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from headrace.kv.manager import KvCacheManager
-from headrace.scheduling.draft_tree import Branches, DraftTree
+from headrace.scheduling.draft_tree import Branches, DraftTree, valid_start
+from headrace.scheduling.fast_chains import NO_CHAINS, Chains
+from headrace.scheduling.fast_decode import extend_fast_decode
 from headrace.scheduling.pacing import Pacer
 from headrace.scheduling.plan import ScheduledSequence, StepBuilder, StepPlan
 from headrace.scheduling.state import RequestState, Sequence
+from headrace.scheduling.step import block_table_entries
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +23,18 @@ class DraftOffer:
     """These sample in the step, and the host knows all their tokens."""
     room_of: Callable[[Sequence], int]
     """It gives the most draft tokens that a sequence could have, if no other had any."""
+    known_slots_of: Callable[[Sequence], int]
+    """It gives the slots of a sequence that the device has had since the last step. A new block may be on its way."""
     max_tokens: int
     """The most draft tokens of all sequences together."""
     num_step_tokens: int
     """How many tokens the step has so far."""
+
+
+class Drafts(NamedTuple):
+    branches: dict[Sequence, Branches]
+    """The drafts whose tokens the host knows."""
+    chains: Chains = NO_CHAINS
 
 
 class Drafter(Protocol):
@@ -31,6 +42,7 @@ class Drafter(Protocol):
 
     is_active: bool
     """Whether it makes drafts of its own, besides passing on those of clients."""
+    vocab_size: int
     num_lookahead_slots: int
     """How many slots a sequence should have past its draft, for a draft head's keys and values."""
 
@@ -40,7 +52,7 @@ class Drafter(Protocol):
     def awaits_tokens(self, running: abc.Collection[RequestState]) -> bool:
         """Whether the next step should wait for the tokens in flight, since it is likely to have drafts."""
 
-    def propose(self, offer: DraftOffer) -> dict[Sequence, Branches]: ...
+    def propose(self, offer: DraftOffer) -> Drafts: ...
 
     def note_launch(self, plan: StepPlan) -> None: ...
 
@@ -67,10 +79,20 @@ class DraftPlanner:
         def room_of(sequence: Sequence) -> int:
             return self._room(sequence, general[sequence].num_tokens if sequence in general else 1)
 
+        rows_with_new_blocks = {row for _, row, _, _ in builder.new_blocks}
+
+        def known_slots_of(sequence: Sequence) -> int:
+            if sequence in general:
+                return general[sequence].num_known_blocks * self._kv.block_tokens
+            return (len(sequence.blocks) - (sequence.row in rows_with_new_blocks)) * self._kv.block_tokens
+
         sequences = [*builder.fast_decodes.sequences, *general]
-        offer = DraftOffer(sequences, room_of, min(builder.tokens_left, builder.outputs_left), num_step_tokens)
+        max_tokens = min(builder.tokens_left, builder.outputs_left)
+        drafts = self._drafter.propose(DraftOffer(sequences, room_of, known_slots_of, max_tokens, num_step_tokens))
+        if drafts.chains.sequences:
+            drafts.branches.update(self._add_fast_chains(builder, drafts.chains, general))
         leaving = []
-        for sequence, branches in self._drafter.propose(offer).items():
+        for sequence, branches in drafts.branches.items():
             scheduled = general.get(sequence) or ScheduledSequence(
                 sequence, sequence.num_computed_tokens - 1, 1, 0, samples=True, num_known_blocks=len(sequence.blocks)
             )
@@ -79,6 +101,53 @@ class DraftPlanner:
                 leaving.append(scheduled)
         if leaving:
             builder.leave_fast_path(leaving)
+
+    def _add_fast_chains(
+        self, builder: StepBuilder, chains: Chains, general: dict[Sequence, ScheduledSequence]
+    ) -> dict[Sequence, Branches]:
+        """Returns the chains that must take the general path. If there are any, it waits for their tokens."""
+        is_fast = [
+            self._prepare_fast_chain(builder, sequence, length, general.get(sequence))
+            for sequence, length in zip(chains.sequences, chains.lengths, strict=True)
+        ]
+        builder.add_fast_chains(chains.select(is_fast))
+        if all(is_fast):
+            return {}
+        others = chains.select([not one for one in is_fast])
+        return {
+            sequence: [valid_start(draft, self._drafter.vocab_size)]
+            for sequence, draft in zip(others.sequences, others.read(), strict=True)
+        }
+
+    def _prepare_fast_chain(
+        self, builder: StepBuilder, sequence: Sequence, length: int, scheduled: ScheduledSequence | None
+    ) -> bool:
+        """Says whether a sequence can verify its chain on the fast path, and if so, gives it the blocks for that."""
+        kv = self._kv
+        request = sequence.request
+        if request.score_query is not None or request.pace is not None or kv.layout.has_state:
+            return False
+        start = sequence.num_computed_tokens - 1
+        end = start + 1 + length
+        if scheduled is None and end + self._drafter.num_lookahead_slots < sequence.fast_decode_until:
+            return True
+        # A plain sequence returns from the general path if only an earlier draft has taken it there.
+        if scheduled and not (scheduled.num_tokens == 1 and sequence.draft_result and sequence.fast_decode_until):
+            return False
+        if kv.has_windows:
+            kv.remove_skipped_blocks(sequence.blocks, start, len(request.params.prompt_token_ids))
+        room = self._room(sequence, 1)
+        if room < length:
+            return False
+        num_known_blocks = scheduled.num_known_blocks if scheduled else len(sequence.blocks)
+        kv.allocate_slots(sequence.blocks, end + min(self._drafter.num_lookahead_slots, room - length))
+        assert sequence.row is not None
+        builder.new_blocks += block_table_entries(sequence.row, sequence.blocks, num_known_blocks)
+        if kv.prefix_caching:
+            kv.cache_blocks(sequence.blocks, sequence.token_ids, start)
+        extend_fast_decode(sequence, len(sequence.blocks) * kv.block_tokens)
+        sequence.last_token_is_stale = False  # With a head, the sampler appends each token of a verified chain.
+        return True
 
     def _room(self, sequence: Sequence, num_scheduled: int) -> int:
         """A draft takes only the blocks that the pool has to spare, and ends before the answer must."""

@@ -36,7 +36,9 @@ def extend_fast_decode(sequence: Sequence, num_slots: int) -> None:
 @dataclass(slots=True)
 class FastDecodeResult:
     outputs: list[EngineOutput] = field(default_factory=list)
-    """The new tokens of the requests that go on."""
+    """The single new tokens of the requests that go on."""
+    verified: list[EngineOutput] = field(default_factory=list)
+    """The new tokens of the requests that go on after a draft."""
     finished: list[tuple[RequestState, EngineOutput]] = field(default_factory=list)
     """The requests that have ended, each with its last output."""
     failed: list[tuple[RequestState, Exception]] = field(default_factory=list)

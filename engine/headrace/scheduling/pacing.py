@@ -116,7 +116,7 @@ class Pacer:
         for scheduled in plan.scheduled:
             if (pace := scheduled.sequence.request.pace) is not None:
                 watched_tokens[pace] += scheduled.num_tokens + len(scheduled.draft)
-        has_ordinary = bool(ordinary) or len(paces) < len(plan.fast_decodes.sequences)
+        has_ordinary = bool(ordinary or plan.fast_chains.sequences) or len(paces) < len(plan.fast_decodes.sequences)
         self._steps.append(_TimedStep(watched_tokens, has_ordinary, prompt_tokens))
 
     def note_retirement(self) -> None:

@@ -9,6 +9,7 @@ from headrace.kv.host_blocks import BlockTransfers
 from headrace.protocol.media import MropePositions
 from headrace.protocol.request import EngineRequest
 from headrace.scheduling.draft_tree import NO_DRAFT, DraftTree
+from headrace.scheduling.fast_chains import NO_CHAINS, Chains, FastChains
 from headrace.scheduling.fast_decode import FastDecodes
 from headrace.scheduling.state import RequestState, Sequence
 from headrace.scheduling.step import RowSettings, StateCopy, StepInput, block_table_entries
@@ -73,6 +74,7 @@ class StepPlan:
 
     step: StepInput
     fast_decodes: FastDecodes
+    fast_chains: FastChains
     scheduled: list[ScheduledSequence]
     """The sequences that take the general path."""
     started: list[RequestState]
@@ -81,7 +83,8 @@ class StepPlan:
     @property
     def sequences(self) -> list[Sequence]:
         """All sequences, in the order of the step's rows."""
-        return self.fast_decodes.sequences + [scheduled.sequence for scheduled in self.scheduled]
+        general = [scheduled.sequence for scheduled in self.scheduled]
+        return self.fast_decodes.sequences + self.fast_chains.sequences + general
 
 
 class StepBuilder:
@@ -98,10 +101,11 @@ class StepBuilder:
         """The blocks that sequences on the fast path have taken."""
         self.state_copies: list[StateCopy] = []
         self.fast_decodes = _NO_FAST_DECODES
+        self.fast_chains = _NO_FAST_CHAINS
 
     @property
     def is_empty(self) -> bool:
-        return not (self.fast_decodes.sequences or self.scheduled)
+        return not (self.fast_decodes.sequences or self.fast_chains.sequences or self.scheduled)
 
     def add_fast_decodes(self, sequences: list[Sequence]) -> None:
         """It may be called only while the step is empty."""
@@ -119,6 +123,16 @@ class StepBuilder:
         self.fast_decodes.leave([scheduled.sequence for scheduled in leaving])
         self.scheduled += leaving
 
+    def add_fast_chains(self, chains: Chains) -> None:
+        """Takes decodes that are already in the step, on either path, and gives them these drafts."""
+        self.fast_chains = FastChains(chains)
+        self.fast_decodes.leave(chains.sequences)
+        moved = set(chains.sequences)
+        self.scheduled = [scheduled for scheduled in self.scheduled if scheduled.sequence not in moved]
+        num_drafted = sum(chains.lengths)
+        self.tokens_left -= num_drafted
+        self.outputs_left -= num_drafted
+
     def add_draft(self, scheduled: ScheduledSequence, draft: DraftTree) -> None:
         scheduled.draft = draft
         self.tokens_left -= len(draft)
@@ -128,14 +142,17 @@ class StepBuilder:
         self, transfers: BlockTransfers, has_adapters: bool, encoder_inputs: list[tuple[EngineRequest, RowLinks]]
     ) -> StepPlan:
         fast_decodes = self.fast_decodes
-        next_token = next_output = len(fast_decodes.sequences)
-        rows = list(fast_decodes.rows)
-        starts = list(fast_decodes.starts)
-        counts = [1] * len(rows)
-        outputs = [1] * len(rows)
+        chains = self.fast_chains
+        num_decodes = len(fast_decodes.sequences)
+        rows = fast_decodes.rows + chains.rows
+        starts = fast_decodes.starts + chains.starts
+        chain_counts = [1 + length for length in chains.lengths]
+        counts = [1] * num_decodes + chain_counts
+        outputs = list(counts)
         samples = [True] * len(rows)
+        next_token = next_output = num_decodes + sum(chain_counts)
         updates = _RowUpdates()
-        draft_lengths = {}
+        draft_lengths = dict(enumerate(chains.lengths, num_decodes))
         client_drafts = []
         for scheduled in self.scheduled:
             row = scheduled.sequence.row
@@ -176,10 +193,11 @@ class StepBuilder:
             draft_lengths=draft_lengths,
             client_drafts=client_drafts,
         )
-        return StepPlan(step, fast_decodes, self.scheduled, self.started)
+        return StepPlan(step, fast_decodes, chains, self.scheduled, self.started)
 
 
 _NO_FAST_DECODES = FastDecodes([])
+_NO_FAST_CHAINS = FastChains(NO_CHAINS)
 
 
 class _RowUpdates:

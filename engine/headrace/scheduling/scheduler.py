@@ -175,7 +175,10 @@ class Scheduler:
             self._trials.note_success(plan)
 
     def commit_fast_decodes(self, plan: StepPlan, step_output: StepOutput) -> FastDecodeResult:
-        return plan.fast_decodes.commit(step_output, self.finish)
+        result = plan.fast_decodes.commit(step_output, self.finish)
+        if plan.fast_chains.sequences:
+            plan.fast_chains.commit(step_output.sampled[len(plan.fast_decodes.sequences) :], self.finish, result)
+        return result
 
     def discard_sample(self, scheduled: ScheduledSequence) -> None:
         """Gives up the token that a decode in flight will sample. A later step computes its position again."""
@@ -260,6 +263,7 @@ class Scheduler:
             for block_hash, host_block in plan.step.transfers.saves:
                 storage.save(block_hash, host_block)
         plan.fast_decodes.retire(self.residency.free)
+        plan.fast_chains.retire(self.residency.free)
         for scheduled in plan.scheduled:
             sequence = scheduled.sequence
             sequence.num_pending_tokens -= scheduled.samples

@@ -1,6 +1,7 @@
 """Asks the proposers for guesses, and chooses for each step those that are worth verifying."""
 
 import logging
+import sys
 import time
 import weakref
 from collections import abc
@@ -10,10 +11,12 @@ from operator import attrgetter
 
 from headrace.decoding.sampled import follows_draft
 from headrace.protocol.request import EngineRequest
-from headrace.scheduling.draft_tree import Branches
-from headrace.scheduling.drafts import DraftOffer
+from headrace.scheduling.draft_tree import Branches, valid_start
+from headrace.scheduling.drafts import DraftOffer, Drafts
+from headrace.scheduling.fast_chains import NO_CHAINS, Chains
 from headrace.scheduling.plan import StepPlan
 from headrace.scheduling.state import RequestState, Sequence
+from headrace.speculation.chains import ChainDrafter
 from headrace.speculation.costs import FREE, Prices, StepCosts
 from headrace.speculation.guesses import Guess, Guesses
 from headrace.speculation.model_proposer import ModelProposer
@@ -48,15 +51,17 @@ class Drafting:
         vocab_size: int = 0,
         costs: StepCosts | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        chains: ChainDrafter | None = None,
     ) -> None:
-        """A `ModelProposer` must come last. Without `costs`, all guesses are verified."""
+        """A `ModelProposer` must come last, and `chains` takes its place. Without `costs`, all guesses are verified."""
         self.is_active = bool(proposers)
-        self.num_lookahead_slots = max((proposer.num_lookahead_slots for proposer in proposers), default=0)
+        self.num_lookahead_slots = max((one.num_lookahead_slots for one in (*proposers, chains) if one), default=0)
+        self._chains = chains
         self._proposers = list(proposers)
         self._on_host = [proposer for proposer in proposers if not isinstance(proposer, ModelProposer)]
         self._model = next((proposer for proposer in proposers if isinstance(proposer, ModelProposer)), None)
         self._max_draft_tokens = max_draft_tokens
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._costs = costs
         self._clock = clock
         self._states = weakref.WeakKeyDictionary[Sequence, _SequenceState]()
@@ -78,37 +83,44 @@ class Drafting:
         prices = self._prices(len(sequences))
         if not sequences or prices.min_chance >= 1:
             return False
-        may_use_model = self._model is not None and any(self._state(sequence).max_tokens for sequence in sequences)
-        if self._model and may_use_model and self._model.would_pay(len(sequences), prices):
-            return True
+        if (self._model or self._chains) and any(self._state(sequence).max_tokens for sequence in sequences):
+            if self._model and self._model.would_pay(len(sequences), prices):
+                return True
+            if self._chains and self._chains.paying_chances(len(sequences), prices):
+                return True
         best = self._guess_on_host(sequences, lambda sequence: self._max_draft_tokens, prices)
         chances = (node.chance for guesses in best.values() for node in guesses.nodes if node.depth)
         return sum(max(chance - prices.min_chance, 0) for chance in chances) > prices.overhead
 
-    def propose(self, offer: DraftOffer) -> dict[Sequence, Branches]:
+    def propose(self, offer: DraftOffer) -> Drafts:
         sequences = offer.sequences
         prices = self._prices(len(sequences))
         is_prefill = self._costs and offer.num_step_tokens > _MAX_PROMPT_TOKENS + len(sequences) * self._replay_room
         if not sequences or offer.max_tokens <= 0 or is_prefill:
-            return {}
+            return Drafts({})
         began = self._clock()
         best = {}
         if prices.min_chance < 1:
             best = self._guess_on_host(sequences, offer.room_of, prices)
             if self._model is not None:
                 self._guess_on_device(self._model, offer, prices, best)
-        chosen = self._choose(best, prices, offer.max_tokens)
+        chain_chances = self._choose_chain(len(sequences), prices, best)
+        chosen = self._choose(best, Prices(prices.min_chance) if chain_chances else prices, offer.max_tokens)
         seconds = self._clock() - began
         self._busy_since += seconds
+        chances = [node.chance for nodes in chosen.values() for node in nodes]
+        chains = self._start_chains(offer, len(chain_chances), chosen, offer.max_tokens - len(chances))
         if self._costs:
-            chances = [node.chance for nodes in chosen.values() for node in nodes]
+            chances += [chance for length in chains.lengths for chance in chain_chances[:length]]
             self._costs.note_choice(len(sequences), len(chances), sum(chances), seconds)
-        return {sequence: self._branches(sequence, nodes) for sequence, nodes in chosen.items()}
+        return Drafts({sequence: self._branches(sequence, nodes) for sequence, nodes in chosen.items()}, chains)
 
     def note_launch(self, plan: StepPlan) -> None:
         self._has_drafted = bool(plan.step.draft_lengths)
         if self._model is not None:
             self._model.note_launch(plan)
+        if self._chains is not None:
+            self._chains.note_launch(plan)
 
     def note_retirement(self, plan: StepPlan) -> None:
         """A step's time runs from the retirement of the one before, so it includes whatever overlap has not hidden."""
@@ -145,6 +157,8 @@ class Drafting:
                 max_tokens = 0
             guesses = [Guesses() for _ in self._proposers]
             state = self._states[sequence] = _SequenceState(guesses, max_tokens)
+            if not any(proposer.serves(sequence) for proposer in self._on_host):
+                state.resume_at = sys.maxsize
         return state
 
     def _guess_on_host(
@@ -180,6 +194,34 @@ class Drafting:
                 rooms[sequence] = state.guesses[-1], min(state.max_tokens, offer.room_of(sequence))
         self._ask(model, rooms, prices, best)
 
+    def _choose_chain(self, num_sequences: int, prices: Prices, best: dict[Sequence, Guesses]) -> list[float]:
+        """Returns the chances of the head's chain for this step, and drops the guesses that promise less."""
+        if self._chains is None:
+            return []
+        self._chains.learn()
+        chances = self._chains.paying_chances(num_sequences, prices)
+        surplus = sum(chances) - len(chances) * prices.min_chance
+        for sequence in [one for one, guesses in best.items() if guesses.surplus(prices.min_chance) < surplus]:
+            del best[sequence]
+        return chances
+
+    def _start_chains(
+        self, offer: DraftOffer, length: int, drafted: abc.Container[Sequence], max_tokens: int
+    ) -> Chains:
+        if self._chains is None or not length:
+            return NO_CHAINS
+        max_lengths = {one: min(length, self._state(one).max_tokens) for one in offer.sequences if one not in drafted}
+        try:
+            return self._chains.start(max_lengths, offer, max_tokens)
+        except Exception:
+            self._give_up(max_lengths)
+            return NO_CHAINS
+
+    def _give_up(self, sequences: abc.Iterable[Sequence]) -> None:
+        logger.exception("drafting failed, so some requests go on without")
+        for sequence in sequences:
+            self._state(sequence).max_tokens = 0
+
     def _ask(
         self,
         proposer: Proposer,
@@ -196,9 +238,7 @@ class Drafting:
         try:
             proposer.propose(batch, prices)
         except Exception:
-            logger.exception("drafting failed, so some requests go on without")
-            for sequence in batch:
-                self._state(sequence).max_tokens = 0
+            self._give_up(batch)
             return
         for sequence, guesses in batch.items():
             other = best.get(sequence)
@@ -238,14 +278,7 @@ class Drafting:
         if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
             # The sampler's penalties read the row's history, in which only the first branch follows the sequence.
             others = []
-        return [_valid_start(branch, self._vocab_size) for branch in (first, *others)]
-
-
-def _valid_start(branch: abc.Sequence[int], vocab_size: int) -> abc.Sequence[int]:
-    """A guess may be no token at all, or an id that stands for a prompt embedding or belongs to another vocabulary."""
-    if min(branch) >= 0 and max(branch) < vocab_size:
-        return branch
-    return branch[: next(index for index, token_id in enumerate(branch) if not 0 <= token_id < vocab_size)]
+        return [valid_start(branch, self.vocab_size) for branch in (first, *others)]
 
 
 def _may_draft(params: EngineRequest) -> bool:

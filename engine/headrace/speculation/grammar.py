@@ -11,6 +11,9 @@ from headrace.speculation.proposer import Proposer
 class GrammarProposer(Proposer):
     """The model may spell that text with other tokens, so these are verified like any."""
 
+    def serves(self, sequence: Sequence) -> bool:
+        return sequence.request.forced_tokens is not None
+
     def propose(self, batch: Mapping[Sequence, Guesses], prices: Prices) -> None:
         for sequence, guesses in batch.items():
             forced_tokens = sequence.request.forced_tokens

@@ -19,6 +19,10 @@ class Proposer(ABC):
     def propose(self, batch: Mapping[Sequence, Guesses], prices: Prices) -> None:
         """Adds its guesses for each sequence. Those that are too unlikely to pay are only learned from."""
 
+    def serves(self, sequence: Sequence) -> bool:
+        """Whether it may ever have a guess for this sequence."""
+        return True
+
     def note_launch(self, plan: StepPlan) -> None:  # noqa: B027 (Most proposers read only tokens.)
         pass
 

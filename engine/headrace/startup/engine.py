@@ -114,14 +114,14 @@ def build_engine(
     draft_model = start_draft_model(config, start_engine)
     worker, capacity = _build_worker(config, setup, topology)
     assert worker.runner is not None
-    drafting = make_drafting(config, setup, worker, capacity, draft_model, is_auto)
+    overlap = kernels.device.type == "cuda" if config.overlap is None else config.overlap
+    drafting = make_drafting(config, setup, worker, capacity, draft_model, is_auto, overlap)
 
     kv = _build_kv_cache(config, setup, worker, capacity, store)
     scheduler = _build_scheduler(config, setup, capacity, kv, drafting)
     kv_connector = _open_kv_connector(config, worker, scheduler) if config.uses_kv_transfer else None
     recorder = _build_stats_recorder(config, worker, scheduler, kv_connector)
     vocabulary = Vocabulary(Tokenizer.from_str(model.tokenizer.serialized)) if model.tokenizer else None
-    overlap = kernels.device.type == "cuda" if config.overlap is None else config.overlap
     info = dataclasses.replace(describe_model(model, config, setup, capacity), speculates_by_default=is_auto)
     preparer = Preparer(info, setup.adapters, worker.tower, kv_connector, embedding_head)
     return EngineCore(info, scheduler, worker.runner, recorder, vocabulary, overlap, preparer, worker)

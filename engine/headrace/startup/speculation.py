@@ -13,6 +13,7 @@ from headrace.protocol.model_info import LookaheadConfig
 from headrace.runner.sizing import Capacity
 from headrace.runner.worker import Worker, WorkerSetup
 from headrace.scheduling.step import StepRunner
+from headrace.speculation.chains import ChainDrafter
 from headrace.speculation.costs import StepCosts
 from headrace.speculation.draft_model import DraftModelProposer
 from headrace.speculation.drafting import Drafting
@@ -56,6 +57,7 @@ def make_drafting(
     capacity: Capacity,
     draft_model: DraftModelProposer | None,
     adds_lookup: bool,
+    overlap: bool,
 ) -> Drafting:
     """With `adds_lookup`, prompt lookup drafts beside the method's own proposer."""
     if config.speculation == "none":
@@ -67,11 +69,13 @@ def make_drafting(
         proposers.append(LookaheadProposer(lookahead_sizes(config.speculative_config)))
     if draft_model is not None:
         proposers.append(draft_model)
-    if setup.head is not None:
-        proposers.append(_head_proposer(config, setup, worker, capacity))
+    head = None if setup.head is None else _head_proposer(config, setup, worker, capacity, overlap)
+    if isinstance(head, Proposer):
+        proposers.append(head)
     spec = setup.loaded.network.spec
     costs = StepCosts(_FREE_TOKENS[setup.kernels.device.type], spec.has_state) if config.adaptive_drafts else None
-    return Drafting(proposers, config.max_draft_tokens, spec.vocab_size, costs)
+    chains = head if isinstance(head, ChainDrafter) else None
+    return Drafting(proposers, config.max_draft_tokens, spec.vocab_size, costs, chains=chains)
 
 
 def lookahead_sizes(config: SpeculativeConfig) -> LookaheadConfig:
@@ -83,16 +87,20 @@ def lookahead_sizes(config: SpeculativeConfig) -> LookaheadConfig:
     return sizes
 
 
-def _head_proposer(config: ExecutorConfig, setup: WorkerSetup, worker: Worker, capacity: Capacity) -> Proposer:
+def _head_proposer(
+    config: ExecutorConfig, setup: WorkerSetup, worker: Worker, capacity: Capacity, overlap: bool
+) -> Proposer | ChainDrafter:
     def get_runner() -> StepRunner:
         assert worker.runner is not None
         return worker.runner
 
     max_outputs = min(capacity.limits.outputs, capacity.limits.tokens)
-    waits_are_free = setup.kernels.device.type == "cpu"
+    waits_are_free = setup.kernels.device.type == "cpu" and not overlap
     if isinstance(setup.head, MedusaHeads):
         return MedusaProposer(get_runner, _medusa_choices(config, len(setup.head)), max_outputs, waits_are_free)
     choices = [choice for choice in config.eagle_choices if choice] or chain(config.max_draft_tokens)
+    if not waits_are_free and not any(map(any, choices)):
+        return ChainDrafter(get_runner, max(map(len, choices)))
     return LayerHeadProposer(get_runner, choices, max_outputs, waits_are_free)
 
 

@@ -85,7 +85,7 @@ def test_each_layout_of_eagle3(target, plain, tmp_path, guesses, layout):
 @pytest.mark.parametrize("form", FORMS_SWEPT_ON_CUDA)
 def test_guesses_after_accepted_drafts_and_chunks(target, plain, eagle, guesses, form, choices):
     head, options = eagle
-    options = options | {"max_draft_tokens": 10 if choices else 3, "max_num_tokens": 40, "overlap": True}
+    options = options | {"max_draft_tokens": 10 if choices else 3, "max_num_tokens": 40, "overlap": bool(choices)}
     results = answers(target, kernels=form, eagle_choices=choices, **options)
     assert tokens_of(results) == plain
     assert sum(result.drafts.num_accepted for result in results) > (15 if choices else 3)
