@@ -132,7 +132,7 @@ def outcome(response):
     ("family", "speculation", "memory"),
     [
         ("llava", "auto", {}),
-        pytest.param("qwen3_5_text", "mtp", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", "mtp", {"overlap": False}, marks=pytest.mark.slow),
         *(
             pytest.param(*one, marks=pytest.mark.slow)
             for one in (
@@ -151,6 +151,8 @@ def outcome(response):
                 ("llama", "medusa", {}),
                 ("llava", "ngram", {}),
                 ("gemma2", "eagle3", WINDOWED),
+                ("llama", "eagle3", {"overlap": False}),
+                ("qwen3_5_text", "mtp", {}),
                 ("deepseek_v3", "mtp", {"tensor_parallel": 2}),
                 ("glm4_moe", "lookahead", WINDOWED),
                 ("granitemoehybrid", "ngram", WINDOWED),
@@ -205,7 +207,7 @@ def test_every_pair(tmp_path, family, speculation, memory):
         "max_loras": 1,
         "iter_stats_max_iterations": 10**5,
     }
-    with open_executor(tmp_path, **stress, **common) as executor:
+    with open_executor(tmp_path, **stress | common) as executor:
         responses = [one for (one,) in executor.await_responses(executor.enqueue_requests(list(map(asking, pairs))))]
         assert preemptions(executor) > 0
     assert [pair for pair, one, response in zip(pairs, alone, responses, strict=True) if outcome(response) != one] == []

@@ -82,7 +82,11 @@ def test_every_feature(tmp_path, monitor, name):
     options = feature.prepare(tmp_path)
     is_short = {"kv_cache_tokens", "max_model_len"} & options.keys()
     loads = [(count, min(length, 12) if is_short else length) for count, length in LOADS]
-    asked = {"BERT": {}, "Whisper": GENERATING | {"encoder_input_features": random_rows(16, 8)}}.get(name, GENERATING)
+    asked = {"Whisper": GENERATING | {"encoder_input_features": random_rows(16, 8)}}.get(name, GENERATING)
+    if "BERT" in name:
+        asked = {}
+    if name == "an image":  # A tower checks its own values, which the stubs do not compute.
+        options = options | {"tower_device": "cpu"}
     assert_warm(monitor, tmp_path, feature.rounds, loads, asked, **options)
 
 
