@@ -146,7 +146,8 @@ class ExecutorConfig(MediaOptions):
     eagle_choices: Sequence[Sequence[int]] = option(
         (),
         InJson(ListOf(ListOf(Integer(0), 16), 256)),
-        "The tree that an EAGLE-3 or MTP head drafts, as paths through its guesses' ranks. The default is a chain.",
+        "The tree that an EAGLE-3 or MTP head drafts, as paths through its guesses' ranks. By default, a CPU "
+        "chooses the branches that pay, and a GPU drafts a chain.",
     )
     medusa_choices: Sequence[Sequence[int]] = option(
         (),

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from headrace.decoding.sampled import follows_draft
 from headrace.protocol.request import EngineRequest
-from headrace.scheduling.draft_tree import Branches, valid_start
+from headrace.scheduling.draft_tree import Branches, Path, valid_start
 from headrace.scheduling.drafts import DraftOffer, Drafts
 from headrace.scheduling.fast_chains import NO_CHAINS, Chains
 from headrace.scheduling.plan import StepPlan
@@ -251,8 +251,10 @@ class Drafting:
         """Takes the likeliest guesses of all sequences. No guess is likelier than its parent, so each follows it."""
         candidates = []
         for sequence, guesses in best.items():
-            nodes = [node for node in guesses.nodes if node.chance > prices.min_chance]
-            nodes.sort(key=attrgetter("chance"), reverse=True)
+            if self._model is None or self._model.is_chain:
+                nodes = _paying(guesses.nodes, prices)
+            else:
+                nodes = self._merged_guesses(sequence, prices)
             candidates += [(node, sequence) for node in nodes[: guesses.max_tokens]]
         if len(candidates) > max_tokens:
             candidates.sort(key=lambda candidate: candidate[0].chance, reverse=True)
@@ -263,15 +265,21 @@ class Drafting:
                 chosen.setdefault(sequence, []).append(node)
         return chosen
 
+    def _merged_guesses(self, sequence: Sequence, prices: Prices) -> list[Guess]:
+        """A tree has room for the guesses of all proposers. Of equal guesses, the likeliest is kept."""
+        current = [guesses for guesses in self._state(sequence).guesses if guesses.are_current(sequence)]
+        by_path: dict[Path, Guess] = {}
+        for node in _paying([node for guesses in current for node in guesses.nodes], prices):
+            by_path.setdefault(node.path, node)
+        return list(by_path.values())
+
     def _branches(self, sequence: Sequence, nodes: list[Guess]) -> Branches:
         """The likeliest branch comes first, since its keys and values land where they belong."""
-        first: list[int] = []
+        first: Path = ()
         others = []
-        last = None
         for node in nodes:
-            if node.parent is last:
-                first.append(node.token_id)
-                last = node
+            if node.path[:-1] == first:
+                first = node.path
             else:
                 others.append(node.path)
         sampling = sequence.request.params.sampling
@@ -279,6 +287,11 @@ class Drafting:
             # The sampler's penalties read the row's history, in which only the first branch follows the sequence.
             others = []
         return [valid_start(branch, self.vocab_size) for branch in (first, *others)]
+
+
+def _paying(nodes: list[Guess], prices: Prices) -> list[Guess]:
+    """Returns the guesses that are worth verifying, with the likeliest first."""
+    return sorted([node for node in nodes if node.chance > prices.min_chance], key=attrgetter("chance"), reverse=True)
 
 
 def _may_draft(params: EngineRequest) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from headrace.scheduling.draft_tree import Path
 from headrace.scheduling.state import Sequence
 
 _MIN_LEARNING_RATE = 0.05
@@ -38,9 +39,8 @@ class AcceptanceModel:
 @dataclass(slots=True, eq=False)
 class Guess:
     parent: "Guess | None"
-    token_id: int
-    depth: int
-    """The number of guesses before it in its branch."""
+    path: Path
+    """The tokens of its branch, which end with its own."""
     odds: Odds | None
     own_chance: float
     """The chance that it is right if its parent is."""
@@ -49,8 +49,13 @@ class Guess:
     is_right: bool = False
 
     @property
-    def path(self) -> tuple[int, ...]:
-        return (self.token_id,) if self.parent is None else (*self.parent.path, self.token_id)
+    def token_id(self) -> int:
+        return self.path[-1]
+
+    @property
+    def depth(self) -> int:
+        """The number of guesses before it in its branch."""
+        return len(self.path) - 1
 
 
 class Guesses:
@@ -75,18 +80,21 @@ class Guesses:
         self.max_tokens = max_tokens
         self._start = len(token_ids)
 
+    def are_current(self, sequence: Sequence) -> bool:
+        return self._start == len(sequence.token_ids)
+
     def add(self, parent: Guess | None, token_id: int, odds: Odds) -> Guess:
         own_chance = 1 / (1 + math.exp(-odds.log_odds - self._bias))
         if parent is None:
-            node = Guess(None, token_id, 0, odds, own_chance, own_chance)
+            node = Guess(None, (token_id,), odds, own_chance, own_chance)
         else:
-            node = Guess(parent, token_id, parent.depth + 1, odds, own_chance, own_chance * parent.chance)
+            node = Guess(parent, (*parent.path, token_id), odds, own_chance, own_chance * parent.chance)
         self.nodes.append(node)
         return node
 
     def add_trial(self, parent: Guess | None, token_id: int, chance: float) -> Guess:
         """Adds a token that is verified for the sake of what is sampled after it. It counts as this likely."""
-        node = Guess(parent, token_id, 0 if parent is None else parent.depth + 1, None, chance, chance)
+        node = Guess(parent, (*(parent.path if parent else ()), token_id), None, chance, chance)
         self.nodes.append(node)
         return node
 

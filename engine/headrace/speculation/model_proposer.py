@@ -21,7 +21,8 @@ Ranks = tuple[int, ...]
 """A node's place in the shape of a tree. Rank 0 is the sampled token, and the others follow by their probability."""
 
 _PRIOR_CHANCE = 0.7
-_NUM_CONFIDENCE_BINS = 10
+_NUM_CONFIDENCE_BINS = 12
+"""They divide the root of a guess's probability evenly, so that the unlikely branches of a tree are told apart."""
 _NUM_RECENT_CHANCES = 32
 _TRIAL_INTERVAL = 48
 """A pass that does not seem to pay still runs once in so many steps, to see whether that has changed."""
@@ -123,17 +124,17 @@ class ModelProposer(Proposer):
                 unread.append((tips, wait))
             else:
                 records = wait().scores[self._query]
-                tips = [child for tip in tips for child in self._children_of(tip, records[tip.output])]
+                tips = [child for tip in tips for child in self._children_of(tip, records[tip.output], prices)]
             known.chances.extend(tip.node.own_chance for tip in tips if tip.node and not tip.ranks[-1])
         for children, wait in unread:
             for child, token_id in zip(children, wait().sampled, strict=True):
                 assert child.node is not None
-                child.node.token_id = token_id
+                child.node.path = (*(child.node.parent.path if child.node.parent else ()), token_id)
         self._end()
         if sizes:
             self._note_time(sizes[0], (time.perf_counter() - began) / len(sizes))
 
-    def _children_of(self, tip: Tip, record: bytes) -> list[Tip]:
+    def _children_of(self, tip: Tip, record: bytes, prices: Prices) -> list[Tip]:
         *likeliest, sampled = entries_of(record)
         candidates = [sampled, *(entry for entry in likeliest if entry[0] != sampled[0])]
         is_greedy = not tip.sequence.request.params.sampling.temperature
@@ -142,8 +143,10 @@ class ModelProposer(Proposer):
             if rank >= len(candidates) or not candidates[rank][1] > -math.inf:
                 break
             token_id, logprob, _ = candidates[rank]
-            level = min(int(math.exp(logprob) * _NUM_CONFIDENCE_BINS), _NUM_CONFIDENCE_BINS - 1)
-            prior = (level + 0.5) / _NUM_CONFIDENCE_BINS
+            if rank and 2 * tip.chance * math.exp(logprob) < prices.min_chance:
+                break  # It would not pay even if the head were too modest by half.
+            level = min(int(math.exp(logprob / 2) * _NUM_CONFIDENCE_BINS), _NUM_CONFIDENCE_BINS - 1)
+            prior = ((level + 0.5) / _NUM_CONFIDENCE_BINS) ** 2
             odds = self.acceptance.odds_of((tip.node is None, rank == 0, is_greedy, level), prior)
             children.append(_child(tip, tip.guesses.add(tip.node, token_id, odds), rank))
         return children

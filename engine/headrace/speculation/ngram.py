@@ -9,8 +9,12 @@ from headrace.speculation.costs import Prices
 from headrace.speculation.guesses import Guess, Guesses
 from headrace.speculation.proposer import Proposer
 
-_MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 32)
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 """A longer match is surer, so each of these lengths has its own odds."""
+
+
+def _prior(length: int) -> float:
+    return length / (length + 3) if length > 1 else 0.1
 
 
 class NgramProposer(Proposer):
@@ -20,12 +24,13 @@ class NgramProposer(Proposer):
         self._texts = weakref.WeakKeyDictionary[Sequence, str]()
         classes = (bisect.bisect_right(_MATCH_LENGTHS, length) - 1 for length in range(_MATCH_LENGTHS[-1] + 1))
         lengths = (_MATCH_LENGTHS[max(index, 0)] for index in classes)
-        self._odds_by_length = [self.acceptance.odds_of(length, length / (length + 3)) for length in lengths]
+        self._odds_by_length = [self.acceptance.odds_of(length, _prior(length)) for length in lengths]
 
     def propose(self, batch: Mapping[Sequence, Guesses], prices: Prices) -> None:
         for sequence, guesses in batch.items():
             length, end = self._longest_match(sequence)
-            if not length:
+            # A match of one token is so seldom right that it is offered only where guesses have a price.
+            if length < (1 if prices.min_chance else 2):
                 continue
             following = sequence.token_ids[end : end + guesses.max_tokens]
             node: Guess | None = None

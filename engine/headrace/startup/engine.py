@@ -35,7 +35,7 @@ from headrace.scheduling.scheduler import Scheduler
 from headrace.speculation.drafting import Drafting
 from headrace.startup.adapters import open_adapters, with_lora_vocab_size
 from headrace.startup.device import open_device, resolve_config
-from headrace.startup.heads import load_layer_head, load_medusa, with_method
+from headrace.startup.heads import load_layer_head, load_medusa, with_default_tree, with_method
 from headrace.startup.model_info import describe_model
 from headrace.startup.pinning import cores_to_pin, on_nodes_of
 from headrace.startup.speculation import make_drafting, start_draft_model
@@ -77,7 +77,7 @@ def start_engine(
 def _start(
     model: Model, config: ExecutorConfig, launch: Launch, on_loss: Callable[[str], object], is_auto: bool
 ) -> EngineCore:
-    resolved = resolve_config(config, model, launch.gpu_index)
+    resolved = with_default_tree(resolve_config(config, model, launch.gpu_index), model.spec)
     with contextlib.ExitStack() as on_failure:
         try:
             topology = _open_topology(config, launch, on_loss)

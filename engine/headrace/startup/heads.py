@@ -7,6 +7,7 @@ import torch
 from headrace.api.config import ExecutorConfig
 from headrace.base.errors import StartupError
 from headrace.models.checkpoint.draft_files import find_medusa_heads, method_of
+from headrace.models.families.spec import DecoderSpec
 from headrace.models.heads.eagle3 import open_eagle3
 from headrace.models.heads.layer_head import LayerHead
 from headrace.models.heads.medusa import MedusaHeads
@@ -15,9 +16,12 @@ from headrace.models.heads.spec import LayerHeadSpec
 from headrace.models.layers.shard import Shard
 from headrace.models.loading import Model
 from headrace.runner.sizing import require_memory, usable_memory
+from headrace_kernels import MAX_TREE_NODES
 from headrace_kernels.interface import Kernels
 
 LAYER_HEADS = ("mtp", "eagle3")
+_MAX_DEPTH = 8
+_BRANCHES = [[0, 0, 0, 1], [0, 0, 1], [0, 1, 0], [0, 2], [1, 0, 0], [1, 1], [2, 0], [3]]
 
 
 def with_method(config: ExecutorConfig, model: Model, may_use_mtp: bool = True) -> ExecutorConfig:
@@ -33,6 +37,17 @@ def with_method(config: ExecutorConfig, model: Model, may_use_mtp: bool = True) 
     else:
         method = "ngram"
     return dataclasses.replace(config, speculation=method)
+
+
+def with_default_tree(config: ExecutorConfig, spec: DecoderSpec) -> ExecutorConfig:
+    """Lets a head's draft branch where the host reads each pass anyway, and so can choose the branches that pay."""
+    chooses_branches = config.device == "cpu" and config.adaptive_drafts and not config.overlap
+    if config.speculation not in LAYER_HEADS or config.eagle_choices or not chooses_branches:
+        return config
+    has_short_window = any(window and window <= MAX_TREE_NODES for window in spec.sliding_windows)
+    if spec.has_state or has_short_window or config.max_attention_window or config.sink_token_length:
+        return config
+    return dataclasses.replace(config, eagle_choices=[[0] * min(config.max_draft_tokens, _MAX_DEPTH), *_BRANCHES])
 
 
 def load_layer_head(

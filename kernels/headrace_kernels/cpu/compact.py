@@ -14,10 +14,10 @@ from numba.core import cgutils
 from headrace_kernels.cpu.jit import LANES, PANEL, entry, helper
 from headrace_kernels.cpu.panels import from_bfloat16, widen_bfloat16
 from headrace_kernels.cpu.pointers import floats, longs, octets, shorts
-from headrace_kernels.cpu.product import I64, Tile
+from headrace_kernels.cpu.product import I64, STREAMS, Tile
 from headrace_kernels.cpu.vectors import WORDS
 
-ROUND_ROWS = Tile.round_rows
+ROUND_ROWS = 4
 _ROW_BYTES = 2 * PANEL
 _KEPT = 0x87FF
 _EXPONENT = 0x7F80
@@ -145,10 +145,12 @@ def emit_round_load(builder: ir.IRBuilder, panel: ir.Value, index: ir.Value, cur
 class CompactTile(Tile):
     """A tile that reads a compact panel. If `copy` is given, it leaves the plain panel there for later tiles."""
 
+    round_rows = ROUND_ROWS
+
     @classmethod
     def stream_step(cls, storage: int) -> int:
         # This leaves room for the rounds that are not packed.
-        return _ROW_BYTES * 13 // 16
+        return ROUND_ROWS * _ROW_BYTES * 13 // 16 // STREAMS
 
     def emit(self) -> None:
         builder = self.builder

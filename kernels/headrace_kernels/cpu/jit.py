@@ -24,6 +24,7 @@ PANEL = 2 * LANES
 TILE_ROWS = 12 if LANES == 16 else 6
 """The number of rows whose sums fit in registers beside one row of a panel."""
 HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
+IS_ZEN_5 = {"+avx512vp2intersect", "+sse4a"} <= set(FEATURES)
 MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(FEATURES)
 """Whether bfloat16 dot products double the rate of float32 ones. They do on AMD's processors, and not on Intel's."""
 

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headrace_kernels.cpu.jit import L2_BYTES, LANES, TILE_ROWS, by_address, helper
+from headrace_kernels.cpu.jit import IS_ZEN_5, L2_BYTES, LANES, TILE_ROWS, by_address, helper
 from headrace_kernels.cpu.panels import PAIRS, emit_row_load, row_bytes
 from headrace_kernels.cpu.pointers import primitive
 from headrace_kernels.cpu.vectors import FLOATS, I32, WORDS, broadcast, llvm, multiply_add
@@ -22,8 +22,8 @@ REPLACE, ADD, CONTINUE = range(3)
 """What a product does with its output. `CONTINUE` starts its chain there, so where a sum was cut changes nothing."""
 
 I64 = ir.IntType(64)
-# So many pages are read at once, since memory then delivers more.
-STREAMS = 4
+# So many pages are read at once, since memory then delivers more. On Zen 5, two give up to a tenth more than four.
+STREAMS = 2 if IS_ZEN_5 else 4
 CACHE_LINE = 64
 _PAGE_BYTES = 4096
 WINDOW_BYTES = STREAMS * _PAGE_BYTES

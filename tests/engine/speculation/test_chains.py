@@ -87,9 +87,9 @@ def test_guesses_after_accepted_drafts_are_those_of_a_host_that_waits(target, se
     wanted_guesses = {}
     children_of = ModelProposer._children_of
 
-    def record(self, tip, record):
+    def record(self, tip, record, prices):
         wanted_guesses[tuple(tip.sequence.token_ids), tip.node.path if tip.node else ()] = entries_of(record)[-1][0]
-        return children_of(self, tip, record)
+        return children_of(self, tip, record, prices)
 
     monkeypatch.setattr(ModelProposer, "_children_of", record)
     requests = [request(prompt, **NOISY) for prompt in PROMPTS]

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace import StartupError
+from headrace.scheduling.plan import StepBuilder
+from headrace.speculation.costs import FREE, StepCosts
 from headrace.speculation.model_proposer import ModelProposer
 from headrace_kernels.scoring import entries_of
 from support.adapters import write_adapter
@@ -33,10 +35,10 @@ def guesses(monkeypatch):
     seen = []
     children_of = ModelProposer._children_of
 
-    def recording(self, tip, record):
+    def recording(self, tip, record, prices):
         token_id, logprob, _ = entries_of(record)[-1]
         seen.append((list(tip.sequence.token_ids), tip.node.path if tip.node else (), token_id, logprob))
-        return children_of(self, tip, record)
+        return children_of(self, tip, record, prices)
 
     monkeypatch.setattr(ModelProposer, "_children_of", recording)
     return seen
@@ -47,6 +49,18 @@ def assert_are_the_references(guesses, head, every=1):
     for token_ids, path, token_id, logprob in guesses[::every]:
         wanted = logits_after(head, token_ids, path).log_softmax(0)
         assert (token_id, logprob) == (wanted.argmax(), pytest.approx(wanted.max().item(), abs=2e-4)), (token_ids, path)
+
+
+def record_drafts(monkeypatch):
+    drafts = []
+    add_draft = StepBuilder.add_draft
+
+    def recording(builder, scheduled, draft):
+        drafts.append(draft)
+        add_draft(builder, scheduled, draft)
+
+    monkeypatch.setattr(StepBuilder, "add_draft", recording)
+    return drafts
 
 
 def answers(folder, prompts=PROMPTS, asked=ANSWER, **options):
@@ -112,6 +126,40 @@ def test_a_checkpoints_mtp_head_is_used_by_default(tmp_path, guesses, family, fo
         wanted
     )
     assert_are_the_references(guesses, head, every=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "branches"),
+    [
+        ({}, {}, True),
+        ({"family": "mistral", "sliding_window": 24}, {}, False),
+        ({}, {"max_attention_window": 24}, False),
+        (
+            {"family": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention", "full_attention"]},
+            {},
+            False,
+        ),
+    ],
+)
+def test_on_a_cpu_the_default_drafts_a_tree_wherever_one_can_run(tmp_path, monkeypatch, changes, options, branches):
+    Mtp(write_tiny(tmp_path, **MECHANISMS.get(changes.get("family"), {}) | changes))
+    monkeypatch.setattr(StepCosts, "prices", lambda costs, num_sequences: FREE)
+    drafts = record_drafts(monkeypatch)
+    prompts = [[5, 7, 9, 9, 5, 5, 7, 7] * 3, *PROMPTS]
+    wanted = answers(tmp_path, prompts, speculation="none", **options)
+    assert tokens_of(answers(tmp_path, prompts, speculation="auto", adaptive_drafts=True, **options)) == tokens_of(
+        wanted
+    )
+    assert drafts
+    assert any(any(draft.tree_mask()) for draft in drafts) == branches
+
+
+def test_a_tree_takes_the_guesses_of_prompt_lookup_too(target, tmp_path, monkeypatch):
+    Eagle3(target, tmp_path, token_ids=[11, 12])
+    drafts = record_drafts(monkeypatch)
+    options = {"speculation": "auto", "draft_model": tmp_path, "eagle_choices": [[0], [1]]}
+    answers(target, [[6, 5, 8, 9, 6]], ANSWER | {"allowed_token_ids": [5]}, **options)
+    assert drafts[0].nodes.keys() >= {(11,), (12,), (8,), (8, 9)}
 
 
 def test_the_heads_keys_and_values_come_from_every_tier_and_no_hit_is_lost(target, eagle, guesses, tmp_path):
