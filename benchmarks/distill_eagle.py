@@ -1,9 +1,10 @@
 """Distills a small EAGLE-3 head from a model's own answers, on a CPU, for `decoding.py --head`."""
 
 import argparse
+import difflib
 import itertools
 import json
-import random
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,26 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
-from transformers import AutoModel, LlamaConfig
+from transformers import AutoModel, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding, apply_rotary_pos_emb
 
+from decoding import CHATS
 from headrace import Executor, ExecutorConfig
 from workloads import MODEL
 
-# None of these questions or topics is among those that `decoding.py` asks.
-_QUESTIONS = """Explain {} to a child.|What should I know about {}?|Tell me a story involving {}.|Give me advice on {}.
-    |Why do people care about {}?|Describe {} in detail.|How can I get better at understanding {}?|Write a poem on {}.
-    |List the pros and cons of {}.|Write an email to a friend about {}.|What causes problems with {}?|Define {}.
-    |What is the history of {}?|How does one get started with {}?|Could you summarize {}?|Is {} important, and why?"""
-_TOPICS = """gravity volcanoes democracy jazz chess gardening vaccines bridges sleep taxes poetry whales cycling cooking
-    friendship deserts computers recycling photography earthquakes yoga museums trains exercise insurance painting bees
-    weather robots cities languages meditation farming fashion soccer pianos forests electricity banking pollution
-    philosophy travel cameras dinosaurs marketing parenting coffee castles glaciers nutrition journalism airplanes
-    memory astronomy libraries hiking cheese dogs statistics theater rivers leadership chemistry anxiety movies
-    architecture passwords kindness evolution sailing knitting investing elections medicine algebra cats homework"""
+_OPENINGS = """How do|How does|How can I|How are|How many|How should|Why is|Why do|Why are|What is|What are|What makes
+    |What happens|What did|Who|Where|When|Which|Can you|Is it|Should I|I need|I have|I want|My|Tell me|Explain|Describe
+    |Write a|Write a story|Give me|Suggest|Recommend|Plan|Compare|Create|Help me|Please"""
+_PROMPTS_PER_BATCH = 16
+_CHATS_PER_STEP = 10
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 0.1
 _DRAFT_VOCAB_SIZE = 8192
 _TEACHER_TEMPERATURE = 0.6
 _FEATURE_WEIGHT = 2.0
+
+Chat = tuple[list[int], int]
+"""The tokens of a prompt and its answer, and the length of the prompt."""
 
 
 class Head(nn.Module):
@@ -59,7 +60,7 @@ class Head(nn.Module):
         rotation = self.rope(taps, torch.arange(length)[None])
         earlier = torch.ones(length, length, dtype=torch.bool).tril(-1)
         own = torch.eye(length, dtype=torch.bool)
-        hidden = self.fc(taps)
+        hidden = self.fc(taps).float()
         keys: list[torch.Tensor] = []
         values: list[torch.Tensor] = []
         results = []
@@ -79,12 +80,30 @@ class Head(nn.Module):
         return results
 
 
-def write_answers(num_prompts: int) -> list[tuple[list[int], int]]:
-    """Returns the tokens of each chat, and the length of its prompt."""
-    questions = [one.strip().format(topic) for one, topic in itertools.product(_QUESTIONS.split("|"), _TOPICS.split())]
-    chats = [[{"role": "user", "content": one}] for one in random.Random(0).sample(questions, num_prompts)]
+def write_questions(executor: Executor, count: int) -> list[str]:
+    """The model writes the user's turn too. A question that resembles one of the benchmark's own is left out."""
+    tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
+    template = tokenizer.apply_chat_template([{"role": "user", "content": "@"}], tokenize=False)
+    start = template.partition("@")[0]
+    openings = [opening.strip() for opening in _OPENINGS.split("|")]
+    questions: dict[str, None] = {}
+    for seed, opening in enumerate(itertools.cycle(openings)):
+        options = {"max_tokens": 20, "temperature": 1.0, "top_k": 200, "stop": ["\n", "?", "."]}
+        for completion in executor.generate(
+            start + opening, n=_PROMPTS_PER_BATCH, seed=100 * seed, **options
+        ).completions:
+            question = opening + completion.text + ("?" if completion.stop_reason == "?" else ".")
+            if not difflib.get_close_matches(question, CHATS, cutoff=0.7):
+                questions[question] = None
+        if len(questions) >= count:
+            break
+    return list(questions)[:count]
+
+
+def write_chats(count: int) -> list[Chat]:
     with Executor(MODEL, ExecutorConfig(device="cpu", quantization="int8", speculation="none")) as executor:
-        results = executor.generate_many(chats, max_tokens=160, temperature=0.4, seed=0, echo=True)
+        chats = [[{"role": "user", "content": question}] for question in write_questions(executor, count)]
+        results = executor.generate_many(chats, max_tokens=128, temperature=0.4, seed=0, echo=True)
         return [(result.token_ids, result.num_input_tokens) for result in results]
 
 
@@ -97,61 +116,87 @@ def read_states(model: Any, token_ids: list[int], taps: list[int]) -> torch.Tens
     return torch.cat([by_layer[tap][0] for tap in taps], dim=1).bfloat16()
 
 
+def chat_loss(
+    head: Head, model: Any, lm_head: torch.Tensor, chat: Chat, states: torch.Tensor, scales: torch.Tensor
+) -> tuple[torch.Tensor, float]:
+    """Returns the loss of both passes on an answer, and how often the first guesses the model's likeliest token."""
+    token_ids, prompt_length = chat
+    wanted = model.norm(states[prompt_length:, -model.config.hidden_size :])
+    teacher = (wanted.to(lm_head.dtype) @ lm_head.T / _TEACHER_TEMPERATURE).float().softmax(1)
+    with torch.autocast("cpu", enabled=lm_head.dtype == torch.bfloat16):
+        results = head(states[:-1] * scales, model.embed_tokens.weight[token_ids[1:]])
+    loss = torch.zeros(())
+    for result in reversed(results):
+        answer = result[prompt_length - 1 :]
+        logits = (answer.to(lm_head.dtype) @ lm_head.T).float()
+        distance = 1 - functional.cosine_similarity(answer, wanted).mean()
+        loss += functional.cross_entropy(logits, teacher) + _FEATURE_WEIGHT * distance
+    return loss, (logits.argmax(1) == teacher.argmax(1)).float().mean().item()
+
+
+def train(model: Any, lm_head: torch.Tensor, chats: list[Chat], states: list[torch.Tensor], num_epochs: int) -> Head:
+    size = model.config.hidden_size
+    layer = {"num_hidden_layers": 1, "num_key_value_heads": model.config.num_attention_heads}
+    head = Head(LlamaConfig(**model.config.to_dict() | layer), states[0].shape[1] // size)
+    head.norm.weight.data.copy_(model.norm.weight)
+    # The taps differ in size by orders of magnitude. These scales even that out, and end up in the first matrix.
+    tap_scales = states[0][1:].float().unflatten(1, (-1, size)).square().mean(2).median(0).values.rsqrt()
+    scales = tap_scales.repeat_interleave(size)
+    matrices = [weight for weight in head.parameters() if weight.ndim == 2]
+    optimizers = [
+        torch.optim.Muon(matrices, _LEARNING_RATE, _WEIGHT_DECAY, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Adam([weight for weight in head.parameters() if weight.ndim == 1], _LEARNING_RATE),
+    ]
+    steps = torch.cat([torch.randperm(len(chats)) for _ in range(num_epochs)]).split(_CHATS_PER_STEP)
+    agreements = []
+    for step, members in enumerate(steps, 1):
+        for index in members.tolist():
+            loss, agreement = chat_loss(head, model, lm_head, chats[index], states[index].float(), scales)
+            torch.autograd.backward(loss)
+            agreements.append(agreement)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(step / 10, 1 - step / len(steps))
+            optimizer.step()
+            optimizer.zero_grad()
+        if step % 100 == 0:
+            print(f"Step {step} of {len(steps)}: {statistics.mean(agreements[-300:]):.1%} agree.", flush=True)
+    head.fc.weight.data *= scales
+    return head
+
+
+def commonest_tokens(chats: list[Chat], vocab_size: int) -> torch.Tensor:
+    """Among the tokens that never occurred, a lower id is likely to be commoner."""
+    counts = torch.bincount(torch.tensor([one for token_ids, _ in chats for one in token_ids]), minlength=vocab_size)
+    return counts.argsort(descending=True, stable=True)[:_DRAFT_VOCAB_SIZE].sort().values
+
+
+def save(folder: Path, head: Head, lm_head: torch.Tensor, draft_ids: torch.Tensor, taps: list[int]) -> None:
+    weights = {name: weight.bfloat16() for name, weight in (head.state_dict() | {"lm_head.weight": lm_head}).items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights | {"d2t": draft_ids - torch.arange(len(draft_ids))}, folder / "model.safetensors")
+    described = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(draft_ids)}
+    described |= {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
+    (folder / "config.json").write_text(json.dumps(head.config.to_dict() | described, default=str))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Where the head is written")
-    parser.add_argument("--prompts", type=int, default=1000)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=6000)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--bfloat16", action="store_true", help="Multiply in bfloat16, for a CPU that is fast at it")
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    chats = write_answers(arguments.prompts)
-    model: Any = AutoModel.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-    size = model.config.hidden_size
+    chats = write_chats(arguments.prompts)
+    dtype = torch.bfloat16 if arguments.bfloat16 else torch.float32
+    model: Any = AutoModel.from_pretrained(MODEL, dtype=dtype).requires_grad_(False)
     taps = [2, model.config.num_hidden_layers // 2, model.config.num_hidden_layers]
     print(f"Reading the states of {sum(len(token_ids) for token_ids, _ in chats)} tokens.", flush=True)
     states = [read_states(model, token_ids, taps) for token_ids, _ in chats]
-    tap_scales = states[0][1:].float().unflatten(1, (-1, size)).square().mean(2).median(0).values.rsqrt()
-    scales = tap_scales.repeat_interleave(size)
-
-    # The commonest tokens are drafted. Among those that never occurred, a lower id is likely to be commoner.
-    counts = torch.bincount(torch.tensor([one for ids, _ in chats for one in ids]), minlength=model.config.vocab_size)
-    draft_ids = counts.argsort(descending=True, stable=True)[:_DRAFT_VOCAB_SIZE].sort().values
+    draft_ids = commonest_tokens(chats, model.config.vocab_size)
     lm_head = model.embed_tokens.weight[draft_ids]
-    layer = {"num_hidden_layers": 1, "num_key_value_heads": model.config.num_attention_heads}
-    config = LlamaConfig(**model.config.to_dict() | layer)
-    head = Head(config, len(taps))
-    head.norm.weight.data.copy_(model.norm.weight)
-    optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-    order = [index for _ in range(arguments.epochs) for index in torch.randperm(len(chats)).tolist()]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, len(order), pct_start=0.05, cycle_momentum=False)
-    agreements = []
-    for step, index in enumerate(order, 1):
-        token_ids, prompt_length = chats[index]
-        own_states = states[index].float()
-        wanted = model.norm(own_states[prompt_length:, -size:])
-        teacher = (wanted @ lm_head.T / _TEACHER_TEMPERATURE).softmax(1)
-        loss = torch.zeros(())
-        for result in reversed(head(own_states[:-1] * scales, model.embed_tokens.weight[token_ids[1:]])):
-            answer = result[prompt_length - 1 :]
-            logits = answer @ lm_head.T
-            distance = 1 - functional.cosine_similarity(answer, wanted).mean()
-            loss += functional.cross_entropy(logits, teacher) + _FEATURE_WEIGHT * distance
-        agreements.append((logits.argmax(1) == teacher.argmax(1)).float().mean())
-        torch.autograd.backward(loss)
-        nn.utils.clip_grad_norm_(head.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        if step % 250 == 0:
-            print(f"Step {step} of {len(order)}: {torch.stack(agreements[-250:]).mean():.1%} agree.", flush=True)
-
-    weights = head.state_dict() | {"fc.weight": head.fc.weight.data * scales, "lm_head.weight": lm_head}
-    weights = {name: weight.bfloat16() for name, weight in weights.items()}
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    save_file(weights | {"d2t": draft_ids - torch.arange(len(draft_ids))}, arguments.folder / "model.safetensors")
-    described = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(draft_ids)}
-    described |= {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
-    (arguments.folder / "config.json").write_text(json.dumps(config.to_dict() | described, default=str))
+    torch.manual_seed(0)
+    head = train(model.float(), lm_head, chats, states, arguments.epochs)
+    save(arguments.folder, head, lm_head, draft_ids, taps)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def test_an_engine_refuses_kernels_that_disagree(monkeypatch):
     [
         ("+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl", "int8 and float32"),
         ("+avx,+avx2,+fma,+f16c", ""),
-        ("+avx,+f16c", "int8 and float32"),
+        pytest.param("+avx,+f16c", "int8 and float32", marks=pytest.mark.sweep),
     ],
 )
 def test_cpu_kernels_built_for_older_processors_agree_too(features, chosen):

@@ -23,7 +23,7 @@ def run(script, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.parametrize("capability", [80, 90, *(pytest.param(one, marks=pytest.mark.sweep) for one in (89, 100))])
 @pytest.mark.parametrize("flags", [["--usual"], pytest.param([], marks=pytest.mark.sweep)], ids=["usual", "all"])
 def test_every_kernel_compiles_without_spills(flags, capability):
     """The script fails on any fault that it finds."""

@@ -292,7 +292,7 @@ class Simulation:
         return any(output.summary for output in self.news[request_id])
 
 
-@pytest.mark.parametrize("num_examples", [200, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_examples", [200, pytest.param(1500, marks=pytest.mark.sweep)])
 def test_any_workload_ends_with_its_own_answers_and_a_whole_pool(num_examples):
     workloads = given(LIMITS, st.lists(ARRIVALS, min_size=1, max_size=12), EVENTS)
     seeded = settings(max_examples=num_examples, derandomize=True, deadline=None)
