@@ -24,7 +24,7 @@ class DraftOffer:
     room_of: Callable[[Sequence], int]
     """It gives the most draft tokens that a sequence could have, if no other had any."""
     known_slots_of: Callable[[Sequence], int]
-    """It gives the slots of a sequence that the device has had since the last step. A new block may be on its way."""
+    """Gives how many KV slots of a sequence the device had in the last step. A newer block may still be in use."""
     max_tokens: int
     """The most draft tokens of all sequences together."""
     num_step_tokens: int

@@ -25,7 +25,7 @@ class Chains:
     sequences: list[Sequence]
     lengths: list[int]
     read: Callable[[], list[abc.Sequence[int]]]
-    """It waits for the device, and returns each sequence's draft."""
+    """Waits for the device, and returns each sequence's draft."""
 
     def select(self, is_selected: list[bool]) -> "Chains":
         return Chains(

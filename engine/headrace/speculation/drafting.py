@@ -105,6 +105,7 @@ class Drafting:
             if self._model is not None:
                 self._guess_on_device(self._model, offer, prices, best)
         chain_chances = self._choose_chain(len(sequences), prices, best)
+        # If the step has chains, those pay the overhead of having any drafts.
         chosen = self._choose(best, Prices(prices.min_chance) if chain_chances else prices, offer.max_tokens)
         seconds = self._clock() - began
         self._busy_since += seconds

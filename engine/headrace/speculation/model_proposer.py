@@ -22,7 +22,7 @@ Ranks = tuple[int, ...]
 
 _PRIOR_CHANCE = 0.7
 _NUM_CONFIDENCE_BINS = 12
-"""They divide the root of a guess's probability evenly, so that the unlikely branches of a tree are told apart."""
+"""The bins divide the root of a guess's probability evenly, which tells the unlikely branches of a tree apart."""
 _NUM_RECENT_CHANCES = 32
 _TRIAL_INTERVAL = 48
 """A pass that does not seem to pay still runs once in so many steps, to see whether that has changed."""
@@ -144,7 +144,7 @@ class ModelProposer(Proposer):
                 break
             token_id, logprob, _ = candidates[rank]
             if rank and 2 * tip.chance * math.exp(logprob) < prices.min_chance:
-                break  # It would not pay even if the head were too modest by half.
+                break  # This guess would not pay even if it were twice as likely as the head says.
             level = min(int(math.exp(logprob / 2) * _NUM_CONFIDENCE_BINS), _NUM_CONFIDENCE_BINS - 1)
             prior = ((level + 0.5) / _NUM_CONFIDENCE_BINS) ** 2
             odds = self.acceptance.odds_of((tip.node is None, rank == 0, is_greedy, level), prior)
