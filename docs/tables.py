@@ -11,6 +11,7 @@ from headrace import ExecutorConfig, SamplingConfig
 from headrace.api.operations import OPERATIONS
 from headrace.base.options import Option, Options
 from headrace_triton.configs import foreign
+from headrace_triton.configs.speculation import SPECULATION_SECTION
 from headrace_triton.dialects import vllm
 from headrace_triton.dialects.catalog import DIALECTS
 from headrace_triton.dialects.native import NATIVE
@@ -87,7 +88,10 @@ def _refused() -> str:
 
 def _settings(vocabulary: foreign.ForeignSettings) -> str:
     rows = [(f"`{theirs}`", f"Sets `{ours}`") for theirs, ours in vocabulary.applied.items() if theirs != ours]
-    rows.append((_names(vocabulary.unused), "Has no effect, and is named in the log"))
+    unused = [name for name in vocabulary.unused if name != SPECULATION_SECTION]
+    if SPECULATION_SECTION in vocabulary.unused:
+        rows.append((_names([SPECULATION_SECTION]), "Sets the options of [speculation](speculation.md)"))
+    rows.append((_names(unused), "Has no effect, and is named in the log"))
     rows.append((_names(vocabulary.refused), "Is refused, unless its value changes nothing"))
     return _table(["Setting", "In Headrace"], rows)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+SPECULATION_SECTION = "speculative_config"
 _METHOD_KEYS = ("method", "decoding_type")
 _MODEL_KEYS = (
     "model",

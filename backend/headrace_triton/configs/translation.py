@@ -11,13 +11,12 @@ from headrace.base.errors import StartupError
 from headrace.base.messages import show, unknown_name
 from headrace_triton.configs import foreign
 from headrace_triton.configs.deployment import DEPLOYMENT_NAMES
-from headrace_triton.configs.speculation import translate_speculation
+from headrace_triton.configs.speculation import SPECULATION_SECTION, translate_speculation
 from headrace_triton.dialects.dialect import Dialect
 
 logger = logging.getLogger(__name__)
 
 _READ_ELSEWHERE = ("dialect", "triton_config.decoupled", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
-_SPECULATION = "speculative_config"
 _UNFILLED = re.compile(r"\s*(\$\{[^}]*\})?\s*")
 _FOREIGN_SETTINGS = {"native": foreign.NONE, "control": foreign.NONE, "vllm": foreign.VLLM, "llm_api": foreign.LLM_API}
 
@@ -39,9 +38,9 @@ def _translate(path: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[s
     table = _FOREIGN_SETTINGS.get(dialect.name, foreign.TENSORRT)
     dialect_names = {option.name for option in dialect.settings.declared()}
     known = {*DEPLOYMENT_NAMES, *dialect_names, *table.applied, *table.unused, *table.refused, *_READ_ELSEWHERE}
-    if _SPECULATION in table.unused and isinstance(section := given.get(_SPECULATION), dict):
+    if SPECULATION_SECTION in table.unused and isinstance(section := given.get(SPECULATION_SECTION), dict):
         options, others = translate_speculation(section)
-        given = {**options, **given, _SPECULATION: others}
+        given = {**options, **given, SPECULATION_SECTION: others}
     values: dict[str, Any] = {}
     unused = []
     # Headrace's own names are sorted last, so that they overwrite the others.
