@@ -332,6 +332,10 @@ def audit(scheduler, sequences):
     assert sorted([*holders, *pool.cached, *pool.free_blocks]) == list(range(pool.capacity))
     assert pool.blocks_by_hash == {name: block for block, name in enumerate(pool.block_hashes) if name}
     assert all(pool.block_hashes[block] for block in pool.cached)
+    for block, block_hash in pool.duplicate_hashes.items():
+        assert pool.ref_counts[block]
+        assert not pool.block_hashes[block]
+        assert block_hash in pool.blocks_by_hash
     assert not any(pool.block_hashes[block] for block in pool.free_blocks)
     assert len(tiers.host_blocks) <= tiers.host.capacity
     assert tiers.retention.claims.keys() <= pool.blocks_by_hash.keys() | tiers.host_blocks.keys()

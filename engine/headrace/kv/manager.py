@@ -173,7 +173,7 @@ class KvCacheManager:
         index = position // self.block_tokens
         pool = self.pool
         return index < len(blocks) and any(
-            pool.ref_counts[table[index]] > 1 or pool.block_hashes[table[index]] for table in blocks.block_tables
+            pool.ref_counts[table[index]] > 1 or pool.content_hash(table[index]) for table in blocks.block_tables
         )
 
     def unshare(self, blocks: SequenceBlocks, position: int) -> list[tuple[int, int]]:

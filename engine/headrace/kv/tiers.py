@@ -119,7 +119,7 @@ class KvTiers:
             self._hashes_to_save.append(block_hash)
 
     def release(self, block: int, preempted: bool = False) -> None:
-        block_hash = self.pool.block_hashes[block]
+        block_hash = self.pool.content_hash(block)
         self._may_offload[block] = self.host.swaps if preempted else self.host.onboards
         self.pool.release(block, DEFAULT_RETENTION if block_hash is None else self.retention.priority(block_hash))
 
@@ -144,12 +144,8 @@ class KvTiers:
 
     def flush(self) -> int:
         """Forgets every block hash in memory, and says how many there were. Blocks that are in use stay in use."""
-        pool = self.pool
-        num_hashes = len(pool.blocks_by_hash.keys() | self.host_blocks.keys())
-        for block in list(pool.blocks_by_hash.values()):
-            pool.remove_hash(block)
-        while pool.cached:
-            pool.free_blocks.append(pool.cached.pop())
+        num_hashes = len(self.pool.blocks_by_hash.keys() | self.host_blocks.keys())
+        self.pool.flush()
         self.host_blocks.clear()
         self.received = weakref.WeakValueDictionary()
         self.retention = RetentionClaims()

@@ -63,6 +63,19 @@ def test_blocks_return_from_the_host_and_after_a_restart(tiny, tmp_path, monkeyp
     assert_greedy(tiny, PROMPT, cold[0].token_ids, tie=0.1 if kv_cache_dtype == "int8" else 2e-3)
 
 
+@pytest.mark.parametrize("speculation", ["none", "auto"])
+@pytest.mark.parametrize("kv_cache_tokens", [192, 224, 256])
+def test_a_repeated_answer_stays_cached_when_its_first_copy_is_evicted(tiny, kv_cache_tokens, speculation):
+    prompt = PROMPT[:40]
+    with open_executor(tiny, kv_cache_tokens=kv_cache_tokens, max_batch_size=1, speculation=speculation) as executor:
+        ask(executor, prompt, max_tokens=90)
+        (answer,), _ = ask(executor, prompt, max_tokens=130)
+        next_turn = prompt + answer.token_ids
+        _, cached = ask(executor, next_turn)
+    assert cached == {"device": 160}
+    assert_greedy(tiny, prompt, answer.token_ids)
+
+
 def test_every_policy_gives_the_same_tokens(tiny):
     requests = [request(random_ids(20 + 9 * seed, seed), **SAME | {"max_tokens": 70}, seed=seed) for seed in range(6)]
     with open_executor(tiny) as executor:
