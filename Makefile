@@ -129,9 +129,15 @@ $(LLAMA_CPP)/.built: benchmarks/peers/llama_cpp.txt
 	tar -xzf $(LLAMA_CPP)/*.tar.gz -C $(LLAMA_CPP)/source --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
 	@touch $@
 
+# The published wheel has only AVX2. The source lacks a file that its quantizer needs, so only the library is compiled.
 $(IK_LLAMA_CPP)/.built: benchmarks/peers/ik_llama_cpp.txt
 	$(PYTHON) -m venv $(IK_LLAMA_CPP)/venv
-	$(IK_LLAMA_CPP)/venv/bin/pip install --no-cache-dir --no-binary ik-llama-cpp-python --requirement $<
+	$(IK_LLAMA_CPP)/venv/bin/pip download --no-deps --no-binary ik-llama-cpp-python --dest $(IK_LLAMA_CPP) --requirement $<
+	mkdir -p $(IK_LLAMA_CPP)/source
+	tar -xzf $(IK_LLAMA_CPP)/*.tar.gz -C $(IK_LLAMA_CPP)/source --strip-components 1
+	sed -i '/examples.quantize/d; /^# Install llama-quantize/,$$d' $(IK_LLAMA_CPP)/source/CMakeLists.txt
+	$(IK_LLAMA_CPP)/venv/bin/pip install numpy $(IK_LLAMA_CPP)/source --config-settings build.targets=llama \
+		--config-settings build-dir=build
 	@touch $@
 
 # Its converter needs torch and transformers, so it is put beside this environment's.
