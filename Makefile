@@ -137,7 +137,7 @@ $(IK_LLAMA_CPP)/.built: benchmarks/peers/ik_llama_cpp.txt
 	tar -xzf $(IK_LLAMA_CPP)/*.tar.gz -C $(IK_LLAMA_CPP)/source --strip-components 1
 	sed -i '/examples.quantize/d; /^# Install llama-quantize/,$$d' $(IK_LLAMA_CPP)/source/CMakeLists.txt
 	$(IK_LLAMA_CPP)/venv/bin/pip install numpy $(IK_LLAMA_CPP)/source --config-settings build.targets=llama \
-		--config-settings build-dir=build
+		--config-settings build-dir=build --config-settings 'cmake.define.CMAKE_INSTALL_RPATH=$$ORIGIN'
 	@touch $@
 
 # Its converter needs torch and transformers, so it is put beside this environment's.
