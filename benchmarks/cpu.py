@@ -97,9 +97,15 @@ def _open_contenders(args: argparse.Namespace, server: Server, stack: contextlib
     return contenders
 
 
+def _name_or_absolute_path(model: str) -> str:
+    """The server runs in another folder, where a relative path would not lead to the model."""
+    folder = Path(model)
+    return str(folder.resolve()) if folder.exists() else model
+
+
 def _parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `headrace serve`.")
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", type=_name_or_absolute_path, default=MODEL)
     parser.add_argument(
         "--quantization", choices=_WEIGHT_BYTES, default="none", help="The precision of every contender's weights"
     )
