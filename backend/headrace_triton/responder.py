@@ -244,15 +244,20 @@ class Responder:
         # A beam is sent whole each time, so its tokens count only at its finish.
         if output.beam_scores is None or output.finish:
             record("tokens", len(output.token_ids))
+        num_new_tokens = 1 if output.beam_scores else len(output.token_ids)
         if times.last_token is None:
             times.first_token = now
             times.queue_seconds = collector.latest_summary.queue_seconds or 0.0
             record("first token", now - times.arrived)
             record("queue time", times.queue_seconds)
             record("prompt length", collector.latest_summary.num_input_tokens or collector.request.num_input_tokens)
+            # Drafts that the prefill has accepted arrive together with the first token.
+            for _ in range(num_new_tokens - 1):
+                record("token gap", 0.0)
         elif output.index == 0:
-            num_new_tokens = 1 if output.beam_scores else len(output.token_ids)
-            record("token gap", (now - row.first_sequence_token_at) / num_new_tokens)
+            gap = (now - row.first_sequence_token_at) / num_new_tokens
+            for _ in range(num_new_tokens):
+                record("token gap", gap)
         times.last_token = now
         if output.index == 0:
             row.first_sequence_token_at = now

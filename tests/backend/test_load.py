@@ -8,6 +8,8 @@ from support.checkpoints import COUNTING, random_ids
 from support.serving import eventually, joined
 
 LONG = {"max_tokens": 1000, "min_tokens": 1000}
+# After this long without tokens, the histogram of token gaps takes the next 32 of them without sampling.
+SAMPLES_REFILL_SECONDS = 1.7
 
 
 def close_the_http_stream(server):
@@ -86,15 +88,26 @@ def test_counters_agree_with_what_clients_saw(gpt2):
         outcomes = [gpt2.metric("requests_total", outcome=outcome) for outcome in ("success", "error", "cancelled")]
         return [*outcomes, *map(gpt2.metric, names), gpt2.metric("request_duration_seconds_sum")]
 
-    before, began = read(), time.monotonic()
+    before = read()
+    time.sleep(SAMPLES_REFILL_SECONDS)
+    began = time.monotonic()
     for _ in range(5):
-        gpt2.generate(text_input=COUNTING, max_tokens=10)
+        gpt2.generate(text_input=COUNTING, max_tokens=7)
     waited = time.monotonic() - began
     for _ in range(3):
         gpt2.post(text_input=" a" * 2000)
     *counts, seconds = (now - then for now, then in zip(read(), before, strict=True))
-    assert counts == [5, 3, 0, 40, 50, 5, 5, 45, 5]
+    assert counts == [5, 3, 0, 40, 35, 5, 5, 30, 5]
     assert 0 < seconds < waited
+
+
+def test_each_token_of_a_step_with_drafts_has_a_gap(gpt2):
+    gpt2.await_idle()
+    before = gpt2.metric("time_between_tokens_seconds_count")
+    time.sleep(SAMPLES_REFILL_SECONDS)
+    gpt2.generate(text_input=" red green blue" * 8, max_tokens=30, min_tokens=30, temperature=0)
+    gpt2.await_idle()
+    assert gpt2.metric("time_between_tokens_seconds_count") - before == 29
 
 
 def test_cache_hits_are_counted(gpt2):
